@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.25)
+# Some of the packages below probe with the C compiler.
+project(Stoker VERSION 0.1.0 LANGUAGES C CXX)
+
+option(STOKER_PYTHON "Build the Python package" ON)
+option(STOKER_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(common)
+add_subdirectory(services)
+
+# add_subdirectory(cache_service)
+
+# add_subdirectory(compile_worker)
+
+# add_subdirectory(checkpoint_stager)
+
+# add_subdirectory(device_agent)
+
+if(STOKER_PYTHON)
+  add_subdirectory(python)
+endif()
+if(STOKER_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,18 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# Programs find each other side by side, in the build tree as when installed.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+add_compile_options(
+  -Wall -Wextra -Wshadow=local -Wnon-virtual-dtor -Woverloaded-virtual -Werror
+  # Designated initializers leave fields at their defaults on purpose.
+  -Wno-missing-field-initializers
+  # g++ 12 reports these falsely inside std::string and std::variant.
+  -Wno-restrict -Wno-maybe-uninitialized)
+add_compile_definitions(_GLIBCXX_ASSERTIONS)
+add_link_options(-Wl,--as-needed)

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+namespace stoker {
+
+/// What went wrong, classed by what the caller should do next. The numbers cross the wire and the
+/// names are Python's exception classes, so the list only grows.
+enum class Code : std::uint16_t {
+  kInternal = 1,          ///< A bug in Stoker.
+  kInvalidArgument = 2,   ///< The same call will fail again.
+  kNotFound = 3,          ///< What was named does not exist.
+  kAlreadyExists = 4,     ///< What was named exists, or someone else holds it.
+  kPermissionDenied = 5,  ///< This user may not.
+  kUnsupported = 6,       ///< Valid, but not for this version or machine.
+  kOverloaded = 7,        ///< A queue or budget is full; the call may work later.
+  kOutOfMemory = 8,       ///< Memory or a memory quota ran out.
+  kTimeout = 9,           ///< No answer in time; the work may still happen.
+  kUnavailable = 10,      ///< The daemon is not there, or died during the call.
+  kCancelled = 11,        ///< The caller gave up.
+  kCorrupt = 12,          ///< Stored bytes failed their check.
+  kStorageError = 13,     ///< The file system failed, or is full.
+  kCompileError = 14,     ///< The compiler rejected the source.
+  kKernelFault = 15,      ///< A kernel crashed; the device is fine.
+  kDeviceLost = 16,       ///< The device is broken.
+};
+inline constexpr Code kLastCode = Code::kDeviceLost;
+
+/// "InvalidArgument" for `kInvalidArgument`, and so on.
+std::string_view name_of(Code code);
+
+struct Error {
+  Code code = Code::kInternal;
+  /// For a person: what happened, to what, and what to do.
+  std::string message;
+};
+
+/// A value or the reason why there is none. Reading the side that is absent throws.
+template <class T>
+class [[nodiscard]] Result {
+ public:
+  template <class U = T>
+    requires(std::is_convertible_v<U, T> && !std::is_same_v<std::remove_cvref_t<U>, Error> &&
+             !std::is_same_v<std::remove_cvref_t<U>, Result>)
+  Result(U&& value) : state_(std::in_place_index<0>, std::forward<U>(value)) {}
+  Result(Error error) : state_(std::in_place_index<1>, std::move(error)) {}
+
+  bool ok() const { return state_.index() == 0; }
+  explicit operator bool() const { return ok(); }
+  const Error& error() const { return std::get<1>(state_); }
+
+  T& operator*() & { return std::get<0>(state_); }
+  const T& operator*() const& { return std::get<0>(state_); }
+  T&& operator*() && { return std::get<0>(std::move(state_)); }
+  T* operator->() { return &std::get<0>(state_); }
+  const T* operator->() const { return &std::get<0>(state_); }
+
+ private:
+  std::variant<T, Error> state_;
+};
+
+template <>
+class [[nodiscard]] Result<void> {
+ public:
+  Result() = default;
+  Result(Error error) : error_(std::move(error)) {}
+
+  bool ok() const { return !error_.has_value(); }
+  explicit operator bool() const { return ok(); }
+  const Error& error() const { return error_.value(); }
+
+ private:
+  std::optional<Error> error_;
+};
+
+/// Success (`return {};`) or an error.
+using Status = Result<void>;
+
+}  // namespace stoker

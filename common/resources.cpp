@@ -1,0 +1,67 @@
+#include "common/resources.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <vector>
+
+namespace stoker {
+namespace {
+
+/// This process's cgroups and their ancestors, any of which may set a limit: those of cgroup v2,
+/// and those of the v1 hierarchy that holds `controller`.
+std::vector<Path> cgroups(const Path& root, const std::string& controller) {
+  std::vector<Path> folders;
+  std::ifstream membership(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string group;
+  while (std::getline(membership, id, ':') && std::getline(membership, controllers, ':') &&
+         std::getline(membership, group)) {
+    if (controllers.empty() ||
+        fmt::format(",{},", controllers).find("," + controller + ",") != std::string::npos) {
+      folders.push_back(root / "sys/fs/cgroup" / controllers);
+      for (const Path& name : Path(group).relative_path()) {
+        folders.push_back(folders.back() / name);
+      }
+    }
+  }
+  return folders;
+}
+
+}  // namespace
+
+std::size_t usable_cpus(const Path& root) {
+  cpu_set_t allowed;
+  std::int64_t cpus = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                          ? CPU_COUNT(&allowed)
+                          : ::sysconf(_SC_NPROCESSORS_ONLN);
+  for (const Path& folder : cgroups(root, "cpu")) {
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+      std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(folder / "cpu.cfs_period_us") >> period;
+    }
+    if (quota > 0 && period > 0) {
+      cpus = std::min(cpus, (quota + period - 1) / period);
+    }
+  }
+  return static_cast<std::size_t>(cpus);
+}
+
+Bytes usable_memory(const Path& root) {
+  Bytes memory{static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))};
+  for (const Path& folder : cgroups(root, "memory")) {
+    for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+      if (Bytes limit; std::ifstream(folder / name) >> limit.count) {
+        memory = std::min(memory, limit);
+      }
+    }
+  }
+  return memory;
+}
+
+}  // namespace stoker
