@@ -1,0 +1,5 @@
+add_subdirectory(schema)
+add_subdirectory(rpc)
+add_subdirectory(client)
+add_subdirectory(host)
+add_subdirectory(cli)

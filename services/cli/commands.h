@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "common/result.h"
+
+namespace CLI {
+class App;
+}
+
+namespace stoker::cli {
+
+/// Runs the chosen command and gives the exit status. An error is printed, and exits with 1.
+using Action = std::function<Result<int>()>;
+
+/// The `stoker` command, as each group of subcommands sees it.
+class Commands {
+ public:
+  explicit Commands(CLI::App& root) : root_(root) {}
+
+  /// Adds a subcommand, under `parent` if given, and returns it for its options to be added.
+  CLI::App& add(const std::string& name, const std::string& purpose, const std::string& example,
+                Action action, CLI::App* parent = nullptr);
+  /// Adds a subcommand that only holds others.
+  CLI::App& group(const std::string& name, const std::string& purpose);
+
+  /// After parsing.
+  const Action& chosen() const { return chosen_; }
+
+ private:
+  CLI::App& root_;
+  Action chosen_;
+};
+
+void add_stack_commands(Commands& commands);
+void add_run_command(Commands& commands);
+void add_build_command(Commands& commands);
+void add_cache_commands(Commands& commands);
+void add_checkpoint_commands(Commands& commands);
+void add_device_commands(Commands& commands);
+
+}  // namespace stoker::cli

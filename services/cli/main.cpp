@@ -1,0 +1,58 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "common/version.h"
+#include "services/cli/commands.h"
+
+namespace stoker::cli {
+
+CLI::App& Commands::add(const std::string& name, const std::string& purpose,
+                        const std::string& example, Action action, CLI::App* parent) {
+  CLI::App& command = *(parent != nullptr ? *parent : root_).add_subcommand(name, purpose);
+  command.footer("Example: " + example);
+  command.callback([this, action = std::move(action)] { chosen_ = action; });
+  return command;
+}
+
+CLI::App& Commands::group(const std::string& name, const std::string& purpose) {
+  return *root_.add_subcommand(name, purpose)->require_subcommand(1);
+}
+
+}  // namespace stoker::cli
+
+int main(int argc, char** argv) {
+  using namespace stoker;
+  CLI::App app("Gives a training job back the time it loses to compiling, saving and crashes.",
+               "stoker");
+  app.set_version_flag("--version", fmt::format("stoker {}", kVersion));
+  app.require_subcommand(0, 1);
+
+  cli::Commands commands(app);
+  cli::add_stack_commands(commands);
+
+  // cli::add_run_command(commands);
+
+  // cli::add_build_command(commands);
+
+  // cli::add_cache_commands(commands);
+
+  // cli::add_checkpoint_commands(commands);
+
+  // cli::add_device_commands(commands);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& problem) {
+    return app.exit(problem) == 0 ? 0 : 2;
+  }
+  if (!commands.chosen()) {
+    fmt::print(stderr, "{}", app.help());
+    return 2;
+  }
+  const Result<int> status = commands.chosen()();
+  if (!status) {
+    fmt::print(stderr, "stoker: {}\n", status.error().message);
+    return 1;
+  }
+  return *status;
+}

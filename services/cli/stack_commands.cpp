@@ -1,0 +1,108 @@
+#include <CLI/CLI.hpp>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <ranges>
+
+#include "services/cli/commands.h"
+#include "services/client/connect.h"
+#include "services/client/private_daemon.h"
+#include "services/schema/daemon.capnp.h"
+
+namespace stoker::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr Duration kStatusWait = 2s;
+
+Json status_of(const Home& home, Daemon daemon) {
+  rpc::Channel channel({.endpoint = home.endpoint(daemon)});
+  rpc::Request<schema::DaemonStatus> request;
+  const auto reply = channel.call<schema::DaemonStatus>(request, Deadline::after(kStatusWait));
+  if (!reply) {
+    const std::optional<pid_t> pid = home.endpoint(daemon).holder();
+    return {{"pid", pid ? Json(*pid) : Json()},
+            {"healthy", false},
+            {"metrics_url", nullptr},
+            {"problem", pid ? reply.error().message : "not running"}};
+  }
+  const auto status = reply->get();
+  const std::string_view problem = rpc::view(status.getProblem());
+  return {{"pid", status.getPid()},
+          {"healthy", problem.empty()},
+          {"metrics_url", rpc::view(status.getMetricsUrl())},
+          {"problem", problem.empty() ? Json() : Json(problem)},
+          {"version", rpc::view(status.getVersion())}};
+}
+
+/// Returns whether all four are healthy.
+bool report_status(const Home& home, bool as_json) {
+  Json daemons;
+  bool all_healthy = true;
+  for (const Daemon daemon : kDaemons) {
+    const Json& status = daemons[std::string(name_of(daemon))] = status_of(home, daemon);
+    const bool healthy = status["healthy"];
+    all_healthy = all_healthy && healthy;
+    if (!as_json) {
+      fmt::print("{:<8} {:<12} {}\n", name_of(daemon),
+                 status["pid"].is_null() ? "-" : "pid " + status["pid"].dump(),
+                 healthy ? "healthy  " + status["metrics_url"].get<std::string>()
+                         : status["problem"].get<std::string>());
+    }
+  }
+  if (as_json) {
+    const Json report{{"home", home.root().native()}, {"daemons", daemons}};
+    fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+  }
+  return all_healthy;
+}
+
+Result<int> status(bool as_json) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  return report_status(home, as_json) ? 0 : 1;
+}
+
+Result<int> up(bool as_json) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  std::vector<std::future<Status>> starts;
+  starts.reserve(kDaemons.size());
+  for (const Daemon daemon : kDaemons) {
+    starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
+                                Deadline::never()));
+  }
+  for (auto& start : starts) {
+    STOKER_TRY(start.get());
+  }
+  return status(as_json);
+}
+
+Result<int> down() {
+  STOKER_ASSIGN(const Home home, Home::find());
+  // Users first, since a private daemon starts again those that it depends on.
+  for (const Daemon daemon : kDaemons | std::views::reverse) {
+    Status stopped = stop_daemon(home, daemon, Deadline::after(5s));
+    if (!stopped && stopped.error().code == Code::kTimeout) {
+      fmt::print(stderr, "stoker: {}\n", stopped.error().message);
+      stopped = stop_daemon(home, daemon, Deadline::after(10min));
+    }
+    STOKER_TRY(stopped);
+  }
+  return 0;
+}
+
+}  // namespace
+
+void add_stack_commands(Commands& commands) {
+  const auto as_json = std::make_shared<bool>(false);
+  commands
+      .add("up", "Start whichever daemons are not running, and wait until all are ready",
+           "STOKER_HOME=/scratch/stoker stoker up", [as_json] { return up(*as_json); })
+      .add_flag("--json", *as_json, "Report as JSON");
+  commands.add("down", "Have the daemons write out what they hold, and stop", "stoker down", down);
+  commands
+      .add("status", "Show each daemon's health; exits with 1 unless all are healthy",
+           "stoker status --json", [as_json] { return status(*as_json); })
+      .add_flag("--json", *as_json, "Report as JSON");
+}
+
+}  // namespace stoker::cli

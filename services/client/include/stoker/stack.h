@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+
+namespace stoker {
+
+/// Which daemons a client talks to. The defaults suit nearly everyone.
+struct Stack {
+  /// The folder of a private stack. If empty: $STOKER_HOME, else $XDG_STATE_HOME/stoker, else
+  /// ~/.local/state/stoker.
+  std::filesystem::path home{};
+  /// Whether to start a daemon that is not running. STOKER_AUTOSTART=0 also turns this off.
+  bool autostart = true;
+  /// The folder that holds the daemons' programs. If empty: this program's own, then PATH.
+  std::filesystem::path programs{};
+};
+
+}  // namespace stoker

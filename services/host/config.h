@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "services/client/home.h"
+#include "services/host/settings.h"
+
+namespace stoker::host {
+
+/// Where a daemon's settings come from. Flags win over the environment, and that over the file.
+struct ConfigSources {
+  Daemon daemon{};
+  Path file{};
+  /// Whether it is an error for the file to be missing.
+  bool file_required = false;
+  /// By key.
+  std::map<std::string, std::string> flags{};
+};
+
+/// Puts every value in effect, or none. An error names the file, line and key, or the flag or
+/// variable. Other daemons' sections are left for them to check.
+Status load_config(const Settings& settings, const ConfigSources& sources);
+
+/// The values in effect, as a config file.
+std::string print_config(const Settings& settings, Daemon daemon);
+
+/// "--size-cap" for `size_cap`.
+std::string flag_of(std::string key);
+
+}  // namespace stoker::host

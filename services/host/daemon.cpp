@@ -1,0 +1,82 @@
+#include "services/host/daemon.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "services/client/private_daemon.h"
+#include "services/host/log.h"
+#include "services/host/shell.h"
+
+namespace stoker::host {
+namespace {
+
+/// Leaves the starter with a child that ends at once, and this process with no terminal.
+Status detach() {
+  const pid_t child = ::fork();
+  if (child > 0) {
+    ::_exit(0);
+  }
+  if (child < 0 || ::setsid() < 0) {
+    return fail_errno("cannot detach");
+  }
+  return {};
+}
+
+void raise_soft_limits() {
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
+    if (rlimit limit{}; ::getrlimit(resource, &limit) == 0) {
+      limit.rlim_cur = limit.rlim_max;
+      ::setrlimit(resource, &limit);
+    }
+  }
+}
+
+}  // namespace
+
+int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char** argv,
+               FileSystem& files, Launcher& launcher) {
+  const std::string program = fmt::format("stoker-{}", name_of(daemon));
+  log::start(program);
+  Shell shell(daemon, std::move(service));
+  const auto parsed = parse_command_line(daemon, shell.settings(), argc, argv);
+  if (const int* status = std::get_if<int>(&parsed)) {
+    return *status;
+  }
+  const auto& line = std::get<CommandLine>(parsed);
+  Fd report(line.is_private && ::fcntl(kReportDescriptor, F_SETFD, FD_CLOEXEC) == 0
+                ? kReportDescriptor
+                : -1);
+  const bool only_config = line.check_config || line.print_config;
+
+  const Status started = [&]() -> Status {
+    STOKER_TRY(shell.configure(line));
+    if (only_config) {
+      return {};
+    }
+    if (line.is_private) {
+      STOKER_TRY(detach());
+    }
+    raise_soft_limits();
+    return shell.start(files, launcher);
+  }();
+  if (report) {
+    (void)write_all(report.get(), bytes_of(started ? kReadyReport : started.error().message));
+    report.reset();
+  }
+  if (!started) {
+    fmt::print(stderr, "{}: {}\n", program, started.error().message);
+    return 1;
+  }
+  if (only_config) {
+    fmt::print(
+        "{}", line.print_config ? print_config(shell.settings(), daemon) : "the config is valid\n");
+    return 0;
+  }
+  shell.run();
+  return 0;
+}
+
+}  // namespace stoker::host

@@ -1,0 +1,73 @@
+#include "services/host/http_endpoint.h"
+
+#include <civetweb.h>
+
+#include <array>
+
+namespace stoker::host {
+namespace {
+
+constexpr Duration kStuckAfter = 30s;
+
+}  // namespace
+
+// prometheus-cpp's own exposer can serve nothing but metrics, so this uses the server beneath it.
+Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::listen(const std::string& address,
+                                                           const Metrics& metrics) {
+  const std::size_t colon = address.rfind(':');
+  if (colon == std::string::npos || colon == 0) {
+    return fail(Code::kInvalidArgument, R"(metrics_address "{}" is not HOST:PORT)", address);
+  }
+  std::unique_ptr<HttpEndpoint> endpoint(new HttpEndpoint(metrics));
+  mg_callbacks callbacks{};
+  callbacks.begin_request = [](mg_connection* connection) {
+    const mg_request_info& request = *mg_get_request_info(connection);
+    const auto [status, body] = static_cast<HttpEndpoint*>(request.user_data)
+                                    ->page(request.local_uri != nullptr ? request.local_uri : "");
+    const std::string response = fmt::format(
+        "HTTP/1.1 {} {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+        "Content-Length: {}\r\nConnection: close\r\n\r\n{}",
+        status, mg_get_response_code_text(connection, status), body.size(), body);
+    mg_write(connection, response.data(), response.size());
+    return status;
+  };
+  auto options = std::to_array<const char*>({"listening_ports", address.c_str(), "num_threads", "2",
+                                             "request_timeout_ms", "5000", nullptr});
+  endpoint->server_ = mg_start(&callbacks, endpoint.get(), options.data());
+  mg_server_port port{};
+  if (endpoint->server_ == nullptr || mg_get_server_ports(endpoint->server_, 1, &port) != 1) {
+    return fail(Code::kUnavailable,
+                "cannot serve metrics on {}: it is in use or not this host's; change "
+                "metrics_address",
+                address);
+  }
+  endpoint->metrics_url_ = fmt::format("http://{}:{}/metrics", address.substr(0, colon), port.port);
+  return endpoint;
+}
+
+HttpEndpoint::~HttpEndpoint() { mg_stop(server_); }
+
+void HttpEndpoint::report_health(Status health) {
+  const std::scoped_lock lock(mutex_);
+  health_ = std::move(health);
+  stuck_at_ = Deadline::after(kStuckAfter);
+}
+
+HttpEndpoint::Page HttpEndpoint::page(std::string_view path) {
+  if (path == "/metrics") {
+    return {200, metrics_.render()};
+  }
+  if (path == "/-/ready") {
+    return ready_ ? Page{200, "ready\n"} : Page{503, "starting or stopping\n"};
+  }
+  if (path == "/-/healthy") {
+    const std::scoped_lock lock(mutex_);
+    if (stuck_at_.expired()) {
+      return {503, "stuck\n"};
+    }
+    return health_ ? Page{200, "healthy\n"} : Page{503, health_.error().message + "\n"};
+  }
+  return {404, "try /metrics, /-/healthy or /-/ready\n"};
+}
+
+}  // namespace stoker::host

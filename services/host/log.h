@@ -1,0 +1,37 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+/// A daemon's log, on standard error. Thread-safe. Control characters are escaped, so an entry is
+/// always one line.
+namespace stoker::log {
+
+enum class Level : std::uint8_t { kDebug, kInfo, kWarning, kError };
+
+void start(const std::string& program);
+/// "debug", "info", "warning" or "error".
+void set_level(const std::string& name);
+void write(Level level, fmt::string_view format, fmt::format_args args);
+
+template <class... Args>
+void debug(fmt::format_string<const Args&...> format, const Args&... args) {
+  write(Level::kDebug, format, fmt::make_format_args(args...));
+}
+template <class... Args>
+void info(fmt::format_string<const Args&...> format, const Args&... args) {
+  write(Level::kInfo, format, fmt::make_format_args(args...));
+}
+template <class... Args>
+void warning(fmt::format_string<const Args&...> format, const Args&... args) {
+  write(Level::kWarning, format, fmt::make_format_args(args...));
+}
+template <class... Args>
+void error(fmt::format_string<const Args&...> format, const Args&... args) {
+  write(Level::kError, format, fmt::make_format_args(args...));
+}
+
+}  // namespace stoker::log

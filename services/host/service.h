@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+
+#include "common/clock.h"
+#include "common/event_loop.h"
+#include "common/file_system.h"
+#include "common/subprocess.h"
+#include "services/client/home.h"
+#include "services/host/metrics.h"
+#include "services/host/settings.h"
+#include "services/rpc/server.h"
+#include "stoker/stack.h"
+
+namespace stoker::host {
+
+/// What the shell lends a service. All that it refers to outlives the service.
+struct Context {
+  EventLoop& loop;
+  rpc::Server& server;
+  Metrics& metrics;
+  FileSystem& files;
+  Launcher& launcher;
+  const Clock& clock;
+  Home home;
+  /// For reaching the other daemons.
+  Stack stack;
+  /// Started by a client or `stoker up`, and not by an operator.
+  bool is_private = false;
+};
+
+/// What makes one daemon differ from the others. Every call comes on the loop's thread.
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  /// Names the keys of this daemon's config section, and where their values go.
+  virtual void declare(Settings& settings) = 0;
+  /// Opens what it needs and registers its handlers. Clients are let in once this succeeds.
+  virtual Status start(const Context& context) = 0;
+  /// SIGHUP has put new values in the declared variables.
+  virtual void reload() {}
+  /// SIGTERM: finish or flush what is under way, then call `done` from any thread. Requests keep
+  /// coming meanwhile.
+  virtual void drain(const std::function<void()>& done) { done(); }
+  /// Whether work is under way that should keep a private daemon with no clients alive.
+  virtual bool busy() const { return false; }
+  /// Why the daemon cannot do its job, if so. Asked every second, so it must be quick.
+  virtual Status health() const { return {}; }
+};
+
+}  // namespace stoker::host

@@ -1,0 +1,113 @@
+#include "services/host/settings.h"
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+
+#include "common/text.h"
+
+namespace stoker::host {
+namespace {
+
+template <class T, class Parse, class Print>
+Setting bind_setting(std::string key, T& value, std::string help, Parse parse, Print print) {
+  return {.key = std::move(key),
+          .help = std::move(help),
+          .parse = [&value, parse](const std::string& text) -> Result<std::function<void()>> {
+            STOKER_ASSIGN(T parsed, parse(text));
+            return [&value, parsed] { value = parsed; };
+          },
+          .reset = [&value, initial = value] { value = initial; },
+          .print = [&value, print] { return print(value); }};
+}
+
+std::string toml_string(const std::string& text) {
+  std::ostringstream out;
+  out << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return out.str();
+}
+
+/// The rounded form if it reads back as the same value, else the exact one.
+template <class T, class Parse>
+std::string lossless(T value, Parse parse, const std::string& exact) {
+  const Result<T> again = parse(to_string(value));
+  return toml_string(again && *again == value ? to_string(value) : exact);
+}
+
+}  // namespace
+
+void Settings::add(std::string key, bool& value, std::string help) {
+  const auto parse = [](const std::string& text) -> Result<bool> {
+    const std::string word = lower_case(trim(text));
+    if (word == "true" || word == "1" || word == "false" || word == "0") {
+      return word == "true" || word == "1";
+    }
+    return fail(Code::kInvalidArgument, R"("{}" is neither true nor false)", text);
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse,
+                                   [](bool flag) { return fmt::to_string(flag); }));
+}
+
+void Settings::add(std::string key, std::int64_t& value, std::int64_t least, std::int64_t most,
+                   std::string help) {
+  const auto parse = [least, most](const std::string& text) -> Result<std::int64_t> {
+    const std::string_view digits = trim(text);
+    std::int64_t number = 0;
+    const auto [end, problem] = std::from_chars(digits.begin(), digits.end(), number);
+    if (problem != std::errc() || end != digits.end() || number < least || number > most) {
+      return fail(Code::kInvalidArgument, R"("{}" is not a whole number from {} to {})", text,
+                  least, most);
+    }
+    return number;
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse,
+                                   [](std::int64_t number) { return fmt::to_string(number); }));
+}
+
+void Settings::add(std::string key, Bytes& value, std::string help) {
+  settings_.push_back(bind_setting(
+      std::move(key), value, std::move(help), parse_bytes,
+      [](Bytes size) { return lossless(size, parse_bytes, fmt::format("{} B", size.count)); }));
+}
+
+void Settings::add(std::string key, Duration& value, std::string help) {
+  settings_.push_back(
+      bind_setting(std::move(key), value, std::move(help), parse_duration, [](Duration wait) {
+        return lossless(wait, parse_duration, fmt::format("{} s", to_seconds(wait)));
+      }));
+}
+
+void Settings::add(std::string key, std::string& value, std::string help) {
+  const auto parse = [](const std::string& text) -> Result<std::string> { return text; };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
+}
+
+void Settings::add(std::string key, std::string& value, std::vector<std::string> choices,
+                   std::string help) {
+  help += fmt::format(" ({})", fmt::join(choices, ", "));
+  const auto parse = [choices =
+                          std::move(choices)](const std::string& text) -> Result<std::string> {
+    std::string word = lower_case(trim(text));
+    if (std::ranges::find(choices, word) == choices.end()) {
+      return fail(Code::kInvalidArgument, R"("{}" is not one of {})", text,
+                  fmt::join(choices, ", "));
+    }
+    return word;
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
+}
+
+void Settings::add(std::string key, Path& value, std::string help) {
+  const auto parse = [](const std::string& text) -> Result<Path> {
+    if (!text.empty() && !Path(text).is_absolute()) {
+      return fail(Code::kInvalidArgument, R"("{}" is not an absolute path)", text);
+    }
+    return Path(text);
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
+}
+
+}  // namespace stoker::host

@@ -1,0 +1,161 @@
+#include "services/host/shell.h"
+
+#include <sys/signalfd.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "common/version.h"
+#include "services/host/log.h"
+#include "services/schema/daemon.capnp.h"
+
+namespace stoker::host {
+namespace {
+
+sigset_t handled_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) {
+    ::sigaddset(&signals, number);
+  }
+  return signals;
+}
+
+}  // namespace
+
+Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
+    : daemon_(daemon), service_(std::move(service)) {
+  service_->declare(settings_);
+  settings_.add("log_level", log_level_, {"debug", "info", "warning", "error"}, "What to log");
+  settings_.add("metrics_address", metrics_address_,
+                "Where to serve metrics and health; port 0 takes a free one");
+  settings_.add("idle_exit", idle_exit_, "How long a private daemon stays with nothing to do");
+}
+
+Status Shell::configure(CommandLine line) {
+  STOKER_ASSIGN(home_, Home::find());
+  line_ = std::move(line);
+  if (line_.config.file.empty()) {
+    line_.config.file = home_.config_file();
+  }
+  STOKER_TRY(load_config(settings_, line_.config));
+  log::set_level(log_level_);
+  return {};
+}
+
+Status Shell::start(FileSystem& files, Launcher& launcher) {
+  STOKER_ASSIGN(loop_, EventLoop::create());
+  STOKER_TRY(watch_signals());
+  STOKER_TRY(home_.create());
+  STOKER_ASSIGN(lock_, home_.endpoint(daemon_).lock());
+  STOKER_ASSIGN(http_, HttpEndpoint::listen(metrics_address_, metrics_));
+  server_ = std::make_unique<rpc::Server>(*loop_);
+  context_ = std::make_unique<Context>(
+      Context{*loop_, *server_, metrics_, files, launcher, clock_, home_,
+              Stack{.home = home_.root(), .autostart = line_.is_private}, line_.is_private});
+  STOKER_TRY(service_->start(*context_));
+  answer_status();
+  observe_requests();
+  tick();
+  loop_->every(1s, [this] { tick(); });
+  http_->set_ready(true);
+  STOKER_TRY(server_->listen(home_.endpoint(daemon_)));
+  ::sd_notify(0, "READY=1");
+  log::info("version {} is ready in {}; metrics are at {}", kVersion, home_.root(),
+            http_->metrics_url());
+  return {};
+}
+
+void Shell::run() {
+  loop_->run();
+  log::info("stopped");
+}
+
+Status Shell::watch_signals() {
+  const sigset_t signals = handled_signals();
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // These two then arrive as the errors of the writes that caused them.
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  (void)std::signal(SIGXFSZ, SIG_IGN);
+  signals_ = Fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  return loop_->watch(signals_.get(), [this] {
+    signalfd_siginfo received{};
+    if (::read(signals_.get(), &received, sizeof received) == sizeof received) {
+      received.ssi_signo == SIGHUP ? reload() : drain();
+    }
+  });
+}
+
+void Shell::answer_status() {
+  using schema::DaemonStatus;
+  server_->handle<DaemonStatus>([this](const rpc::Call<DaemonStatus>& call) {
+    rpc::Call<DaemonStatus>::Reply reply;
+    reply->setPid(::getpid());
+    reply->setVersion(std::string(kVersion));
+    reply->setMetricsUrl(http_->metrics_url());
+    if (const Status health = service_->health(); !health) {
+      reply->setProblem(health.error().message);
+    }
+    call.reply(std::move(reply));
+  });
+}
+
+void Shell::observe_requests() {
+  struct Series {
+    Histogram& seconds;
+    Counter& errors;
+  };
+  std::map<std::string, Series, std::less<>> by_method;
+  for (const std::string& method : server_->method_names()) {
+    const Labels labels{{"method", method}};
+    by_method.emplace(
+        method,
+        Series{metrics_.histogram("stoker_rpc_seconds", "Time from request to answer", labels),
+               metrics_.counter("stoker_rpc_errors_total", "Requests that got an error", labels)});
+  }
+  server_->observe([this, by_method = std::move(by_method)](
+                       std::string_view method, std::optional<Code> error, Duration took) {
+    last_active_ = clock_.now();
+    if (const auto series = by_method.find(method); series != by_method.end()) {
+      series->second.seconds.Observe(to_seconds(took));
+      series->second.errors.Increment(error ? 1 : 0);
+    }
+  });
+  metrics_.gauge("stoker_build_info", "Always 1", {{"version", std::string(kVersion)}}).Set(1);
+}
+
+void Shell::reload() {
+  if (const Status loaded = load_config(settings_, line_.config); !loaded) {
+    log::error("keeping the old config: {}", loaded.error().message);
+    return;
+  }
+  log::set_level(log_level_);
+  service_->reload();
+  log::info("reloaded {}", line_.config.file);
+}
+
+void Shell::drain() {
+  if (!std::exchange(draining_, true)) {
+    log::info("finishing what is under way");
+    http_->set_ready(false);
+    ::sd_notify(0, "STOPPING=1");
+    service_->drain([this] { loop_->stop(); });
+  }
+}
+
+void Shell::tick() {
+  Status health = service_->health();
+  metrics_.gauge("stoker_healthy", "Whether the daemon can do its job").Set(health ? 1 : 0);
+  metrics_.gauge("stoker_sessions", "Clients connected")
+      .Set(static_cast<double>(server_->session_count()));
+  http_->report_health(std::move(health));
+  ::sd_notify(0, "WATCHDOG=1");
+  if (server_->session_count() > 0 || service_->busy()) {
+    last_active_ = clock_.now();
+  } else if (line_.is_private && clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s)) {
+    drain();
+  }
+}
+
+}  // namespace stoker::host

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "services/host/command_line.h"
+#include "services/host/http_endpoint.h"
+#include "services/host/service.h"
+
+namespace stoker::host {
+
+/// The life of one daemon around its service: config, lock, signals, metrics, health, and the exit
+/// of an idle private daemon. Make it before the process has other threads.
+class Shell {
+ public:
+  Shell(Daemon daemon, std::unique_ptr<Service> service);
+
+  const Settings& settings() const { return settings_; }
+  Status configure(CommandLine line);
+  /// Clients can connect when this returns.
+  Status start(FileSystem& files, Launcher& launcher);
+  /// Returns once the service has drained.
+  void run();
+
+ private:
+  Status watch_signals();
+  void observe_requests();
+  void answer_status();
+  void reload();
+  void drain();
+  void tick();
+
+  const Daemon daemon_;
+  Settings settings_;
+  std::string log_level_ = "info";
+  std::string metrics_address_ = "127.0.0.1:0";
+  Duration idle_exit_ = 1h;
+  CommandLine line_;
+  Home home_;
+
+  // In this order, because each outlives those below it.
+  Fd lock_;
+  Fd signals_;
+  SystemClock clock_;
+  Metrics metrics_;
+  std::unique_ptr<HttpEndpoint> http_;
+  std::unique_ptr<EventLoop> loop_;
+  std::unique_ptr<rpc::Server> server_;
+  std::unique_ptr<Context> context_;
+  std::unique_ptr<Service> service_;
+
+  Instant last_active_ = clock_.now();
+  bool draining_ = false;
+};
+
+}  // namespace stoker::host

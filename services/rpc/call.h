@@ -1,0 +1,63 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "common/clock.h"
+#include "services/rpc/message.h"
+
+namespace stoker::rpc {
+
+/// One connection of one client process. Never reused while the daemon lives.
+enum class SessionId : std::uint64_t {};
+
+/// Who is calling, as the kernel tells it.
+struct Peer {
+  SessionId session{};
+  uid_t uid = 0;
+  pid_t pid = 0;
+};
+
+/// The way back to one caller. Thread-safe. The first answer counts; with none, the caller gets
+/// `Unavailable` when this is destroyed.
+class Responder {
+ public:
+  virtual ~Responder() = default;
+  virtual void answer(Result<Payload> outcome) = 0;
+  virtual const Peer& peer() const = 0;
+  virtual Deadline deadline() const = 0;
+  virtual bool abandoned() const = 0;
+};
+
+/// A request being served. Copies are cheap and share it; any thread may answer, at any time.
+template <class Method>
+class Call {
+ public:
+  using Reply = Outgoing<typename Method::Reply>;
+
+  Call(Incoming<typename Method::Request> request, std::shared_ptr<Responder> responder)
+      : request_(std::move(request)), responder_(std::move(responder)) {}
+
+  typename Method::Request::Reader request() const { return request_.get(); }
+  std::vector<Fd> take_descriptors() const { return request_.take_descriptors(); }
+  const Peer& peer() const { return responder_->peer(); }
+  Deadline deadline() const { return responder_->deadline(); }
+  /// Whether the caller has gone, or its deadline has passed.
+  bool abandoned() const { return responder_->abandoned(); }
+
+  void reply(Reply message = {}) const { responder_->answer(message.pack()); }
+  void fail(Error error) const { responder_->answer(std::move(error)); }
+  /// Replies or fails, as the outcome says.
+  void finish(Result<Reply> outcome) const {
+    outcome ? reply(*std::move(outcome)) : fail(outcome.error());
+  }
+  void finish(const Status& outcome) const { outcome ? reply() : fail(outcome.error()); }
+
+ private:
+  Incoming<typename Method::Request> request_;
+  std::shared_ptr<Responder> responder_;
+};
+
+}  // namespace stoker::rpc

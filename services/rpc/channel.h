@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <memory>
+
+#include "common/clock.h"
+#include "services/rpc/await.h"
+#include "services/rpc/endpoint.h"
+#include "services/rpc/message.h"
+
+namespace stoker::rpc {
+
+template <class Method>
+using Request = Outgoing<typename Method::Request>;
+template <class Method>
+using Reply = Incoming<typename Method::Reply>;
+
+struct ChannelOptions {
+  Endpoint endpoint{};
+  /// Called when nothing listens at the endpoint, to put a daemon there.
+  std::function<Status(Deadline)> start_daemon{};
+  /// Waiting calls get `Timeout`, whatever their deadlines, once the daemon has answered no ping
+  /// for this long.
+  Duration patience = 20s;
+};
+
+/// A client's way to one daemon. Thread-safe. It connects at the first call, and again at the
+/// first call after the daemon has gone; calls in flight at that moment get `Unavailable` and are
+/// never resent. The daemon sees requests in the order sent. A forked child gets a session of its
+/// own and leaves its parent's alone.
+class Channel {
+ public:
+  explicit Channel(ChannelOptions options);
+  /// Ends the session. Calls in flight get `Cancelled`.
+  ~Channel();
+
+  /// Calls `done` exactly once with a `Result<Reply<Method>>`: on this thread if nothing could be
+  /// sent, else on the channel's own, where it must not block. Connecting happens on this thread.
+  template <class Method, class Done>
+  void send(Request<Method>& request, Deadline deadline, Done done) {
+    exchange(capnp::typeId<Method>(), request.pack(), deadline,
+             [done = std::move(done)](Result<Payload> outcome) mutable {
+               done(outcome ? Reply<Method>::from(*std::move(outcome))
+                            : Result<Reply<Method>>(outcome.error()));
+             });
+  }
+
+  template <class Method>
+  std::future<Result<Reply<Method>>> send(Request<Method>& request, Deadline deadline) {
+    auto promise = std::make_shared<std::promise<Result<Reply<Method>>>>();
+    auto future = promise->get_future();
+    send<Method>(request, deadline, [promise](Result<Reply<Method>> outcome) {
+      promise->set_value(std::move(outcome));
+    });
+    return future;
+  }
+
+  template <class Method>
+  Result<Reply<Method>> call(Request<Method>& request, Deadline deadline) {
+    return await(send<Method>(request, deadline));
+  }
+
+  /// Connects now, if not connected, and returns `session()`.
+  Result<std::uint64_t> connect(Deadline deadline);
+  /// A number that differs for every connection, or 0 while there is none. When it changes,
+  /// whatever the daemon held for the earlier session is gone.
+  std::uint64_t session() const;
+
+ private:
+  using Completion = std::function<void(Result<Payload>)>;
+  class Impl;
+
+  void exchange(std::uint64_t method, Result<Payload> payload, Deadline deadline, Completion done);
+  Result<Impl*> impl();
+
+  const ChannelOptions options_;
+  /// Replaced, never destroyed, in a forked child: its threads and locks are the parent's.
+  std::atomic<Impl*> impl_ = nullptr;
+};
+
+}  // namespace stoker::rpc

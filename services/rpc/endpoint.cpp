@@ -1,0 +1,49 @@
+#include "services/rpc/endpoint.h"
+
+#include <fcntl.h>
+
+namespace stoker::rpc {
+namespace {
+
+// POSIX record locks, because they name their holder and children do not inherit them.
+constexpr struct flock kWholeFile{
+    .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = 0, .l_len = 0, .l_pid = 0};
+
+std::optional<pid_t> holder_of(const Fd& file) {
+  struct flock found = kWholeFile;
+  if (!file || ::fcntl(file.get(), F_GETLK, &found) != 0 || found.l_type == F_UNLCK) {
+    return std::nullopt;
+  }
+  return found.l_pid;
+}
+
+}  // namespace
+
+Result<Fd> Endpoint::lock() const {
+  const Path path = directory / (name + ".lock");
+  Fd file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  if (file && ::fcntl(file.get(), F_SETLK, &kWholeFile) == 0) {
+    return file;
+  }
+  if (file && (errno == EAGAIN || errno == EACCES)) {
+    return fail(Code::kAlreadyExists, "stoker-{} is already running in {}, as process {}", name,
+                directory, holder_of(file).value_or(0));
+  }
+  return fail_errno("cannot lock {}", path);
+}
+
+std::optional<pid_t> Endpoint::holder() const {
+  return holder_of(Fd(::open((directory / (name + ".lock")).c_str(), O_RDONLY | O_CLOEXEC)));
+}
+
+Result<SocketPaths> SocketPaths::open(const Endpoint& endpoint) {
+  SocketPaths paths;
+  paths.directory_ = Fd(::open(endpoint.directory.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!paths.directory_) {
+    return fail_errno("cannot open {}", endpoint.directory);
+  }
+  paths.stem_ = fmt::format("/proc/self/fd/{}/{}", paths.directory_.get(), endpoint.name);
+  return paths;
+}
+
+}  // namespace stoker::rpc

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+#include "common/fd.h"
+#include "common/file_system.h"
+
+namespace stoker::rpc {
+
+/// Where a daemon is found on its host: `<name>.rpc` (ZeroMQ), `<name>.side` (sessions and
+/// descriptors) and `<name>.lock`, all in one directory.
+struct Endpoint {
+  Path directory;
+  std::string name;
+
+  /// Claims the endpoint for this process until the descriptor closes, since a second ZeroMQ bind
+  /// would silently steal the path. `AlreadyExists`, naming the holder, if it is taken.
+  Result<Fd> lock() const;
+  /// The process that holds the lock. The holder itself must not ask: that would release it.
+  std::optional<pid_t> holder() const;
+};
+
+/// Short names for an endpoint's sockets, valid while this lives. A socket's path is limited to
+/// 107 bytes and a home's is not, so they go through a descriptor of the directory.
+class SocketPaths {
+ public:
+  static Result<SocketPaths> open(const Endpoint& endpoint);
+
+  std::string rpc_address() const { return "ipc://" + stem_ + ".rpc"; }
+  std::string side_path() const { return stem_ + ".side"; }
+
+ private:
+  Fd directory_;
+  std::string stem_;
+};
+
+}  // namespace stoker::rpc

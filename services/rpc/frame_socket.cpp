@@ -1,0 +1,139 @@
+#include "services/rpc/frame_socket.h"
+
+#include <cstring>
+
+namespace stoker::rpc {
+namespace {
+
+/// ZeroMQ hangs up on a larger frame without a word, so a request that is merely too large must
+/// fit, to be told so.
+constexpr Bytes kMaxFrameSize{2 * kMaxBodySize.count};
+constexpr std::size_t kMaxFrames = 4;
+/// Messages taken before the loop's other work gets a turn.
+constexpr int kBurst = 64;
+
+}  // namespace
+
+FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver)
+    : loop_(loop),
+      receiver_(std::move(receiver)),
+      context_(1, 4),
+      socket_(context_, type),
+      descriptor_(socket_.get(zmq::sockopt::fd)) {
+  socket_.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(kMaxFrameSize.count));
+  socket_.set(zmq::sockopt::sndhwm, 0);
+  socket_.set(zmq::sockopt::rcvhwm, kBurst);
+  socket_.set(zmq::sockopt::linger, 0);
+  // A peer that is stopped for a while is not a dead one.
+  socket_.set(zmq::sockopt::handshake_ivl, 0);
+}
+
+FrameSocket::~FrameSocket() {
+  loop_.unwatch(descriptor_);
+  if (resume_) {
+    loop_.cancel(*resume_);
+  }
+}
+
+Result<std::unique_ptr<FrameSocket>> FrameSocket::open(
+    EventLoop& loop, zmq::socket_type type, Receiver receiver,
+    const std::function<void(zmq::socket_t&)>& attach) {
+  try {
+    std::unique_ptr<FrameSocket> opened(new FrameSocket(loop, type, std::move(receiver)));
+    attach(opened->socket_);
+    STOKER_TRY(loop.watch(opened->descriptor_, [self = opened.get()] { self->receive_some(); }));
+    opened->receive_soon();
+    return opened;
+  } catch (const zmq::error_t& problem) {
+    return fail(Code::kUnavailable, "cannot open a socket: {}", problem.what());
+  }
+}
+
+Result<std::unique_ptr<FrameSocket>> FrameSocket::bind(EventLoop& loop, const std::string& address,
+                                                       Receiver receiver) {
+  return open(loop, zmq::socket_type::router, std::move(receiver), [&](zmq::socket_t& socket) {
+    socket.set(zmq::sockopt::router_mandatory, true);
+    socket.set(zmq::sockopt::backlog, 4096);
+    // Lets the last replies leave when the daemon stops.
+    socket.set(zmq::sockopt::linger, 500);
+    socket.bind(address);
+  });
+}
+
+Result<std::unique_ptr<FrameSocket>> FrameSocket::connect(EventLoop& loop,
+                                                          const std::string& address,
+                                                          const std::string& routing_id,
+                                                          Receiver receiver) {
+  return open(loop, zmq::socket_type::dealer, std::move(receiver), [&](zmq::socket_t& socket) {
+    socket.set(zmq::sockopt::routing_id, routing_id);
+    socket.set(zmq::sockopt::reconnect_ivl, -1);
+    socket.connect(address);
+  });
+}
+
+bool FrameSocket::send(Frames frames) {
+  bool sent = true;
+  for (std::size_t i = 0; sent && i < frames.size(); ++i) {
+    const int flags = ZMQ_DONTWAIT | (i + 1 < frames.size() ? ZMQ_SNDMORE : 0);
+    sent = TEMP_FAILURE_RETRY(zmq_msg_send(frames[i].handle(), socket_.handle(), flags)) >= 0;
+  }
+  // ZeroMQ's descriptor signals only edges, and a send can swallow one.
+  receive_soon();
+  return sent;
+}
+
+void FrameSocket::receive_soon() {
+  if (!resume_) {
+    resume_ = loop_.after(0s, [this] {
+      resume_.reset();
+      receive_some();
+    });
+  }
+}
+
+void FrameSocket::receive_some() {
+  for (int count = 0; count < kBurst; ++count) {
+    Frames frames;
+    for (bool more = true; more;) {
+      zmq::message_t frame;
+      if (TEMP_FAILURE_RETRY(zmq_msg_recv(frame.handle(), socket_.handle(), ZMQ_DONTWAIT)) < 0) {
+        return;
+      }
+      more = frame.more();
+      if (frames.size() < kMaxFrames) {
+        frames.push_back(std::move(frame));
+      }
+    }
+    receiver_(std::move(frames));
+  }
+  receive_soon();
+}
+
+zmq::message_t to_frame(const Payload& payload, std::shared_ptr<void> token) {
+  using Held = std::pair<std::shared_ptr<const void>, std::shared_ptr<void>>;
+  const auto bytes = payload.words.asBytes();
+  return {const_cast<capnp::byte*>(bytes.begin()), bytes.size(),
+          [](void* /*data*/, void* held) { delete static_cast<Held*>(held); },
+          new Held(payload.owner, std::move(token))};
+}
+
+Result<Payload> to_payload(zmq::message_t frame) {
+  const Bytes size{frame.size()};
+  if (size > kMaxBodySize) {
+    return fail(Code::kInvalidArgument, "a message of {} is over the limit of {}", size,
+                kMaxBodySize);
+  }
+  if (size.count == 0 || size.count % sizeof(capnp::word) != 0) {
+    return fail(Code::kInvalidArgument, "malformed message: {} bytes long", size.count);
+  }
+  const std::size_t count = size.count / sizeof(capnp::word);
+  const auto held = std::make_shared<zmq::message_t>(std::move(frame));
+  if (reinterpret_cast<std::uintptr_t>(held->data()) % alignof(capnp::word) == 0) {
+    return Payload{held, {held->data<capnp::word>(), count}, {}};
+  }
+  const auto words = std::make_shared<kj::Array<capnp::word>>(kj::heapArray<capnp::word>(count));
+  std::memcpy(words->asBytes().begin(), held->data(), size.count);
+  return Payload{words, words->asPtr(), {}};
+}
+
+}  // namespace stoker::rpc

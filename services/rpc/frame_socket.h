@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+#include <zmq.hpp>
+
+#include "common/event_loop.h"
+#include "services/rpc/message.h"
+
+namespace stoker::rpc {
+
+using Frames = std::vector<zmq::message_t>;
+
+/// A ZeroMQ socket driven by an event loop, whose thread alone may use it. Sending never blocks
+/// and never drops, so whoever sends must bound what is in flight.
+class FrameSocket {
+ public:
+  /// A message's frames beyond the fourth are dropped: no valid one has so many. The receiver must
+  /// not destroy the socket.
+  using Receiver = std::function<void(Frames)>;
+
+  /// A ROUTER: each message begins with its peer's routing id.
+  static Result<std::unique_ptr<FrameSocket>> bind(EventLoop& loop, const std::string& address,
+                                                   Receiver receiver);
+  /// A DEALER that stays with one daemon, and does not follow the address to the next.
+  static Result<std::unique_ptr<FrameSocket>> connect(EventLoop& loop, const std::string& address,
+                                                      const std::string& routing_id,
+                                                      Receiver receiver);
+  ~FrameSocket();
+
+  /// False if the peer is gone.
+  bool send(Frames frames);
+
+ private:
+  FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver);
+  static Result<std::unique_ptr<FrameSocket>> open(
+      EventLoop& loop, zmq::socket_type type, Receiver receiver,
+      const std::function<void(zmq::socket_t&)>& attach);
+  void receive_some();
+  void receive_soon();
+
+  EventLoop& loop_;
+  Receiver receiver_;
+  zmq::context_t context_;
+  zmq::socket_t socket_;
+  int descriptor_;
+  std::optional<EventLoop::Timer> resume_;
+};
+
+/// A frame over a payload's words, with no copy. `token` is released once it has been sent.
+zmq::message_t to_frame(const Payload& payload, std::shared_ptr<void> token = nullptr);
+/// `InvalidArgument` if the frame is too large or is not whole words.
+Result<Payload> to_payload(zmq::message_t frame);
+
+template <class Root>
+Result<Incoming<Root>> parse_frame(zmq::message_t frame) {
+  STOKER_ASSIGN(Payload payload, to_payload(std::move(frame)));
+  return Incoming<Root>::from(std::move(payload));
+}
+
+}  // namespace stoker::rpc

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "common/event_loop.h"
+#include "services/rpc/endpoint.h"
+#include "services/rpc/frame_socket.h"
+#include "services/rpc/side_socket.h"
+
+namespace stoker::rpc {
+
+/// One session of a channel, from connection until the daemon hangs up, and its calls in flight.
+/// `dial`, `alive` and `session` are for any thread; the rest is for the loop's.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  using Completion = std::function<void(Result<Payload>)>;
+
+  /// Does not wait for the daemon. `NotFound` or `Unavailable` if nothing listens.
+  static Result<std::shared_ptr<Link>> dial(EventLoop& loop, const Endpoint& endpoint,
+                                            Duration patience);
+
+  bool alive() const { return alive_; }
+  std::uint64_t session() const { return session_; }
+
+  /// Joins the loop, which keeps the link until it is closed.
+  void open();
+  void exchange(std::uint64_t method, const Payload& payload, Deadline deadline, Completion done);
+  /// Ends the session, and fails every call in flight with `reason`.
+  void close(const Error& reason);
+
+ private:
+  struct Pending {
+    Completion done;
+    EventLoop::Timer expiry;
+  };
+
+  Link(EventLoop& loop, std::string program, Duration patience, SocketPaths paths, SideSocket side,
+       std::uint64_t session);
+  Status transmit(std::uint64_t id, std::uint64_t method, const Payload& payload,
+                  Deadline deadline);
+  void receive(Frames frames);
+  void complete(std::uint64_t id, Result<Payload> outcome);
+  void fail_all(const Error& reason);
+  void hung_up();
+  void keep_checking_pulse();
+  void check_pulse();
+
+  EventLoop& loop_;
+  const std::string program_;
+  const Duration patience_;
+  const SocketPaths paths_;
+  const std::uint64_t session_;
+  std::atomic<bool> alive_ = true;
+  std::optional<SideSocket> side_;
+  std::unique_ptr<FrameSocket> socket_;
+  std::uint64_t last_id_ = 0;
+  std::map<std::uint64_t, Pending> pending_;
+  std::optional<EventLoop::Timer> pulse_;
+  int silent_pulses_ = 0;
+};
+
+}  // namespace stoker::rpc

@@ -1,0 +1,252 @@
+#include "services/rpc/server.h"
+
+#include <unistd.h>
+
+#include <mutex>
+
+#include "services/rpc/frame_socket.h"
+#include "services/rpc/session_table.h"
+#include "services/schema/rpc.capnp.h"
+
+namespace stoker::rpc {
+namespace {
+
+constexpr std::size_t kMaxCallsPerSession = 8192;
+/// Past this much in unread replies a client's requests are refused; past twice this, it is cut
+/// off.
+constexpr Bytes kMaxUnsent = mebibytes(512);
+/// What a queued reply costs beyond its body.
+constexpr std::uint64_t kReplyOverhead = 1024;
+constexpr std::size_t kMaxErrorLength = mebibytes(1).count;
+constexpr std::string_view kUnknownMethod = "unknown";
+
+/// Where an answer goes.
+struct ReturnAddress {
+  std::string routing_name;
+  std::uint64_t id = 0;
+  std::string_view method = kUnknownMethod;
+  Instant received = std::chrono::steady_clock::now();
+};
+
+/// Carries answers from any thread to the server's, for as long as there is a server.
+struct Mailbox {
+  std::mutex mutex;
+  EventLoop* loop = nullptr;
+  std::function<void(const ReturnAddress&, Result<Payload>)> deliver;
+};
+
+class PendingAnswer final : public Responder {
+ public:
+  PendingAnswer(std::shared_ptr<Mailbox> mailbox, ReturnAddress address, const Session& session,
+                Deadline deadline)
+      : mailbox_(std::move(mailbox)),
+        address_(std::move(address)),
+        peer_(session.peer),
+        load_(session.load),
+        deadline_(deadline) {
+    ++load_->calls;
+  }
+  ~PendingAnswer() override { answer(Error{Code::kUnavailable, "the daemon dropped the request"}); }
+
+  void answer(Result<Payload> outcome) override {
+    if (answered_.exchange(true)) {
+      return;
+    }
+    --load_->calls;
+    const std::scoped_lock lock(mailbox_->mutex);
+    if (mailbox_->loop != nullptr) {
+      mailbox_->loop->post([mailbox = mailbox_, address = std::move(address_),
+                            held = std::make_shared<Result<Payload>>(std::move(outcome))] {
+        if (mailbox->loop != nullptr) {
+          mailbox->deliver(address, std::move(*held));
+        }
+      });
+    }
+  }
+
+  const Peer& peer() const override { return peer_; }
+  Deadline deadline() const override { return deadline_; }
+  bool abandoned() const override { return load_->ended || deadline_.expired(); }
+
+ private:
+  std::shared_ptr<Mailbox> mailbox_;
+  ReturnAddress address_;
+  Peer peer_;
+  std::shared_ptr<SessionLoad> load_;
+  Deadline deadline_;
+  std::atomic<bool> answered_ = false;
+};
+
+Deadline deadline_of(schema::RequestHeader::Reader header) {
+  const auto wait = static_cast<Duration::rep>(header.getTimeoutNanos());
+  return wait <= 0 ? Deadline::never() : Deadline::after(Duration(wait));
+}
+
+/// Counts a reply against its session until ZeroMQ has let go of it.
+std::shared_ptr<void> charge(const std::shared_ptr<SessionLoad>& load, std::uint64_t size) {
+  load->unsent_bytes += size;
+  return {nullptr, [load, size](void*) { load->unsent_bytes -= size; }};
+}
+
+}  // namespace
+
+class Server::Impl {
+ public:
+  struct Method {
+    std::string name;
+    Dispatch dispatch;
+  };
+
+  explicit Impl(EventLoop& loop)
+      : loop_(loop), sessions_(loop, [this](const Peer& peer) {
+          for (const auto& callback : end_callbacks) {
+            callback(peer);
+          }
+        }) {
+    mailbox_->loop = &loop;
+    mailbox_->deliver = std::bind_front(&Impl::deliver, this);
+  }
+  ~Impl() {
+    const std::scoped_lock lock(mailbox_->mutex);
+    mailbox_->loop = nullptr;
+  }
+
+  Status listen(const Endpoint& endpoint) {
+    STOKER_ASSIGN(paths_, SocketPaths::open(endpoint));
+    STOKER_ASSIGN(socket_, FrameSocket::bind(loop_, paths_.rpc_address(),
+                                             std::bind_front(&Impl::receive, this)));
+    // Last, since clients take it to mean that the daemon is ready.
+    return sessions_.listen(paths_.side_path());
+  }
+
+  std::size_t session_count() const { return sessions_.size(); }
+
+  std::map<std::uint64_t, Method> methods;
+  std::vector<std::function<void(const Peer&)>> end_callbacks;
+  Observer observer;
+
+ private:
+  void receive(Frames frames) {
+    ReturnAddress address{.routing_name = frames[0].to_string()};
+    if (const Status accepted = accept(address, std::move(frames)); !accepted) {
+      deliver(address, accepted.error());
+    }
+  }
+
+  Status accept(ReturnAddress& address, Frames frames) {
+    Session* session = sessions_.find(address.routing_name);
+    STOKER_ASSIGN(const auto header, parse_frame<schema::RequestHeader>(std::move(frames[1])));
+    address.id = header->getId();
+    if (header->getVersion() > schema::PROTOCOL_VERSION) {
+      return fail(Code::kUnsupported,
+                  "the client speaks protocol {} and the daemon {}; upgrade and restart the daemon",
+                  header->getVersion(), schema::PROTOCOL_VERSION);
+    }
+    if (session == nullptr) {
+      return fail(Code::kUnavailable, "the connection has no session; connect again");
+    }
+    STOKER_ASSIGN(auto descriptors, session->side.claim(address.id, header->getDescriptors()));
+    if (session->peer.uid != ::geteuid()) {
+      return fail(Code::kPermissionDenied, "the daemon serves uid {} only, not uid {}", ::geteuid(),
+                  session->peer.uid);
+    }
+    const auto method = methods.find(header->getMethod());
+    if (method == methods.end()) {
+      return fail(Code::kUnsupported, "the daemon has no method {:#x}; upgrade and restart it",
+                  header->getMethod());
+    }
+    address.method = method->second.name;
+    if (frames.size() != 3) {
+      return fail(Code::kInvalidArgument, "malformed request: it must be a header and a body");
+    }
+    if (session->load->calls >= kMaxCallsPerSession ||
+        session->load->unsent_bytes > kMaxUnsent.count) {
+      return fail(Code::kOverloaded, "a client may have {} calls waiting and {} of replies unread",
+                  kMaxCallsPerSession, kMaxUnsent);
+    }
+    STOKER_ASSIGN(Payload body, to_payload(std::move(frames[2])));
+    body.descriptors = std::move(descriptors);
+    method->second.dispatch(
+        std::move(body),
+        std::make_shared<PendingAnswer>(mailbox_, address, *session, deadline_of(header.get())));
+    return {};
+  }
+
+  void deliver(const ReturnAddress& address, Result<Payload> outcome) {
+    Session* session = sessions_.find(address.routing_name);
+    if (session != nullptr && outcome && !outcome->descriptors.empty()) {
+      if (const Status sent = session->side.send(address.id, outcome->descriptors); !sent) {
+        outcome = sent.error();
+      }
+    }
+    if (observer) {
+      observer(address.method, outcome ? std::nullopt : std::optional(outcome.error().code),
+               std::chrono::steady_clock::now() - address.received);
+    }
+    const std::shared_ptr<SessionLoad>& load = session != nullptr ? session->load : strangers_;
+    if (load->unsent_bytes > 2 * kMaxUnsent.count) {
+      if (session != nullptr) {
+        sessions_.end(session->peer.session);
+      }
+      return;
+    }
+    Outgoing<schema::ReplyHeader> header;
+    header->setId(address.id);
+    if (outcome) {
+      header->setDescriptors(static_cast<std::uint16_t>(outcome->descriptors.size()));
+    } else {
+      header->setErrorCode(static_cast<std::uint16_t>(outcome.error().code));
+      header->setErrorMessage(outcome.error().message.substr(0, kMaxErrorLength));
+    }
+    const Payload head = *header.pack();
+    Frames frames;
+    frames.emplace_back(address.routing_name);
+    frames.push_back(to_frame(head, charge(load, head.words.asBytes().size() + kReplyOverhead)));
+    frames.push_back(outcome ? to_frame(*outcome, charge(load, outcome->words.asBytes().size()))
+                             : zmq::message_t());
+    socket_->send(std::move(frames));
+  }
+
+  EventLoop& loop_;
+  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  /// Replies to all peers that have no session.
+  std::shared_ptr<SessionLoad> strangers_ = std::make_shared<SessionLoad>();
+  SocketPaths paths_;
+  // The socket closes first, so that its last replies leave before clients see the hang-up.
+  SessionTable sessions_;
+  std::unique_ptr<FrameSocket> socket_;
+};
+
+Server::Server(EventLoop& loop) : impl_(std::make_unique<Impl>(loop)) {
+  handle<schema::Ping>([](const Call<schema::Ping>& call) { call.reply(); });
+}
+
+Server::~Server() = default;
+
+void Server::add_method(capnp::StructSchema method, Dispatch dispatch) {
+  impl_->methods[method.getProto().getId()] = {method.getShortDisplayName().cStr(),
+                                               std::move(dispatch)};
+}
+
+void Server::on_session_end(std::function<void(const Peer&)> callback) {
+  impl_->end_callbacks.push_back(std::move(callback));
+}
+
+void Server::observe(Observer observer) { impl_->observer = std::move(observer); }
+
+Status Server::listen(const Endpoint& endpoint) {
+  const Status listening = impl_->listen(endpoint);
+  return listening ? listening : within(endpoint.directory.native(), listening.error());
+}
+
+std::size_t Server::session_count() const { return impl_->session_count(); }
+
+std::vector<std::string> Server::method_names() const {
+  std::vector<std::string> names{std::string(kUnknownMethod)};
+  for (const auto& [id, method] : impl_->methods) {
+    names.push_back(method.name);
+  }
+  return names;
+}
+
+}  // namespace stoker::rpc

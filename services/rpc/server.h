@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "common/event_loop.h"
+#include "services/rpc/call.h"
+#include "services/rpc/endpoint.h"
+
+namespace stoker::rpc {
+
+/// Serves one endpoint to this process's own user. It lives on an event loop, whose thread alone
+/// may use it and runs every callback given here. The loop must outlive it.
+class Server {
+ public:
+  explicit Server(EventLoop& loop);
+  ~Server();
+
+  /// `handler` takes a `Call<Method>` whose request is known to be well formed.
+  template <class Method, class Handler>
+  void handle(Handler handler) {
+    add_method(capnp::Schema::from<Method>(),
+               [handler = std::move(handler)](Payload payload,
+                                              std::shared_ptr<Responder> responder) mutable {
+                 auto request = Incoming<typename Method::Request>::from(std::move(payload));
+                 if (request) {
+                   handler(Call<Method>(*std::move(request), std::move(responder)));
+                 } else {
+                   responder->answer(request.error());
+                 }
+               });
+  }
+
+  /// Calls back when a client disconnects or its process ends, even if a forked child still holds
+  /// its socket. No request of that session is handled afterwards.
+  void on_session_end(std::function<void(const Peer&)> callback);
+
+  /// Told of every answer. The method is "unknown" for a request that named none of ours.
+  using Observer =
+      std::function<void(std::string_view method, std::optional<Code> error, Duration took)>;
+  void observe(Observer observer);
+
+  /// Replaces whatever sockets are at the endpoint, so the caller must hold its lock.
+  Status listen(const Endpoint& endpoint);
+
+  std::size_t session_count() const;
+  std::vector<std::string> method_names() const;
+
+ private:
+  using Dispatch = std::function<void(Payload, std::shared_ptr<Responder>)>;
+  void add_method(capnp::StructSchema method, Dispatch dispatch);
+
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace stoker::rpc

@@ -1,0 +1,106 @@
+#include "services/rpc/session_table.h"
+
+#include "common/process_watch.h"
+
+namespace stoker::rpc {
+
+SessionTable::SessionTable(EventLoop& loop, std::function<void(const Peer&)> on_end)
+    : loop_(loop), on_end_(std::move(on_end)) {}
+
+SessionTable::~SessionTable() {
+  loop_.unwatch(listener_.get());
+  if (resume_) {
+    loop_.cancel(*resume_);
+  }
+  for (const auto& [id, session] : sessions_) {
+    forget(session);
+  }
+}
+
+Status SessionTable::listen(const std::string& path) {
+  STOKER_ASSIGN(listener_, SideSocket::listen(path));
+  return loop_.watch(listener_.get(), [this] { accept_waiting(); });
+}
+
+Session* SessionTable::find(const std::string& routing_name) {
+  if (!by_name_.contains(routing_name)) {
+    // A client introduces itself before it sends a request, so that is waiting to be read.
+    accept_waiting();
+    for (auto next = sessions_.begin(); next != sessions_.end();) {
+      if (const auto current = next++; current->second.routing_name.empty()) {
+        receive(current->first);
+      }
+    }
+  }
+  const auto found = by_name_.find(routing_name);
+  return found == by_name_.end() ? nullptr : &sessions_.at(found->second);
+}
+
+void SessionTable::end(SessionId id) {
+  if (const auto ended = sessions_.extract(id)) {
+    forget(ended.mapped());
+    on_end_(ended.mapped().peer);
+  }
+}
+
+void SessionTable::forget(const Session& session) {
+  session.load->ended = true;
+  loop_.unwatch(session.side.descriptor());
+  loop_.unwatch(session.process.get());
+  by_name_.erase(session.routing_name);
+}
+
+void SessionTable::accept_waiting() {
+  while (!resume_) {
+    Result<SideSocket> side = SideSocket::accept(listener_);
+    if (side) {
+      admit(*std::move(side));
+    } else if (side.error().code == Code::kNotFound) {
+      return;
+    } else {
+      // Out of descriptors. The listener stays readable, so rest instead of spinning.
+      loop_.unwatch(listener_.get());
+      resume_ = loop_.after(100ms, [this] {
+        resume_.reset();
+        (void)loop_.watch(listener_.get(), [this] { accept_waiting(); });
+      });
+    }
+  }
+}
+
+void SessionTable::admit(SideSocket side) {
+  const ucred credentials = side.peer();
+  const SessionId id{++admitted_};
+  Session& session =
+      sessions_.emplace(id, Session{{id, credentials.uid, credentials.pid}, std::move(side)})
+          .first->second;
+  Status watched = loop_.watch(session.side.descriptor(), [this, id] { receive(id); });
+  // The pid is 0 for a client in a namespace that this one cannot see. Its socket must do then.
+  if (watched && credentials.pid != 0) {
+    Result<Fd> process = watch_process(credentials.pid);
+    if (process) {
+      session.process = *std::move(process);
+    }
+    watched = process ? loop_.watch(session.process.get(), [this, id] { end(id); })
+                      : Status(process.error());
+  }
+  if (!watched) {
+    end(id);
+  }
+}
+
+void SessionTable::receive(SessionId id) {
+  Session& session = sessions_.at(id);
+  if (!session.side.receive()) {
+    end(id);
+  } else if (const auto routing_id = session.side.routing_id();
+             routing_id && session.routing_name.empty()) {
+    if (by_name_.emplace(routing_name(*routing_id), id).second) {
+      session.routing_name = routing_name(*routing_id);
+    } else {
+      end(id);
+    }
+  }
+}
+
+}  // namespace stoker::rpc

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "common/event_loop.h"
+#include "services/rpc/call.h"
+#include "services/rpc/side_socket.h"
+
+namespace stoker::rpc {
+
+/// What a session has in flight. Answers under way keep it after the session has ended.
+struct SessionLoad {
+  std::atomic<bool> ended = false;
+  std::atomic<std::size_t> calls = 0;
+  std::atomic<std::uint64_t> unsent_bytes = 0;
+};
+
+struct Session {
+  Peer peer;
+  SideSocket side;
+  Fd process{};
+  std::string routing_name{};
+  std::shared_ptr<SessionLoad> load = std::make_shared<SessionLoad>();
+};
+
+/// A server's clients. A session lasts from its side socket's connection until that closes or its
+/// process ends. For the loop's thread only.
+class SessionTable {
+ public:
+  SessionTable(EventLoop& loop, std::function<void(const Peer&)> on_end);
+  ~SessionTable();
+
+  Status listen(const std::string& path);
+  /// Null if there is none. Valid until the loop's next turn.
+  Session* find(const std::string& routing_name);
+  void end(SessionId id);
+  std::size_t size() const { return sessions_.size(); }
+
+ private:
+  void accept_waiting();
+  void admit(SideSocket side);
+  void receive(SessionId id);
+  void forget(const Session& session);
+
+  EventLoop& loop_;
+  std::function<void(const Peer&)> on_end_;
+  Fd listener_;
+  std::optional<EventLoop::Timer> resume_;
+  std::uint64_t admitted_ = 0;
+  std::map<SessionId, Session> sessions_;
+  std::map<std::string, SessionId> by_name_;
+};
+
+}  // namespace stoker::rpc

@@ -1,0 +1,34 @@
+@0xd4f1c7a25b83e619;
+# The envelope of every call. A request and a reply are each two ZeroMQ frames: a header from this
+# file, then a body. A method is a struct with nested `Request` and `Reply` structs, and is named
+# on the wire by its type id. Schemas only grow: never rename a method or renumber a field.
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("stoker::schema");
+
+const protocolVersion :UInt16 = 1;
+# Raised only for a change that an older daemon would misread. Daemons serve every older version.
+
+struct RequestHeader {
+  version @0 :UInt16;
+  id @1 :UInt64;
+  method @2 :UInt64;
+  timeoutNanos @3 :UInt64;
+  # How long the caller will wait, or 0 for no limit. Hosts' clocks differ, so it is not a time.
+  descriptors @4 :UInt16;
+  # How many were sent ahead on the side socket under this id.
+}
+
+struct ReplyHeader {
+  id @0 :UInt64;
+  # 0 if the request's own header could not be read.
+  errorCode @1 :UInt16;
+  # A `stoker::Code`, or 0 for success. After an error the body is empty.
+  errorMessage @2 :Text;
+  descriptors @3 :UInt16;
+}
+
+struct Ping {
+  struct Request {}
+  struct Reply {}
+}
