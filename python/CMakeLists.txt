@@ -1,0 +1,20 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(stoker_native NB_SUPPRESS_WARNINGS ${sources})
+target_compile_options(nanobind-static PRIVATE -w)
+set_target_properties(stoker_native PROPERTIES OUTPUT_NAME _native)
+target_link_libraries(stoker_native PRIVATE stoker_client)
+# PyTorch brings its own copies of some of the same libraries.
+target_link_options(stoker_native PRIVATE -Wl,--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS stoker_native DESTINATION stoker)
+else()
+  set(site "lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages")
+  install(TARGETS stoker_native DESTINATION "${site}/stoker")
+  install(DIRECTORY stoker DESTINATION "${site}" PATTERN __pycache__ EXCLUDE)
+endif()

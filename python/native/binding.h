@@ -1,0 +1,55 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <type_traits>
+
+#include "common/result.h"
+#include "services/rpc/await.h"
+#include "stoker/stack.h"
+
+namespace stoker::python {
+
+namespace nb = nanobind;
+
+/// Raises the `stoker.Error` subclass that is named for the code. Needs the GIL.
+[[noreturn]] void raise(const Error& error);
+
+/// The value, or `raise`.
+template <class T>
+T unwrap(Result<T> result) {
+  if (!result) {
+    raise(result.error());
+  }
+  if constexpr (!std::is_void_v<T>) {
+    return *std::move(result);
+  }
+}
+
+/// Runs Python's signal handlers, and says whether one raised. Takes the GIL.
+bool signal_raised();
+
+/// Runs a client call that may wait, without the GIL and open to Ctrl-C, and unwraps its result.
+template <class Call>
+auto blocking(const Call& call) {
+  auto result = [&] {
+    const nb::gil_scoped_release unlocked;
+    const rpc::InterruptScope interruptible(signal_raised);
+    return call();
+  }();
+  if (PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return unwrap(std::move(result));
+}
+
+/// The default stack, with the daemons that were installed beside this package. Needs the GIL.
+Stack default_stack();
+
+// Each adds a submodule.
+void bind_cache(nb::module_& parent);
+void bind_checkpoint(nb::module_& parent);
+void bind_compile(nb::module_& parent);
+void bind_device(nb::module_& parent);
+
+}  // namespace stoker::python

@@ -1,0 +1,42 @@
+#include <nanobind/stl/string.h>
+
+#include "common/version.h"
+#include "python/native/binding.h"
+
+namespace stoker::python {
+
+void raise(const Error& error) {
+  const nb::object type =
+      nb::module_::import_("stoker._errors").attr(std::string(name_of(error.code)).c_str());
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+      error.message.data(), static_cast<Py_ssize_t>(error.message.size()), "replace"));
+  PyErr_SetObject(type.ptr(), message.ptr());
+  throw nb::python_error();
+}
+
+bool signal_raised() {
+  const nb::gil_scoped_acquire locked;
+  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+Stack default_stack() {
+  const auto programs = nb::bytes(nb::module_::import_("stoker._programs").attr("directory")());
+  return {.programs = programs.c_str()};
+}
+
+}  // namespace stoker::python
+
+NB_MODULE(_native, module) {
+  using namespace stoker::python;
+  // Clients that live until the interpreter exits are not leaks.
+  nb::set_leak_warnings(false);
+  module.attr("version") = std::string(stoker::kVersion);
+
+  // bind_cache(module);
+
+  // bind_checkpoint(module);
+
+  // bind_compile(module);
+
+  // bind_device(module);
+}

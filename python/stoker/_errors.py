@@ -1,0 +1,76 @@
+"""One exception for each error code of the client library, which raises them by name."""
+
+
+class Error(Exception):
+    """The base of every error that Stoker raises."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "stoker"
+
+
+Error.__module__ = "stoker"
+
+
+class Internal(Error):
+    """A bug in Stoker."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The same call will fail again."""
+
+
+class NotFound(Error):
+    """What was named does not exist."""
+
+
+class AlreadyExists(Error):
+    """What was named exists, or someone else holds it."""
+
+
+class PermissionDenied(Error):
+    """This user may not."""
+
+
+class Unsupported(Error):
+    """Valid, but not for this version or machine."""
+
+
+class Overloaded(Error):
+    """A queue or budget is full; the call may work later."""
+
+
+class OutOfMemory(Error):
+    """Memory or a memory quota ran out."""
+
+
+class Timeout(Error):
+    """No answer in time; the work may still happen."""
+
+
+class Unavailable(Error):
+    """The daemon is not there, or died during the call."""
+
+
+class Cancelled(Error):
+    """The caller gave up."""
+
+
+class Corrupt(Error):
+    """Stored bytes failed their check."""
+
+
+class StorageError(Error):
+    """The file system failed, or is full."""
+
+
+class CompileError(Error):
+    """The compiler rejected the source."""
+
+
+class KernelFault(Error):
+    """A kernel crashed; the device is fine."""
+
+
+class DeviceLost(Error):
+    """The device is broken."""

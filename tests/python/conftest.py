@@ -1,0 +1,31 @@
+import pytest
+from private_stack import PrivateStack
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def _stack_in(folder):
+    with pytest.MonkeyPatch.context() as patch, PrivateStack(folder / "stoker hôme") as stack:
+        patch.setenv("STOKER_HOME", str(stack.home))
+        patch.setenv("PATH", stack.env["PATH"])
+        yield stack
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_stack(tmp_path_factory):
+    """The stack of every test that asks for no other, so that none touches the user's own."""
+    yield from _stack_in(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def stack(tmp_path_factory):
+    """A stack for this test alone, in STOKER_HOME. Its daemons start on demand."""
+    yield from _stack_in(tmp_path_factory.mktemp("stack"))
