@@ -3,7 +3,7 @@ add_library(stoker_client STATIC connect.cpp home.cpp private_daemon.cpp)
 target_include_directories(stoker_client PUBLIC include)
 target_link_libraries(stoker_client
   PUBLIC stoker_rpc
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::zstd)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::libzstd)
 
 # add_subdirectory(cache)
 
