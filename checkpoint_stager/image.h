@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "services/client/checkpoint/manifest.h"
+#include "services/client/checkpoint/slot.h"
+
+namespace stoker::checkpoint {
+
+/// A sealed slot, as it becomes a file. The client has put the payloads in place; `frame` fills in
+/// what lies between them and checksums it all, while a writer follows behind. Thread-safe.
+class Image {
+ public:
+  /// Fails unless the file fits the slot.
+  static Result<std::shared_ptr<Image>> make(std::shared_ptr<const Slot> slot,
+                                             std::shared_ptr<const Plan> plan, TailSizes sizes);
+
+  /// Call once.
+  void frame();
+  [[nodiscard]] bool framed() const { return progress_ == kFramed; }
+  /// Waits until the first `size` bytes are final.
+  void await(uint64_t size) const;
+
+  [[nodiscard]] const Slot& slot() const { return *slot_; }
+  [[nodiscard]] Bytes size() const { return size_; }
+  [[nodiscard]] bool is_archive() const { return plan_->container() == Container::kArchive; }
+  /// Waits for `frame`.
+  [[nodiscard]] std::string index(const SaveInfo& save, uint32_t rank) const;
+
+ private:
+  static constexpr uint64_t kFramed = UINT64_MAX;
+
+  Image() = default;
+
+  std::shared_ptr<const Slot> slot_;
+  std::shared_ptr<const Plan> plan_;
+  TailSizes sizes_;
+  Bytes size_;
+  std::atomic<uint64_t> progress_ = 0;
+  Layout layout_;
+  uint32_t file_crc_ = 0;
+};
+
+}  // namespace stoker::checkpoint

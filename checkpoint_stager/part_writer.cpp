@@ -1,0 +1,96 @@
+#include "checkpoint_stager/part_writer.h"
+
+#include <algorithm>
+
+#include "checkpoint_stager/claim.h"
+#include "services/client/checkpoint/parallel.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr uint64_t kWriteSize = mebibytes(8).count;
+constexpr unsigned kWritesInFlight = 4;
+constexpr std::string_view kIndexDraftSuffix = ".draft";
+
+/// Straight from the slot, behind the thread that frames it.
+Status write_image(FileSystem& files, const Path& path, const Image& image) {
+  STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kCreate, Caching::kDirect));
+  const uint64_t unit = file->direct() ? kDirectAlignment : 1;
+  const Bytes padded{(image.size().count + unit - 1) / unit * unit};
+  STOKER_TRY(file->reserve(padded));
+  STOKER_TRY(file->truncate(padded));  // Writes that extend a file take turns.
+  const auto write = [&](size_t index, unsigned /*thread*/) {
+    const uint64_t offset = index * kWriteSize;
+    const uint64_t size = std::min(kWriteSize, padded.count - offset);
+    image.await(offset + size);
+    return file->write_at(offset, image.slot().memory.bytes().subspan(offset, size));
+  };
+  STOKER_TRY(run_parallel((padded.count + kWriteSize - 1) / kWriteSize,
+                          file->direct() ? kWritesInFlight : 1, write));
+  STOKER_TRY(file->truncate(image.size()));
+  return file->sync();
+}
+
+Status write_files(FileSystem& files, const Path& directory, const SaveInfo& save, uint32_t rank,
+                   const Image& image) {
+  const Path draft = directory / part_file_name(save, rank, kIndexDraftSuffix);
+  STOKER_TRY(files.make_directories(directory));
+  STOKER_TRY(write_image(files, directory / part_file_name(save, rank, kDataSuffix), image));
+  STOKER_TRY(write_draft(files, draft, image.index(save, rank)));
+  // Last, since another stager may commit the part the moment that this name appears.
+  return files.rename(draft, directory / part_file_name(save, rank, kIndexSuffix));
+}
+
+}  // namespace
+
+Status write_draft(FileSystem& files, const Path& path, std::string_view contents) {
+  STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kCreate, Caching::kBuffered));
+  STOKER_TRY(file->write_at(0, bytes_of(contents)));
+  return file->sync();
+}
+
+Status write_part(FileSystem& files, const Destination& destination, const SaveInfo& save,
+                  uint32_t rank, const Image& image) {
+  STOKER_TRY(check_still_there(files, destination));
+  if (files.info(destination.target / part_file_name(save, rank, kIndexSuffix))) {
+    return {};
+  }
+  Status written = write_files(files, destination.target, save, rank, image);
+  if (!written && written.error().code == Code::kNotFound) {
+    // Another stager may have tidied the step's directory away while it was still empty.
+    written = check_still_there(files, destination);
+    if (written) {
+      written = write_files(files, destination.target, save, rank, image);
+    }
+  }
+  if (!written) {
+    discard_part(files, destination, save, rank);
+  }
+  return written;
+}
+
+void discard_part(FileSystem& files, const Destination& destination, const SaveInfo& save,
+                  uint32_t rank) {
+  for (const std::string_view suffix : {kIndexSuffix, kIndexDraftSuffix, kDataSuffix}) {
+    (void)files.remove(destination.target / part_file_name(save, rank, suffix));
+  }
+  if (!destination.stands_alone()) {
+    (void)files.remove_if_empty(destination.target);
+  }
+}
+
+Status write_archive(FileSystem& files, const Path& path, const SaveInfo& save, const Image& image) {
+  // Named for the save, so that a stager's successor writes over what that one left.
+  const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
+  Status written = write_image(files, draft, image);
+  if (written) {
+    written = files.rename(draft, path);
+  }
+  if (!written) {
+    (void)files.remove(draft);
+    return within(fmt::format("cannot write {}", path), written.error());
+  }
+  return files.sync_directory(path.parent_path());
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "services/client/checkpoint/item.h"
+
+namespace stoker::checkpoint {
+
+/// `memcpy` with non-temporal stores: the destination is neither read first nor left in the cache.
+void stream_copy(std::byte* to, const std::byte* from, size_t size);
+
+struct CopyTask {
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  uint64_t size = 0;
+};
+
+/// Shares the bytes of `tasks` evenly among `threads`; 0 picks the number.
+void copy_all(std::span<const CopyTask> tasks, unsigned threads);
+
+/// Packs a strided tensor in row-major order. Strides are in elements.
+void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,
+            uint32_t element_size);
+
+/// Copies what a dense stored piece has in common with a strided region of the same tensor, from
+/// the piece's bytes as they stream past in any order. Immutable.
+class Scatter {
+ public:
+  /// `to` is the first element of `region`, and `strides` are its strides in elements.
+  Scatter(const Box& piece, const Box& region, std::byte* to, const Shape& strides,
+          uint32_t element_size);
+
+  static bool intersect(const Box& piece, const Box& region);
+
+  /// `bytes` are the piece's from `offset` on, and hold whole elements.
+  void take(uint64_t offset, std::span<const std::byte> bytes) const;
+
+ private:
+  struct Axis {
+    int64_t count;
+    int64_t from_stride;  ///< In bytes, like the next.
+    int64_t to_stride;
+  };
+
+  void take_axis(size_t axis, int64_t from, std::byte* to, std::span<const std::byte> bytes) const;
+
+  std::vector<Axis> axes_;  ///< Outermost first, without those folded into `run_`.
+  int64_t run_;             ///< Bytes that are contiguous on both sides.
+  int64_t from_ = 0;
+  std::byte* to_;
+};
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "services/client/checkpoint/manifest.h"
+
+/// The names in a checkpoint directory, as docs/formats/checkpoints.md lists them.
+namespace stoker::checkpoint {
+
+inline constexpr std::string_view kManifestName = "stoker.json";
+inline constexpr std::string_view kMetadataName = ".metadata";
+inline constexpr std::string_view kControlName = ".stoker";
+inline constexpr std::string_view kDataSuffix = ".distcp";
+inline constexpr std::string_view kIndexSuffix = ".json";
+
+std::string new_attempt();
+bool is_attempt(std::string_view text);
+
+std::string step_directory_name(int64_t step);
+std::optional<int64_t> parse_step_directory_name(std::string_view name);
+
+/// "<attempt>-<sequence>-<rank><suffix>". Every file that one rank makes for one save has such a
+/// name, so parts of two saves never mix and leftovers can be told from a user's files.
+std::string part_file_name(const SaveInfo& save, uint32_t rank, std::string_view suffix);
+
+struct PartFileName {
+  std::string attempt;
+  uint64_t sequence = 0;
+  uint32_t rank = 0;
+  std::string suffix;
+
+  [[nodiscard]] bool of(const SaveInfo& save) const {
+    return attempt == save.attempt && sequence == save.sequence;
+  }
+};
+std::optional<PartFileName> parse_part_file_name(std::string_view name);
+
+/// Whether it is a data file as stock DCP names them.
+bool is_stock_data_name(std::string_view name);
+
+/// Absolute, with links resolved and no trailing slash. It need not exist.
+Result<Path> canonical_path(const Path& path);
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,148 @@
+#include "services/client/checkpoint/ledger.h"
+
+#include <algorithm>
+#include <array>
+
+#include "common/random.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+/// Lets go of the plan and the slot, since a caller may keep its handles for ever.
+void end(Ledger::Entry& entry, SaveState state, Status outcome) {
+  entry.state = state;
+  entry.outcome = std::move(outcome);
+  entry.submission = {};
+}
+
+}  // namespace
+
+std::string_view to_string(SaveState state) {
+  constexpr std::array<std::string_view, 5> kNames = {"filling", "staged", "durable", "skipped",
+                                                      "failed"};
+  return kNames.at(static_cast<size_t>(state));
+}
+
+SaveState Ledger::state(const Entry& entry) const {
+  const std::scoped_lock lock(mutex_);
+  return entry.state;
+}
+
+std::shared_ptr<const Slot> Ledger::slot(const Entry& entry) const {
+  const std::scoped_lock lock(mutex_);
+  return entry.state == SaveState::kFilling ? entry.submission.slot : nullptr;
+}
+
+Status Ledger::report(Entry& entry) {
+  const std::scoped_lock lock(mutex_);
+  entry.reported = true;
+  return entry.outcome;
+}
+
+Status Ledger::unreported_failure() {
+  const std::scoped_lock lock(mutex_);
+  while (!failures_.empty()) {
+    const std::shared_ptr<Entry> entry = std::move(failures_.front());
+    failures_.pop_front();
+    if (!std::exchange(entry->reported, true)) {
+      return entry->outcome;
+    }
+  }
+  return {};
+}
+
+Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at) {
+  const std::scoped_lock lock(mutex_);
+  if (entry->state != SaveState::kFilling) {
+    return fail(Code::kInvalidArgument, "a save that is {} cannot be sealed",
+                to_string(entry->state));
+  }
+  Submission& submission = entry->submission;
+  submission.saved_at = saved_at;
+  submission.stamp = random_u64() | 1U;
+  submission.slot->set_stamp(submission.stamp);
+  entry->state = SaveState::kStaged;
+  pending_.emplace(submission.sequence, entry);
+  return submission;
+}
+
+bool Ledger::give_up(Entry& entry, SaveState state, Error why) {
+  const std::scoped_lock lock(mutex_);
+  if (entry.state != SaveState::kFilling) {
+    return false;
+  }
+  end(entry, state, std::move(why));
+  return true;
+}
+
+void Ledger::finish(uint64_t sequence, SaveState state, Status outcome) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto node = pending_.extract(sequence)) {
+    end(*node.mapped(), state, std::move(outcome));
+    if (state == SaveState::kFailed) {
+      failures_.push_back(node.mapped());
+    }
+  }
+}
+
+void Ledger::make_durable(uint64_t sequence) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = pending_.find(sequence); found != pending_.end()) {
+    found->second->submission.durable = true;
+  }
+}
+
+std::vector<uint64_t> Ledger::pending_sequences() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<uint64_t> sequences;
+  sequences.reserve(pending_.size());
+  for (const auto& [sequence, entry] : pending_) {
+    sequences.push_back(sequence);
+  }
+  return sequences;
+}
+
+std::vector<Submission> Ledger::pending() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Submission> submissions;
+  submissions.reserve(pending_.size());
+  for (const auto& [sequence, entry] : pending_) {
+    submissions.push_back(entry->submission);
+  }
+  return submissions;
+}
+
+std::vector<std::shared_ptr<const Slot>> Ledger::slots() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<const Slot>> slots;
+  slots.reserve(slots_.size());
+  for (const auto& [id, slot] : slots_) {
+    slots.push_back(slot);
+  }
+  return slots;
+}
+
+std::shared_ptr<const Slot> Ledger::find_slot(uint64_t id) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = slots_.find(id);
+  return found == slots_.end() ? nullptr : found->second;
+}
+
+std::shared_ptr<const Slot> Ledger::add_slot(std::shared_ptr<const Slot> slot) {
+  const std::scoped_lock lock(mutex_);
+  const uint64_t id = slot->id;
+  return slots_.emplace(id, std::move(slot)).first->second;
+}
+
+void Ledger::keep_slots(const std::vector<uint64_t>& ids) {
+  const std::scoped_lock lock(mutex_);
+  const auto dropped = [&](uint64_t id) { return std::ranges::count(ids, id) == 0; };
+  std::erase_if(slots_, [&](const auto& known) { return dropped(known.first); });
+  for (const auto& [sequence, entry] : pending_) {
+    if (entry->submission.slot && dropped(entry->submission.slot->id)) {
+      entry->submission.slot = nullptr;
+    }
+  }
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,124 @@
+#include "services/client/checkpoint/part_reader.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "services/client/checkpoint/crc32.h"
+#include "services/client/checkpoint/parallel.h"
+#include "services/rpc/await.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr uint64_t kWindowSize = mebibytes(4).count;
+constexpr uint64_t kCachedBlockSize = kibibytes(128).count;
+constexpr unsigned kReadsInFlight = 4;
+
+/// What one extent has within one aligned window of the part.
+struct Segment {
+  Extent* extent;
+  uint64_t offset;
+  uint64_t size;
+  uint32_t crc = 0;
+};
+
+/// Gives the part's bytes from `begin` to `end`, valid until that thread asks again.
+using Fetch = std::function<Result<ByteView>(uint64_t begin, uint64_t end, unsigned thread)>;
+
+void consume(Segment& segment, ByteView bytes) {
+  for (uint64_t done = 0; done < bytes.size(); done += kCachedBlockSize) {
+    const ByteView block = bytes.subspan(done, std::min(kCachedBlockSize, bytes.size() - done));
+    segment.crc = crc32(block, segment.crc);
+    for (const Scatter& destination : segment.extent->destinations) {
+      destination.take(segment.offset - segment.extent->offset + done, block);
+    }
+  }
+}
+
+Status read_windows(std::span<Extent> extents, unsigned threads, const Fetch& fetch,
+                    const Progress& progress) {
+  std::vector<std::vector<Segment>> windows;
+  for (Extent& extent : extents) {
+    for (uint64_t at = extent.offset, end = at + extent.size; at < end;) {
+      const uint64_t size = std::min(end - at, kWindowSize - (at % kWindowSize));
+      if (windows.empty() || windows.back().back().offset / kWindowSize != at / kWindowSize ||
+          windows.back().back().offset + windows.back().back().size > at) {
+        windows.emplace_back();
+      }
+      windows.back().push_back({&extent, at, size});
+      at += size;
+    }
+  }
+  std::atomic<uint64_t> unreported = 0;
+  const auto report = [&] {
+    if (progress) {
+      progress({unreported.exchange(0)});
+    }
+  };
+  Deadline next_check = Deadline::after(rpc::kInterruptPeriod);
+  STOKER_TRY(run_parallel(windows.size(), threads, [&](size_t index, unsigned thread) -> Status {
+    std::vector<Segment>& window = windows[index];
+    const uint64_t begin = window.front().offset;
+    STOKER_ASSIGN(const ByteView bytes,
+                  fetch(begin, window.back().offset + window.back().size, thread));
+    for (Segment& segment : window) {
+      consume(segment, bytes.subspan(segment.offset - begin, segment.size));
+    }
+    unreported += bytes.size();
+    if (thread != 0 || !next_check.expired()) {
+      return {};
+    }
+    next_check = Deadline::after(rpc::kInterruptPeriod);
+    report();
+    return rpc::check_interrupt();
+  }));
+  report();
+  for (const std::vector<Segment>& window : windows) {
+    for (const Segment& segment : window) {
+      segment.extent->crc = crc32_join(segment.extent->crc, segment.crc, segment.size);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Status read_extents(ByteView image, std::span<Extent> extents, const Progress& progress) {
+  uint64_t total = 0;
+  for (const Extent& extent : extents) {
+    total += extent.size;
+  }
+  const auto fetch = [&](uint64_t begin, uint64_t end, unsigned /*thread*/) -> Result<ByteView> {
+    if (end > image.size()) {
+      return fail(Code::kCorrupt, "a snapshot in memory is shorter than its index says");
+    }
+    return image.subspan(begin, end - begin);
+  };
+  return read_windows(extents, threads_for(total), fetch, progress);
+}
+
+Status read_extents(FileSystem& files, const Path& path, std::span<Extent> extents,
+                    const Progress& progress) {
+  struct alignas(kDirectAlignment) Buffer {
+    std::array<std::byte, kWindowSize> bytes;
+  };
+  STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kRead, Caching::kDirect));
+  std::array<std::unique_ptr<Buffer>, kReadsInFlight> buffers;
+  const auto fetch = [&](uint64_t begin, uint64_t end, unsigned thread) -> Result<ByteView> {
+    std::unique_ptr<Buffer>& buffer = buffers.at(thread);
+    if (!buffer) {
+      buffer = std::make_unique_for_overwrite<Buffer>();
+    }
+    const uint64_t first = begin / kDirectAlignment * kDirectAlignment;
+    const uint64_t last = (end + kDirectAlignment - 1) / kDirectAlignment * kDirectAlignment;
+    const std::span<std::byte> into = std::span(buffer->bytes).first(last - first);
+    STOKER_ASSIGN(const size_t count, file->read_at(first, into));
+    if (first + count < end) {
+      return fail(Code::kCorrupt, "{} was cut short while it was being read", path);
+    }
+    return ByteView(into.subspan(begin - first, end - begin));
+  };
+  return read_windows(extents, kReadsInFlight, fetch, progress);
+}
+
+}  // namespace stoker::checkpoint

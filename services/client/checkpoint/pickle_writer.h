@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stoker::checkpoint {
+
+/// Writes a Python pickle of protocol 2, using only opcodes that `torch.load(weights_only=True)`
+/// accepts. Calls push onto the unpickler's stack, so arguments come before what consumes them.
+/// Stoker's C++ has no unpickler.
+class PickleWriter {
+ public:
+  PickleWriter();
+
+  void none();
+  void boolean(bool value);
+  void integer(int64_t value);
+  /// `text` must be UTF-8.
+  void string(std::string_view text);
+  void integer_tuple(std::span<const int64_t> values);
+  /// A class, function or constant, by name. Repeats are written as references. The names must
+  /// outlive the writer.
+  void global(std::string_view module, std::string_view name);
+
+  void begin_tuple();
+  void end_tuple();
+  /// Between the two go keys and values in turn.
+  void begin_dict();
+  void end_dict();
+  void begin_list();
+  void end_list();
+  /// An instance made without `__init__`. Between the two goes its state, as one value.
+  void begin_object(std::string_view module, std::string_view name);
+  void end_object();
+
+  /// Calls the function under the top of the stack with the tuple on top.
+  void call();
+  /// Replaces the top of the stack with what the unpickler's `persistent_load` makes of it.
+  void persistent();
+
+  std::string finish() &&;
+
+ private:
+  void little_endian(uint64_t value, int bytes);
+
+  std::string out_;
+  std::vector<std::pair<std::string_view, std::string_view>> globals_;
+};
+
+}  // namespace stoker::checkpoint

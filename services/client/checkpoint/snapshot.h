@@ -1,0 +1,79 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/shared_memory.h"
+#include "services/client/checkpoint/contents.h"
+#include "services/client/checkpoint/part_reader.h"
+#include "services/client/checkpoint/steps.h"
+#include "stoker/stack.h"
+
+namespace stoker::rpc {
+class Channel;
+}
+
+namespace stoker::checkpoint {
+
+/// A region of a saved tensor, and where in this process it goes.
+struct ReadRequest {
+  std::string key;
+  std::byte* to = nullptr;
+  std::optional<Box> region = {};     ///< All of it, if absent.
+  std::optional<Shape> strides = {};  ///< The destination's, in elements. Dense, if absent.
+};
+
+/// An open checkpoint. Whatever is read is checked; damage is `Corrupt`, naming the file and the
+/// key, and destinations may by then be partly overwritten. `rank` is the saving rank whose
+/// per-rank items are meant. Not thread-safe.
+class Snapshot {
+ public:
+  /// Takes the parts that the stager of `memory` holds from there, and the rest from storage.
+  static Result<std::unique_ptr<Snapshot>> open(FileSystem& files, const Step& step,
+                                                const std::optional<Stack>& memory);
+  ~Snapshot();
+
+  [[nodiscard]] const Contents& contents() const { return *contents_; }
+  /// Whether some part is in memory, and no tensor has been read from storage.
+  [[nodiscard]] bool from_memory() const { return from_memory_; }
+
+  Result<std::string> structure(uint32_t rank);
+  Result<std::vector<std::string>> values(std::span<const std::string> keys, uint32_t rank);
+  Status read(std::span<const ReadRequest> requests, uint32_t rank);
+
+  /// Reads every byte of every file, and returns all that is wrong.
+  std::vector<Error> verify(const Progress& progress);
+
+  /// Gives the stager's memory back. Later reads go to storage.
+  void close();
+
+ private:
+  /// A payload to check, and a place that wants it.
+  struct Want {
+    uint32_t rank;
+    Payload payload;
+    std::string_view key;  ///< Empty for the structure.
+    Scatter destination;
+  };
+
+  Snapshot(FileSystem& files, Step step);
+  Result<Part> borrow(uint32_t rank);
+  Result<Part> open_stored(uint32_t rank);
+  Status fetch(std::vector<Want> wants);
+  Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
+  void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
+  [[nodiscard]] Path data_path(uint32_t rank) const;
+  [[nodiscard]] Error damaged(uint32_t rank, std::string_view key) const;
+
+  FileSystem& files_;
+  Step step_;
+  std::unique_ptr<rpc::Channel> lender_;
+  std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank.
+  std::unique_ptr<const Contents> contents_;
+  bool from_memory_ = false;
+};
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,296 @@
+#include "services/client/checkpoint/writer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "services/client/checkpoint/copy.h"
+#include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/writer_session.h"
+#include "services/client/connect.h"
+
+namespace stoker::checkpoint {
+
+Writer::Writer(WriterOptions options) : options_(std::move(options)), pid_(::getpid()) {}
+
+Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions options) {
+  if (!options.directory.empty()) {
+    STOKER_ASSIGN(options.directory, canonical_path(options.directory));
+  }
+  if (options.attempt.empty() && options.world_size == 1) {
+    options.attempt = new_attempt();
+  }
+  STOKER_TRY(validate(options));
+  STOKER_ASSIGN(rpc::ChannelOptions channel, channel_options(stack, Daemon::kStager));
+  // A forked child must not destroy it: its threads and locks are the parent's.
+  const std::shared_ptr<Writer> writer(new Writer(options), [](Writer* doomed) {
+    if (!doomed->in_forked_child()) {
+      delete doomed;
+    }
+  });
+  writer->session_ =
+      std::make_shared<WriterSession>(std::move(options), std::move(channel), writer->ledger_);
+  return writer;
+}
+
+bool Writer::in_forked_child() const { return ::getpid() != pid_; }
+
+std::shared_ptr<WriterSession> Writer::session() const {
+  if (in_forked_child()) {
+    return nullptr;
+  }
+  const std::scoped_lock lock(mutex_);
+  return session_;
+}
+
+void Writer::allow_overwrite() {
+  if (const auto open = session()) {
+    open->allow_overwrite();
+  }
+}
+
+void Writer::reserve(const Plan& plan, Bytes value_size) {
+  if (const auto tail = plan.place({std::vector<uint64_t>(plan.value_count()), 0})) {
+    reserve_in_background(Bytes{tail->file_size} + value_size + Slot::kStampSize);
+  }
+}
+
+void Writer::reserve_in_background(Bytes size) {
+  std::shared_ptr<WriterSession> open = session();
+  if (!open || reserving_.exchange(true)) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  reserver_ = std::jthread([this, open = std::move(open), size](const std::stop_token& stop) {
+    const rpc::InterruptScope scope([&] { return stop.stop_requested(); });
+    (void)open->reserve(size);  // The next save meets whatever went wrong, and reports it.
+    reserving_ = false;
+  });
+}
+
+Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
+  if (!session()) {
+    return fail(Code::kInvalidArgument, "cannot save step {}: the checkpointer {}", request.step,
+                in_forked_child() ? "belongs to the process that forked this one" : "is closed");
+  }
+  if (filling_.exchange(true)) {
+    return fail(Code::kInvalidArgument, "cannot save step {} while another is being copied",
+                request.step);
+  }
+  const std::shared_ptr<Save> save(new Save(shared_from_this(), ++sequence_, request.step));
+  if (const Status filled = fill(request, *save); !filled) {
+    save->abort(filled.error().message);
+    return filled.error();
+  }
+  return save;
+}
+
+Result<Path> Writer::prepare_path(const SaveRequest& request) const {
+  const bool is_archive = request.plan->container() == Container::kArchive;
+  if (request.step < 0) {
+    return fail(Code::kInvalidArgument, "a step cannot be negative, as {} is", request.step);
+  }
+  if (!options_.directory.empty()) {
+    if (!request.path.empty() || is_archive) {
+      return fail(Code::kInvalidArgument, "a writer with a directory saves only its steps");
+    }
+    return Path();
+  }
+  STOKER_ASSIGN(Path path, canonical_path(request.path));
+  // Made now, so that the stager need never make again what someone has since deleted.
+  if (!is_archive) {
+    STOKER_TRY(local_file_system().make_directories(path));
+  }
+  return path;
+}
+
+Status Writer::fill(const SaveRequest& request, Save& save) {
+  STOKER_ASSIGN(save.name_.path, prepare_path(request));
+  Submission submission = save.name_;
+  submission.durable = request.durable;
+  submission.plan = request.plan;
+  submission.sizes.structure = request.structure.size();
+  for (const std::string_view value : request.values) {
+    submission.sizes.values.push_back(value.size());
+  }
+  STOKER_ASSIGN(const Plan::Tail tail, request.plan->place(submission.sizes));
+  const Bytes size = Bytes{tail.file_size} + Slot::kStampSize;
+  const std::shared_ptr<WriterSession> open = session();
+  if (!open) {
+    return fail(Code::kCancelled, "the checkpointer was closed during a save");
+  }
+  STOKER_ASSIGN(WriterSession::Grant grant, open->acquire(submission, size));
+  if (!grant.slot) {
+    ledger_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.why_skipped});
+    filling_ = false;
+    return {};
+  }
+  std::byte* const image = grant.slot->memory.data();
+  for (size_t i = 0; i < request.values.size(); ++i) {
+    std::ranges::copy(bytes_of(request.values[i]), image + tail.value_offsets[i]);
+  }
+  std::ranges::copy(bytes_of(request.structure), image + tail.structure_offset);
+  submission.slot = std::move(grant.slot);
+  submission.directory_id = std::move(grant.directory_id);
+  save.entry_->submission = std::move(submission);
+  save.plan_ = request.plan;
+  save.granted_in_ = grant.session;
+  if (grant.is_new && !options_.directory.empty()) {
+    save.reserve_after_seal_ = size;
+  }
+  return {};
+}
+
+void Writer::abandon(int64_t step, const std::string& reason) {
+  if (const auto open = session()) {
+    const Submission save{.sequence = ++sequence_, .step = step};
+    if (options_.world_size > 1 && open->open()) {
+      open->abort(save, reason);
+    }
+  }
+}
+
+Status Writer::close(bool keep_snapshot) {
+  const std::shared_ptr<WriterSession> open = session();
+  if (!open) {
+    return {};
+  }
+  std::jthread reserver;
+  {
+    const std::scoped_lock lock(mutex_);
+    reserver = std::move(reserver_);
+  }
+  reserver.request_stop();
+  const Status settled = await_pending(*open);
+  if (!settled && settled.error().code == Code::kCancelled) {
+    return settled;
+  }
+  // What is left is in memory only and superseded, unless the stager could not be reached.
+  for (const Submission& save : ledger_.pending()) {
+    if (settled) {
+      ledger_.finish(save.sequence, SaveState::kSkipped,
+                     fail(Code::kOverloaded, "step {} was kept in memory only", save.step));
+    } else {
+      ledger_.finish(save.sequence, SaveState::kFailed,
+                     within(fmt::format("step {} may not be saved", save.step), settled.error()));
+    }
+  }
+  open->close(keep_snapshot);
+  reserver = {};
+  ledger_.keep_slots({});
+  {
+    const std::scoped_lock lock(mutex_);
+    session_ = nullptr;
+  }
+  return check();
+}
+
+Status Writer::await_pending(WriterSession& session) {
+  ledger_.make_durable(newest_sealed_);
+  std::vector<uint64_t> durable;
+  for (const Submission& save : ledger_.pending()) {
+    if (save.durable) {
+      durable.push_back(save.sequence);
+    }
+  }
+  // Newest first, since only the wait sends a memory-only step on its way.
+  for (auto sequence = durable.rbegin(); sequence != durable.rend(); ++sequence) {
+    STOKER_TRY(session.wait(*sequence, Deadline::never()));
+  }
+  return {};
+}
+
+Save::Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step)
+    : writer_(std::move(writer)), name_{.sequence = sequence, .step = step} {}
+
+Save::~Save() { abort("the save was dropped before it was sealed"); }
+
+Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) const {
+  const std::shared_ptr<const Plan> plan = plan_.lock();
+  const std::shared_ptr<const Slot> into = slot();
+  if (!plan || !into) {
+    return fail(Code::kInvalidArgument, "step {} is {}, so nothing can be copied into it", step(),
+                to_string(state()));
+  }
+  if (sources.size() != plan->tensors().size()) {
+    return fail(Code::kInvalidArgument, "the plan has {} tensors, and {} addresses were given",
+                plan->tensors().size(), sources.size());
+  }
+  std::vector<CopyTask> tasks;
+  tasks.reserve(sources.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (const auto [offset, size] = plan->tensors()[i]; sources[i] != nullptr && size != 0) {
+      tasks.push_back({into->memory.data() + offset, sources[i], size});
+    }
+  }
+  copy_all(tasks, threads);
+  return {};
+}
+
+Status Save::seal() {
+  const std::shared_ptr<WriterSession> session = writer_->session();
+  if (!session) {
+    return fail(Code::kInvalidArgument, "cannot seal step {}: the checkpointer is closed", step());
+  }
+  Ledger& ledger = writer_->ledger_;
+  STOKER_ASSIGN(const Submission submission, ledger.stage(entry_, session->next_saved_at()));
+  writer_->newest_sealed_ = name_.sequence;
+  const Status sealed = session->seal(submission, granted_in_);
+  writer_->filling_ = false;
+  if (sealed && reserve_after_seal_ != Bytes{}) {
+    writer_->reserve_in_background(reserve_after_seal_);
+  }
+  // After these two the stager may have it or yet get it, so it stays pending.
+  if (!sealed && sealed.error().code != Code::kCancelled && sealed.error().code != Code::kTimeout) {
+    ledger.finish(name_.sequence, SaveState::kFailed, sealed);
+    session->abort(name_, sealed.error().message);
+    return ledger.report(*entry_);
+  }
+  return sealed;
+}
+
+void Save::abort(const std::string& reason) {
+  if (!writer_->in_forked_child() &&
+      writer_->ledger_.give_up(*entry_, SaveState::kFailed,
+                               fail(Code::kCancelled, "step {} was not saved: {}", step(), reason))) {
+    if (const auto session = writer_->session()) {
+      session->abort(name_, reason);
+    }
+    writer_->filling_ = false;
+  }
+}
+
+Status Save::ask(uint64_t until, Deadline deadline) {
+  if (writer_->in_forked_child()) {
+    return fail(Code::kInvalidArgument, "step {} belongs to the process that forked this one",
+                step());
+  }
+  const std::shared_ptr<WriterSession> session = writer_->session();
+  if (!session || state() != SaveState::kStaged) {
+    return {};
+  }
+  writer_->ledger_.make_durable(until);
+  return session->wait(until, deadline);
+}
+
+Result<bool> Save::done() {
+  STOKER_TRY(ask(0, Deadline::never()));
+  return state() != SaveState::kFilling && state() != SaveState::kStaged;
+}
+
+Status Save::wait(Deadline deadline) {
+  Status asked = ask(name_.sequence, deadline);
+  if (!asked && asked.error().code == Code::kTimeout && deadline.expired()) {
+    asked = ask(0, Deadline::never());  // A short wait must not miss a save that has ended.
+  }
+  STOKER_TRY(asked);
+  if (state() == SaveState::kFilling) {
+    return fail(Code::kInvalidArgument, "step {} has not been sealed", step());
+  }
+  if (state() == SaveState::kStaged) {
+    return fail(Code::kTimeout, "step {} is not durable yet", step());
+  }
+  return writer_->ledger_.report(*entry_);
+}
+
+}  // namespace stoker::checkpoint

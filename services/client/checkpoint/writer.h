@@ -1,0 +1,117 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+
+#include "services/client/checkpoint/ledger.h"
+#include "services/client/checkpoint/writer_options.h"
+#include "stoker/stack.h"
+
+namespace stoker::checkpoint {
+
+class Save;
+class WriterSession;
+
+struct SaveRequest {
+  int64_t step = 0;
+  std::shared_ptr<const Plan> plan = {};
+  std::span<const std::string_view> values = {};  ///< One for each item that is no tensor.
+  std::string_view structure = {};
+  /// False keeps the step in memory only, until a wait, `close` or this process's death.
+  bool durable = true;
+  /// For a writer with no directory: the checkpoint directory to write, or the archive.
+  Path path = {};
+};
+
+/// One rank's saves. Thread-safe, with one unsealed save at a time. It reaches the stager at the
+/// first `reserve` or `begin`. Ranks number their saves by counting calls of `begin` and `abandon`,
+/// failed ones too. Destroying it without `close` is, to the stager, this process's death. It is
+/// of no use in a forked child, and does no harm there.
+class Writer : public std::enable_shared_from_this<Writer> {
+ public:
+  static Result<std::shared_ptr<Writer>> create(const Stack& stack, WriterOptions options);
+
+  /// Lets the first save be at or below an existing step.
+  void allow_overwrite();
+  /// Starts making and pre-faulting slots in the background.
+  void reserve(const Plan& plan, Bytes value_size);
+  /// Takes a slot, and copies the values and the structure into it.
+  Result<std::shared_ptr<Save>> begin(const SaveRequest& request);
+  /// In place of `begin`: makes the other ranks' saves fail.
+  void abandon(int64_t step, const std::string& reason);
+  /// Returns, once, the oldest failure that no wait has returned.
+  Status check() { return in_forked_child() ? Status() : ledger_.unreported_failure(); }
+  [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return ledger_.slots(); }
+  /// Sends the newest step to storage, waits for what is pending, and does `check`.
+  Status close(bool keep_snapshot);
+
+ private:
+  friend class Save;
+
+  explicit Writer(WriterOptions options);
+  [[nodiscard]] bool in_forked_child() const;
+  /// Null once closed.
+  [[nodiscard]] std::shared_ptr<WriterSession> session() const;
+  Result<Path> prepare_path(const SaveRequest& request) const;
+  Status fill(const SaveRequest& request, Save& save);
+  void reserve_in_background(Bytes size);
+  Status await_pending(WriterSession& session);
+
+  const WriterOptions options_;
+  const pid_t pid_;
+  Ledger ledger_;
+  std::atomic<uint64_t> sequence_ = 0;
+  std::atomic<uint64_t> newest_sealed_ = 0;
+  std::atomic<bool> filling_ = false;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<WriterSession> session_;
+  std::atomic<bool> reserving_ = false;
+  std::jthread reserver_;
+};
+
+/// One save of one rank: first a slot to fill, then a handle to wait on. Thread-safe. Destroying
+/// it unsealed aborts it.
+class Save {
+ public:
+  Save(const Save&) = delete;
+  Save& operator=(const Save&) = delete;
+  ~Save();
+
+  [[nodiscard]] int64_t step() const { return name_.step; }
+  /// As last heard from the stager.
+  [[nodiscard]] SaveState state() const { return writer_->ledger_.state(*entry_); }
+  /// Null unless it is being filled.
+  [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->ledger_.slot(*entry_); }
+
+  /// `sources` has the dense bytes of each of the plan's tensors; a null one is left as it is.
+  Status copy(std::span<const std::byte* const> sources, unsigned threads) const;
+  /// On success the save survives this process.
+  Status seal();
+  void abort(const std::string& reason);
+
+  /// Whether it is durable, skipped or failed. Asks the stager, and does not wait.
+  Result<bool> done();
+  /// Until every rank's part is committed. A memory-only step is sent to storage.
+  Status wait(Deadline deadline);
+
+ private:
+  friend class Writer;
+
+  Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step);
+  Status ask(uint64_t until, Deadline deadline);
+
+  std::shared_ptr<Writer> writer_;
+  std::shared_ptr<Ledger::Entry> entry_ = std::make_shared<Ledger::Entry>();
+  Submission name_;                  ///< Only its sequence, step and path.
+  std::weak_ptr<const Plan> plan_;   ///< The ledger keeps it until the save ends.
+  uint64_t granted_in_ = 0;
+  Bytes reserve_after_seal_;
+};
+
+}  // namespace stoker::checkpoint
