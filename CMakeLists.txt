@@ -11,7 +11,7 @@ include(cmake/Dependencies.cmake)
 add_subdirectory(common)
 add_subdirectory(services)
 
-# add_subdirectory(cache_service)
+add_subdirectory(cache_service)
 
 # add_subdirectory(compile_worker)
 

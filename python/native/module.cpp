@@ -32,7 +32,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("version") = std::string(stoker::kVersion);
 
-  // bind_cache(module);
+  bind_cache(module);
 
   // bind_checkpoint(module);
 

@@ -34,7 +34,7 @@ int main(int argc, char** argv) {
 
   // cli::add_build_command(commands);
 
-  // cli::add_cache_commands(commands);
+  cli::add_cache_commands(commands);
 
   // cli::add_checkpoint_commands(commands);
 

@@ -5,7 +5,7 @@ target_link_libraries(stoker_client
   PUBLIC stoker_rpc
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::libzstd)
 
-# add_subdirectory(cache)
+add_subdirectory(cache)
 
 # add_subdirectory(checkpoint)
 

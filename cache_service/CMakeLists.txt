@@ -1,0 +1,23 @@
+add_library(stoker_cache_service STATIC
+  client_memory.cpp
+  database.cpp
+  explainer.cpp
+  job_requests.cpp
+  leases.cpp
+  meters.cpp
+  miss_log.cpp
+  operator_requests.cpp
+  recent_uses.cpp
+  records.cpp
+  relocation.cpp
+  salvage.cpp
+  selection.cpp
+  service.cpp
+  store.cpp
+  store_keeper.cpp
+  transaction.cpp)
+target_link_libraries(stoker_cache_service PUBLIC stoker_host PRIVATE RocksDB::rocksdb-shared)
+
+add_executable(stoker-cache main.cpp)
+target_link_libraries(stoker-cache PRIVATE stoker_cache_service)
+install(TARGETS stoker-cache)

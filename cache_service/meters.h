@@ -1,0 +1,31 @@
+#pragma once
+
+#include "services/host/metrics.h"
+
+namespace stoker::cache {
+
+/// The cache's metrics. Thread-safe.
+struct Meters {
+  explicit Meters(host::Metrics& metrics);
+
+  host::Counter& hits;
+  host::Counter& misses;
+  host::Counter& errors;
+  host::Counter& stored;
+  host::Counter& kept;
+  host::Counter& refused;
+  host::Counter& read_bytes;
+  host::Counter& written_bytes;
+  host::Counter& saved_seconds;
+  host::Counter& evictions;
+  host::Counter& corrupt_entries;
+  host::Counter& rebuilds;
+  host::Gauge& entries;
+  host::Gauge& stored_bytes;
+  host::Gauge& disk_bytes;
+  host::Gauge& cap_bytes;
+  host::Gauge& leases;
+  host::Gauge& waiters;
+};
+
+}  // namespace stoker::cache

@@ -1,0 +1,204 @@
+#include "services/client/cache/admin.h"
+
+#include "common/random.h"
+#include "services/client/cache/bundle.h"
+#include "services/client/connect.h"
+
+namespace stoker::cache {
+namespace {
+
+constexpr Duration kTimeout = 60s;
+/// For work in proportion to the store. The channel still notices a daemon that has stopped.
+constexpr Duration kLongWork = std::chrono::hours(6);
+
+void write_selection(const Admin::Scope& scope, std::string_view cursor,
+                     schema::CacheSelection::Builder out) {
+  out.setSpace(rpc::data(scope.space));
+  out.setPrefix(rpc::data(scope.prefix));
+  out.setCursor(rpc::data(cursor));
+}
+
+/// A pipe cannot be read twice, and renaming onto a device would replace it.
+Status check_plain(const Path& path) {
+  std::error_code ignored;
+  const auto existing = std::filesystem::status(path, ignored);
+  if (std::filesystem::exists(existing) && !std::filesystem::is_regular_file(existing)) {
+    return fail(Code::kInvalidArgument, "{} is not a plain file, which a bundle must be", path);
+  }
+  return {};
+}
+
+/// Fetches the values of listed entries, a bounded amount at a time, into the bundle.
+Status copy_page(Connection& connection, Admin::Entries entries, BundleWriter& bundle,
+                 Admin::Moved& moved) {
+  for (unsigned first = 0; first < entries.size();) {
+    std::vector<KeyView> keys;
+    Bytes size;
+    for (unsigned i = first; i < entries.size() && size < TransferBuffers::kKeptSize; ++i) {
+      const KeyView key = read_key(entries[i].getKey());
+      keys.push_back({key.space, key.name});
+      size += Bytes{entries[i].getSize()};
+    }
+    for (const Lookup& lookup : fetch(connection, keys, Counting::NONE)) {
+      const auto entry = entries[first++];
+      if (lookup.error) {
+        return *lookup.error;
+      }
+      if (!lookup.hit()) {
+        ++moved.skipped;
+        continue;
+      }
+      STOKER_TRY(bundle.add({.key = read_key(entry.getKey()),
+                             .value = lookup.value,
+                             .pin = entry.getPinned(),
+                             .cost = lookup.cost}));
+      ++moved.entries;
+      moved.size += Bytes{lookup.value.size()};
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Admin> Admin::open(const Stack& stack, Progress progress) {
+  STOKER_ASSIGN(const auto channel, channel_options(stack, Daemon::kCache));
+  return Admin(std::make_unique<Connection>(channel, kTimeout, Connection::Guard::kNone),
+               std::move(progress));
+}
+
+Result<rpc::Reply<schema::CacheStats>> Admin::stats() {
+  rpc::Request<schema::CacheStats> request;
+  return connection_->call<schema::CacheStats>(request);
+}
+
+Result<rpc::Reply<schema::CacheExplain>> Admin::explain(const Scope& scope, std::uint32_t limit) {
+  rpc::Request<schema::CacheExplain> request;
+  write_selection(scope, {}, request->initSelection());
+  request->setLimit(limit);
+  return connection_->call<schema::CacheExplain>(request, kLongWork);
+}
+
+Status Admin::list(const Scope& scope, bool with_fields,
+                   const std::function<Status(Entries)>& visit) {
+  std::string cursor;
+  do {
+    rpc::Request<schema::CacheList> request;
+    write_selection(scope, cursor, request->initSelection());
+    request->setWithFields(with_fields);
+    STOKER_ASSIGN(const auto page, connection_->call<schema::CacheList>(request));
+    STOKER_TRY(visit(page->getEntries()));
+    cursor = rpc::view(page->getNext());
+  } while (!cursor.empty());
+  return {};
+}
+
+Result<Admin::Swept> Admin::sweep(const Scope& scope, Action action) {
+  Swept swept;
+  std::string cursor;
+  do {
+    rpc::Request<schema::CacheSweep> request;
+    write_selection(scope, cursor, request->initSelection());
+    request->setAction(action);
+    STOKER_ASSIGN(const auto page, connection_->call<schema::CacheSweep>(request, kLongWork));
+    swept.entries += page->getEntries();
+    for (const auto damaged : page->getDamaged()) {
+      const KeyView key = read_key(damaged);
+      swept.damaged.emplace_back(key.space, key.name);
+    }
+    cursor = rpc::view(page->getNext());
+    progress_("working", swept.entries);
+  } while (!cursor.empty());
+
+  if (action == Action::PIN || action == Action::UNPIN) {
+    STOKER_TRY(sync(false));
+  } else if (action != Action::VERIFY && swept.entries > 0) {
+    progress_("freeing disk", swept.entries);
+    STOKER_TRY(sync(true));
+  }
+  return swept;
+}
+
+Result<Admin::Moved> Admin::export_to(FileSystem& files, const Path& path, const Scope& scope) {
+  STOKER_TRY(check_plain(path));
+  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const Path partial = folder / fmt::format(".stoker-export-{}", random_hex(6));
+  auto moved = [&]() -> Result<Moved> {
+    STOKER_ASSIGN(const auto file, files.open(partial, OpenMode::kCreateNew, Caching::kBuffered));
+    STOKER_ASSIGN(const Moved written, write_bundle(*file, scope));
+    STOKER_TRY(files.rename(partial, path));
+    STOKER_TRY(files.sync_directory(folder));
+    return written;
+  }();
+  if (!moved) {
+    (void)files.remove(partial);
+    return within(fmt::format("cannot export to {}", path), moved.error());
+  }
+  return moved;
+}
+
+Result<Admin::Moved> Admin::write_bundle(File& file, const Scope& scope) {
+  BundleWriter bundle(file);
+  Moved moved;
+  STOKER_TRY(list(scope, true, [&](Entries entries) {
+    progress_("exporting", moved.entries);
+    return copy_page(*connection_, entries, bundle, moved);
+  }));
+  STOKER_TRY(bundle.finish());
+  return moved;
+}
+
+Result<Admin::Moved> Admin::import_from(FileSystem& files, const Path& path,
+                                        std::string_view space) {
+  STOKER_TRY(check_plain(path));
+  STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kRead, Caching::kBuffered));
+  std::uint64_t total = 0;
+  STOKER_TRY(read_bundle(*file, path, [&](std::span<const Offer> entries) {
+    progress_("checking", total += entries.size());
+    return Status();
+  }));
+
+  STOKER_ASSIGN(const auto before, stats());
+  Moved moved;
+  const Status stored = read_bundle(*file, path, [&](std::span<const Offer> entries) -> Status {
+    std::vector<Offer> offers(entries.begin(), entries.end());
+    for (Offer& offer : offers) {
+      offer.key.space = space.empty() ? offer.key.space : space;
+    }
+    auto outcomes = upload(*connection_, offers);
+    // The daemon refuses values while it is behind with freeing disk.
+    if (!outcomes && outcomes.error().code == Code::kOverloaded) {
+      STOKER_TRY(sync(true));
+      outcomes = upload(*connection_, offers);
+    }
+    STOKER_TRY(outcomes);
+    for (std::size_t i = 0; i < offers.size(); ++i) {
+      if ((*outcomes)[i] == PutOutcome::LOST) {
+        ++moved.skipped;
+      } else {
+        ++moved.entries;
+        moved.size += Bytes{offers[i].value.size()};
+      }
+    }
+    progress_("importing", moved.entries);
+    return {};
+  });
+  if (!stored) {
+    return within(fmt::format("the import stopped after {} of {} entries, and may be run again",
+                              moved.entries + moved.skipped, total),
+                  stored.error());
+  }
+  STOKER_TRY(sync(false));
+  STOKER_ASSIGN(const auto after, stats());
+  moved.evicted = after->getEvictions() - std::min(before->getEvictions(), after->getEvictions());
+  return moved;
+}
+
+Status Admin::sync(bool reclaim) {
+  rpc::Request<schema::CacheSync> request;
+  request->setReclaim(reclaim);
+  STOKER_TRY(connection_->call<schema::CacheSync>(request, kLongWork));
+  return {};
+}
+
+}  // namespace stoker::cache

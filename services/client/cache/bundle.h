@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "common/file_system.h"
+#include "services/client/cache/packing.h"
+#include "services/client/cache/transfer.h"
+
+/// The file that `stoker cache export` writes, as docs/formats/cache.md gives it.
+namespace stoker::cache {
+
+/// Writes a bundle to an empty file, which must outlive it. Not thread-safe.
+class BundleWriter {
+ public:
+  explicit BundleWriter(File& file);
+
+  Status add(const Offer& entry);
+  /// Writes the end mark, without which no reader accepts the file, and syncs.
+  Status finish();
+
+ private:
+  Status write_chunk(std::string_view stored);
+
+  File& file_;
+  std::uint64_t offset_ = 0;
+  Digest chain_;
+  Packer records_;
+};
+
+/// Shows `visit` the entries, a chunk at a time and each chunk only once it has passed its digest.
+/// A fault further on is found only on reaching it, so read twice to take all or nothing.
+Status read_bundle(File& file, const Path& name,
+                   const std::function<Status(std::span<const Offer>)>& visit);
+
+}  // namespace stoker::cache

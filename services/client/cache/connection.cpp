@@ -1,0 +1,60 @@
+#include "services/client/cache/connection.h"
+
+#include <algorithm>
+
+#include "services/schema/cache.capnp.h"
+
+namespace stoker::cache {
+namespace {
+
+constexpr Duration kProbeTimeout = 100ms;
+const SystemClock kClock;
+
+}  // namespace
+
+Connection::Connection(const rpc::ChannelOptions& options, Duration timeout, Guard guard)
+    : channel_(options), timeout_(timeout) {
+  if (guard == Guard::kBreaker) {
+    breaker_.emplace(options.endpoint, local_file_system(), kClock);
+  }
+}
+
+Status Connection::admit() {
+  if (!breaker_) {
+    return {};
+  }
+  const Breaker::Verdict verdict = breaker_->admit();
+  if (verdict == Breaker::Verdict::kCall) {
+    return {};
+  }
+  if (verdict == Breaker::Verdict::kProbe) {
+    // An empty get passes through the threads that serve real ones; a ping would not.
+    rpc::Request<schema::CacheGet> probe;
+    if (channel_.call<schema::CacheGet>(probe, Deadline::after(std::min(kProbeTimeout, timeout_)))) {
+      breaker_->reset();
+      return {};
+    }
+  }
+  return fail(Code::kUnavailable,
+              "stoker-cache failed to answer recently and is being left alone for a while; see "
+              "`stoker status`");
+}
+
+Status Connection::connect() {
+  const auto session = channel_.connect(Deadline::after(timeout_));
+  if (session) {
+    return {};
+  }
+  if (breaker_ && session.error().code != Code::kCancelled) {
+    breaker_->trip();
+  }
+  return session.error();
+}
+
+void Connection::note(const Error& error) {
+  if (breaker_ && (error.code == Code::kTimeout || error.code == Code::kUnavailable)) {
+    breaker_->trip();
+  }
+}
+
+}  // namespace stoker::cache

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "services/client/cache/breaker.h"
+#include "services/client/cache/transfer_buffer.h"
+#include "services/rpc/channel.h"
+
+namespace stoker::cache {
+
+/// A channel to the cache, with the deadlines and the breaker that keep its trouble from holding
+/// up a job. Thread-safe, and usable after `fork`.
+class Connection {
+ public:
+  enum class Guard : std::uint8_t { kBreaker, kNone };
+
+  Connection(const rpc::ChannelOptions& options, Duration timeout, Guard guard);
+
+  /// Waits for the timeout plus `extra`. Sends the request once more if the daemon dies under it.
+  template <class Method>
+  Result<rpc::Reply<Method>> call(rpc::Request<Method>& request, Duration extra = {},
+                                  const TransferBuffer* buffer = nullptr) {
+    STOKER_TRY(admit());
+    const Deadline deadline = Deadline::after(timeout_ + extra);
+    const auto attempt = [&]() -> Result<rpc::Reply<Method>> {
+      if (buffer != nullptr) {
+        STOKER_ASSIGN(Fd descriptor, duplicate(buffer->memory.descriptor()));
+        request.attach(std::move(descriptor));
+      }
+      return channel_.call<Method>(request, deadline);
+    };
+    STOKER_TRY(connect());
+    auto reply = attempt();
+    if (!reply && reply.error().code == Code::kUnavailable) {
+      reply = attempt();
+    }
+    if (!reply) {
+      note(reply.error());
+    }
+    return reply;
+  }
+
+  /// Sends without waiting for the answer, and only if connected.
+  template <class Method>
+  void notify(rpc::Request<Method>& request) {
+    if (channel_.session() != 0) {
+      channel_.send<Method>(request, Deadline::after(timeout_), [](const auto&) {});
+    }
+  }
+
+  TransferBuffers& buffers() { return buffers_; }
+
+ private:
+  Status admit();
+  Status connect();
+  void note(const Error& error);
+
+  rpc::Channel channel_;
+  const Duration timeout_;
+  std::optional<Breaker> breaker_;
+  TransferBuffers buffers_;
+};
+
+}  // namespace stoker::cache

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/digest.h"
+#include "stoker/cache.h"
+
+/// The rules for namespaces, keys and fields, which client and daemon both apply.
+namespace stoker::cache {
+
+inline constexpr const char* kNamespaceVariable = "STOKER_CACHE_NAMESPACE";
+inline constexpr std::string_view kContentPrefix = "blob/";
+inline constexpr Bytes kMaxFieldsSize = mebibytes(1);
+/// The most keys in one request.
+inline constexpr std::size_t kMaxBatch = 1024;
+
+/// A key as it travels and is stored. It borrows its parts.
+struct KeyView {
+  std::string_view space;
+  std::string_view name;
+  /// From `encode_fields`.
+  std::string_view fields = {};
+};
+
+Status check_namespace(std::string_view space);
+Status check_key(const KeyView& key);
+Status check_value_size(std::string_view name, std::uint64_t size);
+/// Refuses a `blob/` key that does not name this digest.
+Status check_content(std::string_view name, const Digest& digest);
+
+/// Long texts are cut short and end in their digest, so that unequal ones stay unequal. Fields
+/// past `kMaxFieldsSize` are folded into one.
+std::string encode_fields(std::span<const Field> fields);
+std::optional<std::vector<Field>> decode_fields(std::string_view encoded);
+
+}  // namespace stoker::cache

@@ -1,0 +1,229 @@
+#include "services/client/cache/transfer.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace stoker::cache {
+namespace {
+
+constexpr Bytes kFieldsPerRequest = mebibytes(8);
+/// A value is asked for again only if it grew in between, so this is reached only by a fault.
+constexpr int kMaxRounds = 8;
+
+/// The front of a list that fits one request.
+struct Batch {
+  std::size_t count = 0;
+  Bytes fields;
+  Bytes values;
+
+  bool add(const KeyView& key, Bytes value) {
+    if (count > 0 && (count == kMaxBatch || fields > kFieldsPerRequest ||
+                      values + value > TransferBuffers::kKeptSize)) {
+      return false;
+    }
+    ++count;
+    fields += Bytes{key.fields.size()};
+    values += value;
+    return true;
+  }
+
+  /// The time that a healthy cache on a slow disk may need: 1 ms a key, and 50 MB/s.
+  Duration allowance() const {
+    return std::chrono::milliseconds(count) + Duration(20 * values.count);
+  }
+};
+
+/// A key still to be fetched, and the room that its value is known to need.
+struct Wanted {
+  std::size_t index = 0;
+  Bytes size;
+};
+
+Error malformed_reply() { return fail(Code::kInternal, "stoker-cache sent a malformed reply"); }
+
+Result<std::string_view> value_of(schema::CacheValue::Reader value, const TransferBuffer* buffer) {
+  if (value.isBytes()) {
+    return rpc::view(value.getBytes());
+  }
+  const std::string_view memory = buffer != nullptr ? text_of(buffer->memory.bytes()) : "";
+  if (!value.isOffset() || value.getOffset() > memory.size() ||
+      value.getSize() > memory.size() - value.getOffset()) {
+    return malformed_reply();
+  }
+  return memory.substr(value.getOffset(), value.getSize());
+}
+
+Lookup lookup_of(schema::CacheFound::Reader found, const TransferBuffer* buffer) {
+  if (found.isMiss()) {
+    return {};
+  }
+  if (found.isError()) {
+    return failed_lookup({Code::kStorageError, found.getError()});
+  }
+  const auto value = found.isValue() ? value_of(found.getValue(), buffer) : malformed_reply();
+  if (!value) {
+    return failed_lookup(value.error());
+  }
+  return {Outcome::kHit, std::string(*value), std::chrono::milliseconds(found.getCostMillis())};
+}
+
+/// One call of `fetch`.
+struct Fetch {
+  Connection& connection;
+  std::span<const KeyView> keys;
+  Counting counting;
+  std::vector<Lookup> lookups = std::vector<Lookup>(keys.size());
+  std::vector<Wanted> deferred = {};
+
+  Status request(std::span<const Wanted> wanted, const Batch& batch) {
+    rpc::Request<schema::CacheGet> request;
+    request->setCounting(counting);
+    auto list = request->initKeys(static_cast<unsigned>(wanted.size()));
+    for (unsigned i = 0; i < list.size(); ++i) {
+      write_key(keys[wanted[i].index], list[i]);
+    }
+    std::unique_ptr<TransferBuffer> buffer;
+    if (batch.values > Bytes{}) {
+      STOKER_ASSIGN(buffer, connection.buffers().take(batch.values));
+    }
+    STOKER_ASSIGN(const auto reply,
+                  connection.call<schema::CacheGet>(request, batch.allowance(), buffer.get()));
+    const auto found = reply->getFound();
+    if (found.size() != wanted.size()) {
+      return malformed_reply();
+    }
+    for (unsigned i = 0; i < found.size(); ++i) {
+      if (found[i].isNeedsRoom() && found[i].getNeedsRoom() <= kMaxValueSize) {
+        deferred.push_back({wanted[i].index, Bytes{found[i].getNeedsRoom()}});
+      } else {
+        lookups[wanted[i].index] = lookup_of(found[i], buffer.get());
+      }
+    }
+    connection.buffers().give_back(std::move(buffer));
+    return {};
+  }
+
+  void round(std::span<const Wanted> wanted) {
+    while (!wanted.empty()) {
+      Batch batch;
+      while (batch.count < wanted.size() &&
+             batch.add(keys[wanted[batch.count].index], wanted[batch.count].size)) {
+      }
+      if (const Status status = request(wanted.first(batch.count), batch); !status) {
+        give_up(wanted, status.error());
+        give_up(std::exchange(deferred, {}), status.error());
+        return;
+      }
+      wanted = wanted.subspan(batch.count);
+    }
+  }
+
+  void give_up(std::span<const Wanted> wanted, const Error& error) {
+    for (const Wanted& one : wanted) {
+      lookups[one.index] = failed_lookup(error);
+    }
+  }
+};
+
+Status upload_batch(Connection& connection, std::span<const Offer> offers, const Batch& batch,
+                    std::vector<PutOutcome>& outcomes) {
+  std::unique_ptr<TransferBuffer> buffer;
+  if (batch.values > kInlineRoom) {
+    STOKER_ASSIGN(buffer, connection.buffers().take(batch.values));
+  }
+  rpc::Request<schema::CachePut> request;
+  auto items = request->initItems(static_cast<unsigned>(offers.size()));
+  std::size_t offset = 0;
+  for (unsigned i = 0; i < items.size(); ++i) {
+    const Offer& offer = offers[i];
+    write_key(offer.key, items[i].initKey());
+    items[i].setReplace(offer.replace);
+    items[i].setPin(offer.pin);
+    items[i].setCostMillis(static_cast<std::uint64_t>(std::max(offer.cost, 0ms).count()));
+    auto value = items[i].initValue();
+    value.setSize(offer.value.size());
+    if (buffer) {
+      value.setOffset(offset);
+      std::ranges::copy(bytes_of(offer.value), buffer->memory.data() + offset);
+      offset += offer.value.size();
+    } else {
+      value.setBytes(rpc::data(offer.value));
+    }
+  }
+  STOKER_ASSIGN(const auto reply,
+                connection.call<schema::CachePut>(request, batch.allowance(), buffer.get()));
+  connection.buffers().give_back(std::move(buffer));
+  if (reply->getOutcomes().size() != offers.size()) {
+    return malformed_reply();
+  }
+  for (const PutOutcome outcome : reply->getOutcomes()) {
+    outcomes.push_back(outcome);
+  }
+  return {};
+}
+
+}  // namespace
+
+Lookup failed_lookup(const Error& error) {
+  return {.outcome = error.code == Code::kTimeout ? Outcome::kTimeout : Outcome::kError,
+          .error = error};
+}
+
+std::vector<Lookup> fetch(Connection& connection, std::span<const KeyView> keys,
+                          Counting counting) {
+  Fetch state{connection, keys, counting};
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (const Status valid = check_key(keys[i]); valid) {
+      state.deferred.push_back({i, {}});
+    } else {
+      state.lookups[i] = failed_lookup(valid.error());
+    }
+  }
+  for (int round = 0; round < kMaxRounds && !state.deferred.empty(); ++round) {
+    state.round(std::exchange(state.deferred, {}));
+  }
+  state.give_up(state.deferred, {Code::kOverloaded, "the value kept growing while it was fetched"});
+  return std::move(state.lookups);
+}
+
+Result<std::vector<bool>> probe(Connection& connection, std::span<const KeyView> keys) {
+  std::vector<bool> present;
+  while (!keys.empty()) {
+    const Batch batch{std::min(keys.size(), kMaxBatch), {}, {}};
+    rpc::Request<schema::CacheContains> request;
+    auto list = request->initKeys(static_cast<unsigned>(batch.count));
+    for (unsigned i = 0; i < list.size(); ++i) {
+      STOKER_TRY(check_key(keys[i]));
+      write_key({keys[i].space, keys[i].name}, list[i]);
+    }
+    STOKER_ASSIGN(const auto reply,
+                  connection.call<schema::CacheContains>(request, batch.allowance()));
+    if (reply->getPresent().size() != batch.count) {
+      return malformed_reply();
+    }
+    for (const bool one : reply->getPresent()) {
+      present.push_back(one);
+    }
+    keys = keys.subspan(batch.count);
+  }
+  return present;
+}
+
+Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const Offer> offers) {
+  for (const Offer& offer : offers) {
+    STOKER_TRY(check_key(offer.key));
+    STOKER_TRY(check_value_size(offer.key.name, offer.value.size()));
+  }
+  std::vector<PutOutcome> outcomes;
+  while (!offers.empty()) {
+    Batch batch;
+    while (batch.count < offers.size() &&
+           batch.add(offers[batch.count].key, Bytes{offers[batch.count].value.size()})) {
+    }
+    STOKER_TRY(upload_batch(connection, offers.first(batch.count), batch, outcomes));
+    offers = offers.subspan(batch.count);
+  }
+  return outcomes;
+}
+
+}  // namespace stoker::cache

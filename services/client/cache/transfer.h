@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <span>
+#include <vector>
+
+#include "services/client/cache/connection.h"
+#include "services/client/cache/wire.h"
+
+/// Moves any number of values of any size, in as many requests as the daemon's limits call for.
+namespace stoker::cache {
+
+using Counting = schema::CacheGet::Counting;
+using PutOutcome = schema::CachePut::Outcome;
+
+struct Offer {
+  KeyView key;
+  std::string_view value;
+  bool replace = false;
+  bool pin = false;
+  std::chrono::milliseconds cost{0};
+};
+
+Lookup failed_lookup(const Error& error);
+
+std::vector<Lookup> fetch(Connection& connection, std::span<const KeyView> keys, Counting counting);
+Result<std::vector<bool>> probe(Connection& connection, std::span<const KeyView> keys);
+Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const Offer> offers);
+
+}  // namespace stoker::cache
