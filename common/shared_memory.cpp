@@ -53,7 +53,11 @@ SharedMemory& SharedMemory::operator=(SharedMemory&& other) noexcept {
   return *this;
 }
 
-SharedMemory::~SharedMemory() { *this = SharedMemory(); }
+SharedMemory::~SharedMemory() {
+  if (!mapping_.empty()) {
+    ::munmap(mapping_.data(), mapping_.size());
+  }
+}
 
 Status SharedMemory::populate() const {
   // In pieces, because the call holds a lock that stalls every mmap elsewhere in the process.
