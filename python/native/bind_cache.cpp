@@ -20,7 +20,7 @@ using Fields = std::vector<std::pair<std::string, std::string>>;
 struct PythonLookup {
   explicit PythonLookup(const cache::Lookup& lookup)
       : outcome(lookup.outcome),
-        value(lookup.hit() ? nb::bytes(lookup.value.data(), lookup.value.size()) : nb::none()),
+        value(lookup.hit() ? nb::object(nb::bytes(lookup.value.data(), lookup.value.size())) : nb::none()),
         cost(to_seconds(lookup.cost)),
         error(nb::none()) {
     if (lookup.error) {
