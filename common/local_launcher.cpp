@@ -84,7 +84,11 @@ bool prepare_child(const Launch& launch) {
   struct sigaction standard{};
   standard.sa_handler = SIG_DFL;
   for (int number = 1; number < NSIG; ++number) {
-    ::sigaction(number, &standard, nullptr);
+    struct sigaction before{};
+    ::sigaction(number, &standard, &before);
+    if (command.keep_ignored_signals && before.sa_handler == SIG_IGN) {
+      ::sigaction(number, &before, nullptr);
+    }
   }
   if ((command.own_session && ::setsid() < 0) ||
       (command.die_with_parent &&

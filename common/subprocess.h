@@ -33,6 +33,8 @@ struct Command {
   bool own_session = false;
   /// Has the kernel kill the child when the *thread* that started it ends.
   bool die_with_parent = false;
+  /// Leaves ignored the signals that this process ignores.
+  bool keep_ignored_signals = false;
 };
 
 struct ExitStatus {

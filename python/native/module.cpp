@@ -30,7 +30,7 @@ NB_MODULE(_native, module) {
   using namespace stoker::python;
   // Clients that live until the interpreter exits are not leaks.
   nb::set_leak_warnings(false);
-  module.attr("version") = std::string(stoker::kVersion);
+  module.attr("__version__") = std::string(stoker::kVersion);
 
   bind_cache(module);
 

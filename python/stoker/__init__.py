@@ -22,14 +22,18 @@ from stoker._errors import (
     Unavailable,
     Unsupported,
 )
-from stoker._native import version as __version__
 
 if _TYPE_CHECKING:
     from stoker._checkpoint import Checkpointer, RngState, load, save
+    from stoker._compile import enable_compile_cache
     from stoker._device import device
+    from stoker._native import __version__
 
-# Loaded at first use, so that `import stoker` does not import torch.
+# Loaded at first use: `import stoker` does not import torch, and `import torch`, which imports
+# this package, loads no native code of ours.
 _LAZY = {
+    "__version__": "stoker._native",
+    "enable_compile_cache": "stoker._compile",
     "Checkpointer": "stoker._checkpoint",
     "RngState": "stoker._checkpoint",
     "load": "stoker._checkpoint",
@@ -59,6 +63,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "device",
+    "enable_compile_cache",
     "load",
     "save",
 ]

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "common/result.h"
 
@@ -17,7 +18,8 @@ using Action = std::function<Result<int>()>;
 /// The `stoker` command, as each group of subcommands sees it.
 class Commands {
  public:
-  explicit Commands(CLI::App& root) : root_(root) {}
+  Commands(CLI::App& root, std::vector<std::string> trailing)
+      : root_(root), trailing_(std::move(trailing)) {}
 
   /// Adds a subcommand, under `parent` if given, and returns it for its options to be added.
   CLI::App& add(const std::string& name, const std::string& purpose, const std::string& example,
@@ -25,11 +27,14 @@ class Commands {
   /// Adds a subcommand that only holds others.
   CLI::App& group(const std::string& name, const std::string& purpose);
 
+  /// What follows `stoker run … --`. CLI11 never sees it, since it would split "[a,b]" in two.
+  const std::vector<std::string>& trailing() const { return trailing_; }
   /// After parsing.
   const Action& chosen() const { return chosen_; }
 
  private:
   CLI::App& root_;
+  std::vector<std::string> trailing_;
   Action chosen_;
 };
 

@@ -27,10 +27,14 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", fmt::format("stoker {}", kVersion));
   app.require_subcommand(0, 1);
 
-  cli::Commands commands(app);
+  char** const end = argv + argc;
+  char** const dashes = argc > 1 && std::string_view(argv[1]) == "run"
+                            ? std::find(argv, end, std::string_view("--"))
+                            : end;
+  cli::Commands commands(app, {dashes == end ? end : dashes + 1, end});
   cli::add_stack_commands(commands);
 
-  // cli::add_run_command(commands);
+  cli::add_run_command(commands);
 
   // cli::add_build_command(commands);
 
@@ -41,7 +45,7 @@ int main(int argc, char** argv) {
   // cli::add_device_commands(commands);
 
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& problem) {
     return app.exit(problem) == 0 ? 0 : 2;
   }

@@ -1,1 +1,1 @@
-version: str
+__version__: str

@@ -1,0 +1,154 @@
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <fstream>
+
+#include "common/subprocess.h"
+#include "services/cli/commands.h"
+#include "services/cli/run_report.h"
+#include "services/client/connect.h"
+
+namespace stoker::cli {
+namespace {
+
+constexpr std::string_view kWrapper = "stoker-c++";
+
+struct Options {
+  std::vector<std::string> command;
+  int restarts = 0;
+  bool as_json = false;
+};
+
+/// Runs commands in the foreground, passing on the signals that this process gets.
+class Foreground {
+ public:
+  Foreground() {
+    sigset_t passed;
+    ::sigemptyset(&passed);
+    for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
+      // One that is ignored, as under nohup, stays so here and in the command.
+      if (struct sigaction now{};
+          ::sigaction(number, nullptr, &now) == 0 && now.sa_handler != SIG_IGN) {
+        ::sigaddset(&passed, number);
+      }
+    }
+    ::pthread_sigmask(SIG_BLOCK, &passed, nullptr);
+    signals_ = Fd(::signalfd(-1, &passed, SFD_CLOEXEC | SFD_NONBLOCK));
+  }
+
+  Result<ExitStatus> run(const Command& command) {
+    STOKER_ASSIGN(const auto child, local_launcher().start(command));
+    std::array<pollfd, 2> events{
+        {{signals_.get(), POLLIN, 0}, {child->exit_descriptor(), POLLIN, 0}}};
+    while (events[1].revents == 0) {
+      ::poll(events.data(), events.size(), -1);
+      for (signalfd_siginfo signal{}; ::read(signals_.get(), &signal, sizeof signal) > 0;) {
+        const auto number = static_cast<int>(signal.ssi_signo);
+        told_to_stop_ = told_to_stop_ || (number != SIGUSR1 && number != SIGUSR2);
+        // A terminal sends its keys to the command as well.
+        if (signal.ssi_code != SI_KERNEL || number == SIGHUP) {
+          child->signal(number);
+        }
+      }
+    }
+    return child->wait(Deadline::never());
+  }
+
+  bool told_to_stop() const { return told_to_stop_; }
+
+ private:
+  Fd signals_;
+  bool told_to_stop_ = false;
+};
+
+/// Launchers such as MPI's, and the shell's `<(…)`, hand a command more than three descriptors.
+Result<std::map<int, int>> inherited_descriptors() {
+  STOKER_ASSIGN(const auto names, local_file_system().list("/proc/self/fd"));
+  std::map<int, int> descriptors;
+  for (const std::string& name : names) {
+    if (const int descriptor = std::stoi(name); ::fcntl(descriptor, F_GETFD) == 0) {
+      descriptors[descriptor] = descriptor;
+    }
+  }
+  return descriptors;
+}
+
+Environment caching_environment(const Home& home) {
+  Environment environment = current_environment();
+  if (const std::string& compiler = environment["CXX"];
+      !compiler.empty() && Path(compiler).filename() != kWrapper) {
+    environment["STOKER_CXX"] = compiler;
+  }
+  // The bare name, because PyTorch puts this value in its graph keys.
+  environment["CXX"] = kWrapper;
+  environment["PATH"] = fmt::format("{}:{}", environment_variable("PATH").value_or("/usr/bin:/bin"),
+                                    program_directory());
+  environment["STOKER_HOME"] = home.root();
+  environment["STOKER_TORCH_COMPILE"] = "1";
+  environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0";
+  return environment;
+}
+
+/// Here a daemon that cannot start gets to say why. The job runs all the same.
+void start_daemons() {
+  for (const Daemon daemon : {Daemon::kCache, Daemon::kCompile}) {
+    if (const auto options = channel_options({}, daemon); options && options->start_daemon) {
+      if (const Status started = options->start_daemon(Deadline::after(3s)); !started) {
+        fmt::print(stderr, "stoker: {}\n", started.error().message);
+      }
+    }
+  }
+}
+
+Result<int> run(const Options& options) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  Command command{.arguments = options.command,
+                  .environment = caching_environment(home),
+                  .die_with_parent = true,
+                  .keep_ignored_signals = true};
+  STOKER_ASSIGN(command.descriptors, inherited_descriptors());
+  start_daemons();
+
+  // A file with no name, so that nothing is left behind however this process ends.
+  const Fd log(::memfd_create("stoker-run-log", MFD_CLOEXEC));
+  const std::string log_path = fmt::format("/proc/{}/fd/{}", ::getpid(), log.get());
+  (*command.environment)["STOKER_RUN_LOG"] = log_path;
+
+  Foreground foreground;
+  for (int restarts = 0;; ++restarts) {
+    STOKER_ASSIGN(const ExitStatus status, foreground.run(command));
+    if (status.success() || foreground.told_to_stop() || restarts == options.restarts) {
+      std::ifstream lines(log_path);
+      fmt::print(stderr, "{}", report_run(lines, restarts, options.as_json));
+      return status.shell_code();
+    }
+    fmt::print(stderr, "stoker: {} ended with {}; restart {} of {}\n", options.command[0],
+               status.describe(), restarts + 1, options.restarts);
+  }
+}
+
+}  // namespace
+
+void add_run_command(Commands& commands) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& command = commands.add("run", "Run the command after -- with compile caching on",
+                                   "stoker run --restarts 3 -- python train.py",
+                                   [options] { return run(*options); });
+  command.add_option("--restarts", options->restarts, "Start it again if it fails, up to N times")
+      ->type_name("N")
+      ->check(CLI::Range(0, 1'000'000).description(""));
+  command.add_flag("--json", options->as_json, "Give the closing report as one line of JSON");
+  options->command = commands.trailing();
+  command.parse_complete_callback([options] {
+    if (options->command.empty()) {
+      throw CLI::ValidationError("give the command after --, as in: stoker run -- python train.py");
+    }
+  });
+}
+
+}  // namespace stoker::cli
