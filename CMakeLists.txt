@@ -15,7 +15,7 @@ add_subdirectory(cache_service)
 
 # add_subdirectory(compile_worker)
 
-# add_subdirectory(checkpoint_stager)
+add_subdirectory(checkpoint_stager)
 
 # add_subdirectory(device_agent)
 

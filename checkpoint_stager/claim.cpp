@@ -1,5 +1,6 @@
 #include "checkpoint_stager/claim.h"
 
+#include <algorithm>
 #include <thread>
 
 #include "common/clock.h"
@@ -73,7 +74,8 @@ Result<std::shared_ptr<File>> try_lock(FileSystem& files, const Path& control,
 }  // namespace
 
 Result<std::string> read_directory_id(FileSystem& files, const Path& directory) {
-  const Result<std::string> text = read_file(files, directory / kControlName / kIdName, kibibytes(1));
+  const Result<std::string> text =
+      read_file(files, directory / kControlName / kIdName, kibibytes(1));
   if (!text) {
     return text.error().code == Code::kNotFound ? Result<std::string>("") : text.error();
   }

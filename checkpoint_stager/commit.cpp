@@ -85,7 +85,7 @@ Standing publish(FileSystem& files, const Destination& destination, uint32_t ran
 }
 
 Standing commit(FileSystem& files, const Destination& destination, const SaveInfo& save,
-                uint32_t rank, const std::optional<SaveInfo>& existing) {
+                Committer committer, const std::optional<SaveInfo>& existing) {
   Manifest manifest{save};
   std::vector<Part> parts;
   for (uint32_t other = 0; other < save.world_size; ++other) {
@@ -98,7 +98,8 @@ Standing commit(FileSystem& files, const Destination& destination, const SaveInf
     parts.push_back(*std::move(part));
   }
   // Only a claim orders the saves of different attempts; clocks may not.
-  if (existing && existing->saved_at > manifest.save.saved_at && !destination.stands_alone()) {
+  if (existing && existing->saved_at > manifest.save.saved_at && !committer.is_live &&
+      !destination.stands_alone()) {
     return confirm(files, destination, kSuperseded);
   }
   const Result<Contents> contents = Contents::join(std::move(parts));
@@ -107,7 +108,7 @@ Standing commit(FileSystem& files, const Destination& destination, const SaveInf
   }
   const std::string metadata = encode_dcp_metadata(*contents);
   manifest.metadata_crc = crc32(metadata);
-  Standing standing = publish(files, destination, rank, manifest, metadata);
+  Standing standing = publish(files, destination, committer.rank, manifest, metadata);
   standing.replaced = existing;
   return standing;
 }
@@ -115,7 +116,7 @@ Standing commit(FileSystem& files, const Destination& destination, const SaveInf
 }  // namespace
 
 Standing advance_commit(FileSystem& files, const Destination& destination, const SaveInfo& save,
-                        uint32_t rank, bool may_commit) {
+                        Committer committer) {
   if (const Status there = check_still_there(files, destination); !there) {
     return stopped(there.error().code == Code::kNotFound ? kRefused : kUncertain, there.error());
   }
@@ -133,24 +134,25 @@ Standing advance_commit(FileSystem& files, const Destination& destination, const
   if (!missing) {
     return stopped(kUncertain, missing.error());
   }
-  if (missing->empty() && may_commit) {
-    Standing standing = commit(files, destination, save, rank, existing);
+  if (missing->empty() && committer.may_commit) {
+    Standing standing = commit(files, destination, save, committer, existing);
     const bool lost_a_race = standing.refusal.error.code == Code::kNotFound &&
                              has_been_succeeded(files, destination, save);
     return lost_a_race ? Standing{kCommitted} : standing;
   }
   if (!missing->empty()) {
-    if (std::optional<Refusal> refusal = find_refusal(files, destination.notice_directory(), save)) {
+    if (std::optional<Refusal> refusal =
+            find_refusal(files, destination.notice_directory(), save)) {
       return {.state = kRefused, .refusal = *std::move(refusal)};
     }
   }
-  if (!std::ranges::binary_search(*missing, rank)) {
+  if (!std::ranges::binary_search(*missing, committer.rank)) {
     return {kWaiting, *std::move(missing)};
   }
   if (has_been_succeeded(files, destination, save)) {
     return {kCommitted};
   }
-  return stopped(kUncertain, fail(Code::kNotFound, "rank {}'s part is not in {}", rank,
+  return stopped(kUncertain, fail(Code::kNotFound, "rank {}'s part is not in {}", committer.rank,
                                   destination.target));
 }
 

@@ -25,10 +25,17 @@ struct Standing {
   std::optional<SaveInfo> replaced = {};  ///< The save that `kCommittedNow` overwrote.
 };
 
-/// Looks at a save of which `rank`'s part has been written, and, if `may_commit` and all parts are
+/// On whose behalf a stager looks.
+struct Committer {
+  uint32_t rank = 0;  ///< Its part has been written.
+  bool may_commit = true;
+  bool is_live = true;  ///< Its attempt still holds the directory, so no other's save is newer.
+};
+
+/// Looks at a save, and, if the committer may and all parts are
 /// there, writes `.metadata` and renames the manifest into place. That rename is the commit, and it
 /// is durable on return. Stagers may do this at the same time: they write the same bytes.
 Standing advance_commit(FileSystem& files, const Destination& destination, const SaveInfo& save,
-                        uint32_t rank, bool may_commit);
+                        Committer committer);
 
 }  // namespace stoker::checkpoint

@@ -15,7 +15,8 @@ constexpr std::string_view kFileSystem = "torch.distributed.checkpoint.filesyste
 Pieces visible_pieces(const Contents& contents, const Pieces& all) {
   Pieces pieces;
   for (const Contents::Piece piece : all) {
-    if (piece.holder == all.front().holder && element_count(contents.item(piece).piece.sizes) != 0) {
+    if (piece.holder == all.front().holder &&
+        element_count(contents.item(piece).piece.sizes) != 0) {
       pieces.push_back(piece);
     }
   }
@@ -126,7 +127,8 @@ std::string encode_dcp_metadata(const Contents& contents) {
   };
   begin_fields(out, kMetadata, "Metadata");
   dict_field("state_dict_metadata", [&](const Pieces& key) { describe_key(out, contents, key); });
-  dict_field("planner_data", [&](const Pieces& key) { place_in_state(out, contents.item(key[0])); });
+  dict_field("planner_data",
+             [&](const Pieces& key) { place_in_state(out, contents.item(key[0])); });
   dict_field("storage_data", [&](const Pieces& key) {
     for (const Contents::Piece piece : key) {
       place_in_storage(out, contents, piece);

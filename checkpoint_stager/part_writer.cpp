@@ -79,7 +79,8 @@ void discard_part(FileSystem& files, const Destination& destination, const SaveI
   }
 }
 
-Status write_archive(FileSystem& files, const Path& path, const SaveInfo& save, const Image& image) {
+Status write_archive(FileSystem& files, const Path& path, const SaveInfo& save,
+                     const Image& image) {
   // Named for the save, so that a stager's successor writes over what that one left.
   const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
   Status written = write_image(files, draft, image);

@@ -24,10 +24,14 @@ Status remove_matching(FileSystem& files, const Path& directory, const Predicate
   return {};
 }
 
-Status withdraw(FileSystem& files, const Path& step_directory) {
+Status withdraw(FileSystem& files, const Step& step) {
+  const Path& step_directory = step.path;
   const Path control = step_directory.parent_path() / kControlName;
-  STOKER_ASSIGN(const std::vector<std::string> names, files.list(step_directory));
   STOKER_ASSIGN(const Manifest manifest, read_manifest(files, step_directory));
+  if (!manifest.save.same_save(step.save)) {
+    return {};  // It has just been saved again.
+  }
+  STOKER_ASSIGN(const std::vector<std::string> names, files.list(step_directory));
   // A user's files may be there too, or a new save of the same step that is under way.
   const auto is_of_this_save = [&](const std::string& name) {
     const std::optional<PartFileName> part = parse_part_file_name(name);
@@ -74,7 +78,7 @@ Status prune(FileSystem& files, const Path& directory, Retention policy) {
   Status outcome;
   for (const Step& step : choose_pruned(steps, policy)) {
     // What is not found, another stager has pruned.
-    if (Status gone = withdraw(files, step.path); !gone && gone.error().code != Code::kNotFound) {
+    if (Status gone = withdraw(files, step); !gone && gone.error().code != Code::kNotFound) {
       outcome = std::move(gone);
     }
   }

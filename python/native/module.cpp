@@ -34,7 +34,7 @@ NB_MODULE(_native, module) {
 
   bind_cache(module);
 
-  // bind_checkpoint(module);
+  bind_checkpoint(module);
 
   // bind_compile(module);
 

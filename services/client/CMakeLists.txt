@@ -7,7 +7,7 @@ target_link_libraries(stoker_client
 
 add_subdirectory(cache)
 
-# add_subdirectory(checkpoint)
+add_subdirectory(checkpoint)
 
 # add_subdirectory(compile)
 

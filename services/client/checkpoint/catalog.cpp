@@ -34,7 +34,8 @@ Result<std::vector<Held>> list_held(const Stack& stack, const Path& path) {
   }
   for (const auto part : reply->get().getParts()) {
     const SaveInfo save{part.getAttempt(), part.getSequence(), part.getStep(), part.getWorldSize()};
-    auto found = std::ranges::find_if(held, [&](const Held& h) { return h.step.save.same_save(save); });
+    auto found =
+        std::ranges::find_if(held, [&](const Held& h) { return h.step.save.same_save(save); });
     if (found == held.end()) {
       found = held.insert(found, {{.path = rpc::view(part.getPath()),
                                    .status = StepStatus::kStaged,

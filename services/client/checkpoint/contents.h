@@ -33,7 +33,9 @@ class Contents {
   /// The pieces that make up `key` for `rank`; none if it has no such key.
   [[nodiscard]] std::span<const Piece> find(std::string_view key, uint32_t rank) const;
 
-  [[nodiscard]] const Item& item(Piece piece) const { return parts_[piece.rank].items[piece.index]; }
+  [[nodiscard]] const Item& item(Piece piece) const {
+    return parts_[piece.rank].items[piece.index];
+  }
   [[nodiscard]] const Record& record(Piece piece) const {
     return parts_[piece.rank].layout.records[piece.index];
   }

@@ -59,7 +59,8 @@ bool Box::lies_within(const Shape& shape) const {
   }
   for (size_t d = 0; d < shape.size(); ++d) {
     // An empty shard of an unevenly split tensor may start past the end.
-    if (offsets[d] < 0 || offsets[d] > static_cast<int64_t>(kMaxBytes) || sizes[d] < 0 || (sizes[d] > 0 && sizes[d] > shape[d] - offsets[d])) {
+    if (offsets[d] < 0 || offsets[d] > static_cast<int64_t>(kMaxBytes) || sizes[d] < 0 ||
+        (sizes[d] > 0 && sizes[d] > shape[d] - offsets[d])) {
       return false;
     }
   }
@@ -104,8 +105,8 @@ Status validate(std::span<const Item> items) {
       return text == nullptr || is_name(*text);
     });
     if (!is_name(item.key) || !is_name(item.device) || !path_is_text) {
-      return fail(Code::kInvalidArgument, "the name of item {} is not UTF-8 of {} bytes or fewer", i,
-                  kMaxKeySize);
+      return fail(Code::kInvalidArgument, "the name of item {} is not UTF-8 of {} bytes or fewer",
+                  i, kMaxKeySize);
     }
     if (item.is_tensor()) {
       STOKER_TRY(validate_tensor(item, items.first(i)));
@@ -113,7 +114,8 @@ Status validate(std::span<const Item> items) {
     } else if (item.alias_of) {
       return fail(Code::kInvalidArgument, "'{}' is no tensor, so it cannot be an alias", item.key);
     }
-    const bool is_whole = !item.is_tensor() || (item.piece.sizes == item.shape && item.tensor_bytes() != 0);
+    const bool is_whole =
+        !item.is_tensor() || (item.piece.sizes == item.shape && item.tensor_bytes() != 0);
     if (is_whole && !item.holder && !whole.insert(item.key).second) {
       return fail(Code::kInvalidArgument, "two things are named '{}'; rename one", item.key);
     }

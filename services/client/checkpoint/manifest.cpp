@@ -28,9 +28,8 @@ std::string checksum_prefix(std::string_view rest) {
 }
 
 Json header(std::string_view format, const SaveInfo& save) {
-  return {{"format", format},          {"version", kFormatVersion},
-          {"attempt", save.attempt},   {"sequence", save.sequence},
-          {"step", save.step},         {"world_size", save.world_size},
+  return {{"format", format},          {"version", kFormatVersion}, {"attempt", save.attempt},
+          {"sequence", save.sequence}, {"step", save.step},         {"world_size", save.world_size},
           {"saved_at", save.saved_at}};
 }
 
@@ -226,7 +225,8 @@ Result<Part> decode_index(std::string_view text) try {
   STOKER_TRY(check_layout(part));
   return part;
 } catch (const std::exception& problem) {
-  return fail(Code::kCorrupt, "it is damaged ({})", printable(std::string_view(problem.what()).substr(0, 120)));
+  return fail(Code::kCorrupt, "it is damaged ({})",
+              printable(std::string_view(problem.what()).substr(0, 120)));
 }
 
 Result<Manifest> decode_manifest(std::string_view text) try {
@@ -234,7 +234,8 @@ Result<Manifest> decode_manifest(std::string_view text) try {
   return Manifest{decode_save(json), natural<uint64_t>(json.at("size")),
                   natural<uint32_t>(json.at("metadata_crc32"))};
 } catch (const std::exception& problem) {
-  return fail(Code::kCorrupt, "it is damaged ({})", printable(std::string_view(problem.what()).substr(0, 120)));
+  return fail(Code::kCorrupt, "it is damaged ({})",
+              printable(std::string_view(problem.what()).substr(0, 120)));
 }
 
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory) {

@@ -46,7 +46,8 @@ unsigned threads_for(uint64_t bytes) {
   constexpr uint64_t kBytesPerThread = 4 << 20;
   constexpr uint64_t kEnoughToFillTheBus = 8;
   const uint64_t cpus = bytes < kBytesPerThread ? 1 : usable_cpus();
-  return static_cast<unsigned>(std::min({1 + (bytes / kBytesPerThread), cpus, kEnoughToFillTheBus}));
+  return static_cast<unsigned>(
+      std::min({1 + (bytes / kBytesPerThread), cpus, kEnoughToFillTheBus}));
 }
 
 }  // namespace stoker::checkpoint

@@ -1,6 +1,7 @@
 #include "services/client/checkpoint/part_reader.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "services/client/checkpoint/crc32.h"

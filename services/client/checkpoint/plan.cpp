@@ -89,7 +89,8 @@ Result<Plan::Tail> Plan::place(const TailSizes& sizes) const {
   ImageSink measure(tensors_end_);
   for (size_t i = 0; i < value_items_.size() && measure.position() <= kMaxBytes; ++i) {
     const uint64_t size = std::min(sizes.values[i], kMaxBytes);
-    tail.value_offsets.push_back(walk_record(items_[value_items_[i]], size, measure).payload.offset);
+    tail.value_offsets.push_back(
+        walk_record(items_[value_items_[i]], size, measure).payload.offset);
   }
   tail.structure_offset = measure.position();
   tail.file_size = tail.structure_offset + std::min(sizes.structure, kMaxBytes);

@@ -142,9 +142,11 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
     }
     const Shape& shape = contents_->item(pieces[0]).shape;
     const Box region = request.region.value_or(Box::whole(shape));
-    if (!region.lies_within(shape) || (request.strides && request.strides->size() != shape.size())) {
+    if (!region.lies_within(shape) ||
+        (request.strides && request.strides->size() != shape.size())) {
       return fail(Code::kInvalidArgument, "'{}' is {}, which has no region at {} with sizes {}",
-                  request.key, to_string(shape), to_string(region.offsets), to_string(region.sizes));
+                  request.key, to_string(shape), to_string(region.offsets),
+                  to_string(region.sizes));
     }
     const Shape strides = request.strides.value_or(dense_strides(region.sizes));
     for (const Contents::Piece piece : pieces) {
@@ -214,7 +216,8 @@ std::vector<Error> Snapshot::verify(const Progress& progress) {
   if (const Status read = read_extents(files_, path, metadata, {}); !read || !manifest) {
     problems.push_back(missing_as_corrupt(read ? manifest.error() : read.error()));
   } else if (metadata[0].crc != manifest->metadata_crc) {
-    problems.push_back(fail(Code::kCorrupt, "{} fails its checksum; only stock DCP reads it", path));
+    problems.push_back(
+        fail(Code::kCorrupt, "{} fails its checksum; only stock DCP reads it", path));
   }
   return problems;
 }
@@ -245,10 +248,9 @@ void Snapshot::verify_part(const Part& part, const Progress& progress,
       problems.push_back(damaged(part.rank, payloads[i].second));
     }
   }
-  const uint32_t file_crc =
-      std::accumulate(extents.begin(), extents.end(), 0U, [](uint32_t crc, const Extent& extent) {
-        return crc32_join(crc, extent.crc, extent.size);
-      });
+  const uint32_t file_crc = std::accumulate(
+      extents.begin(), extents.end(), 0U,
+      [](uint32_t crc, const Extent& extent) { return crc32_join(crc, extent.crc, extent.size); });
   if (problems.size() == known && file_crc != part.file_crc) {
     problems.push_back(fail(Code::kCorrupt,
                             "{} fails its checksum between records; only stock DCP reads that",

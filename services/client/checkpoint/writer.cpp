@@ -251,8 +251,9 @@ Status Save::seal() {
 
 void Save::abort(const std::string& reason) {
   if (!writer_->in_forked_child() &&
-      writer_->ledger_.give_up(*entry_, SaveState::kFailed,
-                               fail(Code::kCancelled, "step {} was not saved: {}", step(), reason))) {
+      writer_->ledger_.give_up(
+          *entry_, SaveState::kFailed,
+          fail(Code::kCancelled, "step {} was not saved: {}", step(), reason))) {
     if (const auto session = writer_->session()) {
       session->abort(name_, reason);
     }

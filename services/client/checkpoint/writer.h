@@ -108,8 +108,8 @@ class Save {
 
   std::shared_ptr<Writer> writer_;
   std::shared_ptr<Ledger::Entry> entry_ = std::make_shared<Ledger::Entry>();
-  Submission name_;                  ///< Only its sequence, step and path.
-  std::weak_ptr<const Plan> plan_;   ///< The ledger keeps it until the save ends.
+  Submission name_;                 ///< Only its sequence, step and path.
+  std::weak_ptr<const Plan> plan_;  ///< The ledger keeps it until the save ends.
   uint64_t granted_in_ = 0;
   Bytes reserve_after_seal_;
 };

@@ -10,7 +10,8 @@ Status validate(const WriterOptions& options) {
                 options.rank, options.world_size, kMaxWorldSize);
   }
   if (!is_attempt(options.attempt)) {
-    return fail(Code::kInvalidArgument, "every rank must give the same attempt id, of 16 hex digits");
+    return fail(Code::kInvalidArgument,
+                "every rank must give the same attempt id, of 16 hex digits");
   }
   if (options.slots == 0 || options.slots > kMaxSlots) {
     return fail(Code::kInvalidArgument, "a rank may have 1 to {} slots, not {}", kMaxSlots,

@@ -99,9 +99,9 @@ Status WriterSession::resubmit_pending() {
     }
     const Status submitted = claimed ? submit(save, true) : claimed;
     if (is_final(submitted)) {
-      ledger_.finish(save.sequence, SaveState::kFailed,
-                     within(fmt::format("step {} was lost with its stager", save.step),
-                            submitted.error()));
+      ledger_.finish(
+          save.sequence, SaveState::kFailed,
+          within(fmt::format("step {} was lost with its stager", save.step), submitted.error()));
     } else {
       STOKER_TRY(submitted);
     }
@@ -193,9 +193,9 @@ Result<WriterSession::Grant> WriterSession::acquire(const Submission& save, Byte
   if (!reply->isSlot() || descriptors.size() != 1) {
     return fail(Code::kInternal, "the stager granted a slot without its memory");
   }
-  STOKER_ASSIGN(std::tie(grant.slot, grant.is_new),
-                map(reply->getSlot().getId(), reply->getSlot().getLockRefusal(),
-                    std::move(descriptors[0])));
+  STOKER_ASSIGN(
+      std::tie(grant.slot, grant.is_new),
+      map(reply->getSlot().getId(), reply->getSlot().getLockRefusal(), std::move(descriptors[0])));
   if (grant.slot->memory.size() < size) {
     return fail(Code::kInternal, "the stager granted a slot that is too small");
   }

@@ -76,7 +76,8 @@ uint64_t ZipWriter::open_entry(std::string_view name, uint64_t size, bool aligne
   }
   if (aligned) {
     extra += "FB";  // PyTorch's tag for padding
-    const uint64_t end = offset + kLocalHeaderSize + kFolder.size() + name.size() + extra.size() + 2;
+    const uint64_t end =
+        offset + kLocalHeaderSize + kFolder.size() + name.size() + extra.size() + 2;
     const uint64_t padding = (kPayloadAlignment - (end % kPayloadAlignment)) % kPayloadAlignment;
     put<uint16_t>(extra, padding);
     extra.append(padding, 'Z');

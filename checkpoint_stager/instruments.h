@@ -1,0 +1,30 @@
+#pragma once
+
+#include "services/host/metrics.h"
+
+namespace stoker::checkpoint {
+
+/// The stager's metrics. Saves are counted by rank.
+struct Instruments {
+  explicit Instruments(host::Metrics& metrics);
+
+  host::Counter& staged;
+  host::Counter& durable;
+  host::Counter& skipped;
+  host::Counter& failed;
+  host::Counter& written_bytes;
+  host::Counter& slots_made;
+  host::Counter& parts_lent;
+  host::Counter& cleanup_errors;
+  host::Gauge& locked_bytes;
+  host::Gauge& unlocked_bytes;
+  host::Gauge& budget_bytes;
+  host::Gauge& orphaned_bytes;
+  host::Gauge& pending_writes;
+  host::Gauge& last_staged_time;
+  host::Gauge& last_durable_time;
+  host::Histogram& slot_wait;
+  host::Histogram& time_to_durable;
+};
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,208 @@
+#include "stoker/checkpointer.h"
+
+#include <fmt/format.h>
+
+#include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/snapshot.h"
+#include "services/client/checkpoint/writer.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+/// Tensors as a plan and a restore want them.
+struct Described {
+  std::vector<Item> items;
+  std::vector<ReadRequest> places;  ///< With strides only where they are not dense.
+};
+
+Result<Described> describe(std::span<const NamedTensor> tensors) {
+  using enum dlpack::DeviceType;
+  Described described;
+  for (const auto& [name, tensor] : tensors) {
+    const dlpack::DeviceType device = tensor.device.device_type;
+    if (device != kCpu && device != kCudaHost) {
+      return fail(Code::kUnsupported, "'{}' is not in host memory; copy it there first", name);
+    }
+    const auto rank = static_cast<size_t>(tensor.ndim);
+    if (rank > kMaxDimensions || (rank != 0 && tensor.shape == nullptr)) {
+      return fail(Code::kInvalidArgument, "'{}' has no valid shape", name);
+    }
+    const Shape shape(tensor.shape, tensor.shape + rank);
+    if (tensor.data == nullptr && element_count(shape) != 0) {
+      return fail(Code::kInvalidArgument, "'{}' has no data", name);
+    }
+    described.items.push_back({.key = name,
+                               .dtype = find_dtype(tensor.dtype),
+                               .shape = shape,
+                               .piece = Box::whole(shape)});
+    auto* const data = static_cast<std::byte*>(tensor.data);
+    described.places.push_back({name, data == nullptr ? nullptr : data + tensor.byte_offset});
+  }
+  STOKER_TRY(validate(described.items));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Shape& shape = described.items[i].shape;
+    if (const int64_t* given = tensors[i].tensor.strides) {
+      if (Shape strides(given, given + shape.size()); strides != dense_strides(shape)) {
+        described.places[i].strides = std::move(strides);
+      }
+    }
+  }
+  return described;
+}
+
+Status check_match(const Contents& contents, const std::vector<Item>& wanted, const Path& path) {
+  std::vector<std::string> mismatches;
+  for (const Item& item : wanted) {
+    const std::span<const Contents::Piece> pieces = contents.find(item.key, 0);
+    const Item* saved = pieces.empty() ? nullptr : &contents.item(pieces.front());
+    if (saved == nullptr || !saved->is_tensor()) {
+      mismatches.push_back(fmt::format("it has no tensor '{}'", item.key));
+    } else if (saved->dtype != item.dtype || saved->shape != item.shape) {
+      mismatches.push_back(fmt::format("'{}' was saved as {} {} and is wanted as {} {}", item.key,
+                                       saved->dtype->name, to_string(saved->shape),
+                                       item.dtype->name, to_string(item.shape)));
+    }
+  }
+  if (!mismatches.empty()) {
+    return fail(Code::kInvalidArgument, "{} does not match: {}", path, fmt::join(mismatches, "; "));
+  }
+  return {};
+}
+
+/// Returns whether it came from memory.
+Result<bool> read_step(const Step& step, const Described& into,
+                       const std::optional<Stack>& memory) {
+  STOKER_ASSIGN(const auto snapshot, Snapshot::open(local_file_system(), step, memory));
+  Status read = check_match(snapshot->contents(), into.items, step.path);
+  if (read) {
+    read = snapshot->read(into.places, 0);
+  }
+  snapshot->close();
+  if (!read && read.error().code == Code::kCorrupt && memory && step.in_memory &&
+      step.status == StepStatus::kCommitted) {
+    return read_step(step, into, std::nullopt);
+  }
+  STOKER_TRY(read);
+  return snapshot->from_memory();
+}
+
+}  // namespace
+
+int64_t SaveHandle::step() const { return save_->step(); }
+
+bool SaveHandle::skipped() const { return save_->state() == SaveState::kSkipped; }
+
+Status SaveHandle::wait() const { return save_->wait(Deadline::never()); }
+
+struct Checkpointer::State {
+  Stack stack;
+  Path directory;
+  Options options;
+  std::shared_ptr<Writer> writer;
+  std::shared_ptr<const Plan> plan;
+
+  Status plan_for(std::vector<Item> items) {
+    if (!plan || plan->items() != items) {
+      STOKER_ASSIGN(plan, Plan::make(std::move(items)));
+    }
+    return {};
+  }
+};
+
+Checkpointer::Checkpointer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Checkpointer::Checkpointer(Checkpointer&&) noexcept = default;
+Checkpointer& Checkpointer::operator=(Checkpointer&&) noexcept = default;
+Checkpointer::~Checkpointer() = default;
+
+Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& directory,
+                                        Options options) {
+  if (options.storage_every == 0) {
+    return fail(Code::kInvalidArgument, "storage_every must be 1 or more");
+  }
+  STOKER_ASSIGN(Path resolved, canonical_path(directory));
+  STOKER_ASSIGN(auto writer,
+                Writer::create(stack, {.directory = resolved,
+                                       .keep = options.keep,
+                                       .keep_every = options.keep_every,
+                                       .skip_when_behind = options.skip_when_behind,
+                                       .slots = options.storage_every == 1 ? 2U : 3U}));
+  if (options.overwrite) {
+    writer->allow_overwrite();
+  }
+  return Checkpointer(
+      std::make_unique<State>(stack, std::move(resolved), options, std::move(writer)));
+}
+
+Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor> tensors) {
+  STOKER_ASSIGN(Described described, describe(tensors));
+  STOKER_TRY(state_->plan_for(std::move(described.items)));
+  const Plan& plan = *state_->plan;
+  const bool durable = static_cast<uint64_t>(step) % state_->options.storage_every == 0;
+  STOKER_ASSIGN(std::shared_ptr<Save> save,
+                state_->writer->begin({.step = step, .plan = state_->plan, .durable = durable}));
+  if (const std::shared_ptr<const Slot> slot = save->slot()) {
+    std::vector<const std::byte*> dense(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Item& item = plan.items()[i];
+      if (const ReadRequest& place = described.places[i]; place.strides) {
+        gather(slot->memory.data() + plan.tensors()[i].offset, place.to, item.shape, *place.strides,
+               item.dtype->size);
+      } else {
+        dense[i] = place.to;
+      }
+    }
+    STOKER_TRY(save->copy(dense, 0));
+    STOKER_TRY(save->seal());
+  }
+  STOKER_TRY(state_->writer->check());
+  return SaveHandle(std::move(save));
+}
+
+Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTensor> tensors,
+                                                      std::optional<int64_t> step) {
+  STOKER_ASSIGN(const Described described, describe(tensors));
+  STOKER_TRY(settle(state_->stack, state_->directory));
+  STOKER_ASSIGN(const std::vector<Step> steps,
+                list_steps(state_->stack, local_file_system(), state_->directory));
+  std::optional<Restored> restored;
+  std::vector<Error> passed_over;
+  for (const Step& found : steps) {
+    if (found.status == StepStatus::kIncomplete || (step && found.save.step != *step)) {
+      continue;
+    }
+    const Result<bool> from_memory = read_step(found, described, state_->stack);
+    if (from_memory) {
+      restored = {found.save.step, *from_memory, std::exchange(passed_over, {})};
+      break;
+    }
+    // A step may have been pruned since it was listed.
+    const Code code = from_memory.error().code;
+    if (step || (code != Code::kCorrupt && code != Code::kNotFound)) {
+      return from_memory.error();
+    }
+    passed_over.push_back(from_memory.error());
+  }
+  if (!passed_over.empty()) {
+    return fail(Code::kCorrupt, "none of the {} checkpoints in {} is intact; of the newest: {}",
+                passed_over.size(), state_->directory, passed_over.front().message);
+  }
+  if (step && !restored) {
+    return fail(Code::kNotFound, "{} holds no step {}", state_->directory, *step);
+  }
+  state_->writer->allow_overwrite();
+  return restored;
+}
+
+std::string Checkpointer::lock_refusal() const {
+  for (const std::shared_ptr<const Slot>& slot : state_->writer->slots()) {
+    if (!slot->lock_refusal.empty()) {
+      return slot->lock_refusal;
+    }
+  }
+  return {};
+}
+
+Status Checkpointer::close() { return state_->writer->close(false); }
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "stoker/dlpack.h"
+#include "stoker/result.h"
+#include "stoker/stack.h"
+
+namespace stoker::checkpoint {
+
+class Save;
+
+/// A tensor in host memory, of any strides. Python and stock DCP find it under `name`.
+struct NamedTensor {
+  std::string name;
+  dlpack::Tensor tensor;
+};
+
+struct Options {
+  std::uint64_t keep = 0;        ///< How many committed steps to keep; 0 keeps all.
+  std::uint64_t keep_every = 0;  ///< Steps that are multiples of this are kept besides.
+  /// Only steps that are multiples of this go straight to storage. Another stays in the stager's
+  /// memory, and is written if it is waited for, or is the newest at `close` or at a crash.
+  std::uint64_t storage_every = 1;
+  /// Skip a save, where it would have waited for storage to finish with earlier ones.
+  bool skip_when_behind = false;
+  /// Let the first save be at or below an existing step, though `restore` was not called.
+  bool overwrite = false;
+};
+
+/// One save. Copies share it. Thread-safe, and it may outlive its checkpointer.
+class SaveHandle {
+ public:
+  std::int64_t step() const;
+  bool skipped() const;
+  /// Returns once the step is durable, or with the reason why it never will be.
+  Status wait() const;
+
+ private:
+  friend class Checkpointer;
+  explicit SaveHandle(std::shared_ptr<Save> save) : save_(std::move(save)) {}
+  std::shared_ptr<Save> save_;
+};
+
+struct Restored {
+  std::int64_t step = 0;
+  bool from_memory = false;
+  /// What is wrong with each newer step that was passed over.
+  std::vector<Error> passed_over{};
+};
+
+/// Saves and restores one process's tensors, as `directory/step-<n>`. Not thread-safe.
+class Checkpointer {
+ public:
+  /// Creates nothing until the first save.
+  static Result<Checkpointer> open(const Stack& stack, const std::filesystem::path& directory,
+                                   Options options = {});
+
+  Checkpointer(Checkpointer&&) noexcept;
+  Checkpointer& operator=(Checkpointer&&) noexcept;
+  /// Does not wait. Without `close`, the stager finishes what is pending, as after a crash.
+  ~Checkpointer();
+
+  /// On success the step survives this process, and the tensors may change. An earlier save's
+  /// failure that nobody waited for is returned here, after this step has been staged.
+  Result<SaveHandle> save(std::int64_t step, std::span<const NamedTensor> tensors);
+
+  /// Fills the tensors from `step`, or else from the newest intact step; empty if there is no
+  /// checkpoint. Names, dtypes and shapes are checked before anything is overwritten, and every
+  /// byte against its checksum. The checkpoint may hold other names too.
+  Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
+                                          std::optional<std::int64_t> step = {});
+
+  /// Why the stager could not lock this checkpointer's slots in RAM; empty if it could.
+  std::string lock_refusal() const;
+
+  /// Waits for what is pending, and returns the first failure that nobody waited for.
+  Status close();
+
+ private:
+  struct State;
+  explicit Checkpointer(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace stoker::checkpoint
