@@ -13,7 +13,7 @@ add_subdirectory(services)
 
 add_subdirectory(cache_service)
 
-# add_subdirectory(compile_worker)
+add_subdirectory(compile_worker)
 
 add_subdirectory(checkpoint_stager)
 

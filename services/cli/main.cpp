@@ -36,7 +36,7 @@ int main(int argc, char** argv) {
 
   cli::add_run_command(commands);
 
-  // cli::add_build_command(commands);
+  cli::add_build_command(commands);
 
   cli::add_cache_commands(commands);
 

@@ -9,6 +9,6 @@ add_subdirectory(cache)
 
 add_subdirectory(checkpoint)
 
-# add_subdirectory(compile)
+add_subdirectory(compile)
 
 # add_subdirectory(device)

@@ -1,0 +1,22 @@
+add_library(stoker_compile STATIC
+  gcc_toolchain.cpp
+  input_store.cpp
+  job_queue.cpp
+  nvrtc_toolchain.cpp
+  precompiled_headers.cpp
+  sandbox.cpp
+  scheduler.cpp
+  service.cpp
+  toolchains.cpp
+  worker.cpp
+  workspace.cpp)
+target_link_libraries(stoker_compile PUBLIC stoker_host)
+
+add_executable(stoker-nvrtc stoker_nvrtc.cpp)
+target_link_libraries(stoker-nvrtc PRIVATE stoker_client ${CMAKE_DL_LIBS})
+
+add_executable(stoker-compile main.cpp)
+target_link_libraries(stoker-compile PRIVATE stoker_compile)
+add_dependencies(stoker-compile stoker-nvrtc)
+
+install(TARGETS stoker-compile stoker-nvrtc)

@@ -1,0 +1,122 @@
+#include "compile_worker/gcc_toolchain.h"
+
+#include <ranges>
+
+#include "services/client/compile/record.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr std::string_view kPrecompiledDirectory = "stoker.pch";
+constexpr const char* kPreambleFile = "stoker-preamble.h";
+/// Below this much header text, loading a precompiled header saves too little.
+constexpr Bytes kWorthPrecompiling = mebibytes(4);
+
+void add_forced_includes(const Job& job, std::vector<std::string>& arguments) {
+  for (const std::string& header : job.forced_includes) {
+    append(arguments, {"-include", header});
+  }
+}
+
+Digest precompiled_key(const Job& job, const std::string& includes) {
+  Hasher hasher;
+  hasher.field(pack_record("flags", job.flags)).field(pack_record("forced", job.forced_includes));
+  return hasher.field(includes).field(job.headers).field(job.working_directory).finish();
+}
+
+}  // namespace
+
+std::vector<std::string> GccToolchain::command_for(const Job& job,
+                                                   const Workspace& workspace) const {
+  std::vector<std::string> arguments{installation().driver};
+  append(arguments, job.flags);
+  const auto prefixes = path_prefixes();
+  for (const auto& [inner, outer] : prefixes | std::views::reverse) {  // The last that fits wins.
+    arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
+  }
+  arguments.push_back(fmt::format("-fdebug-prefix-map={}={}", workspace.inner_directory(),
+                                  job.working_directory.empty() ? "." : job.working_directory));
+  return arguments;
+}
+
+Result<PrecompiledHeader> GccToolchain::precompile(const ReadyJob& ready,
+                                                   const std::string& includes,
+                                                   const Limits& limits,
+                                                   const std::stop_token& stop) const {
+  STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
+  const std::string header = fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile);
+  STOKER_TRY(workspace.directory().write(header, includes));
+  std::vector<std::string> arguments = command_for(ready.job, workspace);
+  add_forced_includes(ready.job, arguments);
+  append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
+  STOKER_ASSIGN(std::string log, workspace.run(arguments, limits, stop));
+  // Should GCC turn the result down, it reads the header itself, and without the forced includes.
+  STOKER_TRY(
+      workspace.directory().write(header, "#include <stoker: precompiled header refused>\n"));
+  return PrecompiledHeader{std::move(workspace), std::move(log)};
+}
+
+Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
+                                    const std::stop_token& stop) {
+  const Job& job = ready.job;
+  const Preamble preamble = split_preamble(job.source_text);
+  PrecompiledHeaders::Header header;
+  if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling) {
+    header = precompiled_.get(precompiled_key(job, preamble.includes), stop,
+                              [&] { return precompile(ready, preamble.includes, limits, stop); });
+  }
+  if (header) {
+    auto product = compile(ready, header.get(), preamble.rest, limits, stop);
+    if (product) {
+      precompiled_builds_.Increment();
+    }
+    if (product || product.error().code != Code::kUnsupported) {
+      return product;
+    }
+  }
+  return compile(ready, nullptr, job.source_text, limits, stop);
+}
+
+Result<Product> GccToolchain::compile(const ReadyJob& ready, const PrecompiledHeader* header,
+                                      std::string_view text, const Limits& limits,
+                                      const std::stop_token& stop) const {
+  const Job& job = ready.job;
+  STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
+  std::vector<std::string> arguments = command_for(job, workspace);
+  if (job.has_own_source()) {
+    STOKER_TRY(workspace.directory().write(job.source_path, text));
+    arguments.push_back(
+        fmt::format("-ffile-prefix-map={}/={}", kSourceDirectory, job.source_directory));
+  }
+  if (header != nullptr) {
+    workspace.show(kPrecompiledDirectory,
+                   header->workspace.directory().path() / kPrecompiledDirectory);
+    append(arguments, {"-include", fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile)});
+  } else {
+    add_forced_includes(job, arguments);
+  }
+  if (job.link_arguments.empty()) {
+    append(arguments, {"-c", "-x", "c++", job.source_path});
+  }
+  for (const std::string& word : job.link_arguments) {
+    if (word.empty()) {
+      append(arguments, {"-x", "c++", job.source_path});
+    } else if (word.starts_with('-')) {
+      arguments.push_back(word);
+    } else {
+      append(arguments, {"-x", "none", word});
+    }
+  }
+  append(arguments, {"-o", "output"});
+
+  Product product;
+  STOKER_ASSIGN(product.log, workspace.run(arguments, limits, stop));
+  STOKER_ASSIGN(product.bytes, workspace.read("output"));
+  if (header != nullptr) {
+    product.log.insert(0, header->log);
+  }
+  return product;
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,84 @@
+#include "compile_worker/sandbox.h"
+
+#include <set>
+
+#include "common/text.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+
+std::vector<std::string> Sandbox::preamble() const {
+  return {bubblewrap_, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"};
+}
+
+Result<Sandbox> Sandbox::confined(Launcher& launcher) {
+  STOKER_ASSIGN(const Path program,
+                find_program("bwrap", environment_variable("PATH").value_or("/usr/bin")));
+  const Sandbox sandbox(program);
+  Command trial{.arguments = sandbox.preamble()};
+  append(trial.arguments, {"--ro-bind", "/", "/", "/bin/true"});
+  STOKER_ASSIGN(const Output output, capture(launcher, trial, Deadline::after(20s)));
+  if (!output.status.success()) {
+    return fail(Code::kUnsupported, "{}", trim(output.err));
+  }
+  return sandbox;
+}
+
+Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
+                                              const Path& parent) const {
+  STOKER_ASSIGN(auto root, TemporaryDirectory::create(parent));
+  if (!is_confined()) {
+    return root;
+  }
+  STOKER_TRY(root.write("dev/null", ""));
+  STOKER_TRY(local_file_system().make_directories(root.path() / "job"));
+  for (const Path file : toolchain.files) {
+    // Drivers find their files by paths with "..", and each step of those must exist.
+    Path copy = "/";
+    for (const Path& step : file.relative_path()) {
+      STOKER_TRY(local_file_system().make_directories(root.path() / copy.relative_path()));
+      copy = (copy / step).lexically_normal();
+    }
+    std::error_code error;
+    std::filesystem::copy_file(file, root.path() / copy.relative_path(),
+                               std::filesystem::copy_options::skip_existing, error);
+    if (error) {
+      return system_error(error.value(), fmt::format("cannot copy {}", file));
+    }
+  }
+  return root;
+}
+
+Result<Command> Sandbox::wrap(const View& view, const std::vector<std::string>& arguments) const {
+  Command command{.directory = view.directory};
+  Environment environment{{"PATH", view.toolchain.name.search_path}, {"TMPDIR", "."}};
+  if (is_confined()) {
+    command.arguments = preamble();
+    append(command.arguments, {"--ro-bind", view.root, "/", "--dev-bind", "/dev/null", "/dev/null",
+                               "--bind", view.directory, "/job", "--chdir", "/job"});
+    for (const auto& [name, path] : view.inputs) {
+      append(command.arguments, {"--ro-bind", path, "/job/" + name});
+    }
+    std::set<std::string> libraries;  // The root has no ld.so.cache.
+    for (const Path file : view.toolchain.files) {
+      if (file.filename().native().find(".so") != std::string::npos) {
+        libraries.insert(file.parent_path());
+      }
+    }
+    append(command.arguments,
+           {"--setenv", "LD_LIBRARY_PATH", join({libraries.begin(), libraries.end()}, ":"), "--"});
+  } else {
+    for (const auto& [name, path] : view.inputs) {
+      std::error_code error;
+      std::filesystem::create_directory_symlink(path, view.directory / name, error);
+      if (error) {
+        return system_error(error.value(), fmt::format("cannot link to {}", path));
+      }
+    }
+  }
+  append(command.arguments, arguments);
+  command.environment = std::move(environment);
+  return command;
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,73 @@
+#include "services/client/compile/builder.h"
+
+#include "services/client/home.h"
+
+namespace stoker::compile {
+namespace {
+
+Result<Artifact> artifact_from(const Plan& plan, std::string_view packed) {
+  STOKER_ASSIGN(Product product, unpack_product(packed));
+  Artifact artifact;
+  artifact.bytes = std::move(product.bytes);
+  artifact.log = plan.localise(product.log);
+  artifact.lowered_names = std::move(product.lowered_names);
+  artifact.compile_time = product.compile_time;
+  return artifact;
+}
+
+Result<Artifact> from_pool(PoolClient& pool, const Plan& plan, BuildPriority priority,
+                           const Patience& patience) {
+  STOKER_ASSIGN(const PoolResult result, pool.build(plan, priority, patience));
+  STOKER_ASSIGN(Artifact artifact, artifact_from(plan, result.packed_product));
+  artifact.origin = result.reused ? BuildOrigin::kCache : BuildOrigin::kPool;
+  artifact.queue_wait = result.queue_wait;
+  artifact.queue_depth = result.queue_depth;
+  return artifact;
+}
+
+}  // namespace
+
+Builder::Builder(const Stack& stack)
+    : stack_(stack), cache_(cache::Client::open(stack)), pool_(PoolClient::open(stack)) {
+  if (const auto home = Home::find(stack.home); home && home->create()) {
+    memo_directory_ = home->data_directory(Daemon::kCompile) / "memo";
+  }
+}
+
+Requester Builder::requester() const {
+  std::error_code removed;
+  const Path directory = std::filesystem::current_path(removed);
+  return {local_launcher(), Memo(memo_directory_), current_environment(),
+          removed ? Path("/proc/self/cwd") : directory};
+}
+
+Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
+                                const Patience& patience) {
+  STOKER_TRY(patience.check());
+  if (cache_) {
+    if (const auto found = cache_->get(key_of(plan.job, plan.headers, plan.libraries));
+        found.hit()) {
+      if (auto artifact = artifact_from(plan, found.value)) {
+        return artifact;
+      }
+    } else if (found.error && found.error->code == Code::kCancelled) {
+      return *found.error;
+    }
+  }
+  auto built = pool_ ? from_pool(**pool_, plan, priority, patience) : pool_.error();
+  if (built || built.error().code == Code::kCompileError ||
+      built.error().code == Code::kCancelled) {
+    return built;
+  }
+  STOKER_TRY(patience.check());
+  Artifact artifact;
+  artifact.origin = BuildOrigin::kLocal;
+  artifact.reason = built.error().message;
+  return artifact;
+}
+
+bool Builder::saw_cache_trouble() const {
+  return !cache_ || cache_->counters().errors + cache_->counters().timeouts > 0;
+}
+
+}  // namespace stoker::compile

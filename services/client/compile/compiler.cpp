@@ -1,0 +1,179 @@
+#include "stoker/compiler.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "services/client/compile/builder.h"
+#include "services/client/compile/bundle.h"
+#include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/nvrtc_plan.h"
+#include "services/client/compile/real_compiler.h"
+#include "services/client/compile/temporary_directory.h"
+#include "services/client/compile/words.h"
+
+namespace stoker {
+namespace compile {
+namespace {
+
+constexpr Bytes kLargestLocalOutput = gibibytes(4);
+
+/// One call of `Compiler::build`.
+class Build {
+ public:
+  Build(Builder& builder, BuildRequest request, TemporaryDirectory scratch)
+      : builder_(builder),
+        request_(std::move(request)),
+        scratch_(std::move(scratch)),
+        requester_(builder.requester()),
+        patience_{
+            Deadline::after(from_seconds(std::chrono::duration<double>(request_.timeout).count())),
+            request_.stop} {}
+
+  Result<Artifact> run() {
+    const auto targets = split(request_.target, ',');
+    const bool cuda = !targets.empty() && std::ranges::all_of(targets, [](std::string_view name) {
+      return CudaTarget::parse(name).has_value();
+    });
+    if (!cuda && request_.target != "cpu") {
+      return fail(Code::kInvalidArgument,
+                  "unknown target \"{}\"; use cpu, or CUDA architectures such as sm_90 or "
+                  "sm_80,sm_90",
+                  request_.target);
+    }
+    if (!cuda && !request_.name_expressions.empty()) {
+      return fail(Code::kInvalidArgument, "name expressions need a CUDA target");
+    }
+    STOKER_TRY(lay_out_files());
+    return cuda ? build_cuda() : build_cpu();
+  }
+
+ private:
+  /// Text held in memory goes to a directory of its own, where the compiler then runs.
+  Status lay_out_files() {
+    if (!request_.source) {
+      STOKER_TRY(local_file_system().open(requester_.directory / request_.path, OpenMode::kRead,
+                                          Caching::kBuffered));
+      if (request_.path.starts_with('-') || request_.path.starts_with('@')) {
+        request_.path.insert(0, "./");
+      }
+      if (request_.headers.empty()) {
+        return {};
+      }
+      return fail(Code::kInvalidArgument, "headers in memory need the source in memory too");
+    }
+    request_.headers[request_.path] = *request_.source;
+    for (const auto& [name, text] : request_.headers) {
+      if (name.empty() || name.find_first_of("/-@") == 0 || name.find('\0') != std::string::npos ||
+          ("/" + name + "/").find("/../") != std::string::npos) {
+        return fail(Code::kInvalidArgument,
+                    "\"{}\" cannot name text in memory; use a relative path such as kernel.cpp",
+                    name);
+      }
+      STOKER_TRY(scratch_.write(Path("text") / name, text));
+    }
+    anchor_options();
+    if (request_.headers.size() > 1) {
+      request_.options.emplace_back("-I.");
+    }
+    requester_.directory = scratch_.path() / "text";
+    return {};
+  }
+
+  /// Keeps the relative directories in the options meaning what the caller meant.
+  void anchor_options() {
+    std::vector<std::string>& options = request_.options;
+    for (std::size_t i = 0; i < options.size(); ++i) {
+      for (const std::string flag : {"-I", "-L", "-isystem", "-iquote", "-idirafter"}) {
+        if (options[i] == flag && i + 1 < options.size()) {
+          options[i + 1] = requester_.directory / options[i + 1];
+        } else if (options[i].starts_with(flag)) {
+          options[i] = flag + (requester_.directory / options[i].substr(flag.size())).native();
+        }
+      }
+    }
+  }
+
+  Result<Artifact> build_cpu() {
+    STOKER_ASSIGN(std::vector<std::string> command, real_compiler(requester_));
+    std::vector<std::string> arguments{"-O2",     "-std=c++20", "-march=native", "-fPIC",
+                                       "-shared", "-x",         "c++",           request_.path};
+    // Files among the options are for the linker. With none, GCC would warn of the -x.
+    if (std::ranges::any_of(request_.options, [](const std::string& word) {
+          return word.ends_with(".o") || word.ends_with(".a") || word.ends_with(".so");
+        })) {
+      append(arguments, {"-x", "none"});
+    }
+    append(arguments, request_.options);
+    append(arguments, {"-o", output()});
+    const auto cxx = plan_cxx(requester_, arguments);
+    append(command, arguments);
+    return build(cxx ? Result<Plan>(cxx->plan) : cxx.error(), std::move(command), false);
+  }
+
+  Result<Artifact> build_cuda() {
+    const Path& programs = builder_.stack().programs;
+    STOKER_ASSIGN(const Installation nvrtc,
+                  find_nvrtc(requester_, programs.empty() ? program_directory() : programs));
+    const std::vector<std::string> flags = nvrtc_flags(nvrtc, request_);
+    std::vector<std::string> command{nvrtc.driver, nvrtc.name.program, output(), request_.path};
+    append(command, flags);
+    return build(plan_nvrtc(requester_, nvrtc, flags, request_.path), std::move(command), true);
+  }
+
+  Result<Artifact> build(const Result<Plan>& plan, std::vector<std::string> command,
+                         bool writes_product) {
+    Artifact artifact;
+    if (plan) {
+      STOKER_ASSIGN(artifact, builder_.fetch(*plan, request_.priority, patience_));
+      if (artifact.origin != BuildOrigin::kLocal) {
+        return artifact;
+      }
+    } else {
+      artifact.origin = BuildOrigin::kUnkeyed;
+      artifact.reason = plan.error().message;
+    }
+    const Instant start = SystemClock().now();
+    STOKER_ASSIGN(CompilerRun run,
+                  supervise(requester_.launcher,
+                            {.arguments = std::move(command), .directory = requester_.directory},
+                            patience_, kMaxFileSize));
+    if (!run.status.success()) {
+      return Error{Code::kCompileError,
+                   run.log.empty() ? "the compiler ended with " + run.status.describe() : run.log};
+    }
+    artifact.compile_time = SystemClock().now() - start;
+    artifact.log = std::move(run.log);
+    STOKER_ASSIGN(artifact.bytes, read_file(local_file_system(), output(), kLargestLocalOutput));
+    if (writes_product) {
+      STOKER_ASSIGN(Product product, unpack_product(artifact.bytes));
+      artifact.bytes = std::move(product.bytes);
+      artifact.lowered_names = std::move(product.lowered_names);
+    }
+    return artifact;
+  }
+
+  std::string output() const { return scratch_.path() / "output"; }
+
+  Builder& builder_;
+  BuildRequest request_;
+  TemporaryDirectory scratch_;
+  Requester requester_;
+  Patience patience_;
+};
+
+}  // namespace
+}  // namespace compile
+
+Compiler::Compiler(const Stack& stack) : builder_(std::make_shared<compile::Builder>(stack)) {}
+
+Result<Artifact> Compiler::build(const BuildRequest& request) const {
+  STOKER_ASSIGN(auto scratch, compile::TemporaryDirectory::create());
+  return compile::Build(*builder_, request, std::move(scratch)).run();
+}
+
+std::future<Result<Artifact>> Compiler::build_async(BuildRequest request) const {
+  return std::async(std::launch::async,
+                    [self = *this, request = std::move(request)] { return self.build(request); });
+}
+
+}  // namespace stoker

@@ -1,0 +1,286 @@
+#include "services/client/compile/cxx_command.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <initializer_list>
+#include <optional>
+
+#include "services/client/compile/depfile.h"
+#include "services/client/compile/directives.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+using Words = std::initializer_list<std::string_view>;
+
+bool is_any(std::string_view word, Words words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+bool starts_with_any(std::string_view word, Words prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return word.starts_with(prefix); });
+}
+
+/// Flags that read or write files of their own, run other programs, report on the run itself,
+/// or change how text and headers are read.
+bool has_side_effects(std::string_view flag) {
+  return flag.find('/') != std::string_view::npos ||
+         flag.find("-prefix-map") != std::string_view::npos || flag.ends_with("-report") ||
+         starts_with_any(flag, {"-fplugin",
+                                "-fprofile",
+                                "-fauto-profile",
+                                "-ftest-coverage",
+                                "-fbranch-probabilities",
+                                "-fdump",
+                                "-fstack-usage",
+                                "-fcallgraph-info",
+                                "-fsave-optimization-record",
+                                "-fopt-info",
+                                "-flto",
+                                "-fuse-l",
+                                "-fmodule",
+                                "-fpch",
+                                "-fsyntax-only",
+                                "-ftime-",
+                                "-foffload",
+                                "-fopenacc",
+                                "-fcompare-debug",
+                                "-finput-charset",
+                                "-fpreprocessed",
+                                "-fdirectives-only",
+                                "-fdiagnostics-format",
+                                "-fdiagnostics-add-output",
+                                "-fdiagnostics-set-output",
+                                "-fdeps",
+                                "-fcanonical-system-headers",
+                                "-fhelp",
+                                "-fversion",
+                                "-fvtable-verify",
+                                "-gsplit-dwarf",
+                                "-m16",
+                                "-m32",
+                                "-mx32",
+                                "-mabi",
+                                "-Wa,",
+                                "-Wp,",
+                                "-Wmissing-include-dirs",
+                                "-Werror=missing-include-dirs"});
+}
+
+bool is_plain_linker_flag(std::string_view flag) {
+  const std::vector<std::string_view> words = split(flag.substr(4), ',');
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (is_any(words[i], {"-rpath", "--rpath", "-soname", "--soname", "-z", "--exclude-libs"})) {
+      if (++i == words.size()) {
+        return false;
+      }
+    } else if (!is_any(words[i],
+                       {"--as-needed", "--no-as-needed", "--whole-archive", "--no-whole-archive",
+                        "--start-group", "--end-group", "-s", "-S", "--strip-all", "--strip-debug",
+                        "--gc-sections", "--sort-common", "--no-undefined", "--build-id",
+                        "--enable-new-dtags", "--disable-new-dtags", "--allow-shlib-undefined",
+                        "--no-relax"}) &&
+               !starts_with_any(words[i], {"-rpath=", "--rpath=", "-soname=", "--soname=", "-O",
+                                           "-Bsymbolic", "--hash-style=", "--exclude-libs="})) {
+      return false;
+    }
+  }
+  return true;
+}
+
+class Parser {
+ public:
+  explicit Parser(std::span<const std::string> arguments) : rest_(arguments) {}
+
+  Result<CxxCommand> run() && {
+    while (!rest_.empty()) {
+      word_ = rest_.front();
+      rest_ = rest_.subspan(1);
+      if (!(word_.starts_with('-') ? path_option() || depfile_option() || flag() : input())) {
+        return fail(Code::kUnsupported, "the argument {}", word_);
+      }
+    }
+    STOKER_TRY(finish());
+    return std::move(command_);
+  }
+
+ private:
+  /// The value of `-Ivalue` or `-I value`.
+  std::optional<std::string> value_of(std::string_view option) {
+    if (!word_.starts_with(option)) {
+      return std::nullopt;
+    }
+    if (word_.size() > option.size()) {
+      return word_.substr(option.size());
+    }
+    if (rest_.empty() || rest_.front().empty()) {
+      return std::nullopt;
+    }
+    std::string value = rest_.front();
+    rest_ = rest_.subspan(1);
+    return value;
+  }
+
+  bool path_option() {
+    for (const char* option : {"-I", "-iquote", "-isystem", "-idirafter"}) {
+      if (auto path = value_of(option)) {
+        command_.include_directories.push_back({option, *path});
+        return *path != "-" && !path->starts_with('=') && !path->starts_with("$SYSROOT");
+      }
+    }
+    if (auto header = value_of("-include")) {
+      command_.forced_includes.push_back(*header);
+    } else if (auto output = value_of("-o")) {
+      command_.output = *output;
+    } else if (auto directory = value_of("-L")) {
+      command_.library_directories.push_back(*directory);
+      return !directory->starts_with('=');
+    } else if (auto library = value_of("-l")) {
+      command_.link.push_back({LinkItem::Kind::kLibrary, *library});
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool depfile_option() {
+    DepfileRequest& depfile = command_.depfile;
+    if (word_ == "-MD" || word_ == "-MMD") {
+      depfile.wanted = true;
+      depfile.system_headers = word_ == "-MD";
+    } else if (word_ == "-MP") {
+      depfile.phony_targets = true;
+    } else if (auto path = value_of("-MF")) {
+      depfile.path = *path;
+    } else if (auto target = value_of("-MT")) {
+      depfile.targets.push_back(*target);
+    } else if (auto unquoted = value_of("-MQ")) {
+      depfile.targets.push_back(quote_for_make(*unquoted));
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool flag() {
+    if (word_ == "-c") {
+      command_.links = false;
+    } else if (word_ == "-shared") {
+      shared_ = true;
+    } else if (auto language = value_of("-x")) {
+      forced_cxx_ = *language == "c++";
+      return forced_cxx_ || *language == "none";
+    } else if (auto macro = value_of("-D")) {
+      command_.flags.push_back("-D" + *macro);
+      std::ranges::replace(*macro, '=', ' ');
+      const Directives found = scan_directives("#define " + *macro);
+      return found.hazard.empty() && found.headers.empty();
+    } else if (auto undefined = value_of("-U")) {
+      command_.flags.push_back("-U" + *undefined);
+    } else if (auto parameter = value_of(word_ == "--param" ? "--param" : "--param=")) {
+      command_.flags.push_back("--param=" + *parameter);
+    } else if (word_.starts_with("-Wl,")) {
+      command_.link.push_back({LinkItem::Kind::kFlag, word_});
+      return is_plain_linker_flag(word_);
+    } else if (starts_with_any(word_, {"-march=", "-mtune=", "-mcpu="})) {
+      command_.machine_flags.push_back(word_);
+    } else {
+      return plain_flag();
+    }
+    return true;
+  }
+
+  bool plain_flag() {
+    if (word_.starts_with("-g") && !word_.starts_with("-gno-") && !word_.starts_with("-gz")) {
+      command_.full_debug_info = !word_.ends_with('0') && !word_.ends_with('1');
+    }
+    command_.flags.push_back(word_);
+    return !has_side_effects(word_) &&
+           (starts_with_any(word_,
+                            {"-O", "-W", "-f", "-g", "-m", "-std=", "--std=", "-pedantic"}) ||
+            is_any(word_, {"-w", "-s", "-pthread", "-pipe", "-ansi", "-rdynamic"}));
+  }
+
+  bool input() {
+    const std::string extension = std::filesystem::path(word_).extension();
+    if (word_.starts_with('@')) {
+      return false;
+    }
+    if (forced_cxx_ || is_any(extension, {".cpp", ".cc", ".cxx", ".c++", ".C", ".CPP"})) {
+      command_.link.push_back({LinkItem::Kind::kSource, word_});
+      return std::exchange(command_.source, word_).empty();
+    }
+    command_.link.push_back({LinkItem::Kind::kFile, word_});
+    return is_any(extension, {".o", ".a"});
+  }
+
+  Status finish() {
+    const auto files = std::ranges::count(command_.link, LinkItem::Kind::kFile, &LinkItem::kind);
+    if (command_.links && !shared_) {
+      return fail(Code::kUnsupported, "it links an executable");
+    }
+    if (command_.source.empty() && (files == 0 || !command_.links)) {
+      return fail(Code::kUnsupported, "it has no C++ source");
+    }
+    if (!command_.links && files > 0) {
+      return fail(Code::kUnsupported, "-c with an object file");
+    }
+    if (command_.links && std::ranges::any_of(command_.flags, [](const std::string& flag) {
+          return flag.starts_with("-fsanitize");
+        })) {
+      return fail(Code::kUnsupported, "it links a sanitizer's runtime");
+    }
+    if (command_.output.empty()) {
+      command_.output =
+          command_.links ? "a.out" : std::filesystem::path(command_.source).stem().string() + ".o";
+    }
+    if (command_.output == "-") {
+      return fail(Code::kUnsupported, "it writes to standard output");
+    }
+    return finish_depfile();
+  }
+
+  Status finish_depfile() {
+    DepfileRequest& depfile = command_.depfile;
+    if (!depfile.wanted) {
+      if (depfile.path.empty() && depfile.targets.empty() && !depfile.phony_targets) {
+        return {};
+      }
+      return fail(Code::kUnsupported, "-MF, -MT or -MP without -MD");
+    }
+    if (command_.source.empty() || depfile.path == "-") {
+      return fail(Code::kUnsupported, "-MD without a source or a file to write");
+    }
+    if (depfile.path.empty()) {
+      depfile.path = std::filesystem::path(command_.output).replace_extension(".d");
+    }
+    if (depfile.targets.empty()) {
+      depfile.targets.push_back(quote_for_make(command_.output));
+    }
+    return {};
+  }
+
+  std::span<const std::string> rest_;
+  std::string word_;
+  bool shared_ = false;
+  bool forced_cxx_ = false;
+  CxxCommand command_;
+};
+
+}  // namespace
+
+Result<CxxCommand> parse_cxx_command(std::span<const std::string> arguments) {
+  return Parser(arguments).run();
+}
+
+bool is_query(std::span<const std::string> arguments) {
+  return std::ranges::all_of(arguments, [](const std::string& word) { return word == "-v"; }) ||
+         std::ranges::any_of(arguments, [](const std::string& word) {
+           return is_any(word, {"--version", "-dumpversion", "-dumpfullversion", "-dumpmachine",
+                                "-dumpspecs", "-###", "-E", "-M", "-MM"}) ||
+                  starts_with_any(word, {"-print-", "--print-", "--help"});
+         });
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,161 @@
+#include "services/client/compile/cxx_plan.h"
+
+#include <algorithm>
+
+#include "services/client/compile/depfile.h"
+#include "services/client/compile/gcc_installation.h"
+#include "services/client/compile/link_plan.h"
+#include "services/client/compile/real_compiler.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+Status check_environment(const Requester& requester) {
+  for (const char* name :
+       {"GCC_EXEC_PREFIX", "COMPILER_PATH", "GCC_COMPARE_DEBUG", "DEPENDENCIES_OUTPUT",
+        "SUNPRO_DEPENDENCIES", "LD_RUN_PATH", "GNUTARGET", "LDEMULATION"}) {
+    if (!requester.variable(name).empty()) {
+      return fail(Code::kUnsupported, "{} is set", name);
+    }
+  }
+  return {};
+}
+
+/// The command's, the environment's and the compiler's own, all as flags.
+std::vector<IncludeDirectory> search_directories(const Requester& requester,
+                                                 const Installation& gcc,
+                                                 const CxxCommand& command) {
+  std::vector<IncludeDirectory> directories = command.include_directories;
+  for (const auto& [variable, flag] :
+       {std::pair{"CPATH", "-I"}, std::pair{"CPLUS_INCLUDE_PATH", "-isystem"}}) {
+    const std::string value = requester.variable(variable);
+    for (const std::string_view path : split(value, ':')) {
+      directories.push_back({flag, std::string(path)});
+    }
+  }
+  for (const std::string& path : gcc.include_directories) {
+    directories.push_back({"-isystem", path});
+  }
+
+  // GCC drops a directory that it has under another name. The job's tree has no links, so there
+  // it can only do so if the names are the same.
+  std::vector<std::pair<Stamp, std::string>> seen;
+  for (IncludeDirectory& directory : directories) {
+    directory.path = normalise(requester.directory, directory.path);
+    const Stamp stamp = Stamp::of(requester.directory / directory.path);
+    for (const auto& [earlier, path] : seen) {
+      if (earlier.same_file(stamp)) {
+        directory.path = path;
+      }
+    }
+    seen.emplace_back(stamp, directory.path);
+  }
+  return directories;
+}
+
+Result<std::vector<std::string>> preprocess(const Requester& requester, const Installation& gcc,
+                                            const CxxCommand& command,
+                                            const std::vector<IncludeDirectory>& directories) {
+  std::vector<std::string> arguments{
+      gcc.driver, "-M", "-MT", "x", "-w", "-nostdinc", "-fno-canonical-system-headers"};
+  append(arguments, command.machine_flags);
+  append(arguments, command.flags);
+  for (const auto& [flag, path] : directories) {
+    append(arguments, {flag, path});
+  }
+  for (const std::string& name : command.forced_includes) {
+    append(arguments, {"-include", name});
+  }
+  append(arguments, {"-x", "c++", normalise(requester.directory, command.source)});
+  STOKER_ASSIGN(const std::string rule,
+                ask(requester.launcher, {.arguments = std::move(arguments),
+                                         .environment = Environment{},
+                                         .directory = requester.directory}));
+  return parse_depfile(rule);
+}
+
+Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan& cxx,
+                   HeaderQuery& query) {
+  CxxCommand& command = cxx.command;
+  Job& job = cxx.plan.job;
+  const auto directories = search_directories(requester, gcc, command);
+  append(job.flags, {"-nostdinc", "-fno-canonical-system-headers"});
+  for (const auto& [flag, path] : directories) {
+    STOKER_ASSIGN(const std::string place, job_path(path));
+    job.flags.push_back(flag + place);
+    query.search_directories.push_back(path);
+    if (flag == "-isystem" || flag == "-idirafter") {
+      cxx.system_directories.push_back(path + '/');
+    }
+  }
+  // GCC includes this unasked, but not under -nostdinc.
+  if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&
+      std::ranges::any_of(gcc.include_directories, [](const std::string& directory) {
+        return Stamp::of(directory + "/stdc-predef.h").is_file();
+      })) {
+    command.forced_includes.insert(command.forced_includes.begin(), "stdc-predef.h");
+  }
+  for (const std::string& name : command.forced_includes) {
+    STOKER_TRY(cxx.plan.add_forced_include(name, query));
+  }
+  STOKER_ASSIGN(const Directives directives, cxx.plan.add_source(command.source, query));
+  if (job.has_own_source() && (directives.names_own_path || command.full_debug_info)) {
+    job.source_directory = cxx.plan.source_prefix;
+  }
+  if (command.full_debug_info) {
+    job.working_directory = requester.directory;
+  }
+  if ((job.source_directory + job.working_directory).find('=') != std::string::npos) {
+    return fail(Code::kUnsupported, "GCC cannot map a path with \"=\" in it");
+  }
+  query.preprocess = [&, directories] { return preprocess(requester, gcc, command, directories); };
+  return {};
+}
+
+}  // namespace
+
+Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments) {
+  CxxPlan cxx;
+  STOKER_ASSIGN(cxx.command, parse_cxx_command(arguments));
+  STOKER_TRY(check_environment(requester));
+  const Stamp output = Stamp::of(requester.directory / cxx.command.output);
+  for (const LinkItem& item : cxx.command.link) {
+    if (output.same_file(Stamp::of(requester.directory / item.text))) {
+      return fail(Code::kUnsupported, "its output is one of its inputs");
+    }
+  }
+  STOKER_ASSIGN(const Installation gcc, find_gcc(requester, arguments));
+  Plan& plan = cxx.plan;
+  plan.directory = requester.directory;
+  plan.job.toolchain = gcc.name;
+  STOKER_ASSIGN(plan.job.flags, resolve_native(requester, gcc, cxx.command.machine_flags));
+  append(plan.job.flags, cxx.command.flags);
+
+  HeaderQuery query;
+  query.directory = requester.directory;
+  if (!cxx.command.source.empty()) {
+    STOKER_TRY(plan_source(requester, gcc, cxx, query));
+  }
+  if (cxx.command.links) {
+    STOKER_TRY(plan_link(requester, gcc, cxx.command, plan));
+  }
+  STOKER_TRY(plan.seal(query, requester.memo));
+  return cxx;
+}
+
+std::string CxxPlan::depfile() const {
+  std::vector<std::string> files{command.source};
+  for (const auto& [place, digest] : plan.headers) {
+    std::string path = requester_path(place);
+    const bool system = std::ranges::any_of(
+        system_directories, [&](const std::string& prefix) { return path.starts_with(prefix); });
+    if (!place.ends_with('/') && path != command.source &&
+        (command.depfile.system_headers || !system)) {
+      files.push_back(std::move(path));
+    }
+  }
+  return format_depfile(command.depfile.targets, files, command.depfile.phony_targets);
+}
+
+}  // namespace stoker::compile

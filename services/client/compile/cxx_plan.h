@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "services/client/compile/cxx_command.h"
+#include "services/client/compile/installation.h"
+#include "services/client/compile/plan.h"
+
+namespace stoker::compile {
+
+struct CxxPlan {
+  Plan plan;
+  CxxCommand command;
+  /// Where the headers that -MMD leaves out are.
+  std::vector<std::string> system_directories;
+
+  /// What the command's -MD would write, save that it lists every header that could be read.
+  std::string depfile() const;
+};
+
+/// Turns a compiler's command line into a job. An error says why it cannot be keyed soundly.
+Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments);
+
+}  // namespace stoker::compile

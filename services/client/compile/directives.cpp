@@ -1,0 +1,228 @@
+#include "services/client/compile/directives.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace stoker::compile {
+namespace {
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+bool is_blank(char c) { return c == ' ' || c == '\t' || c == '\f' || c == '\v'; }
+bool is_word(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || is_digit(c) || c == '_' || c == '$';
+}
+
+/// `__has_include`, or by its name a macro that wraps it.
+bool tests_for_header(std::string_view word) {
+  return word.ends_with("has_include") || word.ends_with("HAS_INCLUDE") ||
+         word.ends_with("has_include_next") || word.ends_with("HAS_INCLUDE_NEXT");
+}
+
+/// The first two phases of translation: one kind of line end, and no continued lines.
+std::string join_lines(std::string_view text) {
+  if (text.starts_with("\xEF\xBB\xBF")) {
+    text.remove_prefix(3);
+  }
+  std::string joined;
+  joined.reserve(text.size());
+  std::size_t line_start = 0;
+  for (std::size_t begin = 0; begin < text.size();) {
+    std::size_t end = begin;
+    while (end < text.size() && text[end] != '\n' && text[end] != '\r') {
+      ++end;
+    }
+    joined.append(text.substr(begin, end - begin));
+    begin = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
+    std::size_t last = joined.size();
+    while (last > line_start && is_blank(joined[last - 1])) {
+      --last;
+    }
+    if (last > line_start && joined[last - 1] == '\\') {
+      joined.resize(last - 1);
+    } else {
+      joined += '\n';
+    }
+    line_start = joined.size();
+  }
+  return joined;
+}
+
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  Directives run() && {
+    while (!rest_.empty()) {
+      defining_ = {};
+      in_directive_ = false;
+      skip_space();
+      if (take("#") || take("%:") || take("?\?=")) {
+        directive();
+      }
+      while (!rest_.empty() && !take("\n")) {
+        token();
+      }
+    }
+    return std::move(found_);
+  }
+
+ private:
+  bool take(std::string_view prefix) {
+    if (!rest_.starts_with(prefix)) {
+      return false;
+    }
+    rest_.remove_prefix(prefix.size());
+    return true;
+  }
+
+  std::string_view take_count(std::size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  std::string_view take_word() {
+    return take_count(std::ranges::find_if_not(rest_, is_word) - rest_.begin());
+  }
+
+  /// Blanks and comments, up to the end of the logical line.
+  void skip_space() {
+    while (!rest_.empty()) {
+      if (is_blank(rest_.front())) {
+        rest_.remove_prefix(1);
+      } else if (take("/*")) {
+        take_count(rest_.find("*/"));
+        take("*/");
+      } else if (take("//")) {
+        take_count(rest_.find('\n'));
+      } else {
+        return;
+      }
+    }
+  }
+
+  std::optional<HeaderName> header_name() {
+    skip_space();
+    const bool quoted = rest_.starts_with('"');
+    if (!quoted && !rest_.starts_with('<')) {
+      return std::nullopt;
+    }
+    const std::size_t end = rest_.find_first_of(quoted ? "\"\n" : ">\n", 1);
+    if (end == std::string_view::npos || rest_[end] == '\n') {
+      return std::nullopt;
+    }
+    return HeaderName{std::string(take_count(end + 1).substr(1, end - 1)), quoted};
+  }
+
+  void directive() {
+    in_directive_ = true;
+    skip_space();
+    const std::string_view name = take_word();
+    skip_space();
+    if (name == "include" || name == "include_next" || name == "import") {
+      if (auto header = header_name()) {
+        found_.headers.push_back(std::move(*header));
+      } else {
+        found_.computed_include = true;
+      }
+    } else if (name == "define") {
+      defining_ = take_word();
+    } else if (name == "pragma" && take_word() == "once") {
+      found_.pragma_once = true;
+    } else if (name == "embed") {
+      found_.hazard = "#embed";
+    }
+  }
+
+  void header_test() {
+    skip_space();
+    if (!take("(")) {
+      if (!defining_.empty() && !tests_for_header(defining_)) {
+        found_.hazard = "an alias of __has_include";
+      }
+      return;
+    }
+    auto header = header_name();
+    // In a macro, a quoted name is relative to whichever file expands it.
+    if (header && (!header->quoted || defining_.empty())) {
+      found_.headers.push_back(std::move(*header));
+    } else if (header || !tests_for_header(defining_)) {
+      found_.hazard = "__has_include with a macro";
+    }
+  }
+
+  void literal(std::string_view text) {
+    for (const std::string_view reads_file : {".incbin", ".include "}) {
+      if (text.find(reads_file) != std::string_view::npos) {
+        found_.hazard = reads_file;
+      }
+    }
+  }
+
+  void quoted_literal() {
+    const char quote = rest_.front();
+    std::size_t end = 1;
+    while (end < rest_.size() && rest_[end] != quote && rest_[end] != '\n') {
+      end += rest_[end] == '\\' ? 2 : 1;
+    }
+    literal(take_count(end));
+    if (rest_.starts_with(quote)) {
+      rest_.remove_prefix(1);
+    }
+  }
+
+  void raw_literal() {
+    constexpr std::size_t kLongestDelimiter = 16;
+    const std::size_t open = rest_.substr(0, kLongestDelimiter + 2).find('(');
+    if (open == std::string_view::npos) {
+      return;
+    }
+    const std::string close = ")" + std::string(rest_.substr(1, open - 1)) + '"';
+    literal(take_count(rest_.find(close)));
+    take(close);
+  }
+
+  void word() {
+    const std::string_view text = take_word();
+    if (is_digit(text.front())) {
+      while (rest_.size() > 1 && rest_[0] == '\'' && is_word(rest_[1])) {  // 1'000
+        rest_.remove_prefix(1);
+        take_word();
+      }
+    } else if (rest_.starts_with('"') &&
+               (text == "R" || text == "LR" || text == "uR" || text == "UR" || text == "u8R")) {
+      raw_literal();
+    } else if (text == "__DATE__" || text == "__TIME__" || text == "__TIMESTAMP__") {
+      found_.hazard = text;
+    } else if (text == "__FILE__" || text == "__BASE_FILE__" || text == "__builtin_FILE" ||
+               text == "source_location") {
+      found_.names_own_path = true;
+    } else if (in_directive_ && tests_for_header(text)) {
+      header_test();
+    }
+  }
+
+  void token() {
+    const char c = rest_.front();
+    if (is_word(c)) {
+      word();
+    } else if (c == '"' || c == '\'') {
+      quoted_literal();
+    } else if (c == '/' && (rest_.starts_with("/*") || rest_.starts_with("//"))) {
+      skip_space();
+    } else {
+      rest_.remove_prefix(1);
+    }
+  }
+
+  std::string_view rest_;
+  std::string_view defining_;  // The macro that this line defines.
+  bool in_directive_ = false;
+  Directives found_;
+};
+
+}  // namespace
+
+Directives scan_directives(std::string_view text) { return Scanner(join_lines(text)).run(); }
+
+}  // namespace stoker::compile

@@ -1,0 +1,237 @@
+#include "services/client/compile/header_closure.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr std::size_t kMostFiles = 50'000;
+
+std::string lexically_normal(const std::string& path) {
+  std::string normal = Path(path).lexically_normal();
+  if (normal.size() > 1 && normal.ends_with('/')) {
+    normal.pop_back();
+  }
+  return normal.empty() ? "." : normal;
+}
+
+std::string parent_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
+}
+
+class Walk {
+ public:
+  Walk(const HeaderQuery& query, Evidence& evidence) : query_(query), evidence_(evidence) {}
+
+  Result<std::string> run() && {
+    for (const std::string& directory : query_.search_directories) {
+      if (Stamp::of(on_disk(directory)).is_directory()) {
+        STOKER_TRY(add_directory(directory));
+      }
+    }
+    for (const std::string& file : query_.files) {
+      STOKER_TRY(add_file(file));
+    }
+    for (const HeaderName& header : query_.names) {
+      STOKER_TRY(search(header.name, "the source"));
+    }
+    STOKER_TRY(read_pending());
+    if (computed_include_ || !hazards_.empty()) {
+      STOKER_TRY(settle());
+    }
+    return pack_manifest(manifest_);
+  }
+
+ private:
+  std::string on_disk(const std::string& path) const {
+    return path.starts_with('/') ? path : query_.directory.native() + '/' + path;
+  }
+
+  Status add_directory(const std::string& path) {
+    STOKER_ASSIGN(const std::string place, tree_path(lexically_normal(path)));
+    manifest_.try_emplace(place.ends_with('/') ? place : place + '/');
+    return {};
+  }
+
+  /// The tree has no links, so each ".." must lead where it seems to, through a real directory.
+  Status add_file(const std::string& path) {
+    const std::string normal = lexically_normal(path);
+    if (!evidence_.watch(on_disk(path)).same_file(evidence_.watch(on_disk(normal)))) {
+      return fail(Code::kUnsupported, "{} is missing, or climbs out of a symbolic link", path);
+    }
+    for (auto up = path.find("/../"); up != std::string::npos; up = path.find("/../", up + 1)) {
+      STOKER_TRY(add_directory(path.substr(0, up + 1)));
+    }
+    if (files_.insert(normal).second) {
+      pending_.push_back(normal);
+    }
+    return {};
+  }
+
+  Status search(const std::string& name, const std::string& includer) {
+    if (name.starts_with('/')) {
+      if (evidence_.watch(name).is_file()) {
+        hazards_[includer] = "an absolute #include";
+      }
+      return {};
+    }
+    if (!searched_.insert(name).second) {
+      return {};
+    }
+    for (const std::string& directory : query_.search_directories) {
+      const std::string path = fmt::format("{}/{}", directory, name);
+      if (Stamp::of(on_disk(path)).is_file()) {
+        STOKER_TRY(add_file(path));
+      } else {
+        watch_absence(on_disk(path));
+      }
+    }
+    return {};
+  }
+
+  /// Most names are missing from most directories, and one directory's stamp vouches for them all.
+  void watch_absence(const std::string& path) {
+    std::error_code ignored;
+    if (std::filesystem::is_symlink(path, ignored)) {
+      evidence_.watch(path);
+    }
+    const std::string parent = parent_of(path);
+    if (!absent_from_.insert(parent).second) {
+      return;
+    }
+    if (Stamp::of(parent).is_directory()) {
+      evidence_.watch(parent);
+    } else {
+      watch_absence(parent);
+    }
+  }
+
+  Status read_pending() {
+    while (!pending_.empty()) {
+      if (files_.size() > kMostFiles) {
+        return fail(Code::kUnsupported, "it could include more than {} files", kMostFiles);
+      }
+      const std::string path = std::move(pending_.back());
+      pending_.pop_back();
+      STOKER_TRY(read(path));
+    }
+    return {};
+  }
+
+  Status read(const std::string& path) {
+    STOKER_ASSIGN(const std::string text,
+                  read_file(local_file_system(), on_disk(path), kMaxFileSize));
+    STOKER_ASSIGN(const std::string place, tree_path(path));
+    const Digest digest = manifest_[place] = Digest::of(text);
+    const Directives directives = scan_directives(text);
+    computed_include_ |= directives.computed_include;
+    if (!directives.hazard.empty()) {
+      hazards_[path] = directives.hazard;
+    }
+    for (const HeaderName& header : directives.headers) {
+      const std::string beside = parent_of(path) + '/' + header.name;
+      if (header.quoted && evidence_.watch(on_disk(beside)).is_file()) {
+        STOKER_TRY(add_file(beside));
+        if (directives.pragma_once) {
+          note_twin(path, digest);
+        }
+      }
+      STOKER_TRY(search(header.name, path));
+    }
+    return {};
+  }
+
+  /// In the tree, equal files are one file to `#pragma once`. That matters only if what they
+  /// include depends on where they are.
+  void note_twin(const std::string& path, const Digest& digest) {
+    const std::string& first = once_.try_emplace(digest, path).first->second;
+    if (!evidence_.watch(on_disk(first)).same_file(evidence_.watch(on_disk(path)))) {
+      hazards_[path] = hazards_[first] = "#pragma once, and has an identical copy";
+    }
+  }
+
+  /// Asks the preprocessor which files are really used. Its answer holds for this source alone.
+  Status settle() {
+    evidence_.spoil();
+    if (!query_.preprocess) {
+      return hazards_.empty() ? fail(Code::kUnsupported, "it has #include with a macro")
+                              : unsupported(*hazards_.begin());
+    }
+    STOKER_ASSIGN(const std::vector<std::string> used, query_.preprocess());
+    for (const std::string& path : used) {
+      if (path != query_.lone_source) {
+        STOKER_TRY(add_file(path));
+      }
+    }
+    STOKER_TRY(read_pending());
+    std::set<std::string> normal{"the source"};
+    std::ranges::transform(used, std::inserter(normal, normal.end()), lexically_normal);
+    for (const auto& hazard : hazards_) {
+      if (normal.contains(hazard.first)) {
+        return unsupported(hazard);
+      }
+    }
+    return {};
+  }
+
+  static Error unsupported(const std::pair<const std::string, std::string>& hazard) {
+    return fail(Code::kUnsupported, "{} uses {}", hazard.first, hazard.second);
+  }
+
+  const HeaderQuery& query_;
+  Evidence& evidence_;
+  Manifest manifest_;
+  std::vector<std::string> pending_;
+  std::unordered_set<std::string> files_;
+  std::unordered_set<std::string> searched_;
+  std::unordered_set<std::string> absent_from_;
+  std::unordered_map<Digest, std::string> once_;
+  std::map<std::string, std::string> hazards_;
+  bool computed_include_ = false;
+};
+
+}  // namespace
+
+Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
+  std::vector<std::string> question{"headers 1"};
+  for (const auto* paths : {&query.search_directories, &query.files}) {
+    for (const std::string& path : *paths) {
+      question.push_back(path);
+      if (!path.starts_with('/')) {
+        question.push_back(query.directory);
+      }
+    }
+    question.emplace_back();
+  }
+  for (const HeaderName& header : query.names) {
+    question.push_back(header.name);
+  }
+  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+    STOKER_ASSIGN(std::string manifest, Walk(query, evidence).run());
+    return Memo::Answer{std::move(manifest)};
+  };
+  STOKER_ASSIGN(Memo::Answer answer, memo.recall(question, work_out));
+  return std::move(answer.at(0));
+}
+
+std::string normalise(const Path& directory, const std::string& path) {
+  std::string normal = lexically_normal(path);
+  if (path.find("..") == std::string::npos) {
+    return normal;
+  }
+  const Stamp real = Stamp::of(directory / path);
+  if (real.same_file(Stamp::of(directory / normal))) {
+    return normal;
+  }
+  std::error_code missing;
+  const Path resolved = std::filesystem::canonical(directory / path, missing);
+  return missing ? "/dev/null" : resolved.native();  // Nothing is found under either.
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "services/client/compile/directives.h"
+#include "services/client/compile/job.h"
+#include "services/client/compile/memo.h"
+
+namespace stoker::compile {
+
+/// Where a translation unit starts. Paths are normalised, and relative ones start at `directory`.
+struct HeaderQuery {
+  Path directory;
+  /// In any order: the closure has a header from every directory that holds one of its name.
+  std::vector<std::string> search_directories;
+  std::vector<std::string> files;
+  std::vector<HeaderName> names;
+  /// The source that has `names`, if it is not to be in the closure itself.
+  std::string lone_source;
+  /// Runs the real preprocessor and returns the files that it read. Called only when reading the
+  /// text cannot settle the matter. May be empty.
+  std::function<Result<std::vector<std::string>>()> preprocess;
+};
+
+/// Every file that preprocessing could find, whichever way its conditionals go, as a packed
+/// manifest. A compiler that sees just these files finds what it would on this host, and fails to
+/// find the same. `Unsupported` if a file that is used depends on something else, such as the time.
+Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo);
+
+/// `path` without "." and inner "..", and still naming the same thing.
+std::string normalise(const Path& directory, const std::string& path);
+
+}  // namespace stoker::compile

@@ -1,0 +1,133 @@
+#include "services/client/compile/link_plan.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "services/client/compile/gcc_installation.h"
+#include "services/client/compile/linker_view.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+class LinkPlanner {
+ public:
+  LinkPlanner(const Requester& requester, const Installation& gcc, Plan& plan)
+      : requester_(requester), gcc_(gcc), plan_(plan) {}
+
+  Status run(const CxxCommand& command) {
+    STOKER_ASSIGN(const auto standard, library_search_path(requester_, gcc_));
+    add_directories(command.library_directories);
+    const std::size_t first_standard = directories_.size();
+    add_directories(standard);
+
+    std::vector<std::string>& arguments = plan_.job.link_arguments;
+    arguments = {"-shared", fmt::format("-L{}/lib", kLibraryDirectory)};
+    for (const LinkItem& item : command.link) {
+      STOKER_ASSIGN(std::string argument, add_item(item));
+      arguments.push_back(std::move(argument));
+    }
+    // The user's directories may also hide what the driver links unasked.
+    for (const std::string& file : gcc_.files) {
+      const Path name = Path(file).filename();
+      if (name.extension() == ".o") {
+        const auto found = find({name}, first_standard);
+        if (found && !is_toolchains(*found)) {
+          return fail(Code::kUnsupported, "{} hides the toolchain's own", *found);
+        }
+      } else if (name.native().starts_with("lib") && name != "liblto_plugin.so" &&
+                 (name.extension() == ".so" || name.extension() == ".a")) {
+        STOKER_TRY(add_library(name.stem().native().substr(3)));
+      }
+    }
+    return add_library(":libgcc_s.so.1");  // Named by the script libgcc_s.so.
+  }
+
+ private:
+  void add_directories(const std::vector<std::string>& directories) {
+    for (const std::string& directory : directories) {
+      Path path = requester_.directory / directory;
+      if (Stamp::of(path).is_directory()) {
+        directories_.push_back(std::move(path));
+      }
+    }
+  }
+
+  std::optional<Path> find(const std::vector<std::string>& names, std::size_t first = 0) const {
+    for (const Path& directory : std::span(directories_).subspan(first)) {
+      for (const std::string& name : names) {
+        if (Stamp::of(directory / name).is_file()) {
+          return directory / name;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  bool is_toolchains(const Path& path) const {
+    const std::string ending = "/" + path.filename().native();
+    return std::ranges::any_of(gcc_.files, [&](const std::string& file) {
+      return file.ends_with(ending) && Stamp::of(file).same_file(Stamp::of(path));
+    });
+  }
+
+  Result<std::string> add_item(const LinkItem& item) {
+    switch (item.kind) {
+      case LinkItem::Kind::kSource:
+        return "";
+      case LinkItem::Kind::kFlag:
+        return item.text;
+      case LinkItem::Kind::kLibrary:
+        STOKER_TRY(add_library(item.text));
+        return "-l" + item.text;
+      case LinkItem::Kind::kFile:
+        break;
+    }
+    const std::string place =
+        fmt::format("{}/{}", plan_.job.link_arguments.size(), Path(item.text).filename());
+    STOKER_TRY(add_file(place, requester_.directory / item.text));
+    return fmt::format("{}/{}", kLibraryDirectory, place);
+  }
+
+  /// One that is not found here is not found by the pool either, and then the build is local.
+  Status add_library(const std::string& name) {
+    if (name.find('/') != std::string::npos) {
+      return fail(Code::kUnsupported, "-l{}", name);
+    }
+    const auto found = name.starts_with(':') ? find({name.substr(1)})
+                                             : find({"lib" + name + ".so", "lib" + name + ".a"});
+    if (!found || is_toolchains(*found)) {
+      return {};
+    }
+    return add_file("lib/" + found->filename().native(), *found);
+  }
+
+  Status add_file(const std::string& place, const Path& path) {
+    const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+      if (!evidence.watch(path).is_file()) {
+        return fail(Code::kUnsupported, "{} is not a regular file", path);
+      }
+      STOKER_ASSIGN(const std::string view, linker_view(path));
+      return Memo::Answer{Digest::of(view).hex()};
+    };
+    STOKER_ASSIGN(const auto answer, requester_.memo.recall({"linker view 1", path}, work_out));
+    const Digest digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
+    plan_.libraries[place] = digest;
+    plan_.library_files[digest] = path;
+    return {};
+  }
+
+  const Requester& requester_;
+  const Installation& gcc_;
+  Plan& plan_;
+  std::vector<Path> directories_;
+};
+
+}  // namespace
+
+Status plan_link(const Requester& requester, const Installation& gcc, const CxxCommand& command,
+                 Plan& plan) {
+  return LinkPlanner(requester, gcc, plan).run(command);
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,104 @@
+#include "services/client/compile/plan.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "services/client/compile/linker_view.h"
+
+namespace stoker::compile {
+
+Result<std::string> job_path(std::string_view path) {
+  STOKER_ASSIGN(const std::string place, tree_path(path));
+  return fmt::format("{}/{}", kHeaderDirectory, place);
+}
+
+Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query) {
+  if (!Stamp::of(directory / path).is_file()) {
+    return fail(Code::kUnsupported, "{} is not a regular file", path);
+  }
+  STOKER_ASSIGN(std::string text, read_file(local_file_system(), directory / path, kMaxFileSize));
+  Directives directives = scan_directives(text);
+  if (!directives.hazard.empty()) {
+    return fail(Code::kUnsupported, "{} uses {}", path, directives.hazard);
+  }
+  source_prefix = path.substr(0, path.rfind('/') + 1);
+  if (directives.computed_include ||
+      std::ranges::any_of(directives.headers, [&](const HeaderName& header) {
+        return header.quoted && Stamp::of(directory / source_prefix / header.name).is_file();
+      })) {
+    query.files.push_back(normalise(directory, path));
+    STOKER_ASSIGN(job.source_path, job_path(query.files.back()));
+  } else {
+    query.names.insert(query.names.end(), directives.headers.begin(), directives.headers.end());
+    job.source_path = fmt::format("{}/{}", kSourceDirectory, path.substr(source_prefix.size()));
+    job.source_text = std::move(text);
+    query.lone_source = normalise(directory, path);
+  }
+  return directives;
+}
+
+Status Plan::add_forced_include(const std::string& name, HeaderQuery& query) {
+  if (name.starts_with('/') || Stamp::of(directory / name).is_file()) {
+    query.files.push_back(normalise(directory, name));
+    STOKER_ASSIGN(job.forced_includes.emplace_back(), job_path(query.files.back()));
+  } else {
+    query.names.push_back({name, true});
+    job.forced_includes.push_back(name);
+  }
+  return {};
+}
+
+Status Plan::seal(const HeaderQuery& query, const Memo& memo) {
+  STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
+  STOKER_ASSIGN(headers, unpack_manifest(packed));
+  job.headers = Digest::of(packed);
+  job.libraries = Digest::of(pack_manifest(libraries));
+  return {};
+}
+
+Status Plan::read_inputs(const std::vector<Digest>& digests,
+                         const std::function<Status(std::string)>& take) const {
+  std::unordered_map<Digest, std::string_view> header_paths;
+  for (const auto& [path, digest] : headers) {
+    header_paths.emplace(digest, path);
+  }
+  const auto read = [&](const Digest& digest) -> Result<std::string> {
+    if (digest == job.headers) {
+      return pack_manifest(headers);
+    }
+    if (digest == job.libraries) {
+      return pack_manifest(libraries);
+    }
+    if (const auto header = header_paths.find(digest); header != header_paths.end()) {
+      return read_file(local_file_system(), directory / requester_path(header->second),
+                       kMaxFileSize);
+    }
+    if (const auto library = library_files.find(digest); library != library_files.end()) {
+      return linker_view(library->second);
+    }
+    return fail(Code::kInternal, "the pool asked for a file that is not one of the job's");
+  };
+  for (const Digest& digest : digests) {
+    STOKER_ASSIGN(std::string contents, read(digest));
+    STOKER_TRY(take(std::move(contents)));
+  }
+  return {};
+}
+
+std::string Plan::localise(std::string_view log) const {
+  auto prefixes = path_prefixes();
+  prefixes.emplace_back(fmt::format("{}/", kSourceDirectory), source_prefix);
+  std::string local;
+  while (!log.empty()) {
+    const std::size_t at = std::min(log.find("stoker."), log.size());
+    local += log.substr(0, at);
+    log.remove_prefix(at);
+    const auto known = std::ranges::find_if(
+        prefixes, [&](const auto& prefix) { return log.starts_with(prefix.first); });
+    local += known != prefixes.end() ? std::string_view(known->second) : log.substr(0, 1);
+    log.remove_prefix(known != prefixes.end() ? known->first.size() : log.substr(0, 1).size());
+  }
+  return local;
+}
+
+}  // namespace stoker::compile

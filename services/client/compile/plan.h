@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "services/client/compile/directives.h"
+#include "services/client/compile/header_closure.h"
+#include "services/client/compile/job.h"
+
+namespace stoker::compile {
+
+/// A job, and what only its requester knows: where its inputs are.
+struct Plan {
+  Job job;
+  Manifest headers;
+  Manifest libraries;
+  /// Where relative paths start.
+  Path directory;
+  /// The source's path as it was given, up to its last slash.
+  std::string source_prefix;
+  /// The files whose `linker_view`s are in `libraries`.
+  std::map<Digest, Path> library_files;
+
+  /// Reads the source, puts it in the job, and notes in `query` what it includes. It stands alone,
+  /// apart from the headers, unless it includes a file beside it. Returns what it found in it.
+  Result<Directives> add_source(const std::string& path, HeaderQuery& query);
+  /// Adds a forced include, which is looked for in `directory` first.
+  Status add_forced_include(const std::string& name, HeaderQuery& query);
+  /// Fills in both manifests of the job, once `libraries` is whole.
+  Status seal(const HeaderQuery& query, const Memo& memo);
+
+  /// Calls `take` with the contents of each of these inputs.
+  Status read_inputs(const std::vector<Digest>& digests,
+                     const std::function<Status(std::string)>& take) const;
+  /// A job's log with the requester's paths in it.
+  std::string localise(std::string_view log) const;
+};
+
+/// How a job's command line names one of the requester's normalised paths.
+Result<std::string> job_path(std::string_view path);
+
+}  // namespace stoker::compile

@@ -1,0 +1,154 @@
+#include "services/client/compile/pool_client.h"
+
+#include <unistd.h>
+
+#include "common/random.h"
+#include "services/client/compile/job_message.h"
+#include "services/client/connect.h"
+#include "services/schema/rpc.capnp.h"
+
+namespace stoker::compile {
+namespace {
+
+using schema::CompileSubmit;
+
+constexpr Duration kSilenceAllowed = 3s;
+constexpr Duration kProbePeriod = 5s;
+constexpr Duration kProbeTimeout = 100ms;
+constexpr Bytes kUploadBatch = mebibytes(8);
+/// The manifests, their files, and the job; and twice more, should the pool evict in between.
+constexpr int kMostRounds = 5;
+
+template <class Future>
+Status wait_for(const Future& future, const Patience& patience) {
+  while (future.wait_for(kPatiencePeriod) == std::future_status::timeout) {
+    STOKER_TRY(patience.check());
+  }
+  return {};
+}
+
+/// Each `stoker-c++` is a new process, so what takes turns is the run or the process group.
+std::string share() {
+  return environment_variable("STOKER_RUN_LOG").value_or(std::to_string(::getpgrp()));
+}
+
+}  // namespace
+
+Result<std::unique_ptr<PoolClient>> PoolClient::open(const Stack& stack) {
+  STOKER_ASSIGN(const Home home, Home::find(stack.home));
+  STOKER_ASSIGN(rpc::ChannelOptions options, channel_options(stack, Daemon::kCompile));
+  options.patience = kSilenceAllowed;
+  return std::make_unique<PoolClient>(std::make_unique<rpc::Channel>(std::move(options)),
+                                      home.run_directory() / kTroubleFile);
+}
+
+PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file)
+    : channel_(std::move(channel)), trouble_file_(std::move(trouble_file)) {}
+
+PoolClient::~PoolClient() = default;
+
+Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
+                                     const Patience& patience) {
+  STOKER_TRY(check_breaker());
+  for (bool retried = false;; retried = true) {
+    if (const auto session = channel_->connect(Deadline::after(kSilenceAllowed)); !session) {
+      if (session.error().code == Code::kTimeout) {
+        trip_breaker();
+      }
+      return session.error();
+    }
+    auto result = converse(plan, priority, patience);
+    if (result || patience.deadline.expired()) {
+      return result;
+    }
+    if (result.error().code == Code::kTimeout) {
+      trip_breaker();
+    }
+    if (result.error().code != Code::kUnavailable || retried) {
+      return result;
+    }
+  }
+}
+
+Status PoolClient::check_breaker() {
+  const Stamp trouble = Stamp::of(trouble_file_);
+  if (!trouble.is_file()) {
+    return {};
+  }
+  const Duration age = SystemClock().wall().time_since_epoch() - Duration(trouble.modified);
+  if (std::chrono::abs(age) > kProbePeriod) {
+    rpc::Request<schema::Ping> ping;
+    if (channel_->call<schema::Ping>(ping, Deadline::after(kProbeTimeout))) {
+      return local_file_system().remove(trouble_file_);
+    }
+    trip_breaker();
+  }
+  return fail(Code::kUnavailable, "stoker-compile has stopped answering");
+}
+
+void PoolClient::trip_breaker() {
+  std::ignore = replace_file(local_file_system(), trouble_file_, {}, Durability::kUnsynced);
+}
+
+Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority,
+                                        const Patience& patience) {
+  rpc::Request<CompileSubmit> request;
+  write_job(plan.job, request->initJob());
+  request->setPriority(static_cast<std::uint8_t>(priority));
+  request->setShare(share());
+  request->setTicket(random_u64());
+  for (int round = 0; round < kMostRounds; ++round) {
+    auto pending = channel_->send<CompileSubmit>(request, patience.deadline);
+    if (const Status waited = wait_for(pending, patience); !waited) {
+      rpc::Request<schema::CompileCancel> cancel;
+      cancel->setTicket(request->getTicket());
+      channel_->send<schema::CompileCancel>(cancel, Deadline::after(kSilenceAllowed),
+                                            [](const auto&) {});
+      return waited.error();
+    }
+    STOKER_ASSIGN(const auto reply, pending.get());
+    if (reply->isFailure()) {
+      return Error{Code::kCompileError, plan.localise(rpc::view(reply->getFailure()))};
+    }
+    if (reply->isProduct()) {
+      return PoolResult{std::string(rpc::view(reply->getProduct())), reply->getReused(),
+                        Duration(reply->getQueueWaitNanos()), reply->getQueueDepth()};
+    }
+    if (!reply->isMissing()) {
+      break;
+    }
+    std::vector<Digest> missing;
+    for (const auto digest : reply->getMissing()) {
+      missing.push_back(Digest::from_bytes(bytes_of(rpc::view(digest))).value_or(Digest{}));
+    }
+    STOKER_TRY(upload(plan, missing, patience));
+  }
+  return fail(Code::kUnsupported, "the job's inputs changed while they were being uploaded");
+}
+
+Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
+                          const Patience& patience) {
+  std::vector<std::string> batch;
+  Bytes size;
+  const auto flush = [&]() -> Status {
+    rpc::Request<schema::CompileUpload> request;
+    auto contents = request->initContents(static_cast<unsigned>(batch.size()));
+    for (unsigned i = 0; i < contents.size(); ++i) {
+      contents.set(i, rpc::data(batch[i]));
+    }
+    batch.clear();
+    size = {};
+    auto pending = channel_->send<schema::CompileUpload>(request, patience.deadline);
+    STOKER_TRY(wait_for(pending, patience));
+    STOKER_TRY(pending.get());
+    return {};
+  };
+  STOKER_TRY(plan.read_inputs(digests, [&](std::string contents) {
+    size += Bytes{contents.size()};
+    batch.push_back(std::move(contents));
+    return size < kUploadBatch ? Status() : flush();
+  }));
+  return flush();
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+
+#include "services/client/compile/plan.h"
+#include "services/client/compile/supervise.h"
+#include "stoker/compiler.h"
+
+namespace stoker::rpc {
+class Channel;
+}
+
+namespace stoker::compile {
+
+/// While this file is in a home's run directory, its pool is taken to be down.
+inline constexpr std::string_view kTroubleFile = "compile.trouble";
+
+struct PoolResult {
+  std::string packed_product;
+  bool reused = false;
+  Duration queue_wait{};
+  std::uint32_t queue_depth = 0;
+};
+
+/// A connection to `stoker-compile`. Thread-safe. Once the pool has hung or failed to start, every
+/// client on this host fails at once, until a brief probe finds it answering.
+class PoolClient {
+ public:
+  static Result<std::unique_ptr<PoolClient>> open(const Stack& stack);
+  PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file);
+  ~PoolClient();
+
+  /// Uploads what the pool lacks, and waits for as long as the pool is alive. A `CompileError` is
+  /// the job's own fault.
+  Result<PoolResult> build(const Plan& plan, BuildPriority priority, const Patience& patience);
+
+ private:
+  Status check_breaker();
+  void trip_breaker();
+  Result<PoolResult> converse(const Plan& plan, BuildPriority priority, const Patience& patience);
+  Status upload(const Plan& plan, const std::vector<Digest>& digests, const Patience& patience);
+
+  std::unique_ptr<rpc::Channel> channel_;
+  Path trouble_file_;
+};
+
+}  // namespace stoker::compile

@@ -1,0 +1,157 @@
+/// stoker-c++ takes the place of the C++ compiler: it has the pool build what it can key soundly,
+/// and hands everything else to the real compiler.
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "common/fd.h"
+#include "services/client/compile/builder.h"
+#include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/output_file.h"
+#include "services/client/compile/real_compiler.h"
+#include "services/client/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+/// Set for the real compiler, so that one which leads back here is an error and not a loop.
+constexpr const char* kNested = "STOKER_CXX_NESTED";
+
+void print(int descriptor, std::string_view text) {
+  std::ignore = write_all(descriptor, bytes_of(text));
+}
+
+class Invocation {
+ public:
+  explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
+    requester_.environment[kNested] = "1";
+  }
+
+  /// The exit status.
+  Result<int> run() {
+    const std::string first = arguments_.empty() ? "" : arguments_.front();
+    if (first == "--stoker-toolchain-digest") {
+      STOKER_ASSIGN(const Digest digest, toolchain_digest(requester_));
+      print(STDOUT_FILENO, digest.hex() + '\n');
+      return 0;
+    }
+    if (first == "--stoker-key") {
+      return print_key();
+    }
+    if (is_query(arguments_)) {
+      return run_real_compiler();
+    }
+    auto status = compile();
+    append_to_run_log(status && *status == 0);
+    return status;
+  }
+
+ private:
+  Result<int> print_key() {
+    const auto cxx = plan_cxx(requester_, std::span(arguments_).subspan(1));
+    if (!cxx) {
+      return within("this command is not cached", cxx.error());
+    }
+    const cache::Key key = key_of(cxx->plan.job, cxx->plan.headers, cxx->plan.libraries);
+    std::string text = key.name + '\n';
+    for (const auto& [name, value] : key.fields) {
+      text += fmt::format("  {}: {}\n", name, value);
+    }
+    print(STDOUT_FILENO, text);
+    return 0;
+  }
+
+  Result<int> compile() {
+    const auto cxx = plan_cxx(requester_, arguments_);
+    if (!cxx) {
+      artifact_.origin = BuildOrigin::kUnkeyed;
+      return run_real_compiler();
+    }
+    auto fetched = builder_.fetch(cxx->plan, BuildPriority::kNormal, {});
+    if (!fetched) {
+      print(STDERR_FILENO, fetched.error().message);
+      return 1;
+    }
+    artifact_ = *std::move(fetched);
+    if (artifact_.origin == BuildOrigin::kLocal) {
+      return run_real_compiler();
+    }
+    const CxxCommand& command = cxx->command;
+    if (command.depfile.wanted) {
+      STOKER_TRY(write_output(command.depfile.path, cxx->depfile(), false));
+    }
+    STOKER_TRY(write_output(command.output, artifact_.bytes, command.links));
+    print(STDERR_FILENO, artifact_.log);
+    return 0;
+  }
+
+  Result<int> run_real_compiler() {
+    Command command{.environment = requester_.environment, .die_with_parent = true};
+    STOKER_ASSIGN(command.arguments, real_compiler(requester_));
+    append(command.arguments, arguments_);
+    command.descriptors = streams_;
+    STOKER_ASSIGN(const auto process, requester_.launcher.start(command));
+    STOKER_ASSIGN(const ExitStatus status, process->wait(Deadline::never()));
+    return status.shell_code();
+  }
+
+  static std::map<int, int> open_streams() {
+    std::map<int, int> streams;
+    for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+      if (::fcntl(stream, F_GETFD) >= 0) {
+        streams[stream] = stream;
+      }
+    }
+    return streams;
+  }
+
+  /// One line in one write, so that the lines of parallel compiles do not mix.
+  void append_to_run_log(bool succeeded) const {
+    const Fd log(::open(requester_.variable("STOKER_RUN_LOG").c_str(),
+                        O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600));
+    if (!log) {
+      return;
+    }
+    constexpr std::array kResults{"hit", "built", "local", "passed"};  // By BuildOrigin.
+    const double seconds = to_seconds(SystemClock().now() - start_);
+    const bool hit = artifact_.origin == BuildOrigin::kCache;
+    print(log.get(),
+          fmt::format(
+              R"({{"kind":"cxx","result":"{}","seconds":{:.6f},"saved_seconds":{:.6f},)"
+              R"("queue_wait_seconds":{:.6f},"queue_depth":{},"cache_error":{}}})"
+              "\n",
+              succeeded ? kResults.at(static_cast<std::size_t>(artifact_.origin)) : "failed",
+              seconds, hit ? std::max(artifact_.compile_time.count() - seconds, 0.0) : 0.0,
+              artifact_.queue_wait.count(), artifact_.queue_depth, builder_.saw_cache_trouble()));
+  }
+
+  Instant start_ = SystemClock().now();
+  std::map<int, int> streams_ = open_streams();
+  std::vector<std::string> arguments_;
+  Builder builder_{Stack{}};
+  Requester requester_ = builder_.requester();
+  Artifact artifact_;
+};
+
+Result<int> run(std::vector<std::string> arguments) {
+  if (environment_variable(kNested)) {
+    return fail(Code::kInvalidArgument,
+                "the real compiler leads back to stoker-c++; set STOKER_CXX to the path of g++");
+  }
+  return Invocation(std::move(arguments)).run();
+}
+
+}  // namespace
+}  // namespace stoker::compile
+
+int main(int argc, char** argv) {
+  const auto status = stoker::compile::run({argv + 1, argv + argc});
+  if (status) {
+    return *status;
+  }
+  stoker::compile::print(STDERR_FILENO, "stoker-c++: " + status.error().message + '\n');
+  return 1;
+}

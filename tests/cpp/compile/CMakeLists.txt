@@ -1,0 +1,4 @@
+stoker_add_test(compile_test
+  SOURCES compiler_test.cpp inputs_test.cpp job_queue_test.cpp parsing_test.cpp
+  LIBRARIES stoker_compile ${CMAKE_DL_LIBS}
+  PROGRAMS stoker-cache stoker-compile)

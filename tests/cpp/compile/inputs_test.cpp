@@ -1,0 +1,99 @@
+#include <algorithm>
+
+#include "compile_worker/input_store.h"
+#include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/words.h"
+#include "tests/cpp/support/expect.h"
+#include "tests/cpp/support/test_stack.h"
+
+namespace stoker::compile {
+namespace {
+
+using testing::fails;
+using testing::must;
+using testing::TempDir;
+
+TEST(InputStore, AsksForWhatItLacksAndEvictionSparesTrees) {
+  const TempDir folder;
+  InputStore store(folder.path(), kibibytes(16));
+  const std::string manifest = pack_manifest({{"a/x.h", Digest::of("x")}, {"empty/", {}}});
+  std::vector<Digest> missing;
+  EXPECT_EQ(must(store.tree(Digest::of(manifest), missing)), nullptr);
+  must(store.add(manifest));
+  EXPECT_EQ(must(store.tree(Digest::of(manifest), missing)), nullptr);
+  EXPECT_EQ(missing, (std::vector{Digest::of(manifest), Digest::of("x")}));
+  must(store.add("x"));
+  const auto tree = must(store.tree(Digest::of(manifest), missing));
+
+  for (int i = 0; i < 20; ++i) {
+    must(store.add(std::to_string(i)));
+  }
+  EXPECT_EQ(must(local_file_system().list(folder.path())).size(), 4 + 1);
+  EXPECT_EQ(must(read_file(local_file_system(), tree->directory.path() / "a/x.h", {1})), "x");
+}
+
+TEST(Manifest, RefusesPathsThatLeaveTheTree) {
+  for (const char* path : {"/x", "../x", "a/../../x", "a//b", ""}) {
+    EXPECT_TRUE(fails(unpack_manifest(pack_manifest({{path, {}}})), Code::kInvalidArgument))
+        << path;
+  }
+}
+
+TEST(Manifest, RelativePathsComeBackAsTheyWent) {
+  for (const char* path : {"/usr/x.h", "x.h", "_/x.h", "../x.h", "../../a/x.h"}) {
+    EXPECT_EQ(requester_path(must(tree_path(path))), path);
+  }
+}
+
+TEST(Memo, ForgetsWhenAWatchedPathChangesOrTheEntryIsDamaged) {
+  const TempDir folder;
+  const Memo memo(folder.path() / "memo");
+  int times = 0;
+  const auto recall = [&] {
+    return must(memo.recall({"q"},
+                            [&](Evidence& evidence) -> Result<Memo::Answer> {
+                              evidence.watch(folder.path() / "watched");
+                              return Memo::Answer{std::to_string(++times)};
+                            }))
+        .at(0);
+  };
+  EXPECT_EQ(recall(), "1");
+  EXPECT_EQ(recall(), "1");
+  folder.write("memo/" + must(local_file_system().list(folder.path() / "memo")).at(0), "junk");
+  EXPECT_EQ(recall(), "2");
+  folder.write("watched", "");
+  EXPECT_EQ(recall(), "3");
+}
+
+#ifdef __x86_64__
+/// Runs everything as a host whose own processor is `cpu` would.
+class HostWith final : public Launcher {
+ public:
+  explicit HostWith(const std::string& cpu) : flag_("-march=" + cpu) {}
+  Result<std::unique_ptr<Process>> start(const Command& command) override {
+    Command there = command;
+    std::ranges::replace(there.arguments, std::string("-march=native"), flag_);
+    return local_launcher().start(there);
+  }
+
+ private:
+  std::string flag_;
+};
+
+TEST(Key, NativeMeansTheRequestersProcessor) {
+  const TempDir folder;
+  folder.write("k.cpp", "");
+  const auto key_on = [&](const std::string& cpu) {
+    HostWith host(cpu);
+    const Requester requester{host, Memo({}), current_environment(), folder.path()};
+    const Plan plan = must(plan_cxx(requester, {{"-c", "k.cpp", "-march=native"}})).plan;
+    EXPECT_EQ(plan.job.flags.at(0), "-march=" + cpu);
+    return key_of(plan.job, plan.headers, plan.libraries).name;
+  };
+  EXPECT_EQ(key_on("haswell"), key_on("haswell"));
+  EXPECT_NE(key_on("haswell"), key_on("skylake-avx512"));
+}
+#endif
+
+}  // namespace
+}  // namespace stoker::compile
