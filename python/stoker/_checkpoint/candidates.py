@@ -1,0 +1,119 @@
+"""Finds the checkpoints of a directory that every rank can open, newest first."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stoker import Corrupt, NotFound
+from stoker._native import checkpoint as native
+
+from .merging import PerRank
+from .ranks import Ranks
+from .snapshot import SnapshotSource
+from .stock import StockSource
+from .tree import Source
+
+_NUMBERED = re.compile(r"(\d+)$", re.ASCII)
+# The step, the name of its directory, the attempt and the number of the save in that attempt.
+_Identity = tuple[int, str, str, int]
+
+
+class Candidate(NamedTuple):
+    """A checkpoint that some rank sees. `problem` says why it cannot be restored."""
+
+    step: int
+    path: str
+    found: native.Step | None
+    problem: str = ""
+    finished: bool = True
+
+    def open(self, ranks: Ranks, per_rank: PerRank) -> Source:
+        if self.problem or self.found is None:
+            raise Corrupt(self.problem)
+        if self.found.status == "foreign":
+            return StockSource(self.path)
+        return SnapshotSource(self.found, ranks.rank, ranks.size, per_rank)
+
+
+def agree(directory: str, ranks: Ranks) -> list[Candidate]:
+    """The same list on every rank."""
+    # Every node must have flushed what a dead attempt left before any node looks.
+    ranks.together(lambda: native.settle(directory))
+    own = ranks.together(lambda: _look(directory))
+    seen = ranks.gather({key: (s.status, s.problem, s.saved_at) for key, s in own.items()})
+    newest: dict[_Identity, int] = {}
+    for view in seen:
+        for key, (status, _, saved_at) in view.items():
+            # Stock DCP's come after Stoker's, in order of step.
+            newest.setdefault(key, 0 if status == "foreign" else saved_at)
+    candidates = []
+    for key in sorted(newest, key=lambda key: (newest[key], key), reverse=True):
+        step, name, *_ = key
+        path = os.path.join(directory, name) if name else directory
+        views = [view.get(key, ("absent", "", 0)) for view in seen]
+        statuses = [status for status, _, _ in views]
+        problem = next((text for status, text, _ in views if status == "damaged"), "")
+        finished = not set(statuses) <= {"incomplete", "absent"}
+        if not finished:
+            problem = f"{path} was never completed"
+        elif not problem and {"incomplete", "absent"} & set(statuses):
+            lacking = [
+                at for at, status in enumerate(statuses) if status in ("incomplete", "absent")
+            ]
+            problem = f"rank {lacking[0]} cannot see {path}; all ranks must share the directory"
+        candidates.append(Candidate(step, path, own.get(key), problem, finished))
+    return candidates
+
+
+def _look(directory: str) -> dict[_Identity, native.Step]:
+    steps = native.list_steps(directory)
+    found = {(s.step, os.path.basename(s.path), s.attempt, s.sequence): s for s in steps}
+    names = {name for _, name, _, _ in found}
+    # Other tools number their directories in other ways, and one checkpoint can be named itself.
+    others = os.listdir(directory) if os.path.isdir(directory) else []
+    for name in ["", *(name for name in others if name not in names and _NUMBERED.search(name))]:
+        path = os.path.join(directory, name) if name else directory
+        if os.path.exists(os.path.join(path, ".metadata")) and (step := native.find_step(path)):
+            number = _NUMBERED.search(path)
+            if step.status == "foreign":
+                found[int(number[1]) if number else 0, name, "", 0] = step
+            elif not name:
+                found[step.step, name, step.attempt, step.sequence] = step
+    return found
+
+
+def first_intact(
+    found: list[Candidate], step: int | None, directory: str, fill: Callable[[Candidate], None]
+) -> int | None:
+    """Calls `fill` until it does not raise `Corrupt`, and returns the step that it took."""
+    wanted = [c for c in found if c.finished and step in (None, c.step)]
+    if step is not None and not wanted:
+        steps = ", ".join(map(str, sorted({c.step for c in found if c.finished})[-10:]))
+        raise NotFound(f"{directory} has no complete step {step}; it has {steps or 'none'}")
+    damage: list[tuple[Candidate, Corrupt]] = []
+    restored = None
+    for candidate in wanted:
+        try:
+            fill(candidate)
+        except Corrupt as error:
+            damage.append((candidate, error))
+        else:
+            restored = candidate.step
+            break
+    if restored is None and damage:
+        reasons = "".join(f"\n  step {candidate.step}: {error}" for candidate, error in damage)
+        if step is None:
+            raise Corrupt(f"no checkpoint in {directory} is intact:{reasons}")
+        others = [c.step for c in found if not c.problem and c.step != step]
+        offer = f"\nrestore without step= to take the newest intact one, or try {others[:10]}"
+        raise Corrupt(f"cannot restore from {directory}:{reasons}{offer if others else ''}")
+    skipped = [(candidate, str(error)) for candidate, error in damage]
+    if step is None:
+        # The age of a step without a readable manifest is unknown, so its number stands in.
+        later = [c for c in found if c.problem and (restored is None or c.step > restored)]
+        skipped += [(c, c.problem) for c in later if all(c is not d for d, _ in damage)]
+    for candidate, reason in skipped:
+        warnings.warn(f"skipped step {candidate.step}: {reason}", RuntimeWarning, stacklevel=3)
+    return restored

@@ -1,0 +1,386 @@
+"""Walks a state, and lists its tensors, its other values and the tree that holds them.
+
+The tree is made of tuples, so that two are compared quickly and one is stored as JSON unchanged.
+docs/formats/state-tree.md lists its nodes.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from stoker import InvalidArgument
+
+from . import modules, optimizers, pickling, tensors
+from .objects import (
+    MAX_DEPTH,
+    MISSING,
+    SCALARS,
+    Path,
+    class_name,
+    contents,
+    get_state,
+    holds_live_state,
+    is_stateful,
+    object_state,
+    show,
+)
+from .shards import ShardFinder, is_sharded, sharded_dimensions
+
+# Keys of other types are pickled. True equals 1, so trees with either would compare equal.
+_KEY_TYPES = frozenset({str, int, type(None)})
+_BUILT_IN = (dict, list, tuple)
+
+
+class Place(NamedTuple):
+    """Where a tensor that is not this rank's alone belongs."""
+
+    replicas: tuple[int, ...]  # The ranks that hold the same; one of them stages it.
+    holder: int | None = None  # The lowest rank of its mesh, if that is not the whole job.
+    shape: tuple[int, ...] | None = None  # Of the whole, if this is a piece.
+    offsets: tuple[int, ...] | None = None
+    continues: bool = False  # Whether the tensor before it is a piece of the same whole.
+
+
+class Needs(NamedTuple):
+    """The classes and functions without which a value cannot be restored."""
+
+    path: Path
+    named: dict[str, Any]
+    in_stateful: bool
+
+
+class _CycleError(Exception):
+    """Unwinds the walk to the container that holds itself, whose identity is its argument."""
+
+
+class Capture:
+    """One walk of a state. Values are pickled; tensors are only referred to, never copied.
+
+    `tensors` and `tensor_paths` run in parallel, as do `values` and `value_paths`.
+    `places` has the tensors that are not this rank's alone, by index.
+    `deferrable` has the indices of the tensors that only the optimizers in `overlap` change.
+    With `sizing`, objects other than modules and optimizers are left out, and so left untouched.
+    """
+
+    def __init__(
+        self,
+        state: Any,
+        *,
+        world_size: int = 1,
+        shards: ShardFinder | None = None,
+        overlap: Sequence[Optimizer] = (),
+        sizing: bool = False,
+    ) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.tensor_paths: list[Path] = []
+        self.places: dict[int, Place] = {}
+        self.values: list[bytes] = []
+        self.value_paths: list[Path] = []
+        self.needs: list[Needs] = []
+        self.deferrable: set[int] = set()
+        self._state = state
+        self._world_size = world_size
+        self._shards = shards or ShardFinder()
+        self._overlap = overlap
+        self._sizing = sizing
+        self._open: set[int] = set()
+        self._seen: dict[int, tuple[Path, Any]] = {}
+        self._statefuls = 0
+        self._everywhere = Place(tuple(range(world_size)))
+        self._replicas: set[int] = set()
+        self._deferrable: set[int] = set()
+        if world_size > 1:
+            self._find_replicas()
+        if overlap:
+            self._find_deferrable()
+        self._marks = bool(self._replicas or self._deferrable)
+        check_root(state)
+        self.tree = self._node(state, ())
+
+    @functools.cached_property
+    def index(self) -> optimizers.ParameterIndex:
+        return optimizers.ParameterIndex(self._state)
+
+    def _find_replicas(self) -> None:
+        params = [p for _, m in self.index.modules for p in modules.replicated_parameters(m)]
+        self._replicas = set(map(id, params))
+        # Other optimizers, and those over a share of the parameters, may shard their state.
+        stock = [o for o in self.index.optimizers if type(o).__module__.startswith("torch.optim.")]
+        stepped = {id(p) for optimizer in stock for p in optimizers.parameters(optimizer)}
+        if all(id(p) in stepped for p in params if p.requires_grad):
+            for optimizer in stock:
+                # L-BFGS keeps the history of all its parameters under the first.
+                if not isinstance(optimizer, torch.optim.LBFGS):
+                    self._replicas |= _state_of(optimizer, self._replicas)
+
+    def _find_deferrable(self) -> None:
+        stepped = {id(p) for optimizer in self._overlap for p in optimizers.parameters(optimizer)}
+        for optimizer in self._overlap:
+            self._deferrable |= _state_of(optimizer, stepped)
+        self._deferrable |= stepped & self.index.held()
+        for _, module in self.index.modules:
+            self._deferrable -= modules.changed_by_forward(module)
+
+    def _node(self, value: Any, path: Path) -> Any:
+        if type(value) in SCALARS:
+            return self._value(value, path)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if len(self._open) >= MAX_DEPTH:
+            raise InvalidArgument(
+                f"{show(path[:5])}... is nested more than {MAX_DEPTH} levels deep; flatten it"
+            )
+        if id(value) in self._open:
+            raise _CycleError(id(value))
+        first = None if self._statefuls else self._first_seen(value, path)
+        marks = len(self.tensors), len(self.values), len(self.needs), len(self._seen)
+        self._open.add(id(value))
+        try:
+            node = self._compound(value, path)
+        except _CycleError as cycle:
+            if cycle.args[0] != id(value):
+                raise
+            if not path or is_stateful(value):
+                raise InvalidArgument(
+                    f"{show(path)} contains itself; remove the reference, or save only its parts"
+                ) from None
+            self._forget_since(*marks)
+            node = self._value(value, path)
+        finally:
+            self._open.remove(id(value))
+        return node if first is None else ("same", first, node)
+
+    def _first_seen(self, value: Any, path: Path) -> Path | None:
+        if isinstance(value, tuple | bytes):
+            return None
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = path, value
+        return None
+
+    def _forget_since(self, tensor_count: int, values: int, needs: int, seen: int) -> None:
+        for index in range(tensor_count, len(self.tensors)):
+            self.places.pop(index, None)
+            self.deferrable.discard(index)
+        del self.tensors[tensor_count:], self.tensor_paths[tensor_count:]
+        del self.values[values:], self.value_paths[values:], self.needs[needs:]
+        while len(self._seen) > seen:
+            self._seen.popitem()
+
+    def _compound(self, value: Any, path: Path) -> Any:
+        if type(value) not in _BUILT_IN and is_stateful(value):
+            with self._inside_stateful():
+                return self._stateful(value, path)
+        if isinstance(value, dict):
+            return self._dict(value, path)
+        # As in DCP, a list is one value unless there is a tensor or a dict in it.
+        if path and not (holds_live_state(value) or _lists_a_dict(value)):
+            return self._value(value, path)
+        if isinstance(value, list | tuple | collections.deque):
+            kind = next(c for c in (list, tuple, collections.deque) if isinstance(value, c))
+            children = tuple(self._node(item, (*path, at)) for at, item in enumerate(value))
+            maxlen = getattr(value, "maxlen", None) if kind is collections.deque else None
+            return kind.__name__, self._class(value, path), children, maxlen
+        if (state := object_state(value)) is not MISSING:
+            return "object", self._class(value, path), self._parts(state, path)
+        return self._value(value, path)
+
+    def _parts(self, state: Any, path: Path) -> Any:
+        """The inside of an object, which stands at the object's own path."""
+        return self._dict(state, path) if type(state) is dict else self._node(state, path)
+
+    def _class(self, value: Any, path: Path) -> str | None:
+        if type(value) in _BUILT_IN:
+            return None
+        name = class_name(type(value))
+        if type(value) is not collections.OrderedDict:
+            self.needs.append(Needs(path, {name: type(value)}, self._statefuls > 0))
+        return name
+
+    def _dict(self, mapping: Any, path: Path, names: Sequence[Any] | None = None) -> Any:
+        names = tuple(mapping) if names is None else tuple(names)
+        key_types = set(map(type, names))
+        keys: Any = names
+        if not key_types <= _KEY_TYPES:
+            keys = {"value": self._value(names, (*path, "__keys__"))[1]}
+        labels = names if key_types <= {str} else tuple(map(str, names))
+        is_dense, found, paths = tensors.is_dense, self.tensors, self.tensor_paths
+        children: list[Any] = []
+        for label, value in zip(labels, mapping.values(), strict=True):
+            if is_dense(value) and not self._marks:
+                children.append(len(found))
+                found.append(value)
+                paths.append((*path, label))
+            else:
+                children.append(self._node(value, (*path, label)))
+        extras = None if type(mapping) is dict else self._dict_extras(mapping, path)
+        return "dict", self._class(mapping, path), keys, tuple(children), extras
+
+    def _dict_extras(self, mapping: Any, path: Path) -> Any:
+        attributes = getattr(mapping, "__dict__", None)
+        extras = {} if attributes is None or attributes is mapping else dict(attributes)
+        # A lambda cannot be stored; the template's own factory then stays.
+        if isinstance(mapping, collections.defaultdict) and type(mapping.default_factory) is type:
+            extras["default_factory"] = mapping.default_factory
+        # A state dict's layer versions go in the tree, so that DCP sees no key for them.
+        versions = _layer_versions(extras.get("_metadata"))
+        if versions is not None:
+            del extras["_metadata"]
+        return versions, self._dict(extras, (*path, "__dict__")) if extras else None
+
+    def _value(self, value: Any, path: Path) -> tuple[str, int]:
+        try:
+            data, named = pickling.dumps(value)
+        except Exception as error:
+            raise InvalidArgument(
+                f"{show(path)} ({type(value).__qualname__}) cannot be pickled: {error}; leave it "
+                "out of the state, or give it state_dict and load_state_dict methods"
+            ) from error
+        if named:
+            self.needs.append(Needs(path, named, self._statefuls > 0))
+        self.values.append(data)
+        self.value_paths.append(path)
+        return "value", len(self.values) - 1
+
+    def _add(self, tensor: torch.Tensor, path: Path, place: Place | None, whole: Any) -> int:
+        index = len(self.tensors)
+        self.tensors.append(tensor)
+        self.tensor_paths.append(path)
+        if place is not None:
+            self.places[index] = place
+        if id(whole) in self._deferrable:
+            self.deferrable.add(index)
+        return index
+
+    def _tensor(self, tensor: Any, path: Path) -> Any:
+        if tensors.is_dense(tensor):
+            place = self._everywhere if id(tensor) in self._replicas else None
+            return self._add(tensor, path, place, tensor)
+        if is_sharded(tensor):
+            return self._sharded(tensor, path)
+        if nn.parameter.is_lazy(tensor):
+            raise InvalidArgument(f"{show(path)} is not initialised yet; run a forward pass first")
+        about, parts = tensors.take_apart(tensor, path)
+        if about["kind"] == "subclass":
+            self._class(tensor, path)
+            if parts["data"] is not None:
+                # Under the tensor's own key, where DCP looks for it.
+                data = self._node(parts["data"], path)
+            elif holds_live_state(parts["attributes"]):
+                data = None
+            else:
+                raise InvalidArgument(
+                    f"{show(path)} is a {type(tensor).__qualname__}, a tensor subclass with no "
+                    "memory of its own and no tensor among its attributes; save a plain tensor"
+                )
+            own = parts["data"] is not None
+            inside = (*path[:-1], f"{path[-1]}:attributes") if own else path
+            with self._inside_stateful():
+                return "subclass", about, data, self._parts(parts["attributes"], inside)
+        return "composite", about, self._dict(parts, path)
+
+    def _sharded(self, tensor: Any, path: Path) -> Any:
+        shape, dtype, pieces, replicas, members = self._shards.find(tensor, path)
+        holder = None if len(members) == self._world_size else members[0]
+        if not pieces:
+            # The key is still needed. A tensor with no elements at all is staged like a replica.
+            empty = 0 in shape
+            pieces = [((0,) * len(shape), torch.empty(shape if empty else 0, dtype=dtype))]
+            replicas = members if empty else ()
+        first = len(self.tensors)
+        for at, (offsets, piece) in enumerate(pieces):
+            if not tensors.is_dense(piece):
+                raise InvalidArgument(
+                    f"{show(path)} has {tensors.kind_of(piece)} shards, which cannot be saved"
+                )
+            self._add(piece, path, Place(replicas, holder, shape, offsets, at > 0), tensor)
+        return "sharded", first, sharded_dimensions(tensor)
+
+    @contextlib.contextmanager
+    def _inside_stateful(self) -> Iterator[None]:
+        self._statefuls += 1
+        try:
+            yield
+        finally:
+            self._statefuls -= 1
+
+    def _stateful(self, value: Any, path: Path) -> Any:
+        if isinstance(value, nn.Module):
+            return "module", self._module(value, path)
+        if not isinstance(value, Optimizer):
+            return None if self._sizing else ("stateful", self._node(get_state(value), path))
+        state = value.state_dict()
+        if not optimizers.has_usual_form(value, state):
+            return "stateful", self._node(state, path)
+        prefix, groups = naming = self.index.name(value)
+        params = tuple(
+            (tuple(param.shape), tensors.dtype_name(param.dtype), param.device.type)
+            for param in optimizers.parameters(value)
+        )
+        node = self._dict(optimizers.with_names(state, naming), path)
+        return "optimizer", node, prefix, groups, params
+
+    def _module(self, module: nn.Module, path: Path) -> Any:
+        state = modules.live_state(module)
+        if not isinstance(state, dict):
+            return self._node(state, path)
+        if (versions := getattr(state, "_metadata", None)) is not None:
+            layers = modules.unwrapped_names(module, list(versions))
+            vars(state)["_metadata"] = dict(zip(layers, versions.values(), strict=True))
+        return self._dict(state, path, modules.unwrapped_names(module, list(state)))
+
+
+def check_root(state: Any) -> None:
+    """Refuses a state that `restore` could not fill in place."""
+    if isinstance(state, dict | list) or is_stateful(state):
+        return
+    if isinstance(state, torch.Tensor | tuple) or not isinstance(object_state(state), dict):
+        raise InvalidArgument(
+            f"the state is a {type(state).__qualname__}, which cannot be filled in place; put it "
+            "in a dict"
+        )
+
+
+def _state_of(optimizer: Optimizer, params: set[int]) -> set[int]:
+    """The identities of the tensors that `optimizer` keeps for those parameters."""
+    found: set[int] = set()
+    for param, state in optimizer.state.items():
+        if id(param) in params and isinstance(state, dict):
+            for value in state.values():
+                if isinstance(value, torch.Tensor):
+                    found.add(id(value))
+                elif type(value) not in SCALARS:
+                    found.update(id(v) for _, v in contents(value) if isinstance(v, torch.Tensor))
+    return found
+
+
+def _lists_a_dict(value: Any) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        items = pending.pop()
+        if isinstance(items, list) and id(items) not in seen:
+            seen.add(id(items))
+            if not SCALARS.issuperset(map(type, items)):
+                if any(isinstance(item, dict) for item in items):
+                    return True
+                pending.extend(items)
+    return False
+
+
+def _layer_versions(metadata: Any) -> dict[str, int] | None:
+    if not isinstance(metadata, dict):
+        return None
+    versions = {}
+    for layer, about in metadata.items():
+        if type(layer) is not str or type(about) is not dict or len(about) != 1:
+            return None
+        if type(about.get("version")) is not int:
+            return None
+        versions[layer] = about["version"]
+    return versions

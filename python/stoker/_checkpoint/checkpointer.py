@@ -1,0 +1,254 @@
+"""The public face of checkpoints."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+
+from stoker import Error, InvalidArgument, Unsupported
+from stoker._native import checkpoint as native
+
+from . import candidates, optimizers, pickling
+from .capture import check_root
+from .handle import SaveHandle
+from .merging import PerRank
+from .objects import contents
+from .ranks import Ranks, world
+from .restoration import Restoration
+from .saver import Saver, collector_paused
+
+
+class Checkpointer:
+    """Saves and restores the steps of one run, as `directory/step-<step>/`.
+
+    Every rank makes the same calls, from one thread at a time. Make it after
+    `init_process_group`.
+
+    Args:
+        directory: Where the steps go. All ranks must see the same files there.
+        keep: How many of the most recently saved steps to keep. By default, all.
+        keep_every: Also keep every step that is a multiple of this.
+        storage_every: Write to storage once in this many steps, and keep the rest in memory.
+        overlap: An optimizer, or several. Their parameters and state are then copied beside the
+            next forward and backward pass, and must not change until `step` or `wait`.
+        overwrite: Lets a run that did not call `restore` save at or below an existing step.
+        when_behind: Whether a save waits or is skipped while storage holds up every slot.
+        timeout: Seconds that a written step waits for the other ranks' parts before it fails.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        keep: int | None = None,
+        *,
+        keep_every: int | None = None,
+        storage_every: int = 1,
+        overlap: Optimizer | Iterable[Optimizer] | None = None,
+        overwrite: bool = False,
+        when_behind: Literal["wait", "skip"] = "wait",
+        timeout: float = 600.0,
+    ) -> None:
+        self._directory = _directory(directory)
+        self._keep_every = 0 if keep_every is None else _integer("keep_every", keep_every, 1)
+        self._storage_every = _integer("storage_every", storage_every, 1)
+        kept = 0 if keep is None else _integer("keep", keep, 1)
+        _choice("when_behind", when_behind, ("wait", "skip"))
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
+        overlapped = _optimizers(overlap)
+
+        self._ranks = Ranks()
+        writer = native.Writer(
+            self._directory,
+            attempt=self._ranks.gather(native.new_attempt())[0],
+            rank=self._ranks.rank,
+            world_size=self._ranks.size,
+            keep=kept,
+            keep_every=self._keep_every,
+            when_behind=when_behind,
+            slots=2 if self._storage_every == 1 else 3,
+            commit_timeout=timeout,
+        )
+        if overwrite:
+            writer.allow_overwrite()
+        self._saver = Saver(writer, self._ranks.rank, self._ranks.size, overlapped)
+        self._hooks = [self._fence_before_step(optimizer) for optimizer in overlapped]
+        self._pid = os.getpid()
+        self._closed = False
+        self._last_step: int | None = None
+        self._restored_from: str | None = None
+
+    def _fence_before_step(self, optimizer: Optimizer) -> Any:
+        staging = self._saver.staging
+
+        def fence(*_: object) -> None:
+            staging.fence()
+
+        return optimizer.register_step_pre_hook(torch.compiler.disable(fence))
+
+    @property
+    def restored_from(self) -> str | None:
+        """Where the last `restore` read this rank's state: "memory", "peer" or "storage"."""
+        return self._restored_from
+
+    def save(self, step: int, state: Any) -> SaveHandle:
+        """Copies `state` to the stager. On return it survives this process, and may change.
+
+        An earlier save's failure that nobody waited for is raised here, after this step has been
+        staged all the same.
+        """
+        self._check_usable()
+        step = _integer("step", step, 0)
+        every = self._storage_every
+        durable = (
+            step % every == 0
+            or (self._last_step is not None and step // every != self._last_step // every)
+            or (self._keep_every != 0 and step % self._keep_every == 0)
+        )
+        self._last_step = step
+        return self._saver.save(step, state, durable=durable)
+
+    def restore(
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        weights_only: bool = True,
+        per_rank: PerRank = None,
+        cast: bool = False,
+        partial: bool = False,
+    ) -> int | None:
+        """Fills `state` in place, and returns the step, or None if there is no checkpoint.
+
+        Args:
+            step: Take this step or raise. By default, the most recently saved that is intact.
+            weights_only: Unpickle only safe types and the classes found in `state`.
+            per_rank: At another world size, what to do with values that differed by rank: give
+                every rank the "first" rank's, or "skip" them. By default they raise.
+            cast: Convert tensors to the dtypes that they have in `state`.
+            partial: Restore the keys that `state` and the checkpoint share, and ignore the rest.
+
+        Raises:
+            InvalidArgument: The checkpoint does not fit `state`, which is then unchanged.
+            Corrupt: No step that was tried is intact. Tensors may be partly overwritten.
+            NotFound: There is no such `step`.
+        """
+        self._check_usable()
+        check_root(state)
+        _choice("per_rank", per_rank, (None, "first", "skip"))
+        step = None if step is None else _integer("step", step, 0)
+        self._saver.staging.fence()
+        self._restored_from = None
+
+        def fill(candidate: candidates.Candidate) -> None:
+            sources = []
+
+            def prepare() -> Restoration:
+                sources.append(candidate.open(self._ranks, per_rank))
+                restoration = Restoration(
+                    sources[0], state, weights_only=weights_only, cast=cast, partial=partial
+                )
+                restoration.prepare(candidate.path)
+                return restoration
+
+            try:
+                restoration = self._ranks.together(prepare)
+                self._ranks.together(restoration.read)
+                restoration.apply()
+                self._restored_from = sources[0].origin
+            finally:
+                for source in sources:
+                    source.close()
+
+        with collector_paused():
+            found = candidates.agree(self._directory, self._ranks)
+            restorable = set(pickling.classes_in([state]))
+            restored = candidates.first_intact(found, step, self._directory, fill)
+            self._saver.restorable = restorable
+            self._saver.writer.allow_overwrite()
+            self._last_step = restored
+            # A process that restores no optimizer is unlikely to save.
+            if restored is None or any(isinstance(v, Optimizer) for _, v in contents(state)):
+                self._saver.reserve(state)
+        return restored
+
+    def close(self) -> None:
+        """Waits until the newest step and all pending ones are durable, or raises why not."""
+        self._close(keep_snapshot=False)
+
+    def _close(self, keep_snapshot: bool) -> None:
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        for hook in self._hooks:
+            hook.remove()
+        self._saver.close(keep_snapshot)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        try:
+            # The job may well be restarted, and then finds its last step in memory.
+            self._close(keep_snapshot=True)
+        except Error as failure:
+            # The trainer's own exception is the one to see.
+            warnings.warn(f"a checkpoint failed too: {failure}", RuntimeWarning, stacklevel=2)
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise InvalidArgument(f"the Checkpointer of {self._directory} is closed")
+        if os.getpid() != self._pid:
+            raise InvalidArgument("a Checkpointer cannot be used after a fork; make a new one")
+        if world()[1] not in (1, self._ranks.size):
+            raise InvalidArgument(
+                "this Checkpointer was made before init_process_group; make it afterwards"
+            )
+
+
+def _directory(directory: str | os.PathLike[str]) -> str:
+    try:
+        text = os.fsdecode(directory)
+    except TypeError:
+        raise InvalidArgument(f"the directory must be a path, not {directory!r}") from None
+    if not text or "\0" in text:
+        raise InvalidArgument(f"the directory must be a path, not {text!r}")
+    if "://" in text:
+        raise Unsupported(f"{text} is a URL; give a directory of a mounted file system")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = least - 1
+    if isinstance(value, bool) or not least <= number < 2**63:
+        raise InvalidArgument(f"{name} must be an integer from {least} to 2**63 - 1, not {value!r}")
+    return number
+
+
+def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise InvalidArgument(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _optimizers(overlap: Any) -> list[Optimizer]:
+    given = [] if overlap is None else overlap if isinstance(overlap, Iterable) else [overlap]
+    found = [optimizers.innermost(optimizer) for optimizer in given]
+    if not all(isinstance(optimizer, Optimizer) for optimizer in found):
+        raise InvalidArgument(f"overlap must be an optimizer or a list of them, not {overlap!r}")
+    return found

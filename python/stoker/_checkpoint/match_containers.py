@@ -1,0 +1,180 @@
+"""Matches saved dicts, sequences and plain objects."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+from .matcher import Build, Matcher, Scope, constant
+from .objects import (
+    MISSING,
+    Path,
+    class_name,
+    get_state,
+    holds_live_state,
+    holds_stateful,
+    is_frozen,
+    is_stateful,
+    object_state,
+    set_object_state,
+)
+from .tree import Branch, Node
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque}
+
+
+def saved_items(m: Matcher, node: Branch, own: Mapping[Any, Any], path: Path) -> dict[Any, Node]:
+    """A saved dict's children. Where only dotted strings were recorded, `own` gives the keys."""
+    keys = m.keys(node, path)
+    items = {} if keys is None else dict(zip(keys, node.children, strict=True))
+    if m.source.exact:
+        return items
+    labels = {str(key): key for key in own}
+    regrouped: dict[Any, Node] = {}
+    for name, child in items.items():
+        head, _, rest = str(name).partition(".")
+        if name in labels or not rest or head not in labels or head in items:
+            regrouped[labels.get(name, name)] = child
+            continue
+        group = regrouped.setdefault(labels[head], Branch("dict", [], keys=[]))
+        assert isinstance(group, Branch) and isinstance(group.keys, list)
+        group.keys.append(rest)
+        group.children.append(child)
+    return regrouped
+
+
+def check_keys(m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path) -> None:
+    if m.partial or saved.keys() == own.keys():
+        return
+    for key, value in own.items():
+        if key not in saved and (m.source.exact or not _leaves_no_key(value)):
+            m.problem((*path, str(key)), "in the state, but not in the checkpoint")
+    for key in saved:
+        if key not in own:
+            m.problem((*path, str(key)), "in the checkpoint, but not in the state")
+
+
+def _leaves_no_key(value: Any) -> bool:
+    """Whether DCP would have written nothing for it."""
+    value = get_state(value) if is_stateful(value) else value
+    return isinstance(value, dict) and all(map(_leaves_no_key, value.values()))
+
+
+def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    own = template if isinstance(template, dict) else {}
+    saved = saved_items(m, node, own, path)
+    if hasattr(own, "_metadata") and isinstance(own, collections.OrderedDict):
+        # A module's state dict, wherever it lies, is as strict as the module.
+        scope, fixed = scope._replace(strict=True), bool(own)
+    else:
+        # Other dicts may gain and lose keys as a run goes on, unless they lay out live state.
+        fixed = bool(own) and scope.in_place and (not path or holds_live_state(own))
+    if fixed:
+        check_keys(m, saved, own, path)
+    builds = {
+        key: m.match(child, own.get(key, MISSING), (*path, str(key)), scope)
+        for key, child in saved.items()
+        if key in own or not fixed
+    }
+    if fixed or not m.source.exact:
+        kept = (key for key in own if key not in builds and (fixed or _leaves_no_key(own[key])))
+        builds |= {key: constant(own[key]) for key in kept}
+
+    alike = own is template and (not m.source.exact or node.cls in (None, class_name(type(own))))
+    in_place = own is template and (fixed or alike or not path) and m.may_refill(own, scope)
+    cls: Any = dict
+    if own is template and (in_place or not m.source.exact):
+        cls = type(own)
+    elif node.cls is not None:
+        cls = m.find_class(node.cls, template, dict, path)
+    extras = constant({})
+    if node.extras is not None and class_name(cls or dict) == node.cls:
+        extras = m.match(node.extras, MISSING, (*path, "__dict__"), scope)
+
+    def build() -> Any:
+        values = [(key, value) for key, make in builds.items() if (value := make()) is not MISSING]
+        result = own if in_place else _empty_dict(cls, template)
+        if [key for key, _ in values] != list(result):
+            result.clear()
+        for key, value in values:
+            if dict.get(result, key, MISSING) is not value:
+                result[key] = value
+        for name, value in extras().items():
+            object.__setattr__(result, name, value)
+        if node.about is not None and isinstance(result, collections.OrderedDict):
+            vars(result)["_metadata"] = collections.OrderedDict(
+                (layer, {"version": version}) for layer, version in node.about.items()
+            )
+        return result
+
+    return build
+
+
+def _empty_dict(cls: Any, template: Any) -> Any:
+    try:
+        result = cls()
+        result.clear()
+    except TypeError:
+        result = cls.__new__(cls)
+    if isinstance(result, collections.defaultdict) and type(template) is cls:
+        result.default_factory = template.default_factory
+    return result
+
+
+def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    is_sequence = isinstance(template, list | tuple | collections.deque)
+    own = list(template) if is_sequence else []
+    if len(own) != len(node.children) and holds_stateful(own) and not m.partial:
+        m.problem(
+            path, f"{len(node.children)} items in the checkpoint, but {len(own)} in the state"
+        )
+    own += [MISSING] * (len(node.children) - len(own))
+    builds = [m.match(child, own[at], (*path, at), scope) for at, child in enumerate(node.children)]
+
+    base = _SEQUENCES[node.kind]
+    cls: Any = base if node.cls is None else m.find_class(node.cls, template, base, path)
+    if is_sequence and not m.source.exact:
+        cls = type(template)
+    in_place = (
+        is_sequence
+        and not isinstance(template, tuple)
+        and (type(template) is cls or not path)
+        and getattr(template, "maxlen", None) == node.about
+        and m.may_refill(template, scope)
+    )
+
+    def build() -> Any:
+        values = [None if (value := make()) is MISSING else value for make in builds]
+        if in_place:
+            template.clear()
+            template.extend(values)
+            return template
+        if issubclass(cls, collections.deque):
+            return cls(values, node.about)
+        if hasattr(cls, "_make"):
+            return cls._make(values)
+        return cls(values)
+
+    return build
+
+
+def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    assert node.cls is not None
+    cls = m.find_class(node.cls, template, object, path)
+    own = object_state(template) if type(template) is cls else MISSING
+    if own is MISSING and holds_stateful(template):
+        own_class = type(template).__qualname__
+        return m.problem(path, f"a {node.cls} in the checkpoint, but a {own_class} in the state")
+    in_place = (
+        type(template) is cls
+        and (not path or not is_frozen(template))
+        and m.may_refill(template, scope)
+    )
+    # A copy, since this may be the object's own __dict__.
+    state = m.match(node.children[0], dict(own) if type(own) is dict else own, path, scope)
+
+    def build() -> Any:
+        result = template if in_place else cls.__new__(cls)
+        set_object_state(result, state())
+        return result
+
+    return build

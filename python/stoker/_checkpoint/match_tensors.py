@@ -1,0 +1,179 @@
+"""Matches saved tensors of every kind."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import tensors
+from .destinations import Request
+from .matcher import Build, Matcher, Owner, Scope, constant
+from .objects import MISSING, Path, class_name
+from .shards import is_dtensor, is_sharded
+from .tree import Branch, SavedTensor
+
+
+def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
+    dtype = tensors.dtype_named(saved.dtype)
+    usable = tensors.is_dense(template)
+    if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
+        m.destinations.claim(saved, template, path)
+        return constant(template)
+
+    request = Request(saved, path, _device(saved.device, template, scope), dtype)
+    request.detached = scope.detached
+    if scope.owner is not None:
+        _follow_parameter(m, request, scope.owner)
+    if not isinstance(template, torch.Tensor) or torch.nn.parameter.is_lazy(template):
+        return m.destinations.request(request)
+    if template.is_nested:
+        return m.problem(path, "a dense tensor in the checkpoint, but a nested one in the state")
+
+    fits = tuple(template.shape) == saved.shape
+    if scope.strict or (fits and scope.owner is None):
+        if not _agrees(m, saved.shape, saved.dtype, template, path):
+            return constant(MISSING)
+        request.dtype = template.dtype
+    memory = template if usable or is_sharded(template) else _memory_of(template)
+    if memory is not None and scope.strict:
+        m.destinations.claim(saved, memory, path)
+        return constant(template)
+    if memory is template and fits and template.dtype is request.dtype:
+        request.offered = template
+        request.like = template
+    elif scope.strict and not _is_meta(template):
+        return _into_wrapper(m, request, template, path)
+    return m.destinations.request(request)
+
+
+def _is_meta(template: Any) -> bool:
+    return isinstance(template, torch.Tensor) and template.device.type == "meta"
+
+
+def _memory_of(template: Any) -> torch.Tensor | None:
+    if tensors.kind_of(template) != "subclass":
+        return None
+    memory = tensors.own_memory(template)
+    return memory if tensors.is_dense(memory) else None
+
+
+def _into_wrapper(m: Matcher, request: Request, template: Any, path: Path) -> Build:
+    kind = tensors.kind_of(template)
+    if kind != "subclass":
+        return m.problem(path, f"a dense tensor in the checkpoint, but {kind} in the state")
+    request.detached = True
+    loaded = m.destinations.request(request)
+    return lambda: template.copy_(loaded())
+
+
+def _agrees(m: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bool:
+    before = len(m.problems)
+    if shape is not None and tuple(shape) != tuple(template.shape):
+        m.problem(
+            path, f"shape {list(shape)} in the checkpoint, but {list(template.shape)} in the state"
+        )
+    if dtype != (wanted := tensors.dtype_name(template.dtype)) and not m.cast:
+        m.problem(
+            path, f"{dtype} in the checkpoint, but {wanted} in the state; cast=True converts it"
+        )
+    return len(m.problems) == before
+
+
+def _device(recorded: str, template: Any, scope: Scope) -> torch.device:
+    """The template's device; without one, the recorded device if this process has it."""
+    if isinstance(template, torch.Tensor) and not is_sharded(template) and not _is_meta(template):
+        return template.device
+    if is_dtensor(template):
+        device: torch.device = template.device
+        return device
+    if scope.device is not None:
+        return scope.device
+    device = torch.device(recorded)
+    if device.type == "cpu":
+        return device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device.type:
+        return torch.device("cpu")
+    # The recorded index may be that of whichever rank staged it.
+    several_ranks = dist.is_available() and dist.is_initialized()
+    if several_ranks or (device.index or 0) >= torch.accelerator.device_count():
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def _follow_parameter(m: Matcher, request: Request, owner: Owner) -> None:
+    """Places optimizer state as the optimizer would have: mostly, like its parameter."""
+    saved, param = request.saved, owner.param
+    if request.path[-1] == "step" and not saved.shape and "sharded" not in saved.about:
+        if owner.step_on_device:
+            request.device = param.device
+        elif owner.saved_device in (None, "cpu"):
+            request.device = torch.device("cpu")
+        return
+    # State that was kept off the parameter's device stays off it.
+    if owner.saved_device in (None, saved.device.partition(":")[0]):
+        request.device = param.device
+    if "sharded" in saved.about or len(saved.shape) == param.ndim:
+        request.like = param
+    if m.cast and request.dtype.is_floating_point and owner.saved_dtype in (None, saved.dtype):
+        request.dtype = param.dtype
+
+
+def composite(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """A sparse, quantized, nested, MKL-DNN or meta tensor."""
+    about, kind = node.about, node.about["kind"]
+    in_place = isinstance(template, torch.Tensor) and scope.strict and not _is_meta(template)
+    if in_place and (own := tensors.kind_of(template)) != kind:
+        own = "dense" if own == "strided" else own
+        return m.problem(path, f"{kind} in the checkpoint, but {own} in the state")
+    if in_place and not _agrees(m, about["shape"], about["dtype"], template, path):
+        return constant(MISSING)
+    if kind == "meta" and _is_meta(template):
+        return constant(template)
+    device = _device(about["device"], template, scope)
+    inner = Scope(in_place=False, strict=False, detached=True, device=device)
+    parts = m.match(node.children[0], MISSING, path, inner)
+
+    def build() -> Any:
+        tensor = tensors.put_together(about, parts(), None, device)
+        if in_place and tensors.can_assign(template, tensor):
+            tensors.assign(template, tensor)
+            return template
+        if about["parameter"] and not scope.detached:
+            return torch.nn.Parameter(tensor, about["requires_grad"])
+        return tensor.requires_grad_() if about["requires_grad"] and not scope.detached else tensor
+
+    return build
+
+
+def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    about = node.about
+    attributes, *data = node.children
+    is_tensor = isinstance(template, torch.Tensor)
+    same = is_tensor and class_name(type(template)) == node.cls and not _is_meta(template)
+    if is_tensor and not same and data:
+        return m.match(data[0], template, path, scope)
+    if is_tensor and scope.strict:
+        if not same and not _is_meta(template):
+            own = type(template).__qualname__
+            return m.problem(path, f"a {node.cls} in the checkpoint, but a {own} in the state")
+        if not _agrees(m, about["shape"], about["dtype"], template, path):
+            return constant(MISSING)
+    in_place = same and tuple(template.shape) == tuple(about["shape"])
+    cls = m.find_class(about["class"], template, torch.Tensor, path)
+    device = _device(about["device"], template, scope)
+    inner = Scope(in_place=False, strict=scope.strict, device=device)
+    old = tensors.subclass_attributes(template) if in_place else MISSING
+    new = m.match(attributes, old, path, inner._replace(strict=False))
+    memory = tensors.own_memory(template) if in_place and data else MISSING
+    own_data = m.match(data[0], memory, path, inner) if data else constant(None)
+
+    def build() -> Any:
+        parts = {"data": own_data(), "attributes": new()}
+        if in_place and (not data or parts["data"] is memory):
+            tensors.set_subclass_attributes(template, parts["attributes"])
+            return template
+        tensor = tensors.put_together(about, parts, cls, device)
+        return tensor.requires_grad_() if about["requires_grad"] and not scope.detached else tensor
+
+    return build

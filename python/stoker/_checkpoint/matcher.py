@@ -1,0 +1,119 @@
+"""What the steps of matching a saved tree against a state have in common.
+
+Matching a node changes nothing. It gives a `Build`: a function to call once all tensors have been
+read, which makes whatever changes are left and returns the restored value, or MISSING.
+"""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from stoker import Error
+
+from .destinations import Destinations
+from .objects import MISSING, Path, class_name, show
+from .optimizers import ParameterIndex
+from .pickling import Trust, UntrustedError
+from .shards import ShardFinder
+from .tree import Branch, Node, SavedValue, Source
+
+Build: TypeAlias = Callable[[], Any]
+
+
+class Owner(NamedTuple):
+    """The parameter whose optimizer state is being matched."""
+
+    param: torch.Tensor
+    saved_dtype: str | None
+    saved_device: str | None
+    step_on_device: bool
+
+
+class Scope(NamedTuple):
+    """The rules at one place in the state."""
+
+    in_place: bool = True  # The containers are the caller's own, and not a state dict's.
+    strict: bool = True  # A tensor of another shape is a mismatch, and not just an older value.
+    detached: bool = False  # New tensors are plain ones, as in a module's state dict.
+    device: torch.device | None = None  # Where new tensors go, if not where they were.
+    owner: Owner | None = None
+
+
+class Matcher(abc.ABC):
+    """One attempt to fill one state from one checkpoint."""
+
+    def __init__(
+        self, source: Source, state: Any, *, weights_only: bool, cast: bool, partial: bool
+    ) -> None:
+        self.source = source
+        self.state = state
+        self.cast = cast
+        self.partial = partial
+        self.trust = Trust(weights_only)
+        self.trust.vouch(state)
+        self.destinations = Destinations(source, ShardFinder())
+        self.problems: list[str] = []
+        self.last: list[Build] = []  # To run after everything else.
+        self._refilled: dict[int, Any] = {}
+
+    @abc.abstractmethod
+    def match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
+        """Matches any node. `template` is what the state has at `path`, or MISSING."""
+
+    @functools.cached_property
+    def index(self) -> ParameterIndex:
+        return ParameterIndex(self.state)
+
+    def problem(self, path: Path, text: str) -> Build:
+        self.problems.append(f"{show(path)}: {text}")
+        return constant(MISSING)
+
+    def load(self, saved: SavedValue, path: Path) -> Any:
+        """The value, or MISSING and a problem."""
+        try:
+            return self.source.load(saved, self.trust)
+        except Error:
+            raise
+        except UntrustedError as error:
+            return self.problem(path, str(error))()
+        except Exception as error:
+            return self.problem(path, f"cannot be unpickled: {error!r}")()
+
+    def keys(self, node: Branch, path: Path) -> list[Any] | None:
+        """A dict's keys, or None and a problem."""
+        if not isinstance(node.keys, SavedValue):
+            return node.keys
+        keys = self.load(node.keys, path)
+        return None if keys is MISSING else list(keys)
+
+    def find_class(self, name: str, template: Any, base: type, path: Path) -> Any:
+        """The class called `name`, or None and a problem."""
+        if class_name(type(template)) == name:
+            return type(template)
+        try:
+            found = self.trust.find(name)
+        except (UntrustedError, ImportError, AttributeError) as error:
+            self.problem(path, str(error))
+            return None
+        if not (isinstance(found, type) and issubclass(found, base)):
+            self.problem(path, f"{name} is not a subclass of {base.__name__}")
+            return None
+        return found
+
+    def may_refill(self, template: Any, scope: Scope) -> bool:
+        """Whether `template` may be changed in place. That holds once for each object."""
+        if not scope.in_place or id(template) in self._refilled:
+            return False
+        self._refilled[id(template)] = template
+        return True
+
+
+def constant(value: Any) -> Build:
+    return lambda: value
+
+
+def describe(template: Any) -> str:
+    return "a tensor" if isinstance(template, torch.Tensor) else f"a {type(template).__qualname__}"

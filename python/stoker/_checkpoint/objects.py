@@ -1,0 +1,180 @@
+"""How Python objects are told apart, taken to pieces and refilled."""
+
+import copyreg
+import dataclasses
+import enum
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+
+Path: TypeAlias = tuple[str | int, ...]
+
+SCALARS = frozenset({int, float, str, bool, type(None)})
+MAX_DEPTH = 100
+
+# Stands for a value that is not there, where None would be a value.
+MISSING: Any = object()
+
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
+_ATOMS = (type, types.ModuleType, types.FunctionType, enum.Enum, str, bytes, int, float)
+
+
+def show(path: Path) -> str:
+    """The path as messages and DCP keys spell it."""
+    return ".".join(map(str, path)) or "the state"
+
+
+def class_name(cls: Any) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a class that was never loaded has no instances."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def is_stateful(value: object) -> bool:
+    if isinstance(value, torch.Generator):
+        return True
+    # A dict with attribute access may answer to any name, or raise KeyError.
+    owner = type(value) if isinstance(value, dict) else value
+    return (
+        not isinstance(value, _ATOMS)
+        and callable(getattr(owner, "state_dict", None))
+        and callable(getattr(owner, "load_state_dict", None))
+    )
+
+
+def get_state(stateful: Any) -> Any:
+    if isinstance(stateful, torch.Generator):
+        return stateful.get_state()
+    return stateful.state_dict()
+
+
+def set_state(stateful: Any, state: Any) -> None:
+    if isinstance(stateful, torch.Generator):
+        stateful.set_state(state)
+    else:
+        stateful.load_state_dict(state)
+
+
+def object_state(value: Any) -> Any:
+    """What pickle would store for an object that it rebuilds from its class alone, or MISSING."""
+    if isinstance(value, _ATOMS) or type(value).__module__.startswith(("numpy", "builtins")):
+        return MISSING
+    if type(value) is types.SimpleNamespace:
+        return vars(value)
+    try:
+        reduced = value.__reduce_ex__(2)
+    except Exception:  # Pickling the object reports this, with its key.
+        return MISSING
+    if isinstance(reduced, str) or reduced[:2] != (_NEW_OBJECT, (type(value),)):
+        return MISSING
+    if len(reduced) < 3 or reduced[2] is None or any(part is not None for part in reduced[3:]):
+        return MISSING
+    return reduced[2]
+
+
+def set_object_state(value: Any, state: Any) -> None:
+    """Undoes `object_state`, dropping attributes that were not saved."""
+    if hasattr(type(value), "__setstate__"):
+        value.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if hasattr(value, "__dict__"):
+        attributes = dict(attributes or {})
+        # What a __getstate__ leaves out, such as an open file, is meant to stay.
+        if getattr(type(value), "__getstate__", None) is getattr(object, "__getstate__", None):
+            vars(value).clear()
+        vars(value).update(attributes)
+    for name, item in slots.items():
+        object.__setattr__(value, name, item)
+
+
+def is_frozen(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and bool(
+        getattr(value, "__dataclass_params__").frozen  # noqa: B009
+    )
+
+
+def contents(root: Any) -> Iterator[tuple[Path, Any]]:
+    """Everything in `root` but scalars, in order and once each. Stops at tensors and statefuls."""
+    seen: dict[int, Any] = {}
+    stack: list[tuple[Path, Any]] = [((), root)]
+    while stack:
+        path, value = stack.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield path, value
+        if isinstance(value, torch.Tensor) or is_stateful(value) or len(path) > MAX_DEPTH:
+            continue
+        children: Iterable[tuple[Any, Any]]
+        if isinstance(value, dict):
+            children = value.items()
+        elif isinstance(value, list | tuple | deque):
+            if SCALARS.issuperset(map(type, value)):
+                continue
+            children = enumerate(value)
+        else:
+            if (state := object_state(value)) is not MISSING:
+                stack.append((path, state))
+            continue
+        inner = [((*path, key), item) for key, item in children if type(item) not in SCALARS]
+        stack.extend(reversed(inner))
+
+
+def holds_live_state(root: Any) -> bool:
+    """Whether there is a tensor or a stateful object anywhere in `root`."""
+    return any(isinstance(value, torch.Tensor) or is_stateful(value) for _, value in contents(root))
+
+
+def holds_stateful(root: Any) -> bool:
+    return any(is_stateful(value) for _, value in contents(root))
+
+
+def refill(target: Any, value: Any) -> Any:
+    """Makes `target` equal to `value` and returns it, or returns `value` if it cannot change."""
+    if type(target) is not type(value) or target is value:
+        return value
+    if type(target) in (list, bytearray):
+        target[:] = value
+    elif type(target) is set:
+        target.clear()
+        target.update(value)
+    elif type(target) is deque and target.maxlen == value.maxlen:
+        target.clear()
+        target.extend(value)
+    elif type(target) is random.Random:
+        target.setstate(value.getstate())
+    elif is_instance(target, "numpy.random", "Generator"):
+        if type(target.bit_generator) is not type(value.bit_generator):
+            return value
+        target.bit_generator.state = value.bit_generator.state
+    elif is_instance(target, "numpy.random", "RandomState"):
+        target.set_state(value.get_state(legacy=False))
+    elif is_instance(target, "numpy", "ndarray"):
+        if (target.shape, target.dtype) != (value.shape, value.dtype) or not target.flags.writeable:
+            return value
+        target[...] = value
+    elif is_frozen(target) or type(target).__module__.partition(".")[0] in _IMMUTABLE_MODULES:
+        return value
+    elif (state := object_state(value)) is not MISSING and not _refers_to(state, value):
+        set_object_state(target, state)
+    else:
+        return value
+    return target
+
+
+# Their objects are hashed and shared as values, though pickle fills them like any other.
+_IMMUTABLE_MODULES = frozenset({"uuid", "torch"})
+
+
+def _refers_to(state: Any, value: Any) -> bool:
+    return any(item is value for _, item in contents(state))

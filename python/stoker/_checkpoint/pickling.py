@@ -1,0 +1,232 @@
+"""Pickling the values that are not tensors, and unpickling only what is known to be harmless."""
+
+import _compat_pickle
+import collections
+import datetime
+import decimal
+import fractions
+import functools
+import importlib
+import io
+import pathlib
+import pickle
+import sys
+import types
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import _weights_only_unpickler
+
+from .objects import SCALARS, class_name, contents, is_stateful
+
+_STORAGE_LOADER = "torch.storage:_load_from_bytes"
+_ARRAY_LOADER = "_frombuffer"
+
+# Standard types whose constructors only build a value.
+_PLAIN_TYPES = (
+    *(bool, bytes, dict, float, frozenset, int, list, object, range, slice, str, tuple),
+    *(collections.defaultdict, collections.deque, types.SimpleNamespace),
+    *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
+    *(decimal.Decimal, fractions.Fraction, pathlib.PosixPath, pathlib.PurePosixPath, uuid.UUID),
+)
+_NUMPY_SCALARS = frozenset(
+    {"bool", "bool_", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+
+
+class UntrustedError(pickle.UnpicklingError):
+    """A stored value names a class or function that may not be loaded."""
+
+
+def dumps(value: Any) -> tuple[bytes, dict[str, Any]]:
+    """The pickle of `value`, and the classes and functions that it names."""
+    if _is_plain(value, 3):
+        return pickle.dumps(value, 2), {}
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.dump(value)
+    return stream.getvalue(), pickler.named
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    if type(value) in SCALARS:
+        return True
+    if depth == 0 or type(value) not in (list, tuple):
+        return False
+    return SCALARS.issuperset(map(type, value)) or all(_is_plain(v, depth - 1) for v in value)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, 4)
+        self.named: dict[str, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+            self.named[class_name(value)] = value
+        elif type(value).__module__ == "numpy":
+            return _reduce_numpy(value)
+        return NotImplemented
+
+
+def _reduce_numpy(value: Any) -> Any:
+    """Spells numbers and numeric arrays without dtype objects, whose state a file could forge."""
+    numpy = sys.modules["numpy"]
+    if type(value).__name__ in _NUMPY_SCALARS:
+        return type(value), (value.item(),)
+    if type(value) is numpy.ndarray and value.dtype.kind in "biufc" and value.size:
+        order = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
+        data = bytearray(value.tobytes(order))
+        return _array_loader(), (data, value.dtype.str, value.shape, order)
+    return NotImplemented
+
+
+@functools.cache
+def _array_loader() -> Any:
+    """The function with which NumPy's own pickles wrap a buffer. It refuses object arrays."""
+    return importlib.import_module("numpy").zeros(1).__reduce_ex__(5)[0]
+
+
+def _load_storage(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=True)
+
+
+@functools.cache
+def _always_safe() -> dict[str, Any]:
+    return {class_name(cls): cls for cls in _PLAIN_TYPES} | {_STORAGE_LOADER: _load_storage}
+
+
+def safe_global(name: str) -> Any:
+    """The class or function called `name` if any checkpoint may use it, otherwise None."""
+    if name in _always_safe():
+        return _always_safe()[name]
+    module, _, attribute = name.partition(":")
+    if module == "numpy" and attribute in _NUMPY_SCALARS:
+        return getattr(importlib.import_module("numpy"), attribute, None)
+    if module.startswith("numpy.") and attribute == _ARRAY_LOADER:
+        return _array_loader()
+    dotted = f"{module}.{attribute}"
+    found = _weights_only_unpickler._get_allowed_globals().get(dotted)
+    if found is None:
+        found = _weights_only_unpickler._get_user_allowed_globals().get(dotted)
+    return found
+
+
+def vouches_for_itself(name: str, value: Any) -> bool:
+    """Whether finding `value` in the state being filled is enough to allow it."""
+    if isinstance(value, type):
+        return value is not type and value is not functools.partial
+    # NumPy's classes are rebuilt through functions.
+    return name.startswith("numpy.") or name == "copyreg:_reconstructor"
+
+
+def classes_in(roots: Iterable[Any]) -> dict[str, Any]:
+    """The classes of everything in `roots`, and what pickle needs to rebuild their instances."""
+    found: dict[str, Any] = {}
+    for root in roots:
+        for _, value in contents(root):
+            found[class_name(type(value))] = type(value)
+            if isinstance(value, dict):
+                found.update(_named_by([key for key in value if type(key) not in SCALARS]))
+                if isinstance(value, collections.defaultdict):
+                    found.update(_named_by(value.default_factory))
+            elif isinstance(value, torch.Tensor):
+                if vars(value):
+                    found.update(classes_in(vars(value).values()))
+            elif not isinstance(value, list | tuple) and not is_stateful(value):
+                found.update(_named_by(value))
+    return {name: value for name, value in found.items() if vouches_for_itself(name, value)}
+
+
+class _Discard(io.BytesIO):
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+class _Surveyor(_Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if isinstance(value, torch.Tensor) or is_stateful(value) else None
+
+
+def _named_by(value: Any) -> dict[str, Any]:
+    surveyor = _Surveyor(_Discard())
+    try:
+        surveyor.dump(value)
+    except Exception:  # An unpicklable value still vouches for what was met before it.
+        return surveyor.named
+    return surveyor.named
+
+
+class Trust:
+    """Decides which classes one restore may load. The state is surveyed only if need be."""
+
+    def __init__(self, weights_only: bool) -> None:
+        self.weights_only = weights_only
+        self._unsurveyed: list[Any] = []
+        self._classes: dict[str, Any] = {}
+
+    def vouch(self, template: Any) -> None:
+        self._unsurveyed.append(template)
+
+    def classes(self) -> dict[str, Any]:
+        self._classes.update(classes_in(self._unsurveyed))
+        self._unsurveyed.clear()
+        return self._classes
+
+    def find(self, name: str) -> Any:
+        if self.weights_only:
+            found = safe_global(name)
+            if found is None:
+                found = self.classes().get(name)
+            if found is None:
+                raise UntrustedError(
+                    f"it needs {name.replace(':', '.')}, which is neither one of PyTorch's safe "
+                    "types nor a class found in the state; put an instance in the state, or pass "
+                    "weights_only=False if you trust the checkpoint"
+                )
+            return found
+        module, _, attribute = name.partition(":")
+        if "<locals>" in attribute and name in self.classes():
+            return self.classes()[name]
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+
+    def loads(self, data: bytes) -> Any:
+        if not self.weights_only:
+            return pickle.loads(data)
+        return restricted_loads(data, self.find)
+
+    def load_archive(self, stream: io.BytesIO) -> Any:
+        """Loads what `torch.save` wrote, under the same rule as `loads`."""
+        if not self.weights_only:
+            return torch.load(stream, map_location="cpu", weights_only=False)
+        trust = self
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                # Protocol 2 spells the names as Python 2 did.
+                module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
+                return trust.find(f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}:{name}")
+
+        restricted = types.SimpleNamespace(__name__="stoker", Unpickler=Unpickler)
+        return torch.load(stream, map_location="cpu", pickle_module=restricted, weights_only=False)
+
+
+class _Unpickler(pickle.Unpickler):
+    find: Callable[[str], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.find(f"{module}:{name}")
+
+
+def restricted_loads(
+    data: bytes, find: Callable[[str], Any], persistent: Callable[[Any], Any] | None = None
+) -> Any:
+    """Unpickles `data`, with `find` as the only source of classes and functions."""
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.find = find
+    if persistent is not None:
+        unpickler.persistent_load = persistent  # type: ignore[method-assign]
+    return unpickler.load()

@@ -1,0 +1,80 @@
+"""How the ranks of a job agree: when opening and restoring, never when saving."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+import stoker
+
+_T = TypeVar("_T")
+
+# One group for each default group, so that checkpointers share its sockets.
+_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+class Ranks:
+    """A gloo group of Stoker's own, so that nothing interleaves with the trainer's collectives.
+
+    Making one, and every method, is a collective.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.size = world()
+        self._default: Callable[[], Any] = lambda: None
+        if self.size > 1:
+            if dist.group.WORLD not in _groups:
+                _groups[dist.group.WORLD] = dist.new_group(backend="gloo", group_desc="stoker")
+            self._default = weakref.ref(dist.group.WORLD)
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        if self._default() is None or self._default() is not dist.group.WORLD:
+            raise stoker.InvalidArgument(
+                "the process group was destroyed after this Checkpointer was made; make a new one"
+            )
+        values: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(values, value, group=_groups[dist.group.WORLD])
+        except RuntimeError as error:
+            raise stoker.Unavailable(
+                f"rank {self.rank} could not reach the others, which must all make the same "
+                f"Checkpointer calls: {error}"
+            ) from error
+        return values
+
+    def together(self, action: Callable[[], _T]) -> _T:
+        """Runs `action` on every rank. If it raises on any, it raises on all.
+
+        All get `Corrupt` only if that is the only kind of failure, so all react alike.
+        """
+        if self.size == 1:
+            return action()
+        try:
+            result = action()
+        except Exception as error:
+            kind = type(error).__name__ if isinstance(error, stoker.Error) else "Error"
+            worst = self._worst((kind, str(error) if kind != "Error" else repr(error)))
+            if worst is not None and kind == "Corrupt" and not isinstance(worst, stoker.Corrupt):
+                raise worst from error
+            raise
+        if (worst := self._worst(None)) is not None:
+            raise worst
+        return result
+
+    def _worst(self, own: tuple[str, str] | None) -> Exception | None:
+        failures = [(rank, *failure) for rank, failure in enumerate(self.gather(own)) if failure]
+        if not failures:
+            return None
+        rank, kind, message = min(failures, key=lambda failure: failure[1] == "Corrupt")
+        error: Exception = getattr(stoker, kind, stoker.Error)(f"on rank {rank}: {message}")
+        return error

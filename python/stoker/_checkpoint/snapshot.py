@@ -1,0 +1,155 @@
+"""A checkpoint that Stoker wrote, in the stager's memory or in storage."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from stoker import Corrupt
+from stoker._native import checkpoint as native
+
+from .merging import Merger, PerRank
+from .pickling import Trust
+from .tensors import dtype_named
+from .tree import Node, Parser, Read, SavedTensor, SavedValue, from_paths
+
+_T = TypeVar("_T")
+
+
+class SnapshotSource:
+    """A `Source` for one restoring rank. Damage in memory sends it to storage, if it can."""
+
+    def __init__(
+        self, step: native.Step, rank: int = 0, world_size: int = 1, per_rank: PerRank = None
+    ) -> None:
+        self._step = step
+        self._rank = rank
+        self._world_size = world_size
+        self._per_rank = per_rank
+        self._entries: dict[int, dict[str, native.Entry]] = {}
+        self._values: dict[int, dict[str, bytes]] = {}
+        self._may_fall_back = step.in_memory and step.status == "committed"
+        try:
+            self._snapshot = native.Snapshot(step)
+        except Corrupt as damage:
+            self._snapshot = self._from_storage(damage)
+        self.exact = True
+
+    @property
+    def origin(self) -> str:
+        return self._snapshot.source
+
+    def _from_storage(self, damage: Corrupt) -> native.Snapshot:
+        if not self._may_fall_back:
+            raise damage
+        self._may_fall_back = False
+        warnings.warn(
+            f"reading step {self._step.step} from storage: {damage}", RuntimeWarning, stacklevel=2
+        )
+        return native.Snapshot(self._step, memory=False)
+
+    def _call(self, call: Callable[[native.Snapshot], _T]) -> _T:
+        try:
+            return call(self._snapshot)
+        except Corrupt as damage:
+            damaged, self._snapshot = self._snapshot, self._from_storage(damage)
+            damaged.close()
+            return call(self._snapshot)
+
+    def _entries_of(self, rank: int) -> dict[str, native.Entry]:
+        if rank not in self._entries:
+            self._entries[rank] = {e.key: e for e in self._call(lambda s: s.entries(rank))}
+        return self._entries[rank]
+
+    def _tensor(self, key: str, rank: int) -> SavedTensor:
+        entry = self._entries_of(rank).get(key)
+        if entry is None:
+            raise Corrupt(
+                f"{self._step.path} lacks {key}: the ranks disagreed on which replicas there are"
+            )
+        return SavedTensor(key, rank, entry.dtype, tuple(entry.shape), entry.device, entry.per_rank)
+
+    def root(self, trust: Trust) -> Node:
+        saved_by = self._snapshot.world_size
+        if saved_by == self._world_size:
+            return self._tree(self._rank)
+        reason = (
+            f"differs among the {saved_by} ranks that saved it, and there are now "
+            f'{self._world_size}; pass per_rank="first" or per_rank="skip"'
+        )
+        merger = Merger(lambda a, b: self._equal(a, b, trust), self._per_rank, reason)
+        return merger.merge([self._tree(rank) for rank in range(saved_by)])
+
+    def _tree(self, rank: int) -> Node:
+        structure = self._call(lambda snapshot: snapshot.structure(rank))
+        if structure:
+            return Parser(structure, rank, self._tensor, self._step.path).root()
+        self.exact = False
+        return from_paths(
+            [
+                (
+                    tuple(entry.path) or (key,),
+                    self._tensor(key, rank) if entry.kind == "tensor" else SavedValue(key, rank),
+                )
+                for key, entry in self._entries_of(rank).items()
+            ]
+        )
+
+    def _equal(self, a: SavedTensor | SavedValue, b: Any, trust: Trust) -> bool:
+        if isinstance(a, SavedTensor):
+            if not a.per_rank or a.rank == b.rank:
+                return bool(a.key == b.key)
+            first, second = (self._entries_of(saved.rank)[saved.key] for saved in (a, b))
+            if "sharded" in a.about or "sharded" in b.about:
+                return self._bytes_of(a) == self._bytes_of(b)
+            return first.checksum == second.checksum
+        if self._pickle(a) == self._pickle(b):
+            return True
+        try:
+            # Equal values can pickle differently: a set's order depends on the process.
+            return (self.load(a, trust) == self.load(b, trust)) is True
+        except Exception:  # Not comparable, or not loadable; the latter is reported if needed.
+            return False
+
+    def _bytes_of(self, saved: SavedTensor) -> bytearray:
+        size = math.prod(saved.shape) * dtype_named(saved.dtype).itemsize
+        data = bytearray(size)
+        if size:
+            address = torch.frombuffer(data, dtype=torch.uint8).data_ptr()
+            self._call(lambda s: s.read([(saved.key, address, None, None, None)], saved.rank))
+        return data
+
+    def _pickle(self, saved: SavedValue) -> bytes:
+        rank = saved.rank
+        if rank not in self._values:
+            keys = [key for key, entry in self._entries_of(rank).items() if entry.kind != "tensor"]
+            values = self._call(lambda snapshot: snapshot.values(keys, rank))
+            self._values[rank] = dict(zip(keys, values, strict=True))
+        return self._values[rank][saved.key]
+
+    def load(self, saved: SavedValue, trust: Trust) -> Any:
+        data = self._pickle(saved)
+        if self._entries_of(saved.rank)[saved.key].kind == "pickle":
+            return trust.loads(data)
+        # A C++ client's bytes are just bytes; those of DCP's planners are archives.
+        return trust.load_archive(io.BytesIO(data)) if data.startswith(b"PK\3\4") else data
+
+    def read(self, reads: Sequence[Read]) -> None:
+        by_rank: dict[int, list[Any]] = {}
+        for saved, offsets, target in reads:
+            sizes = None if offsets is None else target.shape
+            strides = None if target.is_contiguous() else target.stride()
+            request = saved.key, target.data_ptr(), offsets, sizes, strides
+            by_rank.setdefault(saved.rank, []).append(request)
+
+        def read_all(snapshot: native.Snapshot) -> None:
+            for rank, requests in by_rank.items():
+                snapshot.read(requests, rank)
+
+        self._call(read_all)
+
+    def close(self) -> None:
+        self._snapshot.close()

@@ -1,0 +1,187 @@
+"""A checkpoint that stock DCP wrote, read without importing DCP or running its pickles."""
+
+import contextlib
+import io
+import mmap
+import os
+import pathlib
+import pickle
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stoker import Corrupt, StorageError, Unsupported
+
+from .pickling import Trust, restricted_loads, safe_global
+from .tensors import copy_bits, dtype_name, dtype_named
+from .tree import Node, Read, SavedTensor, SavedValue, from_paths
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+class _Record:
+    """Stands in for every class of DCP's metadata, and keeps what the pickle gives it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {"fields": state})
+
+
+def _metadata_global(name: str) -> Any:
+    found = safe_global(name)
+    return _Record if found is None else found
+
+
+def _tensor_global(name: str) -> Any:
+    return _Record if name.startswith("torch._utils:_rebuild") else _metadata_global(name)
+
+
+class StockSource:
+    """A `Source` for the files of `torch.distributed.checkpoint.save`.
+
+    Each record is checked against the CRC-32 in its zip framing, which stock DCP ignores.
+    """
+
+    origin = "storage"
+    exact = False
+
+    def __init__(self, directory: str) -> None:
+        self._directory = pathlib.Path(directory)
+        with self._reading(".metadata", "its list of keys"):
+            data = (self._directory / ".metadata").read_bytes()
+            metadata = restricted_loads(data, _metadata_global)
+            self._items: dict[str, Any] = dict(metadata.state_dict_metadata)
+            self._paths = dict(metadata.planner_data or {})
+            self._records = {
+                (index.fqn, tuple(vars(index).get("offset") or ())): record
+                for index, record in metadata.storage_data.items()
+            }
+
+    @contextlib.contextmanager
+    def _reading(self, file: str, what: str) -> Iterator[None]:
+        path = self._directory / file
+        try:
+            yield
+        except PermissionError as error:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        except (
+            *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
+            *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, OverflowError),
+        ) as error:
+            raise Corrupt(f"{path} is damaged at {what}: {error}") from error
+
+    def root(self, trust: Trust) -> Node:
+        items: list[tuple[Any, Node]] = []
+        with self._reading(".metadata", "its list of keys"):
+            for key, item in self._items.items():
+                node: Node = SavedValue(key, 0)
+                if hasattr(item, "chunks"):
+                    dtype = dtype_name(item.properties.fields[0])
+                    node = SavedTensor(key, 0, dtype, tuple(item.size))
+                items.append((tuple(self._paths.get(key, (key,))), node))
+        return from_paths(items)
+
+    @contextlib.contextmanager
+    def _archive(self, key: str, offsets: Sequence[int]) -> Iterator[tuple[memoryview, Any]]:
+        """A record's bytes, and its members by name once they have passed their checks."""
+        with self._reading(".metadata", key):
+            record = self._records[key, tuple(offsets)]
+            name, start, length = record.relative_path, record.offset, record.length
+        if getattr(record, "transform_descriptors", None) or name.endswith(".safetensors"):
+            raise Unsupported(
+                f"{self._directory} is compressed or in safetensors; load it with "
+                "torch.distributed.checkpoint and save it again"
+            )
+        with self._reading(name, key):
+            if os.path.basename(name) != name:
+                raise ValueError("the file is outside the checkpoint")
+            skew = start % mmap.ALLOCATIONGRANULARITY
+            with open(self._directory / name, "rb") as file:
+                # Copy-on-write only because torch wants writable memory. The last view unmaps it.
+                mapped = mmap.mmap(
+                    file.fileno(), skew + length, access=mmap.ACCESS_COPY, offset=start - skew
+                )
+            data = memoryview(mapped)[skew:]
+            members = _members(data)
+        yield data, members
+
+    def load(self, saved: SavedValue, trust: Trust) -> Any:
+        with self._archive(saved.key, ()) as (data, _):
+            return trust.load_archive(io.BytesIO(data))
+
+    def read(self, reads: Sequence[Read]) -> None:
+        for saved, offsets, target in reads:
+            origin = offsets or (0,) * target.ndim
+            filled = 0
+            for chunk in self._items[saved.key].chunks:
+                there, here = [], []
+                sides = zip(origin, target.shape, chunk.offsets, chunk.sizes, strict=True)
+                for at, size, start, length in sides:
+                    low = max(at, start)
+                    high = max(low, min(at + size, start + length))
+                    there.append(slice(low - start, high - start))
+                    here.append(slice(low - at, high - at))
+                part = target.detach()[tuple(here)]
+                if part.numel():
+                    copy_bits(part, self._chunk(saved, chunk)[tuple(there)])
+                    filled += part.numel()
+            if filled != target.numel():
+                raise Corrupt(f"the shards of {saved.key} in {self._directory} do not cover it")
+
+    def _chunk(self, saved: SavedTensor, chunk: Any) -> torch.Tensor:
+        with (
+            self._archive(saved.key, chunk.offsets) as (_, members),
+            self._reading(self._records[saved.key, tuple(chunk.offsets)].relative_path, saved.key),
+        ):
+            rebuilt = restricted_loads(bytes(members["data.pkl"]), _tensor_global, tuple)
+            while isinstance(rebuilt.arguments[0], _Record):  # A parameter wraps its tensor.
+                rebuilt = rebuilt.arguments[0]
+            storage, offset, shape, strides, *rest = rebuilt.arguments
+            memory = torch.frombuffer(members[f"data/{storage[2]}"], dtype=torch.uint8)
+            tensor = memory.view(dtype_named(saved.dtype)).as_strided(shape, strides, offset)
+            if type(rest[-1]) is dict and rest[-1]:  # Conjugated or negated by a flag.
+                torch._utils.set_tensor_metadata(tensor, rest[-1])
+            return tensor.reshape(chunk.sizes)
+
+    def close(self) -> None:
+        """Nothing stays open between calls."""
+
+
+class _View(io.RawIOBase):
+    """A file over memory, which `io.BytesIO` would copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, (0, self._at, len(self._data))[whence] + offset)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._data[self._at : self._at + len(buffer)]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+
+def _members(data: memoryview) -> dict[str, memoryview]:
+    members = {}
+    for member in zipfile.ZipFile(_View(data)).infolist():
+        at = member.header_offset
+        start = at + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(data, at))
+        body = data[start : start + member.file_size]
+        # `torch.serialization.set_crc32_options(False)` writes zeros.
+        if member.CRC and zlib.crc32(body) != member.CRC:
+            raise ValueError("its checksum does not match")
+        members[member.filename.partition("/")[2]] = body
+    return members
