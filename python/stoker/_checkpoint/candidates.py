@@ -15,7 +15,7 @@ from .snapshot import SnapshotSource
 from .stock import StockSource
 from .tree import Source
 
-_NUMBERED = re.compile(r"(\d+)$", re.ASCII)
+_NUMBERED = re.compile(r"(?:.*(?:step|checkpoint|ckpt|iter)[-_=]?)?([0-9]{1,18})", re.IGNORECASE)
 # The step, the name of its directory, the attempt and the number of the save in that attempt.
 _Identity = tuple[int, str, str, int]
 
@@ -73,10 +73,10 @@ def _look(directory: str) -> dict[_Identity, native.Step]:
     names = {name for _, name, _, _ in found}
     # Other tools number their directories in other ways, and one checkpoint can be named itself.
     others = os.listdir(directory) if os.path.isdir(directory) else []
-    for name in ["", *(name for name in others if name not in names and _NUMBERED.search(name))]:
+    for name in ["", *(name for name in others if name not in names and _NUMBERED.fullmatch(name))]:
         path = os.path.join(directory, name) if name else directory
         if os.path.exists(os.path.join(path, ".metadata")) and (step := native.find_step(path)):
-            number = _NUMBERED.search(path)
+            number = _NUMBERED.fullmatch(os.path.basename(path))
             if step.status == "foreign":
                 found[int(number[1]) if number else 0, name, "", 0] = step
             elif not name:

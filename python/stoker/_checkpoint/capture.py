@@ -26,11 +26,12 @@ from .objects import (
     contents,
     get_state,
     holds_live_state,
+    holds_stateful,
     is_stateful,
     object_state,
     show,
 )
-from .shards import ShardFinder, is_sharded, sharded_dimensions
+from .shards import ShardFinder, is_pending_collective, is_sharded, sharded_dimensions
 
 # Keys of other types are pickled. True equals 1, so trees with either would compare equal.
 _KEY_TYPES = frozenset({str, int, type(None)})
@@ -146,7 +147,8 @@ class Capture:
         except _CycleError as cycle:
             if cycle.args[0] != id(value):
                 raise
-            if not path or is_stateful(value):
+            # A pickled copy could not be loaded into the state's own stateful objects.
+            if not path or holds_stateful(value):
                 raise InvalidArgument(
                     f"{show(path)} contains itself; remove the reference, or save only its parts"
                 ) from None
@@ -264,6 +266,8 @@ class Capture:
             return self._add(tensor, path, place, tensor)
         if is_sharded(tensor):
             return self._sharded(tensor, path)
+        if is_pending_collective(tensor):
+            return self._tensor(tensor.trigger_wait(), path)
         if nn.parameter.is_lazy(tensor):
             raise InvalidArgument(f"{show(path)} is not initialised yet; run a forward pass first")
         about, parts = tensors.take_apart(tensor, path)
@@ -291,7 +295,8 @@ class Capture:
         if not pieces:
             # The key is still needed. A tensor with no elements at all is staged like a replica.
             empty = 0 in shape
-            pieces = [((0,) * len(shape), torch.empty(shape if empty else 0, dtype=dtype))]
+            nothing = torch.empty(shape if empty else 0, dtype=dtype, device="cpu")
+            pieces = [((0,) * len(shape), nothing)]
             replicas = members if empty else ()
         first = len(self.tensors)
         for at, (offsets, piece) in enumerate(pieces):

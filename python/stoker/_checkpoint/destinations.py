@@ -106,7 +106,7 @@ class Destinations:
 
     def _read_through_buffer(self, reads: list[Read]) -> None:
         sizes = [read.target.numel() * dtype_named(read.saved.dtype).itemsize for read in reads]
-        buffer = torch.empty(max(*sizes, min(_BOUNCE_BYTES, sum(sizes))), dtype=torch.uint8)
+        buffer = _empty(max(*sizes, min(_BOUNCE_BYTES, sum(sizes))), torch.device("cpu"))
         batch: list[tuple[Read, torch.Tensor]] = []
         used = 0
 

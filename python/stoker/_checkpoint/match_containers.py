@@ -22,6 +22,10 @@ from .tree import Branch, Node
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque}
 
 
+class _Attributes(dict[str, Any]):
+    """A copy of an object's attributes."""
+
+
 def saved_items(m: Matcher, node: Branch, own: Mapping[Any, Any], path: Path) -> dict[Any, Node]:
     """A saved dict's children. Where only dotted strings were recorded, `own` gives the keys."""
     keys = m.keys(node, path)
@@ -62,9 +66,12 @@ def _leaves_no_key(value: Any) -> bool:
 def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     own = template if isinstance(template, dict) else {}
     saved = saved_items(m, node, own, path)
-    if hasattr(own, "_metadata") and isinstance(own, collections.OrderedDict):
+    if isinstance(own, collections.OrderedDict) and "_metadata" in vars(own):
         # A module's state dict, wherever it lies, is as strict as the module.
         scope, fixed = scope._replace(strict=True), bool(own)
+    elif type(own) is _Attributes:
+        # An object may set an attribute only when it first needs it.
+        fixed = scope.in_place and holds_stateful(own)
     else:
         # Other dicts may gain and lose keys as a run goes on, unless they lay out live state.
         fixed = bool(own) and scope.in_place and (not path or holds_live_state(own))
@@ -169,12 +176,12 @@ def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Sco
         and (not path or not is_frozen(template))
         and m.may_refill(template, scope)
     )
-    # A copy, since this may be the object's own __dict__.
-    state = m.match(node.children[0], dict(own) if type(own) is dict else own, path, scope)
+    state = m.match(node.children[0], _Attributes(own) if type(own) is dict else own, path, scope)
 
     def build() -> Any:
         result = template if in_place else cls.__new__(cls)
-        set_object_state(result, state())
+        restored = state()
+        set_object_state(result, dict(restored) if type(restored) is _Attributes else restored)
         return result
 
     return build

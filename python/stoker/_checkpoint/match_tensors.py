@@ -26,7 +26,7 @@ def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scop
         _follow_parameter(m, request, scope.owner)
     if not isinstance(template, torch.Tensor) or torch.nn.parameter.is_lazy(template):
         return m.destinations.request(request)
-    if template.is_nested:
+    if not is_sharded(template) and template.is_nested:
         return m.problem(path, "a dense tensor in the checkpoint, but a nested one in the state")
 
     fits = tuple(template.shape) == saved.shape

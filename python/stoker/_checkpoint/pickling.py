@@ -23,6 +23,7 @@ from .objects import SCALARS, class_name, contents, is_stateful
 
 _STORAGE_LOADER = "torch.storage:_load_from_bytes"
 _ARRAY_LOADER = "_frombuffer"
+_FUNCTION_TYPES = ("function", "builtin_function_or_method", "cython_function_or_method")
 
 # Standard types whose constructors only build a value.
 _PLAIN_TYPES = (
@@ -59,13 +60,17 @@ def _is_plain(value: Any, depth: int) -> bool:
     return SCALARS.issuperset(map(type, value)) or all(_is_plain(v, depth - 1) for v in value)
 
 
+def _is_global(value: Any) -> bool:
+    return isinstance(value, type) or type(value).__name__ in _FUNCTION_TYPES
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, 4)
         self.named: dict[str, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        if _is_global(value):
             self.named[class_name(value)] = value
         elif type(value).__module__ == "numpy":
             return _reduce_numpy(value)
@@ -77,7 +82,7 @@ def _reduce_numpy(value: Any) -> Any:
     numpy = sys.modules["numpy"]
     if type(value).__name__ in _NUMPY_SCALARS:
         return type(value), (value.item(),)
-    if type(value) is numpy.ndarray and value.dtype.kind in "biufc" and value.size:
+    if type(value) is numpy.ndarray and value.dtype.kind in "biufc":
         order = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
         data = bytearray(value.tobytes(order))
         return _array_loader(), (data, value.dtype.str, value.shape, order)
@@ -118,9 +123,12 @@ def safe_global(name: str) -> Any:
 def vouches_for_itself(name: str, value: Any) -> bool:
     """Whether finding `value` in the state being filled is enough to allow it."""
     if isinstance(value, type):
-        return value is not type and value is not functools.partial
-    # NumPy's classes are rebuilt through functions.
-    return name.startswith("numpy.") or name == "copyreg:_reconstructor"
+        return value.__module__ != "builtins" or issubclass(value, BaseException)
+    # NumPy's classes are rebuilt through private functions.
+    module, _, function = name.partition(":")
+    if module.startswith("numpy."):
+        return function.startswith("_") or function == "scalar"
+    return name == "copyreg:_reconstructor"
 
 
 def classes_in(roots: Iterable[Any]) -> dict[str, Any]:
@@ -147,6 +155,15 @@ class _Discard(io.BytesIO):
 
 
 class _Surveyor(_Pickler):
+    """Finds what any pickler would name for a value, stock DCP's included."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value).__module__ != "numpy" or isinstance(value, type):
+            return super().reducer_override(value)
+        if type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+            return sys.modules["numpy"].empty(0, value.dtype).__reduce__()
+        return NotImplemented
+
     def persistent_id(self, value: Any) -> int | None:
         return 0 if isinstance(value, torch.Tensor) or is_stateful(value) else None
 
@@ -196,22 +213,46 @@ class Trust:
     def loads(self, data: bytes) -> Any:
         if not self.weights_only:
             return pickle.loads(data)
-        return restricted_loads(data, self.find)
+        try:
+            return restricted_loads(data, _refuse)
+        except UntrustedError:
+            return self._unpickler()(io.BytesIO(data)).load()
 
     def load_archive(self, stream: io.BytesIO) -> Any:
         """Loads what `torch.save` wrote, under the same rule as `loads`."""
-        if not self.weights_only:
-            return torch.load(stream, map_location="cpu", weights_only=False)
-        trust = self
+        module: Any = pickle
+        if self.weights_only:
+            module = types.SimpleNamespace(__name__="stoker", Unpickler=self._unpickler())
+        return torch.load(stream, map_location="cpu", pickle_module=module, weights_only=False)
 
-        class Unpickler(pickle.Unpickler):
-            def find_class(self, module: str, name: str) -> Any:
-                # Protocol 2 spells the names as Python 2 did.
-                module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
-                return trust.find(f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}:{name}")
+    def _unpickler(self) -> Any:
+        return type("Unpickler", (_GuardedUnpickler,), {"trust": self})
 
-        restricted = types.SimpleNamespace(__name__="stoker", Unpickler=Unpickler)
-        return torch.load(stream, map_location="cpu", pickle_module=restricted, weights_only=False)
+
+def _refuse(name: str) -> Any:
+    raise UntrustedError(name)
+
+
+class _GuardedUnpickler(pickle._Unpickler):
+    """Slower than the C unpickler, which would let a file set attributes of an allowed class."""
+
+    trust: Trust
+    stack: list[Any]
+    dispatch = pickle._Unpickler.dispatch.copy()
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Protocol 2 spells some names as Python 2 did.
+        module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
+        if module in ("__builtin__", "copy_reg"):
+            module = _compat_pickle.IMPORT_MAPPING[module]
+        return self.trust.find(f"{module}:{name}")
+
+    def _load_build(self: Any) -> None:
+        if _is_global(self.stack[-2]):
+            raise UntrustedError("it tries to change a class or function")
+        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+
+    dispatch[pickle.BUILD[0]] = _load_build
 
 
 class _Unpickler(pickle.Unpickler):

@@ -43,6 +43,10 @@ def is_sharded(value: object) -> bool:
     )
 
 
+def is_pending_collective(value: object) -> bool:
+    return is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
 class ShardFinder:
     """Finds the shards of tensors, working out each distinct layout once."""
 
@@ -76,10 +80,10 @@ class ShardFinder:
 def _plain_local(local: Any, path: Path) -> Any:
     """Looks through wrappers of a single tensor, such as those of float8 training."""
     while type(local) not in (torch.Tensor, torch.nn.Parameter):
-        names = local.__tensor_flatten__()[0] if hasattr(local, "__tensor_flatten__") else []
-        if hasattr(local, "trigger_wait"):
+        if is_pending_collective(local):
             local = local.trigger_wait()
             continue
+        names = local.__tensor_flatten__()[0] if hasattr(local, "__tensor_flatten__") else []
         inner = [getattr(local, name) for name in names]
         if len(inner) != 1 or (inner[0].shape, inner[0].dtype) != (local.shape, local.dtype):
             raise InvalidArgument(

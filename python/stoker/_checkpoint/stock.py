@@ -16,7 +16,7 @@ import torch
 
 from stoker import Corrupt, StorageError, Unsupported
 
-from .pickling import Trust, restricted_loads, safe_global
+from .pickling import Trust, restricted_loads
 from .tensors import copy_bits, dtype_name, dtype_named
 from .tree import Node, Read, SavedTensor, SavedValue, from_paths
 
@@ -29,20 +29,13 @@ class _Record:
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
-
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state if isinstance(state, dict) else {"fields": state})
 
 
-def _metadata_global(name: str) -> Any:
-    found = safe_global(name)
-    return _Record if found is None else found
-
-
-def _tensor_global(name: str) -> Any:
-    return _Record if name.startswith("torch._utils:_rebuild") else _metadata_global(name)
+def _stand_in(name: str) -> Any:
+    found = vars(torch).get(name.removeprefix("torch:"))
+    return found if found is torch.Size or isinstance(found, torch.dtype) else _Record
 
 
 class StockSource:
@@ -58,7 +51,7 @@ class StockSource:
         self._directory = pathlib.Path(directory)
         with self._reading(".metadata", "its list of keys"):
             data = (self._directory / ".metadata").read_bytes()
-            metadata = restricted_loads(data, _metadata_global)
+            metadata = restricted_loads(data, _stand_in)
             self._items: dict[str, Any] = dict(metadata.state_dict_metadata)
             self._paths = dict(metadata.planner_data or {})
             self._records = {
@@ -142,7 +135,7 @@ class StockSource:
             self._archive(saved.key, chunk.offsets) as (_, members),
             self._reading(self._records[saved.key, tuple(chunk.offsets)].relative_path, saved.key),
         ):
-            rebuilt = restricted_loads(bytes(members["data.pkl"]), _tensor_global, tuple)
+            rebuilt = restricted_loads(bytes(members["data.pkl"]), _stand_in, tuple)
             while isinstance(rebuilt.arguments[0], _Record):  # A parameter wraps its tensor.
                 rebuilt = rebuilt.arguments[0]
             storage, offset, shape, strides, *rest = rebuilt.arguments

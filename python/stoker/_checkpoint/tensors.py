@@ -135,6 +135,7 @@ def put_together(about: dict[str, Any], parts: dict[str, Any], cls: Any, device:
             parts["indices"],
             parts["values"],
             shape,
+            device=device,
             is_coalesced=about["coalesced"],
             check_invariants=True,
         )
@@ -146,6 +147,7 @@ def put_together(about: dict[str, Any], parts: dict[str, Any], cls: Any, device:
             parts["values"],
             shape,
             layout=getattr(torch, kind),
+            device=device,
             check_invariants=True,
         )
     elif kind == "quantized":
@@ -188,7 +190,8 @@ def _quantized(about: dict[str, Any], parts: dict[str, Any], dtype: torch.dtype)
 
 def can_assign(target: Any, source: Any) -> bool:
     if target.is_quantized:
-        return bool(target.dtype is source.dtype and target.qscheme() == source.qscheme())
+        same = target.dtype is source.dtype and target.qscheme() == source.qscheme()
+        return bool(same) and target.dtype not in (torch.quint4x2, torch.quint2x4)
     return not target.is_nested
 
 

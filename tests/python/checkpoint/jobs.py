@@ -66,7 +66,8 @@ def _result(folder, rank):
 
 def _rank_main(rank, size, folder, home, function, arguments):
     os.environ |= {"STOKER_HOME": home, "GLOO_SOCKET_IFNAME": "lo"}
-    torch.set_num_threads(1)
+    if size > 1:
+        torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     status = 0
     try:

@@ -93,7 +93,7 @@ def test_an_optimizer_over_other_parameters_is_a_mismatch(tmp_path):
     model = nn.Linear(3, 2)
     template = {"model": model, "optim": torch.optim.Adam([model.weight])}
     assert problems(tmp_path, trained(nn.Linear(3, 2)), template) == [
-        "optim: optimizes bias in the checkpoint, but not in the state"
+        "optim: optimizes model.bias in the checkpoint, but not in the state"
     ]
 
 

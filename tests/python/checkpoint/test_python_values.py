@@ -7,6 +7,7 @@ import enum
 import fractions
 import os
 import pathlib
+import pickle
 import random
 import types
 import warnings
@@ -17,6 +18,7 @@ import torch
 from exactness import assert_same, round_trip
 
 import stoker
+from stoker._checkpoint.pickling import Trust
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -64,7 +66,7 @@ def test_plain_data_needs_no_template(tmp_path):
         "sets": [{1, "a"}, frozenset({2})],
         "torch": [torch.Size([2]), torch.bfloat16, torch.device("cpu")],
         "numpy": [np.float32(0.1), np.int64(3), np.bool_(True), np.arange(6).reshape(2, 3).T],
-        "empty": [{}, [], (), ""],
+        "empty": [{}, [], (), "", np.zeros((0, 2))],
         "keys": {1: "int", "1": "str", None: 0, (1, 2): torch.ones(1), 0.5: 1, "\ud800": 2, "": 3},
         "a.b": torch.zeros(1),
         "a": {"b": torch.ones(1), True: 1},
@@ -238,3 +240,19 @@ def test_a_state_that_cannot_be_saved_is_refused_and_the_next_save_works(tmp_pat
         checkpoints.save(1, nested(90)).wait()
         assert checkpoints.restore(restored := {}) == 1
     assert restored == nested(90)
+
+
+def test_a_pickle_cannot_change_an_allowed_class():
+    trust = Trust(weights_only=True)
+    trust.vouch(Progress())
+    sets_an_attribute = pickle.dumps((None, {"epoch": 9}), 2)[2:-1] + pickle.BUILD + pickle.STOP
+    with pytest.raises(pickle.UnpicklingError, match="change a class"):
+        trust.loads(pickle.dumps(Progress, 2)[:-1] + sets_an_attribute)
+    assert Progress.epoch == 0
+
+
+def test_an_object_may_have_gained_or_lost_attributes(tmp_path):
+    saved = argparse.Namespace(weight=torch.ones(2), cache=torch.ones(1))
+    held = argparse.Namespace(weight=torch.zeros(2), stale=1)
+    round_trip(tmp_path, {"object": saved}, {"object": held})
+    assert_same(vars(held), vars(saved))

@@ -1,0 +1,82 @@
+"""Checkpoints of each release stay readable, and those of a later one are refused by version."""
+
+import collections
+import re
+import shutil
+from array import array
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from exactness import assert_same, round_trip
+
+import stoker
+from stoker._checkpoint import layout
+from stoker._native import checkpoint as native
+
+RELEASES = Path(__file__).with_name("releases")
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def release_state(value):
+    """What each folder of releases/ holds as step 0, with a `value` of 1. Never change it."""
+    model = torch.nn.Linear(2, 2)
+    for param in model.parameters():
+        torch.nn.init.constant_(param, value)
+        param.grad = torch.full_like(param, value)
+    optim = torch.optim.SGD(model.parameters(), lr=value / 2, momentum=0.5)
+    optim.step()
+    base = torch.arange(6).view(2, 3) * value
+    return {
+        "model": model,
+        "optim": optim,
+        "nested": [{"pair": Pair(base, base.t()), (1, 2): np.arange(3) * value}, {}, (value, "é")],
+        "sparse": (torch.eye(2) * value).to_sparse(),
+    }
+
+
+def comparable(state):
+    return state | {key: state[key].state_dict() for key in ("model", "optim")}
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in RELEASES.iterdir()))
+def test_a_checkpoint_of_each_release_loads(tmp_path, release):
+    shutil.copytree(RELEASES / release, tmp_path / "run")
+    state = release_state(2)
+    with stoker.Checkpointer(tmp_path / "run") as checkpoints:
+        assert checkpoints.restore(state) == 0
+    assert_same(comparable(state), comparable(release_state(1)))
+
+
+def test_a_newer_state_tree_is_refused_by_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "TREE_VERSION", 99)
+    with pytest.raises(stoker.Unsupported, match="version 99"):
+        round_trip(tmp_path, {"epoch": 1}, {})
+
+
+def test_a_newer_manifest_is_refused_by_version(tmp_path):
+    round_trip(tmp_path, {"epoch": 1}, {})
+    (manifest,) = (tmp_path / "step-0").glob("*manifest*")
+    manifest.write_text(re.sub(r'"version": ?1', '"version":99', manifest.read_text(), count=1))
+    with stoker.Checkpointer(tmp_path) as checkpoints, pytest.raises(stoker.Error, match="99"):
+        checkpoints.restore({})
+
+
+def test_named_tensors_without_a_tree_fill_a_nested_state(tmp_path):
+    """This is what a C++ client writes."""
+    saved = {"model.weight": torch.randn(3, 2), "model.bias": torch.randn(3), "n": torch.ones(1)}
+    writer = native.Writer(str(tmp_path))
+    items = [native.Item(key, dtype="float32", shape=t.shape) for key, t in saved.items()]
+    save = writer.begin(4, native.Plan(items))
+    save.copy(array("Q", [tensor.data_ptr() for tensor in saved.values()]))
+    save.seal()
+    writer.close()
+
+    model = torch.nn.Linear(2, 3)
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(flat := {})
+        checkpoints.restore({"model": model, "n": None})
+    assert_same(dict(sorted(flat.items())), dict(sorted(saved.items())))
+    assert torch.equal(model.weight, saved["model.weight"])
