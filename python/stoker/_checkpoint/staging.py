@@ -87,7 +87,12 @@ class Staging:
             raise
         if slot.lock_refusal and not self._warned_of_locking:
             self._warned_of_locking = True
-            warnings.warn(slot.lock_refusal, RuntimeWarning, stacklevel=3)
+            warnings.warn(
+                f"the stager {slot.lock_refusal}. Checkpoints work as usual, but staged steps can "
+                "be swapped out; to lock them, raise the limit and restart the stager",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
     def _copy(self, save: native.Save, batch: _Batch, threads: int) -> None:
         try:

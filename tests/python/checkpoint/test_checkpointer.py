@@ -16,6 +16,9 @@ from training import new_run, train
 import stoker
 from stoker._checkpoint import saver
 
+# Without its capabilities, root is held to permissions and limits like anyone else.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
+
 
 def steps_in(directory):
     return sorted(int(path.name.removeprefix("step-")) for path in directory.glob("step-*"))
@@ -187,7 +190,7 @@ def test_damage_is_named_and_an_older_step_is_taken(tmp_path, damage):
 @pytest.mark.parametrize("text", ["", "{", None], ids=["empty", "invalid", "deleted"])
 def test_a_step_without_a_manifest_is_skipped_with_a_warning(tmp_path, text):
     save_steps(tmp_path, [1, 2])
-    (manifest,) = (tmp_path / "step-2").glob("*manifest*")
+    manifest = tmp_path / "step-2" / "stoker.json"
     manifest.unlink() if text is None else manifest.write_text(text)
     with pytest.warns(RuntimeWarning, match="skipped step 2"):
         assert restored(tmp_path) == 1
@@ -226,17 +229,19 @@ def test_a_read_only_directory_is_named_in_the_error(tmp_path, stack):
         "with stoker.Checkpointer(sys.argv[1]) as checkpoints:\n"
         "    checkpoints.save(0, {'epoch': 0})\n"
     )
-    # Without its capabilities, root is held to the permission bits like anyone else.
-    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
-    result = stack.run(*drop, sys.executable, "-c", script, directory, check=False)
+    result = stack.run(*UNPRIVILEGED, sys.executable, "-c", script, directory, check=False)
     last_line = result.stderr.splitlines()[-1]
     assert last_line.startswith("stoker.")
     assert str(directory) in last_line
 
 
 def test_a_refusal_to_lock_memory_is_reported_once(tmp_path, stack):
-    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
-    stack.run("prlimit", "--memlock=65536", *drop, "stoker", "up")
+    starts_the_stager = (
+        "import sys; from stoker._native import checkpoint as native\n"
+        "native.Writer(sys.argv[1]).begin(0, native.Plan([])).abort('')"
+    )
+    limited = ["prlimit", "--memlock=65536", *UNPRIVILEGED]
+    stack.run(*limited, sys.executable, "-c", starts_the_stager, tmp_path / "other")
     with warnings.catch_warnings(record=True) as caught, stoker.Checkpointer(tmp_path) as run:
         warnings.simplefilter("always")
         for step in range(3):

@@ -9,8 +9,9 @@ from array import array
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from stoker._native import checkpoint as native
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from stoker._native import checkpoint as native
 
 DTYPES = sorted(
     name

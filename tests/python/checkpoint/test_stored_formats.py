@@ -58,7 +58,7 @@ def test_a_newer_state_tree_is_refused_by_version(tmp_path, monkeypatch):
 
 def test_a_newer_manifest_is_refused_by_version(tmp_path):
     round_trip(tmp_path, {"epoch": 1}, {})
-    (manifest,) = (tmp_path / "step-0").glob("*manifest*")
+    manifest = tmp_path / "step-0" / "stoker.json"
     manifest.write_text(re.sub(r'"version": ?1', '"version":99', manifest.read_text(), count=1))
     with stoker.Checkpointer(tmp_path) as checkpoints, pytest.raises(stoker.Error, match="99"):
         checkpoints.restore({})
