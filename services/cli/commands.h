@@ -39,6 +39,7 @@ class Commands {
 };
 
 void add_stack_commands(Commands& commands);
+void add_key_commands(Commands& commands);
 void add_run_command(Commands& commands);
 void add_build_command(Commands& commands);
 void add_cache_commands(Commands& commands);

@@ -33,6 +33,7 @@ int main(int argc, char** argv) {
                             : end;
   cli::Commands commands(app, {dashes == end ? end : dashes + 1, end});
   cli::add_stack_commands(commands);
+  cli::add_key_commands(commands);
 
   cli::add_run_command(commands);
 

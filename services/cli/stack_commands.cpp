@@ -28,11 +28,13 @@ Json status_of(const Home& home, Daemon daemon) {
   }
   const auto status = reply->get();
   const std::string_view problem = rpc::view(status.getProblem());
-  return {{"pid", status.getPid()},
-          {"healthy", problem.empty()},
-          {"metrics_url", rpc::view(status.getMetricsUrl())},
-          {"problem", problem.empty() ? Json() : Json(problem)},
-          {"version", rpc::view(status.getVersion())}};
+  return {
+      {"pid", status.getPid()},
+      {"healthy", problem.empty()},
+      {"metrics_url", rpc::view(status.getMetricsUrl())},
+      {"problem", problem.empty() ? Json() : Json(problem)},
+      {"address", status.getAddress().size() == 0 ? Json() : Json(rpc::view(status.getAddress()))},
+      {"version", rpc::view(status.getVersion())}};
 }
 
 /// Returns whether all four are healthy.
@@ -48,6 +50,9 @@ bool report_status(const Home& home, bool as_json) {
                  status["pid"].is_null() ? "-" : "pid " + status["pid"].dump(),
                  healthy ? "healthy  " + status["metrics_url"].get<std::string>()
                          : status["problem"].get<std::string>());
+      if (const Json address = status.value("address", Json()); !address.is_null()) {
+        fmt::print("{:<21} other hosts: {}\n", "", address.get<std::string>());
+      }
     }
   }
   if (as_json) {

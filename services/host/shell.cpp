@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "common/version.h"
+#include "services/client/keys.h"
 #include "services/host/log.h"
 #include "services/schema/daemon.capnp.h"
 
@@ -30,6 +31,7 @@ Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
   settings_.add("log_level", log_level_, {"debug", "info", "warning", "error"}, "What to log");
   settings_.add("metrics_address", metrics_address_,
                 "Where to serve metrics and health; port 0 takes a free one");
+  settings_.add("listen", listen_, "HOST:PORT on which to serve listed keys on other hosts");
   settings_.add("idle_exit", idle_exit_, "How long a private daemon stays with nothing to do");
 }
 
@@ -55,6 +57,7 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
       Context{*loop_, *server_, metrics_, files, launcher, clock_, home_,
               Stack{.home = home_.root(), .autostart = line_.is_private}, line_.is_private});
   STOKER_TRY(service_->start(*context_));
+  STOKER_TRY(serve_other_hosts());
   answer_status();
   observe_requests();
   tick();
@@ -87,6 +90,19 @@ Status Shell::watch_signals() {
   });
 }
 
+Status Shell::serve_other_hosts() {
+  if (listen_.empty()) {
+    return {};
+  }
+  STOKER_ASSIGN(const rpc::Identity identity, identity_of(home_));
+  STOKER_ASSIGN(rpc::AllowList keys, read_allow_list(home_));
+  server_->allow(std::move(keys));
+  STOKER_ASSIGN(const std::string bound, server_->listen_tcp(listen_, identity));
+  address_ = fmt::format("{}@{}", identity.public_key, bound);
+  log::info("serving other hosts as {}", address_);
+  return {};
+}
+
 void Shell::answer_status() {
   using schema::DaemonStatus;
   server_->handle<DaemonStatus>([this](const rpc::Call<DaemonStatus>& call) {
@@ -94,6 +110,7 @@ void Shell::answer_status() {
     reply->setPid(::getpid());
     reply->setVersion(std::string(kVersion));
     reply->setMetricsUrl(http_->metrics_url());
+    reply->setAddress(address_);
     if (const Status health = service_->health(); !health) {
       reply->setProblem(health.error().message);
     }
@@ -126,6 +143,12 @@ void Shell::observe_requests() {
 }
 
 void Shell::reload() {
+  // Apart from the config, so that a slip there cannot keep a revoked key alive.
+  if (auto keys = read_allow_list(home_)) {
+    server_->allow(*std::move(keys));
+  } else {
+    log::error("keeping the old keys: {}", keys.error().message);
+  }
   if (const Status loaded = load_config(settings_, line_.config); !loaded) {
     log::error("keeping the old config: {}", loaded.error().message);
     return;
@@ -151,7 +174,7 @@ void Shell::tick() {
       .Set(static_cast<double>(server_->session_count()));
   http_->report_health(std::move(health));
   ::sd_notify(0, "WATCHDOG=1");
-  if (server_->session_count() > 0 || service_->busy()) {
+  if (server_->session_count() > 0 || !address_.empty() || service_->busy()) {
     last_active_ = clock_.now();
   } else if (line_.is_private && clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s)) {
     drain();

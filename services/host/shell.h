@@ -24,6 +24,7 @@ class Shell {
 
  private:
   Status watch_signals();
+  Status serve_other_hosts();
   void observe_requests();
   void answer_status();
   void reload();
@@ -34,6 +35,7 @@ class Shell {
   Settings settings_;
   std::string log_level_ = "info";
   std::string metrics_address_ = "127.0.0.1:0";
+  std::string listen_;
   Duration idle_exit_ = 1h;
   CommandLine line_;
   Home home_;
@@ -49,6 +51,8 @@ class Shell {
   std::unique_ptr<Context> context_;
   std::unique_ptr<Service> service_;
 
+  /// Empty unless it serves other hosts.
+  std::string address_;
   Instant last_active_ = clock_.now();
   bool draining_ = false;
 };

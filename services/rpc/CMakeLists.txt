@@ -1,6 +1,8 @@
 add_library(stoker_rpc STATIC
+  access.cpp
   await.cpp
   channel.cpp
+  curve.cpp
   endpoint.cpp
   frame_socket.cpp
   link.cpp

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "common/clock.h"
+#include "services/rpc/access.h"
 #include "services/rpc/message.h"
 
 namespace stoker::rpc {
@@ -13,11 +14,23 @@ namespace stoker::rpc {
 /// One connection of one client process. Never reused while the daemon lives.
 enum class SessionId : std::uint64_t {};
 
-/// Who is calling, as the kernel tells it.
+/// Who is calling, as the kernel or the CURVE handshake tells it.
 struct Peer {
   SessionId session{};
   uid_t uid = 0;
   pid_t pid = 0;
+  /// Set only for a client on another host, which has no uid or pid here and gets no descriptors.
+  std::shared_ptr<const Grant> grant{};
+
+  bool remote() const { return grant != nullptr; }
+  /// `PermissionDenied` unless the peer has the right in that cache namespace.
+  Status may(Right right, std::string_view space) const {
+    if (remote() && !grant->allows(right, space)) {
+      return fail(Code::kPermissionDenied, "the key {} may not {} in namespace {}", grant->name,
+                  name_of(right), space);
+    }
+    return {};
+  }
 };
 
 /// The way back to one caller. Thread-safe. The first answer counts; with none, the caller gets

@@ -73,7 +73,7 @@ class Channel::Impl {
     }
     const std::scoped_lock lock(mutex_);
     if (!link_ || !link_->alive()) {
-      STOKER_ASSIGN(link_, Link::dial(*loop_, options.endpoint, options.patience));
+      STOKER_ASSIGN(link_, Link::dial(*loop_, options));
       loop_->post([this, link = link_] {
         std::erase_if(links_, [](const auto& earlier) { return earlier.expired(); });
         links_.push_back(link);

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "common/clock.h"
+#include "services/rpc/access.h"
 #include "services/rpc/await.h"
 #include "services/rpc/endpoint.h"
 #include "services/rpc/message.h"
@@ -25,6 +26,8 @@ struct ChannelOptions {
   /// Waiting calls get `Timeout`, whatever their deadlines, once the daemon has answered no ping
   /// for this long.
   Duration patience = 20s;
+  /// If given, the daemon is there and not at the endpoint, and no descriptor can be passed.
+  std::optional<Remote> remote{};
 };
 
 /// A client's way to one daemon. Thread-safe. It connects at the first call, and again at the
@@ -63,6 +66,7 @@ class Channel {
     return await(send<Method>(request, deadline));
   }
 
+  bool remote() const { return options_.remote.has_value(); }
   /// Connects now, if not connected, and returns `session()`.
   Result<std::uint64_t> connect(Deadline deadline);
   /// A number that differs for every connection, or 0 while there is none. When it changes,

@@ -8,17 +8,18 @@ namespace {
 /// ZeroMQ hangs up on a larger frame without a word, so a request that is merely too large must
 /// fit, to be told so.
 constexpr Bytes kMaxFrameSize{2 * kMaxBodySize.count};
-constexpr std::size_t kMaxFrames = 4;
+constexpr std::size_t kMaxFrames = 8;
 /// Messages taken before the loop's other work gets a turn.
 constexpr int kBurst = 64;
 
 }  // namespace
 
-FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver)
+FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver,
+                         const FrameSocket* sibling)
     : loop_(loop),
       receiver_(std::move(receiver)),
-      context_(1, 4),
-      socket_(context_, type),
+      context_(sibling != nullptr ? sibling->context_ : std::make_shared<zmq::context_t>(1, 8)),
+      socket_(*context_, type),
       descriptor_(socket_.get(zmq::sockopt::fd)) {
   socket_.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(kMaxFrameSize.count));
   socket_.set(zmq::sockopt::sndhwm, 0);
@@ -26,9 +27,18 @@ FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiv
   socket_.set(zmq::sockopt::linger, 0);
   // A peer that is stopped for a while is not a dead one.
   socket_.set(zmq::sockopt::handshake_ivl, 0);
+  socket_.set(zmq::sockopt::reconnect_ivl, -1);
+  if (type == zmq::socket_type::router) {
+    socket_.set(zmq::sockopt::router_mandatory, true);
+    socket_.set(zmq::sockopt::backlog, 4096);
+    // Lets the last replies leave when the daemon stops.
+    socket_.set(zmq::sockopt::linger, 500);
+  }
 }
 
 FrameSocket::~FrameSocket() {
+  // A monitor whose reader has gone would block ZeroMQ's thread.
+  zmq_socket_monitor(socket_.handle(), nullptr, 0);
   loop_.unwatch(descriptor_);
   if (resume_) {
     loop_.cancel(*resume_);
@@ -37,9 +47,9 @@ FrameSocket::~FrameSocket() {
 
 Result<std::unique_ptr<FrameSocket>> FrameSocket::open(
     EventLoop& loop, zmq::socket_type type, Receiver receiver,
-    const std::function<void(zmq::socket_t&)>& attach) {
+    const std::function<void(zmq::socket_t&)>& attach, const FrameSocket* sibling) {
   try {
-    std::unique_ptr<FrameSocket> opened(new FrameSocket(loop, type, std::move(receiver)));
+    std::unique_ptr<FrameSocket> opened(new FrameSocket(loop, type, std::move(receiver), sibling));
     attach(opened->socket_);
     STOKER_TRY(loop.watch(opened->descriptor_, [self = opened.get()] { self->receive_some(); }));
     opened->receive_soon();
@@ -47,28 +57,6 @@ Result<std::unique_ptr<FrameSocket>> FrameSocket::open(
   } catch (const zmq::error_t& problem) {
     return fail(Code::kUnavailable, "cannot open a socket: {}", problem.what());
   }
-}
-
-Result<std::unique_ptr<FrameSocket>> FrameSocket::bind(EventLoop& loop, const std::string& address,
-                                                       Receiver receiver) {
-  return open(loop, zmq::socket_type::router, std::move(receiver), [&](zmq::socket_t& socket) {
-    socket.set(zmq::sockopt::router_mandatory, true);
-    socket.set(zmq::sockopt::backlog, 4096);
-    // Lets the last replies leave when the daemon stops.
-    socket.set(zmq::sockopt::linger, 500);
-    socket.bind(address);
-  });
-}
-
-Result<std::unique_ptr<FrameSocket>> FrameSocket::connect(EventLoop& loop,
-                                                          const std::string& address,
-                                                          const std::string& routing_id,
-                                                          Receiver receiver) {
-  return open(loop, zmq::socket_type::dealer, std::move(receiver), [&](zmq::socket_t& socket) {
-    socket.set(zmq::sockopt::routing_id, routing_id);
-    socket.set(zmq::sockopt::reconnect_ivl, -1);
-    socket.connect(address);
-  });
 }
 
 bool FrameSocket::send(Frames frames) {

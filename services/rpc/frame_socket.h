@@ -17,33 +17,30 @@ using Frames = std::vector<zmq::message_t>;
 /// and never drops, so whoever sends must bound what is in flight.
 class FrameSocket {
  public:
-  /// A message's frames beyond the fourth are dropped: no valid one has so many. The receiver must
+  /// A message's frames beyond the eighth are dropped: no valid one has so many. The receiver must
   /// not destroy the socket.
   using Receiver = std::function<void(Frames)>;
 
-  /// A ROUTER: each message begins with its peer's routing id.
-  static Result<std::unique_ptr<FrameSocket>> bind(EventLoop& loop, const std::string& address,
-                                                   Receiver receiver);
-  /// A DEALER that stays with one daemon, and does not follow the address to the next.
-  static Result<std::unique_ptr<FrameSocket>> connect(EventLoop& loop, const std::string& address,
-                                                      const std::string& routing_id,
-                                                      Receiver receiver);
+  /// `attach` binds or connects. A ROUTER's messages begin with their peer's routing id. A DEALER
+  /// stays with one daemon, and does not follow the address to the next. A socket can reach its
+  /// `sibling` by inproc.
+  static Result<std::unique_ptr<FrameSocket>> open(
+      EventLoop& loop, zmq::socket_type type, Receiver receiver,
+      const std::function<void(zmq::socket_t&)>& attach, const FrameSocket* sibling = nullptr);
   ~FrameSocket();
 
   /// False if the peer is gone.
   bool send(Frames frames);
 
  private:
-  FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver);
-  static Result<std::unique_ptr<FrameSocket>> open(
-      EventLoop& loop, zmq::socket_type type, Receiver receiver,
-      const std::function<void(zmq::socket_t&)>& attach);
+  FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver,
+              const FrameSocket* sibling);
   void receive_some();
   void receive_soon();
 
   EventLoop& loop_;
   Receiver receiver_;
-  zmq::context_t context_;
+  std::shared_ptr<zmq::context_t> context_;
   zmq::socket_t socket_;
   int descriptor_;
   std::optional<EventLoop::Timer> resume_;

@@ -20,37 +20,52 @@ Error error_in(schema::ReplyHeader::Reader header) {
 
 }  // namespace
 
-Link::Link(EventLoop& loop, std::string program, Duration patience, SocketPaths paths,
-           SideSocket side, std::uint64_t session)
+Link::Link(EventLoop& loop, const ChannelOptions& options)
     : loop_(loop),
-      program_(std::move(program)),
-      patience_(patience),
-      paths_(std::move(paths)),
-      session_(session),
-      side_(std::move(side)) {}
+      program_(fmt::format("stoker-{}{}", options.endpoint.name,
+                           options.remote ? " at " + options.remote->address : "")),
+      patience_(options.patience),
+      remote_(options.remote),
+      session_(random_u64() | 1U) {}
 
-Result<std::shared_ptr<Link>> Link::dial(EventLoop& loop, const Endpoint& endpoint,
-                                         Duration patience) {
-  STOKER_ASSIGN(SocketPaths paths, SocketPaths::open(endpoint));
-  const std::uint64_t session = random_u64() | 1U;
-  STOKER_ASSIGN(SideSocket side, SideSocket::connect(paths.side_path(), session));
-  return std::shared_ptr<Link>(new Link(loop, "stoker-" + endpoint.name, patience, std::move(paths),
-                                        std::move(side), session));
+Result<std::shared_ptr<Link>> Link::dial(EventLoop& loop, const ChannelOptions& options) {
+  std::shared_ptr<Link> link(new Link(loop, options));
+  if (!options.remote) {
+    STOKER_ASSIGN(link->paths_, SocketPaths::open(options.endpoint));
+    STOKER_ASSIGN(SideSocket side, SideSocket::connect(link->paths_.side_path(), link->session_));
+    link->side_.emplace(std::move(side));
+  }
+  return link;
 }
 
 void Link::open() {
-  const Status opened = [this]() -> Status {
-    STOKER_ASSIGN(socket_, FrameSocket::connect(loop_, paths_.rpc_address(), routing_name(session_),
-                                                std::bind_front(&Link::receive, this)));
-    return loop_.watch(side_->descriptor(), [self = shared_from_this()] {
-      if (!self->side_->receive()) {
-        self->hung_up();
-      }
-    });
-  }();
-  if (!opened) {
+  self_ = shared_from_this();
+  if (const Status opened = remote_ ? open_remote(*remote_) : open_local(); !opened) {
     close(opened.error());
   }
+}
+
+Status Link::open_local() {
+  STOKER_ASSIGN(socket_, FrameSocket::open(
+                             loop_, zmq::socket_type::dealer, std::bind_front(&Link::receive, this),
+                             [this](zmq::socket_t& socket) {
+                               socket.set(zmq::sockopt::routing_id, routing_name(session_));
+                               socket.connect(paths_.rpc_address());
+                             }));
+  return loop_.watch(side_->descriptor(), [this] {
+    if (!side_->receive()) {
+      hung_up(stopped());
+    }
+  });
+}
+
+Status Link::open_remote(const Remote& remote) {
+  STOKER_ASSIGN(CurveConnection connection, connect_curve(loop_, remote, routing_name(session_),
+                                                          std::bind_front(&Link::receive, this),
+                                                          std::bind_front(&Link::hung_up, this)));
+  monitor_ = std::move(connection.monitor);
+  socket_ = std::move(connection.socket);
+  return {};
 }
 
 void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadline,
@@ -59,11 +74,11 @@ void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadl
     done(fail(Code::kOverloaded, "{} calls to {} are waiting already", kMaxPending, program_));
     return;
   }
-  const std::uint64_t id = ++last_id_;
-  if (const Status sent = transmit(id, method, payload, deadline); !sent) {
+  if (const Status sent = transmit(method, payload, deadline); !sent) {
     done(sent.error());
     return;
   }
+  const std::uint64_t id = last_id_;
   const Duration wait = deadline.is_never() ? Duration::max() : deadline.remaining();
   const EventLoop::Timer expiry = loop_.after(wait, [this, id, wait] {
     complete(id, fail(Code::kTimeout, "{} did not answer within {}", program_, to_string(wait)));
@@ -72,27 +87,25 @@ void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadl
   keep_checking_pulse();
 }
 
-Status Link::transmit(std::uint64_t id, std::uint64_t method, const Payload& payload,
-                      Deadline deadline) {
+Status Link::transmit(std::uint64_t method, const Payload& payload, Deadline deadline) {
   if (alive_) {
     Outgoing<schema::RequestHeader> header;
     header->setVersion(schema::PROTOCOL_VERSION);
-    header->setId(id);
+    header->setId(last_id_ + 1);
     header->setMethod(method);
     header->setTimeoutNanos(deadline.is_never() ? 0 : std::max(deadline.remaining(), 1ns).count());
     header->setDescriptors(static_cast<std::uint16_t>(payload.descriptors.size()));
-    if (!payload.descriptors.empty()) {
-      STOKER_TRY(side_->send(id, payload.descriptors));
-    }
+    STOKER_TRY(send_ahead(side_, last_id_ + 1, payload.descriptors));
+    ++last_id_;
     Frames frames;
     frames.push_back(to_frame(*header.pack()));
     frames.push_back(to_frame(payload));
     if (socket_->send(std::move(frames))) {
       return {};
     }
-    hung_up();
+    hung_up(stopped());
   }
-  return fail(Code::kUnavailable, "{} has stopped", program_);
+  return stopped();
 }
 
 void Link::receive(Frames frames) {
@@ -103,11 +116,14 @@ void Link::receive(Frames frames) {
     return;
   }
   const auto header = parsed->get();
+  if (header.getSessionEnded()) {
+    hung_up(error_in(header));
+  }
   complete(header.getId(), [&]() -> Result<Payload> {
     if (header.getErrorCode() != 0) {
       return error_in(header);
     }
-    STOKER_ASSIGN(auto descriptors, side_->claim(header.getId(), header.getDescriptors()));
+    STOKER_ASSIGN(auto descriptors, claim(side_, header.getId(), header.getDescriptors()));
     STOKER_ASSIGN(Payload body, to_payload(std::move(frames[1])));
     body.descriptors = std::move(descriptors);
     return body;
@@ -127,23 +143,27 @@ void Link::fail_all(const Error& reason) {
   }
 }
 
-void Link::hung_up() {
-  alive_ = false;
-  loop_.after(pending_.empty() ? 0s : kLastReplies, [self = shared_from_this()] {
-    self->close(fail(Code::kUnavailable, "{} stopped before it answered", self->program_));
-  });
-  loop_.unwatch(side_->descriptor());
+Error Link::stopped() const {
+  return fail(Code::kUnavailable, "{} stopped before it answered", program_);
+}
+
+void Link::hung_up(const Error& reason) {
+  if (alive_.exchange(false)) {
+    loop_.unwatch(side_ ? side_->descriptor() : -1);
+    loop_.after(pending_.empty() ? 0s : kLastReplies,
+                [self = shared_from_this(), reason] { self->close(reason); });
+  }
 }
 
 void Link::close(const Error& reason) {
   alive_ = false;
-  if (side_) {
-    loop_.unwatch(side_->descriptor());
-  }
+  const std::shared_ptr<Link> self = std::move(self_);
+  loop_.unwatch(side_ ? side_->descriptor() : -1);
   if (pulse_) {
     loop_.cancel(*pulse_);
   }
   socket_.reset();
+  monitor_.reset();
   side_.reset();
   fail_all(reason);
 }
@@ -163,8 +183,8 @@ void Link::check_pulse() {
     fail_all(fail(Code::kTimeout, "{} has not answered for {}; see `stoker status`", program_,
                   to_string(patience_)));
   } else {
-    (void)transmit(++last_id_, capnp::typeId<schema::Ping>(),
-                   *Outgoing<schema::Ping::Request>().pack(), Deadline::never());
+    (void)transmit(capnp::typeId<schema::Ping>(), *Outgoing<schema::Ping::Request>().pack(),
+                   Deadline::never());
     keep_checking_pulse();
   }
 }

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "common/event_loop.h"
-#include "services/rpc/endpoint.h"
-#include "services/rpc/frame_socket.h"
+#include "services/rpc/channel.h"
+#include "services/rpc/curve.h"
 #include "services/rpc/side_socket.h"
 
 namespace stoker::rpc {
@@ -19,8 +19,7 @@ class Link : public std::enable_shared_from_this<Link> {
   using Completion = std::function<void(Result<Payload>)>;
 
   /// Does not wait for the daemon. `NotFound` or `Unavailable` if nothing listens.
-  static Result<std::shared_ptr<Link>> dial(EventLoop& loop, const Endpoint& endpoint,
-                                            Duration patience);
+  static Result<std::shared_ptr<Link>> dial(EventLoop& loop, const ChannelOptions& options);
 
   bool alive() const { return alive_; }
   std::uint64_t session() const { return session_; }
@@ -37,25 +36,30 @@ class Link : public std::enable_shared_from_this<Link> {
     EventLoop::Timer expiry;
   };
 
-  Link(EventLoop& loop, std::string program, Duration patience, SocketPaths paths, SideSocket side,
-       std::uint64_t session);
-  Status transmit(std::uint64_t id, std::uint64_t method, const Payload& payload,
-                  Deadline deadline);
+  Link(EventLoop& loop, const ChannelOptions& options);
+  Status open_local();
+  Status open_remote(const Remote& remote);
+  Status transmit(std::uint64_t method, const Payload& payload, Deadline deadline);
   void receive(Frames frames);
   void complete(std::uint64_t id, Result<Payload> outcome);
   void fail_all(const Error& reason);
-  void hung_up();
+  void hung_up(const Error& reason);
+  Error stopped() const;
   void keep_checking_pulse();
   void check_pulse();
 
   EventLoop& loop_;
   const std::string program_;
   const Duration patience_;
-  const SocketPaths paths_;
+  const std::optional<Remote> remote_;
+  SocketPaths paths_;
   const std::uint64_t session_;
   std::atomic<bool> alive_ = true;
   std::optional<SideSocket> side_;
+  std::unique_ptr<FrameSocket> monitor_;
   std::unique_ptr<FrameSocket> socket_;
+  /// Keeps the link from `open` until `close`.
+  std::shared_ptr<Link> self_;
   std::uint64_t last_id_ = 0;
   std::map<std::uint64_t, Pending> pending_;
   std::optional<EventLoop::Timer> pulse_;

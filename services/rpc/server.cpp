@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "services/rpc/frame_socket.h"
+#include "services/rpc/curve.h"
 #include "services/rpc/session_table.h"
 #include "services/schema/rpc.capnp.h"
 
@@ -18,11 +18,14 @@ constexpr Bytes kMaxUnsent = mebibytes(512);
 /// What a queued reply costs beyond its body.
 constexpr std::uint64_t kReplyOverhead = 1024;
 constexpr std::size_t kMaxErrorLength = mebibytes(1).count;
+/// A ROUTER learns that a peer has gone only by failing to send to it.
+constexpr Duration kProbePeriod = 1s;
 constexpr std::string_view kUnknownMethod = "unknown";
 
 /// Where an answer goes.
 struct ReturnAddress {
   std::string routing_name;
+  bool remote = false;
   std::uint64_t id = 0;
   std::string_view method = kUnknownMethod;
   Instant received = std::chrono::steady_clock::now();
@@ -95,6 +98,8 @@ class Server::Impl {
   struct Method {
     std::string name;
     Dispatch dispatch;
+    /// What a client on another host needs. If absent, none may call.
+    std::optional<Right> right{};
   };
 
   explicit Impl(EventLoop& loop)
@@ -113,10 +118,36 @@ class Server::Impl {
 
   Status listen(const Endpoint& endpoint) {
     STOKER_ASSIGN(paths_, SocketPaths::open(endpoint));
-    STOKER_ASSIGN(socket_, FrameSocket::bind(loop_, paths_.rpc_address(),
-                                             std::bind_front(&Impl::receive, this)));
+    STOKER_ASSIGN(socket_, FrameSocket::open(loop_, zmq::socket_type::router,
+                                             std::bind_front(&Impl::receive, this, std::nullopt),
+                                             [this](zmq::socket_t& socket) {
+                                               socket.bind(paths_.rpc_address());
+                                             }));
     // Last, since clients take it to mean that the daemon is ready.
     return sessions_.listen(paths_.side_path());
+  }
+
+  Result<std::string> listen_tcp(const std::string& address, const Identity& identity) {
+    STOKER_ASSIGN(tcp_, CurveListener::bind(loop_, address, identity, allowed_,
+                                            std::bind_front(&Impl::receive, this)));
+    loop_.every(kProbePeriod, [this, mailbox = mailbox_] {
+      if (mailbox->loop != nullptr) {
+        sessions_.end_remote_if([this](const Session& session) { return !notify(session, {}); });
+      }
+    });
+    return tcp_->address();
+  }
+
+  void allow(AllowList keys) {
+    allowed_ = std::move(keys);
+    sessions_.end_remote_if([this](const Session& session) {
+      const auto listed = allowed_.find(session.key);
+      const bool changed = listed == allowed_.end() || listed->second != *session.peer.grant;
+      if (changed) {
+        notify(session, Error{Code::kUnavailable, "the rights of this key have changed"});
+      }
+      return changed;
+    });
   }
 
   std::size_t session_count() const { return sessions_.size(); }
@@ -126,15 +157,45 @@ class Server::Impl {
   Observer observer;
 
  private:
-  void receive(Frames frames) {
-    ReturnAddress address{.routing_name = frames[0].to_string()};
-    if (const Status accepted = accept(address, std::move(frames)); !accepted) {
+  /// `key` is absent for a client on this host.
+  void receive(const std::optional<std::string>& key, Frames frames) {
+    ReturnAddress address{.routing_name = frames[0].to_string(), .remote = key.has_value()};
+    if (const Status accepted = accept(address, key.value_or(""), std::move(frames)); !accepted) {
       deliver(address, accepted.error());
     }
   }
 
-  Status accept(ReturnAddress& address, Frames frames) {
-    Session* session = sessions_.find(address.routing_name);
+  Result<Session*> session_of(const ReturnAddress& address, const std::string& key) {
+    Session* session = sessions_.find(address.routing_name, address.remote);
+    if (session != nullptr && session->key == key) {
+      return session;
+    }
+    const auto listed = allowed_.find(key);
+    if (session == nullptr && listed != allowed_.end() && address.id == 1) {
+      return &sessions_.admit_remote(address.routing_name, key, listed->second);
+    }
+    return fail(Code::kUnavailable, "the connection has no session; connect again");
+  }
+
+  static Status authorize(const Peer& peer, const Method& method) {
+    if (!peer.remote() && peer.uid != ::geteuid()) {
+      return fail(Code::kPermissionDenied, "the daemon serves uid {} only, not uid {}", ::geteuid(),
+                  peer.uid);
+    }
+    if (!peer.remote() || method.name == "Ping") {
+      return {};
+    }
+    if (!method.right) {
+      return fail(Code::kPermissionDenied, "{} is for the daemon's own host", method.name);
+    }
+    if (!peer.grant->allows(*method.right)) {
+      return fail(Code::kPermissionDenied, "the key {} may not {}", peer.grant->name,
+                  name_of(*method.right));
+    }
+    return {};
+  }
+
+  Status accept(ReturnAddress& address, const std::string& key, Frames frames) {
     STOKER_ASSIGN(const auto header, parse_frame<schema::RequestHeader>(std::move(frames[1])));
     address.id = header->getId();
     if (header->getVersion() > schema::PROTOCOL_VERSION) {
@@ -142,20 +203,15 @@ class Server::Impl {
                   "the client speaks protocol {} and the daemon {}; upgrade and restart the daemon",
                   header->getVersion(), schema::PROTOCOL_VERSION);
     }
-    if (session == nullptr) {
-      return fail(Code::kUnavailable, "the connection has no session; connect again");
-    }
-    STOKER_ASSIGN(auto descriptors, session->side.claim(address.id, header->getDescriptors()));
-    if (session->peer.uid != ::geteuid()) {
-      return fail(Code::kPermissionDenied, "the daemon serves uid {} only, not uid {}", ::geteuid(),
-                  session->peer.uid);
-    }
+    STOKER_ASSIGN(Session * session, session_of(address, key));
+    STOKER_ASSIGN(auto descriptors, claim(session->side, address.id, header->getDescriptors()));
     const auto method = methods.find(header->getMethod());
     if (method == methods.end()) {
       return fail(Code::kUnsupported, "the daemon has no method {:#x}; upgrade and restart it",
                   header->getMethod());
     }
     address.method = method->second.name;
+    STOKER_TRY(authorize(session->peer, method->second));
     if (frames.size() != 3) {
       return fail(Code::kInvalidArgument, "malformed request: it must be a header and a body");
     }
@@ -173,9 +229,9 @@ class Server::Impl {
   }
 
   void deliver(const ReturnAddress& address, Result<Payload> outcome) {
-    Session* session = sessions_.find(address.routing_name);
-    if (session != nullptr && outcome && !outcome->descriptors.empty()) {
-      if (const Status sent = session->side.send(address.id, outcome->descriptors); !sent) {
+    Session* session = sessions_.find(address.routing_name, address.remote);
+    if (session != nullptr && outcome) {
+      if (const Status sent = send_ahead(session->side, address.id, outcome->descriptors); !sent) {
         outcome = sent.error();
       }
     }
@@ -190,8 +246,21 @@ class Server::Impl {
       }
       return;
     }
+    transmit(address, outcome, load, session == nullptr);
+  }
+
+  /// Tells a remote client that its session has ended, or with no error tells it nothing. False if
+  /// it has gone.
+  bool notify(const Session& session, const Status& news) {
+    return transmit({.routing_name = session.routing_name, .remote = true},
+                    news ? Result<Payload>(Payload()) : news.error(), session.load, !news);
+  }
+
+  bool transmit(const ReturnAddress& address, const Result<Payload>& outcome,
+                const std::shared_ptr<SessionLoad>& load, bool session_ended) {
     Outgoing<schema::ReplyHeader> header;
     header->setId(address.id);
+    header->setSessionEnded(session_ended);
     if (outcome) {
       header->setDescriptors(static_cast<std::uint16_t>(outcome->descriptors.size()));
     } else {
@@ -202,9 +271,10 @@ class Server::Impl {
     Frames frames;
     frames.emplace_back(address.routing_name);
     frames.push_back(to_frame(head, charge(load, head.words.asBytes().size() + kReplyOverhead)));
-    frames.push_back(outcome ? to_frame(*outcome, charge(load, outcome->words.asBytes().size()))
-                             : zmq::message_t());
-    socket_->send(std::move(frames));
+    frames.push_back(outcome && outcome->owner
+                         ? to_frame(*outcome, charge(load, outcome->words.asBytes().size()))
+                         : zmq::message_t());
+    return (address.remote ? tcp_->socket() : *socket_).send(std::move(frames));
   }
 
   EventLoop& loop_;
@@ -215,6 +285,8 @@ class Server::Impl {
   // The socket closes first, so that its last replies leave before clients see the hang-up.
   SessionTable sessions_;
   std::unique_ptr<FrameSocket> socket_;
+  AllowList allowed_;
+  std::unique_ptr<CurveListener> tcp_;
 };
 
 Server::Server(EventLoop& loop) : impl_(std::make_unique<Impl>(loop)) {
@@ -227,6 +299,17 @@ void Server::add_method(capnp::StructSchema method, Dispatch dispatch) {
   impl_->methods[method.getProto().getId()] = {method.getShortDisplayName().cStr(),
                                                std::move(dispatch)};
 }
+
+void Server::expose_method(std::uint64_t method, Right right) {
+  impl_->methods.at(method).right = right;
+}
+
+Result<std::string> Server::listen_tcp(const std::string& address, const Identity& identity) {
+  const auto listening = impl_->listen_tcp(address, identity);
+  return listening ? listening : within("listening on " + address, listening.error());
+}
+
+void Server::allow(AllowList keys) { impl_->allow(std::move(keys)); }
 
 void Server::on_session_end(std::function<void(const Peer&)> callback) {
   impl_->end_callbacks.push_back(std::move(callback));

@@ -11,7 +11,8 @@
 
 namespace stoker::rpc {
 
-/// Serves one endpoint to this process's own user. It lives on an event loop, whose thread alone
+/// Serves one endpoint to this process's own user, and exposed methods to listed keys.
+/// It lives on an event loop, whose thread alone
 /// may use it and runs every callback given here. The loop must outlive it.
 class Server {
  public:
@@ -33,6 +34,12 @@ class Server {
                });
   }
 
+  /// Lets clients on other hosts that have `right` call a method that is already handled.
+  template <class Method>
+  void expose(Right right) {
+    expose_method(capnp::typeId<Method>(), right);
+  }
+
   /// Calls back when a client disconnects or its process ends, even if a forked child still holds
   /// its socket. No request of that session is handled afterwards.
   void on_session_end(std::function<void(const Peer&)> callback);
@@ -45,12 +52,18 @@ class Server {
   /// Replaces whatever sockets are at the endpoint, so the caller must hold its lock.
   Status listen(const Endpoint& endpoint);
 
+  /// Also serves HOST:PORT, and returns it with the port that was really taken.
+  Result<std::string> listen_tcp(const std::string& address, const Identity& identity);
+  /// Replaces the list. The sessions of a key whose grant has changed or gone end at once.
+  void allow(AllowList keys);
+
   std::size_t session_count() const;
   std::vector<std::string> method_names() const;
 
  private:
   using Dispatch = std::function<void(Payload, std::shared_ptr<Responder>)>;
   void add_method(capnp::StructSchema method, Dispatch dispatch);
+  void expose_method(std::uint64_t method, Right right);
 
   class Impl;
   std::unique_ptr<Impl> impl_;

@@ -22,8 +22,8 @@ Status SessionTable::listen(const std::string& path) {
   return loop_.watch(listener_.get(), [this] { accept_waiting(); });
 }
 
-Session* SessionTable::find(const std::string& routing_name) {
-  if (!by_name_.contains(routing_name)) {
+Session* SessionTable::find(const std::string& routing_name, bool remote) {
+  if (!remote && !by_name_.contains({routing_name, remote})) {
     // A client introduces itself before it sends a request, so that is waiting to be read.
     accept_waiting();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
@@ -32,8 +32,25 @@ Session* SessionTable::find(const std::string& routing_name) {
       }
     }
   }
-  const auto found = by_name_.find(routing_name);
+  const auto found = by_name_.find({routing_name, remote});
   return found == by_name_.end() ? nullptr : &sessions_.at(found->second);
+}
+
+Session& SessionTable::admit_remote(const std::string& routing_name, const std::string& key,
+                                    const Grant& grant) {
+  const SessionId id{++admitted_};
+  by_name_[{routing_name, true}] = id;
+  const Peer peer{.session = id, .uid = ~uid_t{0}, .grant = std::make_shared<Grant>(grant)};
+  return sessions_.emplace(id, Session{.peer = peer, .key = key, .routing_name = routing_name})
+      .first->second;
+}
+
+void SessionTable::end_remote_if(const std::function<bool(const Session&)>& condition) {
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    if (const auto current = next++; current->second.peer.remote() && condition(current->second)) {
+      end(current->first);
+    }
+  }
 }
 
 void SessionTable::end(SessionId id) {
@@ -45,9 +62,9 @@ void SessionTable::end(SessionId id) {
 
 void SessionTable::forget(const Session& session) {
   session.load->ended = true;
-  loop_.unwatch(session.side.descriptor());
+  loop_.unwatch(session.side ? session.side->descriptor() : -1);
   loop_.unwatch(session.process.get());
-  by_name_.erase(session.routing_name);
+  by_name_.erase({session.routing_name, session.peer.remote()});
 }
 
 void SessionTable::accept_waiting() {
@@ -74,7 +91,7 @@ void SessionTable::admit(SideSocket side) {
   Session& session =
       sessions_.emplace(id, Session{{id, credentials.uid, credentials.pid}, std::move(side)})
           .first->second;
-  Status watched = loop_.watch(session.side.descriptor(), [this, id] { receive(id); });
+  Status watched = loop_.watch(session.side->descriptor(), [this, id] { receive(id); });
   // The pid is 0 for a client in a namespace that this one cannot see. Its socket must do then.
   if (watched && credentials.pid != 0) {
     Result<Fd> process = watch_process(credentials.pid);
@@ -91,11 +108,11 @@ void SessionTable::admit(SideSocket side) {
 
 void SessionTable::receive(SessionId id) {
   Session& session = sessions_.at(id);
-  if (!session.side.receive()) {
+  if (!session.side->receive()) {
     end(id);
-  } else if (const auto routing_id = session.side.routing_id();
+  } else if (const auto routing_id = session.side->routing_id();
              routing_id && session.routing_name.empty()) {
-    if (by_name_.emplace(routing_name(*routing_id), id).second) {
+    if (by_name_.emplace(std::pair(routing_name(*routing_id), false), id).second) {
       session.routing_name = routing_name(*routing_id);
     } else {
       end(id);

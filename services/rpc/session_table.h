@@ -21,14 +21,18 @@ struct SessionLoad {
 
 struct Session {
   Peer peer;
-  SideSocket side;
+  /// Absent for a client on another host.
+  std::optional<SideSocket> side{};
+  /// Of a client on another host.
+  std::string key{};
   Fd process{};
   std::string routing_name{};
   std::shared_ptr<SessionLoad> load = std::make_shared<SessionLoad>();
 };
 
 /// A server's clients. A session lasts from its side socket's connection until that closes or its
-/// process ends. For the loop's thread only.
+/// process ends; a remote one, from its first request until the server ends it. For the loop's
+/// thread only.
 class SessionTable {
  public:
   SessionTable(EventLoop& loop, std::function<void(const Peer&)> on_end);
@@ -36,7 +40,10 @@ class SessionTable {
 
   Status listen(const std::string& path);
   /// Null if there is none. Valid until the loop's next turn.
-  Session* find(const std::string& routing_name);
+  Session* find(const std::string& routing_name, bool remote);
+  Session& admit_remote(const std::string& routing_name, const std::string& key,
+                        const Grant& grant);
+  void end_remote_if(const std::function<bool(const Session&)>& condition);
   void end(SessionId id);
   std::size_t size() const { return sessions_.size(); }
 
@@ -52,7 +59,8 @@ class SessionTable {
   std::optional<EventLoop::Timer> resume_;
   std::uint64_t admitted_ = 0;
   std::map<SessionId, Session> sessions_;
-  std::map<std::string, SessionId> by_name_;
+  /// By routing name, and whether remote.
+  std::map<std::pair<std::string, bool>, SessionId> by_name_;
 };
 
 }  // namespace stoker::rpc

@@ -13,6 +13,8 @@ namespace {
 
 constexpr std::size_t kMaxUnclaimed = 1024;
 
+constexpr const char* kOneHostOnly = "descriptors cannot be passed to another host";
+
 Fd new_socket() { return Fd(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)); }
 
 sockaddr_un address_of(const std::string& path) {
@@ -136,9 +138,6 @@ bool SideSocket::receive() {
 }
 
 Result<std::vector<Fd>> SideSocket::claim(std::uint64_t tag, std::size_t count) {
-  if (count == 0) {
-    return std::vector<Fd>();
-  }
   receive();
   auto found = unclaimed_.extract(tag);
   if (!found) {
@@ -149,6 +148,22 @@ Result<std::vector<Fd>> SideSocket::claim(std::uint64_t tag, std::size_t count) 
                 found.mapped().size(), count);
   }
   return std::move(found.mapped());
+}
+
+Status send_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
+                  const std::vector<Fd>& descriptors) {
+  if (descriptors.empty()) {
+    return {};
+  }
+  return side ? side->send(tag, descriptors) : Error{Code::kUnsupported, kOneHostOnly};
+}
+
+Result<std::vector<Fd>> claim(std::optional<SideSocket>& side, std::uint64_t tag,
+                              std::size_t count) {
+  if (count == 0) {
+    return std::vector<Fd>();
+  }
+  return side ? side->claim(tag, count) : Error{Code::kUnsupported, kOneHostOnly};
 }
 
 }  // namespace stoker::rpc

@@ -47,6 +47,12 @@ class SideSocket {
   std::map<std::uint64_t, std::vector<Fd>> unclaimed_;
 };
 
+/// `send` and `claim` for a connection that has no side socket if it crosses hosts.
+Status send_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
+                  const std::vector<Fd>& descriptors);
+Result<std::vector<Fd>> claim(std::optional<SideSocket>& side, std::uint64_t tag,
+                              std::size_t count);
+
 /// A routing id as ZeroMQ carries it.
 inline std::string routing_name(std::uint64_t id) { return fmt::format("{:016x}", id); }
 

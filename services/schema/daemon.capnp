@@ -12,5 +12,7 @@ struct DaemonStatus {
     problem @2 :Text;
     # Empty if the daemon is healthy.
     metricsUrl @3 :Text;
+    address @4 :Text;
+    # KEY@HOST:PORT, if it serves other hosts.
   }
 }

@@ -12,6 +12,7 @@ const protocolVersion :UInt16 = 1;
 struct RequestHeader {
   version @0 :UInt16;
   id @1 :UInt64;
+  # From 1. Over TCP, where there is no side socket, request 1 opens the session.
   method @2 :UInt64;
   timeoutNanos @3 :UInt64;
   # How long the caller will wait, or 0 for no limit. Hosts' clocks differ, so it is not a time.
@@ -21,11 +22,13 @@ struct RequestHeader {
 
 struct ReplyHeader {
   id @0 :UInt64;
-  # 0 if the request's own header could not be read.
+  # 0 if the request's own header could not be read, or if this answers no request.
   errorCode @1 :UInt16;
   # A `stoker::Code`, or 0 for success. After an error the body is empty.
   errorMessage @2 :Text;
   descriptors @3 :UInt16;
+  sessionEnded @4 :Bool;
+  # The daemon holds nothing for this connection, and will serve only a new one.
 }
 
 struct Ping {

@@ -34,8 +34,25 @@ _CACHES = [
 
 # Operators whose definitions ship with PyTorch, and so are covered by its version.
 _OWN_NAMESPACES = frozenset(
-    "_c10d_functional _c10d_functional_autograd _dtensor _quantized aten c10d fsdp inductor mkl "
-    "mkldnn onednn prim prims profiler quantized rngprims streams".split()
+    [
+        "_c10d_functional",
+        "_c10d_functional_autograd",
+        "_dtensor",
+        "_quantized",
+        "aten",
+        "c10d",
+        "fsdp",
+        "inductor",
+        "mkl",
+        "mkldnn",
+        "onednn",
+        "prim",
+        "prims",
+        "profiler",
+        "quantized",
+        "rngprims",
+        "streams",
+    ]
 )
 
 

@@ -86,7 +86,7 @@ TEST_F(BadRequestTest, MalformedFramesGetInvalidArgument) {
       {header(), "odd"},
       {header(), body().substr(0, body().size() - 8)},
       {header(), unterminated},
-      {header(), body(), body(), body(), body(), body()},
+      {header(), body(), "", "", "", "", "", "", "", "", "", ""},
       {header(schema::PROTOCOL_VERSION, capnp::typeId<Echo>(), 2), body()},
   };
   for (const auto& frames : requests) {

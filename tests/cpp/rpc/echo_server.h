@@ -13,7 +13,9 @@ namespace stoker::testing {
 /// A real server on a thread, which returns each request's text and descriptors.
 class EchoServer {
  public:
-  explicit EchoServer(const rpc::Endpoint& endpoint) {
+  explicit EchoServer(
+      const rpc::Endpoint& endpoint,
+      const std::function<void(rpc::Server&)>& prepare = [](rpc::Server&) {}) {
     server_.handle<Echo>([this](const rpc::Call<Echo>& call) {
       if (rpc::view(call.request().getText()) == "hold") {
         held_calls_.push_back(call);
@@ -27,12 +29,15 @@ class EchoServer {
       }
       call.reply(std::move(reply));
     });
-    server_.on_session_end([this](const rpc::Peer& peer) { last_ended = peer.pid; });
+    server_.on_session_end(
+        [this](const rpc::Peer& peer) { last_ended = peer.remote() ? -1 : peer.pid; });
+    prepare(server_);
     must(server_.listen(endpoint));
     thread_ = std::jthread([this] { loop_->run(); });
   }
   ~EchoServer() { loop_->stop(); }
 
+  rpc::Server& server() { return server_; }
   EventLoop& loop() { return *loop_; }
 
   std::atomic<int> held = 0;

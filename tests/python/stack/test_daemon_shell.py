@@ -4,11 +4,11 @@ import os
 import signal
 import stat
 import subprocess
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import tomllib
 from private_stack import BIN, PrivateStack, eventually, http_get
 
 DAEMONS = ["cache", "compile", "stager", "agent"]

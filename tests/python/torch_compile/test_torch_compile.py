@@ -90,7 +90,8 @@ def test_a_graph_made_for_another_vector_isa_misses(warm):
 def test_a_torch_with_other_seams_gets_one_warning_and_right_results(warm):
     code = (
         "import os, torch._inductor.remote_cache as seam, stoker; del seam.RemoteDynamoPGOCache;"
-        f"stoker.enable_compile_cache(); assert not seam.RemoteFxGraphCache.backend_override_cls; {RUN_SCRIPT}"
+        "stoker.enable_compile_cache();"
+        f"assert not seam.RemoteFxGraphCache.backend_override_cls; {RUN_SCRIPT}"
     )
     result = on_new_node(warm, sys.executable, "-c", code)
     assert result.stderr.count("Stoker does not cache graphs") == 1

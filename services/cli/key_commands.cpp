@@ -1,0 +1,114 @@
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "services/cli/commands.h"
+#include "services/client/keys.h"
+
+namespace stoker::cli {
+namespace {
+
+struct Options {
+  std::string key;
+  std::string name;
+  std::string rights;
+  std::string spaces;
+  bool as_json = false;
+};
+
+Status edit_and_reload(const Home& home, const std::string& key,
+                       const std::optional<rpc::Grant>& grant) {
+  STOKER_TRY(edit_allow_list(home, key, grant));
+  for (const Daemon daemon : kDaemons) {
+    if (const pid_t pid = home.endpoint(daemon).holder().value_or(0); pid > 0) {
+      ::kill(pid, SIGHUP);
+    }
+  }
+  return {};
+}
+
+Result<int> show() {
+  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(const rpc::Identity identity, identity_of(home));
+  fmt::print("{}\n", identity.public_key);
+  return 0;
+}
+
+Result<int> allow(const Options& options) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_TRY(read_allow_list(home));
+  if (fmt::format("{}{}", options.name, options.spaces).find_first_of("# \t\r\n") !=
+      std::string::npos) {
+    return fail(Code::kInvalidArgument, "names and namespaces cannot hold spaces or #");
+  }
+  STOKER_ASSIGN(const auto entry, parse_grant(fmt::format("{} {} {} {}", options.key, options.name,
+                                                          options.rights, options.spaces)));
+  STOKER_TRY(edit_and_reload(home, entry.first, entry.second));
+  return 0;
+}
+
+Result<int> revoke(const Options& options) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(rpc::AllowList keys, read_allow_list(home));
+  std::erase_if(keys, [&](const auto& entry) {
+    return entry.first != parse_key(options.key) && entry.second.name != options.key;
+  });
+  if (keys.empty()) {
+    return fail(Code::kNotFound, "{} does not list {}", allow_list_file(home), options.key);
+  }
+  for (const auto& [key, grant] : keys) {
+    STOKER_TRY(edit_and_reload(home, key, std::nullopt));
+  }
+  return 0;
+}
+
+Result<int> list(const Options& options) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(const rpc::AllowList keys, read_allow_list(home));
+  auto entries = nlohmann::ordered_json::array();
+  for (const auto& [key, grant] : keys) {
+    if (!options.as_json) {
+      fmt::print("{}\n", format_grant(key, grant));
+    }
+    std::vector<std::string_view> rights(grant.rights.size());
+    std::ranges::transform(grant.rights, rights.begin(), [](rpc::Right r) { return name_of(r); });
+    entries.push_back(
+        {{"key", key}, {"name", grant.name}, {"rights", rights}, {"namespaces", grant.spaces}});
+  }
+  if (options.as_json) {
+    fmt::print("{}\n", entries.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+  }
+  return 0;
+}
+
+}  // namespace
+
+void add_key_commands(Commands& commands) {
+  const auto options = std::make_shared<Options>();
+  CLI::App* keys = &commands.group("keys", "Say which other hosts may use these daemons");
+  commands.add("show", "Print this stack's public key, making one if need be", "stoker keys show",
+               show, keys);
+
+  CLI::App& allowing = commands.add(
+      "allow", "Let a key in, or change its rights",
+      "stoker keys allow $(ssh node7 stoker keys show) node7 read,build",
+      [options] { return allow(*options); }, keys);
+  allowing.add_option("key", options->key, "What `stoker keys show` prints there")->required();
+  allowing.add_option("name", options->name, "What to call it")->required();
+  allowing.add_option("rights", options->rights, "Any of read,write,build,run")->required();
+  allowing.add_option("--namespaces", options->spaces, "Cache namespaces, as a,b (default: all)");
+
+  commands
+      .add(
+          "revoke", "Shut a key out, at once", "stoker keys revoke node7",
+          [options] { return revoke(*options); }, keys)
+      .add_option("key", options->key, "The key, or its name")
+      ->required();
+  commands
+      .add(
+          "ls", "List the keys that are let in", "stoker keys ls",
+          [options] { return list(*options); }, keys)
+      .add_flag("--json", options->as_json, "Report as JSON");
+}
+
+}  // namespace stoker::cli

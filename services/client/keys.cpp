@@ -1,0 +1,152 @@
+#include "services/client/keys.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sodium/crypto_scalarmult_curve25519.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "common/digest.h"
+#include "common/fd.h"
+#include "common/random.h"
+#include "common/text.h"
+
+namespace stoker {
+namespace {
+
+constexpr std::string_view kIdentityFormat = "stoker-identity-1 ";
+constexpr Bytes kMaxFileSize = mebibytes(16);
+constexpr std::array kRights{rpc::Right::kRead, rpc::Right::kWrite, rpc::Right::kBuild,
+                             rpc::Right::kRun};
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);) {
+    parts.push_back(std::move(part));
+  }
+  return parts;
+}
+
+Status create_identity(const Path& path) {
+  FileSystem& files = local_file_system();
+  STOKER_TRY(files.make_directories(path.parent_path()));
+  const Path draft = fmt::format("{}.{}.tmp", path, random_hex(8));
+  const Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!file ||
+      !write_all(file.get(), bytes_of(fmt::format("{}{}\n", kIdentityFormat, random_hex(32)))) ||
+      ::fsync(file.get()) != 0) {
+    return fail_errno("cannot create {}", path);
+  }
+  const Status linked = files.link(draft, path);
+  STOKER_TRY(files.remove(draft));
+  return linked || linked.error().code == Code::kAlreadyExists ? Status() : linked;
+}
+
+Result<std::vector<std::string>> allow_list_lines(const Home& home) {
+  const auto text = read_file(local_file_system(), allow_list_file(home), kMaxFileSize);
+  if (!text && text.error().code != Code::kNotFound) {
+    return text.error();
+  }
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  return split(
+      text ? text->substr(text->starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0) : "",
+      '\n');
+}
+
+}  // namespace
+
+std::optional<std::string> parse_key(std::string_view text) {
+  const auto key = Digest::from_hex(trim(text));
+  return key ? std::optional(key->hex()) : std::nullopt;
+}
+
+Result<rpc::Identity> identity_of(const Home& home) {
+  const Path path = home.root() / "identity";
+  if (!local_file_system().info(path)) {
+    STOKER_TRY(create_identity(path));
+  }
+  STOKER_ASSIGN(const std::string text, read_file(local_file_system(), path, kibibytes(1)));
+  const auto secret =
+      text.starts_with(kIdentityFormat)
+          ? Digest::from_hex(trim(std::string_view(text).substr(kIdentityFormat.size())))
+          : std::nullopt;
+  Digest open;
+  if (!secret || crypto_scalarmult_curve25519_base(
+                     reinterpret_cast<unsigned char*>(open.bytes.data()),
+                     reinterpret_cast<const unsigned char*>(secret->bytes.data())) != 0) {
+    return fail(Code::kCorrupt, "{} is not a key that this version reads", path);
+  }
+  return rpc::Identity{open.hex(), secret->hex()};
+}
+
+Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line) {
+  std::istringstream words(line);
+  std::string key_text;
+  std::string rights;
+  std::string spaces;
+  std::string extra;
+  rpc::Grant grant;
+  words >> key_text >> grant.name >> rights >> spaces >> extra;
+  const auto key = parse_key(key_text);
+  if (!key || rights.empty() || rights.ends_with(',') || !extra.empty()) {
+    return fail(Code::kInvalidArgument,
+                "expected a key of 64 hexadecimal digits, a name, rights such as read,write, and "
+                "perhaps namespaces, each with no space in it");
+  }
+  for (const std::string& word : split(lower_case(rights), ',')) {
+    const auto* right = std::ranges::find(kRights, word, [](rpc::Right r) { return name_of(r); });
+    if (right == kRights.end()) {
+      return fail(Code::kInvalidArgument, R"("{}" is not read, write, build or run)",
+                  printable(word));
+    }
+    grant.rights.push_back(*right);
+  }
+  grant.spaces = split(spaces, ',');
+  return std::pair(*key, std::move(grant));
+}
+
+std::string format_grant(const std::string& key, const rpc::Grant& grant) {
+  std::vector<std::string_view> rights(grant.rights.size());
+  std::ranges::transform(grant.rights, rights.begin(), [](rpc::Right r) { return name_of(r); });
+  return std::string(trim(fmt::format("{} {} {} {}", key, grant.name, fmt::join(rights, ","),
+                                      fmt::join(grant.spaces, ","))));
+}
+
+Path allow_list_file(const Home& home) { return home.root() / "allowed_keys"; }
+
+Result<rpc::AllowList> read_allow_list(const Home& home) {
+  STOKER_ASSIGN(const auto lines, allow_list_lines(home));
+  rpc::AllowList keys;
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    const std::string line = lines[i].substr(0, lines[i].find('#'));
+    if (trim(line).empty()) {
+      continue;
+    }
+    auto entry = parse_grant(line);
+    if (!entry || !keys.insert(*entry).second) {
+      return within(
+          fmt::format("{}:{}", allow_list_file(home), i + 1),
+          entry ? Error{Code::kInvalidArgument, "the key is listed twice"} : entry.error());
+    }
+  }
+  return keys;
+}
+
+Status edit_allow_list(const Home& home, const std::string& key,
+                       const std::optional<rpc::Grant>& grant) {
+  STOKER_ASSIGN(auto lines, allow_list_lines(home));
+  std::erase_if(lines,
+                [&](const std::string& line) { return lower_case(trim(line)).starts_with(key); });
+  if (grant) {
+    lines.push_back(format_grant(key, *grant));
+  }
+  lines.emplace_back();
+  STOKER_TRY(local_file_system().make_directories(home.root()));
+  return replace_file(local_file_system(), allow_list_file(home),
+                      bytes_of(fmt::to_string(fmt::join(lines, "\n"))), Durability::kSynced);
+}
+
+}  // namespace stoker

@@ -1,0 +1,27 @@
+import json
+import stat
+
+from private_stack import eventually
+
+
+def test_keys_are_made_allowed_listed_and_revoked(stack):
+    key = stack.cli("keys", "show").stdout.strip()
+    assert stack.cli("keys", "show").stdout.strip() == key
+    assert stat.S_IMODE((stack.home / "identity").stat().st_mode) == 0o600
+
+    (stack.home / "allowed_keys").write_text("# the test cluster\n")
+    stack.cli("keys", "allow", key, "node7", "read")
+    stack.cli("keys", "allow", key.upper(), "node7", "read,build", "--namespaces", "a,b")
+    assert json.loads(stack.cli("keys", "ls", "--json").stdout) == [
+        {"key": key, "name": "node7", "rights": ["read", "build"], "namespaces": ["a", "b"]}
+    ]
+    refused = stack.cli("keys", "allow", key, "node7", "admin", check=False)
+    assert (refused.returncode, '"admin" is not' in refused.stderr) == (1, True)
+
+    stack.configure('[agent]\nlisten = "127.0.0.1:0"\n')
+    stack.cli("up")
+    assert stack.status()["agent"]["address"].startswith(f"{key}@127.0.0.1:")
+    assert stack.status()["cache"]["address"] is None
+    stack.cli("keys", "revoke", "node7")
+    eventually(lambda: "reloaded" in stack.log("agent"))
+    assert (stack.home / "allowed_keys").read_text() == "# the test cluster\n"
