@@ -1,0 +1,133 @@
+#include "services/client/cache/breaker.h"
+
+#include <atomic>
+#include <csignal>
+
+#include "services/rpc/server.h"
+#include "services/schema/cache.capnp.h"
+#include "stoker/cache.h"
+#include "tests/cpp/support/expect.h"
+#include "tests/cpp/support/test_stack.h"
+
+namespace stoker::cache {
+namespace {
+
+using testing::eventually;
+using testing::fails;
+using testing::must;
+using Verdict = Breaker::Verdict;
+
+struct ManualClock final : Clock {
+  Instant now() const override { return time; }
+  WallTime wall() const override { return {}; }
+  Instant time{1000s};
+};
+
+/// Stands where a stack's cache would, takes lookups and never answers them.
+class MuteCache {
+ public:
+  explicit MuteCache(const Home& home) {
+    must(home.create());
+    server_.handle<schema::CacheGet>([this](const rpc::Call<schema::CacheGet>& call) {
+      lookups += call.request().getKeys().size();
+      held_.push_back(call);
+    });
+    must(server_.listen(home.endpoint(Daemon::kCache)));
+    thread_ = std::jthread([this] { loop_->run(); });
+  }
+  ~MuteCache() { loop_->stop(); }
+
+  std::atomic<std::size_t> lookups = 0;
+
+ private:
+  std::unique_ptr<EventLoop> loop_ = must(EventLoop::create());
+  rpc::Server server_{*loop_};
+  std::vector<rpc::Call<schema::CacheGet>> held_;
+  std::jthread thread_;
+};
+
+TEST(CacheBreaker, PausesDoubleUpToAMinuteAndOneClientProbesEach) {
+  const testing::TempDir folder;
+  ManualClock clock;
+  Breaker one({folder.path(), "cache"}, local_file_system(), clock);
+  Breaker other({folder.path(), "cache"}, local_file_system(), clock);
+  EXPECT_EQ(other.admit(), Verdict::kCall);
+  one.trip();
+  for (const auto pause : {1s, 2s, 4s, 8s, 16s, 32s, 60s, 60s}) {
+    clock.time += pause - 1ms;
+    EXPECT_EQ(other.admit(), Verdict::kSkip);
+    clock.time += 1ms;
+    EXPECT_EQ(other.admit(), Verdict::kProbe);
+    EXPECT_EQ(one.admit(), Verdict::kSkip);
+  }
+  other.reset();
+  EXPECT_EQ(one.admit(), Verdict::kCall);
+}
+
+TEST(CacheBreaker, StateFromAnEarlierBootOrGarbageCostsOneProbe) {
+  const testing::TempDir folder;
+  ManualClock clock;
+  Breaker breaker({folder.path(), "cache"}, local_file_system(), clock);
+  breaker.trip();
+  clock.time = Instant(5s);
+  EXPECT_EQ(breaker.admit(), Verdict::kProbe);
+  folder.write("cache.breaker", "not a record at all");
+  EXPECT_EQ(breaker.admit(), Verdict::kProbe);
+}
+
+TEST(CacheBreaker, WorksAloneWhereItsFileCannotBeWritten) {
+  const testing::TempDir folder;
+  const ManualClock clock;
+  Breaker breaker({folder.path() / "missing", "cache"}, local_file_system(), clock);
+  breaker.trip();
+  EXPECT_EQ(breaker.admit(), Verdict::kSkip);
+  breaker.reset();
+  EXPECT_EQ(breaker.admit(), Verdict::kCall);
+}
+
+TEST(CacheBreaker, AHundredNewClientsOfAMuteCacheWaitOutOneDeadline) {
+  const testing::TestStack stack;
+  const MuteCache mute(stack.home());
+  Counters total;
+  for (int i = 0; i < 100; ++i) {
+    Client client = must(Client::open(stack.stack(), {.timeout = 500ms}));
+    const Claim claim = client.get_or_lease({"kernel/1"});
+    EXPECT_FALSE(claim.lease);
+    EXPECT_TRUE(fails(client.put({{"kernel/1"}, "built locally"}), Code::kUnavailable));
+    total.misses += client.counters().misses;
+    total.errors += client.counters().errors;
+    total.timeouts += client.counters().timeouts;
+  }
+  EXPECT_EQ(total.timeouts, 1);
+  EXPECT_EQ(total.errors, 99);
+  EXPECT_EQ(total.misses, 0);
+  EXPECT_TRUE(eventually([&] { return mute.lookups == 1; }));
+}
+
+TEST(CacheBreaker, AStoppedCacheTimesOutAndIsUsedAgainWhenItGoesOn) {
+  const testing::TestStack stack;
+  const Key key{"kernel/1"};
+  must(must(Client::open(stack.stack(), {.timeout = 60s})).put({key, "value"}));
+  const pid_t daemon = stack.pid(Daemon::kCache);
+  Client client = must(Client::open(stack.stack(), {.timeout = 300ms}));
+
+  kill(daemon, SIGSTOP);
+  EXPECT_EQ(client.get(key).outcome, Outcome::kTimeout);
+  EXPECT_EQ(client.get(key).outcome, Outcome::kError);
+  kill(daemon, SIGCONT);
+  EXPECT_TRUE(eventually([&] { return client.get(key).value == "value"; }));
+}
+
+TEST(CacheBreaker, ANewDaemonEndsThePause) {
+  const testing::TestStack stack;
+  must(stack.home().create());
+  const ManualClock clock;
+  Breaker breaker(stack.home().endpoint(Daemon::kCache), local_file_system(), clock);
+  breaker.trip();
+  ASSERT_EQ(breaker.admit(), Verdict::kSkip);
+  stack.pid(Daemon::kCache);
+  EXPECT_EQ(breaker.admit(), Verdict::kCall);
+}
+
+}  // namespace
+}  // namespace stoker::cache
