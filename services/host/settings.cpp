@@ -68,14 +68,38 @@ void Settings::add(std::string key, std::int64_t& value, std::int64_t least, std
 }
 
 void Settings::add(std::string key, Bytes& value, std::string help) {
-  settings_.push_back(bind_setting(
-      std::move(key), value, std::move(help), parse_bytes,
-      [](Bytes size) { return lossless(size, parse_bytes, fmt::format("{} B", size.count)); }));
+  add(std::move(key), value, Bytes{}, std::move(help));
+}
+
+void Settings::add(std::string key, Bytes& value, Bytes least, std::string help) {
+  const auto parse = [least](const std::string& text) -> Result<Bytes> {
+    STOKER_ASSIGN(const Bytes size, parse_bytes(text));
+    if (size < least) {
+      return fail(Code::kInvalidArgument, R"("{}" is less than {})", text, least);
+    }
+    return size;
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, [](Bytes size) {
+    return lossless(size, parse_bytes, fmt::format("{} B", size.count));
+  }));
 }
 
 void Settings::add(std::string key, Duration& value, std::string help) {
+  add(std::move(key), value, Duration::zero(), Duration::max(), std::move(help));
+}
+
+void Settings::add(std::string key, Duration& value, Duration least, Duration most,
+                   std::string help) {
+  const auto parse = [least, most](const std::string& text) -> Result<Duration> {
+    STOKER_ASSIGN(const Duration wait, parse_duration(text));
+    if (wait < least || wait > most) {
+      return fail(Code::kInvalidArgument, R"("{}" is not from {} to {})", text, to_string(least),
+                  to_string(most));
+    }
+    return wait;
+  };
   settings_.push_back(
-      bind_setting(std::move(key), value, std::move(help), parse_duration, [](Duration wait) {
+      bind_setting(std::move(key), value, std::move(help), parse, [](Duration wait) {
         return lossless(wait, parse_duration, fmt::format("{} s", to_seconds(wait)));
       }));
 }

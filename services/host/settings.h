@@ -32,7 +32,9 @@ class Settings {
   void add(std::string key, std::int64_t& value, std::int64_t least, std::int64_t most,
            std::string help);
   void add(std::string key, Bytes& value, std::string help);
+  void add(std::string key, Bytes& value, Bytes least, std::string help);
   void add(std::string key, Duration& value, std::string help);
+  void add(std::string key, Duration& value, Duration least, Duration most, std::string help);
   void add(std::string key, std::string& value, std::string help);
   /// One of `choices`, which are in lower case; users may write any case.
   void add(std::string key, std::string& value, std::vector<std::string> choices, std::string help);
