@@ -22,7 +22,8 @@ Result<std::optional<ClientMemory>> ClientMemory::from(std::vector<Fd> descripto
 
 Result<std::string> ClientMemory::read(std::uint64_t offset, Bytes size) const {
   if (offset > size_.count || size.count > size_.count - offset) {
-    return fail(Code::kInvalidArgument, "a value lies outside the {} of memory sent with it", size_);
+    return fail(Code::kInvalidArgument, "a value lies outside the {} of memory sent with it",
+                size_);
   }
   std::string bytes(size.count, '\0');
   if (pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)) !=

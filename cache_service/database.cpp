@@ -36,7 +36,8 @@ class Health final : public rocksdb::EventListener {
     Error error = error_of(status, directory_);
     // A missing file may be a missing directory, or a slow network file system: opening the store
     // again settles whether it is damage.
-    const Condition condition = status.IsCorruption() ? Condition::kDamaged : Condition::kUnwritable;
+    const Condition condition =
+        status.IsCorruption() ? Condition::kDamaged : Condition::kUnwritable;
     const std::scoped_lock lock(mutex_);
     if (condition > condition_) {
       condition_ = condition;
@@ -180,7 +181,8 @@ struct Database::Impl {
     std::vector<BlobFile> files;
     files.reserve(metadata.blob_files.size());
     for (const rocksdb::BlobMetaData& file : metadata.blob_files) {
-      files.push_back({file.blob_file_number, Bytes{file.total_blob_bytes - file.garbage_blob_bytes},
+      files.push_back({file.blob_file_number,
+                       Bytes{file.total_blob_bytes - file.garbage_blob_bytes},
                        Bytes{file.garbage_blob_bytes}});
     }
     std::ranges::sort(files, {}, &BlobFile::number);

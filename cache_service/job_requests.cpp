@@ -130,9 +130,9 @@ Answer<schema::CacheGet> serve(const Backend& backend, const rpc::Call<schema::C
   rpc::Call<schema::CacheGet>::Reply reply;
   auto found = reply->initFound(keys.size());
   for (unsigned i = 0; i < keys.size(); ++i) {
-    const Status status = store
-                              ? look_up(backend, **store, read_key(keys[i]), counting, room, found[i])
-                              : store.error();
+    const Status status =
+        store ? look_up(backend, **store, read_key(keys[i]), counting, room, found[i])
+              : store.error();
     if (!status) {
       found[i].setError(status.error().message);
       backend.meters.errors.Increment(counting == Counting::NONE ? 0 : 1);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <optional>
 
 #include "cache_service/leases.h"
 #include "cache_service/requests.h"
@@ -15,8 +14,6 @@ namespace stoker::cache {
 namespace {
 
 constexpr Bytes kSmallestCap = mebibytes(16);
-constexpr Duration kShortestLeaseTerm = 200ms;
-constexpr Duration kLongestLeaseTerm = std::chrono::hours(1);
 constexpr Duration kLeaseTick = 100ms;
 constexpr std::size_t kMostQueued = 4096;
 
@@ -41,7 +38,7 @@ class Running {
   Running(const host::Context& context, Duration lease_term)
       : context_(context), meters_(context.metrics), leases_(context.clock, lease_term) {}
 
-  Status start(const Path& directory, Bytes size_cap, rocksdb::Env* environment) {
+  Status start(const Path& directory, Bytes size_cap) {
     STOKER_ASSIGN(keeper_, StoreKeeper::open({
                                .directory = directory,
                                .size_cap = size_cap,
@@ -49,7 +46,6 @@ class Running {
                                .clock = context_.clock,
                                .on_removal = std::bind_front(&Running::note_removal, this),
                                .on_rebuild = [this] { meters_.rebuilds.Increment(); },
-                               .environment = environment,
                            }));
     route<schema::CacheGet>(readers_);
     route<schema::CacheContains>(readers_);
@@ -224,64 +220,34 @@ class Running {
 
 class CacheService final : public host::Service {
  public:
-  explicit CacheService(rocksdb::Env* environment) : environment_(environment) {}
-
   void declare(host::Settings& settings) override {
     settings.add("directory", directory_,
-                 "Where the store is kept; by default, in the home. Takes effect at a restart.");
-    settings.add("size_cap", size_cap_, "The disk space that the store may take; at least 16 MiB.");
-    settings.add("lease_timeout", lease_timeout_,
-                 "How long a stopped builder keeps its lease. A dead one loses it at once.");
+                 "Where the store is kept, if not in the home; read only at start");
+    settings.add("size_cap", size_cap_, kSmallestCap, "The disk space that the store may take");
+    settings.add("lease_timeout", lease_timeout_, 1s, 1h,
+                 "How long a stopped builder keeps its lease; a dead one loses it at once");
   }
 
   Status start(const host::Context& context) override {
-    STOKER_TRY(check_cap());
-    running_.emplace(context, lease_term());
+    running_ = std::make_unique<Running>(context, lease_timeout_);
     return running_->start(
-        directory_.empty() ? context.home.data_directory(Daemon::kCache) : directory_, size_cap_,
-        environment_);
+        directory_.empty() ? context.home.data_directory(Daemon::kCache) : directory_, size_cap_);
   }
 
-  void reload() override {
-    if (!running_) {
-      return;
-    }
-    if (const Status valid = check_cap(); !valid) {
-      log::error("{}; keeping the old one", valid.error().message);
-      size_cap_ = running_->keeper().size_cap();
-    }
-    running_->configure(size_cap_, lease_term());
-  }
-
-  void drain(const std::function<void()>& done) override {
-    running_ ? running_->drain(done) : done();
-  }
-  bool busy() const override { return running_ && running_->keeper().salvaging(); }
-  Status health() const override { return running_ ? running_->keeper().health() : Status(); }
+  void reload() override { running_->configure(size_cap_, lease_timeout_); }
+  void drain(const std::function<void()>& done) override { running_->drain(done); }
+  bool busy() const override { return running_->keeper().salvaging(); }
+  Status health() const override { return running_->keeper().health(); }
 
  private:
-  Status check_cap() const {
-    if (size_cap_ < kSmallestCap) {
-      return fail(Code::kInvalidArgument, "cache.size_cap is {}, and must be at least {}",
-                  size_cap_, kSmallestCap);
-    }
-    return {};
-  }
-  Duration lease_term() const {
-    return std::clamp(lease_timeout_, kShortestLeaseTerm, kLongestLeaseTerm);
-  }
-
-  rocksdb::Env* const environment_;
   Path directory_;
   Bytes size_cap_ = gibibytes(10);
   Duration lease_timeout_ = 10s;
-  std::optional<Running> running_;
+  std::unique_ptr<Running> running_;
 };
 
 }  // namespace
 
-std::unique_ptr<host::Service> make_service(rocksdb::Env* environment) {
-  return std::make_unique<CacheService>(environment);
-}
+std::unique_ptr<host::Service> make_service() { return std::make_unique<CacheService>(); }
 
 }  // namespace stoker::cache

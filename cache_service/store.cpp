@@ -159,7 +159,8 @@ Result<Store::Written> Store::put(const Put& put) {
 Status Store::insert(std::string_view address, Entry entry, const std::optional<Entry>& replaced,
                      std::string_view blob, std::string_view fields) {
   const auto refusal = [&](std::string_view why) {
-    return fail(Code::kOverloaded, "{} needs {} of the cache, whose cap of {} leaves {} for entries{}",
+    return fail(Code::kOverloaded,
+                "{} needs {} of the cache, whose cap of {} leaves {} for entries{}",
                 printable(key_at(address).name), Bytes{blob.size() + entry.embedded.size()},
                 size_cap_.load(), budget(), why);
   };

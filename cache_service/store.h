@@ -45,7 +45,8 @@ class Store {
                                              const Clock& clock, RemovalObserver observer);
   ~Store();
 
-  /// Shows `reader` the value if it is intact and no larger than `room`. A corrupt entry is removed.
+  /// Shows `reader` the value if it is intact and no larger than `room`. A corrupt entry is
+  /// removed.
   Result<Found> get(std::string_view address, Bytes room, const Database::Reader& reader);
   Result<std::optional<Entry>> find(std::string_view address);
   /// Encoded; empty if the entry has none.

@@ -167,8 +167,7 @@ Status StoreKeeper::check_space(Bytes incoming) const {
   }
   // The reserve is for checkpoints on the same volume, and for the compaction that frees space. A
   // value is on disk twice until the log is dropped.
-  const Bytes needed =
-      std::min(mebibytes(256), Bytes{space.capacity / 32}) + incoming + incoming;
+  const Bytes needed = std::min(mebibytes(256), Bytes{space.capacity / 32}) + incoming + incoming;
   if (Bytes{space.available} < needed) {
     return fail(Code::kStorageError,
                 "the volume of {} has {} free and the cache needs {} to store more; free some "

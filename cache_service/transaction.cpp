@@ -11,7 +11,8 @@ constexpr Bytes kBlobOverhead{192};
 
 Bytes footprint(std::string_view address, const Entry& entry) {
   const std::size_t tables = entry.fields_size.count > 0 ? 3 : 2;
-  return kEntryOverhead + entry.fields_size + Bytes{tables * address.size() + entry.embedded.size()};
+  return kEntryOverhead + entry.fields_size +
+         Bytes{tables * address.size() + entry.embedded.size()};
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ using Fields = std::vector<std::pair<std::string, std::string>>;
 struct PythonLookup {
   explicit PythonLookup(const cache::Lookup& lookup)
       : outcome(lookup.outcome),
-        value(lookup.hit() ? nb::object(nb::bytes(lookup.value.data(), lookup.value.size())) : nb::none()),
+        value(lookup.hit() ? nb::object(nb::bytes(lookup.value.data(), lookup.value.size()))
+                           : nb::none()),
         cost(to_seconds(lookup.cost)),
         error(nb::none()) {
     if (lookup.error) {
@@ -66,8 +67,9 @@ nb::bytes winner_of(const cache::Stored& stored, const nb::bytes& offered) {
 }
 
 void open_client(Client* self, std::string space, double timeout) {
-  new (self) Client(unwrap(Client::open(
-      default_stack(), {.space = std::move(space), .timeout = milliseconds_of(timeout, "timeout")})));
+  new (self) Client(
+      unwrap(Client::open(default_stack(), {.space = std::move(space),
+                                            .timeout = milliseconds_of(timeout, "timeout")})));
 }
 
 PythonLookup get(Client& client, std::string name, Fields fields) {

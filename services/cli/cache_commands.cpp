@@ -30,6 +30,11 @@ Admin::Progress progress_reporter() {
   };
 }
 
+std::string namespace_problem(const std::string& space) {
+  const Status valid = cache::check_namespace(space);
+  return valid ? "" : valid.error().message;
+}
+
 Result<int> stats(Admin& admin, const Arguments& arguments) {
   STOKER_ASSIGN(const auto reply, admin.stats());
   print_stats(reply.get(), arguments.format());
@@ -61,8 +66,9 @@ Result<int> verify(Admin& admin, const Arguments& arguments) {
 }
 
 Result<int> pin(Admin& admin, const Arguments& arguments) {
-  STOKER_ASSIGN(const auto swept, admin.sweep(arguments.scope, arguments.undo ? Admin::Action::UNPIN
-                                                                              : Admin::Action::PIN));
+  STOKER_ASSIGN(
+      const auto swept,
+      admin.sweep(arguments.scope, arguments.undo ? Admin::Action::UNPIN : Admin::Action::PIN));
   if (swept.entries == 0) {
     return fail(Code::kNotFound, "no key starts with '{}'; `stoker cache ls` shows what there is",
                 printable(arguments.scope.prefix));
@@ -101,8 +107,8 @@ struct Group {
   CLI::App& add(const std::string& name, const std::string& purpose, const std::string& example,
                 Result<int> (*run)(Admin&, const Arguments&)) const {
     const auto action = [run, given = arguments]() -> Result<int> {
-      if (!given->scope.space.empty()) {
-        STOKER_TRY(cache::check_namespace(given->scope.space));
+      if (given->scope.space.empty()) {
+        STOKER_ASSIGN(given->scope.space, cache::namespace_from_environment(""));
       }
       STOKER_ASSIGN(Admin admin, Admin::open({}, progress_reporter()));
       return run(admin, *given);
@@ -114,8 +120,10 @@ struct Group {
 
   CLI::App& scoped(CLI::App& command) const {
     command.add_option("prefix", arguments->scope.prefix, "Only the keys that start with this");
-    command.add_option("--namespace", arguments->scope.space, "Only this namespace, and not all")
-        ->envname(cache::kNamespaceVariable);
+    command
+        .add_option("--namespace", arguments->scope.space,
+                    "Only this namespace; by default $STOKER_CACHE_NAMESPACE, or all")
+        ->check(namespace_problem);
     return command;
   }
 };
@@ -134,8 +142,9 @@ void add_cache_commands(Commands& commands) {
       ->capture_default_str();
   group.scoped(group.add("verify", "Check entries against their digests, and remove bad ones",
                          "verify", verify));
-  group.scoped(group.add("pin", "Keep the present entries from eviction and from `clear`",
-                         "pin --namespace release-3", pin))
+  group
+      .scoped(group.add("pin", "Keep the present entries from eviction and from `clear`",
+                        "pin --namespace release-3", pin))
       .add_flag("--undo", arguments.undo, "Unpin them");
   group.scoped(group.add("clear", "Remove entries and free their disk", "clear blob/", clear))
       .add_flag("--pinned", arguments.pinned, "Remove pinned entries too");
@@ -151,7 +160,7 @@ void add_cache_commands(Commands& commands) {
   importing
       .add_option("--namespace", arguments.scope.space,
                   "Put every entry in this namespace, and not the one it came from")
-      ->envname(cache::kNamespaceVariable);
+      ->check(namespace_problem);
 }
 
 }  // namespace stoker::cli

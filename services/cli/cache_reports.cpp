@@ -186,8 +186,9 @@ void print_verified(const cache::Admin::Swept& swept, Format format) {
 
 void print_exported(const cache::Admin::Moved& moved, Format format) {
   if (format == Format::kJson) {
-    print_json(
-        {{"exported", moved.entries}, {"value_bytes", moved.size.count}, {"skipped", moved.skipped}});
+    print_json({{"exported", moved.entries},
+                {"value_bytes", moved.size.count},
+                {"skipped", moved.skipped}});
     return;
   }
   fmt::print("exported {}, {}\n", entries(moved.entries), moved.size);

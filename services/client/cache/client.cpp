@@ -3,7 +3,6 @@
 #include <atomic>
 #include <deque>
 
-#include "common/subprocess.h"
 #include "services/client/cache/held_lease.h"
 #include "services/client/cache/transfer.h"
 #include "services/client/connect.h"
@@ -52,10 +51,7 @@ Client::Client(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
 Result<Client> Client::open(const Stack& stack, Options options) {
   if (options.space.empty()) {
-    options.space = environment_variable(kNamespaceVariable).value_or("default");
-    if (const Status valid = check_namespace(options.space); !valid) {
-      return within(kNamespaceVariable, valid.error());
-    }
+    STOKER_ASSIGN(options.space, namespace_from_environment("default"));
   }
   STOKER_TRY(check_namespace(options.space));
   if (options.timeout <= 0ms) {
@@ -63,8 +59,8 @@ Result<Client> Client::open(const Stack& stack, Options options) {
   }
   STOKER_ASSIGN(const auto channel, channel_options(stack, Daemon::kCache));
   auto state = std::make_shared<State>();
-  state->connection = std::make_shared<Connection>(
-      channel, std::min(options.timeout, kLongestWait), Connection::Guard::kBreaker);
+  state->connection = std::make_shared<Connection>(channel, std::min(options.timeout, kLongestWait),
+                                                   Connection::Guard::kBreaker);
   state->space = std::move(options.space);
   return Client(std::move(state));
 }
@@ -144,13 +140,14 @@ std::future<Result<std::vector<Stored>>> Client::put_async(std::span<const Item>
   for (const Item& item : items) {
     values.emplace_back(item.value);
   }
-  return std::async(std::launch::async, [self = *this, values = std::move(values),
-                                         copies = std::vector(items.begin(), items.end())]() mutable {
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      copies[i].value = values[i];
-    }
-    return self.put(copies);
-  });
+  return std::async(std::launch::async,
+                    [self = *this, values = std::move(values),
+                     copies = std::vector(items.begin(), items.end())]() mutable {
+                      for (std::size_t i = 0; i < copies.size(); ++i) {
+                        copies[i].value = values[i];
+                      }
+                      return self.put(copies);
+                    });
 }
 
 Claim Client::get_or_lease(const Key& key, std::chrono::milliseconds patience) {

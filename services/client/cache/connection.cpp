@@ -30,7 +30,8 @@ Status Connection::admit() {
   if (verdict == Breaker::Verdict::kProbe) {
     // An empty get passes through the threads that serve real ones; a ping would not.
     rpc::Request<schema::CacheGet> probe;
-    if (channel_.call<schema::CacheGet>(probe, Deadline::after(std::min(kProbeTimeout, timeout_)))) {
+    if (channel_.call<schema::CacheGet>(probe,
+                                        Deadline::after(std::min(kProbeTimeout, timeout_)))) {
       breaker_->reset();
       return {};
     }

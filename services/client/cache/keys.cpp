@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/subprocess.h"
 #include "common/text.h"
 #include "services/client/cache/packing.h"
 
@@ -52,6 +53,18 @@ Status check_namespace(std::string_view space) {
                 quoted_start(space), kMaxNamespaceSize);
   }
   return {};
+}
+
+Result<std::string> namespace_from_environment(std::string_view fallback) {
+  constexpr const char* kVariable = "STOKER_CACHE_NAMESPACE";
+  const auto space = environment_variable(kVariable);
+  if (!space) {
+    return std::string(fallback);
+  }
+  if (const Status valid = check_namespace(*space); !valid) {
+    return within(kVariable, valid.error());
+  }
+  return *space;
 }
 
 Status check_key(const KeyView& key) {

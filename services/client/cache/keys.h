@@ -12,7 +12,6 @@
 /// The rules for namespaces, keys and fields, which client and daemon both apply.
 namespace stoker::cache {
 
-inline constexpr const char* kNamespaceVariable = "STOKER_CACHE_NAMESPACE";
 inline constexpr std::string_view kContentPrefix = "blob/";
 inline constexpr Bytes kMaxFieldsSize = mebibytes(1);
 /// The most keys in one request.
@@ -27,6 +26,8 @@ struct KeyView {
 };
 
 Status check_namespace(std::string_view space);
+/// STOKER_CACHE_NAMESPACE, or `fallback` if that is not set.
+Result<std::string> namespace_from_environment(std::string_view fallback);
 Status check_key(const KeyView& key);
 Status check_value_size(std::string_view name, std::uint64_t size);
 /// Refuses a `blob/` key that does not name this digest.

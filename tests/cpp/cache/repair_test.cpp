@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <future>
 
 #include "services/client/cache/compression.h"
@@ -38,8 +39,7 @@ class CacheRepair : public StoreFixture {
 
   Path largest(std::string_view suffix) const {
     const auto files = files_in(folder.path(), suffix);
-    return *std::ranges::max_element(files, {},
-                                     [](const Path& file) { return file_size(file); });
+    return *std::ranges::max_element(files, {}, [](const Path& file) { return file_size(file); });
   }
 };
 

@@ -158,7 +158,8 @@ TEST_F(CacheStore, RandomChangesMatchAModelAndLeaveNothingBehind) {
         break;
       default:
         store()->note_use(address(name));
-        ASSERT_TRUE(get(name) == (model.contains(name) ? std::optional(model[name]) : std::nullopt));
+        ASSERT_TRUE(get(name) ==
+                    (model.contains(name) ? std::optional(model[name]) : std::nullopt));
     }
     if (step % 1000 == 999) {
       reopen();
