@@ -41,7 +41,7 @@ int main(int argc, char** argv) {
 
   cli::add_cache_commands(commands);
 
-  // cli::add_checkpoint_commands(commands);
+  cli::add_checkpoint_commands(commands);
 
   // cli::add_device_commands(commands);
 

@@ -297,7 +297,8 @@ class Snapshot:
     storage. Damage raises `Corrupt`, naming the file and the key; destinations may by then be
     partly overwritten. After `Corrupt` with `source == "memory"`, a committed step is worth
     opening again with `memory=False`. In every method, `rank` is the saving rank whose per-rank
-    items are meant; shared items are seen from any.
+    items are meant; shared items are seen from any. A step that a running job has pruned or
+    replaced since it was listed raises `NotFound`: list again.
     """
 
     def __init__(self, step: Step, memory: bool = True) -> None: ...

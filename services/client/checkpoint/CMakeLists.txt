@@ -5,5 +5,5 @@ target_sources(stoker_client PRIVATE
   # Saving.
   copy.cpp ledger.cpp parallel.cpp writer.cpp writer_options.cpp writer_session.cpp
   # Restoring.
-  catalog.cpp part_reader.cpp snapshot.cpp
+  catalog.cpp part_reader.cpp safetensors.cpp snapshot.cpp
   checkpointer.cpp)

@@ -10,6 +10,8 @@
 namespace stoker::checkpoint {
 namespace {
 
+constexpr int kMostListings = 8;
+
 /// Tensors as a plan and a restore want them.
 struct Described {
   std::vector<Item> items;
@@ -85,6 +87,35 @@ Result<bool> read_step(const Step& step, const Described& into,
   }
   STOKER_TRY(read);
   return snapshot->from_memory();
+}
+
+Result<std::optional<Restored>> restore_newest(const Stack& stack, const Path& directory, const Described& described, std::optional<int64_t> step) {
+  STOKER_ASSIGN(const std::vector<Step> steps,
+                list_steps(stack, local_file_system(), directory));
+  std::optional<Restored> restored;
+  std::vector<Error> passed_over;
+  for (const Step& found : steps) {
+    if (found.status == StepStatus::kIncomplete || (step && found.save.step != *step)) {
+      continue;
+    }
+    const Result<bool> from_memory = read_step(found, described, stack);
+    if (from_memory) {
+      restored = {found.save.step, *from_memory, std::exchange(passed_over, {})};
+      break;
+    }
+    if (step || from_memory.error().code != Code::kCorrupt) {
+      return from_memory.error();
+    }
+    passed_over.push_back(from_memory.error());
+  }
+  if (!passed_over.empty()) {
+    return fail(Code::kCorrupt, "none of the {} checkpoints in {} is intact; of the newest: {}",
+                passed_over.size(), directory, passed_over.front().message);
+  }
+  if (step && !restored) {
+    return fail(Code::kNotFound, "{} holds no step {}", directory, *step);
+  }
+  return restored;
 }
 
 }  // namespace
@@ -163,33 +194,12 @@ Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTenso
                                                       std::optional<int64_t> step) {
   STOKER_ASSIGN(const Described described, describe(tensors));
   STOKER_TRY(settle(state_->stack, state_->directory));
-  STOKER_ASSIGN(const std::vector<Step> steps,
-                list_steps(state_->stack, local_file_system(), state_->directory));
-  std::optional<Restored> restored;
-  std::vector<Error> passed_over;
-  for (const Step& found : steps) {
-    if (found.status == StepStatus::kIncomplete || (step && found.save.step != *step)) {
-      continue;
-    }
-    const Result<bool> from_memory = read_step(found, described, state_->stack);
-    if (from_memory) {
-      restored = {found.save.step, *from_memory, std::exchange(passed_over, {})};
-      break;
-    }
-    // A step may have been pruned since it was listed.
-    const Code code = from_memory.error().code;
-    if (step || (code != Code::kCorrupt && code != Code::kNotFound)) {
-      return from_memory.error();
-    }
-    passed_over.push_back(from_memory.error());
+  Result<std::optional<Restored>> restored = restore_newest(state_->stack, state_->directory, described, step);
+  // A job that is saving may prune a step between its listing and its opening.
+  for (int tries = 1; tries < kMostListings && !step && !restored && restored.error().code == Code::kNotFound; ++tries) {
+    restored = restore_newest(state_->stack, state_->directory, described, step);
   }
-  if (!passed_over.empty()) {
-    return fail(Code::kCorrupt, "none of the {} checkpoints in {} is intact; of the newest: {}",
-                passed_over.size(), state_->directory, passed_over.front().message);
-  }
-  if (step && !restored) {
-    return fail(Code::kNotFound, "{} holds no step {}", state_->directory, *step);
-  }
+  STOKER_TRY(restored);
   state_->writer->allow_overwrite();
   return restored;
 }

@@ -98,12 +98,12 @@ Status read_extents(ByteView image, std::span<Extent> extents, const Progress& p
   return read_windows(extents, threads_for(total), fetch, progress);
 }
 
-Status read_extents(FileSystem& files, const Path& path, std::span<Extent> extents,
+Status read_extents(File& file, const Path& path, std::span<Extent> extents,
                     const Progress& progress) {
   struct alignas(kDirectAlignment) Buffer {
     std::array<std::byte, kWindowSize> bytes;
   };
-  STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kRead, Caching::kDirect));
+  
   std::array<std::unique_ptr<Buffer>, kReadsInFlight> buffers;
   const auto fetch = [&](uint64_t begin, uint64_t end, unsigned thread) -> Result<ByteView> {
     std::unique_ptr<Buffer>& buffer = buffers.at(thread);
@@ -113,7 +113,7 @@ Status read_extents(FileSystem& files, const Path& path, std::span<Extent> exten
     const uint64_t first = begin / kDirectAlignment * kDirectAlignment;
     const uint64_t last = (end + kDirectAlignment - 1) / kDirectAlignment * kDirectAlignment;
     const std::span<std::byte> into = std::span(buffer->bytes).first(last - first);
-    STOKER_ASSIGN(const size_t count, file->read_at(first, into));
+    STOKER_ASSIGN(const size_t count, file.read_at(first, into));
     if (first + count < end) {
       return fail(Code::kCorrupt, "{} was cut short while it was being read", path);
     }

@@ -24,7 +24,7 @@ using Progress = std::function<void(Bytes)>;
 /// Both read `extents`, which are in order of offset, on several threads. Each byte is checksummed
 /// and scattered while it is in the cache; memory in use does not grow with the extents' sizes.
 Status read_extents(ByteView image, std::span<Extent> extents, const Progress& progress);
-Status read_extents(FileSystem& files, const Path& path, std::span<Extent> extents,
+Status read_extents(File& file, const Path& path, std::span<Extent> extents,
                     const Progress& progress);
 
 }  // namespace stoker::checkpoint

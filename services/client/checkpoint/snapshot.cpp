@@ -13,6 +13,8 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr Duration kReturnTime = 5s;
+constexpr Bytes kMaxMetadataSize = gibibytes(4);
+constexpr uint32_t kMostFilesHeld = 64;
 
 Scatter into_string(std::string& text, const Payload& payload) {
   text.resize(payload.size);
@@ -20,10 +22,7 @@ Scatter into_string(std::string& text, const Payload& payload) {
   return {all, all, reinterpret_cast<std::byte*>(text.data()), {1}, 1};
 }
 
-/// A file that a manifest names and storage lacks is damage.
-Error missing_as_corrupt(const Error& error) {
-  return {error.code == Code::kNotFound ? Code::kCorrupt : error.code, error.message};
-}
+
 
 }  // namespace
 
@@ -47,6 +46,7 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
   std::vector<Part> parts;
   for (uint32_t rank = 0; rank < step.save.world_size; ++rank) {
     snapshot->borrowed_.emplace_back();
+snapshot->data_files_.emplace_back();
     Result<Part> part = snapshot->borrow(rank);
     if (!part && part.error().code != Code::kCancelled && step.status == StepStatus::kCommitted) {
       part = snapshot->open_stored(rank);
@@ -85,24 +85,24 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
 
 Result<Part> Snapshot::open_stored(uint32_t rank) {
   Result<Part> part = read_index(files_, step_.path, step_.save, rank);
-  const Result<FileInfo> info = files_.info(data_path(rank));
-  if (!part || !info) {
-    return missing_as_corrupt(part ? info.error() : part.error());
-  }
-  if (info->size.count >= part->layout.size) {
+  auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
+  if (!part || !file) { return explain_missing(part ? file.error() : part.error()); }
+  STOKER_ASSIGN(const Bytes size, (*file)->size());
+  if (rank < kMostFilesHeld) { data_files_[rank] = *std::move(file); }
+  if (size.count >= part->layout.size) {
     return part;
   }
   std::string lost = "the state's structure";
   uint64_t first_lost = part->layout.size;
   for (size_t i = 0; i < part->items.size(); ++i) {
     const Record& record = part->layout.records[i];
-    if (record.offset + record.length > info->size.count && record.offset < first_lost) {
+    if (record.offset + record.length > size.count && record.offset < first_lost) {
       first_lost = record.offset;
       lost = fmt::format("'{}'", part->items[i].key);
     }
   }
   return fail(Code::kCorrupt, "{} is truncated: it has {} of its {} bytes, and ends within {}",
-              data_path(rank), info->size.count, part->layout.size, lost);
+              data_path(rank), size.count, part->layout.size, lost);
 }
 
 Result<std::string> Snapshot::structure(uint32_t rank) {
@@ -197,8 +197,9 @@ Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progr
   if (const std::optional<SharedMemory>& memory = borrowed_[rank]) {
     return read_extents(memory->bytes(), extents, progress);
   }
-  const Status read = read_extents(files_, data_path(rank), extents, progress);
-  return read ? read : missing_as_corrupt(read.error());
+  if (const std::shared_ptr<File>& file = data_files_[rank]) { return read_extents(*file, data_path(rank), extents, progress); }
+  const auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
+  return file ? read_extents(**file, data_path(rank), extents, progress) : explain_missing(file.error());
 }
 
 std::vector<Error> Snapshot::verify(const Progress& progress) {
@@ -211,11 +212,10 @@ std::vector<Error> Snapshot::verify(const Progress& progress) {
   }
   const Path path = step_.path / kMetadataName;
   const Result<Manifest> manifest = read_manifest(files_, step_.path);
-  const Result<FileInfo> info = files_.info(path);
-  std::array metadata{Extent{0, info ? info->size.count : 0}};
-  if (const Status read = read_extents(files_, path, metadata, {}); !read || !manifest) {
-    problems.push_back(missing_as_corrupt(read ? manifest.error() : read.error()));
-  } else if (metadata[0].crc != manifest->metadata_crc) {
+  const Result<std::string> metadata = read_file(files_, path, kMaxMetadataSize);
+  if (!metadata || !manifest) {
+    problems.push_back(explain_missing(metadata ? manifest.error() : metadata.error()));
+  } else if (crc32(*metadata) != manifest->metadata_crc) {
     problems.push_back(
         fail(Code::kCorrupt, "{} fails its checksum; only stock DCP reads it", path));
   }
@@ -268,6 +268,13 @@ void Snapshot::close() {
     (void)lender_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
   }
   lender_.reset();
+std::ranges::fill(data_files_, nullptr);
+}
+
+Error Snapshot::explain_missing(const Error& error) const {
+  if (error.code != Code::kNotFound) { return error; }
+  const Result<Manifest> manifest = read_manifest(files_, step_.path);
+  return manifest && manifest->save.same_save(step_.save) ? Error{Code::kCorrupt, error.message} : fail(Code::kNotFound, "{} was pruned or replaced while it was being read", step_.path);
 }
 
 Path Snapshot::data_path(uint32_t rank) const {

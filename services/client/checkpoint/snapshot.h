@@ -28,7 +28,7 @@ struct ReadRequest {
 
 /// An open checkpoint. Whatever is read is checked; damage is `Corrupt`, naming the file and the
 /// key, and destinations may by then be partly overwritten. `rank` is the saving rank whose
-/// per-rank items are meant. Not thread-safe.
+/// per-rank items are meant. A step that has been pruned or replaced is `NotFound`. Not thread-safe.
 class Snapshot {
  public:
   /// Takes the parts that the stager of `memory` holds from there, and the rest from storage.
@@ -65,13 +65,16 @@ class Snapshot {
   Status fetch(std::vector<Want> wants);
   Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
   void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
-  [[nodiscard]] Path data_path(uint32_t rank) const;
+  [[nodiscard]] Error explain_missing(const Error& error) const;
+[[nodiscard]] Path data_path(uint32_t rank) const;
   [[nodiscard]] Error damaged(uint32_t rank, std::string_view key) const;
 
   FileSystem& files_;
   Step step_;
   std::unique_ptr<rpc::Channel> lender_;
-  std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank.
+  std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank, as is the next.
+  /// Held open, up to a limit, so that a job that prunes the step meanwhile does no harm.
+  std::vector<std::shared_ptr<File>> data_files_;
   std::unique_ptr<const Contents> contents_;
   bool from_memory_ = false;
 };

@@ -1,0 +1,203 @@
+#include <fmt/chrono.h>
+
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "services/cli/commands.h"
+#include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/safetensors.h"
+
+namespace stoker::cli {
+namespace {
+
+using namespace checkpoint;
+using Json = nlohmann::ordered_json;
+
+struct Arguments {
+  std::string directory;
+  std::optional<int64_t> step;
+  bool json = false;
+  std::string output;
+  ExportOptions selection;
+};
+
+void print(const Json& report) {
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+/// Reports on standard error, once the work has taken long enough to wonder about.
+Progress report_progress(std::string doing, Bytes total) {
+  return [doing = std::move(doing), total, done = Bytes(), next = Deadline::after(1s)](Bytes more) mutable {
+    done += more;
+    if (next.expired()) {
+      fmt::print(stderr, "{}: {} of {}\n", doing, done, total);
+      next = Deadline::after(1s);
+    }
+  };
+}
+
+/// The steps of a directory, or the one checkpoint that it is.
+Result<std::vector<Step>> find_steps(const Arguments& arguments) {
+  FileSystem& files = local_file_system();
+  STOKER_TRY(files.list(arguments.directory));
+  STOKER_ASSIGN(std::vector<Step> steps, list_steps({}, files, arguments.directory));
+  STOKER_ASSIGN(const std::optional<Step> itself, find_step({}, files, arguments.directory));
+  if (itself) {
+    steps.push_back(*itself);
+  }
+  if (arguments.step) {
+    std::erase_if(steps, [&](const Step& step) { return step.save.step != *arguments.step; });
+    if (steps.empty()) {
+      return fail(Code::kNotFound, "{} holds no step {}", arguments.directory, *arguments.step);
+    }
+  }
+  return steps;
+}
+
+std::string saved_at(const Step& step) {
+  const auto seconds = static_cast<std::time_t>(to_seconds(Duration(step.save.saved_at)));
+  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(seconds));
+}
+
+Json describe(const Step& step) {
+  return {{"step", step.save.step},
+          {"status", to_string(step.status)},
+          {"path", step.path.native()},
+          {"saved_at", step.readable() ? Json(saved_at(step)) : Json()},
+          {"world_size", step.readable() ? Json(step.save.world_size) : Json()},
+          {"bytes", step.status == StepStatus::kCommitted ? Json(step.size.count) : Json()},
+          {"in_memory", step.in_memory},
+          {"problem", step.problem ? Json(step.problem->message) : Json()}};
+}
+
+Result<int> list(const Arguments& arguments) {
+  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  if (arguments.json) {
+    Json described = Json::array();
+    std::ranges::transform(steps, std::back_inserter(described), describe);
+    print({{"steps", described}});
+    return 0;
+  }
+  static constexpr std::string_view kRow = "{:>10}  {:<10}  {:<20}  {:>5}  {:>10}  {}\n";
+  fmt::print(kRow, "STEP", "STATUS", "SAVED", "RANKS", "SIZE", "NOTE");
+  for (const Step& step : steps) {
+    const std::string note = step.problem ? printable(step.problem->message) : "";
+    fmt::print(kRow, step.save.step, to_string(step.status), step.readable() ? saved_at(step) : "-",
+               step.readable() ? std::to_string(step.save.world_size) : "-",
+               step.status == StepStatus::kCommitted ? to_string(step.size) : "-",
+               step.in_memory ? "in memory" : note);
+  }
+  return 0;
+}
+
+/// What is wrong with a step in storage. Absent if it has no checksums to go by, or has gone.
+std::optional<std::vector<Error>> examine(const Step& step) {
+  if (step.status != StepStatus::kCommitted && step.status != StepStatus::kDamaged) {
+    return std::nullopt;
+  }
+  const auto snapshot = Snapshot::open(local_file_system(), step, std::nullopt);
+  std::vector<Error> problems =
+      snapshot ? (*snapshot)->verify(report_progress(fmt::format("step {}", step.save.step), step.size))
+               : std::vector{snapshot.error()};
+  if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
+    return std::nullopt;
+  }
+  return problems;
+}
+
+Result<int> verify(const Arguments& arguments) {
+  STOKER_TRY(settle({}, arguments.directory));
+  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  Json verdicts = Json::array();
+  std::optional<int64_t> newest_intact;
+  bool any_damaged = false;
+  for (const Step& step : steps) {
+    const std::optional<std::vector<Error>> problems = examine(step);
+    const bool intact = problems && problems->empty();
+    any_damaged = any_damaged || (problems && !intact);
+    if (intact && !newest_intact) {
+      newest_intact = step.save.step;
+    }
+    std::string_view status = intact ? "intact" : "damaged";
+    if (!problems) {
+      status = step.status == StepStatus::kCommitted ? "pruned" : to_string(step.status);
+    }
+    verdicts.push_back({{"step", step.save.step}, {"status", status}, {"problems", Json::array()}});
+    if (!arguments.json) {
+      fmt::print("step {}: {}{}\n", step.save.step, status, problems ? "" : ", not checked");
+    }
+    for (const Error& problem : problems.value_or(std::vector<Error>())) {
+      verdicts.back()["problems"].push_back(problem.message);
+      if (!arguments.json) {
+        fmt::print("  {}\n", printable(problem.message));
+      }
+    }
+  }
+  if (arguments.json) {
+    print({{"steps", verdicts}, {"newest_intact", newest_intact ? Json(*newest_intact) : Json()}});
+  } else if (any_damaged && newest_intact) {
+    fmt::print("The newest intact step is {}.\n", *newest_intact);
+  }
+  if (!any_damaged && !newest_intact) {
+    return fail(Code::kNotFound, "{} holds no step that Stoker has committed", arguments.directory);
+  }
+  return any_damaged ? 1 : 0;
+}
+
+Result<int> export_step(const Arguments& arguments) {
+  STOKER_TRY(settle({}, arguments.directory));
+  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
+  if (steps.empty()) {
+    return fail(Code::kNotFound, "{} holds no checkpoint", arguments.directory);
+  }
+  const Step& step = steps.front();
+  FileSystem& files = local_file_system();
+  STOKER_ASSIGN(const auto snapshot, Snapshot::open(files, step, Stack()));
+  STOKER_ASSIGN(const Exported exported,
+                export_safetensors(*snapshot, files, output, arguments.selection,
+                                   report_progress("exported", step.size)));
+  if (arguments.json) {
+    print({{"step", step.save.step},
+           {"path", output.native()},
+           {"tensors", exported.tensors},
+           {"bytes", exported.size.count},
+           {"values_left_out", exported.values_left_out}});
+  } else {
+    fmt::print("Wrote {} tensors of step {} to {} ({}); left out {} values that are no tensors.\n",
+               exported.tensors, step.save.step, printable(output.native()), exported.size,
+               exported.values_left_out);
+  }
+  return 0;
+}
+
+}  // namespace
+
+void add_checkpoint_commands(Commands& commands) {
+  const auto arguments = std::make_shared<Arguments>();
+  CLI::App& group = commands.group("checkpoint", "List, verify and export checkpoints");
+  const auto add = [&](const std::string& name, const std::string& purpose,
+                       const std::string& example, auto action) -> CLI::App& {
+    CLI::App& command =
+        commands.add(name, purpose, example, [=] { return action(*arguments); }, &group);
+    command.add_option("DIR", arguments->directory, "A directory of steps, or one checkpoint")
+        ->required();
+    command.add_option("--step", arguments->step, "Only this step");
+    command.add_flag("--json", arguments->json, "Report as JSON");
+    return command;
+  };
+  add("ls", "List steps, most recently saved first", "stoker checkpoint ls runs/gpt2", list);
+  add("verify", "Check every stored byte against its checksum; exits with 1 on damage",
+      "stoker checkpoint verify runs/gpt2 --step 1200", verify);
+  CLI::App& exporter =
+      add("export", "Write the newest step's tensors as one safetensors file",
+          "stoker checkpoint export runs/gpt2 --prefix model. -o model.safetensors", export_step);
+  exporter.add_option("-o,--output,FILE", arguments->output, "The file to write")->required();
+  exporter.add_option("--prefix", arguments->selection.prefix,
+                      "Only keys that start with this, which is taken off");
+  exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default");
+}
+
+}  // namespace stoker::cli

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/writer.h"
+#include "stoker/checkpointer.h"
+#include "tests/cpp/support/expect.h"
+#include "tests/cpp/support/test_stack.h"
+
+namespace stoker::checkpoint {
+
+using testing::eventually;
+using testing::fails;
+using testing::must;
+using testing::TempDir;
+
+/// A host with a stager whose storage can be made to misbehave.
+class Node {
+ public:
+  explicit Node(const std::string& stager_config = "");
+  ~Node();
+
+  [[nodiscard]] const Stack& stack() const { return stack_; }
+  /// One of the lines that faulty_stager.cpp lists, in place of the last.
+  void fault(std::string_view rule) const;
+  void mend() const { fault(""); }
+  [[nodiscard]] bool met_fault() const;
+  void await_fault() const;
+
+  [[nodiscard]] pid_t pid() const;
+  void kill() const { daemons_.kill(Daemon::kStager); }
+  void stop() const { daemons_.stop(Daemon::kStager); }
+  /// The series "stoker_stager_<name>".
+  [[nodiscard]] double metric(std::string_view name) const;
+  [[nodiscard]] double slot_bytes() const;
+
+ private:
+  testing::TestStack daemons_;
+  Stack stack_;
+};
+
+inline constexpr int64_t kElements = 3000;
+
+/// A rank that saves its share of the float tensor "w". Destroying it is its death.
+class Rank {
+ public:
+  Rank(const Node& node, const WriterOptions& options, int64_t elements = kElements);
+
+  Writer* operator->() const { return writer_.get(); }
+  void die() { writer_ = nullptr; }
+
+  /// Begins a save and copies `value` into every element.
+  Result<std::shared_ptr<Save>> fill(int64_t step, float value, bool durable = true) const;
+  Result<std::shared_ptr<Save>> try_save(int64_t step, float value, bool durable = true) const;
+  std::shared_ptr<Save> save(int64_t step, float value, bool durable = true) const;
+  /// Saves and waits.
+  Status commit(int64_t step, float value) const;
+
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
+
+ private:
+  std::shared_ptr<Writer> writer_;
+  std::shared_ptr<const Plan> plan_;
+};
+
+Status wait(const std::shared_ptr<Save>& save);
+
+struct Loaded {
+  int64_t step = -1;  ///< If there is no checkpoint.
+  float value = 0;
+
+  friend bool operator==(const Loaded&, const Loaded&) = default;
+  friend std::ostream& operator<<(std::ostream& out, const Loaded& loaded) {
+    return out << "step " << loaded.step << " holding " << loaded.value;
+  }
+};
+
+/// A directory of steps, and a node.
+class Job : public ::testing::Test {
+ protected:
+  explicit Job(const std::string& stager_config = "") : node_(stager_config) {}
+
+  /// Restores "w", and fails the test unless every element is the same.
+  Loaded load(std::optional<int64_t> step = {}, int64_t elements = kElements);
+  Result<std::optional<Restored>> restore(std::vector<float>& into, std::optional<int64_t> step = {});
+  /// Such as "2 committed, 1 incomplete", from storage alone.
+  [[nodiscard]] std::string stored() const;
+  [[nodiscard]] std::vector<std::string> files_of(int64_t step) const;
+  [[nodiscard]] Path data_file(int64_t step) const;
+
+  TempDir folder_;
+  Path directory_ = folder_.path() / "run";
+  Node node_;
+  bool from_memory_ = false;  ///< Of the last `load`.
+};
+
+void flip_byte(const Path& path, uint64_t offset);
+
+}  // namespace stoker::checkpoint
