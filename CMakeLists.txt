@@ -17,7 +17,7 @@ add_subdirectory(compile_worker)
 
 add_subdirectory(checkpoint_stager)
 
-# add_subdirectory(device_agent)
+add_subdirectory(device_agent)
 
 if(STOKER_PYTHON)
   add_subdirectory(python)

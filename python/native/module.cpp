@@ -38,5 +38,5 @@ NB_MODULE(_native, module) {
 
   // bind_compile(module);
 
-  // bind_device(module);
+  bind_device(module);
 }

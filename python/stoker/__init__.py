@@ -27,6 +27,8 @@ if _TYPE_CHECKING:
     from stoker._checkpoint import Checkpointer, RngState, load, save
     from stoker._compile import enable_compile_cache
     from stoker._device import device
+    from stoker._device._custom_op import custom_op
+    from stoker._device._tune import tune
     from stoker._native import __version__
 
 # Loaded at first use: `import stoker` does not import torch, and `import torch`, which imports
@@ -39,6 +41,8 @@ _LAZY = {
     "load": "stoker._checkpoint",
     "save": "stoker._checkpoint",
     "device": "stoker._device",
+    "custom_op": "stoker._device._custom_op",
+    "tune": "stoker._device._tune",
 }
 
 __all__ = [
@@ -62,10 +66,12 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "__version__",
+    "custom_op",
     "device",
     "enable_compile_cache",
     "load",
     "save",
+    "tune",
 ]
 
 

@@ -43,7 +43,7 @@ int main(int argc, char** argv) {
 
   cli::add_checkpoint_commands(commands);
 
-  // cli::add_device_commands(commands);
+  cli::add_device_commands(commands);
 
   try {
     app.parse(static_cast<int>(dashes - argv), argv);

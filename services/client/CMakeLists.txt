@@ -11,4 +11,4 @@ add_subdirectory(checkpoint)
 
 add_subdirectory(compile)
 
-# add_subdirectory(device)
+add_subdirectory(device)

@@ -1,0 +1,39 @@
+# What the supervisor and the executor both hold.
+add_library(stoker_backends STATIC
+  backends/backend.cpp
+  backends/cpu_backend.cpp
+  backends/native_call.cpp
+  executor/control.cpp)
+target_include_directories(stoker_backends PUBLIC include)
+target_link_libraries(stoker_backends PUBLIC stoker_common stoker_device_base ${CMAKE_DL_LIBS})
+
+add_library(stoker_agent STATIC
+  agent_service.cpp
+  allocator.cpp
+  client_context.cpp
+  device_catalog.cpp
+  executor_pool.cpp
+  executor_process.cpp
+  fault_report.cpp
+  hold_queue.cpp
+  kernel_store.cpp
+  managed_device.cpp
+  published_store.cpp
+  supervisor.cpp
+  watchdog.cpp)
+target_link_libraries(stoker_agent PUBLIC stoker_backends stoker_host)
+
+add_executable(stoker-executor
+  executor/canary.cpp
+  executor/confinement.cpp
+  executor/last_words.cpp
+  executor/main.cpp
+  executor/resource_table.cpp
+  executor/stream_runner.cpp)
+target_link_libraries(stoker-executor PRIVATE stoker_backends)
+
+add_executable(stoker-agent main.cpp)
+target_link_libraries(stoker-agent PRIVATE stoker_agent)
+add_dependencies(stoker-agent stoker-executor)
+
+install(TARGETS stoker-agent stoker-executor)

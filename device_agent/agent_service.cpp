@@ -1,0 +1,80 @@
+#include "device_agent/agent_service.h"
+
+#include <sys/resource.h>
+
+#include <sstream>
+
+#include "common/text.h"
+#include "device_agent/supervisor.h"
+
+namespace stoker::agent {
+namespace {
+
+class AgentService final : public host::Service {
+ public:
+  void declare(host::Settings& keys) override {
+    keys.add("launch_timeout", settings_.launch_timeout,
+             "How long a kernel may run, unless its launch says otherwise; 0 for no limit");
+    keys.add("hold_limit", settings_.hold_limit,
+             "How long one client may keep the others off a device while it times kernels");
+    keys.add("memory_limit", settings_.memory_limit,
+             "Memory for all clients together on each device; 0 for half the host's, or a GPU's all");
+    keys.add("client_quota", settings_.client_quota,
+             "Memory for one client; 0 for all of memory_limit");
+    keys.add("cache_limit", settings_.cache_limit, "Freed memory that each client keeps for reuse");
+    keys.add("published_limit", settings_.published_limit,
+             "Memory for published tensors on each device; 0 for half of memory_limit");
+    keys.add("executor_memory", settings_.executor_memory,
+             "What one client's CPU kernels may allocate for themselves, thread stacks included");
+    keys.add("threads", settings_.threads, 0, 4096,
+             "OpenMP threads of a CPU kernel; 0 for every usable CPU");
+    keys.add("max_clients", settings_.max_clients, 1, 65536, "Devices that may be open at a time");
+    keys.add("plugins", settings_.plugins,
+             "Absolute paths of back-end plug-ins, separated by colons; read at start only");
+  }
+
+  Status start(const host::Context& context) override {
+    // Every segment and kernel is a descriptor, here and in the executors, which inherit this.
+    if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+      files.rlim_cur = files.rlim_max;
+      ::setrlimit(RLIMIT_NOFILE, &files);
+    }
+    catalog_ = std::make_unique<DeviceCatalog>(context, settings_);
+    STOKER_TRY(catalog_->add_backend("cpu"));
+    std::istringstream plugins(settings_.plugins);
+    for (std::string item; std::getline(plugins, item, ':');) {
+      const std::string path(trim(item));
+      if (!path.starts_with('/')) {
+        return fail(Code::kInvalidArgument, "agent.plugins: \"{}\" is not an absolute path", path);
+      }
+      STOKER_TRY(catalog_->add_backend(path));
+    }
+    STOKER_TRY(catalog_->find("cpu"));
+    supervisor_ = std::make_unique<Supervisor>(context, settings_, *catalog_);
+    return {};
+  }
+
+  void reload() override {
+    for (ManagedDevice* device : catalog_->known()) {
+      device->reload();
+    }
+  }
+
+  Status health() const override {
+    for (const ManagedDevice* device : catalog_->known()) {
+      STOKER_TRY(device->health());
+    }
+    return {};
+  }
+
+ private:
+  AgentSettings settings_;
+  std::unique_ptr<DeviceCatalog> catalog_;
+  std::unique_ptr<Supervisor> supervisor_;
+};
+
+}  // namespace
+
+std::unique_ptr<host::Service> make_agent_service() { return std::make_unique<AgentService>(); }
+
+}  // namespace stoker::agent

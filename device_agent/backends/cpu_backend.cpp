@@ -1,0 +1,218 @@
+// Memory is memfds, a kernel is a function in a shared object, and a launch is a call on the
+// stream's own thread.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <vector>
+
+#include "common/digest.h"
+#include "common/fd.h"
+#include "common/resources.h"
+#include "common/text.h"
+#include "device_agent/backends/backend.h"
+#include "device_agent/backends/native_call.h"
+
+namespace stoker::agent {
+namespace {
+
+/// Address space left unusable on each side of a mapping.
+constexpr uint64_t kGuardBytes = mebibytes(2).count;
+
+struct Mapping {
+  std::byte* start;
+  uint64_t bytes;
+};
+
+struct Module {
+  /// The loader knows a library by its path, so the descriptor stays open while that is in use.
+  Fd binary;
+  std::string path;
+  void* library = nullptr;
+  void* function = nullptr;
+  std::vector<StokerParameter> parameters;
+
+  ~Module() {
+    if (library == nullptr) {
+      return;
+    }
+    ::dlclose(library);
+    if (::dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
+      // C++ can pin a library, and a later kernel under the same path would get this one's code.
+      binary.release();
+    }
+  }
+};
+
+StokerStatus refuse_errno(StokerError* error, std::string_view what, uint64_t size) {
+  return refuse(STOKER_OUT_OF_MEMORY, error, fail_errno("cannot {} {}", what, Bytes{size}).message);
+}
+
+std::string cpu_property(std::string_view name) {
+  std::ifstream properties("/proc/cpuinfo");
+  for (std::string line; std::getline(properties, line);) {
+    const std::string_view text = line;
+    if (const auto colon = text.find(':'); trim(text.substr(0, colon)) == name) {
+      return std::string(trim(text.substr(colon + 1)));
+    }
+  }
+  return {};
+}
+
+StokerStatus count_devices(uint32_t* count, StokerError* /*error*/) {
+  *count = 1;
+  return STOKER_OK;
+}
+
+StokerStatus describe_device(uint32_t /*ordinal*/, StokerDeviceInfo* info, StokerError* /*error*/) {
+  static const StokerDeviceInfo known = [] {
+    StokerDeviceInfo cpu{};
+    cpu.struct_size = sizeof cpu;
+    // Virtual machines give many processors one name, so the numbers follow it.
+    copy_text(cpu.model, trim(fmt::format("{} ({}/{})", cpu_property("model name"),
+                                          cpu_property("cpu family") + cpu_property("CPU implementer"),
+                                          cpu_property("model") + cpu_property("CPU part"))));
+    copy_text(cpu.target, "cpu");
+    std::array<char, 256> host{};
+    ::gethostname(host.data(), host.size() - 1);
+    std::memcpy(cpu.uuid, Digest::of(std::string_view(host.data())).bytes.data(), sizeof cpu.uuid);
+    cpu.memory_kind = STOKER_MEMORY_HOST;
+    cpu.memory_bytes = usable_memory().count;
+    cpu.granularity = static_cast<uint64_t>(::getpagesize());
+    cpu.compute_units = static_cast<uint32_t>(usable_cpus());
+    return cpu;
+  }();
+  *info = known;
+  return STOKER_OK;
+}
+
+StokerStatus allocate(uint32_t /*ordinal*/, uint64_t size, int* fd, StokerError* error) {
+  Fd memory(::memfd_create("stoker-device", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!memory || ::ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||
+      ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    return refuse_errno(error, "allocate", size);
+  }
+  *fd = memory.release();
+  return STOKER_OK;
+}
+
+StokerStatus open_device(uint32_t /*ordinal*/, StokerDevice** device, StokerError* /*error*/) {
+  // OpenMP's threads outlive any one kernel, and would crash if its runtime went with that.
+  ::dlopen("libgomp.so.1", RTLD_NOW | RTLD_NODELETE);
+  *device = nullptr;
+  return STOKER_OK;
+}
+
+StokerStatus import_memory(StokerDevice* /*device*/, int fd, uint64_t size, int read_only,
+                           StokerMemory** memory, uint64_t* address, StokerError* error) {
+  const uint64_t bytes = size + 2 * kGuardBytes;
+  void* reserved = ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (reserved == MAP_FAILED) {
+    return refuse_errno(error, "map", size);
+  }
+  auto* const start = static_cast<std::byte*>(reserved);
+  if (::mmap(start + kGuardBytes, size, read_only != 0 ? PROT_READ : PROT_READ | PROT_WRITE,
+             MAP_FIXED | (read_only != 0 ? MAP_PRIVATE : MAP_SHARED), fd, 0) == MAP_FAILED) {
+    return refuse_errno(error, "map", size);
+  }
+  *memory = reinterpret_cast<StokerMemory*>(new Mapping{start, bytes});
+  *address = reinterpret_cast<uint64_t>(start + kGuardBytes);
+  return STOKER_OK;
+}
+
+void release_memory(StokerDevice* /*device*/, StokerMemory* memory) {
+  const std::unique_ptr<Mapping> mapping(reinterpret_cast<Mapping*>(memory));
+  ::munmap(mapping->start, mapping->bytes);
+}
+
+StokerStatus write_memory(StokerDevice* /*device*/, uint64_t address, const void* from,
+                          uint64_t size, StokerError* /*error*/) {
+  std::memcpy(reinterpret_cast<void*>(address), from, size);
+  return STOKER_OK;
+}
+
+StokerStatus read_memory(StokerDevice* /*device*/, uint64_t address, void* to, uint64_t size,
+                         StokerError* /*error*/) {
+  std::memcpy(to, reinterpret_cast<const void*>(address), size);
+  return STOKER_OK;
+}
+
+/// An entry of the form "*name" is a variable that holds the function's address.
+StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* source,
+                         StokerKernel** kernel, StokerError* error) {
+  auto module = std::make_unique<Module>();
+  Result<Fd> binary = duplicate(source->binary_fd);
+  if (!binary) {
+    return refuse(STOKER_INVALID_ARGUMENT, error, binary.error().message);
+  }
+  module->binary = *std::move(binary);
+  module->path = fmt::format("/proc/self/fd/{}", module->binary.get());
+  module->library = ::dlopen(module->path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const bool indirect = source->entry[0] == '*';
+  void* symbol = module->library != nullptr
+                     ? ::dlsym(module->library, source->entry + (indirect ? 1 : 0))
+                     : nullptr;
+  if (symbol == nullptr) {
+    const char* reason = ::dlerror();
+    std::string_view text = reason != nullptr ? reason : "its address is null";
+    if (text.starts_with(module->path + ": ")) {
+      text.remove_prefix(module->path.size() + 2);
+    }
+    return refuse(STOKER_INVALID_ARGUMENT, error, text);
+  }
+  module->function = indirect ? *static_cast<void**>(symbol) : symbol;
+  module->parameters.assign(source->parameters, source->parameters + source->parameter_count);
+  *kernel = reinterpret_cast<StokerKernel*>(module.release());
+  return STOKER_OK;
+}
+
+void unload_kernel(StokerDevice* /*device*/, StokerKernel* kernel) {
+  delete reinterpret_cast<Module*>(kernel);
+}
+
+StokerStatus create_stream(StokerDevice* /*device*/, StokerStream** stream,
+                           StokerError* /*error*/) {
+  *stream = nullptr;
+  return STOKER_OK;
+}
+
+StokerStatus launch(StokerStream* /*stream*/, StokerKernel* kernel, const StokerLaunch* launch,
+                    StokerError* /*error*/) {
+  const auto* module = reinterpret_cast<const Module*>(kernel);
+  call_native(module->function, module->parameters, launch->arguments);
+  return STOKER_OK;
+}
+
+StokerStatus poll_stream(StokerStream* /*stream*/, uint32_t* unfinished, StokerError* /*error*/) {
+  *unfinished = 0;
+  return STOKER_OK;
+}
+
+}  // namespace
+
+const StokerBackend* cpu_backend() {
+  static constexpr StokerBackend kBackend{.struct_size = sizeof(StokerBackend),
+                                          .abi_major = STOKER_ABI_MAJOR,
+                                          .abi_minor = STOKER_ABI_MINOR,
+                                          .name = "cpu",
+                                          .flags = 0,
+                                          .count_devices = count_devices,
+                                          .describe_device = describe_device,
+                                          .allocate = allocate,
+                                          .open_device = open_device,
+                                          .import_memory = import_memory,
+                                          .release_memory = release_memory,
+                                          .write_memory = write_memory,
+                                          .read_memory = read_memory,
+                                          .load_kernel = load_kernel,
+                                          .unload_kernel = unload_kernel,
+                                          .create_stream = create_stream,
+                                          .launch = launch,
+                                          .poll_stream = poll_stream};
+  return &kBackend;
+}
+
+}  // namespace stoker::agent

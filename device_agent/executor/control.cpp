@@ -1,0 +1,53 @@
+#include "device_agent/executor/control.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstring>
+
+namespace stoker::agent {
+namespace {
+
+struct Packet {
+  explicit Packet(void* order) : body{order, sizeof(Order)} {
+    header.msg_iov = &body;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  iovec body;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+bool send_order(int socket, const Order& order, int descriptor) {
+  Packet packet(const_cast<Order*>(&order));
+  if (descriptor < 0) {
+    packet.header.msg_controllen = 0;
+  } else {
+    cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(sizeof descriptor);
+    std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
+  }
+  return ::sendmsg(socket, &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof order;
+}
+
+std::optional<std::pair<Order, Fd>> receive_order(int socket) {
+  Order order;
+  Packet packet(&order);
+  if (TEMP_FAILURE_RETRY(::recvmsg(socket, &packet.header, MSG_CMSG_CLOEXEC)) != sizeof order) {
+    return std::nullopt;
+  }
+  int descriptor = -1;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+  }
+  return std::pair(order, Fd(descriptor));
+}
+
+}  // namespace stoker::agent

@@ -1,0 +1,70 @@
+#include "device_agent/executor/resource_table.h"
+
+namespace stoker::agent {
+
+template <class Map>
+typename Map::mapped_type& ResourceTable::await(Map& map, uint64_t id) {
+  std::unique_lock lock(mutex_);
+  auto found = map.end();
+  added_.wait(lock, [&] { return (found = map.find(id)) != map.end(); });
+  return found->second;
+}
+
+Status ResourceTable::add_segment(const Order& order, const Fd& memory) {
+  Segment segment{.bytes = order.bytes,
+                  .guarded = order.guarded != 0,
+                  .guarded_offset = order.guarded_offset,
+                  .guarded_bytes = order.guarded_bytes};
+  STOKER_TRY(invoke(backend_.import_memory, device_, memory.get(), order.bytes,
+                    static_cast<int>(order.read_only), &segment.memory, &segment.address));
+  const std::scoped_lock lock(mutex_);
+  segments_.emplace(order.id, segment);
+  added_.notify_all();
+  return {};
+}
+
+void ResourceTable::drop_segment(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto dropped = segments_.extract(id);
+  lock.unlock();
+  if (dropped) {
+    backend_.release_memory(device_, dropped.mapped().memory);
+  }
+}
+
+void ResourceTable::add_kernel(const Order& order, Fd binary) {
+  const std::scoped_lock lock(mutex_);
+  Kernel& added = kernels_[order.id];
+  added.order = order;
+  added.binary = std::move(binary);
+  added_.notify_all();
+}
+
+void ResourceTable::drop_kernel(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto dropped = kernels_.extract(id);
+  lock.unlock();
+  if (dropped && dropped.mapped().loaded != nullptr) {
+    backend_.unload_kernel(device_, dropped.mapped().loaded);
+  }
+}
+
+const ResourceTable::Segment& ResourceTable::segment(uint64_t id) { return await(segments_, id); }
+
+Result<StokerKernel*> ResourceTable::kernel(uint64_t id) {
+  Kernel& found = await(kernels_, id);
+  const std::scoped_lock lock(found.loading);
+  if (found.loaded == nullptr) {
+    const StokerKernelSource source{.struct_size = sizeof source,
+                                    .binary_fd = found.binary.get(),
+                                    .binary_size = found.order.bytes,
+                                    .entry = found.order.entry.data(),
+                                    .parameters = found.order.parameters.data(),
+                                    .parameter_count = found.order.parameter_count};
+    STOKER_TRY(invoke(backend_.load_kernel, device_, &source, &found.loaded));
+    found.binary.reset();
+  }
+  return found.loaded;
+}
+
+}  // namespace stoker::agent

@@ -1,0 +1,157 @@
+/* The interface between Stoker's device agent and a kind of device. It is C, so a back end can be
+ * built with any compiler. A plug-in is a shared object that exports `stoker_backend`.
+ *
+ * Versions: a back end of another major version is refused. Within one, structures grow only at
+ * their end, and whoever fills one in sets `struct_size` to the size that it was compiled with.
+ * Touch no member that lies past the other side's `struct_size`.
+ *
+ * A back end is loaded twice. The supervisor, which never runs a kernel, lists devices and
+ * allocates memory, from one thread. An executor imports that memory and runs one client's
+ * kernels, with a thread for each stream. An executor may be killed at any moment, and is replaced
+ * after any failed launch, so nothing has to be cleaned up or kept usable after an error.
+ */
+#ifndef STOKER_BACKEND_H
+#define STOKER_BACKEND_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size,readability-identifier-naming): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define STOKER_ABI_MAJOR 1
+#define STOKER_ABI_MINOR 0
+
+typedef enum StokerStatus {
+  STOKER_OK = 0,
+  STOKER_INVALID_ARGUMENT = 1, /* The request was refused, and the device is unharmed. */
+  STOKER_OUT_OF_MEMORY = 2,
+  STOKER_KERNEL_FAULT = 3, /* A kernel misbehaved. A new process can use the device. */
+  STOKER_DEVICE_LOST = 4,  /* No process can use the device. */
+  STOKER_UNAVAILABLE = 5   /* There is no driver, or no such device. */
+} StokerStatus;
+
+/* A call that fails leaves a sentence here for the user, ended by a zero byte. */
+typedef struct StokerError {
+  char message[512];
+} StokerError;
+
+/* How a client maps the descriptors that `allocate` returns. */
+typedef enum StokerMemoryKind {
+  STOKER_MEMORY_HOST = 0, /* With mmap. The descriptor is a memfd that allows sealing. */
+  STOKER_MEMORY_CUDA = 1  /* With cuMemImportFromShareableHandle. */
+} StokerMemoryKind;
+
+typedef struct StokerDeviceInfo {
+  size_t struct_size;
+  char model[128]; /* Devices of one model share their tuning results. */
+  char target[32]; /* What the compile pool builds for it, such as "cpu" or "sm_90". */
+  uint8_t uuid[16];
+  uint32_t memory_kind;    /* A StokerMemoryKind. */
+  uint32_t driver_version; /* 0 if there is no driver. */
+  uint64_t memory_bytes;
+  uint64_t granularity;   /* Every allocation's size is a multiple of this power of two. */
+  uint32_t compute_units; /* Cores, multiprocessors or the like. */
+  /* All zero if kernels take no grid. */
+  uint32_t max_grid[3];
+  uint32_t max_block[3];
+  uint32_t max_block_threads;
+  uint32_t max_shared_bytes;
+} StokerDeviceInfo;
+
+typedef enum StokerParameterKind {
+  STOKER_PARAMETER_INTEGER = 0,
+  STOKER_PARAMETER_FLOAT = 1,
+  STOKER_PARAMETER_POINTER = 2
+} StokerParameterKind;
+
+typedef struct StokerParameter {
+  uint32_t kind; /* A StokerParameterKind. */
+  uint32_t size; /* In bytes. */
+} StokerParameter;
+
+typedef struct StokerKernelSource {
+  size_t struct_size;
+  int binary_fd; /* A sealed memfd, valid during the call. */
+  uint64_t binary_size;
+  const char* entry;
+  const StokerParameter* parameters;
+  uint32_t parameter_count;
+} StokerKernelSource;
+
+typedef struct StokerLaunch {
+  size_t struct_size;
+  /* One word for each parameter, with the value in its low bytes. Integers are extended to 64
+   * bits. A pointer is zero, or an address from `import_memory` plus an offset. */
+  const uint64_t* arguments;
+  const uint64_t* extents; /* For each pointer, the bytes that the kernel may touch. */
+  uint32_t grid[3];
+  uint32_t block[3];
+  uint32_t shared_bytes;
+} StokerLaunch;
+
+/* Each back end defines these four as it likes. */
+typedef struct StokerDevice StokerDevice;
+typedef struct StokerMemory StokerMemory;
+typedef struct StokerKernel StokerKernel;
+typedef struct StokerStream StokerStream;
+
+/* Kernels cannot make system calls, and the driver needs its own after `open_device`. Executors
+ * get the agent's whole environment, and no limit on system calls, files or private memory. */
+#define STOKER_BACKEND_UNCONFINED 1u
+
+typedef struct StokerBackend {
+  size_t struct_size;
+  uint32_t abi_major;
+  uint32_t abi_minor;
+  const char* name; /* Lower-case letters and digits. Its devices are "NAME:0", "NAME:1"... */
+  uint32_t flags;   /* STOKER_BACKEND_... */
+
+  /* In the supervisor. */
+
+  /* Called first. With no devices, fails and says why. */
+  StokerStatus (*count_devices)(uint32_t* count, StokerError* error);
+  /* Called again after every fault, and while a device is lost, to learn whether it works. */
+  StokerStatus (*describe_device)(uint32_t ordinal, StokerDeviceInfo* info, StokerError* error);
+  /* The memory lives for as long as any process holds the descriptor or a mapping of it. It must
+   * not expose what another client wrote. */
+  StokerStatus (*allocate)(uint32_t ordinal, uint64_t size, int* fd, StokerError* error);
+
+  /* In an executor. */
+
+  /* Called once, before the process is confined and before any client waits for it. */
+  StokerStatus (*open_device)(uint32_t ordinal, StokerDevice** device, StokerError* error);
+  /* `fd` is valid during the call. Addresses just outside the memory should fault. */
+  StokerStatus (*import_memory)(StokerDevice* device, int fd, uint64_t size, int read_only,
+                                StokerMemory** memory, uint64_t* address, StokerError* error);
+  void (*release_memory)(StokerDevice* device, StokerMemory* memory);
+  /* These two copy between the host and an imported address, and return when that is done. */
+  StokerStatus (*write_memory)(StokerDevice* device, uint64_t address, const void* from,
+                               uint64_t size, StokerError* error);
+  StokerStatus (*read_memory)(StokerDevice* device, uint64_t address, void* to, uint64_t size,
+                              StokerError* error);
+  /* The one call here whose STOKER_INVALID_ARGUMENT leaves the executor running. */
+  StokerStatus (*load_kernel)(StokerDevice* device, const StokerKernelSource* source,
+                              StokerKernel** kernel, StokerError* error);
+  void (*unload_kernel)(StokerDevice* device, StokerKernel* kernel);
+  /* Called on the only thread that will use the stream. Streams last as long as the process. */
+  StokerStatus (*create_stream)(StokerDevice* device, StokerStream** stream, StokerError* error);
+  /* Runs the kernel after the stream's earlier launches. May return before or after it ends. */
+  StokerStatus (*launch)(StokerStream* stream, StokerKernel* kernel, const StokerLaunch* launch,
+                         StokerError* error);
+  /* Without waiting, counts the stream's launches that have not ended, or whose writes other
+   * processes cannot see yet. There are never more than 1,024. */
+  StokerStatus (*poll_stream)(StokerStream* stream, uint32_t* unfinished, StokerError* error);
+} StokerBackend;
+
+/* What a plug-in exports. The table stays valid for the life of the process. */
+__attribute__((visibility("default"))) const StokerBackend* stoker_backend(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size,readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,99 @@
+"""A kernel as a PyTorch operator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stoker._device._dlpack import capsule_of
+from stoker._errors import InvalidArgument
+from stoker._native.device import Kernel, Tensor
+
+Extents = int | Sequence[int]
+
+
+def custom_op(
+    name: str,
+    kernel: Kernel,
+    *,
+    grid: Extents | Callable[..., Extents] | None = None,
+    block: Extents | Callable[..., Extents] | None = None,
+    timeout: float | None = None,
+) -> Callable[..., None]:
+    """Registers the kernel as the operator `name`, such as "mylib::scale", and returns it.
+
+    It takes the kernel's arguments, with PyTorch tensors for pointers, and changes those whose
+    pointers are not const. `grid` and `block` may be functions of the arguments.
+    """
+    namespace, _, operator = name.partition("::")
+    if not (name.isascii() and namespace.isidentifier() and operator.isidentifier()):
+        raise InvalidArgument(f'an operator is named like "mylib::scale", not {name!r}')
+    types = kernel.parameters
+    written = [i for i, kind in enumerate(types) if kind.endswith("*") and "const" not in kind]
+    if not written:
+        raise InvalidArgument(f"{kernel!r} has no pointer to write through, and so no effect")
+
+    def run(*values: Any) -> None:
+        placed = _place(kernel, values, written)
+        kernel(
+            *(placed[i][0] if i in placed else value for i, value in enumerate(values)),
+            grid=grid(*values) if callable(grid) else grid,
+            block=block(*values) if callable(block) else block,
+            timeout=timeout,
+        )
+        kernel._device.synchronize()
+        for i in written:
+            if (tensor := placed[i])[1]:
+                values[i].copy_(torch.from_dlpack(tensor[0]))
+                if values[i].is_cuda:
+                    # The copy's memory goes back to the agent when this returns.
+                    torch.cuda.current_stream(values[i].device).synchronize()
+
+    schema = ", ".join(f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types))
+    return torch.library.custom_op(
+        name, run, mutates_args=[f"arg{i}" for i in written], schema=f"({schema}) -> ()"
+    )
+
+
+def _schema_type(kind: str, written: bool, index: int) -> str:
+    if kind.endswith("*"):
+        return f"Tensor(a{index}!)" if written else "Tensor"
+    return "float" if kind.startswith("float") else "bool" if kind == "bool" else "SymInt"
+
+
+def _place(kernel: Kernel, values: Sequence[Any], written: list[int]) -> dict[int, tuple[Tensor, bool]]:
+    """Each tensor argument in the agent's memory, and whether that is a copy."""
+    device = kernel._device
+    on_host = device.target == "cpu"
+    placed: dict[int, tuple[Tensor, bool]] = {}
+    for i, value in enumerate(values):
+        if not isinstance(value, torch.Tensor):
+            continue
+        same = next((j for j in placed if _identity(values[j]) == _identity(value)), None)
+        if same is not None:
+            placed[i] = placed[same]
+        elif (found := device.find(capsule_of(value, on_host))) is not None:
+            placed[i] = found, False
+        else:
+            placed[i] = device.tensor(capsule_of(value, on_host), f"arg{i}"), True
+    for i in written:
+        for j, (other, _) in placed.items():
+            if other is not placed[i][0] and (placed[i][1] or placed[j][1]) and _overlap(values[i], values[j]):
+                raise InvalidArgument(
+                    f"arguments {i} and {j} of kernel {kernel.name} overlap in part, and would be "
+                    "copied apart; clone one"
+                )
+    return placed
+
+
+def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two dense tensors share bytes. As in PyTorch's own check, others are let pass."""
+    return (
+        a.is_contiguous()
+        and b.is_contiguous()
+        and max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + a.nbytes, b.data_ptr() + b.nbytes)
+    )

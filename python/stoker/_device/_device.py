@@ -1,0 +1,166 @@
+"""`stoker.device`, over the native client."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stoker._device._dlpack import capsule_of
+from stoker._errors import Error, InvalidArgument, NotFound
+from stoker._native import device as native
+
+if TYPE_CHECKING:
+    from stoker._native.device import _MemoryStats
+
+Source = str | bytes | os.PathLike[str]
+
+
+def device(
+    name: str | Sequence[str], *, debug: bool = False, memory_quota: int | None = None
+) -> Device:
+    """Opens "cpu", "cuda:0" or the like, or the first of a list that works.
+
+    Each call makes a new client, with its own executor and memory. With `debug`, a kernel that
+    writes outside a tensor fails and names it.
+    """
+    only = not isinstance(name, list | tuple)
+    if memory_quota is not None and not (isinstance(memory_quota, int) and 0 <= memory_quota < 2**64):
+        raise InvalidArgument(f"memory_quota must be a number of bytes, not {memory_quota!r}")
+    names = [str(name)] if only else [str(each) for each in name]
+    return Device(native.open(names, only, bool(debug), memory_quota))
+
+
+def read_source(source: Source) -> tuple[bytes, bytes]:
+    """The contents, and the path if it is a file."""
+    if isinstance(source, str):
+        return source.encode(), b""
+    if isinstance(source, bytes):
+        return source, b""
+    try:
+        return Path(source).read_bytes(), os.fsencode(Path(source).absolute())
+    except OSError as error:
+        kind = NotFound if isinstance(error, FileNotFoundError) else InvalidArgument
+        raise kind(f"cannot read the kernel {source}: {error.strerror}") from error
+
+
+class Device:
+    """One client of one device. Thread-safe; not usable in a forked child."""
+
+    def __init__(self, opened: native.Device) -> None:
+        self._native = opened
+        self._on_host = opened.target == "cpu"
+        self.name = opened.name
+        self.model = opened.model
+        self.uuid = opened.uuid
+        self.target = opened.target
+        #: The names before this one in the list, and why each was not taken.
+        self.passed_over = opened.passed_over
+        self.default_stream = opened.default_stream()
+
+    def __repr__(self) -> str:
+        return f"<stoker device {self.name}: {self.model}>"
+
+    def __enter__(self) -> Device:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def kernel(
+        self,
+        source: Source,
+        name: str,
+        *,
+        options: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
+        signature: str | None = None,
+    ) -> native.Kernel:
+        """Builds the function `name` from source text, or from the file at a `Path`.
+
+        With `signature`, such as "const float*, long", the bytes or file are a precompiled binary.
+        """
+        contents, path = read_source(source)
+        if isinstance(options, str):
+            raise InvalidArgument(f"options is a list with one word each, such as {options.split()}")
+        if signature is not None:
+            if isinstance(source, str):
+                raise InvalidArgument(
+                    "signature= is for a precompiled binary, given as bytes or a pathlib.Path; "
+                    "source text needs none"
+                )
+            return self._native.load(contents, name, signature)
+        if contents.startswith(b"\x7fELF"):
+            raise InvalidArgument('a precompiled binary needs signature=, such as "float*, long"')
+        return self._native.kernel(contents, name, list(options), dict(headers or {}), path)
+
+    def tensor(self, source: object, *, label: str = "") -> native.Tensor:
+        """A dense copy of any DLPack producer. `label` names it in faults and statistics."""
+        return self._native.tensor(capsule_of(source, self._on_host), label)
+
+    def empty(
+        self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
+    ) -> native.Tensor:
+        """An uninitialised tensor. `dtype` is a name, or a type of PyTorch or NumPy."""
+        return self._native.empty(shape, dtype, label)
+
+    def zeros(
+        self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
+    ) -> native.Tensor:
+        tensor = self.empty(shape, dtype, label=label)
+        tensor.zero()
+        return tensor
+
+    def publish(self, name: str, source: object) -> None:
+        """Keeps an unchangeable copy of a tensor in the agent, for other processes to attach."""
+        self._native.publish(name, capsule_of(source, self._on_host))
+
+    def attach(self, name: str) -> native.Tensor:
+        """Maps a published tensor, read-only."""
+        return self._native.attach(name)
+
+    def unpublish(self, name: str) -> None:
+        self._native.unpublish(name)
+
+    def stream(self) -> native.Stream:
+        return self._native.stream()
+
+    def graph(self) -> native.Graph:
+        return self._native.graph()
+
+    def query(self) -> bool:
+        """Whether all queued work has ended."""
+        return self._native.query()
+
+    def synchronize(self) -> None:
+        """Waits for all queued work. A failed launch raises here at the latest."""
+        self._native.synchronize()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps other clients' kernels off the device. Raises `Timeout` if the hold ran out."""
+        self._native.hold()
+        try:
+            yield
+        except BaseException:
+            with suppress(Error):
+                self._native.release()
+            raise
+        self._native.release()
+
+    def memory_stats(self) -> _MemoryStats:
+        """Sizes and counts, and under "history" the latest allocations. It can be saved as JSON."""
+        return self._native.memory_stats()
+
+    def empty_cache(self) -> None:
+        self._native.empty_cache()
+
+    def close(self) -> None:
+        """Ends the executor and frees everything now, without waiting for queued work."""
+        self._native.close()

@@ -1,0 +1,35 @@
+"""The consumer's side of DLPack's Python protocol."""
+
+import sys
+from typing import Any
+
+from stoker._errors import InvalidArgument
+
+CPU = (1, 0)
+_CUDA_TYPES = (2, 13)
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def capsule_of(source: Any, on_host: bool) -> object:
+    """A capsule that the native library can read at once, for a device on or off the host."""
+    if type(source).__name__ == "PyCapsule":
+        return source
+    if not hasattr(source, "__dlpack__"):
+        raise InvalidArgument(
+            f"a {type(source).__name__} is not a DLPack producer; pass a tensor or a NumPy array"
+        )
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor):
+        # DLPack has no place for a gradient, nor for a sign that has yet to be applied.
+        source = source.detach().resolve_conj().resolve_neg()
+    try:
+        request: dict[str, object] = {}
+        if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _CUDA_TYPES:
+            request = (
+                {"dl_device": CPU, "copy": True} if on_host else {"stream": _LEGACY_DEFAULT_STREAM}
+            )
+        try:
+            return source.__dlpack__(max_version=(1, 1), **request)
+        except TypeError:  # A producer from before DLPack 1.0.
+            return source.__dlpack__(**request)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"cannot read this {type(source).__name__}: {error}") from error

@@ -1,0 +1,204 @@
+"""`stoker.tune`: the fastest right variant of a kernel, found once for a whole cluster."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from stoker._device._device import Device, Source, read_source
+from stoker._device._trial import Judge, Trial, Variant, is_tensor
+from stoker._errors import Error, InvalidArgument
+from stoker._native import cache
+from stoker._native.device import Kernel
+
+Extents = int | Sequence[int]
+_MOST_VARIANTS = 4000
+_FORMAT = 1
+
+
+def describe(variant: Variant) -> str:
+    return " ".join(f"{name}={value}" for name, value in variant.items())
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.4g} ms"
+
+
+def _table(trials: Iterable[Trial]) -> str:
+    ranked = sorted(trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)
+    width = max(len(describe(trial.parameters)) for trial in ranked)
+    return "\n".join(
+        f"{describe(t.parameters):<{width}}  {t.outcome:<9}  {_duration(t.seconds) or t.detail}"
+        for t in ranked
+    )
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Printing it gives the table of results."""
+
+    kernel: Kernel
+    parameters: Variant
+    #: The winner's `grid` and `block`, as keywords for a launch.
+    launch: dict[str, Any]
+    seconds: float
+    #: Whether the winner came from the cache, in which case it is the only trial.
+    cached: bool
+    trials: list[Trial]
+
+    def __str__(self) -> str:
+        origin = "from the cache" if self.cached else f"of {len(self.trials)} variants"
+        best = f"best {origin}: {describe(self.parameters)}, {_duration(self.seconds)}"
+        return best if self.cached else f"{_table(self.trials)}\n{best}"
+
+
+def tune(
+    device: Device,
+    source: Source,
+    name: str,
+    *,
+    space: Mapping[str, Iterable[int | float | str]],
+    arguments: Sequence[Any],
+    expected: Mapping[int, object],
+    options: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
+    grid: Extents | Callable[[Variant], Extents] | None = None,
+    block: Extents | Callable[[Variant], Extents] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    timeout: float = 10.0,
+    retune: bool = False,
+    progress: bool | None = None,
+) -> Tuning:
+    """Tries every combination of `space`, whose names are macros of the source.
+
+    `arguments` are copied and never changed. `expected` gives, by index, what tensors among them
+    must hold after one launch. Variants that are wrong, crash or run past `timeout` are passed
+    over. Progress goes to standard error, by default if that is a terminal.
+    """
+    variants = _expand(space)
+    if not expected or not all(i in range(len(arguments)) and is_tensor(arguments[i]) for i in expected):
+        raise InvalidArgument("expected must map the index of a tensor argument to its right value")
+    tolerance = {} if rtol is None and atol is None else {"rtol": rtol or 0.0, "atol": atol or 0.0}
+
+    def build(on: Device, variant: Variant) -> Kernel:
+        defines = [f"-D{macro}={int(v) if isinstance(v, bool) else v}" for macro, v in variant.items()]
+        return on.kernel(source, name, options=[*options, *defines], headers=headers)
+
+    def launch(variant: Variant) -> dict[str, Any]:
+        given = {"grid": grid, "block": block}
+        return {k: v(variant) if callable(v) else v for k, v in given.items() if v is not None}
+
+    facts = {
+        "device": [device.model, device.target, device._native.compute_units],
+        "source": [hashlib.sha256(read_source(source)[0]).hexdigest(), name, headers],
+        "options": list(options),
+        "space": [[variant, launch(variant)] for variant in variants],
+        "arguments": [[_type_name(a), list(a.shape)] if is_tensor(a) else a for a in arguments],
+        "tolerance": tolerance,
+    }
+    fields = [(fact, json.dumps(value, default=str)) for fact, value in facts.items()]
+    key = f"tune/v{_FORMAT}/{hashlib.sha256(json.dumps(fields).encode()).hexdigest()}"
+    fields = [(k, v if len(v) < 256 else hashlib.sha256(v.encode()).hexdigest()) for k, v in fields]
+
+    with closing(Judge(device, build, arguments, expected, tolerance)) as judge:
+
+        def attempt(variant: Variant, built: Kernel | Trial, timed: bool = True) -> Trial:
+            if isinstance(built, Trial):
+                return built
+            return judge.run(variant, built, {**launch(variant), "timeout": timeout}, timed)
+
+        def verified(stored: bytes | None) -> Trial | None:
+            """A stored winner is checked again, since a header that it includes may have changed."""
+            winner = _decode(stored, variants)
+            if winner is None or attempt(winner.parameters, judge.build(winner.parameters), False).detail:
+                return None
+            return winner
+
+        store = cache.Client()
+        lookup, lease = store.get_or_lease(key, fields=fields)
+        with lease or nullcontext():
+            best = None if retune else verified(lookup.value)
+            cached, trials = best is not None, [best] if best else []
+            if best is None:
+                started = time.monotonic()
+                trials = _search(name, variants, judge, attempt, progress)
+                best = _fastest(name, trials)
+                entry = json.dumps({"parameters": best.parameters, "seconds": best.seconds}).encode()
+                try:
+                    kept = store.put(
+                        key, entry, fields=fields, replace=lookup.value is not None, cost=time.monotonic() - started
+                    )
+                except Error as error:
+                    warnings.warn(f"the winner for {name} was not cached: {error}", stacklevel=2)
+                else:
+                    # Of two that tuned at once, both use the first's winner.
+                    best = best if kept == entry else verified(kept) or best
+    chosen = best.parameters
+    return Tuning(build(device, chosen), chosen, launch(chosen), best.seconds or 0.0, cached, trials)
+
+
+def _type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _expand(space: Mapping[str, Iterable[int | float | str]]) -> list[Variant]:
+    choices = {}
+    for macro in sorted(space):
+        values: Any = space[macro]
+        if not macro.isidentifier() or isinstance(values, str) or not isinstance(values, Iterable):
+            raise InvalidArgument(f"space must map names of macros to lists, not {macro!r} to {values!r}")
+        listed = itertools.islice(values, _MOST_VARIANTS + 1)
+        choices[macro] = [value.item() if hasattr(value, "item") else value for value in listed]
+    if not 0 < math.prod(map(len, choices.values())) <= _MOST_VARIANTS:
+        raise InvalidArgument(f"the space must have 1 to {_MOST_VARIANTS} variants")
+    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+
+
+def _decode(stored: bytes | None, variants: list[Variant]) -> Trial | None:
+    try:
+        entry = json.loads(stored or b"")
+        return Trial(variants[variants.index(entry["parameters"])], "ok", float(entry["seconds"]))
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _search(
+    name: str,
+    variants: list[Variant],
+    judge: Judge,
+    attempt: Callable[[Variant, Kernel | Trial], Trial],
+    progress: bool | None,
+) -> list[Trial]:
+    def show(text: str) -> None:
+        if sys.stderr.isatty() if progress is None else progress:
+            print(f"{name}: {text}", file=sys.stderr, flush=True)
+
+    # Every build ends before any timing starts, since compilers would disturb it.
+    show(f"building {len(variants)} variants")
+    builders = ThreadPoolExecutor(min(64, 4 * (os.cpu_count() or 1)))
+    try:
+        built = list(builders.map(judge.build, variants))
+    finally:
+        builders.shutdown(wait=False, cancel_futures=True)
+    trials = []
+    for variant, kernel in zip(variants, built, strict=True):
+        trials.append(trial := attempt(variant, kernel))
+        show(f"{len(trials)}/{len(variants)} {describe(variant)} {_duration(trial.seconds) or trial.outcome}")
+    return trials
+
+
+def _fastest(name: str, trials: list[Trial]) -> Trial:
+    right = [trial for trial in trials if trial.outcome == "ok"]
+    if not right:
+        raise InvalidArgument(f"no variant of {name} gave the expected result:\n{_table(trials)}")
+    return min(right, key=lambda trial: trial.seconds or 0.0)

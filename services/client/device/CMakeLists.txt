@@ -1,0 +1,21 @@
+# What an executor shares with the client. It links no RPC library, so that it starts at once.
+add_library(stoker_device_base STATIC launch_queue.cpp)
+target_link_libraries(stoker_device_base PUBLIC stoker_common)
+target_link_libraries(stoker_client PUBLIC stoker_device_base)
+
+target_sources(stoker_client PRIVATE
+  agent_session.cpp
+  arena_plan.cpp
+  checked_launch.cpp
+  data_type.cpp
+  device.cpp
+  device_memory.cpp
+  elf_symbol.cpp
+  graph.cpp
+  host_memory_port.cpp
+  kernel.cpp
+  layout.cpp
+  signature.cpp
+  stream.cpp
+  submitter.cpp
+  tensor.cpp)

@@ -1,0 +1,172 @@
+#include "services/client/device/checked_launch.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "services/client/device/signature.h"
+
+namespace stoker::agent {
+namespace {
+
+using dlpack::TypeCode;
+
+Error refuse(std::string why) { return {Code::kInvalidArgument, std::move(why)}; }
+
+template <class Integer>
+Result<uint64_t> encode_integer(dlpack::DataType dtype, Integer value) {
+  const unsigned bits = dtype.code == TypeCode::kBool ? 1 : dtype.bits;
+  const bool is_signed = dtype.code == TypeCode::kInt;
+  const uint64_t most = ~uint64_t{0} >> (64 - bits + (is_signed ? 1 : 0));
+  const int64_t least = is_signed ? -static_cast<int64_t>(most) - 1 : 0;
+  if (std::cmp_less(value, least) || std::cmp_greater(value, most)) {
+    return refuse(fmt::format("{} does not fit", value));
+  }
+  return static_cast<uint64_t>(value);
+}
+
+Result<uint64_t> encode_float(dlpack::DataType dtype, double value) {
+  if (dtype.bits == 64) {
+    return std::bit_cast<uint64_t>(value);
+  }
+  const auto narrow = static_cast<float>(value);
+  if (std::isinf(narrow) && !std::isinf(value)) {
+    return refuse(fmt::format("{} does not fit", value));
+  }
+  return uint64_t{std::bit_cast<uint32_t>(narrow)};
+}
+
+Result<uint64_t> encode_scalar(dlpack::DataType dtype, const Argument& argument) {
+  return std::visit(
+      [&]<class Value>(const Value& value) -> Result<uint64_t> {
+        if constexpr (std::is_arithmetic_v<Value>) {
+          if (dtype.code == TypeCode::kFloat) {
+            return encode_float(dtype, static_cast<double>(value));
+          }
+          if constexpr (std::is_integral_v<Value>) {
+            return encode_integer(dtype, value);
+          } else {
+            return refuse(fmt::format("it was given the floating-point number {}", value));
+          }
+        } else {
+          return refuse("it was not given a number");
+        }
+      },
+      argument.value);
+}
+
+Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& parameter,
+                              const Argument& argument, Holds& holds) {
+  if (parameter.kind == Parameter::Kind::kScalar) {
+    STOKER_ASSIGN(const uint64_t word, encode_scalar(parameter.dtype, argument));
+    return QueuedArgument{word, 0, 0, 0};
+  }
+  if (std::holds_alternative<std::nullptr_t>(argument.value)) {
+    return QueuedArgument{};
+  }
+  const auto* given = std::get_if<Tensor>(&argument.value);
+  if (given == nullptr) {
+    return refuse(std::holds_alternative<Temporary>(argument.value)
+                      ? "it was given a temporary outside its graph"
+                      : "it was given a number and not a tensor");
+  }
+  const Tensor::Impl& tensor = *given->impl();
+  if (tensor.device != kernel.device) {
+    return foreign("the tensor");
+  }
+  if (!accepts(parameter, tensor.layout.dtype)) {
+    return refuse("it was given a tensor of " + tensor.layout.describe());
+  }
+  if (tensor.buffer->read_only && parameter.kind == Parameter::Kind::kPointer) {
+    return refuse("it was given a read-only tensor; declare it const, or pass a copy");
+  }
+  holds.push_back(tensor.buffer);
+  return QueuedArgument{tensor.buffer->offset + tensor.offset, tensor.buffer->segment,
+                        tensor.layout.bytes, tensor.buffer->handle};
+}
+
+Status check_extents(std::string_view what, const std::array<uint32_t, 3>& given,
+                     const std::array<uint32_t, 3>& most) {
+  for (std::size_t axis = 0; axis < given.size(); ++axis) {
+    if (given[axis] == 0 || given[axis] > most[axis]) {
+      return refuse(fmt::format("the {} ({}) must be from (1, 1, 1) to ({})", what,
+                                fmt::join(given, ", "), fmt::join(most, ", ")));
+    }
+  }
+  return {};
+}
+
+Status encode_grid(const DeviceInfo& device, const LaunchOptions& options, QueuedCommand& command) {
+  if (device.max_block_threads == 0) {
+    return options.grid || options.block || options.shared_bytes != 0
+               ? refuse(device.name + " takes no grid, block or shared memory")
+               : Status();
+  }
+  if (!options.grid || !options.block) {
+    return refuse(device.name + " needs a grid and a block");
+  }
+  command.grid = *options.grid;
+  command.block = *options.block;
+  command.shared_bytes = options.shared_bytes;
+  STOKER_TRY(check_extents("grid", command.grid, device.max_grid));
+  STOKER_TRY(check_extents("block", command.block, device.max_block));
+  if (const uint64_t threads = uint64_t{command.block[0]} * command.block[1] * command.block[2];
+      threads > device.max_block_threads) {
+    return refuse(fmt::format("the block has {} threads, and {} allows {}", threads, device.name,
+                              device.max_block_threads));
+  }
+  if (options.shared_bytes > device.max_shared_bytes) {
+    return refuse(fmt::format("it asks for {} bytes of shared memory, and {} allows {}",
+                              options.shared_bytes, device.name, device.max_shared_bytes));
+  }
+  return {};
+}
+
+Result<uint32_t> encode_timeout(const Device::Impl& device, const LaunchOptions& options) {
+  if (!options.timeout) {
+    return device.launch_timeout_ms;
+  }
+  const auto count = options.timeout->count();
+  if (count <= 0) {
+    return refuse("the timeout must be above zero");
+  }
+  return count > std::numeric_limits<uint32_t>::max() ? 0 : static_cast<uint32_t>(count);
+}
+
+}  // namespace
+
+Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const Argument> arguments,
+                                   const LaunchOptions& options) {
+  if (arguments.size() != kernel.parameters.size()) {
+    std::vector<std::string> types;
+    std::ranges::transform(kernel.parameters, std::back_inserter(types), describe);
+    return fail(Code::kInvalidArgument, "kernel {}({}) takes {} arguments, and was given {}",
+                kernel.name, fmt::join(types, ", "), types.size(), arguments.size());
+  }
+  CheckedLaunch launch{};
+  launch.holds.reserve(arguments.size() + 1);
+  launch.holds.push_back(kernel.handle);
+  launch.command.operation = Operation::kLaunch;
+  launch.command.kernel = *kernel.handle;
+  launch.command.argument_count = static_cast<uint32_t>(arguments.size());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.holds);
+    if (!encoded) {
+      return fail(Code::kInvalidArgument, "argument {} of kernel {} is {}, but {}", i, kernel.name,
+                  describe(kernel.parameters[i]), encoded.error().message);
+    }
+    launch.command.arguments[i] = *encoded;
+  }
+  const Status grid = encode_grid(kernel.device->info, options, launch.command);
+  const Result<uint32_t> timeout = encode_timeout(*kernel.device, options);
+  if (!grid || !timeout) {
+    return within("cannot launch kernel " + kernel.name, grid ? timeout.error() : grid.error());
+  }
+  launch.command.timeout_ms = *timeout;
+  return launch;
+}
+
+}  // namespace stoker::agent

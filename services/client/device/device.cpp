@@ -1,0 +1,234 @@
+#include <fmt/format.h>
+
+#include "common/text.h"
+#include "services/client/device/handles.h"
+#include "services/client/device/wire_layout.h"
+
+namespace stoker {
+namespace {
+
+using agent::AgentSession;
+using agent::Layout;
+using agent::Submitter;
+
+std::array<uint32_t, 3> read_extents(capnp::List<uint32_t>::Reader list) {
+  return list.size() == 3 ? std::array{list[0], list[1], list[2]} : std::array<uint32_t, 3>{};
+}
+
+DeviceInfo read_info(schema::AgentDevice::Reader device) {
+  return {.name = device.getName(),
+          .model = device.getModel(),
+          .uuid = device.getUuid(),
+          .target = device.getTarget(),
+          .memory_bytes = device.getMemoryBytes(),
+          .compute_units = device.getComputeUnits(),
+          .driver_version = device.getDriverVersion(),
+          .max_grid = read_extents(device.getMaxGrid()),
+          .max_block = read_extents(device.getMaxBlock()),
+          .max_block_threads = device.getMaxBlockThreads(),
+          .max_shared_bytes = device.getMaxSharedBytes(),
+          .lost = device.getLost(),
+          .clients = device.getClients(),
+          .reserved_bytes = device.getReservedBytes(),
+          .faults = device.getFaults(),
+          .last_fault = device.getLastFault()};
+}
+
+Result<std::unique_ptr<agent::MemoryPort>> open_port(schema::AgentDevice::Reader device) {
+  if (device.getMemoryKind() == schema::AgentDevice::MemoryKind::HOST) {
+    return agent::host_memory_port();
+  }
+  return fail(Code::kUnsupported, "this client cannot map the memory of {}; upgrade it",
+              rpc::view(device.getName()));
+}
+
+}  // namespace
+
+Result<DeviceList> list_devices(const Stack& stack) {
+  STOKER_ASSIGN(const auto session, AgentSession::connect(stack));
+  rpc::Request<schema::AgentList> request;
+  STOKER_ASSIGN(const auto reply, session->ask<schema::AgentList>(request));
+  DeviceList list;
+  for (const auto device : reply->getDevices()) {
+    list.devices.push_back(read_info(device));
+  }
+  for (const auto absent : reply->getAbsent()) {
+    list.absent.emplace(absent.getBackend(), absent.getReason());
+  }
+  for (const auto published : reply->getPublished()) {
+    STOKER_ASSIGN(const Layout layout, agent::read_layout(published.getLayout()));
+    list.published.push_back(
+        {published.getName(), published.getDevice(), layout.dtype, layout.shape, layout.bytes});
+  }
+  return list;
+}
+
+Result<Device> Device::open(std::string_view name, const DeviceOptions& options) {
+  auto device = std::make_shared<Impl>();
+  device->stack = options.stack;
+  STOKER_ASSIGN(device->session, AgentSession::connect(options.stack));
+  rpc::Request<schema::AgentOpen> request;
+  request->setDevice(lower_case(trim(name)));
+  request->setQueueVersion(agent::kQueueVersion);
+  request->setDebug(options.debug);
+  if (options.memory_quota) {
+    request->setMemoryQuota(*options.memory_quota);
+  }
+  STOKER_ASSIGN(const auto reply, device->session->ask<schema::AgentOpen>(request));
+  device->info = read_info(reply->getDevice());
+  device->launch_timeout_ms = reply->getLaunchTimeoutMillis();
+  STOKER_ASSIGN(auto port, open_port(reply->getDevice()));
+  device->memory = std::make_shared<agent::DeviceMemory>(device->session, std::move(port));
+  STOKER_ASSIGN(Fd descriptor, agent::take_descriptor(reply));
+  STOKER_ASSIGN(auto queue,
+                SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite));
+  if (queue.size().count < sizeof(agent::LaunchQueue)) {
+    return fail(Code::kUnsupported, "the device agent is of another release; restart it");
+  }
+  queue.close_descriptor();
+  device->submitter = std::make_unique<Submitter>(device->session, std::move(queue));
+
+  // The device works only if its executor does.
+  Device opened(std::move(device));
+  STOKER_ASSIGN(const Event running, opened.default_stream().record());
+  STOKER_TRY(running.synchronize());
+  return opened;
+}
+
+Result<Device> Device::open_first(std::span<const std::string> names,
+                                  const DeviceOptions& options) {
+  std::map<std::string, std::string> passed_over;
+  std::vector<std::string> reasons;
+  for (const std::string& name : names) {
+    Result<Device> device = open(name, options);
+    if (device) {
+      device->impl_->passed_over = std::move(passed_over);
+      return device;
+    }
+    if (device.error().code == Code::kCancelled) {
+      return device;
+    }
+    passed_over.emplace(name, device.error().message);
+    reasons.push_back(fmt::format("{}: {}", printable(name), device.error().message));
+  }
+  return names.empty() ? fail(Code::kInvalidArgument, "the list of devices is empty")
+                       : fail(Code::kUnavailable, "no device works. {}", fmt::join(reasons, ". "));
+}
+
+const DeviceInfo& Device::info() const { return impl_->info; }
+
+const std::map<std::string, std::string>& Device::passed_over() const { return impl_->passed_over; }
+
+Result<Tensor> Device::empty(dlpack::DataType dtype, std::vector<int64_t> shape,
+                             std::string_view label) const {
+  STOKER_ASSIGN(Layout layout, Layout::of(dtype, std::move(shape)));
+  return agent::allocate_tensor(impl_, std::move(layout), label);
+}
+
+Result<Tensor> Device::tensor(const dlpack::Tensor& source, uint64_t dlpack_flags,
+                              std::string_view label) const {
+  STOKER_ASSIGN(const auto from, agent::StridedView::of(source, dlpack_flags));
+  STOKER_ASSIGN(Tensor copy, agent::allocate_tensor(impl_, from.layout(), label));
+  STOKER_TRY(impl_->memory->port().write(from, copy.impl()->data()));
+  return copy;
+}
+
+std::optional<Tensor> Device::find(const dlpack::Tensor& view) const {
+  const auto checked = agent::StridedView::of(view, 0);
+  if (!impl_->session->check() || !checked || !checked->dense() ||
+      view.device != impl_->memory->port().device()) {
+    return std::nullopt;
+  }
+  auto buffer = impl_->memory->find(checked->span());
+  if (!buffer) {
+    return std::nullopt;
+  }
+  const auto offset = static_cast<uint64_t>(checked->span().data() - buffer->data());
+  return Tensor(std::make_shared<const Tensor::Impl>(
+      Tensor::Impl{impl_, std::move(buffer), offset, checked->layout()}));
+}
+
+Status Device::publish(std::string_view name, const dlpack::Tensor& source,
+                       uint64_t dlpack_flags) const {
+  STOKER_ASSIGN(const auto from, agent::StridedView::of(source, dlpack_flags));
+  STOKER_TRY(synchronize());
+  return impl_->memory->publish(name, from);
+}
+
+Result<Tensor> Device::attach(std::string_view name) const {
+  STOKER_ASSIGN(auto attached, impl_->memory->attach(name));
+  return Tensor(std::make_shared<const Tensor::Impl>(
+      Tensor::Impl{impl_, std::move(attached.first), 0, std::move(attached.second)}));
+}
+
+Status Device::unpublish(std::string_view name) const {
+  rpc::Request<schema::AgentUnpublish> request;
+  request->setName(std::string(name));
+  STOKER_TRY(impl_->session->call<schema::AgentUnpublish>(request));
+  return {};
+}
+
+Stream Device::default_stream() const {
+  return Stream(std::make_shared<const Stream::Impl>(impl_, agent::kDefaultStream));
+}
+
+Result<Stream> Device::stream() const {
+  STOKER_ASSIGN(const uint32_t index, impl_->submitter->acquire_stream());
+  return Stream(std::make_shared<const Stream::Impl>(impl_, index));
+}
+
+Result<bool> Device::query() const { return impl_->drain(Submitter::Wait::kNo); }
+
+Status Device::synchronize() const {
+  STOKER_TRY(impl_->drain(Submitter::Wait::kYes));
+  return {};
+}
+
+Status Device::hold() const {
+  rpc::Request<schema::AgentHold> request;
+  const auto held = impl_->session->ask<schema::AgentHold>(request);
+  if (!held && held.error().code == Code::kCancelled) {
+    std::ignore = release();
+  }
+  STOKER_TRY(held);
+  return {};
+}
+
+Status Device::release() const {
+  rpc::Request<schema::AgentRelease> request;
+  STOKER_TRY(impl_->session->ask<schema::AgentRelease>(request));
+  return {};
+}
+
+Result<MemoryStats> Device::memory_stats() const {
+  impl_->submitter->retire();
+  STOKER_ASSIGN(const auto reply, impl_->session->call<schema::AgentMemoryStats>());
+  MemoryStats stats{.allocated_bytes = reply->getAllocatedBytes(),
+                    .peak_allocated_bytes = reply->getPeakAllocatedBytes(),
+                    .reserved_bytes = reply->getReservedBytes(),
+                    .quota_bytes = reply->getQuotaBytes(),
+                    .buffers = reply->getBuffers(),
+                    .allocations = reply->getAllocations(),
+                    .cache_hits = reply->getCacheHits(),
+                    .history = {}};
+  for (const auto record : reply->getHistory()) {
+    stats.history.push_back({record.getAction(), record.getBytes(), record.getBuffer(),
+                             record.getLabel(), Duration(record.getNanos())});
+  }
+  return stats;
+}
+
+Status Device::empty_cache() const {
+  impl_->submitter->retire();
+  return impl_->memory->empty_cache();
+}
+
+void Device::close() const {
+  if (impl_->session->in_owning_process()) {
+    impl_->session->close();
+    impl_->submitter->abandon();
+    impl_->memory->unmap_cached();
+  }
+}
+
+}  // namespace stoker

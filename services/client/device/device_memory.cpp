@@ -1,0 +1,112 @@
+#include "services/client/device/device_memory.h"
+
+#include "services/client/device/wire_layout.h"
+
+namespace stoker::agent {
+
+Result<std::shared_ptr<const Buffer>> DeviceMemory::allocate(uint64_t bytes,
+                                                             std::string_view label) {
+  rpc::Request<schema::AgentAllocate> request;
+  request->setBytes(bytes);
+  request->setLabel(std::string(label));
+  STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAllocate>(request));
+  unmap(reply->getReleasedSegments());
+  return adopt(reply->getBuffer(), take_descriptor(reply), bytes, false);
+}
+
+Result<std::pair<std::shared_ptr<const Buffer>, Layout>> DeviceMemory::attach(
+    std::string_view name) {
+  rpc::Request<schema::AgentAttach> request;
+  request->setName(std::string(name));
+  STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAttach>(request));
+  STOKER_ASSIGN(Layout layout, read_layout(reply->getLayout()));
+  STOKER_ASSIGN(auto buffer, adopt(reply->getBuffer(), take_descriptor(reply), layout.bytes, true));
+  return std::pair(std::move(buffer), std::move(layout));
+}
+
+Status DeviceMemory::publish(std::string_view name, const StridedView& source) {
+  STOKER_TRY(session_->check());
+  const std::scoped_lock lock(publishing_);
+  rpc::Request<schema::AgentStage> request;
+  request->setName(std::string(name));
+  write_layout(source.layout(), request->initLayout());
+  STOKER_ASSIGN(const auto staged, session_->call<schema::AgentStage>(request));
+  {
+    STOKER_ASSIGN(const Fd segment, take_descriptor(staged));
+    STOKER_ASSIGN(const Mapping mapping, port_->map(segment, staged->getSegmentBytes(), false));
+    STOKER_TRY(port_->write(source, mapping.get()));
+  }
+  STOKER_TRY(session_->call<schema::AgentPublish>());
+  return {};
+}
+
+std::shared_ptr<const Buffer> DeviceMemory::find(ByteView range) {
+  std::shared_ptr<const Buffer> buffer;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto after = buffers_.upper_bound(range.data()); after != buffers_.begin()) {
+      buffer = std::prev(after)->second.lock();
+    }
+  }
+  return buffer && std::less_equal<const std::byte*>{}(range.data() + range.size(),
+                                                       buffer->data() + buffer->bytes)
+             ? buffer
+             : nullptr;
+}
+
+Status DeviceMemory::empty_cache() {
+  rpc::Request<schema::AgentFree> request;
+  request->setEmptyCache(true);
+  return free(request);
+}
+
+void DeviceMemory::unmap_cached() {
+  const std::scoped_lock lock(mutex_);
+  segments_.clear();
+}
+
+Result<std::shared_ptr<const Buffer>> DeviceMemory::adopt(schema::AgentBuffer::Reader placed,
+                                                          const Result<Fd>& segment,
+                                                          uint64_t bytes, bool read_only) {
+  // Made first, so that a failure below frees the handle.
+  const std::shared_ptr<Buffer> buffer(
+      new Buffer{placed.getHandle(), placed.getSegment(), placed.getOffset(), bytes, read_only, {}},
+      [self = shared_from_this()](const Buffer* dying) {
+        self->free(*dying);
+        delete dying;
+      });
+  STOKER_TRY(segment);
+  const std::scoped_lock lock(mutex_);
+  Mapping& mapping = segments_[buffer->segment];
+  if (!mapping) {
+    STOKER_ASSIGN(mapping, port_->map(*segment, placed.getSegmentBytes(), read_only));
+  }
+  buffer->mapping = mapping;
+  buffers_[buffer->data()] = buffer;
+  return buffer;
+}
+
+void DeviceMemory::free(const Buffer& buffer) {
+  if (buffer.mapping && session_->in_owning_process()) {
+    const std::scoped_lock lock(mutex_);
+    buffers_.erase(buffer.data());
+  }
+  rpc::Request<schema::AgentFree> request;
+  request->initBuffers(1).set(0, buffer.handle);
+  std::ignore = free(request);
+}
+
+Status DeviceMemory::free(rpc::Request<schema::AgentFree>& request) {
+  STOKER_ASSIGN(const auto reply, session_->call<schema::AgentFree>(request));
+  unmap(reply->getReleasedSegments());
+  return {};
+}
+
+void DeviceMemory::unmap(capnp::List<uint64_t>::Reader segments) {
+  const std::scoped_lock lock(mutex_);
+  for (const uint64_t segment : segments) {
+    segments_.erase(segment);
+  }
+}
+
+}  // namespace stoker::agent

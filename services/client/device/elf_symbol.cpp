@@ -1,0 +1,61 @@
+#include "services/client/device/elf_symbol.h"
+
+#include <elf.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace stoker::agent {
+namespace {
+
+std::optional<std::string_view> slice(std::string_view bytes, uint64_t offset, uint64_t size) {
+  if (offset > bytes.size() || size > bytes.size() - offset) {
+    return std::nullopt;
+  }
+  return bytes.substr(offset, size);
+}
+
+template <class Entry>
+std::optional<Entry> entry_at(std::string_view table, uint64_t index) {
+  const auto bytes = slice(table, index * sizeof(Entry), sizeof(Entry));
+  if (!bytes) {
+    return std::nullopt;
+  }
+  Entry entry{};
+  std::memcpy(&entry, bytes->data(), sizeof entry);
+  return entry;
+}
+
+std::string_view contents(std::string_view file, const std::optional<Elf64_Shdr>& section) {
+  return section && section->sh_type != SHT_NOBITS
+             ? slice(file, section->sh_offset, section->sh_size).value_or("")
+             : "";
+}
+
+}  // namespace
+
+std::optional<std::string_view> read_elf_symbol(std::string_view file, std::string_view name) {
+  const auto header = entry_at<Elf64_Ehdr>(file, 0);
+  if (!header || !file.starts_with(ELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64) {
+    return std::nullopt;
+  }
+  const std::string_view sections =
+      slice(file, header->e_shoff, header->e_shnum * sizeof(Elf64_Shdr)).value_or("");
+  for (uint64_t i = 0; const auto table = entry_at<Elf64_Shdr>(sections, i); ++i) {
+    if (table->sh_type != SHT_SYMTAB && table->sh_type != SHT_DYNSYM) {
+      continue;
+    }
+    const std::string_view symbols = contents(file, table);
+    const std::string_view names = contents(file, entry_at<Elf64_Shdr>(sections, table->sh_link));
+    for (uint64_t j = 0; const auto symbol = entry_at<Elf64_Sym>(symbols, j); ++j) {
+      const auto text = slice(names, symbol->st_name, name.size() + 1);
+      const auto home = entry_at<Elf64_Shdr>(sections, symbol->st_shndx);
+      if (text && text->starts_with(name) && text->back() == '\0' && home) {
+        return slice(contents(file, home), symbol->st_value - home->sh_addr, symbol->st_size);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace stoker::agent

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "common/fd.h"
+#include "services/client/device/layout.h"
+
+namespace stoker::agent {
+
+/// Points to the first byte of a segment in this process, and unmaps it with the last copy.
+using Mapping = std::shared_ptr<std::byte>;
+
+/// How a client reaches one kind of device memory. Copies are complete when they return.
+/// Thread-safe.
+class MemoryPort {
+ public:
+  virtual ~MemoryPort() = default;
+
+  /// The device as this process numbers it.
+  virtual dlpack::Device device() const = 0;
+  /// The mapping may outlive the port.
+  virtual Result<Mapping> map(const Fd& segment, uint64_t bytes, bool read_only) = 0;
+  /// `source` may overlap `destination`.
+  virtual Status write(const StridedView& source, std::byte* destination) = 0;
+  virtual Status read(const std::byte* source, std::span<std::byte> host) = 0;
+  virtual Status zero(std::span<std::byte> memory) = 0;
+};
+
+std::unique_ptr<MemoryPort> host_memory_port();
+
+}  // namespace stoker::agent

@@ -1,0 +1,94 @@
+#include "services/client/device/handles.h"
+
+namespace stoker {
+namespace {
+
+using agent::Submitter;
+
+Result<std::shared_ptr<const uint32_t>> take_event_slot(const Device::Impl& device) {
+  STOKER_TRY(device.session->check());
+  auto& slots = *device.event_slots;
+  const std::scoped_lock lock(slots.mutex);
+  if (slots.free.empty()) {
+    if (slots.used == agent::kMaxEvents) {
+      return fail(Code::kOverloaded, "a device has at most {} events at a time; drop some",
+                  agent::kMaxEvents);
+    }
+    slots.free.push_back(slots.used++);
+  }
+  const auto give_back = [pool = device.event_slots, session = device.session](const uint32_t* slot) {
+    if (session->in_owning_process()) {
+      const std::scoped_lock returning(pool->mutex);
+      pool->free.push_back(*slot);
+    }
+    delete slot;
+  };
+  std::shared_ptr<const uint32_t> slot(new uint32_t(slots.free.back()), give_back);
+  slots.free.pop_back();
+  return slot;
+}
+
+}  // namespace
+
+Error agent::foreign(std::string_view what) {
+  return fail(Code::kInvalidArgument,
+              "{} belongs to another device, or to another opening of this one", what);
+}
+
+Result<uint32_t> agent::stream_index(const Device::Impl& device,
+                                     const std::optional<Stream>& stream) {
+  if (!stream) {
+    return kDefaultStream;
+  }
+  if (stream->impl()->device.get() != &device) {
+    return foreign("the stream");
+  }
+  return stream->impl()->index;
+}
+
+Result<Event> Stream::record() const {
+  STOKER_ASSIGN(auto slot, take_event_slot(*impl_->device));
+  agent::QueuedCommand command{};
+  command.operation = agent::Operation::kRecord;
+  command.target = *slot;
+  STOKER_ASSIGN(auto position, impl_->device->submitter->submit(impl_->index, command, {slot}));
+  return Event(std::make_shared<const Event::Impl>(
+      Event::Impl{impl_->device, std::move(position), std::move(slot)}));
+}
+
+Status Stream::wait(const Event& event) const {
+  if (event.impl()->device != impl_->device) {
+    return agent::foreign("the event");
+  }
+  return impl_->device->submitter->order_after(impl_->index, event.impl()->position);
+}
+
+Result<bool> Stream::query() const {
+  return impl_->device->submitter->drain(impl_->index, impl_->index + 1, Submitter::Wait::kNo);
+}
+
+Status Stream::synchronize() const {
+  STOKER_TRY(impl_->device->submitter->drain(impl_->index, impl_->index + 1, Submitter::Wait::kYes));
+  return {};
+}
+
+Result<bool> Event::query() const {
+  return impl_->device->submitter->reach(impl_->position, Submitter::Wait::kNo);
+}
+
+Status Event::synchronize() const {
+  STOKER_TRY(impl_->device->submitter->reach(impl_->position, Submitter::Wait::kYes));
+  return {};
+}
+
+Result<std::chrono::nanoseconds> Event::elapsed_since(const Event& start) const {
+  if (start.impl_->device != impl_->device) {
+    return agent::foreign("the event");
+  }
+  STOKER_TRY(start.synchronize());
+  STOKER_TRY(synchronize());
+  const auto& times = impl_->device->submitter->queue().event_nanoseconds;
+  return std::chrono::nanoseconds(times[*impl_->slot] - times[*start.impl_->slot]);
+}
+
+}  // namespace stoker

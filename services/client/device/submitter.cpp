@@ -1,0 +1,259 @@
+#include "services/client/device/submitter.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "services/schema/rpc.capnp.h"
+
+namespace stoker::agent {
+namespace {
+
+/// Waking from a futex costs tens of microseconds, which only a longer kernel can hide.
+constexpr Duration kSpin = 2ms;
+constexpr Duration kPingPeriod = 5s;
+
+/// Unlike a thread's id, never reused.
+uint64_t this_thread() {
+  static std::atomic<uint64_t> next;
+  thread_local const uint64_t mine = next++;
+  return mine;
+}
+
+}  // namespace
+
+Submitter::Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue)
+    : session_(std::move(session)), memory_(std::move(queue)) {
+  for (const uint32_t stream : {kLoadStream, kDefaultStream}) {
+    lanes_[stream].started = lanes_[stream].taken = true;
+  }
+}
+
+Result<Submitter::Position> Submitter::submit(uint32_t stream, const QueuedCommand& command,
+                                              Holds holds) {
+  STOKER_ASSIGN(const auto lock, lock_with_room(stream));
+  return append(stream, command, std::move(holds));
+}
+
+Status Submitter::order_after(uint32_t stream, const Position& position) {
+  STOKER_ASSIGN(auto lock, lock_with_room(stream));
+  if (position.epoch != epoch_) {
+    lock.unlock();
+    STOKER_TRY(reach(position, Wait::kNo));
+    return {};
+  }
+  QueuedCommand command{};
+  command.operation = Operation::kWait;
+  command.target = position.stream;
+  command.position = position.count;
+  append(stream, command, {});
+  return {};
+}
+
+Result<bool> Submitter::reach(const Position& position, Wait wait) {
+  Deadline ping = Deadline::after(kPingPeriod);
+  for (bool first = true;; first = false) {
+    {
+      STOKER_ASSIGN(const auto lock, lock_current());
+      if (const std::optional<Error>& fault = position.epoch->fault) {
+        if (position.count <= position.epoch->completed[position.stream]) {
+          return true;
+        }
+        mark_reported(position.stream, position.epoch.get());
+        return *fault;
+      }
+      retire(position.stream);
+      const Lane& lane = lanes_[position.stream];
+      if (position.count <= lane.completed()) {
+        return true;
+      }
+      if (wait == Wait::kNo) {
+        return false;
+      }
+      if (!first) {
+        // A stray write to the count must not leave the executor asleep for ever.
+        queue().rings[position.stream].submitted = lane.submitted;
+        queue().rings[position.stream].work.wake();
+      }
+    }
+    if (!first) {
+      STOKER_TRY(rpc::check_interrupt());
+    }
+    if (ping.expired()) {
+      // A stalled agent enforces no timeout and reports no fault.
+      STOKER_TRY(session_->call<schema::Ping>());
+      ping = Deadline::after(kPingPeriod);
+    }
+    block_until(position, first);
+  }
+}
+
+Result<bool> Submitter::drain(uint32_t first, uint32_t last, Wait wait) {
+  std::vector<Position> ends;
+  {
+    STOKER_ASSIGN(const auto lock, lock_current());
+    STOKER_TRY(take_fault(first, last));
+    for (uint32_t stream = first; stream < last; ++stream) {
+      if (!lanes_[stream].in_flight.empty()) {
+        ends.push_back({epoch_, stream, lanes_[stream].submitted});
+      }
+    }
+  }
+  for (const Position& end : ends) {
+    Result<bool> reached = reach(end, wait);
+    if (!reached) {
+      const std::scoped_lock lock(mutex_);
+      for (uint32_t stream = first; stream < last; ++stream) {
+        mark_reported(stream, end.epoch.get());
+      }
+    }
+    if (!reached || !*reached) {
+      return reached;
+    }
+  }
+  return true;
+}
+
+Result<uint32_t> Submitter::acquire_stream() {
+  STOKER_ASSIGN(const auto lock, lock_current());
+  // One that was dropped with work or a fault still in it comes last.
+  const auto cost = [](const Lane& lane) {
+    return std::tuple(lane.taken, lane.unreported != nullptr, lane.in_flight.size());
+  };
+  auto* const lane = std::ranges::min_element(lanes_, {}, cost);
+  if (lane->taken) {
+    return fail(Code::kOverloaded, "a device has at most {} streams at a time; reuse or drop one",
+                kMaxStreams - kDefaultStream - 1);
+  }
+  const auto index = static_cast<uint32_t>(lane - lanes_.begin());
+  if (!lane->started) {
+    rpc::Request<schema::AgentStartStream> request;
+    request->setIndex(index);
+    STOKER_TRY(session_->call<schema::AgentStartStream>(request));
+  }
+  lane->started = lane->taken = true;
+  return index;
+}
+
+void Submitter::release_stream(uint32_t stream) {
+  if (stream != kDefaultStream && session_->in_owning_process()) {
+    const std::scoped_lock lock(mutex_);
+    lanes_[stream].taken = false;
+  }
+}
+
+bool Submitter::retire() {
+  const auto lock = lock_current();
+  bool busy = false;
+  for (uint32_t stream = 0; lock && stream < kMaxStreams; ++stream) {
+    retire(stream);
+    busy |= !lanes_[stream].in_flight.empty();
+  }
+  return busy;
+}
+
+void Submitter::abandon() {
+  const std::scoped_lock lock(mutex_);
+  for (Lane& lane : lanes_) {
+    lane.in_flight.clear();
+  }
+}
+
+Result<std::unique_lock<std::mutex>> Submitter::lock_current() {
+  STOKER_TRY(session_->check());
+  std::unique_lock lock(mutex_);
+  if (queue().faulted != 0) {
+    STOKER_TRY(recover());
+  }
+  return lock;
+}
+
+Result<std::unique_lock<std::mutex>> Submitter::lock_with_room(uint32_t stream) {
+  while (true) {
+    STOKER_ASSIGN(auto lock, lock_current());
+    STOKER_TRY(take_fault(stream, stream + 1));
+    retire(stream);
+    const Lane& lane = lanes_[stream];
+    if (lane.in_flight.size() < kRingSlots) {
+      return lock;
+    }
+    const Position oldest{epoch_, stream, lane.completed() + 1};
+    lock.unlock();
+    STOKER_TRY(reach(oldest, Wait::kYes));
+  }
+}
+
+Submitter::Position Submitter::append(uint32_t stream, const QueuedCommand& command, Holds holds) {
+  Lane& lane = lanes_[stream];
+  Ring& ring = queue().rings[stream];
+  std::memcpy(&ring.slots[lane.submitted % kRingSlots], &command,
+              offsetof(QueuedCommand, arguments) + command.argument_count * sizeof(QueuedArgument));
+  ring.submitted = ++lane.submitted;
+  ring.work.ring();
+  lane.in_flight.push_back({this_thread(), std::move(holds)});
+  return {epoch_, stream, lane.submitted};
+}
+
+void Submitter::retire(uint32_t stream) {
+  Lane& lane = lanes_[stream];
+  if (lane.in_flight.empty()) {
+    return;
+  }
+  const uint64_t completed = queue().rings[stream].completed;
+  while (completed <= lane.submitted && lane.completed() < completed) {
+    lane.in_flight.pop_front();
+  }
+}
+
+Status Submitter::recover() {
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    retire(stream);
+    epoch_->completed[stream] = lanes_[stream].completed();
+    queue().rings[stream].submitted = lanes_[stream].submitted;
+  }
+  STOKER_ASSIGN(const auto reply, session_->call<schema::AgentRecover>());
+  epoch_->fault = Error{static_cast<Code>(reply->getCode()), reply->getMessage()};
+  for (Lane& lane : lanes_) {
+    for (const InFlight& lost : lane.in_flight) {
+      lane.unreported = lane.owed[lost.thread] = epoch_;
+    }
+    lane.in_flight.clear();
+  }
+  epoch_ = std::make_shared<Epoch>();
+  return {};
+}
+
+Status Submitter::take_fault(uint32_t first, uint32_t last) {
+  for (uint32_t stream = first; stream < last; ++stream) {
+    const Lane& lane = lanes_[stream];
+    const auto owed = lane.owed.find(this_thread());
+    const auto epoch = owed != lane.owed.end() ? owed->second : lane.unreported;
+    if (epoch && epoch->fault) {
+      for (uint32_t other = first; other < last; ++other) {
+        mark_reported(other, epoch.get());
+      }
+      return *epoch->fault;
+    }
+  }
+  return {};
+}
+
+void Submitter::mark_reported(uint32_t stream, const Epoch* epoch) {
+  Lane& lane = lanes_[stream];
+  if (lane.unreported.get() == epoch) {
+    lane.unreported.reset();
+  }
+  if (const auto owed = lane.owed.find(this_thread());
+      owed != lane.owed.end() && owed->second.get() == epoch) {
+    lane.owed.erase(owed);
+  }
+}
+
+void Submitter::block_until(const Position& position, bool spin) const {
+  Ring& ring = queue().rings[position.stream];
+  const auto ready = [&] { return ring.completed >= position.count || queue().faulted != 0; };
+  if (!spin || !spin_until(ready, kSpin)) {
+    ring.progress.sleep_unless(ready, rpc::kInterruptPeriod);
+  }
+}
+
+}  // namespace stoker::agent

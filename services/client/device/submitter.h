@@ -1,0 +1,96 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "common/shared_memory.h"
+#include "services/client/device/agent_session.h"
+#include "services/client/device/launch_queue.h"
+
+namespace stoker::agent {
+
+/// What a command needs to stay alive until it has completed or been discarded.
+using Holds = std::vector<std::shared_ptr<const void>>;
+
+/// The writing end of a launch queue. It keeps its own counts, since kernels can overwrite the
+/// shared ones, and it recovers from a fault at whichever call first sees one. Thread-safe.
+class Submitter {
+ public:
+  /// The life of one executor. The outcome is filled in when it ends.
+  struct Epoch {
+    std::optional<Error> fault;
+    std::array<uint64_t, kMaxStreams> completed{};
+  };
+
+  /// The point at which a stream has completed `count` commands.
+  struct Position {
+    std::shared_ptr<const Epoch> epoch;
+    uint32_t stream = 0;
+    uint64_t count = 0;
+  };
+
+  enum class Wait : uint8_t { kNo, kYes };
+
+  Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue);
+
+  LaunchQueue& queue() const { return *reinterpret_cast<LaunchQueue*>(memory_.data()); }
+
+  /// Returns the position after the command, or a fault that the stream has yet to report.
+  Result<Position> submit(uint32_t stream, const QueuedCommand& command, Holds holds);
+  /// Makes the stream's later commands wait for `position`.
+  Status order_after(uint32_t stream, const Position& position);
+
+  /// Whether the position has been reached; the fault, if that discarded the work before it.
+  Result<bool> reach(const Position& position, Wait wait);
+  /// `reach` for the end of each of the streams from `first` to before `last`.
+  Result<bool> drain(uint32_t first, uint32_t last, Wait wait);
+
+  Result<uint32_t> acquire_stream();
+  void release_stream(uint32_t stream);
+  /// Lets go of what completed commands held, and returns whether others still hold anything.
+  bool retire();
+  /// Lets go of everything, once the session has ended.
+  void abandon();
+
+ private:
+  struct InFlight {
+    uint64_t thread;
+    Holds holds;
+  };
+
+  struct Lane {
+    uint64_t submitted = 0;
+    /// One for each of the last commands, until it is known to have completed.
+    std::deque<InFlight> in_flight;
+    /// The fault that discarded work here, until someone has been told.
+    std::shared_ptr<const Epoch> unreported;
+    /// The same for each thread whose work it was, so that none takes lost work for done.
+    std::map<uint64_t, std::shared_ptr<const Epoch>> owed;
+    bool started = false;
+    bool taken = false;
+
+    uint64_t completed() const { return submitted - in_flight.size(); }
+  };
+
+  Result<std::unique_lock<std::mutex>> lock_current();
+  Result<std::unique_lock<std::mutex>> lock_with_room(uint32_t stream);
+  Position append(uint32_t stream, const QueuedCommand& command, Holds holds);
+  void retire(uint32_t stream);
+  Status recover();
+  Status take_fault(uint32_t first, uint32_t last);
+  void mark_reported(uint32_t stream, const Epoch* epoch);
+  void block_until(const Position& position, bool spin) const;
+
+  const std::shared_ptr<AgentSession> session_;
+  const SharedMemory memory_;
+  std::mutex mutex_;
+  std::shared_ptr<Epoch> epoch_ = std::make_shared<Epoch>();
+  std::array<Lane, kMaxStreams> lanes_;
+};
+
+}  // namespace stoker::agent

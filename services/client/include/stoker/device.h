@@ -1,0 +1,327 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <concepts>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "stoker/dlpack.h"
+#include "stoker/result.h"
+#include "stoker/stack.h"
+
+/// Kernels and memory on the device agent. Every class here is a handle: copies share one object,
+/// which lives until the last copy is gone and no queued launch needs it. All but `Graph` are
+/// thread-safe. None can be used in a forked child.
+namespace stoker {
+
+struct DeviceInfo {
+  std::string name;  ///< "cpu:0", "cuda:1"...
+  std::string model;
+  std::string uuid;
+  std::string target;  ///< What `Compiler` builds for it.
+  uint64_t memory_bytes = 0;
+  uint32_t compute_units = 0;
+  uint32_t driver_version = 0;
+  std::array<uint32_t, 3> max_grid{};  ///< This and the next three are zero on a CPU.
+  std::array<uint32_t, 3> max_block{};
+  uint32_t max_block_threads = 0;
+  uint32_t max_shared_bytes = 0;
+  std::string lost;  ///< Why the device cannot be used. Empty if it can.
+  uint32_t clients = 0;
+  uint64_t reserved_bytes = 0;
+  uint64_t faults = 0;
+  std::string last_fault;
+};
+
+struct PublishedInfo {
+  std::string name;
+  std::string device;
+  dlpack::DataType dtype;
+  std::vector<int64_t> shape;
+  uint64_t bytes = 0;
+};
+
+struct DeviceList {
+  std::vector<DeviceInfo> devices;
+  std::map<std::string, std::string> absent;  ///< Back ends that have no device, and why.
+  std::vector<PublishedInfo> published;
+};
+
+Result<DeviceList> list_devices(const Stack& stack = {});
+
+/// "float32", "bfloat16", "uint4", "float4_e2m1fn_x2"...
+std::string data_type_name(dlpack::DataType dtype);
+Result<dlpack::DataType> parse_data_type(std::string_view name);
+
+/// A dense row-major array in the agent's memory. It survives the crash of any kernel.
+class Tensor {
+ public:
+  enum class Export : uint8_t { kSame, kCopy, kCopyOnHost };
+
+  [[nodiscard]] dlpack::DataType dtype() const;
+  [[nodiscard]] std::span<const int64_t> shape() const;
+  [[nodiscard]] uint64_t size_bytes() const;
+  [[nodiscard]] bool read_only() const;
+  /// The tensor as mapped in this process, valid while it lives. Does not wait for launches.
+  [[nodiscard]] dlpack::Tensor describe() const;
+
+  /// Part of the same memory, under another type and shape.
+  [[nodiscard]] Result<Tensor> view(dlpack::DataType dtype, std::vector<int64_t> shape,
+                                    uint64_t byte_offset = 0) const;
+
+  // These four first do `Device::synchronize`.
+
+  /// Takes the values of any view of the same type and shape.
+  Status copy_from(const dlpack::Tensor& source, uint64_t dlpack_flags = 0) const;
+  /// `destination` is host memory of exactly `size_bytes()`.
+  Status copy_to(std::span<std::byte> destination) const;
+  Status zero() const;
+  /// Lends the memory, or a copy of it, until the result's `deleter` is called.
+  [[nodiscard]] Result<dlpack::ManagedTensorVersioned*> to_dlpack(Export what = Export::kSame) const;
+
+  struct Impl;
+  explicit Tensor(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<const Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Scratch memory of one `Graph`.
+struct Temporary {
+  uint64_t graph = 0;
+  size_t index = 0;
+};
+
+/// A value for a kernel's parameter. It must fit the parameter's type, which is checked at launch.
+struct Argument {
+  Argument(Tensor tensor) : value(std::move(tensor)) {}
+  Argument(Temporary temporary) : value(temporary) {}
+  Argument(std::nullptr_t) : value(nullptr) {}
+  template <std::signed_integral T>
+  Argument(T number) : value(int64_t{number}) {}
+  template <std::unsigned_integral T>
+  Argument(T number) : value(uint64_t{number}) {}
+  template <std::floating_point T>
+  Argument(T number) : value(static_cast<double>(number)) {}
+
+  std::variant<std::nullptr_t, int64_t, uint64_t, double, Tensor, Temporary> value;
+};
+
+/// A point in a stream. If a fault discards the work before it, every call returns that error.
+class Event {
+ public:
+  /// Whether the stream has reached it.
+  [[nodiscard]] Result<bool> query() const;
+  Status synchronize() const;
+  /// Waits for both events.
+  [[nodiscard]] Result<std::chrono::nanoseconds> elapsed_since(const Event& start) const;
+
+  struct Impl;
+  explicit Event(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<const Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Work that runs in order, beside that of other streams.
+class Stream {
+ public:
+  [[nodiscard]] Result<Event> record() const;
+  /// Holds back this stream's later work until `event`. Does not block the caller.
+  Status wait(const Event& event) const;
+  /// Whether the work queued so far has ended.
+  [[nodiscard]] Result<bool> query() const;
+  Status synchronize() const;
+
+  struct Impl;
+  explicit Stream(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<const Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+struct LaunchOptions {
+  /// Required on a GPU, and refused on a CPU.
+  std::optional<std::array<uint32_t, 3>> grid{};
+  std::optional<std::array<uint32_t, 3>> block{};
+  uint32_t shared_bytes = 0;
+  /// Counted from when the kernel starts. The default is the agent's `launch_timeout`, and
+  /// `milliseconds::max()` is no limit.
+  std::optional<std::chrono::milliseconds> timeout{};
+  std::optional<Stream> stream{};
+};
+
+struct Parameter {
+  enum class Kind : uint8_t { kScalar, kPointer, kConstPointer };
+
+  Kind kind = Kind::kScalar;
+  /// Of the scalar or of what is pointed to. `kOpaqueHandle` accepts a tensor of any type.
+  dlpack::DataType dtype;
+};
+
+/// "const float32*", "int64", "void*".
+std::string to_string(const Parameter& parameter);
+
+class Device;
+
+class Kernel {
+ public:
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] std::span<const Parameter> parameters() const;
+
+  /// Checks the arguments and queues the launch; blocks only while 1,024 others are queued.
+  ///
+  /// A kernel that crashes (`KernelFault`) or overruns its time (`Timeout`) discards all the work
+  /// that this `Device` had queued. The next call on each stream that lost work returns the error
+  /// and does nothing else, as does each thread's whose work it was. Then the stream works again.
+  Status launch(std::span<const Argument> arguments, const LaunchOptions& options = {}) const;
+
+  template <typename... Values>
+  Status operator()(const Values&... values) const {
+    return launch(std::array<Argument, sizeof...(Values)>{Argument(values)...});
+  }
+
+  struct Impl;
+  explicit Kernel(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<const Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Launches that are checked once and then queued together, in order, any number of times.
+class Graph {
+ public:
+  /// Its contents last from the first node that takes it to the last. Temporaries whose lives do
+  /// not overlap share memory.
+  Result<Temporary> temporary(dlpack::DataType dtype, std::vector<int64_t> shape);
+  /// Returns the node's index. `options.stream` must be unset.
+  Result<size_t> add(const Kernel& kernel, std::vector<Argument> arguments,
+                     const LaunchOptions& options = {});
+  /// Allocates the temporaries, and returns the bytes that they take. No more can be added.
+  Result<uint64_t> instantiate();
+  /// Replaces a tensor or scalar, for later launches only.
+  Status set_argument(size_t node, size_t index, Argument value);
+  /// Instantiates first if need be. Launches of one graph never overlap.
+  Status launch(const std::optional<Stream>& stream = {});
+
+  struct Impl;
+  explicit Graph(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+struct KernelSource {
+  std::string text;
+  std::string name;  ///< The function, such as "scale" or "ops::scale<float>".
+  std::vector<std::string> options{};
+  std::map<std::string, std::string> headers{};
+  std::string path{};  ///< The file's name in diagnostics.
+};
+
+struct MemoryStats {
+  struct Record {
+    std::string action;  ///< "allocate", "free", "reserve", "release" or "refuse".
+    uint64_t bytes = 0;
+    uint64_t buffer = 0;
+    std::string label;
+    std::chrono::duration<double> time{};  ///< Since the device was opened.
+  };
+
+  uint64_t allocated_bytes = 0;
+  uint64_t peak_allocated_bytes = 0;
+  uint64_t reserved_bytes = 0;  ///< Allocated or cached. The quota applies to this.
+  uint64_t quota_bytes = 0;
+  uint64_t buffers = 0;
+  uint64_t allocations = 0;
+  uint64_t cache_hits = 0;
+  std::vector<Record> history;  ///< The latest 1,024, oldest first.
+};
+
+struct DeviceOptions {
+  /// No caching, and a launch that writes outside a buffer fails and names it.
+  bool debug = false;
+  /// Lowers the agent's quota for this client.
+  std::optional<uint64_t> memory_quota{};
+  Stack stack{};
+};
+
+/// One client of one device, with its own executor process, memory and streams. What belongs to
+/// one `open` is refused by another; `publish` shares.
+class Device {
+ public:
+  /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...".
+  static Result<Device> open(std::string_view name, const DeviceOptions& options = {});
+  /// The first that works. If none does, the error gives the reason for each.
+  static Result<Device> open_first(std::span<const std::string> names,
+                                   const DeviceOptions& options = {});
+
+  [[nodiscard]] const DeviceInfo& info() const;
+  /// The names that `open_first` passed over, and why.
+  [[nodiscard]] const std::map<std::string, std::string>& passed_over() const;
+
+  /// Builds through the cache and the compile pool, and loads the result.
+  [[nodiscard]] Result<Kernel> kernel(const KernelSource& source) const;
+  /// Loads a binary built elsewhere. `signature` lists its C types, as "const float*, long".
+  [[nodiscard]] Result<Kernel> load(std::string_view binary, const std::string& name,
+                                    std::string_view signature) const;
+
+  /// Uninitialised. `label` names the buffer in faults and in the history of allocations.
+  [[nodiscard]] Result<Tensor> empty(dlpack::DataType dtype, std::vector<int64_t> shape,
+                                     std::string_view label = {}) const;
+  /// A copy of any view, whose producer must have finished writing it.
+  [[nodiscard]] Result<Tensor> tensor(const dlpack::Tensor& source, uint64_t dlpack_flags = 0,
+                                      std::string_view label = {}) const;
+  /// The same memory with no copy, if the view is a dense part of one of this device's tensors.
+  [[nodiscard]] std::optional<Tensor> find(const dlpack::Tensor& view) const;
+
+  /// Synchronizes, then keeps an unchangeable copy in the agent for other processes,
+  /// until it is unpublished or replaced or the agent stops.
+  Status publish(std::string_view name, const dlpack::Tensor& source,
+                 uint64_t dlpack_flags = 0) const;
+  /// Maps a published tensor read-only. It stays valid whatever then becomes of the name.
+  [[nodiscard]] Result<Tensor> attach(std::string_view name) const;
+  Status unpublish(std::string_view name) const;
+
+  [[nodiscard]] Stream default_stream() const;
+  /// There can be 16 at a time.
+  [[nodiscard]] Result<Stream> stream() const;
+  [[nodiscard]] Graph graph() const;
+  /// Whether every stream's work has ended.
+  [[nodiscard]] Result<bool> query() const;
+  /// Waits for every stream. A failed launch is reported here at the latest.
+  Status synchronize() const;
+
+  /// Waits for other clients' running kernels, then starts none of theirs until `release` or the
+  /// agent's `hold_limit`. For timing.
+  Status hold() const;
+  /// `Timeout` if the hold had run out, so that what was timed may have been disturbed.
+  Status release() const;
+
+  [[nodiscard]] Result<MemoryStats> memory_stats() const;
+  /// Returns cached memory to the system.
+  Status empty_cache() const;
+  /// Ends the executor and frees everything now. Memory that was lent out stays mapped.
+  void close() const;
+
+  struct Impl;
+  explicit Device(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace stoker

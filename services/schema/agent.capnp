@@ -1,0 +1,218 @@
+@0xb3a726fe60a1f5c4;
+# The device agent. A session opens one device, and all that it holds there ends with it. Launches
+# do not come this way, but through the shared memory of services/client/device/launch_queue.h.
+#
+# Buffers and kernels are named by handles, which carry the generation of the `AgentOpen` that
+# made them and are never reused. A freed or foreign handle is `InvalidArgument`.
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("stoker::schema");
+
+struct AgentDevice {
+  name @0 :Text;
+  model @1 :Text;
+  uuid @2 :Text;
+  target @3 :Text;
+  memoryKind @4 :MemoryKind;
+  memoryBytes @5 :UInt64;
+  computeUnits @6 :UInt32;
+  driverVersion @7 :UInt32;
+  maxGrid @8 :List(UInt32);
+  maxBlock @9 :List(UInt32);
+  maxBlockThreads @10 :UInt32;
+  maxSharedBytes @11 :UInt32;
+  lost @12 :Text;
+  clients @13 :UInt32;
+  reservedBytes @14 :UInt64;
+  faults @15 :UInt64;
+  lastFault @16 :Text;
+
+  enum MemoryKind {
+    host @0;
+    cuda @1;
+  }
+}
+
+struct AgentLayout {
+  # Of a dense row-major tensor. The type is DLPack's.
+  code @0 :UInt8;
+  bits @1 :UInt8;
+  lanes @2 :UInt16;
+  shape @3 :List(Int64);
+}
+
+struct AgentBuffer {
+  # A reply that holds one also carries the descriptor of its segment.
+  handle @0 :UInt64;
+  segment @1 :UInt64;
+  segmentBytes @2 :UInt64;
+  offset @3 :UInt64;
+}
+
+struct AgentList {
+  struct Request {}
+  struct Reply {
+    devices @0 :List(AgentDevice);
+    absent @1 :List(Absent);
+    published @2 :List(Published);
+  }
+  struct Absent {
+    backend @0 :Text;
+    reason @1 :Text;
+  }
+  struct Published {
+    name @0 :Text;
+    device @1 :Text;
+    layout @2 :AgentLayout;
+  }
+}
+
+struct AgentOpen {
+  struct Request {
+    device @0 :Text;
+    queueVersion @1 :UInt32;
+    debug @2 :Bool;
+    memoryQuota @3 :UInt64 = 0xffffffffffffffff;
+  }
+  struct Reply {
+    # Carries the descriptor of the launch queue.
+    device @0 :AgentDevice;
+    launchTimeoutMillis @1 :UInt32;
+  }
+}
+
+struct AgentClose {
+  struct Request {}
+  struct Reply {}
+}
+
+struct AgentAllocate {
+  struct Request {
+    bytes @0 :UInt64;
+    label @1 :Text;
+  }
+  struct Reply {
+    buffer @0 :AgentBuffer;
+    releasedSegments @1 :List(UInt64);
+  }
+}
+
+struct AgentFree {
+  # No queued launch may use what is freed.
+  struct Request {
+    buffers @0 :List(UInt64);
+    kernels @1 :List(UInt64);
+    emptyCache @2 :Bool;
+  }
+  struct Reply {
+    releasedSegments @0 :List(UInt64);
+    # Their memory returns to the system once the client unmaps them.
+  }
+}
+
+struct AgentMemoryStats {
+  struct Request {}
+  struct Reply {
+    allocatedBytes @0 :UInt64;
+    peakAllocatedBytes @1 :UInt64;
+    reservedBytes @2 :UInt64;
+    quotaBytes @3 :UInt64;
+    buffers @4 :UInt64;
+    allocations @5 :UInt64;
+    cacheHits @6 :UInt64;
+    history @7 :List(Record);
+  }
+  struct Record {
+    action @0 :Text;
+    bytes @1 :UInt64;
+    buffer @2 :UInt64;
+    label @3 :Text;
+    nanos @4 :UInt64;
+  }
+}
+
+struct AgentAddKernel {
+  # The agent keeps the binary, and gives it to each of the session's executors.
+  struct Request {
+    name @0 :Text;
+    entry @1 :Text;
+    binary @2 :Data;
+    parameters @3 :List(Parameter);
+  }
+  struct Reply {
+    handle @0 :UInt64;
+  }
+  struct Parameter {
+    kind @0 :Kind;
+    bytes @1 :UInt8;
+  }
+  enum Kind {
+    integer @0;
+    float @1;
+    pointer @2;
+  }
+}
+
+struct AgentStartStream {
+  struct Request {
+    index @0 :UInt32;
+  }
+  struct Reply {}
+}
+
+struct AgentRecover {
+  # Answers the queue's `faulted` flag: drops every queued command and binds a new executor. The
+  # client submits nothing meanwhile.
+  struct Request {}
+  struct Reply {
+    code @0 :UInt16;
+    # The `stoker::Code` of the fault.
+    message @1 :Text;
+  }
+}
+
+struct AgentStage {
+  # The first half of publishing. The reply carries the descriptor of memory for the client to
+  # fill. It replaces whatever the session had staged.
+  struct Request {
+    name @0 :Text;
+    layout @1 :AgentLayout;
+  }
+  struct Reply {
+    segmentBytes @0 :UInt64;
+  }
+}
+
+struct AgentPublish {
+  # Seals what was staged, and puts it under its name.
+  struct Request {}
+  struct Reply {}
+}
+
+struct AgentAttach {
+  struct Request {
+    name @0 :Text;
+  }
+  struct Reply {
+    buffer @0 :AgentBuffer;
+    layout @1 :AgentLayout;
+  }
+}
+
+struct AgentUnpublish {
+  struct Request {
+    name @0 :Text;
+  }
+  struct Reply {}
+}
+
+struct AgentHold {
+  # Answered once no other session's kernel runs on the device.
+  struct Request {}
+  struct Reply {}
+}
+
+struct AgentRelease {
+  struct Request {}
+  struct Reply {}
+}

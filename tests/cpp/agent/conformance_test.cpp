@@ -1,0 +1,283 @@
+// What every back end must do, through the public client and the real daemons. Set
+// STOKER_TEST_DEVICE to run it on one more device, and STOKER_AGENT_PLUGINS if a plug-in has it.
+#include <cstdlib>
+#include <numeric>
+
+#include "common/subprocess.h"
+#include "stoker/device.h"
+#include "tests/cpp/support/expect.h"
+#include "tests/cpp/support/test_stack.h"
+
+namespace stoker {
+namespace {
+
+using testing::eventually;
+using testing::fails;
+using testing::must;
+using Values = std::vector<float>;
+
+constexpr auto kFloat = dlpack::data_type_of<float>();
+
+template <class T = float>
+std::vector<T> values_of(const Tensor& tensor) {
+  std::vector<T> values(tensor.size_bytes() / sizeof(T));
+  must(tensor.copy_to(std::as_writable_bytes(std::span(values))));
+  return values;
+}
+
+/// One client, with the suite's kernels built on demand.
+class Client {
+ public:
+  explicit Client(Device opened) : device(std::move(opened)) {}
+
+  Tensor tensor(Values values, std::string_view label = {}) const {
+    const auto count = static_cast<int64_t>(values.size());
+    return must(device.tensor({.data = values.data(), .ndim = 1, .dtype = kFloat, .shape = &count}, 0, label));
+  }
+
+  const Kernel& kernel(const std::string& name) {
+    if (!kernels_.contains(name)) {
+      const std::string text = must(read_file(local_file_system(), KERNELS_FILE, mebibytes(1)));
+      kernels_.emplace(name, must(device.kernel({.text = text, .name = name})));
+    }
+    return kernels_.at(name);
+  }
+
+  LaunchOptions one_thread(LaunchOptions options = {}) const {
+    if (device.info().max_block_threads != 0) {
+      options.grid = options.block = {{1, 1, 1}};
+    }
+    return options;
+  }
+
+  Status launch(const std::string& name, const std::vector<Argument>& arguments, LaunchOptions options = {}) {
+    return kernel(name).launch(arguments, one_thread(std::move(options)));
+  }
+
+  Device device;
+
+ private:
+  std::map<std::string, Kernel> kernels_;
+};
+
+class Conformance : public ::testing::TestWithParam<std::string> {
+ protected:
+  Client open(DeviceOptions options = {}) const {
+    options.stack = stack_.stack();
+    return Client(must(Device::open(GetParam(), options)));
+  }
+
+  DeviceInfo listed() const {
+    const DeviceList list = must(list_devices(stack_.stack()));
+    return *std::ranges::find(list.devices, client_.device.info().uuid, &DeviceInfo::uuid);
+  }
+
+  testing::TestStack stack_;
+  Client client_ = open();
+};
+
+TEST_P(Conformance, LaunchesRunInOrderPastTheLengthOfTheRing) {
+  const Tensor x = client_.tensor({0, 1, 2});
+  for (int i = 0; i < 3000; ++i) {
+    must(client_.launch("add", {x, 1, x, 3}));
+  }
+  EXPECT_EQ(values_of(x), (Values{3000, 3001, 3002}));
+}
+
+TEST_P(Conformance, EveryScalarTypeArrivesWhole) {
+  const Tensor out = must(client_.device.empty(dlpack::data_type_of<double>(), {20}));
+  must(client_.launch("echo", {-128, 1.5, 65535, 0.1, -7, 2.5, -(1L << 40), 0.2, true, 3.5, 4000000000U,
+                               0.3, -32768, 4.5, 255, 0.4, 1L << 41, 5.5, -9, 0.5, out}));
+  EXPECT_EQ(values_of<double>(out),
+            (std::vector<double>{-128, 1.5, 65535, 0.1, -7, 2.5, -0x1p40, 0.2, 1, 3.5, 4e9, 0.3, -32768,
+                                 4.5, 255, 0.4, 0x1p41, 5.5, -9, 0.5}));
+}
+
+TEST_P(Conformance, WrongLaunchesAreRefusedBeforeTheyRun) {
+  const Tensor x = client_.tensor({1, 2});
+  const auto refused = [&](const std::vector<Argument>& arguments, std::string_view text) {
+    return fails(client_.launch("fill", arguments), Code::kInvalidArgument, text);
+  };
+  EXPECT_TRUE(refused({x, 1}, "fill(float32*, float32, int64) takes 3 arguments"));
+  EXPECT_TRUE(refused({must(x.view(dlpack::data_type_of<int32_t>(), {2})), 1, 2}, "int32[2]"));
+  EXPECT_TRUE(refused({7, 1, 2}, "not a tensor"));
+  EXPECT_TRUE(refused({x, x, 2}, "not given a number"));
+  EXPECT_TRUE(refused({x, 1, 2.0}, "floating-point"));
+  EXPECT_TRUE(refused({x, 1e300, 2}, "does not fit"));
+  EXPECT_TRUE(refused({x, 1, ~uint64_t{0}}, "does not fit"));
+  EXPECT_TRUE(refused({open().tensor({1, 2}), 1, 2}, "another device"));
+  const std::vector<Argument> good{x, 9, 2};
+  for (const uint32_t extent : {0U, 100000U}) {
+    EXPECT_TRUE(fails(client_.kernel("fill").launch(good, {.grid = {{1, extent, 1}}, .block = {{1, 1, 1}}}),
+                      Code::kInvalidArgument, "grid"));
+  }
+  EXPECT_TRUE(fails(client_.launch("fill", good, {.stream = open().device.default_stream()}),
+                    Code::kInvalidArgument, "another device"));
+  EXPECT_EQ(values_of(x), (Values{1, 2}));
+}
+
+TEST_P(Conformance, ViewAtAByteOffsetKeepsItsValuesThroughExport) {
+  Values source(8);
+  std::iota(source.begin(), source.end(), 0.0F);
+  const int64_t count = 4;
+  const Tensor x = must(client_.device.tensor(
+      {.data = source.data(), .ndim = 1, .dtype = kFloat, .shape = &count, .byte_offset = 16}));
+  dlpack::ManagedTensorVersioned* lent = must(must(x.view(kFloat, {3}, 4)).to_dlpack());
+  EXPECT_EQ(values_of(must(client_.device.tensor(lent->dl_tensor))), (Values{5, 6, 7}));
+  const int64_t backwards = -1;
+  dlpack::Tensor reversed = lent->dl_tensor;
+  reversed.strides = &backwards;
+  reversed.byte_offset += 8;
+  EXPECT_EQ(values_of(must(client_.device.tensor(reversed))), (Values{7, 6, 5}));
+  lent->deleter(lent);
+}
+
+TEST_P(Conformance, FaultFailsQueuedWorkOnlyAndEverythingElseCarriesOn) {
+  Client other = open();
+  const Tensor theirs = other.tensor({1});
+  const Tensor x = client_.tensor({1, 2});
+  const Tensor gate = client_.tensor({0});
+  const Stream stream = client_.device.default_stream();
+  must(client_.launch("add", {x, 1, x, 2}));
+  const Event before = must(stream.record());
+  must(client_.launch("gated_fill", {gate, nullptr, 1, 1}));
+  const Event after = must(stream.record());
+  must(client_.launch("add", {x, 100, x, 2}));
+  std::ignore = client_.launch("fill", {gate, 1, 1}, {.stream = must(client_.device.stream())});
+
+  EXPECT_TRUE(fails(client_.device.synchronize(), Code::kKernelFault, "gated_fill"));
+  EXPECT_TRUE(must(before.query()));
+  EXPECT_TRUE(fails(after.synchronize(), Code::kKernelFault));
+  EXPECT_TRUE(fails(stream.wait(after), Code::kKernelFault));
+  must(client_.launch("add", {x, 1, x, 2}));
+  EXPECT_EQ(values_of(x), (Values{3, 4}));
+  must(other.launch("add", {theirs, 1, theirs, 1}));
+  EXPECT_EQ(values_of(theirs), Values{2});
+  EXPECT_EQ(listed().faults, 1);
+  EXPECT_NE(listed().last_fault.find("gated_fill"), std::string::npos);
+  EXPECT_EQ(listed().lost, "");
+  EXPECT_EQ(stack_.metric(Daemon::kAgent, fmt::format(R"(stoker_agent_faults_total{{cause="crash",device="{}"}})", listed().name)), 1);
+}
+
+TEST_P(Conformance, EndlessKernelIsStoppedAtItsTimeout) {
+  const Tensor x = client_.tensor({0});
+  must(client_.launch("gated_fill", {x, x, 1, 1}, {.timeout = 100ms}));
+  EXPECT_TRUE(fails(client_.device.synchronize(), Code::kTimeout, "kernel gated_fill was stopped"));
+  must(client_.launch("fill", {x, 5, 1}));
+  EXPECT_EQ(values_of(x), Values{5});
+}
+
+TEST_P(Conformance, StreamWaitsForAnotherStreamsEvent) {
+  const Tensor gate = client_.tensor({0});
+  const Tensor x = client_.tensor({0, 0});
+  const Tensor y = client_.tensor({0, 0});
+  const Stream producer = must(client_.device.stream());
+  const Stream consumer = must(client_.device.stream());
+  client_.kernel("fill");
+  client_.kernel("add");
+  const Event start = must(producer.record());
+  must(start.synchronize());
+  const auto began = std::chrono::steady_clock::now();
+  must(client_.launch("gated_fill", {gate, x, 7, 2}, {.stream = producer}));
+  const Event filled = must(producer.record());
+  must(consumer.wait(filled));
+  must(client_.launch("add", {x, 1, y, 2}, {.stream = consumer}));
+  EXPECT_FALSE(eventually([&] { return must(consumer.query()); }, 200ms));
+  EXPECT_FALSE(must(filled.query()));
+
+  const Duration gated = std::chrono::steady_clock::now() - began;
+  must(client_.launch("fill", {gate, 1, 1}));
+  EXPECT_EQ(values_of(y), (Values{8, 8}));
+  EXPECT_GE(must(filled.elapsed_since(start)), gated);
+}
+
+TEST_P(Conformance, GraphSharesTemporariesAndTakesNewArguments) {
+  const Tensor x = client_.tensor(Values(64, 1));
+  const Tensor y = client_.tensor(Values(64, 0));
+  Graph graph = client_.device.graph();
+  Argument from = x;
+  for (int i = 0; i < 5; ++i) {
+    const Argument to = i == 4 ? Argument(y) : Argument(must(graph.temporary(kFloat, {64})));
+    must(graph.add(client_.kernel("add"), {from, 1, to, 64}, client_.one_thread()));
+    from = to;
+  }
+  EXPECT_EQ(must(graph.instantiate()), 2 * x.size_bytes());
+  must(graph.launch());
+  EXPECT_EQ(values_of(y), Values(64, 6));
+
+  must(graph.set_argument(0, 0, client_.tensor(Values(64, 10))));
+  must(graph.set_argument(2, 1, 100));
+  EXPECT_TRUE(fails(graph.set_argument(2, 3, 0.5), Code::kInvalidArgument));
+  EXPECT_TRUE(fails(graph.temporary(kFloat, {1}), Code::kInvalidArgument, "instantiated"));
+  must(graph.launch(must(client_.device.stream())));
+  EXPECT_EQ(values_of(y), Values(64, 114));
+}
+
+TEST_P(Conformance, BufferDroppedWhileQueuedIsNotReusedUntilTheLaunchEnds) {
+  const Tensor gate = client_.tensor({0});
+  client_.kernel("fill");
+  must(client_.launch("gated_fill", {gate, client_.tensor({0}), 7, 1}));
+  const Tensor later = client_.tensor({1});
+  must(client_.launch("fill", {gate, 1, 1}, {.stream = must(client_.device.stream())}));
+  EXPECT_EQ(values_of(later), Values{1});
+  EXPECT_EQ(must(client_.device.memory_stats()).buffers, 2);
+}
+
+TEST_P(Conformance, PublishedTensorOutlivesItsClientAndIsReadOnly) {
+  {
+    const Client publisher = open();
+    must(publisher.device.publish("weights", publisher.tensor({1, 2}).describe()));
+  }
+  ASSERT_TRUE(eventually([&] { return listed().clients == 1; }));
+  const Tensor weights = must(client_.device.attach("weights"));
+  must(client_.device.unpublish("weights"));
+  EXPECT_TRUE(fails(client_.device.attach("weights"), Code::kNotFound));
+  EXPECT_TRUE(fails(client_.launch("fill", {weights, 0, 2}), Code::kInvalidArgument, "read-only"));
+  EXPECT_TRUE(fails(weights.zero(), Code::kInvalidArgument, "read-only"));
+  const Tensor y = client_.tensor({0, 0});
+  must(client_.launch("add", {weights, 1, y, 2}));
+  EXPECT_EQ(values_of(y), (Values{2, 3}));
+}
+
+TEST_P(Conformance, DebugModeNamesTheOverrunBufferEveryTime) {
+  Client careful = open({.debug = true});
+  const Tensor x = careful.tensor({1, 2, 3}, "logits");
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    must(careful.launch("fill", {x, 0, 4}));
+    EXPECT_TRUE(fails(careful.device.synchronize(), Code::kKernelFault,
+                      "kernel fill wrote past the end of argument 0, buffer 1 \"logits\""));
+  }
+  must(careful.launch("fill", {x, 4, 3}));
+  EXPECT_EQ(values_of(x), (Values{4, 4, 4}));
+}
+
+TEST_P(Conformance, MemoryCanBeReleasedAndMappedAgainAndEmptyTensorsLaunch) {
+  for (int round = 0; round < 3; ++round) {
+    {
+      const Tensor x = must(client_.device.empty(kFloat, {1 << 20}));
+      must(client_.launch("fill", {client_.tensor({}), 1, 0}));
+      must(client_.launch("fill", {x, round, 1 << 20}));
+      EXPECT_EQ(values_of(x).back(), round);
+    }
+    must(client_.device.empty_cache());
+    EXPECT_EQ(listed().reserved_bytes, 0);
+  }
+}
+
+std::vector<std::string> devices_under_test() {
+  std::vector<std::string> names{"cpu"};
+  if (const auto extra = environment_variable("STOKER_TEST_DEVICE")) {
+    names.push_back(*extra);
+  }
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, Conformance, ::testing::ValuesIn(devices_under_test()),
+                         [](const auto& instance) {
+                           std::string name = instance.param;
+                           std::erase_if(name, [](char c) { return std::isalnum(c) == 0; });
+                           return name;
+                         });
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,117 @@
+#include <cstdlib>
+
+#include "device_agent/backends/backend.h"
+#include "device_agent/watchdog.h"
+#include "services/client/device/agent_session.h"
+#include "services/schema/daemon.capnp.h"
+#include "stoker/device.h"
+#include "tests/cpp/support/expect.h"
+#include "tests/cpp/support/test_stack.h"
+
+namespace stoker::agent {
+namespace {
+
+using namespace schema;
+using testing::eventually;
+using testing::fails;
+using testing::must;
+
+std::shared_ptr<AgentSession> open_raw(const testing::TestStack& stack) {
+  auto session = must(AgentSession::connect(stack.stack()));
+  rpc::Request<AgentOpen> request;
+  request->setDevice("cpu");
+  request->setQueueVersion(kQueueVersion);
+  must(session->call<AgentOpen>(request));
+  return session;
+}
+
+TEST(Supervisor, FreedAndForeignHandlesAreErrors) {
+  const testing::TestStack stack;
+  const auto mine = open_raw(stack);
+  const auto theirs = open_raw(stack);
+  must(theirs->call<AgentAllocate>());
+  rpc::Request<AgentFree> free;
+  free->initBuffers(1).set(0, must(mine->call<AgentAllocate>())->getBuffer().getHandle());
+  EXPECT_TRUE(fails(theirs->call<AgentFree>(free), Code::kInvalidArgument, "does not belong"));
+  must(mine->call<AgentFree>(free));
+  must(mine->call<AgentAllocate>());
+  EXPECT_TRUE(fails(mine->call<AgentFree>(free), Code::kInvalidArgument, "has been freed"));
+}
+
+TEST(Supervisor, RequestsOutOfTurnOrOfAnotherVersionAreRefused) {
+  const testing::TestStack stack("[agent]\nmax_clients = 1\n");
+  const auto unopened = must(AgentSession::connect(stack.stack()));
+  EXPECT_TRUE(fails(unopened->call<AgentAllocate>(), Code::kDeviceLost, "no device open"));
+  rpc::Request<AgentOpen> newer;
+  newer->setQueueVersion(kQueueVersion + 1);
+  EXPECT_TRUE(fails(unopened->call<AgentOpen>(newer), Code::kUnsupported, "version"));
+
+  const auto session = open_raw(stack);
+  EXPECT_TRUE(fails(Device::open("cpu", {.stack = stack.stack()}), Code::kOverloaded, "max_clients"));
+  EXPECT_TRUE(fails(session->call<AgentPublish>(), Code::kInvalidArgument));
+  EXPECT_TRUE(fails(session->call<AgentAddKernel>(), Code::kInvalidArgument));
+  rpc::Request<AgentStartStream> stream;
+  stream->setIndex(kMaxStreams);
+  EXPECT_TRUE(fails(session->call<AgentStartStream>(stream), Code::kInvalidArgument));
+  must(session->call<AgentRecover>());
+  must(session->call<AgentAllocate>());
+}
+
+TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
+  const testing::TempDir folder;
+  ::setenv("UNPLUGGED", (folder.path() / "unplugged").c_str(), 1);
+  const testing::TestStack stack("[agent]\nplugins = '" PLUGIN_V1 "'\n");
+  const DeviceOptions options{.stack = stack.stack()};
+  const Device device = must(Device::open("plug", options));
+  const Kernel store = must(device.kernel({.text = "void store(int* x) { *x = 7; }", .name = "store"}));
+  const Tensor x = must(device.empty(dlpack::data_type_of<int>(), {1}));
+  const auto problem = [&] {
+    return std::string(must(must(AgentSession::connect(stack.stack()))->call<DaemonStatus>())->getProblem());
+  };
+
+  const Path marker = folder.write("unplugged", "");
+  must(store(nullptr));
+  EXPECT_TRUE(fails(device.synchronize(), Code::kDeviceLost, "plug:0 is lost: it fell off the bus"));
+  EXPECT_TRUE(fails(Device::open("plug", options), Code::kDeviceLost));
+  EXPECT_TRUE(eventually([&] { return !problem().empty(); }));
+  EXPECT_EQ(stack.metric(Daemon::kAgent, R"(stoker_agent_device_healthy{device="plug:0"})"), 0);
+  const Device fallback = must(Device::open_first(std::vector<std::string>{"plug", "cpu"}, options));
+  EXPECT_EQ(fallback.info().name, "cpu:0");
+  EXPECT_NE(fallback.passed_over().at("plug").find("fell off"), std::string::npos);
+  must(store(x));
+  EXPECT_TRUE(fails(device.synchronize(), Code::kDeviceLost));
+
+  std::filesystem::remove(marker);
+  EXPECT_TRUE(eventually([&] { return problem().empty(); }));
+  must(store(x));
+  must(device.synchronize());
+  EXPECT_EQ(*static_cast<int*>(x.describe().data), 7);
+}
+
+TEST(Backends, PluginOfAnotherMajorVersionIsRefused) {
+  EXPECT_TRUE(fails(load_backend(PLUGIN_V2), Code::kUnsupported, "ABI 2.0, and this agent has 1.0"));
+  EXPECT_TRUE(fails(load_backend("/no/such.so"), Code::kInvalidArgument, "/no/such.so"));
+}
+
+TEST(Watchdog, TimesACommandFromItsStartAndExcusesOneThatIsHeldBack) {
+  const auto queue = std::make_unique<LaunchQueue>();
+  Ring& ring = queue->rings[kDefaultStream];
+  ring.slots[0].timeout_ms = 1000;
+  ring.submitted = 1;
+  queue->paused = 1;
+  Watchdog watchdog;
+  Instant now;
+  EXPECT_FALSE(watchdog.look(*queue, now));
+  EXPECT_FALSE(watchdog.look(*queue, now += 1h));
+  queue->paused = 0;
+  EXPECT_FALSE(watchdog.look(*queue, now));
+  EXPECT_FALSE(watchdog.look(*queue, now += 10s));
+  EXPECT_FALSE(Watchdog(watchdog).look(*queue, now + 1min).value().limit);
+  ring.started = 1;
+  EXPECT_FALSE(watchdog.look(*queue, now));
+  EXPECT_FALSE(watchdog.look(*queue, now += 900ms));
+  EXPECT_EQ(watchdog.look(*queue, now += 200ms).value().limit, 1s);
+}
+
+}  // namespace
+}  // namespace stoker::agent

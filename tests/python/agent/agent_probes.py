@@ -1,0 +1,24 @@
+"""Kernels that several tests use, and what the system can tell of the agent."""
+
+import os
+from pathlib import Path
+
+SCALE = 'extern "C" void scale(float* x, float a, long n) { while (n--) x[n] *= a; }'
+STORE = "void store(volatile int* x, int value) { *x = value; }"
+# Sets x[1] on starting, then waits for x[0].
+GATED = "void gated(volatile int* x) { x[1] = 1; while (!x[0]) {} }"
+
+
+def children(pid):
+    listed = (task / "children" for task in Path(f"/proc/{pid}/task").iterdir())
+    return [int(child) for file in listed for child in file.read_text().split()]
+
+
+def footprint(pid):
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {
+        "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+        "threads": int(status["Threads"]),
+        "mappings": Path(f"/proc/{pid}/maps").read_text().count("memfd:stoker"),
+        "heap_kib": int(status["RssAnon"].split()[0]),
+    }
