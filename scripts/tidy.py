@@ -14,7 +14,7 @@ BUILD = ROOT / "build" / "release"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stoker-tidy"
 PRELUDE = ROOT / "scripts" / "tidy_prelude.h"
 TIDY = [
-    "clang-tidy-19",
+    "clang-tidy-22",
     "--quiet",
     f"-p={BUILD}",
     "--extra-arg=-w",
