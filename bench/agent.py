@@ -45,7 +45,10 @@ def medians(rounds: int, *steps: Callable[[], object], burst: int = 1) -> list[f
 
 
 def report(what: str, ours: float, peer: str, theirs: float) -> None:
-    print(f"{what}: {ours * 1e3:.4g} ms; {peer}: {theirs * 1e3:.4g} ms; ratio {theirs / ours:.3g}", flush=True)
+    print(
+        f"{what}: {ours * 1e3:.4g} ms; {peer}: {theirs * 1e3:.4g} ms; ratio {theirs / ours:.3g}",
+        flush=True,
+    )
 
 
 def library(folder: Path) -> Path:
@@ -74,7 +77,9 @@ def crash(folder: Path) -> None:
     )
     command = [sys.executable, "-c", script, str(library(folder))]
     (fresh,) = medians(3, lambda: subprocess.run(command, check=True))
-    report("Crash to next result, back to back", medians(200, recover)[0], "new Python process", fresh)
+    report(
+        "Crash to next result, back to back", medians(200, recover)[0], "new Python process", fresh
+    )
 
 
 def launch(_: Path) -> None:

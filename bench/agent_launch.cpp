@@ -54,7 +54,8 @@ Result<double> zeromq_round_trip() {
 Status run() {
   STOKER_ASSIGN(const double round_trip, zeromq_round_trip());
   STOKER_ASSIGN(const Device device, Device::open("cpu"));
-  STOKER_ASSIGN(const Kernel nothing, device.kernel({.text = "void nothing() {}", .name = "nothing"}));
+  STOKER_ASSIGN(const Kernel nothing,
+                device.kernel({.text = "void nothing() {}", .name = "nothing"}));
   STOKER_ASSIGN(const double launch, median_seconds([&]() -> Status {
                   STOKER_TRY(nothing());
                   return device.synchronize();

@@ -17,8 +17,9 @@ class AgentService final : public host::Service {
              "How long a kernel may run, unless its launch says otherwise; 0 for no limit");
     keys.add("hold_limit", settings_.hold_limit,
              "How long one client may keep the others off a device while it times kernels");
-    keys.add("memory_limit", settings_.memory_limit,
-             "Memory for all clients together on each device; 0 for half the host's, or a GPU's all");
+    keys.add(
+        "memory_limit", settings_.memory_limit,
+        "Memory for all clients together on each device; 0 for half the host's, or a GPU's all");
     keys.add("client_quota", settings_.client_quota,
              "Memory for one client; 0 for all of memory_limit");
     keys.add("cache_limit", settings_.cache_limit, "Freed memory that each client keeps for reuse");

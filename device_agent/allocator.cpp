@@ -121,7 +121,9 @@ std::optional<Allocator::Gap> Allocator::find_gap(uint64_t length) const {
 }
 
 Result<Allocator::Gap> Allocator::reserve(uint64_t length) {
-  const Use use = options_.debug ? Use::kGuarded : length <= kLargestShared ? Use::kShared : Use::kWhole;
+  const Use use = options_.debug             ? Use::kGuarded
+                  : length <= kLargestShared ? Use::kShared
+                                             : Use::kWhole;
   const Bytes available = options_.quota - stats_.reserved;
   Bytes size = source_.round_up(use == Use::kShared ? kSharedSegment : Bytes{length});
   if (size > available) {

@@ -91,8 +91,9 @@ Error ClientContext::recover() {
   // The executor is still there only if the flag was set by a stray write. It must be gone before
   // the rings are reset, so this once the loop waits for it.
   executor_.reset();
-  const Error fault = std::exchange(fault_, std::nullopt)
-                          .value_or(fail(Code::kKernelFault, "a stray write damaged the launch queue"));
+  const Error fault =
+      std::exchange(fault_, std::nullopt)
+          .value_or(fail(Code::kKernelFault, "a stray write damaged the launch queue"));
   counted_ = 0;
   for (Ring& ring : queue().rings) {
     const uint64_t submitted = ring.submitted;

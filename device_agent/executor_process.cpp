@@ -100,7 +100,8 @@ void ExecutorProcess::finish() {
   Ending ending{status ? *status : ExitStatus{}, std::nullopt, std::move(output_tail_)};
   // If the executor left orders unread, the first try only collects ECONNRESET.
   for (int tries = 0; tries < 2 && !ending.report; ++tries) {
-    if (Report report; ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report) {
+    if (Report report;
+        ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report) {
       report.message.back() = '\0';
       ending.report = report;
     }

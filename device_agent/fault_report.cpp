@@ -36,8 +36,9 @@ QueuedCommand latest_command(const Ring& ring) {
 }
 
 std::string name_argument(const FaultScene& scene, const QueuedCommand& command, uint32_t index) {
-  const Allocator::Buffer* buffer =
-      index < command.argument_count ? scene.allocator.find(command.arguments[index].buffer) : nullptr;
+  const Allocator::Buffer* buffer = index < command.argument_count
+                                        ? scene.allocator.find(command.arguments[index].buffer)
+                                        : nullptr;
   return fmt::format("argument {}{}", index, buffer != nullptr ? ", " + buffer->describe() : "");
 }
 
@@ -58,7 +59,8 @@ std::string locate(const FaultScene& scene, uint64_t address) {
       const std::string argument = name_argument(scene, command, i);
       place = inside ? fmt::format(" at byte {} of {}", address - start, argument)
                      : fmt::format(" {} bytes {} {}", distance,
-                                   address < start ? "before the start of" : "past the end of", argument);
+                                   address < start ? "before the start of" : "past the end of",
+                                   argument);
     }
   }
   return place;
@@ -73,8 +75,8 @@ Error explain_report(const FaultScene& scene, const Report& report) {
   if (report.kind == Report::Kind::kError) {
     const auto code = static_cast<Code>(report.number);
     // Whether the device is lost is for the supervisor's own probe to say.
-    const bool passed_on = code == Code::kInvalidArgument || code == Code::kOutOfMemory ||
-                           code == Code::kUnavailable;
+    const bool passed_on =
+        code == Code::kInvalidArgument || code == Code::kOutOfMemory || code == Code::kUnavailable;
     return fail(passed_on ? code : Code::kKernelFault, "failed: {}",
                 printable(report.message.data()));
   }
@@ -112,10 +114,12 @@ std::string name_culprit(const FaultScene& scene) {
   for (const Ring* ring : suspects(scene)) {
     // A device that works through a queue reports a fault late, so any launch in it may be the one.
     const uint64_t first = ring->completed;
-    const uint64_t count = scene.overdue ? 1 : std::min<uint64_t>(ring->started - first, kRingSlots);
+    const uint64_t count =
+        scene.overdue ? 1 : std::min<uint64_t>(ring->started - first, kRingSlots);
     for (uint64_t i = 0; i < count && names.size() < 4; ++i) {
       const auto kernel = scene.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
-      if (kernel != scene.kernels.all().end() && std::ranges::count(names, kernel->second.name) == 0) {
+      if (kernel != scene.kernels.all().end() &&
+          std::ranges::count(names, kernel->second.name) == 0) {
         names.push_back(kernel->second.name);
       }
     }

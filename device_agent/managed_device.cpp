@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 
-
 #include "common/digest.h"
 #include "services/host/log.h"
 
@@ -97,7 +96,8 @@ void ManagedDevice::reload() {
 void ManagedDevice::count_fault(const Error& fault) {
   ++faults_;
   last_fault_ = fault.message;
-  fault_counters_.at(fault_counters_.contains(fault.code) ? fault.code : Code::kInternal)->Increment();
+  fault_counters_.at(fault_counters_.contains(fault.code) ? fault.code : Code::kInternal)
+      ->Increment();
 }
 
 Command ManagedDevice::executor_command() const {

@@ -47,7 +47,8 @@ Result<const PublishedStore::Entry*> PublishedStore::find(const ManagedDevice& d
                                                           std::string_view name) const {
   const auto found = entries_.find(Key(device.name(), name));
   if (found == entries_.end()) {
-    return fail(Code::kNotFound, "nothing is published as \"{}\" on {}; `stoker devices` lists what is",
+    return fail(Code::kNotFound,
+                "nothing is published as \"{}\" on {}; `stoker devices` lists what is",
                 printable(name.substr(0, kMaxNameLength)), device.name());
   }
   return &found->second;

@@ -141,9 +141,10 @@ Supervisor::Reply<AgentOpen> Supervisor::open(Call<AgentOpen> call) {
     return fail(Code::kOverloaded, "{} devices are open; close one, or raise agent.max_clients",
                 clients_.size());
   }
-  STOKER_ASSIGN(ManagedDevice* device, catalog_.find(rpc::view(request.getDevice())));
+  STOKER_ASSIGN(ManagedDevice * device, catalog_.find(rpc::view(request.getDevice())));
   STOKER_TRY(device->probe());
-  const Bytes allowed = settings_.client_quota.count != 0 ? settings_.client_quota : device->budget().limit;
+  const Bytes allowed =
+      settings_.client_quota.count != 0 ? settings_.client_quota : device->budget().limit;
   const Allocator::Options options{.quota = std::min(allowed, Bytes{request.getMemoryQuota()}),
                                    .cache_limit = settings_.cache_limit,
                                    .debug = request.getDebug()};
@@ -152,7 +153,8 @@ Supervisor::Reply<AgentOpen> Supervisor::open(Call<AgentOpen> call) {
   STOKER_TRY(attach_copy(reply, context->queue_descriptor()));
   clients_.emplace(call.peer().session, Client{std::move(context)});
   describe(*device, reply->initDevice());
-  const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(settings_.launch_timeout).count();
+  const auto timeout =
+      std::chrono::ceil<std::chrono::milliseconds>(settings_.launch_timeout).count();
   reply->setLaunchTimeoutMillis(timeout > std::numeric_limits<uint32_t>::max() ? 0 : timeout);
   advance_holds();
   update_gauges();
@@ -224,7 +226,8 @@ Supervisor::Reply<AgentMemoryStats> Supervisor::memory_stats(Client& client,
   return reply;
 }
 
-Supervisor::Reply<AgentAddKernel> Supervisor::add_kernel(Client& client, Call<AgentAddKernel> call) {
+Supervisor::Reply<AgentAddKernel> Supervisor::add_kernel(Client& client,
+                                                         Call<AgentAddKernel> call) {
   STOKER_ASSIGN(const uint64_t handle, client.context->add_kernel(call.request()));
   rpc::Call<AgentAddKernel>::Reply reply;
   reply->setHandle(handle);
@@ -247,8 +250,9 @@ Supervisor::Reply<AgentRecover> Supervisor::recover(Client& client, Call<AgentRe
 Supervisor::Reply<AgentStage> Supervisor::stage(Client& client, Call<AgentStage> call) {
   client.staged.reset();
   STOKER_ASSIGN(Layout layout, read_layout(call.request().getLayout()));
-  STOKER_ASSIGN(client.staged, published_.stage(client.context->device(),
-                                                rpc::view(call.request().getName()), std::move(layout)));
+  STOKER_ASSIGN(client.staged,
+                published_.stage(client.context->device(), rpc::view(call.request().getName()),
+                                 std::move(layout)));
   rpc::Call<AgentStage>::Reply reply;
   reply->setSegmentBytes(client.staged->memory->size.count);
   STOKER_TRY(attach_copy(reply, client.staged->memory->descriptor.get()));

@@ -72,9 +72,10 @@ StokerStatus describe_device(uint32_t /*ordinal*/, StokerDeviceInfo* info, Stoke
     StokerDeviceInfo cpu{};
     cpu.struct_size = sizeof cpu;
     // Virtual machines give many processors one name, so the numbers follow it.
-    copy_text(cpu.model, trim(fmt::format("{} ({}/{})", cpu_property("model name"),
-                                          cpu_property("cpu family") + cpu_property("CPU implementer"),
-                                          cpu_property("model") + cpu_property("CPU part"))));
+    copy_text(cpu.model,
+              trim(fmt::format("{} ({}/{})", cpu_property("model name"),
+                               cpu_property("cpu family") + cpu_property("CPU implementer"),
+                               cpu_property("model") + cpu_property("CPU part"))));
     copy_text(cpu.target, "cpu");
     std::array<char, 256> host{};
     ::gethostname(host.data(), host.size() - 1);

@@ -18,8 +18,9 @@ struct Canary {
 std::array<Canary, 2> canaries_of(const ResourceTable::Segment& segment) {
   const uint64_t before = std::min(segment.guarded_offset, kCanaryBytes);
   const uint64_t end = segment.guarded_offset + segment.guarded_bytes;
-  return {{{segment.address + end, std::min(segment.bytes - end, kCanaryBytes), Report::Kind::kOverrun},
-           {segment.address + segment.guarded_offset - before, before, Report::Kind::kUnderrun}}};
+  return {
+      {{segment.address + end, std::min(segment.bytes - end, kCanaryBytes), Report::Kind::kOverrun},
+       {segment.address + segment.guarded_offset - before, before, Report::Kind::kUnderrun}}};
 }
 
 /// Reads as tiny floats at any width, which adding to them or scaling them changes.

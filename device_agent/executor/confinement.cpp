@@ -118,7 +118,8 @@ Status restrict_files() {
   constexpr uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
   landlock_ruleset_attr handled{};
   handled.handled_access_fs = kRead;
-  const Fd rules(static_cast<int>(::syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0)));
+  const Fd rules(
+      static_cast<int>(::syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0)));
   if (!rules) {
     return {};
   }
@@ -128,7 +129,8 @@ Status restrict_files() {
       ::syscall(SYS_landlock_add_rule, rules.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
     }
   };
-  for (const char* folder : {"/usr", "/lib", "/lib64", "/opt", "/sys/devices/system", "/proc/self"}) {
+  for (const char* folder :
+       {"/usr", "/lib", "/lib64", "/opt", "/sys/devices/system", "/proc/self"}) {
     allow(folder, kRead);
   }
   for (const char* file : {"/etc/ld.so.cache", "/proc/cpuinfo", "/dev/urandom"}) {

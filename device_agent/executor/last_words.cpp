@@ -10,8 +10,8 @@ namespace {
 thread_local uint32_t current_stream = kMaxStreams;
 
 void on_signal(int number, siginfo_t* details, void* /*context*/) {
-  const bool has_address =
-      (number == SIGSEGV || number == SIGBUS) && details->si_code > 0 && details->si_code != SI_KERNEL;
+  const bool has_address = (number == SIGSEGV || number == SIGBUS) && details->si_code > 0 &&
+                           details->si_code != SI_KERNEL;
   die(Report{.kind = Report::Kind::kSignal,
              .number = static_cast<uint32_t>(number),
              .has_address = has_address ? 1U : 0U,
@@ -21,7 +21,7 @@ void on_signal(int number, siginfo_t* details, void* /*context*/) {
 }  // namespace
 
 void report_fatal_signals() {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO;
   for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP}) {

@@ -21,7 +21,10 @@ constexpr Duration kPollPeriod = 50us;
 }  // namespace
 
 StreamRunner::StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table)
-    : queue_(queue), ring_(queue.rings.at(index)), index_(index), table_(table),
+    : queue_(queue),
+      ring_(queue.rings.at(index)),
+      index_(index),
+      table_(table),
       taken_(ring_.completed) {}
 
 void StreamRunner::run() {

@@ -70,12 +70,13 @@ extern "C" void matmul(const float* a, const float* b, float* c, long m, long n,
     for (long start = 0; start < k || start == 0; start += DEPTH) {
       const long depth = least(DEPTH, k - start);
       for (long d = 0; d < depth; ++d) {
-        __builtin_memcpy(panel + d * kColumns, b + (start + d) * n + column, columns * sizeof(float));
+        __builtin_memcpy(panel + d * kColumns, b + (start + d) * n + column,
+                         columns * sizeof(float));
         __builtin_memset(panel + d * kColumns + columns, 0, (kColumns - columns) * sizeof(float));
       }
       for (long row = 0; row < m; row += ROWS) {
-        multiply_tile(a + row * k + start, panel, c + row * n + column, least(ROWS, m - row), columns,
-                      depth, n, k, start == 0);
+        multiply_tile(a + row * k + start, panel, c + row * n + column, least(ROWS, m - row),
+                      columns, depth, n, k, start == 0);
       }
     }
   }

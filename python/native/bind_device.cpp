@@ -27,11 +27,13 @@ Pair device_of(const Tensor& tensor) {
   return {static_cast<int>(device.device_type), device.device_id};
 }
 
-nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, std::optional<Pair> max_version,
-                         std::optional<Pair> dl_device, std::optional<bool> copy) {
+nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/,
+                         std::optional<Pair> max_version, std::optional<Pair> dl_device,
+                         std::optional<bool> copy) {
   // Every export waits for the device, so the consumer's stream has nothing to wait for.
   const bool moves = dl_device && *dl_device != device_of(tensor);
-  if (moves && (*dl_device != Pair(static_cast<int>(dlpack::DeviceType::kCpu), 0) || copy == false)) {
+  if (moves &&
+      (*dl_device != Pair(static_cast<int>(dlpack::DeviceType::kCpu), 0) || copy == false)) {
     throw nb::buffer_error("a tensor can leave its device only as a copy on the CPU");
   }
   const bool versioned = max_version && max_version->first >= 1;
@@ -46,25 +48,29 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/, std::optio
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor", nb::is_weak_referenceable())
       .def_prop_ro("dtype", [](const Tensor& self) { return data_type_name(self.dtype()); })
-      .def_prop_ro("shape",
-                   [](const Tensor& self) {
-                     return nb::tuple(nb::cast(std::vector(self.shape().begin(), self.shape().end())));
-                   })
+      .def_prop_ro(
+          "shape",
+          [](const Tensor& self) {
+            return nb::tuple(nb::cast(std::vector(self.shape().begin(), self.shape().end())));
+          })
       .def_prop_ro("nbytes", &Tensor::size_bytes)
       .def_prop_ro("read_only", &Tensor::read_only)
-      .def("view",
-           [](const Tensor& self, nb::handle shape, nb::handle dtype, std::uint64_t byte_offset) {
-             return unwrap(self.view(dtype.is_none() ? self.dtype() : to_data_type(dtype),
-                                     to_shape(shape), byte_offset));
-           },
-           "shape"_a, "dtype"_a = nb::none(), "byte_offset"_a = 0)
-      .def("copy_from",
-           [](const Tensor& self, nb::handle source) {
-             const BorrowedTensor from = consume_capsule(
-                 nb::module_::import_("stoker._device._dlpack").attr("capsule_of")(source, device_of(self).first == 1));
-             blocking([&] { return self.copy_from(*from.tensor, from.flags); });
-           },
-           "source"_a)
+      .def(
+          "view",
+          [](const Tensor& self, nb::handle shape, nb::handle dtype, std::uint64_t byte_offset) {
+            return unwrap(self.view(dtype.is_none() ? self.dtype() : to_data_type(dtype),
+                                    to_shape(shape), byte_offset));
+          },
+          "shape"_a, "dtype"_a = nb::none(), "byte_offset"_a = 0)
+      .def(
+          "copy_from",
+          [](const Tensor& self, nb::handle source) {
+            const BorrowedTensor from =
+                consume_capsule(nb::module_::import_("stoker._device._dlpack")
+                                    .attr("capsule_of")(source, device_of(self).first == 1));
+            blocking([&] { return self.copy_from(*from.tensor, from.flags); });
+          },
+          "source"_a)
       .def("zero", waiting(&Tensor::zero))
       .def("__dlpack_device__", device_of)
       .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),
@@ -87,18 +93,22 @@ void bind_work(nb::module_& module) {
   nb::class_<Event>(module, "Event")
       .def("query", waiting(&Event::query))
       .def("synchronize", waiting(&Event::synchronize))
-      .def("elapsed_since",
-           [](const Event& self, const Event& start) {
-             return to_seconds(blocking([&] { return self.elapsed_since(start); }));
-           },
-           "start"_a);
+      .def(
+          "elapsed_since",
+          [](const Event& self, const Event& start) {
+            return to_seconds(blocking([&] { return self.elapsed_since(start); }));
+          },
+          "start"_a);
   nb::class_<Stream>(module, "Stream")
       .def("record", waiting(&Stream::record))
       .def("query", waiting(&Stream::query))
       .def("synchronize", waiting(&Stream::synchronize))
-      .def("wait",
-           [](const Stream& self, const Event& event) { blocking([&] { return self.wait(event); }); },
-           "event"_a);
+      .def(
+          "wait",
+          [](const Stream& self, const Event& event) {
+            blocking([&] { return self.wait(event); });
+          },
+          "event"_a);
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("name", &Kernel::name)
       .def_prop_ro("parameters", parameters_of)
@@ -110,7 +120,8 @@ void bind_work(nb::module_& module) {
              blocking([&] { return self.launch(arguments, options); });
            })
       .def("__repr__", [](const Kernel& self) {
-        return fmt::format("<stoker kernel {}({})>", self.name(), fmt::join(parameters_of(self), ", "));
+        return fmt::format("<stoker kernel {}({})>", self.name(),
+                           fmt::join(parameters_of(self), ", "));
       });
 }
 
@@ -131,32 +142,40 @@ struct SharedGraph {
 void bind_graph(nb::module_& module) {
   const nb::class_<Temporary> temporary(module, "Temporary");
   nb::class_<SharedGraph>(module, "Graph")
-      .def("temporary",
-           [](SharedGraph& self, nb::handle shape, nb::handle dtype) {
-             return self.with([type = to_data_type(dtype), extents = to_shape(shape)](Graph& graph) {
-               return graph.temporary(type, extents);
-             });
-           },
-           "shape"_a, "dtype"_a = "float32")
+      .def(
+          "temporary",
+          [](SharedGraph& self, nb::handle shape, nb::handle dtype) {
+            return self.with([type = to_data_type(dtype), extents = to_shape(shape)](Graph& graph) {
+              return graph.temporary(type, extents);
+            });
+          },
+          "shape"_a, "dtype"_a = "float32")
       .def("add",
-           [](SharedGraph& self, const Kernel& kernel, const nb::args& values, const nb::kwargs& keywords) {
-             return self.with([&, arguments = to_arguments(values), options = to_launch_options(keywords)](
-                                  Graph& graph) { return graph.add(kernel, arguments, options); });
+           [](SharedGraph& self, const Kernel& kernel, const nb::args& values,
+              const nb::kwargs& keywords) {
+             return self.with([&, arguments = to_arguments(values),
+                               options = to_launch_options(keywords)](Graph& graph) {
+               return graph.add(kernel, arguments, options);
+             });
            })
       .def("instantiate",
-           [](SharedGraph& self) { return self.with([](Graph& graph) { return graph.instantiate(); }); })
-      .def("set_argument",
-           [](SharedGraph& self, std::size_t node, std::size_t index, nb::handle value) {
-             self.with([&, argument = to_argument(value, index)](Graph& graph) {
-               return graph.set_argument(node, index, argument);
-             });
-           },
-           "node"_a, "index"_a, "value"_a.none())
-      .def("launch",
-           [](SharedGraph& self, const std::optional<Stream>& stream) {
-             self.with([&](Graph& graph) { return graph.launch(stream); });
-           },
-           "stream"_a = nb::none());
+           [](SharedGraph& self) {
+             return self.with([](Graph& graph) { return graph.instantiate(); });
+           })
+      .def(
+          "set_argument",
+          [](SharedGraph& self, std::size_t node, std::size_t index, nb::handle value) {
+            self.with([&, argument = to_argument(value, index)](Graph& graph) {
+              return graph.set_argument(node, index, argument);
+            });
+          },
+          "node"_a, "index"_a, "value"_a.none())
+      .def(
+          "launch",
+          [](SharedGraph& self, const std::optional<Stream>& stream) {
+            self.with([&](Graph& graph) { return graph.launch(stream); });
+          },
+          "stream"_a = nb::none());
 }
 
 nb::dict memory_stats(const Device& device) {
@@ -186,8 +205,9 @@ nb::dict memory_stats(const Device& device) {
 Device open(const std::vector<std::string>& names, bool only, bool debug,
             std::optional<std::uint64_t> memory_quota) {
   const DeviceOptions options{debug, memory_quota, default_stack()};
-  return blocking(
-      [&] { return only ? Device::open(names.at(0), options) : Device::open_first(names, options); });
+  return blocking([&] {
+    return only ? Device::open(names.at(0), options) : Device::open_first(names, options);
+  });
 }
 
 void bind_memory_methods(nb::class_<Device>& device) {
@@ -203,17 +223,21 @@ void bind_memory_methods(nb::class_<Device>& device) {
              const BorrowedTensor from = consume_capsule(capsule);
              return blocking([&] { return self.tensor(*from.tensor, from.flags, label); });
            })
-      .def("find",
-           [](const Device& self, nb::handle capsule) { return self.find(*consume_capsule(capsule).tensor); })
+      .def("find", [](const Device& self,
+                      nb::handle capsule) { return self.find(*consume_capsule(capsule).tensor); })
       .def("publish",
            [](const Device& self, const std::string& name, nb::handle capsule) {
              const BorrowedTensor from = consume_capsule(capsule);
              blocking([&] { return self.publish(name, *from.tensor, from.flags); });
            })
       .def("attach",
-           [](const Device& self, const std::string& name) { return blocking([&] { return self.attach(name); }); })
+           [](const Device& self, const std::string& name) {
+             return blocking([&] { return self.attach(name); });
+           })
       .def("unpublish",
-           [](const Device& self, const std::string& name) { blocking([&] { return self.unpublish(name); }); })
+           [](const Device& self, const std::string& name) {
+             blocking([&] { return self.unpublish(name); });
+           })
       .def("memory_stats", memory_stats)
       .def("empty_cache", waiting(&Device::empty_cache));
 }
@@ -235,13 +259,15 @@ void bind_device(nb::module_& parent) {
       .def_prop_ro("passed_over", &Device::passed_over)
       .def("kernel",
            [](const Device& self, const nb::bytes& text, const std::string& name,
-              const std::vector<std::string>& options, const std::map<std::string, std::string>& headers,
-              const nb::bytes& path) {
-             const KernelSource source{{text.c_str(), text.size()}, name, options, headers, path.c_str()};
+              const std::vector<std::string>& options,
+              const std::map<std::string, std::string>& headers, const nb::bytes& path) {
+             const KernelSource source{
+                 {text.c_str(), text.size()}, name, options, headers, path.c_str()};
              return blocking([&] { return self.kernel(source); });
            })
       .def("load",
-           [](const Device& self, const nb::bytes& binary, const std::string& name, const std::string& signature) {
+           [](const Device& self, const nb::bytes& binary, const std::string& name,
+              const std::string& signature) {
              const std::string_view bytes(binary.c_str(), binary.size());
              return blocking([&] { return self.load(bytes, name, signature); });
            })

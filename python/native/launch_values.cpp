@@ -61,7 +61,8 @@ Argument to_argument(nb::handle value, std::size_t index) {
   }
   if (PyLong_Check(value.ptr())) {
     int overflow = 0;
-    if (const long long number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow); overflow == 0) {
+    if (const long long number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+        overflow == 0) {
       return number;
     }
     const unsigned long long number = PyLong_AsUnsignedLongLong(value.ptr());
@@ -119,7 +120,8 @@ LaunchOptions to_launch_options(const nb::kwargs& keywords) {
 std::vector<std::int64_t> to_shape(nb::handle shape) { return to_integers(shape, "shape"); }
 
 dlpack::DataType to_data_type(nb::handle dtype) {
-  const std::string name = nb::str(dtype.is_type() ? nb::object(dtype.attr("__name__")) : nb::borrow(dtype)).c_str();
+  const std::string name =
+      nb::str(dtype.is_type() ? nb::object(dtype.attr("__name__")) : nb::borrow(dtype)).c_str();
   return unwrap(parse_data_type(name.starts_with("torch.") ? name.substr(6) : name));
 }
 

@@ -5,7 +5,8 @@
 #include "python/native/binding.h"
 #include "stoker/device.h"
 
-/// Python's values as those of stoker/device.h. Each raises `InvalidArgument` for what does not fit.
+/// Python's values as those of stoker/device.h. Each raises `InvalidArgument` for what does not
+/// fit.
 namespace stoker::python {
 
 Argument to_argument(nb::handle value, std::size_t index);

@@ -1,8 +1,8 @@
-#include <CLI/CLI.hpp>
-#include <nlohmann/json.hpp>
-
 #include <fmt/format.h>
 #include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
 
 #include "common/bytes.h"
 #include "common/subprocess.h"
@@ -55,7 +55,8 @@ void print_text(const DeviceList& list) {
     for (const PublishedInfo& tensor : list.published) {
       if (tensor.device == device.name) {
         fmt::print("{:<8} published \"{}\": {}[{}], {}\n", "", tensor.name,
-                   data_type_name(tensor.dtype), fmt::join(tensor.shape, ", "), Bytes{tensor.bytes});
+                   data_type_name(tensor.dtype), fmt::join(tensor.shape, ", "),
+                   Bytes{tensor.bytes});
       }
     }
   }
@@ -78,7 +79,8 @@ Result<int> tune(std::vector<std::string> arguments) {
   std::vector<char*> words(arguments.size() + 1);
   std::ranges::transform(arguments, words.begin(), [](std::string& word) { return word.data(); });
   ::execvp(words[0], words.data());
-  return fail_errno("`stoker tune` needs Python with the stoker package, and cannot run {}", python);
+  return fail_errno("`stoker tune` needs Python with the stoker package, and cannot run {}",
+                    python);
 }
 
 }  // namespace

@@ -49,7 +49,9 @@ def custom_op(
                     # The copy's memory goes back to the agent when this returns.
                     torch.cuda.current_stream(values[i].device).synchronize()
 
-    schema = ", ".join(f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types))
+    schema = ", ".join(
+        f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types)
+    )
     return torch.library.custom_op(
         name, run, mutates_args=[f"arg{i}" for i in written], schema=f"({schema}) -> ()"
     )
@@ -61,7 +63,9 @@ def _schema_type(kind: str, written: bool, index: int) -> str:
     return "float" if kind.startswith("float") else "bool" if kind == "bool" else "SymInt"
 
 
-def _place(kernel: Kernel, values: Sequence[Any], written: list[int]) -> dict[int, tuple[Tensor, bool]]:
+def _place(
+    kernel: Kernel, values: Sequence[Any], written: list[int]
+) -> dict[int, tuple[Tensor, bool]]:
     """Each tensor argument in the agent's memory, and whether that is a copy."""
     device = kernel._device
     on_host = device.target == "cpu"
@@ -78,7 +82,11 @@ def _place(kernel: Kernel, values: Sequence[Any], written: list[int]) -> dict[in
             placed[i] = device.tensor(capsule_of(value, on_host), f"arg{i}"), True
     for i in written:
         for j, (other, _) in placed.items():
-            if other is not placed[i][0] and (placed[i][1] or placed[j][1]) and _overlap(values[i], values[j]):
+            if (
+                other is not placed[i][0]
+                and (placed[i][1] or placed[j][1])
+                and _overlap(values[i], values[j])
+            ):
                 raise InvalidArgument(
                     f"arguments {i} and {j} of kernel {kernel.name} overlap in part, and would be "
                     "copied apart; clone one"

@@ -27,7 +27,9 @@ def device(
     writes outside a tensor fails and names it.
     """
     only = not isinstance(name, list | tuple)
-    if memory_quota is not None and not (isinstance(memory_quota, int) and 0 <= memory_quota < 2**64):
+    if memory_quota is not None and not (
+        isinstance(memory_quota, int) and 0 <= memory_quota < 2**64
+    ):
         raise InvalidArgument(f"memory_quota must be a number of bytes, not {memory_quota!r}")
     names = [str(name)] if only else [str(each) for each in name]
     return Device(native.open(names, only, bool(debug), memory_quota))
@@ -88,7 +90,9 @@ class Device:
         """
         contents, path = read_source(source)
         if isinstance(options, str):
-            raise InvalidArgument(f"options is a list with one word each, such as {options.split()}")
+            raise InvalidArgument(
+                f"options is a list with one word each, such as {options.split()}"
+            )
         if signature is not None:
             if isinstance(source, str):
                 raise InvalidArgument(

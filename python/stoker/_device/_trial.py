@@ -85,7 +85,9 @@ class Judge:
             return self._build(self._checker.device, variant)
         except (CompileError, InvalidArgument, KernelFault, Timeout) as error:
             lines = str(error).splitlines()
-            return Trial(variant, "not built", detail=next((s for s in lines if "error" in s), lines[0]))
+            return Trial(
+                variant, "not built", detail=next((s for s in lines if "error" in s), lines[0])
+            )
 
     def run(self, variant: Variant, kernel: Kernel, launch: dict[str, Any], timed: bool) -> Trial:
         try:

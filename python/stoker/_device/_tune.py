@@ -86,12 +86,16 @@ def tune(
     over. Progress goes to standard error, by default if that is a terminal.
     """
     variants = _expand(space)
-    if not expected or not all(i in range(len(arguments)) and is_tensor(arguments[i]) for i in expected):
+    if not expected or not all(
+        i in range(len(arguments)) and is_tensor(arguments[i]) for i in expected
+    ):
         raise InvalidArgument("expected must map the index of a tensor argument to its right value")
     tolerance = {} if rtol is None and atol is None else {"rtol": rtol or 0.0, "atol": atol or 0.0}
 
     def build(on: Device, variant: Variant) -> Kernel:
-        defines = [f"-D{macro}={int(v) if isinstance(v, bool) else v}" for macro, v in variant.items()]
+        defines = [
+            f"-D{macro}={int(v) if isinstance(v, bool) else v}" for macro, v in variant.items()
+        ]
         return on.kernel(source, name, options=[*options, *defines], headers=headers)
 
     def launch(variant: Variant) -> dict[str, Any]:
@@ -120,7 +124,10 @@ def tune(
         def verified(stored: bytes | None) -> Trial | None:
             """A stored winner is checked again, since a header that it includes may have changed."""
             winner = _decode(stored, variants)
-            if winner is None or attempt(winner.parameters, judge.build(winner.parameters), False).detail:
+            if (
+                winner is None
+                or attempt(winner.parameters, judge.build(winner.parameters), False).detail
+            ):
                 return None
             return winner
 
@@ -133,10 +140,16 @@ def tune(
                 started = time.monotonic()
                 trials = _search(name, variants, judge, attempt, progress)
                 best = _fastest(name, trials)
-                entry = json.dumps({"parameters": best.parameters, "seconds": best.seconds}).encode()
+                entry = json.dumps(
+                    {"parameters": best.parameters, "seconds": best.seconds}
+                ).encode()
                 try:
                     kept = store.put(
-                        key, entry, fields=fields, replace=lookup.value is not None, cost=time.monotonic() - started
+                        key,
+                        entry,
+                        fields=fields,
+                        replace=lookup.value is not None,
+                        cost=time.monotonic() - started,
                     )
                 except Error as error:
                     warnings.warn(f"the winner for {name} was not cached: {error}", stacklevel=2)
@@ -144,7 +157,9 @@ def tune(
                     # Of two that tuned at once, both use the first's winner.
                     best = best if kept == entry else verified(kept) or best
     chosen = best.parameters
-    return Tuning(build(device, chosen), chosen, launch(chosen), best.seconds or 0.0, cached, trials)
+    return Tuning(
+        build(device, chosen), chosen, launch(chosen), best.seconds or 0.0, cached, trials
+    )
 
 
 def _type_name(tensor: Any) -> str:
@@ -156,7 +171,9 @@ def _expand(space: Mapping[str, Iterable[int | float | str]]) -> list[Variant]:
     for macro in sorted(space):
         values: Any = space[macro]
         if not macro.isidentifier() or isinstance(values, str) or not isinstance(values, Iterable):
-            raise InvalidArgument(f"space must map names of macros to lists, not {macro!r} to {values!r}")
+            raise InvalidArgument(
+                f"space must map names of macros to lists, not {macro!r} to {values!r}"
+            )
         listed = itertools.islice(values, _MOST_VARIANTS + 1)
         choices[macro] = [value.item() if hasattr(value, "item") else value for value in listed]
     if not 0 < math.prod(map(len, choices.values())) <= _MOST_VARIANTS:
@@ -193,7 +210,9 @@ def _search(
     trials = []
     for variant, kernel in zip(variants, built, strict=True):
         trials.append(trial := attempt(variant, kernel))
-        show(f"{len(trials)}/{len(variants)} {describe(variant)} {_duration(trial.seconds) or trial.outcome}")
+        show(
+            f"{len(trials)}/{len(variants)} {describe(variant)} {_duration(trial.seconds) or trial.outcome}"
+        )
     return trials
 
 

@@ -71,9 +71,29 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("file", type=Path, help="the kernel's source")
     add("name", help="the function")
-    add("--space", type=_choices, action="append", required=True, metavar="MACRO=A,B", help="values to try")
-    add("--arg", type=_value, action="append", required=True, help="each argument in turn: a number or .npy file")
-    add("--expect", type=_expectation, action="append", required=True, metavar="INDEX=FILE", help="an argument's right value after one launch")
+    add(
+        "--space",
+        type=_choices,
+        action="append",
+        required=True,
+        metavar="MACRO=A,B",
+        help="values to try",
+    )
+    add(
+        "--arg",
+        type=_value,
+        action="append",
+        required=True,
+        help="each argument in turn: a number or .npy file",
+    )
+    add(
+        "--expect",
+        type=_expectation,
+        action="append",
+        required=True,
+        metavar="INDEX=FILE",
+        help="an argument's right value after one launch",
+    )
     add("--device", default="cpu")
     add("--option", action="append", default=[], help="a compiler flag, as --option=-O3")
     add("--grid", type=_extents, help="on a GPU, such as 1024/TILE,1024/TILE")

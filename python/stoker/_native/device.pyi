@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, TypedDict, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 _Extents: TypeAlias = int | Sequence[int]
 _Argument: TypeAlias = Tensor | Temporary | int | float | None

@@ -30,7 +30,8 @@ class AgentSession {
   Result<rpc::Reply<Method>> call(rpc::Request<Method>& request) {
     STOKER_TRY(check());
     auto reply = channel_.send<Method>(request, Deadline::never()).get();
-    if (!reply && (reply.error().code == Code::kUnavailable || reply.error().code == Code::kTimeout)) {
+    if (!reply &&
+        (reply.error().code == Code::kUnavailable || reply.error().code == Code::kTimeout)) {
       give_up();
       STOKER_TRY(check());
     }

@@ -66,8 +66,8 @@ void DeviceMemory::unmap_cached() {
 }
 
 Result<std::shared_ptr<const Buffer>> DeviceMemory::adopt(schema::AgentBuffer::Reader placed,
-                                                          const Result<Fd>& segment,
-                                                          uint64_t bytes, bool read_only) {
+                                                          const Result<Fd>& segment, uint64_t bytes,
+                                                          bool read_only) {
   // Made first, so that a failure below frees the handle.
   const std::shared_ptr<Buffer> buffer(
       new Buffer{placed.getHandle(), placed.getSegment(), placed.getOffset(), bytes, read_only, {}},

@@ -44,7 +44,8 @@ class DeviceMemory : public std::enable_shared_from_this<DeviceMemory> {
 
  private:
   Result<std::shared_ptr<const Buffer>> adopt(schema::AgentBuffer::Reader placed,
-                                              const Result<Fd>& segment, uint64_t bytes, bool read_only);
+                                              const Result<Fd>& segment, uint64_t bytes,
+                                              bool read_only);
   Status free(rpc::Request<schema::AgentFree>& request);
   void free(const Buffer& buffer);
   void unmap(capnp::List<uint64_t>::Reader segments);

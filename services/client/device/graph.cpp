@@ -103,7 +103,8 @@ Result<uint64_t> Graph::instantiate() {
 
 Status Graph::set_argument(std::size_t node, std::size_t index, Argument value) {
   if (node >= impl_->nodes.size() || index >= impl_->nodes[node].arguments.size()) {
-    return fail(Code::kInvalidArgument, "the graph has no node {} with an argument {}", node, index);
+    return fail(Code::kInvalidArgument, "the graph has no node {} with an argument {}", node,
+                index);
   }
   if (std::holds_alternative<Temporary>(value.value)) {
     return fail(Code::kInvalidArgument, "a temporary can be given only when its node is added");

@@ -2,9 +2,9 @@
 #include <cstring>
 
 #include "common/text.h"
-#include "stoker/compiler.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/device/signature.h"
+#include "stoker/compiler.h"
 
 namespace stoker {
 namespace {

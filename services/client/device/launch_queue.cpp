@@ -25,7 +25,9 @@ void Doorbell::sleep(uint32_t seen, std::chrono::nanoseconds limit) {
 
 bool keep_spinning(std::chrono::steady_clock::time_point start, std::chrono::nanoseconds limit) {
   const auto spent = std::chrono::steady_clock::now() - start;
-  if (spent > std::chrono::microseconds(2)) sched_yield();
+  if (spent > std::chrono::microseconds(2)) {
+    sched_yield();
+  }
   return spent < limit;
 }
 

@@ -28,11 +28,15 @@ class Doorbell {
   template <typename Condition>
   void sleep_unless(Condition ready, std::chrono::nanoseconds limit) {
     const uint32_t seen = word_.fetch_or(1) | 1U;
-    if (!ready()) sleep(seen, limit);
+    if (!ready()) {
+      sleep(seen, limit);
+    }
   }
 
   void ring() {
-    if ((word_.load() & 1U) != 0) wake();
+    if ((word_.load() & 1U) != 0) {
+      wake();
+    }
   }
 
   /// Rings even if the record of sleepers was overwritten.
@@ -50,10 +54,14 @@ bool keep_spinning(std::chrono::steady_clock::time_point start, std::chrono::nan
 
 template <typename Condition>
 bool spin_until(Condition ready, std::chrono::nanoseconds limit) {
-  if (ready()) return true;
+  if (ready()) {
+    return true;
+  }
   const auto start = std::chrono::steady_clock::now();
   while (keep_spinning(start, limit)) {
-    if (ready()) return true;
+    if (ready()) {
+      return true;
+    }
   }
   return false;
 }

@@ -63,25 +63,25 @@ decltype(stoker_describe(stoker_kernel)) stoker_signature{};
 )";
 
 const std::map<std::string, dlpack::DataType>& c_types() {
-  static const auto* const types = new std::map<std::string, dlpack::DataType>{
-      {"bool", data_type_of<bool>()},
-      {"char", data_type_of<char>()},
-      {"signed char", data_type_of<int8_t>()},
-      {"unsigned char", data_type_of<uint8_t>()},
-      {"short", data_type_of<int16_t>()},
-      {"unsigned short", data_type_of<uint16_t>()},
-      {"int", data_type_of<int32_t>()},
-      {"unsigned", data_type_of<uint32_t>()},
-      {"unsigned int", data_type_of<uint32_t>()},
-      {"long", data_type_of<int64_t>()},
-      {"long int", data_type_of<int64_t>()},
-      {"long long", data_type_of<int64_t>()},
-      {"unsigned long", data_type_of<uint64_t>()},
-      {"unsigned long long", data_type_of<uint64_t>()},
-      {"size_t", data_type_of<uint64_t>()},
-      {"float", data_type_of<float>()},
-      {"double", data_type_of<double>()},
-      {"void", kAnything}};
+  static const auto* const types =
+      new std::map<std::string, dlpack::DataType>{{"bool", data_type_of<bool>()},
+                                                  {"char", data_type_of<char>()},
+                                                  {"signed char", data_type_of<int8_t>()},
+                                                  {"unsigned char", data_type_of<uint8_t>()},
+                                                  {"short", data_type_of<int16_t>()},
+                                                  {"unsigned short", data_type_of<uint16_t>()},
+                                                  {"int", data_type_of<int32_t>()},
+                                                  {"unsigned", data_type_of<uint32_t>()},
+                                                  {"unsigned int", data_type_of<uint32_t>()},
+                                                  {"long", data_type_of<int64_t>()},
+                                                  {"long int", data_type_of<int64_t>()},
+                                                  {"long long", data_type_of<int64_t>()},
+                                                  {"unsigned long", data_type_of<uint64_t>()},
+                                                  {"unsigned long long", data_type_of<uint64_t>()},
+                                                  {"size_t", data_type_of<uint64_t>()},
+                                                  {"float", data_type_of<float>()},
+                                                  {"double", data_type_of<double>()},
+                                                  {"void", kAnything}};
   return *types;
 }
 
@@ -127,9 +127,9 @@ Result<Parameter> parse_parameter(std::string text) {
 /// Whether C has a type for it that every compiler knows.
 bool is_native(dlpack::DataType dtype) {
   const bool whole = dtype.lanes == 1 && dtype.bits >= 8 && dtype.bits <= 64;
-  return whole && (dtype.code == TypeCode::kInt || dtype.code == TypeCode::kUInt ||
-                   dtype.code == TypeCode::kBool ||
-                   (dtype.code == TypeCode::kFloat && dtype.bits >= 32));
+  return whole &&
+         (dtype.code == TypeCode::kInt || dtype.code == TypeCode::kUInt ||
+          dtype.code == TypeCode::kBool || (dtype.code == TypeCode::kFloat && dtype.bits >= 32));
 }
 
 Result<std::vector<Parameter>> checked(std::vector<Parameter> parameters, std::string_view whose) {
@@ -159,7 +159,8 @@ Result<std::string> signature_probe(std::string_view kernel_name) {
     return fail(Code::kInvalidArgument, "\"{}\" is not the name of a function",
                 printable(kernel_name));
   }
-  return fmt::format("\n\n#line 1 \"kernel name\"\n#define STOKER_KERNEL {}{}", kernel_name, kProbe);
+  return fmt::format("\n\n#line 1 \"kernel name\"\n#define STOKER_KERNEL {}{}", kernel_name,
+                     kProbe);
 }
 
 Result<std::vector<Parameter>> read_signature(std::string_view binary,

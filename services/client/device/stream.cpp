@@ -16,7 +16,8 @@ Result<std::shared_ptr<const uint32_t>> take_event_slot(const Device::Impl& devi
     }
     slots.free.push_back(slots.used++);
   }
-  const auto give_back = [pool = device.event_slots, session = device.session](const uint32_t* slot) {
+  const auto give_back = [pool = device.event_slots,
+                          session = device.session](const uint32_t* slot) {
     if (session->in_owning_process()) {
       const std::scoped_lock returning(pool->mutex);
       pool->free.push_back(*slot);
@@ -68,7 +69,8 @@ Result<bool> Stream::query() const {
 }
 
 Status Stream::synchronize() const {
-  STOKER_TRY(impl_->device->submitter->drain(impl_->index, impl_->index + 1, Submitter::Wait::kYes));
+  STOKER_TRY(
+      impl_->device->submitter->drain(impl_->index, impl_->index + 1, Submitter::Wait::kYes));
   return {};
 }
 

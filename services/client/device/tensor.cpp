@@ -98,7 +98,8 @@ Status Tensor::zero() const {
 
 Result<dlpack::ManagedTensorVersioned*> Tensor::to_dlpack(Export what) const {
   STOKER_TRY(impl_->device->drain(Submitter::Wait::kYes));
-  auto loan = std::make_unique<Loan>(Loan{{}, impl_->buffer, impl_->layout.shape, impl_->layout.shape});
+  auto loan =
+      std::make_unique<Loan>(Loan{{}, impl_->buffer, impl_->layout.shape, impl_->layout.shape});
   dlpack::Tensor& lent = loan->managed.dl_tensor = describe();
   if (what == Export::kCopy) {
     STOKER_ASSIGN(const Tensor copy, Device(impl_->device).tensor(lent));

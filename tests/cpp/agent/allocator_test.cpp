@@ -43,9 +43,12 @@ TEST_F(AllocatorTest, RandomUseNeverOverlapsAndGivesEverythingBack) {
       const auto [place, fresh] = live.emplace(std::pair(buffer.segment, buffer.offset), buffer);
       ASSERT_TRUE(fresh);
       ASSERT_EQ(buffer.offset % kBufferAlignment, 0);
-      ASSERT_LE(buffer.offset + buffer.size.count, allocator_.segments().at(buffer.segment).memory->size.count);
-      for (auto left = place == live.begin() ? place : std::prev(place); left != std::next(place); ++left) {
-        if (const auto right = std::next(left); right != live.end() && right->second.segment == left->second.segment) {
+      ASSERT_LE(buffer.offset + buffer.size.count,
+                allocator_.segments().at(buffer.segment).memory->size.count);
+      for (auto left = place == live.begin() ? place : std::prev(place); left != std::next(place);
+           ++left) {
+        if (const auto right = std::next(left);
+            right != live.end() && right->second.segment == left->second.segment) {
           ASSERT_LE(left->second.offset + left->second.size.count, right->second.offset);
         }
       }
@@ -80,7 +83,8 @@ TEST_F(AllocatorTest, CacheGivesWayBeforeMemoryRunsOut) {
   must(allocator_.free(allocate(mebibytes(12))));
   allocate(mebibytes(60), "activations");
   EXPECT_EQ(allocator_.take_released().size(), 1);
-  EXPECT_TRUE(fails(allocator_.allocate(mebibytes(8), ""), Code::kOutOfMemory, "\"activations\" (60"));
+  EXPECT_TRUE(
+      fails(allocator_.allocate(mebibytes(8), ""), Code::kOutOfMemory, "\"activations\" (60"));
   EXPECT_TRUE(fails(allocator_.allocate({~uint64_t{0}}, ""), Code::kOutOfMemory, "quota"));
 }
 
@@ -98,7 +102,8 @@ TEST(ArenaPlan, OnlyTemporariesThatAreNeverLiveTogetherOverlap) {
   for (std::size_t a = 0; a < lifetimes.size(); ++a) {
     ASSERT_LE(plan.offsets[a] + lifetimes[a].bytes, plan.bytes);
     for (std::size_t b = 0; b < a; ++b) {
-      ASSERT_TRUE(lifetimes[a].last < lifetimes[b].first || lifetimes[b].last < lifetimes[a].first ||
+      ASSERT_TRUE(lifetimes[a].last < lifetimes[b].first ||
+                  lifetimes[b].last < lifetimes[a].first ||
                   plan.offsets[a] + lifetimes[a].bytes <= plan.offsets[b] ||
                   plan.offsets[b] + lifetimes[b].bytes <= plan.offsets[a]);
     }

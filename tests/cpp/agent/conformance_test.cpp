@@ -32,7 +32,8 @@ class Client {
 
   Tensor tensor(Values values, std::string_view label = {}) const {
     const auto count = static_cast<int64_t>(values.size());
-    return must(device.tensor({.data = values.data(), .ndim = 1, .dtype = kFloat, .shape = &count}, 0, label));
+    return must(device.tensor({.data = values.data(), .ndim = 1, .dtype = kFloat, .shape = &count},
+                              0, label));
   }
 
   const Kernel& kernel(const std::string& name) {
@@ -50,7 +51,8 @@ class Client {
     return options;
   }
 
-  Status launch(const std::string& name, const std::vector<Argument>& arguments, LaunchOptions options = {}) {
+  Status launch(const std::string& name, const std::vector<Argument>& arguments,
+                LaunchOptions options = {}) {
     return kernel(name).launch(arguments, one_thread(std::move(options)));
   }
 
@@ -86,11 +88,12 @@ TEST_P(Conformance, LaunchesRunInOrderPastTheLengthOfTheRing) {
 
 TEST_P(Conformance, EveryScalarTypeArrivesWhole) {
   const Tensor out = must(client_.device.empty(dlpack::data_type_of<double>(), {20}));
-  must(client_.launch("echo", {-128, 1.5, 65535, 0.1, -7, 2.5, -(1L << 40), 0.2, true, 3.5, 4000000000U,
-                               0.3, -32768, 4.5, 255, 0.4, 1L << 41, 5.5, -9, 0.5, out}));
+  must(client_.launch(
+      "echo", {-128, 1.5,    65535, 0.1, -7,  2.5,      -(1L << 40), 0.2, true, 3.5, 4000000000U,
+               0.3,  -32768, 4.5,   255, 0.4, 1L << 41, 5.5,         -9,  0.5,  out}));
   EXPECT_EQ(values_of<double>(out),
-            (std::vector<double>{-128, 1.5, 65535, 0.1, -7, 2.5, -0x1p40, 0.2, 1, 3.5, 4e9, 0.3, -32768,
-                                 4.5, 255, 0.4, 0x1p41, 5.5, -9, 0.5}));
+            (std::vector<double>{-128, 1.5, 65535,  0.1, -7,  2.5, -0x1p40, 0.2, 1,  3.5,
+                                 4e9,  0.3, -32768, 4.5, 255, 0.4, 0x1p41,  5.5, -9, 0.5}));
 }
 
 TEST_P(Conformance, WrongLaunchesAreRefusedBeforeTheyRun) {
@@ -108,8 +111,9 @@ TEST_P(Conformance, WrongLaunchesAreRefusedBeforeTheyRun) {
   EXPECT_TRUE(refused({open().tensor({1, 2}), 1, 2}, "another device"));
   const std::vector<Argument> good{x, 9, 2};
   for (const uint32_t extent : {0U, 100000U}) {
-    EXPECT_TRUE(fails(client_.kernel("fill").launch(good, {.grid = {{1, extent, 1}}, .block = {{1, 1, 1}}}),
-                      Code::kInvalidArgument, "grid"));
+    EXPECT_TRUE(
+        fails(client_.kernel("fill").launch(good, {.grid = {{1, extent, 1}}, .block = {{1, 1, 1}}}),
+              Code::kInvalidArgument, "grid"));
   }
   EXPECT_TRUE(fails(client_.launch("fill", good, {.stream = open().device.default_stream()}),
                     Code::kInvalidArgument, "another device"));
@@ -156,7 +160,10 @@ TEST_P(Conformance, FaultFailsQueuedWorkOnlyAndEverythingElseCarriesOn) {
   EXPECT_EQ(listed().faults, 1);
   EXPECT_NE(listed().last_fault.find("gated_fill"), std::string::npos);
   EXPECT_EQ(listed().lost, "");
-  EXPECT_EQ(stack_.metric(Daemon::kAgent, fmt::format(R"(stoker_agent_faults_total{{cause="crash",device="{}"}})", listed().name)), 1);
+  EXPECT_EQ(stack_.metric(Daemon::kAgent,
+                          fmt::format(R"(stoker_agent_faults_total{{cause="crash",device="{}"}})",
+                                      listed().name)),
+            1);
 }
 
 TEST_P(Conformance, EndlessKernelIsStoppedAtItsTimeout) {

@@ -47,7 +47,8 @@ TEST(Supervisor, RequestsOutOfTurnOrOfAnotherVersionAreRefused) {
   EXPECT_TRUE(fails(unopened->call<AgentOpen>(newer), Code::kUnsupported, "version"));
 
   const auto session = open_raw(stack);
-  EXPECT_TRUE(fails(Device::open("cpu", {.stack = stack.stack()}), Code::kOverloaded, "max_clients"));
+  EXPECT_TRUE(
+      fails(Device::open("cpu", {.stack = stack.stack()}), Code::kOverloaded, "max_clients"));
   EXPECT_TRUE(fails(session->call<AgentPublish>(), Code::kInvalidArgument));
   EXPECT_TRUE(fails(session->call<AgentAddKernel>(), Code::kInvalidArgument));
   rpc::Request<AgentStartStream> stream;
@@ -63,19 +64,23 @@ TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
   const testing::TestStack stack("[agent]\nplugins = '" PLUGIN_V1 "'\n");
   const DeviceOptions options{.stack = stack.stack()};
   const Device device = must(Device::open("plug", options));
-  const Kernel store = must(device.kernel({.text = "void store(int* x) { *x = 7; }", .name = "store"}));
+  const Kernel store =
+      must(device.kernel({.text = "void store(int* x) { *x = 7; }", .name = "store"}));
   const Tensor x = must(device.empty(dlpack::data_type_of<int>(), {1}));
   const auto problem = [&] {
-    return std::string(must(must(AgentSession::connect(stack.stack()))->call<DaemonStatus>())->getProblem());
+    return std::string(
+        must(must(AgentSession::connect(stack.stack()))->call<DaemonStatus>())->getProblem());
   };
 
   const Path marker = folder.write("unplugged", "");
   must(store(nullptr));
-  EXPECT_TRUE(fails(device.synchronize(), Code::kDeviceLost, "plug:0 is lost: it fell off the bus"));
+  EXPECT_TRUE(
+      fails(device.synchronize(), Code::kDeviceLost, "plug:0 is lost: it fell off the bus"));
   EXPECT_TRUE(fails(Device::open("plug", options), Code::kDeviceLost));
   EXPECT_TRUE(eventually([&] { return !problem().empty(); }));
   EXPECT_EQ(stack.metric(Daemon::kAgent, R"(stoker_agent_device_healthy{device="plug:0"})"), 0);
-  const Device fallback = must(Device::open_first(std::vector<std::string>{"plug", "cpu"}, options));
+  const Device fallback =
+      must(Device::open_first(std::vector<std::string>{"plug", "cpu"}, options));
   EXPECT_EQ(fallback.info().name, "cpu:0");
   EXPECT_NE(fallback.passed_over().at("plug").find("fell off"), std::string::npos);
   must(store(x));
@@ -89,7 +94,8 @@ TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
 }
 
 TEST(Backends, PluginOfAnotherMajorVersionIsRefused) {
-  EXPECT_TRUE(fails(load_backend(PLUGIN_V2), Code::kUnsupported, "ABI 2.0, and this agent has 1.0"));
+  EXPECT_TRUE(
+      fails(load_backend(PLUGIN_V2), Code::kUnsupported, "ABI 2.0, and this agent has 1.0"));
   EXPECT_TRUE(fails(load_backend("/no/such.so"), Code::kInvalidArgument, "/no/such.so"));
 }
 

@@ -210,7 +210,11 @@ try:
 except KeyboardInterrupt:
     raise SystemExit(7)"""
     with subprocess.Popen(
-        [sys.executable, "-c", "import signal; signal.signal(2, signal.default_int_handler)" + script],
+        [
+            sys.executable,
+            "-c",
+            "import signal; signal.signal(2, signal.default_int_handler)" + script,
+        ],
         stdout=subprocess.PIPE,
     ) as client:
         client.stdout.readline()

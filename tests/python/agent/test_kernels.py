@@ -45,7 +45,9 @@ def test_compile_error_has_file_line_and_message(cpu, tmp_path):
 def test_source_file_works_as_people_save_it(cpu, tmp_path):
     (tmp_path / "factor.h").write_text("#define FACTOR 3\n")
     file = tmp_path / "my kérnel.c"
-    file.write_bytes(b'\xef\xbb\xbf#include "factor.h"\r\nvoid f(int* x) { *x = FACTOR; } // caf\xe9')
+    file.write_bytes(
+        b'\xef\xbb\xbf#include "factor.h"\r\nvoid f(int* x) { *x = FACTOR; } // caf\xe9'
+    )
     x = cpu.zeros(1, np.int32)
     cpu.kernel(file, "f")(x)
     assert np.from_dlpack(x)[0] == 3

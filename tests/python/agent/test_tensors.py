@@ -55,7 +55,14 @@ def test_parameters_and_lazily_negated_tensors_give_their_values(cpu):
 
 
 @pytest.mark.parametrize(
-    "source", [[1, 2], np.array(["a"]), np.ones(2, ">f4"), torch.ones(2).to_sparse(), torch.ones(2, device="meta")]
+    "source",
+    [
+        [1, 2],
+        np.array(["a"]),
+        np.ones(2, ">f4"),
+        torch.ones(2).to_sparse(),
+        torch.ones(2, device="meta"),
+    ],
 )
 def test_what_dlpack_cannot_carry_is_an_ordinary_error(cpu, source):
     with pytest.raises(stoker.InvalidArgument):
@@ -151,11 +158,19 @@ def test_out_of_memory_says_what_holds_it(stack):
     del held
     cpu.empty(15 << 20, "uint8")
     history = json.loads(json.dumps(cpu.memory_stats()))["history"]
-    assert [record["action"] for record in history][:5] == ["reserve", "allocate", "refuse", "free", "release"]
+    assert [record["action"] for record in history][:5] == [
+        "reserve",
+        "allocate",
+        "refuse",
+        "free",
+        "release",
+    ]
 
 
 def test_published_tensor_outlives_its_process_and_cannot_be_changed(stack):
-    publish = "import numpy, stoker; d = stoker.device('cpu'); d.publish('w', d.tensor(numpy.ones(3)))"
+    publish = (
+        "import numpy, stoker; d = stoker.device('cpu'); d.publish('w', d.tensor(numpy.ones(3)))"
+    )
     stack.run(sys.executable, "-c", publish)
     cpu = stoker.device("cpu")
     weights = cpu.attach("w")
@@ -186,7 +201,9 @@ def test_published_memory_is_capped_until_its_last_reader_goes(stack):
 
 def test_debug_mode_catches_reads_past_the_end_and_writes_before_the_start():
     cpu = stoker.device("cpu", debug=True)
-    poke = cpu.kernel("void f(volatile int* x, long i, bool w) { if (w) x[i] = 1; else x[i]; }", "f")
+    poke = cpu.kernel(
+        "void f(volatile int* x, long i, bool w) { if (w) x[i] = 1; else x[i]; }", "f"
+    )
     x = cpu.zeros(64, "int32", label="x")
     for index, write, text in [(64, False, "0 bytes past the end"), (-1, True, "before the start")]:
         poke(x, index, write)

@@ -85,7 +85,8 @@ class Tensor {
   Status copy_to(std::span<std::byte> destination) const;
   Status zero() const;
   /// Lends the memory, or a copy of it, until the result's `deleter` is called.
-  [[nodiscard]] Result<dlpack::ManagedTensorVersioned*> to_dlpack(Export what = Export::kSame) const;
+  [[nodiscard]] Result<dlpack::ManagedTensorVersioned*> to_dlpack(
+      Export what = Export::kSame) const;
 
   struct Impl;
   explicit Tensor(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
