@@ -3,14 +3,12 @@
 import functools
 import os
 import shutil
-import sys
 
 from stoker import _programs
 from stoker._autoload import SWITCH
-from stoker._compile._import_hook import after_import
+from stoker._compile import _seams
+from stoker._compile._seams import WRAPPER
 from stoker._errors import NotFound
-
-_WRAPPER = "stoker-c++"
 
 
 @functools.cache
@@ -21,27 +19,19 @@ def enable_compile_cache() -> None:
     """
     _route_compiler()
     os.environ[SWITCH] = "1"
-    configured_already = "torch._inductor.config" in sys.modules
-
-    def attach() -> None:
-        from stoker._compile import _seams
-
-        _seams.attach(compiler=_WRAPPER if configured_already else None)
-
-    # Inductor takes seconds to import, which a process that never compiles should not pay.
-    after_import("torch._inductor.remote_cache", attach)
+    _seams.attach()
 
 
 def _route_compiler() -> None:
-    if shutil.which(_WRAPPER) is None:
+    if shutil.which(WRAPPER) is None:
         programs = os.fsdecode(_programs.directory())
-        if shutil.which(_WRAPPER, path=programs) is None:
-            raise NotFound(f"{_WRAPPER} is neither on PATH nor installed beside this package")
+        if shutil.which(WRAPPER, path=programs) is None:
+            raise NotFound(f"{WRAPPER} is neither on PATH nor installed beside this package")
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), programs])
     compiler = os.environ.get("CXX")
-    if compiler and os.path.basename(compiler) != _WRAPPER:
+    if compiler and os.path.basename(compiler) != WRAPPER:
         os.environ["STOKER_CXX"] = compiler
     # The bare name, because PyTorch puts this value in its graph keys.
-    os.environ["CXX"] = _WRAPPER
+    os.environ["CXX"] = WRAPPER
     # The pool keeps precompiled headers of its own.
     os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"

@@ -1,164 +1,399 @@
-"""All that Stoker knows of PyTorch's private compiler interfaces.
+"""Every change that Stoker makes to PyTorch's private graph and autotune caches.
 
-`attach` checks each of them before it changes any. On a version where one differs, Stoker's graph
-caches stand down with one warning; C++ kernels still come through `stoker-c++`.
+Each module is changed just after it is imported, since Inductor takes seconds to import and a
+process that never compiles should not pay that. If anything there is not as expected, all of
+these changes stand down, with one warning. Kernels still come through `stoker-c++`.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
 import inspect
+import json
+import os
+import sys
+import threading
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from stoker._compile._graph_cache import GraphCache
+from stoker._compile import _graph_key
+from stoker._compile._entries import Entries, Graphs
 from stoker._compile._import_hook import after_import
 
-_AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+WRAPPER = "stoker-c++"
 
-# PyTorch's cache class, the kind of key that it gets here, and the config that turns it on.
-_CACHES = [
-    ("RemoteFxGraphCache", "fx-graph", "torch._inductor.config", "fx_graph_remote_cache"),
-    (
-        "RemoteAOTAutogradCache",
-        "autograd",
-        "torch._functorch.config",
-        "enable_remote_autograd_cache",
-    ),
-    ("RemoteAutotuneCache", "autotune", "torch._inductor.config", "autotune_remote_cache"),
-    ("RemoteDynamoPGOCache", "pgo", "torch._dynamo.config", "automatic_dynamic_remote_pgo"),
+_INDUCTOR = "torch._inductor.config"
+_FUNCTORCH = "torch._functorch.config"
+_DYNAMO = "torch._dynamo.config"
+
+# Settings under which ranks wait for each other while they compile. A rank that hit would leave
+# one that missed waiting for ever, so all of them miss. Not every version has each setting.
+_RANKS_PARTITION_TOGETHER = [(_FUNCTORCH, "_sync_decision_cross_ranks")]
+_RANKS_LOWER_TOGETHER = [
+    (_INDUCTOR, "distributed_max_autotune_gemm"),
+    (_INDUCTOR, "aten_distributed_optimizations.enable_overlap_scheduling"),
+    (_INDUCTOR, "aten_distributed_optimizations.spmd_check"),
+    ("torch._inductor.config_comms", "runtime_estimations_align_across_all_distributed_ranks"),
 ]
+_RANKS_RECOMPILE_TOGETHER = [(_DYNAMO, "enable_compiler_collectives")]
 
-# Operators whose definitions ship with PyTorch, and so are covered by its version.
-_OWN_NAMESPACES = frozenset(
-    [
-        "_c10d_functional",
-        "_c10d_functional_autograd",
-        "_dtensor",
-        "_quantized",
-        "aten",
-        "c10d",
-        "fsdp",
-        "inductor",
-        "mkl",
-        "mkldnn",
-        "onednn",
-        "prim",
-        "prims",
-        "profiler",
-        "quantized",
-        "rngprims",
-        "streams",
-    ]
-)
+_stood_down = False
+# The parts of the graph key that this thread made last, until the lookup that follows takes them.
+_latest = threading.local()
 
 
 class _Differs(Exception):
     pass
 
 
-def attach(compiler: str | None) -> None:
-    """`compiler` is given if Inductor read its environment before Stoker had set it."""
+def attach() -> None:
+    for name, change in [
+        (_INDUCTOR, _use_wrapper),
+        ("torch._inductor.cpp_builder", _see_through_wrapper),
+        ("torch._inductor.remote_cache", _serve_remote_caches),
+        ("torch._inductor.codecache", _complete_graph_keys),
+        ("torch._inductor.codecache", _offer_every_variant),
+        ("torch._inductor.codecache", _share_template_timings),
+        ("torch._inductor.runtime.autotune_cache", _keep_winner_locally),
+        ("torch._inductor.runtime.triton_heuristics", _run_winner),
+    ]:
+        after_import(name, functools.partial(_apply, change, name))
+
+
+def _apply(change: Callable[[Any], None], module: str) -> None:
+    with _or_stand_down():
+        change(sys.modules[module])
+
+
+@contextlib.contextmanager
+def _or_stand_down() -> Iterator[None]:
+    global _stood_down  # noqa: PLW0603
     try:
-        changes = _plan(compiler)
-    except (AttributeError, ImportError, KeyError, _Differs) as difference:
-        _stand_down(repr(difference))
-        return
-    for target, name, value in changes:
-        setattr(target, name, value)
-    after_import(_AUTOGRAD_CACHE, _guard_autograd_cache)
+        yield
+    except (AttributeError, ImportError, LookupError, OSError, TypeError, _Differs) as difference:
+        if not _stood_down:
+            _stood_down = True
+            warnings.warn(
+                f"Stoker does not cache graphs on torch {torch.__version__}, whose compiler differs"
+                f" from those it knows ({difference!r}). Kernels are still cached.",
+                stacklevel=1,
+            )
 
 
-def _plan(compiler: str | None) -> list[tuple[object, str, object]]:
-    remote_cache = importlib.import_module("torch._inductor.remote_cache")
-    if "backend_override_cls" not in inspect.getsource(remote_cache.RedisRemoteCache):
-        raise _Differs("RedisRemoteCache takes no other back end")
-    changes: list[tuple[object, str, object]] = []
-    for class_name, kind, config, switch in _CACHES:
-        cache = getattr(remote_cache, class_name)
-        changes.append((cache, "backend_override_cls", functools.partial(_backend, kind)))
-        # Defaults, because a config that is merely set holds for one thread only. A cache that
-        # the user has turned off stays off.
-        if (entry := _config_entry(config, switch)).default is None:
-            changes.append((entry, "default", True))
-    if compiler is not None:
-        for name, value in [("cpp.cxx", (None, compiler)), ("cpp_cache_precompile_headers", False)]:
-            changes.append((_config_entry("torch._inductor.config", name), "default", value))
-    return changes
+def _expect(function: Callable[..., Any], *parameters: str) -> Callable[..., Any]:
+    if tuple(inspect.signature(function).parameters)[: len(parameters)] != parameters:
+        raise _Differs(f"{function.__qualname__} takes other parameters")
+    return function
 
 
-def _config_entry(module: str, name: str) -> Any:
+def _setting(module: str, name: str) -> Any:
+    """Its default is what Stoker changes: a setting that is merely set holds for one thread."""
     entry = importlib.import_module(module)._config[name]
     if not hasattr(entry, "default"):
         raise _Differs(f"{module}.{name} has no default")
     return entry
 
 
-_stood_down = False
+def _ranks_wait(settings: list[tuple[str, str]]) -> bool:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    return distributed.get_world_size() > 1 and any(
+        getattr(importlib.import_module(module), name, False) for module, name in settings
+    )
 
 
-def _stand_down(reason: str) -> None:
-    global _stood_down  # noqa: PLW0603
-    if not _stood_down:
-        _stood_down = True
-        warnings.warn(
-            f"Stoker does not cache graphs on torch {torch.__version__}, whose compiler differs "
-            f"from those it knows ({reason}). C++ kernels are still cached.",
-            stacklevel=1,
-        )
+def _vector_isa() -> str:
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor.exc import InvalidCxxCompiler
 
-
-def _backend(kind: str) -> GraphCache:
-    return GraphCache(kind, _vector_isa)
-
-
-def _vector_isa() -> str | None:
-    """What Inductor generates code for, which PyTorch's keys omit. None to cache nothing."""
     try:
-        from torch._inductor.cpu_vec_isa import pick_vec_isa
-        from torch._inductor.exc import InvalidCxxCompiler
-    except ImportError as difference:
-        _stand_down(repr(difference))
-    if _stood_down:
-        return None
-    with contextlib.suppress(InvalidCxxCompiler):
-        return str(pick_vec_isa())
-    return "no compiler"
+        isa = pick_vec_isa()
+    except InvalidCxxCompiler:
+        return "no compiler"
+    return f"{isa} {isa.build_arch_flags()}" if isa else "none"
 
 
-def _guard_autograd_cache() -> None:
-    module: Any = importlib.import_module(_AUTOGRAD_CACHE)
-    try:
-        check_cacheable: Callable[[torch.fx.GraphModule], None] = module.check_cacheable
-        bypass = module.BypassAOTAutogradCache
-    except AttributeError as difference:
-        _stand_down(repr(difference))
-        return
-
-    def check(graph: torch.fx.GraphModule) -> None:
-        if reason := _why_not_cacheable(graph):
-            raise bypass(reason)
-        check_cacheable(graph)
-
-    module.check_cacheable = check
+# The compiler
 
 
-def _why_not_cacheable(graph: torch.fx.GraphModule) -> str | None:
-    # A rank that hit would skip the collectives that a rank which missed waits in.
-    if getattr(torch._functorch.config, "_sync_decision_cross_ranks", False):
-        return "ranks partition this graph together"
+def _use_wrapper(_: Any) -> None:
+    """Inductor may have read its environment before Stoker had set it."""
+    _setting(_INDUCTOR, "cpp.cxx").default = (None, WRAPPER)
+    _setting(_INDUCTOR, "cpp_cache_precompile_headers").default = False
+
+
+def _see_through_wrapper(cpp_builder: Any) -> None:
+    """Inductor may choose flags, floating-point ones among them, by the compiler's name."""
+
+    def ask_of_real_compiler(question: Callable[[str], bool], compiler: str) -> bool:
+        real = os.environ.get("STOKER_CXX") or "g++"
+        return question(real if compiler == WRAPPER else compiler)
+
+    for name in ("_is_gcc", "_is_clang"):
+        question = _expect(getattr(cpp_builder, name), "cpp_compiler")
+        setattr(cpp_builder, name, functools.partial(ask_of_real_compiler, question))
+
+
+# Remote caches
+
+
+class _Profiles(Entries):
+    """A profile decides when a rank recompiles, so ranks that do that together must all have one."""
+
+    def __init__(self) -> None:
+        super().__init__("pgo", mutable=True)
+
+    def get(self, key: str, fields: Any = None) -> bytes | None:
+        return None if _ranks_wait(_RANKS_RECOMPILE_TOGETHER) else super().get(key, fields)
+
+
+def _serve_remote_caches(remote_cache: Any) -> None:
+    if "backend_override_cls" not in inspect.getsource(remote_cache.RedisRemoteCache):
+        raise _Differs("RedisRemoteCache takes no other back end")
+    fx_graphs = Graphs("fx-graph", counts_time=True)
+    # An autograd entry's time includes that of its FX graphs, which count for themselves.
+    autograd_graphs = Graphs("autograd", counts_time=False)
+    caches: list[tuple[Any, Callable[[], object], Any]] = [
+        (
+            remote_cache.RemoteFxGraphCache,
+            lambda: fx_graphs,
+            _setting(_INDUCTOR, "fx_graph_remote_cache"),
+        ),
+        (
+            remote_cache.RemoteAOTAutogradCache,
+            lambda: autograd_graphs,
+            _setting(_FUNCTORCH, "enable_remote_autograd_cache"),
+        ),
+        (
+            remote_cache.RemoteAutotuneCache,
+            lambda: Entries("autotune"),
+            _setting(_INDUCTOR, "autotune_remote_cache"),
+        ),
+        (
+            remote_cache.RemoteDynamoPGOCache,
+            _Profiles,
+            _setting(_DYNAMO, "automatic_dynamic_remote_pgo"),
+        ),
+    ]
+    nothing = types.SimpleNamespace(get=lambda key: None, put=lambda key, data: None)
+    for cache, backend, switch in caches:
+        cache.backend_override_cls = lambda backend=backend: nothing if _stood_down else backend()
+        if switch.default is None:  # One that the user has turned off stays off.
+            switch.default = True
+
+
+# Graphs
+
+
+def _complete_graph_keys(codecache: Any) -> None:
+    """Adds to the object that PyTorch hashes, so its local caches get the right keys too."""
+    details, bypass = codecache.FxGraphHashDetails, codecache.BypassFxGraphCache
+    gather = _expect(details.__init__, "self", "gm", "example_inputs")
+    if details.__name__ not in inspect.getsource(codecache.compiled_fx_graph_hash):
+        raise _Differs(f"graph keys are not made from {details.__name__}")
+
+    def gather_more(self: Any, gm: Any, example_inputs: Any, *rest: Any, **named: Any) -> None:
+        gather(self, gm, example_inputs, *rest, **named)
+        if _stood_down or gm is None:
+            return
+        with _or_stand_down():
+            if reason := _why_not_cacheable(gm, example_inputs, type(self) is not details):
+                raise bypass(reason)
+            self.stoker = _graph_key.additions(gm, example_inputs, _vector_isa)
+            _latest.parts = vars(self)
+
+    details.__init__ = gather_more
+
+
+def _why_not_cacheable(graph: Any, inputs: Any, for_autograd: bool) -> str | None:
+    if _ranks_wait(_RANKS_LOWER_TOGETHER + (_RANKS_PARTITION_TOGETHER if for_autograd else [])):
+        return "ranks compile this graph together"
     if torch.compiler.config.cache_key_tag:
         return None
-    # The key holds only an operator's name, so an edited gradient would hit the old one. The
-    # FX graph cache, which sees the traced backward, still serves these graphs.
-    for module in graph.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            operator = getattr(node.target, "overloadpacket", node.target)
-            if isinstance(operator, torch._ops.OpOverloadPacket):
-                name = operator._qualified_op_name
-                if name.partition("::")[0] not in _OWN_NAMESPACES:
-                    return f"the key cannot see the code of {name}"
+    # Without the autograd cache a graph is traced again, and the FX graph cache sees the result.
+    unseen = _unseen_by_autograd(graph, inputs) if for_autograd else _unseen_by_inductor(graph)
+    return unseen and f"the key cannot see the code of {unseen}"
+
+
+def _unseen_by_autograd(graph: Any, inputs: Any) -> str | None:
+    from torch._functorch._aot_autograd import autograd_cache
+
+    # PyTorch asks this only of the outermost graph.
+    for node in _graph_key.nodes(graph):
+        if node.graph is not graph.graph and inspect.isfunction(node.target):
+            try:
+                autograd_cache.check_node_safe(node)
+            except autograd_cache.BypassAOTAutogradCache:
+                return node.target.__qualname__
+    return _graph_key.unseen_python(graph, inputs)
+
+
+def _unseen_by_inductor(graph: Any) -> str | None:
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    for name, node in _graph_key.foreign_operators(graph):
+        if hasattr(node.target, "_schema") and node.target in lowerings.keys() - set(fallbacks):
+            return f"the lowering of {name}"
     return None
+
+
+def _offer_every_variant(codecache: Any) -> None:
+    guarded = codecache.GuardedCache
+    load = _expect(guarded.iterate_over_candidates.__func__, "cls", "local", "remote_cache", "key")
+
+    def candidates(cls: Any, local: bool, remote_cache: Any, key: str) -> Iterator[Any]:
+        parts = vars(_latest).pop("parts", {})
+        graphs = getattr(remote_cache, "backend", None)
+        if not isinstance(graphs, Graphs):
+            yield from load(cls, local, remote_cache, key)
+            return
+        yield from load(cls, local, None, key)
+        variants: Iterator[bytes] = iter(())
+        with _or_stand_down():
+            if not _stood_down:
+                variants = graphs.variants(remote_cache._get_key(key), _graph_key.fields(parts))
+        for data in variants:
+            # PyTorch's own code unpickles it, and passes over one that will not load.
+            entry = types.SimpleNamespace(get=lambda _, data=data: remote_cache.serde.decode(data))
+            yield from load(cls, False, entry, key)
+
+    guarded.iterate_over_candidates = classmethod(candidates)
+
+
+# Autotuning
+
+
+def _share_template_timings(codecache: Any) -> None:
+    """Under max-autotune, everyone chooses among templates by the first timings of them."""
+    cache = codecache.PersistentCache
+    lookup = _expect(cache.lookup, "self", "choices", "op", "inputs", "benchmark")
+
+    def shared_lookup(
+        self: Any, choices: Any, op: str, inputs: str, benchmark: Any, *rest: Any, **named: Any
+    ) -> Any:
+        fields = None
+        with _or_stand_down():
+            fields = _template_fields(self, choices, op, inputs, [*rest, *named.values()])
+        if fields is None:
+            return lookup(self, choices, op, inputs, benchmark, *rest, **named)
+        entries, key = Entries("timings"), json.dumps(fields)
+        if (first := entries.get(key, fields)) is None:
+            timings = lookup(self, choices, op, inputs, benchmark, *rest, **named)
+            if len(timings) < len(choices) or min(timings.values()) == float("inf"):
+                return timings
+            entries.put(key, json.dumps([timings[choice] for choice in choices]).encode(), fields)
+            if (first := entries.winner) is None:
+                return timings
+        return dict(zip(choices, json.loads(first), strict=True))
+
+    cache.lookup = shared_lookup
+
+
+def _template_fields(
+    cache: Any, choices: Any, op: str, inputs: str, hints: list[object]
+) -> list[tuple[str, str]] | None:
+    """None if these timings are not to be shared."""
+    config = importlib.import_module(_INDUCTOR)
+    if _stood_down or not choices or config.force_disable_caches:
+        return None
+    # Ranks time collectives together.
+    together = any("c10d" in getattr(getattr(c, "gm", None), "code", "") for c in choices)
+    if together or not config.autotune_remote_cache:
+        return None
+    return [
+        ("operator", op),
+        ("inputs", f"{inputs} {[hint for hint in hints if hint is not None]}"),
+        ("precision", torch.get_float32_matmul_precision()),
+        ("device", json.dumps(cache.system)),
+        ("tag", torch.compiler.config.cache_key_tag),
+        *(_graph_key.processor(_vector_isa).items() if "cpu" in inputs else ()),
+        *(("choice", choice.hash_key()) for choice in choices),
+    ]
+
+
+def _winner(cache: Any) -> bytes | None:
+    """What beat the Triton configuration that this AutotuneCache saved last."""
+    backend = cache.remote_cache and cache.remote_cache[0].backend
+    return backend.winner if isinstance(backend, Entries) else None
+
+
+def _keep_winner_locally(autotune_cache: Any) -> None:
+    """A later run on this node reads the local cache first."""
+    save = _expect(autotune_cache.AutotuneCache.save, "self", "config")
+
+    @functools.wraps(save)
+    def save_winner(self: Any, *arguments: Any, **named: Any) -> None:
+        save(self, *arguments, **named)
+        with _or_stand_down():
+            if (winner := _winner(self)) and self.local_cache:
+                cache, key = self.local_cache
+                cache.put(key, json.loads(winner))
+
+    autotune_cache.AutotuneCache.save = save_winner
+
+
+# The stages of tuning a Triton kernel, in order, each with the option that brings it on.
+_STAGES = {
+    "autotune_to_one_config": "",
+    "_combo_sequential_autotune": "combo_tuning_groups",
+    "coordinate_descent_tuning": "coordinate_descent_tuning",
+}
+
+
+def _run_winner(triton_heuristics: Any) -> None:
+    tuner = triton_heuristics.CachingAutotuner
+    _expect(tuner._precompile_config, "self", "cfg")
+    _expect(tuner.autotune_to_one_config, "self")
+    _expect(tuner.coordinate_descent_tuning, "self", "launcher")
+    stages = {name: option for name, option in _STAGES.items() if hasattr(tuner, name)}
+    for number, name in enumerate(stages):
+        setattr(tuner, name, _agreeing(getattr(tuner, name), list(stages.values())[number + 1 :]))
+
+
+def _agreeing(stage: Callable[..., Any], later_options: list[str]) -> Callable[..., Any]:
+    """Every stage saves its result. Only the last one's may compete to be the first winner."""
+
+    @functools.wraps(stage)
+    def tune(self: Any, *arguments: Any, **named: Any) -> Any:
+        save = getattr(self, "save_cache_hook", None)
+        if _stood_down or not inspect.ismethod(save):
+            return stage(self, *arguments, **named)
+        configs = [launcher.config for launcher in self.launchers]
+        self.save_cache_hook = lambda *result, **more: setattr(self, "_unsaved", (result, more))
+        try:
+            launcher = stage(self, *arguments, **named)
+        finally:
+            self.save_cache_hook = save
+        if any(map(self.inductor_meta.get, later_options)) or "_unsaved" not in vars(self):
+            return launcher
+        result, more = vars(self).pop("_unsaved")
+        save(*result, **more)
+        with _or_stand_down():
+            if _winner(save.__self__) and _adopt(self, save.__self__, configs, result[0]):
+                return launcher and self.launchers[0]
+        return launcher
+
+    return tune
+
+
+def _adopt(tuner: Any, cache: Any, configs: list[Any], own: Any) -> bool:
+    """Makes the winner the tuner's one launcher, if it differs from the tuner's own choice."""
+    config = cache.read_best(tuner.inductor_meta, configs)
+    if config is None or config.all_kwargs() == own.all_kwargs():
+        return False
+    # Without these marks the stage would be run again.
+    vars(config).update({k: v for k, v in vars(own).items() if k.startswith("found_by_")})
+    if tuner.fn.fn is None:  # The kernel was compiled in a worker.
+        tuner.fn = tuner._reload_kernel().fn
+    with tuner.lock:
+        # The launchers that lost here have been closed, but Triton has the binary in its cache.
+        compiled = tuner._precompile_config(config)
+        tuner.launchers, tuner.compile_results = [compiled.make_launcher()], [compiled]
+    return True
