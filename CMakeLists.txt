@@ -10,13 +10,9 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(common)
 add_subdirectory(services)
-
 add_subdirectory(cache_service)
-
 add_subdirectory(compile_worker)
-
 add_subdirectory(checkpoint_stager)
-
 add_subdirectory(device_agent)
 
 if(STOKER_PYTHON)
@@ -26,4 +22,5 @@ if(STOKER_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(bench)
+  add_subdirectory(examples)
 endif()

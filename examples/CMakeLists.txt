@@ -1,0 +1,2 @@
+add_executable(four_daemons four_daemons.cpp)
+target_link_libraries(four_daemons PRIVATE stoker_client)
