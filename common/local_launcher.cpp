@@ -124,7 +124,7 @@ bool prepare_child(const Launch& launch) {
 /// Uses vfork: fork would copy the page tables of a trainer that holds gigabytes, and posix_spawn
 /// can set neither limits nor a death signal.
 [[gnu::noinline]] pid_t spawn(const Launch& launch) {
-  const pid_t pid = ::vfork();
+  const pid_t pid = ::vfork();  // NOLINT(bugprone-unsafe-functions)
   if (pid == 0) {
     if (prepare_child(launch)) {
       ::execve(launch.program, launch.arguments.data(), launch.environment.data());
@@ -148,7 +148,8 @@ Status lift_descriptors(Launch& launch, int report) {
   wanted.insert({{0, null.get()}, {1, null.get()}, {2, null.get()}});
   const int floor = wanted.rbegin()->first + 1;
   for (const auto& [target, source] : wanted) {
-    if (!(launch.descriptors[target] = Fd(::fcntl(source, F_DUPFD_CLOEXEC, floor)))) {
+    launch.descriptors[target] = Fd(::fcntl(source, F_DUPFD_CLOEXEC, floor));
+    if (!launch.descriptors[target]) {
       return fail_errno("cannot pass descriptor {} to {}", source, launch.program);
     }
   }

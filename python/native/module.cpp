@@ -33,10 +33,6 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = std::string(stoker::kVersion);
 
   bind_cache(module);
-
   bind_checkpoint(module);
-
-  // bind_compile(module);
-
   bind_device(module);
 }

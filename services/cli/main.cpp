@@ -34,15 +34,10 @@ int main(int argc, char** argv) {
   cli::Commands commands(app, {dashes == end ? end : dashes + 1, end});
   cli::add_stack_commands(commands);
   cli::add_key_commands(commands);
-
   cli::add_run_command(commands);
-
   cli::add_build_command(commands);
-
   cli::add_cache_commands(commands);
-
   cli::add_checkpoint_commands(commands);
-
   cli::add_device_commands(commands);
 
   try {

@@ -6,9 +6,6 @@ target_link_libraries(stoker_client
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::libzstd PkgConfig::sodium)
 
 add_subdirectory(cache)
-
 add_subdirectory(checkpoint)
-
 add_subdirectory(compile)
-
 add_subdirectory(device)
