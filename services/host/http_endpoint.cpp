@@ -3,6 +3,7 @@
 #include <civetweb.h>
 
 #include <array>
+#include <future>
 
 namespace stoker::host {
 namespace {
@@ -45,7 +46,22 @@ Result<std::unique_ptr<HttpEndpoint>> HttpEndpoint::listen(const std::string& ad
   return endpoint;
 }
 
-HttpEndpoint::~HttpEndpoint() { mg_stop(server_); }
+HttpEndpoint::~HttpEndpoint() {
+  mg_server_port bound{};
+  if (mg_get_server_ports(server_, 1, &bound) != 1) {
+    mg_stop(server_);
+    return;
+  }
+  // Left alone, civetweb takes up to two seconds to see that it should stop. A connection wakes it.
+  const std::size_t start = metrics_url_.find("//") + 2;
+  const std::string host = metrics_url_.substr(start, metrics_url_.rfind(':') - start);
+  const auto stopped = std::async(std::launch::async, mg_stop, server_);
+  while (stopped.wait_for(2ms) == std::future_status::timeout) {
+    if (mg_connection* knock = mg_connect_client(host.c_str(), bound.port, 0, nullptr, 0)) {
+      mg_close_connection(knock);
+    }
+  }
+}
 
 void HttpEndpoint::report_health(Status health) {
   const std::scoped_lock lock(mutex_);
