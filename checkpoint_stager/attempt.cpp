@@ -76,7 +76,15 @@ void Attempt::add(const std::shared_ptr<Staged>& save, bool durable) {
   round.saves.push_back(save);
   workshop_.instruments.staged.Increment();
   workshop_.instruments.last_staged_time.Set(seconds_since_epoch(save->info));
-  if (round.saves.size() == options_.world_size) {
+  if (const Staged& first = *round.saves.front();
+      first.destination.target != save->destination.target) {
+    refuse(sequence, save->rank,
+           {fail(Code::kInvalidArgument,
+                 "rank {} saved {} where rank {} saved {}; every rank must make the same saves",
+                 save->rank, save->destination.target.filename(), first.rank,
+                 first.destination.target.filename())},
+           save->destination);
+  } else if (round.saves.size() == options_.world_size) {
     const bool whole = std::ranges::none_of(round.saves, [](const auto& part) {
       return !part->image && part->phase == Phase::kRefused;
     });

@@ -12,12 +12,37 @@ constexpr uint64_t kWriteSize = mebibytes(8).count;
 constexpr unsigned kWritesInFlight = 4;
 constexpr std::string_view kIndexDraftSuffix = ".draft";
 
+Status reserve(File& file, const Path& path, Bytes size) {
+  Status reserved = file.reserve(size);
+  if (reserved) {
+    return reserved;
+  }
+  (void)file.truncate({});  // A reservation that fails may keep all that it found.
+  std::error_code unknown;
+  const Bytes available{std::filesystem::space(path, unknown).available};
+  return unknown ? reserved
+                 : fail(reserved.error().code, "{} ({} available)", reserved.error().message,
+                        available);
+}
+
+/// Some file systems have no modes, so a failure is no error.
+void copy_mode(const Path& from, const Path& to) {
+  std::error_code problem;
+  if (const auto status = std::filesystem::status(from, problem); !problem) {
+    std::filesystem::permissions(to, status.permissions(), problem);
+  }
+}
+
 /// Straight from the slot, behind the thread that frames it.
-Status write_image(FileSystem& files, const Path& path, const Image& image) {
+Status write_image(FileSystem& files, const Path& path, const Image& image,
+                   const Path& replaces = {}) {
   STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kCreate, Caching::kDirect));
+  if (!replaces.empty()) {
+    copy_mode(replaces, path);
+  }
   const uint64_t unit = file->direct() ? kDirectAlignment : 1;
   const Bytes padded{(image.size().count + unit - 1) / unit * unit};
-  STOKER_TRY(file->reserve(padded));
+  STOKER_TRY(reserve(*file, path, padded));
   STOKER_TRY(file->truncate(padded));  // Writes that extend a file take turns.
   const auto write = [&](size_t index, unsigned /*thread*/) {
     const uint64_t offset = index * kWriteSize;
@@ -83,7 +108,7 @@ Status write_archive(FileSystem& files, const Path& path, const SaveInfo& save,
                      const Image& image) {
   // Named for the save, so that a stager's successor writes over what that one left.
   const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
-  Status written = write_image(files, draft, image);
+  Status written = write_image(files, draft, image, path);
   if (written) {
     written = files.rename(draft, path);
   }

@@ -14,7 +14,8 @@ Status write_part(FileSystem& files, const Destination& destination, const SaveI
 void discard_part(FileSystem& files, const Destination& destination, const SaveInfo& save,
                   uint32_t rank);
 
-/// Durably replaces the file at `path`, so that a reader sees the old one or the new.
+/// Durably replaces the file at `path`, so that a reader sees the old one or the new, which
+/// takes its mode.
 Status write_archive(FileSystem& files, const Path& path, const SaveInfo& save, const Image& image);
 
 /// Writes and syncs a file that is about to be renamed into place.

@@ -340,8 +340,9 @@ bool Trainer::answer_acquire() {
   }
   const Result<bool> granted = try_grant(*acquiring_);
   if (!granted) {
-    acquiring_->call.fail(within(
-        fmt::format("cannot save step {}", acquiring_->call.request().getStep()), granted.error()));
+    const auto request = acquiring_->call.request();
+    const std::string label = save_label(request.getStep(), rpc::view(request.getPath()));
+    acquiring_->call.fail(within("cannot save " + label, granted.error()));
   } else if (!*granted) {
     return false;
   }

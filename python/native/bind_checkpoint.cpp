@@ -247,6 +247,9 @@ void bind_steps(nb::module_& module) {
                      return to_bytes(self.problem.value_or(Error()).message)
                          .attr("decode")("utf-8", "replace");
                    })
+      .def_prop_ro(
+          "too_new",
+          [](const Step& self) { return self.problem && self.problem->code == Code::kUnsupported; })
       .def_ro("in_memory", &Step::in_memory)
       .def_prop_ro("attempt", [](const Step& self) { return self.save.attempt; })
       .def_prop_ro("sequence", [](const Step& self) { return self.save.sequence; })

@@ -29,7 +29,8 @@ void print(const Json& report) {
 
 /// Reports on standard error, once the work has taken long enough to wonder about.
 Progress report_progress(std::string doing, Bytes total) {
-  return [doing = std::move(doing), total, done = Bytes(), next = Deadline::after(1s)](Bytes more) mutable {
+  return [doing = std::move(doing), total, done = Bytes(),
+          next = Deadline::after(1s)](Bytes more) mutable {
     done += more;
     if (next.expired()) {
       fmt::print(stderr, "{}: {} of {}\n", doing, done, total);
@@ -99,8 +100,9 @@ std::optional<std::vector<Error>> examine(const Step& step) {
   }
   const auto snapshot = Snapshot::open(local_file_system(), step, std::nullopt);
   std::vector<Error> problems =
-      snapshot ? (*snapshot)->verify(report_progress(fmt::format("step {}", step.save.step), step.size))
-               : std::vector{snapshot.error()};
+      snapshot
+          ? (*snapshot)->verify(report_progress(fmt::format("step {}", step.save.step), step.size))
+          : std::vector{snapshot.error()};
   if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
     return std::nullopt;
   }

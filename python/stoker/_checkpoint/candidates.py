@@ -1,12 +1,13 @@
 """Finds the checkpoints of a directory that every rank can open, newest first."""
 
+import contextlib
 import os
 import re
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stoker import Corrupt, NotFound
+from stoker import Corrupt, NotFound, Unsupported
 from stoker._native import checkpoint as native
 
 from .merging import PerRank
@@ -16,6 +17,7 @@ from .stock import StockSource
 from .tree import Source
 
 _NUMBERED = re.compile(r"(?:.*(?:step|checkpoint|ckpt|iter)[-_=]?)?([0-9]{1,18})", re.IGNORECASE)
+_MOST_LISTINGS = 50
 # The step, the name of its directory, the attempt and the number of the save in that attempt.
 _Identity = tuple[int, str, str, int]
 
@@ -28,6 +30,7 @@ class Candidate(NamedTuple):
     found: native.Step | None
     problem: str = ""
     finished: bool = True
+    too_new: bool = False
 
     def open(self, ranks: Ranks, per_rank: PerRank) -> Source:
         if self.problem or self.found is None:
@@ -37,12 +40,14 @@ class Candidate(NamedTuple):
         return SnapshotSource(self.found, ranks.rank, ranks.size, per_rank)
 
 
-def agree(directory: str, ranks: Ranks) -> list[Candidate]:
+def _agree(directory: str, ranks: Ranks) -> list[Candidate]:
     """The same list on every rank."""
     # Every node must have flushed what a dead attempt left before any node looks.
     ranks.together(lambda: native.settle(directory))
     own = ranks.together(lambda: _look(directory))
-    seen = ranks.gather({key: (s.status, s.problem, s.saved_at) for key, s in own.items()})
+    seen = ranks.gather(
+        {k: ("too new" if s.too_new else s.status, s.problem, s.saved_at) for k, s in own.items()}
+    )
     newest: dict[_Identity, int] = {}
     for view in seen:
         for key, (status, _, saved_at) in view.items():
@@ -54,7 +59,7 @@ def agree(directory: str, ranks: Ranks) -> list[Candidate]:
         path = os.path.join(directory, name) if name else directory
         views = [view.get(key, ("absent", "", 0)) for view in seen]
         statuses = [status for status, _, _ in views]
-        problem = next((text for status, text, _ in views if status == "damaged"), "")
+        problem = next((text for _, text, _ in views if text), "")
         finished = not set(statuses) <= {"incomplete", "absent"}
         if not finished:
             problem = f"{path} was never completed"
@@ -63,7 +68,8 @@ def agree(directory: str, ranks: Ranks) -> list[Candidate]:
                 at for at, status in enumerate(statuses) if status in ("incomplete", "absent")
             ]
             problem = f"rank {lacking[0]} cannot see {path}; all ranks must share the directory"
-        candidates.append(Candidate(step, path, own.get(key), problem, finished))
+        too_new = "too new" in statuses
+        candidates.append(Candidate(step, path, own.get(key), problem, finished, too_new))
     return candidates
 
 
@@ -84,11 +90,24 @@ def _look(directory: str) -> dict[_Identity, native.Step]:
     return found
 
 
-def first_intact(
-    found: list[Candidate], step: int | None, directory: str, fill: Callable[[Candidate], None]
+def take_newest(
+    directory: str, ranks: Ranks, step: int | None, fill: Callable[[Candidate], None]
 ) -> int | None:
     """Calls `fill` until it does not raise `Corrupt`, and returns the step that it took."""
+    for _ in range(_MOST_LISTINGS if step is None else 0):
+        # A job that is saving may prune a step between its listing and its opening.
+        with contextlib.suppress(NotFound):
+            return _first_intact(_agree(directory, ranks), step, directory, fill)
+    return _first_intact(_agree(directory, ranks), step, directory, fill)
+
+
+def _first_intact(
+    found: list[Candidate], step: int | None, directory: str, fill: Callable[[Candidate], None]
+) -> int | None:
     wanted = [c for c in found if c.finished and step in (None, c.step)]
+    # To pass over such a step would have this run overwrite or prune a good checkpoint.
+    if too_new := [c.problem for c in wanted if c.too_new]:
+        raise Unsupported(too_new[0])
     if step is not None and not wanted:
         steps = ", ".join(map(str, sorted({c.step for c in found if c.finished})[-10:]))
         raise NotFound(f"{directory} has no complete step {step}; it has {steps or 'none'}")
@@ -115,5 +134,5 @@ def first_intact(
         later = [c for c in found if c.problem and (restored is None or c.step > restored)]
         skipped += [(c, c.problem) for c in later if all(c is not d for d, _ in damage)]
     for candidate, reason in skipped:
-        warnings.warn(f"skipped step {candidate.step}: {reason}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"skipped step {candidate.step}: {reason}", RuntimeWarning, stacklevel=4)
     return restored

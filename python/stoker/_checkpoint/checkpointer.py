@@ -1,8 +1,10 @@
 """The public face of checkpoints."""
 
+import atexit
 import operator
 import os
 import warnings
+import weakref
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal
@@ -21,6 +23,7 @@ from .objects import contents
 from .ranks import Ranks, world
 from .restoration import Restoration
 from .saver import Saver, collector_paused
+from .staging import Staging
 
 
 class Checkpointer:
@@ -77,11 +80,14 @@ class Checkpointer:
         if overwrite:
             writer.allow_overwrite()
         self._saver = Saver(writer, self._ranks.rank, self._ranks.size, overlapped)
-        self._hooks = [self._fence_before_step(optimizer) for optimizer in overlapped]
+        hooks = [self._fence_before_step(optimizer) for optimizer in overlapped]
+        # The hooks would keep a dropped checkpointer's hold on its directory.
+        self._unhook = weakref.finalize(self, _unhook, self._saver.staging, hooks)
         self._pid = os.getpid()
         self._closed = False
         self._last_step: int | None = None
         self._restored_from: str | None = None
+        _unclosed[weakref.ref(self)] = self._directory, self._pid
 
     def _fence_before_step(self, optimizer: Optimizer) -> Any:
         staging = self._saver.staging
@@ -99,7 +105,7 @@ class Checkpointer:
     def save(self, step: int, state: Any) -> SaveHandle:
         """Copies `state` to the stager. On return it survives this process, and may change.
 
-        An earlier save's failure that nobody waited for is raised here, after this step has been
+        Earlier saves' failures that nobody waited for are raised here, after this step has been
         staged all the same.
         """
         self._check_usable()
@@ -166,9 +172,8 @@ class Checkpointer:
                     source.close()
 
         with collector_paused():
-            found = candidates.agree(self._directory, self._ranks)
             restorable = set(pickling.classes_in([state]))
-            restored = candidates.first_intact(found, step, self._directory, fill)
+            restored = candidates.take_newest(self._directory, self._ranks, step, fill)
             self._saver.restorable = restorable
             self._saver.writer.allow_overwrite()
             self._last_step = restored
@@ -185,9 +190,17 @@ class Checkpointer:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        for hook in self._hooks:
-            hook.remove()
+        del _unclosed[weakref.ref(self)]
+        self._unhook()
         self._saver.close(keep_snapshot)
+
+    def _leave(self) -> None:
+        """Closes for a job that may well be restarted, and then finds its last step in memory."""
+        try:
+            self._close(keep_snapshot=True)
+        except Error as failure:
+            # The trainer's own exception or exit status is the one to see.
+            warnings.warn(f"a checkpoint failed: {failure}", RuntimeWarning, stacklevel=3)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -200,13 +213,8 @@ class Checkpointer:
     ) -> None:
         if error is None:
             self.close()
-            return
-        try:
-            # The job may well be restarted, and then finds its last step in memory.
-            self._close(keep_snapshot=True)
-        except Error as failure:
-            # The trainer's own exception is the one to see.
-            warnings.warn(f"a checkpoint failed too: {failure}", RuntimeWarning, stacklevel=2)
+        else:
+            self._leave()
 
     def _check_usable(self) -> None:
         if self._closed:
@@ -217,6 +225,26 @@ class Checkpointer:
             raise InvalidArgument(
                 "this Checkpointer was made before init_process_group; make it afterwards"
             )
+
+
+# The directory and the process of each checkpointer that was never closed.
+_unclosed: dict[weakref.ref[Checkpointer], tuple[str, int]] = {}
+
+
+@atexit.register
+def _leave_all() -> None:
+    """A scheduler may end the stager with the job, and a failure must not go unheard."""
+    for reference, (directory, pid) in list(_unclosed.items()):
+        if (checkpointer := reference()) is not None:
+            checkpointer._leave()
+        elif pid == os.getpid():
+            native.settle(directory)
+
+
+def _unhook(staging: Staging, hooks: list[Any]) -> None:
+    staging.fence()
+    for hook in hooks:
+        hook.remove()
 
 
 def _directory(directory: str | os.PathLike[str]) -> str:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import stoker
 
 _T = TypeVar("_T")
+_MILDNESS = {"NotFound": 1, "Corrupt": 2}
 
 # One group for each default group, so that checkpointers share its sockets.
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -55,7 +56,7 @@ class Ranks:
     def together(self, action: Callable[[], _T]) -> _T:
         """Runs `action` on every rank. If it raises on any, it raises on all.
 
-        All get `Corrupt` only if that is the only kind of failure, so all react alike.
+        Callers carry on after `Corrupt` and `NotFound`, so all ranks get those or none does.
         """
         if self.size == 1:
             return action()
@@ -64,7 +65,7 @@ class Ranks:
         except Exception as error:
             kind = type(error).__name__ if isinstance(error, stoker.Error) else "Error"
             worst = self._worst((kind, str(error) if kind != "Error" else repr(error)))
-            if worst is not None and kind == "Corrupt" and not isinstance(worst, stoker.Corrupt):
+            if worst is not None and kind in _MILDNESS and type(worst).__name__ != kind:
                 raise worst from error
             raise
         if (worst := self._worst(None)) is not None:
@@ -75,6 +76,6 @@ class Ranks:
         failures = [(rank, *failure) for rank, failure in enumerate(self.gather(own)) if failure]
         if not failures:
             return None
-        rank, kind, message = min(failures, key=lambda failure: failure[1] == "Corrupt")
+        rank, kind, message = min(failures, key=lambda failure: _MILDNESS.get(failure[1], 0))
         error: Exception = getattr(stoker, kind, stoker.Error)(f"on rank {rank}: {message}")
         return error

@@ -130,7 +130,7 @@ class Staging:
 
     def fence(self) -> None:
         """Returns once no copy is reading the state. Any thread may call it."""
-        if (thread := self._thread) is not None:
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
             thread.join()
 
     def raise_failure(self, of: native.Save | None = None) -> None:

@@ -198,7 +198,7 @@ class Writer:
         """In place of `begin`, when this rank cannot save: the others fail with `reason`."""
 
     def check(self) -> None:
-        """Raises, once, the oldest failure that no `wait` has raised. Makes no round trip.
+        """Raises, once, the failures that no `wait` has raised. Makes no round trip.
 
         Call it after `begin`, and after `seal` where possible, so that ranks stay in step.
         """
@@ -232,6 +232,10 @@ class Step:
     @property
     def problem(self) -> str:
         """Why it is damaged."""
+
+    @property
+    def too_new(self) -> bool:
+        """Whether the problem is a format of a later release."""
 
     @property
     def in_memory(self) -> bool:

@@ -34,8 +34,10 @@ Result<std::vector<Held>> list_held(const Stack& stack, const Path& path) {
   }
   for (const auto part : reply->get().getParts()) {
     const SaveInfo save{part.getAttempt(), part.getSequence(), part.getStep(), part.getWorldSize()};
-    auto found =
-        std::ranges::find_if(held, [&](const Held& h) { return h.step.save.same_save(save); });
+    // Ranks that have fallen out of step give one number to saves of different steps.
+    auto found = std::ranges::find_if(held, [&](const Held& other) {
+      return other.step.save.same_save(save) && other.step.save.step == save.step;
+    });
     if (found == held.end()) {
       found = held.insert(found, {{.path = rpc::view(part.getPath()),
                                    .status = StepStatus::kStaged,

@@ -10,7 +10,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-constexpr int kMostListings = 8;
+constexpr int kMostListings = 50;
 
 /// Tensors as a plan and a restore want them.
 struct Described {
@@ -89,9 +89,10 @@ Result<bool> read_step(const Step& step, const Described& into,
   return snapshot->from_memory();
 }
 
-Result<std::optional<Restored>> restore_newest(const Stack& stack, const Path& directory, const Described& described, std::optional<int64_t> step) {
-  STOKER_ASSIGN(const std::vector<Step> steps,
-                list_steps(stack, local_file_system(), directory));
+Result<std::optional<Restored>> restore_newest(const Stack& stack, const Path& directory,
+                                               const Described& described,
+                                               std::optional<int64_t> step) {
+  STOKER_ASSIGN(const std::vector<Step> steps, list_steps(stack, local_file_system(), directory));
   std::optional<Restored> restored;
   std::vector<Error> passed_over;
   for (const Step& found : steps) {
@@ -132,6 +133,14 @@ struct Checkpointer::State {
   Options options;
   std::shared_ptr<Writer> writer;
   std::shared_ptr<const Plan> plan;
+  std::optional<uint64_t> last_step;
+
+  bool goes_to_storage(uint64_t step) {
+    const uint64_t every = options.storage_every;
+    const uint64_t previous = std::exchange(last_step, step).value_or(step);
+    return step % every == 0 || step / every != previous / every ||
+           (options.keep_every != 0 && step % options.keep_every == 0);
+  }
 
   Status plan_for(std::vector<Item> items) {
     if (!plan || plan->items() != items) {
@@ -165,11 +174,18 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
       std::make_unique<State>(stack, std::move(resolved), options, std::move(writer)));
 }
 
+Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
+  STOKER_ASSIGN(Described described, describe(tensors));
+  STOKER_TRY(state_->plan_for(std::move(described.items)));
+  state_->writer->reserve(*state_->plan, {});
+  return {};
+}
+
 Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor> tensors) {
   STOKER_ASSIGN(Described described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   const Plan& plan = *state_->plan;
-  const bool durable = static_cast<uint64_t>(step) % state_->options.storage_every == 0;
+  const bool durable = state_->goes_to_storage(static_cast<uint64_t>(step));
   STOKER_ASSIGN(std::shared_ptr<Save> save,
                 state_->writer->begin({.step = step, .plan = state_->plan, .durable = durable}));
   if (const std::shared_ptr<const Slot> slot = save->slot()) {
@@ -194,9 +210,12 @@ Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTenso
                                                       std::optional<int64_t> step) {
   STOKER_ASSIGN(const Described described, describe(tensors));
   STOKER_TRY(settle(state_->stack, state_->directory));
-  Result<std::optional<Restored>> restored = restore_newest(state_->stack, state_->directory, described, step);
+  Result<std::optional<Restored>> restored =
+      restore_newest(state_->stack, state_->directory, described, step);
   // A job that is saving may prune a step between its listing and its opening.
-  for (int tries = 1; tries < kMostListings && !step && !restored && restored.error().code == Code::kNotFound; ++tries) {
+  for (int tries = 1;
+       tries < kMostListings && !step && !restored && restored.error().code == Code::kNotFound;
+       ++tries) {
     restored = restore_newest(state_->stack, state_->directory, described, step);
   }
   STOKER_TRY(restored);

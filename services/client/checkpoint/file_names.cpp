@@ -40,6 +40,10 @@ std::optional<int64_t> parse_step_directory_name(std::string_view name) {
   return std::nullopt;
 }
 
+std::string save_label(int64_t step, const Path& path) {
+  return path.empty() ? fmt::format("step {}", step) : path.native();
+}
+
 std::string part_file_name(const SaveInfo& save, uint32_t rank, std::string_view suffix) {
   return fmt::format("{}-{}-{}{}", save.attempt, save.sequence, rank, suffix);
 }

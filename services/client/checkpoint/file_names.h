@@ -21,6 +21,8 @@ bool is_attempt(std::string_view text);
 
 std::string step_directory_name(int64_t step);
 std::optional<int64_t> parse_step_directory_name(std::string_view name);
+/// What messages call a save: its own path if it has one, else "step <n>".
+std::string save_label(int64_t step, const Path& path);
 
 /// "<attempt>-<sequence>-<rank><suffix>". Every file that one rank makes for one save has such a
 /// name, so parts of two saves never mix and leftovers can be told from a user's files.

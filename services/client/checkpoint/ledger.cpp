@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "common/random.h"
 
@@ -41,14 +42,18 @@ Status Ledger::report(Entry& entry) {
 
 Status Ledger::unreported_failure() {
   const std::scoped_lock lock(mutex_);
-  while (!failures_.empty()) {
-    const std::shared_ptr<Entry> entry = std::move(failures_.front());
-    failures_.pop_front();
-    if (!std::exchange(entry->reported, true)) {
-      return entry->outcome;
+  std::optional<Error> all;
+  for (const std::shared_ptr<Entry>& entry : std::exchange(failures_, {})) {
+    if (std::exchange(entry->reported, true)) {
+      continue;
+    }
+    if (all) {
+      all->message += "\nand " + entry->outcome.error().message;
+    } else {
+      all = entry->outcome.error();
     }
   }
-  return {};
+  return all ? Status(*all) : Status();
 }
 
 Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -71,7 +70,7 @@ class Ledger {
  private:
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Entry>> pending_;
-  std::deque<std::shared_ptr<Entry>> failures_;
+  std::vector<std::shared_ptr<Entry>> failures_;
   std::map<uint64_t, std::shared_ptr<const Slot>> slots_;
 };
 

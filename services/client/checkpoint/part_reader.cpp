@@ -103,7 +103,7 @@ Status read_extents(File& file, const Path& path, std::span<Extent> extents,
   struct alignas(kDirectAlignment) Buffer {
     std::array<std::byte, kWindowSize> bytes;
   };
-  
+
   std::array<std::unique_ptr<Buffer>, kReadsInFlight> buffers;
   const auto fetch = [&](uint64_t begin, uint64_t end, unsigned thread) -> Result<ByteView> {
     std::unique_ptr<Buffer>& buffer = buffers.at(thread);

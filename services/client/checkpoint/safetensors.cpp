@@ -22,9 +22,10 @@ Result<std::string> encode_header(std::span<const Item* const> tensors, std::str
     const bool is_packed = item->dtype->safetensors_name == "F4";  // Two values to an element.
     if (item->dtype->safetensors_name.empty() || (is_packed && item->shape.empty()) ||
         name == kReservedName) {
-      return fail(Code::kUnsupported,
-                  "safetensors cannot hold '{}', a {} tensor of {}; choose other keys with --prefix",
-                  item->key, item->dtype->name, to_string(item->shape));
+      return fail(
+          Code::kUnsupported,
+          "safetensors cannot hold '{}', a {} tensor of {}; choose other keys with --prefix",
+          item->key, item->dtype->name, to_string(item->shape));
     }
     Shape shape = item->shape;
     if (is_packed) {
@@ -98,7 +99,8 @@ Result<Exported> export_safetensors(Snapshot& snapshot, FileSystem& files, const
   }
   exported.tensors = tensors.size();
   // The format allows no padding, so this order is what keeps every tensor aligned.
-  std::ranges::stable_sort(tensors, std::greater(), [](const Item* item) { return item->dtype->size; });
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const Item* item) { return item->dtype->size; });
 
   const Path draft = path.parent_path() / fmt::format(".{}.tmp", random_hex(8));
   const auto write = [&]() -> Status {

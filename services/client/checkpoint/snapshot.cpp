@@ -22,8 +22,6 @@ Scatter into_string(std::string& text, const Payload& payload) {
   return {all, all, reinterpret_cast<std::byte*>(text.data()), {1}, 1};
 }
 
-
-
 }  // namespace
 
 Snapshot::Snapshot(FileSystem& files, Step step) : files_(files), step_(std::move(step)) {}
@@ -46,7 +44,7 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
   std::vector<Part> parts;
   for (uint32_t rank = 0; rank < step.save.world_size; ++rank) {
     snapshot->borrowed_.emplace_back();
-snapshot->data_files_.emplace_back();
+    snapshot->data_files_.emplace_back();
     Result<Part> part = snapshot->borrow(rank);
     if (!part && part.error().code != Code::kCancelled && step.status == StepStatus::kCommitted) {
       part = snapshot->open_stored(rank);
@@ -86,9 +84,13 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
 Result<Part> Snapshot::open_stored(uint32_t rank) {
   Result<Part> part = read_index(files_, step_.path, step_.save, rank);
   auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
-  if (!part || !file) { return explain_missing(part ? file.error() : part.error()); }
+  if (!part || !file) {
+    return explain_missing(part ? file.error() : part.error());
+  }
   STOKER_ASSIGN(const Bytes size, (*file)->size());
-  if (rank < kMostFilesHeld) { data_files_[rank] = *std::move(file); }
+  if (rank < kMostFilesHeld) {
+    data_files_[rank] = *std::move(file);
+  }
   if (size.count >= part->layout.size) {
     return part;
   }
@@ -197,9 +199,12 @@ Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progr
   if (const std::optional<SharedMemory>& memory = borrowed_[rank]) {
     return read_extents(memory->bytes(), extents, progress);
   }
-  if (const std::shared_ptr<File>& file = data_files_[rank]) { return read_extents(*file, data_path(rank), extents, progress); }
+  if (const std::shared_ptr<File>& file = data_files_[rank]) {
+    return read_extents(*file, data_path(rank), extents, progress);
+  }
   const auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
-  return file ? read_extents(**file, data_path(rank), extents, progress) : explain_missing(file.error());
+  return file ? read_extents(**file, data_path(rank), extents, progress)
+              : explain_missing(file.error());
 }
 
 std::vector<Error> Snapshot::verify(const Progress& progress) {
@@ -268,13 +273,18 @@ void Snapshot::close() {
     (void)lender_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
   }
   lender_.reset();
-std::ranges::fill(data_files_, nullptr);
+  std::ranges::fill(data_files_, nullptr);
 }
 
 Error Snapshot::explain_missing(const Error& error) const {
-  if (error.code != Code::kNotFound) { return error; }
+  if (error.code != Code::kNotFound) {
+    return error;
+  }
   const Result<Manifest> manifest = read_manifest(files_, step_.path);
-  return manifest && manifest->save.same_save(step_.save) ? Error{Code::kCorrupt, error.message} : fail(Code::kNotFound, "{} was pruned or replaced while it was being read", step_.path);
+  return manifest && manifest->save.same_save(step_.save)
+             ? Error{Code::kCorrupt, error.message}
+             : fail(Code::kNotFound, "{} was pruned or replaced while it was being read",
+                    step_.path);
 }
 
 Path Snapshot::data_path(uint32_t rank) const {

@@ -28,7 +28,8 @@ struct ReadRequest {
 
 /// An open checkpoint. Whatever is read is checked; damage is `Corrupt`, naming the file and the
 /// key, and destinations may by then be partly overwritten. `rank` is the saving rank whose
-/// per-rank items are meant. A step that has been pruned or replaced is `NotFound`. Not thread-safe.
+/// per-rank items are meant. A step that has been pruned or replaced is `NotFound`. Not
+/// thread-safe.
 class Snapshot {
  public:
   /// Takes the parts that the stager of `memory` holds from there, and the rest from storage.
@@ -66,7 +67,7 @@ class Snapshot {
   Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
   void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
   [[nodiscard]] Error explain_missing(const Error& error) const;
-[[nodiscard]] Path data_path(uint32_t rank) const;
+  [[nodiscard]] Path data_path(uint32_t rank) const;
   [[nodiscard]] Error damaged(uint32_t rank, std::string_view key) const;
 
   FileSystem& files_;

@@ -54,16 +54,29 @@ Result<std::optional<Step>> find_stored_step(FileSystem& files, const Path& path
 
 Result<std::vector<Step>> list_stored_steps(FileSystem& files, const Path& directory) {
   std::vector<Step> steps;
-  const Result<std::vector<std::string>> names = files.list(directory);
-  if (!names) {
-    return names.error().code == Code::kNotFound ? Result<std::vector<Step>>(steps) : names.error();
-  }
-  for (const std::string& name : *names) {
-    if (parse_step_directory_name(name)) {
+  // A step that is pruned during the listing has a successor, which may have been passed already.
+  for (bool one_went = true; std::exchange(one_went, false);) {
+    steps.clear();
+    const Result<std::vector<std::string>> names = files.list(directory);
+    if (!names) {
+      return names.error().code == Code::kNotFound ? Result<std::vector<Step>>(steps)
+                                                   : names.error();
+    }
+    std::vector<std::string> empty;
+    for (const std::string& name : *names) {
+      if (!parse_step_directory_name(name)) {
+        continue;
+      }
       STOKER_ASSIGN(std::optional<Step> step, find_stored_step(files, directory / name));
       if (step) {
         steps.push_back(*std::move(step));
+      } else {
+        empty.push_back(name);
       }
+    }
+    if (!empty.empty()) {
+      const Result<std::vector<std::string>> now = files.list(directory);
+      one_went = !now || !std::ranges::includes(*now, empty);
     }
   }
   sort_newest_first(steps);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/file_names.h"
@@ -10,6 +11,12 @@
 #include "services/client/connect.h"
 
 namespace stoker::checkpoint {
+namespace {
+
+constexpr Duration kTimeToAsk = 250ms;
+constexpr Duration kGraceForOtherRanks = 5s;
+
+}  // namespace
 
 Writer::Writer(WriterOptions options) : options_(std::move(options)), pid_(::getpid()) {}
 
@@ -70,12 +77,13 @@ void Writer::reserve_in_background(Bytes size) {
 
 Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
   if (!session()) {
-    return fail(Code::kInvalidArgument, "cannot save step {}: the checkpointer {}", request.step,
+    return fail(Code::kInvalidArgument, "cannot save {}: the checkpointer {}",
+                save_label(request.step, request.path),
                 in_forked_child() ? "belongs to the process that forked this one" : "is closed");
   }
   if (filling_.exchange(true)) {
-    return fail(Code::kInvalidArgument, "cannot save step {} while another is being copied",
-                request.step);
+    return fail(Code::kInvalidArgument, "cannot save {} while another is being copied",
+                save_label(request.step, request.path));
   }
   const std::shared_ptr<Save> save(new Save(shared_from_this(), ++sequence_, request.step));
   if (const Status filled = fill(request, *save); !filled) {
@@ -161,18 +169,20 @@ Status Writer::close(bool keep_snapshot) {
     reserver = std::move(reserver_);
   }
   reserver.request_stop();
-  const Status settled = await_pending(*open);
+  const bool patient = !keep_snapshot || options_.world_size == 1 || options_.directory.empty();
+  const Status settled = await_pending(*open, patient);
   if (!settled && settled.error().code == Code::kCancelled) {
     return settled;
   }
-  // What is left is in memory only and superseded, unless the stager could not be reached.
+  // What is left is in memory only and superseded, unless the wait failed.
   for (const Submission& save : ledger_.pending()) {
-    if (settled) {
+    if (settled || !save.durable) {
       ledger_.finish(save.sequence, SaveState::kSkipped,
                      fail(Code::kOverloaded, "step {} was kept in memory only", save.step));
     } else {
       ledger_.finish(save.sequence, SaveState::kFailed,
-                     within(fmt::format("step {} may not be saved", save.step), settled.error()));
+                     within(fmt::format("{} may not be saved", save_label(save.step, save.path)),
+                            settled.error()));
     }
   }
   open->close(keep_snapshot);
@@ -185,7 +195,7 @@ Status Writer::close(bool keep_snapshot) {
   return check();
 }
 
-Status Writer::await_pending(WriterSession& session) {
+Status Writer::await_pending(WriterSession& session, bool patient) {
   ledger_.make_durable(newest_sealed_);
   std::vector<uint64_t> durable;
   for (const Submission& save : ledger_.pending()) {
@@ -193,9 +203,24 @@ Status Writer::await_pending(WriterSession& session) {
       durable.push_back(save.sequence);
     }
   }
+  Deadline deadline = Deadline::never();
+  if (!patient && !durable.empty()) {
+    if (const Status asked = session.wait(durable.back(), Deadline::after(kTimeToAsk));
+        !asked && asked.error().code != Code::kTimeout) {
+      return asked;
+    }
+    STOKER_TRY(session.settle());
+    deadline = Deadline::after(kGraceForOtherRanks);
+  }
   // Newest first, since only the wait sends a memory-only step on its way.
-  for (auto sequence = durable.rbegin(); sequence != durable.rend(); ++sequence) {
-    STOKER_TRY(session.wait(*sequence, Deadline::never()));
+  for (const uint64_t sequence : durable | std::views::reverse) {
+    const Status waited = session.wait(sequence, deadline);
+    if (!waited && deadline.expired()) {
+      STOKER_TRY(session.wait(0, Deadline::never()));
+      return fail(Code::kTimeout, "rank {} ended before the others had written their parts",
+                  options_.rank);
+    }
+    STOKER_TRY(waited);
   }
   return {};
 }
@@ -204,6 +229,8 @@ Save::Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step)
     : writer_(std::move(writer)), name_{.sequence = sequence, .step = step} {}
 
 Save::~Save() { abort("the save was dropped before it was sealed"); }
+
+std::string Save::label() const { return save_label(name_.step, name_.path); }
 
 Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) const {
   const std::shared_ptr<const Plan> plan = plan_.lock();
@@ -251,9 +278,8 @@ Status Save::seal() {
 
 void Save::abort(const std::string& reason) {
   if (!writer_->in_forked_child() &&
-      writer_->ledger_.give_up(
-          *entry_, SaveState::kFailed,
-          fail(Code::kCancelled, "step {} was not saved: {}", step(), reason))) {
+      writer_->ledger_.give_up(*entry_, SaveState::kFailed,
+                               fail(Code::kCancelled, "{} was not saved: {}", label(), reason))) {
     if (const auto session = writer_->session()) {
       session->abort(name_, reason);
     }
@@ -263,8 +289,7 @@ void Save::abort(const std::string& reason) {
 
 Status Save::ask(uint64_t until, Deadline deadline) {
   if (writer_->in_forked_child()) {
-    return fail(Code::kInvalidArgument, "step {} belongs to the process that forked this one",
-                step());
+    return fail(Code::kInvalidArgument, "{} belongs to the process that forked this one", label());
   }
   const std::shared_ptr<WriterSession> session = writer_->session();
   if (!session || state() != SaveState::kStaged) {
@@ -286,10 +311,10 @@ Status Save::wait(Deadline deadline) {
   }
   STOKER_TRY(asked);
   if (state() == SaveState::kFilling) {
-    return fail(Code::kInvalidArgument, "step {} has not been sealed", step());
+    return fail(Code::kInvalidArgument, "{} has not been sealed", label());
   }
   if (state() == SaveState::kStaged) {
-    return fail(Code::kTimeout, "step {} is not durable yet", step());
+    return fail(Code::kTimeout, "{} is not durable yet", label());
   }
   return writer_->ledger_.report(*entry_);
 }

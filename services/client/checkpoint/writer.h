@@ -44,10 +44,12 @@ class Writer : public std::enable_shared_from_this<Writer> {
   Result<std::shared_ptr<Save>> begin(const SaveRequest& request);
   /// In place of `begin`: makes the other ranks' saves fail.
   void abandon(int64_t step, const std::string& reason);
-  /// Returns, once, the oldest failure that no wait has returned.
+  /// Returns, once and as one error, the failures that no wait has returned.
   Status check() { return in_forked_child() ? Status() : ledger_.unreported_failure(); }
   [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return ledger_.slots(); }
   /// Sends the newest step to storage, waits for what is pending, and does `check`.
+  /// `keep_snapshot` is for a job that is ending abruptly: its memory is kept for a restart, and
+  /// the other ranks, which may be stuck waiting for this one, are given only a few seconds.
   Status close(bool keep_snapshot);
 
  private:
@@ -60,7 +62,7 @@ class Writer : public std::enable_shared_from_this<Writer> {
   Result<Path> prepare_path(const SaveRequest& request) const;
   Status fill(const SaveRequest& request, Save& save);
   void reserve_in_background(Bytes size);
-  Status await_pending(WriterSession& session);
+  Status await_pending(WriterSession& session, bool patient);
 
   const WriterOptions options_;
   const pid_t pid_;
@@ -104,6 +106,7 @@ class Save {
   friend class Writer;
 
   Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step);
+  [[nodiscard]] std::string label() const;
   Status ask(uint64_t until, Deadline deadline);
 
   std::shared_ptr<Writer> writer_;

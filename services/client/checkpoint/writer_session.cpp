@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/plan_wire.h"
 
 namespace stoker::checkpoint {
@@ -101,7 +102,8 @@ Status WriterSession::resubmit_pending() {
     if (is_final(submitted)) {
       ledger_.finish(
           save.sequence, SaveState::kFailed,
-          within(fmt::format("step {} was lost with its stager", save.step), submitted.error()));
+          within(fmt::format("{} was lost with its stager", save_label(save.step, save.path)),
+                 submitted.error()));
     } else {
       STOKER_TRY(submitted);
     }
@@ -257,6 +259,15 @@ Status WriterSession::wait(uint64_t until, Deadline deadline) {
     request->setUntil(std::ranges::binary_search(pending, until) ? until : 0);
     STOKER_ASSIGN(const auto reply, channel_.call<schema::StagerWait>(request, deadline));
     note(reply->getOutcomes(), ledger_);
+    return {};
+  });
+}
+
+Status WriterSession::settle() {
+  return persist([&]() -> Status {
+    rpc::Request<schema::StagerSettle> request;
+    request->setPath(rpc::data(options_.directory.native()));
+    STOKER_TRY(channel_.call<schema::StagerSettle>(request, Deadline::never()));
     return {};
   });
 }

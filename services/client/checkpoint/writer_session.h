@@ -41,6 +41,8 @@ class WriterSession {
 
   /// Fetches outcomes, once that of `until` is among them; 0 waits for none.
   Status wait(uint64_t until, Deadline deadline);
+  /// Waits until this node has written what it has queued for the directory.
+  Status settle();
   void close(bool keep_snapshot);
 
  private:

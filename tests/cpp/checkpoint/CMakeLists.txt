@@ -10,3 +10,7 @@ stoker_add_test(checkpoint_test
     memory_test.cpp ranks_test.cpp
   LIBRARIES stoker_stager
   PROGRAMS stoker-stager faulty-stager)
+
+# The Python tests exchange checkpoints with it.
+add_executable(checkpoint-example "${PROJECT_SOURCE_DIR}/examples/checkpoint.cpp")
+target_link_libraries(checkpoint-example PRIVATE stoker_client)

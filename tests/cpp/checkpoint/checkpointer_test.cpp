@@ -1,8 +1,8 @@
 #include <numeric>
 
 #include "services/client/checkpoint/file_names.h"
-#include "services/client/connect.h"
 #include "services/client/checkpoint/plan_wire.h"
+#include "services/client/connect.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {
@@ -11,7 +11,8 @@ namespace {
 using Client = Job;
 
 template <class T>
-NamedTensor named(std::string name, std::vector<T>& data, const Shape& shape, const Shape* strides = nullptr) {
+NamedTensor named(std::string name, std::vector<T>& data, const Shape& shape,
+                  const Shape* strides = nullptr) {
   return {std::move(name),
           {.data = data.data(),
            .ndim = static_cast<int32_t>(shape.size()),
@@ -50,11 +51,13 @@ TEST_F(Client, StateThatGrowsPastManyWriteWindowsComesBackFromMemoryAndStorage) 
     data.resize(size);
     std::iota(data.begin(), data.end(), 1);
     shape = {size};
-    must(must(checkpointer.save(size, std::array{named("a", data, shape), named("b", data, shape)})).wait());
+    must(must(checkpointer.save(size, std::array{named("a", data, shape), named("b", data, shape)}))
+             .wait());
   }
   for (const bool from_memory : {true, false}) {
     std::vector<uint32_t> back(data.size());
-    EXPECT_EQ(must(checkpointer.restore(std::array{named("b", back, shape)}))->from_memory, from_memory);
+    EXPECT_EQ(must(checkpointer.restore(std::array{named("b", back, shape)}))->from_memory,
+              from_memory);
     EXPECT_TRUE(back == data);
     must(checkpointer.close());
   }
@@ -66,10 +69,12 @@ TEST_F(Client, EveryMismatchIsReportedBeforeAnythingIsOverwritten) {
   const Shape two{2};
   const Shape one{1};
   Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_));
-  must(checkpointer.save(1, std::array{named("a", a, two), named("b", a, two), named("c", a, two)}));
+  must(
+      checkpointer.save(1, std::array{named("a", a, two), named("b", a, two), named("c", a, two)}));
   a = {8, 9};
 
-  const auto restored = checkpointer.restore(std::array{named("a", a, two), named("b", other_type, two), named("c", a, one), named("d", a, one)});
+  const auto restored = checkpointer.restore(std::array{
+      named("a", a, two), named("b", other_type, two), named("c", a, one), named("d", a, one)});
   EXPECT_TRUE(fails(restored, Code::kInvalidArgument,
                     "'b' was saved as float32 [2] and is wanted as int32 [2]; 'c' was saved as "
                     "float32 [2] and is wanted as float32 [1]; it has no tensor 'd'"));
@@ -82,7 +87,9 @@ TEST_F(Client, BadTensorsAreRefusedByName) {
   const Shape one{1};
   const Shape negative{-1};
   Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_));
-  const auto save = [&](const std::vector<NamedTensor>& tensors) { return checkpointer.save(1, tensors); };
+  const auto save = [&](const std::vector<NamedTensor>& tensors) {
+    return checkpointer.save(1, tensors);
+  };
   NamedTensor on_gpu = named("gpu", data, one);
   on_gpu.tensor.device.device_type = dlpack::DeviceType::kCuda;
   NamedTensor vector_type = named("lanes", data, one);
@@ -91,19 +98,34 @@ TEST_F(Client, BadTensorsAreRefusedByName) {
   EXPECT_TRUE(fails(save({on_gpu}), Code::kUnsupported, "'gpu'"));
   EXPECT_TRUE(fails(save({vector_type}), Code::kInvalidArgument, "'lanes'"));
   EXPECT_TRUE(fails(save({named("minus", data, negative)}), Code::kInvalidArgument, "'minus'"));
-  EXPECT_TRUE(fails(save({named("x", data, one), named("x", data, one)}), Code::kInvalidArgument, "named 'x'"));
+  EXPECT_TRUE(fails(save({named("x", data, one), named("x", data, one)}), Code::kInvalidArgument,
+                    "named 'x'"));
   EXPECT_TRUE(fails(save({named("\xff", data, one)}), Code::kInvalidArgument, "UTF-8"));
   EXPECT_TRUE(fails(checkpointer.save(-1, {}), Code::kInvalidArgument, "negative"));
   must(must(save({named("é", data, one)})).wait());
 }
 
 TEST_F(Client, StorageTakesEveryNthStepAndTheLast) {
-  Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_, {.storage_every = 4}));
-  for (int step = 1; step <= 10; ++step) {
+  Checkpointer checkpointer =
+      must(Checkpointer::open(node_.stack(), directory_, {.keep_every = 3, .storage_every = 4}));
+  for (const int step : {1, 2, 3, 4, 5, 10, 11, 13, 14}) {
     must(checkpointer.save(step, {}));
   }
   must(checkpointer.close());
-  EXPECT_EQ(stored(), "10 committed, 8 committed, 4 committed");
+  EXPECT_EQ(stored(), "14 committed, 13 committed, 10 committed, 4 committed, 3 committed");
+}
+
+TEST_F(Client, ReservedMemoryServesTheFirstSaves) {
+  std::vector<float> data(1 << 20);
+  const Shape shape{1 << 20};
+  const std::array tensors{named("w", data, shape)};
+  (void)node_.pid();
+  Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_));
+  must(checkpointer.reserve(tensors));
+  ASSERT_TRUE(eventually([&] { return node_.metric("slots_made_total") == 2; }));
+  must(checkpointer.save(1, tensors));
+  must(checkpointer.save(2, tensors));
+  EXPECT_EQ(node_.metric("slots_made_total"), 2);
 }
 
 TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
@@ -113,7 +135,8 @@ TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
   EXPECT_TRUE(fails(send_seal(), Code::kUnavailable, "does not know"));
 
   rpc::Request<schema::StagerOpen> open;
-  EXPECT_TRUE(fails(channel.call<schema::StagerOpen>(open, Deadline::never()), Code::kInvalidArgument));
+  EXPECT_TRUE(
+      fails(channel.call<schema::StagerOpen>(open, Deadline::never()), Code::kInvalidArgument));
   open->setAttempt(new_attempt());
   open->setWorldSize(1);
   open->setSlots(1);
@@ -129,7 +152,8 @@ TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
 
   rpc::Request<schema::StagerAcquire> acquire;
   acquire->setSize(1);
-  seal->setSlot(must(channel.call<schema::StagerAcquire>(acquire, Deadline::never()))->getSlot().getId());
+  seal->setSlot(
+      must(channel.call<schema::StagerAcquire>(acquire, Deadline::never()))->getSlot().getId());
   EXPECT_TRUE(fails(send_seal(), Code::kInvalidArgument, "does not fit"));
   seal->getPlan().setLayoutVersion(kLayoutVersion + 1);
   EXPECT_TRUE(fails(send_seal(), Code::kUnsupported, "version"));

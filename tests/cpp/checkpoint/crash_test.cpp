@@ -207,7 +207,8 @@ TEST_F(Crash, CloseWaitsForSlowStorage) {
   const Rank rank(node_, {directory_});
   node_.fault("hold write .distcp");
   rank.save(1, 1);
-  auto closed = std::async(std::launch::async, [&] { return rank->close(false).ok() ? stored() : "failed"; });
+  auto closed =
+      std::async(std::launch::async, [&] { return rank->close(false).ok() ? stored() : "failed"; });
   node_.await_fault();
   node_.mend();
 
@@ -226,6 +227,18 @@ TEST_F(Crash, FullDiskIsReportedOnceByPathAndLeavesNothing) {
   must(rank.commit(2, 2));
   EXPECT_EQ(stored(), "2 committed");
   EXPECT_FALSE(std::filesystem::exists(directory_ / "step-1"));
+}
+
+TEST_F(Crash, CloseReportsEveryFailureThatNobodyWaitedFor) {
+  const Rank rank(node_, {directory_});
+  node_.fault("fail reserve .distcp");
+  rank.save(1, 1);
+  rank.save(2, 2);
+
+  const Status closed = rank->close(false);
+  EXPECT_TRUE(fails(closed, Code::kStorageError, "step-1 was not saved"));
+  EXPECT_TRUE(fails(closed, Code::kStorageError, "step-2 was not saved"));
+  EXPECT_TRUE(fails(closed, Code::kStorageError, "available)"));
 }
 
 TEST_F(Crash, ForkedChildSavesOnItsOwnAndLeavesItsParentAlone) {

@@ -23,7 +23,8 @@ class Directory : public Job {
   }
 
   [[nodiscard]] std::vector<Error> verify(int64_t number) const {
-    const auto step = must(find_stored_step(local_file_system(), directory_ / step_directory_name(number)));
+    const auto step =
+        must(find_stored_step(local_file_system(), directory_ / step_directory_name(number)));
     const auto snapshot = Snapshot::open(local_file_system(), step.value(), std::nullopt);
     return snapshot ? (*snapshot)->verify({}) : std::vector{snapshot.error()};
   }
@@ -45,7 +46,8 @@ class Directory : public Job {
 TEST_F(Directory, KeepsTheNewestAndEveryNth) {
   run({.keep = 2, .keep_every = 3}, {1, 2, 3, 4, 5, 6, 7, 8});
   EXPECT_EQ(stored(), "8 committed, 7 committed, 6 committed, 3 committed");
-  EXPECT_EQ(must(local_file_system().list(directory_ / ".stoker")).size(), 2) << "the id and a lock";
+  EXPECT_EQ(must(local_file_system().list(directory_ / ".stoker")).size(), 2)
+      << "the id and a lock";
 }
 
 TEST_F(Directory, AfterARewindNewestMeansLastSavedAndHigherStepsArePrunedFirst) {
@@ -207,18 +209,38 @@ TEST_F(Directory, AReaderFinishesAStepThatIsPrunedMeanwhile) {
   std::vector<float> data(kElements);
   must(snapshot->read(std::array{ReadRequest{"w", reinterpret_cast<std::byte*>(data.data())}}, 0));
   EXPECT_EQ(data, std::vector<float>(kElements, 1));
-  EXPECT_TRUE(fails(Snapshot::open(local_file_system(), step, std::nullopt), Code::kNotFound, "pruned"));
+  EXPECT_TRUE(
+      fails(Snapshot::open(local_file_system(), step, std::nullopt), Code::kNotFound, "pruned"));
+}
+
+TEST_F(Directory, AnArchiveTakesTheModeOfTheFileThatItReplaces) {
+  const Rank rank(node_, {});
+  const Path path = folder_.path() / "model.pt";
+  const auto private_mode =
+      std::filesystem::perms::owner_read | std::filesystem::perms::owner_write;
+  must(replace_file(local_file_system(), path, {}, Durability::kUnsynced));
+  std::filesystem::permissions(path, private_mode);
+
+  const auto save = must(rank->begin(
+      {.plan = must(Plan::make(rank.plan().items(), Container::kArchive)), .path = path}));
+  EXPECT_TRUE(fails(wait(save), Code::kInvalidArgument, "model.pt has not been sealed"));
+  must(save->seal());
+  must(wait(save));
+  EXPECT_GT(std::filesystem::file_size(path), 0);
+  EXPECT_EQ(std::filesystem::status(path).permissions(), private_mode);
 }
 
 TEST_F(Directory, ASaveToAPathOfItsOwnReplacesWhatWasThereAndTouchesNothingElse) {
   const Rank rank(node_, {});
   const auto plan = must(Plan::make({{.key = "note", .kind = Kind::kBytes}}));
   for (const std::string_view note : {"first", "the second"}) {
-    const auto save = must(rank->begin({.step = 4, .plan = plan, .values = {&note, 1}, .path = directory_ / "best"}));
+    const auto save = must(
+        rank->begin({.step = 4, .plan = plan, .values = {&note, 1}, .path = directory_ / "best"}));
     must(save->seal());
     must(wait(save));
   }
-  const Step step = must(find_step(node_.stack(), local_file_system(), directory_ / "best")).value();
+  const Step step =
+      must(find_step(node_.stack(), local_file_system(), directory_ / "best")).value();
   EXPECT_TRUE(step.in_memory);
   const auto snapshot = must(Snapshot::open(local_file_system(), step, std::nullopt));
   EXPECT_EQ(must(snapshot->values(std::vector<std::string>{"note"}, 0)).at(0), "the second");

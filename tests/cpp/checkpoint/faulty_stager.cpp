@@ -49,7 +49,8 @@ Status meet_fault(std::string_view operation, const Path& path) {
 
 class FaultyFile final : public File {
  public:
-  FaultyFile(std::unique_ptr<File> real, Path path) : real_(std::move(real)), path_(std::move(path)) {}
+  FaultyFile(std::unique_ptr<File> real, Path path)
+      : real_(std::move(real)), path_(std::move(path)) {}
 
   Result<size_t> read_at(uint64_t offset, std::span<std::byte> into) override {
     return real_->read_at(offset, into);

@@ -17,7 +17,8 @@ Node::Node(const std::string& stager_config)
 Node::~Node() { mend(); }
 
 void Node::fault(std::string_view rule) const {
-  must(replace_file(local_file_system(), stack_.home / "fault", bytes_of(rule), Durability::kUnsynced));
+  must(replace_file(local_file_system(), stack_.home / "fault", bytes_of(rule),
+                    Durability::kUnsynced));
   std::filesystem::remove(stack_.home / "held");
 }
 
@@ -79,10 +80,12 @@ Status Rank::commit(int64_t step, float value) const {
 
 Status wait(const std::shared_ptr<Save>& save) { return save->wait(Deadline::after(60s)); }
 
-Result<std::optional<Restored>> Job::restore(std::vector<float>& into, std::optional<int64_t> step) {
+Result<std::optional<Restored>> Job::restore(std::vector<float>& into,
+                                             std::optional<int64_t> step) {
   const auto size = static_cast<int64_t>(into.size());
   const NamedTensor tensor{
-      "w", {.data = into.data(), .ndim = 1, .dtype = dlpack::data_type_of<float>(), .shape = &size}};
+      "w",
+      {.data = into.data(), .ndim = 1, .dtype = dlpack::data_type_of<float>(), .shape = &size}};
   return must(Checkpointer::open(node_.stack(), directory_)).restore({&tensor, 1}, step);
 }
 
@@ -101,7 +104,8 @@ Loaded Job::load(std::optional<int64_t> step, int64_t elements) {
 std::string Job::stored() const {
   std::string text;
   for (const Step& step : must(list_stored_steps(local_file_system(), directory_))) {
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", step.save.step, to_string(step.status));
+    text +=
+        fmt::format("{}{} {}", text.empty() ? "" : ", ", step.save.step, to_string(step.status));
   }
   return text;
 }

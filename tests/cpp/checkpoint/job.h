@@ -85,7 +85,8 @@ class Job : public ::testing::Test {
 
   /// Restores "w", and fails the test unless every element is the same.
   Loaded load(std::optional<int64_t> step = {}, int64_t elements = kElements);
-  Result<std::optional<Restored>> restore(std::vector<float>& into, std::optional<int64_t> step = {});
+  Result<std::optional<Restored>> restore(std::vector<float>& into,
+                                          std::optional<int64_t> step = {});
   /// Such as "2 committed, 1 incomplete", from storage alone.
   [[nodiscard]] std::string stored() const;
   [[nodiscard]] std::vector<std::string> files_of(int64_t step) const;

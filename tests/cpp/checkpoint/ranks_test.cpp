@@ -32,7 +32,8 @@ class Ranks : public Job, public ::testing::WithParamInterface<int> {
   Node other_;
 };
 
-INSTANTIATE_TEST_SUITE_P(Stagers, Ranks, ::testing::Values(1, 2), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Stagers, Ranks, ::testing::Values(1, 2),
+                         ::testing::PrintToStringParamName());
 
 TEST_P(Ranks, StepCommitsOnlyWithEveryPart) {
   const auto [first, second] = start();
@@ -174,12 +175,33 @@ TEST_P(Ranks, CommitSurvivesTheDeathOfAStager) {
 
 TEST_P(Ranks, PiecesThatOverlapAreRefusedOnEveryRank) {
   const auto [first, second] = start();
-  const auto wrong = must(second->begin({.step = 1, .plan = must(Plan::make(first.plan().items()))}));
+  const auto wrong =
+      must(second->begin({.step = 1, .plan = must(Plan::make(first.plan().items()))}));
   must(wrong->seal());
   EXPECT_TRUE(fails(first.commit(1, 1), Code::kInvalidArgument, "pieces of 'w' overlap"));
   EXPECT_TRUE(fails(wait(wrong), Code::kInvalidArgument, "pieces of 'w' overlap"));
   settle_both();
   EXPECT_EQ(stored(), "");
+}
+
+TEST_P(Ranks, PartsOfDifferentStepsAreNeverJoined) {
+  const auto [first, second] = start({.commit_timeout = 200ms});
+  commit(first, second, 1);
+  const auto save = first.save(2, 2, false);
+  second.save(3, 3, false);
+  EXPECT_EQ(load(), (Loaded{1, 1}));
+  EXPECT_TRUE(GetParam() == 1
+                  ? fails(wait(save), Code::kInvalidArgument, "rank 1 saved step-3 where rank 0")
+                  : fails(wait(save), Code::kTimeout, "rank 1"));
+}
+
+TEST_P(Ranks, RankThatCrashesWritesItsPartAndDoesNotWaitForTheOthers) {
+  auto [first, second] = start();
+  first.save(1, 1, false);
+  EXPECT_TRUE(fails(first->close(true), Code::kTimeout, "step 1 may not be saved"));
+  second.save(1, 1, false);
+  second.die();
+  EXPECT_TRUE(eventually([&] { return stored() == "1 committed"; }));
 }
 
 TEST_P(Ranks, RankThatRunsAheadKeepsTheLastStepThatAllHave) {

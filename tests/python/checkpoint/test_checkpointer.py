@@ -1,9 +1,12 @@
 """Steps, snapshots and failures, as a trainer on one rank sees them."""
 
+import itertools
 import os
+import re
 import shutil
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,7 +17,7 @@ from private_stack import eventually
 from training import new_run, train
 
 import stoker
-from stoker._checkpoint import saver
+from stoker._checkpoint import candidates, saver
 
 # Without its capabilities, root is held to permissions and limits like anyone else.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
@@ -219,6 +222,88 @@ def test_a_failure_reaches_the_trainer_once_and_the_next_save_works(tmp_path):
             checkpoints.save(5, weights(5))
             checkpoints.close()
     assert restored(tmp_path, step=4) == 4
+
+
+def test_a_script_that_never_closes_waits_at_exit_and_reports_failure(tmp_path, shared_stack):
+    script = (
+        "import os, stoker, torch\n"
+        "stoker.Checkpointer('dropped').save(1, {'w': torch.ones(1 << 24)})\n"
+        "kept = stoker.Checkpointer('kept', storage_every=10)\n"
+        "kept.save(1, {'w': torch.ones(1 << 24)})\n"
+        "failing = stoker.Checkpointer('failing')\n"
+        "os.mkdir('failing'); open('failing/step-1', 'w').close()\n"
+        "failing.save(1, {})\n"
+    )
+    result = shared_stack.run(sys.executable, "-c", script, cwd=tmp_path)
+    assert (tmp_path / "dropped/step-1/stoker.json").exists()
+    assert (tmp_path / "kept/step-1/stoker.json").exists()
+    assert "failing/step-1 was not saved" in result.stderr
+
+
+def save_without_pause(rank, directory):
+    with stoker.Checkpointer(directory, keep=1) as checkpoints:
+        for step in itertools.count(1):
+            checkpoints.save(step, weights(step))
+            if (directory / "stop").exists():
+                return
+
+
+def test_a_reader_always_finds_a_step_while_a_writer_prunes(tmp_path):
+    save_steps(tmp_path, [0])
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        writer = pool.submit(run_job, 1, save_without_pause, tmp_path)
+        try:
+            seen = set()
+            while len(seen) < 100 and not writer.done():
+                seen.add(restored(tmp_path))
+        finally:
+            (tmp_path / "stop").touch()
+        writer.result()
+    assert None not in seen
+
+
+def test_a_step_pruned_between_listing_and_opening_gives_way_to_the_next(tmp_path, monkeypatch):
+    save_steps(tmp_path, [1])
+    open_candidate = candidates.Candidate.open
+
+    def prune_then_open(candidate, *arguments):
+        if candidate.step == 1:
+            save_steps(tmp_path, [2], keep=1)
+        return open_candidate(candidate, *arguments)
+
+    monkeypatch.setattr(candidates.Candidate, "open", prune_then_open)
+    assert restored(tmp_path) == 2
+
+
+def test_slots_for_a_fresh_optimizers_state_are_ready_before_the_first_save(tmp_path, stack):
+    model = torch.nn.Linear(1024, 1024)
+    state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(state)
+        eventually(lambda: stack.status()["stager"]["healthy"])
+        eventually(lambda: stack.metrics("stager")["stoker_stager_slots_made_total"] == 2)
+        model(torch.ones(1024)).sum().backward()
+        state["optim"].step()
+        for step in range(3):
+            checkpoints.save(step, state)
+        assert stack.metrics("stager")["stoker_stager_slots_made_total"] == 2
+
+
+def test_a_full_volume_is_named_with_the_bytes_needed_and_available(tmp_path, stack):
+    script = (
+        "import sys, stoker, torch\n"
+        "with stoker.Checkpointer(sys.argv[1]) as checkpoints:\n"
+        "    try:\n"
+        "        checkpoints.save(0, {'w': torch.ones(32 << 20)}).wait()\n"
+        "    except stoker.StorageError as error:\n"
+        "        print(error)\n"
+        "    checkpoints.save(1, {'w': torch.ones(8 << 20)}).wait()\n"
+    )
+    small = ["--size", 64 << 20, "--tmpfs"]
+    sandbox = ["bwrap", "--dev-bind", "/", "/", *small, "/dev/shm", *small, tmp_path]
+    result = stack.run(*sandbox, sys.executable, "-c", script, tmp_path)
+    assert re.search(r"128 MiB for .*/step-0/.*No space.*\(6[34].* MiB available\)", result.stdout)
 
 
 def test_a_read_only_directory_is_named_in_the_error(tmp_path, stack):

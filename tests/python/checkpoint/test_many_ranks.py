@@ -53,7 +53,7 @@ def take_step(state, step):
 
 def gathered(state):
     params = list(state["model"].parameters())
-    tensors = params + [t for p in params for t in state["optim"].state[p].values()]
+    tensors = params + [t for p in params for _, t in sorted(state["optim"].state[p].items())]
     return [(t.full_tensor() if isinstance(t, DTensor) else t).detach().tolist() for t in tensors]
 
 

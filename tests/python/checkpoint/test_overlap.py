@@ -81,6 +81,15 @@ def test_a_parameter_given_other_memory_is_saved_from_the_old(tmp_path, release)
     assert torch.equal(model.weight, expected)
 
 
+def test_a_dropped_checkpointer_lets_go_of_its_optimizer_and_directory(tmp_path, release):
+    state = new_run(1)
+    stoker.Checkpointer(tmp_path, overlap=state["optim"]).save(0, state)
+    assert not state["optim"]._optimizer_step_pre_hooks
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        assert checkpoints.restore(state) == 0
+        checkpoints.save(1, state)
+
+
 def overlap_and_die(rank, directory):
     state = new_run(1)
     checkpoints = stoker.Checkpointer(directory, overlap=state["optim"])

@@ -54,7 +54,10 @@ def test_stock_dcp_loads_a_checkpoint_without_stoker(tmp_path, shared_stack):
     with stoker.Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(2, run | extras(1))
     torch.save(as_stock_sees(new_run(2), extras(2)), tmp_path / "template.pt")
-    shared_stack.run(sys.executable, "-c", STOCK_READER, tmp_path / "step-2", tmp_path)
+    uninstalled = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # Or torch finds the entry point.
+    shared_stack.run(
+        sys.executable, "-c", STOCK_READER, tmp_path / "step-2", tmp_path, env=uninstalled
+    )
 
     expected = as_stock_sees(run, extras(1))
     loaded = torch.load(tmp_path / "loaded.pt")

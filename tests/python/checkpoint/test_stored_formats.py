@@ -3,17 +3,16 @@
 import collections
 import re
 import shutil
-from array import array
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from exactness import assert_same, round_trip
+from private_stack import REPOSITORY
 
 import stoker
 from stoker._checkpoint import layout
-from stoker._native import checkpoint as native
 
 RELEASES = Path(__file__).with_name("releases")
 
@@ -57,26 +56,28 @@ def test_a_newer_state_tree_is_refused_by_version(tmp_path, monkeypatch):
 
 
 def test_a_newer_manifest_is_refused_by_version(tmp_path):
-    round_trip(tmp_path, {"epoch": 1}, {})
-    manifest = tmp_path / "step-0" / "stoker.json"
-    manifest.write_text(re.sub(r'"version": ?1', '"version":99', manifest.read_text(), count=1))
-    with stoker.Checkpointer(tmp_path) as checkpoints, pytest.raises(stoker.Error, match="99"):
-        checkpoints.restore({})
-
-
-def test_named_tensors_without_a_tree_fill_a_nested_state(tmp_path):
-    """This is what a C++ client writes."""
-    saved = {"model.weight": torch.randn(3, 2), "model.bias": torch.randn(3), "n": torch.ones(1)}
-    writer = native.Writer(str(tmp_path))
-    items = [native.Item(key, dtype="float32", shape=t.shape) for key, t in saved.items()]
-    save = writer.begin(4, native.Plan(items))
-    save.copy(array("Q", [tensor.data_ptr() for tensor in saved.values()]))
-    save.seal()
-    writer.close()
-
-    model = torch.nn.Linear(2, 3)
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        checkpoints.restore(flat := {})
-        checkpoints.restore({"model": model, "n": None})
-    assert_same(dict(sorted(flat.items())), dict(sorted(saved.items())))
-    assert torch.equal(model.weight, saved["model.weight"])
+        checkpoints.save(0, {"epoch": 0})
+        checkpoints.save(1, {"epoch": 1})
+    manifest = tmp_path / "step-1" / "stoker.json"
+    manifest.write_text(re.sub(r'"version": ?1', '"version":99', manifest.read_text(), count=1))
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        with pytest.raises(stoker.Unsupported, match="version 99"):
+            checkpoints.restore({})
+        assert checkpoints.restore({}, step=0) == 0
+
+
+def test_cxx_and_python_carry_on_from_each_others_checkpoints(tmp_path, shared_stack):
+    example = REPOSITORY / "build/release/bin/checkpoint-example"
+    shared_stack.run(example, tmp_path, 2)
+    model = torch.nn.Linear(3, 2, bias=False)
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        assert checkpoints.restore({"model": model}) == 1
+        assert model.weight.tolist() == [[20, 21, 22], [23, 24, 25]]
+        model.weight.data.neg_()
+        checkpoints.save(2, {"model": model, "note": "C++ ignores this"})
+
+    shared_stack.run(example, tmp_path, 4)
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(flat := {}, step=3)
+    assert_same(flat, {"model.weight": model.weight.detach() + 10})

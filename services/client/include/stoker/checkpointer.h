@@ -25,7 +25,7 @@ struct NamedTensor {
 struct Options {
   std::uint64_t keep = 0;        ///< How many committed steps to keep; 0 keeps all.
   std::uint64_t keep_every = 0;  ///< Steps that are multiples of this are kept besides.
-  /// Only steps that are multiples of this go straight to storage. Another stays in the stager's
+  /// One step in this many goes straight to storage. Another stays in the stager's
   /// memory, and is written if it is waited for, or is the newest at `close` or at a crash.
   std::uint64_t storage_every = 1;
   /// Skip a save, where it would have waited for storage to finish with earlier ones.
@@ -67,6 +67,9 @@ class Checkpointer {
   /// Does not wait. Without `close`, the stager finishes what is pending, as after a crash.
   ~Checkpointer();
 
+  /// Has memory for saves of such tensors made in the background, so that the first is quick too.
+  Status reserve(std::span<const NamedTensor> tensors);
+
   /// On success the step survives this process, and the tensors may change. An earlier save's
   /// failure that nobody waited for is returned here, after this step has been staged.
   Result<SaveHandle> save(std::int64_t step, std::span<const NamedTensor> tensors);
@@ -80,7 +83,7 @@ class Checkpointer {
   /// Why the stager could not lock this checkpointer's slots in RAM; empty if it could.
   std::string lock_refusal() const;
 
-  /// Waits for what is pending, and returns the first failure that nobody waited for.
+  /// Waits for what is pending, and returns the failures that nobody waited for.
   Status close();
 
  private:
