@@ -1,5 +1,6 @@
 // What every back end must do, through the public client and the real daemons. Set
 // STOKER_TEST_DEVICE to run it on one more device, and STOKER_AGENT_PLUGINS if a plug-in has it.
+#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 

@@ -1,6 +1,7 @@
 // Reading what describes a tensor or a kernel: DLPack views, signatures and ELF symbols.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <random>
 
 #include "common/file_system.h"
