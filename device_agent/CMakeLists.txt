@@ -19,6 +19,8 @@ add_library(stoker_agent STATIC
   kernel_store.cpp
   managed_device.cpp
   published_store.cpp
+  queue_proxy.cpp
+  segment_copier.cpp
   supervisor.cpp
   watchdog.cpp)
 target_link_libraries(stoker_agent PUBLIC stoker_backends stoker_host)

@@ -9,8 +9,8 @@ namespace stoker::agent {
 
 Result<std::unique_ptr<ClientContext>> ClientContext::open(ManagedDevice& device,
                                                            Allocator::Options options,
-                                                           const Clock& clock, pid_t client) {
-  auto context = std::make_unique<ClientContext>(device, options, clock, client);
+                                                           const Clock& clock, std::string client) {
+  auto context = std::make_unique<ClientContext>(device, options, clock, std::move(client));
   STOKER_ASSIGN(context->queue_, SharedMemory::create("stoker-queue", {sizeof(LaunchQueue)}));
   STOKER_ASSIGN(Fd descriptor, duplicate(context->queue_.descriptor()));
   context->queue_descriptor_ = std::make_shared<const Fd>(std::move(descriptor));
@@ -176,7 +176,7 @@ void ClientContext::on_executor_end(const ExecutorProcess::Ending& ending) {
   const Status device = device_.probe();
   Error fault = device ? explain_fault(scene)
                        : within(name_culprit(scene) + " did not finish", device.error());
-  log::warning("{}, client {}: {}", device_.name(), client_, fault.message);
+  log::warning("{}, {}: {}", device_.name(), client_, fault.message);
   device_.count_fault(fault);
   executor_.reset();
   raise(std::move(fault));

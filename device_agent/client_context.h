@@ -18,13 +18,15 @@ class ClientContext {
  public:
   static Result<std::unique_ptr<ClientContext>> open(ManagedDevice& device,
                                                      Allocator::Options options, const Clock& clock,
-                                                     pid_t client);
-  ClientContext(ManagedDevice& device, Allocator::Options options, const Clock& clock, pid_t client)
-      : device_(device), client_(client), allocator_(device, options, clock) {}
+                                                     std::string client);
+  ClientContext(ManagedDevice& device, Allocator::Options options, const Clock& clock,
+                std::string client)
+      : device_(device), client_(std::move(client)), allocator_(device, options, clock) {}
   ~ClientContext();
 
   ManagedDevice& device() const { return device_; }
   const Allocator& allocator() const { return allocator_; }
+  LaunchQueue& queue() const { return *reinterpret_cast<LaunchQueue*>(queue_.data()); }
   int queue_descriptor() const { return queue_descriptor_->get(); }
 
   Result<const Allocator::Buffer*> allocate(Bytes size, std::string_view label);
@@ -50,7 +52,6 @@ class ClientContext {
   bool is_running_kernel() const;
 
  private:
-  LaunchQueue& queue() const { return *reinterpret_cast<LaunchQueue*>(queue_.data()); }
   Status bind_executor();
   void send(const Order& order, std::shared_ptr<const Fd> descriptor = nullptr);
   void send_segment_changes();
@@ -58,7 +59,8 @@ class ClientContext {
   void raise(Error fault);
 
   ManagedDevice& device_;
-  const pid_t client_;
+  /// Who it is, for the log.
+  const std::string client_;
   Allocator allocator_;
   KernelStore kernels_;
   SharedMemory queue_;

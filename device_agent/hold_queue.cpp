@@ -17,7 +17,12 @@ bool HoldQueue::release(const ClientContext& client) {
 }
 
 void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Duration limit) {
-  if (!claims_.empty() && claims_.front().granted && now - *claims_.front().granted > limit) {
+  if (!claims_.empty() && now - claims_.front().since.value_or(now) > limit) {
+    // One that was granted has had its answer.
+    claims_.front().call.fail(fail(Code::kOverloaded,
+                                   "another client's kernel has kept the device busy for {}; try "
+                                   "later, or raise agent.hold_limit",
+                                   to_string(limit)));
     claims_.pop_front();
   }
   bool quiet = true;
@@ -26,9 +31,16 @@ void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Du
     client->set_paused(waits);
     quiet = quiet && !(waits && client->is_running_kernel());
   }
-  if (!claims_.empty() && !claims_.front().granted && quiet) {
-    claims_.front().granted = now;
-    claims_.front().call.reply();
+  if (claims_.empty() || claims_.front().granted) {
+    return;
+  }
+  Claim& next = claims_.front();
+  next.granted = quiet;
+  if (quiet || !next.since) {
+    next.since = now;
+  }
+  if (quiet) {
+    next.call.reply();
   }
 }
 

@@ -16,14 +16,17 @@ class HoldQueue {
   /// Ends the client's hold or its wait for one. False if it had neither.
   bool release(const ClientContext& client);
   /// Pauses and resumes the device's clients, grants the hold once the others are quiet, and takes
-  /// it back after `limit`. Call it after any change, and periodically.
+  /// it back after `limit`. The wait for quiet has the same limit. Call it after any change, and
+  /// periodically.
   void advance(std::span<ClientContext* const> clients, Instant now, Duration limit);
 
  private:
   struct Claim {
     const ClientContext* client;
     rpc::Call<schema::AgentHold> call;
-    std::optional<Instant> granted{};
+    bool granted = false;
+    /// When it came to the front, and then when it was granted.
+    std::optional<Instant> since{};
   };
 
   std::deque<Claim> claims_;

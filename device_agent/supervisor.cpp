@@ -19,25 +19,43 @@ auto as_list(const List& values) {
 }
 
 template <class Message>
-Status attach_copy(Message& reply, int descriptor) {
-  STOKER_ASSIGN(Fd copy, duplicate(descriptor));
-  reply.attach(std::move(copy));
+Status attach_copy(const rpc::Peer& peer, Message& reply, int descriptor) {
+  if (!peer.remote()) {
+    STOKER_ASSIGN(Fd copy, duplicate(descriptor));
+    reply.attach(std::move(copy));
+  }
   return {};
 }
 
 template <class Message>
-Status hand_over(ClientContext& context, const Allocator::Buffer& buffer, Message& reply) {
+Status hand_over(const rpc::Peer& peer, ClientContext& context, const Allocator::Buffer& buffer,
+                 Message& reply) {
   const Memory& memory = *context.allocator().segments().at(buffer.segment).memory;
   auto placed = reply->initBuffer();
   placed.setHandle(buffer.handle);
   placed.setSegment(buffer.segment);
   placed.setSegmentBytes(memory.size.count);
   placed.setOffset(buffer.offset);
-  Status attached = attach_copy(reply, memory.descriptor.get());
+  Status attached = attach_copy(peer, reply, memory.descriptor.get());
   if (!attached) {
     std::ignore = context.free_buffer(buffer.handle);
   }
   return attached;
+}
+
+std::string name_of(const rpc::Peer& peer) {
+  return peer.remote() ? "key " + peer.grant->name : fmt::format("client {}", peer.pid);
+}
+
+/// The highest standard level that this host's processor has.
+const char* instruction_set() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("x86-64-v4")   ? "x86-64-v4"
+         : __builtin_cpu_supports("x86-64-v3") ? "x86-64-v3"
+                                               : "x86-64";
+#else
+  return "armv8-a";
+#endif
 }
 
 }  // namespace
@@ -52,19 +70,13 @@ Supervisor::Supervisor(const host::Context& host, const AgentSettings& settings,
                                      "Launches, loads and event operations that completed.")),
       refused_allocations_(host.metrics.counter("stoker_agent_out_of_memory_total",
                                                 "Allocations refused for want of memory.")) {
-  rpc::Server& server = host.server;
-  server.handle<AgentList>([this](Call<AgentList> call) { call.finish(list()); });
-  server.handle<AgentOpen>([this](Call<AgentOpen> call) { call.finish(open(call)); });
-  server.handle<AgentClose>([this](Call<AgentClose> call) {
+  route<AgentList>([this](Call<AgentList> call) { call.finish(list()); });
+  route<AgentOpen>([this](Call<AgentOpen> call) { call.finish(open(call)); });
+  route<AgentClose>([this](Call<AgentClose> call) {
     close(call.peer().session);
     call.reply();
   });
-  server.handle<AgentHold>([this](Call<AgentHold> call) {
-    if (const Status queued = hold(call); !queued) {
-      call.fail(queued.error());
-    }
-  });
-  server.on_session_end([this](const rpc::Peer& peer) { close(peer.session); });
+  host.server.on_session_end([this](const rpc::Peer& peer) { close(peer.session); });
   serve(&Supervisor::allocate);
   serve(&Supervisor::free);
   serve(&Supervisor::memory_stats);
@@ -76,6 +88,10 @@ Supervisor::Supervisor(const host::Context& host, const AgentSettings& settings,
   serve(&Supervisor::attach);
   serve(&Supervisor::unpublish);
   serve(&Supervisor::release);
+  serve_later(&Supervisor::hold);
+  serve_later(&Supervisor::relay);
+  serve_later(&Supervisor::write);
+  serve_later(&Supervisor::read);
 
   host.loop.every(kProbePeriod, [this] {
     for (ManagedDevice* device : catalog_.known()) {
@@ -86,11 +102,27 @@ Supervisor::Supervisor(const host::Context& host, const AgentSettings& settings,
   update_gauges();
 }
 
+template <class Method, class Handler>
+void Supervisor::route(Handler handler) {
+  host_.server.handle<Method>(std::move(handler));
+  host_.server.expose<Method>(rpc::Right::kRun);
+}
+
 template <class Method, class Outcome>
 void Supervisor::serve(Outcome (Supervisor::*handler)(Client&, Call<Method>)) {
-  host_.server.handle<Method>([this, handler](Call<Method> call) {
+  route<Method>([this, handler](Call<Method> call) {
     const Result<Client*> client = client_of(call.peer());
     client ? call.finish((this->*handler)(**client, call)) : call.fail(client.error());
+  });
+}
+
+template <class Method>
+void Supervisor::serve_later(Status (Supervisor::*handler)(Client&, Call<Method>)) {
+  route<Method>([this, handler](Call<Method> call) {
+    const Result<Client*> client = client_of(call.peer());
+    if (const Status taken = client ? (this->*handler)(**client, call) : client.error(); !taken) {
+      call.fail(taken.error());
+    }
   });
 }
 
@@ -148,10 +180,12 @@ Supervisor::Reply<AgentOpen> Supervisor::open(Call<AgentOpen> call) {
   const Allocator::Options options{.quota = std::min(allowed, Bytes{request.getMemoryQuota()}),
                                    .cache_limit = settings_.cache_limit,
                                    .debug = request.getDebug()};
-  STOKER_ASSIGN(auto context, ClientContext::open(*device, options, host_.clock, call.peer().pid));
+  STOKER_ASSIGN(auto context,
+                ClientContext::open(*device, options, host_.clock, name_of(call.peer())));
   rpc::Call<AgentOpen>::Reply reply;
-  STOKER_TRY(attach_copy(reply, context->queue_descriptor()));
-  clients_.emplace(call.peer().session, Client{std::move(context)});
+  STOKER_TRY(attach_copy(call.peer(), reply, context->queue_descriptor()));
+  auto proxy = std::make_unique<QueueProxy>(host_.loop, context->queue());
+  clients_.emplace(call.peer().session, Client{std::move(context), std::move(proxy)});
   describe(*device, reply->initDevice());
   const auto timeout =
       std::chrono::ceil<std::chrono::milliseconds>(settings_.launch_timeout).count();
@@ -183,7 +217,7 @@ Supervisor::Reply<AgentAllocate> Supervisor::allocate(Client& client, Call<Agent
     return buffer.error();
   }
   rpc::Call<AgentAllocate>::Reply reply;
-  STOKER_TRY(hand_over(*client.context, **buffer, reply));
+  STOKER_TRY(hand_over(call.peer(), *client.context, **buffer, reply));
   reply->setReleasedSegments(as_list(client.context->take_released()));
   return reply;
 }
@@ -255,7 +289,7 @@ Supervisor::Reply<AgentStage> Supervisor::stage(Client& client, Call<AgentStage>
                                  std::move(layout)));
   rpc::Call<AgentStage>::Reply reply;
   reply->setSegmentBytes(client.staged->memory->size.count);
-  STOKER_TRY(attach_copy(reply, client.staged->memory->descriptor.get()));
+  STOKER_TRY(attach_copy(call.peer(), reply, client.staged->memory->descriptor.get()));
   return reply;
 }
 
@@ -272,7 +306,7 @@ Supervisor::Reply<AgentAttach> Supervisor::attach(Client& client, Call<AgentAtta
   rpc::Call<AgentAttach>::Reply reply;
   write_layout(entry->layout, reply->initLayout());
   const auto& buffer = client.context->attach(entry->memory, {entry->layout.bytes}, entry->name);
-  STOKER_TRY(hand_over(*client.context, buffer, reply));
+  STOKER_TRY(hand_over(call.peer(), *client.context, buffer, reply));
   return reply;
 }
 
@@ -280,9 +314,8 @@ Status Supervisor::unpublish(Client& client, Call<AgentUnpublish> call) {
   return published_.remove(client.context->device(), rpc::view(call.request().getName()));
 }
 
-Status Supervisor::hold(Call<AgentHold> call) {
-  STOKER_ASSIGN(const Client* client, client_of(call.peer()));
-  STOKER_TRY(holds_[&client->context->device()].request(*client->context, call));
+Status Supervisor::hold(Client& client, Call<AgentHold> call) {
+  STOKER_TRY(holds_[&client.context->device()].request(*client.context, call));
   advance_holds();
   return {};
 }
@@ -294,6 +327,34 @@ Status Supervisor::release(Client& client, Call<AgentRelease> /*call*/) {
   }
   advance_holds();
   return {};
+}
+
+Status Supervisor::relay(Client& client, Call<AgentRelay> call) {
+  return client.proxy->accept(call);
+}
+
+Status Supervisor::write(Client& client, Call<AgentWrite> call) {
+  STOKER_ASSIGN(const auto segment, segment_of(client, call.request().getRange().getSegment()));
+  return copier_.write(segment, call);
+}
+
+Status Supervisor::read(Client& client, Call<AgentRead> call) {
+  STOKER_ASSIGN(const auto segment, segment_of(client, call.request().getRange().getSegment()));
+  return copier_.read(segment, call);
+}
+
+Result<SegmentCopier::Segment> Supervisor::segment_of(const Client& client, uint64_t id) {
+  const ManagedDevice& device = client.context->device();
+  if (id == 0 && client.staged) {
+    return SegmentCopier::Segment{device, *client.staged->memory};
+  }
+  const auto& segments = client.context->allocator().segments();
+  const auto found = segments.find(id);
+  if (found == segments.end()) {
+    return fail(Code::kInvalidArgument, "this client has no segment {}", id);
+  }
+  return SegmentCopier::Segment{device, *found->second.memory,
+                                found->second.use == Allocator::Segment::Use::kAttached};
 }
 
 std::vector<ClientContext*> Supervisor::clients_on(const ManagedDevice& device) const {
@@ -325,6 +386,7 @@ void Supervisor::describe(const ManagedDevice& device, AgentDevice::Builder to) 
   to.setReservedBytes(device.budget().used.count);
   to.setFaults(device.faults());
   to.setLastFault(device.last_fault());
+  to.setInstructionSet(instruction_set());
 }
 
 void Supervisor::advance_holds() {

@@ -8,6 +8,8 @@
 #include "device_agent/device_catalog.h"
 #include "device_agent/hold_queue.h"
 #include "device_agent/published_store.h"
+#include "device_agent/queue_proxy.h"
+#include "device_agent/segment_copier.h"
 
 namespace stoker::agent {
 
@@ -20,6 +22,7 @@ class Supervisor {
  private:
   struct Client {
     std::unique_ptr<ClientContext> context;
+    std::unique_ptr<QueueProxy> proxy;
     std::optional<PublishedStore::Entry> staged{};
   };
 
@@ -28,9 +31,15 @@ class Supervisor {
   template <class Method>
   using Reply = Result<typename rpc::Call<Method>::Reply>;
 
+  /// Routes a method, for this host's clients and for keys that may run kernels.
+  template <class Method, class Handler>
+  void route(Handler handler);
   /// Routes a method that needs an open device.
   template <class Method, class Outcome>
   void serve(Outcome (Supervisor::*handler)(Client&, Call<Method>));
+  /// The same for a handler that, if it succeeds, has arranged for the answer.
+  template <class Method>
+  void serve_later(Status (Supervisor::*handler)(Client&, Call<Method>));
   Result<Client*> client_of(const rpc::Peer& peer);
 
   Reply<schema::AgentList> list();
@@ -46,8 +55,12 @@ class Supervisor {
   Status publish(Client& client, Call<schema::AgentPublish> call);
   Reply<schema::AgentAttach> attach(Client& client, Call<schema::AgentAttach> call);
   Status unpublish(Client& client, Call<schema::AgentUnpublish> call);
-  Status hold(Call<schema::AgentHold> call);
+  Status hold(Client& client, Call<schema::AgentHold> call);
   Status release(Client& client, Call<schema::AgentRelease> call);
+  Status relay(Client& client, Call<schema::AgentRelay> call);
+  Status write(Client& client, Call<schema::AgentWrite> call);
+  Status read(Client& client, Call<schema::AgentRead> call);
+  static Result<SegmentCopier::Segment> segment_of(const Client& client, uint64_t id);
 
   std::vector<ClientContext*> clients_on(const ManagedDevice& device) const;
   void describe(const ManagedDevice& device, schema::AgentDevice::Builder to) const;
@@ -61,6 +74,7 @@ class Supervisor {
   PublishedStore published_;
   std::map<rpc::SessionId, Client> clients_;
   std::map<const ManagedDevice*, HoldQueue> holds_;
+  SegmentCopier copier_;
   bool watching_ = false;
   host::Counter& commands_;
   host::Counter& refused_allocations_;

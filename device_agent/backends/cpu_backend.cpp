@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <cstring>
 #include <fstream>
 #include <vector>
@@ -151,7 +152,11 @@ StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* sou
   }
   module->binary = *std::move(binary);
   module->path = fmt::format("/proc/self/fd/{}", module->binary.get());
+  // Loading a library built with -ffast-math would flush this thread's later denormals to zero.
+  std::fenv_t arithmetic{};
+  std::fegetenv(&arithmetic);
   module->library = ::dlopen(module->path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  std::fesetenv(&arithmetic);
   const bool indirect = source->entry[0] == '*';
   void* symbol = module->library != nullptr
                      ? ::dlsym(module->library, source->entry + (indirect ? 1 : 0))

@@ -22,8 +22,13 @@ auto waiting(Result<Value> (Class::*method)() const) {
   return [method](const Class& self) { return blocking([&] { return (self.*method)(); }); };
 }
 
+bool is_remote(const Tensor& tensor) {
+  return tensor.describe().device.device_type == dlpack::DeviceType::kExtension;
+}
+
+/// Where its exports are.
 Pair device_of(const Tensor& tensor) {
-  const dlpack::Device device = tensor.describe().device;
+  const dlpack::Device device = is_remote(tensor) ? dlpack::Device{} : tensor.describe().device;
   return {static_cast<int>(device.device_type), device.device_id};
 }
 
@@ -36,6 +41,9 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/,
       (*dl_device != Pair(static_cast<int>(dlpack::DeviceType::kCpu), 0) || copy == false)) {
     throw nb::buffer_error("a tensor can leave its device only as a copy on the CPU");
   }
+  if (is_remote(tensor) && copy == false) {
+    throw nb::buffer_error("a tensor on another host can only be copied");
+  }
   const bool versioned = max_version && max_version->first >= 1;
   return make_capsule(blocking([&] {
                         return moves          ? tensor.to_dlpack(Tensor::Export::kCopyOnHost)
@@ -44,6 +52,8 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/,
                       }),
                       versioned);
 }
+
+nb::module_ state_module() { return nb::module_::import_("stoker._device._state"); }
 
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor", nb::is_weak_referenceable())
@@ -72,6 +82,13 @@ void bind_tensor(nb::module_& module) {
           },
           "source"_a)
       .def("zero", waiting(&Tensor::zero))
+      .def("state_dict", [](nb::handle self) { return state_module().attr("state_dict")(self); })
+      .def(
+          "load_state_dict",
+          [](nb::handle self, nb::handle state) {
+            state_module().attr("load_state_dict")(self, state);
+          },
+          "state"_a)
       .def("__dlpack_device__", device_of)
       .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
@@ -255,6 +272,9 @@ void bind_device(nb::module_& parent) {
       .def_prop_ro("model", [](const Device& self) { return self.info().model; })
       .def_prop_ro("uuid", [](const Device& self) { return self.info().uuid; })
       .def_prop_ro("target", [](const Device& self) { return self.info().target; })
+      .def_prop_ro(
+          "takes_host_memory",
+          [](const Device& self) { return self.info().remote || self.info().target == "cpu"; })
       .def_prop_ro("compute_units", [](const Device& self) { return self.info().compute_units; })
       .def_prop_ro("passed_over", &Device::passed_over)
       .def("kernel",

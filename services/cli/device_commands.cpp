@@ -44,8 +44,8 @@ void print_json(const DeviceList& list) {
 
 void print_text(const DeviceList& list) {
   for (const DeviceInfo& device : list.devices) {
-    fmt::print("{:<8} {}, {} compute units, {}\n", device.name, device.model, device.compute_units,
-               Bytes{device.memory_bytes});
+    fmt::print("{:<8} {}, {} compute units, {}\n", device.name.substr(0, device.name.find('@')),
+               device.model, device.compute_units, Bytes{device.memory_bytes});
     fmt::print("{:<8} {}; clients: {}; reserved: {}; faults: {}\n", "",
                device.lost.empty() ? "healthy" : device.lost, device.clients,
                Bytes{device.reserved_bytes}, device.faults);
@@ -65,9 +65,14 @@ void print_text(const DeviceList& list) {
   }
 }
 
-Result<int> devices(bool as_json) {
-  STOKER_ASSIGN(const DeviceList list, list_devices());
-  as_json ? print_json(list) : print_text(list);
+struct ListOptions {
+  bool as_json = false;
+  std::optional<std::string> address;
+};
+
+Result<int> devices(const ListOptions& options) {
+  STOKER_ASSIGN(const DeviceList list, list_devices({}, options.address));
+  options.as_json ? print_json(list) : print_text(list);
   return 0;
 }
 
@@ -86,11 +91,12 @@ Result<int> tune(std::vector<std::string> arguments) {
 }  // namespace
 
 void add_device_commands(Commands& commands) {
-  const auto as_json = std::make_shared<bool>(false);
-  commands
-      .add("devices", "List the agent's devices, their health and what is published on them",
-           "stoker devices --json", [as_json] { return devices(*as_json); })
-      .add_flag("--json", *as_json, "Report as JSON");
+  const auto options = std::make_shared<ListOptions>();
+  CLI::App& listing = commands.add(
+      "devices", "List the agent's devices, their health and what is published on them",
+      "stoker devices --json", [options] { return devices(*options); });
+  listing.add_flag("--json", options->as_json, "Report as JSON");
+  listing.add_option("--at", options->address, "Ask the agent of another host, as KEY@HOST:PORT");
 
   const auto tuner = std::make_shared<CLI::App*>();
   *tuner = &commands.add("tune", "Find the fastest right variant of a kernel", "stoker tune --help",

@@ -26,6 +26,8 @@ struct AgentDevice {
   reservedBytes @14 :UInt64;
   faults @15 :UInt64;
   lastFault @16 :Text;
+  instructionSet @17 :Text;
+  # Of the agent's host, as -march names it.
 
   enum MemoryKind {
     host @0;
@@ -215,4 +217,56 @@ struct AgentHold {
 struct AgentRelease {
   struct Request {}
   struct Reply {}
+}
+
+# A client on another host gets no descriptors. These three stand in for its shared memory.
+
+struct AgentRelay {
+  # Appends to the launch queue. Answered once a stream has got further than the client knows, the
+  # executor has ended, or the session's next `AgentRelay` has come.
+  struct Request {
+    streams @0 :List(Stream);
+  }
+  struct Reply {
+    completed @0 :List(UInt64);
+    faulted @1 :Bool;
+    events @2 :List(Event);
+    # Those recorded by the newly completed commands.
+    loadError @3 :Text;
+  }
+  struct Stream {
+    completed @0 :UInt64;
+    submitted @1 :UInt64;
+    commands @2 :List(Data);
+    # The last of those submitted, each as it lies in a queue of `AgentOpen`'s version.
+  }
+  struct Event {
+    slot @0 :UInt32;
+    nanos @1 :Int64;
+  }
+}
+
+struct AgentRange {
+  segment @0 :UInt64;
+  # 0 for what is staged for publishing.
+  offset @1 :UInt64;
+  bytes @2 :UInt64;
+}
+
+struct AgentWrite {
+  struct Request {
+    range @0 :AgentRange;
+    data @1 :Data;
+    # Empty for zeros.
+  }
+  struct Reply {}
+}
+
+struct AgentRead {
+  struct Request {
+    range @0 :AgentRange;
+  }
+  struct Reply {
+    data @0 :Data;
+  }
 }

@@ -68,7 +68,7 @@ def _place(
 ) -> dict[int, tuple[Tensor, bool]]:
     """Each tensor argument in the agent's memory, and whether that is a copy."""
     device = kernel._device
-    on_host = device.target == "cpu"
+    on_host = device.takes_host_memory
     placed: dict[int, tuple[Tensor, bool]] = {}
     for i, value in enumerate(values):
         if not isinstance(value, torch.Tensor):

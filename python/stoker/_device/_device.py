@@ -23,8 +23,8 @@ def device(
 ) -> Device:
     """Opens "cpu", "cuda:0" or the like, or the first of a list that works.
 
-    Each call makes a new client, with its own executor and memory. With `debug`, a kernel that
-    writes outside a tensor fails and names it.
+    "cpu@KEY@HOST:PORT" is a device of another host. Each call makes a new client, with its own
+    executor and memory. With `debug`, a kernel that writes outside a tensor fails and names it.
     """
     only = not isinstance(name, list | tuple)
     if memory_quota is not None and not (
@@ -53,7 +53,7 @@ class Device:
 
     def __init__(self, opened: native.Device) -> None:
         self._native = opened
-        self._on_host = opened.target == "cpu"
+        self._on_host = opened.takes_host_memory
         self.name = opened.name
         self.model = opened.model
         self.uuid = opened.uuid

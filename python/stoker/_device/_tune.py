@@ -122,7 +122,7 @@ def tune(
             return judge.run(variant, built, {**launch(variant), "timeout": timeout}, timed)
 
         def verified(stored: bytes | None) -> Trial | None:
-            """A stored winner is checked again, since a header that it includes may have changed."""
+            """A stored winner is checked again, since a header of its source may have changed."""
             winner = _decode(stored, variants)
             if (
                 winner is None
@@ -210,9 +210,8 @@ def _search(
     trials = []
     for variant, kernel in zip(variants, built, strict=True):
         trials.append(trial := attempt(variant, kernel))
-        show(
-            f"{len(trials)}/{len(variants)} {describe(variant)} {_duration(trial.seconds) or trial.outcome}"
-        )
+        result = _duration(trial.seconds) or trial.outcome
+        show(f"{len(trials)}/{len(variants)} {describe(variant)} {result}")
     return trials
 
 

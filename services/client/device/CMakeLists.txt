@@ -15,6 +15,9 @@ target_sources(stoker_client PRIVATE
   host_memory_port.cpp
   kernel.cpp
   layout.cpp
+  memory_port.cpp
+  queue_relay.cpp
+  remote_memory_port.cpp
   signature.cpp
   stream.cpp
   submitter.cpp

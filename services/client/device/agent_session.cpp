@@ -6,15 +6,18 @@
 
 namespace stoker::agent {
 
-Result<std::shared_ptr<AgentSession>> AgentSession::connect(const Stack& stack) {
-  STOKER_ASSIGN(rpc::ChannelOptions options, channel_options(stack, Daemon::kAgent));
+Result<std::shared_ptr<AgentSession>> AgentSession::connect(
+    const Stack& stack, std::optional<std::string_view> address) {
+  STOKER_ASSIGN(rpc::ChannelOptions options, address
+                                                 ? channel_options(stack, Daemon::kAgent, *address)
+                                                 : channel_options(stack, Daemon::kAgent));
   auto session = std::make_shared<AgentSession>(std::move(options));
   STOKER_ASSIGN(session->session_, session->channel_.connect(Deadline::after(30s)));
   return session;
 }
 
 AgentSession::AgentSession(rpc::ChannelOptions options)
-    : channel_(std::move(options)), owner_(::getpid()) {}
+    : owner_(::getpid()), channel_(std::move(options)) {}
 
 bool AgentSession::in_owning_process() const { return ::getpid() == owner_; }
 
@@ -45,7 +48,8 @@ void AgentSession::close() {
 
 void AgentSession::give_up() {
   // An agent that was only stalled frees the session's memory when it comes back.
-  if (state_.exchange(State::kLost) == State::kOpen && channel_.session() == session_) {
+  if (State open = State::kOpen;
+      state_.compare_exchange_strong(open, State::kLost) && channel_.session() == session_) {
     rpc::Request<schema::AgentClose> request;
     channel_.send<schema::AgentClose>(request, Deadline::never(), [](const auto&) {});
   }

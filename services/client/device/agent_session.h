@@ -16,13 +16,16 @@ namespace stoker::agent {
 /// reconnects: once a call gets no answer, every later one is `DeviceLost`. Thread-safe.
 class AgentSession {
  public:
-  static Result<std::shared_ptr<AgentSession>> connect(const Stack& stack);
+  /// `address` is KEY@HOST:PORT for an agent on another host.
+  static Result<std::shared_ptr<AgentSession>> connect(
+      const Stack& stack, std::optional<std::string_view> address = {});
   explicit AgentSession(rpc::ChannelOptions options);
 
   /// Cheap enough for every launch.
   Status check() const;
   /// False in a forked child, which must touch neither the session nor locks around it.
   bool in_owning_process() const;
+  bool remote() const { return channel_.remote(); }
   void close();
 
   /// Not interruptible, since an abandoned reply would leak what it names.
@@ -51,24 +54,39 @@ class AgentSession {
     return channel_.call<Method>(request, Deadline::never());
   }
 
+  /// Does not wait. `done` gets the reply on the channel's thread; an error ends the session.
+  template <class Method, class Done>
+  void send(rpc::Request<Method>& request, Done done) {
+    if (check()) {
+      channel_.send<Method>(request, Deadline::never(),
+                            [this, done](const Result<rpc::Reply<Method>>& reply) {
+                              reply ? done(reply->get()) : give_up();
+                            });
+    }
+  }
+
+  /// The one descriptor that a reply carries, or none from another host.
+  template <class Reply>
+  Result<Fd> take_descriptor(const Reply& reply) const {
+    std::vector<Fd> descriptors = reply.take_descriptors();
+    if (descriptors.size() == 1) {
+      return std::move(descriptors[0]);
+    }
+    if (remote()) {
+      return Fd();
+    }
+    return fail(Code::kOverloaded, "a descriptor from the device agent was lost; raise ulimit -n");
+  }
+
  private:
   enum class State : uint8_t { kOpen, kClosed, kLost };
   void give_up();
 
-  rpc::Channel channel_;
   const pid_t owner_;
   uint64_t session_ = 0;
   std::atomic<State> state_ = State::kOpen;
+  /// Last, since its callbacks use the rest.
+  rpc::Channel channel_;
 };
-
-/// The one descriptor that a reply carries.
-template <class Reply>
-Result<Fd> take_descriptor(const Reply& reply) {
-  std::vector<Fd> descriptors = reply.take_descriptors();
-  if (descriptors.size() != 1) {
-    return fail(Code::kOverloaded, "a descriptor from the device agent was lost; raise ulimit -n");
-  }
-  return std::move(descriptors[0]);
-}
 
 }  // namespace stoker::agent

@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "services/client/device/handles.h"
+#include "services/client/device/remote_memory_port.h"
 #include "services/client/device/wire_layout.h"
 
 namespace stoker {
@@ -15,8 +16,13 @@ std::array<uint32_t, 3> read_extents(capnp::List<uint32_t>::Reader list) {
   return list.size() == 3 ? std::array{list[0], list[1], list[2]} : std::array<uint32_t, 3>{};
 }
 
-DeviceInfo read_info(schema::AgentDevice::Reader device) {
-  return {.name = device.getName(),
+std::string full_name(capnp::Text::Reader name, std::optional<std::string_view> address) {
+  return address ? fmt::format("{}@{}", rpc::view(name), trim(*address)) : name.cStr();
+}
+
+DeviceInfo read_info(schema::AgentDevice::Reader device, std::optional<std::string_view> address) {
+  return {.name = full_name(device.getName(), address),
+          .remote = address.has_value(),
           .model = device.getModel(),
           .uuid = device.getUuid(),
           .target = device.getTarget(),
@@ -34,31 +40,41 @@ DeviceInfo read_info(schema::AgentDevice::Reader device) {
           .last_fault = device.getLastFault()};
 }
 
-Result<std::unique_ptr<agent::MemoryPort>> open_port(schema::AgentDevice::Reader device) {
-  if (device.getMemoryKind() == schema::AgentDevice::MemoryKind::HOST) {
-    return agent::host_memory_port();
+Result<std::unique_ptr<agent::MemoryPort>> open_port(const std::shared_ptr<AgentSession>& session,
+                                                     schema::AgentDevice::Reader device) {
+  if (session->remote()) {
+    return agent::remote_memory_port(session);
   }
-  return fail(Code::kUnsupported, "this client cannot map the memory of {}; upgrade it",
-              rpc::view(device.getName()));
+  return agent::open_memory_port(static_cast<uint32_t>(device.getMemoryKind()),
+                                 rpc::view(device.getUuid()));
+}
+
+Result<SharedMemory> map_queue(const AgentSession& session,
+                               const rpc::Reply<schema::AgentOpen>& reply) {
+  if (session.remote()) {
+    return SharedMemory::create("stoker-queue", {sizeof(agent::LaunchQueue)});
+  }
+  STOKER_ASSIGN(Fd descriptor, session.take_descriptor(reply));
+  return SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite);
 }
 
 }  // namespace
 
-Result<DeviceList> list_devices(const Stack& stack) {
-  STOKER_ASSIGN(const auto session, AgentSession::connect(stack));
+Result<DeviceList> list_devices(const Stack& stack, std::optional<std::string_view> address) {
+  STOKER_ASSIGN(const auto session, AgentSession::connect(stack, address));
   rpc::Request<schema::AgentList> request;
   STOKER_ASSIGN(const auto reply, session->ask<schema::AgentList>(request));
   DeviceList list;
   for (const auto device : reply->getDevices()) {
-    list.devices.push_back(read_info(device));
+    list.devices.push_back(read_info(device, address));
   }
   for (const auto absent : reply->getAbsent()) {
     list.absent.emplace(absent.getBackend(), absent.getReason());
   }
   for (const auto published : reply->getPublished()) {
     STOKER_ASSIGN(const Layout layout, agent::read_layout(published.getLayout()));
-    list.published.push_back(
-        {published.getName(), published.getDevice(), layout.dtype, layout.shape, layout.bytes});
+    list.published.push_back({published.getName(), full_name(published.getDevice(), address),
+                              layout.dtype, layout.shape, layout.bytes});
   }
   return list;
 }
@@ -66,7 +82,12 @@ Result<DeviceList> list_devices(const Stack& stack) {
 Result<Device> Device::open(std::string_view name, const DeviceOptions& options) {
   auto device = std::make_shared<Impl>();
   device->stack = options.stack;
-  STOKER_ASSIGN(device->session, AgentSession::connect(options.stack));
+  std::optional<std::string_view> address;
+  if (const std::size_t at = name.find('@'); at != std::string_view::npos) {
+    address = name.substr(at + 1);
+    name = name.substr(0, at);
+  }
+  STOKER_ASSIGN(device->session, AgentSession::connect(options.stack, address));
   rpc::Request<schema::AgentOpen> request;
   request->setDevice(lower_case(trim(name)));
   request->setQueueVersion(agent::kQueueVersion);
@@ -75,13 +96,12 @@ Result<Device> Device::open(std::string_view name, const DeviceOptions& options)
     request->setMemoryQuota(*options.memory_quota);
   }
   STOKER_ASSIGN(const auto reply, device->session->ask<schema::AgentOpen>(request));
-  device->info = read_info(reply->getDevice());
+  device->info = read_info(reply->getDevice(), address);
+  device->instruction_set = reply->getDevice().getInstructionSet();
   device->launch_timeout_ms = reply->getLaunchTimeoutMillis();
-  STOKER_ASSIGN(auto port, open_port(reply->getDevice()));
+  STOKER_ASSIGN(auto port, open_port(device->session, reply->getDevice()));
   device->memory = std::make_shared<agent::DeviceMemory>(device->session, std::move(port));
-  STOKER_ASSIGN(Fd descriptor, agent::take_descriptor(reply));
-  STOKER_ASSIGN(auto queue,
-                SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite));
+  STOKER_ASSIGN(auto queue, map_queue(*device->session, reply));
   if (queue.size().count < sizeof(agent::LaunchQueue)) {
     return fail(Code::kUnsupported, "the device agent is of another release; restart it");
   }

@@ -11,7 +11,7 @@ Result<std::shared_ptr<const Buffer>> DeviceMemory::allocate(uint64_t bytes,
   request->setLabel(std::string(label));
   STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAllocate>(request));
   unmap(reply->getReleasedSegments());
-  return adopt(reply->getBuffer(), take_descriptor(reply), bytes, false);
+  return adopt(reply->getBuffer(), session_->take_descriptor(reply), bytes, false);
 }
 
 Result<std::pair<std::shared_ptr<const Buffer>, Layout>> DeviceMemory::attach(
@@ -20,7 +20,8 @@ Result<std::pair<std::shared_ptr<const Buffer>, Layout>> DeviceMemory::attach(
   request->setName(std::string(name));
   STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAttach>(request));
   STOKER_ASSIGN(Layout layout, read_layout(reply->getLayout()));
-  STOKER_ASSIGN(auto buffer, adopt(reply->getBuffer(), take_descriptor(reply), layout.bytes, true));
+  STOKER_ASSIGN(auto buffer,
+                adopt(reply->getBuffer(), session_->take_descriptor(reply), layout.bytes, true));
   return std::pair(std::move(buffer), std::move(layout));
 }
 
@@ -32,8 +33,8 @@ Status DeviceMemory::publish(std::string_view name, const StridedView& source) {
   write_layout(source.layout(), request->initLayout());
   STOKER_ASSIGN(const auto staged, session_->call<schema::AgentStage>(request));
   {
-    STOKER_ASSIGN(const Fd segment, take_descriptor(staged));
-    STOKER_ASSIGN(const Mapping mapping, port_->map(segment, staged->getSegmentBytes(), false));
+    STOKER_ASSIGN(const Fd segment, session_->take_descriptor(staged));
+    STOKER_ASSIGN(const Mapping mapping, port_->map(0, segment, staged->getSegmentBytes(), false));
     STOKER_TRY(port_->write(source, mapping.get()));
   }
   STOKER_TRY(session_->call<schema::AgentPublish>());
@@ -79,7 +80,8 @@ Result<std::shared_ptr<const Buffer>> DeviceMemory::adopt(schema::AgentBuffer::R
   const std::scoped_lock lock(mutex_);
   Mapping& mapping = segments_[buffer->segment];
   if (!mapping) {
-    STOKER_ASSIGN(mapping, port_->map(*segment, placed.getSegmentBytes(), read_only));
+    STOKER_ASSIGN(mapping,
+                  port_->map(buffer->segment, *segment, placed.getSegmentBytes(), read_only));
   }
   buffer->mapping = mapping;
   buffers_[buffer->data()] = buffer;

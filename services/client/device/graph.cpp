@@ -122,11 +122,7 @@ Status Graph::launch(const std::optional<Stream>& stream) {
   STOKER_TRY(instantiate());
   agent::Submitter& submitter = *impl_->device->submitter;
   if (const auto last = impl_->last_launch; last && last->stream != index) {
-    const Status ordered = submitter.order_after(index, *last);
-    if (!ordered && ordered.error().code != Code::kCancelled) {
-      impl_->last_launch.reset();
-    }
-    STOKER_TRY(ordered);
+    STOKER_TRY(submitter.order_after(index, *last));
   }
   for (const Impl::Node& node : impl_->nodes) {
     STOKER_ASSIGN(impl_->last_launch,

@@ -12,7 +12,7 @@ class HostMemoryPort final : public MemoryPort {
  public:
   dlpack::Device device() const override { return {}; }
 
-  Result<Mapping> map(const Fd& segment, uint64_t bytes, bool read_only) override {
+  Result<Mapping> map(uint64_t /*id*/, const Fd& segment, uint64_t bytes, bool read_only) override {
     // PyTorch ignores DLPack's read-only flag. With a private mapping its stray write neither
     // kills this process nor reaches another.
     void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/file_system.h"
 #include "common/text.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/device/signature.h"
@@ -78,15 +79,27 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
   STOKER_ASSIGN(const std::string probe, agent::signature_probe(source.name));
   const bool on_cpu = info().target == "cpu";
   BuildRequest request;
-  request.path = !source.path.empty() ? source.path : on_cpu ? "kernel.cpp" : "kernel.cu";
+  request.path = on_cpu ? "kernel.cpp" : "kernel.cu";
   request.source = source.text + probe;
   request.target = info().target;
   request.headers = source.headers;
   if (on_cpu) {
     // Without -Bsymbolic, a kernel named like a function of the C library would call that one.
-    request.options = {"-fopenmp", "-Wl,-Bsymbolic"};
+    request.options = {"-fopenmp", "-Wl,-Bsymbolic", "-Drestrict=__restrict__"};
+    if (source.path.ends_with(".c")) {
+      request.options.emplace_back("-fpermissive");
+    }
+    if (info().remote) {
+      request.options.push_back("-march=" + impl_->instruction_set);
+    }
   } else {
     request.name_expressions = {source.name};
+  }
+  if (const Path file = source.path; file.has_filename()) {
+    // The text is built in a folder of its own, and must still find the headers beside its file.
+    request.path = Path(".") / file.filename();
+    request.options.push_back((on_cpu ? "-iquote" : "-I") +
+                              (Path(".") / file.parent_path()).native());
   }
   request.options.insert(request.options.end(), source.options.begin(), source.options.end());
   STOKER_ASSIGN(Artifact built, Compiler(impl_->stack).build(request));

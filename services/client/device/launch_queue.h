@@ -91,6 +91,11 @@ struct QueuedCommand {
   uint32_t shared_bytes;
   uint32_t argument_count;
   std::array<QueuedArgument, kMaxParameters> arguments;
+
+  /// The bytes up to the end of the last argument.
+  std::size_t used_bytes() const {
+    return sizeof(QueuedCommand) - (kMaxParameters - argument_count) * sizeof(QueuedArgument);
+  }
 };
 
 /// One stream. Command n, counted from 0, lies in slot n % kRingSlots until it has completed.

@@ -20,8 +20,8 @@ class MemoryPort {
 
   /// The device as this process numbers it.
   virtual dlpack::Device device() const = 0;
-  /// The mapping may outlive the port.
-  virtual Result<Mapping> map(const Fd& segment, uint64_t bytes, bool read_only) = 0;
+  /// `id` is the session's name for the segment. The mapping may outlive the port.
+  virtual Result<Mapping> map(uint64_t id, const Fd& segment, uint64_t bytes, bool read_only) = 0;
   /// `source` may overlap `destination`.
   virtual Status write(const StridedView& source, std::byte* destination) = 0;
   virtual Status read(const std::byte* source, std::span<std::byte> host) = 0;
@@ -29,5 +29,8 @@ class MemoryPort {
 };
 
 std::unique_ptr<MemoryPort> host_memory_port();
+
+/// The port for a device of this host. `kind` is a `StokerMemoryKind`.
+Result<std::unique_ptr<MemoryPort>> open_memory_port(uint32_t kind, std::string_view uuid);
 
 }  // namespace stoker::agent

@@ -17,9 +17,10 @@ using dlpack::TypeCode;
 
 constexpr dlpack::DataType kAnything{TypeCode::kOpaqueHandle, 0, 1};
 
-// The probe's constant is a word that is 1 if the function returns void, then one for each
-// parameter: its `Parameter::Kind`, DLPack type code and bits, a byte each. Every name is
-// prefixed, because the user's macros are in force, and no header is needed.
+// The probe's constant is a word that is 1 if the function returns void and else 2 (a constant of
+// zeros would not be stored), then one for each parameter: its `Parameter::Kind`, DLPack type code
+// and bits, a byte each. Every name is prefixed, because the user's macros are in force, and no
+// header is needed.
 constexpr std::string_view kProbe = R"(
 template <class> struct stoker_Type { enum : unsigned { stoker_word = 3 << 8, stoker_void = 0 }; };
 template <> struct stoker_Type<void> { enum : unsigned { stoker_word = 3 << 8, stoker_void = 1 }; };
@@ -34,6 +35,7 @@ STOKER_TYPE(char, char(-1) < char(1) ? 0 : 1)
 STOKER_TYPE(_Float16, 2)
 #endif
 template <class stoker_T> struct stoker_Target : stoker_Type<stoker_T> {};
+template <class stoker_T> struct stoker_Target<volatile stoker_T> : stoker_Target<stoker_T> {};
 template <> struct stoker_Target<char> : stoker_Type<void> {};
 template <class stoker_T> struct stoker_Parameter : stoker_Type<stoker_T> {};
 template <class stoker_T> struct stoker_Parameter<stoker_T*> {
@@ -44,7 +46,7 @@ template <class stoker_T> struct stoker_Parameter<const stoker_T*> {
 };
 template <class stoker_R, class... stoker_A> struct stoker_Signature {
   unsigned stoker_words[sizeof...(stoker_A) + 1] = {
-      stoker_Type<stoker_R>::stoker_void, stoker_Parameter<stoker_A>::stoker_word...};
+      2 - stoker_Type<stoker_R>::stoker_void, stoker_Parameter<stoker_A>::stoker_word...};
 };
 #ifdef __CUDACC__
 template <class stoker_R, class... stoker_A>

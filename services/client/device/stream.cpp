@@ -48,6 +48,8 @@ Result<uint32_t> agent::stream_index(const Device::Impl& device,
 }
 
 Result<Event> Stream::record() const {
+  // Completed commands keep their slots until they are retired.
+  impl_->device->submitter->retire();
   STOKER_ASSIGN(auto slot, take_event_slot(*impl_->device));
   agent::QueuedCommand command{};
   command.operation = agent::Operation::kRecord;
@@ -61,7 +63,9 @@ Status Stream::wait(const Event& event) const {
   if (event.impl()->device != impl_->device) {
     return agent::foreign("the event");
   }
-  return impl_->device->submitter->order_after(impl_->index, event.impl()->position);
+  STOKER_TRY(impl_->device->submitter->order_after(impl_->index, event.impl()->position));
+  STOKER_TRY(event.query());
+  return {};
 }
 
 Result<bool> Stream::query() const {

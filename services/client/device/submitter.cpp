@@ -22,7 +22,9 @@ uint64_t this_thread() {
 }  // namespace
 
 Submitter::Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue)
-    : session_(std::move(session)), memory_(std::move(queue)) {
+    : session_(std::move(session)),
+      memory_(std::make_shared<SharedMemory>(std::move(queue))),
+      relay_(session_->remote() ? std::make_shared<QueueRelay>(*session_, memory_) : nullptr) {
   for (const uint32_t stream : {kLoadStream, kDefaultStream}) {
     lanes_[stream].started = lanes_[stream].taken = true;
   }
@@ -35,10 +37,8 @@ Result<Submitter::Position> Submitter::submit(uint32_t stream, const QueuedComma
 }
 
 Status Submitter::order_after(uint32_t stream, const Position& position) {
-  STOKER_ASSIGN(auto lock, lock_with_room(stream));
+  STOKER_ASSIGN(const auto lock, lock_with_room(stream));
   if (position.epoch != epoch_) {
-    lock.unlock();
-    STOKER_TRY(reach(position, Wait::kNo));
     return {};
   }
   QueuedCommand command{};
@@ -83,7 +83,7 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
       STOKER_TRY(session_->call<schema::Ping>());
       ping = Deadline::after(kPingPeriod);
     }
-    block_until(position, first);
+    block_until(position, first && !relay_);
   }
 }
 
@@ -153,8 +153,11 @@ bool Submitter::retire() {
 
 void Submitter::abandon() {
   const std::scoped_lock lock(mutex_);
+  // The commands stay counted, so that no waiting thread takes them for completed.
   for (Lane& lane : lanes_) {
-    lane.in_flight.clear();
+    for (InFlight& command : lane.in_flight) {
+      command.holds.clear();
+    }
   }
 }
 
@@ -185,10 +188,9 @@ Result<std::unique_lock<std::mutex>> Submitter::lock_with_room(uint32_t stream) 
 Submitter::Position Submitter::append(uint32_t stream, const QueuedCommand& command, Holds holds) {
   Lane& lane = lanes_[stream];
   Ring& ring = queue().rings[stream];
-  std::memcpy(&ring.slots[lane.submitted % kRingSlots], &command,
-              offsetof(QueuedCommand, arguments) + command.argument_count * sizeof(QueuedArgument));
+  std::memcpy(&ring.slots[lane.submitted % kRingSlots], &command, command.used_bytes());
   ring.submitted = ++lane.submitted;
-  ring.work.ring();
+  relay_ ? relay_->forward() : ring.work.ring();
   lane.in_flight.push_back({this_thread(), std::move(holds)});
   return {epoch_, stream, lane.submitted};
 }
@@ -210,7 +212,13 @@ Status Submitter::recover() {
     epoch_->completed[stream] = lanes_[stream].completed();
     queue().rings[stream].submitted = lanes_[stream].submitted;
   }
+  if (relay_) {
+    relay_->flush();
+  }
   STOKER_ASSIGN(const auto reply, session_->call<schema::AgentRecover>());
+  if (relay_) {
+    relay_->restart();
+  }
   epoch_->fault = Error{static_cast<Code>(reply->getCode()), reply->getMessage()};
   for (Lane& lane : lanes_) {
     for (const InFlight& lost : lane.in_flight) {

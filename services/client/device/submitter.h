@@ -11,6 +11,7 @@
 #include "common/shared_memory.h"
 #include "services/client/device/agent_session.h"
 #include "services/client/device/launch_queue.h"
+#include "services/client/device/queue_relay.h"
 
 namespace stoker::agent {
 
@@ -38,11 +39,11 @@ class Submitter {
 
   Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue);
 
-  LaunchQueue& queue() const { return *reinterpret_cast<LaunchQueue*>(memory_.data()); }
+  LaunchQueue& queue() const { return *reinterpret_cast<LaunchQueue*>(memory_->data()); }
 
   /// Returns the position after the command, or a fault that the stream has yet to report.
   Result<Position> submit(uint32_t stream, const QueuedCommand& command, Holds holds);
-  /// Makes the stream's later commands wait for `position`.
+  /// Makes the stream's later commands wait until `position` is reached or discarded.
   Status order_after(uint32_t stream, const Position& position);
 
   /// Whether the position has been reached; the fault, if that discarded the work before it.
@@ -87,7 +88,9 @@ class Submitter {
   void block_until(const Position& position, bool spin) const;
 
   const std::shared_ptr<AgentSession> session_;
-  const SharedMemory memory_;
+  const std::shared_ptr<const SharedMemory> memory_;
+  /// Null unless the agent is on another host.
+  const std::shared_ptr<QueueRelay> relay_;
   std::mutex mutex_;
   std::shared_ptr<Epoch> epoch_ = std::make_shared<Epoch>();
   std::array<Lane, kMaxStreams> lanes_;

@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "services/client/device/arena_plan.h"
 #include "services/client/device/handles.h"
 
 namespace stoker {
@@ -79,6 +80,9 @@ Status Tensor::copy_from(const dlpack::Tensor& source, uint64_t dlpack_flags) co
                 impl_->layout.describe());
   }
   STOKER_TRY(prepare_to_write(*impl_));
+  if (from.dense() && from.span().data() == impl_->data()) {
+    return {};
+  }
   return impl_->device->memory->port().write(from, impl_->data());
 }
 
@@ -97,6 +101,9 @@ Status Tensor::zero() const {
 }
 
 Result<dlpack::ManagedTensorVersioned*> Tensor::to_dlpack(Export what) const {
+  if (impl_->device->info.remote) {
+    what = Export::kCopyOnHost;
+  }
   STOKER_TRY(impl_->device->drain(Submitter::Wait::kYes));
   auto loan =
       std::make_unique<Loan>(Loan{{}, impl_->buffer, impl_->layout.shape, impl_->layout.shape});
@@ -106,10 +113,15 @@ Result<dlpack::ManagedTensorVersioned*> Tensor::to_dlpack(Export what) const {
     loan->memory = copy.impl_->buffer;
     lent.data = copy.impl_->data();
   } else if (what == Export::kCopyOnHost) {
-    const auto copy = std::make_shared<std::vector<std::byte>>(size_bytes());
-    STOKER_TRY(copy_to(*copy));
+    constexpr std::align_val_t kAlignment{agent::kBufferAlignment};
+    const std::shared_ptr<void> copy(::operator new(size_bytes(), kAlignment, std::nothrow),
+                                     [](void* bytes) { ::operator delete(bytes, kAlignment); });
+    if (!copy) {
+      return fail(Code::kOutOfMemory, "no room on the host for {}", impl_->layout.describe());
+    }
+    STOKER_TRY(copy_to({static_cast<std::byte*>(copy.get()), size_bytes()}));
     loan->memory = copy;
-    lent.data = copy->data();
+    lent.data = copy.get();
     lent.device = {};
   }
   int64_t stride = 1;

@@ -259,10 +259,19 @@ def test_exclusive_waits_for_running_kernels_and_holds_back_new_ones(cpu):
     assert value[0] == 9
 
 
-def test_hold_that_is_kept_too_long_is_taken_back(stack):
+def test_neither_a_hold_nor_the_wait_for_one_outlasts_the_limit(stack):
     stack.configure('[agent]\nhold_limit = "200 ms"\n')
     cpu, other = stoker.device("cpu"), stoker.device("cpu")
     store = other.kernel(STORE, "store")
     with pytest.raises(stoker.Timeout, match="hold_limit"), cpu.exclusive():
         store(other.zeros(1, "int32"), 1)
         other.synchronize()
+
+    flags = other.zeros(2, "int32")
+    shared = np.from_dlpack(flags)
+    other.kernel(GATED, "gated")(flags, timeout=float("inf"))
+    eventually(lambda: shared[1])
+    with pytest.raises(stoker.Overloaded, match="kept the device busy"), cpu.exclusive():
+        pass
+    shared[0] = 1
+    other.synchronize()

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from agent_probes import SCALE
+from agent_probes import SCALE, STORE
 
 import stoker
 
@@ -53,6 +53,29 @@ def test_source_file_works_as_people_save_it(cpu, tmp_path):
     assert np.from_dlpack(x)[0] == 3
 
 
+def test_plain_c_builds(cpu, tmp_path):
+    file = tmp_path / "-plain.c"
+    file.write_text(
+        "#include <stdlib.h>\nvoid f(int* restrict x) { int* y = calloc(1, 4); *x = *y + 2; }"
+    )
+    x = cpu.zeros(1, np.int32)
+    cpu.kernel(file, "f")(x)
+    assert np.from_dlpack(x)[0] == 2
+
+
+def test_fast_math_kernel_leaves_the_arithmetic_of_others_alone(cpu):
+    halve = cpu.kernel("void f(float* x) { *x /= 2; }", "f")
+    fast = cpu.kernel(STORE, "store", options=["-ffast-math"])
+    # After a fault, kernels are loaded on the thread that launches them.
+    fast(None, 1)
+    with pytest.raises(stoker.KernelFault):
+        cpu.synchronize()
+    fast(cpu.zeros(1, "int32"), 1)
+    x = cpu.tensor(np.array([2.0**-130], np.float32))
+    halve(x)
+    assert np.from_dlpack(x)[0] == 2.0**-131
+
+
 def test_parameter_types_come_from_the_compiler(cpu):
     source = """
     struct Pair { int a, b; };
@@ -62,6 +85,7 @@ def test_parameter_types_come_from_the_compiler(cpu):
     }"""
     kernel = cpu.kernel(source, "ops::f<double>", options=["-DT=1", "-DN=2", "-fvisibility=hidden"])
     assert kernel.parameters == ["const float64*", "void*", "uint16", "bool", "void*"]
+    assert cpu.kernel(STORE, "store").parameters == ["int32*", "int32"]
 
 
 @pytest.mark.parametrize(
@@ -184,3 +208,15 @@ def test_graph_runs_with_changed_arguments(cpu):
     assert np.from_dlpack(y)[0] == 15
     with pytest.raises(stoker.InvalidArgument, match="outside its graph"):
         cpu.graph().add(copy, middle, 1, y)
+
+
+def test_graph_does_not_report_a_fault_twice(cpu):
+    x = cpu.zeros(1, "int32")
+    graph = cpu.graph()
+    node = graph.add(cpu.kernel(STORE, "store"), None, 3)
+    graph.launch()
+    with pytest.raises(stoker.KernelFault):
+        cpu.synchronize()
+    graph.set_argument(node, 0, x)
+    graph.launch(cpu.stream())
+    assert np.from_dlpack(x)[0] == 3

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from agent_probes import footprint
+from agent_probes import SCALE, footprint
 
 import stoker
 
@@ -213,11 +213,39 @@ def test_debug_mode_catches_reads_past_the_end_and_writes_before_the_start():
     assert cpu.memory_stats()["reserved_bytes"] == 0
 
 
-def test_checkpointer_snapshots_and_restores_agent_memory(cpu, tmp_path):
+def test_stager_snapshots_what_queued_kernels_write(cpu, tmp_path):
+    source = "#include <unistd.h>\nvoid f(float* x) { usleep(100000); *x += 1; }"
+    slow = cpu.kernel(source, "f")
     x = cpu.tensor(BLOCK)
-    state = {"x": torch.from_dlpack(x)}
+    nibbles = cpu.tensor(np.array([0x21, 0x43], np.uint8)).view(4, "uint4")
+    state = {"x": x, "nibbles": [nibbles], "nothing": cpu.empty(0)}
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        checkpoints.save(0, state).wait()
-        x.zero()
+        slow(x)
+        saved = checkpoints.save(0, state)
+        slow(x)
+        nibbles.zero()
+        saved.wait()
+        slow(x)
         assert checkpoints.restore(state) == 0
-    assert (np.from_dlpack(x) == BLOCK).all()
+    assert state["x"] is x
+    assert np.from_dlpack(x).ravel().tolist() == [1, *range(1, 120)]
+    assert np.from_dlpack(nibbles.view(2, "uint8")).tolist() == [0x21, 0x43]
+
+
+def test_kernels_run_on_restored_memory_though_the_stager_cannot_pin(stack, tmp_path):
+    script = f"""
+import numpy, stoker, torch
+cpu = stoker.device("cpu")
+x = cpu.tensor(torch.ones(4))
+state = {{"x": torch.from_dlpack(x), "nothing": torch.empty(0)}}
+with stoker.Checkpointer({str(tmp_path)!r}) as checkpoints:
+    checkpoints.save(0, state).wait()
+    x.zero()
+    checkpoints.restore(state)
+cpu.kernel({SCALE!r}, "scale")(x, 2, 4)
+print(numpy.from_dlpack(x))"""
+    # Root may lock memory whatever the limit.
+    unprivileged = ["setpriv", "--bounding-set=-ipc_lock"] if os.geteuid() == 0 else []
+    result = stack.run("prlimit", "--memlock=0", *unprivileged, sys.executable, "-c", script)
+    assert result.stdout == "[2. 2. 2. 2.]\n"
+    assert "memlock" in result.stderr

@@ -23,7 +23,8 @@
 namespace stoker {
 
 struct DeviceInfo {
-  std::string name;  ///< "cpu:0", "cuda:1"...
+  std::string name;     ///< "cpu:0", "cuda:1"... `Device::open` takes it.
+  bool remote = false;  ///< On another host, so that its memory can only be copied.
   std::string model;
   std::string uuid;
   std::string target;  ///< What `Compiler` builds for it.
@@ -55,7 +56,9 @@ struct DeviceList {
   std::vector<PublishedInfo> published;
 };
 
-Result<DeviceList> list_devices(const Stack& stack = {});
+/// `address` is KEY@HOST:PORT for the agent of another host.
+Result<DeviceList> list_devices(const Stack& stack = {},
+                                std::optional<std::string_view> address = {});
 
 /// "float32", "bfloat16", "uint4", "float4_e2m1fn_x2"...
 std::string data_type_name(dlpack::DataType dtype);
@@ -71,6 +74,7 @@ class Tensor {
   [[nodiscard]] uint64_t size_bytes() const;
   [[nodiscard]] bool read_only() const;
   /// The tensor as mapped in this process, valid while it lives. Does not wait for launches.
+  /// That of another host is of the device type `kExtension`, which only its own `Device` can read.
   [[nodiscard]] dlpack::Tensor describe() const;
 
   /// Part of the same memory, under another type and shape.
@@ -84,7 +88,8 @@ class Tensor {
   /// `destination` is host memory of exactly `size_bytes()`.
   Status copy_to(std::span<std::byte> destination) const;
   Status zero() const;
-  /// Lends the memory, or a copy of it, until the result's `deleter` is called.
+  /// Lends the memory, or a copy of it, until the result's `deleter` is called. From another host
+  /// it is always a copy on this one.
   [[nodiscard]] Result<dlpack::ManagedTensorVersioned*> to_dlpack(
       Export what = Export::kSame) const;
 
@@ -230,7 +235,7 @@ struct KernelSource {
   std::string name;  ///< The function, such as "scale" or "ops::scale<float>".
   std::vector<std::string> options{};
   std::map<std::string, std::string> headers{};
-  std::string path{};  ///< The file's name in diagnostics.
+  std::string path{};  ///< The file that it came from, for its name and the headers beside it.
 };
 
 struct MemoryStats {
@@ -264,7 +269,8 @@ struct DeviceOptions {
 /// one `open` is refused by another; `publish` shares.
 class Device {
  public:
-  /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...".
+  /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...". For the
+  /// agent of another host, "@KEY@HOST:PORT" follows.
   static Result<Device> open(std::string_view name, const DeviceOptions& options = {});
   /// The first that works. If none does, the error gives the reason for each.
   static Result<Device> open_first(std::span<const std::string> names,
@@ -307,7 +313,7 @@ class Device {
   Status synchronize() const;
 
   /// Waits for other clients' running kernels, then starts none of theirs until `release` or the
-  /// agent's `hold_limit`. For timing.
+  /// agent's `hold_limit`. For timing. `Overloaded` if the wait alone takes that long.
   Status hold() const;
   /// `Timeout` if the hold had run out, so that what was timed may have been disturbed.
   Status release() const;

@@ -1,0 +1,88 @@
+#include "services/client/device/queue_relay.h"
+
+#include <algorithm>
+
+namespace stoker::agent {
+
+void QueueRelay::forward() {
+  const std::scoped_lock lock(mutex_);
+  send_if_due();
+}
+
+void QueueRelay::flush() {
+  const std::scoped_lock lock(mutex_);
+  send();
+}
+
+void QueueRelay::restart() {
+  const std::scoped_lock lock(mutex_);
+  ++epoch_;
+  unanswered_ = 0;
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    queue().rings[stream].completed = sent_[stream];
+  }
+  queue().faulted = 0;
+}
+
+void QueueRelay::send_if_due() {
+  bool unsent = false;
+  bool unfinished = false;
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    unsent |= queue().rings[stream].submitted != sent_[stream];
+    unfinished |= queue().rings[stream].completed != sent_[stream];
+  }
+  if (queue().faulted == 0 && ((unsent && unanswered_ < 2) || (unfinished && unanswered_ == 0))) {
+    send();
+  }
+}
+
+void QueueRelay::send() {
+  rpc::Request<schema::AgentRelay> request;
+  auto streams = request->initStreams(kMaxStreams);
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    const Ring& ring = queue().rings[stream];
+    const uint64_t first = std::exchange(sent_[stream], ring.submitted);
+    streams[stream].setCompleted(ring.completed);
+    streams[stream].setSubmitted(sent_[stream]);
+    auto commands = streams[stream].initCommands(static_cast<unsigned>(sent_[stream] - first));
+    for (unsigned i = 0; i < commands.size(); ++i) {
+      const QueuedCommand& command = ring.slots[(first + i) % kRingSlots];
+      commands.set(i, {reinterpret_cast<const capnp::byte*>(&command), command.used_bytes()});
+    }
+  }
+  ++unanswered_;
+  session_.send<schema::AgentRelay>(
+      request, [weak = weak_from_this(), epoch = epoch_](schema::AgentRelay::Reply::Reader reply) {
+        if (const auto self = weak.lock()) {
+          self->receive(epoch, reply);
+        }
+      });
+}
+
+void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply) {
+  const std::scoped_lock lock(mutex_);
+  if (epoch != epoch_) {
+    return;
+  }
+  --unanswered_;
+  for (const auto event : reply.getEvents()) {
+    queue().event_nanoseconds[event.getSlot() % kMaxEvents] = event.getNanos();
+  }
+  const auto completed = reply.getCompleted();
+  for (uint32_t stream = 0; stream < std::min(completed.size(), kMaxStreams); ++stream) {
+    Ring& ring = queue().rings[stream];
+    if (stream == kLoadStream && ring.completed != completed[stream]) {
+      auto& text = queue().load_error;
+      text[rpc::view(reply.getLoadError()).copy(text.data(), text.size() - 1)] = '\0';
+    }
+    ring.completed = completed[stream];
+  }
+  // Last, since whoever sees it takes the counts as final.
+  queue().faulted = reply.getFaulted() ? 1 : 0;
+  for (Ring& ring : queue().rings) {
+    ring.progress.ring();
+  }
+  send_if_due();
+}
+
+}  // namespace stoker::agent
