@@ -49,9 +49,16 @@ int main(int argc, char** argv) {
     fmt::print(stderr, "{}", app.help());
     return 2;
   }
-  const Result<int> status = commands.chosen()();
+  const Result<int> status = [&]() -> Result<int> {
+    try {
+      const Result<int> outcome = commands.chosen()();
+      return std::fflush(stdout) == 0 ? outcome : fail_errno("cannot write to standard output");
+    } catch (const std::system_error& problem) {
+      return Error{Code::kStorageError, problem.what()};
+    }
+  }();
   if (!status) {
-    fmt::print(stderr, "stoker: {}\n", status.error().message);
+    (void)std::fputs(fmt::format("stoker: {}\n", status.error().message).c_str(), stderr);
     return 1;
   }
   return *status;

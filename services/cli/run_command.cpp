@@ -24,6 +24,9 @@ struct Options {
   bool as_json = false;
 };
 
+/// A full disk or a closed pipe on standard error must cost neither a restart nor the exit status.
+void say(const std::string& text) { (void)std::fputs(text.c_str(), stderr); }
+
 /// Runs commands in the foreground, passing on the signals that this process gets.
 class Foreground {
  public:
@@ -37,8 +40,11 @@ class Foreground {
         ::sigaddset(&passed, number);
       }
     }
-    ::pthread_sigmask(SIG_BLOCK, &passed, nullptr);
     signals_ = Fd(::signalfd(-1, &passed, SFD_CLOEXEC | SFD_NONBLOCK));
+    ::sigaddset(&passed, SIGPIPE);
+    ::pthread_sigmask(SIG_BLOCK, &passed, nullptr);
+    // Were it ignored, the kernel would discard the command's exit status.
+    (void)std::signal(SIGCHLD, SIG_DFL);
   }
 
   Result<ExitStatus> run(const Command& command) {
@@ -53,6 +59,8 @@ class Foreground {
         // A terminal sends its keys to the command as well.
         if (signal.ssi_code != SI_KERNEL || number == SIGHUP) {
           child->signal(number);
+        } else if (number == SIGINT) {
+          interrupted_ = true;
         }
       }
     }
@@ -61,9 +69,21 @@ class Foreground {
 
   bool told_to_stop() const { return told_to_stop_; }
 
+  /// A shell leaves a loop at Ctrl-C only if its command died of it.
+  void die_if_interrupted(const ExitStatus& status) const {
+    if (interrupted_ && status.signal == SIGINT) {
+      sigset_t interrupt;
+      ::sigemptyset(&interrupt);
+      ::sigaddset(&interrupt, SIGINT);
+      ::pthread_sigmask(SIG_UNBLOCK, &interrupt, nullptr);
+      (void)std::raise(SIGINT);
+    }
+  }
+
  private:
   Fd signals_;
   bool told_to_stop_ = false;
+  bool interrupted_ = false;
 };
 
 /// Launchers such as MPI's, and the shell's `<(…)`, hand a command more than three descriptors.
@@ -99,7 +119,7 @@ void start_daemons() {
   for (const Daemon daemon : {Daemon::kCache, Daemon::kCompile}) {
     if (const auto options = channel_options({}, daemon); options && options->start_daemon) {
       if (const Status started = options->start_daemon(Deadline::after(3s)); !started) {
-        fmt::print(stderr, "stoker: {}\n", started.error().message);
+        say(fmt::format("stoker: {}\n", started.error().message));
       }
     }
   }
@@ -124,11 +144,12 @@ Result<int> run(const Options& options) {
     STOKER_ASSIGN(const ExitStatus status, foreground.run(command));
     if (status.success() || foreground.told_to_stop() || restarts == options.restarts) {
       std::ifstream lines(log_path);
-      fmt::print(stderr, "{}", report_run(lines, restarts, options.as_json));
+      say(report_run(lines, restarts, options.as_json));
+      foreground.die_if_interrupted(status);
       return status.shell_code();
     }
-    fmt::print(stderr, "stoker: {} ended with {}; restart {} of {}\n", options.command[0],
-               status.describe(), restarts + 1, options.restarts);
+    say(fmt::format("stoker: {} ended with {}; restart {} of {}\n", options.command[0],
+                    status.describe(), restarts + 1, options.restarts));
   }
 }
 

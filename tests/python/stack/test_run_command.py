@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import signal
 import subprocess
 
@@ -74,3 +75,33 @@ def test_the_command_runs_even_if_the_cache_cannot_start(stack):
     result = stack.cli("run", "--", "echo", "ran")
     assert result.stdout == "ran\n"
     assert "size_capp" in result.stderr
+
+
+def test_a_full_log_disk_costs_neither_restarts_nor_the_status(shared_stack):
+    script = "stoker run --restarts=2 -- sh -c 'echo x; exit 3' 2>/dev/full"
+    result = shared_stack.run("sh", "-c", script, check=False)
+    assert (result.returncode, result.stdout) == (3, "x\n" * 3)
+
+
+def test_a_report_that_cannot_be_written_is_a_failure(shared_stack):
+    result = shared_stack.run("sh", "-c", "stoker keys show >/dev/full", check=False)
+    assert (result.returncode, "No space left" in result.stderr) == (1, True)
+
+
+def test_the_status_survives_a_launcher_that_ignores_sigchld(shared_stack):
+    command = ["env", "--ignore-signal=CHLD", "stoker", "run", "--", "sh", "-c", "exit 5"]
+    assert shared_stack.run(*command, check=False).returncode == 5
+
+
+def test_ctrl_c_ends_a_shell_loop():
+    keyboard, terminal = pty.openpty()
+    loop = "for i in 1 2; do stoker run -- sh -c 'echo up; exec sleep 1000'; done"
+    command = ["setsid", "--ctty", "env", "--default-signal=INT", "bash", "-c", loop]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE) as shell:
+        assert shell.stdout.readline() == b"up\n"
+        os.write(keyboard, b"\x03")
+        after = shell.stdout.readline()
+        os.write(keyboard, b"\x03")
+    os.close(keyboard)
+    os.close(terminal)
+    assert after == b""
