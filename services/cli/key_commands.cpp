@@ -12,7 +12,6 @@ struct Options {
   std::string key;
   std::string name;
   std::string rights;
-  std::string spaces;
   bool as_json = false;
 };
 
@@ -37,12 +36,11 @@ Result<int> show() {
 Result<int> allow(const Options& options) {
   STOKER_ASSIGN(const Home home, Home::find());
   STOKER_TRY(read_allow_list(home));
-  if (fmt::format("{}{}", options.name, options.spaces).find_first_of("# \t\r\n") !=
-      std::string::npos) {
-    return fail(Code::kInvalidArgument, "names and namespaces cannot hold spaces or #");
+  if (options.name.find_first_of("# \t\r\n") != std::string::npos) {
+    return fail(Code::kInvalidArgument, "a name cannot hold spaces or #");
   }
-  STOKER_ASSIGN(const auto entry, parse_grant(fmt::format("{} {} {} {}", options.key, options.name,
-                                                          options.rights, options.spaces)));
+  STOKER_ASSIGN(const auto entry,
+                parse_grant(fmt::format("{} {} {}", options.key, options.name, options.rights)));
   STOKER_TRY(edit_and_reload(home, entry.first, entry.second));
   return 0;
 }
@@ -72,8 +70,7 @@ Result<int> list(const Options& options) {
     }
     std::vector<std::string_view> rights(grant.rights.size());
     std::ranges::transform(grant.rights, rights.begin(), [](rpc::Right r) { return name_of(r); });
-    entries.push_back(
-        {{"key", key}, {"name", grant.name}, {"rights", rights}, {"namespaces", grant.spaces}});
+    entries.push_back({{"key", key}, {"name", grant.name}, {"rights", rights}});
   }
   if (options.as_json) {
     fmt::print("{}\n", entries.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
@@ -91,12 +88,11 @@ void add_key_commands(Commands& commands) {
 
   CLI::App& allowing = commands.add(
       "allow", "Let a key in, or change its rights",
-      "stoker keys allow $(ssh node7 stoker keys show) node7 read,build",
+      "stoker keys allow $(ssh node7 stoker keys show) node7 build,write",
       [options] { return allow(*options); }, keys);
   allowing.add_option("key", options->key, "What `stoker keys show` prints there")->required();
   allowing.add_option("name", options->name, "What to call it")->required();
-  allowing.add_option("rights", options->rights, "Any of read,write,build,run")->required();
-  allowing.add_option("--namespaces", options->spaces, "Cache namespaces, as a,b (default: all)");
+  allowing.add_option("rights", options->rights, "Any of build,write,run")->required();
 
   commands
       .add(

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sodium/crypto_scalarmult_curve25519.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,8 +19,7 @@ namespace {
 
 constexpr std::string_view kIdentityFormat = "stoker-identity-1 ";
 constexpr Bytes kMaxFileSize = mebibytes(16);
-constexpr std::array kRights{rpc::Right::kRead, rpc::Right::kWrite, rpc::Right::kBuild,
-                             rpc::Right::kRun};
+constexpr std::array kRights{rpc::Right::kWrite, rpc::Right::kBuild, rpc::Right::kRun};
 
 std::vector<std::string> split(const std::string& text, char separator) {
   std::vector<std::string> parts;
@@ -86,33 +86,30 @@ Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line) 
   std::istringstream words(line);
   std::string key_text;
   std::string rights;
-  std::string spaces;
   std::string extra;
   rpc::Grant grant;
-  words >> key_text >> grant.name >> rights >> spaces >> extra;
+  words >> key_text >> grant.name >> rights >> extra;
   const auto key = parse_key(key_text);
   if (!key || rights.empty() || rights.ends_with(',') || !extra.empty()) {
     return fail(Code::kInvalidArgument,
-                "expected a key of 64 hexadecimal digits, a name, rights such as read,write, and "
-                "perhaps namespaces, each with no space in it");
+                "expected a key of 64 hexadecimal digits, a name, and rights such as build,write, "
+                "each with no space in it");
   }
   for (const std::string& word : split(lower_case(rights), ',')) {
     const auto* right = std::ranges::find(kRights, word, [](rpc::Right r) { return name_of(r); });
     if (right == kRights.end()) {
-      return fail(Code::kInvalidArgument, R"("{}" is not read, write, build or run)",
+      return fail(Code::kInvalidArgument, R"("{}" is not a right; there are build, write and run)",
                   printable(word));
     }
     grant.rights.push_back(*right);
   }
-  grant.spaces = split(spaces, ',');
   return std::pair(*key, std::move(grant));
 }
 
 std::string format_grant(const std::string& key, const rpc::Grant& grant) {
   std::vector<std::string_view> rights(grant.rights.size());
   std::ranges::transform(grant.rights, rights.begin(), [](rpc::Right r) { return name_of(r); });
-  return std::string(trim(fmt::format("{} {} {} {}", key, grant.name, fmt::join(rights, ","),
-                                      fmt::join(grant.spaces, ","))));
+  return fmt::format("{} {} {}", key, grant.name, fmt::join(rights, ","));
 }
 
 Path allow_list_file(const Home& home) { return home.root() / "allowed_keys"; }
@@ -137,6 +134,12 @@ Result<rpc::AllowList> read_allow_list(const Home& home) {
 
 Status edit_allow_list(const Home& home, const std::string& key,
                        const std::optional<rpc::Grant>& grant) {
+  STOKER_TRY(local_file_system().make_directories(home.root()));
+  const Path lock_file = allow_list_file(home).concat(".lock");
+  const Fd lock(::open(lock_file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  if (!lock || ::flock(lock.get(), LOCK_EX) != 0) {
+    return fail_errno("cannot lock {}", lock_file);
+  }
   STOKER_ASSIGN(auto lines, allow_list_lines(home));
   std::erase_if(lines,
                 [&](const std::string& line) { return lower_case(trim(line)).starts_with(key); });
@@ -144,7 +147,6 @@ Status edit_allow_list(const Home& home, const std::string& key,
     lines.push_back(format_grant(key, *grant));
   }
   lines.emplace_back();
-  STOKER_TRY(local_file_system().make_directories(home.root()));
   return replace_file(local_file_system(), allow_list_file(home),
                       bytes_of(fmt::to_string(fmt::join(lines, "\n"))), Durability::kSynced);
 }

@@ -66,7 +66,7 @@ TEST_F(RemoteTest, AServerWithAnotherKeyIsNotTrusted) {
 }
 
 TEST_F(RemoteTest, AKeyHasOnlyItsRights) {
-  start({Right::kRead, Right::kWrite, Right::kBuild});
+  start({Right::kWrite, Right::kBuild});
   rpc::Channel channel(to(server_key.public_key));
   EXPECT_TRUE(fails(echo(channel, "hi"), Code::kPermissionDenied, "node7 may not run"));
 }
@@ -111,12 +111,11 @@ TEST(AllowList, ReadsAFileSavedOnWindowsAndNamesABadLine) {
   const Home home = must(Home::find(folder.path()));
   const std::string key(64, 'a');
   folder.write("allowed_keys",
-               "\xEF\xBB\xBF" + std::string(64, 'A') + "\tci Read,BUILD x,y\r\n# c\r\n");
-  const rpc::AllowList expected{{key, {"ci", {Right::kRead, Right::kBuild}, {"x", "y"}}}};
+               "\xEF\xBB\xBF" + std::string(64, 'A') + "\tci Write,BUILD\r\n# c\r\n");
+  const rpc::AllowList expected{{key, {"ci", {Right::kWrite, Right::kBuild}}}};
   EXPECT_EQ(must(read_allow_list(home)), expected);
-  EXPECT_FALSE(expected.at(key).allows(Right::kRead, "z"));
 
-  folder.write("allowed_keys", "\n" + key + " ci read, write\n");
+  folder.write("allowed_keys", "\n" + key + " ci build, write\n");
   EXPECT_TRUE(fails(read_allow_list(home), Code::kInvalidArgument, "allowed_keys:2: "));
 }
 

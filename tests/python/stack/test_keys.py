@@ -1,5 +1,6 @@
 import json
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 from private_stack import eventually
 
@@ -10,10 +11,10 @@ def test_keys_are_made_allowed_listed_and_revoked(stack):
     assert stat.S_IMODE((stack.home / "identity").stat().st_mode) == 0o600
 
     (stack.home / "allowed_keys").write_text("# the test cluster\n")
-    stack.cli("keys", "allow", key, "node7", "read")
-    stack.cli("keys", "allow", key.upper(), "node7", "read,build", "--namespaces", "a,b")
+    stack.cli("keys", "allow", key, "node7", "run")
+    stack.cli("keys", "allow", key.upper(), "node7", "Run,build")
     assert json.loads(stack.cli("keys", "ls", "--json").stdout) == [
-        {"key": key, "name": "node7", "rights": ["read", "build"], "namespaces": ["a", "b"]}
+        {"key": key, "name": "node7", "rights": ["run", "build"]}
     ]
     refused = stack.cli("keys", "allow", key, "node7", "admin", check=False)
     assert (refused.returncode, '"admin" is not' in refused.stderr) == (1, True)
@@ -25,3 +26,10 @@ def test_keys_are_made_allowed_listed_and_revoked(stack):
     stack.cli("keys", "revoke", "node7")
     eventually(lambda: "reloaded" in stack.log("agent"))
     assert (stack.home / "allowed_keys").read_text() == "# the test cluster\n"
+
+
+def test_keys_allowed_at_the_same_time_are_all_kept(stack):
+    keys = [f"{number:064x}" for number in range(12)]
+    with ThreadPoolExecutor(len(keys)) as pool:
+        list(pool.map(lambda key: stack.cli("keys", "allow", key, "node", "run"), keys))
+    assert [entry["key"] for entry in json.loads(stack.cli("keys", "ls", "--json").stdout)] == keys
