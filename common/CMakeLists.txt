@@ -17,5 +17,6 @@ add_library(stoker_common STATIC
   text.cpp
   thread_pool.cpp)
 target_include_directories(stoker_common PUBLIC include "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
+target_compile_features(stoker_common PUBLIC cxx_std_20)
 target_link_libraries(stoker_common PUBLIC fmt::fmt Threads::Threads PRIVATE PkgConfig::sodium)
 configure_file(version.h.in version.h)

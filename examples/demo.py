@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class Demo:
             "TORCHINDUCTOR_CACHE_DIR": str(self.local_caches / "inductor"),
             "TRITON_CACHE_DIR": str(self.local_caches / "triton"),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "STOKER_AUTOSTART": "0",
         }
 
     def stoker(self, *arguments: str) -> str:
@@ -62,13 +64,17 @@ class Demo:
         command = [STOKER, "run", "--json", "--", sys.executable, EXAMPLES / "finetune.py"]
         command += [*self.options, f"--run-dir={self.scratch / run_dir}", f"--log={log}"]
         builds_before, launched = self.pool_builds(), time.time()
-        with subprocess.Popen(
-            [str(part) for part in command],
-            env=self.environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as job:
+        with (
+            subprocess.Popen(
+                [str(part) for part in command],
+                env=self.environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            ) as job,
+            ExitStack() as cleanup,
+        ):
+            cleanup.callback(job.kill)
             assert job.stdout is not None
             kernels = {}
             for line in job.stdout:
@@ -78,6 +84,7 @@ class Demo:
                 print(f"    {line}", end="", flush=True)
                 if line.split()[:2] == ["step", str(kill_after)]:
                     os.kill(read_steps(log)[0]["pid"], signal.SIGKILL)
+            job.wait()
         if job.returncode != (0 if kill_after is None else 128 + signal.SIGKILL):
             raise SystemExit(f"The trainer ended with status {job.returncode}.")
         steps = read_steps(log)

@@ -107,15 +107,15 @@ def main() -> None:
                 "restored_from": checkpoints.restored_from,
                 "pid": os.getpid(),
             }
-            if step % arguments.save_every == 0:
+            if step % arguments.save_every == 0 or step == arguments.steps:
                 started = time.monotonic()
                 checkpoints.save(step, state)
                 report["save_seconds"] = time.monotonic() - started
 
-            line = "step {step:3}  loss {loss:.4f}  accuracy {accuracy:4.0%}".format(**report)
-            print(line, " saved" if "save_seconds" in report else "", flush=True)
             with open(arguments.log, "a") as log:
                 print(json.dumps(report), file=log)
+            line = "step {step:3}  loss {loss:.4f}  accuracy {accuracy:4.0%}".format(**report)
+            print(line, " saved" if "save_seconds" in report else "", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <future>
 #include <nlohmann/json.hpp>
@@ -62,27 +64,41 @@ bool report_status(const Home& home, bool as_json) {
   return all_healthy;
 }
 
-Result<int> status(bool as_json) {
+/// In another user's home, running daemons would look like none.
+Result<Home> own_home() {
   STOKER_ASSIGN(const Home home, Home::find());
+  if (::access(home.run_directory().c_str(), X_OK) != 0 && errno == EACCES) {
+    return fail(Code::kPermissionDenied, "the stack in {} is another user's; set STOKER_HOME",
+                home.root());
+  }
+  return home;
+}
+
+Result<int> status(bool as_json) {
+  STOKER_ASSIGN(const Home home, own_home());
   return report_status(home, as_json) ? 0 : 1;
 }
 
 Result<int> up(bool as_json) {
-  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(const Home home, own_home());
   std::vector<std::future<Status>> starts;
   starts.reserve(kDaemons.size());
   for (const Daemon daemon : kDaemons) {
     starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
                                 Deadline::never()));
   }
+  bool all_started = true;
   for (auto& start : starts) {
-    STOKER_TRY(start.get());
+    if (const Status started = start.get(); !started) {
+      fmt::print(stderr, "stoker: {}\n", started.error().message);
+      all_started = false;
+    }
   }
-  return status(as_json);
+  return all_started ? status(as_json) : 1;
 }
 
 Result<int> down() {
-  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(const Home home, own_home());
   // Users first, since a private daemon starts again those that it depends on.
   for (const Daemon daemon : kDaemons | std::views::reverse) {
     Status stopped = stop_daemon(home, daemon, Deadline::after(5s));

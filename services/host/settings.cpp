@@ -124,6 +124,22 @@ void Settings::add(std::string key, std::string& value, std::vector<std::string>
   settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
 }
 
+void Settings::add_address(std::string key, std::string& value, std::string help) {
+  const auto parse = [](const std::string& text) -> Result<std::string> {
+    const std::string_view address = trim(text);
+    const std::size_t colon = address.rfind(':');
+    const std::string_view digits = address.substr(colon + 1);
+    std::uint16_t port = 0;
+    const auto [end, problem] = std::from_chars(digits.begin(), digits.end(), port);
+    if (!address.empty() && (colon == std::string_view::npos || colon == 0 ||
+                             problem != std::errc() || end != digits.end())) {
+      return fail(Code::kInvalidArgument, R"("{}" is not HOST:PORT)", text);
+    }
+    return std::string(address);
+  };
+  settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
+}
+
 void Settings::add(std::string key, Path& value, std::string help) {
   const auto parse = [](const std::string& text) -> Result<Path> {
     if (!text.empty() && !Path(text).is_absolute()) {

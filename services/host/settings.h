@@ -38,6 +38,8 @@ class Settings {
   void add(std::string key, std::string& value, std::string help);
   /// One of `choices`, which are in lower case; users may write any case.
   void add(std::string key, std::string& value, std::vector<std::string> choices, std::string help);
+  /// HOST:PORT, or empty.
+  void add_address(std::string key, std::string& value, std::string help);
   /// An absolute path, or empty.
   void add(std::string key, Path& value, std::string help);
 

@@ -1,6 +1,7 @@
 #include "services/host/shell.h"
 
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
@@ -23,15 +24,21 @@ sigset_t handled_signals() {
   return signals;
 }
 
+bool is_unlinked(const Fd& file) {
+  struct stat status{};
+  return ::fstat(file.get(), &status) == 0 && status.st_nlink == 0;
+}
+
 }  // namespace
 
 Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
     : daemon_(daemon), service_(std::move(service)) {
   service_->declare(settings_);
   settings_.add("log_level", log_level_, {"debug", "info", "warning", "error"}, "What to log");
-  settings_.add("metrics_address", metrics_address_,
-                "Where to serve metrics and health; port 0 takes a free one");
-  settings_.add("listen", listen_, "HOST:PORT on which to serve listed keys on other hosts");
+  settings_.add_address("metrics_address", metrics_address_,
+                        "Where to serve metrics and health; port 0 takes a free one");
+  settings_.add_address("listen", listen_,
+                        "HOST:PORT on which to serve listed keys on other hosts");
   settings_.add("idle_exit", idle_exit_, "How long a private daemon stays with nothing to do");
 }
 
@@ -176,8 +183,12 @@ void Shell::tick() {
   ::sd_notify(0, "WATCHDOG=1");
   if (server_->session_count() > 0 || !address_.empty() || service_->busy()) {
     last_active_ = clock_.now();
-  } else if (line_.is_private && clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s)) {
-    drain();
+  } else if (line_.is_private) {
+    // Once its home has been deleted, no client can find this daemon, and neither can `stoker
+    // down`.
+    if (is_unlinked(lock_) || clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s)) {
+      drain();
+    }
   }
 }
 

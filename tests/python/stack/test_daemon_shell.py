@@ -1,6 +1,8 @@
 """What all four daemons have in common."""
 
 import os
+import select
+import shutil
 import signal
 import stat
 import subprocess
@@ -90,6 +92,15 @@ def test_an_idle_private_daemon_exits(stack):
     assert stack.status()["cache"]["healthy"]
 
 
+def test_private_daemons_exit_once_their_home_is_deleted(stack):
+    stack.cli("up")
+    processes = [os.pidfd_open(status["pid"]) for status in stack.status().values()]
+    shutil.rmtree(stack.home)
+    for process in processes:
+        assert select.select([process], [], [], 60)[0]
+        os.close(process)
+
+
 def test_a_stopped_daemon_is_unhealthy_and_can_still_be_brought_down(stack):
     stack.cli("up")
     pid = stack.pid("stager")
@@ -137,13 +148,14 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(stack):
         ),
         ('[cache]\nsize_cap = "lots"\n', ':2: cache.size_cap: "lots" is not a size'),
         ("[cache]\nsize_cap = [1]\n", ":2: cache.size_cap: give one string, number or boolean"),
+        ('[cache]\nlisten = "7400"\n', ':2: cache.listen: "7400" is not HOST:PORT'),
         ("[Cache]\n", ':1: unknown section "Cache"; did you mean "cache"?'),
         ("size_cap = 1\n", ':1: "size_cap" must be under one of [cache]'),
         ("[cache]\nsize_cap = 10 GB\n", ":2: "),
         ("a." * 100_000 + "b = 1\n", ": a line has more than 256 dots"),
         ("#" * 2**21, " is 2 MiB, over the limit of 1 MiB"),
     ],
-    ids=["key", "value", "type", "section", "no section", "syntax", "nesting", "size"],
+    ids=lambda value: value[:24],
 )
 def test_a_bad_config_names_the_file_line_and_key(stack, text, expected):
     stack.configure(text)
