@@ -24,7 +24,8 @@ from stoker._errors import (
 )
 
 if _TYPE_CHECKING:
-    from stoker._checkpoint import Checkpointer, RngState, load, save
+    from stoker._adapters.files import load, save
+    from stoker._checkpoint import Checkpointer, RngState
     from stoker._compile import enable_compile_cache
     from stoker._device import device
     from stoker._device._custom_op import custom_op
@@ -38,8 +39,8 @@ _LAZY = {
     "enable_compile_cache": "stoker._compile",
     "Checkpointer": "stoker._checkpoint",
     "RngState": "stoker._checkpoint",
-    "load": "stoker._checkpoint",
-    "save": "stoker._checkpoint",
+    "load": "stoker._adapters.files",
+    "save": "stoker._adapters.files",
     "device": "stoker._device",
     "custom_op": "stoker._device._custom_op",
     "tune": "stoker._device._tune",
@@ -76,6 +77,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name in ("dcp", "huggingface", "lightning"):
+        return _import_module(f"stoker.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(_LAZY[name]), name)

@@ -23,13 +23,13 @@ class _Batch:
     def __init__(
         self,
         transfers: Sequence[Transfer],
-        layout: Layout,
+        offsets: Sequence[int],
         sources: Sequence[torch.Tensor],
         addresses: Sequence[int],
         slot: native.Slot,
     ) -> None:
         self.slot = slot
-        self.direct = array("Q", bytes(8 * layout.tensor_items))
+        self.direct = array("Q", bytes(8 * len(offsets)))
         self.cuda: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.other: list[tuple[torch.Tensor, torch.Tensor]] = []
         memory = None
@@ -39,7 +39,7 @@ class _Batch:
                 continue
             if memory is None:
                 memory = torch.frombuffer(slot.view(), dtype=torch.uint8)
-            source, start = sources[index].detach(), layout.offsets[item]
+            source, start = sources[index].detach(), offsets[item]
             target = memory[start : start + source.nbytes].view(source.dtype).view(source.shape)
             (self.cuda if source.is_cuda else self.other).append((target, source))
 
@@ -61,12 +61,9 @@ class Staging:
         slot = save.slot
         assert slot is not None
         try:
-            now = _Batch(layout.now, layout, capture.tensors, addresses, slot)
-            later = _Batch(layout.later, layout, capture.tensors, addresses, slot)
-            if devices := {source.device for _, source in now.cuda + later.cuda}:
-                self._cuda.unpin_all_but([*self._writer.slots(), slot])
-                self._cuda.pin(slot, next(iter(devices)))
-                self._cuda.order_after_producers(devices)
+            now = _Batch(layout.now, layout.offsets, capture.tensors, addresses, slot)
+            later = _Batch(layout.later, layout.offsets, capture.tensors, addresses, slot)
+            self._prepare_cuda(slot, now.cuda + later.cuda)
             self._copy(save, now, threads=0)
             if layout.later:
                 # An alias keeps the memory alive even if the parameter is given other memory.
@@ -93,6 +90,34 @@ class Staging:
                 RuntimeWarning,
                 stacklevel=5,
             )
+
+    def stage_tensors(
+        self, save: native.Save, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        """Copies one dense tensor to each of a plan's `offsets`, and seals or aborts `save`."""
+        slot = save.slot
+        assert slot is not None
+        try:
+            transfers = [
+                Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
+                for at, t in enumerate(tensors)
+                if t.numel()
+            ]
+            batch = _Batch(transfers, offsets, tensors, [t.data_ptr() for t in tensors], slot)
+            self._prepare_cuda(slot, batch.cuda)
+            self._copy(save, batch, threads=0)
+            save.seal()
+        except BaseException as error:
+            save.abort(str(error) or type(error).__name__)
+            raise
+
+    def _prepare_cuda(
+        self, slot: native.Slot, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    ) -> None:
+        if devices := {source.device for _, source in copies}:
+            self._cuda.unpin_all_but([*self._writer.slots(), slot])
+            self._cuda.pin(slot, next(iter(devices)))
+            self._cuda.order_after_producers(devices)
 
     def _copy(self, save: native.Save, batch: _Batch, threads: int) -> None:
         try:

@@ -1,0 +1,105 @@
+"""The `.pt` format: the records that an object makes, and the check of a file's checksums."""
+
+import io
+import struct
+import sys
+import zipfile
+import zlib
+from typing import IO, Any
+
+import torch
+
+from stoker import Corrupt, InvalidArgument
+
+_CHUNK_BYTES = 1 << 20
+_DIRECTORY_ATTRIBUTE = 0x10
+_ZIP_MAGIC = b"PK\3\4"
+_PICKLE_MAGIC = b"\x80"
+
+
+class _Storages:
+    """Numbers storages as `torch.save` does, which would itself copy a GPU's to new memory."""
+
+    def __init__(self) -> None:
+        self.found: list[torch.UntypedStorage] = []
+        self._keys: dict[int, str] = {}
+        self._dtypes: dict[int, torch.dtype] = {}
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, torch.storage.TypedStorage):
+            storage, dtype = value._untyped_storage, value.dtype
+            kind, count = getattr(torch, value._pickle_storage_type()), value._size()
+        elif isinstance(value, torch.UntypedStorage):
+            storage, dtype, kind, count = value, torch.uint8, torch.UntypedStorage, value.nbytes()
+        else:
+            return None
+        if storage.nbytes() and storage.device.type == "meta":
+            raise InvalidArgument("a storage on the meta device has no contents to save")
+        if storage.nbytes() and self._dtypes.setdefault(storage.data_ptr(), dtype) != dtype:
+            raise InvalidArgument(
+                "a .pt file cannot hold views of one storage with different dtypes; clone one"
+            )
+        if storage._cdata not in self._keys:
+            self._keys[storage._cdata] = str(len(self.found))
+            self.found.append(storage)
+        key = self._keys[storage._cdata]
+        return "storage", kind, key, torch.serialization.location_tag(storage), count
+
+
+def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.Tensor]:
+    """The bytes of each record, by name. Those of tensors are their live memory."""
+    storages = _Storages()
+
+    class Pickler(pickle_module.Pickler):  # type: ignore[misc]
+        persistent_id = staticmethod(storages.persistent_id)
+
+    stream = io.BytesIO()
+    try:
+        Pickler(stream, protocol=protocol).dump(obj)
+        found = {"data.pkl": torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)}
+        for key, storage in enumerate(storages.found):
+            empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+            found[f"data/{key}"] = empty.set_(storage)
+    finally:
+        storages.found.clear()  # The class above lives on until a garbage collection.
+    for name, text in (("byteorder", sys.byteorder), ("version", "3\n")):
+        found[name] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+    return found
+
+
+def verify(file: IO[bytes], name: str) -> bool:
+    """Raises `Corrupt` unless every record has its CRC-32, which `torch.load` never checks.
+
+    False for a file in some other format, which has nothing to check.
+    """
+    magic = file.read(len(_ZIP_MAGIC))
+    if not _ZIP_MAGIC.startswith(magic) and (
+        magic.startswith(_PICKLE_MAGIC) or not zipfile.is_zipfile(file)
+    ):
+        return False
+    place = "its list of records"
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                place = f"the record {member.filename}"
+                _verify_record(archive, member)
+        if magic != _ZIP_MAGIC:
+            raise ValueError("it does not start as an archive does")
+    except (
+        *(zipfile.BadZipFile, zlib.error, struct.error),
+        *(OSError, EOFError, ValueError, RuntimeError, OverflowError),
+    ) as error:
+        raise Corrupt(f"{name} is damaged or cut short at {place}: {error}") from error
+    return True
+
+
+def _verify_record(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    # PyTorch would read nothing from it, and return uninitialised memory.
+    if member.file_size and (
+        member.external_attr & _DIRECTORY_ATTRIBUTE or not member.compress_size
+    ):
+        raise ValueError("it is marked as having no contents")
+    # `torch.serialization.set_crc32_options(False)` writes zeros.
+    with archive.open(member) as record:
+        while member.CRC and record.read(_CHUNK_BYTES):
+            pass

@@ -1,0 +1,209 @@
+"""A storage reader for `torch.distributed.checkpoint`."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.futures import Future
+
+from stoker import Corrupt, InvalidArgument, NotFound, Unavailable
+from stoker._checkpoint import tensors
+from stoker._native import checkpoint as native
+
+from . import archive
+from .paths import AnyPath, local
+
+
+class StorageReader(FileSystemReader):
+    """Stands in for `FileSystemReader`: waits for a pending save, and checks every checksum.
+
+    It reads from the stager's memory where it can, and reads stock DCP's checkpoints too.
+
+    Args:
+        path: The checkpoint's directory. It may be given as `checkpoint_id` instead.
+    """
+
+    def __init__(self, path: AnyPath | None = None) -> None:
+        self._path = None if path is None else local(path)
+        super().__init__(self._path or "")
+        self._step: native.Step | None = None
+        self._entries: dict[str, tuple[int, native.Entry]] = {}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._path = local(checkpoint_id)
+        super().reset(self._path)
+
+    def exists(self) -> bool:
+        """Whether a checkpoint was committed here, once a pending save of it has ended."""
+        step = self._find()
+        return step is not None and step.status != "incomplete"
+
+    def _find(self) -> native.Step | None:
+        if self._path is None:
+            raise InvalidArgument("give the StorageReader a path, or the load a checkpoint_id")
+        native.settle(self._path)
+        return native.find_step(self._path)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        step, self._step = self._find(), None
+        if step is not None and step.status == "damaged":
+            raise Corrupt(step.problem)
+        if step is None or step.status != "committed":
+            try:
+                return super().read_metadata(*args, **kwargs)
+            except FileNotFoundError:
+                state = "holds no checkpoint" if step is None else "was never completed"
+                raise NotFound(f"{self._path} {state}") from None
+        self._step, self._entries = step, {}
+        with contextlib.closing(native.Snapshot(step, memory=False)) as snapshot:
+            # As for stock DCP, a value that a Checkpointer saved by rank is its lowest holder's.
+            for rank in range(snapshot.world_size):
+                for entry in snapshot.entries(rank):
+                    self._entries.setdefault(entry.key, (rank, entry))
+                if not snapshot.structure(rank):
+                    break
+        entries = {key: entry for key, (_, entry) in self._entries.items()}
+        return Metadata(
+            {key: _describe(entry) for key, entry in entries.items()},
+            planner_data={key: tuple(entry.path) or (key,) for key, entry in entries.items()},
+            storage_data={},
+            storage_meta=StorageMeta(checkpoint_id=self._path, load_id=self.load_id),
+        )
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        step = self._step
+        return dataclasses.replace(plan, storage_data=step and (step.attempt, step.sequence))
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise Unavailable(
+                f"the ranks found different saves in {self._path}: it was being replaced, or they "
+                "do not share it; load again"
+            )
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if (step := self._step) is None:
+            self._verify_stock(plan.items)
+            return super().read_data(plan, planner)
+        try:
+            self._read(step, True, plan.items, planner)
+        except Corrupt as damage:
+            if not step.in_memory:
+                raise
+            warnings.warn(f"reading {step.path} from storage: {damage}", RuntimeWarning, 2)
+            self._read(step, False, plan.items, planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _verify_stock(self, items: Sequence[ReadItem]) -> None:
+        for index in dict.fromkeys(item.storage_index for item in items):
+            record = self.storage_data[index]
+            if not record.transform_descriptors:
+                path = os.path.join(self.path, record.relative_path)
+                with open(path, "rb") as file:
+                    file.seek(record.offset)
+                    archive.verify(io.BytesIO(file.read(record.length)), f"{index.fqn} in {path}")
+
+    def _read(
+        self, step: native.Step, memory: bool, items: Sequence[ReadItem], planner: LoadPlanner
+    ) -> None:
+        by_rank: dict[int, list[ReadItem]] = {}
+        for item in items:
+            by_rank.setdefault(self._entries[item.storage_index.fqn][0], []).append(item)
+        with contextlib.closing(native.Snapshot(step, memory)) as snapshot:
+            for rank, own in by_rank.items():
+                values = [item for item in own if item.type is LoadItemType.BYTE_IO]
+                keys = [item.storage_index.fqn for item in values]
+                for item, key, data in zip(values, keys, snapshot.values(keys, rank), strict=True):
+                    is_pickle = self._entries[key][1].kind == "pickle"
+                    planner.load_bytes(item, _framed(data) if is_pickle else io.BytesIO(data))
+                dense = [item for item in own if item.type is not LoadItemType.BYTE_IO]
+                for batch in self._batches(dense, planner):
+                    snapshot.read([_request(item, into) for item, into, _ in batch], rank)
+                    for item, into, target in batch:
+                        if into is target:
+                            torch.autograd.graph.increment_version(target)
+                        elif into.dtype is target.dtype and tensors.is_dense(target):
+                            tensors.copy_bits(target, into)
+                        else:
+                            target.copy_(into)
+                        planner.commit_tensor(item, target)
+
+    def _batches(
+        self, items: Sequence[ReadItem], planner: LoadPlanner
+    ) -> Iterator[list[tuple[ReadItem, torch.Tensor, torch.Tensor]]]:
+        """Each item with the memory to read into and its target, in groups to read at once."""
+        # Another planner may lend the same buffer again once it has been committed.
+        together = all(
+            getattr(type(planner), name, None) is getattr(DefaultLoadPlanner, name)
+            for name in ("resolve_tensor", "commit_tensor")
+        )
+        direct = []
+        for item in items:
+            target = planner.resolve_tensor(item).detach()
+            dtype = tensors.dtype_named(self._entries[item.storage_index.fqn][1].dtype)
+            if target.shape != item.lengths:
+                raise InvalidArgument(
+                    f"the planner gave {item.dest_index.fqn} the shape {list(target.shape)}, and "
+                    f"asked for {list(item.lengths)}"
+                )
+            if not _is_plain_memory(target, dtype):
+                yield [(item, torch.empty(item.lengths, dtype=dtype, device="cpu"), target)]
+            elif together:
+                direct.append((item, target, target))
+            else:
+                yield [(item, target, target)]
+        yield direct
+
+
+def _is_plain_memory(target: torch.Tensor, dtype: torch.dtype) -> bool:
+    return (
+        tensors.is_dense(target)
+        and target.is_cpu
+        and target.dtype is dtype
+        and not (target.is_conj() or target.is_neg() or 0 in target.stride())
+        and target.untyped_storage().nbytes() >= target.nbytes
+    )
+
+
+def _request(item: ReadItem, into: torch.Tensor) -> Any:
+    strides = None if into.is_contiguous() else into.stride()
+    return item.storage_index.fqn, into.data_ptr(), item.storage_offsets, item.lengths, strides
+
+
+def _describe(entry: native.Entry) -> TensorStorageMetadata | BytesStorageMetadata:
+    """A tensor is shown as one chunk, since a snapshot reads any region however it was sharded."""
+    if entry.kind != "tensor":
+        return BytesStorageMetadata()
+    shape = torch.Size(entry.shape)
+    whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
+    return TensorStorageMetadata(TensorProperties(tensors.dtype_named(entry.dtype)), shape, [whole])
+
+
+def _framed(pickled: bytes) -> io.BytesIO:
+    """A Checkpointer's value, as the `torch.save` archive that a planner expects."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as framing:
+        framing.writestr("archive/data.pkl", pickled)
+        framing.writestr("archive/version", "3\n")
+    stream.seek(0)
+    return stream

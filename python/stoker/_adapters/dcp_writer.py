@@ -1,0 +1,228 @@
+"""A storage writer for `torch.distributed.checkpoint`."""
+
+import dataclasses
+import io
+import os
+import threading
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from stoker import AlreadyExists, InvalidArgument, Unsupported
+from stoker._checkpoint import tensors
+from stoker._checkpoint.ranks import world
+from stoker._native import checkpoint as native
+
+from .dcp_team import teams
+from .paths import AnyPath, local
+
+_POLL_SECONDS = 0.02
+_HOLD_SECONDS = 60.0
+
+
+class _Handover:
+    """Holds the caller of `async_save` while DCP's thread copies its live tensors to the stager.
+
+    DCP shows a writer the planner, the group and the path only in that thread, so the copy cannot
+    be made in `stage`. DCP reports no failure to a writer either, so the thread is watched.
+    """
+
+    def __init__(self) -> None:
+        self.worker: threading.Thread | None = None
+        self.holding = threading.Event()
+        self.copied = threading.Event()
+        self._older = set(threading.enumerate())
+
+    def hold(self) -> None:
+        started = set(threading.enumerate()) - self._older
+        try:
+            self._wait(started)
+        except BaseException:
+            # A caller that survives a signal goes on to change the tensors. A second is obeyed.
+            self._wait(started)
+            raise
+
+    def _wait(self, started: set[threading.Thread]) -> None:
+        self.holding.set()
+        while not self.copied.wait(_POLL_SECONDS):
+            if not any(thread.is_alive() for thread in ([self.worker] if self.worker else started)):
+                return
+
+    def check_held(self) -> None:
+        if not self.holding.wait(_HOLD_SECONDS):
+            raise Unsupported(
+                f"async_save of torch {torch.__version__} does not wait for a writer's copy; give "
+                "it an async_stager of PyTorch's"
+            )
+
+
+class StorageWriter(dcp.StorageWriter, AsyncStager):
+    """Stands in for `FileSystemWriter`, and writes what stock `dcp.load` reads.
+
+    `dcp.async_save` returns once this rank's part survives the process. Its future, like
+    `dcp.save`, ends once the checkpoint is durable. An old one is replaced whole or not at all.
+
+    Args:
+        path: The checkpoint's directory. It may be given as `checkpoint_id` instead.
+        overwrite: With False, a checkpoint that exists is an error.
+        timeout: Seconds that a written part waits for the other ranks' before the save fails.
+    """
+
+    _synchronize_after_execute = True
+    _last_handover: ClassVar[_Handover | None] = None
+
+    def __init__(
+        self, path: AnyPath | None = None, *, overwrite: bool = True, timeout: float = 600.0
+    ) -> None:
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self._path = None if path is None else local(path)
+        self._overwrite = overwrite
+        self._timeout = timeout
+        self._handover: _Handover | None = None
+        # What belongs to one save, which an earlier one's thread must not see change.
+        self._saving = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """DCP's process-based executor sends the writer to a child, and waits for the end."""
+        self._claim_handover()
+        return _rebuild, (type(self), self._path, self._overwrite, self._timeout)
+
+    @property
+    def checkpoint_id(self) -> str | None:
+        return self._path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        # The last save's closing collectives must not cross this one's first.
+        last = StorageWriter._last_handover
+        if last is not None and last.worker is not None:
+            last.worker.join()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The copy is ordered after another thread's stream.
+        StorageWriter._last_handover = self._handover = _Handover()
+        return state_dict
+
+    def synchronize_staging(self) -> None:
+        if (handover := self._handover) is not None:
+            handover.hold()
+            self._handover = None
+
+    def close(self) -> None:
+        """Slots belong to the process, so that a new writer for each save costs nothing."""
+
+    def _claim_handover(self) -> _Handover | None:
+        handover = self._handover
+        if handover is not None and handover.worker is None:
+            handover.worker = threading.current_thread()
+        return handover if handover and handover.worker is threading.current_thread() else None
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._claim_handover()
+        if checkpoint_id:
+            self._path = local(checkpoint_id)
+
+    def storage_meta(self) -> StorageMeta:
+        self._saving.handover = self._claim_handover()
+        self._saving.path = self._path
+        return StorageMeta(checkpoint_id=self._path)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if (path := self._saving.path) is None:
+            raise InvalidArgument("give the StorageWriter a path, or the save a checkpoint_id")
+        if not kwargs.get("use_collectives", True) and world()[1] > 1:
+            raise Unsupported(
+                "use_collectives=False makes a checkpoint for each rank in one directory; leave it "
+                "out, or use stoker.Checkpointer, whose saves need no collective"
+            )
+        if not self._overwrite:
+            native.settle(path)
+            if os.path.exists(os.path.join(path, ".metadata")):
+                raise AlreadyExists(f"{path} holds a checkpoint already, and overwrite is False")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        teams.inbox.ticket = None
+        return dataclasses.replace(plan, storage_data=teams.name)
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        tickets = teams.issue([plan.storage_data for plan in plans])
+        return [dataclasses.replace(p, storage_data=t) for p, t in zip(plans, tickets, strict=True)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        writer, handover = teams.writer(self._timeout), self._saving.handover
+        try:
+            if handover is not None:
+                handover.check_held()
+            data = [planner.resolve_data(item) for item in plan.items]
+            values = [d.getvalue() for d in data if isinstance(d, io.BytesIO)]
+            data = [_dense(d, item) for d, item in zip(data, plan.items, strict=True)]
+            paths = plan.planner_data or getattr(planner, "mappings", None)
+            items = [_item(i, d, paths) for i, d in zip(plan.items, data, strict=True)]
+            layout = native.Plan(items)
+        except BaseException as error:
+            writer.abandon(self._saving.path, str(error) or type(error).__name__)
+            raise
+        dense = [d for d in data if isinstance(d, torch.Tensor)]
+        save = writer.stage(self._saving.path, layout, dense, values)
+        results = [
+            WriteResult(item.index, d.nbytes if isinstance(d, torch.Tensor) else d.tell(), None)
+            for item, d in zip(plan.items, data, strict=True)
+        ]
+        del data, dense, values
+        if handover is not None:
+            handover.copied.set()
+        # Every rank waits, since each must resubmit its own part if its stager dies.
+        save.wait()
+        written: Future[list[WriteResult]] = Future()
+        written.set_result(results)
+        return written
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """The stagers have committed the checkpoint already."""
+        teams.confirm()
+
+
+def _rebuild(cls: type[StorageWriter], path: str, overwrite: bool, timeout: float) -> StorageWriter:
+    return cls(path, overwrite=overwrite, timeout=timeout)
+
+
+def _dense(data: Any, item: WriteItem) -> Any:
+    if isinstance(data, io.BytesIO):
+        return data
+    tensor = data if tensors.is_dense(data) else tensors.own_memory(data)
+    if tensor is None or not tensors.is_dense(tensor) or (tensor.numel() and not tensor.data_ptr()):
+        raise InvalidArgument(
+            f"{item.index.fqn} ({type(data).__qualname__}, {tensors.kind_of(data)}) has no dense "
+            "memory of its own; save a dense tensor, or use stoker.Checkpointer"
+        )
+    return tensor
+
+
+def _item(item: WriteItem, data: Any, paths: Any) -> native.Item:
+    key = item.index.fqn
+    path = paths.get(key, ()) if isinstance(paths, dict) else ()
+    if not (isinstance(path, tuple) and all(type(part) in (str, int) for part in path)):
+        path = ()
+    if isinstance(data, io.BytesIO):
+        return native.Item(key, "bytes", path=path)
+    about = item.tensor_data
+    if about is None or tuple(about.chunk.sizes) != tuple(data.shape):
+        raise InvalidArgument(f"the planner gave {key} a shape other than the one that it planned")
+    return native.Item(
+        key,
+        dtype=tensors.dtype_name(data.dtype),
+        shape=about.size,
+        offsets=about.chunk.offsets,
+        sizes=about.chunk.sizes,
+        device=str(data.device),
+        path=path,
+    )

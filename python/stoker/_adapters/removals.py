@@ -1,0 +1,43 @@
+"""Removes old checkpoints, but only once the saves that replace them are durable."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable
+
+from .pending import pending
+
+
+class Removals:
+    """A removal that a failed save or this process's death cancels leaves a checkpoint too many."""
+
+    def __init__(self) -> None:
+        self._threads: dict[str, threading.Thread] = {}
+
+    def request(self, path: str, remove: Callable[[], None]) -> None:
+        self.wait(path)
+        saves = pending.snapshot()
+        if not saves:
+            remove()
+            return
+
+        def remove_later() -> None:
+            try:
+                if saves.succeeds():
+                    remove()
+            except OSError as error:
+                warnings.warn(f"could not remove {path}: {error}", RuntimeWarning, stacklevel=1)
+
+        thread = threading.Thread(target=remove_later, name="stoker-removal")
+        thread.start()
+        self._threads = {p: t for p, t in self._threads.items() if t.is_alive()} | {path: thread}
+
+    def wait(self, path: str | None = None) -> None:
+        """Until the removal of `path`, or every removal, has happened or been cancelled."""
+        for doomed, thread in self._threads.items():
+            if path in (None, doomed):
+                thread.join()
+
+
+removals = Removals()
+os.register_at_fork(after_in_child=removals.__init__)  # type: ignore[misc]

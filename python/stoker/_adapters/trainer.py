@@ -1,0 +1,264 @@
+"""The Hugging Face `Trainer`, with its weights and optimizer state written by the stager."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import gather_object
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.utils import (
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_NAME,
+    is_sagemaker_mp_enabled,
+    is_torch_xla_available,
+)
+
+import stoker
+from stoker import Error, InvalidArgument, Unsupported
+from stoker._native import checkpoint as native
+
+from . import files, trainer_folders
+from .paths import local
+from .pending import FileHandle, pending
+
+_SEAMS = (
+    *("_finalize_training", "_get_output_dir", "_load_best_model", "_push_from_checkpoint"),
+    *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler"),
+)
+if _missing := [name for name in _SEAMS if not hasattr(transformers.Trainer, name)]:
+    raise Unsupported(
+        f"the Trainer of transformers {transformers.__version__} has no {_missing[0]}, which "
+        "stoker.huggingface needs; use transformers.Trainer, or the version in Stoker's docs"
+    )
+
+
+class _Completion(threading.Thread):
+    """Waits for a folder's staged files, then commits it and prunes, or discards it."""
+
+    def __init__(self, folder: Path, handles: list[FileHandle], prune: Callable[[], None]) -> None:
+        super().__init__(name="stoker-trainer")
+        self._folder = folder
+        self._handles = handles
+        self._prune = prune
+        self.failure: Exception | None = None
+
+    def run(self) -> None:
+        for handle in self._handles:
+            try:
+                handle.wait()
+            except Error as error:
+                self.failure = self.failure or error
+        if self.failure is not None:
+            trainer_folders.discard(self._folder)
+            return
+        try:
+            trainer_folders.commit(self._folder)
+            self._prune()
+        except OSError as error:
+            self.failure = stoker.StorageError(f"cannot complete {self._folder}: {error}")
+
+
+class Trainer(transformers.Trainer):
+    """Stands in for `transformers.Trainer`. For a subclass of that, list this one first:
+
+        class MyTrainer(stoker.huggingface.Trainer, Seq2SeqTrainer): ...
+
+    Training goes on once a checkpoint survives the process. The folders are the usual ones.
+    """
+
+    # While a checkpoint is being made: what is to be staged, by file name.
+    _to_stage: dict[str, Any] | None = None
+    _completion: _Completion | None = None
+
+    def train(  # type: ignore[override]
+        self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As the stock method, but it resumes only from a checkpoint that is whole and intact."""
+        resume = self._choose_checkpoint(resume_from_checkpoint)
+        try:
+            return super().train(resume, *args, **kwargs)
+        except BaseException:
+            try:
+                self._wait_for_checkpoint()
+            except Error as failure:  # The trainer's own exception is the one to see.
+                warnings.warn(f"a checkpoint failed too: {failure}", RuntimeWarning, stacklevel=2)
+            raise
+
+    def _choose_checkpoint(self, wanted: Any) -> str | None:
+        output_dir = str(self.args.output_dir)
+        if self.args.should_save:  # A dead trainer's files must not land in this run's folders.
+            native.settle(local(output_dir))
+        if wanted is None or wanted is False:
+            return None
+        if wanted is not True:
+            self._on_saving_ranks(lambda: trainer_folders.verify(wanted))
+            return os.fsdecode(wanted)
+        # With `save_on_each_node`, every node must have the one that is taken.
+        found = trainer_folders.intact(output_dir)
+        own: Path | None = None
+        ceiling: int | None = None
+
+        def look() -> int | None:
+            nonlocal own
+            while own is None or (ceiling is not None and _step(own) > ceiling):
+                if (own := next(found, None)) is None:
+                    raise InvalidArgument(
+                        f"No valid checkpoint found in output directory ({output_dir})"
+                    )
+            return _step(own)
+
+        while len(steps := set(self._on_saving_ranks(look))) > 1:
+            ceiling = min(steps)
+        first = self._on_saving_ranks(lambda: str(own))[0]
+        return str(own or first)
+
+    def _on_saving_ranks(self, action: Callable[[], Any]) -> list[Any]:
+        """What `action` returns on the ranks that save. If it raises on one, it raises on all."""
+        outcomes: list[Any] = []
+        try:
+            outcomes = [action()] if self.args.should_save else []
+        except (Error, OSError) as error:
+            outcomes = [error]
+        if self.args.world_size > 1:
+            outcomes = gather_object(outcomes)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def _wait_for_checkpoint(self) -> None:
+        if (completion := self._completion) is not None:
+            completion.join()
+            self._completion = None
+            if completion.failure is not None:
+                raise completion.failure
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        folder = Path(self._get_output_dir(trial=trial), name)
+
+        def make_way() -> None:
+            self._wait_for_checkpoint()
+            trainer_folders.make_way(folder)
+
+        self._on_saving_ranks(make_way)
+        before: dict[str, int] = {}
+        self._on_saving_ranks(lambda: before.update(trainer_folders.begin(folder)))
+        try:
+            with self._staging() as to_stage:
+                super()._save_checkpoint(model, trial, *args, **kwargs)
+            if self.args.should_save and (folder / TRAINING_ARGS_NAME).exists():
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)  # With its real limit.
+            self.accelerator.wait_for_everyone()  # Each rank has written its generators' state.
+            if self.args.should_save:
+                self._stage(folder, before, to_stage)
+        except BaseException:
+            if self.args.should_save and self._completion is None:
+                for staged in (OPTIMIZER_NAME, WEIGHTS_NAME):
+                    with contextlib.suppress(Error):
+                        pending.wait(local(folder / staged))
+                trainer_folders.discard(folder)
+            raise
+        if self.args.push_to_hub or any(map(_reads_checkpoints, self.callback_handler.callbacks)):
+            self._wait_for_checkpoint()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[dict[str, Any]]:
+        """Keeps the stock method from writing the large files, pushing and pruning."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        self._to_stage = {}
+        try:
+            yield self._to_stage
+        finally:
+            self.args.save_total_limit, self._to_stage = limit, None
+
+    def _stage(self, folder: Path, before: dict[str, int], to_stage: dict[str, Any]) -> None:
+        trainer_folders.finish(folder, before, list(to_stage))
+        # The weights go last: without them no Trainer resumes, but a stock one would start a
+        # fresh optimizer in silence.
+        names = sorted(to_stage, key=WEIGHTS_NAME.__eq__)
+        handles = [files.save(to_stage[name], folder / name) for name in names]
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        self._completion = _Completion(
+            folder, handles, lambda: trainer_folders.prune(folder, limit, best)
+        )
+        self._completion.start()
+
+    def _has_plain_state(self) -> bool:
+        return not (
+            self.is_deepspeed_enabled
+            or self.is_fsdp_enabled
+            or getattr(self, "is_distributed_loading_by_transformers", False)
+            or is_torch_xla_available()
+            or is_sagemaker_mp_enabled()
+        )
+
+    def _has_plain_weights(self) -> bool:
+        """Whether the stock method would write the model's state dict and nothing cleverer."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        stock_saver = transformers.PreTrainedModel.save_pretrained
+        offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
+        return (
+            self._has_plain_state()
+            and getattr(super()._save, "__func__", None) is transformers.Trainer._save
+            and getattr(type(model), "save_pretrained", stock_saver) is stock_saver
+            and getattr(model, "hf_quantizer", None) is None
+            and not (getattr(model, "_hf_peft_config_loaded", False) or offloaded)
+            and not self.args.push_to_hub
+        )
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._to_stage is None or not (self.args.should_save and self._has_plain_weights()):
+            super()._save(output_dir, state_dict=state_dict)
+            return
+        assert output_dir is not None and self.model is not None
+        super()._save(output_dir, state_dict={})
+        Path(output_dir, SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+        self._to_stage[WEIGHTS_NAME] = self.model.state_dict() if state_dict is None else state_dict
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        inherited = super()._save_optimizer_and_scheduler
+        is_stock = inherited.__func__ is transformers.Trainer._save_optimizer_and_scheduler  # type: ignore[attr-defined]
+        if self._to_stage is None or not (is_stock and self._has_plain_state()):
+            inherited(output_dir)
+        elif self.args.should_save:
+            assert self.optimizer is not None and self.lr_scheduler is not None
+            self._to_stage[OPTIMIZER_NAME] = self.optimizer.state_dict()
+            torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._to_stage is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _load_best_model(self) -> None:
+        self._on_saving_ranks(lambda: trainer_folders.verify(str(self.state.best_model_checkpoint)))
+        super()._load_best_model()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._on_saving_ranks(self._wait_for_checkpoint)
+        return super()._finalize_training(*args, **kwargs)
+
+
+def _step(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
+
+
+def _reads_checkpoints(callback: Any) -> bool:
+    """Whether a callback's `on_save` may open the checkpoint, which must then be there."""
+    kind = type(callback)
+    if kind.on_save is transformers.TrainerCallback.on_save:
+        return False
+    if kind.__name__ == "WandbCallback":
+        return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")
+    if kind.__name__ == "MLflowCallback":
+        return bool(getattr(callback, "_log_artifacts", True))
+    return bool(getattr(callback, "reads_checkpoints", True))

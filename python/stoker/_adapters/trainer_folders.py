@@ -1,0 +1,224 @@
+"""A `Trainer`'s `checkpoint-<step>` folders: which are whole, which to resume, which to remove.
+
+A folder that Stoker wrote lists its files in `stoker-files.json`, and is whole once they are all there.
+So the stager completes it with its last file, whether or not the trainer lives.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import sort_checkpoints
+
+from stoker import Corrupt, Unsupported
+from stoker._native import checkpoint as native
+
+from . import archive
+from .paths import AnyPath, NoSuchPath, local
+
+_LIST_NAME = "stoker-files.json"
+_LIST_VERSION = 1
+_STATE_NAME = "trainer_state.json"
+_REPLACED = "replaced-"
+_FOLDER = re.compile(rf"({_REPLACED})?checkpoint-([0-9]+)")
+# A larger file that the library wrote itself is listed by size alone, or every rank would wait
+# while one read it back.
+_LARGEST_SUMMED = 256 << 20
+_ARCHIVE_SUFFIXES = (".pt", ".pth", ".bin")
+
+
+def make_way(folder: Path) -> None:
+    """Clears an earlier save of the same step. A whole one is kept aside until `commit`."""
+    if not any((folder / name).exists() for name in (_LIST_NAME, _STATE_NAME)):
+        return
+    if not _is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    aside = folder.with_name(_REPLACED + folder.name)
+    with contextlib.suppress(FileNotFoundError):  # Another node that shares it was first.
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+
+
+def begin(folder: Path) -> dict[str, int]:
+    """Marks the folder as unfinished, and returns what `finish` needs to know of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_list(folder, None)
+    return _modified(folder)
+
+
+def finish(folder: Path, before: Mapping[str, int], staged: list[str]) -> None:
+    """Lists what has been written since `begin`, and the archives that the stager will add."""
+    listed: dict[str, dict[str, int]] = {name: {} for name in staged}
+    for name, modified in _modified(folder).items():
+        if before.get(name) != modified and name != _LIST_NAME:
+            size = (folder / name).stat().st_size
+            summed = {"crc32": _crc32(folder / name)} if size <= _LARGEST_SUMMED else {}
+            listed[name] = {"size": size, **summed}
+    _write_list(folder, listed)
+
+
+def commit(folder: Path) -> None:
+    """Once the stager's files are durable, makes the rest so too."""
+    listed = [folder / name for name in (*(_read_list(folder) or ()), _LIST_NAME)]
+    for path in (*listed, *{path.parent for path in listed}, folder.parent):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    shutil.rmtree(folder.with_name(_REPLACED + folder.name), ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Removes a folder whose save failed, and puts back the one that it was to replace."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.with_name(_REPLACED + folder.name).rename(folder)
+
+
+def prune(newest: Path, limit: int | None, best: str | None) -> None:
+    """`save_total_limit`, except that `newest` always stays and only whole folders count."""
+    if limit is None or limit <= 0:
+        return
+    kept = {local(path) for path in (newest, best) if path is not None}
+    room = limit - len(kept)
+    paths = sort_checkpoints(str(newest.parent), use_mtime=True)
+    aside = map(str, newest.parent.glob(f"{_REPLACED}checkpoint-*"))
+    for path in (*reversed(paths), *aside):
+        if local(path) in kept:
+            continue
+        if room > 0:
+            room -= _is_whole(Path(path))
+        elif not os.path.islink(path):
+            # First, so that a folder that is half removed is not taken for a whole one.
+            with contextlib.suppress(OSError):
+                os.remove(os.path.join(path, _STATE_NAME))
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def verify(folder: AnyPath) -> None:
+    """Waits for pending writes, then raises `Corrupt` unless the folder is whole and intact."""
+    path = Path(local(folder))
+    native.settle(str(path))
+    if not path.is_dir():
+        raise NoSuchPath(os.fsdecode(folder))
+    for name, about in _check_whole(path).items():
+        if "crc32" in about:
+            if _crc32(path / name) != about["crc32"]:
+                raise Corrupt(f"{path / name} is damaged or was edited{_advice(path)}")
+        elif name.endswith(_ARCHIVE_SUFFIXES):
+            with open(path / name, "rb") as file:
+                if not archive.verify(file, str(path / name)) and not about:
+                    raise Corrupt(f"{path / name} is damaged: it is not an archive")
+
+
+def intact(output_dir: AnyPath) -> Iterator[Path]:
+    """The checkpoints that pass `verify`, highest step first. Warns of those that it passes over.
+
+    Raises `Corrupt` at the end if some were completed and none is intact.
+    """
+    native.settle(local(output_dir))
+    root = Path(os.fsdecode(output_dir))
+    names = [_FOLDER.fullmatch(name) for name in (os.listdir(root) if root.is_dir() else ())]
+    found = sorted((int(name[2]), not name[1], root / name[0]) for name in names if name)
+    damage: list[str] = []
+    for _, _, folder in reversed(found):
+        try:
+            verify(folder)
+        except (NoSuchPath, Corrupt) as error:
+            warnings.warn(f"skipped {folder.name}: {error}", RuntimeWarning, stacklevel=3)
+            if type(error) is Corrupt:
+                damage.append(str(error))
+        else:
+            yield folder
+            damage.clear()
+    if damage:
+        raise Corrupt(f"no checkpoint in {root} is intact:\n  " + "\n  ".join(damage))
+
+
+def get_last_checkpoint(output_dir: AnyPath) -> str | None:
+    """The highest checkpoint in `output_dir` that is whole and intact, or None if there is none.
+
+    It waits for what a dead trainer left with the stager, and warns of the checkpoints that it
+    passes over. If some were completed and none is intact, it raises `stoker.Corrupt`.
+    """
+    return next(map(str, intact(output_dir)), None)
+
+
+class _Unfinished(Corrupt):
+    """The save never got as far as writing all its files."""
+
+
+def _check_whole(folder: Path) -> dict[str, dict[str, int]]:
+    """The folder's files, each with what is known of it. Reads none of the large ones."""
+    if not (folder / _LIST_NAME).exists():
+        # The stock Trainer writes its state last.
+        try:
+            json.loads((folder / _STATE_NAME).read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise _Unfinished(f"{folder} has no whole {_STATE_NAME}") from None
+        return {name: {"size": (folder / name).stat().st_size} for name in _modified(folder)}
+    listed = _read_list(folder)
+    if listed is None:
+        raise _Unfinished(f"{folder} was never completed")
+    for name, about in listed.items():
+        if not (folder / name).is_file():
+            kind = Corrupt if about else _Unfinished
+            raise kind(f"{folder} lacks {name}{_advice(folder)}")
+        if "size" in about and (folder / name).stat().st_size != about["size"]:
+            raise Corrupt(f"{folder / name} is damaged or was edited{_advice(folder)}")
+    return listed
+
+
+def _advice(folder: Path) -> str:
+    return f"; if that is your doing, delete {folder.name}/{_LIST_NAME} to use it as it is"
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        _check_whole(folder)
+    except (Corrupt, Unsupported, OSError):
+        return False
+    return True
+
+
+def _read_list(folder: Path) -> dict[str, dict[str, int]] | None:
+    path = folder / _LIST_NAME
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > _LIST_VERSION:
+            raise Unsupported(
+                f"{path} has version {stored['version']}, and this Stoker reads up to "
+                f"{_LIST_VERSION}; upgrade Stoker"
+            )
+        listed = stored["files"]
+        return None if listed is None else {name: dict(about) for name, about in listed.items()}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Corrupt(f"{path} is damaged: {error!r}") from error
+
+
+def _write_list(folder: Path, listed: Any) -> None:
+    draft = folder / f".{_LIST_NAME}-{native.new_attempt()}"
+    draft.write_text(json.dumps({"version": _LIST_VERSION, "files": listed}, indent=2) + "\n")
+    draft.replace(folder / _LIST_NAME)
+
+
+def _modified(folder: Path) -> dict[str, int]:
+    paths = (path for path in folder.rglob("*") if path.name[0] != "." and path.is_file())
+    return {str(path.relative_to(folder)): path.stat().st_mtime_ns for path in paths}
+
+
+def _crc32(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            crc = zlib.crc32(chunk, crc)
+    return crc

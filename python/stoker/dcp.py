@@ -1,0 +1,6 @@
+"""Storage for `torch.distributed.checkpoint`'s `save`, `async_save` and `load`."""
+
+from stoker._adapters.dcp_reader import StorageReader
+from stoker._adapters.dcp_writer import StorageWriter
+
+__all__ = ["StorageReader", "StorageWriter"]

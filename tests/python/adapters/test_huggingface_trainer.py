@@ -1,0 +1,243 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from checkpoint.exactness import assert_same
+from checkpoint.jobs import KILLED, die, run_job
+from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+
+import stoker
+from stoker.huggingface import Trainer, get_last_checkpoint
+
+TOKENS = torch.randint(16, (12, 6), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def gpt2():
+    sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+class Steps(TrainerCallback):
+    """Notes the steps that run, and acts at the start of some."""
+
+    def __init__(self, actions):
+        self.actions = actions
+        self.seen = []
+
+    def on_step_begin(self, args, state, control, **_):
+        self.seen.append(state.global_step + 1)
+        self.actions.get(state.global_step + 1, lambda: None)()
+
+
+def make_trainer(folder, actions=None, cls=Trainer, model=gpt2, **options):
+    transformers.set_seed(0)
+    arguments = {"max_steps": 8, "save_steps": 2, "learning_rate": 0.01} | options
+    trainer = cls(
+        model(),
+        TrainingArguments(
+            str(folder), per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **arguments
+        ),
+        train_dataset=DATA,
+        eval_dataset=DATA[:2],
+        callbacks=[steps := Steps(actions or {})],
+    )
+    trainer.steps = steps.seen
+    return trainer
+
+
+def train(rank, folder, storage=None, size=1, cls=Trainer):
+    """With `storage`, dies just after saving step 4, which is then still in memory."""
+    if size > 1:
+        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+        os.environ |= sizes | {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
+        os.environ |= {"MASTER_ADDR": "127.0.0.1"}
+    actions = storage and {4: lambda: rank or storage.hold("checkpoint-4"), 5: die}
+    trainer = make_trainer(folder, actions, cls, save_total_limit=1)
+    assert trainer.args.world_size == size
+    trainer.train(
+        resume_from_checkpoint=folder.exists() and bool(os.listdir(folder)) and not storage
+    )
+    return trainer.steps, trainer.model.state_dict()
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    return train(0, tmp_path_factory.mktemp("stock"), cls=transformers.Trainer)[1]
+
+
+def test_a_killed_run_resumes_from_its_last_save(tmp_path, storage, uninterrupted):
+    assert run_job(1, train, tmp_path, storage) == [KILLED]
+    assert (tmp_path / "checkpoint-2/optimizer.pt").exists()
+    assert not (tmp_path / "checkpoint-4/optimizer.pt").exists()
+    storage.release()
+    steps, resumed = train(0, tmp_path)
+    assert steps == [5, 6, 7, 8]
+    assert_same(resumed, uninterrupted)
+    assert os.listdir(tmp_path) == ["checkpoint-8"]
+
+
+@pytest.mark.full
+def test_two_killed_ranks_resume(tmp_path, storage):
+    assert run_job(2, train, tmp_path / "killed", storage, 2) == [KILLED] * 2
+    storage.release()
+    steps, resumed = run_job(2, train, tmp_path / "killed", None, 2)[1]
+    assert steps == [5, 6, 7, 8]
+    stock = run_job(2, train, tmp_path / "whole", None, 2, transformers.Trainer)
+    assert_same(resumed, stock[1][1])
+
+
+def test_a_save_lost_with_its_node_is_passed_over(tmp_path, storage, uninterrupted):
+    assert run_job(1, train, tmp_path, storage) == [KILLED]
+    storage.crash()
+    with pytest.raises(stoker.Corrupt, match="checkpoint-4 lacks"):
+        make_trainer(tmp_path).train(str(tmp_path / "checkpoint-4"))
+    with pytest.warns(RuntimeWarning, match="skipped checkpoint-4"):
+        steps, resumed = train(0, tmp_path)
+    assert steps[0] == 3
+    assert_same(resumed, uninterrupted)
+
+
+def test_stock_transformers_reads_the_folders_and_the_reverse(tmp_path, uninterrupted):
+    make_trainer(tmp_path / "ours é", save_total_limit=3).train()
+    assert sorted(os.listdir(tmp_path / "ours é")) == [f"checkpoint-{n}" for n in (4, 6, 8)]
+    model = GPT2LMHeadModel.from_pretrained(tmp_path / "ours é/checkpoint-8")
+    assert_same(model.state_dict(), uninterrupted)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    saved = torch.load(tmp_path / "ours é/checkpoint-8/training_args.bin", weights_only=False)
+    assert saved.save_total_limit == 3
+    stock = make_trainer(tmp_path / "stock", cls=transformers.Trainer)
+    stock.train(str(tmp_path / "ours é/checkpoint-4"))
+    assert_same(stock.model.state_dict(), uninterrupted)
+    (tmp_path / "stock/checkpoint-8/trainer_state.json").unlink()
+    with pytest.warns(RuntimeWarning, match="skipped checkpoint-8"):
+        steps, resumed = train(0, tmp_path / "stock")
+    assert steps == [7, 8]
+    assert_same(resumed, uninterrupted)
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(b"ZZ") + 100 if path.suffix == ".bin" else len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_damaged_checkpoints_are_passed_over_or_refused(tmp_path, uninterrupted):
+    make_trainer(tmp_path).train()
+    flip(tmp_path / "checkpoint-8/pytorch_model.bin")
+    flip(tmp_path / "checkpoint-6/rng_state.pth")
+    os.truncate(tmp_path / "checkpoint-4/optimizer.pt", 2000)
+    with pytest.warns(RuntimeWarning) as skipped:
+        assert get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
+    assert len(skipped) == 3
+    with pytest.raises(stoker.Corrupt, match=r"pytorch_model\.bin"):
+        make_trainer(tmp_path).train(str(tmp_path / "checkpoint-8"))
+    flip(tmp_path / "checkpoint-2/trainer_state.json")
+    with pytest.warns(RuntimeWarning), pytest.raises(stoker.Corrupt, match="is intact"):
+        make_trainer(tmp_path).train(True)
+    assert get_last_checkpoint(tmp_path / "absent") is None
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        make_trainer(tmp_path / "new").train(True)
+
+
+def test_a_newer_list_of_files_is_refused_by_version(tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    (tmp_path / "checkpoint-1/stoker-files.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(stoker.Unsupported, match="version 2"):
+        get_last_checkpoint(tmp_path)
+
+
+def test_a_failed_save_is_raised_and_keeps_the_last_good_checkpoint(tmp_path, storage):
+    storage.fail("checkpoint-4/optimizer.pt")
+    with pytest.raises(stoker.StorageError, match="checkpoint-4"):
+        make_trainer(tmp_path, save_total_limit=1).train()
+    assert os.listdir(tmp_path) == ["checkpoint-2"]
+    storage.fail("checkpoint-2/pytorch_model.bin")
+    before = (tmp_path / "checkpoint-2/optimizer.pt").read_bytes()
+    with pytest.raises(stoker.StorageError, match="checkpoint-2"):
+        make_trainer(tmp_path, learning_rate=1.0).train()
+    assert get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
+    assert (tmp_path / "checkpoint-2/optimizer.pt").read_bytes() == before
+
+
+def test_a_checkpoint_whose_replacement_was_lost_is_still_found(tmp_path):
+    make_trainer(tmp_path, max_steps=2).train()
+    shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "replaced-checkpoint-2")
+    (tmp_path / "checkpoint-2/pytorch_model.bin").unlink()
+    with pytest.warns(RuntimeWarning, match="skipped checkpoint-2"):
+        (trainer := make_trainer(tmp_path, save_total_limit=1)).train(True)
+    assert trainer.steps[0] == 3
+    assert os.listdir(tmp_path) == ["checkpoint-8"]
+
+
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+WORST = BEST | {"metric_for_best_model": "loss", "greater_is_better": True}
+OPTIONS = {
+    "best": WORST | {"save_total_limit": 2},
+    "only the best": WORST | {"save_total_limit": 1},
+    "epochs, model only": {"save_strategy": "epoch", "save_only_model": True},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options_give_what_they_give_the_stock_trainer(tmp_path, options):
+    def outcome(folder, cls):
+        (trainer := make_trainer(folder, cls=cls, **options)).train()
+        trainer.save_model(str(folder / "final"))
+        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+        names = [name.replace("pytorch_model.bin", "model.safetensors") for name in names]
+        return sorted(name for name in names if "stoker" not in name), trainer.model.state_dict()
+
+    assert_same(outcome(tmp_path / "a", Trainer), outcome(tmp_path / "b", transformers.Trainer))
+    assert (tmp_path / "a/final/model.safetensors").exists()
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(16, 4)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.table(input_ids).square().mean()}
+
+
+class OwnFormat(GPT2LMHeadModel):
+    def save_pretrained(self, *arguments, **options):
+        super().save_pretrained(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [(Plain, "pytorch_model.bin"), (lambda: OwnFormat(gpt2().config), "model.safetensors")],
+)
+def test_other_kinds_of_model_resume(tmp_path, model, name):
+    (whole := make_trainer(tmp_path, model=model, max_steps=4)).train()
+    assert (tmp_path / "checkpoint-2" / name).exists()
+    (resumed := make_trainer(tmp_path, model=model, max_steps=4)).train(f"{tmp_path}/checkpoint-2")
+    assert resumed.steps == [3, 4]
+    assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_callbacks_and_pushes_see_a_whole_folder(tmp_path):
+    seen = []
+
+    class Reader(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            seen.append(os.listdir(f"{args.output_dir}/checkpoint-{state.global_step}"))
+
+    class Pusher(transformers.Trainer):
+        def _push_from_checkpoint(self, checkpoint_folder):
+            seen.append(os.listdir(checkpoint_folder))
+
+    trainer = make_trainer(tmp_path / "a", max_steps=2)
+    trainer.add_callback(Reader())
+    trainer.train()
+    trainer = make_trainer(tmp_path / "b", cls=type("Both", (Trainer, Pusher), {}), max_steps=2)
+    trainer.args.push_to_hub = True
+    trainer.train()
+    read, pushed = map(set, seen)
+    assert {"optimizer.pt", "pytorch_model.bin"} <= read
+    assert {"optimizer.pt", "model.safetensors"} <= pushed
