@@ -16,7 +16,7 @@ from .pending import FileHandle, pending
 
 def save(
     obj: object,
-    f: AnyPath | IO[bytes],
+    path: AnyPath | IO[bytes],
     pickle_module: Any = pickle,
     pickle_protocol: int = torch.serialization.DEFAULT_PROTOCOL,
 ) -> FileHandle:
@@ -26,16 +26,16 @@ def save(
     not at all. An earlier save's failure that nobody waited for is raised here, after this one has
     been staged all the same. An open file, a pipe or a device is written at once.
     """
-    stream: Any = f
-    if not hasattr(f, "write"):
-        path = local(stream)
+    stream: Any = path
+    if not hasattr(path, "write"):
+        target = local(stream)
         if os.path.isdir(stream) or os.fsdecode(stream).endswith("/"):
-            raise InvalidArgument(f"cannot save to {path}, which names a directory")
+            raise InvalidArgument(f"cannot save to {target}, which names a directory")
         if os.path.isfile(stream) or not os.path.exists(stream):
-            _check_writable(path)
+            _check_writable(target)
             records = archive.records(obj, pickle_module, pickle_protocol)
             plan = native.Plan.archive([(name, data.numel()) for name, data in records.items()])
-            return pending.stage(path, plan, list(records.values()))
+            return pending.stage(target, plan, list(records.values()))
         stream = os.fsdecode(stream)
     torch.save(obj, stream, pickle_module, pickle_protocol)
     return FileHandle()
@@ -52,7 +52,7 @@ def _check_writable(path: str) -> None:
 
 
 def load(
-    f: AnyPath | IO[bytes], map_location: Any = None, pickle_module: Any = None, **options: Any
+    path: AnyPath | IO[bytes], map_location: Any = None, pickle_module: Any = None, **options: Any
 ) -> Any:
     """`torch.load`, after waiting for pending saves of the file and checking its checksums.
 
@@ -62,25 +62,20 @@ def load(
         Corrupt: The file is damaged or cut short.
         NotFound: There is no such file. It is a `FileNotFoundError` too.
     """
-    stream: Any = f
-    if hasattr(f, "read"):
+    stream: Any = path
+    if hasattr(path, "read"):
         if stream.tell() == 0:
-            archive.verify(stream, str(getattr(f, "name", "the stream")))
+            archive.verify(stream, str(getattr(path, "name", "the stream")))
             stream.seek(0)
         return torch.load(stream, map_location, pickle_module, **options)
-    path = local(stream)
-    settle(path)
+    target = local(stream)
+    pending.wait(target)
+    native.settle(target)
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        file = open(target, "rb")  # noqa: SIM115
     except FileNotFoundError:
         raise NoSuchPath(os.fsdecode(stream)) from None
     with file:
         # By descriptor, so that what is loaded is what was checked even if a save replaces it.
-        checked = f"/proc/self/fd/{file.fileno()}" if archive.verify(file, path) else stream
+        checked = f"/proc/self/fd/{file.fileno()}" if archive.verify(file, target) else stream
         return torch.load(checked, map_location, pickle_module, **options)
-
-
-def settle(path: str) -> None:
-    """Waits for the saves to a file: this process's, and what the stager has from others."""
-    pending.wait(path)
-    native.settle(path)

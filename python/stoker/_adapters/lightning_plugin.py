@@ -12,6 +12,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from stoker import Unsupported
 from stoker._native import checkpoint as native
 
 from . import files
@@ -76,8 +77,13 @@ def _around(name: str) -> Callable[[Callable[..., Any]], None]:
 
     The wrapper gets the original call, and its arguments by name.
     """
+    if not hasattr(ModelCheckpoint, name):
+        raise Unsupported(
+            f"this Lightning's ModelCheckpoint has no {name}, which stoker.lightning needs; use "
+            "the version in Stoker's docs"
+        )
     original = getattr(ModelCheckpoint, name)
-    is_static = isinstance(vars(ModelCheckpoint)[name], staticmethod)
+    is_static = isinstance(inspect.getattr_static(ModelCheckpoint, name), staticmethod)
 
     def install(wrapper: Callable[..., Any]) -> None:
         signature = inspect.signature(original)

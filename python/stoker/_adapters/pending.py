@@ -77,7 +77,8 @@ class PendingFiles:
         # After the main thread, the wait at exit may have been and gone.
         if shared.interrupted or self._exited or not threading.main_thread().is_alive():
             with contextlib.closing(PathWriter()) as writer:
-                return FileHandle(path, writer.stage(path, plan, tensors))
+                # Pinning a slot takes a thread, which cannot be started at exit.
+                return FileHandle(path, writer.stage(path, plan, [t.cpu() for t in tensors]))
         handle = FileHandle(path, shared.stage(path, plan, tensors))
         with self._lock:
             self._handles.append(handle)

@@ -1,6 +1,6 @@
 """A `Trainer`'s `checkpoint-<step>` folders: which are whole, which to resume, which to remove.
 
-A folder that Stoker wrote lists its files in `stoker-files.json`, and is whole once they are all there.
+A folder that Stoker wrote lists its files in `stoker-files.json`, and is whole once all are there.
 So the stager completes it with its last file, whether or not the trainer lives.
 """
 
