@@ -76,6 +76,7 @@ def crash(folder: Path) -> None:
         "ctypes.CDLL(sys.argv[1]).store(ctypes.c_void_p(x.data_ptr()), 7); os._exit(int(x) - 7)"
     )
     command = [sys.executable, "-c", script, str(library(folder))]
+    subprocess.run(command, check=True)
     (fresh,) = medians(3, lambda: subprocess.run(command, check=True))
     report(
         "Crash to next result, back to back", medians(200, recover)[0], "new Python process", fresh
@@ -139,7 +140,7 @@ def attach(folder: Path) -> None:
         return list(safetensors.torch.load_file(file).values())
 
     def read() -> list[torch.Tensor]:
-        return [tensor.clone() for tensor in mapped()]
+        return list(safetensors.torch.load_file(file, backend="pread").values())
 
     def timed(load: Callable[[], list[torch.Tensor]], use: bool) -> float:
         samples = []
