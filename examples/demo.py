@@ -1,4 +1,4 @@
-"""Runs finetune.py, kills it, restarts it as on a new node, and compares it with a run left alone."""
+"""Runs finetune.py, kills it, restarts it as on a new node, and compares with a run left alone."""
 
 import argparse
 import json

@@ -8,6 +8,7 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -95,10 +96,10 @@ def main() -> None:
             batch = windows[torch.randint(len(windows), (arguments.batch,))].to(device)
             inputs, targets = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
             loss, logits = forward(inputs, targets)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            report: dict[str, object] = {
+            report: dict[str, Any] = {
                 "step": step,
                 "loss": loss.item(),
                 "accuracy": accuracy(logits, targets),

@@ -34,7 +34,7 @@ extern "C" void descend(float* line, const float* points, long count, float rate
 })";
 
 template <class T>
-T or_exit(stoker::Result<T> result) {
+T or_exit(stoker::Result<T>&& result) {
   if (!result) {
     std::cerr << name_of(result.error().code) << ": " << result.error().message << '\n';
     std::exit(1);

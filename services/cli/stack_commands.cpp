@@ -66,7 +66,7 @@ bool report_status(const Home& home, bool as_json) {
 
 /// In another user's home, running daemons would look like none.
 Result<Home> own_home() {
-  STOKER_ASSIGN(const Home home, Home::find());
+  STOKER_ASSIGN(Home home, Home::find());
   if (::access(home.run_directory().c_str(), X_OK) != 0 && errno == EACCES) {
     return fail(Code::kPermissionDenied, "the stack in {} is another user's; set STOKER_HOME",
                 home.root());

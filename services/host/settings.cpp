@@ -13,7 +13,8 @@ namespace stoker::host {
 namespace {
 
 template <class T, class Parse, class Print>
-Setting bind_setting(std::string key, T& value, std::string help, Parse parse, Print print) {
+Setting bind_setting(std::string&& key, T& value, std::string&& help, const Parse& parse,
+                     Print print) {
   return {.key = std::move(key),
           .help = std::move(help),
           .parse = [&value, parse](const std::string& text) -> Result<std::function<void()>> {

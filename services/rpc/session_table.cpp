@@ -94,12 +94,10 @@ void SessionTable::admit(SideSocket side) {
   Status watched = loop_.watch(session.side->descriptor(), [this, id] { receive(id); });
   // The pid is 0 for a client in a namespace that this one cannot see. Its socket must do then.
   if (watched && credentials.pid != 0) {
-    Result<Fd> process = watch_process(credentials.pid);
-    if (process) {
-      session.process = *std::move(process);
-    }
-    watched = process ? loop_.watch(session.process.get(), [this, id] { end(id); })
-                      : Status(process.error());
+    watched = [&]() -> Status {
+      STOKER_ASSIGN(session.process, watch_process(credentials.pid));
+      return loop_.watch(session.process.get(), [this, id] { end(id); });
+    }();
   }
   if (!watched) {
     end(id);
