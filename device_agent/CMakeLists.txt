@@ -2,6 +2,12 @@
 add_library(stoker_backends STATIC
   backends/backend.cpp
   backends/cpu_backend.cpp
+  backends/cuda/devices.cpp
+  backends/cuda/event_clock.cpp
+  backends/cuda/graph_cache.cpp
+  backends/cuda/kernel.cpp
+  backends/cuda/stream.cpp
+  backends/cuda_backend.cpp
   backends/native_call.cpp
   executor/control.cpp)
 target_include_directories(stoker_backends PUBLIC include)

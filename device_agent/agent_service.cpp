@@ -42,6 +42,7 @@ class AgentService final : public host::Service {
     }
     catalog_ = std::make_unique<DeviceCatalog>(context, settings_);
     STOKER_TRY(catalog_->add_backend("cpu"));
+    STOKER_TRY(catalog_->add_backend("cuda"));
     std::istringstream plugins(settings_.plugins);
     for (std::string item; std::getline(plugins, item, ':');) {
       const std::string path(trim(item));

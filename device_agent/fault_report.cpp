@@ -114,8 +114,9 @@ std::string name_culprit(const FaultScene& scene) {
   for (const Ring* ring : suspects(scene)) {
     // A device that works through a queue reports a fault late, so any launch in it may be the one.
     const uint64_t first = ring->completed;
+    const uint64_t timed_together = std::max(ring->slots[first % kRingSlots].target, 1U);
     const uint64_t count =
-        scene.overdue ? 1 : std::min<uint64_t>(ring->started - first, kRingSlots);
+        std::min<uint64_t>(ring->started - first, scene.overdue ? timed_together : kRingSlots);
     for (uint64_t i = 0; i < count && names.size() < 4; ++i) {
       const auto kernel = scene.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
       if (kernel != scene.kernels.all().end() &&

@@ -7,9 +7,9 @@
 namespace stoker::agent {
 namespace {
 
-/// The table of version 1.0, all of whose members are required.
+/// The table of version 1.0.
 constexpr std::size_t kOldestTableSize =
-    offsetof(StokerBackend, poll_stream) + sizeof(StokerBackend::poll_stream);
+    offsetof(StokerBackend, launch_graph) + sizeof(StokerBackend::launch_graph);
 
 bool is_complete(const StokerBackend& b) {
   return b.struct_size >= kOldestTableSize && b.name && b.count_devices && b.describe_device &&
@@ -38,6 +38,9 @@ Code code_of(StokerStatus status) {
 Result<const StokerBackend*> load_backend(const std::string& source) {
   if (source == "cpu") {
     return cpu_backend();
+  }
+  if (source == "cuda") {
+    return cuda_backend();
   }
   void* library = ::dlopen(source.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? ::dlsym(library, "stoker_backend") : nullptr;

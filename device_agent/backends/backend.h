@@ -9,6 +9,7 @@
 namespace stoker::agent {
 
 const StokerBackend* cpu_backend();
+const StokerBackend* cuda_backend();
 
 /// `source` is the name of a built-in back end, or the path of a plug-in, which stays loaded.
 /// `Unsupported` if it was built for another version of the ABI.

@@ -38,6 +38,10 @@ void die(Report report) {
 }
 
 void die(const Error& error) {
+  if (error.code == Code::kKernelFault) {
+    // A GPU gives its fault to whichever stream asks next.
+    set_current_stream(kMaxStreams);
+  }
   Report report{.number = static_cast<uint32_t>(error.code)};
   error.message.copy(report.message.data(), report.message.size() - 1);
   die(report);

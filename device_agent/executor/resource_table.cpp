@@ -51,6 +51,12 @@ void ResourceTable::drop_kernel(uint64_t id) {
 
 const ResourceTable::Segment& ResourceTable::segment(uint64_t id) { return await(segments_, id); }
 
+bool ResourceTable::is_loaded(uint64_t id) {
+  Kernel& found = await(kernels_, id);
+  const std::unique_lock lock(found.loading, std::try_to_lock);
+  return lock && found.loaded != nullptr;
+}
+
 Result<StokerKernel*> ResourceTable::kernel(uint64_t id) {
   Kernel& found = await(kernels_, id);
   const std::scoped_lock lock(found.loading);

@@ -37,6 +37,8 @@ class ResourceTable {
   const Segment& segment(uint64_t id);
   /// Loads it at its first use, so that a new executor pays only for kernels that are launched.
   Result<StokerKernel*> kernel(uint64_t id);
+  /// Whether `kernel` would return at once.
+  bool is_loaded(uint64_t id);
 
  private:
   struct Kernel {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <vector>
 
 #include "device_agent/executor/canary.h"
 #include "device_agent/executor/last_words.h"
@@ -13,6 +14,12 @@ namespace {
 constexpr Duration kSpin = 200us;
 /// How often a device that has work is asked about it, once spinning is over.
 constexpr Duration kPollPeriod = 50us;
+/// While more commands are waiting, a device that has work is asked about it once in this many.
+constexpr uint64_t kPollStride = 16;
+/// Few enough that no driver blocks a launch, which would leave a timeout on the wrong kernel.
+constexpr uint32_t kMostUnfinished = 3 * kMaxGraphNodes;
+/// How long the client may take to queue the rest of a graph.
+constexpr Duration kGraphWait = 2ms;
 
 [[noreturn]] void die_of_overwritten_queue() {
   die(fail(Code::kKernelFault, "a stray write damaged the launch queue"));
@@ -35,9 +42,10 @@ void StreamRunner::run() {
     if (ring_.submitted - taken_ > kRingSlots) {
       die_of_overwritten_queue();
     }
+    uint32_t count = 1;
     switch (const QueuedCommand& command = ring_.slots[taken_ % kRingSlots]; command.operation) {
       case Operation::kLaunch:
-        launch(command);
+        count = launch(command);
         break;
       case Operation::kLoad:
         load(command);
@@ -51,43 +59,36 @@ void StreamRunner::run() {
       default:
         die_of_overwritten_queue();
     }
-    ++taken_;
-    poll();
+    taken_ += count;
+    if (unfinished_ == 0 || ring_.submitted == taken_ || count > 1 || taken_ % kPollStride == 0) {
+      poll();
+    }
   }
 }
 
-void StreamRunner::launch(const QueuedCommand& command) {
+uint32_t StreamRunner::launch(const QueuedCommand& command) {
+  idle_until(ring_.work, [this] { return unfinished_ < kMostUnfinished; });
   start_when_allowed();
-  const Result<StokerKernel*> kernel = table_.kernel(command.kernel);
-  if (!kernel) {
-    die(kernel.error());
+  if (const uint32_t nodes = command.target; nodes > 1 && launch_graph(command.position, nodes)) {
+    return nodes;
   }
-  const uint32_t count = std::min(command.argument_count, kMaxParameters);
-  std::array<uint64_t, kMaxParameters> extents;
-  std::array<const ResourceTable::Segment*, kMaxParameters> guarded{};
-  for (uint32_t i = 0; i < count; ++i) {
-    const QueuedArgument& argument = command.arguments[i];
-    ring_.passed[i] = argument.value;
-    extents[i] = argument.extent;
-    if (argument.segment != 0) {
-      const ResourceTable::Segment& segment = table_.segment(argument.segment);
-      ring_.passed[i] += segment.address;
-      if (segment.guarded) {
-        guarded[i] = &segment;
-        paint_canaries(table_, segment);
-      }
+  launch_one(command);
+  return 1;
+}
+
+void StreamRunner::launch_one(const QueuedCommand& command) {
+  StokerKernel* const kernel = kernel_of(command);
+  Words extents;
+  Guarded guarded{};
+  const StokerLaunch launch = resolve(command, ring_.passed, extents, guarded);
+  for (const ResourceTable::Segment* segment : guarded) {
+    if (segment != nullptr) {
+      paint_canaries(table_, *segment);
     }
   }
-  const auto& [grid, block] = std::tie(command.grid, command.block);
-  const StokerLaunch launch{.struct_size = sizeof launch,
-                            .arguments = ring_.passed.data(),
-                            .extents = extents.data(),
-                            .grid = {grid[0], grid[1], grid[2]},
-                            .block = {block[0], block[1], block[2]},
-                            .shared_bytes = command.shared_bytes};
-  require(invoke(table_.backend().launch, stream_, *kernel, &launch));
+  require(invoke(table_.backend().launch, stream_, kernel, &launch));
 
-  for (uint32_t i = 0; i < count; ++i) {
+  for (uint32_t i = 0; i < guarded.size(); ++i) {
     if (guarded[i] != nullptr) {
       // Not through `drain`, which would publish the launch as a success.
       for (uint32_t running = 1; running != 0; std::this_thread::yield()) {
@@ -98,9 +99,78 @@ void StreamRunner::launch(const QueuedCommand& command) {
   }
 }
 
+bool StreamRunner::launch_graph(uint64_t key, uint32_t count) {
+  if (table_.backend().launch_graph == nullptr || count > kMaxGraphNodes ||
+      !spin_until([&] { return ring_.submitted - taken_ >= count; }, kGraphWait)) {
+    return false;
+  }
+  struct Node {
+    Words arguments;
+    Words extents;
+    StokerLaunch launch;
+  };
+  const auto nodes = std::make_unique_for_overwrite<Node[]>(count);
+  std::vector<StokerKernel*> kernels(count);
+  std::vector<const StokerLaunch*> launches(count);
+  for (uint32_t i = 0; i < count; ++i) {
+    const QueuedCommand& command = ring_.slots[(taken_ + i) % kRingSlots];
+    // Another thread's command may have come between.
+    if (command.operation != Operation::kLaunch ||
+        command.timeout_ms != ring_.slots[taken_ % kRingSlots].timeout_ms) {
+      return false;
+    }
+    Guarded guarded{};
+    nodes[i].launch = resolve(command, nodes[i].arguments, nodes[i].extents, guarded);
+    if (guarded != Guarded{}) {
+      return false;
+    }
+    kernels[i] = kernel_of(command);
+    launches[i] = &nodes[i].launch;
+  }
+  ring_.started = taken_ + count;
+  const StokerGraph graph{sizeof graph, key, count, kernels.data(), launches.data()};
+  require(invoke(table_.backend().launch_graph, stream_, &graph));
+  return true;
+}
+
+StokerKernel* StreamRunner::kernel_of(const QueuedCommand& command) {
+  if (unfinished_ != 0 && !table_.is_loaded(command.kernel)) {
+    // A driver may wait for earlier launches inside the load, where nobody would count them.
+    drain();
+  }
+  const Result<StokerKernel*> kernel = table_.kernel(command.kernel);
+  if (!kernel) {
+    die(kernel.error());
+  }
+  return *kernel;
+}
+
+StokerLaunch StreamRunner::resolve(const QueuedCommand& command, Words& arguments, Words& extents,
+                                   Guarded& guarded) {
+  const uint32_t count = std::min(command.argument_count, kMaxParameters);
+  for (uint32_t i = 0; i < count; ++i) {
+    const QueuedArgument& argument = command.arguments[i];
+    arguments[i] = argument.value;
+    extents[i] = argument.extent;
+    if (argument.segment != 0) {
+      const ResourceTable::Segment& segment = table_.segment(argument.segment);
+      arguments[i] += segment.address;
+      guarded[i] = segment.guarded ? &segment : nullptr;
+    }
+  }
+  const auto& [grid, block] = std::tie(command.grid, command.block);
+  return {.struct_size = sizeof(StokerLaunch),
+          .arguments = arguments.data(),
+          .extents = extents.data(),
+          .grid = {grid[0], grid[1], grid[2]},
+          .block = {block[0], block[1], block[2]},
+          .shared_bytes = command.shared_bytes};
+}
+
 void StreamRunner::load(const QueuedCommand& command) {
   ring_.started = taken_ + 1;
   queue_.load_error.fill('\0');
+  StokerKernelLimits limits{.struct_size = sizeof limits};
   if (const auto kernel = table_.kernel(command.kernel); !kernel) {
     if (kernel.error().code != Code::kInvalidArgument) {
       die(kernel.error());
@@ -108,13 +178,21 @@ void StreamRunner::load(const QueuedCommand& command) {
     const std::string& reason = kernel.error().message;
     (reason.empty() ? "the back end refused it" : reason)
         .copy(queue_.load_error.data(), queue_.load_error.size() - 1);
+  } else if (table_.backend().describe_kernel != nullptr) {
+    table_.backend().describe_kernel(*kernel, &limits);
   }
+  queue_.load_limits = {limits.max_block_threads, limits.max_shared_bytes};
 }
 
 void StreamRunner::record(const QueuedCommand& command) {
+  std::atomic<int64_t>& time = queue_.event_nanoseconds[command.target % kMaxEvents];
+  if (table_.backend().mark_time != nullptr) {
+    idle_until(ring_.work, [this] { return unfinished_ < kMostUnfinished; });
+    require(invoke(table_.backend().mark_time, stream_, reinterpret_cast<int64_t*>(&time)));
+    return;
+  }
   drain();
-  queue_.event_nanoseconds[command.target % kMaxEvents] =
-      Duration(std::chrono::steady_clock::now().time_since_epoch()).count();
+  time = Duration(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 void StreamRunner::wait(const QueuedCommand& command) {

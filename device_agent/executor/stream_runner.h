@@ -15,7 +15,19 @@ class StreamRunner {
   [[noreturn]] void run();
 
  private:
-  void launch(const QueuedCommand& command);
+  using Words = std::array<uint64_t, kMaxParameters>;
+  /// By argument. Null for one that debug mode does not watch.
+  using Guarded = std::array<const ResourceTable::Segment*, kMaxParameters>;
+
+  /// Returns how many commands it took.
+  uint32_t launch(const QueuedCommand& command);
+  void launch_one(const QueuedCommand& command);
+  /// False, with nothing launched, if the nodes must go one by one.
+  bool launch_graph(uint64_t key, uint32_t count);
+  StokerKernel* kernel_of(const QueuedCommand& command);
+  /// The result points to `arguments` and `extents`.
+  StokerLaunch resolve(const QueuedCommand& command, Words& arguments, Words& extents,
+                       Guarded& guarded);
   void load(const QueuedCommand& command);
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
@@ -31,8 +43,9 @@ class StreamRunner {
   const uint32_t index_;
   ResourceTable& table_;
   StokerStream* stream_ = nullptr;
-  /// Commands taken from the ring. The last `unfinished_` are launches that the device still has.
+  /// Commands taken from the ring.
   uint64_t taken_;
+  /// How many of them the device had yet to finish at the last `poll`.
   uint32_t unfinished_ = 0;
 };
 

@@ -98,6 +98,23 @@ typedef struct StokerMemory StokerMemory;
 typedef struct StokerKernel StokerKernel;
 typedef struct StokerStream StokerStream;
 
+/* What one kernel allows, which may be less than its device does. */
+typedef struct StokerKernelLimits {
+  size_t struct_size;
+  uint32_t max_block_threads;
+  uint32_t max_shared_bytes;
+} StokerKernelLimits;
+
+/* Launches that run one after another, and are likely to come again under the same key with few
+ * of their arguments changed. The key is only a hint. */
+typedef struct StokerGraph {
+  size_t struct_size;
+  uint64_t key;
+  uint32_t count;
+  StokerKernel* const* kernels;
+  const StokerLaunch* const* launches;
+} StokerGraph;
+
 /* Kernels cannot make system calls, and the driver needs its own after `open_device`. Executors
  * get the agent's whole environment, and no limit on system calls, files or private memory. */
 #define STOKER_BACKEND_UNCONFINED 1u
@@ -144,6 +161,17 @@ typedef struct StokerBackend {
   /* Without waiting, counts the stream's launches that have not ended, or whose writes other
    * processes cannot see yet. There are never more than 1,024. */
   StokerStatus (*poll_stream)(StokerStream* stream, uint32_t* unfinished, StokerError* error);
+
+  /* In an executor, and optional: each may be null. */
+
+  /* Launches past these limits are refused by the client. */
+  void (*describe_kernel)(StokerKernel* kernel, StokerKernelLimits* limits);
+  /* Counts as a launch. The `poll_stream` that finds it ended stores the time at which the device
+   * reached it, by one clock for all streams. Without it the executor waits and reads the host's.
+   */
+  StokerStatus (*mark_time)(StokerStream* stream, int64_t* nanoseconds, StokerError* error);
+  /* Does what `launch` on each node would, and counts as that many. */
+  StokerStatus (*launch_graph)(StokerStream* stream, const StokerGraph* graph, StokerError* error);
 } StokerBackend;
 
 /* What a plug-in exports. The table stays valid for the life of the process. */

@@ -21,6 +21,14 @@ def capsule_of(source: Any, on_host: bool) -> object:
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor):
         # DLPack has no place for a gradient, nor for a sign that has yet to be applied.
         source = source.detach().resolve_conj().resolve_neg()
+        if source.is_cuda and source.layout == torch.strided:
+            # PyTorch exports only from its current GPU, which gathers faster than the host would.
+            with torch.cuda.device(source.device):
+                return _export(source.contiguous(), on_host)
+    return _export(source, on_host)
+
+
+def _export(source: Any, on_host: bool) -> object:
     try:
         request: dict[str, object] = {}
         if hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] in _CUDA_TYPES:

@@ -99,7 +99,9 @@ Status check_extents(std::string_view what, const std::array<uint32_t, 3>& given
   return {};
 }
 
-Status encode_grid(const DeviceInfo& device, const LaunchOptions& options, QueuedCommand& command) {
+Status encode_grid(const Kernel::Impl& kernel, const LaunchOptions& options,
+                   QueuedCommand& command) {
+  const DeviceInfo& device = kernel.device->info;
   if (device.max_block_threads == 0) {
     return options.grid || options.block || options.shared_bytes != 0
                ? refuse(device.name + " takes no grid, block or shared memory")
@@ -113,14 +115,17 @@ Status encode_grid(const DeviceInfo& device, const LaunchOptions& options, Queue
   command.shared_bytes = options.shared_bytes;
   STOKER_TRY(check_extents("grid", command.grid, device.max_grid));
   STOKER_TRY(check_extents("block", command.block, device.max_block));
+  const KernelLimits most = kernel.limits.block_threads != 0
+                                ? kernel.limits
+                                : KernelLimits{device.max_block_threads, device.max_shared_bytes};
   if (const uint64_t threads = uint64_t{command.block[0]} * command.block[1] * command.block[2];
-      threads > device.max_block_threads) {
-    return refuse(fmt::format("the block has {} threads, and {} allows {}", threads, device.name,
-                              device.max_block_threads));
+      threads > most.block_threads) {
+    return refuse(fmt::format("the block has {} threads, and on {} this kernel can have {}",
+                              threads, device.name, most.block_threads));
   }
-  if (options.shared_bytes > device.max_shared_bytes) {
-    return refuse(fmt::format("it asks for {} bytes of shared memory, and {} allows {}",
-                              options.shared_bytes, device.name, device.max_shared_bytes));
+  if (options.shared_bytes > most.shared_bytes) {
+    return refuse(fmt::format("it asks for {} bytes of shared memory, and on {} it can have {}",
+                              options.shared_bytes, device.name, most.shared_bytes));
   }
   return {};
 }
@@ -160,7 +165,7 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
     }
     launch.command.arguments[i] = *encoded;
   }
-  const Status grid = encode_grid(kernel.device->info, options, launch.command);
+  const Status grid = encode_grid(kernel, options, launch.command);
   const Result<uint32_t> timeout = encode_timeout(*kernel.device, options);
   if (!grid || !timeout) {
     return within("cannot launch kernel " + kernel.name, grid ? timeout.error() : grid.error());

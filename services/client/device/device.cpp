@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
+#include "services/client/device/cuda_memory_port.h"
 #include "services/client/device/handles.h"
 #include "services/client/device/remote_memory_port.h"
 #include "services/client/device/wire_layout.h"
@@ -89,7 +90,11 @@ Result<Device> Device::open(std::string_view name, const DeviceOptions& options)
   }
   STOKER_ASSIGN(device->session, AgentSession::connect(options.stack, address));
   rpc::Request<schema::AgentOpen> request;
-  request->setDevice(lower_case(trim(name)));
+  std::string identity = lower_case(trim(name));
+  if (!address) {
+    STOKER_ASSIGN(identity, agent::identify_cuda_device(identity));
+  }
+  request->setDevice(identity);
   request->setQueueVersion(agent::kQueueVersion);
   request->setDebug(options.debug);
   if (options.memory_quota) {
@@ -100,6 +105,9 @@ Result<Device> Device::open(std::string_view name, const DeviceOptions& options)
   device->instruction_set = reply->getDevice().getInstructionSet();
   device->launch_timeout_ms = reply->getLaunchTimeoutMillis();
   STOKER_ASSIGN(auto port, open_port(device->session, reply->getDevice()));
+  if (const dlpack::Device here = port->device(); here.device_type == dlpack::DeviceType::kCuda) {
+    device->info.name = fmt::format("cuda:{}", here.device_id);
+  }
   device->memory = std::make_shared<agent::DeviceMemory>(device->session, std::move(port));
   STOKER_ASSIGN(auto queue, map_queue(*device->session, reply));
   if (queue.size().count < sizeof(agent::LaunchQueue)) {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "common/random.h"
 #include "services/client/device/arena_plan.h"
 #include "services/client/device/checked_launch.h"
@@ -124,9 +126,19 @@ Status Graph::launch(const std::optional<Stream>& stream) {
   if (const auto last = impl_->last_launch; last && last->stream != index) {
     STOKER_TRY(submitter.order_after(index, *last));
   }
-  for (const Impl::Node& node : impl_->nodes) {
-    STOKER_ASSIGN(impl_->last_launch,
-                  submitter.submit(index, node.checked.command, node.checked.holds));
+  STOKER_TRY(impl_->device->memory->port().wait_for_borrowers());
+  // A GPU takes many nodes as one launch, in which none could have a timeout of its own.
+  const bool together = impl_->device->info.max_block_threads != 0 &&
+                        std::ranges::none_of(impl_->nodes, [](auto& node) {
+                          return node.options.timeout.has_value();
+                        });
+  for (std::size_t i = 0; i < impl_->nodes.size(); ++i) {
+    auto& [command, holds] = impl_->nodes[i].checked;
+    if (together && i % agent::kMaxGraphNodes == 0) {
+      command.target = std::min<std::size_t>(impl_->nodes.size() - i, agent::kMaxGraphNodes);
+      command.position = impl_->id + i;
+    }
+    STOKER_ASSIGN(impl_->last_launch, submitter.submit(index, command, holds));
   }
   return {};
 }

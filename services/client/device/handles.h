@@ -49,6 +49,7 @@ struct Kernel::Impl {
   std::shared_ptr<const uint64_t> handle;
   std::string name;
   std::vector<Parameter> parameters;
+  agent::KernelLimits limits{};
 };
 
 struct Stream::Impl {

@@ -4,6 +4,7 @@
 #include "common/file_system.h"
 #include "common/text.h"
 #include "services/client/device/checked_launch.h"
+#include "services/client/device/cuda_image.h"
 #include "services/client/device/signature.h"
 #include "stoker/compiler.h"
 
@@ -46,7 +47,8 @@ Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
 /// Loads now, so that a binary which cannot be loaded is refused here and not at its first launch.
 Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::string& entry) {
   Device::Impl& device = *kernel.device;
-  STOKER_ASSIGN(kernel.handle, hand_over(kernel, binary, entry));
+  STOKER_ASSIGN(const std::string image, agent::image_for(device.info, binary));
+  STOKER_ASSIGN(kernel.handle, hand_over(kernel, image, entry));
   agent::QueuedCommand command{};
   command.operation = agent::Operation::kLoad;
   command.kernel = *kernel.handle;
@@ -69,6 +71,7 @@ Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::
                 device.info.name,
                 std::string_view(refusal.data(), ::strnlen(refusal.data(), refusal.size())));
   }
+  kernel.limits = device.submitter->queue().load_limits;
   return Kernel(std::make_shared<const Kernel::Impl>(std::move(kernel)));
 }
 
@@ -102,8 +105,9 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
                               (Path(".") / file.parent_path()).native());
   }
   request.options.insert(request.options.end(), source.options.begin(), source.options.end());
-  STOKER_ASSIGN(Artifact built, Compiler(impl_->stack).build(request));
-  STOKER_ASSIGN(auto parameters, agent::read_signature(built.bytes, source.name));
+  STOKER_ASSIGN(Artifact built, agent::build_or_fall_back(Compiler(impl_->stack), request));
+  STOKER_ASSIGN(const std::string described, agent::described_image(built.bytes));
+  STOKER_ASSIGN(auto parameters, agent::read_signature(described, source.name));
   return install({impl_, {}, source.name, std::move(parameters)}, built.bytes,
                  on_cpu ? "*stoker_kernel" : built.lowered_names[source.name]);
 }
@@ -125,6 +129,7 @@ std::string to_string(const Parameter& parameter) { return agent::describe(param
 Status Kernel::launch(std::span<const Argument> arguments, const LaunchOptions& options) const {
   STOKER_ASSIGN(const uint32_t stream, agent::stream_index(*impl_->device, options.stream));
   STOKER_ASSIGN(auto checked, agent::check_launch(*impl_, arguments, options));
+  STOKER_TRY(impl_->device->memory->port().wait_for_borrowers());
   STOKER_TRY(impl_->device->submitter->submit(stream, checked.command, std::move(checked.holds)));
   return {};
 }

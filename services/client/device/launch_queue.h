@@ -14,6 +14,8 @@ namespace stoker::agent {
 inline constexpr uint32_t kQueueVersion = 1;
 inline constexpr uint32_t kMaxParameters = 32;
 inline constexpr uint32_t kRingSlots = 1024;
+/// A longer graph goes to the device in pieces.
+inline constexpr uint32_t kMaxGraphNodes = 128;
 inline constexpr uint32_t kMaxEvents = 4096;
 /// Stream 0 loads kernels, so that loading waits for no launch. Stream 1 is the default one.
 inline constexpr uint32_t kLoadStream = 0;
@@ -67,6 +69,7 @@ bool spin_until(Condition ready, std::chrono::nanoseconds limit) {
 }
 
 enum class Operation : uint32_t {  // NOLINT(performance-enum-size): part of the shared layout
+  /// The first of a graph's launches has their number in `target`, and its key in `position`.
   kLaunch = 1,
   kLoad = 2,    ///< Loads `kernel`, and leaves any refusal in `LaunchQueue::load_error`.
   kRecord = 3,  ///< Writes the time into event slot `target` once earlier commands have ended.
@@ -110,12 +113,19 @@ struct Ring {
   alignas(64) std::array<QueuedCommand, kRingSlots> slots;
 };
 
+/// What one kernel allows. All zero if that is whatever its device does.
+struct KernelLimits {
+  uint32_t block_threads;
+  uint32_t shared_bytes;
+};
+
 struct LaunchQueue {
   /// Set by the supervisor once the executor is gone, and cleared when the client recovers.
   alignas(64) std::atomic<uint32_t> faulted;
   /// Set by the supervisor while another client holds the device. No launch starts meanwhile.
   std::atomic<uint32_t> paused;
   std::array<char, 512> load_error;
+  KernelLimits load_limits;
   std::array<std::atomic<int64_t>, kMaxEvents> event_nanoseconds;
   std::array<Ring, kMaxStreams> rings;
 };

@@ -1,5 +1,6 @@
 #include "services/client/device/memory_port.h"
 
+#include "services/client/device/cuda_memory_port.h"
 #include "services/schema/agent.capnp.h"
 
 namespace stoker::agent {
@@ -8,6 +9,9 @@ Result<std::unique_ptr<MemoryPort>> open_memory_port(uint32_t kind, std::string_
   using Kind = schema::AgentDevice::MemoryKind;
   if (kind == static_cast<uint32_t>(Kind::HOST)) {
     return host_memory_port();
+  }
+  if (kind == static_cast<uint32_t>(Kind::CUDA)) {
+    return cuda_memory_port(uuid);
   }
   return fail(Code::kUnsupported, "this release cannot map the memory of device {}; upgrade it",
               uuid);

@@ -26,6 +26,12 @@ class MemoryPort {
   virtual Status write(const StridedView& source, std::byte* destination) = 0;
   virtual Status read(const std::byte* source, std::span<std::byte> host) = 0;
   virtual Status zero(std::span<std::byte> memory) = 0;
+
+  /// A GPU library that borrows memory queues work on it, which the executor cannot see. The
+  /// result is held for as long as the loan, and letting go of it waits for that work.
+  virtual std::shared_ptr<const void> lend() { return nullptr; }
+  /// Waits for the work that present borrowers have queued. Copies do so by themselves.
+  virtual Status wait_for_borrowers() { return {}; }
 };
 
 std::unique_ptr<MemoryPort> host_memory_port();

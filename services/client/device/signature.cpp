@@ -34,6 +34,12 @@ STOKER_TYPE(char, char(-1) < char(1) ? 0 : 1)
 #if defined(__FLT16_MAX__) && defined(__x86_64__) && !defined(__CUDACC__)
 STOKER_TYPE(_Float16, 2)
 #endif
+#ifdef __CUDA_FP16_H__
+STOKER_TYPE(__half, 2)
+#endif
+#ifdef __CUDA_BF16_H__
+STOKER_TYPE(__nv_bfloat16, 4)
+#endif
 template <class stoker_T> struct stoker_Target : stoker_Type<stoker_T> {};
 template <class stoker_T> struct stoker_Target<volatile stoker_T> : stoker_Target<stoker_T> {};
 template <> struct stoker_Target<char> : stoker_Type<void> {};

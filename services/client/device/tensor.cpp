@@ -14,6 +14,8 @@ struct Loan {
   std::shared_ptr<const void> memory;
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;
+  /// Last, so that the borrower's work has ended before the memory goes.
+  std::shared_ptr<const void> borrower{};
 };
 
 Status prepare_to_write(const Tensor::Impl& tensor) {
@@ -123,6 +125,9 @@ Result<dlpack::ManagedTensorVersioned*> Tensor::to_dlpack(Export what) const {
     loan->memory = copy;
     lent.data = copy.get();
     lent.device = {};
+  }
+  if (what != Export::kCopyOnHost) {
+    loan->borrower = impl_->device->memory->port().lend();
   }
   int64_t stride = 1;
   for (std::size_t i = loan->shape.size(); i-- > 0;) {

@@ -8,12 +8,22 @@ endforeach()
 stoker_add_test(agent_tests
   SOURCES
     allocator_test.cpp
-    conformance_test.cpp
     description_test.cpp
     supervisor_test.cpp
   LIBRARIES stoker_agent
   PROGRAMS stoker-agent stoker-cache unpluggable_v1 unpluggable_v2)
 target_compile_definitions(agent_tests PRIVATE
-  KERNELS_FILE="${CMAKE_CURRENT_SOURCE_DIR}/conformance_kernels.h"
   PLUGIN_V1="$<TARGET_FILE:unpluggable_v1>"
   PLUGIN_V2="$<TARGET_FILE:unpluggable_v2>")
+
+# A program of its own, with its kernels beside it, since the GPU bundle takes it to another host.
+configure_file(conformance_kernels.h "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" COPYONLY)
+stoker_add_test(conformance_tests
+  SOURCES conformance_test.cpp
+  PROGRAMS stoker-agent stoker-cache stoker-compile cuda_double)
+gtest_discover_tests(conformance_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  TEST_PREFIX "double." TEST_FILTER "*/cuda"
+  PROPERTIES
+    ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/cuda-double"
+    # Where NVRTC is, if there is no toolkit.
+    ENVIRONMENT_MODIFICATION "VIRTUAL_ENV=set:${PROJECT_SOURCE_DIR}/.venv")

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "common/subprocess.h"
+#include "services/client/device/cuda_driver.h"
 #include "stoker/device.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
@@ -26,7 +27,8 @@ std::vector<T> values_of(const Tensor& tensor) {
   return values;
 }
 
-/// One client, with the suite's kernels built on demand.
+/// One client, with the suite's kernels built on demand. On a GPU that waits for running kernels,
+/// so a test that holds one at a gate first asks for all that it will need.
 class Client {
  public:
   explicit Client(Device opened) : device(std::move(opened)) {}
@@ -39,7 +41,8 @@ class Client {
 
   const Kernel& kernel(const std::string& name) {
     if (!kernels_.contains(name)) {
-      const std::string text = must(read_file(local_file_system(), KERNELS_FILE, mebibytes(1)));
+      const Path file = program_directory() / "conformance_kernels.h";
+      const std::string text = must(read_file(local_file_system(), file, mebibytes(1)));
       kernels_.emplace(name, must(device.kernel({.text = text, .name = name})));
     }
     return kernels_.at(name);
@@ -65,6 +68,13 @@ class Client {
 
 class Conformance : public ::testing::TestWithParam<std::string> {
  protected:
+  void SetUp() override {
+    if (const Status driver = GetParam() == "cuda" ? cuda::load_driver() : Status(); !driver) {
+      GTEST_SKIP() << driver.error().message;
+    }
+    client_ = open();
+  }
+
   Client open(DeviceOptions options = {}) const {
     options.stack = stack_.stack();
     return Client(must(Device::open(GetParam(), options)));
@@ -76,7 +86,7 @@ class Conformance : public ::testing::TestWithParam<std::string> {
   }
 
   testing::TestStack stack_;
-  Client client_ = open();
+  Client client_{Device(nullptr)};
 };
 
 TEST_P(Conformance, LaunchesRunInOrderPastTheLengthOfTheRing) {
@@ -143,12 +153,15 @@ TEST_P(Conformance, FaultFailsQueuedWorkOnlyAndEverythingElseCarriesOn) {
   const Tensor x = client_.tensor({1, 2});
   const Tensor gate = client_.tensor({0});
   const Stream stream = client_.device.default_stream();
+  const Stream opener = must(client_.device.stream());
+  client_.kernel("fill");
   must(client_.launch("add", {x, 1, x, 2}));
   const Event before = must(stream.record());
+  must(before.synchronize());
   must(client_.launch("gated_fill", {gate, nullptr, 1, 1}));
   const Event after = must(stream.record());
   must(client_.launch("add", {x, 100, x, 2}));
-  std::ignore = client_.launch("fill", {gate, 1, 1}, {.stream = must(client_.device.stream())});
+  std::ignore = client_.launch("fill", {gate, 1, 1}, {.stream = opener});
 
   EXPECT_TRUE(fails(client_.device.synchronize(), Code::kKernelFault, "gated_fill"));
   EXPECT_TRUE(must(before.query()));
@@ -223,10 +236,12 @@ TEST_P(Conformance, GraphSharesTemporariesAndTakesNewArguments) {
 
 TEST_P(Conformance, BufferDroppedWhileQueuedIsNotReusedUntilTheLaunchEnds) {
   const Tensor gate = client_.tensor({0});
+  const Stream opener = must(client_.device.stream());
+  must(must(opener.record()).synchronize());
   client_.kernel("fill");
   must(client_.launch("gated_fill", {gate, client_.tensor({0}), 7, 1}));
   const Tensor later = client_.tensor({1});
-  must(client_.launch("fill", {gate, 1, 1}, {.stream = must(client_.device.stream())}));
+  must(client_.launch("fill", {gate, 1, 1}, {.stream = opener}));
   EXPECT_EQ(values_of(later), Values{1});
   EXPECT_EQ(must(client_.device.memory_stats()).buffers, 2);
 }
@@ -273,7 +288,7 @@ TEST_P(Conformance, MemoryCanBeReleasedAndMappedAgainAndEmptyTensorsLaunch) {
 }
 
 std::vector<std::string> devices_under_test() {
-  std::vector<std::string> names{"cpu"};
+  std::vector<std::string> names{"cpu", "cuda"};
   if (const auto extra = environment_variable("STOKER_TEST_DEVICE")) {
     names.push_back(*extra);
   }

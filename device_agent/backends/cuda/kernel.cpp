@@ -1,0 +1,151 @@
+#include "device_agent/backends/cuda/kernel.h"
+
+#include <elf.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <vector>
+
+#include "common/text.h"
+
+namespace stoker::cuda {
+namespace {
+
+/// The driver is not told an image's size, and would read past the end of one that was cut short.
+Status check_whole(std::string_view image) {
+  if (!image.starts_with(ELFMAG)) {
+    return {};
+  }
+  Elf64_Ehdr header{};
+  std::memcpy(&header, image.data(), std::min(image.size(), sizeof header));
+  const auto holds = [&](uint64_t offset, uint64_t size) {
+    return offset <= image.size() && size <= image.size() - offset;
+  };
+  if (!holds(0, sizeof header) || !holds(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr)) ||
+      !holds(header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr))) {
+    return fail(Code::kInvalidArgument, "the binary is truncated");
+  }
+  if (header.e_machine != EM_CUDA) {
+    return fail(Code::kInvalidArgument, "the binary was not built for a GPU");
+  }
+  return {};
+}
+
+/// ", and the binary was built by CUDA 13.0", if it says so.
+std::string origin_of(std::string_view image) {
+  constexpr std::string_view kBanner = "Cuda compilation tools, release ";
+  const std::size_t at = image.find(kBanner);
+  if (at == std::string_view::npos) {
+    return {};
+  }
+  image.remove_prefix(at + kBanner.size());
+  return fmt::format(", and the binary was built by CUDA {}",
+                     image.substr(0, image.find_first_not_of("0123456789.")));
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernelSource& source) {
+  // A string ends in the zero byte that PTX needs.
+  std::string image(source.binary_size, '\0');
+  if (::pread(source.binary_fd, image.data(), image.size(), 0) != std::ssize(image)) {
+    return fail_errno("cannot read the binary");
+  }
+  STOKER_TRY(check_whole(image));
+  auto kernel = std::make_unique<Kernel>();
+  kernel->parameter_count_ = source.parameter_count;
+  STOKER_TRY(kernel->load_module(image));
+  const Outcome found =
+      driver().cuModuleGetFunction.unchecked(&kernel->function_, kernel->module_, source.entry);
+  if (found == Outcome::kNotFound) {
+    return fail(Code::kInvalidArgument,
+                "the binary has no __global__ function {}; declare it extern \"C\", or give its "
+                "mangled name",
+                printable(source.entry));
+  }
+  STOKER_TRY(check(found, driver().cuModuleGetFunction.name));
+  // Otherwise its first launch might have to wait for every other stream.
+  STOKER_TRY(driver().cuFuncLoad(kernel->function_));
+  STOKER_TRY(kernel->check_parameters(source));
+  STOKER_TRY(kernel->learn_limits(device));
+  return kernel;
+}
+
+Kernel::~Kernel() {
+  if (module_ != nullptr) {
+    driver().cuModuleUnload.unchecked(module_);
+  }
+}
+
+KernelNode Kernel::bind(const StokerLaunch& launch, Pointers& pointers) const {
+  for (uint32_t i = 0; i < parameter_count_; ++i) {
+    pointers[i] = const_cast<uint64_t*>(&launch.arguments[i]);
+  }
+  return {.function = function_,
+          .grid = std::to_array(launch.grid),
+          .block = std::to_array(launch.block),
+          .shared_bytes = launch.shared_bytes,
+          .parameters = pointers.data()};
+}
+
+Status Kernel::load_module(const std::string& image) {
+  std::array<char, 256> log{};
+  std::array options{JitOption::kErrorLog, JitOption::kErrorLogSize};
+  std::array<void*, 2> values{log.data(), reinterpret_cast<void*>(log.size() - 1)};
+  ModuleHandle module = nullptr;
+  const Status loaded = driver().cuModuleLoadDataEx(&module, image.c_str(), options.size(),
+                                                    options.data(), values.data());
+  if (loaded) {
+    module_ = module;
+    return {};
+  }
+  if (loaded.error().code != Code::kInvalidArgument) {
+    return loaded;
+  }
+  return fail(Code::kInvalidArgument, "{}; the driver supports CUDA {}{}{}{}",
+              loaded.error().message, version_name(driver().version), origin_of(image),
+              log[0] != '\0' ? ". " : "", trim(log.data()));
+}
+
+Status Kernel::check_parameters(const StokerKernelSource& source) const {
+  std::vector<std::size_t> actual;
+  while (actual.size() <= agent::kMaxParameters) {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    const Outcome outcome =
+        driver().cuFuncGetParamInfo.unchecked(function_, actual.size(), &offset, &size);
+    if (outcome == Outcome::kInvalidValue) {
+      break;
+    }
+    STOKER_TRY(check(outcome, driver().cuFuncGetParamInfo.name));
+    actual.push_back(size);
+  }
+  std::vector<std::size_t> declared(source.parameter_count);
+  for (std::size_t i = 0; i < declared.size(); ++i) {
+    declared[i] = source.parameters[i].size;
+  }
+  if (actual != declared) {
+    return fail(Code::kInvalidArgument,
+                "its parameters take ({}) bytes, and those of the signature take ({})",
+                fmt::join(actual, ", "), fmt::join(declared, ", "));
+  }
+  return {};
+}
+
+Status Kernel::learn_limits(DeviceId device) {
+  int threads = 0;
+  int all = 0;
+  int fixed = 0;
+  STOKER_TRY(driver().cuFuncGetAttribute(&threads, FunctionAttribute::kMaxBlockThreads, function_));
+  STOKER_TRY(driver().cuFuncGetAttribute(&fixed, FunctionAttribute::kStaticSharedBytes, function_));
+  STOKER_TRY(driver().cuDeviceGetAttribute(&all, DeviceAttribute::kMaxSharedBytesOptIn, device));
+  limits_ = {.struct_size = sizeof limits_,
+             .max_block_threads = static_cast<uint32_t>(threads),
+             .max_shared_bytes = static_cast<uint32_t>(all - fixed)};
+  // Without this a launch gets no more than 48 KiB.
+  return driver().cuFuncSetAttribute(function_, FunctionAttribute::kMaxDynamicSharedBytes,
+                                     all - fixed);
+}
+
+}  // namespace stoker::cuda

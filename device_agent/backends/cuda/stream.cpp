@@ -1,0 +1,64 @@
+#include "device_agent/backends/cuda/stream.h"
+
+#include <algorithm>
+
+namespace stoker::cuda {
+
+Status Stream::launch(const Kernel& kernel, const StokerLaunch& launch) {
+  Kernel::Pointers pointers;
+  const KernelNode node = kernel.bind(launch, pointers);
+  STOKER_TRY(driver().cuLaunchKernel(node.function, node.grid[0], node.grid[1], node.grid[2],
+                                     node.block[0], node.block[1], node.block[2], node.shared_bytes,
+                                     handle_, node.parameters, nullptr));
+  return add_milestone(1, nullptr);
+}
+
+Status Stream::launch(const StokerGraph& graph) {
+  STOKER_TRY(graphs_.launch(graph, handle_));
+  return add_milestone(graph.count, nullptr);
+}
+
+Status Stream::mark_time(int64_t* nanoseconds) { return add_milestone(1, nanoseconds); }
+
+Result<uint32_t> Stream::poll() {
+  // Events complete in order, so a few questions settle a long queue.
+  Outcome failure = Outcome::kSuccess;
+  const auto pending = std::ranges::partition_point(ahead_, [&](const Milestone& milestone) {
+    const Outcome outcome = driver().cuEventQuery.unchecked(milestone.event);
+    if (outcome != Outcome::kSuccess && outcome != Outcome::kNotReady) {
+      failure = outcome;
+    }
+    return outcome == Outcome::kSuccess;
+  });
+  if (failure == Outcome::kAssert) {
+    // This is when the driver prints the assertion.
+    driver().cuCtxSynchronize.unchecked();
+  }
+  STOKER_TRY(check(failure, driver().cuEventQuery.name));
+  for (auto passed = pending - ahead_.begin(); passed > 0; --passed, ahead_.pop_front()) {
+    auto& [event, count, nanoseconds] = ahead_.front();
+    if (nanoseconds != nullptr) {
+      STOKER_ASSIGN(*nanoseconds, clock_.read(event));
+    }
+    if (event != nullptr) {
+      spare_events(nanoseconds != nullptr).push_back(event);
+    }
+    unfinished_ -= count;
+  }
+  return unfinished_;
+}
+
+Status Stream::add_milestone(uint32_t count, int64_t* nanoseconds) {
+  const bool timed = nanoseconds != nullptr;
+  std::vector<EventHandle>& spare = spare_events(timed);
+  if (spare.empty()) {
+    STOKER_TRY(driver().cuEventCreate(&spare.emplace_back(), timed ? kEventTimed : kEventUntimed));
+  }
+  STOKER_TRY(driver().cuEventRecord(spare.back(), handle_));
+  ahead_.push_back({spare.back(), count, nanoseconds});
+  spare.pop_back();
+  unfinished_ += count;
+  return {};
+}
+
+}  // namespace stoker::cuda
