@@ -18,3 +18,12 @@ else()
   install(TARGETS stoker_native DESTINATION "${site}/stoker")
   install(DIRECTORY stoker DESTINATION "${site}" PATTERN __pycache__ EXCLUDE)
 endif()
+
+# For a host with another Python. scripts/gpu-bundle builds it.
+nanobind_add_module(stoker_native_abi3 NB_SUPPRESS_WARNINGS
+  BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION "${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}"
+  ${sources})
+set_target_properties(stoker_native_abi3 PROPERTIES
+  OUTPUT_NAME _native SUFFIX .abi3.so EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
+target_link_libraries(stoker_native_abi3 PRIVATE stoker_client)
+target_link_options(stoker_native_abi3 PRIVATE -Wl,--exclude-libs,ALL)

@@ -22,11 +22,6 @@ Status check_sharing(DeviceId device) {
   if (mapping == 0 || handles == 0) {
     return fail(Code::kUnavailable, "its driver cannot share memory by file descriptor");
   }
-  STOKER_ASSIGN(const uint32_t mode, attribute(device, DeviceAttribute::kComputeMode));
-  if (mode != kComputeModeDefault) {
-    return fail(Code::kUnavailable,
-                "its compute mode lets at most one process use it; run nvidia-smi -c DEFAULT");
-  }
   return {};
 }
 

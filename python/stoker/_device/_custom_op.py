@@ -45,9 +45,6 @@ def custom_op(
         for i in written:
             if (tensor := placed[i])[1]:
                 values[i].copy_(torch.from_dlpack(tensor[0]))
-                if values[i].is_cuda:
-                    # The copy's memory goes back to the agent when this returns.
-                    torch.cuda.current_stream(values[i].device).synchronize()
 
     schema = ", ".join(
         f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types)

@@ -14,7 +14,17 @@ Result<DeviceId> device_at(int ordinal) {
 Result<Context> Context::retain(int ordinal) {
   Context context;
   STOKER_ASSIGN(context.device_, device_at(ordinal));
-  STOKER_TRY(driver().cuDevicePrimaryCtxRetain(&context.handle_, context.device_));
+  const Status retained = driver().cuDevicePrimaryCtxRetain(&context.handle_, context.device_);
+  int mode = kComputeModeDefault;
+  if (!retained &&
+      driver().cuDeviceGetAttribute(&mode, DeviceAttribute::kComputeMode, context.device_) &&
+      mode != kComputeModeDefault) {
+    return fail(Code::kUnavailable,
+                "the GPU's compute mode keeps a client and its executor from both using it: {}; "
+                "run nvidia-smi -c DEFAULT",
+                retained.error().message);
+  }
+  STOKER_TRY(retained);
   return context;
 }
 

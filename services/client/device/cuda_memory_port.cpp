@@ -49,13 +49,11 @@ class CudaMemoryPort final : public MemoryPort {
 
   dlpack::Device device() const override { return {dlpack::DeviceType::kCuda, ordinal_}; }
 
-  Result<Mapping> map(uint64_t /*id*/, const Fd& segment, uint64_t bytes,
-                      bool read_only) override {
+  Result<Mapping> map(uint64_t /*id*/, const Fd& segment, uint64_t bytes, bool read_only) override {
     const cuda::Access access = read_only ? cuda::Access::kRead : cuda::Access::kReadWrite;
     STOKER_ASSIGN(auto memory, cuda::MappedMemory::map(context_, segment.get(), bytes, access));
     auto* const start = reinterpret_cast<std::byte*>(memory->address());
-    return Mapping(start, [mapped = memory.release(), owner = ::getpid()](std::byte*) {
-      // A forked child cannot use CUDA.
+    return Mapping(start, [mapped = memory.release(), owner = owner_](std::byte*) {
       if (::getpid() == owner) {
         delete mapped;
       }
@@ -107,7 +105,7 @@ class CudaMemoryPort final : public MemoryPort {
 
   std::shared_ptr<const void> lend() override {
     ++*loans_;
-    return {nullptr, [loans = loans_, context = context_, owner = ::getpid()](const void*) {
+    return {nullptr, [loans = loans_, context = context_, owner = owner_](const void*) {
               if (::getpid() == owner) {
                 std::ignore = synchronize(context);
               }
@@ -117,7 +115,7 @@ class CudaMemoryPort final : public MemoryPort {
 
   Status wait_for_borrowers() override {
     // A borrower may have used any stream of this process.
-    return *loans_ != 0 ? synchronize(context_) : Status();
+    return *loans_ != 0 && ::getpid() == owner_ ? synchronize(context_) : Status();
   }
 
  private:
@@ -154,6 +152,8 @@ class CudaMemoryPort final : public MemoryPort {
 
   const int ordinal_;
   const cuda::Context context_;
+  /// A forked child cannot use CUDA.
+  const pid_t owner_ = ::getpid();
   const std::shared_ptr<std::atomic<uint64_t>> loans_ = std::make_shared<std::atomic<uint64_t>>();
 };
 

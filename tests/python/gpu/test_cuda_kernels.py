@@ -40,7 +40,7 @@ def test_types_come_from_the_source_of_templates_and_half_precision(gpu):
     gpu.kernel(KERNELS, "store<int>")(x, -7, **ONE)
     assert values(x) == [-7]
     source = """#include <cuda_bf16.h>
-    namespace ops { __global__ void cast(const __half* __restrict__ a, __nv_bfloat16* b, bool c) {} }
+    namespace ops { __global__ void cast(const __half* __restrict__, __nv_bfloat16*, bool) {} }
     """
     assert gpu.kernel(source, "ops::cast").parameters == ["const float16*", "bfloat16*", "bool"]
 

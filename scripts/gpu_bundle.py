@@ -1,0 +1,126 @@
+"""Packs Stoker, its libraries, and the GPU tests and benchmarks for a host with no network."""
+
+import argparse
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build/release"
+LIMIT = 50 << 20
+PARTS = ["services", "cache_service", "compile_worker", "checkpoint_stager", "device_agent"]
+SOURCES = [
+    "pyproject.toml",
+    "bench/gpu.py",
+    "examples/kernels/*.*",
+    "tests/python/*.py",
+    "tests/python/gpu/*.*",
+    "tests/python/checkpoint/exactness.py",
+    "tests/python/checkpoint/test_cuda_staging.py",
+]
+# The host's own are as new as ours, and PyTorch needs them.
+SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libpthread|libresolv|libgcc_s|libstdc\+\+)\.")
+
+
+def run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{done.stdout}{done.stderr}gpu-bundle: {command[0]} failed")
+    return done.stdout
+
+
+def build(*targets: str) -> None:
+    run("cmake", "--build", BUILD, "--parallel", str(os.cpu_count()), "--target", *targets)
+
+
+def add_programs(bundle: Path) -> None:
+    build(*(f"{part}/all" for part in [*PARTS, "python"]), "conformance_tests")
+    prefix = bundle.parent / "prefix"
+    run("cmake", "--install", BUILD, "--prefix", prefix)
+    (prefix / "bin").rename(bundle / "bin")
+    next(prefix.glob("lib/python*/site-packages")).rename(bundle / "python")
+    for name in ("conformance_tests", "conformance_kernels.h"):
+        shutil.copy(BUILD / "bin" / name, bundle / "bin")
+    shutil.copy(shutil.which("bwrap") or "bwrap", bundle / "bin")
+    (bundle / "cuda-double").mkdir()
+    shutil.copy(BUILD / "cuda-double/libcuda.so.1", bundle / "cuda-double")
+
+
+def add_python(bundle: Path, version: str) -> None:
+    # PyTorch finds Stoker through its entry point.
+    installed = importlib.metadata.distribution("stoker")
+    record = bundle / f"python/stoker-{installed.version}.dist-info"
+    record.mkdir()
+    for name in ("METADATA", "entry_points.txt"):
+        (record / name).write_text(installed.read_text(name) or "")
+    if version == sysconfig.get_python_version():
+        return
+    # A module on the stable ABI needs no other Python here. nanobind's own part is a wheel.
+    build("stoker_native_abi3")
+    next(bundle.glob("python/stoker/_native.*.so")).unlink()
+    shutil.copy(BUILD / "python/_native.abi3.so", bundle / "python/stoker")
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:"]
+    run(*pip, "--python-version", version, "--target", bundle / "python", "nanobind-backend==1.*")
+
+
+def is_elf(file: Path) -> bool:
+    with file.open("rb") as contents:
+        return contents.read(4) == b"\x7fELF"
+
+
+def add_libraries(bundle: Path) -> None:
+    """Binaries find them by a relative path, so the host's own programs never do."""
+    libraries = bundle / "libraries"
+    libraries.mkdir()
+    ours = [*filter(is_elf, bundle.glob("bin/*")), *bundle.glob("python/stoker/*.so")]
+    run("strip", *ours)
+    for name, path in set(re.findall(r"^\t(\S+) => (/\S+)", run("ldd", *ours), re.MULTILINE)):
+        if not SYSTEM_LIBRARY.match(name):
+            shutil.copy(path, libraries / name)
+    for binary in [*ours, *libraries.iterdir()]:
+        relative = os.path.relpath(libraries, binary.parent)
+        run("patchelf", "--force-rpath", "--set-rpath", f"$ORIGIN/{relative}", binary)
+
+
+def add_suite(bundle: Path) -> None:
+    for file in (file for pattern in SOURCES for file in ROOT.glob(pattern)):
+        copy = bundle / file.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    shutil.copy(ROOT / "scripts/gpu_suite.py", bundle / "run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/gpu-bundle", description=__doc__)
+    parser.add_argument("--python", default="3.12", metavar="VERSION", help="the GPU host's Python")
+    parser.add_argument("-o", "--output", type=Path, default=ROOT / "build/stoker-gpu.tar.gz")
+    options = parser.parse_args()
+    if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", options.python):
+        parser.error("--python takes a version from 3.11 on, such as 3.12")
+    if options.output.is_dir() or not options.output.parent.is_dir():
+        parser.error(f"--output takes a file in a folder that exists, not {options.output}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Path(folder, "stoker-gpu")
+        bundle.mkdir()
+        add_programs(bundle)
+        add_python(bundle, options.python)
+        add_libraries(bundle)
+        add_suite(bundle)
+        with tarfile.open(options.output, "w:gz", compresslevel=3) as archive:
+            archive.add(bundle, bundle.name)
+    size = options.output.stat().st_size
+    print(f"{options.output}: {size / 2**20:.1f} MiB, for Python {options.python}")
+    if size >= LIMIT:
+        sys.exit(f"gpu-bundle: that is over the limit of {LIMIT >> 20} MiB")
+
+
+if __name__ == "__main__":
+    main()
