@@ -7,7 +7,7 @@ import threading
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager
@@ -62,7 +62,7 @@ class _Handover:
             )
 
 
-class StorageWriter(dcp.StorageWriter, AsyncStager):
+class StorageWriter(storage.StorageWriter, AsyncStager):
     """Stands in for `FileSystemWriter`, and writes what stock `dcp.load` reads.
 
     `dcp.async_save` returns once this rank's part survives the process. Its future, like

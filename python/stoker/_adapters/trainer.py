@@ -10,15 +10,11 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-from transformers.utils import (
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_NAME,
-    is_sagemaker_mp_enabled,
-    is_torch_xla_available,
-)
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 import stoker
 from stoker import Error, InvalidArgument, Unsupported
@@ -77,9 +73,7 @@ class Trainer(transformers.Trainer):
     _to_stage: dict[str, Any] | None = None
     _completion: _Completion | None = None
 
-    def train(  # type: ignore[override]
-        self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock method, but it resumes only from a checkpoint that is whole and intact."""
         resume = self._choose_checkpoint(resume_from_checkpoint)
         try:
@@ -245,7 +239,7 @@ class Trainer(transformers.Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._on_saving_ranks(self._wait_for_checkpoint)
-        return super()._finalize_training(*args, **kwargs)
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 def _step(folder: Path) -> int:
