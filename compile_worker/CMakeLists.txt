@@ -1,13 +1,18 @@
 add_library(stoker_compile STATIC
+  borrower.cpp
   gcc_toolchain.cpp
   input_store.cpp
+  intake.cpp
   job_queue.cpp
+  lender.cpp
   nvrtc_toolchain.cpp
+  pool.cpp
   precompiled_headers.cpp
   sandbox.cpp
   scheduler.cpp
   service.cpp
   toolchains.cpp
+  triton_toolchain.cpp
   worker.cpp
   workspace.cpp)
 target_link_libraries(stoker_compile PUBLIC stoker_host)

@@ -1,5 +1,6 @@
 #include "compile_worker/gcc_toolchain.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "services/client/compile/record.h"
@@ -12,6 +13,21 @@ constexpr std::string_view kPrecompiledDirectory = "stoker.pch";
 constexpr const char* kPreambleFile = "stoker-preamble.h";
 /// Below this much header text, loading a precompiled header saves too little.
 constexpr Bytes kWorthPrecompiling = mebibytes(4);
+
+/// A precompiled header forgets the pragmas that are in force at its end, so this refuses to
+/// compile if there are any that change the code.
+constexpr const char* kNoPragmaInForce = R"(
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wattributes"
+#pragma GCC diagnostic ignored "-Wredundant-decls"
+void __stoker_plain();
+__attribute__((visibility("protected"))) void __stoker_plain();
+#pragma GCC diagnostic pop
+struct __stoker_unpacked { char __attribute__((aligned(64))) __member; };
+static_assert(__alignof__(__stoker_unpacked) == 64, "#pragma pack is in force");
+static_assert(!__builtin_has_attribute(__stoker_plain, target), "#pragma target is in force");
+static_assert(!__builtin_has_attribute(__stoker_plain, optimize), "#pragma optimize is in force");
+)";
 
 void add_forced_includes(const Job& job, std::vector<std::string>& arguments) {
   for (const std::string& header : job.forced_includes) {
@@ -46,7 +62,7 @@ Result<PrecompiledHeader> GccToolchain::precompile(const ReadyJob& ready,
                                                    const std::stop_token& stop) const {
   STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
   const std::string header = fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile);
-  STOKER_TRY(workspace.directory().write(header, includes));
+  STOKER_TRY(workspace.directory().write(header, includes + kNoPragmaInForce));
   std::vector<std::string> arguments = command_for(ready.job, workspace);
   add_forced_includes(ready.job, arguments);
   append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
@@ -62,7 +78,8 @@ Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
   const Job& job = ready.job;
   const Preamble preamble = split_preamble(job.source_text);
   PrecompiledHeaders::Header header;
-  if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling) {
+  if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
+      std::ranges::count(job.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
     header = precompiled_.get(precompiled_key(job, preamble.includes), stop,
                               [&] { return precompile(ready, preamble.includes, limits, stop); });
   }
@@ -71,7 +88,9 @@ Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
     if (product) {
       precompiled_builds_.Increment();
     }
-    if (product || product.error().code != Code::kUnsupported) {
+    // With -Werror, a forgotten `#pragma GCC diagnostic` can fail a source that is right.
+    if (product ||
+        (product.error().code != Code::kUnsupported && !rejects_source(product.error()))) {
       return product;
     }
   }

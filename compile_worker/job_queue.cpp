@@ -11,15 +11,11 @@ void JobQueue::push(JobId id, const Owner& owner, BuildPriority priority) {
 }
 
 void JobQueue::raise(JobId id, BuildPriority priority) {
-  if (const auto job = waiting_.find(id); job != waiting_.end()) {
-    job->second.priority = std::max(job->second.priority, priority);
-  }
+  Entry& entry = (running_.contains(id) ? running_ : waiting_).at(id);
+  entry.priority = std::max(entry.priority, priority);
 }
 
-std::optional<JobId> JobQueue::pop() {
-  if (waiting_.empty()) {
-    return std::nullopt;
-  }
+std::optional<JobId> JobQueue::pop(const std::function<bool(JobId)>& fits) {
   std::map<uid_t, std::size_t> running_by_user;
   for (const auto& [id, entry] : running_) {
     ++running_by_user[entry.owner.first];
@@ -27,13 +23,21 @@ std::optional<JobId> JobQueue::pop() {
   const auto next = std::ranges::min_element(waiting_, {}, [&](const auto& job) {
     const Entry& entry = job.second;
     const Account& account = accounts_.at(entry.owner);
-    return std::tuple(-static_cast<int>(entry.priority), running_by_user[entry.owner.first],
-                      account.running, account.last_turn);
+    return std::tuple(fits && !fits(job.first), -static_cast<int>(entry.priority),
+                      running_by_user[entry.owner.first], account.running, account.last_turn);
   });
+  if (next == waiting_.end() || (fits && !fits(next->first))) {
+    return std::nullopt;
+  }
   Account& account = accounts_.at(next->second.owner);
   ++account.running;
   account.last_turn = ++turns_;
   return running_.insert(waiting_.extract(next)).position->first;
+}
+
+void JobQueue::put_back(JobId id) {
+  --accounts_.at(running_.at(id).owner).running;
+  waiting_.insert(running_.extract(id));
 }
 
 void JobQueue::remove(JobId id) {

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -22,17 +23,18 @@ using Owner = std::pair<uid_t, std::string>;
 /// Not thread-safe.
 class JobQueue {
  public:
-  /// Ids must rise.
+  /// A lower id is an older job.
   void push(JobId id, const Owner& owner, BuildPriority priority);
-  /// Does nothing if the job has started, or its priority is as high already.
+  /// Does nothing if the job's priority is as high already.
   void raise(JobId id, BuildPriority priority);
-  /// The job counts as running until it is removed.
-  std::optional<JobId> pop();
+  /// The next of those that fit, or of all. It counts as running until it is removed.
+  std::optional<JobId> pop(const std::function<bool(JobId)>& fits = {});
+  /// Makes a running job wait again.
+  void put_back(JobId id);
   /// Forgets a job, waiting or running.
   void remove(JobId id);
 
   std::size_t waiting() const { return waiting_.size(); }
-  std::size_t running() const { return running_.size(); }
 
  private:
   struct Entry {

@@ -6,6 +6,24 @@
 #include "services/client/compile/words.h"
 
 namespace stoker::compile {
+namespace {
+
+/// Python's library may hold the user's packages, which are no part of any toolchain.
+void show_in_place(const std::vector<std::string>& directories, std::vector<std::string>& options) {
+  std::vector<std::string> seal;
+  std::error_code ignored;
+  for (const std::string& directory : directories) {
+    append(options, {"--ro-bind", directory, directory});
+    if (const std::string packages = directory + "/site-packages";
+        std::filesystem::is_directory(std::filesystem::symlink_status(packages, ignored))) {
+      append(options, {"--tmpfs", packages});
+      append(seal, {"--remount-ro", packages});
+    }
+  }
+  append(options, seal);
+}
+
+}  // namespace
 
 std::vector<std::string> Sandbox::preamble() const {
   return {bubblewrap_, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"};
@@ -32,6 +50,9 @@ Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
   }
   STOKER_TRY(root.write("dev/null", ""));
   STOKER_TRY(local_file_system().make_directories(root.path() / "job"));
+  for (const Path directory : toolchain.directories) {
+    STOKER_TRY(local_file_system().make_directories(root.path() / directory.relative_path()));
+  }
   for (const Path file : toolchain.files) {
     // Drivers find their files by paths with "..", and each step of those must exist.
     Path copy = "/";
@@ -51,7 +72,9 @@ Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
 
 Result<Command> Sandbox::wrap(const View& view, const std::vector<std::string>& arguments) const {
   Command command{.directory = view.directory};
-  Environment environment{{"PATH", view.toolchain.name.search_path}, {"TMPDIR", "."}};
+  // GCC refuses this date when asked for one, however well the source hid the question.
+  Environment environment{
+      {"PATH", view.toolchain.name.search_path}, {"TMPDIR", "."}, {"SOURCE_DATE_EPOCH", "none"}};
   if (is_confined()) {
     command.arguments = preamble();
     append(command.arguments, {"--ro-bind", view.root, "/", "--dev-bind", "/dev/null", "/dev/null",
@@ -59,6 +82,7 @@ Result<Command> Sandbox::wrap(const View& view, const std::vector<std::string>& 
     for (const auto& [name, path] : view.inputs) {
       append(command.arguments, {"--ro-bind", path, "/job/" + name});
     }
+    show_in_place(view.toolchain.directories, command.arguments);
     std::set<std::string> libraries;  // The root has no ld.so.cache.
     for (const Path file : view.toolchain.files) {
       if (file.filename().native().find(".so") != std::string::npos) {

@@ -31,7 +31,7 @@ class Sandbox {
 
   bool is_confined() const { return !bubblewrap_.empty(); }
 
-  /// A private copy of the toolchain's files, which no upgrade can change under a job.
+  /// A private copy of the toolchain's `files`, which no upgrade can change under a job.
   Result<TemporaryDirectory> make_root(const Installation& toolchain, const Path& parent) const;
 
   /// The path by which a compiler knows `view.directory`.

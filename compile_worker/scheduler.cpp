@@ -7,7 +7,13 @@
 namespace stoker::compile {
 namespace {
 
+constexpr int kMostAttempts = 3;
+
 Error closing() { return fail(Code::kOverloaded, "stoker-compile is shutting down"); }
+
+Limits stricter(const Limits& a, const Limits& b) {
+  return {std::min(a.time, b.time), std::min(a.memory, b.memory), std::min(a.output, b.output)};
+}
 
 }  // namespace
 
@@ -28,6 +34,9 @@ Scheduler::Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::
                               "Jobs that ended in a compile error or at a limit.")),
       returned_(metrics.counter("stoker_compile_jobs_returned_total",
                                 "Jobs that the pool tried, and left for the client to build.")),
+      builds_(metrics.counter("stoker_compile_builds_total", "Jobs that ran a compiler.")),
+      retries_(metrics.counter("stoker_compile_retries_total",
+                               "Jobs queued again because their worker died or let them down.")),
       depth_(metrics.gauge("stoker_compile_queue_depth", "Jobs waiting for a worker.")),
       greatest_depth_(metrics.gauge("stoker_compile_queue_depth_max",
                                     "The most jobs that have been in the queue at once.")),
@@ -42,32 +51,42 @@ void Scheduler::resize(const Capacity& capacity) {
   dispatch();
 }
 
-void Scheduler::submit(const Submission& call, std::shared_ptr<const ReadyJob> ready) {
-  if (closed_ || call.abandoned()) {
-    return call.fail(closing());
+void Scheduler::submit(Request request, std::shared_ptr<const ReadyJob> ready) {
+  if (closed_) {
+    request.answer(closing());
+    return;
   }
-  const auto priority = std::min(BuildPriority{call.request().getPriority()}, BuildPriority::kHigh);
+  Entry fresh{.ready = std::move(ready),
+              .space = request.space,
+              .limits = request.limits,
+              .lendable = !request.space.empty()};
   const Instant now = clock_.now();
-  if (const auto equal = by_key_.find(ready->key.name); equal != by_key_.end()) {
+  if (const auto equal = by_name_.find(fresh.name()); equal != by_name_.end()) {
     merged_.Increment();
-    queue_.raise(equal->second, priority);
-    jobs_.at(equal->second).waiters.push_back({call, now, queue_.waiting()});
+    queue_.raise(equal->second, request.priority);
+    jobs_.at(equal->second).waiters.push_back({std::move(request), now, queue_.waiting()});
     return;
   }
   if (queue_.waiting() >= capacity_.queue) {
     refused_.Increment();
-    return call.fail(fail(Code::kOverloaded,
-                          "the compile queue is full at {} jobs; raise compile.queue_limit",
-                          capacity_.queue));
+    request.answer(fail(Code::kOverloaded,
+                        "the compile queue is full at {} jobs; raise compile.queue_limit",
+                        capacity_.queue));
+    return;
   }
   const JobId id{++last_id_};
-  by_key_[ready->key.name] = id;
-  queue_.push(id, {call.peer().uid, std::string(rpc::view(call.request().getShare()))}, priority);
-  jobs_[id] = {std::move(ready), {{call, now, queue_.waiting()}}, now, {}, {}};
+  by_name_[fresh.name()] = id;
+  queue_.push(id, request.owner, request.priority);
+  fresh.waiters.push_back({std::move(request), now, queue_.waiting()});
+  enter_queue(jobs_[id] = std::move(fresh));
+  dispatch();
+}
+
+void Scheduler::enter_queue(Entry& entry) {
+  entry.queued = clock_.now();
   enqueued_.Increment();
   depth_.Increment();
   greatest_depth_.Set(std::max(greatest_depth_.Value(), depth_.Value()));
-  dispatch();
 }
 
 void Scheduler::leave_queue(const Entry& entry) {
@@ -77,76 +96,122 @@ void Scheduler::leave_queue(const Entry& entry) {
 }
 
 void Scheduler::dispatch() {
-  while (queue_.running() < capacity_.workers) {
-    const auto id = queue_.pop();
-    if (!id) {
-      break;
-    }
-    Entry& entry = jobs_.at(*id);
-    leave_queue(entry);
-    entry.started = clock_.now();
-    entry.thread = std::jthread([this, id = *id, ready = entry.ready,
-                                 limits = capacity_.limits](const std::stop_token& stop) {
-      loop_.post([this, id, outcome = worker_.run(*ready, limits, stop)] { finish(id, outcome); });
+  while (const auto id = has_free_worker() ? queue_.pop() : std::nullopt) {
+    ++running_here_;
+    start(*id, [this](const auto& ready, const Limits& limits, const std::stop_token& stop) {
+      return worker_.build(*ready, limits, stop);
     });
   }
-  busy_workers_.Set(static_cast<double>(queue_.running()));
+  busy_workers_.Set(static_cast<double>(running_here_));
+  changed_();
   if (on_idle_ && jobs_.empty()) {
     std::exchange(on_idle_, {})();
   }
 }
 
-void Scheduler::finish(JobId id, const Result<Finished>& outcome) {
-  const Entry entry = std::move(jobs_.extract(id).mapped());
+const ToolchainName* Scheduler::find_lendable(const Filter& fits) const {
+  for (const auto& [id, entry] : jobs_) {
+    if (entry.lendable && !entry.thread.joinable() && fits(entry.ready->job.toolchain)) {
+      return &entry.ready->job.toolchain;
+    }
+  }
+  return nullptr;
+}
+
+void Scheduler::lend(const Filter& fits, Build build) {
+  const auto id = queue_.pop([&](JobId waiting) {
+    const Entry& entry = jobs_.at(waiting);
+    return entry.lendable && fits(entry.ready->job.toolchain);
+  });
+  if (id) {
+    jobs_.at(*id).lent = true;
+    start(*id, std::move(build));
+  }
+}
+
+void Scheduler::start(JobId id, Build build) {
+  Entry& entry = jobs_.at(id);
+  leave_queue(entry);
+  entry.started = clock_.now();
+  entry.thread =
+      std::jthread([this, id, build = std::move(build), ready = entry.ready, space = entry.space,
+                    limits = stricter(capacity_.limits, entry.limits.value_or(capacity_.limits)),
+                    first = ++entry.attempts == 1](const std::stop_token& stop) {
+        auto outcome = worker_.run(*ready, space, [&] {
+          builds_.Increment(first ? 1 : 0);
+          return build(ready, limits, stop);
+        });
+        loop_.post(
+            [this, id, outcome = std::move(outcome)]() mutable { finish(id, std::move(outcome)); });
+      });
+}
+
+void Scheduler::finish(JobId id, Result<Finished> outcome) {
+  Entry& entry = jobs_.at(id);
+  entry.thread.join();
+  const bool was_lent = std::exchange(entry.lent, false);
+  running_here_ -= was_lent ? 0 : 1;
+
+  const bool died = !outcome && outcome.error().code == Code::kUnavailable;
+  const bool let_down = was_lent && !outcome && outcome.error().code != Code::kCompileError;
+  if ((died || let_down) && !entry.waiters.empty()) {
+    log::warning("{}: {}", entry.ready->job.source_path, outcome.error().message);
+    if (entry.attempts < kMostAttempts) {
+      // The last attempt is always made here.
+      entry.lendable = entry.lendable && died && entry.attempts + 1 < kMostAttempts;
+      retries_.Increment();
+      queue_.put_back(id);
+      enter_queue(entry);
+      dispatch();
+      return;
+    }
+    outcome = fail(Code::kUnsupported, "the pool's compiler was killed {} times", entry.attempts);
+  }
+
+  const Entry ended = std::move(jobs_.extract(id).mapped());
   queue_.remove(id);
+  if (!ended.waiters.empty()) {
+    by_name_.erase(ended.name());
+    answer(ended, outcome);
+  }
   dispatch();
-  if (entry.waiters.empty()) {
-    return;
-  }
-  by_key_.erase(entry.ready->key.name);
-  const bool returned = !outcome && outcome.error().code != Code::kCompileError;
-  if (!outcome) {
-    (returned ? returned_ : failed_).Increment();
-  }
-  if (returned) {
+}
+
+void Scheduler::answer(const Entry& entry, const Result<Finished>& outcome) {
+  if (!outcome && outcome.error().code == Code::kCompileError) {
+    failed_.Increment();
+  } else if (!outcome) {
+    returned_.Increment();
     log::info("{} goes back to its client: {}", entry.ready->job.source_path,
               outcome.error().message);
   }
   for (const Waiter& waiter : entry.waiters) {
-    if (returned) {
-      waiter.call.fail(outcome.error());
+    if (!outcome) {
+      waiter.request.answer(outcome.error());
       continue;
     }
-    Submission::Reply reply;
-    if (outcome) {
-      reply->setProduct(rpc::data(outcome->packed_product));
-      reply->setReused(outcome->reused || &waiter != entry.waiters.data());
-    } else {
-      reply->setFailure(rpc::data(outcome.error().message));
-    }
+    const bool reused = outcome->reused || &waiter != entry.waiters.data();
     const Duration waited = std::max(entry.started - waiter.since, Duration::zero());
-    reply->setQueueWaitNanos(static_cast<std::uint64_t>(waited.count()));
-    reply->setQueueDepth(static_cast<std::uint32_t>(waiter.depth));
-    waiter.call.reply(std::move(reply));
+    waiter.request.answer(Answer{{outcome->packed_product, reused}, waited, waiter.depth});
   }
 }
 
-void Scheduler::withdraw(const std::function<bool(const Submission&)>& leaves, const Error& why) {
+void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, const Error& why) {
   for (auto job = jobs_.begin(); job != jobs_.end();) {
     const auto current = job++;
     Entry& entry = current->second;
     const auto left = std::erase_if(entry.waiters, [&](const Waiter& waiter) {
-      if (!leaves(waiter.call)) {
+      if (!leaves(waiter.request)) {
         return false;
       }
-      waiter.call.fail(why);
+      waiter.request.answer(why);
       return true;
     });
     if (left == 0 || !entry.waiters.empty()) {
       continue;
     }
     cancelled_.Increment();
-    by_key_.erase(entry.ready->key.name);
+    by_name_.erase(entry.name());
     if (entry.thread.joinable()) {
       entry.thread.request_stop();
     } else {
@@ -160,7 +225,7 @@ void Scheduler::withdraw(const std::function<bool(const Submission&)>& leaves, c
 void Scheduler::close(std::function<void()> done) {
   closed_ = true;
   on_idle_ = std::move(done);
-  withdraw([](const Submission&) { return true; }, closing());
+  withdraw([](const Request&) { return true; }, closing());
   dispatch();
 }
 

@@ -1,117 +1,18 @@
 #include "compile_worker/service.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "common/resources.h"
-#include "common/thread_pool.h"
-#include "compile_worker/scheduler.h"
-#include "services/client/compile/job_message.h"
+#include "compile_worker/pool.h"
 #include "services/client/compile/pool_client.h"
+#include "services/client/connect.h"
 #include "services/host/log.h"
 
 namespace stoker::compile {
 namespace {
 
-constexpr Bytes kInputCapacity = gibibytes(1);
 /// What a compile of PyTorch's headers takes, roughly.
 constexpr Bytes kMemoryPerWorker = gibibytes(1);
-
-/// The parts of a running pool, in the order that they depend on each other.
-class Pool {
- public:
-  Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirectory scratch,
-       cache::Client cache)
-      : loop_(context.loop),
-        scratch_(std::move(scratch)),
-        workshop_{context.launcher, sandbox, scratch_.path()},
-        inputs_(scratch_.path(), kInputCapacity),
-        toolchains_(workshop_, Memo(context.home.data_directory(Daemon::kCompile) / "memo"),
-                    context.metrics),
-        worker_(toolchains_, std::move(cache), context.clock, context.metrics),
-        scheduler_(context.loop, worker_, context.clock, context.metrics) {}
-
-  Scheduler& scheduler() { return scheduler_; }
-
-  void serve(rpc::Server& server) {
-    server.handle<schema::CompileSubmit>([this](const Submission& call) {
-      intake_.submit([this, call] {
-        if (const Status admitted = admit(call); !admitted) {
-          call.fail(admitted.error());
-        }
-      });
-    });
-    server.handle<schema::CompileUpload>([this](const rpc::Call<schema::CompileUpload>& call) {
-      intake_.submit([this, call] { call.finish(store(call.request().getContents())); });
-    });
-    server.handle<schema::CompileCancel>([this](const rpc::Call<schema::CompileCancel>& call) {
-      // By way of the intake, so that it cannot overtake the request that it cancels.
-      intake_.submit([this, call] { loop_.post([this, call] { cancel(call); }); });
-    });
-    server.on_session_end([this](const rpc::Peer& peer) {
-      scheduler_.withdraw([&](auto& call) { return call.peer().session == peer.session; },
-                          cancelled());
-    });
-    loop_.every(1s, [this] {
-      scheduler_.withdraw([](auto& call) { return call.abandoned(); },
-                          fail(Code::kTimeout, "the build did not finish in time"));
-    });
-  }
-
- private:
-  static Error cancelled() { return fail(Code::kCancelled, "the build was cancelled"); }
-
-  Status admit(const Submission& call) {
-    auto ready = std::make_shared<ReadyJob>();
-    STOKER_ASSIGN(ready->job, read_job(call.request().getJob()));
-    const Job& job = ready->job;
-    STOKER_ASSIGN(ready->toolchain,
-                  toolchains_.find(job.toolchain, call.peer().uid == ::geteuid()));
-    std::vector<Digest> missing;
-    STOKER_ASSIGN(ready->headers, inputs_.tree(job.headers, missing));
-    STOKER_ASSIGN(ready->libraries, inputs_.tree(job.libraries, missing));
-    if (missing.empty()) {
-      ready->key = key_of(job, ready->headers->manifest, ready->libraries->manifest);
-      loop_.post([this, call, ready] { scheduler_.submit(call, ready); });
-      return {};
-    }
-    Submission::Reply reply;
-    auto list = reply->initMissing(static_cast<unsigned>(missing.size()));
-    for (unsigned i = 0; i < list.size(); ++i) {
-      list.set(i, rpc::data(missing[i].bytes));
-    }
-    call.reply(std::move(reply));
-    return {};
-  }
-
-  Status store(capnp::List<capnp::Data>::Reader files) {
-    for (const auto contents : files) {
-      STOKER_TRY(inputs_.add(rpc::view(contents)));
-    }
-    return {};
-  }
-
-  void cancel(const rpc::Call<schema::CompileCancel>& request) {
-    scheduler_.withdraw(
-        [&](const Submission& call) {
-          return call.peer().session == request.peer().session &&
-                 call.request().getTicket() == request.request().getTicket();
-        },
-        cancelled());
-    request.reply();
-  }
-
-  EventLoop& loop_;
-  TemporaryDirectory scratch_;
-  Workshop workshop_;
-  InputStore inputs_;
-  Toolchains toolchains_;
-  Worker worker_;
-  Scheduler scheduler_;
-  /// Does the disk work that comes before the queue. Its thread alone uses `inputs_`.
-  ThreadPool intake_{1};
-};
 
 class CompileService final : public host::Service {
  public:
@@ -121,10 +22,13 @@ class CompileService final : public host::Service {
         "The most compilers that run at once; 0 fits them to the cgroup's CPUs and memory.");
     settings.add("queue_limit", queue_limit_, 1, 100'000,
                  "The most jobs that wait; past it, clients build for themselves.");
-    settings.add("job_time_limit", limits_.time, "How long one compiler may run.");
+    settings.add("job_time_limit", limits_.time, 1s, 168h, "How long one compiler may run.");
     settings.add("job_memory_limit", limits_.memory,
                  "The address space of each of a job's processes; 0 is the cgroup's memory.");
-    settings.add("job_output_limit", limits_.output, "The largest file that a job may write.");
+    settings.add("job_output_limit", limits_.output, kibibytes(4),
+                 "The largest file that a job may write.");
+    settings.add("warm_time", warm_time_, "How long a Triton worker stays with nothing to do.");
+    settings.add("join", join_, "KEY@HOST:PORT of a pool on another host whose jobs to take too.");
     settings.add("allow_unconfined", allow_unconfined_,
                  "Start even if compilers cannot be sandboxed, as a private stack always does.");
   }
@@ -134,14 +38,20 @@ class CompileService final : public host::Service {
     context.metrics.gauge("stoker_compile_sandboxed", "1 if compilers run under bubblewrap.")
         .Set(sandbox.is_confined() ? 1 : 0);
     const Path parent = context.home.data_directory(Daemon::kCompile) / "scratch";
-    STOKER_TRY(context.files.remove(parent));  // What a killed pool left.
+    std::ignore = context.files.remove(parent);  // What a killed pool left; NFS may say it is busy.
     STOKER_TRY(context.files.make_directories(parent));
     STOKER_ASSIGN(auto scratch, TemporaryDirectory::create(parent));
-    STOKER_ASSIGN(auto cache, cache::Client::open(context.stack));
-    pool_ = std::make_unique<Pool>(context, sandbox, std::move(scratch), std::move(cache));
-    pool_->serve(context.server);
+    pool_ = std::make_unique<Pool>(context, sandbox, std::move(scratch));
+    if (!join_.empty()) {
+      auto options = channel_options(context.stack, Daemon::kCompile, join_);
+      if (!options) {
+        return within("compile.join", options.error());
+      }
+      pool_->join(*std::move(options));
+    }
     reload();
-    return context.files.remove(context.home.run_directory() / kTroubleFile);
+    std::ignore = context.files.remove(context.home.run_directory() / kTroubleFile);
+    return {};
   }
 
   void reload() override {
@@ -154,11 +64,12 @@ class CompileService final : public host::Service {
     if (limits_.memory.count == 0) {
       capacity.limits.memory = usable_memory();
     }
-    pool_->scheduler().resize(capacity);
+    pool_->resize(capacity, warm_time_);
   }
 
-  void drain(const std::function<void()>& done) override { pool_->scheduler().close(done); }
-  bool busy() const override { return pool_->scheduler().busy(); }
+  void drain(const std::function<void()>& done) override { pool_->close(done); }
+  bool busy() const override { return pool_->busy(); }
+  Status health() const override { return pool_->health(); }
 
  private:
   Result<Sandbox> choose_sandbox(const host::Context& context) const {
@@ -179,6 +90,8 @@ class CompileService final : public host::Service {
   std::int64_t workers_ = 0;
   std::int64_t queue_limit_ = 1024;
   Limits limits_;
+  Duration warm_time_ = 5min;
+  std::string join_;
   bool allow_unconfined_ = false;
   std::unique_ptr<Pool> pool_;
 };

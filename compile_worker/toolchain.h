@@ -26,16 +26,23 @@ class Toolchain {
       : workshop_(workshop), installation_(std::move(installation)), root_(std::move(root)) {}
   virtual ~Toolchain() = default;
 
-  /// Its errors are those of `Workspace::run`.
+  /// Its errors are those of `verdict`.
   virtual Result<Product> build(const ReadyJob& ready, const Limits& limits,
                                 const std::stop_token& stop) = 0;
+
+  /// Ends the processes that have been waiting for a job for this long.
+  virtual void cool(Duration /*idle*/) {}
 
   const Installation& installation() const { return installation_; }
 
  protected:
+  const Workshop& workshop() const { return workshop_; }
+  Result<Workspace> open_workspace() const {
+    return Workspace::create(workshop_, installation_, root_.path());
+  }
   /// A workspace that shows the job's headers and libraries.
   Result<Workspace> open_workspace(const ReadyJob& ready) const {
-    STOKER_ASSIGN(Workspace workspace, Workspace::create(workshop_, installation_, root_.path()));
+    STOKER_ASSIGN(Workspace workspace, open_workspace());
     workspace.show(kHeaderDirectory, ready.headers->directory.path());
     workspace.show(kLibraryDirectory, ready.libraries->directory.path());
     return workspace;

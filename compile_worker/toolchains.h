@@ -13,20 +13,27 @@ class Toolchains {
  public:
   Toolchains(const Workshop& workshop, Memo memo, host::Metrics& metrics);
 
-  /// One that is not known yet is looked for where the requester has it, which runs its programs
-  /// outside the sandbox; so that happens only if the requester is `trusted`. Not thread-safe.
-  Result<std::shared_ptr<Toolchain>> find(const ToolchainName& name, bool trusted);
+  /// One that is not known yet is looked for where the requester has it, and then where this
+  /// process would find its own. That runs its programs outside the sandbox, so the requester must
+  /// be this pool's user or the pool that it has joined. Not thread-safe.
+  Result<std::shared_ptr<Toolchain>> find(const ToolchainName& name);
+
+  /// See `Toolchain::cool`. Not thread-safe.
+  void cool(Duration idle);
 
   /// Whether a build that has just ended can have used no other toolchain. Thread-safe.
-  Status check_unchanged(const ToolchainName& name) const;
+  Status check_unchanged(Toolchain& toolchain) const;
 
  private:
   Result<Installation> survey(const ToolchainName& name) const;
+  Result<Installation> locate(const ToolchainName& name) const;
+  std::shared_ptr<Toolchain> make(Installation installation, TemporaryDirectory root) const;
 
   const Workshop& workshop_;
   Memo memo_;
   host::Counter& precompiled_builds_;
-  std::list<std::pair<Digest, std::shared_ptr<Toolchain>>> known_;  ///< The latest used first.
+  host::Gauge& warm_workers_;
+  std::list<std::shared_ptr<Toolchain>> known_;  ///< The latest used first.
 };
 
 }  // namespace stoker::compile

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <map>
+#include <mutex>
 #include <stop_token>
 #include <string>
 
@@ -10,29 +13,34 @@ namespace stoker::compile {
 
 struct Finished {
   std::string packed_product;
-  /// The cache had it by the time that its turn came.
+  /// No compiler ran for this request.
   bool reused = false;
 };
 
 /// Takes a job from the queue to the cache. Thread-safe.
 class Worker {
  public:
-  Worker(const Toolchains& toolchains, cache::Client cache, const Clock& clock,
-         host::Metrics& metrics);
+  Worker(const Toolchains& toolchains, Stack stack, const Clock& clock, host::Metrics& metrics);
 
-  /// Tries again if something kills the compiler. Trouble with the cache fails no job.
-  Result<Finished> run(const ReadyJob& ready, const Limits& limits, const std::stop_token& stop);
+  /// Runs the job's compiler on this host.
+  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+                        const std::stop_token& stop) const;
+
+  /// Stores what `make` gives, unless the namespace has the key by now. Trouble with the cache
+  /// fails no job. With an empty `space`, the cache is left alone.
+  Result<Finished> run(const ReadyJob& ready, const std::string& space,
+                       const std::function<Result<Product>()>& make);
 
  private:
-  std::optional<std::string> stored_product(const cache::Key& key);
+  Result<cache::Client> cache_for(const std::string& space);
 
   const Toolchains& toolchains_;
-  cache::Client cache_;
+  Stack stack_;
   const Clock& clock_;
-  host::Counter& builds_;
-  host::Counter& retries_;
   host::Counter& store_errors_;
   host::Histogram& build_seconds_;
+  std::mutex mutex_;
+  std::map<std::string, cache::Client> caches_;
 };
 
 }  // namespace stoker::compile

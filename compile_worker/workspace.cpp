@@ -5,20 +5,17 @@
 #include <algorithm>
 #include <csignal>
 
-#include "services/client/compile/supervise.h"
 #include "services/client/compile/words.h"
 #include "stoker/compiler.h"
 
 namespace stoker::compile {
 namespace {
 
-constexpr Bytes kLongestLog = mebibytes(8);
+constexpr std::string_view kOverLimit = "stoker-compile: error: the compiler was stopped at the";
 
 Error over_limit(std::string_view what, const std::string& limit) {
-  return fail(Code::kCompileError,
-              "stoker-compile: error: the compiler was stopped at the {0} limit of {1}; raise "
-              "compile.job_{0}_limit\n",
-              what, limit);
+  return fail(Code::kCompileError, "{0} {1} limit of {2}; raise compile.job_{1}_limit\n",
+              kOverLimit, what, limit);
 }
 
 /// Whether a tool, and not the source that it quotes or an #error, says one of these things.
@@ -33,8 +30,8 @@ bool tool_says(std::string_view log, std::initializer_list<std::string_view> phr
 
 /// A missing file or a full disk may be the pool's fault. An error at a line of the source is not.
 bool blames_source(const std::string& log) {
-  for (const std::string_view doubtful :
-       {"fatal error", "catastrophic error", "internal compiler", "Assembler messages"}) {
+  for (const std::string_view doubtful : {"fatal error", "catastrophic error", "internal compiler",
+                                          "Assembler messages", "SOURCE_DATE_EPOCH"}) {
     if (log.find(doubtful) != std::string::npos) {
       return false;
     }
@@ -46,10 +43,11 @@ bool blames_source(const std::string& log) {
 
 Error explain_failure(CompilerRun run, const Limits& limits) {
   const int code = run.status.shell_code();  // Bubblewrap reports a signal as a shell does.
-  if (tool_says(run.log, {"out of memory", "memory exhausted", "bad_alloc", "OUT_OF_MEMORY"})) {
+  if (tool_says(run.log, {"out of memory", "memory exhausted", "bad_alloc", "OUT_OF_MEMORY",
+                          "MemoryError", "Memory allocation failure"})) {
     return over_limit("memory", to_string(limits.memory));
   }
-  if (code == 128 + SIGXFSZ || tool_says(run.log, {"File size limit exceeded"})) {
+  if (code == 128 + SIGXFSZ || tool_says(run.log, {"File size limit exceeded", "File too large"})) {
     return over_limit("output", to_string(limits.output));
   }
   if (code > 128 || tool_says(run.log, {"signal terminated program", "terminated with signal"})) {
@@ -80,17 +78,26 @@ Result<std::string> Workspace::read(const Path& name) const {
   return read_file(local_file_system(), path, kMaxFileSize);
 }
 
-Result<std::string> Workspace::run(const std::vector<std::string>& arguments, const Limits& limits,
-                                   const std::stop_token& stop) const {
+Result<Command> Workspace::prepare(const std::vector<std::string>& arguments,
+                                   const Limits& limits) const {
   STOKER_ASSIGN(Command command, workshop_.sandbox.wrap(view_, arguments));
   // The CPU limit ends an unconfined compiler that has outlived the pool.
   command.limits = {{RLIMIT_AS, limits.memory.count},
                     {RLIMIT_FSIZE, limits.output.count},
                     {RLIMIT_CPU, static_cast<std::uint64_t>(to_seconds(limits.time)) + 2},
                     {RLIMIT_CORE, 0}};
-  const Bytes log_limit = std::min(limits.output, kLongestLog);
-  auto run = supervise(workshop_.launcher, std::move(command), {Deadline::after(limits.time), stop},
-                       log_limit);
+  return command;
+}
+
+Result<std::string> Workspace::run(const std::vector<std::string>& arguments, const Limits& limits,
+                                   const std::stop_token& stop) const {
+  STOKER_ASSIGN(Command command, prepare(arguments, limits));
+  return verdict(supervise(workshop_.launcher, std::move(command),
+                           {Deadline::after(limits.time), stop}, limits.log()),
+                 limits);
+}
+
+Result<std::string> verdict(Result<CompilerRun> run, const Limits& limits) {
   if (run) {
     if (run->status.success()) {
       return std::move(run->log);
@@ -100,10 +107,14 @@ Result<std::string> Workspace::run(const std::vector<std::string>& arguments, co
   if (run.error().code == Code::kTimeout) {
     return over_limit("time", to_string(limits.time));
   }
-  if (run.error().code == Code::kOverloaded && log_limit == limits.output) {
+  if (run.error().code == Code::kOverloaded && limits.log() == limits.output) {
     return over_limit("output", to_string(limits.output));
   }
   return run.error();
+}
+
+bool rejects_source(const Error& error) {
+  return error.code == Code::kCompileError && !error.message.starts_with(kOverLimit);
 }
 
 }  // namespace stoker::compile

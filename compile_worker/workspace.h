@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <stop_token>
 #include <string>
 #include <vector>
 
 #include "compile_worker/sandbox.h"
+#include "services/client/compile/supervise.h"
 
 namespace stoker::compile {
 
@@ -14,6 +16,9 @@ struct Limits {
   Duration time = 30min;
   Bytes memory;
   Bytes output = gibibytes(1);
+
+  Bytes log() const { return std::min(output, mebibytes(8)); }
+  bool operator==(const Limits&) const = default;
 };
 
 /// What the pool lends every run.
@@ -23,7 +28,16 @@ struct Workshop {
   Path scratch;
 };
 
-/// A fresh directory for one run of a compiler, removed with this object.
+/// What a compiler that succeeded printed. The errors, by what should happen next:
+/// - `CompileError`: the source is wrong, or a limit, which the message names, stopped it;
+/// - `Unavailable`: something killed the compiler, so try again;
+/// - any other: it might work outside the sandbox, so the client should try.
+Result<std::string> verdict(Result<CompilerRun> run, const Limits& limits);
+
+/// Whether a verdict is that the source is wrong.
+bool rejects_source(const Error& error);
+
+/// A fresh directory for one compiler, removed with this object.
 class Workspace {
  public:
   static Result<Workspace> create(const Workshop& workshop, const Installation& toolchain,
@@ -34,10 +48,9 @@ class Workspace {
   /// Lets the compiler read `path` under `name`.
   void show(std::string_view name, const Path& path) { view_.inputs[std::string(name)] = path; }
 
-  /// Returns what the compiler printed. The errors, by what should happen next:
-  /// - `CompileError`: the source is wrong, or a limit, which the message names, stopped it;
-  /// - `Unavailable`: something killed the compiler, so try again;
-  /// - any other: it might work outside the sandbox, so the client should try.
+  /// What would run a compiler here, confined and limited.
+  Result<Command> prepare(const std::vector<std::string>& arguments, const Limits& limits) const;
+  /// Runs it, and returns the `verdict`.
   Result<std::string> run(const std::vector<std::string>& arguments, const Limits& limits,
                           const std::stop_token& stop) const;
 

@@ -13,9 +13,11 @@ target_link_options(stoker_native PRIVATE -Wl,--exclude-libs,ALL)
 
 if(SKBUILD)
   install(TARGETS stoker_native DESTINATION stoker)
+  install(FILES stoker.pth DESTINATION .)
 else()
   set(site "lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages")
   install(TARGETS stoker_native DESTINATION "${site}/stoker")
+  install(FILES stoker.pth DESTINATION "${site}")
   install(DIRECTORY stoker DESTINATION "${site}" PATTERN __pycache__ EXCLUDE)
 endif()
 

@@ -1,4 +1,4 @@
-"""The `torch.backends` entry point, which every `import torch` calls."""
+"""What turns Stoker on in a script that does not mention it."""
 
 import os
 import warnings
@@ -7,6 +7,7 @@ SWITCH = "STOKER_TORCH_COMPILE"
 
 
 def activate() -> None:
+    """The `torch.backends` entry point, which every `import torch` calls."""
     if os.environ.get(SWITCH) != "1":
         return
     try:
@@ -15,3 +16,10 @@ def activate() -> None:
         enable_compile_cache()
     except Exception as error:  # Anything raised here would break `import torch`.
         warnings.warn(f"Stoker is not caching torch.compile: {error}", stacklevel=1)
+
+
+def watch_triton() -> None:
+    """Called by `stoker.pth` under `stoker run`, since Triton has no such entry point."""
+    from stoker._compile import _triton
+
+    _triton.watch()

@@ -25,8 +25,9 @@ Totals add_up(std::istream& log) {
     // A process that was killed may have left half a line.
     const Json event = Json::parse(line, nullptr, false);
     if (event.is_object()) {
-      ++(event.value("kind", "") == "cxx" ? totals.kernels
-                                          : totals.graphs)[event.value("result", "")];
+      const std::string kind = event.value("kind", "");
+      const bool kernel = kind == "cxx" || kind == "triton";
+      ++(kernel ? totals.kernels : totals.graphs)[event.value("result", "")];
       totals.saved_seconds += event.value("saved_seconds", 0.0);
       totals.queue_wait_seconds += event.value("queue_wait_seconds", 0.0);
       totals.greatest_depth = std::max(totals.greatest_depth, event.value("queue_depth", 0));

@@ -5,21 +5,27 @@
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
 
+struct CompileToolchain {
+  # The fields of `stoker::compile::ToolchainName`, which describes them.
+  kind @0 :Text;
+  digest @1 :Data;
+  program @2 :Text;
+  searchPath @3 :Text;
+  components @4 :List(Text);
+}
+
 struct CompileJob {
   # The fields of `stoker::compile::Job`, which describes them.
-  toolchainKind @0 :Text;
-  toolchainDigest @1 :Data;
-  toolchainProgram @2 :Text;
-  toolchainSearchPath @3 :Text;
-  flags @4 :List(Text);
-  forcedIncludes @5 :List(Text);
-  linkArguments @6 :List(Text);
-  sourcePath @7 :Text;
-  sourceText @8 :Data;
-  sourceDirectory @9 :Text;
-  workingDirectory @10 :Text;
-  headers @11 :Data;
-  libraries @12 :Data;
+  toolchain @0 :CompileToolchain;
+  flags @1 :List(Text);
+  forcedIncludes @2 :List(Text);
+  linkArguments @3 :List(Text);
+  sourcePath @4 :Text;
+  sourceText @5 :Data;
+  sourceDirectory @6 :Text;
+  workingDirectory @7 :Text;
+  headers @8 :Data;
+  libraries @9 :Data;
 }
 
 struct CompileSubmit {
@@ -33,6 +39,8 @@ struct CompileSubmit {
     # One user's requests with the same share count as one client's when turns are dealt.
     ticket @3 :UInt64;
     # Names this request, within its session, to `CompileCancel`.
+    space @4 :Text;
+    # The cache namespace to keep the product in.
   }
   struct Reply {
     union {
@@ -60,6 +68,65 @@ struct CompileUpload {
 struct CompileCancel {
   struct Request {
     ticket @0 :UInt64;
+  }
+  struct Reply {}
+}
+
+# The rest is for a host that has joined the pool. It borrows one job at a time for each of its
+# free workers, and a loan is good only within the session that took it.
+
+struct CompileBorrow {
+  # Answered when there is something to say. A newer one from the same session replaces it.
+  struct Request {
+    have @0 :List(Data);
+    lack @1 :List(Data);
+    # The digests of the toolchains that the host has looked for.
+    prompt @2 :Bool;
+    # Answer `nothing` at once, so that the host knows that it has been let in.
+  }
+  struct Reply {
+    union {
+      nothing @0 :Void;
+      # Ask again.
+      lookFor @1 :CompileToolchain;
+      # A job waits for this toolchain. Ask again with it in one of the lists.
+      job @2 :CompileJob;
+    }
+    loan @3 :UInt64;
+    timeLimitNanos @4 :UInt64;
+    memoryLimit @5 :UInt64;
+    outputLimit @6 :UInt64;
+  }
+}
+
+struct CompileFetch {
+  struct Request {
+    loan @0 :UInt64;
+    digests @1 :List(Data);
+  }
+  struct Reply {
+    contents @0 :List(Data);
+    # Of as many of the first as fit.
+  }
+}
+
+struct CompileRenew {
+  # Sent every second. A job whose loan is not renewed goes back in the queue.
+  struct Request {
+    loans @0 :List(UInt64);
+  }
+  struct Reply {
+    ended @0 :List(UInt64);
+  }
+}
+
+struct CompileDeliver {
+  struct Request {
+    loan @0 :UInt64;
+    product @1 :Data;
+    errorCode @2 :UInt16;
+    # A `stoker::Code`, or 0 if there is a product.
+    errorMessage @3 :Data;
   }
   struct Reply {}
 }

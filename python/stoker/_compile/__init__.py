@@ -6,8 +6,7 @@ import shutil
 
 from stoker import _programs
 from stoker._autoload import SWITCH
-from stoker._compile import _seams
-from stoker._compile._seams import WRAPPER
+from stoker._compile import _triton
 from stoker._errors import NotFound
 
 
@@ -17,21 +16,25 @@ def enable_compile_cache() -> None:
 
     Call it before the first `torch.compile`. Calling it again does nothing.
     """
-    _route_compiler()
+    # It imports torch, and `stoker.pth` imports this package as Python starts.
+    from stoker._compile import _seams
+
+    _route_compiler(_seams.WRAPPER)
     os.environ[SWITCH] = "1"
     _seams.attach()
+    _triton.watch()
 
 
-def _route_compiler() -> None:
-    if shutil.which(WRAPPER) is None:
+def _route_compiler(wrapper: str) -> None:
+    if shutil.which(wrapper) is None:
         programs = os.fsdecode(_programs.directory())
-        if shutil.which(WRAPPER, path=programs) is None:
-            raise NotFound(f"{WRAPPER} is neither on PATH nor installed beside this package")
+        if shutil.which(wrapper, path=programs) is None:
+            raise NotFound(f"{wrapper} is neither on PATH nor installed beside this package")
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), programs])
     compiler = os.environ.get("CXX")
-    if compiler and os.path.basename(compiler) != WRAPPER:
+    if compiler and os.path.basename(compiler) != wrapper:
         os.environ["STOKER_CXX"] = compiler
     # The bare name, because PyTorch puts this value in its graph keys.
-    os.environ["CXX"] = WRAPPER
+    os.environ["CXX"] = wrapper
     # The pool keeps precompiled headers of its own.
     os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"

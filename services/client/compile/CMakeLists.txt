@@ -22,7 +22,8 @@ target_sources(stoker_client PRIVATE
   real_compiler.cpp
   record.cpp
   supervise.cpp
-  temporary_directory.cpp)
+  temporary_directory.cpp
+  triton_plan.cpp)
 
 add_executable(stoker-c++ stoker_cxx.cpp)
 target_link_libraries(stoker-c++ PRIVATE stoker_client)

@@ -43,6 +43,10 @@ class Build {
     if (!cuda && !request_.name_expressions.empty()) {
       return fail(Code::kInvalidArgument, "name expressions need a CUDA target");
     }
+    if (request_.path.ends_with(".py")) {
+      return fail(Code::kInvalidArgument,
+                  "{} is Python; to build Triton kernels, run it with `stoker run`", request_.path);
+    }
     STOKER_TRY(lay_out_files());
     return cuda ? build_cuda() : build_cpu();
   }
@@ -51,8 +55,7 @@ class Build {
   /// Text held in memory goes to a directory of its own, where the compiler then runs.
   Status lay_out_files() {
     if (!request_.source) {
-      STOKER_TRY(local_file_system().open(requester_.directory / request_.path, OpenMode::kRead,
-                                          Caching::kBuffered));
+      STOKER_TRY(local_file_system().info(requester_.directory / request_.path));
       if (request_.path.starts_with('-') || request_.path.starts_with('@')) {
         request_.path.insert(0, "./");
       }

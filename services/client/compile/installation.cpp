@@ -20,15 +20,18 @@ Result<std::string> ask(Launcher& launcher, Command command) {
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin) {
   // A static program ignores the variable, and prints its version.
-  STOKER_ASSIGN(const std::string listing,
-                ask(launcher, {.arguments = {program, "--version"},
-                               .environment = Environment{{"LD_TRACE_LOADED_OBJECTS", "1"},
-                                                          {"LD_PRELOAD", plugin}}}));
+  Command command{.arguments = {program, "--version"},
+                  .environment = Environment{{"LD_TRACE_LOADED_OBJECTS", "1"}}};
+  if (!plugin.empty()) {  // LD_PRELOAD is split at spaces.
+    command.directory = Path(plugin).parent_path();
+    (*command.environment)["LD_PRELOAD"] = "./" + Path(plugin).filename().native();
+  }
+  STOKER_ASSIGN(const std::string listing, ask(launcher, std::move(command)));
   std::vector<std::string> libraries;
   for (const std::string_view line : split(listing, '\n')) {
     const std::size_t start = line.find('/');
     const std::size_t end = line.rfind(" (0x");
-    if (start < end && end != std::string_view::npos) {
+    if (start < end && end != std::string_view::npos && !trim(line).starts_with("./")) {
       libraries.emplace_back(line.substr(start, end - start));
     }
   }
@@ -43,19 +46,25 @@ Result<Installation> recall_installation(
     evidence.watch("/etc/ld.so.cache");
     STOKER_TRY(survey(found, evidence));
     Memo::Answer answer{found.name.digest.hex()};
-    append(answer, found.files);
-    answer.emplace_back();
-    append(answer, found.include_directories);
+    for (const auto* paths : {&found.files, &found.directories, &found.include_directories}) {
+      append(answer, *paths);
+      answer.emplace_back();
+    }
     return answer;
   };
   const ToolchainName& name = installation.name;
-  STOKER_ASSIGN(const Memo::Answer answer, memo.recall({"installation 1", name.kind, name.program,
-                                                        name.search_path, installation.driver},
-                                                       work_out));
-  const auto gap = std::ranges::find(answer, "");
+  std::vector<std::string> question{"installation 2", name.kind, name.program, name.search_path,
+                                    installation.driver};
+  append(question, name.components);
+  STOKER_ASSIGN(const Memo::Answer answer, memo.recall(question, work_out));
   installation.name.digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
-  installation.files.assign(answer.begin() + 1, gap);
-  installation.include_directories.assign(gap + 1, answer.end());
+  auto start = answer.begin() + 1;
+  for (auto* paths :
+       {&installation.files, &installation.directories, &installation.include_directories}) {
+    const auto gap = std::find(start, answer.end(), "");
+    paths->assign(start, gap);
+    start = gap + 1;
+  }
   return installation;
 }
 

@@ -30,6 +30,8 @@ struct Installation {
   std::string driver;
   /// Every file that its programs need, headers aside. A sandbox shows these and no others.
   std::vector<std::string> files;
+  /// Trees that it needs too, and that are too large for a sandbox to copy.
+  std::vector<std::string> directories;
   std::vector<std::string> include_directories;
 };
 
@@ -40,7 +42,7 @@ Result<std::string> ask(Launcher& launcher, Command command);
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin = "");
 
-/// `survey` fills in the files, the include directories and the digest, and its answer is kept
+/// `survey` fills in the files, the directories and the digest, and its answer is kept
 /// until one of the files changes.
 Result<Installation> recall_installation(
     const Memo& memo, Installation installation,

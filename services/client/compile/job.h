@@ -31,11 +31,12 @@ std::string pack_manifest(const Manifest& manifest);
 Result<Manifest> unpack_manifest(std::string_view packed);
 
 struct ToolchainName {
-  std::string kind;  ///< "gcc" or "nvrtc".
+  std::string kind;  ///< "gcc", "nvrtc" or "triton".
   Digest digest;
-  /// Where the requester has it. A hint, which is no part of the key.
+  /// Where the requester has it. Hints, which are no part of the key.
   std::string program;
   std::string search_path;
+  std::vector<std::string> components{};
 };
 
 /// Everything that decides a compiler's output.

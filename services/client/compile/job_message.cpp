@@ -23,20 +23,48 @@ std::vector<std::string> read_words(capnp::List<capnp::Text>::Reader list) {
   return words;
 }
 
+}  // namespace
+
 Result<Digest> read_digest(capnp::Data::Reader data) {
   if (const auto digest = Digest::from_bytes(bytes_of(rpc::view(data)))) {
     return *digest;
   }
-  return fail(Code::kInvalidArgument, "a job has a digest of {} bytes", data.size());
+  return fail(Code::kInvalidArgument, "a message has a digest of {} bytes", data.size());
 }
 
-}  // namespace
+Result<std::vector<Digest>> read_digests(capnp::List<capnp::Data>::Reader list) {
+  std::vector<Digest> digests;
+  for (const auto data : list) {
+    STOKER_ASSIGN(digests.emplace_back(), read_digest(data));
+  }
+  return digests;
+}
+
+void write_digests(const std::vector<Digest>& digests, capnp::List<capnp::Data>::Builder list) {
+  for (unsigned i = 0; i < list.size(); ++i) {
+    list.set(i, rpc::data(digests[i].bytes));
+  }
+}
+
+void write_toolchain(const ToolchainName& name, schema::CompileToolchain::Builder message) {
+  message.setKind(name.kind);
+  message.setDigest(rpc::data(name.digest.bytes));
+  message.setProgram(name.program);
+  message.setSearchPath(name.search_path);
+  write_words(name.components, message.initComponents(count(name.components)));
+}
+
+Result<ToolchainName> read_toolchain(schema::CompileToolchain::Reader message) {
+  STOKER_ASSIGN(const Digest digest, read_digest(message.getDigest()));
+  return ToolchainName{.kind = std::string(rpc::view(message.getKind())),
+                       .digest = digest,
+                       .program = std::string(rpc::view(message.getProgram())),
+                       .search_path = std::string(rpc::view(message.getSearchPath())),
+                       .components = read_words(message.getComponents())};
+}
 
 void write_job(const Job& job, schema::CompileJob::Builder message) {
-  message.setToolchainKind(job.toolchain.kind);
-  message.setToolchainDigest(rpc::data(job.toolchain.digest.bytes));
-  message.setToolchainProgram(job.toolchain.program);
-  message.setToolchainSearchPath(job.toolchain.search_path);
+  write_toolchain(job.toolchain, message.initToolchain());
   write_words(job.flags, message.initFlags(count(job.flags)));
   write_words(job.forced_includes, message.initForcedIncludes(count(job.forced_includes)));
   write_words(job.link_arguments, message.initLinkArguments(count(job.link_arguments)));
@@ -50,10 +78,7 @@ void write_job(const Job& job, schema::CompileJob::Builder message) {
 
 Result<Job> read_job(schema::CompileJob::Reader message) {
   Job job;
-  job.toolchain.kind = rpc::view(message.getToolchainKind());
-  STOKER_ASSIGN(job.toolchain.digest, read_digest(message.getToolchainDigest()));
-  job.toolchain.program = rpc::view(message.getToolchainProgram());
-  job.toolchain.search_path = rpc::view(message.getToolchainSearchPath());
+  STOKER_ASSIGN(job.toolchain, read_toolchain(message.getToolchain()));
   job.flags = read_words(message.getFlags());
   job.forced_includes = read_words(message.getForcedIncludes());
   job.link_arguments = read_words(message.getLinkArguments());

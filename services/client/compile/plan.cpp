@@ -76,6 +76,9 @@ Status Plan::read_inputs(const std::vector<Digest>& digests,
     if (const auto library = library_files.find(digest); library != library_files.end()) {
       return linker_view(library->second);
     }
+    if (const auto file = whole_files.find(digest); file != whole_files.end()) {
+      return read_file(local_file_system(), file->second, kMaxFileSize);
+    }
     return fail(Code::kInternal, "the pool asked for a file that is not one of the job's");
   };
   for (const Digest& digest : digests) {

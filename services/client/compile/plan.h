@@ -22,6 +22,8 @@ struct Plan {
   std::string source_prefix;
   /// The files whose `linker_view`s are in `libraries`.
   std::map<Digest, Path> library_files;
+  /// The files that are in `libraries` as they are.
+  std::map<Digest, Path> whole_files;
 
   /// Reads the source, puts it in the job, and notes in `query` what it includes. It stands alone,
   /// apart from the headers, unless it includes a file beside it. Returns what it found in it.

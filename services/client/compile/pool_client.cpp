@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/random.h"
+#include "services/client/cache/keys.h"
 #include "services/client/compile/job_message.h"
 #include "services/client/connect.h"
 #include "services/schema/rpc.capnp.h"
@@ -38,12 +39,15 @@ Result<std::unique_ptr<PoolClient>> PoolClient::open(const Stack& stack) {
   STOKER_ASSIGN(const Home home, Home::find(stack.home));
   STOKER_ASSIGN(rpc::ChannelOptions options, channel_options(stack, Daemon::kCompile));
   options.patience = kSilenceAllowed;
+  STOKER_ASSIGN(std::string space, cache::namespace_from_environment("default"));
   return std::make_unique<PoolClient>(std::make_unique<rpc::Channel>(std::move(options)),
-                                      home.run_directory() / kTroubleFile);
+                                      home.run_directory() / kTroubleFile, std::move(space));
 }
 
-PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file)
-    : channel_(std::move(channel)), trouble_file_(std::move(trouble_file)) {}
+PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file, std::string space)
+    : channel_(std::move(channel)),
+      trouble_file_(std::move(trouble_file)),
+      space_(std::move(space)) {}
 
 PoolClient::~PoolClient() = default;
 
@@ -97,6 +101,7 @@ Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority
   request->setPriority(static_cast<std::uint8_t>(priority));
   request->setShare(share());
   request->setTicket(random_u64());
+  request->setSpace(space_);
   for (int round = 0; round < kMostRounds; ++round) {
     auto pending = channel_->send<CompileSubmit>(request, patience.deadline);
     if (const Status waited = wait_for(pending, patience); !waited) {
@@ -117,10 +122,7 @@ Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority
     if (!reply->isMissing()) {
       break;
     }
-    std::vector<Digest> missing;
-    for (const auto digest : reply->getMissing()) {
-      missing.push_back(Digest::from_bytes(bytes_of(rpc::view(digest))).value_or(Digest{}));
-    }
+    STOKER_ASSIGN(const auto missing, read_digests(reply->getMissing()));
     STOKER_TRY(upload(plan, missing, patience));
   }
   return fail(Code::kUnsupported, "the job's inputs changed while they were being uploaded");

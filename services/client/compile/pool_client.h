@@ -27,7 +27,7 @@ struct PoolResult {
 class PoolClient {
  public:
   static Result<std::unique_ptr<PoolClient>> open(const Stack& stack);
-  PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file);
+  PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file, std::string space);
   ~PoolClient();
 
   /// Uploads what the pool lacks, and waits for as long as the pool is alive. A `CompileError` is
@@ -42,6 +42,7 @@ class PoolClient {
 
   std::unique_ptr<rpc::Channel> channel_;
   Path trouble_file_;
+  std::string space_;
 };
 
 }  // namespace stoker::compile

@@ -20,6 +20,27 @@ Status Patience::check() const {
   return rpc::check_interrupt();
 }
 
+Result<std::string> read_log(Process& process, int output, const Patience& patience, Bytes limit,
+                             std::string_view end_mark) {
+  std::string log;
+  std::array<char, 16384> chunk{};
+  for (ssize_t count = 1; count > 0 && (end_mark.empty() || !log.ends_with(end_mark));) {
+    STOKER_TRY(patience.check());
+    if (wait_readable(output, Deadline::after(kPatiencePeriod))) {
+      count = TEMP_FAILURE_RETRY(::read(output, chunk.data(), chunk.size()));
+      log.append(chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+    } else if (wait_readable(process.exit_descriptor(), Deadline::after(0s))) {
+      // What is left of its process group holds the pipe open, or a fork of this process does.
+      process.signal(SIGKILL);
+      count = wait_readable(output, Deadline::after(0s)) ? 1 : 0;
+    }
+    if (log.size() > limit.count) {
+      return fail(Code::kOverloaded, "the compiler printed more than {}", limit);
+    }
+  }
+  return log;
+}
+
 Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patience& patience,
                               Bytes log_limit) {
   STOKER_ASSIGN(Pipe output, make_pipe());
@@ -30,19 +51,7 @@ Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patienc
   output.write.reset();
 
   CompilerRun run;
-  std::array<char, 16384> chunk{};
-  for (ssize_t count = 1; count > 0;) {
-    STOKER_TRY(patience.check());
-    if (wait_readable(output.read.get(), Deadline::after(kPatiencePeriod))) {
-      count = TEMP_FAILURE_RETRY(::read(output.read.get(), chunk.data(), chunk.size()));
-      run.log.append(chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
-    } else if (wait_readable(process->exit_descriptor(), Deadline::after(0s))) {
-      process->signal(SIGKILL);  // What is left of its process group holds the pipe open.
-    }
-    if (run.log.size() > log_limit.count) {
-      return fail(Code::kOverloaded, "the compiler printed more than {}", log_limit);
-    }
-  }
+  STOKER_ASSIGN(run.log, read_log(*process, output.read.get(), patience, log_limit));
   STOKER_ASSIGN(run.status, process->wait(patience.deadline));
   return run;
 }

@@ -24,6 +24,10 @@ struct CompilerRun {
   std::string log;  ///< Standard output and standard error, interleaved.
 };
 
+/// Reads what a process prints until it has ended, or has printed an `end_mark` that is not empty.
+Result<std::string> read_log(Process& process, int output, const Patience& patience, Bytes limit,
+                             std::string_view end_mark = {});
+
 /// Runs a compiler to its end. It and its children are killed when patience runs out, or when they
 /// have printed more than `log_limit` (`Overloaded`).
 Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patience& patience,

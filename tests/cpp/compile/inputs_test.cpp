@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <atomic>
+#include <latch>
 
-#include "compile_worker/input_store.h"
+#include "compile_worker/intake.h"
 #include "services/client/compile/cxx_plan.h"
 #include "services/client/compile/words.h"
 #include "tests/cpp/support/expect.h"
@@ -30,6 +32,42 @@ TEST(InputStore, AsksForWhatItLacksAndEvictionSparesTrees) {
   }
   EXPECT_EQ(must(local_file_system().list(folder.path())).size(), 4 + 1);
   EXPECT_EQ(must(read_file(local_file_system(), tree->directory.path() / "a/x.h", {1})), "x");
+}
+
+TEST(Intake, WhileItIsStuckNobodyWaitsForIt) {
+  struct MovableClock final : Clock {
+    Instant now() const override { return Instant(elapsed.load()); }
+    WallTime wall() const override { return {}; }
+    std::atomic<Duration> elapsed;
+  } clock;
+  host::Metrics metrics;
+  const Workshop workshop{local_launcher(), Sandbox::unconfined(), {}};
+  Toolchains toolchains(workshop, Memo({}), metrics);
+  InputStore inputs({}, {});
+  std::latch started(1);
+  std::latch disk(1);
+  int turned_away = 0;
+  const auto give_up = [&](const Error&) { ++turned_away; };
+  Intake intake(toolchains, inputs, clock);
+
+  intake.submit(
+      [&] {
+        started.count_down();
+        disk.wait();
+      },
+      give_up);
+  intake.submit([] {}, give_up);
+  started.wait();
+  intake.watch();
+  EXPECT_EQ(turned_away, 0);
+  clock.elapsed = 1min;
+  intake.watch();
+  intake.watch();
+  EXPECT_EQ(turned_away, 2);
+  intake.submit([] {}, give_up);
+  EXPECT_EQ(turned_away, 3);
+  disk.count_down();
+  EXPECT_TRUE(testing::eventually([&] { return intake.health().ok(); }));
 }
 
 TEST(Manifest, RefusesPathsThatLeaveTheTree) {

@@ -30,6 +30,17 @@ TEST(JobQueue, HigherPrioritiesGoFirstAndCanBeInherited) {
   EXPECT_EQ(drain(queue, true), (Order{3, 4, 2, 1}));
 }
 
+TEST(JobQueue, OnlyAJobThatFitsIsTakenAndOnePutBackKeepsItsPlace) {
+  JobQueue queue;
+  queue.push(JobId{1}, {}, BuildPriority::kHigh);
+  queue.push(JobId{2}, {}, BuildPriority::kNormal);
+  queue.push(JobId{3}, {}, BuildPriority::kNormal);
+  EXPECT_EQ(queue.pop([](JobId) { return false; }), std::nullopt);
+  EXPECT_EQ(queue.pop([](JobId id) { return id != JobId{1}; }), JobId{2});
+  queue.put_back(JobId{2});
+  EXPECT_EQ(drain(queue, true), (Order{1, 2, 3}));
+}
+
 TEST(JobQueue, ClientsTakeTurns) {
   JobQueue queue;
   for (std::uint64_t id = 1; id <= 6; ++id) {

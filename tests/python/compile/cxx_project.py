@@ -23,6 +23,15 @@ def doubling(leaf, levels):
     return "\n".join([f"#define M0 {leaf}", *lines, f"M{levels}", ""])
 
 
+LEAN = "-ftrack-macro-expansion=0"
+ENDLESS = doubling("", 60)
+SLOW = returning(1, doubling("", 23))
+
+
+def metric(stack, name):
+    return stack.metrics("compile")[f"stoker_compile_{name}"]
+
+
 def value_of(library):
     copy = shutil.copy(library, f"{library}.{uuid.uuid4().hex}")  # dlopen remembers names.
     function = ctypes.CDLL(copy).value
@@ -45,6 +54,10 @@ def descendants(pid):
         found |= children
         parents += children
     return found
+
+
+def python_workers(stack):
+    return [pid for pid, name in descendants(stack.pid("compile")).items() if "python" in name]
 
 
 class Project:
@@ -86,9 +99,19 @@ class Project:
         os.chmod(self.folder / name, 0o755)
         return str(self.folder / name)
 
-    def records(self):
-        lines = self.run_log.read_text().splitlines() if self.run_log.exists() else []
-        return [record for record in map(json.loads, lines) if record["kind"] == "cxx"]
+    def patched_compiler(self, name):
+        """A GCC that differs from the system's by a few bytes."""
+        driver = self.folder / name / "bin/g++"
+        driver.parent.mkdir(parents=True)
+        for part in ("lib", "libexec", "include"):
+            (self.folder / name / part).symlink_to(f"/usr/{part}")
+        driver.write_bytes(Path(shutil.which("g++")).read_bytes() + b"patched")
+        driver.chmod(0o755)
+        return driver
 
-    def results(self):
-        return [record["result"] for record in self.records()]
+    def records(self, kind="cxx"):
+        lines = self.run_log.read_text().splitlines() if self.run_log.exists() else []
+        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+    def results(self, kind="cxx"):
+        return [record["result"] for record in self.records(kind)]

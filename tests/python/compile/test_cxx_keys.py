@@ -5,7 +5,7 @@ import shutil
 import time
 
 import pytest
-from cxx_project import SHARED, Project, returning
+from cxx_project import SHARED, Project, metric, returning
 from private_stack import PrivateStack, eventually
 
 USES_N = returning("N", '#include "n.h"')
@@ -103,6 +103,19 @@ def test_each_request_uses_its_own_environment(stack, tmp_path):
     shutil.rmtree(tmp_path / "tmp")
     del project.env["CPATH"], project.env["TMPDIR"]
     assert project.build("-isystem", "b") == ("built", 2)
+
+
+def test_each_request_uses_its_own_namespace(stack, tmp_path):
+    project = Project(stack, tmp_path, {"k.cpp": returning(1)})
+    for namespace in ("first", "second", ""):  # The pool starts with the first set.
+        project.env["STOKER_CACHE_NAMESPACE"] = namespace
+        assert [project.build() for _ in range(2)] == [("built", 1), ("hit", 1)]
+    assert metric(stack, "jobs_enqueued_total") == 3
+
+
+def test_the_time_is_never_cached_however_it_is_spelled(project):
+    project.write({"k.cpp": returning("sizeof J(__TI, ME__)", "#define J(a, b) a##b")})
+    assert project.build() == ("local", 9)
 
 
 def test_a_linked_archive_counts(project):
@@ -210,13 +223,7 @@ def test_a_new_compiler_behind_an_unchanged_wrapper_misses(project):
     assert [project.build() for _ in range(2)] == [("built", 1), ("hit", 1)]
     digest = project.cxx("--stoker-toolchain-digest").stdout
 
-    other = project.folder / "other/bin/g++"
-    other.parent.mkdir(parents=True)
-    (project.folder / "other/lib").symlink_to("/usr/lib")
-    (project.folder / "other/libexec").symlink_to("/usr/libexec")
-    (project.folder / "other/include").symlink_to("/usr/include")
-    other.write_bytes(real.read_bytes() + b"patched")
-    other.chmod(0o755)
+    other = project.patched_compiler("other")
     real.unlink()
     real.symlink_to(other)
     assert [project.build() for _ in range(2)] == [("built", 1), ("hit", 1)]

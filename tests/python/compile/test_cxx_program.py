@@ -90,7 +90,8 @@ def test_build_reports_whether_it_was_cached(project):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_a_target_other_than_the_workers_own_is_honoured(project):
-    tests = "#ifdef __AVX512F__\n#define N 512\n#elif __AVX2__\n#define N 256\n#else\n#define N 0\n#endif"
+    tests = "#ifdef __AVX512F__\n#define N 512\n#elif __AVX2__\n#define N 256\n"
+    tests += "#else\n#define N 0\n#endif"
     project.write({"k.cpp": returning("N", tests)})
     for processor, width in (("x86-64", 0), ("haswell", 256), ("skylake-avx512", 512)):
         report = stoker_build(project, "k.cpp", "-o", "k.so", "--", f"-march={processor}")

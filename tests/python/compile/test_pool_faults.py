@@ -5,23 +5,27 @@ import os
 import select
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
-from cxx_project import SHARED, Project, descendants, doubling, returning, value_of
+from cxx_project import (
+    ENDLESS,
+    LEAN,
+    SHARED,
+    SLOW,
+    Project,
+    descendants,
+    doubling,
+    metric,
+    returning,
+    value_of,
+)
 from private_stack import BIN, eventually
-
-LEAN = "-ftrack-macro-expansion=0"
-ENDLESS = doubling("", 60)
-SLOW = returning(1, doubling("", 23))
 
 
 @pytest.fixture
 def project(stack, tmp_path):
     return Project(stack, tmp_path, {"k.cpp": returning(1)})
-
-
-def metric(stack, name):
-    return stack.metrics("compile")[f"stoker_compile_{name}"]
 
 
 def start_frozen(project, name):
@@ -210,3 +214,40 @@ def test_heavy_leading_headers_are_precompiled_and_follow_edits(project):
             assert value_of(project.folder / "k.so") == 2100 + base + n
     assert project.results() == ["built"] * 6
     assert metric(project.stack, "precompiled_builds_total") == 4
+
+
+@pytest.mark.parametrize(
+    ("pragma", "source"),
+    [
+        ("pack(push, 1)", "struct S { char a; long b; }; long f() { return sizeof(S); }"),
+        ("GCC visibility push(hidden)", "long f() { return 1; }"),
+        ('GCC optimize("O1")', "long f(long a) { return a / 3; }"),
+        ('GCC diagnostic ignored "-Wunused-variable"', "void f() { int unused; }"),
+    ],
+    ids=["pack", "visibility", "optimize", "diagnostic"],
+)
+def test_a_pragma_that_a_heavy_header_leaves_in_force_still_holds(
+    shared_stack, tmp_path, pragma, source
+):
+    project = Project(shared_stack, tmp_path)
+    project.write({"b/big.h": "// padding\n" * 400_000 + f"#pragma {pragma}\n"})
+    for n in range(2):
+        project.write({"k.cpp": f"#include <big.h>\n{source} int v{n};"})
+        flags = ["-c", "k.cpp", "-Ib", "-Wall", "-Werror"]
+        project.cxx(*flags)
+        project.run("g++", *flags, "-o", "real.o")
+        assert (tmp_path / "k.o").read_bytes() == (tmp_path / "real.o").read_bytes()
+    assert project.results() == ["built"] * 2
+
+
+def test_a_file_system_that_is_busy_and_slow_to_show_files_fails_no_build(project):
+    project.run("g++", *SHARED, Path(__file__).with_name("lagging_nfs.cpp"), "-o", "nfs.so")
+    project.env["LD_PRELOAD"] = str(project.folder / "nfs.so")
+    project.write({"k.cpp": returning("N", "#include <n.h>"), "b/n.h": "#define N 6"})
+    for flag in ("-O1", "-O2"):  # The second pool finds what the first could not remove.
+        clients = [project.start("k.cpp", "-Ib", flag) for _ in range(8)]
+        assert [client.wait(120) for client in clients] == [0] * 8
+        assert value_of(project.folder / "k.cpp.so") == 6
+        assert project.stack.status()["compile"]["healthy"]
+        project.stack.cli("down")
+        assert list(project.stack.home.glob("hosts/*/compile/scratch/*"))

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "compile_worker/borrower.h"
+#include "compile_worker/lender.h"
+#include "services/host/service.h"
+
+namespace stoker::compile {
+
+/// The parts of a running pool, and the requests of its clients. Only the loop's thread may use it.
+class Pool {
+ public:
+  Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirectory scratch);
+
+  /// From now on, free workers also take the jobs of that pool.
+  void join(rpc::ChannelOptions lender);
+  void resize(const Capacity& capacity, Duration warm_time);
+  void close(std::function<void()> done) { scheduler_.close(std::move(done)); }
+
+  bool busy() const { return scheduler_.busy() || borrower_; }
+  Status health() const;
+
+ private:
+  using Submission = rpc::Call<schema::CompileSubmit>;
+
+  void serve(rpc::Server& server);
+  void tick();
+  Status admit(const Submission& call);
+  void cancel(const rpc::Call<schema::CompileCancel>& call);
+
+  EventLoop& loop_;
+  host::Metrics& metrics_;
+  Duration warm_time_{};
+  // Each is destroyed before what its threads use.
+  TemporaryDirectory scratch_;
+  Workshop workshop_;
+  InputStore inputs_;
+  Toolchains toolchains_;
+  Worker worker_;
+  Lender lender_;
+  Scheduler scheduler_;
+  std::unique_ptr<Borrower> borrower_;
+  Intake intake_;
+};
+
+}  // namespace stoker::compile
