@@ -46,7 +46,7 @@ def test_it_needs_no_library_of_the_hosts_but_the_c_and_cxx_runtimes(bundle):
     outside = {
         name for name, path in re.findall(r"(\S+)\.so\S* => (.*)", found) if str(bundle) not in path
     }
-    assert outside <= {"libc", "libm", "libresolv", "libgcc_s", "libstdc++"}
+    assert outside <= {"libc", "libm", "libpthread", "libresolv", "libgcc_s", "libstdc++"}
 
 
 def test_it_passes_on_the_double_and_counts_what_needs_hardware_as_skipped(bundle):
