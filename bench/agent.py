@@ -120,6 +120,10 @@ def python(folder: Path) -> None:
     ours, theirs = medians(20, through_agent, lambda: direct(value, steps), burst=25)
     report("1 ms kernel from Python", ours, "in process", theirs)
     ours, theirs = medians(300, through_agent, lambda: direct(value, steps))
+    report("1 ms kernel from Python, taking turns", ours, "in process", theirs)
+    ours, theirs, _ = medians(
+        200, through_agent, lambda: direct(value, steps), lambda: direct(value, 4 * steps)
+    )
     report("1 ms kernel from Python, executor asleep", ours, "in process", theirs)
 
 
@@ -134,6 +138,9 @@ def attach(folder: Path) -> None:
     del weights
 
     def attached() -> list[torch.Tensor]:
+        return [torch.from_dlpack(tensor) for tensor in device.attach_all(names).values()]
+
+    def one_by_one() -> list[torch.Tensor]:
         return [torch.from_dlpack(device.attach(name)) for name in names]
 
     def mapped() -> list[torch.Tensor]:
@@ -144,7 +151,7 @@ def attach(folder: Path) -> None:
 
     def timed(load: Callable[[], list[torch.Tensor]], use: bool) -> float:
         samples = []
-        for _ in range(3):
+        for _ in range(5):
             start = time.perf_counter()
             tensors = load()
             assert not use or sum(float(tensor.sum()) for tensor in tensors) == 1 << 28
@@ -152,8 +159,9 @@ def attach(folder: Path) -> None:
             del tensors
         return statistics.median(samples)
 
-    ours = timed(attached, False)
-    report("Attach 1 GiB in 64 tensors", ours, "safetensors, read into memory", timed(read, False))
+    ours, reading = timed(attached, False), timed(read, False)
+    report("Attach 1 GiB in 64 tensors", ours, "safetensors, read into memory", reading)
+    report("Attach them one by one", timed(one_by_one, False), "safetensors, read", reading)
     report("Attach 1 GiB in 64 tensors", ours, "safetensors, only mapped", timed(mapped, False))
     report("Attach and sum it", timed(attached, True), "safetensors, mapped", timed(mapped, True))
     for name in names:

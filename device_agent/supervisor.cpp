@@ -27,20 +27,12 @@ Status attach_copy(const rpc::Peer& peer, Message& reply, int descriptor) {
   return {};
 }
 
-template <class Message>
-Status hand_over(const rpc::Peer& peer, ClientContext& context, const Allocator::Buffer& buffer,
-                 Message& reply) {
-  const Memory& memory = *context.allocator().segments().at(buffer.segment).memory;
-  auto placed = reply->initBuffer();
-  placed.setHandle(buffer.handle);
-  placed.setSegment(buffer.segment);
-  placed.setSegmentBytes(memory.size.count);
-  placed.setOffset(buffer.offset);
-  Status attached = attach_copy(peer, reply, memory.descriptor.get());
-  if (!attached) {
-    std::ignore = context.free_buffer(buffer.handle);
-  }
-  return attached;
+void write_place(const ClientContext& context, const Allocator::Buffer& buffer,
+                 AgentBuffer::Builder to) {
+  to.setHandle(buffer.handle);
+  to.setSegment(buffer.segment);
+  to.setSegmentBytes(context.allocator().segments().at(buffer.segment).memory->size.count);
+  to.setOffset(buffer.offset);
 }
 
 std::string name_of(const rpc::Peer& peer) {
@@ -217,7 +209,12 @@ Supervisor::Reply<AgentAllocate> Supervisor::allocate(Client& client, Call<Agent
     return buffer.error();
   }
   rpc::Call<AgentAllocate>::Reply reply;
-  STOKER_TRY(hand_over(call.peer(), *client.context, **buffer, reply));
+  const Memory& memory = *client.context->allocator().segments().at((*buffer)->segment).memory;
+  if (const Status copied = attach_copy(call.peer(), reply, memory.descriptor.get()); !copied) {
+    std::ignore = client.context->free_buffer((*buffer)->handle);
+    return copied.error();
+  }
+  write_place(*client.context, **buffer, reply->initBuffer());
   reply->setReleasedSegments(as_list(client.context->take_released()));
   return reply;
 }
@@ -301,12 +298,23 @@ Status Supervisor::publish(Client& client, Call<AgentPublish> /*call*/) {
 }
 
 Supervisor::Reply<AgentAttach> Supervisor::attach(Client& client, Call<AgentAttach> call) {
-  STOKER_ASSIGN(const PublishedStore::Entry* entry,
-                published_.find(client.context->device(), rpc::view(call.request().getName())));
+  const auto names = call.request().getNames();
+  if (names.size() > rpc::kMaxDescriptors) {
+    return fail(Code::kInvalidArgument, "a request can attach {} tensors", rpc::kMaxDescriptors);
+  }
   rpc::Call<AgentAttach>::Reply reply;
-  write_layout(entry->layout, reply->initLayout());
-  const auto& buffer = client.context->attach(entry->memory, {entry->layout.bytes}, entry->name);
-  STOKER_TRY(hand_over(call.peer(), *client.context, buffer, reply));
+  std::vector<const PublishedStore::Entry*> entries;
+  for (const auto name : names) {
+    STOKER_ASSIGN(entries.emplace_back(),
+                  published_.find(client.context->device(), rpc::view(name)));
+    STOKER_TRY(attach_copy(call.peer(), reply, entries.back()->memory->descriptor.get()));
+  }
+  auto tensors = reply->initTensors(names.size());
+  for (unsigned i = 0; const PublishedStore::Entry* entry : entries) {
+    const auto& buffer = client.context->attach(entry->memory, {entry->layout.bytes}, entry->name);
+    write_place(*client.context, buffer, tensors[i].initBuffer());
+    write_layout(entry->layout, tensors[i++].initLayout());
+  }
   return reply;
 }
 

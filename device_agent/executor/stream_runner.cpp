@@ -10,8 +10,8 @@
 namespace stoker::agent {
 namespace {
 
-/// Long enough to catch a client's next launch, even from Python.
-constexpr Duration kSpin = 200us;
+/// Long enough to catch a client's next launch, even after some Python. Waking takes about 50 us.
+constexpr Duration kSpin = 2ms;
 /// How often a device that has work is asked about it, once spinning is over.
 constexpr Duration kPollPeriod = 50us;
 /// While more commands are waiting, a device that has work is asked about it once in this many.

@@ -248,8 +248,8 @@ void bind_memory_methods(nb::class_<Device>& device) {
              blocking([&] { return self.publish(name, *from.tensor, from.flags); });
            })
       .def("attach",
-           [](const Device& self, const std::string& name) {
-             return blocking([&] { return self.attach(name); });
+           [](const Device& self, const std::vector<std::string>& names) {
+             return blocking([&] { return self.attach_all(names); });
            })
       .def("unpublish",
            [](const Device& self, const std::string& name) {

@@ -192,10 +192,15 @@ struct AgentPublish {
 }
 
 struct AgentAttach {
+  # All or none.
   struct Request {
-    name @0 :Text;
+    names @0 :List(Text);
+    # At most as many as a reply can carry descriptors.
   }
   struct Reply {
+    tensors @0 :List(Attached);
+  }
+  struct Attached {
     buffer @0 :AgentBuffer;
     layout @1 :AgentLayout;
   }

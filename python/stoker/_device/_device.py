@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -127,7 +127,14 @@ class Device:
 
     def attach(self, name: str) -> native.Tensor:
         """Maps a published tensor, read-only."""
-        return self._native.attach(name)
+        return self._native.attach([name])[0]
+
+    def attach_all(self, names: Iterable[str]) -> dict[str, native.Tensor]:
+        """`attach` for many, such as the keys of a state dict, in far fewer round trips."""
+        if isinstance(names, str):
+            raise InvalidArgument(f"attach_all takes a list of names; use attach({names!r})")
+        listed = list(names)
+        return dict(zip(listed, self._native.attach(listed), strict=True))
 
     def unpublish(self, name: str) -> None:
         self._native.unpublish(name)

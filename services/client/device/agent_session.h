@@ -65,17 +65,25 @@ class AgentSession {
     }
   }
 
-  /// The one descriptor that a reply carries, or none from another host.
+  /// The `count` descriptors that a reply carries. From another host they are all empty.
+  template <class Reply>
+  std::vector<Result<Fd>> take_descriptors(const Reply& reply, std::size_t count) const {
+    std::vector<Fd> received = remote() ? std::vector<Fd>(count) : reply.take_descriptors();
+    std::vector<Result<Fd>> descriptors;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (received.size() == count) {
+        descriptors.emplace_back(std::move(received[i]));
+      } else {
+        descriptors.emplace_back(fail(
+            Code::kOverloaded, "a descriptor from the device agent was lost; raise ulimit -n"));
+      }
+    }
+    return descriptors;
+  }
+
   template <class Reply>
   Result<Fd> take_descriptor(const Reply& reply) const {
-    std::vector<Fd> descriptors = reply.take_descriptors();
-    if (descriptors.size() == 1) {
-      return std::move(descriptors[0]);
-    }
-    if (remote()) {
-      return Fd();
-    }
-    return fail(Code::kOverloaded, "a descriptor from the device agent was lost; raise ulimit -n");
+    return std::move(take_descriptors(reply, 1)[0]);
   }
 
  private:

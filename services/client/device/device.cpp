@@ -184,9 +184,19 @@ Status Device::publish(std::string_view name, const dlpack::Tensor& source,
 }
 
 Result<Tensor> Device::attach(std::string_view name) const {
-  STOKER_ASSIGN(auto attached, impl_->memory->attach(name));
-  return Tensor(std::make_shared<const Tensor::Impl>(
-      Tensor::Impl{impl_, std::move(attached.first), 0, std::move(attached.second)}));
+  STOKER_ASSIGN(const std::vector<Tensor> tensors, attach_all(std::array{std::string(name)}));
+  return tensors[0];
+}
+
+Result<std::vector<Tensor>> Device::attach_all(std::span<const std::string> names) const {
+  STOKER_ASSIGN(auto attached, impl_->memory->attach(names));
+  std::vector<Tensor> tensors;
+  tensors.reserve(attached.size());
+  for (auto& [buffer, layout] : attached) {
+    tensors.emplace_back(std::make_shared<const Tensor::Impl>(
+        Tensor::Impl{impl_, std::move(buffer), 0, std::move(layout)}));
+  }
+  return tensors;
 }
 
 Status Device::unpublish(std::string_view name) const {

@@ -14,15 +14,36 @@ Result<std::shared_ptr<const Buffer>> DeviceMemory::allocate(uint64_t bytes,
   return adopt(reply->getBuffer(), session_->take_descriptor(reply), bytes, false);
 }
 
-Result<std::pair<std::shared_ptr<const Buffer>, Layout>> DeviceMemory::attach(
-    std::string_view name) {
-  rpc::Request<schema::AgentAttach> request;
-  request->setName(std::string(name));
-  STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAttach>(request));
-  STOKER_ASSIGN(Layout layout, read_layout(reply->getLayout()));
-  STOKER_ASSIGN(auto buffer,
-                adopt(reply->getBuffer(), session_->take_descriptor(reply), layout.bytes, true));
-  return std::pair(std::move(buffer), std::move(layout));
+Result<std::vector<Attached>> DeviceMemory::attach(std::span<const std::string> names) {
+  std::vector<Attached> attached;
+  while (attached.size() < names.size()) {
+    rpc::Request<schema::AgentAttach> request;
+    auto batch = request->initNames(std::min(names.size() - attached.size(), rpc::kMaxDescriptors));
+    for (unsigned i = 0; i < batch.size(); ++i) {
+      batch.set(i, names[attached.size() + i]);
+    }
+    STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAttach>(request));
+    const auto tensors = reply->getTensors();
+    if (tensors.size() != batch.size()) {
+      return fail(Code::kInternal, "the agent attached {} of {} tensors", tensors.size(),
+                  batch.size());
+    }
+    const auto segments = session_->take_descriptors(reply, batch.size());
+    // Every one is adopted, so that after a failure every one is freed.
+    Status outcome;
+    for (unsigned i = 0; i < batch.size(); ++i) {
+      const Result<Layout> layout = read_layout(tensors[i].getLayout());
+      const auto buffer =
+          adopt(tensors[i].getBuffer(), segments[i], layout ? layout->bytes : 0, true);
+      if (layout && buffer) {
+        attached.push_back({*buffer, *layout});
+      } else {
+        outcome = layout ? buffer.error() : layout.error();
+      }
+    }
+    STOKER_TRY(outcome);
+  }
+  return attached;
 }
 
 Status DeviceMemory::publish(std::string_view name, const StridedView& source) {

@@ -24,6 +24,11 @@ struct Buffer {
   std::byte* data() const { return mapping.get() + offset; }
 };
 
+struct Attached {
+  std::shared_ptr<const Buffer> buffer;
+  Layout layout;
+};
+
 /// A client's side of its memory in the agent. Segments stay mapped while the agent caches them,
 /// since first touches cost far more than the allocation. Thread-safe.
 class DeviceMemory : public std::enable_shared_from_this<DeviceMemory> {
@@ -34,7 +39,7 @@ class DeviceMemory : public std::enable_shared_from_this<DeviceMemory> {
   MemoryPort& port() const { return *port_; }
 
   Result<std::shared_ptr<const Buffer>> allocate(uint64_t bytes, std::string_view label);
-  Result<std::pair<std::shared_ptr<const Buffer>, Layout>> attach(std::string_view name);
+  Result<std::vector<Attached>> attach(std::span<const std::string> names);
   Status publish(std::string_view name, const StridedView& source);
   /// The buffer that holds all of `range`, or null.
   std::shared_ptr<const Buffer> find(ByteView range);

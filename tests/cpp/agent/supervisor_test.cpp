@@ -58,6 +58,35 @@ TEST(Supervisor, RequestsOutOfTurnOrOfAnotherVersionAreRefused) {
   must(session->call<AgentAllocate>());
 }
 
+TEST(Supervisor, CopiesAndBatchesThatDoNotFitAreRefused) {
+  const testing::TestStack stack;
+  const auto session = open_raw(stack);
+  const auto allocated = must(session->call<AgentAllocate>());
+  const auto read = [&](uint64_t segment, uint64_t offset, uint64_t bytes) {
+    rpc::Request<AgentRead> request;
+    request->getRange().setSegment(segment);
+    request->getRange().setOffset(offset);
+    request->getRange().setBytes(bytes);
+    return session->call<AgentRead>(request);
+  };
+  const uint64_t segment = allocated->getBuffer().getSegment();
+  const uint64_t size = allocated->getBuffer().getSegmentBytes();
+  EXPECT_TRUE(fails(read(segment + 1, 0, 1), Code::kInvalidArgument, "no segment"));
+  EXPECT_TRUE(fails(read(segment, size - 1, 2), Code::kInvalidArgument, "cannot copy"));
+  EXPECT_TRUE(fails(read(segment, ~uint64_t{0}, 2), Code::kInvalidArgument, "cannot copy"));
+  EXPECT_EQ(must(read(segment, size - 2, 2))->getData().size(), 2);
+
+  rpc::Request<AgentWrite> write;
+  write->getRange().setSegment(segment);
+  write->initData(1);
+  EXPECT_TRUE(fails(session->call<AgentWrite>(write), Code::kInvalidArgument, "fill its range"));
+  rpc::Request<AgentRelay> batch;
+  auto stream = batch->initStreams(kMaxStreams)[kDefaultStream];
+  stream.setSubmitted(1);
+  stream.initCommands(1).init(0, sizeof(QueuedCommand) + 1);
+  EXPECT_TRUE(fails(session->call<AgentRelay>(batch), Code::kInvalidArgument, "does not fit"));
+}
+
 TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
   const testing::TempDir folder;
   ::setenv("UNPLUGGED", (folder.path() / "unplugged").c_str(), 1);

@@ -185,6 +185,19 @@ def test_published_tensor_outlives_its_process_and_cannot_be_changed(stack):
     assert cpu.attach("w").shape == (1,)
 
 
+def test_many_tensors_are_attached_together_or_not_at_all(cpu):
+    names = [f"layer{i}" for i in range(150)]
+    for i, name in enumerate(names):
+        cpu.publish(name, np.full(i, i))
+    with pytest.raises(stoker.NotFound, match="absent"):
+        cpu.attach_all([*names, "absent"])
+    assert cpu.memory_stats()["buffers"] == 0
+    attached = cpu.attach_all(names)
+    assert [np.from_dlpack(attached[name]).sum() for name in names] == [i * i for i in range(150)]
+    for name in names:
+        cpu.unpublish(name)
+
+
 def test_published_memory_is_capped_until_its_last_reader_goes(stack):
     stack.configure('[agent]\npublished_limit = "6 MiB"\n')
     cpu, block = stoker.device("cpu"), np.zeros(4 << 20, np.uint8)

@@ -301,6 +301,8 @@ class Device {
                  uint64_t dlpack_flags = 0) const;
   /// Maps a published tensor read-only. It stays valid whatever then becomes of the name.
   [[nodiscard]] Result<Tensor> attach(std::string_view name) const;
+  /// The same for many, in far fewer round trips.
+  [[nodiscard]] Result<std::vector<Tensor>> attach_all(std::span<const std::string> names) const;
   Status unpublish(std::string_view name) const;
 
   [[nodiscard]] Stream default_stream() const;
