@@ -35,12 +35,22 @@ def device(
     return Device(native.open(names, only, bool(debug), memory_quota))
 
 
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str) or value.encode(errors="replace").decode() != value:
+        raise InvalidArgument(f"{what} must be a string of valid Unicode, not {value!r}")
+    return value
+
+
 def read_source(source: Source) -> tuple[bytes, bytes]:
     """The contents, and the path if it is a file."""
     if isinstance(source, str):
-        return source.encode(), b""
+        if "{" not in source and os.path.isfile(source):
+            raise InvalidArgument(f"a str is source text; for the file, pass Path({source!r})")
+        return source.encode(errors="surrogatepass"), b""
     if isinstance(source, bytes):
         return source, b""
+    if not isinstance(source, os.PathLike):
+        raise InvalidArgument(f"a source is text, bytes or a Path, not a {type(source).__name__}")
     try:
         return Path(source).read_bytes(), os.fsencode(Path(source).absolute())
     except OSError as error:
@@ -89,6 +99,7 @@ class Device:
         With `signature`, such as "const float*, long", the bytes or file are a precompiled binary.
         """
         contents, path = read_source(source)
+        name = _text(name, "a kernel's name")
         if isinstance(options, str):
             raise InvalidArgument(
                 f"options is a list with one word each, such as {options.split()}"
@@ -99,20 +110,22 @@ class Device:
                     "signature= is for a precompiled binary, given as bytes or a pathlib.Path; "
                     "source text needs none"
                 )
-            return self._native.load(contents, name, signature)
+            return self._native.load(contents, name, _text(signature, "a signature"))
         if contents.startswith(b"\x7fELF"):
             raise InvalidArgument('a precompiled binary needs signature=, such as "float*, long"')
-        return self._native.kernel(contents, name, list(options), dict(headers or {}), path)
+        flags = [_text(option, "an option") for option in options]
+        texts = {_text(k, "a header"): _text(v, "a header") for k, v in (headers or {}).items()}
+        return self._native.kernel(contents, name, flags, texts, path)
 
     def tensor(self, source: object, *, label: str = "") -> native.Tensor:
         """A dense copy of any DLPack producer. `label` names it in faults and statistics."""
-        return self._native.tensor(capsule_of(source, self._on_host), label)
+        return self._native.tensor(capsule_of(source, self._on_host), _text(label, "a label"))
 
     def empty(
         self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
     ) -> native.Tensor:
         """An uninitialised tensor. `dtype` is a name, or a type of PyTorch or NumPy."""
-        return self._native.empty(shape, dtype, label)
+        return self._native.empty(shape, dtype, _text(label, "a label"))
 
     def zeros(
         self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
@@ -123,21 +136,21 @@ class Device:
 
     def publish(self, name: str, source: object) -> None:
         """Keeps an unchangeable copy of a tensor in the agent, for other processes to attach."""
-        self._native.publish(name, capsule_of(source, self._on_host))
+        self._native.publish(_text(name, "a name"), capsule_of(source, self._on_host))
 
     def attach(self, name: str) -> native.Tensor:
         """Maps a published tensor, read-only."""
-        return self._native.attach([name])[0]
+        return self.attach_all([name])[name]
 
     def attach_all(self, names: Iterable[str]) -> dict[str, native.Tensor]:
         """`attach` for many, such as the keys of a state dict, in far fewer round trips."""
         if isinstance(names, str):
             raise InvalidArgument(f"attach_all takes a list of names; use attach({names!r})")
-        listed = list(names)
+        listed = [_text(name, "a name") for name in names]
         return dict(zip(listed, self._native.attach(listed), strict=True))
 
     def unpublish(self, name: str) -> None:
-        self._native.unpublish(name)
+        self._native.unpublish(_text(name, "a name"))
 
     def stream(self) -> native.Stream:
         return self._native.stream()

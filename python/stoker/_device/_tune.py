@@ -86,8 +86,12 @@ def tune(
     over. Progress goes to standard error, by default if that is a terminal.
     """
     variants = _expand(space)
-    if not expected or not all(
-        i in range(len(arguments)) and is_tensor(arguments[i]) for i in expected
+    if not isinstance(device, Device):
+        raise InvalidArgument(f"tune takes what stoker.device returns, not {device!r}")
+    if (
+        not isinstance(expected, Mapping)
+        or not expected
+        or not all(i in range(len(arguments)) and is_tensor(arguments[i]) for i in expected)
     ):
         raise InvalidArgument("expected must map the index of a tensor argument to its right value")
     tolerance = {} if rtol is None and atol is None else {"rtol": rtol or 0.0, "atol": atol or 0.0}

@@ -5,6 +5,9 @@
 
 namespace stoker::agent {
 
+/// Cap'n Proto's own conversion stops at a zero byte, which would make two names one.
+inline capnp::Text::Reader whole(const std::string& text) { return {text.c_str(), text.size()}; }
+
 inline void write_layout(const Layout& layout, schema::AgentLayout::Builder to) {
   to.setCode(static_cast<uint8_t>(layout.dtype.code));
   to.setBits(layout.dtype.bits);

@@ -38,8 +38,11 @@ def test_compile_error_has_file_line_and_message(cpu, tmp_path):
     file.write_text("void f(float* x) {\n  x[0] = missing;\n}\n")
     with pytest.raises(stoker.CompileError, match=r"bröken kernel\.cpp:2:.*missing.* not declared"):
         cpu.kernel(file, "f")
-    with pytest.raises(stoker.CompileError, match=r"scael.* not declared"):
+    with pytest.raises(stoker.CompileError, match=r"^cannot find kernel scael: .* not declared.*$"):
         cpu.kernel(SCALE, "scael")
+    with pytest.raises(stoker.CompileError, match=r"kernel\.cpp:1:1: error") as raised:
+        cpu.kernel("/ void f() {}", "f")
+    assert "stoker_" not in str(raised.value)
 
 
 def test_source_file_works_as_people_save_it(cpu, tmp_path):
@@ -98,6 +101,8 @@ def test_parameter_types_come_from_the_compiler(cpu):
         ("void f() {}", "f); int x = (0", "not the name of a function"),
         ('extern "C" void nowhere(); void f() { nowhere(); }', "f", "undefined symbol: nowhere"),
         (b"\x7fELF", "f", "needs signature="),
+        (sys.executable, "f", "pass Path"),
+        (SCALE, None, "name must be a string"),
     ],
 )
 def test_unusable_kernel_is_refused_when_it_is_made(cpu, source, name, text):

@@ -208,8 +208,11 @@ def test_published_memory_is_capped_until_its_last_reader_goes(stack):
         cpu.publish("b", block)
     del reader
     cpu.publish("b", block)
-    with pytest.raises(stoker.InvalidArgument, match="control character"):
-        cpu.publish("a\nb", block[:1])
+    for name in ("a\nb", "b\0c"):
+        with pytest.raises(stoker.InvalidArgument, match="control character"):
+            cpu.publish(name, block[:1])
+    with pytest.raises(stoker.NotFound):
+        cpu.attach("b\0c")
 
 
 def test_debug_mode_catches_reads_past_the_end_and_writes_before_the_start():
