@@ -101,6 +101,8 @@ void QueueProxy::answer() {
   if (completed[kLoadStream] != streams[kLoadStream].getCompleted()) {
     const auto& text = queue_.load_error;
     reply->setLoadError(std::string(text.data(), ::strnlen(text.data(), text.size())));
+    reply->setLoadBlockThreads(queue_.load_limits.block_threads);
+    reply->setLoadSharedBytes(queue_.load_limits.shared_bytes);
   }
   std::exchange(waiting_, std::nullopt)->reply(std::move(reply));
 }

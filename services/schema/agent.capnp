@@ -238,6 +238,9 @@ struct AgentRelay {
     events @2 :List(Event);
     # Those recorded by the newly completed commands.
     loadError @3 :Text;
+    # This and the next two are the outcome of a newly completed load.
+    loadBlockThreads @4 :UInt32;
+    loadSharedBytes @5 :UInt32;
   }
   struct Stream {
     completed @0 :UInt64;

@@ -105,11 +105,14 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
                               (Path(".") / file.parent_path()).native());
   }
   request.options.insert(request.options.end(), source.options.begin(), source.options.end());
-  STOKER_ASSIGN(Artifact built, agent::build_or_fall_back(Compiler(impl_->stack), request));
-  STOKER_ASSIGN(const std::string described, agent::described_image(built.bytes));
+  Result<Artifact> built = agent::build_or_fall_back(Compiler(impl_->stack), request);
+  if (!built) {
+    return agent::without_probe(built.error(), source.name);
+  }
+  STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
   STOKER_ASSIGN(auto parameters, agent::read_signature(described, source.name));
-  return install({impl_, {}, source.name, std::move(parameters)}, built.bytes,
-                 on_cpu ? "*stoker_kernel" : built.lowered_names[source.name]);
+  return install({impl_, {}, source.name, std::move(parameters)}, built->bytes,
+                 on_cpu ? "*stoker_kernel" : built->lowered_names[source.name]);
 }
 
 Result<Kernel> Device::load(std::string_view binary, const std::string& name,

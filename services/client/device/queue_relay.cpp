@@ -74,6 +74,7 @@ void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply
     if (stream == kLoadStream && ring.completed != completed[stream]) {
       auto& text = queue().load_error;
       text[rpc::view(reply.getLoadError()).copy(text.data(), text.size() - 1)] = '\0';
+      queue().load_limits = {reply.getLoadBlockThreads(), reply.getLoadSharedBytes()};
     }
     ring.completed = completed[stream];
   }

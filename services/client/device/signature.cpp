@@ -171,6 +171,29 @@ Result<std::string> signature_probe(std::string_view kernel_name) {
                      kProbe);
 }
 
+Error without_probe(Error error, std::string_view kernel_name) {
+  if (error.code != Code::kCompileError) {
+    return error;
+  }
+  constexpr std::string_view kMark = "error: ";
+  std::istringstream lines(error.message);
+  std::string others;
+  std::string first;
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.starts_with("kernel name")) {
+      others += line + '\n';
+    } else if (const std::size_t at = line.find(kMark); first.empty() && at != std::string::npos) {
+      first = line.substr(at + kMark.size());
+    }
+  }
+  if (!first.empty()) {
+    error.message = others.find(kMark) != std::string::npos
+                        ? others
+                        : fmt::format("cannot find kernel {}: {}", kernel_name, first);
+  }
+  return error;
+}
+
 Result<std::vector<Parameter>> read_signature(std::string_view binary,
                                               std::string_view kernel_name) {
   const auto words = read_elf_symbol(binary, "stoker_signature");

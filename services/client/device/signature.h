@@ -13,6 +13,9 @@ namespace stoker::agent {
 /// On the CPU it also defines `stoker_kernel`, the function's address, whatever its linkage.
 Result<std::string> signature_probe(std::string_view kernel_name);
 
+/// A failed build's error without the probe's part in it, which a mistake of the user's sets off.
+Error without_probe(Error error, std::string_view kernel_name);
+
 /// Reads what the probe left in a binary.
 Result<std::vector<Parameter>> read_signature(std::string_view binary,
                                               std::string_view kernel_name);

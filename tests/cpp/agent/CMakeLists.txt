@@ -22,7 +22,7 @@ stoker_add_test(conformance_tests
   SOURCES conformance_test.cpp
   PROGRAMS stoker-agent stoker-cache stoker-compile cuda_double)
 gtest_discover_tests(conformance_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  TEST_PREFIX "double." TEST_FILTER "*/cuda"
+  TEST_PREFIX "double." TEST_FILTER "*/cuda*"
   PROPERTIES
     ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/cuda-double"
     # Where NVRTC is, if there is no toolkit.

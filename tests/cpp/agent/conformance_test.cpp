@@ -5,7 +5,10 @@
 #include <numeric>
 
 #include "common/subprocess.h"
+#include "services/client/device/agent_session.h"
 #include "services/client/device/cuda_driver.h"
+#include "services/client/keys.h"
+#include "services/schema/daemon.capnp.h"
 #include "stoker/device.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
@@ -69,15 +72,26 @@ class Client {
 class Conformance : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (const Status driver = GetParam() == "cuda" ? cuda::load_driver() : Status(); !driver) {
+    if (const Status driver = GetParam().starts_with("cuda") ? cuda::load_driver() : Status();
+        !driver) {
       GTEST_SKIP() << driver.error().message;
+    }
+    if (over_tcp()) {
+      const std::string key = must(identity_of(stack_.home())).public_key;
+      must(edit_allow_list(stack_.home(), key, rpc::Grant{"self", {rpc::Right::kRun}}));
+      const auto session = must(agent::AgentSession::connect(stack_.stack()));
+      name_ = fmt::format("{}@{}", name_.substr(0, name_.find('_')),
+                          rpc::view(must(session->call<schema::DaemonStatus>())->getAddress()));
     }
     client_ = open();
   }
 
+  /// As from another host.
+  static bool over_tcp() { return GetParam().ends_with("_over_tcp"); }
+
   Client open(DeviceOptions options = {}) const {
     options.stack = stack_.stack();
-    return Client(must(Device::open(GetParam(), options)));
+    return Client(must(Device::open(name_, options)));
   }
 
   DeviceInfo listed() const {
@@ -85,7 +99,8 @@ class Conformance : public ::testing::TestWithParam<std::string> {
     return *std::ranges::find(list.devices, client_.device.info().uuid, &DeviceInfo::uuid);
   }
 
-  testing::TestStack stack_;
+  testing::TestStack stack_{over_tcp() ? "[agent]\nlisten = '127.0.0.1:0'\n" : ""};
+  std::string name_ = GetParam();
   Client client_{Device(nullptr)};
 };
 
@@ -288,7 +303,7 @@ TEST_P(Conformance, MemoryCanBeReleasedAndMappedAgainAndEmptyTensorsLaunch) {
 }
 
 std::vector<std::string> devices_under_test() {
-  std::vector<std::string> names{"cpu", "cuda"};
+  std::vector<std::string> names{"cpu", "cpu_over_tcp", "cuda", "cuda_over_tcp"};
   if (const auto extra = environment_variable("STOKER_TEST_DEVICE")) {
     names.push_back(*extra);
   }
@@ -298,7 +313,8 @@ std::vector<std::string> devices_under_test() {
 INSTANTIATE_TEST_SUITE_P(Devices, Conformance, ::testing::ValuesIn(devices_under_test()),
                          [](const auto& instance) {
                            std::string name = instance.param;
-                           std::erase_if(name, [](char c) { return std::isalnum(c) == 0; });
+                           std::erase_if(name,
+                                         [](char c) { return std::isalnum(c) == 0 && c != '_'; });
                            return name;
                          });
 
