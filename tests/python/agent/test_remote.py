@@ -167,7 +167,7 @@ os.kill(os.getpid(), 9)"""
 
 def test_key_needs_the_right_to_run_and_a_dead_agent_is_a_lost_device(shared_stack, tmp_path):
     with PrivateStack(tmp_path) as far:
-        name = serve(far, shared_stack, "read,write,build")
+        name = serve(far, shared_stack, "build")
         fallback = stoker.device([name, "cpu@nowhere", "cpu"])
         assert "may not run" in fallback.passed_over[name]
         assert "KEY@HOST:PORT" in fallback.passed_over["cpu@nowhere"]
