@@ -73,6 +73,12 @@ Status ClientContext::start_stream(uint32_t index) {
 }
 
 uint64_t ClientContext::watch(Instant now) {
+  if (executor_ && !device_.health()) {
+    // On a wedged GPU even a killed process may never end, so this does not wait for that.
+    device_.executors().retire(std::move(executor_));
+    device_.count_fault(device_.health().error());
+    raise(device_.health().error());
+  }
   if (executor_ && !overdue_) {
     overdue_ = watchdog_.look(queue(), now);
     if (overdue_) {

@@ -41,7 +41,8 @@ class ClientContext {
   Status free_kernel(uint64_t handle);
   Status start_stream(uint32_t index);
 
-  /// Kills an executor that is overdue. Returns how many commands have completed since last time.
+  /// Kills an executor that is overdue or whose device is lost. Returns how many commands have
+  /// completed since last time.
   uint64_t watch(Instant now);
   /// Drops the queued commands, binds a new executor, and returns why the last one ended. If there
   /// can be no new one, that is the next fault.

@@ -1,4 +1,5 @@
 #include <bit>
+#include <thread>
 
 #include "services/client/device/arena_plan.h"
 #include "services/client/device/handles.h"
@@ -40,6 +41,13 @@ Result<Tensor> agent::allocate_tensor(const std::shared_ptr<Device::Impl>& devic
       STOKER_TRY(device->drain(Submitter::Wait::kYes));
       buffer = device->memory->allocate(layout.bytes, label);
     }
+  }
+  // A GPU's memory comes back only once every process has unmapped it, which executors do late.
+  for (auto pause = 10ms; device->info.target != "cpu" && pause < 1s && !buffer &&
+                          buffer.error().code == Code::kOutOfMemory;
+       pause *= 4) {
+    std::this_thread::sleep_for(pause);
+    buffer = device->memory->allocate(layout.bytes, label);
   }
   STOKER_TRY(buffer);
   return Tensor(std::make_shared<const Tensor::Impl>(

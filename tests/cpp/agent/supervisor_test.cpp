@@ -101,10 +101,16 @@ TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
         must(must(AgentSession::connect(stack.stack()))->call<DaemonStatus>())->getProblem());
   };
 
+  const Device waiting = must(Device::open("plug", options));
+  const Kernel endless =
+      must(waiting.kernel({.text = "void f() { for (volatile int i = 1; i;) {} }", .name = "f"}));
+  must(endless.launch({}, {.timeout = std::chrono::milliseconds::max()}));
+
   const Path marker = folder.write("unplugged", "");
   must(store(nullptr));
   EXPECT_TRUE(
       fails(device.synchronize(), Code::kDeviceLost, "plug:0 is lost: it fell off the bus"));
+  EXPECT_TRUE(fails(waiting.synchronize(), Code::kDeviceLost, "fell off the bus"));
   EXPECT_TRUE(fails(Device::open("plug", options), Code::kDeviceLost));
   EXPECT_TRUE(eventually([&] { return !problem().empty(); }));
   EXPECT_EQ(stack.metric(Daemon::kAgent, R"(stoker_agent_device_healthy{device="plug:0"})"), 0);
