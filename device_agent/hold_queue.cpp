@@ -3,6 +3,11 @@
 #include <algorithm>
 
 namespace stoker::agent {
+namespace {
+
+constexpr Duration kBystandersWait = 500ms;
+
+}  // namespace
 
 Status HoldQueue::request(const ClientContext& client, rpc::Call<schema::AgentHold> call) {
   if (std::ranges::count(claims_, &client, &Claim::client) != 0) {
@@ -25,12 +30,19 @@ void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Du
                                    to_string(limit)));
     claims_.pop_front();
   }
-  bool quiet = true;
+  const auto waits = [&](const ClientContext* client) {
+    return !claims_.empty() && claims_.front().client != client;
+  };
+  const auto obstructs = [&](const ClientContext* client) {
+    return waits(client) && client->is_running_kernel();
+  };
+  // One client's long kernel must not keep all the others waiting with the claimant.
+  const bool blocked = std::ranges::any_of(clients, obstructs) && !claims_.front().granted &&
+                       now - claims_.front().since.value_or(now) > kBystandersWait;
   for (ClientContext* client : clients) {
-    const bool waits = !claims_.empty() && claims_.front().client != client;
-    client->set_paused(waits);
-    quiet = quiet && !(waits && client->is_running_kernel());
+    client->set_paused(blocked ? obstructs(client) : waits(client));
   }
+  const bool quiet = !blocked && std::ranges::none_of(clients, obstructs);
   if (claims_.empty() || claims_.front().granted) {
     return;
   }

@@ -105,6 +105,7 @@ Status filter_system_calls() {
   filter.rule(SYS_openat, 2, O_ACCMODE | O_CREAT | O_TRUNC, O_RDONLY, Filter::kAllow);
   filter.rule(SYS_fcntl, 1, kAll, F_DUPFD_CLOEXEC, Filter::kAllow);
   filter.rule(SYS_fcntl, 1, kAll, F_GET_SEALS, Filter::kAllow);
+  filter.rule(SYS_kill, 0, kAll, static_cast<uint32_t>(::getpid()), Filter::kAllow);
   filter.rule(SYS_tgkill, 0, kAll, static_cast<uint32_t>(::getpid()), Filter::kAllow);
   filter.rule(SYS_sched_setaffinity, 0, kAll, 0, Filter::kAllow);
   // These two kinds of mapping would escape the memory limit.

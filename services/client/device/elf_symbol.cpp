@@ -2,6 +2,7 @@
 
 #include <elf.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -32,15 +33,19 @@ std::string_view contents(std::string_view file, const std::optional<Elf64_Shdr>
              : "";
 }
 
+/// Empty unless it is a 64-bit ELF file.
+std::string_view section_headers(std::string_view file) {
+  const auto header = entry_at<Elf64_Ehdr>(file, 0);
+  if (!header || !file.starts_with(ELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64) {
+    return {};
+  }
+  return slice(file, header->e_shoff, header->e_shnum * sizeof(Elf64_Shdr)).value_or("");
+}
+
 }  // namespace
 
 std::optional<std::string_view> read_elf_symbol(std::string_view file, std::string_view name) {
-  const auto header = entry_at<Elf64_Ehdr>(file, 0);
-  if (!header || !file.starts_with(ELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64) {
-    return std::nullopt;
-  }
-  const std::string_view sections =
-      slice(file, header->e_shoff, header->e_shnum * sizeof(Elf64_Shdr)).value_or("");
+  const std::string_view sections = section_headers(file);
   for (uint64_t i = 0; const auto table = entry_at<Elf64_Shdr>(sections, i); ++i) {
     if (table->sh_type != SHT_SYMTAB && table->sh_type != SHT_DYNSYM) {
       continue;
@@ -56,6 +61,20 @@ std::optional<std::string_view> read_elf_symbol(std::string_view file, std::stri
     }
   }
   return std::nullopt;
+}
+
+std::string without_unique_symbols(std::string file) {
+  const std::string_view sections = section_headers(file);
+  for (uint64_t i = 0; const auto table = entry_at<Elf64_Shdr>(sections, i); ++i) {
+    const std::string_view symbols = table->sh_type == SHT_DYNSYM ? contents(file, table) : "";
+    for (uint64_t j = 0; const auto symbol = entry_at<Elf64_Sym>(symbols, j); ++j) {
+      if (ELF64_ST_BIND(symbol->st_info) == STB_GNU_UNIQUE) {
+        file[table->sh_offset + j * sizeof(Elf64_Sym) + offsetof(Elf64_Sym, st_info)] =
+            static_cast<char>(ELF64_ST_INFO(STB_WEAK, ELF64_ST_TYPE(symbol->st_info)));
+      }
+    }
+  }
+  return file;
 }
 
 }  // namespace stoker::agent

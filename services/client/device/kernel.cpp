@@ -5,6 +5,7 @@
 #include "common/text.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/device/cuda_image.h"
+#include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
 #include "stoker/compiler.h"
 
@@ -47,7 +48,8 @@ Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
 /// Loads now, so that a binary which cannot be loaded is refused here and not at its first launch.
 Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::string& entry) {
   Device::Impl& device = *kernel.device;
-  STOKER_ASSIGN(const std::string image, agent::image_for(device.info, binary));
+  STOKER_ASSIGN(std::string image, agent::image_for(device.info, binary));
+  image = agent::without_unique_symbols(std::move(image));
   STOKER_ASSIGN(kernel.handle, hand_over(kernel, image, entry));
   agent::QueuedCommand command{};
   command.operation = agent::Operation::kLoad;

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +20,7 @@ MISBEHAVE = r"""
 #include <omp.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 static int recurse(int n) { volatile char pad[1000]; pad[0] = n; return recurse(n + 1) + pad[0]; }
 void misbehave(volatile int* x, int how) {
   switch (how) {
@@ -35,6 +37,8 @@ void misbehave(volatile int* x, int how) {
       if (omp_get_thread_num() == 1) *(volatile int*)16 = 1;
       break;
     case 9: for (long i = 0;; ++i) x[i] = 0;
+    case 10: kill(getpid(), SIGKILL); break;
+    case 11: raise(SIGTERM); break;
     default: x[0] = how;
   }
 }"""
@@ -53,6 +57,8 @@ void misbehave(volatile int* x, int how) {
         (7, stoker.Timeout, "timeout of 200 ms"),
         (8, stoker.KernelFault, "SIGSEGV"),
         (9, stoker.KernelFault, 'past the end of argument 0, buffer 1 "counts"'),
+        (10, stoker.KernelFault, "SIGKILL"),
+        (11, stoker.KernelFault, "SIGTERM"),
     ],
 )
 def test_bad_kernel_fails_its_launch_and_the_next_works(cpu, how, error, text):
@@ -249,7 +255,7 @@ def test_exclusive_waits_for_running_kernels_and_holds_back_new_ones(cpu):
     other.kernel(GATED, "gated")(flags)
     other.kernel(STORE, "store")(x, 9)
     eventually(lambda: gate[1])
-    threading.Timer(0.5, gate.fill, [1]).start()
+    threading.Timer(0.2, gate.fill, [1]).start()
     with cpu.exclusive():
         assert gate[0] == 1
         cpu.kernel(STORE, "store")(cpu.zeros(1, "int32"), 1)
@@ -257,6 +263,28 @@ def test_exclusive_waits_for_running_kernels_and_holds_back_new_ones(cpu):
         assert value[0] == 0
     other.synchronize()
     assert value[0] == 9
+
+
+def test_bystanders_run_while_a_hold_waits_for_a_long_kernel(cpu):
+    slow, bystander = stoker.device("cpu"), stoker.device("cpu")
+    flags, x = slow.zeros(2, "int32"), bystander.zeros(1, "int32")
+    gate, store = np.from_dlpack(flags), bystander.kernel(STORE, "store")
+    slow.kernel(GATED, "gated")(flags)
+    eventually(lambda: gate[1])
+
+    def hold():
+        with cpu.exclusive():
+            return gate[0]
+
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(hold)
+        until = time.monotonic() + 1
+        while time.monotonic() < until:
+            store(x, 1)
+            bystander.synchronize()
+        assert not held.done()
+        gate[0] = 1
+        assert held.result() == 1
 
 
 def test_neither_a_hold_nor_the_wait_for_one_outlasts_the_limit(stack):

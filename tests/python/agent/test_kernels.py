@@ -117,12 +117,23 @@ def test_kernel_named_like_a_library_function_is_the_one_called(cpu):
 
 
 def test_new_kernel_never_runs_a_dropped_ones_code(cpu):
-    # The static variable of an inline function keeps a library loaded for good.
-    source = "inline int& n() { static int v; return v; } void f(int* x) { n() = *x = VALUE; }"
+    source = "void f(int* x) { *x = VALUE; }"
     x = cpu.zeros(1, "int32")
     for value in (1, 2, 3):
-        cpu.kernel(source, "f", options=[f"-DVALUE={value}"])(x)
+        # Such a library stays loaded for good.
+        cpu.kernel(source, "f", options=[f"-DVALUE={value}", "-Wl,-z,nodelete"])(x)
         assert np.from_dlpack(x)[0] == value
+
+
+def test_variants_do_not_share_the_statics_of_inline_functions_and_templates(cpu):
+    source = """inline int& n() { static int v = VALUE; return v; }
+    template <int> struct Table { static constexpr int at[2] = {VALUE, -VALUE}; };
+    void f(int* x, int i) { x[0] = n()++; x[1] = Table<0>::at[i]; }"""
+    x = cpu.zeros(2, "int32")
+    variants = {value: cpu.kernel(source, "f", options=[f"-DVALUE={value}"]) for value in (10, 20)}
+    for value, variant in variants.items():
+        variant(x, 1)
+        assert np.from_dlpack(x).tolist() == [value, -value]
 
 
 def test_precompiled_binary_takes_a_signature(cpu, shared_stack, tmp_path):
