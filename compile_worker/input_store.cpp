@@ -1,5 +1,7 @@
 #include "compile_worker/input_store.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <set>
 
@@ -10,6 +12,13 @@ constexpr std::size_t kTreesKept = 16;
 constexpr Bytes kBlockSize = kibibytes(4);
 
 }  // namespace
+
+bool Tree::is_whole() const {
+  const std::string root = directory.path().native() + '/';
+  return ::access(root.c_str(), F_OK) == 0 && std::ranges::all_of(manifest, [&](const auto& entry) {
+           return ::access((root + entry.first).c_str(), F_OK) == 0;
+         });
+}
 
 Status InputStore::add(std::string_view contents) {
   const Digest digest = Digest::of(contents);
@@ -22,7 +31,7 @@ Status InputStore::add(std::string_view contents) {
   index_[digest] = blobs_.begin();
   size_ += blobs_.front().size;
   while (size_ > capacity_) {
-    STOKER_TRY(forget(blobs_.back().digest));
+    forget(blobs_.back().digest);
   }
   return {};
 }
@@ -32,23 +41,30 @@ const InputStore::Blob* InputStore::use(const Digest& digest) {
   if (found == index_.end()) {
     return nullptr;
   }
+  if (::access(path_of(digest).c_str(), F_OK) != 0) {
+    forget(digest);
+    return nullptr;
+  }
   blobs_.splice(blobs_.begin(), blobs_, found->second);
   return &blobs_.front();
 }
 
-Status InputStore::forget(Digest digest) {
+void InputStore::forget(Digest digest) {
   const auto blob = index_.extract(digest).mapped();
   size_ -= blob->size;
   blobs_.erase(blob);
-  return local_file_system().remove(path_of(digest));
+  std::ignore = local_file_system().remove(path_of(digest));
 }
 
 Result<std::shared_ptr<const Tree>> InputStore::tree(const Digest& manifest,
                                                      std::vector<Digest>& missing) {
   const auto kept = std::ranges::find(trees_, manifest, [](auto& tree) { return tree.first; });
   if (kept != trees_.end()) {
-    trees_.splice(trees_.begin(), trees_, kept);
-    return kept->second;
+    if (kept->second->is_whole()) {
+      trees_.splice(trees_.begin(), trees_, kept);
+      return kept->second;
+    }
+    trees_.erase(kept);
   }
   if (use(manifest) == nullptr) {
     missing.push_back(manifest);

@@ -15,6 +15,9 @@ struct Tree {
   Manifest manifest;
   TemporaryDirectory directory;
   Bytes size;
+
+  /// Whether it still has every file. One that has gone could uncover another of its name.
+  bool is_whole() const;
 };
 
 /// What clients have uploaded, by digest, in a scratch directory. Beyond its capacity the least
@@ -37,7 +40,7 @@ class InputStore {
 
   /// Null if it is absent.
   const Blob* use(const Digest& digest);
-  Status forget(Digest digest);
+  void forget(Digest digest);
   Result<std::shared_ptr<const Tree>> lay_out(Manifest manifest);
   Path path_of(const Digest& digest) const { return directory_ / digest.hex(); }
 

@@ -1,5 +1,6 @@
 #include "compile_worker/sandbox.h"
 
+#include <algorithm>
 #include <set>
 
 #include "common/text.h"
@@ -68,6 +69,15 @@ Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
     }
   }
   return root;
+}
+
+bool Sandbox::is_whole(const Path& root, const Installation& toolchain) const {
+  const auto is_there = [&](const std::string& file) {
+    return Stamp::of(root.native() + file).mode != 0;
+  };
+  return !is_confined() || (is_there("/job") && is_there("/dev/null") &&
+                            std::ranges::all_of(toolchain.directories, is_there) &&
+                            std::ranges::all_of(toolchain.files, is_there));
 }
 
 Result<Command> Sandbox::wrap(const View& view, const std::vector<std::string>& arguments) const {

@@ -34,6 +34,9 @@ class Sandbox {
   /// A private copy of the toolchain's `files`, which no upgrade can change under a job.
   Result<TemporaryDirectory> make_root(const Installation& toolchain, const Path& parent) const;
 
+  /// Whether such a copy still has every file.
+  bool is_whole(const Path& root, const Installation& toolchain) const;
+
   /// The path by which a compiler knows `view.directory`.
   Path inner_directory(const Path& directory) const { return is_confined() ? "/job" : directory; }
 

@@ -5,6 +5,7 @@
 #include "common/resources.h"
 #include "compile_worker/pool.h"
 #include "services/client/compile/pool_client.h"
+#include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 #include "services/host/log.h"
 
@@ -73,6 +74,8 @@ class CompileService final : public host::Service {
 
  private:
   Result<Sandbox> choose_sandbox(const host::Context& context) const {
+    const Path warning = sandbox_warning_file(context.home);
+    std::ignore = context.files.remove(warning);
     auto sandbox = Sandbox::confined(context.launcher);
     if (sandbox) {
       return sandbox;
@@ -84,6 +87,9 @@ class CompileService final : public host::Service {
                   sandbox.error().message);
     }
     log::warning("compilers will run unconfined: {}", sandbox.error().message);
+    const std::string line =
+        fmt::format("stoker: compilers run unconfined: {}\n", sandbox.error().message);
+    std::ignore = replace_file(context.files, warning, bytes_of(line), Durability::kUnsynced);
     return Sandbox::unconfined();
   }
 

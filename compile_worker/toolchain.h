@@ -33,6 +33,7 @@ class Toolchain {
   /// Ends the processes that have been waiting for a job for this long.
   virtual void cool(Duration /*idle*/) {}
 
+  bool has_whole_root() const { return workshop_.sandbox.is_whole(root_.path(), installation_); }
   const Installation& installation() const { return installation_; }
 
  protected:

@@ -70,6 +70,7 @@ std::shared_ptr<Toolchain> Toolchains::make(Installation installation,
 }
 
 Result<std::shared_ptr<Toolchain>> Toolchains::find(const ToolchainName& name) {
+  STOKER_TRY(local_file_system().make_directories(workshop_.scratch));  // A cleaner may have been.
   const auto known = std::ranges::find_if(known_, [&](const auto& toolchain) {
     const ToolchainName& other = toolchain->installation().name;
     return other.kind == name.kind && other.digest == name.digest;
@@ -101,6 +102,9 @@ void Toolchains::cool(Duration idle) {
 
 Status Toolchains::check_unchanged(Toolchain& toolchain) const {
   const Installation& installation = toolchain.installation();
+  if (!toolchain.has_whole_root()) {
+    return fail(Code::kUnsupported, "something removed the pool's copy of {}", installation.driver);
+  }
   if (workshop_.sandbox.is_confined() && installation.directories.empty()) {
     return {};  // Its jobs see only the copy.
   }

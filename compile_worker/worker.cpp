@@ -39,6 +39,9 @@ Result<Product> Worker::build(const ReadyJob& ready, const Limits& limits,
   product.compile_time =
       std::chrono::duration_cast<std::chrono::milliseconds>(clock_.now() - start);
   STOKER_TRY(toolchains_.check_unchanged(*ready.toolchain));
+  if (!ready.headers->is_whole() || !ready.libraries->is_whole()) {
+    return fail(Code::kUnsupported, "something removed the job's inputs from the pool's disk");
+  }
   return product;
 }
 

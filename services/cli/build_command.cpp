@@ -6,8 +6,10 @@
 #include "common/text.h"
 #include "services/cli/commands.h"
 #include "services/cli/sarif.h"
+#include "services/client/compile/bundle.h"
 #include "services/client/compile/memo.h"
 #include "services/client/compile/output_file.h"
+#include "services/client/compile/sandbox_warning.h"
 #include "stoker/compiler.h"
 
 namespace stoker::cli {
@@ -54,6 +56,8 @@ void print_json(const BuildOptions& options, const Result<Artifact>& built,
     report["compile_seconds"] = built->compile_time.count();
     report["queue_wait_seconds"] = built->queue_wait.count();
     report["lowered_names"] = built->lowered_names;
+  } else if (diagnostics.empty()) {
+    report["reason"] = built.error().message;
   }
   report["diagnostics"] = Json::array();
   for (const Diagnostic& diagnostic : diagnostics) {
@@ -88,7 +92,13 @@ Result<int> build(const BuildOptions& options) {
     }
   }
   const Result<Artifact> built = Compiler().build(request_for(options));
+  if (const auto home = Home::find()) {
+    fmt::print(stderr, "{}", compile::sandbox_warning(*home));
+  }
   if (!built && built.error().code != Code::kCompileError) {
+    if (options.json) {
+      print_json(options, built, {});
+    }
     return built.error();
   }
   const std::string& log = built ? built->log : built.error().message;
@@ -122,6 +132,10 @@ void add_build_command(Commands& commands) {
       .add_option(
           "--target", options->request.target,
           "cpu (a shared object), sm_90 (a cubin), compute_90 (PTX) or sm_80,sm_90 (a bundle)")
+      ->check([](const std::string& target) {
+        const Status known = compile::check_target(lower_case(target));
+        return known ? "" : known.error().message;
+      })
       ->capture_default_str();
   command.add_option("-o,--output", options->output, "The file to write")->required();
   command.add_option("-I", options->include_directories, "Look for headers here")

@@ -11,6 +11,7 @@
 #include "common/subprocess.h"
 #include "services/cli/commands.h"
 #include "services/cli/run_report.h"
+#include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 
 namespace stoker::cli {
@@ -133,6 +134,7 @@ Result<int> run(const Options& options) {
                   .keep_ignored_signals = true};
   STOKER_ASSIGN(command.descriptors, inherited_descriptors());
   start_daemons();
+  say(compile::sandbox_warning(home));
 
   // A file with no name, so that nothing is left behind however this process ends.
   const Fd log(::memfd_create("stoker-run-log", MFD_CLOEXEC));

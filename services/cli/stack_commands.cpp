@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "services/cli/commands.h"
+#include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 #include "services/client/private_daemon.h"
 #include "services/schema/daemon.capnp.h"
@@ -76,6 +77,7 @@ Result<Home> own_home() {
 
 Result<int> status(bool as_json) {
   STOKER_ASSIGN(const Home home, own_home());
+  fmt::print(stderr, "{}", compile::sandbox_warning(home));
   return report_status(home, as_json) ? 0 : 1;
 }
 

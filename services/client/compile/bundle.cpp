@@ -2,6 +2,7 @@
 
 #include <zstd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <tuple>
 
@@ -59,6 +60,16 @@ bool CudaTarget::runs_on(int device) const {
     return device == capability;
   }
   return device >= capability && ((ptx && suffix == '\0') || device / 10 == capability / 10);
+}
+
+Status check_target(std::string_view target) {
+  const auto is_cuda = [](std::string_view name) { return CudaTarget::parse(name).has_value(); };
+  if (target == "cpu" || (!target.empty() && std::ranges::all_of(split(target, ','), is_cuda))) {
+    return {};
+  }
+  return fail(Code::kInvalidArgument,
+              R"(unknown target "{}"; use cpu, or CUDA architectures such as sm_90 or sm_80,sm_90)",
+              target);
 }
 
 Result<std::string> pack_bundle(int toolkit_version,

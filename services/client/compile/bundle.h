@@ -24,4 +24,7 @@ struct CudaTarget {
 Result<std::string> pack_bundle(int toolkit_version,
                                 const std::map<std::string, std::string>& images);
 
+/// `InvalidArgument` unless it is a `BuildRequest::target`.
+Status check_target(std::string_view target);
+
 }  // namespace stoker::compile

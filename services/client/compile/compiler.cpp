@@ -30,16 +30,8 @@ class Build {
             request_.stop} {}
 
   Result<Artifact> run() {
-    const auto targets = split(request_.target, ',');
-    const bool cuda = !targets.empty() && std::ranges::all_of(targets, [](std::string_view name) {
-      return CudaTarget::parse(name).has_value();
-    });
-    if (!cuda && request_.target != "cpu") {
-      return fail(Code::kInvalidArgument,
-                  "unknown target \"{}\"; use cpu, or CUDA architectures such as sm_90 or "
-                  "sm_80,sm_90",
-                  request_.target);
-    }
+    STOKER_TRY(check_target(request_.target));
+    const bool cuda = request_.target != "cpu";
     if (!cuda && !request_.name_expressions.empty()) {
       return fail(Code::kInvalidArgument, "name expressions need a CUDA target");
     }
@@ -98,8 +90,9 @@ class Build {
 
   Result<Artifact> build_cpu() {
     STOKER_ASSIGN(std::vector<std::string> command, real_compiler(requester_));
-    std::vector<std::string> arguments{"-O2",     "-std=c++20", "-march=native", "-fPIC",
-                                       "-shared", "-x",         "c++",           request_.path};
+    const bool is_c = request_.path.ends_with(".c");
+    std::vector<std::string> arguments{"-O2", is_c ? "-std=gnu17" : "-std=c++20", "-march=native"};
+    append(arguments, {"-fPIC", "-shared", "-x", is_c ? "c" : "c++", request_.path});
     // Files among the options are for the linker. With none, GCC would warn of the -x.
     if (std::ranges::any_of(request_.options, [](const std::string& word) {
           return word.ends_with(".o") || word.ends_with(".a") || word.ends_with(".so");

@@ -169,6 +169,7 @@ class Parser {
     } else if (word_ == "-shared") {
       shared_ = true;
     } else if (auto language = value_of("-x")) {
+      word_ = "-x " + *language;
       forced_cxx_ = *language == "c++";
       return forced_cxx_ || *language == "none";
     } else if (auto macro = value_of("-D")) {

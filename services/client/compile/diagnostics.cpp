@@ -1,4 +1,5 @@
 #include <array>
+#include <algorithm>
 #include <charconv>
 #include <optional>
 
@@ -104,7 +105,13 @@ std::optional<Diagnostic> parse_linker_line(std::string_view line) {
 
 std::vector<Diagnostic> parse_diagnostics(std::string_view log) {
   std::vector<Diagnostic> diagnostics;
-  for (const std::string_view line : compile::split(log, '\n')) {
+  std::string plain;  // Without the colours of -fdiagnostics-color.
+  for (std::size_t at = log.find("\x1b["); at != std::string_view::npos; at = log.find("\x1b[")) {
+    plain += log.substr(0, at);
+    log.remove_prefix(std::min(log.find_first_of("mK", at), log.size() - 1) + 1);
+  }
+  plain += log;
+  for (const std::string_view line : compile::split(plain, '\n')) {
     if (line.starts_with(' ')) {
       continue;  // Quoted source, which may say anything.
     }

@@ -53,7 +53,7 @@ class Scanner {
 
   Directives run() && {
     while (!rest_.empty()) {
-      defining_ = {};
+      defining_ = parameter_ = {};
       in_directive_ = false;
       skip_space();
       if (take("#") || take("%:") || take("?\?=")) {
@@ -127,6 +127,10 @@ class Scanner {
       }
     } else if (name == "define") {
       defining_ = take_word();
+      if (take("(")) {
+        skip_space();
+        parameter_ = take("...") ? "__VA_ARGS__" : take_word();
+      }
     } else if (name == "pragma" && take_word() == "once") {
       found_.pragma_once = true;
     } else if (name == "embed") {
@@ -143,12 +147,19 @@ class Scanner {
       return;
     }
     auto header = header_name();
-    // In a macro, a quoted name is relative to whichever file expands it.
-    if (header && (!header->quoted || defining_.empty())) {
-      found_.headers.push_back(std::move(*header));
-    } else if (header || !tests_for_header(defining_)) {
-      found_.hazard = "__has_include with a macro";
+    if (header) {
+      // In a macro, a quoted name is relative to whichever file expands it.
+      if (defining_.empty() || (!header->quoted && parameter_.empty())) {
+        found_.headers.push_back(std::move(*header));
+        return;
+      }
+    } else if (tests_for_header(defining_) && !parameter_.empty() && take_word() == parameter_) {
+      skip_space();
+      if (take(")")) {
+        return;  // A plain wrapper, whose uses are scanned like the real thing.
+      }
     }
+    found_.hazard = "__has_include with a macro";
   }
 
   void literal(std::string_view text) {
@@ -216,7 +227,8 @@ class Scanner {
   }
 
   std::string_view rest_;
-  std::string_view defining_;  // The macro that this line defines.
+  std::string_view defining_;   // The macro that this line defines.
+  std::string_view parameter_;  // Its first.
   bool in_directive_ = false;
   Directives found_;
 };

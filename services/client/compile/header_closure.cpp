@@ -130,12 +130,24 @@ class Walk {
     STOKER_ASSIGN(const std::string place, tree_path(path));
     const Digest digest = manifest_[place] = Digest::of(text);
     const Directives directives = scan_directives(text);
-    computed_include_ |= directives.computed_include;
+    computed_include_ |= directives.computed_include &&
+                         std::ranges::none_of(query_.self_contained, [&](const auto& directory) {
+                           return path.starts_with(directory + '/');
+                         });
     if (!directives.hazard.empty()) {
       hazards_[path] = directives.hazard;
     }
+    std::error_code ignored;
+    const Path target = std::filesystem::is_symlink(on_disk(path), ignored)
+                            ? std::filesystem::canonical(on_disk(path), ignored)
+                            : Path();
     for (const HeaderName& header : directives.headers) {
       const std::string beside = parent_of(path) + '/' + header.name;
+      // For a system header, GCC may look beside the target and not beside the link.
+      if (header.quoted && !target.empty() &&
+          evidence_.watch(target.parent_path() / header.name) != evidence_.watch(on_disk(beside))) {
+        hazards_[path] = "#include \"...\", and is a link to a file with other neighbours";
+      }
       if (header.quoted && evidence_.watch(on_disk(beside)).is_file()) {
         STOKER_TRY(add_file(beside));
         if (directives.pragma_once) {
@@ -199,8 +211,8 @@ class Walk {
 }  // namespace
 
 Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
-  std::vector<std::string> question{"headers 1"};
-  for (const auto* paths : {&query.search_directories, &query.files}) {
+  std::vector<std::string> question{"headers 2"};
+  for (const auto* paths : {&query.search_directories, &query.files, &query.self_contained}) {
     for (const std::string& path : *paths) {
       question.push_back(path);
       if (!path.starts_with('/')) {

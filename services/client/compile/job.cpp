@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "services/client/compile/memo.h"
 #include "services/client/compile/record.h"
 #include "services/client/compile/words.h"
 
@@ -43,9 +44,11 @@ bool stays_inside(std::string_view path) {
 
 std::string brief(const Digest& digest) { return to_hex(std::span(digest.bytes).first(8)); }
 
-/// One field for each header, or for each directory of many: PyTorch alone brings thousands.
+/// One field for each of the user's headers, within reason, and for each directory of many others:
+/// PyTorch alone brings thousands.
 void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields) {
-  constexpr std::size_t kMostListed = 8;
+  constexpr std::size_t kAlwaysListed = 8;
+  std::size_t room = 256;
   std::map<std::string_view, std::vector<const Manifest::value_type*>> directories;
   for (const auto& entry : headers) {
     if (entry.first.ends_with('/')) {
@@ -55,9 +58,11 @@ void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields
         &entry);
   }
   for (const auto& [directory, entries] : directories) {
+    const bool users = entries.size() <= room && !is_installed(requester_path(directory));
+    room -= users ? entries.size() : 0;
     std::string listing;
     for (const auto* entry : entries) {
-      if (entries.size() <= kMostListed) {
+      if (users || entries.size() <= kAlwaysListed) {
         fields.push_back({"header " + requester_path(entry->first), brief(entry->second)});
       } else {
         listing.append(entry->first).append(text_of(entry->second.bytes));

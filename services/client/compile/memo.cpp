@@ -1,6 +1,8 @@
 #include "services/client/compile/memo.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include <algorithm>
 #include <optional>
@@ -19,7 +21,7 @@ constexpr std::size_t kDigestSize = sizeof(Digest::bytes);
 /// A file changed twice within its file system's tick keeps its stamp, so young ones prove nothing.
 constexpr Duration kSettlingTime = 2s;
 
-std::int64_t nanoseconds(const timespec& time) {
+std::int64_t nanoseconds(const statx_timestamp& time) {
   return Duration(std::chrono::seconds(time.tv_sec)).count() + time.tv_nsec;
 }
 
@@ -53,17 +55,24 @@ std::optional<Memo::Answer> load(const Path& file) {
 
 }  // namespace
 
+bool is_installed(std::string_view path) {
+  return path.starts_with("/usr/") || path.find("-packages/") != std::string_view::npos;
+}
+
 Stamp Stamp::of(const std::string& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) {
+  // NFS would answer from its attribute cache, and miss an edit just made on another host. Asking
+  // the server about each of PyTorch's thousands of headers would cost more than a hit saves.
+  const int freshness = is_installed(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
+  struct statx status{};
+  if (::statx(AT_FDCWD, path.c_str(), freshness, STATX_BASIC_STATS, &status) != 0) {
     return {};
   }
-  return {.device = status.st_dev,
-          .inode = status.st_ino,
-          .mode = status.st_mode,
-          .size = static_cast<std::uint64_t>(status.st_size),
-          .modified = nanoseconds(status.st_mtim),
-          .changed = nanoseconds(status.st_ctim)};
+  return {.device = makedev(status.stx_dev_major, status.stx_dev_minor),
+          .inode = status.stx_ino,
+          .mode = status.stx_mode,
+          .size = status.stx_size,
+          .modified = nanoseconds(status.stx_mtime),
+          .changed = nanoseconds(status.stx_ctime)};
 }
 
 bool Stamp::is_file() const { return S_ISREG(mode); }

@@ -30,6 +30,9 @@ struct Stamp {
   bool operator==(const Stamp&) const = default;
 };
 
+/// Whether a path is a package manager's, and so not one that people edit.
+bool is_installed(std::string_view path);
+
 /// The paths that an answer depends on.
 class Evidence {
  public:

@@ -126,7 +126,13 @@ std::vector<std::string> nvrtc_flags(const Installation& nvrtc, const BuildReque
   for (const std::string& name : request.name_expressions) {
     flags.push_back("--name=" + name);
   }
-  append(flags, request.options);
+  for (const std::string& option : request.options) {
+    if (flags.back() == "-I" || flags.back() == "-D" || flags.back() == "-U") {
+      flags.back() += option;
+    } else {
+      flags.push_back(option);
+    }
+  }
   for (const std::string& directory : nvrtc.include_directories) {
     flags.push_back("-I" + directory);
   }
@@ -140,6 +146,7 @@ Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
   plan.job.toolchain = nvrtc.name;
   HeaderQuery query;
   query.directory = requester.directory;
+  query.self_contained = nvrtc.include_directories;
   for (const std::string& flag : flags) {
     if (const auto directory = value_of(flag, "-I", "--include-path=")) {
       query.search_directories.push_back(normalise(requester.directory, *directory));

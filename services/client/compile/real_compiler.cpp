@@ -36,6 +36,14 @@ Result<std::string> dry_run(const Requester& requester, std::vector<std::string>
   return plan;
 }
 
+/// Where a compiler looks for headers, which a wrapper can change without changing the command.
+Result<std::string> include_path(const Requester& requester, std::vector<std::string> command) {
+  append(command, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"});
+  return ask(requester.launcher, {.arguments = std::move(command),
+                                  .environment = requester.environment,
+                                  .directory = requester.directory});
+}
+
 /// What GCC's driver was called, or nothing if this is not GCC's dry run.
 std::string driver_in(std::string_view plan) {
   constexpr std::string_view kStart = "COLLECT_GCC=";
@@ -110,7 +118,9 @@ Result<Installation> find_gcc(const Requester& requester, std::span<const std::s
     STOKER_ASSIGN(const std::string bare, dry_run(requester, {name}, arguments));
     STOKER_ASSIGN(driver, on_path(requester, name));
     STOKER_ASSIGN(direct, is_gcc_driver(requester, driver));
-    if (!direct || bare != wrapped) {
+    STOKER_ASSIGN(const std::string wrapped_path, include_path(requester, command));
+    STOKER_ASSIGN(const std::string bare_path, include_path(requester, {name}));
+    if (!direct || bare != wrapped || bare_path != wrapped_path) {
       return fail(Code::kUnsupported, "{} changes the compiler's command", join(command, " "));
     }
   }
@@ -131,7 +141,13 @@ Result<Digest> toolchain_digest(const Requester& requester) {
   Requester anywhere = requester;
   anywhere.directory = "/";  // Clang prints its working directory.
   const auto plan = dry_run(anywhere, command, trivial_command());
-  return Hasher().field(program).field(join(command, " ")).field(plan ? *plan : "").finish();
+  const auto path = include_path(anywhere, command);
+  return Hasher()
+      .field(program)
+      .field(join(command, " "))
+      .field(plan ? *plan : "")
+      .field(path ? *path : "")
+      .finish();
 }
 
 }  // namespace stoker::compile

@@ -47,9 +47,11 @@ TEST(Directives, IgnoresCommentsAndStrings) {
 }
 
 TEST(Directives, ReportsWhatNoKeyCanCover) {
-  for (const char* text : {"auto t = __TIMESTAMP__;", R"(asm(".incbin \"x\"");)", "#embed <x>",
-                           "#if __has_include(NAME)", "#define HAS(x) __has_include(x)",
-                           "#define HAS __has_include"}) {
+  for (const char* text :
+       {"auto t = __TIMESTAMP__;", R"(asm(".incbin \"x\"");)", "#embed <x>",
+        "#if __has_include(NAME)", "#define HAS(x) __has_include(x)", "#define HAS __has_include",
+        "#define MY_HAS_INCLUDE __has_include(CONFIG)",
+        "#define MY_HAS_INCLUDE(x) __has_include(<sub/x>)"}) {
     EXPECT_NE(scan_directives(text).hazard, "") << text;
   }
   EXPECT_EQ(

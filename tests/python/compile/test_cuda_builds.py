@@ -74,3 +74,11 @@ def test_an_architecture_that_nvrtc_lacks_is_named(project):
     )
     assert result.returncode == 1
     assert "sm_11" in result.stderr
+
+
+def test_a_source_with_a_byte_order_mark_and_the_toolkits_templates_is_cached(project):
+    source = "\ufeff#include <cuda/std/type_traits>\r\n#include <factor.h>\r\n"
+    project.write({"k.cu": source + "__global__ void k(int* x) { *x = FACTOR; }\r\n"})
+    command = ["build", "k.cu", "--target", "sm_90", "-o", "out", "--json", "--", "-I", "inc"]
+    report = json.loads(project.run(BIN / "stoker", *command).stdout)
+    assert report["origin"] == "pool", report

@@ -235,3 +235,26 @@ def test_a_wrapper_that_adds_flags_is_obeyed(project):
     for n in (1, 2):
         project.env["STOKER_CXX"] = project.script("wrapper", f'exec g++ -DN={n} "$@"')
         assert project.build() == ("passed", n)
+
+
+def test_a_wrapper_that_sets_the_include_path_is_obeyed(project):
+    project.write({"k.cpp": returning("N", "#include <n.h>"), "a/n.h": ONE, "b/n.h": TWO})
+    assert project.build("-isystem", "a") == ("built", 1)
+    project.env["STOKER_CXX"] = project.script("wrapper", 'CPATH=b exec g++ "$@"')
+    assert project.build("-isystem", "a") == ("passed", 2)
+
+
+def test_a_linked_system_header_has_the_neighbours_that_gcc_gives_it(project):
+    project.write({"k.cpp": returning("N", "#include <m.h>"), "longer/n.h": ONE})
+    project.write({"t/m.h": '#include "n.h"', "t/n.h": TWO})
+    (project.folder / "longer/m.h").symlink_to("../t/m.h")
+    assert project.build("-isystem", project.folder / "longer") == ("passed", 2)
+
+
+def test_a_miss_names_one_header_among_many(project):
+    project.write({f"many/{n}.h": "" for n in range(20)})
+    project.write({"k.cpp": returning(1, "".join(f"#include <{n}.h>\n" for n in range(20)))})
+    project.build("-Imany")
+    project.write({"many/7.h": "// edited"})
+    project.build("-Imany")
+    assert "header many/7.h" in project.stack.cli("cache", "explain").stdout

@@ -114,3 +114,18 @@ def test_a_failed_build_gives_structured_diagnostics_and_sarif(project):
     }
     assert error["relatedLocations"][0]["message"]["text"] == "declared here"
     assert (warning["level"], warning["ruleId"]) == ("warning", "-Wreturn-type")
+
+
+def test_c_is_built_as_c(project):
+    project.write({"k.c": "long value(void) { return sizeof 'a'; }"})
+    assert stoker_build(project, "k.c", "-o", "k.so")["origin"] == "unkeyed"
+    assert value_of(project.folder / "k.so") == 4
+
+
+def test_every_failure_is_reported_as_json_and_a_wrong_target_as_usage(project):
+    assert "absent.cpp" in stoker_build(project, "absent.cpp", "-o", "x", check=False)["reason"]
+    project.write({"k.cpp": "int x = nope;"})
+    colour = stoker_build(project, "k.cpp", "-o", "x", "--", "-fdiagnostics-color", check=False)
+    assert colour["diagnostics"][0]["message"] == "'nope' was not declared in this scope"
+    wrong = project.run(BIN / "stoker", "build", "k.cpp", "--target=sm90", "-o", "x", check=False)
+    assert (wrong.returncode, 'unknown target "sm90"' in wrong.stderr) == (2, True)

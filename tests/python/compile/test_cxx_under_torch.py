@@ -42,6 +42,7 @@ def run_on_new_node(project, script, node, compiler="stoker-c++"):
     return project.run(sys.executable, "script.py").stdout, project.results()
 
 
+@pytest.mark.full
 def test_inductors_probes_and_kernels_hit_on_a_new_node(stack, tmp_path):
     project = Project(stack, tmp_path)
     cold, results = run_on_new_node(project, INDUCTOR, "first")

@@ -70,6 +70,7 @@ def test_a_joined_host_builds_for_the_pools_cache(cluster):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.full
 def test_a_joined_host_builds_cuda_and_triton(cluster):
     from test_triton import build, project_in
 

@@ -176,6 +176,17 @@ def test_clearing_the_cache_under_running_builds_harms_none(project):
     assert project.results().count("built") > 1
 
 
+def test_a_cleaner_in_the_pools_scratch_folder_changes_no_result(project):
+    project.write({"k.cpp": returning("N + M", "#include <n.h>")})
+    project.write({"a/n.h": "#define N 10", "b/n.h": "#define N 20"})
+    assert project.build("-Ia", "-Ib", "-DM=1") == ("built", 11)
+    (scratch,) = project.stack.home.glob("hosts/*/compile/scratch")
+    next(scratch.rglob("a/n.h")).unlink()
+    assert project.build("-Ia", "-Ib", "-DM=2") == ("built", 12)
+    shutil.rmtree(scratch)
+    assert project.build("-Ia", "-Ib", "-DM=3") == ("built", 13)
+
+
 def test_without_a_sandbox_only_a_private_pool_starts_unasked(project):
     project.script("bin/bwrap", "echo 'bwrap: no user namespaces' >&2; exit 1")
     project.env["PATH"] = f"{project.folder}/bin:{project.stack.env['PATH']}"
@@ -188,7 +199,7 @@ def test_without_a_sandbox_only_a_private_pool_starts_unasked(project):
         {"k.cpp": returning("N", "#include <cassert>\n#include <n.h>"), "b/n.h": "#define N 1"}
     )
     assert project.build("-Ib", "-g1") == ("built", 1)
-    assert "unconfined" in project.stack.log("compile")
+    assert "unconfined: bwrap: no user" in project.stack.cli("run", "--", "true").stderr
     assert metric(project.stack, "sandboxed") == 0
 
     unconfined = (project.folder / "k.so").read_bytes()
@@ -197,6 +208,7 @@ def test_without_a_sandbox_only_a_private_pool_starts_unasked(project):
     del project.env["PATH"]
     assert project.build("-Ib", "-g1") == ("built", 1)
     assert metric(project.stack, "sandboxed") == 1
+    assert "unconfined" not in project.stack.cli("run", "--", "true").stderr
     assert (project.folder / "k.so").read_bytes() == unconfined
 
 

@@ -104,6 +104,7 @@ def test_without_daemons_kernels_are_built_here(stack, tmp_path):
     assert (results, kernels[0]["target"]) == (["local"], "sm_90a")
 
 
+@pytest.mark.full
 def test_a_killed_worker_is_replaced_a_limit_is_named_and_idle_workers_go(stack, tmp_path):
     stack.configure('[compile]\njob_time_limit = "8 s"\nwarm_time = "1 s"\n')
     stack.cli("up")

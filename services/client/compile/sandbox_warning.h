@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "services/client/home.h"
+
+namespace stoker::compile {
+
+/// Where a pool that has no sandbox says so, for the commands that people run to pass on.
+inline Path sandbox_warning_file(const Home& home) {
+  return home.run_directory() / "compile.unconfined";
+}
+
+/// A line to print, or nothing.
+inline std::string sandbox_warning(const Home& home) {
+  const auto text = read_file(local_file_system(), sandbox_warning_file(home), kibibytes(64));
+  return text ? *text : "";
+}
+
+}  // namespace stoker::compile
