@@ -16,7 +16,8 @@ add_library(stoker_cache_service STATIC
   store.cpp
   store_keeper.cpp
   transaction.cpp)
-target_link_libraries(stoker_cache_service PUBLIC stoker_host PRIVATE RocksDB::rocksdb-shared)
+target_link_libraries(stoker_cache_service PUBLIC stoker_host
+  PRIVATE PkgConfig::isal RocksDB::rocksdb-shared)
 
 add_executable(stoker-cache main.cpp)
 target_link_libraries(stoker-cache PRIVATE stoker_cache_service)

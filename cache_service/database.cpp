@@ -235,9 +235,12 @@ Result<std::unique_ptr<Database>> Database::open(const Options& options, Mode mo
   return std::unique_ptr<Database>(new Database(std::move(impl)));
 }
 
-Result<bool> Database::read(Table table, std::string_view key, const Reader& reader) {
+Result<bool> Database::read(Table table, std::string_view key, const Reader& reader,
+                            bool checksummed) {
+  rocksdb::ReadOptions reading;
+  reading.verify_checksums = reading.fill_cache = checksummed;
   rocksdb::PinnableSlice value;
-  const rocksdb::Status status = impl_->db->Get({}, (*impl_)[table], key, &value);
+  const rocksdb::Status status = impl_->db->Get(reading, (*impl_)[table], key, &value);
   if (status.IsNotFound()) {
     return false;
   }

@@ -63,8 +63,10 @@ class Database {
   ~Database();
 
   /// Whether the key exists. A blob that is `Corrupt` leaves the condition as it is, since
-  /// removing it is repair enough.
-  Result<bool> read(Table table, std::string_view key, const Reader& reader);
+  /// removing it is repair enough. A caller that checks the value may do without RocksDB's
+  /// checksum, which Debian's build computes without the processor's help.
+  Result<bool> read(Table table, std::string_view key, const Reader& reader,
+                    bool checksummed = true);
   /// Visits in order, from the first key that is not less than `from`.
   Status scan(Table table, std::string_view from, const Visitor& visitor);
   Status scan_backwards(Table table, const Visitor& visitor);

@@ -11,6 +11,7 @@ using Cause = schema::CacheExplain::Cause;
 
 constexpr Bytes kMostListedFields = mebibytes(16);
 constexpr std::size_t kMostDifferences = 32;
+constexpr std::size_t kMostNotedOfWipe = 32768;
 
 Result<Selection> selection_of(schema::CacheSelection::Reader wire) {
   const Selection selection{rpc::view(wire.getSpace()), rpc::view(wire.getPrefix())};
@@ -27,13 +28,21 @@ std::uint64_t count_of(const host::Counter& counter) {
 /// Clears by deleting the store's files, if that comes to the same. Returns how many entries went.
 Result<std::optional<std::uint64_t>> wipe_if_all(const Backend& backend, const Selection& selection,
                                                  Action action) {
+  if (!selection.space.empty() || !selection.prefix.empty()) {
+    return std::nullopt;
+  }
   Totals totals;
   if (const auto store = backend.keeper.read()) {
     totals = (*store)->totals();
-  }
-  if (!selection.space.empty() || !selection.prefix.empty() ||
-      (action == Action::CLEAR && totals.pinned > 0)) {
-    return std::nullopt;
+    if (action == Action::CLEAR && totals.pinned > 0) {
+      return std::nullopt;
+    }
+    // A store that cannot be read is wiped all the same.
+    std::size_t noted = 0;
+    (void)(*store)->scan("", [&](std::string_view address, const Entry& /*entry*/) {
+      backend.misses.note_removal(address, Removal::kCleared);
+      return ++noted < kMostNotedOfWipe;
+    });
   }
   STOKER_TRY(backend.keeper.wipe());
   return totals.entries;
@@ -44,8 +53,9 @@ Result<bool> apply(Store& store, Action action, const std::string& address,
                    std::vector<std::string>& damaged) {
   switch (action) {
     case Action::VERIFY: {
-      STOKER_ASSIGN(const auto found,
-                    store.get(address, Bytes{kMaxValueSize}, [](std::string_view) {}));
+      STOKER_ASSIGN(
+          const auto found,
+          store.get(address, Bytes{kMaxValueSize}, [](std::string_view) {}, Store::Check::kDigest));
       if (found.state == Store::Found::State::kCorrupt) {
         damaged.push_back(address);
       }

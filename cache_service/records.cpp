@@ -23,6 +23,7 @@ KeyView key_at(std::string_view address) {
 std::string encode(const Entry& entry) {
   return Packer()
       .digest(entry.digest)
+      .number(entry.checksum)
       .number(entry.size.count)
       .number(entry.created)
       .number(entry.used)
@@ -36,6 +37,7 @@ std::string encode(const Entry& entry) {
 bool decode(std::string_view bytes, Entry& entry) {
   Unpacker in(bytes);
   entry = {.digest = in.digest(),
+           .checksum = in.number<U64>(),
            .size = {in.number<U64>()},
            .created = in.number<U64>(),
            .used = in.number<U64>(),

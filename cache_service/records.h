@@ -18,6 +18,8 @@ using Stamp = std::uint64_t;
 
 struct Entry {
   Digest digest = {};
+  /// The value's CRC-64, taken with the digest.
+  std::uint64_t checksum = 0;
   Bytes size = {};
   Stamp created = 0;
   Stamp used = 0;

@@ -1,5 +1,7 @@
 #include "cache_service/service.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -229,6 +231,9 @@ class CacheService final : public host::Service {
   }
 
   Status start(const host::Context& context) override {
+    // By default each large value would pass through fresh pages, which cost more than its read.
+    mallopt(M_MMAP_THRESHOLD, 16 << 20);
+    mallopt(M_TRIM_THRESHOLD, 32 << 20);
     running_ = std::make_unique<Running>(context, lease_timeout_);
     return running_->start(
         directory_.empty() ? context.home.data_directory(Daemon::kCache) : directory_, size_cap_);

@@ -1,5 +1,7 @@
 #include "cache_service/store.h"
 
+#include <isa-l/crc64.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -12,6 +14,11 @@ namespace {
 constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
 /// How many entries background work changes while it keeps writers waiting.
 constexpr std::size_t kTidyStep = 2048;
+constexpr Bytes kLargestDigestedOnRead = kibibytes(64);
+
+std::uint64_t checksum_of(std::string_view value) {
+  return crc64_ecma_refl(0, reinterpret_cast<const unsigned char*>(value.data()), value.size());
+}
 
 }  // namespace
 
@@ -38,7 +45,7 @@ Store::Store(std::unique_ptr<Database> database, const Totals& totals, Bytes siz
 Store::~Store() { (void)write_uses(kAll); }
 
 Result<Store::Found> Store::get(std::string_view address, Bytes room,
-                                const Database::Reader& reader) {
+                                const Database::Reader& reader, Check check) {
   using State = Found::State;
   // A blob may be missing only because a writer has just removed it, so what fails without the
   // lock is tried again with it.
@@ -51,7 +58,7 @@ Result<Store::Found> Store::get(std::string_view address, Bytes room,
     if (entry->size > room) {
       return Found{State::kTooLarge, *std::move(entry)};
     }
-    STOKER_ASSIGN(const bool intact, read_intact(*entry, reader));
+    STOKER_ASSIGN(const bool intact, read_intact(*entry, reader, check));
     if (intact) {
       return Found{State::kRead, *std::move(entry)};
     }
@@ -65,25 +72,29 @@ Result<Store::Found> Store::get(std::string_view address, Bytes room,
   }
 }
 
-Result<bool> Store::read_intact(const Entry& entry, const Database::Reader& reader) {
+Result<bool> Store::read_intact(const Entry& entry, const Database::Reader& reader, Check check) {
   bool intact = false;
-  const auto check = [&](std::string_view value) {
-    intact = value.size() == entry.size.count && Digest::of(value) == entry.digest;
+  const bool quick = check == Check::kQuick && entry.size > kLargestDigestedOnRead;
+  const auto offer = [&](std::string_view value) {
+    intact = value.size() == entry.size.count &&
+             (quick ? checksum_of(value) == entry.checksum : Digest::of(value) == entry.digest);
     if (intact) {
       reader(value);
     }
   };
   if (!entry.has_blob()) {
-    check(entry.embedded);
+    offer(entry.embedded);
     return intact;
   }
-  const auto read =
-      database_->read(Table::kBlobs, text_of(entry.digest.bytes), [&](std::string_view blob) {
+  const auto read = database_->read(
+      Table::kBlobs, text_of(entry.digest.bytes),
+      [&](std::string_view blob) {
         std::string scratch;
         if (const auto value = decompress(blob, entry.size, scratch)) {
-          check(*value);
+          offer(*value);
         }
-      });
+      },
+      !quick);
   if (!read && read.error().code != Code::kCorrupt) {
     return read.error();
   }
@@ -119,6 +130,7 @@ Status Store::scan(std::string_view from, const EntryVisitor& visitor) {
 Result<Store::Written> Store::put(const Put& put) {
   const std::string address = address_of(put.key);
   Entry entry{.digest = Digest::of(put.value),
+              .checksum = checksum_of(put.value),
               .size = {put.value.size()},
               .cost = put.cost,
               .pinned = put.pin};

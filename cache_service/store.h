@@ -19,7 +19,7 @@ enum class Removal : std::uint8_t { kEvicted, kCleared, kCorrupt };
 using RemovalObserver = std::function<void(std::string_view address, Removal why)>;
 
 /// Keys and their values, in one open database. Equal values are stored once, every read is
-/// checked against its digest, and the entries unused for longest make room for new ones.
+/// checked, and the entries unused for longest make room for new ones.
 /// Thread-safe; reads do not wait for writes. As durable as its `Database`.
 class Store {
  public:
@@ -38,6 +38,9 @@ class Store {
     Entry entry = {};
   };
 
+  /// A quick check of a large value is by its CRC-64, since a digest takes longer than the read.
+  enum class Check : std::uint8_t { kQuick, kDigest };
+
   /// Returns whether to go on.
   using EntryVisitor = std::function<bool(std::string_view address, const Entry& entry)>;
 
@@ -47,7 +50,8 @@ class Store {
 
   /// Shows `reader` the value if it is intact and no larger than `room`. A corrupt entry is
   /// removed.
-  Result<Found> get(std::string_view address, Bytes room, const Database::Reader& reader);
+  Result<Found> get(std::string_view address, Bytes room, const Database::Reader& reader,
+                    Check check = Check::kQuick);
   Result<std::optional<Entry>> find(std::string_view address);
   /// Encoded; empty if the entry has none.
   Result<std::string> fields(std::string_view address);
@@ -77,7 +81,7 @@ class Store {
 
   /// The part of the cap for live records. The rest is for the log and for garbage.
   Bytes budget() const { return {size_cap_.load().count / 5 * 4}; }
-  Result<bool> read_intact(const Entry& entry, const Database::Reader& reader);
+  Result<bool> read_intact(const Entry& entry, const Database::Reader& reader, Check check);
 
   // These need `writing_`.
   Status insert(std::string_view address, Entry entry, const std::optional<Entry>& replaced,

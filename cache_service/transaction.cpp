@@ -6,7 +6,7 @@ namespace stoker::cache {
 namespace {
 
 /// The fixed parts of the records and RocksDB's framing around them, rounded up.
-constexpr Bytes kEntryOverhead{144};
+constexpr Bytes kEntryOverhead{152};
 constexpr Bytes kBlobOverhead{192};
 
 Bytes footprint(std::string_view address, const Entry& entry) {

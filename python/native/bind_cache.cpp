@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "python/native/binding.h"
+#include "services/client/cache/spare_value.h"
 #include "stoker/cache.h"
 
 namespace stoker::python {
@@ -74,7 +75,10 @@ void open_client(Client* self, std::string space, double timeout) {
 
 PythonLookup get(Client& client, std::string name, Fields fields) {
   const cache::Key key = key_of(std::move(name), std::move(fields));
-  return PythonLookup(waiting([&] { return client.get(key); }));
+  cache::Lookup lookup = waiting([&] { return client.get(key); });
+  PythonLookup result(lookup);
+  cache::recycle(std::move(lookup.value));
+  return result;
 }
 
 std::vector<PythonLookup> get_many(Client& client, std::vector<std::string> names) {

@@ -28,10 +28,13 @@ Status Connection::admit() {
     return {};
   }
   if (verdict == Breaker::Verdict::kProbe) {
-    // An empty get passes through the threads that serve real ones; a ping would not.
-    rpc::Request<schema::CacheGet> probe;
-    if (channel_.call<schema::CacheGet>(probe,
-                                        Deadline::after(std::min(kProbeTimeout, timeout_)))) {
+    // Empty requests pass through the threads that serve real ones; a ping would not. A stalled
+    // disk can hang writes alone.
+    const Deadline deadline = Deadline::after(std::min(kProbeTimeout, timeout_));
+    rpc::Request<schema::CacheGet> get;
+    rpc::Request<schema::CachePut> put;
+    if (channel_.call<schema::CacheGet>(get, deadline) &&
+        channel_.call<schema::CachePut>(put, deadline)) {
       breaker_->reset();
       return {};
     }

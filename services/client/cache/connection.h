@@ -20,7 +20,7 @@ class Connection {
   /// Waits for the timeout plus `extra`. Sends the request once more if the daemon dies under it.
   template <class Method>
   Result<rpc::Reply<Method>> call(rpc::Request<Method>& request, Duration extra = {},
-                                  const TransferBuffer* buffer = nullptr) {
+                                  TransferBuffer* buffer = nullptr) {
     STOKER_TRY(admit());
     const Deadline deadline = Deadline::after(timeout_ + extra);
     const auto attempt = [&]() -> Result<rpc::Reply<Method>> {
@@ -33,6 +33,9 @@ class Connection {
     STOKER_TRY(connect());
     auto reply = attempt();
     if (!reply && reply.error().code == Code::kUnavailable) {
+      if (buffer != nullptr) {
+        buffer->reusable = false;
+      }
       reply = attempt();
     }
     if (!reply) {

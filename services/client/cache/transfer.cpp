@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "services/client/cache/spare_value.h"
+
 namespace stoker::cache {
 namespace {
 
@@ -39,6 +41,11 @@ struct Wanted {
   Bytes size;
 };
 
+std::string& spare_value() {
+  thread_local std::string spare;
+  return spare;
+}
+
 Error malformed_reply() { return fail(Code::kInternal, "stoker-cache sent a malformed reply"); }
 
 Result<std::string_view> value_of(schema::CacheValue::Reader value, const TransferBuffer* buffer) {
@@ -64,7 +71,9 @@ Lookup lookup_of(schema::CacheFound::Reader found, const TransferBuffer* buffer)
   if (!value) {
     return failed_lookup(value.error());
   }
-  return {Outcome::kHit, std::string(*value), std::chrono::milliseconds(found.getCostMillis())};
+  std::string copy = value->size() > kInlineRoom.count ? std::move(spare_value()) : std::string();
+  copy.assign(*value);
+  return {Outcome::kHit, std::move(copy), std::chrono::milliseconds(found.getCostMillis())};
 }
 
 /// One call of `fetch`.
@@ -163,6 +172,12 @@ Status upload_batch(Connection& connection, std::span<const Offer> offers, const
 }
 
 }  // namespace
+
+void recycle(std::string value) {
+  if (value.size() > kInlineRoom.count && value.capacity() <= TransferBuffers::kKeptSize.count) {
+    spare_value() = std::move(value);
+  }
+}
 
 Lookup failed_lookup(const Error& error) {
   return {.outcome = error.code == Code::kTimeout ? Outcome::kTimeout : Outcome::kError,

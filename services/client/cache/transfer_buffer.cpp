@@ -19,7 +19,7 @@ Result<std::unique_ptr<TransferBuffer>> TransferBuffers::take(Bytes at_least) {
 }
 
 void TransferBuffers::give_back(std::unique_ptr<TransferBuffer> buffer) {
-  if (buffer && buffer->memory.size() <= kKeptSize) {
+  if (buffer && buffer->reusable && buffer->memory.size() <= kKeptSize) {
     delete kept_.exchange(buffer.release());
   }
 }

@@ -13,6 +13,8 @@ namespace stoker::cache {
 struct TransferBuffer {
   SharedMemory memory;
   pid_t owner = 0;
+  /// False once a request that carried it went unanswered, since a daemon may yet serve that.
+  bool reusable = true;
 };
 
 /// Keeps one buffer between calls, since the first touch of a page costs more than copying it.

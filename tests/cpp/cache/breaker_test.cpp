@@ -23,14 +23,26 @@ struct ManualClock final : Clock {
   Instant time{1000s};
 };
 
-/// Stands where a stack's cache would, takes lookups and never answers them.
+/// Stands where a stack's cache would, takes requests and never answers them.
 class MuteCache {
  public:
-  explicit MuteCache(const Home& home) {
+  enum class Lookups : std::uint8_t { kHang, kMiss };
+
+  explicit MuteCache(const Home& home, Lookups mode = Lookups::kHang) {
     must(home.create());
-    server_.handle<schema::CacheGet>([this](const rpc::Call<schema::CacheGet>& call) {
+    server_.handle<schema::CacheGet>([this, mode](const rpc::Call<schema::CacheGet>& call) {
       lookups += call.request().getKeys().size();
-      held_.push_back(call);
+      if (mode == Lookups::kHang) {
+        held_.push_back(call);
+        return;
+      }
+      rpc::Call<schema::CacheGet>::Reply reply;
+      reply->initFound(call.request().getKeys().size());
+      call.reply(std::move(reply));
+    });
+    server_.handle<schema::CachePut>([this](const rpc::Call<schema::CachePut>& call) {
+      ++(call.request().getItems().size() == 0 ? probes : puts);
+      held_puts_.push_back(call);
     });
     must(server_.listen(home.endpoint(Daemon::kCache)));
     thread_ = std::jthread([this] { loop_->run(); });
@@ -38,11 +50,14 @@ class MuteCache {
   ~MuteCache() { loop_->stop(); }
 
   std::atomic<std::size_t> lookups = 0;
+  std::atomic<std::size_t> puts = 0;
+  std::atomic<std::size_t> probes = 0;
 
  private:
   std::unique_ptr<EventLoop> loop_ = must(EventLoop::create());
   rpc::Server server_{*loop_};
   std::vector<rpc::Call<schema::CacheGet>> held_;
+  std::vector<rpc::Call<schema::CachePut>> held_puts_;
   std::jthread thread_;
 };
 
@@ -102,6 +117,17 @@ TEST(CacheBreaker, AHundredNewClientsOfAMuteCacheWaitOutOneDeadline) {
   EXPECT_EQ(total.errors, 99);
   EXPECT_EQ(total.misses, 0);
   EXPECT_TRUE(eventually([&] { return mute.lookups == 1; }));
+}
+
+TEST(CacheBreaker, ACacheThatHangsOnlyOnWritesIsWaitedForOnce) {
+  const testing::TestStack stack;
+  const MuteCache mute(stack.home(), MuteCache::Lookups::kMiss);
+  Client client = must(Client::open(stack.stack(), {.timeout = 500ms}));
+  EXPECT_TRUE(eventually([&] {
+    EXPECT_FALSE(client.put({{"kernel/1"}, "built locally"}));
+    return mute.probes > 0 || mute.puts > 1;
+  }));
+  EXPECT_EQ(mute.puts, 1);
 }
 
 TEST(CacheBreaker, AStoppedCacheTimesOutAndIsUsedAgainWhenItGoesOn) {

@@ -60,6 +60,22 @@ TEST_F(CacheRepair, AWrongValueThatPassesRocksDbsChecksIsStillCaught) {
   EXPECT_TRUE(get("b") == value);
 }
 
+TEST_F(CacheRepair, ALargeWrongValueIsCaughtByItsChecksum) {
+  const std::string value = noise(1, 1 << 20);
+  std::string wrong = value;
+  wrong.back() ^= 1;
+  put("a", value);
+  EXPECT_TRUE(get("a") == value);
+  {
+    const auto opened = store();
+    Database::Batch batch(opened->database());
+    batch.put(Table::kBlobs, text_of(Digest::of(value).bytes), compress(wrong));
+    must(opened->database().write(batch));
+  }
+  EXPECT_FALSE(get("a").has_value());
+  EXPECT_EQ(corrupt, 1);
+}
+
 TEST_F(CacheRepair, ACorruptFirstValueDoesNotWinOverItsRebuild) {
   put("a", noise(1, 5000));
   must(store()->reclaim());

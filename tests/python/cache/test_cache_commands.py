@@ -80,6 +80,10 @@ def test_explain_names_the_field_or_the_fate_of_the_entry(stack):
     ]
     assert "torch: was '2.13', now '2.14'" in stack.cli("cache", "explain", "fx/").stdout
 
+    stack.cli("cache", "clear")
+    jobs.get("fx/a")
+    assert report(stack, "explain")["misses"][0]["cause"] == "cleared"
+
 
 def test_an_imported_cache_needs_no_build_and_keeps_pins_costs_and_fields(
     stack, tmp_path, monkeypatch

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <string>
+
+namespace stoker::cache {
+
+/// Lets this thread's next large hit reuse the memory of a value that has been copied elsewhere,
+/// since fresh pages cost more than the rest of a lookup.
+void recycle(std::string value);
+
+}  // namespace stoker::cache
