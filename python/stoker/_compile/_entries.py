@@ -6,8 +6,9 @@ import functools
 import hashlib
 import json
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,7 +25,7 @@ _MOST_VARIANTS = 8
 
 
 class Entries:
-    """Bytes by key, for one kind of entry. A key's first value stays, unless they are `mutable`.
+    """JSON by key, for one kind of entry. A key's first value stays, unless they are `mutable`.
 
     `fields` say what a key was made of, for `stoker cache explain`.
     """
@@ -37,12 +38,16 @@ class Entries:
 
     def get(self, key: str, fields: Fields | None = None) -> bytes | None:
         found = _fetch(self._kind, key, [("key", key)] if fields is None else fields)
-        record(kind=self._kind, result=found.result, saved_seconds=found.cost)
+        if found.value is not None and not _is_json(found.value):
+            found = _Found("miss")
+        record(kind=self._kind, result=found.result)
         return found.value
 
     def put(self, key: str, data: bytes, fields: Fields | None = None) -> None:
         fields = [("key", key)] if fields is None else fields
         kept = _store(self._kind, key, data, fields, replace=self._mutable)
+        if not _is_json(kept):
+            kept = _store(self._kind, key, data, fields, replace=True)
         self.winner = None if kept == data else kept
 
 
@@ -78,7 +83,8 @@ class Graphs:
     def put(self, key: str, data: bytes) -> None:
         """Goes where the key's last lookup ended: in a free place, or over what proved useless."""
         place = self._places.get(key, _Place(0, [], taken=False))
-        cost = json.loads(data).get("time_taken_ms", 0) / 1000 if self._counts_time else 0.0
+        # Not the time that PyTorch gives, which includes kernels: those count for themselves.
+        cost = max(time.thread_time() - place.since, 0.0) if self._counts_time else 0.0
         fields = _with_variant(place.fields, place.number)
         _store(self._kind, f"{key}/{place.number}", data, fields, replace=place.taken, cost=cost)
         if not place.taken and place.number + 1 < _MOST_VARIANTS:
@@ -90,6 +96,7 @@ class _Place:
     number: int
     fields: Fields
     taken: bool
+    since: float = field(default_factory=time.thread_time)
 
 
 @dataclass
@@ -97,6 +104,14 @@ class _Found:
     result: str
     value: bytes | None = None
     cost: float = 0.0
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except ValueError:
+        return False
+    return True
 
 
 def _with_variant(fields: Fields, number: int) -> Fields:

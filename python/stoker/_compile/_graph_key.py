@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 import torch
 
@@ -35,6 +37,11 @@ _OWN_NAMESPACES = frozenset(
     ]
 )
 
+# Triton reads these. Inductor sets the excepted ones itself, and checks libdevice on a hit.
+_TRITON_VARIABLE = re.compile(
+    r"TRITON_(?!.*CACHE|HOME$|LIBDEVICE_PATH$).*|DISABLE_.*_OPT|PTXAS_OPTIONS"
+)
+
 
 def additions(
     graph: torch.nn.Module, inputs: Sequence[object], vector_isa: Callable[[], str]
@@ -47,6 +54,10 @@ def additions(
             f"{device}={torch.get_autocast_dtype(device)}"
             for device in ("cpu", "cuda", "xpu")
             if torch.is_autocast_enabled(device)
+        ),
+        "float32 precision": " ".join(
+            f"{name}={attrgetter(name)(torch.backends).fp32_precision}"
+            for name in ("mkldnn", "mkldnn.matmul", "mkldnn.conv", "cudnn", "cudnn.conv")
         ),
         # These choose the operators that a call is traced into.
         "back ends": " ".join(
@@ -64,8 +75,11 @@ def additions(
     }
     # Finding the vector ISA builds probes, which a graph that is all on a GPU should not wait for.
     values = [*inputs, *(_value(node) for node in nodes(graph))]
-    if any(tensor.device.type == "cpu" for tensor in _tensors(values)):
+    devices = {tensor.device.type for tensor in _tensors(values)}
+    if "cpu" in devices:
         facts |= processor(vector_isa)
+    if devices - {"cpu"}:  # Such an entry carries built kernels.
+        facts |= _triton_variables()
     # The generated code is laid out for what such an operator says that it returns.
     for number, (name, node) in enumerate(foreign_operators(graph)):
         results = ", ".join(map(_describe, _tensors([_value(node)])))
@@ -79,6 +93,16 @@ def processor(vector_isa: Callable[[], str]) -> dict[str, str]:
         "vector ISA": vector_isa(),
         "threads": str(torch.get_num_threads()),
         "toolchain": _toolchain(),
+    }
+
+
+def _triton_variables() -> dict[str, str]:
+    # Inductor points Triton at the tools that ship with torch, but only once it has compiled.
+    own = os.path.dirname(torch.__file__)
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _TRITON_VARIABLE.fullmatch(name) and not value.startswith(own)
     }
 
 
@@ -112,18 +136,20 @@ def nodes(graph: torch.nn.Module) -> Iterator[torch.fx.Node]:
 def fields(parts: Mapping[str, object]) -> list[tuple[str, str]]:
     """Those parts of a key that can be put into words."""
     described = []
+    inputs: dict[str, None] = {}  # Each kind once, since a model has hundreds of parameters.
     for name, part in parts.items():
         if isinstance(part, torch.fx.GraphModule):
             code = [m.code for m in part.modules() if isinstance(m, torch.fx.GraphModule)]
             size = len(part.graph.nodes)
             described.append(("graph", f"{size} nodes #{_digest(''.join(code).encode())}"))
         elif name == "example_inputs" and isinstance(part, Sequence):
-            described += [(f"input {i}", _describe(value)) for i, value in enumerate(part)]
+            inputs = dict.fromkeys(map(_describe, part))
         elif isinstance(part, Mapping):
             prefix = "" if name == "stoker" else f"{name}."
             described += [(f"{prefix}{key}", _describe(value)) for key, value in part.items()]
         else:
             described.append((name, _describe(part)))
+    described += [("input", text) for text in inputs]
     return [(name, text.encode(errors="backslashreplace").decode()) for name, text in described]
 
 

@@ -8,6 +8,8 @@ these changes stand down, with one warning. Kernels still come through `stoker-c
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import ctypes
 import functools
 import importlib
 import inspect
@@ -18,6 +20,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -41,7 +44,12 @@ _RANKS_LOWER_TOGETHER = [
     (_INDUCTOR, "aten_distributed_optimizations.spmd_check"),
     ("torch._inductor.config_comms", "runtime_estimations_align_across_all_distributed_ranks"),
 ]
-_RANKS_RECOMPILE_TOGETHER = [(_DYNAMO, "enable_compiler_collectives")]
+_RANKS_RECOMPILE_TOGETHER = [
+    (_DYNAMO, "enable_compiler_collectives"),
+    (_FUNCTORCH, "_sync_cache_decision_cross_ranks"),
+    *_RANKS_PARTITION_TOGETHER,
+    *_RANKS_LOWER_TOGETHER,
+]
 
 _stood_down = False
 # The parts of the graph key that this thread made last, until the lookup that follows takes them.
@@ -56,6 +64,7 @@ def attach() -> None:
     for name, change in [
         (_INDUCTOR, _use_wrapper),
         ("torch._inductor.cpp_builder", _see_through_wrapper),
+        ("torch._inductor.cpu_vec_isa", _load_probes_here),
         ("torch._inductor.remote_cache", _serve_remote_caches),
         ("torch._inductor.codecache", _complete_graph_keys),
         ("torch._inductor.codecache", _offer_every_variant),
@@ -109,10 +118,23 @@ def _ranks_wait(settings: list[tuple[str, str]]) -> bool:
     )
 
 
+@functools.cache
+def _probe_processor() -> None:
+    """Inductor would build and load its probes one after another. It remembers their outcomes."""
+    from torch._inductor.cpu_vec_isa import supported_vec_isa_list, x86_isa_checker
+
+    features = set(x86_isa_checker())
+    with ThreadPoolExecutor() as threads:
+        for isa in supported_vec_isa_list:
+            if features.issuperset(str(isa).split()):
+                threads.submit(contextvars.copy_context().run, bool, isa)
+
+
 def _vector_isa() -> str:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.exc import InvalidCxxCompiler
 
+    _probe_processor()
     try:
         isa = pick_vec_isa()
     except InvalidCxxCompiler:
@@ -141,11 +163,31 @@ def _see_through_wrapper(cpp_builder: Any) -> None:
         setattr(cpp_builder, name, functools.partial(ask_of_real_compiler, question))
 
 
+def _load_probes_here(cpu_vec_isa: Any) -> None:
+    """Inductor loads each probe, and so libtorch, in a new Python: seconds on every new node.
+
+    It probes only for what the processor says it has, and loading a probe does not run it.
+    """
+    isa = cpu_vec_isa.VecISA
+    if not hasattr(isa, "_probe_load"):  # Older versions, which lose only time by it.
+        return
+    in_new_process = _expect(isa._probe_load, "self", "output_path")
+
+    def load(self: Any, output_path: str) -> Any:
+        try:
+            ctypes.CDLL(output_path)
+        except OSError:
+            return in_new_process(self, output_path)
+        return True
+
+    isa._probe_load = load
+
+
 # Remote caches
 
 
 class _Profiles(Entries):
-    """A profile decides when a rank recompiles, so ranks that do that together must all have one."""
+    """A profile decides when a rank recompiles, so ranks that recompile together get none."""
 
     def __init__(self) -> None:
         super().__init__("pgo", mutable=True)

@@ -1,29 +1,67 @@
-"""An ordinary torch.compile script, which knows nothing of Stoker. Prints its results as JSON."""
+"""An ordinary torch.compile script, which knows nothing of Stoker.
+
+Runs the parts that its arguments name, and prints their results as JSON.
+"""
 
 import json
 import os
+import sys
 
 import torch
 from torch._dynamo.utils import counters
 
-torch.manual_seed(0)
-x = torch.randn(33, 37, requires_grad=True)
-loss = torch.compile(lambda x: (x.sin() * x).sum())(x)
-loss.backward()
-results = {"loss": loss.item(), "gradient": x.grad.flatten().tolist()}
-torch.testing.assert_close(x.grad, (x.cos() * x + x.sin()).detach())
 
-if slope := os.environ.get("SLOPE"):
+def training():
+    torch.manual_seed(0)
+    x = torch.randn(33, 37, requires_grad=True)
+    loss = torch.compile(lambda x: (x.sin() * x + x * x).sum())(x)
+    loss.backward()
+    torch.testing.assert_close(x.grad, (x.cos() * x + x.sin() + 2 * x).detach())
+    return {"loss": loss.item(), "gradient": x.grad.flatten().tolist()}
+
+
+def custom_gradient():
+    slope = float(os.environ.get("SLOPE", "1"))
 
     @torch.library.custom_op("example::same", mutates_args=())
     def same(x: torch.Tensor) -> torch.Tensor:
         return x.clone()
 
     same.register_fake(torch.empty_like)
-    same.register_autograd(lambda context, gradient: gradient * float(slope))
-    y = torch.ones(1, requires_grad=True)
-    torch.compile(lambda y: same(y))(y).backward()  # noqa: PLW0108
-    results["slope"] = y.grad.item()
+    same.register_autograd(lambda context, gradient: gradient * slope)
+    x = torch.ones(1, requires_grad=True)
+    torch.compile(lambda x: same(x))(x).backward()  # noqa: PLW0108
+    return x.grad.item()
 
+
+def two_sets_of_guards():
+    """One graph under one key, built once for long inputs and once for short."""
+
+    def double(x):
+        return x * 2 if x.numel() > 16 else x * 2  # noqa: RUF034
+
+    compiled = torch.compile(double, dynamic=True)
+    return [compiled(torch.ones(size)).sum().item() for size in (32, 8)]
+
+
+def changing_shapes():
+    """How often it was compiled. A profile says at once that the size varies."""
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(0) or graph)
+    for size in (2, 3):
+        compiled(torch.ones(size))
+    return len(graphs)
+
+
+def tuned_matmul():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 64)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        result = torch.compile(layer, mode="max-autotune")(torch.randn(16, 64))
+    return {"sum": result.sum().item(), "timed": counters["inductor"]["select_algorithm_autotune"]}
+
+
+results = {name: globals()[name]() for name in sys.argv[1:]}
 results["autograd_hits"] = counters["aot_autograd"]["autograd_cache_hit"]
+results["graphs_compiled"] = counters["inductor"]["fxgraph_cache_miss"]
 print(json.dumps(results))

@@ -5,125 +5,202 @@ import os
 import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from private_stack import PrivateStack
 
-SCRIPT = Path(__file__).with_name("compiled_script.py")
-RUN_SCRIPT = f"import runpy; runpy.run_path({str(SCRIPT)!r})"
+from stoker._native import cache
+
+HERE = Path(__file__).parent
+SCRIPT = HERE / "compiled_script.py"
+PARTS = ["training", "custom_gradient", "two_sets_of_guards", "changing_shapes"]
+RUN_TRAINING = f"import runpy, sys; sys.argv[1:] = ['training']; runpy.run_path({str(SCRIPT)!r})"
+STOOD_DOWN = "Stoker does not cache graphs"
+HIT = {"autograd_hits": 1, "graphs_compiled": 0}
 
 
-def on_new_node(stack, *command, **environment):
-    with tempfile.TemporaryDirectory() as local:
-        return stack.run(*command, env={"TORCHINDUCTOR_CACHE_DIR": local, **environment})
+def on_node(stack, *command, node=None, **environment):
+    with tempfile.TemporaryDirectory() as new:
+        local = {"TORCHINDUCTOR_CACHE_DIR": str(node or new), "TMPDIR": new}
+        return stack.run(*command, env={**local, **environment})
 
 
-def under_stoker(stack, *arguments, **environment):
+def under_stoker(stack, *parts, script=SCRIPT, **settings):
     """The script's results, and the report of `stoker run`."""
-    command = ["stoker", "run", "--json", "--", sys.executable, *(arguments or [SCRIPT])]
-    result = on_new_node(stack, *command, **environment)
-    return json.loads(result.stdout), json.loads(result.stderr.splitlines()[-1])
-
-
-def numbers(results):
-    return results["loss"], results["gradient"]
+    command = ["stoker", "run", "--json", "--", sys.executable, script, *parts]
+    result = on_node(stack, *command, **settings)
+    assert STOOD_DOWN not in result.stderr
+    return json.loads(result.stdout or "null"), json.loads(result.stderr.splitlines()[-1])
 
 
 def builds(stack):
     return stack.metrics("compile")["stoker_compile_builds_total"]
 
 
+def keys(stack, prefix):
+    entries = json.loads(stack.cli("cache", "ls", prefix, "--json").stdout)["entries"]
+    return [entry["key"] for entry in entries]
+
+
+def misses(stack, prefix):
+    """For each, newest first, the parts of its key that differed from the nearest entry's."""
+    explained = json.loads(stack.cli("cache", "explain", prefix, "--json").stdout)["misses"]
+    return [{part["field"]: part["wanted"] for part in miss["differences"]} for miss in explained]
+
+
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
     with PrivateStack(tmp_path_factory.mktemp("warm")) as stack:
-        stack.results, stack.report = under_stoker(stack, SLOPE="1")
+        stack.cli("up")
+        stack.node = tmp_path_factory.mktemp("node")
+        stack.results, stack.report = under_stoker(
+            stack, *PARTS, node=stack.node, TORCH_COMPILE_JOB_ID="job"
+        )
+        stack.misses = misses(stack, "torch/autograd/")
+        stack.bundle = stack.home / "warm.stoker"
+        stack.cli("cache", "export", stack.bundle)
         yield stack
 
 
 def test_a_cold_run_builds_in_the_pool(warm):
-    assert warm.report["graphs"]["hits"] == 0
-    assert warm.report["graphs"]["misses"] >= 3
+    assert warm.report["graphs"]["hits"] == warm.report["graphs"]["errors"] == 0
     assert warm.report["kernels"]["built"] >= 3
     assert warm.report["kernels"]["built_locally"] == warm.report["kernels"]["not_cacheable"] == 0
 
 
-def test_a_new_node_runs_no_compiler(warm):
-    before = builds(warm)
-    results, report = under_stoker(warm, SLOPE="1")
-    assert numbers(results) == numbers(warm.results)
-    assert results["autograd_hits"] == 1
+def test_a_clean_node_with_an_imported_cache_compiles_nothing(warm, stack):
+    stack.cli("cache", "import", warm.bundle)
+    results, report = under_stoker(stack, *PARTS, TORCH_COMPILE_JOB_ID="job")
+    for part in PARTS[:-1]:
+        assert results[part] == warm.results[part]
+    assert (results["autograd_hits"], results["graphs_compiled"]) == (3, 0)
+    # Two of those hits were under one key.
+    assert {"shape guards": "variant 2"} in warm.misses
+    assert (warm.results["changing_shapes"], results["changing_shapes"]) == (2, 1)
     assert report["graphs"]["misses"] == 0
     assert report["kernels"].pop("hits") == warm.report["kernels"]["built"]
     assert set(report["kernels"].values()) == {0}
     assert report["saved_seconds"] > 0
-    assert builds(warm) == before
+    assert builds(stack) == 0
 
 
-def test_an_edited_gradient_is_not_served_from_the_cache(warm):
-    assert warm.results["slope"] == 1
-    assert under_stoker(warm, SLOPE="2")[0]["slope"] == 2
+def test_an_edited_gradient_is_served_by_neither_the_local_cache_nor_stoker(warm):
+    assert warm.results["custom_gradient"] == 1
+    results, _ = under_stoker(warm, "custom_gradient", node=warm.node, SLOPE="2")
+    assert results["custom_gradient"] == 2
 
 
 def test_one_call_does_the_same_even_after_inductor_is_imported(warm):
     before = builds(warm)
-    code = f"import torch._inductor.codecache, stoker; stoker.enable_compile_cache(); {RUN_SCRIPT}"
+    code = "import torch._inductor.codecache, stoker; stoker.enable_compile_cache();" + RUN_TRAINING
     hits = warm.metrics("cache")['stoker_cache_lookups_total{result="hit"}']
-    results = json.loads(on_new_node(warm, sys.executable, "-c", code).stdout)
-    assert numbers(results) == numbers(warm.results)
-    assert results["autograd_hits"] == 1
+    results = json.loads(on_node(warm, sys.executable, "-c", code).stdout)
+    assert results == {"training": warm.results["training"], **HIT}
     assert warm.metrics("cache")['stoker_cache_lookups_total{result="hit"}'] > hits + 3
     assert builds(warm) == before
 
 
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
-    reason="needs an x86 vector ISA",
-)
-def test_a_graph_made_for_another_vector_isa_misses(warm):
-    results, report = under_stoker(warm, ATEN_CPU_CAPABILITY="default")
+@pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2")
+def test_a_graph_made_for_another_vector_isa_misses_and_explain_says_so(warm):
+    # On the same node, as when hosts share a home: the local cache must miss too.
+    results, report = under_stoker(warm, "training", node=warm.node, ATEN_CPU_CAPABILITY="default")
+    assert (results["autograd_hits"], results["graphs_compiled"]) == (0, 2)
     assert report["graphs"]["hits"] == 0
-    assert results["loss"] == pytest.approx(warm.results["loss"])
+    assert results["training"]["loss"] == pytest.approx(warm.results["training"]["loss"])
+
+    assert misses(warm, "torch/")[:3] == [{"machine": "x86_64 DEFAULT", "vector ISA": "none"}] * 3
+
+
+def test_graphs_that_will_not_load_are_rebuilt_and_then_hit(warm, stack):
+    stack.cli("cache", "import", warm.bundle)
+    # The autograd entry still hits, and names FX graphs that are of no use.
+    for key in keys(stack, "torch/fx-graph/"):
+        cache.Client(timeout=60).put(key, b"invalid text", replace=True)
+    results, _ = under_stoker(stack, "training")
+    assert results["training"] == warm.results["training"]
+    assert results["graphs_compiled"] >= 2
+
+    results, _ = under_stoker(stack, "training")
+    assert results == {"training": warm.results["training"], **HIT}
+    assert builds(stack) == 0
+
+
+def test_ranks_build_each_kernel_once_and_finish_though_only_one_is_warm(warm, tmp_path):
+    def rank(number):
+        arguments = [number, tmp_path / "rendezvous"]
+        node = tmp_path / str(number)
+        under_stoker(warm, *arguments, script=HERE / "two_ranks_script.py", node=node)
+        return {kernel.name for kernel in node.glob("*/*.main.so")}
+
+    before = builds(warm)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(rank, range(2))
+    assert first == second
+    assert builds(warm) - before == len(first) > 0
+
+
+def test_the_first_autotune_winner_is_everyones_now_and_later(stack, tmp_path):
+    results, _ = under_stoker(stack, tmp_path, script=HERE / "tuning_script.py")
+    assert set(results["plain"]) in ({32}, {64})
+    # Coordinate descent starts from one of those two, which must not be taken for its result.
+    assert set(results["descent"]) in ({8}, {256})
+    assert results["templates"] in (["a"] * 3, ["b"] * 3)
 
 
 def test_a_torch_with_other_seams_gets_one_warning_and_right_results(warm):
     code = (
-        "import os, torch._inductor.remote_cache as seam, stoker; del seam.RemoteDynamoPGOCache;"
-        "stoker.enable_compile_cache();"
-        f"assert not seam.RemoteFxGraphCache.backend_override_cls; {RUN_SCRIPT}"
+        "import torch._inductor.remote_cache as a, torch._inductor.codecache as b, stoker;"
+        "del a.RemoteDynamoPGOCache, b.PersistentCache.lookup; stoker.enable_compile_cache();"
     )
-    result = on_new_node(warm, sys.executable, "-c", code)
-    assert result.stderr.count("Stoker does not cache graphs") == 1
-    assert json.loads(result.stdout)["loss"] == warm.results["loss"]
+    result = on_node(warm, sys.executable, "-W", "always::UserWarning", "-c", code + RUN_TRAINING)
+    assert result.stderr.count(STOOD_DOWN) == 1
+    results = json.loads(result.stdout)
+    assert results["training"] == warm.results["training"]
+    assert results["graphs_compiled"] == 2
 
 
-def test_importing_torch_loads_nothing_heavy(shared_stack):
+def test_one_variable_turns_it_on_and_importing_torch_loads_nothing_heavy(shared_stack):
     code = (
         "import os, sys, torch; print(os.environ.get('CXX'),"
         "'stoker._native' in sys.modules, 'torch._inductor.remote_cache' in sys.modules)"
     )
-    switched_on = shared_stack.run(sys.executable, "-c", code, env={"STOKER_TORCH_COMPILE": "1"})
-    assert switched_on.stdout == "stoker-c++ False False\n"
-    assert (
-        shared_stack.run(sys.executable, "-c", code, env={"CXX": "g++"}).stdout
-        == "g++ False False\n"
-    )
+    for switch, compiler in [("1", "stoker-c++"), ("0", "g++")]:
+        environment = {"STOKER_TORCH_COMPILE": switch, "CXX": "g++"}
+        result = shared_stack.run(sys.executable, "-c", code, env=environment)
+        assert result.stdout == f"{compiler} False False\n"
 
 
 @pytest.mark.full
-def test_results_equal_stock_bit_for_bit(warm):
-    assert numbers(json.loads(on_new_node(warm, sys.executable, SCRIPT).stdout)) == numbers(
-        warm.results
-    )
+def test_results_equal_stock_bit_for_bit(warm, tmp_path):
+    stock = json.loads(on_node(warm, sys.executable, SCRIPT, "training", node=tmp_path).stdout)
+    assert stock["training"] == warm.results["training"]
+
+    def sources(node):
+        return {file.read_text() for file in node.glob("*/*.main.cpp")}
+
+    assert set() < sources(tmp_path) <= sources(warm.node)
+
+
+@pytest.mark.full
+def test_a_new_node_under_max_autotune_times_nothing(warm):
+    first, second = (under_stoker(warm, "tuned_matmul")[0] for _ in range(2))
+    assert first["tuned_matmul"]["timed"] == 1
+    assert second["tuned_matmul"] == {**first["tuned_matmul"], "timed": 0}
 
 
 @pytest.mark.full
 def test_a_hung_cache_and_pool_leave_the_job_to_build_locally(stack, warm):
     stack.cli("up")
-    for daemon in ("cache", "compile"):
-        os.kill(stack.pid(daemon), signal.SIGSTOP)
-    results, report = under_stoker(stack)
-    assert numbers(results) == numbers(warm.results)
+    daemons = [stack.pid("cache"), stack.pid("compile")]
+    for daemon in daemons:
+        os.kill(daemon, signal.SIGSTOP)
+    try:
+        results, report = under_stoker(stack, "training", TORCH_COMPILE_JOB_ID="job")
+    finally:
+        for daemon in daemons:
+            os.kill(daemon, signal.SIGCONT)
+    assert results["training"] == warm.results["training"]
     assert report["graphs"]["misses"] == 0 < report["graphs"]["errors"]
     assert report["kernels"]["built_locally"] >= 3
