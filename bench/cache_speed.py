@@ -13,7 +13,6 @@ import importlib.util
 import json
 import os
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import redis
+from redis_peer import redis_server
 
 from stoker._native import cache
 
@@ -70,21 +70,6 @@ def private_stack() -> Iterator[Stack]:
             yield stack
         finally:
             stack.run("down")
-
-
-@contextlib.contextmanager
-def redis_server() -> Iterator[tuple[Any, int]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            if not any("Ready to accept" in line for line in server.stdout):
-                raise RuntimeError("redis-server did not start")
-            yield redis.Redis("127.0.0.1", port), port
-        finally:
-            server.terminate()
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -139,7 +124,8 @@ def reads() -> Figures:
         group: [(f"{group}/{i}", value) for i, value in enumerate(values)]
         for group, values in groups.items()
     }
-    with private_stack() as stack, redis_server() as (peer, port):
+    with private_stack() as stack, redis_server() as port:
+        peer: Any = redis.Redis("127.0.0.1", port)
         for items in pairs.values():
             stack.client.put_many(items)
             peer.mset(dict(items))

@@ -1,0 +1,174 @@
+"""The first step under torch.compile, with Stoker and with each of stock PyTorch's caches.
+
+Usage: .venv/bin/python bench/compile_speed.py [--models M ...] [--rows R ...] [--rounds N]
+
+Every step runs in a new process. A node is an empty temporary directory, which is where Inductor
+keeps everything, its precompiled headers included. Rows are run for each model:
+
+  new      a new node beside a warm one          cold     everything cold
+  peers    a new node with Mega-Cache and Redis  changed  an edited model on a warm pool
+  ranks    the builds of four ranks, each on its own node
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from redis_peer import redis_server
+
+STOKER = Path(sys.executable).parent / "stoker"
+STEP = Path(__file__).with_name("compile_step.py")
+MODELS = ["gpt2-small", "distilgpt2", "resnet18"]
+ROWS = ["new", "cold", "peers", "changed", "ranks"]
+
+
+class Stack:
+    def __init__(self, home: Path) -> None:
+        self.environment = {"STOKER_HOME": str(home)}
+
+    def cli(self, *arguments: str) -> bytes:
+        environment = os.environ | self.environment
+        return subprocess.run([STOKER, *arguments], env=environment, capture_output=True).stdout  # noqa: PLW1510
+
+    def builds(self) -> int:
+        url = json.loads(self.cli("status", "--json"))["daemons"]["compile"]["metrics_url"]
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            return int(float(page.read().split(b"\nstoker_compile_builds_total ")[1].split()[0]))
+
+
+class Trial:
+    """One model's measurements. Each step's loss and gradients must equal the first one's."""
+
+    def __init__(self, model: str, scratch: Path) -> None:
+        self.model = model
+        self.scratch = scratch
+        self.samples: dict[str, list[float]] = defaultdict(list)
+        self.digests: dict[bool, str] = {}
+
+    def node(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    @contextlib.contextmanager
+    def stack(self) -> Iterator[Stack]:
+        stack = Stack(self.node())
+        try:
+            yield stack
+        finally:
+            stack.cli("down")
+
+    def step(
+        self, case: str | None, node: Path, *options: str, stack: Stack | None = None, **extra: str
+    ) -> dict[str, Any]:
+        """Adds its time to `case`, and under Stoker counts the compilers that ran."""
+        command = [sys.executable, str(STEP), self.model, *options]
+        if stack:
+            command = [str(STOKER), "run", "--json", "--", *command]
+            extra |= stack.environment
+        extra |= {"TMPDIR": str(node), "TORCHINDUCTOR_CACHE_DIR": str(node / "inductor")}
+        done = subprocess.run(command, env=os.environ | extra, capture_output=True, text=True)  # noqa: PLW1510
+        if done.returncode != 0:
+            raise RuntimeError(done.stderr)
+        result: dict[str, Any] = json.loads(done.stdout)
+        if self.digests.setdefault("--edited" in options, result["digest"]) != result["digest"]:
+            raise RuntimeError(f"{case} gave another loss or other gradients")
+        if case:
+            self.note(f"{case} (s)", result["seconds"])
+        if case and stack:
+            kernels = json.loads(done.stderr.splitlines()[-1])["kernels"]
+            self.note(f"{case}, compiler runs", sum(kernels.values()) - kernels["hits"])
+        return result
+
+    def note(self, name: str, value: float) -> None:
+        self.samples[name].append(value)
+        print(f"{self.model}: {name}: {value:.2f}", file=sys.stderr)
+
+    def round(self, rows: list[str], repeats: int) -> None:
+        stock, artifacts = self.node(), str(self.node() / "artifacts")
+        if set(rows) != {"ranks"}:
+            self.step("Stock, cold", stock, "--save", artifacts)
+        if "peers" in rows:
+            self.step("Mega-Cache, new node", self.node(), "--load", artifacts)
+            self.with_redis(stock)
+        with self.stack() as stack:
+            self.step("Stoker, cold", self.node(), stack=stack)
+            self.note("One rank, builds", stack.builds())
+            for _ in range(repeats if {"new", "peers"} & set(rows) else 0):
+                self.step("Stock, warm", stock)
+                self.step("Stoker, new node", self.node(), stack=stack)
+            if "changed" in rows:
+                self.step("Stoker, changed model", self.node(), "--edited", stack=stack)
+        if "ranks" in rows:
+            with self.stack() as stack, ThreadPoolExecutor(4) as ranks:
+                list(ranks.map(lambda _: self.step(None, self.node(), stack=stack), range(4)))
+                self.note("Four ranks, builds", stack.builds())
+
+    def with_redis(self, warm: Path) -> None:
+        with redis_server() as port:
+            remote = {
+                "TORCHINDUCTOR_REDIS_URL": f"redis://127.0.0.1:{port}",
+                "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "1",
+                "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "1",
+                "TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE": "1",
+            }
+            # The node that fills Redis keeps its kernels, to spare one more cold build.
+            graphs = [warm / "inductor" / name for name in ("fxgraph", "aotautograd")]
+            aside = [Path(shutil.move(folder, self.node())) for folder in graphs]
+            self.step(None, warm, stack=None, **remote)
+            for folder, kept in zip(graphs, aside, strict=True):
+                shutil.rmtree(folder)
+                shutil.move(kept, folder)
+            if self.step("Redis, new node", self.node(), stack=None, **remote)["graphs_compiled"]:
+                raise RuntimeError("Redis did not serve every graph")
+
+    def figures(self) -> dict[str, float]:
+        figures = {name: statistics.median(values) for name, values in self.samples.items()}
+        for name, above, below in [
+            ("New node over warm (at most 1.25)", "Stoker, new node", "Stock, warm"),
+            ("Redis over new node (8 on gpt2-small)", "Redis, new node", "Stoker, new node"),
+            ("Cold over stock (at most 1)", "Stoker, cold", "Stock, cold"),
+            ("Stock cold over changed (at least 1.5)", "Stock, cold", "Stoker, changed model"),
+        ]:
+            if f"{above} (s)" in figures and f"{below} (s)" in figures:
+                figures[name] = figures[f"{above} (s)"] / figures[f"{below} (s)"]
+        return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--rounds", type=int, default=1, help="figures are medians over these")
+    parser.add_argument("--repeats", type=int, default=3, help="of the row new, in each round")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    arguments = parser.parse_args()
+
+    results = {}
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = Trial(model, Path(scratch))
+            for _ in range(arguments.rounds):
+                trial.round(arguments.rows, arguments.repeats)
+        results[model] = trial.figures()
+        print(f"\n{model}: every loss and gradient is equal, bit for bit")
+        for name, value in results[model].items():
+            print(f"  {name:<44}{value:>8.2f}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Debian's redis-server, on loopback, for as long as a benchmark needs it."""
+
+import contextlib
+import socket
+import subprocess
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def redis_server() -> Iterator[int]:
+    """Gives its port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            if not any("Ready to accept" in line for line in server.stdout):
+                raise RuntimeError("redis-server did not start")
+            yield port
+        finally:
+            server.terminate()
