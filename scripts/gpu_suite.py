@@ -125,8 +125,8 @@ def describe_host() -> str:
         "print('torch', m.version('torch'))"
     )
     text = ""
-    stoker = BUNDLE / "bin/stoker"
-    for command in ([PYTHON, "-c", script], [stoker, "devices"], [stoker, "down"]):
+    stoker = str(BUNDLE / "bin/stoker")
+    for command in ([str(PYTHON), "-c", script], [stoker, "devices"], [stoker, "down"]):
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(f"{done.stderr}This bundle does not run here. Was it packed for this Python?")

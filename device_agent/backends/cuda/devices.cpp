@@ -20,7 +20,7 @@ Status check_sharing(DeviceId device) {
   STOKER_ASSIGN(const uint32_t mapping, attribute(device, DeviceAttribute::kHasVirtualMemory));
   STOKER_ASSIGN(const uint32_t handles, attribute(device, DeviceAttribute::kHasDescriptorHandles));
   if (mapping == 0 || handles == 0) {
-    return fail(Code::kUnavailable, "its driver cannot share memory by file descriptor");
+    return fail(Code::kUnavailable, "the NVIDIA driver cannot share memory by file descriptor");
   }
   return {};
 }
@@ -41,13 +41,17 @@ Result<uint32_t> count_devices() {
   STOKER_TRY(load_driver());
   int count = 0;
   STOKER_TRY(driver().cuDeviceGetCount(&count));
+  if (count > 0) {
+    // It is the driver that lacks this, for all its GPUs. They are then absent, and not broken.
+    STOKER_ASSIGN(const DeviceId first, device_at(0));
+    STOKER_TRY(check_sharing(first));
+  }
   return static_cast<uint32_t>(count);
 }
 
 Result<StokerDeviceInfo> describe_device(int ordinal) {
   using enum DeviceAttribute;
   STOKER_ASSIGN(const DeviceId device, device_at(ordinal));
-  STOKER_TRY(check_sharing(device));
   StokerDeviceInfo info{.struct_size = sizeof info,
                         .memory_kind = STOKER_MEMORY_CUDA,
                         .driver_version = static_cast<uint32_t>(driver().version)};

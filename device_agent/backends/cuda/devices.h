@@ -10,7 +10,7 @@
 namespace stoker::cuda {
 
 Result<uint32_t> count_devices();
-/// Fails if the device cannot serve the agent, or does not answer.
+/// Fails if the device does not answer.
 Result<StokerDeviceInfo> describe_device(int ordinal);
 /// Memory that the descriptor alone keeps alive.
 Result<Fd> allocate(int ordinal, uint64_t size);

@@ -101,7 +101,7 @@ Status Kernel::load_module(const std::string& image) {
     return {};
   }
   if (loaded.error().code != Code::kInvalidArgument) {
-    return loaded;
+    return loaded.error();
   }
   return fail(Code::kInvalidArgument, "{}; the driver supports CUDA {}{}{}{}",
               loaded.error().message, version_name(driver().version), origin_of(image),

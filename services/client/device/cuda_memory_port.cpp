@@ -37,6 +37,15 @@ Result<std::vector<std::string>> visible_uuids() {
   return uuids;
 }
 
+Result<std::unique_ptr<std::byte[]>> scratch_for(const StridedView& source, uint64_t size) {
+  std::unique_ptr<std::byte[]> scratch(new (std::nothrow) std::byte[size]);
+  if (!scratch) {
+    return fail(Code::kOutOfMemory, "copying {} needs {} on the host, which has no room for it",
+                source.layout().describe(), Bytes{size});
+  }
+  return scratch;
+}
+
 Status synchronize(const cuda::Context& context) {
   return context.enter([] { return driver().cuCtxSynchronize(); });
 }
@@ -79,7 +88,7 @@ class CudaMemoryPort final : public MemoryPort {
     const std::byte* elements = fetched ? fetched.get() : source.span().data();
     std::unique_ptr<std::byte[]> dense;
     if (!source.dense()) {
-      dense = std::make_unique_for_overwrite<std::byte[]>(size);
+      STOKER_ASSIGN(dense, scratch_for(source, size));
       source.gather(elements, dense.get());
     }
     return context_.upload(to, dense ? dense.get() : elements, size, legacy_stream());
@@ -141,11 +150,7 @@ class CudaMemoryPort final : public MemoryPort {
                   source.layout().describe(), ordinal, home.error().message);
     }
     const ByteView span = source.span();
-    std::unique_ptr<std::byte[]> copy(new (std::nothrow) std::byte[span.size()]);
-    if (!copy) {
-      return fail(Code::kOutOfMemory, "{} spans {}, which the host has no room to rearrange",
-                  source.layout().describe(), Bytes{span.size()});
-    }
+    STOKER_ASSIGN(auto copy, scratch_for(source, span.size()));
     STOKER_TRY(home->download(copy.get(), address_of(span.data()), span.size(), legacy_stream()));
     return copy;
   }

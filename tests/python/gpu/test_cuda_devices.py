@@ -56,3 +56,10 @@ def test_a_gpu_that_the_agent_cannot_see_is_refused(gpus, stack):
     listed(stack, env={"CUDA_VISIBLE_DEVICES": "1"})
     with pytest.raises(stoker.Unavailable, match="the agent has cuda:0"):
         stoker.device("cuda:0")
+
+
+@needs_double
+def test_a_driver_that_cannot_share_memory_lists_no_gpu_and_leaves_the_agent_healthy(gpus, stack):
+    found = listed(stack, env={"CUDA_DOUBLE_SHARES": "0"})
+    assert "cannot share memory by file descriptor" in found["absent"]["cuda"]
+    assert stack.status()["agent"]["healthy"]

@@ -49,6 +49,12 @@ def test_a_tensor_in_expandable_segments_reaches_another_process(gpu, shared_sta
     gpu.unpublish("grown")
 
 
+def test_most_of_the_gpu_can_be_allocated_again_as_soon_as_it_is_dropped(gpu):
+    free, _ = torch.cuda.mem_get_info()
+    for tenths in (6, 7, 6):
+        assert gpu.empty(free * tenths // 10, "uint8").nbytes > free // 2
+
+
 def test_a_custom_op_passes_opcheck_and_compiles_whole(gpu):
     kernel = gpu.kernel(KERNELS, "scale")
     scale = stoker.custom_op("gpu::scale", kernel, grid=lambda x, a, n: -(-n // 256), block=256)

@@ -162,6 +162,7 @@ Outcome cuDeviceGetAttribute(int* value, DeviceAttribute attribute, DeviceId dev
   using Is = DeviceAttribute;
   const Call call;
   const int capability = kCapabilities.at(gpu_of(device));
+  const int shares = std::stoi(variable("CUDA_DOUBLE_SHARES", "1"));
   const std::map<DeviceAttribute, int> values{{Is::kMaxBlockThreads, kMaxBlockThreads},
                                               {Is::kMaxBlockX, kMaxBlock[0]},
                                               {Is::kMaxBlockY, kMaxBlock[1]},
@@ -175,7 +176,7 @@ Outcome cuDeviceGetAttribute(int* value, DeviceAttribute attribute, DeviceId dev
                                               {Is::kCapabilityMinor, capability % 10},
                                               {Is::kMaxSharedBytesOptIn, kOptInSharedBytes},
                                               {Is::kHasVirtualMemory, 1},
-                                              {Is::kHasDescriptorHandles, 1}};
+                                              {Is::kHasDescriptorHandles, shares}};
   require(values.contains(attribute), "the double knows only the attributes that Stoker reads");
   *value = values.at(attribute);
   return Outcome::kSuccess;

@@ -10,8 +10,9 @@
 // - A kernel's parameters and limits are read from its real cubin or PTX. What then runs is the
 //   same source as built for the host (twins.cpp), and its bad access is a sticky error.
 //
-// It reads CUDA_VISIBLE_DEVICES (ordinals), CUDA_DOUBLE_VERSION (as 12040) and CUDA_DOUBLE_FOLDER.
-// A file named "lost" in that folder takes the GPUs off the bus, and "calls" lists graph calls.
+// It reads CUDA_VISIBLE_DEVICES (ordinals), CUDA_DOUBLE_VERSION (as 12040), CUDA_DOUBLE_SHARES (0
+// for a driver with no descriptors) and CUDA_DOUBLE_FOLDER. A file named "lost" in that folder
+// takes the GPUs off the bus, and "calls" lists the calls for graphs and pinning.
 
 #include <array>
 #include <condition_variable>

@@ -70,10 +70,12 @@ Twin twin_of(void (*kernel)(Parameters...)) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own names.
 #define __global__
 #define __shared__ thread_local
 #define __launch_bounds__(threads)
 #define __trap() stop_kernel(Outcome::kLaunchFailed)
+// NOLINTEND(bugprone-reserved-identifier)
 #include "tests/cpp/agent/conformance_kernels.h"
 #include "tests/python/gpu/kernels.cu"  // NOLINT(bugprone-suspicious-include)
 
