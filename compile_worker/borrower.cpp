@@ -30,7 +30,7 @@ Borrower::Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& sched
       channel_(with_patience(std::move(lender))) {}
 
 template <class Method, class Done>
-void Borrower::send(rpc::Request<Method>& request, Done done) {
+void Borrower::send(rpc::Request<Method>& request, const Done& done) {
   channel_.send<Method>(request, Deadline::never(), [&loop = loop_, done](auto reply) {
     loop.post([done, reply = std::move(reply)] { done(reply); });
   });

@@ -33,7 +33,7 @@ class Borrower {
 
   /// Calls `done` on the loop's thread.
   template <class Method, class Done>
-  void send(rpc::Request<Method>& request, Done done);
+  void send(rpc::Request<Method>& request, const Done& done);
 
   void ask_again();
   Status consider(const Offer& offer);

@@ -33,7 +33,7 @@ std::vector<std::string> Sandbox::preamble() const {
 Result<Sandbox> Sandbox::confined(Launcher& launcher) {
   STOKER_ASSIGN(const Path program,
                 find_program("bwrap", environment_variable("PATH").value_or("/usr/bin")));
-  const Sandbox sandbox(program);
+  Sandbox sandbox(program);
   Command trial{.arguments = sandbox.preamble()};
   append(trial.arguments, {"--ro-bind", "/", "/", "/bin/true"});
   STOKER_ASSIGN(const Output output, capture(launcher, trial, Deadline::after(20s)));

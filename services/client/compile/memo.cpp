@@ -109,6 +109,7 @@ Result<Memo::Answer> Memo::recall(const std::vector<std::string>& question,
 
 void Memo::store(const Path& file, const Evidence& evidence, const Answer& answer) const {
   std::vector<std::string> fields;
+  fields.reserve(evidence.stamps_.size() + 1 + answer.size());
   for (const auto& [path, stamp] : evidence.stamps_) {
     fields.push_back(std::string(raw(stamp)) + path);
   }

@@ -126,6 +126,7 @@ TEST_F(CompilerTest, AnUrgentJobOvertakesAndAFullQueueBuildsLocally) {
   EXPECT_EQ(value_of(refused), 4);
 
   stop_first.request_stop();
+  EXPECT_TRUE(fails(first.get(), Code::kCancelled));
   const Artifact built = must(urgent.get());
   EXPECT_EQ(second.wait_for(0s), std::future_status::timeout);
   stop_second.request_stop();
@@ -149,6 +150,7 @@ TEST_F(CompilerTest, EqualRequestsShareAJobThatOutlivesTheFirst) {
   stop_first.request_stop();
   EXPECT_TRUE(fails(first.get(), Code::kCancelled));
   stop_blocker.request_stop();
+  EXPECT_TRUE(fails(blocker.get(), Code::kCancelled));
   EXPECT_EQ(value_of(must(second.get())), 5);
   EXPECT_EQ(metric("jobs_enqueued_total"), 2);
 }
