@@ -1,5 +1,7 @@
 #include "services/client/checkpoint/part_reader.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -11,9 +13,9 @@
 namespace stoker::checkpoint {
 namespace {
 
-constexpr uint64_t kWindowSize = mebibytes(4).count;
+constexpr uint64_t kWindowSize = mebibytes(2).count;  // One huge page.
 constexpr uint64_t kCachedBlockSize = kibibytes(128).count;
-constexpr unsigned kReadsInFlight = 4;
+constexpr unsigned kReadsInFlight = 8;
 
 /// What one extent has within one aligned window of the part.
 struct Segment {
@@ -100,7 +102,7 @@ Status read_extents(ByteView image, std::span<Extent> extents, const Progress& p
 
 Status read_extents(File& file, const Path& path, std::span<Extent> extents,
                     const Progress& progress) {
-  struct alignas(kDirectAlignment) Buffer {
+  struct alignas(kWindowSize) Buffer {
     std::array<std::byte, kWindowSize> bytes;
   };
 
@@ -109,6 +111,10 @@ Status read_extents(File& file, const Path& path, std::span<Extent> extents,
     std::unique_ptr<Buffer>& buffer = buffers.at(thread);
     if (!buffer) {
       buffer = std::make_unique_for_overwrite<Buffer>();
+      // A device takes a read into one run of memory at twice the speed.
+      if (end - begin > kWindowSize / 2) {
+        ::madvise(buffer.get(), sizeof(Buffer), MADV_HUGEPAGE);
+      }
     }
     const uint64_t first = begin / kDirectAlignment * kDirectAlignment;
     const uint64_t last = (end + kDirectAlignment - 1) / kDirectAlignment * kDirectAlignment;
