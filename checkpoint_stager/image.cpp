@@ -11,8 +11,10 @@ constexpr uint64_t kProgressStep = mebibytes(4).count;
 
 class Framer final : public ImageSink {
  public:
-  Framer(std::span<std::byte> image, std::atomic<uint64_t>& progress)
-      : image_(image), progress_(progress) {}
+  /// `known` are the payloads that need not be read, in order.
+  Framer(std::span<std::byte> image, std::span<const Payload> known,
+         std::atomic<uint64_t>& progress)
+      : image_(image), known_(known), progress_(progress) {}
 
   [[nodiscard]] uint32_t file_crc() const { return file_crc_; }
 
@@ -23,6 +25,14 @@ class Framer final : public ImageSink {
   }
 
   uint32_t on_payload(uint64_t offset, uint64_t size) override {
+    const bool is_known = !known_.empty() && known_[0].offset == offset && known_[0].size == size;
+    const uint32_t crc =
+        is_known ? std::exchange(known_, known_.subspan(1))[0].crc : read(offset, size);
+    file_crc_ = crc32_join(file_crc_, crc, size);
+    return crc;
+  }
+
+  uint32_t read(uint64_t offset, uint64_t size) {
     uint32_t crc = 0;
     for (uint64_t at = offset; at < offset + size; at += kProgressStep) {
       if (at >= progress_ + kProgressStep) {
@@ -31,11 +41,11 @@ class Framer final : public ImageSink {
       }
       crc = crc32(image_.subspan(at, std::min(kProgressStep, offset + size - at)), crc);
     }
-    file_crc_ = crc32_join(file_crc_, crc, size);
     return crc;
   }
 
   std::span<std::byte> image_;
+  std::span<const Payload> known_;
   std::atomic<uint64_t>& progress_;
   uint32_t file_crc_ = 0;
 };
@@ -43,7 +53,8 @@ class Framer final : public ImageSink {
 }  // namespace
 
 Result<std::shared_ptr<Image>> Image::make(std::shared_ptr<const Slot> slot,
-                                           std::shared_ptr<const Plan> plan, TailSizes sizes) {
+                                           std::shared_ptr<const Plan> plan, TailSizes sizes,
+                                           Checksums checksums) {
   STOKER_ASSIGN(const Plan::Tail tail, plan->place(sizes));
   const Bytes size{tail.file_size};
   if (size + Slot::kStampSize > slot->memory.size() ||
@@ -55,12 +66,20 @@ Result<std::shared_ptr<Image>> Image::make(std::shared_ptr<const Slot> slot,
   image->slot_ = std::move(slot);
   image->plan_ = std::move(plan);
   image->sizes_ = std::move(sizes);
+  image->checksums_ = std::move(checksums);
   image->size_ = size;
   return image;
 }
 
 void Image::frame() {
-  Framer framer(slot_->memory.bytes(), progress_);
+  std::vector<Payload> known;
+  for (size_t i = 0; i < std::min(checksums_.size(), plan_->tensors().size()); ++i) {
+    if (const auto [offset, size] = plan_->tensors()[i];
+        checksums_[i] != kNoChecksum && size != 0) {
+      known.push_back({offset, size, static_cast<uint32_t>(checksums_[i])});
+    }
+  }
+  Framer framer(slot_->memory.bytes(), known, progress_);
   layout_ = plan_->walk(sizes_, framer);
   file_crc_ = framer.file_crc();
   progress_ = kFramed;

@@ -9,12 +9,14 @@
 namespace stoker::checkpoint {
 
 /// A sealed slot, as it becomes a file. The client has put the payloads in place; `frame` fills in
-/// what lies between them and checksums it all, while a writer follows behind. Thread-safe.
+/// what lies between them and checksums what the client has not, while a writer follows behind.
+/// Thread-safe.
 class Image {
  public:
   /// Fails unless the file fits the slot.
   static Result<std::shared_ptr<Image>> make(std::shared_ptr<const Slot> slot,
-                                             std::shared_ptr<const Plan> plan, TailSizes sizes);
+                                             std::shared_ptr<const Plan> plan, TailSizes sizes,
+                                             Checksums checksums);
 
   /// Call once.
   void frame();
@@ -36,6 +38,7 @@ class Image {
   std::shared_ptr<const Slot> slot_;
   std::shared_ptr<const Plan> plan_;
   TailSizes sizes_;
+  Checksums checksums_;
   Bytes size_;
   std::atomic<uint64_t> progress_ = 0;
   Layout layout_;

@@ -224,7 +224,12 @@ Status Trainer::stage(const rpc::Call<schema::StagerSeal>& call) {
     for (const uint64_t size : request.getValueSizes()) {
       sizes.values.push_back(size);
     }
-    STOKER_ASSIGN(save->image, Image::make(place->slot, plan_, std::move(sizes)));
+    Checksums checksums;
+    for (const int64_t checksum : request.getChecksums()) {
+      checksums.push_back(checksum);
+    }
+    STOKER_ASSIGN(save->image,
+                  Image::make(place->slot, plan_, std::move(sizes), std::move(checksums)));
     place->filling = false;
     place->save = save;
     workshop_.framers.submit([&workshop = workshop_, image = save->image] {

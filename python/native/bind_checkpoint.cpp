@@ -208,6 +208,7 @@ void bind_writer(nb::module_& module) {
             });
           },
           "step"_a, "reason"_a)
+      .def("resubmit", [](Writer& self) { blocking([&] { return self.resubmit(); }); })
       .def("check", [](Writer& self) { unwrap(self.check()); })
       .def("slots",
            [](const Writer& self) {

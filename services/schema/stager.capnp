@@ -127,6 +127,8 @@ struct StagerSeal {
     resubmitted @10 :Bool;
     # The slot came from an earlier session, and its memfd is attached. With none attached, the
     # part had been written and only its commit is awaited.
+    checksums @11 :List(Int64);
+    # The CRC-32 of each of the plan's tensors, or -1 where the client has not worked it out.
   }
   struct Reply {}
 }

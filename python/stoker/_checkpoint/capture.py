@@ -188,7 +188,9 @@ class Capture:
             kind = next(c for c in (list, tuple, collections.deque) if isinstance(value, c))
             children = tuple(self._node(item, (*path, at)) for at, item in enumerate(value))
             maxlen = getattr(value, "maxlen", None) if kind is collections.deque else None
-            return kind.__name__, self._class(value, path), children, maxlen
+            node = kind.__name__, self._class(value, path), children, maxlen
+            attributes = getattr(value, "__dict__", None)
+            return (*node, self._dict(attributes, (*path, "__dict__"))) if attributes else node
         if (state := object_state(value)) is not MISSING:
             return "object", self._class(value, path), self._parts(state, path)
         return self._value(value, path)
@@ -210,6 +212,11 @@ class Capture:
         key_types = set(map(type, names))
         keys: Any = names
         if not key_types <= _KEY_TYPES:
+            if not self._statefuls and any(issubclass(t, torch.Tensor) for t in key_types):
+                raise InvalidArgument(
+                    f"{show(path)} has tensors as keys, which no other process would find; key it "
+                    "by name or position"
+                )
             keys = {"value": self._value(names, (*path, "__keys__"))[1]}
         labels = names if key_types <= {str} else tuple(map(str, names))
         is_dense, found, paths = tensors.is_dense, self.tensors, self.tensor_paths

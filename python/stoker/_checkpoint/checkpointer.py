@@ -150,6 +150,7 @@ class Checkpointer:
         step = None if step is None else _integer("step", step, 0)
         self._saver.staging.fence()
         self._restored_from = None
+        self._ranks.together(self._saver.writer.resubmit)
 
         def fill(candidate: candidates.Candidate) -> None:
             sources = []

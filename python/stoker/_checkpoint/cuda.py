@@ -1,6 +1,7 @@
 """Copies from CUDA tensors into a slot: registered as pinned, on a side stream."""
 
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,8 @@ def _aside(device: torch.device, call: Callable[[Any], Any]) -> str:
         error = call(runtime)
         return str(runtime.cudaGetErrorString(error)) if int(error) else ""
 
+    if not threading.main_thread().is_alive():  # At exit, no thread starts and no kernel follows.
+        return run()
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()
 

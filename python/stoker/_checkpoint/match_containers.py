@@ -149,19 +149,40 @@ def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
         and m.may_refill(template, scope)
     )
 
+    extras = constant({})
+    if node.extras is not None and class_name(cls or base) == node.cls:
+        extras = m.match(node.extras, MISSING, (*path, "__dict__"), scope)
+
     def build() -> Any:
         values = [None if (value := make()) is MISSING else value for make in builds]
         if in_place:
-            template.clear()
-            template.extend(values)
-            return template
-        if issubclass(cls, collections.deque):
-            return cls(values, node.about)
-        if hasattr(cls, "_make"):
-            return cls._make(values)
-        return cls(values)
+            result = template
+            _refill_sequence(result, values, node.about)
+        else:
+            result = _new_sequence(cls, values, node.about)
+        for name, value in extras().items():
+            object.__setattr__(result, name, value)
+        return result
 
     return build
+
+
+def _new_sequence(cls: Any, values: list[Any], maxlen: int | None) -> Any:
+    """Avoids a subclass's constructor, which may take anything."""
+    if hasattr(cls, "n_sequence_fields"):  # A tuple that is defined in C, as torch.max returns.
+        return cls(values)
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, values)
+    result = (list if issubclass(cls, list) else collections.deque).__new__(cls)
+    _refill_sequence(result, values, maxlen)
+    return result
+
+
+def _refill_sequence(target: Any, values: list[Any], maxlen: int | None) -> None:
+    if isinstance(target, list):
+        list.__init__(target, values)
+    else:
+        collections.deque.__init__(target, values, maxlen)
 
 
 def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
@@ -176,7 +197,11 @@ def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Sco
         and (not path or not is_frozen(template))
         and m.may_refill(template, scope)
     )
-    state = m.match(node.children[0], _Attributes(own) if type(own) is dict else own, path, scope)
+    if type(own) is dict:
+        own = _Attributes(own)
+    elif type(own) is tuple and not hasattr(cls, "__setstate__"):  # Its attributes, and its slots.
+        own = tuple(part and _Attributes(part) for part in own)
+    state = m.match(node.children[0], own, path, scope)
 
     def build() -> Any:
         result = template if in_place else cls.__new__(cls)

@@ -61,7 +61,10 @@ def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
 
 def other(m: Matcher, node: Node, target: Any, path: Path) -> Build:
     """The object's state dict is only a guide: what was saved replaces it, whatever its form."""
-    own = get_state(target)
+    try:
+        own = get_state(target)
+    except Exception:  # A new object may have no state to give yet.
+        own = MISSING
     m.trust.vouch(own)
     state = m.match(node, own, path, _INSIDE)
 

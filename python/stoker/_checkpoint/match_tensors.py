@@ -30,7 +30,9 @@ def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scop
         return m.problem(path, "a dense tensor in the checkpoint, but a nested one in the state")
 
     fits = tuple(template.shape) == saved.shape
-    if scope.strict or (fits and scope.owner is None):
+    # An object's counter may start as tensor(0), and its history as tensor([]).
+    is_placeholder = template.ndim == 0 or template.numel() == 0
+    if scope.strict or (fits and scope.owner is None and not is_placeholder):
         if not _agrees(m, saved.shape, saved.dtype, template, path):
             return constant(MISSING)
         request.dtype = template.dtype

@@ -17,6 +17,7 @@ from .destinations import Destinations
 from .objects import MISSING, Path, class_name, show
 from .optimizers import ParameterIndex
 from .pickling import Trust, UntrustedError
+from .refilling import Refiller
 from .shards import ShardFinder
 from .tree import Branch, Node, SavedValue, Source
 
@@ -58,6 +59,7 @@ class Matcher(abc.ABC):
         self.problems: list[str] = []
         self.last: list[Build] = []  # To run after everything else.
         self._refilled: dict[int, Any] = {}
+        self.refiller = Refiller(self._refilled)
 
     @abc.abstractmethod
     def match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:

@@ -3,7 +3,6 @@
 import copyreg
 import dataclasses
 import enum
-import random
 import sys
 import types
 from collections import deque
@@ -21,6 +20,7 @@ MAX_DEPTH = 100
 MISSING: Any = object()
 
 _NEW_OBJECT = vars(copyreg)["__newobj__"]
+_SLOT_NAMES = vars(copyreg)["_slotnames"]
 _ATOMS = (type, types.ModuleType, types.FunctionType, enum.Enum, str, bytes, int, float)
 
 
@@ -87,11 +87,14 @@ def set_object_state(value: Any, state: Any) -> None:
         value.__setstate__(state)
         return
     attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if hasattr(value, "__dict__"):
-        attributes = dict(attributes or {})
-        # What a __getstate__ leaves out, such as an open file, is meant to stay.
-        if getattr(type(value), "__getstate__", None) is getattr(object, "__getstate__", None):
-            vars(value).clear()
+    attributes = dict(attributes or {})
+    # What a __getstate__ leaves out, such as an open file, is meant to stay.
+    if getattr(type(value), "__getstate__", None) is getattr(object, "__getstate__", None):
+        getattr(value, "__dict__", {}).clear()
+        for name in _SLOT_NAMES(type(value)):
+            if name not in slots and hasattr(value, name):
+                object.__delattr__(value, name)
+    if attributes:
         vars(value).update(attributes)
     for name, item in slots.items():
         object.__setattr__(value, name, item)
@@ -137,44 +140,3 @@ def holds_live_state(root: Any) -> bool:
 
 def holds_stateful(root: Any) -> bool:
     return any(is_stateful(value) for _, value in contents(root))
-
-
-def refill(target: Any, value: Any) -> Any:
-    """Makes `target` equal to `value` and returns it, or returns `value` if it cannot change."""
-    if type(target) is not type(value) or target is value:
-        return value
-    if type(target) in (list, bytearray):
-        target[:] = value
-    elif type(target) is set:
-        target.clear()
-        target.update(value)
-    elif type(target) is deque and target.maxlen == value.maxlen:
-        target.clear()
-        target.extend(value)
-    elif type(target) is random.Random:
-        target.setstate(value.getstate())
-    elif is_instance(target, "numpy.random", "Generator"):
-        if type(target.bit_generator) is not type(value.bit_generator):
-            return value
-        target.bit_generator.state = value.bit_generator.state
-    elif is_instance(target, "numpy.random", "RandomState"):
-        target.set_state(value.get_state(legacy=False))
-    elif is_instance(target, "numpy", "ndarray"):
-        if (target.shape, target.dtype) != (value.shape, value.dtype) or not target.flags.writeable:
-            return value
-        target[...] = value
-    elif is_frozen(target) or type(target).__module__.partition(".")[0] in _IMMUTABLE_MODULES:
-        return value
-    elif (state := object_state(value)) is not MISSING and not _refers_to(state, value):
-        set_object_state(target, state)
-    else:
-        return value
-    return target
-
-
-# Their objects are hashed and shared as values, though pickle fills them like any other.
-_IMMUTABLE_MODULES = frozenset({"uuid", "torch"})
-
-
-def _refers_to(state: Any, value: Any) -> bool:
-    return any(item is value for _, item in contents(state))

@@ -20,7 +20,6 @@ from .objects import (
     holds_live_state,
     holds_stateful,
     is_stateful,
-    refill,
 )
 from .tree import Branch, Node, SavedOptimizer, SavedTensor, SavedValue, Unmapped
 
@@ -137,8 +136,8 @@ class Restoration(Matcher):
             return self.problem(
                 path, f"{describe(value)} in the checkpoint, but {describe(template)} in the state"
             )
-        if self.may_refill(template, scope):
-            return lambda: refill(template, value)
+        if scope.in_place:
+            return lambda: self.refiller.refill(template, value)
         return constant(value)
 
     def _mismatch(self, node: Node, template: Any, path: Path) -> Build:

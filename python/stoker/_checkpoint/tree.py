@@ -175,8 +175,10 @@ class Parser:
                     versions,
                     attributes and self._node(attributes),
                 )
-            case ["list" | "tuple" | "deque" as kind, cls, children, maxlen]:
-                return Branch(kind, [self._node(child) for child in children], cls, about=maxlen)
+            case ["list" | "tuple" | "deque" as kind, cls, children, maxlen, *attributes]:
+                items = [self._node(child) for child in children]
+                extras = self._node(attributes[0]) if attributes else None
+                return Branch(kind, items, cls, about=maxlen, extras=extras)
             case ["module" | "stateful" as kind, inner]:
                 return Branch(kind, [self._node(inner)])
             case ["object", cls, inner]:

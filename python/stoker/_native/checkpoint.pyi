@@ -197,6 +197,9 @@ class Writer:
     def abandon(self, step: int, reason: str) -> None:
         """In place of `begin`, when this rank cannot save: the others fail with `reason`."""
 
+    def resubmit(self) -> None:
+        """Hands pending saves to a new stager if theirs has died, so that a restore finds them."""
+
     def check(self) -> None:
         """Raises, once, the failures that no `wait` has raised. Makes no round trip.
 

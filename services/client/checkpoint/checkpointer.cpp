@@ -209,6 +209,7 @@ Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor>
 Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTensor> tensors,
                                                       std::optional<int64_t> step) {
   STOKER_ASSIGN(const Described described, describe(tensors));
+  STOKER_TRY(state_->writer->resubmit());
   STOKER_TRY(settle(state_->stack, state_->directory));
   Result<std::optional<Restored>> restored =
       restore_newest(state_->stack, state_->directory, described, step);

@@ -1,8 +1,11 @@
 #include "services/client/checkpoint/copy.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <ranges>
 
+#include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/parallel.h"
 
 #ifdef __SSE2__
@@ -13,6 +16,8 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr uint64_t kShareSize = 2 << 20;
+constexpr size_t kEchoSize = 32 << 10;
+constexpr size_t kEchoAlignment = 64;
 
 void gather_axis(std::byte*& to, const std::byte* from, std::span<const int64_t> sizes,
                  std::span<const int64_t> strides, int64_t element_size) {
@@ -28,49 +33,89 @@ void gather_axis(std::byte*& to, const std::byte* from, std::span<const int64_t>
   }
 }
 
-}  // namespace
-
-void stream_copy(std::byte* to, const std::byte* from, size_t size) {
+/// With `Echo`, the bytes go to `echo` as well, which stays in the cache.
+template <bool Echo>
+void stream(std::byte* to, const std::byte* from, size_t size, std::byte* echo) {
+  size_t done = 0;
+  const auto copy_plainly = [&](size_t count) {
+    std::memcpy(to + done, from + done, count);
+    if constexpr (Echo) {
+      std::memcpy(echo + done, to + done, count);
+    }
+    done += count;
+  };
 #ifdef __SSE2__
   constexpr size_t kLine = 64;
   constexpr size_t kWorthAFence = 16 << 10;
   if (size >= kWorthAFence) {
-    const size_t head = -reinterpret_cast<uintptr_t>(to) % kLine;
-    std::memcpy(to, from, head);
-    for (to += head, from += head, size -= head; size >= kLine;
-         to += kLine, from += kLine, size -= kLine) {
+    copy_plainly(-reinterpret_cast<uintptr_t>(to) % kLine);
+    for (const size_t end = done + ((size - done) / kLine * kLine); done < end; done += kLine) {
+#pragma GCC unroll 4
       for (size_t i = 0; i < kLine / sizeof(__m128i); ++i) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+        const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i);
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + i, bits);
+        if constexpr (Echo) {
+          _mm_storeu_si128(reinterpret_cast<__m128i*>(echo + done) + i, bits);
+        }
       }
     }
     _mm_sfence();
   }
 #endif
-  std::memcpy(to, from, size);
+  copy_plainly(size - done);
 }
 
-void copy_all(std::span<const CopyTask> tasks, unsigned threads) {
-  std::vector<uint64_t> ends;
-  ends.reserve(tasks.size());
+/// The source is read once, so the checksum fits the copy even if another thread is changing it.
+uint32_t copy_and_checksum(std::byte* to, const std::byte* from, uint64_t size) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): it is written before it is read.
+  alignas(kEchoAlignment) std::array<std::byte, kEchoSize> echo;
+  uint32_t crc = 0;
+  for (uint64_t done = 0; done < size; done += echo.size()) {
+    const size_t count = std::min<uint64_t>(echo.size(), size - done);
+    stream<true>(to + done, from + done, count, echo.data());
+    crc = crc32(std::span(echo).first(count), crc);
+  }
+  return crc;
+}
+
+}  // namespace
+
+void stream_copy(std::byte* to, const std::byte* from, size_t size) {
+  stream<false>(to, from, size, nullptr);
+}
+
+std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads) {
+  struct Piece {
+    size_t task;
+    uint64_t skip;
+    uint64_t size;
+    uint32_t crc = 0;
+  };
+  std::vector<std::vector<Piece>> shares;
   uint64_t total = 0;
-  for (const CopyTask& task : tasks) {
-    ends.push_back(total += task.size);
+  for (size_t task = 0; task < tasks.size(); ++task) {
+    for (uint64_t skip = 0; skip < tasks[task].size;) {
+      const uint64_t size = std::min(kShareSize, tasks[task].size - skip);
+      if (total >= shares.size() * kShareSize) {
+        shares.emplace_back();
+      }
+      shares.back().push_back({task, skip, size});
+      skip += size;
+      total += size;
+    }
   }
   const auto copy_share = [&](size_t share, unsigned /*thread*/) -> Status {
-    uint64_t at = share * kShareSize;
-    const uint64_t stop = std::min(total, at + kShareSize);
-    for (auto i = static_cast<size_t>(std::ranges::upper_bound(ends, at) - ends.begin()); at < stop;
-         ++i) {
-      const uint64_t skip = at - (ends[i] - tasks[i].size);
-      const uint64_t size = std::min(stop, ends[i]) - at;
-      stream_copy(tasks[i].to + skip, tasks[i].from + skip, size);
-      at += size;
+    for (auto& [task, skip, size, crc] : shares[share]) {
+      crc = copy_and_checksum(tasks[task].to + skip, tasks[task].from + skip, size);
     }
     return {};
   };
-  (void)run_parallel((total + kShareSize - 1) / kShareSize,
-                     threads == 0 ? threads_for(total) : threads, copy_share);
+  (void)run_parallel(shares.size(), threads == 0 ? threads_for(total) : threads, copy_share);
+  std::vector<uint32_t> crcs(tasks.size());
+  for (const Piece& piece : shares | std::views::join) {
+    crcs[piece.task] = crc32_join(crcs[piece.task], piece.crc, piece.size);
+  }
+  return crcs;
 }
 
 void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,

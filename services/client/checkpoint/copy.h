@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "services/client/checkpoint/item.h"
 
@@ -17,8 +18,9 @@ struct CopyTask {
   uint64_t size = 0;
 };
 
-/// Shares the bytes of `tasks` evenly among `threads`; 0 picks the number.
-void copy_all(std::span<const CopyTask> tasks, unsigned threads);
+/// Shares the bytes of `tasks` evenly among `threads`; 0 picks the number. Returns the CRC-32 of
+/// what each wrote, which costs little now, and later a second pass through memory.
+std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads);
 
 /// Packs a strided tensor in row-major order. Strides are in elements.
 void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,

@@ -56,6 +56,18 @@ Status Ledger::unreported_failure() {
   return all ? Status(*all) : Status();
 }
 
+void Ledger::note_checksums(Entry& entry, std::span<const size_t> tensors,
+                            std::span<const uint32_t> crcs) {
+  const std::scoped_lock lock(mutex_);
+  if (entry.state == SaveState::kFilling) {
+    Checksums& checksums = entry.submission.checksums;
+    checksums.resize(entry.submission.plan->tensors().size(), kNoChecksum);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      checksums[tensors[i]] = crcs[i];
+    }
+  }
+}
+
 Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at) {
   const std::scoped_lock lock(mutex_);
   if (entry->state != SaveState::kFilling) {

@@ -26,6 +26,7 @@ struct Submission {
   bool durable = true;
   std::shared_ptr<const Plan> plan = {};
   TailSizes sizes = {};
+  Checksums checksums = {};
   std::shared_ptr<const Slot> slot = {};
   uint64_t stamp = 0;
 };
@@ -48,6 +49,9 @@ class Ledger {
   Status report(Entry& entry);
   Status unreported_failure();
 
+  /// Notes the checksums of the plan's tensors with those indices, for a save that is being filled.
+  void note_checksums(Entry& entry, std::span<const size_t> tensors,
+                      std::span<const uint32_t> crcs);
   /// Stamps the slot and makes the save pending. Fails unless it was being filled.
   Result<Submission> stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at);
   /// Ends a save that is being filled; false if it was not.

@@ -31,6 +31,10 @@ struct TailSizes {
   uint64_t structure = 0;
 };
 
+/// The CRC-32 of each of a plan's tensors, or `kNoChecksum` where the stager must work it out.
+using Checksums = std::vector<int64_t>;
+inline constexpr int64_t kNoChecksum = -1;
+
 /// Where everything lies in one save's file.
 struct Layout {
   std::vector<Record> records;  ///< One for each item.

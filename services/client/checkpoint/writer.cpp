@@ -158,6 +158,11 @@ void Writer::abandon(int64_t step, const std::string& reason) {
   }
 }
 
+Status Writer::resubmit() {
+  const std::shared_ptr<WriterSession> open = session();
+  return open && !ledger_.pending_sequences().empty() ? open->wait(0, Deadline::never()) : Status();
+}
+
 Status Writer::close(bool keep_snapshot) {
   const std::shared_ptr<WriterSession> open = session();
   if (!open) {
@@ -244,13 +249,14 @@ Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) c
                 plan->tensors().size(), sources.size());
   }
   std::vector<CopyTask> tasks;
-  tasks.reserve(sources.size());
+  std::vector<size_t> copied;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (const auto [offset, size] = plan->tensors()[i]; sources[i] != nullptr && size != 0) {
       tasks.push_back({into->memory.data() + offset, sources[i], size});
+      copied.push_back(i);
     }
   }
-  copy_all(tasks, threads);
+  writer_->ledger_.note_checksums(*entry_, copied, copy_all(tasks, threads));
   return {};
 }
 

@@ -44,6 +44,8 @@ class Writer : public std::enable_shared_from_this<Writer> {
   Result<std::shared_ptr<Save>> begin(const SaveRequest& request);
   /// In place of `begin`: makes the other ranks' saves fail.
   void abandon(int64_t step, const std::string& reason);
+  /// Hands pending saves to a new stager if theirs has died, so that a restore finds them.
+  Status resubmit();
   /// Returns, once and as one error, the failures that no wait has returned.
   Status check() { return in_forked_child() ? Status() : ledger_.unreported_failure(); }
   [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return ledger_.slots(); }
@@ -92,6 +94,7 @@ class Save {
   [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->ledger_.slot(*entry_); }
 
   /// `sources` has the dense bytes of each of the plan's tensors; a null one is left as it is.
+  /// What this copies is checksummed, so nothing else may then write over it.
   Status copy(std::span<const std::byte* const> sources, unsigned threads) const;
   /// On success the save survives this process.
   Status seal();

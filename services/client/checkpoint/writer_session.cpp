@@ -223,6 +223,7 @@ Status WriterSession::submit(const Submission& save, bool resubmitted) {
   request->setDurable(save.durable);
   request->setValueSizes(array(save.sizes.values));
   request->setStructureSize(save.sizes.structure);
+  request->setChecksums(kj::arrayPtr(save.checksums.data(), save.checksums.size()));
   request->setResubmitted(resubmitted);
   if (stagers_plan_.lock() != save.plan) {
     stagers_plan_.reset();

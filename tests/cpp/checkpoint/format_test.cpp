@@ -82,7 +82,10 @@ TEST(Copy, TasksOfAnySizeAndAlignmentArriveWholeAndTouchNothingElse) {
     std::copy_n(&from[at - 2], size, &expected[at]);
     at += size + 5;
   }
-  copy_all(tasks, 3);
+  const std::vector<uint32_t> crcs = copy_all(tasks, 3);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    EXPECT_EQ(crcs.at(i), crc32(ByteView(tasks[i].from, tasks[i].size)));
+  }
   EXPECT_TRUE(to == expected);
 }
 

@@ -133,6 +133,24 @@ TEST_F(Slots, DamageInMemoryIsCaughtAndStorageServesInstead) {
   EXPECT_FALSE(from_memory_);
 }
 
+TEST_F(Slots, TensorsThatTheClientPutInPlaceItselfAreChecksummedByTheStager) {
+  const Rank rank(node_, {directory_}, 3 * kFloatsPerMebibyte);
+  Item other = rank.plan().items()[0];
+  other.key = "copied";
+  const auto plan = must(Plan::make({rank.plan().items()[0], other}));
+  const std::vector<float> data(3 * kFloatsPerMebibyte, 7);
+  const ByteView bytes = std::as_bytes(std::span(data));
+  const auto save = must(rank->begin({.step = 1, .plan = plan}));
+  std::ranges::copy(bytes, save->slot()->memory.data() + plan->tensors()[0].offset);
+  must(save->copy(std::array<const std::byte*, 2>{nullptr, bytes.data()}, 0));
+  must(save->seal());
+  must(rank->close(false));
+
+  EXPECT_EQ(load({}, std::ssize(data)), (Loaded{1, 7}));
+  const Step step = must(list_stored_steps(local_file_system(), directory_)).at(0);
+  EXPECT_TRUE(must(Snapshot::open(local_file_system(), step, std::nullopt))->verify({}).empty());
+}
+
 TEST_F(Slots, AReaderNeitherHoldsUpTheWriterNorSeesItsLaterSaves) {
   const Rank rank(node_, {directory_});
   rank.save(1, 1, false);

@@ -343,6 +343,15 @@ def test_a_stager_that_dies_is_replaced(tmp_path, stack):
     assert restored(tmp_path) == 2
 
 
+def test_a_rewind_finds_the_step_that_a_dead_stager_held(tmp_path, stack):
+    with stoker.Checkpointer(tmp_path, storage_every=10) as checkpoints:
+        checkpoints.save(1, weights(1))
+        stack.kill("stager")
+        state = weights(0)
+        assert checkpoints.restore(state) == 1
+    assert torch.equal(state["w"], weights(1)["w"])
+
+
 def fork_like_a_loader(rank, directory):
     with stoker.Checkpointer(directory / "parent") as checkpoints:
         checkpoints.save(1, weights(1))
