@@ -161,7 +161,8 @@ void Attempt::write(const std::shared_ptr<Staged>& save) {
   workshop_.lanes.submit(
       save->destination.parent(),
       [this, self = shared_from_this(), save, image = save->image, info = save->info,
-       rank = save->rank, destination = save->destination]() mutable {
+       rank = save->rank, resubmitted = save->resubmitted,
+       destination = save->destination]() mutable {
         const bool is_archive = image && image->is_archive();
         const Bytes size = image ? image->size() : Bytes{};
         Status status;
@@ -177,7 +178,7 @@ void Attempt::write(const std::shared_ptr<Staged>& save) {
           }
         });
         if (status && !is_archive) {
-          advance(destination, info, {rank});
+          advance(destination, info, {.rank = rank, .is_live = !resubmitted});
         }
       });
 }
@@ -208,7 +209,7 @@ void Attempt::advance(const Destination& destination, const SaveInfo& info, Comm
       workshop_.instruments.cleanup_errors.Increment();
     }
   };
-  committer.is_live = is_live_;
+  committer.is_live = committer.is_live && is_live_;
   const Standing standing = advance_commit(files, destination, info, committer);
   const bool tidies = standing.state == Standing::State::kCommittedNow;
   if (standing.state == Standing::State::kSuperseded) {
@@ -301,16 +302,20 @@ void Attempt::poll(uint64_t sequence) {
         return later.second.to_storage && !later.second.saves.empty() &&
                later.second.saves.front()->destination.target == save.destination.target;
       });
-  workshop_.lanes.submit(save.destination.parent(),
-                         [self = shared_from_this(), destination = save.destination,
-                          info = save.info, committer = Committer{save.rank, may_commit}] {
-                           self->advance(destination, info, committer);
-                         });
+  workshop_.lanes.submit(
+      save.destination.parent(),
+      [self = shared_from_this(), destination = save.destination, info = save.info,
+       committer = Committer{save.rank, may_commit, !save.resubmitted}] {
+        self->advance(destination, info, committer);
+      });
 }
 
 void Attempt::commit(Staged& save) {
   save.phase = Phase::kCommitted;
   save.complete = true;
+  if (save.image) {
+    save.image->slot().set_stamp(~save.image->slot().stamp());
+  }
   Instruments& instruments = workshop_.instruments;
   instruments.durable.Increment();
   instruments.time_to_durable.Observe(to_seconds(workshop_.clock.now() - save.sealed_at));

@@ -52,10 +52,12 @@ void Lending::list(const rpc::Call<schema::StagerList>& call) {
     });
     workshop_.loop.post([this, call, path, deleted = std::move(directories)] {
       for (const auto& [key, ring] : pool_.rings()) {
+        const size_t before = ring->places.size();
         pool_.drop_if(*ring, [&](const Place& place) {
           return place.save && deleted.contains({place.save->destination.parent(),
                                                  place.save->destination.directory_id});
         });
+        ring->must_claim = ring->must_claim || ring->places.size() != before;
       }
       answer_list(call, path);
       workshop_.changed();

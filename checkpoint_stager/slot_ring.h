@@ -53,6 +53,7 @@ struct SlotRing {
   uint64_t owner = 0;  ///< A writer's serial number, or 0 since `orphaned_at`.
   Instant orphaned_at;
   std::optional<Error> growth_failure;
+  bool must_claim = false;  ///< Its directory was found deleted, so the next save starts afresh.
 };
 
 }  // namespace stoker::checkpoint

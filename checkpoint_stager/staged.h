@@ -26,7 +26,8 @@ struct Staged {
   std::shared_ptr<Image> image;  ///< Null once its slot has been taken back.
   Phase phase = Phase::kHeld;
   Refusal refusal = {};
-  bool complete = false;  ///< Every rank is known to have sealed it.
+  bool resubmitted = false;  ///< Another job may have saved its step while it had no stager.
+  bool complete = false;     ///< Every rank is known to have sealed it.
   /// A write of it is queued or running. That can outlast a refusal.
   bool in_lane = false;
   unsigned borrowers = 0;

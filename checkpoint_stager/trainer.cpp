@@ -108,7 +108,7 @@ Result<rpc::Outgoing<schema::StagerClaim::Reply>> Trainer::accept(
   reply->setDirectoryId(claim.directory_id);
   reply->setLatestSavedAt(latest);
   claim_ = std::move(claim);
-  must_claim_ = false;
+  ring_->must_claim = false;
   take_ring();
   return reply;
 }
@@ -139,7 +139,7 @@ Result<bool> Trainer::try_grant(const Acquiring& acquiring) {
   const auto request = acquiring.call.request();
   const uint64_t sequence = request.getSequence();
   rpc::Outgoing<schema::StagerAcquire::Reply> reply;
-  if (!may_save() || must_claim_) {
+  if (!may_save() || ring_->must_claim) {
     reply->setClaimFirst();
   } else {
     SlotPool::Offer offered;
@@ -203,6 +203,7 @@ Status Trainer::stage(const rpc::Call<schema::StagerSeal>& call) {
   save->info = {options_.attempt, request.getSequence(), request.getStep(), options_.world_size,
                 request.getSavedAt()};
   save->rank = options_.rank;
+  save->resubmitted = request.getResubmitted();
   save->sealed_at = workshop_.clock.now();
   STOKER_ASSIGN(save->destination, destination(request.getStep(), rpc::view(request.getPath()),
                                                request.getDirectoryId()));
@@ -333,7 +334,7 @@ void Trainer::notice_deleted_directory() {
     if (claim_ && save->phase == Staged::Phase::kRefused &&
         save->refusal.error.code == Code::kNotFound && sequence > claimed_after_) {
       claimed_after_ = sequence;
-      must_claim_ = true;
+      ring_->must_claim = true;
     }
   }
 }

@@ -68,8 +68,7 @@ class Trainer : public std::enable_shared_from_this<Trainer> {
   const SlotPool::Ring ring_;
 
   std::optional<Claim> claim_;
-  bool must_claim_ = false;
-  uint64_t claimed_after_ = 0;  ///< The last save whose failure has set `must_claim_`.
+  uint64_t claimed_after_ = 0;  ///< The last save whose failure has called for a new claim.
   bool ended_ = false;
   uint64_t last_sequence_ = 0;
   std::shared_ptr<const Plan> plan_;

@@ -17,6 +17,8 @@ from .stock import StockSource
 from .tree import Source
 
 _NUMBERED = re.compile(r"(?:.*(?:step|checkpoint|ckpt|iter)[-_=]?)?([0-9]{1,18})", re.IGNORECASE)
+# A step of Stoker's that was renamed to something like bad-step-5 was put aside on purpose.
+_PLAINLY_NUMBERED = re.compile(r"(?:global_step|step|checkpoint|ckpt|iter)?[-_=]?[0-9]+", re.I)
 _MOST_LISTINGS = 50
 # The step, the name of its directory, the attempt and the number of the save in that attempt.
 _Identity = tuple[int, str, str, int]
@@ -44,10 +46,18 @@ def _agree(directory: str, ranks: Ranks) -> list[Candidate]:
     """The same list on every rank."""
     # Every node must have flushed what a dead attempt left before any node looks.
     ranks.together(lambda: native.settle(directory))
-    own = ranks.together(lambda: _look(directory))
-    seen = ranks.gather(
-        {k: ("too new" if s.too_new else s.status, s.problem, s.saved_at) for k, s in own.items()}
-    )
+    for _ in range(_MOST_LISTINGS):
+        own = ranks.together(lambda: _look(directory))
+        seen = ranks.gather(
+            {
+                k: ("too new" if s.too_new else s.status, s.problem, s.saved_at)
+                for k, s in own.items()
+            }
+        )
+        # A job that is saving may commit a step between two ranks' listings.
+        stored = [{k for k, (status, *_) in view.items() if status == "committed"} for view in seen]
+        if all(keys == stored[0] for keys in stored):
+            break
     newest: dict[_Identity, int] = {}
     for view in seen:
         for key, (status, _, saved_at) in view.items():
@@ -85,8 +95,9 @@ def _look(directory: str) -> dict[_Identity, native.Step]:
             number = _NUMBERED.fullmatch(os.path.basename(path))
             if step.status == "foreign":
                 found[int(number[1]) if number else 0, name, "", 0] = step
-            elif not name:
-                found[step.step, name, step.attempt, step.sequence] = step
+            elif not name or _PLAINLY_NUMBERED.fullmatch(name):
+                label = int(number[1]) if name and number else step.step
+                found[label, name, step.attempt, step.sequence] = step
     return found
 
 
@@ -128,6 +139,14 @@ def _first_intact(
         others = [c.step for c in found if not c.problem and c.step != step]
         offer = f"\nrestore without step= to take the newest intact one, or try {others[:10]}"
         raise Corrupt(f"cannot restore from {directory}:{reasons}{offer if others else ''}")
+    if restored is None:
+        # Such a step was written to its end, and has lost its manifest.
+        for candidate in found:
+            if os.path.exists(os.path.join(candidate.path, ".metadata")):
+                raise Corrupt(
+                    f"no checkpoint in {directory} is intact: {candidate.path} has no stoker.json; "
+                    "stock DCP may still read it. Remove it to start afresh"
+                )
     skipped = [(candidate, str(error)) for candidate, error in damage]
     if step is None:
         # The age of a step without a readable manifest is unknown, so its number stands in.

@@ -165,6 +165,9 @@ class Checkpointer:
 
             try:
                 restoration = self._ranks.together(prepare)
+                if partial or per_rank == "skip":
+                    # The next step tried might not overwrite all that a damaged one had.
+                    self._ranks.together(restoration.destinations.check)
                 self._ranks.together(restoration.read)
                 restoration.apply()
                 self._restored_from = sources[0].origin

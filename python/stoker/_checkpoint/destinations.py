@@ -89,6 +89,17 @@ class Destinations:
                 found += _overlaps(claims)
         return found
 
+    def check(self) -> None:
+        """Reads what is bound for the state's own tensors, and writes none of them."""
+        claims = [claim for claims in self._storages.values() for claim in claims]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, _ in claims]
+        for request in self._requests:
+            if request.offered is not None:
+                pieces = self._pieces(request.offered, request.path)
+                reads += [Read(request.saved, offsets, memory) for offsets, memory in pieces]
+        if reads:
+            self._read_through_buffer(reads, deliver=False)
+
     def read(self) -> None:
         self._allocate()
         direct: list[Read] = []
@@ -104,7 +115,7 @@ class Destinations:
             self._read_through_buffer(bounced)
         torch.autograd.graph.increment_version(self._templates)
 
-    def _read_through_buffer(self, reads: list[Read]) -> None:
+    def _read_through_buffer(self, reads: list[Read], deliver: bool = True) -> None:
         sizes = [read.target.numel() * dtype_named(read.saved.dtype).itemsize for read in reads]
         buffer = _empty(max(*sizes, min(_BOUNCE_BYTES, sum(sizes))), torch.device("cpu"))
         batch: list[tuple[Read, torch.Tensor]] = []
@@ -112,7 +123,7 @@ class Destinations:
 
         def flush() -> None:
             self._source.read([read for read, _ in batch])
-            for read, target in batch:
+            for read, target in batch if deliver else ():
                 if target.dtype is read.target.dtype:
                     copy_bits(target, read.target)
                 else:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from stoker import InvalidArgument
+
 from . import modules
 from .match_containers import check_keys, saved_items
 from .matcher import Build, Matcher, Scope
-from .objects import MISSING, Path, get_state, is_instance, set_state
+from .objects import MISSING, Path, get_state, is_instance, set_state, show
 from .rng import RngState
 from .tree import Branch, Node
 
@@ -69,7 +71,13 @@ def other(m: Matcher, node: Node, target: Any, path: Path) -> Build:
     state = m.match(node, own, path, _INSIDE)
 
     def load() -> Any:
-        set_state(target, state())
+        try:
+            set_state(target, state())
+        except Exception as error:
+            raise InvalidArgument(
+                f"{show(path)} refused its saved state, so the state is only partly restored: "
+                f"{error!r}"
+            ) from error
         if is_instance(target, "torchdata.stateful_dataloader", "StatefulDataLoader"):
             _resume_without_drawing(target)
         return target

@@ -4,6 +4,7 @@ import _compat_pickle
 import collections
 import datetime
 import decimal
+import enum
 import fractions
 import functools
 import importlib
@@ -72,6 +73,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if _is_global(value):
             self.named[class_name(value)] = value
+        elif isinstance(value, enum.Enum):  # Some releases of Python would name `getattr`.
+            return type(value), (value.value,)
         elif type(value).__module__ == "numpy":
             return _reduce_numpy(value)
         return NotImplemented

@@ -12,7 +12,8 @@ namespace stoker::checkpoint {
 ///
 /// Its last bytes are a stamp. The stager clears it when it hands the slot out, and the client
 /// sets it to a random number on sealing. A client that has lost its stager can thus tell whether
-/// a slot still holds its save.
+/// a slot still holds its save. The stager inverts it at the commit, so that a save whose outcome
+/// the client never heard is not written again, over whatever has replaced it since.
 struct Slot {
   static constexpr Bytes kStampSize{sizeof(uint64_t)};
 

@@ -4,9 +4,23 @@
 #include <array>
 #include <tuple>
 
+#include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/file_names.h"
 
 namespace stoker::checkpoint {
+namespace {
+
+/// Stock DCP replaces `.metadata`, and leaves the manifest and the parts where they were.
+bool is_overwritten_by_stock(FileSystem& files, const Path& path, const Manifest& manifest) {
+  const Result<std::vector<std::string>> names = files.list(path);
+  if (!names || std::ranges::none_of(*names, is_stock_data_name)) {
+    return false;
+  }
+  const Result<std::string> metadata = read_file(files, path / kMetadataName, gibibytes(4));
+  return metadata && crc32(*metadata) != manifest.metadata_crc;
+}
+
+}  // namespace
 
 std::string_view to_string(StepStatus status) {
   constexpr std::array<std::string_view, 5> kNames = {"committed", "staged", "incomplete",
@@ -18,6 +32,11 @@ Result<std::optional<Step>> find_stored_step(FileSystem& files, const Path& path
   Step step{.path = path};
   const std::optional<int64_t> number = parse_step_directory_name(path.filename().native());
   const Result<Manifest> manifest = read_manifest(files, path);
+  if (manifest && is_overwritten_by_stock(files, path, *manifest)) {
+    step.status = StepStatus::kForeign;
+    step.save.step = number.value_or(0);
+    return step;
+  }
   if (manifest) {
     step.status = StepStatus::kCommitted;
     step.save = manifest->save;

@@ -90,6 +90,11 @@ Status WriterSession::resubmit_pending() {
     return !status && status.error().code != Code::kUnavailable &&
            status.error().code != Code::kTimeout && status.error().code != Code::kCancelled;
   };
+  for (const Submission& save : ledger_.pending()) {
+    if (save.slot && save.slot->stamp() == ~save.stamp) {
+      ledger_.finish(save.sequence, SaveState::kDurable, {});
+    }
+  }
   const Status claimed = directory_id_.empty() ? Status() : claim(std::nullopt);
   if (!is_final(claimed)) {
     STOKER_TRY(claimed);

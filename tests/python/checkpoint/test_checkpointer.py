@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from exactness import flip_byte_of
 from jobs import KILLED, die, run_job
 from private_stack import eventually
@@ -350,6 +351,68 @@ def test_a_rewind_finds_the_step_that_a_dead_stager_held(tmp_path, stack):
         state = weights(0)
         assert checkpoints.restore(state) == 1
     assert torch.equal(state["w"], weights(1)["w"])
+
+
+def test_a_save_that_was_committed_is_not_written_over_a_later_jobs(tmp_path, stack):
+    with stoker.Checkpointer(tmp_path) as earlier:
+        earlier.save(1, weights(7))
+        stack.cli("down")
+        save_steps(tmp_path, [1], overwrite=True)
+    assert restored(tmp_path) == 1
+
+
+def test_a_file_that_was_written_is_not_written_again_by_the_next_stager(tmp_path, stack):
+    script = (
+        "import subprocess, stoker, torch\n"
+        "handle = stoker.save(1, 'model.pt')\n"
+        "subprocess.run(['stoker', 'down'], check=True)\n"
+        "torch.save(2, 'model.pt')\n"
+        "handle.wait()\n"
+    )
+    stack.run(sys.executable, "-c", script, cwd=tmp_path)
+    assert torch.load(tmp_path / "model.pt") == 2
+
+
+def test_a_run_whose_only_manifest_is_lost_does_not_start_again_from_nothing(tmp_path):
+    save_steps(tmp_path, [1])
+    (tmp_path / "step-1" / "stoker.json").unlink()
+    with pytest.raises(stoker.Corrupt, match="step-1 has no stoker"):
+        restored(tmp_path)
+
+
+def test_a_step_that_stock_dcp_wrote_over_gives_the_new_values(tmp_path):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, weights(7))
+    dcp.save(weights(1), checkpoint_id=tmp_path / "step-1")
+    assert restored(tmp_path) == 1
+
+
+def test_a_step_in_a_folder_of_another_name_is_found(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    (tmp_path / "step-2").rename(tmp_path / "checkpoint_2")
+    assert restored(tmp_path) == 2
+    (tmp_path / "checkpoint_2").rename(tmp_path / "bad-step-2")
+    assert restored(tmp_path) == 1
+
+
+def test_a_checkpointer_starts_afresh_once_restore_has_found_its_directory_gone(tmp_path):
+    with stoker.Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.save(5, weights(5)).wait()
+        shutil.rmtree(tmp_path / "run")
+        assert checkpoints.restore(weights(0)) is None
+        checkpoints.save(0, weights(0))
+    assert steps_in(tmp_path / "run") == [0]
+
+
+def test_a_partial_restore_leaves_nothing_of_a_damaged_step(tmp_path):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, weights(1))
+        checkpoints.save(2, weights(2) | {"new": weights(5)["w"]})
+    flip_byte_of(tmp_path / "step-2", weights(5)["w"])
+    state = weights(0) | {"new": torch.zeros(4096)}
+    with stoker.Checkpointer(tmp_path) as checkpoints, pytest.warns(RuntimeWarning):
+        assert checkpoints.restore(state, partial=True) == 1
+    assert not state["new"].any()
 
 
 def fork_like_a_loader(rank, directory):
