@@ -1,0 +1,59 @@
+"""Measures Stoker's checkpoints beside PyTorch's own savers, and prints Markdown tables.
+
+Each section has a private stager, and needs an otherwise idle machine with 20 GB of memory.
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from checkpointing import footprint, machine, report, restoring, scaling, training
+
+SECTIONS = {
+    "one-thread": training.one_thread,
+    "all-core": training.all_core,
+    "restore": restoring.restores,
+    "small": scaling.small_tensors,
+    "memory": footprint.over_many_saves,
+    "more-tensors": scaling.more_tensors,
+    "more-bytes": scaling.more_bytes,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
+    parser.add_argument(
+        "--directory", type=Path, default=Path(), help="on the disk to measure; default: here"
+    )
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not arguments.directory.is_dir():
+        parser.error(f"{arguments.directory} is not a directory")
+
+    sections = []
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["STOKER_HOME"] = home
+        for name in arguments.sections:
+            start = time.monotonic()
+            with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.directory) as folder:
+                try:
+                    sections.append(SECTIONS[name](Path(folder).resolve(), arguments.rounds))
+                finally:
+                    machine.stoker("down")
+            print(sections[-1].details, end="\n\n", flush=True)
+            print(f"[{name} took {time.monotonic() - start:.0f} s]", file=sys.stderr)
+    checks = [check for section in sections for check in section.checks]
+    print(report.summary(checks))
+    print(f"\nMedians of {arguments.rounds} rounds. {machine.describe()}")
+    return 1 if any(check.holds is False for check in checks) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The sections of bench/checkpoint.py, and what they share."""

@@ -1,0 +1,66 @@
+"""The memory that saving takes beyond the slots, which are all of either side's shared memory."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import stoker
+
+from . import machine, report
+from .workload import Job
+
+SAVES, SETTLED_AFTER, STORAGE_EVERY = 100, 10, 4
+LIMIT_MIB, FLAT_MIB = 100, 2
+
+
+class Reading(NamedTuple):
+    """In MiB."""
+
+    now: float
+    peak: float
+
+
+def _read(pid: int, less: float = 0.0) -> Reading:
+    sizes = machine.sizes(f"/proc/{pid}/status")
+    now, peak = ((sizes[name] - sizes["RssShmem"]) / 2**20 - less for name in ("VmRSS", "VmHWM"))
+    return Reading(now, peak)
+
+
+def _run(folder: Path) -> dict[str, list[Reading]]:
+    warnings.simplefilter("ignore")
+    job = Job()
+    job.allocate_optimizer_state()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = _read(os.getpid()).now
+    readings: dict[str, list[Reading]] = {"trainer": [], "stager": []}
+    stager = 0
+    with stoker.Checkpointer(folder, keep=1, storage_every=STORAGE_EVERY) as checkpoints:
+        for step in range(SAVES):
+            checkpoints.save(step, job.state | {"step": step})
+            stager = stager or machine.stager_pid()
+            readings["trainer"].append(_read(os.getpid(), less=before))
+            readings["stager"].append(_read(stager))
+    return readings
+
+
+def over_many_saves(folder: Path, _rounds: int) -> report.Section:
+    rows, checks = [], []
+    for side, readings in machine.in_new_process(_run, folder).items():
+        peak = max(reading.peak for reading in readings)
+        # The most of several saves at either end, since a reading may fall during a write.
+        early = max(reading.now for reading in readings[:SETTLED_AFTER])
+        late = max(reading.now for reading in readings[-SETTLED_AFTER:])
+        rows.append([side, f"{early:.1f}", f"{late:.1f}", f"{peak:.1f}"])
+        checks.append(
+            report.Check(
+                f"Memory beyond the slots, {side}",
+                f"{peak:.0f} MiB at peak",
+                "",
+                f"{late - early:+.1f} MiB over {SAVES} saves",
+                f"under {LIMIT_MIB} MiB; grows under {FLAT_MIB}",
+                peak < LIMIT_MIB and late - early < FLAT_MIB,
+            )
+        )
+    ends = [f"{end} {SETTLED_AFTER} saves" for end in ("First", "Last")]
+    return report.Section(report.table(["MiB beyond the slots", *ends, "Peak"], rows), checks)

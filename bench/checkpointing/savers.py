@@ -1,0 +1,127 @@
+"""Each way to save a job. `save` blocks as a trainer would, and returns a wait for durability."""
+
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import stoker
+
+from . import machine
+from .workload import Job
+
+Wait = Callable[[], object]
+
+
+class Saver(Protocol):
+    name: str
+    # Whether training is run beside the wait. If not, the wait is taken to cost training nothing.
+    in_background: bool
+
+    def save(self, job: Job, step: int, target: Path) -> Wait: ...
+
+
+class TorchSave:
+    name = "`torch.save`"
+    in_background = False
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        torch.save(job.state_dict(), target)
+
+        def sync() -> None:
+            with target.open("rb") as file:
+                os.fsync(file.fileno())
+
+        return sync
+
+
+class DcpSave:
+    name = "`dcp.save`"
+    in_background = False
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        dcp.state_dict_saver.save(job.state_dict(), checkpoint_id=target)
+        return lambda: None
+
+
+class DcpAsyncSave:
+    """With the settings that favour it: staging memory and plans are kept between saves."""
+
+    in_background = True
+
+    def __init__(self, kind: AsyncCheckpointerType) -> None:
+        self.name = f"`dcp.async_save`, {kind.value}"
+        self._kind = kind
+        self._stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=False,
+                use_shared_memory=kind is AsyncCheckpointerType.PROCESS,
+                use_async_staging=False,
+                use_non_blocking_copy=False,
+            )
+        )
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        # The stager reuses its memory only for storages that are still alive.
+        self._state = job.state_dict()
+        future: Any = dcp.state_dict_saver.async_save(
+            self._state,
+            checkpoint_id=target,
+            planner=dcp.default_planner.DefaultSavePlanner(enable_plan_caching=True),
+            async_stager=self._stager,
+            async_checkpointer_type=self._kind,
+        )
+        wait: Wait = future.result
+        return wait
+
+
+class Stoker:
+    in_background = True
+
+    def __init__(self, name: str, directory: Path, overlap: Any = None) -> None:
+        self.name = name
+        self.checkpoints = stoker.Checkpointer(directory, overlap=overlap)
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        return self.checkpoints.save(step, job.state).wait
+
+
+class CopyThenWrite:
+    """The floor: an all-core copy into reused memory, then direct writes, with nothing beside."""
+
+    name = "a copy, then a direct write"
+    in_background = False
+    _WRITE_BYTES, _WRITES_IN_FLIGHT = 8 << 20, 4
+
+    def __init__(self, job: Job) -> None:
+        self._sizes = [tensor.numel() for tensor in job.tensors()]
+        pages = -(-4 * sum(self._sizes) // mmap.PAGESIZE)
+        self._memory = mmap.mmap(-1, pages * mmap.PAGESIZE)
+        floats = torch.frombuffer(self._memory, dtype=torch.float32, count=sum(self._sizes))
+        self._parts = floats.split(self._sizes)
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(machine.cores())
+        for part, tensor in zip(self._parts, job.tensors(), strict=True):
+            part.copy_(tensor.view(-1))
+        torch.set_num_threads(threads)
+        return lambda: self._write(target)
+
+    def _write(self, target: Path) -> None:
+        data, size = memoryview(self._memory), self._WRITE_BYTES
+        file = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(file, 0, len(data))
+        with ThreadPoolExecutor(self._WRITES_IN_FLIGHT) as pool:
+            offsets = range(0, len(data), size)
+            written = sum(pool.map(lambda at: os.pwrite(file, data[at : at + size], at), offsets))
+        assert written == len(data)
+        os.fsync(file)
+        os.close(file)
