@@ -56,7 +56,7 @@ class AgentSession {
 
   /// Does not wait. `done` gets the reply on the channel's thread; an error ends the session.
   template <class Method, class Done>
-  void send(rpc::Request<Method>& request, Done done) {
+  void send(rpc::Request<Method>& request, const Done& done) {
     if (check()) {
       channel_.send<Method>(request, Deadline::never(),
                             [this, done](const Result<rpc::Reply<Method>>& reply) {

@@ -151,10 +151,9 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
     return fail(Code::kInvalidArgument, "kernel {}({}) takes {} arguments, and was given {}",
                 kernel.name, fmt::join(types, ", "), types.size(), arguments.size());
   }
-  CheckedLaunch launch{};
+  CheckedLaunch launch{.command = {.operation = Operation::kLaunch}};
   launch.holds.reserve(arguments.size() + 1);
   launch.holds.push_back(kernel.handle);
-  launch.command.operation = Operation::kLaunch;
   launch.command.kernel = *kernel.handle;
   launch.command.argument_count = static_cast<uint32_t>(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {

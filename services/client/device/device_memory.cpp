@@ -91,7 +91,7 @@ Result<std::shared_ptr<const Buffer>> DeviceMemory::adopt(schema::AgentBuffer::R
                                                           const Result<Fd>& segment, uint64_t bytes,
                                                           bool read_only) {
   // Made first, so that a failure below frees the handle.
-  const std::shared_ptr<Buffer> buffer(
+  std::shared_ptr<Buffer> buffer(
       new Buffer{placed.getHandle(), placed.getSegment(), placed.getOffset(), bytes, read_only, {}},
       [self = shared_from_this()](const Buffer* dying) {
         self->free(*dying);

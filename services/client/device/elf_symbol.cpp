@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 namespace stoker::agent {
 namespace {
@@ -23,7 +22,7 @@ std::optional<Entry> entry_at(std::string_view table, uint64_t index) {
     return std::nullopt;
   }
   Entry entry{};
-  std::memcpy(&entry, bytes->data(), sizeof entry);
+  bytes->copy(reinterpret_cast<char*>(&entry), sizeof entry);
   return entry;
 }
 

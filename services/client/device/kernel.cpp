@@ -51,8 +51,7 @@ Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::
   STOKER_ASSIGN(std::string image, agent::image_for(device.info, binary));
   image = agent::without_unique_symbols(std::move(image));
   STOKER_ASSIGN(kernel.handle, hand_over(kernel, image, entry));
-  agent::QueuedCommand command{};
-  command.operation = agent::Operation::kLoad;
+  agent::QueuedCommand command{.operation = agent::Operation::kLoad};
   command.kernel = *kernel.handle;
   command.timeout_ms = device.launch_timeout_ms;
 

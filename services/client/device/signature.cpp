@@ -101,7 +101,7 @@ std::optional<dlpack::DataType> find_type(std::string_view name) {
   return named ? std::optional(*named) : std::nullopt;
 }
 
-Result<Parameter> parse_parameter(std::string text) {
+Result<Parameter> parse_parameter(const std::string& text) {
   const std::size_t star = text.find('*');
   const bool pointer = star != std::string::npos;
   std::istringstream words(text.substr(0, star));

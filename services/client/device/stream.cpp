@@ -51,8 +51,7 @@ Result<Event> Stream::record() const {
   // Completed commands keep their slots until they are retired.
   impl_->device->submitter->retire();
   STOKER_ASSIGN(auto slot, take_event_slot(*impl_->device));
-  agent::QueuedCommand command{};
-  command.operation = agent::Operation::kRecord;
+  agent::QueuedCommand command{.operation = agent::Operation::kRecord};
   command.target = *slot;
   STOKER_ASSIGN(auto position, impl_->device->submitter->submit(impl_->index, command, {slot}));
   return Event(std::make_shared<const Event::Impl>(

@@ -41,8 +41,7 @@ Status Submitter::order_after(uint32_t stream, const Position& position) {
   if (position.epoch != epoch_) {
     return {};
   }
-  QueuedCommand command{};
-  command.operation = Operation::kWait;
+  QueuedCommand command{.operation = Operation::kWait};
   command.target = position.stream;
   command.position = position.count;
   append(stream, command, {});

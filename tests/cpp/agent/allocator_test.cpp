@@ -34,7 +34,7 @@ class AllocatorTest : public ::testing::Test {
 };
 
 TEST_F(AllocatorTest, RandomUseNeverOverlapsAndGivesEverythingBack) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): repeatable
   std::map<std::pair<uint64_t, uint64_t>, Allocator::Buffer> live;
   for (int step = 0; step < 20000; ++step) {
     const auto made = allocator_.allocate({random() % (1U << (random() % 23))}, "");
@@ -89,7 +89,7 @@ TEST_F(AllocatorTest, CacheGivesWayBeforeMemoryRunsOut) {
 }
 
 TEST(ArenaPlan, OnlyTemporariesThatAreNeverLiveTogetherOverlap) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): repeatable
   std::vector<Lifetime> lifetimes;
   uint64_t total = 0;
   for (int i = 0; i < 200; ++i) {

@@ -74,7 +74,7 @@ TEST(ElfSymbol, DamagedFilesNeverYieldBytesFromOutsideThem) {
   EXPECT_FALSE(read_elf_symbol(file, "stoker_backen"));
   EXPECT_FALSE(
       read_elf_symbol(std::string_view(file).substr(0, file.size() / 2), "stoker_backend"));
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed): repeatable
   for (int round = 0; round < 2000; ++round) {
     // The file's header, or the section headers at its end.
     char& victim = file[round % 2 == 0 ? random() % 64 : file.size() - 1 - random() % 2048];
