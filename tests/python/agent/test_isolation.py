@@ -138,6 +138,8 @@ def test_thousand_crashes_leak_nothing(stack):
             store(x, turn)
             assert np.from_dlpack(x)[0] == turn
         eventually(lambda: len(children(agent)) == 2)
+        # Answered only once the agent has finished starting that spare, and closed its pipes.
+        cpu.memory_stats()
         return [footprint(pid) for pid in (agent, os.getpid())]
 
     before, after = crash(100), crash(1000)
