@@ -102,7 +102,7 @@ void ManagedDevice::count_fault(const Error& fault) {
 
 Command ManagedDevice::executor_command() const {
   Environment environment = current_environment();
-  if ((backend_.flags & STOKER_BACKEND_UNCONFINED) == 0) {
+  if ((backend_.flags & STOKER_BACKEND_HAS_DRIVER) == 0) {
     environment = confined_environment(std::move(environment));
   }
   environment["OMP_NUM_THREADS"] =

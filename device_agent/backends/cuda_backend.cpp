@@ -146,7 +146,7 @@ const StokerBackend* cuda_backend() {
                                           .abi_major = STOKER_ABI_MAJOR,
                                           .abi_minor = STOKER_ABI_MINOR,
                                           .name = "cuda",
-                                          .flags = STOKER_BACKEND_UNCONFINED,
+                                          .flags = STOKER_BACKEND_HAS_DRIVER,
                                           .count_devices = kExported<count_devices>,
                                           .describe_device = kExported<describe_device>,
                                           .allocate = kExported<allocate>,

@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -44,6 +45,8 @@ constexpr auto kAlwaysAllowed = std::to_array<uint32_t>({
 });
 // clang-format on
 
+constexpr uint32_t kAll = ~0U;
+
 /// A seccomp program in which the first rule that matches a system call decides it.
 class Filter {
  public:
@@ -73,10 +76,11 @@ class Filter {
     answer(verdict);
   }
 
-  Status install() {
-    answer(kDeny);
+  /// Puts it on every thread. `otherwise` decides the calls that no rule matches.
+  Status install(uint32_t otherwise) {
+    answer(otherwise);
     const sock_fprog program{static_cast<unsigned short>(program_.size()), program_.data()};
-    return ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) == 0
                ? Status()
                : fail_errno("cannot filter the executor's system calls");
   }
@@ -94,7 +98,6 @@ class Filter {
 };
 
 Status filter_system_calls() {
-  constexpr uint32_t kAll = ~0U;
   Filter filter;
   for (const uint32_t call : kAlwaysAllowed) {
     filter.rule(call, Filter::kAllow);
@@ -112,7 +115,7 @@ Status filter_system_calls() {
   constexpr uint32_t kSharedAnonymous = MAP_SHARED | MAP_ANONYMOUS;
   filter.rule(SYS_mmap, 3, kSharedAnonymous, kSharedAnonymous, Filter::kDeny);
   filter.rule(SYS_mmap, 3, MAP_GROWSDOWN, 0, Filter::kAllow);
-  return filter.install();
+  return filter.install(Filter::kDeny);
 }
 
 Status restrict_files() {
@@ -169,6 +172,24 @@ Status confine(Bytes memory) {
   }
   STOKER_TRY(restrict_files());
   return filter_system_calls();
+}
+
+Status confine_driver(Bytes memory) {
+  STOKER_TRY(limit_memory(memory));
+  if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0) {
+    return fail_errno("cannot drop the executor's privileges");
+  }
+  Filter filter;
+  filter.rule(SYS_socket, 0, kAll, AF_INET, Filter::kDeny);
+  filter.rule(SYS_socket, 0, kAll, AF_INET6, Filter::kDeny);
+  filter.rule(SYS_kill, 0, kAll, static_cast<uint32_t>(::getpid()), Filter::kAllow);
+  filter.rule(SYS_tgkill, 0, kAll, static_cast<uint32_t>(::getpid()), Filter::kAllow);
+  for (const uint32_t call :
+       {SYS_execve, SYS_execveat, SYS_kill, SYS_tgkill, SYS_tkill, SYS_pidfd_send_signal,
+        SYS_pidfd_getfd, SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev}) {
+    filter.rule(call, Filter::kDeny);
+  }
+  return filter.install(Filter::kAllow);
 }
 
 }  // namespace stoker::agent

@@ -10,4 +10,9 @@ namespace stoker::agent {
 /// Where Linux has Landlock it can read only the system's libraries. Call it with one thread.
 Status confine(Bytes memory);
 
+/// For a process that holds a device's driver, whose system calls and files nobody can list. It has
+/// the same memory limit, and cannot start programs, reach the network or touch another process.
+/// It may already have threads.
+Status confine_driver(Bytes memory);
+
 }  // namespace stoker::agent

@@ -58,9 +58,8 @@ Status run(const std::string& source, uint32_t ordinal, Bytes memory_limit) {
   STOKER_ASSIGN(const StokerBackend* backend, load_backend(source));
   StokerDevice* device = nullptr;
   STOKER_TRY(invoke(backend->open_device, ordinal, &device));
-  if ((backend->flags & STOKER_BACKEND_UNCONFINED) == 0) {
-    STOKER_TRY(confine(memory_limit));
-  }
+  STOKER_TRY((backend->flags & STOKER_BACKEND_HAS_DRIVER) != 0 ? confine_driver(memory_limit)
+                                                               : confine(memory_limit));
   ResourceTable table(*backend, device);
   return serve(table);
 }

@@ -116,8 +116,9 @@ typedef struct StokerGraph {
 } StokerGraph;
 
 /* Kernels cannot make system calls, and the driver needs its own after `open_device`. Executors
- * get the agent's whole environment, and no limit on system calls, files or private memory. */
-#define STOKER_BACKEND_UNCONFINED 1u
+ * get the agent's whole environment and may use files. They still cannot start programs, reach
+ * the network or touch another process. */
+#define STOKER_BACKEND_HAS_DRIVER 1u
 
 typedef struct StokerBackend {
   size_t struct_size;

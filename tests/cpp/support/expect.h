@@ -13,7 +13,7 @@ namespace stoker::testing {
 
 /// The value of a result that the test cannot go on without.
 template <class T>
-T must(Result<T> result) {
+T must(Result<T> result) {  // NOLINT(performance-unnecessary-value-param): it is moved from.
   if (!result) {
     throw std::runtime_error(
         fmt::format("{}: {}", name_of(result.error().code), result.error().message));

@@ -1,6 +1,8 @@
 """Faults on a GPU. Everything else in the back end rests on the first test here."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +24,22 @@ def test_memory_outlives_the_executor_that_wrote_it(gpu):
         gpu.synchronize()
     scale(x, 3.0, 1000, grid=4, block=256)
     assert values(x) == list(range(0, 6000, 6))
+
+
+def test_every_thread_of_an_executor_is_confined(stack):
+    with stoker.device("cuda:0") as gpu:
+        gpu.kernel(KERNELS, "scale")(gpu.zeros(1), 2.0, 1, **ONE)
+        gpu.synchronize()
+        agent = Path(f"/proc/{stack.pid('agent')}")
+        children = " ".join(path.read_text() for path in agent.glob("task/*/children")).split()
+        # The spare may still be starting.
+        assert any(is_confined(Path(f"/proc/{pid}")) for pid in children)
+
+
+def is_confined(process):
+    threads = [path.read_text() for path in process.glob("task/*/status")]
+    limited = re.search(r"Max data size +\d+", (process / "limits").read_text())
+    return limited and all("NoNewPrivs:\t1\nSeccomp:\t2" in status for status in threads)
 
 
 def test_a_fault_is_laid_on_its_kernel_whichever_stream_hears_of_it(gpu):
