@@ -6,7 +6,9 @@ import shutil
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,7 +33,7 @@ def _small(folder: Path, rounds: int) -> dict[str, list[float]]:
     state = _state(SMALL_COUNT, SMALL_FLOATS)
     times = collections.defaultdict(list)
     with stoker.Checkpointer(folder / "steps", keep=1) as checkpoints:
-        savers = {
+        savers: dict[str, Callable[[int], Any]] = {
             "`Checkpointer.save`": lambda step: checkpoints.save(step, state),
             "`stoker.save`": lambda _: stoker.save(state, folder / "stoker.pt"),
             "`torch.save`": lambda _: torch.save(state, folder / "torch.pt"),

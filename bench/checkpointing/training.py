@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from . import machine, report, savers
@@ -85,7 +86,7 @@ def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], flo
     machine.keep_freed_memory()
     # DCP's process mode needs a group, and makes another for itself.
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     loop = _Loop(folder)
     torch.set_num_threads(threads)
     ours = [

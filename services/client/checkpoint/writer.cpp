@@ -222,10 +222,15 @@ Status Writer::await_pending(WriterSession& session, bool patient) {
     const Status waited = session.wait(sequence, deadline);
     if (!waited && deadline.expired()) {
       STOKER_TRY(session.wait(0, Deadline::never()));
+    } else {
+      STOKER_TRY(waited);
+    }
+    // At the deadline the stager may answer, with no outcome, before the call times out.
+    const std::vector<uint64_t> pending = ledger_.pending_sequences();
+    if (std::ranges::binary_search(pending, sequence)) {
       return fail(Code::kTimeout, "rank {} ended before the others had written their parts",
                   options_.rank);
     }
-    STOKER_TRY(waited);
   }
   return {};
 }
