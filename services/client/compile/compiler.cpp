@@ -90,7 +90,10 @@ class Build {
 
   Result<Artifact> build_cpu() {
     STOKER_ASSIGN(std::vector<std::string> command, real_compiler(requester_));
-    const bool is_c = request_.path.ends_with(".c");
+    const bool is_c = request_.path.ends_with(".c") &&
+                      std::ranges::none_of(request_.options, [](const std::string& word) {
+                        return word.starts_with("-std=c++") || word.starts_with("-std=gnu++");
+                      });
     std::vector<std::string> arguments{"-O2", is_c ? "-std=gnu17" : "-std=c++20", "-march=native"};
     append(arguments, {"-fPIC", "-shared", "-x", is_c ? "c" : "c++", request_.path});
     // Files among the options are for the linker. With none, GCC would warn of the -x.

@@ -91,7 +91,8 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
     // Without -Bsymbolic, a kernel named like a function of the C library would call that one.
     request.options = {"-fopenmp", "-Wl,-Bsymbolic", "-Drestrict=__restrict__"};
     if (source.path.ends_with(".c")) {
-      request.options.emplace_back("-fpermissive");
+      // As C++, which the probe of its signature needs.
+      request.options.insert(request.options.end(), {"-std=c++20", "-fpermissive"});
     }
     if (info().remote) {
       request.options.push_back("-march=" + impl_->instruction_set);
