@@ -31,7 +31,7 @@ def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scop
 
     fits = tuple(template.shape) == saved.shape
     # An object's counter may start as tensor(0), and its history as tensor([]).
-    is_placeholder = template.ndim == 0 or template.numel() == 0
+    is_placeholder = len(template.shape) == 0 or 0 in template.shape
     if scope.strict or (fits and scope.owner is None and not is_placeholder):
         if not _agrees(m, saved.shape, saved.dtype, template, path):
             return constant(MISSING)
