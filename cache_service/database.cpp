@@ -216,7 +216,7 @@ Database::~Database() {
 }
 
 Result<std::unique_ptr<Database>> Database::open(const Options& options, Mode mode) {
-  std::unique_ptr<Impl> impl(new Impl{options});
+  auto impl = std::make_unique<Impl>(options);
   rocksdb::DBOptions settings = database_options(options, mode);
   settings.listeners.push_back(impl->health);
   const auto tables = table_options(options.size_cap);

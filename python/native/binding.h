@@ -17,7 +17,7 @@ namespace nb = nanobind;
 
 /// The value, or `raise`.
 template <class T>
-T unwrap(Result<T> result) {
+T unwrap(Result<T> result) {  // NOLINT(performance-unnecessary-value-param): it is moved from.
   if (!result) {
     raise(result.error());
   }

@@ -30,7 +30,7 @@ Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions
   STOKER_TRY(validate(options));
   STOKER_ASSIGN(rpc::ChannelOptions channel, channel_options(stack, Daemon::kStager));
   // A forked child must not destroy it: its threads and locks are the parent's.
-  const std::shared_ptr<Writer> writer(new Writer(options), [](Writer* doomed) {
+  std::shared_ptr<Writer> writer(new Writer(options), [](Writer* doomed) {
     if (!doomed->in_forked_child()) {
       delete doomed;
     }
@@ -85,7 +85,7 @@ Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
     return fail(Code::kInvalidArgument, "cannot save {} while another is being copied",
                 save_label(request.step, request.path));
   }
-  const std::shared_ptr<Save> save(new Save(shared_from_this(), ++sequence_, request.step));
+  std::shared_ptr<Save> save(new Save(shared_from_this(), ++sequence_, request.step));
   if (const Status filled = fill(request, *save); !filled) {
     save->abort(filled.error().message);
     return filled.error();
@@ -175,7 +175,7 @@ Status Writer::close(bool keep_snapshot) {
   }
   reserver.request_stop();
   const bool patient = !keep_snapshot || options_.world_size == 1 || options_.directory.empty();
-  const Status settled = await_pending(*open, patient);
+  Status settled = await_pending(*open, patient);
   if (!settled && settled.error().code == Code::kCancelled) {
     return settled;
   }
@@ -273,7 +273,7 @@ Status Save::seal() {
   Ledger& ledger = writer_->ledger_;
   STOKER_ASSIGN(const Submission submission, ledger.stage(entry_, session->next_saved_at()));
   writer_->newest_sealed_ = name_.sequence;
-  const Status sealed = session->seal(submission, granted_in_);
+  Status sealed = session->seal(submission, granted_in_);
   writer_->filling_ = false;
   if (sealed && reserve_after_seal_ != Bytes{}) {
     writer_->reserve_in_background(reserve_after_seal_);

@@ -16,7 +16,7 @@ namespace {
 using testing::eventually;
 using testing::must;
 
-const Key kKey{"kernel/1"};
+const Key kKey{"kernel/1"};  // NOLINT(bugprone-throwing-static-initialization)
 
 /// Another process that takes the lease on `kKey` and never builds.
 class Builder {

@@ -136,7 +136,7 @@ TEST_F(CacheStore, ReadersRacingRemovalGetTheWholeValueOrAMiss) {
 }
 
 TEST_F(CacheStore, RandomChangesMatchAModelAndLeaveNothingBehind) {
-  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): a failure must repeat.
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   std::map<std::string, std::string> model;
   for (int step = 0; step < 4000; ++step) {
     const std::string name = std::to_string(random() % 50);

@@ -29,7 +29,7 @@ class Random {
   }
 
  private:
-  std::mt19937 engine_{7};
+  std::mt19937 engine_{7};  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
 };
 
 /// Where each element of a box of three dimensions lies in the whole.

@@ -95,7 +95,7 @@ TEST_F(BadRequestTest, MalformedFramesGetInvalidArgument) {
 }
 
 TEST_F(BadRequestTest, EveryMutationOfARequestIsAnswered) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int refused = 0;
   for (int i = 0; i < 2000; ++i) {
     std::vector frames{header(), body()};
