@@ -20,6 +20,11 @@ std::uint64_t checksum_of(std::string_view value) {
   return crc64_ecma_refl(0, reinterpret_cast<const unsigned char*>(value.data()), value.size());
 }
 
+/// Reading a large value is mostly decoding it.
+Codec codec_for(std::string_view value) {
+  return value.size() >= mebibytes(1).count ? Codec::kLz4 : Codec::kZstd;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Store>> Store::open(const Database::Options& options, Database::Mode mode,
@@ -145,7 +150,7 @@ Result<Store::Written> Store::put(const Put& put) {
   const auto stays = [&] { return existing && (!put.replace || existing->digest == entry.digest); };
 
   if (!stays()) {
-    const std::string blob = entry.has_blob() ? compress(put.value) : "";
+    const std::string blob = entry.has_blob() ? compress(put.value, codec_for(put.value)) : "";
     const std::string fields = put.key.fields.empty() ? "" : compress(put.key.fields);
     entry.embedded = entry.has_blob() ? "" : put.value;
     entry.fields_size = {fields.size()};

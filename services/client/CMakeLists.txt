@@ -3,7 +3,8 @@ add_library(stoker_client STATIC connect.cpp home.cpp keys.cpp private_daemon.cp
 target_include_directories(stoker_client PUBLIC include)
 target_link_libraries(stoker_client
   PUBLIC stoker_rpc
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::libzstd PkgConfig::sodium)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::liblz4 PkgConfig::libzstd
+          PkgConfig::sodium)
 
 add_subdirectory(cache)
 add_subdirectory(checkpoint)

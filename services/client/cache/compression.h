@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -7,8 +8,11 @@
 
 namespace stoker::cache {
 
-/// A codec byte, the size, and the bytes: under zstd if that saves an eighth, else as they are.
-std::string compress(std::string_view bytes);
+/// On machine code, LZ4 decodes nearly three times as fast as zstd and takes two fifths more room.
+enum class Codec : std::uint8_t { kZstd = 1, kLz4 = 2 };
+
+/// A codec byte, the size, and the bytes: under `codec` if that saves an eighth, else as they are.
+std::string compress(std::string_view bytes, Codec codec = Codec::kZstd);
 
 /// The original bytes, as a view of `compressed` or of `scratch`. `Corrupt` if they cannot be
 /// decoded or are more than `limit`.

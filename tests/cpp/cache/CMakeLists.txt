@@ -3,6 +3,7 @@ stoker_add_test(cache_test
     breaker_test.cpp
     bundle_test.cpp
     client_test.cpp
+    compression_test.cpp
     explainer_test.cpp
     faulty_volume.cpp
     lease_test.cpp
