@@ -108,6 +108,7 @@ class Trial:
                 self.step("Stock, warm", stock)
                 self.step("Stoker, new node", self.node(), stack=stack)
             if "changed" in rows:
+                self.step("Stock, cold, changed model", self.node(), "--edited")
                 self.step("Stoker, changed model", self.node(), "--edited", stack=stack)
         if "ranks" in rows:
             with self.stack() as stack, ThreadPoolExecutor(4) as ranks:
@@ -138,7 +139,11 @@ class Trial:
             ("New node over warm (at most 1.25)", "Stoker, new node", "Stock, warm"),
             ("Redis over new node (8 on gpt2-small)", "Redis, new node", "Stoker, new node"),
             ("Cold over stock (at most 1)", "Stoker, cold", "Stock, cold"),
-            ("Stock cold over changed (at least 1.5)", "Stock, cold", "Stoker, changed model"),
+            (
+                "Changed model, stock over Stoker (1.5)",
+                "Stock, cold, changed model",
+                "Stoker, changed model",
+            ),
         ]:
             if f"{above} (s)" in figures and f"{below} (s)" in figures:
                 figures[name] = figures[f"{above} (s)"] / figures[f"{below} (s)"]
