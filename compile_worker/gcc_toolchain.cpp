@@ -80,8 +80,15 @@ Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
   PrecompiledHeaders::Header header;
   if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
       std::ranges::count(job.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
-    header = precompiled_.get(precompiled_key(job, preamble.includes), stop,
+    const Digest key = precompiled_key(job, preamble.includes);
+    if (job.headers_only) {
+      precompiled_.expect(key);
+    }
+    header = precompiled_.get(key, stop,
                               [&] { return precompile(ready, preamble.includes, limits, stop); });
+  }
+  if (job.headers_only) {
+    return Product{};
   }
   if (header) {
     auto product = compile(ready, header.get(), preamble.rest, limits, stop);

@@ -30,13 +30,13 @@ void reply_to(const Submission& call, const Result<Answer>& answer) {
   call.reply(std::move(reply));
 }
 
-Request request_of(const Submission& call) {
+Request request_of(const Submission& call, const Job& job) {
   const auto message = call.request();
   return {.owner = {call.peer().uid, std::string(rpc::view(message.getShare()))},
           .priority = std::min(BuildPriority{message.getPriority()}, BuildPriority::kHigh),
           .session = call.peer().session,
           .ticket = message.getTicket(),
-          .space = std::string(rpc::view(message.getSpace())),
+          .space = job.headers_only ? "" : std::string(rpc::view(message.getSpace())),
           .limits = std::nullopt,
           .deadline = call.deadline(),
           .answer = std::bind_front(reply_to, call)};
@@ -130,7 +130,7 @@ Status Pool::admit(const Submission& call) {
     if (call.abandoned()) {
       call.fail(fail(Code::kTimeout, "the build did not finish in time"));
     } else {
-      scheduler_.submit(request_of(call), ready);
+      scheduler_.submit(request_of(call, ready->job), ready);
     }
   });
   return {};

@@ -39,17 +39,29 @@ Preamble split_preamble(std::string_view source) {
   return preamble;
 }
 
-PrecompiledHeaders::Header PrecompiledHeaders::get(
-    const Digest& key, const std::stop_token& stop,
-    const std::function<Result<PrecompiledHeader>()>& make) {
-  std::unique_lock lock(mutex_);
+bool PrecompiledHeaders::touch(const Digest& key) {
   const auto found = std::ranges::find(slots_, key, [](const auto& slot) { return slot->key; });
   if (found == slots_.end()) {
     slots_.push_front(std::make_shared<Slot>(Slot{key, State::kSeen, nullptr}));
     trim();
-    return nullptr;
+    return false;
   }
   slots_.splice(slots_.begin(), slots_, found);
+  return true;
+}
+
+void PrecompiledHeaders::expect(const Digest& key) {
+  const std::scoped_lock lock(mutex_);
+  touch(key);
+}
+
+PrecompiledHeaders::Header PrecompiledHeaders::get(
+    const Digest& key, const std::stop_token& stop,
+    const std::function<Result<PrecompiledHeader>()>& make) {
+  std::unique_lock lock(mutex_);
+  if (!touch(key)) {
+    return nullptr;
+  }
   const std::shared_ptr<Slot> slot = slots_.front();
   if (!settled_.wait(lock, stop, [&] { return slot->state != State::kMaking; })) {
     return nullptr;

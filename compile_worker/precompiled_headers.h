@@ -33,6 +33,9 @@ class PrecompiledHeaders {
  public:
   using Header = std::shared_ptr<const PrecompiledHeader>;
 
+  /// Counts as a first job, so that the next `get` makes the header.
+  void expect(const Digest& key);
+
   /// Null if the job should do without. Waits while another thread is making the same one.
   Header get(const Digest& key, const std::stop_token& stop,
              const std::function<Result<PrecompiledHeader>()>& make);
@@ -45,6 +48,8 @@ class PrecompiledHeaders {
     Header header;
   };
 
+  /// Makes the key's slot the first. False if it is new.
+  bool touch(const Digest& key);
   void trim();
 
   std::mutex mutex_;

@@ -138,7 +138,7 @@ void Scheduler::start(JobId id, Build build) {
                     limits = stricter(capacity_.limits, entry.limits.value_or(capacity_.limits)),
                     first = ++entry.attempts == 1](const std::stop_token& stop) {
         auto outcome = worker_.run(*ready, space, [&] {
-          builds_.Increment(first ? 1 : 0);
+          builds_.Increment(first && !ready->job.headers_only ? 1 : 0);
           return build(ready, limits, stop);
         });
         loop_.post(

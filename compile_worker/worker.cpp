@@ -68,7 +68,9 @@ Result<Finished> Worker::run(const ReadyJob& ready, const std::string& space,
   }
 
   STOKER_ASSIGN(const Product product, make());
-  build_seconds_.Observe(to_seconds(product.compile_time));
+  if (!ready.job.headers_only) {
+    build_seconds_.Observe(to_seconds(product.compile_time));
+  }
   Finished finished{pack_product(product), false};
   if (!cache) {
     return finished;

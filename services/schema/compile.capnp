@@ -26,6 +26,7 @@ struct CompileJob {
   workingDirectory @7 :Text;
   headers @8 :Data;
   libraries @9 :Data;
+  headersOnly @10 :Bool;
 }
 
 struct CompileSubmit {

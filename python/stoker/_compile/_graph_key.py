@@ -74,17 +74,21 @@ def additions(
         ),
     }
     # Finding the vector ISA builds probes, which a graph that is all on a GPU should not wait for.
-    values = [*inputs, *(_value(node) for node in nodes(graph))]
-    devices = {tensor.device.type for tensor in _tensors(values)}
-    if "cpu" in devices:
+    kinds = devices(graph, inputs)
+    if "cpu" in kinds:
         facts |= processor(vector_isa)
-    if devices - {"cpu"}:  # Such an entry carries built kernels.
+    if kinds - {"cpu"}:  # Such an entry carries built kernels.
         facts |= _triton_variables()
     # The generated code is laid out for what such an operator says that it returns.
     for number, (name, node) in enumerate(foreign_operators(graph)):
         results = ", ".join(map(_describe, _tensors([_value(node)])))
         facts[f"call {number} of {name}"] = f"{getattr(node.target, '_schema', '')}: {results}"
     return facts
+
+
+def devices(graph: torch.nn.Module, inputs: Sequence[object]) -> set[str]:
+    values = [*inputs, *(_value(node) for node in nodes(graph))]
+    return {tensor.device.type for tensor in _tensors(values)}
 
 
 def processor(vector_isa: Callable[[], str]) -> dict[str, str]:

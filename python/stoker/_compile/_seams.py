@@ -2,7 +2,7 @@
 
 Each module is changed just after it is imported, since Inductor takes seconds to import and a
 process that never compiles should not pay that. If anything there is not as expected, all of
-these changes stand down, with one warning. Kernels still come through `stoker-c++`.
+the changes to caches stand down, with one warning. Kernels still come through `stoker-c++`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from typing import Any
 
 import torch
 
-from stoker._compile import _graph_key
+from stoker._compile import _graph_key, _head_start
 from stoker._compile._entries import Entries, Graphs
 from stoker._compile._import_hook import after_import
 
@@ -69,6 +69,7 @@ def attach() -> None:
         ("torch._inductor.codecache", _complete_graph_keys),
         ("torch._inductor.codecache", _offer_every_variant),
         ("torch._inductor.codecache", _share_template_timings),
+        ("torch._inductor.codegen.wrapper", _head_start.build_kernels_as_written),
         ("torch._inductor.runtime.autotune_cache", _keep_winner_locally),
         ("torch._inductor.runtime.triton_heuristics", _run_winner),
     ]:
@@ -305,6 +306,7 @@ def _offer_every_variant(codecache: Any) -> None:
             # PyTorch's own code unpickles it, and passes over one that will not load.
             entry = types.SimpleNamespace(get=lambda _, data=data: remote_cache.serde.decode(data))
             yield from load(cls, False, entry, key)
+        _head_start.expect_kernels(parts)
 
     guarded.iterate_over_candidates = classmethod(candidates)
 

@@ -66,6 +66,15 @@ Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
   return artifact;
 }
 
+Status Builder::precompile(Plan plan) {
+  if (!pool_) {
+    return pool_.error();
+  }
+  plan.job.headers_only = true;
+  STOKER_TRY((*pool_)->build(plan, BuildPriority::kLow, {}));
+  return {};
+}
+
 bool Builder::saw_cache_trouble() const {
   return !cache_ || cache_->counters().errors + cache_->counters().timeouts > 0;
 }

@@ -23,6 +23,9 @@ class Builder {
   /// never stored.
   Result<Artifact> fetch(const Plan& plan, BuildPriority priority, const Patience& patience);
 
+  /// Has the pool precompile the headers that the plan's source starts with.
+  Status precompile(Plan plan);
+
   /// Whether any lookup has failed, as opposed to missed.
   bool saw_cache_trouble() const;
 

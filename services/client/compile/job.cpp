@@ -107,6 +107,9 @@ cache::Key key_of(const Job& job, const Manifest& headers, const Manifest& libra
   }
   hasher.field(job.source_path).field(source).field(job.source_directory);
   hasher.field(job.working_directory).field(job.headers).field(job.libraries);
+  if (job.headers_only) {
+    hasher.field("headers only");
+  }
 
   cache::Key key{.name = job.toolchain.kind + "/" + hasher.finish().hex()};
   key.fields = {{"toolchain", brief(job.toolchain.digest)},

@@ -55,6 +55,9 @@ struct Job {
   std::string working_directory;
   Digest headers;    ///< The manifest of `kHeaderDirectory`.
   Digest libraries;  ///< The manifest of `kLibraryDirectory`.
+  /// Asks only that the source's leading headers be precompiled, for jobs to come. Such a job has
+  /// no product, and the cache never hears of it.
+  bool headers_only = false;
 
   bool has_own_source() const { return source_path.starts_with(kSourceDirectory); }
 };

@@ -74,6 +74,7 @@ void write_job(const Job& job, schema::CompileJob::Builder message) {
   message.setWorkingDirectory(job.working_directory);
   message.setHeaders(rpc::data(job.headers.bytes));
   message.setLibraries(rpc::data(job.libraries.bytes));
+  message.setHeadersOnly(job.headers_only);
 }
 
 Result<Job> read_job(schema::CompileJob::Reader message) {
@@ -88,6 +89,7 @@ Result<Job> read_job(schema::CompileJob::Reader message) {
   job.working_directory = rpc::view(message.getWorkingDirectory());
   STOKER_ASSIGN(job.headers, read_digest(message.getHeaders()));
   STOKER_ASSIGN(job.libraries, read_digest(message.getLibraries()));
+  job.headers_only = message.getHeadersOnly();
   if (job.has_own_source() && job.source_path.rfind('/') != kSourceDirectory.size()) {
     return fail(Code::kInvalidArgument, "a job's source must be directly in {}", kSourceDirectory);
   }

@@ -2,9 +2,11 @@
 /// and hands everything else to the real compiler.
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 
 #include "common/fd.h"
@@ -41,6 +43,9 @@ class Invocation {
     if (first == "--stoker-key") {
       return print_key();
     }
+    if (first == "--stoker-precompile") {
+      return precompile();
+    }
     if (is_query(arguments_)) {
       return run_real_compiler();
     }
@@ -61,6 +66,13 @@ class Invocation {
       text += fmt::format("  {}: {}\n", name, value);
     }
     print(STDOUT_FILENO, text);
+    return 0;
+  }
+
+  Result<int> precompile() {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // Its caller does not wait for it.
+    STOKER_ASSIGN(CxxPlan cxx, plan_cxx(requester_, std::span(arguments_).subspan(1)));
+    STOKER_TRY(builder_.precompile(std::move(cxx.plan)));
     return 0;
   }
 

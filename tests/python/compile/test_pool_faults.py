@@ -1,6 +1,7 @@
 """Trouble in the pool or the cache neither fails nor hangs a build."""
 
 import contextlib
+import json
 import os
 import select
 import shutil
@@ -155,6 +156,15 @@ def test_a_hung_cache_and_pool_are_waited_for_once(project):
     eventually(lambda: project.build("-DAGAIN")[0] == "built")
 
 
+def test_a_product_that_the_cache_has_no_room_for_is_still_delivered(stack, tmp_path):
+    stack.configure('[cache]\nsize_cap = "16 MiB"\n')
+    project = Project(stack, tmp_path, {"k.cpp": returning(1)})
+    (tmp_path / "noise").write_bytes(os.urandom(15 << 20))
+    project.run("ld", "-r", "-z", "noexecstack", "-b", "binary", "noise", "-o", "noise.o")
+    assert [project.build("noise.o") for _ in range(2)] == [("built", 1)] * 2
+    assert metric(stack, "store_errors_total") == 2
+
+
 def test_a_build_needs_neither_daemons_nor_a_home(project):
     project.env["STOKER_AUTOSTART"] = "0"
     assert project.build() == ("local", 1)
@@ -226,6 +236,21 @@ def test_heavy_leading_headers_are_precompiled_and_follow_edits(project):
             assert value_of(project.folder / "k.so") == 2100 + base + n
     assert project.results() == ["built"] * 6
     assert metric(project.stack, "precompiled_builds_total") == 4
+
+
+def test_headers_precompiled_ahead_serve_the_first_build_and_store_nothing(project):
+    heavy = "// padding\n" * 400_000 + "enum { N = 7 };\n"
+    project.write({"b/big.h": heavy, "k.cpp": returning("N", "#include <big.h>")})
+    command = [*SHARED, "k.cpp", "-Ib", "-o", "k.so"]
+    project.cxx("--stoker-precompile", *command)
+    assert not (project.folder / "k.so").exists()
+    assert metric(project.stack, "builds_total") == 0
+    assert json.loads(project.stack.cli("cache", "ls", "--json").stdout)["entries"] == []
+
+    project.cxx(*command)
+    assert value_of(project.folder / "k.so") == 7
+    assert project.results() == ["built"]
+    assert metric(project.stack, "precompiled_builds_total") == 1
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,29 @@ def changing_shapes():
     return len(graphs)
 
 
+def many_kernels():
+    """How many kernels had been submitted when the last was written, and how many there are."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+    from torch._inductor.graph import GraphLowering
+
+    def layers(x):
+        for step in (torch.sin, torch.cos, torch.tanh):
+            x = x @ x
+            for _ in range(12):
+                x = step(x)
+        return x
+
+    def load(*arguments):
+        submitted.append(len(CppPythonBindingsCodeCache.cache))
+        return stock_load(*arguments)
+
+    submitted, stock_load = [], GraphLowering._compile_to_module_lines
+    GraphLowering._compile_to_module_lines = load
+    x = torch.rand(4, 4)
+    torch.testing.assert_close(torch.compile(layers)(x), layers(x))
+    return [*submitted, len(CppPythonBindingsCodeCache.cache)]
+
+
 def tuned_matmul():
     torch.manual_seed(0)
     layer = torch.nn.Linear(64, 64)

@@ -184,6 +184,16 @@ def test_results_equal_stock_bit_for_bit(warm, tmp_path):
 
 
 @pytest.mark.full
+def test_a_cold_pool_has_a_head_start_on_a_large_graph(warm, stack):
+    stack.cli("cache", "import", warm.bundle)  # For the probes.
+    results, report = under_stoker(stack, "many_kernels", TORCHINDUCTOR_COMPILE_THREADS="2")
+    early, in_all = results["many_kernels"]
+    assert early == in_all
+    assert report["kernels"]["built"] == builds(stack) == 3
+    assert stack.metrics("compile")["stoker_compile_precompiled_builds_total"] == 3
+
+
+@pytest.mark.full
 def test_a_new_node_under_max_autotune_times_nothing(warm):
     first, second = (under_stoker(warm, "tuned_matmul")[0] for _ in range(2))
     assert first["tuned_matmul"]["timed"] == 1
