@@ -188,6 +188,10 @@ TEST_F(Slots, LockedBytesAreWhatTheSystemCharges) {
 TEST_F(Slots, TenThousandTensorsNeedFewDescriptors) {
   const rlimit few{256, 256};
   ASSERT_EQ(::prlimit(node_.pid(), RLIMIT_NOFILE, &few, nullptr), 0);
+  rlimit own{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &own), 0);
+  const rlimit lowered{few.rlim_cur, own.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &lowered), 0);
   std::vector<int32_t> values(10000);
   std::vector<NamedTensor> tensors;
   for (int32_t& value : values) {
@@ -206,6 +210,7 @@ TEST_F(Slots, TenThousandTensorsNeedFewDescriptors) {
   must(checkpointer.restore(tensors));
   EXPECT_EQ(values, saved);
   EXPECT_EQ(files_of(1).size(), 4);
+  EXPECT_EQ(::setrlimit(RLIMIT_NOFILE, &own), 0);
 }
 
 TEST_F(Budget, TensorJustOverAPowerOfTwoFitsInTenPercentMore) {

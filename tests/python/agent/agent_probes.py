@@ -1,6 +1,9 @@
 """Kernels that several tests use, and what the system can tell of the agent."""
 
+import ctypes
+import gc
 import os
+import sys
 from pathlib import Path
 
 SCALE = 'extern "C" void scale(float* x, float a, long n) { while (n--) x[n] *= a; }'
@@ -12,6 +15,20 @@ GATED = "void gated(volatile int* x) { x[1] = 1; while (!x[0]) {} }"
 def children(pid):
     listed = (task / "children" for task in Path(f"/proc/{pid}/task").iterdir())
     return [int(child) for file in listed for child in file.read_text().split()]
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def own_heap_kib():
+    """What is in use. Resident size also grows as the free space of other tests is touched."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    counts = mallinfo().counts
+    mapped, in_arenas, largest_python_block = counts[4], counts[7], 512
+    return (mapped + in_arenas + sys.getallocatedblocks() * largest_python_block) >> 10
 
 
 def footprint(pid):

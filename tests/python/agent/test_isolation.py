@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from agent_probes import GATED, STORE, children, footprint
+from agent_probes import GATED, STORE, children, footprint, own_heap_kib
 from private_stack import eventually
 
 import stoker
@@ -140,7 +140,7 @@ def test_thousand_crashes_leak_nothing(stack):
         eventually(lambda: len(children(agent)) == 2)
         # Answered only once the agent has finished starting that spare, and closed its pipes.
         cpu.memory_stats()
-        return [footprint(pid) for pid in (agent, os.getpid())]
+        return [footprint(agent), footprint(os.getpid()) | {"heap_kib": own_heap_kib()}]
 
     before, after = crash(100), crash(1000)
     for first, last in zip(before, after, strict=True):

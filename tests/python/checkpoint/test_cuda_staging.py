@@ -71,8 +71,10 @@ def test_gpu_weights_and_cpu_counters_are_from_one_step(tmp_path, overlap, fused
     step(state)
     expected = copy.deepcopy([state[key].state_dict() for key in ("model", "optim")])
     with stoker.Checkpointer(tmp_path, overlap=state["optim"] if overlap else None) as checkpoints:
+        addresses = [weight.data_ptr() for weight in state["model"].parameters()]
         checkpoints.save(0, state)
         loss = step(state)
+    assert [weight.data_ptr() for weight in state["model"].parameters()] == addresses
     fresh = restored(tmp_path, build())
     assert_same([fresh[key].state_dict() for key in ("model", "optim")], expected)
     assert step(fresh) == loss

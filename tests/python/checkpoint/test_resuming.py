@@ -71,6 +71,26 @@ def test_a_layer_that_never_had_a_gradient_still_has_no_state(tmp_path):
     assert_same(state["model"].state_dict(), original["model"].state_dict())
 
 
+def test_optimizer_state_that_storage_lost_is_not_taken_for_absent(tmp_path):
+    def build():
+        model = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}
+
+    state = build()
+    state["model"][0](torch.randn(8)).square().sum().backward()
+    state["optim"].step()
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+    moment = state["optim"].state[state["model"][0].weight]["exp_avg"].numpy().tobytes()
+    (file,) = tmp_path.glob("step-1/*.distcp")
+    file.write_bytes(file.read_bytes().replace(moment, bytes(len(moment))))
+    with (
+        stoker.Checkpointer(tmp_path) as checkpoints,
+        pytest.raises(stoker.Corrupt, match=r"0\.weight\.exp_avg"),
+    ):
+        checkpoints.restore(build(), step=1)
+
+
 class MasterWeights(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {"lr": 1.0})

@@ -1,5 +1,6 @@
 """PyTorch's own command lines, with CXX=stoker-c++ and nothing else of Stoker's."""
 
+import shutil
 import sys
 
 import pytest
@@ -69,7 +70,9 @@ def test_a_cpp_extension_is_compiled_and_linked_once(stack, tmp_path):
 @pytest.mark.full
 def test_aot_inductor_builds_once(stack, tmp_path):
     project = Project(stack, tmp_path)
-    _, first = run_on_new_node(project, AHEAD_OF_TIME, "first")
-    _, second = run_on_new_node(project, AHEAD_OF_TIME, "second")
+    # It writes its cache folder's path into the sources, so both nodes have the same one.
+    _, first = run_on_new_node(project, AHEAD_OF_TIME, "node")
+    shutil.rmtree(tmp_path / "node")
+    _, second = run_on_new_node(project, AHEAD_OF_TIME, "node")
     assert first.count("built") >= 3
     assert second.count("hit") == first.count("built")
