@@ -12,13 +12,20 @@ constexpr std::size_t kMaxFrames = 8;
 /// Messages taken before the loop's other work gets a turn.
 constexpr int kBurst = 64;
 
+std::shared_ptr<zmq::context_t> make_context() {
+  // ZeroMQ starts OpenPGM with its first context and stops it with its last, and does not keep
+  // two threads from doing both at once. This one, which has no thread, is first and never ends.
+  [[maybe_unused]] static const auto* const first = new zmq::context_t;
+  return std::make_shared<zmq::context_t>(1, 8);
+}
+
 }  // namespace
 
 FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiver,
                          const FrameSocket* sibling)
     : loop_(loop),
       receiver_(std::move(receiver)),
-      context_(sibling != nullptr ? sibling->context_ : std::make_shared<zmq::context_t>(1, 8)),
+      context_(sibling != nullptr ? sibling->context_ : make_context()),
       socket_(*context_, type),
       descriptor_(socket_.get(zmq::sockopt::fd)) {
   socket_.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(kMaxFrameSize.count));
