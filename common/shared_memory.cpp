@@ -76,7 +76,8 @@ Status SharedMemory::populate() const {
 }
 
 Status SharedMemory::lock() const {
-  if (::mlock(mapping_.data(), mapping_.size()) == 0) {
+  // Sanitizers make mlock do nothing, and leave mlock2 alone.
+  if (::mlock2(mapping_.data(), mapping_.size(), 0) == 0) {
     return {};
   }
   Error refusal = fail_errno("cannot lock {} of memory", size());

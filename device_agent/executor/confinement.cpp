@@ -42,6 +42,9 @@ constexpr auto kAlwaysAllowed = std::to_array<uint32_t>({
 #if defined(__x86_64__)
     SYS_arch_prctl, SYS_access, SYS_readlink, SYS_poll, SYS_pause, SYS_time,
 #endif
+#if defined(__SANITIZE_ADDRESS__)
+    SYS_pipe, SYS_pipe2,  // UBSan finds out through a pipe whether memory can be read.
+#endif
 });
 // clang-format on
 

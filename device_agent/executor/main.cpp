@@ -15,6 +15,16 @@
 namespace stoker::agent {
 namespace {
 
+/// A resource is dropped only after its last launch has completed, but word of that comes by way of
+/// other processes. Reading it here orders this thread after those launches.
+void see_completions(const SharedMemory& queue) {
+  if (queue.data() != nullptr) {
+    for (const Ring& ring : reinterpret_cast<const LaunchQueue*>(queue.data())->rings) {
+      (void)ring.completed.load();
+    }
+  }
+}
+
 Status serve(ResourceTable& table) {
   SharedMemory queue;
   while (auto received = receive_order(kControlDescriptor)) {
@@ -35,12 +45,14 @@ Status serve(ResourceTable& table) {
         require(table.add_segment(order, descriptor));
         break;
       case Order::Kind::kDropSegment:
+        see_completions(queue);
         table.drop_segment(order.id);
         break;
       case Order::Kind::kAddKernel:
         table.add_kernel(order, std::move(descriptor));
         break;
       case Order::Kind::kDropKernel:
+        see_completions(queue);
         table.drop_kernel(order.id);
         break;
     }

@@ -1,6 +1,7 @@
 #include "device_agent/backends/cuda/stream.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace stoker::cuda {
 
@@ -38,7 +39,8 @@ Result<uint32_t> Stream::poll() {
   for (auto passed = pending - ahead_.begin(); passed > 0; --passed, ahead_.pop_front()) {
     auto& [event, count, nanoseconds] = ahead_.front();
     if (nanoseconds != nullptr) {
-      STOKER_ASSIGN(*nanoseconds, clock_.read(event));
+      STOKER_ASSIGN(const int64_t time, clock_.read(event));
+      std::atomic_ref(*nanoseconds).store(time);  // Other streams record to the same place.
     }
     if (event != nullptr) {
       spare_events(nanoseconds != nullptr).push_back(event);

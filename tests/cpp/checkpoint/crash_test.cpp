@@ -242,6 +242,9 @@ TEST_F(Crash, CloseReportsEveryFailureThatNobodyWaitedFor) {
 }
 
 TEST_F(Crash, ForkedChildSavesOnItsOwnAndLeavesItsParentAlone) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "TSan cannot follow a child that starts threads after a threaded parent's fork";
+#endif
   Rank parent(node_, {directory_});
   must(parent.commit(1, 1));
   auto filling = must(parent.fill(2, 2));

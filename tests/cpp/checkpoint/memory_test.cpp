@@ -179,8 +179,8 @@ TEST_F(Slots, RefusalToLockIsReportedAndSavesGoOn) {
 TEST_F(Slots, LockedBytesAreWhatTheSystemCharges) {
   const Rank rank(node_, {.directory = directory_, .slots = 1});
   must(rank.commit(1, 1));
-  if (!rank->slots().at(0)->lock_refusal.empty() || status_bytes(node_.pid(), "VmLck:") == 0) {
-    GTEST_SKIP() << "nothing can be locked here, or a sanitizer ignores mlock";
+  if (!rank->slots().at(0)->lock_refusal.empty()) {
+    GTEST_SKIP() << "nothing can be locked here";
   }
   EXPECT_EQ(node_.metric(R"(slot_bytes{locked="true"})"), status_bytes(node_.pid(), "VmLck:"));
 }

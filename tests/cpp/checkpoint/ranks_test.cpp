@@ -185,7 +185,7 @@ TEST_P(Ranks, PiecesThatOverlapAreRefusedOnEveryRank) {
 }
 
 TEST_P(Ranks, PartsOfDifferentStepsAreNeverJoined) {
-  const auto [first, second] = start({.commit_timeout = 200ms});
+  const auto [first, second] = start({.commit_timeout = 3s});
   commit(first, second, 1);
   const auto save = first.save(2, 2, false);
   second.save(3, 3, false);

@@ -26,6 +26,9 @@ TEST(Subprocess, ReportsExitStatusAndSignal) {
 }
 
 TEST(Subprocess, AMissingProgramIsAnErrorAndNotAnExitStatus) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "TSan turns vfork into fork, which does not wait for the program to start";
+#endif
   EXPECT_TRUE(fails(run({.arguments = {"/no/such/program"}}), Code::kNotFound, "/no/such/program"));
   EXPECT_TRUE(fails(run({.arguments = {"no-such-program"}}), Code::kNotFound, "PATH"));
 }

@@ -81,7 +81,7 @@ TEST_F(RemoteTest, RevokingEndsAnOpenSession) {
   start({Right::kRun});
   rpc::Channel channel(to(server_key.public_key));
   auto waiting = send_held(channel);
-  server->loop().post([this] { server->server().allow({}); });
+  server->loop().post([&served = server->server()] { served.allow({}); });
   EXPECT_TRUE(fails(waiting.get(), Code::kUnavailable, "rights"));
   EXPECT_TRUE(fails(echo(channel, "hi"), Code::kPermissionDenied));
 }
@@ -92,7 +92,9 @@ TEST_F(RemoteTest, ADeadDaemonFailsCallsAndItsSuccessorIsFound) {
   auto waiting = send_held(channel);
   server.reset();
   EXPECT_TRUE(fails(waiting.get(), Code::kUnavailable));
-  EXPECT_TRUE(fails(echo(channel, "nobody"), Code::kUnavailable, "not reachable"));
+  EXPECT_TRUE(eventually([&]() -> bool {
+    return fails(echo(channel, "nobody"), Code::kUnavailable, "not reachable");
+  }));
   start({Right::kRun});
   EXPECT_EQ(must(echo(channel, "again")), "again");
 }

@@ -124,6 +124,11 @@ Outcome cuInit(unsigned flags) {
   return Outcome::kSuccess;
 }
 
+/// NVRTC asks for one wherever it finds a driver, and crashes if it cannot even ask.
+Outcome cuGetExportTable(const void** /*table*/, const void* /*id*/) {
+  return Outcome::kInvalidValue;
+}
+
 Outcome cuDeviceGetCount(int* count) {
   const Call call;
   *count = static_cast<int>(process().visible.size());

@@ -32,6 +32,7 @@ namespace stoker::cuda {
   extern "C" __attribute__((visibility("default"))) Outcome symbol(__VA_ARGS__);
 STOKER_CUDA_FUNCTIONS(DECLARE)
 // For tests that play another library in the client's process.
+DECLARE(cuGetExportTable, const void**, const void*)
 DECLARE(cuMemAlloc_v2, Address*, std::size_t)
 DECLARE(cuMemHostRegister_v2, void*, std::size_t, unsigned)
 DECLARE(cuMemHostUnregister, void*)
