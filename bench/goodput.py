@@ -78,8 +78,7 @@ def train(setup: Setup, scratch: Path, steps: int, kills: Sequence[int] = ()) ->
 
 def cost_of_saving(setup: Setup, scratch: Path, step: float) -> SaveCost:
     (trial,) = train(replace(setup, interval=TRIAL_INTERVAL), scratch, TRIAL_STEPS)
-    lost = (trial.mean_step() / step - 1) * (TRIAL_STEPS - 1) / len(trial.times("safe"))
-    cost = SaveCost(max(lost, 0), trial.time_to_safe() / step)
+    cost = SaveCost.measured(trial, step)
     print(cost, file=sys.stderr)
     return cost
 

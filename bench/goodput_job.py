@@ -140,6 +140,7 @@ def main() -> None:
         tell("step", step=step)
         if step % arguments.interval == 0 and step < arguments.steps:
             checkpoints.save(step)
+            tell("unblocked", step=step)
     checkpoints.close()
     tell("finished")
 

@@ -33,10 +33,13 @@ class Life:
         steps = self.times("step")
         return (self.times("finished")[0] - steps[0]) / (len(steps) - 1)
 
-    def time_to_safe(self) -> float:
-        """The mean time from the end of a step until its checkpoint would survive a kill."""
+    def time_until(self, kind: str) -> float:
+        """The mean time from the end of a step until an event of its save.
+
+        At "unblocked" the training goes on, and at "safe" the checkpoint would survive a kill.
+        """
         ends = {event["step"]: event["at"] for event in self.events if event["event"] == "step"}
-        saves = [event for event in self.events if event["event"] == "safe"]
+        saves = [event for event in self.events if event["event"] == kind]
         return float(statistics.mean(save["at"] - ends[save["step"]] for save in saves))
 
 
@@ -63,6 +66,14 @@ class SaveCost:
 
     lost: float
     until_safe: float
+
+    @classmethod
+    def measured(cls, trial: Life, step: float) -> "SaveCost":
+        """From a run that saved, and the seconds that a step takes in one that does not."""
+        slower = (trial.mean_step() - step) * (len(trial.times("step")) - 1)
+        # Noise between two runs can hide the slowing, but not the time for which a save blocks.
+        lost = max(slower / len(trial.times("safe")), trial.time_until("unblocked"))
+        return cls(lost / step, trial.time_until("safe") / step)
 
     def predicted_loss(self, interval: int, steps: int, kills: Sequence[int]) -> float:
         lag = math.ceil(self.until_safe)

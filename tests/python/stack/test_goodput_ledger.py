@@ -29,3 +29,18 @@ def test_hindsight_saves_just_soon_enough_before_the_kills():
     assert cost.predicted_loss(20, steps=50, kills=[22, 43]) == 22 + 3 + 2 * 2
     assert cost.interval_in_hindsight(steps=50, kills=[23, 43]) == 20
     assert cost.interval_by_young(steps=50, kills=[23, 43]) == 10
+
+
+@pytest.mark.parametrize(("plain_step", "lost"), [(1, 1.5), (2, 0.25)])
+def test_a_save_costs_what_it_slowed_the_run_and_no_less_than_it_blocked(plain_step, lost):
+    times = [
+        ("step", 1, 1),
+        ("unblocked", 1, 1.5),
+        ("safe", 1, 3),
+        ("step", 2, 3),
+        ("step", 3, 4.5),
+    ]
+    events = [{"event": kind, "step": step, "at": at} for kind, step, at in times]
+    trial = ledger["Life"](0, [*events, {"event": "finished", "at": 4.5}])
+    cost = ledger["SaveCost"].measured(trial, plain_step)
+    assert (cost.lost, cost.until_safe) == (lost, 2 / plain_step)
