@@ -13,7 +13,7 @@ class Env;
 
 namespace stoker::cache {
 
-/// docs/formats/cache.md describes what each holds.
+/// docs/formats.md describes what each holds.
 enum class Table : std::uint8_t { kTotals, kEntries, kRecency, kFields, kReferences, kBlobs };
 
 /// RocksDB, as the store uses it. Thread-safe. A write survives the process at once, and a power

@@ -6,7 +6,7 @@
 namespace stoker::cache {
 
 /// A prefix of an S3 bucket as a tier, with one object for each entry. Nothing is ever evicted from
-/// it. docs/formats/cache.md gives the layout.
+/// it. docs/formats.md gives the layout.
 class ObjectTier final : public Tier {
  public:
   ObjectTier(const s3::Url& prefix, TierMeters meters);

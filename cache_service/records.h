@@ -7,7 +7,7 @@
 
 #include "services/client/cache/keys.h"
 
-/// The store's records and their encodings, as docs/formats/cache.md gives them.
+/// The store's records and their encodings, as docs/formats.md gives them.
 namespace stoker::cache {
 
 /// A value this small lives in its entry, where sharing it would cost more than it saves.

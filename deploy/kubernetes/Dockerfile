@@ -1,4 +1,4 @@
-# NOT RUN: this file has never been built. See docs/schedulers.md.
+# NOT RUN: this file has never been built. See docs/operations/schedulers.md.
 #
 # From the repository's root, after ./scripts/package:
 #   docker build -f deploy/kubernetes/Dockerfile --target daemons -t stoker-daemons:0.1.0 .

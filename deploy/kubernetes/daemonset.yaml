@@ -1,4 +1,5 @@
-# NOT RUN on a cluster: only checked against the Kubernetes schemas. See docs/schedulers.md.
+# NOT RUN on a cluster: only checked against the Kubernetes schemas.
+# See docs/operations/schedulers.md.
 #
 # Each node's four daemons. Training pods reach them through the node's /run/stoker.
 # It needs storage.yaml, and the Secret stoker-node, with `identity` and `cluster_key`.

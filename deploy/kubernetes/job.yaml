@@ -1,4 +1,5 @@
-# NOT RUN on a cluster: only checked against the Kubernetes schemas. See docs/schedulers.md.
+# NOT RUN on a cluster: only checked against the Kubernetes schemas.
+# See docs/operations/schedulers.md.
 #
 # An example of training on two nodes, with the daemons of daemonset.yaml.
 # Its script is /opt/train/train.py, which you add to the trainer's image.

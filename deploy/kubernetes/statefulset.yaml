@@ -1,4 +1,5 @@
-# NOT RUN on a cluster: only checked against the Kubernetes schemas. See docs/schedulers.md.
+# NOT RUN on a cluster: only checked against the Kubernetes schemas.
+# See docs/operations/schedulers.md.
 #
 # The cluster's cache, which is every node's upstream.
 # It needs the Secret stoker-cluster, with `identity` and `allowed_keys`.

@@ -1,4 +1,5 @@
-# NOT RUN on a cluster: only checked against the Kubernetes schemas. See docs/schedulers.md.
+# NOT RUN on a cluster: only checked against the Kubernetes schemas.
+# See docs/operations/schedulers.md.
 #
 # Where checkpoints go. Every stager and every trainer mounts it at the same path.
 apiVersion: v1

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a training script under torchrun on each node. When the job is preempted, or nears its time
-# limit, its newest step goes to storage and the job goes back in the queue. See docs/schedulers.md.
+# limit, its newest step goes to storage and the job goes back in the queue.
+# See docs/operations/schedulers.md.
 # Usage: sbatch [SBATCH OPTION]... train.sbatch [TORCHRUN OPTION]... SCRIPT [ARGUMENT]...
 #
 #SBATCH --job-name=train

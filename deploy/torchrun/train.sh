@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a training script under torchrun, which restarts every rank when one fails.
-# Give the same command on each node. See docs/schedulers.md.
+# Give the same command on each node. See docs/operations/schedulers.md.
 # Usage: [NODES=2 RENDEZVOUS=HOST:PORT] train.sh [TORCHRUN OPTION]... SCRIPT [ARGUMENT]...
 set -euo pipefail
 

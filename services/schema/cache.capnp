@@ -11,7 +11,7 @@ struct CacheKey {
   space @0 :Data;
   name @1 :Data;
   fields @2 :Data;
-  # As docs/formats/cache.md encodes them.
+  # As docs/formats.md encodes them.
 }
 
 struct CacheValue {

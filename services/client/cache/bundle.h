@@ -7,7 +7,7 @@
 #include "services/client/cache/packing.h"
 #include "services/client/cache/transfer.h"
 
-/// The file that `stoker cache export` writes, as docs/formats/cache.md gives it.
+/// The file that `stoker cache export` writes, as docs/formats.md gives it.
 namespace stoker::cache {
 
 /// Writes a bundle to an empty file, which must outlive it. Not thread-safe.

@@ -7,7 +7,7 @@
 
 #include "services/client/checkpoint/manifest.h"
 
-/// The names in a checkpoint directory, as docs/formats/checkpoints.md lists them.
+/// The names in a checkpoint directory, as docs/formats.md lists them.
 namespace stoker::checkpoint {
 
 inline constexpr std::string_view kManifestName = "stoker.json";

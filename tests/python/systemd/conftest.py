@@ -4,7 +4,7 @@ from machine import Machine
 
 @pytest.fixture(scope="module")
 def machine():
-    """Set up as docs/systemd.md says. Ann and Bob are in the group, and Eve has only a stager."""
+    """Set up as docs/operations.md says. Ann and Bob are in the group; Eve has only a stager."""
     with Machine() as machine:
         machine.run("systemd-sysusers", "stoker.conf")
         machine.run("systemd-tmpfiles", "--create", "stoker.conf")
