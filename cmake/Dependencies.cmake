@@ -14,9 +14,12 @@ find_package(spdlog REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(civetweb REQUIRED)
 
-pkg_check_modules(inih REQUIRED IMPORTED_TARGET inih)
+# glslang's CMake package needs its programs too, and its .pc files leave out this library.
+pkg_check_modules(glslang REQUIRED IMPORTED_TARGET spirv)
+target_link_libraries(PkgConfig::glslang INTERFACE glslang-default-resource-limits)
 pkg_check_modules(isal REQUIRED IMPORTED_TARGET libisal)
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 pkg_check_modules(liblz4 REQUIRED IMPORTED_TARGET liblz4)
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(libzstd REQUIRED IMPORTED_TARGET libzstd)

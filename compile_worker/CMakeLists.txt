@@ -1,6 +1,7 @@
 add_library(stoker_compile STATIC
   borrower.cpp
   gcc_toolchain.cpp
+  glsl_toolchain.cpp
   input_store.cpp
   intake.cpp
   job_queue.cpp
@@ -20,8 +21,11 @@ target_link_libraries(stoker_compile PUBLIC stoker_host)
 add_executable(stoker-nvrtc stoker_nvrtc.cpp)
 target_link_libraries(stoker-nvrtc PRIVATE stoker_client ${CMAKE_DL_LIBS})
 
+add_executable(stoker-glsl stoker_glsl.cpp)
+target_link_libraries(stoker-glsl PRIVATE stoker_client PkgConfig::glslang)
+
 add_executable(stoker-compile main.cpp)
 target_link_libraries(stoker-compile PRIVATE stoker_compile)
-add_dependencies(stoker-compile stoker-nvrtc)
+add_dependencies(stoker-compile stoker-glsl stoker-nvrtc)
 
-install(TARGETS stoker-compile stoker-nvrtc)
+install(TARGETS stoker-compile stoker-glsl stoker-nvrtc)

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "compile_worker/gcc_toolchain.h"
+#include "compile_worker/glsl_toolchain.h"
 #include "compile_worker/nvrtc_toolchain.h"
 #include "compile_worker/triton_toolchain.h"
 #include "services/client/compile/gcc_installation.h"
+#include "services/client/compile/glsl_plan.h"
 #include "services/client/compile/nvrtc_plan.h"
 #include "services/client/compile/real_compiler.h"
 #include "services/client/compile/triton_plan.h"
@@ -33,6 +35,8 @@ Result<Installation> Toolchains::survey(const ToolchainName& name) const {
     found = survey_gcc(launcher, memo_, name.program, name.search_path);
   } else if (name.kind == "nvrtc") {
     found = survey_nvrtc(launcher, memo_, program_directory() / "stoker-nvrtc", name.program);
+  } else if (name.kind == "glsl") {
+    found = survey_glsl(launcher, memo_, name.program);
   } else if (name.kind == "triton") {
     STOKER_ASSIGN(const TritonPaths paths, TritonPaths::of(name));
     found = survey_triton(launcher, memo_, paths);
@@ -46,14 +50,19 @@ Result<Installation> Toolchains::survey(const ToolchainName& name) const {
 
 Result<Installation> Toolchains::locate(const ToolchainName& name) const {
   auto found = survey(name);
-  if (!found && (name.kind == "gcc" || name.kind == "nvrtc")) {
-    const Requester self{workshop_.launcher, memo_, current_environment(), "/"};
-    auto own = name.kind == "gcc" ? find_gcc(self, {}) : find_nvrtc(self, program_directory());
-    if (own && own->name.digest == name.digest) {
-      return own;
-    }
+  if (found) {
+    return found;
   }
-  return found;
+  const Requester self{workshop_.launcher, memo_, current_environment(), "/"};
+  auto own = found;
+  if (name.kind == "gcc") {
+    own = find_gcc(self, {});
+  } else if (name.kind == "nvrtc") {
+    own = find_nvrtc(self, program_directory());
+  } else if (name.kind == "glsl") {
+    own = find_glsl(self, program_directory());
+  }
+  return own && own->name.digest == name.digest ? own : found;
 }
 
 std::shared_ptr<Toolchain> Toolchains::make(Installation installation,
@@ -64,6 +73,9 @@ std::shared_ptr<Toolchain> Toolchains::make(Installation installation,
   }
   if (installation.name.kind == "nvrtc") {
     return std::make_shared<NvrtcToolchain>(workshop_, std::move(installation), std::move(root));
+  }
+  if (installation.name.kind == "glsl") {
+    return std::make_shared<GlslToolchain>(workshop_, std::move(installation), std::move(root));
   }
   return std::make_shared<TritonToolchain>(workshop_, std::move(installation), std::move(root),
                                            warm_workers_);

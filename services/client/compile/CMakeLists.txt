@@ -8,6 +8,8 @@ target_sources(stoker_client PRIVATE
   diagnostics.cpp
   directives.cpp
   gcc_installation.cpp
+  glsl_options.cpp
+  glsl_plan.cpp
   header_closure.cpp
   installation.cpp
   job.cpp

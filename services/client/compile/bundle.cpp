@@ -64,11 +64,13 @@ bool CudaTarget::runs_on(int device) const {
 
 Status check_target(std::string_view target) {
   const auto is_cuda = [](std::string_view name) { return CudaTarget::parse(name).has_value(); };
-  if (target == "cpu" || (!target.empty() && std::ranges::all_of(split(target, ','), is_cuda))) {
+  if (target == "cpu" || target == "vulkan" ||
+      (!target.empty() && std::ranges::all_of(split(target, ','), is_cuda))) {
     return {};
   }
   return fail(Code::kInvalidArgument,
-              R"(unknown target "{}"; use cpu, or CUDA architectures such as sm_90 or sm_80,sm_90)",
+              "unknown target \"{}\"; use cpu, vulkan, or CUDA architectures such as sm_90 or "
+              "sm_80,sm_90",
               target);
 }
 

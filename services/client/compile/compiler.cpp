@@ -6,6 +6,7 @@
 #include "services/client/compile/builder.h"
 #include "services/client/compile/bundle.h"
 #include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/glsl_plan.h"
 #include "services/client/compile/nvrtc_plan.h"
 #include "services/client/compile/real_compiler.h"
 #include "services/client/compile/temporary_directory.h"
@@ -31,7 +32,8 @@ class Build {
 
   Result<Artifact> run() {
     STOKER_TRY(check_target(request_.target));
-    const bool cuda = request_.target != "cpu";
+    const bool vulkan = request_.target == "vulkan";
+    const bool cuda = request_.target != "cpu" && !vulkan;
     if (!cuda && !request_.name_expressions.empty()) {
       return fail(Code::kInvalidArgument, "name expressions need a CUDA target");
     }
@@ -40,6 +42,9 @@ class Build {
                   "{} is Python; to build Triton kernels, run it with `stoker run`", request_.path);
     }
     STOKER_TRY(lay_out_files());
+    if (vulkan) {
+      return build_glsl();
+    }
     return cuda ? build_cuda() : build_cpu();
   }
 
@@ -110,13 +115,19 @@ class Build {
   }
 
   Result<Artifact> build_cuda() {
-    const Path& programs = builder_.stack().programs;
-    STOKER_ASSIGN(const Installation nvrtc,
-                  find_nvrtc(requester_, programs.empty() ? program_directory() : programs));
+    STOKER_ASSIGN(const Installation nvrtc, find_nvrtc(requester_, programs()));
     const std::vector<std::string> flags = nvrtc_flags(nvrtc, request_);
     std::vector<std::string> command{nvrtc.driver, nvrtc.name.program, output(), request_.path};
     append(command, flags);
     return build(plan_nvrtc(requester_, nvrtc, flags, request_.path), std::move(command), true);
+  }
+
+  Result<Artifact> build_glsl() {
+    STOKER_ASSIGN(const auto options, GlslOptions::parse(request_.options));
+    STOKER_ASSIGN(const Installation glsl, find_glsl(requester_, programs()));
+    std::vector<std::string> command{glsl.driver, output(), request_.path};
+    append(command, request_.options);
+    return build(plan_glsl(requester_, glsl, options, request_.path), std::move(command), false);
   }
 
   Result<Artifact> build(const Result<Plan>& plan, std::vector<std::string> command,
@@ -152,6 +163,11 @@ class Build {
   }
 
   std::string output() const { return scratch_.path() / "output"; }
+
+  Path programs() const {
+    const Path& named = builder_.stack().programs;
+    return named.empty() ? program_directory() : named;
+  }
 
   Builder& builder_;
   BuildRequest request_;

@@ -31,7 +31,7 @@ std::string pack_manifest(const Manifest& manifest);
 Result<Manifest> unpack_manifest(std::string_view packed);
 
 struct ToolchainName {
-  std::string kind;  ///< "gcc", "nvrtc" or "triton".
+  std::string kind;  ///< Such as "gcc" or "nvrtc".
   Digest digest;
   /// Where the requester has it. Hints, which are no part of the key.
   std::string program;

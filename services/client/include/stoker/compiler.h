@@ -30,6 +30,7 @@ struct BuildRequest {
   std::optional<std::string> source{};
   /// "cpu": a shared object for this host's instruction set. "sm_90" and the like: a cubin.
   /// "compute_90": PTX. Several of the latter two, joined by commas: a bundle (`select_image`).
+  /// "vulkan": SPIR-V, from a GLSL compute shader.
   std::string target = "cpu";
   /// Compiler flags, one word each. For "cpu" they follow, and so override,
   /// `-O2 -std=c++20 -march=native -fPIC -shared`.
