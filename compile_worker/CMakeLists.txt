@@ -12,6 +12,8 @@ add_library(stoker_compile STATIC
   sandbox.cpp
   scheduler.cpp
   service.cpp
+  toolchain.cpp
+  toolchain_kinds.cpp
   toolchains.cpp
   triton_toolchain.cpp
   worker.cpp

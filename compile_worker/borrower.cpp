@@ -14,11 +14,6 @@ constexpr Duration kSearchLasts = 5min;
 /// Enough for all that the input store holds.
 constexpr int kMostFetches = 128;
 
-rpc::ChannelOptions with_patience(rpc::ChannelOptions options) {
-  options.patience = kSilenceAllowed;
-  return options;
-}
-
 }  // namespace
 
 Borrower::Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& scheduler,
@@ -27,7 +22,7 @@ Borrower::Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& sched
       scheduler_(scheduler),
       intake_(intake),
       address_(lender.remote.value_or(rpc::Remote{}).address),
-      channel_(with_patience(std::move(lender))) {}
+      channel_(with_patience(std::move(lender), kSilenceAllowed)) {}
 
 template <class Method, class Done>
 void Borrower::send(rpc::Request<Method>& request, const Done& done) {

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <deque>
+#include <utility>
 
 #include "common/file_system.h"
 #include "common/text.h"
@@ -38,11 +39,16 @@ class Includer final : public glslang::TShader::Includer {
   explicit Includer(const std::vector<std::string>& directories) : directories_(directories) {}
 
   IncludeResult* includeLocal(const char* name, const char* includer, std::size_t depth) override {
-    return open(Path(includer).parent_path() / name, depth);
+    IncludeResult* const found = open(Path(includer).parent_path() / name, depth);
+    refused_ = found != nullptr && found->headerName.empty() ? found : nullptr;
+    return found;
   }
 
   IncludeResult* includeSystem(const char* name, const char* /*includer*/,
                                std::size_t depth) override {
+    if (refused_ != nullptr) {
+      return std::exchange(refused_, nullptr);
+    }
     for (const Path directory : directories_) {
       if (IncludeResult* found = open(directory / name, depth)) {
         return found;
@@ -68,6 +74,8 @@ class Includer final : public glslang::TShader::Includer {
   const std::vector<std::string>& directories_;
   std::deque<std::string> texts_;
   std::deque<IncludeResult> results_;
+  /// A local header's error. glslang drops it and asks again, and no other file may stand in.
+  IncludeResult* refused_ = nullptr;
 };
 
 /// "ERROR: a.comp:3: 'x' : undeclared" becomes "a.comp:3: error: 'x' : undeclared".

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "common/file_system.h"
+#include "common/text.h"
 #include "services/client/compile/bundle.h"
 #include "services/client/compile/job.h"
 
@@ -132,10 +133,8 @@ Status run(const std::vector<std::string>& arguments) {
   }
   Task task;
   task.path = arguments[2];
-  STOKER_ASSIGN(task.text, read_file(local_file_system(), task.path, gibibytes(1)));
-  if (task.text.starts_with("\xEF\xBB\xBF")) {
-    task.text.erase(0, 3);
-  }
+  STOKER_ASSIGN(const std::string text, read_file(local_file_system(), task.path, gibibytes(1)));
+  task.text = without_byte_order_mark(text);
   for (const std::string& word : std::span(arguments).subspan(3)) {
     if (word.starts_with("--target=") || word.starts_with("--name=")) {
       (word.starts_with("--name=") ? task.names : task.targets)

@@ -42,12 +42,10 @@ class Toolchain {
     return Workspace::create(workshop_, installation_, root_.path());
   }
   /// A workspace that shows the job's headers and libraries.
-  Result<Workspace> open_workspace(const ReadyJob& ready) const {
-    STOKER_ASSIGN(Workspace workspace, open_workspace());
-    workspace.show(kHeaderDirectory, ready.headers->directory.path());
-    workspace.show(kLibraryDirectory, ready.libraries->directory.path());
-    return workspace;
-  }
+  Result<Workspace> open_workspace(const ReadyJob& ready) const;
+  /// Runs `command`, followed by the name of its output, the job's source and its flags.
+  Result<Product> run_on_source(std::vector<std::string> command, const ReadyJob& ready,
+                                const Limits& limits, const std::stop_token& stop) const;
 
  private:
   const Workshop& workshop_;

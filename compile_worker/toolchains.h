@@ -3,8 +3,7 @@
 #include <list>
 #include <memory>
 
-#include "compile_worker/toolchain.h"
-#include "services/host/metrics.h"
+#include "compile_worker/toolchain_kinds.h"
 
 namespace stoker::compile {
 
@@ -26,13 +25,11 @@ class Toolchains {
 
  private:
   Result<Installation> survey(const ToolchainName& name) const;
-  Result<Installation> locate(const ToolchainName& name) const;
-  std::shared_ptr<Toolchain> make(Installation installation, TemporaryDirectory root) const;
+  Result<Installation> locate(const ToolchainKind& kind, const ToolchainName& name) const;
 
   const Workshop& workshop_;
   Memo memo_;
-  host::Counter& precompiled_builds_;
-  host::Gauge& warm_workers_;
+  ToolchainMeters meters_;
   std::list<std::shared_ptr<Toolchain>> known_;  ///< The latest used first.
 };
 

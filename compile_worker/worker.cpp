@@ -1,5 +1,6 @@
 #include "compile_worker/worker.h"
 
+#include "services/client/cache/repeating_client.h"
 #include "services/host/log.h"
 #include "services/rpc/await.h"
 
@@ -36,8 +37,7 @@ Result<Product> Worker::build(const ReadyJob& ready, const Limits& limits,
 Result<cache::Client> Worker::cache_for(const std::string& space) {
   const std::scoped_lock lock(mutex_);
   if (!caches_.contains(space)) {
-    // The client has counted its miss already.
-    STOKER_ASSIGN(auto cache, cache::Client::open(stack_, {.space = space, .count_misses = false}));
+    STOKER_ASSIGN(auto cache, cache::open_repeating(stack_, {.space = space}));
     if (caches_.size() == kCachesKept) {
       caches_.clear();
     }

@@ -111,7 +111,7 @@ std::vector<Diagnostic> parse_diagnostics(std::string_view log) {
     log.remove_prefix(std::min(log.find_first_of("mK", at), log.size() - 1) + 1);
   }
   plain += log;
-  for (const std::string_view line : compile::split(plain, '\n')) {
+  for (const std::string_view line : split(plain, '\n')) {
     if (line.starts_with(' ')) {
       continue;  // Quoted source, which may say anything.
     }

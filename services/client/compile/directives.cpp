@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "common/text.h"
+
 namespace stoker::compile {
 namespace {
 
@@ -20,9 +22,7 @@ bool tests_for_header(std::string_view word) {
 
 /// The first two phases of translation: one kind of line end, and no continued lines.
 std::string join_lines(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) {
-    text.remove_prefix(3);
-  }
+  text = without_byte_order_mark(text);
   std::string joined;
   joined.reserve(text.size());
   std::size_t line_start = 0;

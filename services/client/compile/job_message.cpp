@@ -23,14 +23,14 @@ std::vector<std::string> read_words(capnp::List<capnp::Text>::Reader list) {
   return words;
 }
 
-}  // namespace
-
 Result<Digest> read_digest(capnp::Data::Reader data) {
   if (const auto digest = Digest::from_bytes(bytes_of(rpc::view(data)))) {
     return *digest;
   }
   return fail(Code::kInvalidArgument, "a message has a digest of {} bytes", data.size());
 }
+
+}  // namespace
 
 Result<std::vector<Digest>> read_digests(capnp::List<capnp::Data>::Reader list) {
   std::vector<Digest> digests;

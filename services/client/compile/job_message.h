@@ -5,8 +5,7 @@
 
 namespace stoker::compile {
 
-/// `InvalidArgument` unless it has a digest's length.
-Result<Digest> read_digest(capnp::Data::Reader data);
+/// `InvalidArgument` unless each has a digest's length.
 Result<std::vector<Digest>> read_digests(capnp::List<capnp::Data>::Reader list);
 /// `list` must be as long as `digests`.
 void write_digests(const std::vector<Digest>& digests, capnp::List<capnp::Data>::Builder list);

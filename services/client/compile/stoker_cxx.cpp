@@ -22,6 +22,16 @@ namespace {
 /// Set for the real compiler, so that one which leads back here is an error and not a loop.
 constexpr const char* kNested = "STOKER_CXX_NESTED";
 
+/// Goes before the real compiler's own help.
+constexpr std::string_view kHelp =
+    R"(stoker-c++ takes GCC's command line, and builds through Stoker's cache and pool.
+The real compiler is $STOKER_CXX, or g++. With --stoker-key as the first argument, it
+prints the command's key and its parts, or why it is not cached.
+
+Example: stoker-c++ -O2 -c scale.cpp -o scale.o
+
+)";
+
 void print(int descriptor, std::string_view text) {
   std::ignore = write_all(descriptor, bytes_of(text));
 }
@@ -35,6 +45,7 @@ class Invocation {
   /// The exit status.
   Result<int> run() {
     const std::string first = arguments_.empty() ? "" : arguments_.front();
+    // This and --stoker-precompile are private to the Python package of the same release.
     if (first == "--stoker-toolchain-digest") {
       STOKER_ASSIGN(const Digest digest, toolchain_digest(requester_));
       print(STDOUT_FILENO, digest.hex() + '\n');
@@ -45,6 +56,9 @@ class Invocation {
     }
     if (first == "--stoker-precompile") {
       return precompile();
+    }
+    if (first == "--help" && arguments_.size() == 1) {
+      print(STDOUT_FILENO, kHelp);
     }
     if (is_query(arguments_)) {
       return run_real_compiler();
