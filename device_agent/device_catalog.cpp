@@ -4,7 +4,10 @@
 
 #include <algorithm>
 
+#include "common/file_system.h"
+#include "common/subprocess.h"
 #include "common/text.h"
+#include "services/host/log.h"
 
 namespace stoker::agent {
 
@@ -17,6 +20,21 @@ Status DeviceCatalog::add_backend(const std::string& source) {
   }
   families_.push_back({backend, source});
   return {};
+}
+
+void DeviceCatalog::add_installed_backends() {
+  const Path folder = program_directory().parent_path() / "libexec/stoker/backends";
+  auto names = local_file_system().list(folder);
+  if (!names) {
+    return;
+  }
+  std::ranges::sort(*names);
+  for (const std::string& name : *names) {
+    const Status added = name.ends_with(".so") ? add_backend(folder / name) : Status();
+    if (!added && added.error().code != Code::kAlreadyExists) {
+      log::warning("{}", added.error().message);
+    }
+  }
 }
 
 Result<ManagedDevice*> DeviceCatalog::find(std::string_view name) {

@@ -26,6 +26,9 @@ class DeviceCatalog {
 
   /// `source` is as for `load_backend`.
   Status add_backend(const std::string& source);
+  /// Adds each plug-in in the installation's libexec/stoker/backends whose name is still free. One
+  /// that does not load is only logged.
+  void add_installed_backends();
   /// `name` is a back end's, alone or followed by a colon and an ordinal or a UUID.
   Result<ManagedDevice*> find(std::string_view name);
   /// Asks every back end.

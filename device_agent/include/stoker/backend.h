@@ -3,7 +3,8 @@
  *
  * Versions: a back end of another major version is refused. Within one, structures grow only at
  * their end, and whoever fills one in sets `struct_size` to the size that it was compiled with.
- * Touch no member that lies past the other side's `struct_size`.
+ * Touch no member that lies past the other side's `struct_size`; `STOKER_HAS` tells. A member that
+ * the other side does not know counts as zero.
  *
  * A back end is loaded twice. The supervisor, which never runs a kernel, lists devices and
  * allocates memory, from one thread. An executor imports that memory and runs one client's
@@ -22,7 +23,11 @@ extern "C" {
 #endif
 
 #define STOKER_ABI_MAJOR 1
-#define STOKER_ABI_MINOR 0
+#define STOKER_ABI_MINOR 1
+
+/* Whether a structure that the other side made is new enough to have a member. */
+#define STOKER_HAS(pointer, type, member) \
+  ((pointer)->struct_size >= offsetof(type, member) + sizeof((pointer)->member))
 
 typedef enum StokerStatus {
   STOKER_OK = 0,
@@ -44,6 +49,10 @@ typedef enum StokerMemoryKind {
   STOKER_MEMORY_CUDA = 1  /* With cuMemImportFromShareableHandle. */
 } StokerMemoryKind;
 
+/* It is a driver's imitation on the processor, which a list of devices takes only as a last
+ * resort. */
+#define STOKER_DEVICE_EMULATED 1u
+
 typedef struct StokerDeviceInfo {
   size_t struct_size;
   char model[128]; /* Devices of one model share their tuning results. */
@@ -59,6 +68,8 @@ typedef struct StokerDeviceInfo {
   uint32_t max_block[3];
   uint32_t max_block_threads;
   uint32_t max_shared_bytes;
+  /* Since 1.1. */
+  uint64_t flags; /* STOKER_DEVICE_... */
 } StokerDeviceInfo;
 
 typedef enum StokerParameterKind {
@@ -81,6 +92,10 @@ typedef struct StokerKernelSource {
   uint32_t parameter_count;
 } StokerKernelSource;
 
+/* Canaries surround each buffer, and will be checked. A device that can drop accesses past an
+ * extent should let them reach the rest of the imported memory. */
+#define STOKER_LAUNCH_GUARDED 1u
+
 typedef struct StokerLaunch {
   size_t struct_size;
   /* One word for each parameter, with the value in its low bytes. Integers are extended to 64
@@ -90,6 +105,8 @@ typedef struct StokerLaunch {
   uint32_t grid[3];
   uint32_t block[3];
   uint32_t shared_bytes;
+  /* Since 1.1. */
+  uint64_t flags; /* STOKER_LAUNCH_... */
 } StokerLaunch;
 
 /* Each back end defines these four as it likes. */
@@ -98,11 +115,21 @@ typedef struct StokerMemory StokerMemory;
 typedef struct StokerKernel StokerKernel;
 typedef struct StokerStream StokerStream;
 
-/* What one kernel allows, which may be less than its device does. */
+/* What one kernel allows, which may be less than its device does. It starts as zeros. */
 typedef struct StokerKernelLimits {
   size_t struct_size;
   uint32_t max_block_threads;
   uint32_t max_shared_bytes;
+  /* Since 1.1. */
+  uint32_t block[3]; /* If the binary fixes it. A launch may then leave it out. */
+  /* Bit i is set if pointer i must be a multiple of `bound_alignment` from the start of its memory,
+   * and have an extent of at most `max_bound_bytes`. */
+  uint32_t bound_pointers;
+  uint32_t bound_alignment;
+  uint64_t max_bound_bytes;
+  /* If the binary describes its parameters, their C types, as "const float*, int32_t" or "void".
+   * The user then need not, and `StokerKernelSource` may have listed none. */
+  char signature[1024];
 } StokerKernelLimits;
 
 /* Launches that run one after another, and are likely to come again under the same key with few

@@ -88,6 +88,23 @@ Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& param
                         tensor.layout.bytes, tensor.buffer->handle};
 }
 
+/// For a tensor that the device binds as a range of a buffer, and does not reach by its address.
+Status check_bound(const KernelLimits& limits, const QueuedArgument& tensor) {
+  if (tensor.extent > limits.bound_bytes) {
+    return refuse(
+        fmt::format("the tensor has {}, and the device binds at most {}; pass views of "
+                    "its parts",
+                    Bytes{tensor.extent}, Bytes{limits.bound_bytes}));
+  }
+  if (tensor.extent != 0 && tensor.value % std::max<uint64_t>(limits.bound_alignment, 1) != 0) {
+    return refuse(
+        fmt::format("the view does not start at a multiple of {} bytes, as the device "
+                    "needs; pass a copy",
+                    limits.bound_alignment));
+  }
+  return {};
+}
+
 Status check_extents(std::string_view what, const std::array<uint32_t, 3>& given,
                      const std::array<uint32_t, 3>& most) {
   for (std::size_t axis = 0; axis < given.size(); ++axis) {
@@ -107,49 +124,65 @@ Status encode_grid(const Kernel::Impl& kernel, const LaunchOptions& options,
                ? refuse(device.name + " takes no grid, block or shared memory")
                : Status();
   }
-  if (!options.grid || !options.block) {
-    return refuse(device.name + " needs a grid and a block");
+  const std::array<uint32_t, 3>& fixed = kernel.limits.block;
+  const bool is_fixed = fixed[0] != 0;
+  if (!options.grid || (!options.block && !is_fixed)) {
+    return refuse(device.name + (is_fixed ? " needs a grid" : " needs a grid and a block"));
   }
   command.grid = *options.grid;
-  command.block = *options.block;
-  command.shared_bytes = options.shared_bytes;
+  command.block = options.block.value_or(fixed);
   STOKER_TRY(check_extents("grid", command.grid, device.max_grid));
-  STOKER_TRY(check_extents("block", command.block, device.max_block));
-  const KernelLimits most = kernel.limits.block_threads != 0
-                                ? kernel.limits
-                                : KernelLimits{device.max_block_threads, device.max_shared_bytes};
-  if (const uint64_t threads = uint64_t{command.block[0]} * command.block[1] * command.block[2];
-      threads > most.block_threads) {
-    return refuse(fmt::format("the block has {} threads, and on {} this kernel can have {}",
-                              threads, device.name, most.block_threads));
+  if (is_fixed && command.block != fixed) {
+    return refuse(fmt::format("it was built for the block ({}), and not ({}); leave the block out",
+                              fmt::join(fixed, ", "), fmt::join(command.block, ", ")));
   }
-  if (options.shared_bytes > most.shared_bytes) {
+  command.shared_bytes = options.shared_bytes;
+  STOKER_TRY(check_extents("block", command.block, device.max_block));
+  const auto [most_threads, most_shared] =
+      kernel.limits.block_threads != 0
+          ? std::pair(kernel.limits.block_threads, kernel.limits.shared_bytes)
+          : std::pair(device.max_block_threads, device.max_shared_bytes);
+  if (const uint64_t threads = uint64_t{command.block[0]} * command.block[1] * command.block[2];
+      threads > most_threads) {
+    return refuse(fmt::format("the block has {} threads, and on {} this kernel can have {}",
+                              threads, device.name, most_threads));
+  }
+  if (options.shared_bytes > most_shared) {
     return refuse(fmt::format("it asks for {} bytes of shared memory, and on {} it can have {}",
-                              options.shared_bytes, device.name, most.shared_bytes));
+                              options.shared_bytes, device.name, most_shared));
   }
   return {};
 }
 
-Result<uint32_t> encode_timeout(const Device::Impl& device, const LaunchOptions& options) {
-  if (!options.timeout) {
+}  // namespace
+
+Result<uint32_t> encode_timeout(const Device::Impl& device,
+                                std::optional<std::chrono::milliseconds> timeout) {
+  if (!timeout) {
     return device.launch_timeout_ms;
   }
-  const auto count = options.timeout->count();
+  const auto count = timeout->count();
   if (count <= 0) {
     return refuse("the timeout must be above zero");
   }
   return count > std::numeric_limits<uint32_t>::max() ? 0 : static_cast<uint32_t>(count);
 }
 
-}  // namespace
+std::shared_ptr<const uint64_t> own_kernel(std::shared_ptr<AgentSession> session, uint64_t handle) {
+  return {new uint64_t(handle), [session = std::move(session)](const uint64_t* owned) {
+            rpc::Request<schema::AgentFree> free;
+            free->initKernels(1).set(0, *owned);
+            std::ignore = session->call<schema::AgentFree>(free);
+            delete owned;
+          }};
+}
 
 Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const Argument> arguments,
                                    const LaunchOptions& options) {
   if (arguments.size() != kernel.parameters.size()) {
-    std::vector<std::string> types;
-    std::ranges::transform(kernel.parameters, std::back_inserter(types), describe);
     return fail(Code::kInvalidArgument, "kernel {}({}) takes {} arguments, and was given {}",
-                kernel.name, fmt::join(types, ", "), types.size(), arguments.size());
+                kernel.name, describe_all(kernel.parameters), kernel.parameters.size(),
+                arguments.size());
   }
   CheckedLaunch launch{.command = {.operation = Operation::kLaunch}};
   launch.holds.reserve(arguments.size() + 1);
@@ -157,7 +190,12 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
   launch.command.kernel = *kernel.handle;
   launch.command.argument_count = static_cast<uint32_t>(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.holds);
+    auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.holds);
+    if (encoded && ((kernel.limits.bound_pointers >> i) & 1) != 0) {
+      if (const Status bound = check_bound(kernel.limits, *encoded); !bound) {
+        encoded = bound.error();
+      }
+    }
     if (!encoded) {
       return fail(Code::kInvalidArgument, "argument {} of kernel {} is {}, but {}", i, kernel.name,
                   describe(kernel.parameters[i]), encoded.error().message);
@@ -165,7 +203,7 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
     launch.command.arguments[i] = *encoded;
   }
   const Status grid = encode_grid(kernel, options, launch.command);
-  const Result<uint32_t> timeout = encode_timeout(*kernel.device, options);
+  const Result<uint32_t> timeout = encode_timeout(*kernel.device, options.timeout);
   if (!grid || !timeout) {
     return within("cannot launch kernel " + kernel.name, grid ? timeout.error() : grid.error());
   }

@@ -3,6 +3,7 @@
 
 #include "common/file_system.h"
 #include "common/text.h"
+#include "services/client/compile/bundle.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/device/cuda_image.h"
 #include "services/client/device/elf_symbol.h"
@@ -36,13 +37,25 @@ Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
     parameters[i].setBytes(kind == Wire::Kind::POINTER ? 8 : kernel.parameters[i].dtype.bits / 8);
   }
   STOKER_ASSIGN(const auto reply, kernel.device->session->call<Wire>(request));
-  return std::shared_ptr<const uint64_t>(
-      new uint64_t(reply->getHandle()), [session = kernel.device->session](const uint64_t* handle) {
-        rpc::Request<schema::AgentFree> free;
-        free->initKernels(1).set(0, *handle);
-        std::ignore = session->call<schema::AgentFree>(free);
-        delete handle;
-      });
+  return agent::own_kernel(kernel.device->session, reply->getHandle());
+}
+
+/// If the back end read the parameters from the binary, any that the user gave must be those.
+Status adopt_signature(Kernel::Impl& kernel) {
+  const auto& text = kernel.limits.signature;
+  if (text[0] == '\0') {
+    return {};
+  }
+  STOKER_ASSIGN(auto found,
+                agent::parse_signature({text.data(), ::strnlen(text.data(), text.size())}));
+  const std::string given = agent::describe_all(kernel.parameters);
+  if (!given.empty() && given != agent::describe_all(found)) {
+    return fail(Code::kInvalidArgument,
+                "kernel {} takes ({}), and not ({}); its binary says so, and needs no signature",
+                kernel.name, agent::describe_all(found), given);
+  }
+  kernel.parameters = std::move(found);
+  return {};
 }
 
 /// Loads now, so that a binary which cannot be loaded is refused here and not at its first launch.
@@ -73,20 +86,16 @@ Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::
                 std::string_view(refusal.data(), ::strnlen(refusal.data(), refusal.size())));
   }
   kernel.limits = device.submitter->queue().load_limits;
+  STOKER_TRY(adopt_signature(kernel));
   return Kernel(std::make_shared<const Kernel::Impl>(std::move(kernel)));
 }
 
-}  // namespace
+bool is_spirv(std::string_view bytes) { return bytes.starts_with("\x03\x02\x23\x07"); }
 
-Result<Kernel> Device::kernel(const KernelSource& source) const {
-  STOKER_TRY(impl_->session->check());
-  STOKER_ASSIGN(const std::string probe, agent::signature_probe(source.name));
-  const bool on_cpu = info().target == "cpu";
-  BuildRequest request;
-  request.path = on_cpu ? "kernel.cpp" : "kernel.cu";
-  request.source = source.text + probe;
-  request.target = info().target;
-  request.headers = source.headers;
+BuildRequest request_for(const Device::Impl& device, const KernelSource& source) {
+  BuildRequest request{
+      .source = source.text, .target = device.info.target, .headers = source.headers};
+  const bool on_cpu = request.target == "cpu";
   if (on_cpu) {
     // Without -Bsymbolic, a kernel named like a function of the C library would call that one.
     request.options = {"-fopenmp", "-Wl,-Bsymbolic", "-Drestrict=__restrict__"};
@@ -94,10 +103,13 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
       // As C++, which the probe of its signature needs.
       request.options.insert(request.options.end(), {"-std=c++20", "-fpermissive"});
     }
-    if (info().remote) {
-      request.options.push_back("-march=" + impl_->instruction_set);
+    if (device.info.remote) {
+      request.options.push_back("-march=" + device.instruction_set);
     }
+  } else if (request.target == "vulkan") {
+    request.path = "kernel.comp";
   } else {
+    request.path = "kernel.cu";
     request.name_expressions = {source.name};
   }
   if (const Path file = source.path; file.has_filename()) {
@@ -107,6 +119,29 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
                               (Path(".") / file.parent_path()).native());
   }
   request.options.insert(request.options.end(), source.options.begin(), source.options.end());
+  return request;
+}
+
+}  // namespace
+
+Result<Kernel> Device::kernel(const KernelSource& source) const {
+  STOKER_TRY(impl_->session->check());
+  if (is_spirv(source.text)) {
+    return load(source.text, source.name, "");
+  }
+  BuildRequest request = request_for(*impl_, source);
+  if (!compile::check_target(request.target)) {
+    return fail(Code::kInvalidArgument,
+                "the pool has no compiler for {}; give it a precompiled binary and its signature",
+                info().name);
+  }
+  if (request.target == "vulkan") {
+    STOKER_ASSIGN(const Artifact shader, Compiler(impl_->stack).build(request));
+    return load(shader.bytes, source.name, "");
+  }
+  const bool on_cpu = request.target == "cpu";
+  STOKER_ASSIGN(const std::string probe, agent::signature_probe(source.name));
+  request.source = source.text + probe;
   Result<Artifact> built = agent::build_or_fall_back(Compiler(impl_->stack), request);
   if (!built) {
     return agent::without_probe(built.error(), source.name);
@@ -119,6 +154,10 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
 
 Result<Kernel> Device::load(std::string_view binary, const std::string& name,
                             std::string_view signature) const {
+  if (is_spirv(binary) && (info().target == "cpu" || compile::CudaTarget::parse(info().target))) {
+    return fail(Code::kInvalidArgument, "the binary is SPIR-V, which is for Vulkan and not for {}",
+                info().name);
+  }
   STOKER_ASSIGN(auto parameters, agent::parse_signature(signature));
   return install({impl_, {}, printable(name), std::move(parameters)}, binary, name);
 }

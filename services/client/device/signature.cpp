@@ -238,6 +238,14 @@ std::string describe(const Parameter& parameter) {
       parameter.kind == Parameter::Kind::kScalar ? "" : "*");
 }
 
+std::string describe_all(std::span<const Parameter> parameters) {
+  std::string text;
+  for (const Parameter& parameter : parameters) {
+    text.append(text.empty() ? "" : ", ").append(describe(parameter));
+  }
+  return text;
+}
+
 bool accepts(const Parameter& pointer, dlpack::DataType dtype) {
   if (pointer.dtype.code == TypeCode::kOpaqueHandle || pointer.dtype == dtype) {
     return true;

@@ -25,6 +25,8 @@ Result<std::vector<Parameter>> parse_signature(std::string_view text);
 
 /// "const float32*", "int64", "void*".
 std::string describe(const Parameter& parameter);
+/// The same, joined by commas.
+std::string describe_all(std::span<const Parameter> parameters);
 
 /// Whether a pointer parameter can take a tensor of this type.
 bool accepts(const Parameter& pointer, dlpack::DataType dtype);

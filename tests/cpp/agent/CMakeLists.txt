@@ -17,8 +17,9 @@ target_compile_definitions(agent_tests PRIVATE
   PLUGIN_V2="$<TARGET_FILE:unpluggable_v2>")
 
 # A program of its own, with its kernels beside it, since the GPU bundle takes it to another host.
-configure_file(conformance_kernels.h "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/conformance_kernels.h"
-               COPYONLY)
+foreach(kernels conformance_kernels.h conformance_kernels.comp)
+  configure_file(${kernels} "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${kernels}" COPYONLY)
+endforeach()
 stoker_add_test(conformance_tests
   SOURCES conformance_test.cpp
   PROGRAMS stoker-agent stoker-cache stoker-compile cuda_double)

@@ -1,14 +1,19 @@
 // What every back end must do, through the public client and the real daemons. Set
-// STOKER_TEST_DEVICE to run it on one more device, and STOKER_AGENT_PLUGINS if a plug-in has it.
+// STOKER_TEST_DEVICE to run it on one more device, STOKER_AGENT_PLUGINS if a plug-in has it, and
+// STOKER_TEST_BINARY to a build of the kernels if the pool has no compiler for it.
+#include <gtest/gtest-spi.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
 #include "common/subprocess.h"
+#include "services/client/compile/bundle.h"
 #include "services/client/device/agent_session.h"
 #include "services/client/device/cuda_driver.h"
 #include "services/client/keys.h"
 #include "services/schema/daemon.capnp.h"
+#include "stoker/compiler.h"
 #include "stoker/device.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
@@ -30,6 +35,26 @@ std::vector<T> values_of(const Tensor& tensor) {
   return values;
 }
 
+std::string beside_program(const char* name) {
+  return must(read_file(local_file_system(), program_directory() / name, mebibytes(1)));
+}
+
+/// Has the daemons that start from now on run Vulkan under Khronos's validation layer.
+void validate_vulkan() {
+  ::setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation", 1);
+  ::setenv("VK_LAYER_ENABLES", "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT", 1);
+  // On many cores, lavapipe would get through the blocks of `gated_fill` too soon.
+  ::setenv("LP_NUM_THREADS", "2", 1);
+}
+
+/// The layer prints in the executor, whose output goes to the agent's log.
+void expect_no_validation_message(const testing::TestStack& stack) {
+  stack.stop(Daemon::kAgent);
+  const std::string log =
+      must(read_file(local_file_system(), stack.home().log_file(Daemon::kAgent), mebibytes(64)));
+  EXPECT_EQ(log.find("Validation "), std::string::npos) << log;
+}
+
 /// One client, with the suite's kernels built on demand. On a GPU that waits for running kernels,
 /// so a test that holds one at a gate first asks for all that it will need.
 class Client {
@@ -44,28 +69,63 @@ class Client {
 
   const Kernel& kernel(const std::string& name) {
     if (!kernels_.contains(name)) {
-      const Path file = program_directory() / "conformance_kernels.h";
-      const std::string text = must(read_file(local_file_system(), file, mebibytes(1)));
-      kernels_.emplace(name, must(device.kernel({.text = text, .name = name})));
+      kernels_.emplace(name, must(build(name)));
     }
     return kernels_.at(name);
   }
 
-  LaunchOptions one_thread(LaunchOptions options = {}) const {
+  LaunchOptions one_block(LaunchOptions options = {}) const {
     if (device.info().max_block_threads != 0) {
-      options.grid = options.block = {{1, 1, 1}};
+      options.grid = {{1, 1, 1}};
+      options.block = is_vulkan() ? std::nullopt : options.grid;
     }
     return options;
   }
 
   Status launch(const std::string& name, const std::vector<Argument>& arguments,
                 LaunchOptions options = {}) {
-    return kernel(name).launch(arguments, one_thread(std::move(options)));
+    options = one_block(std::move(options));
+    if (name == "gated_fill" && device.info().model.starts_with("llvmpipe")) {
+      options.grid = {{65535, 1, 1}};  // It ends a long loop.
+    }
+    return kernel(name).launch(arguments, options);
+  }
+
+  /// By a kernel, except on Vulkan, which does not promise to run two at once.
+  Status open_gate(const Tensor& gate, const Stream& stream) {
+    if (!is_vulkan()) {
+      return launch("fill", {gate, 1, 1}, {.stream = stream});
+    }
+    *static_cast<volatile float*>(gate.describe().data) = 1;
+    return {};
   }
 
   Device device;
 
  private:
+  bool is_vulkan() const { return device.info().target == "vulkan"; }
+
+  Result<Kernel> build(const std::string& name) const {
+    if (is_vulkan()) {
+      return device.kernel({.text = beside_program("conformance_kernels.comp"),
+                            .name = name,
+                            .options = {"-DKERNEL_" + name}});
+    }
+    const auto binary = environment_variable("STOKER_TEST_BINARY");
+    if (!binary || compile::check_target(device.info().target)) {
+      return device.kernel({.text = beside_program("conformance_kernels.h"), .name = name});
+    }
+    const std::map<std::string, std::string> signatures{
+        {"fill", "float*, float, long"},
+        {"add", "const float*, float, float*, long"},
+        {"gated_fill", "const float*, float*, float, long"},
+        {"echo",
+         "int8_t, float, uint16_t, double, int, float, long, double, bool, float, unsigned, "
+         "double, short, float, uint8_t, double, long, float, int, double, double*"}};
+    return device.load(must(read_file(local_file_system(), *binary, mebibytes(64))), name,
+                       signatures.at(name));
+  }
+
   std::map<std::string, Kernel> kernels_;
 };
 
@@ -75,6 +135,9 @@ class Conformance : public ::testing::TestWithParam<std::string> {
     if (const Status driver = GetParam().starts_with("cuda") ? cuda::load_driver() : Status();
         !driver) {
       GTEST_SKIP() << driver.error().message;
+    }
+    if (on_vulkan()) {
+      validate_vulkan();
     }
     if (over_tcp()) {
       const std::string key = must(identity_of(stack_.home())).public_key;
@@ -86,6 +149,13 @@ class Conformance : public ::testing::TestWithParam<std::string> {
     client_ = open();
   }
 
+  void TearDown() override {
+    if (on_vulkan()) {
+      expect_no_validation_message(stack_);
+    }
+  }
+
+  static bool on_vulkan() { return GetParam().starts_with("vulkan"); }
   /// As from another host.
   static bool over_tcp() { return GetParam().ends_with("_over_tcp"); }
 
@@ -176,7 +246,7 @@ TEST_P(Conformance, FaultFailsQueuedWorkOnlyAndEverythingElseCarriesOn) {
   must(client_.launch("gated_fill", {gate, nullptr, 1, 1}));
   const Event after = must(stream.record());
   must(client_.launch("add", {x, 100, x, 2}));
-  std::ignore = client_.launch("fill", {gate, 1, 1}, {.stream = opener});
+  std::ignore = client_.open_gate(gate, opener);
 
   EXPECT_TRUE(fails(client_.device.synchronize(), Code::kKernelFault, "gated_fill"));
   EXPECT_TRUE(must(before.query()));
@@ -222,7 +292,7 @@ TEST_P(Conformance, StreamWaitsForAnotherStreamsEvent) {
   EXPECT_FALSE(must(filled.query()));
 
   const Duration gated = std::chrono::steady_clock::now() - began;
-  must(client_.launch("fill", {gate, 1, 1}));
+  must(client_.open_gate(gate, client_.device.default_stream()));
   EXPECT_EQ(values_of(y), (Values{8, 8}));
   EXPECT_GE(must(filled.elapsed_since(start)), gated);
 }
@@ -234,7 +304,7 @@ TEST_P(Conformance, GraphSharesTemporariesAndTakesNewArguments) {
   Argument from = x;
   for (int i = 0; i < 5; ++i) {
     const Argument to = i == 4 ? Argument(y) : Argument(must(graph.temporary(kFloat, {64})));
-    must(graph.add(client_.kernel("add"), {from, 1, to, 64}, client_.one_thread()));
+    must(graph.add(client_.kernel("add"), {from, 1, to, 64}, client_.one_block()));
     from = to;
   }
   EXPECT_EQ(must(graph.instantiate()), 2 * x.size_bytes());
@@ -256,7 +326,7 @@ TEST_P(Conformance, BufferDroppedWhileQueuedIsNotReusedUntilTheLaunchEnds) {
   client_.kernel("fill");
   must(client_.launch("gated_fill", {gate, client_.tensor({0}), 7, 1}));
   const Tensor later = client_.tensor({1});
-  must(client_.launch("fill", {gate, 1, 1}, {.stream = opener}));
+  must(client_.open_gate(gate, opener));
   EXPECT_EQ(values_of(later), Values{1});
   EXPECT_EQ(must(client_.device.memory_stats()).buffers, 2);
 }
@@ -304,7 +374,12 @@ TEST_P(Conformance, MemoryCanBeReleasedAndMappedAgainAndEmptyTensorsLaunch) {
 
 std::vector<std::string> devices_under_test() {
   std::vector<std::string> names{"cpu", "cpu_over_tcp", "cuda", "cuda_over_tcp"};
-  if (const auto extra = environment_variable("STOKER_TEST_DEVICE")) {
+  // The sanitizers would report on the driver, which is not built for them.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  names.emplace_back("vulkan");
+#endif
+  if (const auto extra = environment_variable("STOKER_TEST_DEVICE");
+      extra && std::ranges::count(names, *extra) == 0) {
     names.push_back(*extra);
   }
   return names;
@@ -317,6 +392,22 @@ INSTANTIATE_TEST_SUITE_P(Devices, Conformance, ::testing::ValuesIn(devices_under
                                          [](char c) { return std::isalnum(c) == 0 && c != '_'; });
                            return name;
                          });
+
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+TEST(VulkanValidation, IsOnAndItsMessageFailsATest) {
+  validate_vulkan();
+  const testing::TestStack stack;
+  const Artifact built = must(Compiler(stack.stack())
+                                  .build({.source = beside_program("conformance_kernels.comp"),
+                                          .target = "vulkan",
+                                          .options = {"-DKERNEL_fill"}}));
+  // `OpCapability Int64` becomes `OpCapability Shader`. That is invalid, and harms no driver.
+  std::string invalid = built.bytes;
+  invalid.at(invalid.find(std::string("\x11\0\x02\0\x0B", 5)) + 4) = 1;
+  std::ignore = must(Device::open("vulkan", {.stack = stack.stack()})).load(invalid, "fill", "");
+  EXPECT_NONFATAL_FAILURE(expect_no_validation_message(stack), "Int64");
+}
+#endif
 
 }  // namespace
 }  // namespace stoker
