@@ -30,6 +30,7 @@ string(JOIN ", " CPACK_DEBIAN_PACKAGE_DEPENDS
   bubblewrap ca-certificates libgomp1
   "systemd | systemd-standalone-sysusers" "systemd | systemd-standalone-tmpfiles")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS g++)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS libvulkan1)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA conffiles postinst postrm prerm triggers)
 list(TRANSFORM CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA PREPEND "${CMAKE_CURRENT_LIST_DIR}/debian/")
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)

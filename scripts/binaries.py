@@ -1,6 +1,7 @@
 """Takes Stoker out of the release build, with the shared libraries that it needs elsewhere."""
 
 import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -9,8 +10,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/release"
+# From the prefix, whose `bin` has the programs.
+PLUGINS = "libexec/stoker"
 # The host's own are as new as ours, and PyTorch needs them.
 SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libpthread|libresolv|libgcc_s|libstdc\+\+)\.")
+# The executor loads the user's own before the plug-in that needs them.
+TORCH_LIBRARIES = {"libtorch_cpu.so", "libc10.so"}
 
 
 def run(*command: str | Path, env: dict[str, str] | None = None) -> str:
@@ -27,6 +32,12 @@ def install(prefix: Path) -> tuple[Path, Path]:
     return prefix / "bin", next(prefix.glob("lib/python*/site-packages"))
 
 
+def move_plugins(prefix: Path, new_prefix: Path) -> list[Path]:
+    """The back ends, and the runtime of models if it was built. Returns where they now are."""
+    (new_prefix / PLUGINS).parent.mkdir(parents=True)
+    return sorted((prefix / PLUGINS).rename(new_prefix / PLUGINS).rglob("*.so"))
+
+
 def _unique_name(library: Path) -> str:
     """A process loads one library of each name, and PyTorch may bring another build of it."""
     stem, suffix, version = library.name.partition(".so")
@@ -34,13 +45,17 @@ def _unique_name(library: Path) -> str:
 
 
 def bundle_libraries(binaries: dict[Path, list[str]], folder: Path) -> list[Path]:
-    """Copies what the binaries need into a new folder, and returns the originals.
+    """Copies what the binaries need into a folder, and returns the originals.
 
     Each binary comes with the relative paths at which it is to look for that folder.
     """
-    listing = run("ldd", *binaries)
-    if missing := sorted(set(re.findall(r"^\t(\S+) => not found", listing, re.MULTILINE))):
-        sys.exit(f"cannot find {', '.join(missing)}; run ./scripts/setup")
+    # The caller's search path might lead to libtorch, and to all that it needs.
+    listing = run("ldd", *binaries, env=os.environ | {"LD_LIBRARY_PATH": ""})
+    if (
+        missing := set(re.findall(r"^\t(\S+) => not found", listing, re.MULTILINE))
+        - TORCH_LIBRARIES
+    ):
+        sys.exit(f"cannot find {', '.join(sorted(missing))}; run ./scripts/setup")
     originals = {
         name: Path(path)
         for name, path in re.findall(r"^\t(\S+) => (/.*) \(0x", listing, re.MULTILINE)
@@ -50,12 +65,12 @@ def bundle_libraries(binaries: dict[Path, list[str]], folder: Path) -> list[Path
     renames = [word for pair in names.items() for word in ("--replace-needed", *pair)]
 
     run("strip", *binaries)
-    folder.mkdir(parents=True)
+    folder.mkdir(exist_ok=True)
     for name, path in originals.items():
         shutil.copyfile(path, folder / names[name])
         run("patchelf", "--set-soname", names[name], folder / names[name])
     # One change a call, since patchelf 0.14 garbles several.
-    for binary, paths in (binaries | {copy: ["."] for copy in folder.iterdir()}).items():
+    for binary, paths in (binaries | {folder / name: ["."] for name in names.values()}).items():
         run("patchelf", *renames, binary)
         search = ":".join(f"$ORIGIN/{path}".removesuffix("/.") for path in paths)
         run("patchelf", "--force-rpath", "--set-rpath", search, binary)

@@ -11,7 +11,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from binaries import BUILD, ROOT, bundle_libraries, install, run
+from binaries import BUILD, PLUGINS, ROOT, bundle_libraries, install, move_plugins, run
 
 LIMIT = 50 << 20
 PARTS = ["services", "cache_service", "compile_worker", "checkpoint_stager", "device_agent"]
@@ -19,7 +19,11 @@ SOURCES = [
     "pyproject.toml",
     "bench/gpu.py",
     "examples/kernels/*.*",
+    "examples/kernels/vulkan/*.*",
     "tests/python/*.py",
+    "tests/python/vulkan/conftest.py",
+    "tests/python/vulkan/test_vulkan_examples.py",
+    "tests/python/vulkan/test_vulkan_kernels.py",
     "tests/python/gpu/*.*",
     "tests/python/checkpoint/exactness.py",
     "tests/python/checkpoint/test_cuda_staging.py",
@@ -35,7 +39,8 @@ def add_programs(bundle: Path) -> None:
     programs, site = install(bundle.parent / "prefix")
     programs.rename(bundle / "bin")
     site.rename(bundle / "python")
-    for name in ("conformance_tests", "conformance_kernels.h"):
+    move_plugins(programs.parent, bundle)
+    for name in ("conformance_tests", "conformance_kernels.h", "conformance_kernels.comp"):
         shutil.copy(BUILD / "bin" / name, bundle / "bin")
     shutil.copy(shutil.which("bwrap") or "bwrap", bundle / "bin")
     (bundle / "cuda-double").mkdir()
@@ -68,6 +73,7 @@ def add_libraries(bundle: Path) -> None:
     """Binaries find them by a relative path, so the host's own programs never do."""
     libraries = bundle / "libraries"
     ours = [*filter(is_elf, bundle.glob("bin/*")), *bundle.glob("python/stoker/*.so")]
+    ours += (bundle / PLUGINS).rglob("*.so")
     bundle_libraries({file: [os.path.relpath(libraries, file.parent)] for file in ours}, libraries)
 
 

@@ -2,6 +2,7 @@
 """Runs Stoker's GPU tests and benchmarks from an unpacked bundle, and prints one report."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ BUNDLE = Path(__file__).resolve().parent
 PYTHON = BUNDLE / "bin/python"
 LOGS = BUNDLE / "logs"
 GPU_TESTS = BUNDLE / "tests/python/gpu"
+VALIDATION_LAYER = "vulkan/explicit_layer.d/VkLayer_khronos_validation.json"
 PART_SECONDS = 300
 
 
@@ -78,6 +80,36 @@ def triton(part: Part) -> None:
     part.pytest(*GPU_TESTS.glob("test_triton*.py"))
 
 
+def has_vulkan(part: Part) -> bool:
+    """Counts a skip if not. Otherwise the report names the device, which may be only lavapipe."""
+    stoker = BUNDLE / "bin/stoker"
+    found = json.loads(subprocess.check_output([stoker, "devices", "--json"]))
+    subprocess.run([stoker, "down"], capture_output=True, check=False)
+    if reason := found["absent"].get("vulkan"):
+        part.skipped[reason] += 1
+    part.figures += [
+        f"on {each['model']}" for each in found["devices"] if each["name"] == "vulkan:0"
+    ]
+    return not reason
+
+
+def vulkan(part: Part) -> None:
+    if not has_vulkan(part):
+        return
+    tests = "*/vulkan"
+    if any(Path(root, VALIDATION_LAYER).exists() for root in ("/etc", "/usr/share")):
+        tests += ":VulkanValidation.*"
+    else:
+        part.skipped["validation needs the package vulkan-validationlayers"] += 1
+    output = f"--gtest_output=xml:{LOGS / part.name}.xml"
+    part.run(BUNDLE / "bin/conformance_tests", f"--gtest_filter={tests}", output)
+
+
+def shaders(part: Part) -> None:
+    if has_vulkan(part):
+        part.pytest(BUNDLE / "tests/python/vulkan")
+
+
 def speed(part: Part) -> None:
     for line in part.run(PYTHON, "bench/gpu.py").splitlines():
         verdict, _, text = line.partition(": ")
@@ -90,7 +122,7 @@ def speed(part: Part) -> None:
 
 
 PARTS: dict[str, Callable[[Part], None]] = {
-    each.__name__: each for each in (agent, conformance, staging, triton, speed)
+    each.__name__: each for each in (agent, conformance, staging, triton, vulkan, shaders, speed)
 }
 
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from binaries import BUILD, ROOT, bundle_libraries, install, run
+from binaries import BUILD, ROOT, bundle_libraries, install, move_plugins, run
 
 # The libraries are the wheel's data, which lands in the prefix, so they are one step from `bin`
 # wherever site-packages is. `pip install --target` would drop a folder named `lib`.
@@ -35,7 +35,10 @@ def make_wheel(folder: Path) -> Path:
     programs, site = install(folder / "prefix")
     binaries = {program: [f"../{LIBRARIES}"] for program in programs.iterdir()}
     binaries[next(site.glob("stoker/*.so"))] = [f"{prefix}/{LIBRARIES}" for prefix in PREFIXES]
-    originals = bundle_libraries(binaries, folder / "data" / LIBRARIES)
+    libraries = folder / "data" / LIBRARIES
+    for plugin in move_plugins(programs.parent, folder / "data"):
+        binaries[plugin] = [os.path.relpath(libraries, plugin.parent)]
+    originals = bundle_libraries(binaries, libraries)
     copy_licenses(originals, folder / "metadata/licenses")
 
     trees = {

@@ -16,7 +16,7 @@ def listed(stack, **options):
 def test_with_no_usable_driver_no_gpu_is_listed_and_the_reason_is_given(stack):
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     found = listed(stack, env=hidden)
-    assert [device["name"] for device in found["devices"]] == ["cpu:0"]
+    assert not [device for device in found["devices"] if device["name"].startswith("cuda")]
     reason = "CUDA_ERROR_NO_DEVICE" if gpu_count() else "NVIDIA driver"
     assert reason in found["absent"]["cuda"]
     script = "import stoker; d = stoker.device(['cuda:0', 'cpu']); print(d.name, d.passed_over)"

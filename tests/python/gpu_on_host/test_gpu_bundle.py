@@ -20,12 +20,12 @@ def unpacked(tmp_path, *options):
     return folder / "stoker-gpu"
 
 
-def run(bundle, *arguments):
+def run(bundle, *arguments, **variables):
     """The exit status, the report, and its counts of passed, failed and skipped by part."""
     done = subprocess.run(
         [sys.executable, bundle / "run", *arguments],
         cwd=bundle.parent,
-        env={"PATH": "/usr/bin:/bin", "HOME": str(bundle.parent), "LANG": "C.UTF-8"},
+        env={"PATH": "/usr/bin:/bin", "HOME": str(bundle.parent), "LANG": "C.UTF-8", **variables},
         capture_output=True,
         text=True,
         check=False,
@@ -42,25 +42,39 @@ def bundle(tmp_path_factory):
 
 def test_it_needs_no_library_of_the_hosts_but_the_c_and_cxx_runtimes(bundle):
     binaries = [*bundle.glob("bin/stoker*"), *bundle.glob("python/stoker/*.so")]
+    binaries += [
+        bundle / "libexec/stoker" / name for name in ("backends/vulkan.so", "torch-runtime.so")
+    ]
     found = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=True).stdout
     outside = {
         name for name, path in re.findall(r"(\S+)\.so\S* => (.*)", found) if str(bundle) not in path
     }
+    # The runtime of models uses those of the host's PyTorch.
+    outside -= {"libtorch_cpu", "libc10"}
     assert outside <= {"libc", "libm", "libpthread", "libresolv", "libgcc_s", "libstdc++"}
 
 
 def test_it_passes_on_the_double_and_counts_what_needs_hardware_as_skipped(bundle):
-    status, report, counts = run(bundle, "--double")
+    status, report, counts = run(bundle, "--double", VK_DRIVER_FILES="/no/such.json")
     assert status == 0, report
     assert f"in {bundle}/python/stoker" in report
     assert "Driver double 0" in report
     assert counts["agent"][0] >= 30, report
     assert counts["conformance"][0] >= 12, report
     assert counts["conformance"][1:] == (0, 0), report
-    for part in ("staging", "triton", "speed"):
+    for part in ("staging", "triton", "vulkan", "shaders", "speed"):
         assert counts[part][:2] == (0, 0), report
         assert counts[part][2] > 0, report
     assert "the driver double" not in report.partition("seconds")[2]
+
+
+@pytest.mark.full
+def test_its_vulkan_parts_pass_on_this_hosts_driver(bundle):
+    status, report, counts = run(bundle, "vulkan", "shaders")
+    assert status == 0, report
+    assert counts["vulkan"] == (13, 0, 0), report
+    assert counts["shaders"][0] >= 40, report
+    assert "\nshaders: on " in report
 
 
 def test_a_part_that_dies_is_a_failure(bundle, tmp_path):

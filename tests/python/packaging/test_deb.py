@@ -40,9 +40,9 @@ def start_as_systemd_would(host, unit, instance):
 
 def test_it_depends_on_libraries_and_on_no_dev_package(deb):
     depends = subprocess.check_output(["dpkg-deb", "--field", deb, "Depends"], text=True)
-    for needed in ("libzmq", "librocksdb", "libcurl", "ca-certificates", "bubblewrap"):
+    for needed in ("libzmq", "librocksdb", "libcurl", "libzip", "ca-certificates", "bubblewrap"):
         assert needed in depends
-    assert "-dev" not in depends
+    assert not re.search("-dev|torch|vulkan", depends)
 
 
 def test_its_files_are_roots_and_only_root_may_write_them(deb):
@@ -53,6 +53,8 @@ def test_its_files_are_roots_and_only_root_may_write_them(deb):
     assert {row[5].split("/")[1] for row in rows} == {"etc", "usr"}
     programs = {row[5].removeprefix("./usr/bin/") for row in rows if "./usr/bin/s" in row[5]}
     assert programs == {file.name for file in BIN.glob("stoker*")}
+    plugins = re.findall(r"\./usr/libexec/stoker/(\S+\.so)$", listing, re.MULTILINE)
+    assert sorted(plugins) == ["backends/vulkan.so", "torch-runtime.so"]
 
 
 def test_the_wheels_client_resumes_after_a_kill_on_the_systems_daemons(host, wheel_venv):

@@ -49,6 +49,8 @@ def test_pip_builds_from_a_git_url_and_a_job_resumes_after_a_kill(tmp_path, monk
     )
 
     assert (venv.packages / "stoker.pth").is_file()
+    for plugin in ("backends/vulkan.so", "torch-runtime.so"):
+        assert (venv.prefix / "libexec/stoker" / plugin).is_file()
     with InstalledStack(tmp_path, venv.bin) as stack:
         train_kill_and_resume(stack.run, venv)
         assert {program.parent for program in stack.programs_running()} == {venv.bin}

@@ -66,6 +66,14 @@ def test_every_program_is_there_and_links_only_to_the_base_system(wheel_venv):
     assert {"libc"} <= names_outside(wheel_venv.prefix, libraries) <= BASE
 
 
+def test_it_has_the_runtime_of_models_and_leaves_libtorch_to_the_user(wheel_venv):
+    folder = wheel_venv.prefix / "libexec/stoker"
+    listing = subprocess.check_output(["ldd", folder / "torch-runtime.so"], text=True)
+    assert set(re.findall(r"(\S+) => not found", listing)) == {"libtorch_cpu.so", "libc10.so"}
+    assert names_outside(wheel_venv.prefix, re.findall(r" => (.*) \(0x", listing)) <= BASE
+    assert not [*folder.glob("libtorch*"), *folder.glob("libc10*")]
+
+
 def test_running_daemons_and_executors_load_nothing_else(installed, wheel_venv):
     installed.cli("up")
     with subprocess.Popen(
@@ -93,7 +101,7 @@ def test_its_libraries_do_not_stand_in_for_another_packages(installed, wheel_ven
     copies = set(re.findall(r" (/.*/libzstd.*)", maps))
     assert sorted(Path(path).is_relative_to(wheel_venv.prefix) for path in copies) == [False, True]
 
-    libraries = list(wheel_venv.prefix.glob("libexec/stoker/*"))
+    libraries = list(wheel_venv.prefix.glob("libexec/stoker/lib*.so*"))
     names = subprocess.check_output(["readelf", "--dynamic", *libraries], text=True)
     sonames = re.findall(r"soname: \[(.*)\]", names)
     assert sonames == [library.name for library in libraries]
@@ -102,7 +110,7 @@ def test_its_libraries_do_not_stand_in_for_another_packages(installed, wheel_ven
 
 def test_it_carries_the_licenses_of_its_libraries(wheel_venv):
     (folder,) = wheel_venv.packages.glob("stoker-*.dist-info/licenses")
-    for library in ("libzmq", "librocksdb", "libcurl", "libssl"):
+    for library in ("libzmq", "librocksdb", "libcurl", "libssl", "libzip"):
         assert any("Copyright" in file.read_text() for file in folder.glob(f"{library}*")), library
 
 
@@ -112,6 +120,12 @@ def test_the_sandbox_can_run_its_nvrtc_program(installed, tmp_path):
     assert json.loads(built.stdout)["origin"] == "pool", built.stdout
     assert installed.metrics("compile")["stoker_compile_sandboxed"] == 1
     assert ".entry zero" in (tmp_path / "k.ptx").read_text()
+
+
+def test_it_builds_a_shader_and_runs_it_on_vulkan(installed, wheel_venv):
+    example = REPOSITORY / "examples/kernels/vulkan/operators.py"
+    assert installed.run(wheel_venv.python, example).stdout.count("of PyTorch") == 4
+    assert installed.metrics("compile")["stoker_compile_builds_total"] == 4
 
 
 def test_stoker_run_reaches_a_script_that_imports_only_triton(installed, wheel_venv):

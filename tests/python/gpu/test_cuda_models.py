@@ -1,0 +1,23 @@
+"""Exported models on real hardware. Building one needs a C++ compiler and CUDA's headers."""
+
+import pytest
+import torch
+
+import stoker
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_program_exported_on_a_cpu_runs_on_the_gpu(gpu, tmp_path):
+    layers = torch.nn.Linear(36, 64), torch.nn.ReLU(), torch.nn.Softmax(-1)
+    net, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(4, 36)
+    torch.export.save(torch.export.export(net, (x,)), tmp_path / "net.pt2")
+    try:
+        model = gpu.load_model(tmp_path / "net.pt2")
+    except stoker.Error as refusal:
+        if "this Stoker runs models with torch" in str(refusal):
+            pytest.skip(str(refusal))
+        raise
+    with pytest.raises(stoker.InvalidArgument, match="is on the CPU"):
+        model(x)
+    torch.testing.assert_close(model(x.cuda()).cpu(), net(x), rtol=1e-3, atol=1e-3)
