@@ -25,6 +25,14 @@ groups:
           summary: stoker-{{ $labels.daemon }} on {{ $labels.host }} kept its old config or keys
           description: Its log names the mistake. Correct it and reload, or its next start may fail.
 
+      - alert: StokerRestartNeeded
+        expr: stoker_restart_needed == 1
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: stoker-{{ $labels.daemon }} on {{ $labels.host }} has not applied its config
+          description: Restart it. `stoker status` there names the keys that it reads only at start.
+
       - alert: StokerDeviceUnhealthy
         expr: stoker_agent_device_healthy == 0
         for: 1m

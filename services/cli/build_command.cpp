@@ -5,6 +5,8 @@
 #include "common/clock.h"
 #include "common/text.h"
 #include "services/cli/commands.h"
+#include "services/cli/progress.h"
+#include "services/cli/readings.h"
 #include "services/cli/sarif.h"
 #include "services/client/compile/bundle.h"
 #include "services/client/compile/memo.h"
@@ -85,13 +87,27 @@ void print_summary(const BuildOptions& options, const Artifact& artifact) {
   }
 }
 
+std::string pool_load() {
+  const auto home = Home::find();
+  const Reading pool = home ? read_daemon(*home, Daemon::kCompile, 200ms) : Reading();
+  const double waiting = pool.sum("stoker_compile_queue_depth");
+  return waiting > 0 ? fmt::format("the pool has {} running and {} waiting",
+                                   pool.sum("stoker_compile_workers"), waiting)
+                     : "";
+}
+
+Result<Artifact> build_showing_progress(const BuildRequest& request) {
+  const ProgressLine progress("building " + Path(request.path).filename().native(), pool_load);
+  return Compiler().build(request);
+}
+
 Result<int> build(const BuildOptions& options) {
   for (const std::string& written : {options.output, options.sarif}) {
     if (compile::Stamp::of(written).same_file(compile::Stamp::of(options.request.path))) {
       return fail(Code::kInvalidArgument, "{} is the source; name another file to write", written);
     }
   }
-  const Result<Artifact> built = Compiler().build(request_for(options));
+  const Result<Artifact> built = build_showing_progress(request_for(options));
   if (const auto home = Home::find()) {
     fmt::print(stderr, "{}", compile::sandbox_warning(*home));
   }
@@ -126,18 +142,21 @@ void add_build_command(Commands& commands) {
   CLI::App& command = commands.add("build", "Build a kernel through the pool and the cache",
                                    "stoker build scale.cpp --target cpu -o scale.so -- -O3",
                                    [options] { return build(*options); });
-  command.add_option("file", options->request.path, "The source")->required();
-  command.add_option("flags", options->request.options, "More compiler flags, after --");
+  command.add_option("FILE", options->request.path, "The source")->required();
+  command.add_option("FLAGS", options->request.options, "More compiler flags, after --");
   command
-      .add_option(
-          "--target", options->request.target,
-          "cpu (a shared object), sm_90 (a cubin), compute_90 (PTX) or sm_80,sm_90 (a bundle)")
+      .add_option("--target", options->request.target,
+                  "cpu (a shared object), sm_90 (a cubin), compute_90 (PTX),\n"
+                  "sm_80,sm_90 (a bundle) or vulkan (SPIR-V)")
       ->check([](const std::string& target) {
         const Status known = compile::check_target(lower_case(target));
         return known ? "" : known.error().message;
       })
+      ->type_name("T")
       ->capture_default_str();
-  command.add_option("-o,--output", options->output, "The file to write")->required();
+  command.add_option("-o,--output", options->output, "The file to write")
+      ->type_name("OUT")
+      ->required();
   command.add_option("-I", options->include_directories, "Look for headers here")
       ->type_name("DIR")
       ->allow_extra_args(false);
@@ -147,12 +166,24 @@ void add_build_command(Commands& commands) {
   command
       .add_option("--name", options->request.name_expressions,
                   "Instantiate a CUDA template, such as 'scale<float>', and print its symbol")
+      ->type_name("EXPRESSION")
       ->allow_extra_args(false);
   command.add_option("--priority", options->priority, "Its place in the queue")
-      ->transform(CLI::IsMember({"low", "normal", "high"}, CLI::ignore_case));
-  command.add_option("--sarif", options->sarif,
-                     "Write the diagnostics to this file as SARIF 2.1.0");
+      ->type_name("low|normal|high")
+      ->transform(CLI::IsMember({"low", "normal", "high"}, CLI::ignore_case).description(""));
+  command
+      .add_option("--sarif", options->sarif,
+                  "Write the diagnostics as SARIF 2.1.0, whether or not the build succeeds")
+      ->type_name("FILE");
   command.add_flag("--json", options->json, "Report as JSON");
+  command.parse_complete_callback([options, &command] {
+    const std::string_view file = options->request.path;
+    if (command.count("--target") == 0 && (file.ends_with(".cu") || file.ends_with(".comp"))) {
+      throw CLI::ValidationError(fmt::format("{} is not for the CPU; give --target {}",
+                                             printable(file),
+                                             file.ends_with(".cu") ? "sm_90 or the like" : "vulkan"));
+    }
+  });
 }
 
 }  // namespace stoker::cli

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "services/cli/commands.h"
+#include "services/cli/progress.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/safetensors.h"
@@ -29,16 +30,21 @@ void print(const Json& report) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-/// Reports on standard error, once the work has taken long enough to wonder about.
-Progress report_progress(std::string doing, Bytes total) {
-  return [doing = std::move(doing), total, done = Bytes(),
-          next = Deadline::after(1s)](Bytes more) mutable {
+/// Runs `read`, showing how much of the step it has got through.
+template <typename Read>
+auto read_showing_progress(std::string_view doing, const Step& step, const Read& read) {
+  const std::string text = fmt::format("{} step {}", doing, step.save.step);
+  ProgressLine line(text);
+  Bytes done;
+  return read([&](Bytes more) {
     done += more;
-    if (next.expired()) {
-      fmt::print(stderr, "{}: {} of {}\n", doing, done, total);
-      next = Deadline::after(1s);
-    }
-  };
+    line.set(fmt::format("{}: {} of {}", text, done, step.size));
+  });
+}
+
+Status wait_for_stager(const Arguments& arguments) {
+  const ProgressLine line("waiting for the stager's pending writes");
+  return settle({}, arguments.directory);
 }
 
 /// The steps of a directory, or the one checkpoint that it is.
@@ -102,9 +108,9 @@ std::optional<std::vector<Error>> examine(const Step& step) {
   }
   const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
   std::vector<Error> problems =
-      snapshot
-          ? (*snapshot)->verify(report_progress(fmt::format("step {}", step.save.step), step.size))
-          : std::vector{snapshot.error()};
+      read_showing_progress("verifying", step, [&](const Progress& progress) {
+        return snapshot ? (*snapshot)->verify(progress) : std::vector{snapshot.error()};
+      });
   if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
     return std::nullopt;
   }
@@ -112,7 +118,7 @@ std::optional<std::vector<Error>> examine(const Step& step) {
 }
 
 Result<int> verify(const Arguments& arguments) {
-  STOKER_TRY(settle({}, arguments.directory));
+  STOKER_TRY(wait_for_stager(arguments));
   STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
   Json verdicts = Json::array();
   std::optional<int64_t> newest_intact;
@@ -154,7 +160,7 @@ Result<int> verify(const Arguments& arguments) {
 }
 
 Result<int> export_step(const Arguments& arguments) {
-  STOKER_TRY(settle({}, arguments.directory));
+  STOKER_TRY(wait_for_stager(arguments));
   STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
   STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
   if (steps.empty()) {
@@ -163,9 +169,10 @@ Result<int> export_step(const Arguments& arguments) {
   const Step& step = steps.front();
   FileSystem& files = s3::process_storage();
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(files, step, Stack()));
-  STOKER_ASSIGN(const Exported exported,
-                export_safetensors(*snapshot, files, output, arguments.selection,
-                                   report_progress("exported", step.size)));
+  const auto write = [&](const Progress& progress) {
+    return export_safetensors(*snapshot, files, output, arguments.selection, progress);
+  };
+  STOKER_ASSIGN(const Exported exported, read_showing_progress("exporting", step, write));
   if (arguments.json) {
     print({{"step", step.save.step},
            {"path", output.native()},
@@ -184,14 +191,15 @@ Result<int> export_step(const Arguments& arguments) {
 
 void add_checkpoint_commands(Commands& commands) {
   const auto arguments = std::make_shared<Arguments>();
-  CLI::App& group = commands.group("checkpoint", "List, verify and export checkpoints");
+  CLI::App& group = commands.group("checkpoint", "List, verify and export checkpoints",
+                                   "stoker checkpoint ls runs/gpt2");
   const auto add = [&](const std::string& name, const std::string& purpose,
                        const std::string& example, auto action) -> CLI::App& {
     CLI::App& command =
         commands.add(name, purpose, example, [=] { return action(*arguments); }, &group);
     command.add_option("DIR", arguments->directory, "A directory of steps, or one checkpoint")
         ->required();
-    command.add_option("--step", arguments->step, "Only this step");
+    command.add_option("--step", arguments->step, "Only this step")->type_name("N");
     command.add_flag("--json", arguments->json, "Report as JSON");
     return command;
   };
@@ -201,10 +209,13 @@ void add_checkpoint_commands(Commands& commands) {
   CLI::App& exporter =
       add("export", "Write the newest step's tensors as one safetensors file",
           "stoker checkpoint export runs/gpt2 --prefix model. -o model.safetensors", export_step);
-  exporter.add_option("-o,--output,FILE", arguments->output, "The file to write")->required();
+  exporter.add_option("-o,--output,FILE", arguments->output, "The file to write")
+      ->type_name("FILE")
+      ->required();
   exporter.add_option("--prefix", arguments->selection.prefix,
                       "Only keys that start with this, which is taken off");
-  exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default");
+  exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default")
+      ->type_name("R");
 }
 
 }  // namespace stoker::cli

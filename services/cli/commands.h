@@ -22,10 +22,11 @@ class Commands {
       : root_(root), trailing_(std::move(trailing)) {}
 
   /// Adds a subcommand, under `parent` if given, and returns it for its options to be added.
+  /// `example` is a whole command line, which ends its help and follows each mistake in its use.
   CLI::App& add(const std::string& name, const std::string& purpose, const std::string& example,
                 Action action, CLI::App* parent = nullptr);
   /// Adds a subcommand that only holds others.
-  CLI::App& group(const std::string& name, const std::string& purpose);
+  CLI::App& group(const std::string& name, const std::string& purpose, const std::string& example);
 
   /// What follows `stoker run … --` or `stoker trace … --`. CLI11 never sees it, since it would
   /// split "[a,b]" in two.
@@ -46,9 +47,13 @@ void add_build_command(Commands& commands);
 void add_cache_commands(Commands& commands);
 void add_checkpoint_commands(Commands& commands);
 void add_device_commands(Commands& commands);
+void add_model_commands(Commands& commands);
 void add_watch_commands(Commands& commands);
 
 /// The Python that has the stoker package, as far as can be told.
 std::string python_program();
+/// Hands `stoker COMMAND` over to a module of that Python. Returns only if there is none.
+Error become_python(std::string_view command, const std::string& module,
+                    std::vector<std::string> arguments);
 
 }  // namespace stoker::cli

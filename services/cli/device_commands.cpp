@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
@@ -78,13 +77,7 @@ Result<int> devices(const ListOptions& options) {
 
 /// Comparing results of every data type is PyTorch's job, so the tuner is in the Python package.
 Result<int> tune(std::vector<std::string> arguments) {
-  const std::string python = python_program();
-  arguments.insert(arguments.begin(), {python, "-m", "stoker._device._tune_command"});
-  std::vector<char*> words(arguments.size() + 1);
-  std::ranges::transform(arguments, words.begin(), [](std::string& word) { return word.data(); });
-  ::execvp(words[0], words.data());
-  return fail_errno("`stoker tune` needs Python with the stoker package, and cannot run {}",
-                    python);
+  return become_python("tune", "stoker._device._tune_command", std::move(arguments));
 }
 
 }  // namespace
@@ -95,7 +88,8 @@ void add_device_commands(Commands& commands) {
       "devices", "List the agent's devices, their health and what is published on them",
       "stoker devices --json", [options] { return devices(*options); });
   listing.add_flag("--json", options->as_json, "Report as JSON");
-  listing.add_option("--at", options->address, "Ask the agent of another host, as KEY@HOST:PORT");
+  listing.add_option("--at", options->address, "Ask the agent of another host")
+      ->type_name("KEY@HOST:PORT");
 
   const auto tuner = std::make_shared<CLI::App*>();
   *tuner = &commands.add("tune", "Find the fastest right variant of a kernel", "stoker tune --help",

@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "services/cli/commands.h"
+#include "services/cli/progress.h"
 #include "services/cli/readings.h"
 #include "services/client/compile/nvrtc_plan.h"
 #include "services/client/device/cuda_driver.h"
@@ -174,6 +175,7 @@ Finding check_driver(const Result<int>& toolkit) {
 
 /// Only PyTorch can say what its compiler would do.
 std::vector<Finding> check_torch() {
+  const ProgressLine progress("trying PyTorch's compiler");
   Command command{.arguments = {python_program(), "-m", "stoker._doctor"},
                   .environment = current_environment()};
   // Or a torch.py in this folder would be run in PyTorch's place.

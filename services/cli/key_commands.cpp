@@ -96,7 +96,8 @@ Result<int> list(const Options& options) {
 
 void add_key_commands(Commands& commands) {
   const auto options = std::make_shared<Options>();
-  CLI::App* keys = &commands.group("keys", "Say which other hosts may use these daemons");
+  CLI::App* keys =
+      &commands.group("keys", "Say which other hosts may use these daemons", "stoker keys ls");
   commands.add(
       "show", "Print this stack's public key, making one if need be", "stoker keys show",
       [options] { return show(*options); }, keys);
@@ -105,17 +106,17 @@ void add_key_commands(Commands& commands) {
       "allow", "Let a key in, or change its rights",
       "stoker keys allow $(ssh node7 stoker keys show) node7 build,write",
       [options] { return allow(*options); }, keys);
-  allowing.add_option("key", options->key, "What `stoker keys show` prints there")->required();
-  allowing.add_option("name", options->name, "What to call it")->required();
-  allowing.add_option("rights", options->rights, "Any of read,write,build,run")->required();
-  allowing.add_option("namespaces", options->spaces,
+  allowing.add_option("KEY", options->key, "What `stoker keys show` prints there")->required();
+  allowing.add_option("NAME", options->name, "What to call it")->required();
+  allowing.add_option("RIGHTS", options->rights, "Any of read,write,build,run")->required();
+  allowing.add_option("NAMESPACES", options->spaces,
                       "Where it may read and write, such as team-a,team-b; by default, everywhere");
 
   commands
       .add(
           "revoke", "Shut a key out, at once", "stoker keys revoke node7",
           [options] { return revoke(*options); }, keys)
-      .add_option("key", options->key, "The key, or its name")
+      .add_option("KEY", options->key, "The key, or its name")
       ->required();
   commands
       .add(

@@ -7,6 +7,7 @@
 #include "common/subprocess.h"
 #include "common/version.h"
 #include "services/cli/commands.h"
+#include "services/cli/usage.h"
 
 namespace stoker::cli {
 
@@ -23,8 +24,22 @@ std::string python_program() {
   return ::access(beside.c_str(), X_OK) == 0 ? beside.native() : "python3";
 }
 
-CLI::App& Commands::group(const std::string& name, const std::string& purpose) {
-  return *root_.add_subcommand(name, purpose)->require_subcommand(1);
+Error become_python(std::string_view command, const std::string& module,
+                    std::vector<std::string> arguments) {
+  const std::string python = python_program();
+  arguments.insert(arguments.begin(), {python, "-m", module});
+  std::vector<char*> words(arguments.size() + 1);
+  std::ranges::transform(arguments, words.begin(), [](std::string& word) { return word.data(); });
+  // Or a torch.py in this folder would be run in PyTorch's place.
+  ::setenv("PYTHONSAFEPATH", "1", 1);
+  ::execvp(words[0], words.data());
+  return fail_errno("`stoker {}` needs Python with the stoker package, and cannot run {}", command,
+                    python);
+}
+
+CLI::App& Commands::group(const std::string& name, const std::string& purpose,
+                          const std::string& example) {
+  return *root_.add_subcommand(name, purpose)->footer("Example: " + example)->require_subcommand(1);
 }
 
 }  // namespace stoker::cli
@@ -34,7 +49,8 @@ int main(int argc, char** argv) {
   CLI::App app("Gives a training job back the time it loses to compiling, saving and crashes.",
                "stoker");
   app.set_version_flag("--version", fmt::format("stoker {}", kVersion));
-  app.require_subcommand(0, 1);
+  app.footer("Example: stoker run --restarts 3 -- python train.py");
+  app.require_subcommand(1);
 
   const std::string_view first = argc > 1 ? argv[1] : "";
   char** const end = argv + argc;
@@ -48,16 +64,11 @@ int main(int argc, char** argv) {
   cli::add_cache_commands(commands);
   cli::add_checkpoint_commands(commands);
   cli::add_device_commands(commands);
+  cli::add_model_commands(commands);
   cli::add_watch_commands(commands);
 
-  try {
-    app.parse(static_cast<int>(dashes - argv), argv);
-  } catch (const CLI::ParseError& problem) {
-    return app.exit(problem) == 0 ? 0 : 2;
-  }
-  if (!commands.chosen()) {
-    fmt::print(stderr, "{}", app.help());
-    return 2;
+  if (const auto status = cli::parse_or_explain(app, static_cast<int>(dashes - argv), argv)) {
+    return *status;
   }
   const Result<int> status = [&]() -> Result<int> {
     try {

@@ -8,11 +8,6 @@
 #include "services/schema/daemon.capnp.h"
 
 namespace stoker::cli {
-namespace {
-
-constexpr Duration kWait = 2s;
-
-}  // namespace
 
 double Reading::sum(std::string_view name) const {
   double total = 0;
@@ -36,8 +31,11 @@ std::vector<std::string> warnings_of(const Reading& reading) {
       warnings.emplace_back(meaning);
     }
   }
-  if (!reading.metrics.empty() && reading.sum("stoker_config_valid") == 0) {
-    warnings.emplace_back("its last reload failed");
+  if (!reading.reload_problem.empty()) {
+    warnings.push_back("its last reload failed: " + reading.reload_problem);
+  }
+  if (!reading.keys_awaiting_restart.empty()) {
+    warnings.push_back("it must be restarted to apply " + reading.keys_awaiting_restart);
   }
   return warnings;
 }
@@ -51,17 +49,18 @@ Result<Home> own_home() {
   return home;
 }
 
-Reading read_daemon(const Home& home, Daemon daemon) {
+Reading read_daemon(const Home& home, Daemon daemon, Duration patience) {
   rpc::Channel channel({.endpoint = home.endpoint(daemon)});
   rpc::Request<schema::DaemonStatus> ask_status;
-  const auto status = channel.call<schema::DaemonStatus>(ask_status, Deadline::after(kWait));
+  const auto status = channel.call<schema::DaemonStatus>(ask_status, Deadline::after(patience));
   if (!status) {
     const pid_t pid = home.endpoint(daemon).holder().value_or(0);
     return {.pid = pid, .problem = pid != 0 ? status.error().message : "not running"};
   }
-  Reading reading{(*status)->getPid(), (*status)->getVersion(), (*status)->getProblem()};
+  Reading reading{(*status)->getPid(), (*status)->getVersion(), (*status)->getProblem(),
+                  (*status)->getReloadProblem(), (*status)->getKeysAwaitingRestart()};
   rpc::Request<schema::DaemonMetrics> ask_metrics;
-  if (const auto reply = channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(kWait))) {
+  if (const auto reply = channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(patience))) {
     std::istringstream lines{std::string(rpc::view((*reply)->getText()))};
     for (std::string line; std::getline(lines, line);) {
       if (const std::size_t space = line.rfind(' '); !line.starts_with('#') && space != line.npos) {

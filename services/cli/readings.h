@@ -15,6 +15,10 @@ struct Reading {
   std::string version{};
   /// Empty if it is healthy.
   std::string problem{};
+  /// Why its last reload kept the old config or keys, if it did.
+  std::string reload_problem{};
+  /// Such as "listen, upstream".
+  std::string keys_awaiting_restart{};
   /// By series, such as `stoker_cache_lookups_total{result="hit"}`.
   std::map<std::string, double, std::less<>> metrics{};
 
@@ -29,6 +33,6 @@ std::vector<std::string> warnings_of(const Reading& reading);
 Result<Home> own_home();
 
 /// Starts no daemon.
-Reading read_daemon(const Home& home, Daemon daemon);
+Reading read_daemon(const Home& home, Daemon daemon, Duration patience = 2s);
 
 }  // namespace stoker::cli

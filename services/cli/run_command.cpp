@@ -92,7 +92,7 @@ void add_run_command(Commands& commands) {
   options->command = commands.trailing();
   command.parse_complete_callback([options] {
     if (options->command.empty()) {
-      throw CLI::ValidationError("give the command after --, as in: stoker run -- python train.py");
+      throw CLI::ValidationError("give the command after --");
     }
   });
 }

@@ -1,9 +1,11 @@
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <future>
 #include <nlohmann/json.hpp>
 #include <ranges>
 
 #include "services/cli/commands.h"
+#include "services/cli/progress.h"
 #include "services/cli/readings.h"
 #include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
@@ -61,6 +63,8 @@ bool report_status(const Home& home, bool as_json) {
   if (as_json) {
     const Json report{{"home", home.root().native()}, {"daemons", daemons}};
     fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+  } else {
+    fmt::print("{:<8} {}\n", "home", home.root());
   }
   return all_healthy;
 }
@@ -68,6 +72,12 @@ bool report_status(const Home& home, bool as_json) {
 Result<int> status(bool as_json) {
   STOKER_ASSIGN(const Home home, own_home());
   fmt::print(stderr, "{}", compile::sandbox_warning(home));
+  for (const Daemon daemon : kDaemons) {
+    for (const std::string& warning : warnings_of(read_daemon(home, daemon, 500ms))) {
+      fmt::print(stderr, "stoker-{}: {}; see {}\n", name_of(daemon), warning,
+                 home.uses_system(daemon) ? "its journal" : home.log_file(daemon).native());
+    }
+  }
   return report_status(home, as_json) ? 0 : 1;
 }
 
@@ -76,10 +86,18 @@ Result<int> up(bool as_json) {
   std::vector<std::future<Status>> starts;
   starts.reserve(kDaemons.size());
   for (const Daemon daemon : kDaemons) {
-    if (!home.uses_system(daemon)) {
-      starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
-                                  Deadline::never()));
+    if (home.uses_system(daemon)) {
+      continue;
     }
+    if (const pid_t running = home.endpoint(daemon).holder().value_or(0); running > 0) {
+      ::kill(running, SIGHUP);
+    }
+    starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
+                                Deadline::never()));
+  }
+  {
+    const ProgressLine progress("starting the daemons");
+    std::ranges::for_each(starts, &std::future<Status>::wait);
   }
   bool all_started = true;
   for (auto& start : starts) {
@@ -91,6 +109,15 @@ Result<int> up(bool as_json) {
   return all_started ? status(as_json) : 1;
 }
 
+std::string work_left(const Home& home, Daemon daemon) {
+  const Reading reading = read_daemon(home, daemon, 200ms);
+  if (const double writes = reading.sum("stoker_stager_pending_writes"); writes > 0) {
+    return fmt::format("snapshots to write: {}", writes);
+  }
+  const double backlog = reading.sum("stoker_cache_tier_backlog");
+  return backlog > 0 ? fmt::format("entries to pass on: {}", backlog) : "";
+}
+
 Result<int> down() {
   STOKER_ASSIGN(const Home home, own_home());
   // Users first, since a private daemon starts again those that it depends on.
@@ -100,12 +127,9 @@ Result<int> down() {
                  name_of(daemon));
       continue;
     }
-    Status stopped = stop_daemon(home, daemon, Deadline::after(5s));
-    if (!stopped && stopped.error().code == Code::kTimeout) {
-      fmt::print(stderr, "stoker: {}\n", stopped.error().message);
-      stopped = stop_daemon(home, daemon, Deadline::after(10min));
-    }
-    STOKER_TRY(stopped);
+    const ProgressLine progress(fmt::format("stopping stoker-{}", name_of(daemon)),
+                                [&] { return work_left(home, daemon); });
+    STOKER_TRY(stop_daemon(home, daemon, Deadline::after(10min)));
   }
   return 0;
 }
@@ -115,7 +139,7 @@ Result<int> down() {
 void add_stack_commands(Commands& commands) {
   const auto as_json = std::make_shared<bool>(false);
   commands
-      .add("up", "Start whichever daemons are not running, and wait until all are ready",
+      .add("up", "Start the daemons that are not running, and have the rest reread their config",
            "STOKER_HOME=/scratch/stoker stoker up", [as_json] { return up(*as_json); })
       .add_flag("--json", *as_json, "Report as JSON");
   commands.add("down", "Have the daemons write out what they hold, and stop", "stoker down", down);

@@ -27,6 +27,7 @@ void add_watch_commands(Commands& commands) {
   CLI::App& watching = commands.add("top", "Watch the daemons, live", "stoker top --interval 5",
                                     [view] { return top(*view); });
   watching.add_option("--interval", view->interval, "Seconds between screens; 1 by default")
+      ->type_name("SECONDS")
       ->check(check_seconds);
   watching.add_flag("--once", view->once, "Print one screen");
   watching.add_flag("--json", view->as_json, "Report once, as JSON");
@@ -37,16 +38,17 @@ void add_watch_commands(Commands& commands) {
       "trace", "Record a timeline for Perfetto: of the command after --, or of whatever is running",
       "stoker trace -o step.json -- stoker run -- python train.py",
       [recording] { return trace(*recording); });
-  tracing.add_option("-o,--output", recording->output, "The file to write")->capture_default_str();
+  tracing.add_option("-o,--output", recording->output, "The file to write")
+      ->type_name("FILE")
+      ->capture_default_str();
   tracing
       .add_option("--seconds", recording->seconds, "With no command: how long, if not until Ctrl-C")
+      ->type_name("N")
       ->check(check_seconds);
   tracing.allow_extras();
   tracing.parse_complete_callback([recording, &tracing] {
     if (const auto extras = tracing.remaining(); !extras.empty()) {
-      throw CLI::ValidationError(
-          extras.front(),
-          "not expected; a command goes after --, as in: stoker trace -- python train.py");
+      throw CLI::ValidationError(extras.front(), "not expected; a command goes after --");
     }
     if (recording->seconds && !recording->command.empty()) {
       throw CLI::ValidationError("give --seconds or a command, not both");

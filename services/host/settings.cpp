@@ -160,4 +160,13 @@ void Settings::add(std::string key, Path& value, std::string help) {
   settings_.push_back(bind_setting(std::move(key), value, std::move(help), parse, toml_string));
 }
 
+void Settings::mark_start_only(const std::vector<std::string>& keys) {
+  for (Setting& setting : settings_) {
+    if (std::ranges::find(keys, setting.key) != keys.end()) {
+      setting.start_only = true;
+      setting.help += "; read only at start";
+    }
+  }
+}
+
 }  // namespace stoker::host

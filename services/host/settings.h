@@ -22,6 +22,8 @@ struct Setting {
   std::function<void()> reset;
   /// The value in effect, as TOML.
   std::function<std::string()> print;
+  /// Whether a change takes a restart, and not only SIGHUP.
+  bool start_only = false;
 };
 
 /// The keys that a daemon reads. Each variable's value when it is added is its default. Variables
@@ -45,6 +47,9 @@ class Settings {
   void add_address(std::string key, std::string& value, std::string help);
   /// An absolute path, or empty.
   void add(std::string key, Path& value, std::string help);
+
+  /// Says of keys already added that the daemon reads them only at its start.
+  void mark_start_only(const std::vector<std::string>& keys);
 
   const std::vector<Setting>& all() const { return settings_; }
 

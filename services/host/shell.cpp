@@ -1,5 +1,6 @@
 #include "services/host/shell.h"
 
+#include <fmt/format.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <systemd/sd-daemon.h>
@@ -45,8 +46,9 @@ Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
   settings_.add_address("metrics_address", metrics_address_,
                         "Where to serve metrics and health; port 0 takes a free one");
   settings_.add_address("listen", listen_,
-                        "HOST:PORT on which to serve listed keys on other hosts");
+                        "HOST:PORT on which to serve listed keys on other hosts, with no idle_exit");
   settings_.add("idle_exit", idle_exit_, "How long a private daemon stays with nothing to do");
+  settings_.mark_start_only({"metrics_address", "listen"});
 }
 
 Status Shell::configure(CommandLine line) {
@@ -57,6 +59,9 @@ Status Shell::configure(CommandLine line) {
   }
   STOKER_TRY(load_config(settings_, line_.config));
   log::set_level(log_level_);
+  for (const Setting& setting : settings_.all()) {
+    started_with_[setting.key] = setting.print();
+  }
   if (line_.check_config) {
     STOKER_TRY(read_keys(home_, !listen_.empty()));
   }
@@ -138,6 +143,8 @@ void Shell::answer_status() {
     reply->setVersion(std::string(kVersion));
     reply->setMetricsUrl(http_->metrics_url());
     reply->setAddress(address_);
+    reply->setReloadProblem(reload_problem_);
+    reply->setKeysAwaitingRestart(fmt::to_string(fmt::join(keys_awaiting_restart_, ", ")));
     if (const Status health = service_->health(); !health) {
       reply->setProblem(health.error().message);
     }
@@ -172,7 +179,8 @@ void Shell::observe_requests() {
     }
     trace::note(served);
   });
-  note_reload(true);
+  note_reload("");
+  note_restart_needed();
   metrics_.gauge("stoker_build_info", "Always 1", {{"version", std::string(kVersion)}}).Set(1);
 }
 
@@ -185,19 +193,35 @@ void Shell::reload() {
     log::error("keeping the old keys: {}", keys.error().message);
   }
   const Status loaded = load_config(settings_, line_.config);
-  note_reload(keys && loaded);
   if (!loaded) {
+    note_reload(loaded.error().message);
     log::error("keeping the old config: {}", loaded.error().message);
     return;
   }
+  note_reload(keys ? "" : keys.error().message);
   log::set_level(log_level_);
   service_->reload();
+  note_restart_needed();
   log::info("reloaded {}", line_.config.file);
 }
 
-void Shell::note_reload(bool succeeded) {
+void Shell::note_reload(std::string problem) {
+  reload_problem_ = std::move(problem);
   metrics_.gauge("stoker_config_valid", "0 if the last reload kept the old config or keys")
-      .Set(succeeded ? 1 : 0);
+      .Set(reload_problem_.empty() ? 1 : 0);
+}
+
+void Shell::note_restart_needed() {
+  keys_awaiting_restart_.clear();
+  for (const Setting& setting : settings_.all()) {
+    if (const std::string& old = started_with_[setting.key];
+        setting.start_only && setting.print() != old) {
+      log::warning("{}.{} stays {} until a restart", name_of(daemon_), setting.key, old);
+      keys_awaiting_restart_.push_back(setting.key);
+    }
+  }
+  metrics_.gauge("stoker_restart_needed", "1 if a reload changed a key that is read only at start")
+      .Set(keys_awaiting_restart_.empty() ? 0 : 1);
 }
 
 void Shell::drain() {

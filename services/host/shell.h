@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "services/host/command_line.h"
 #include "services/host/http_endpoint.h"
@@ -28,7 +30,8 @@ class Shell {
   void observe_requests();
   void answer_status();
   void reload();
-  void note_reload(bool succeeded);
+  void note_reload(std::string problem);
+  void note_restart_needed();
   void drain();
   void tick();
 
@@ -38,6 +41,10 @@ class Shell {
   std::string metrics_address_ = "127.0.0.1:0";
   std::string listen_;
   Duration idle_exit_ = 1h;
+  /// Each key's value when the daemon started.
+  std::map<std::string, std::string> started_with_;
+  std::string reload_problem_;
+  std::vector<std::string> keys_awaiting_restart_;
   CommandLine line_;
   Home home_;
 

@@ -14,6 +14,10 @@ struct DaemonStatus {
     metricsUrl @3 :Text;
     address @4 :Text;
     # KEY@HOST:PORT, if it serves other hosts.
+    reloadProblem @5 :Text;
+    # Why the last reload kept the old config or keys. Empty if it did not.
+    keysAwaitingRestart @6 :Text;
+    # Such as "listen, upstream": changed by a reload, but read only at start.
   }
 }
 

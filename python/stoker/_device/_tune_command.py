@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Find the fastest variant of a kernel that gives the expected result.",
         epilog="Example: stoker tune scale.cpp scale --space UNROLL=1,4,8 "
         "--arg x.npy --arg 2.0 --arg 1000 --expect 0=scaled.npy",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("file", type=Path, help="the kernel's source")
@@ -94,13 +95,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="INDEX=FILE",
         help="an argument's right value after one launch",
     )
-    add("--device", default="cpu")
+    add("--device", default="cpu", help="such as cuda:0; cpu by default")
     add("--option", action="append", default=[], help="a compiler flag, as --option=-O3")
     add("--grid", type=_extents, help="on a GPU, such as 1024/TILE,1024/TILE")
     add("--block", type=_extents, help="on a GPU, such as TILE,TILE")
-    add("--rtol", type=float)
-    add("--atol", type=float)
-    add("--timeout", type=float, default=10.0, help="seconds for one launch")
+    add("--rtol", type=float, help="the relative error to allow; by default, the dtype's")
+    add("--atol", type=float, help="the absolute error to allow")
+    add("--timeout", type=float, default=10.0, help="seconds for one launch; 10 by default")
     add("--retune", action="store_true", help="replace the cached winner")
     add("--json", action="store_true", help="report as JSON")
     return parser
@@ -123,7 +124,7 @@ def main() -> int:
             atol=given.atol,
             timeout=given.timeout,
             retune=given.retune,
-            progress=not given.json,
+            progress=None if given.json else True,
         )
     except stoker.Error as error:
         print(f"stoker: {error}", file=sys.stderr)

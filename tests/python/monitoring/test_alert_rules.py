@@ -22,6 +22,7 @@ ONSET, HEALED, END = 10, 70, 140  # Minutes.
 UP = "cache", "up", ""
 AGENT_HEALTHY = "agent", "stoker_healthy", ""
 CONFIG_VALID = "stager", "stoker_config_valid", ""
+RESTART = "cache", "stoker_restart_needed", ""
 DEVICE = "agent", "stoker_agent_device_healthy", 'device="cuda:1"'
 TRAINER_RISK, NODE_RISK, CLUSTER_RISK = (
     ("stager", "stoker_stager_at_risk_seconds", f'loss="{loss}"')
@@ -53,7 +54,7 @@ SANDBOXED = "compile", "stoker_compile_sandboxed", ""
 HEALTHY = {
     **dict.fromkeys([UP, AGENT_HEALTHY, CONFIG_VALID, DEVICE, SANDBOXED], 1),
     **dict.fromkeys([FAILED_SAVES, OUTAGES, PEER_DOWN, FAILED_REPLICAS, UNLOCKED, ERRORS], 0),
-    **dict.fromkeys([CORRUPT, REBUILDS, TIER_DOWN, TIER_ERRORS, DROPPED], 0),
+    **dict.fromkeys([CORRUPT, REBUILDS, TIER_DOWN, TIER_ERRORS, DROPPED, RESTART], 0),
     **dict.fromkeys([WAITS_TO_30, WAITS_TO_100, WAITS, HITS, TIER_HITS], 3),
     TRAINER_RISK: 60,
     NODE_RISK: 120,
@@ -72,6 +73,7 @@ FAULTS = [
     ("StokerDaemonDown", {UP: 0}, "stoker-cache on node7 does not answer"),
     ("StokerDaemonUnhealthy", {AGENT_HEALTHY: 0}, "stoker-agent on node7 cannot do its job"),
     ("StokerReloadFailed", {CONFIG_VALID: 0}, "stoker-stager on node7 kept its old config or keys"),
+    ("StokerRestartNeeded", {RESTART: 1}, "stoker-cache on node7 has not applied its config"),
     ("StokerDeviceUnhealthy", {DEVICE: 0, AGENT_HEALTHY: 0}, "cuda:1 on node7 is lost"),
     (
         "StokerWorkAtRisk",

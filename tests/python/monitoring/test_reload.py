@@ -59,3 +59,19 @@ def test_an_invalid_reload_keeps_the_old_config_and_shows_until_it_is_corrected(
 
     write(7)
     reload_gives(7, valid=1)
+
+
+def test_up_applies_an_edit_and_says_what_it_could_not(stack):
+    stack.cli("up")
+    pid = stack.pid("cache")
+    stack.configure('[cache]\nsize_cap = "1 GiB"\nmetrics_address = "localhost:0"\n')
+    assert "stoker-cache: it must be restarted to apply metrics_address" in stack.cli("up").stderr
+    assert stack.metrics("cache")["stoker_restart_needed"] == 1
+    assert json.loads(stack.cli("cache", "stats", "--json").stdout)["size_cap_bytes"] == 1 << 30
+
+    stack.configure("[stager]\nmemory_budgte = 1\n")
+    complaints = stack.cli("up").stderr
+    assert "stoker-stager: its last reload failed: " in complaints
+    assert 'toml:2: unknown stager key "memory_budgte"; did you mean "memory_budget"?' in complaints
+    assert "stoker-cache" not in complaints
+    assert stack.pid("cache") == pid

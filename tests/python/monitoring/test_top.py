@@ -141,6 +141,6 @@ def test_a_daemon_in_trouble_says_why_and_hides_no_other(stack, tmp_path):
     states = {daemon: figures["state"] for daemon, figures in report(stack).items()}
     os.kill(stager, signal.SIGCONT)
     assert states["agent"].startswith("cuda:0 is lost")
-    assert states["cache"] == "healthy, but its last reload failed"
+    assert states["cache"].startswith("healthy, but its last reload failed: ")
     assert states["compile"] == "healthy"
     assert "answer" in states["stager"]

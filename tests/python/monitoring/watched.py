@@ -44,4 +44,5 @@ def driver_double(folder):
         "LD_LIBRARY_PATH": str(libraries),
         "CUDA_VISIBLE_DEVICES": "0,1",
         "CUDA_DOUBLE_FOLDER": str(folder),
+        "VK_DRIVER_FILES": "/no/such.json",  # And no other.
     }

@@ -1,0 +1,47 @@
+"""What the command line says to someone who gets it wrong."""
+
+import subprocess
+
+import pytest
+from private_stack import BIN, REPOSITORY
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("stoker stauts", 'unknown command "stauts"; did you mean "status"?'),
+        ("stoker stop", 'did you mean "down"?'),
+        ("stoker cache frobnicate", "there are stats, ls, explain"),
+        ("stoker checkpoint ls --jsno runs", 'did you mean "--json"?'),
+        ("stoker build scale.cpp", "--output is required"),
+        ("stoker build scale.cu -o scale.cubin", "give --target sm_90"),
+        ("stoker run python train.py", "give the command after --"),
+        ("stoker run --restart 3 -- true", 'did you mean "--restarts"?'),
+        ("stoker-cache --size_cap=1GiB", 'did you mean "--size-cap"?'),
+    ],
+)
+def test_a_mistake_gets_advice_and_an_example(shared_stack, line, advice):
+    program, *words = line.split()
+    result = shared_stack.run(BIN / program, *words, check=False)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert advice in result.stderr
+    assert f"\nExample: {program}" in result.stderr
+
+
+@pytest.mark.parametrize("words", [[], ["cache"]])
+def test_a_group_alone_lists_its_commands(shared_stack, words):
+    result = shared_stack.cli(*words, check=False)
+    assert (result.returncode, result.stderr) == (2, shared_stack.cli(*words, "--help").stdout)
+
+
+def test_help_may_come_first(shared_stack):
+    asked = shared_stack.cli("help", "cache", "pin").stdout
+    assert "--undo" in asked
+    assert asked == shared_stack.cli("cache", "pin", "--help").stdout
+
+
+@pytest.mark.parametrize("name", ["demo", "test", "setup", "lint", "fuzz", "test-torch-versions"])
+def test_a_script_gives_help_without_setting_up(name):
+    text = subprocess.check_output([REPOSITORY / "scripts" / name, "--help"], text=True)
+    assert f"\nUsage: scripts/{name} " in text
+    assert "==>" not in text
