@@ -75,6 +75,11 @@ def load(
         file = open(target, "rb")  # noqa: SIM115
     except FileNotFoundError:
         raise NoSuchPath(os.fsdecode(stream)) from None
+    except IsADirectoryError:
+        raise InvalidArgument(
+            f"{target} is a directory; stoker.load reads one file, and "
+            "stoker.Checkpointer(directory).restore(state) a directory of steps"
+        ) from None
     with file:
         # By descriptor, so that what is loaded is what was checked even if a save replaces it.
         checked = f"/proc/self/fd/{file.fileno()}" if archive.verify(file, target) else stream

@@ -4,7 +4,8 @@ import errno
 import os
 from typing import TypeAlias
 
-from stoker import InvalidArgument, NotFound, Unsupported
+from stoker import NotFound, Unsupported
+from stoker._checkpoint.arguments import path_text
 
 AnyPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -21,12 +22,7 @@ class NoSuchPath(NotFound, FileNotFoundError):
 
 def local(path: AnyPath) -> str:
     """The absolute path with links followed, so that a save replaces a link's target."""
-    try:
-        text = os.fsdecode(path)
-    except TypeError:
-        raise InvalidArgument(f"{path!r} is not a path") from None
-    if not text or "\0" in text:
-        raise InvalidArgument(f"{text!r} is not a path")
+    text = path_text(path)
     if "://" in text:
         raise Unsupported(f"{text} is a URL; give a path in a mounted file system")
     return os.path.realpath(text)

@@ -92,7 +92,7 @@ class Trainer(transformers.Trainer):
         if wanted is None or wanted is False:
             return None
         if wanted is not True:
-            self._on_saving_ranks(lambda: trainer_folders.verify(wanted))
+            self._on_saving_ranks(lambda: _verify_named(Path(os.fsdecode(wanted))))
             return os.fsdecode(wanted)
         # With `save_on_each_node`, every node must have the one that is taken.
         found = trainer_folders.intact(output_dir)
@@ -104,7 +104,9 @@ class Trainer(transformers.Trainer):
             while own is None or (ceiling is not None and _step(own) > ceiling):
                 if (own := next(found, None)) is None:
                     raise InvalidArgument(
-                        f"No valid checkpoint found in output directory ({output_dir})"
+                        f"No valid checkpoint found in output directory ({output_dir}); to start "
+                        "afresh when there is none, pass resume_from_checkpoint="
+                        "stoker.huggingface.get_last_checkpoint(output_dir)"
                     )
             return _step(own)
 
@@ -240,6 +242,18 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._on_saving_ranks(self._wait_for_checkpoint)
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _verify_named(folder: Path) -> None:
+    try:
+        trainer_folders.verify(folder)
+    except stoker.Corrupt:
+        if any(folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*/")):
+            raise InvalidArgument(
+                f"{folder} holds checkpoints and is not one; name one of them, or pass "
+                "stoker.huggingface.get_last_checkpoint() of it"
+            ) from None
+        raise
 
 
 def _step(folder: Path) -> int:

@@ -241,3 +241,12 @@ def test_callbacks_and_pushes_see_a_whole_folder(tmp_path):
     read, pushed = map(set, seen)
     assert {"optimizer.pt", "pytorch_model.bin"} <= read
     assert {"optimizer.pt", "model.safetensors"} <= pushed
+
+
+def test_resuming_from_the_output_directory_or_from_nothing_says_what_to_pass(tmp_path):
+    trainer = make_trainer(tmp_path)
+    with pytest.raises(stoker.InvalidArgument, match=r"to start afresh.*get_last_checkpoint"):
+        trainer.train(resume_from_checkpoint=True)
+    (tmp_path / "checkpoint-2").mkdir()
+    with pytest.raises(stoker.InvalidArgument, match="holds checkpoints and is not one"):
+        trainer.train(resume_from_checkpoint=tmp_path)
