@@ -46,23 +46,4 @@ Status write_all(int descriptor, ByteView bytes) {
   return {};
 }
 
-Result<std::string> read_to_end(int descriptor, Bytes limit, Deadline deadline) {
-  std::string text;
-  std::array<char, 16384> chunk{};
-  while (wait_readable(descriptor, deadline)) {
-    const ssize_t count = TEMP_FAILURE_RETRY(::read(descriptor, chunk.data(), chunk.size()));
-    if (count < 0) {
-      return fail_errno("cannot read");
-    }
-    if (count == 0) {
-      return text;
-    }
-    text.append(chunk.data(), static_cast<std::size_t>(count));
-    if (text.size() > limit.count) {
-      return fail(Code::kInvalidArgument, "longer than the limit of {}", limit);
-    }
-  }
-  return fail(Code::kTimeout, "timed out");
-}
-
 }  // namespace stoker

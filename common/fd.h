@@ -41,7 +41,5 @@ Result<Pipe> make_pipe();
 /// False if the deadline came first.
 bool wait_readable(int descriptor, Deadline deadline);
 Status write_all(int descriptor, ByteView bytes);
-/// Reads until the other end closes. `Timeout` at the deadline, `InvalidArgument` past `limit`.
-Result<std::string> read_to_end(int descriptor, Bytes limit, Deadline deadline);
 
 }  // namespace stoker

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <mutex>
 
+#include "common/child_process.h"
 #include "common/fd.h"
 #include "common/process_watch.h"
 #include "common/subprocess.h"
@@ -205,6 +206,12 @@ class LocalLauncher final : public Launcher {
 };
 
 }  // namespace
+
+Result<std::unique_ptr<Process>> adopt_group_leader(pid_t pid) {
+  auto process = std::make_unique<LocalProcess>(pid, /*leads_group=*/true);
+  STOKER_TRY(process->watch());
+  return process;
+}
 
 Launcher& local_launcher() {
   // Never destroyed: background threads may still be using it while the process exits.

@@ -79,7 +79,7 @@ std::string_view name_of(Code code) {
       return "CompileError";
     case Code::kKernelFault:
       return "KernelFault";
-    case Code::kDeviceLost:
+    case Code::kDeviceLost:  // A code after this one moves `kLastCode` too.
       return "DeviceLost";
   }
   return "Internal";

@@ -10,6 +10,8 @@
 
 namespace stoker {
 
+inline constexpr Code kLastCode = Code::kDeviceLost;
+
 template <class... Args>
 Error fail(Code code, fmt::format_string<Args...> format, Args&&... args) {
   return {code, fmt::format(format, std::forward<Args>(args)...)};

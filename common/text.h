@@ -4,10 +4,15 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace stoker {
 
 std::string_view trim(std::string_view text);
+/// The pieces between separators, empty ones included. None for empty text.
+std::vector<std::string_view> split(std::string_view text, char separator);
+/// Less the mark that some editors put at the start of a UTF-8 file.
+std::string_view without_byte_order_mark(std::string_view text);
 /// Changes ASCII letters only.
 std::string lower_case(std::string_view text);
 /// Escapes control characters, so that a user's text cannot forge a log line or steer a terminal.

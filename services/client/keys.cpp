@@ -25,15 +25,6 @@ constexpr Bytes kLongestLine = kibibytes(64);
 constexpr std::array kRights{rpc::Right::kRead, rpc::Right::kWrite, rpc::Right::kBuild,
                              rpc::Right::kRun};
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(text);
-  for (std::string part; std::getline(stream, part, separator);) {
-    parts.push_back(std::move(part));
-  }
-  return parts;
-}
-
 Status create_identity(const Path& path, mode_t mode) {
   FileSystem& files = local_file_system();
   STOKER_TRY(files.make_directories(path.parent_path()));
@@ -55,9 +46,7 @@ Status for_each_line(const Home& home, const std::function<Status(const std::str
   if (!contents) {
     return contents.error().code == Code::kNotFound ? Status() : contents.error();
   }
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::string_view text = *contents;
-  text.remove_prefix(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  std::string_view text = without_byte_order_mark(*contents);
   for (std::size_t number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(line.size());
@@ -114,7 +103,8 @@ Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line) 
                 "expected a key of 64 hexadecimal digits, a name, rights such as read,write, "
                 "and perhaps namespaces, each with no space in it");
   }
-  for (const std::string& word : split(lower_case(rights), ',')) {
+  rights = lower_case(rights);
+  for (const std::string_view word : split(rights, ',')) {
     const auto* right = std::ranges::find(kRights, word, [](rpc::Right r) { return name_of(r); });
     if (right == kRights.end()) {
       return fail(Code::kInvalidArgument,
@@ -122,9 +112,9 @@ Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line) 
     }
     grant.rights.push_back(*right);
   }
-  grant.spaces = split(spaces, ',');
-  for (const std::string& space : grant.spaces) {
+  for (const std::string_view space : split(spaces, ',')) {
     STOKER_TRY(cache::check_namespace(space));
+    grant.spaces.emplace_back(space);
   }
   return std::pair(*key, std::move(grant));
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -30,7 +31,6 @@ enum class Code : std::uint16_t {
   kKernelFault = 15,      ///< A kernel crashed; the device is fine.
   kDeviceLost = 16,       ///< The device is broken.
 };
-inline constexpr Code kLastCode = Code::kDeviceLost;
 
 /// "InvalidArgument" for `kInvalidArgument`, and so on.
 std::string_view name_of(Code code);
@@ -41,7 +41,14 @@ struct Error {
   std::string message;
 };
 
-/// A value or the reason why there is none. Reading the side that is absent throws.
+namespace detail {
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_unchecked(const Error& error) {
+  throw std::runtime_error("stoker: " + error.message);
+}
+}  // namespace detail
+
+/// A value or the reason why there is none. Reading the side that is absent throws: for the value,
+/// a `std::runtime_error` with the error's message.
 template <class T>
 class [[nodiscard]] Result {
  public:
@@ -55,13 +62,21 @@ class [[nodiscard]] Result {
   explicit operator bool() const { return ok(); }
   const Error& error() const { return std::get<1>(state_); }
 
-  T& operator*() & { return std::get<0>(state_); }
-  const T& operator*() const& { return std::get<0>(state_); }
-  T&& operator*() && { return std::get<0>(std::move(state_)); }
-  T* operator->() { return &std::get<0>(state_); }
-  const T* operator->() const { return &std::get<0>(state_); }
+  T& operator*() & { return value_in(state_); }
+  const T& operator*() const& { return value_in(state_); }
+  T&& operator*() && { return std::move(value_in(state_)); }
+  T* operator->() { return &value_in(state_); }
+  const T* operator->() const { return &value_in(state_); }
 
  private:
+  template <class State>
+  static auto& value_in(State& state) {
+    if (state.index() != 0) {
+      detail::throw_unchecked(std::get<1>(state));
+    }
+    return std::get<0>(state);
+  }
+
   std::variant<T, Error> state_;
 };
 

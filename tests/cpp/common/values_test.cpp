@@ -8,6 +8,15 @@
 namespace stoker::testing {
 namespace {
 
+TEST(Result, ReadingTheValueOfAFailureThrowsItsMessage) {
+  const Result<std::string> failed = Error{Code::kNotFound, "there is no cuda:7"};
+  try {
+    ADD_FAILURE() << failed->size();
+  } catch (const std::runtime_error& thrown) {
+    EXPECT_STREQ(thrown.what(), "stoker: there is no cuda:7");
+  }
+}
+
 TEST(Bytes, AreReadAsPeopleWriteThem) {
   EXPECT_EQ(must(parse_bytes("4096")), Bytes{4096});
   EXPECT_EQ(must(parse_bytes(" 512 MiB ")), mebibytes(512));
@@ -50,6 +59,12 @@ TEST(Digest, IsBlake2b256) {
 
 TEST(Digest, FieldsDoNotRunTogether) {
   EXPECT_NE(Hasher().field("ab").field("c").finish(), Hasher().field("a").field("bc").finish());
+}
+
+TEST(Text, OnlyOneWholeLeadingByteOrderMarkIsRemoved) {
+  EXPECT_EQ(without_byte_order_mark("\uFEFF\uFEFFx"), "\uFEFFx");
+  EXPECT_EQ(without_byte_order_mark("x\uFEFF"), "x\uFEFF");
+  EXPECT_EQ(without_byte_order_mark("\xEF\xBB"), "\xEF\xBB");
 }
 
 TEST(Text, ControlCharactersAreEscapedAndAccentsKept) {

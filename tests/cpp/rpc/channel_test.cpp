@@ -67,7 +67,7 @@ TEST_F(ChannelTest, DescriptorsTravelBothWays) {
   ASSERT_EQ(returned.size(), 1);
   must(write_all(returned[0].get(), bytes_of("through")));
   returned.clear();
-  EXPECT_EQ(must(read_to_end(pipe.read.get(), kibibytes(1), Deadline::after(60s))), "through");
+  EXPECT_EQ(read_to_end(pipe.read), "through");
 }
 
 TEST_F(ChannelTest, AnUnansweredCallEndsAtItsDeadline) {

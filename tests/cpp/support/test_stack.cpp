@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -30,10 +31,26 @@ std::string scrape(const std::string& url) {
     throw std::runtime_error("cannot reach " + url);
   }
   must(write_all(socket.get(), bytes_of("GET /metrics HTTP/1.0\r\n\r\n")));
-  return must(read_to_end(socket.get(), mebibytes(16), Deadline::after(30s)));
+  return read_to_end(socket);
 }
 
 }  // namespace
+
+std::string read_to_end(const Fd& from) {
+  std::string text;
+  std::array<char, 16384> chunk{};
+  for (const Deadline deadline = Deadline::after(60s); wait_readable(from.get(), deadline);) {
+    const ssize_t count = TEMP_FAILURE_RETRY(::read(from.get(), chunk.data(), chunk.size()));
+    if (count == 0) {
+      return text;
+    }
+    if (count < 0) {
+      break;
+    }
+    text.append(chunk.data(), static_cast<std::size_t>(count));
+  }
+  throw std::runtime_error("cannot read to the end");
+}
 
 TempDir::TempDir() : path_(std::filesystem::temp_directory_path() / ("stoker é " + random_hex(6))) {
   std::filesystem::create_directory(path_);

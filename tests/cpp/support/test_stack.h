@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "common/fd.h"
 #include "services/client/home.h"
 #include "stoker/stack.h"
 
@@ -50,5 +51,8 @@ class TestStack {
   Stack stack_;
   Home home_;
 };
+
+/// Reads until the other end closes. Throws if that takes a minute.
+std::string read_to_end(const Fd& from);
 
 }  // namespace stoker::testing
