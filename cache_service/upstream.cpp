@@ -11,11 +11,6 @@ constexpr Duration kLookupTime = 10s;
 constexpr Duration kUploadTime = 2min;
 constexpr Duration kProbeTime = 2s;
 
-rpc::ChannelOptions with_patience(rpc::ChannelOptions options, Duration patience) {
-  options.patience = patience;
-  return options;
-}
-
 Error malformed_reply() { return fail(Code::kInternal, "it sent a malformed reply"); }
 
 }  // namespace

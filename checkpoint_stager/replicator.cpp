@@ -22,11 +22,6 @@ constexpr Duration kBurst = 20ms;
 constexpr unsigned kPiecesInFlight = 4;
 constexpr Bytes kLargestPiece = mebibytes(1);
 
-rpc::ChannelOptions with_patience(rpc::ChannelOptions options, Duration patience) {
-  options.patience = patience;
-  return options;
-}
-
 }  // namespace
 
 Replicator::Replicator(Workshop& workshop, SlotPool& pool, uint64_t origin)

@@ -48,8 +48,8 @@ Status withdraw(FileSystem& files, const Step& step) {
   return files.remove_if_empty(step_directory);
 }
 
-}  // namespace
-
+/// Of `steps`, newest first, the committed ones beyond the policy. Those that a rewind abandoned
+/// go before any other.
 std::vector<Step> choose_pruned(std::span<const Step> steps, Retention policy) {
   std::vector<Step> ranked;
   std::vector<Step> abandoned;
@@ -69,6 +69,8 @@ std::vector<Step> choose_pruned(std::span<const Step> steps, Retention policy) {
   }
   return pruned;
 }
+
+}  // namespace
 
 Status prune(FileSystem& files, const Path& directory, Retention policy) {
   if (policy.keep == 0) {

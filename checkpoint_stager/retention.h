@@ -1,7 +1,7 @@
 #pragma once
 
-#include <span>
-#include <vector>
+#include <optional>
+#include <string>
 
 #include "checkpoint_stager/destination.h"
 #include "services/client/checkpoint/steps.h"
@@ -14,10 +14,6 @@ struct Retention {
   uint64_t keep = 0;        ///< 0 keeps all.
   uint64_t keep_every = 0;  ///< Multiples of this are never pruned.
 };
-
-/// Of `steps`, newest first, the committed ones beyond the policy. Those that a rewind abandoned
-/// go before any other.
-std::vector<Step> choose_pruned(std::span<const Step> steps, Retention policy);
 
 /// Takes the steps out of sight, durably. `empty_trash` does the slow part.
 Status prune(FileSystem& files, const Path& directory, Retention policy);

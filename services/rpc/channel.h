@@ -30,6 +30,11 @@ struct ChannelOptions {
   std::optional<Remote> remote{};
 };
 
+inline ChannelOptions with_patience(ChannelOptions options, Duration patience) {
+  options.patience = patience;
+  return options;
+}
+
 /// A client's way to one daemon. Thread-safe. It connects at the first call, and again at the
 /// first call after the daemon has gone; calls in flight at that moment get `Unavailable` and are
 /// never resent. The daemon sees requests in the order sent. A forked child gets a session of its

@@ -115,7 +115,6 @@ class Server::Impl {
 
   explicit Impl(EventLoop& loop)
       : loop_(loop), sessions_(loop, [this](const Peer& peer) {
-          remote_sessions_ -= peer.remote() ? 1 : 0;
           for (const auto& callback : end_callbacks) {
             callback(peer);
           }
@@ -185,7 +184,6 @@ class Server::Impl {
     }
     const auto listed = allowed_.find(key);
     if (session == nullptr && listed != allowed_.end() && address.id == 1) {
-      ++remote_sessions_;
       return &sessions_.admit_remote(address.routing_name, key, listed->second);
     }
     return fail(Code::kUnavailable, "the connection has no session; connect again");
@@ -193,12 +191,10 @@ class Server::Impl {
 
   /// Turns a new client away while the daemon still has descriptors for its own files.
   Status make_room_for(const Session& newcomer) {
-    constexpr std::size_t kDescriptorsOfLocalSession = 3;
     const std::size_t others = sessions_.size() - 1;
-    const std::size_t held =
-        remote_sessions_ + ((sessions_.size() - remote_sessions_) * kDescriptorsOfLocalSession);
     rlimit files{};
-    if (::getrlimit(RLIMIT_NOFILE, &files) != 0 || held <= files.rlim_cur / 4 * 3) {
+    if (::getrlimit(RLIMIT_NOFILE, &files) != 0 ||
+        sessions_.descriptors() <= files.rlim_cur / 4 * 3) {
       return {};
     }
     sessions_.end(newcomer.peer.session);
@@ -318,7 +314,6 @@ class Server::Impl {
   /// Replies to all peers that have no session.
   std::shared_ptr<SessionLoad> strangers_ = std::make_shared<SessionLoad>();
   SocketPaths paths_;
-  std::size_t remote_sessions_ = 0;
   // The socket closes first, so that its last replies leave before clients see the hang-up.
   SessionTable sessions_;
   std::unique_ptr<FrameSocket> socket_;

@@ -60,6 +60,15 @@ void SessionTable::end(SessionId id) {
   }
 }
 
+std::size_t SessionTable::descriptors() const {
+  // Each has its ZeroMQ connection; a local one, also its side socket and its process.
+  std::size_t count = 0;
+  for (const auto& [id, session] : sessions_) {
+    count += session.peer.remote() ? 1 : 3;
+  }
+  return count;
+}
+
 void SessionTable::forget(const Session& session) {
   session.load->ended = true;
   loop_.unwatch(session.side ? session.side->descriptor() : -1);

@@ -46,6 +46,8 @@ class SessionTable {
   void end_remote_if(const std::function<bool(const Session&)>& condition);
   void end(SessionId id);
   std::size_t size() const { return sessions_.size(); }
+  /// How many of this process's descriptors the sessions take up, ZeroMQ's among them.
+  std::size_t descriptors() const;
 
  private:
   void accept_waiting();
