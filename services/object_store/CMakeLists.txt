@@ -7,4 +7,4 @@ add_library(stoker_object_store STATIC
   url.cpp)
 target_link_libraries(stoker_object_store
   PUBLIC stoker_common
-  PRIVATE CURL::libcurl PkgConfig::inih PkgConfig::sodium pugixml::pugixml)
+  PRIVATE CURL::libcurl PkgConfig::sodium pugixml::pugixml)

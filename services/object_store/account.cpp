@@ -1,9 +1,6 @@
 #include "services/object_store/account.h"
 
-#include <ini.h>
-
 #include <algorithm>
-#include <mutex>
 #include <sstream>
 
 #include "common/text.h"
@@ -12,57 +9,38 @@ namespace stoker::s3 {
 namespace {
 
 constexpr Bytes kMaxFileSize = mebibytes(1);
-/// Session tokens run to a few thousand characters.
-constexpr int kLongestLine = 65536;
 
 using Profile = std::map<std::string, std::string>;
 
-/// The file as inih must have it to read what Amazon's tools do, line for line. inih cuts the name
-/// of a section at 49 bytes, and takes any indented line for the rest of the value before it.
-std::string for_inih(const std::string& text, const std::vector<std::string>& sections) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::istringstream lines(
-      text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
-  std::string plain;
-  std::size_t key_indent = std::string::npos;
-  for (std::string line; std::getline(lines, line); plain += '\n') {
-    const std::string_view words = trim(line);
-    const std::size_t indent = line.find_first_not_of(" \t");
-    if (words.empty() || words.find_first_of("#;") == 0 || indent > key_indent) {
-      continue;  // Nothing, or the settings of one service.
-    }
-    if (const std::size_t end = words.rfind(']'); words.starts_with('[') && end != words.npos) {
-      plain +=
-          std::ranges::count(sections, trim(words.substr(1, end - 1))) != 0 ? "[wanted]" : "[]";
-      key_indent = std::string::npos;
-    } else {
-      plain += words;
-      key_indent = indent;
-    }
-  }
-  return plain;
-}
-
-/// Adds to `profile` the keys of a section that it does not have yet.
+/// Adds to `profile` the keys of a section that it does not have yet. INI libraries read these
+/// files otherwise than Amazon's tools do: they cut long names, and misjudge indented lines.
 Status read_profile(const Path& file, const std::vector<std::string>& sections, Profile& profile) {
   const Result<std::string> text = read_file(local_file_system(), file, kMaxFileSize);
   if (!text) {
     return text.error().code == Code::kNotFound ? Status() : text.error();
   }
-  static std::once_flag configured;
-  std::call_once(configured, [] {
-    ini_max_line = kLongestLine;
-    ini_allow_inline_comments = false;
-  });
-  const auto take = [](void* user, const char* section, const char* name, const char* value) {
-    if (std::string_view(section) == "wanted") {
-      static_cast<Profile*>(user)->emplace(lower_case(name), value);
+  constexpr std::size_t kNone = std::string::npos;
+  std::istringstream lines{std::string(without_byte_order_mark(*text))};
+  std::size_t key_indent = kNone;
+  bool is_wanted = false;
+  std::string line;
+  for (int number = 1; std::getline(lines, line); ++number) {
+    const std::string_view words = trim(line);
+    const std::size_t indent = line.find_first_not_of(" \t");
+    if (words.empty() || words.find_first_of("#;") == 0 || indent > key_indent) {
+      continue;  // Nothing, or the settings of one service.
     }
-    return 1;
-  };
-  if (const int line = ini_parse_string(for_inih(*text, sections).c_str(), take, &profile);
-      line != 0) {
-    return fail(Code::kInvalidArgument, "{}:{}: expected [PROFILE] or KEY = VALUE", file, line);
+    const bool is_section = words.starts_with('[');
+    const std::size_t end = is_section ? words.rfind(']') : words.find_first_of("=:");
+    if (end == kNone) {
+      return fail(Code::kInvalidArgument, "{}:{}: expected [PROFILE] or KEY = VALUE", file, number);
+    }
+    key_indent = is_section ? kNone : indent;
+    if (is_section) {
+      is_wanted = std::ranges::count(sections, trim(words.substr(1, end - 1))) != 0;
+    } else if (is_wanted) {
+      profile.emplace(lower_case(trim(words.substr(0, end))), trim(words.substr(end + 1)));
+    }
   }
   return {};
 }

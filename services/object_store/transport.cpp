@@ -137,10 +137,11 @@ Code code_of(CURLcode outcome) {
   }
 }
 
-Error refusal(const Account& account, long status, const std::string& body) {
+Error refusal(const Account& account, long status, const std::string& body, bool& throttled) {
   pugi::xml_document document;
   document.load_buffer(body.data(), body.size());
   const std::string name = document.child("Error").child_value("Code");
+  throttled = status == 503 && name.starts_with("SlowDown");  // MinIO adds "Read" or "Write".
   // The second is how MinIO says it.
   const bool has_expired =
       name == "ExpiredToken" || (name == "InvalidAccessKeyId" && !account.session_token.empty());
@@ -172,7 +173,8 @@ bool is_result(const std::string& body) {
          std::string_view(document.document_element().name()).ends_with("Result");
 }
 
-Result<Response> exchange(CURL* curl, const Account& account, const Request& request) {
+Result<Response> exchange(CURL* curl, const Account& account, const Request& request,
+                          bool& throttled) {
   const std::string address = address_of(account, request);
   std::vector<std::string> lines = signed_headers(account, request.method, address, request.body);
   lines.insert(lines.end(), request.headers.begin(), request.headers.end());
@@ -201,7 +203,7 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
   if (status / 100 != 2 || (is_post && !is_result(streams.received))) {
-    return refusal(account, status, streams.received);
+    return refusal(account, status, streams.received, throttled);
   }
   return Response{std::move(streams.received), header_of(curl, "ETag"), object_size(curl)};
 }
@@ -232,16 +234,16 @@ Result<Response> Transport::send(const Request& request) {
   // Amazon throttles a burst, such as many ranks restoring, for the seconds that it takes to scale.
   const Deadline throttling_ends = Deadline::after(kMostSilences * request.patience);
   for (int attempts = 1;; ++attempts, pause = std::min(2 * pause, kLongestPause)) {
-    Result<Response> response = attempt(account, request);
+    bool throttled = false;
+    Result<Response> response = attempt(account, request, throttled);
     if (response) {
       return response;
     }
     const Code code = response.error().code;
     silences += code == Code::kTimeout ? 1 : 0;
-    const bool is_throttled = request.attempts > 1 && !throttling_ends.expired() &&
-                              response.error().message.find("503 SlowDown") != std::string::npos;
+    const bool sits_out = throttled && request.attempts > 1 && !throttling_ends.expired();
     if ((code != Code::kTimeout && code != Code::kOverloaded) ||
-        (attempts >= request.attempts && !is_throttled) || silences == kMostSilences) {
+        (attempts >= request.attempts && !sits_out) || silences == kMostSilences) {
       return fail(code == Code::kTimeout ? Code::kOverloaded : code, "{}: {}",
                   printable(request.url.text()), response.error().message);
     }
@@ -249,7 +251,8 @@ Result<Response> Transport::send(const Request& request) {
   }
 }
 
-Result<Response> Transport::attempt(const Account& account, const Request& request) {
+Result<Response> Transport::attempt(const Account& account, const Request& request,
+                                    bool& throttled) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
   std::unique_lock lock(mutex_);
   CURL* const curl = idle_.empty() ? curl_easy_init() : idle_.back();
@@ -258,7 +261,7 @@ Result<Response> Transport::attempt(const Account& account, const Request& reque
   }
   std::erase(idle_, curl);
   lock.unlock();
-  Result<Response> response = exchange(curl, account, request);
+  Result<Response> response = exchange(curl, account, request, throttled);
   lock.lock();
   idle_.push_back(curl);
   return response;

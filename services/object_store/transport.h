@@ -48,7 +48,8 @@ class Transport {
  private:
   /// Keeps to the last account while its files cannot be read, as when they are being rewritten.
   Result<Account> current_account();
-  Result<Response> attempt(const Account& account, const Request& request);
+  /// Sets `throttled` if the store asks its clients to slow down.
+  Result<Response> attempt(const Account& account, const Request& request, bool& throttled);
 
   const Environment variables_;
   std::mutex mutex_;
