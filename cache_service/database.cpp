@@ -233,14 +233,15 @@ Result<std::unique_ptr<Database>> Database::open(const Options& options, Mode mo
     return error_of(status, options.directory);
   }
   impl->db.reset(db);
-  if (mode == Mode::kReadOnly) {
-    impl->health->worsen(rocksdb::Status::IOError("it could be opened only for reading"));
-  }
   std::unique_ptr<Database> opened(new Database(std::move(impl)));
+  if (mode == Mode::kReadOnly) {
+    opened->impl_->health->worsen(rocksdb::Status::IOError("it could be opened only for reading"));
+    return opened;
+  }
   // RocksDB has looked for its table files only, and can never compact past a missing blob file.
   for (const BlobFile& file : opened->impl_->blob_files()) {
     const Path path = options.directory / fmt::format("{:06}.blob", file.number);
-    if (mode == Mode::kReadWrite && settings.env->FileExists(path).IsNotFound()) {
+    if (settings.env->FileExists(path).IsNotFound()) {
       return error_of(rocksdb::Status::Corruption("missing", path.native()), options.directory);
     }
   }

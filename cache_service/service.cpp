@@ -237,21 +237,21 @@ class CacheService final : public host::Service {
   explicit CacheService(rocksdb::Env* environment) : environment_(environment) {}
 
   void declare(host::Settings& settings) override {
-    settings.add("directory", directory_,
-                 "Where the store is kept, if not in the home; read only at start");
-    settings.add("size_cap", size_cap_, kSmallestCap, "The disk space that the store may take");
+    settings.add("directory", directory_, "Where the store is kept, if not in the home");
+    settings.add("size_cap", size_cap_, kSmallestCap,
+                 "The disk space that the store may take; at least 16 MiB");
     settings.add("lease_timeout", lease_timeout_, 1s, 1h,
                  "How long a stopped builder keeps its lease; a dead one loses it at once");
     settings.add_checked("upstream", behind_.upstream, check_remote_address,
-                         "KEY@HOST:PORT of a cache to read through and write behind to; read only "
-                         "at start");
+                         "KEY@HOST:PORT of a cache to read through and write behind to");
     settings.add_checked(
         "object_store", behind_.object_store,
         [](std::string_view url) -> Status {
           STOKER_TRY(s3::Url::parse(url));
           return {};
         },
-        "s3://BUCKET/PREFIX, as the last tier; read only at start");
+        "s3://BUCKET/PREFIX, as the last tier");
+    settings.mark_start_only({"directory", "upstream", "object_store"});
   }
 
   Status start(const host::Context& context) override {

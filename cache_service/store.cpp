@@ -139,7 +139,6 @@ Result<Store::Written> Store::put(const Put& put) {
               .size = {put.value.size()},
               .cost = put.cost,
               .pinned = put.pin};
-  STOKER_TRY(check_content(put.key.name, entry.digest));
 
   // Only an intact entry counts as the first writer's.
   STOKER_ASSIGN(const Found first, get(address, Bytes{kMaxValueSize}, [](std::string_view) {}));

@@ -57,9 +57,8 @@ bool bundle(std::string_view input) {
 /// Its one chunk is left uncompressed, so that a mutation reaches the records.
 std::string bundle_seed() {
   const std::string fields = encode_fields({{{"source", "abc"}}});
-  const std::string blob = Key::from_content(Digest::of("x").bytes).name;
   Packer records;
-  for (const KeyView& key : {KeyView{"default", "gcc/1", fields}, KeyView{"team", blob}}) {
+  for (const KeyView& key : {KeyView{"default", "gcc/1", fields}, KeyView{"team", "fx/2"}}) {
     records.text(key.space)
         .text(key.name)
         .text(key.fields)

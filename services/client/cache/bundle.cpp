@@ -75,9 +75,6 @@ Result<std::vector<Offer>> parse_records(std::string_view records) {
     }
     STOKER_TRY(check_key(entry.key));
     STOKER_TRY(check_value_size(entry.key.name, entry.value.size()));
-    if (entry.key.name.starts_with(kContentPrefix)) {
-      STOKER_TRY(check_content(entry.key.name, Digest::of(entry.value)));
-    }
     if (in.rest_size() > 0 && records.size() - in.rest_size() >= kChunkTarget.count) {
       return fail(Code::kCorrupt, "it starts past the end of its chunk");
     }

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "services/client/cache/held_lease.h"
+#include "services/client/cache/repeating_client.h"
 #include "services/client/cache/transfer.h"
 #include "services/client/connect.h"
 #include "stoker/cache.h"
@@ -63,8 +64,13 @@ Result<Client> Client::open(const Stack& stack, Options options) {
   state->connection = std::make_shared<Connection>(channel, std::min(options.timeout, kLongestWait),
                                                    Connection::Guard::kBreaker);
   state->space = std::move(options.space);
-  state->counting = options.count_misses ? Counting::ALL : Counting::HITS;
   return Client(std::move(state));
+}
+
+Result<Client> open_repeating(const Stack& stack, Options options) {
+  STOKER_ASSIGN(Client client, Client::open(stack, std::move(options)));
+  client.state_->counting = Counting::HITS;
+  return client;
 }
 
 Lookup Client::get(const Key& key) { return std::move(get({&key, 1}).front()); }

@@ -38,10 +38,6 @@ Key Key::from_fields(std::string_view kind, std::vector<Field> fields) {
   return {std::move(name), std::move(fields)};
 }
 
-Key Key::from_content(std::span<const std::byte, 32> digest) {
-  return {std::string(kContentPrefix) + to_hex(digest)};
-}
-
 Status check_namespace(std::string_view space) {
   const auto allowed = [](char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '.' ||
@@ -89,15 +85,6 @@ Status check_value_size(std::string_view name, std::uint64_t size) {
   if (size > kMaxValueSize) {
     return fail(Code::kInvalidArgument, "the value of {} has {} bytes; the cache takes at most {}",
                 quoted_start(name), size, Bytes{kMaxValueSize});
-  }
-  return {};
-}
-
-Status check_content(std::string_view name, const Digest& digest) {
-  if (name.starts_with(kContentPrefix) && name.substr(kContentPrefix.size()) != digest.hex()) {
-    return fail(Code::kInvalidArgument,
-                "the value offered for {} has the digest {}; a {} key must name its value's digest",
-                quoted_start(name), digest.hex(), kContentPrefix);
   }
   return {};
 }

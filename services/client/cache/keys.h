@@ -12,7 +12,6 @@
 /// The rules for namespaces, keys and fields, which client and daemon both apply.
 namespace stoker::cache {
 
-inline constexpr std::string_view kContentPrefix = "blob/";
 inline constexpr Bytes kMaxFieldsSize = mebibytes(1);
 /// The most keys in one request.
 inline constexpr std::size_t kMaxBatch = 1024;
@@ -30,8 +29,6 @@ Status check_namespace(std::string_view space);
 Result<std::string> namespace_from_environment(std::string_view fallback);
 Status check_key(const KeyView& key);
 Status check_value_size(std::string_view name, std::uint64_t size);
-/// Refuses a `blob/` key that does not name this digest.
-Status check_content(std::string_view name, const Digest& digest);
 
 /// Long texts are cut short and end in their digest, so that unequal ones stay unequal. Fields
 /// past `kMaxFieldsSize` are folded into one.

@@ -70,8 +70,6 @@ TEST_F(CacheBundle, ForeignAndNewerFilesAreNamedAsSuch) {
 }
 
 TEST_F(CacheBundle, AnEntryThatTheDaemonWouldRefuseSpoilsTheBundle) {
-  const std::string name = Key::from_content(Digest::of("right").bytes).name;
-  EXPECT_TRUE(fails(read(write({{{"a", name}, "wrong"}})), Code::kCorrupt, "digest"));
   EXPECT_TRUE(fails(read(write({{{"a b", "k"}, "v"}})), Code::kCorrupt, "namespace"));
 }
 

@@ -123,14 +123,6 @@ TEST_F(CacheClient, ReplacingChangesTheValueAndAnEqualOneHasNoWinner) {
   EXPECT_EQ(client.get(Key{"list/a"}).value, "two");
 }
 
-TEST_F(CacheClient, ContentKeysTakeOnlyTheirOwnBytes) {
-  const Key key = Key::from_content(Digest::of("header").bytes);
-  EXPECT_TRUE(fails(client.put({key, "other"}), Code::kInvalidArgument, "digest"));
-  must(client.put({key, "header"}));
-  EXPECT_TRUE(fails(client.put({key, "other", PutMode::kReplace}), Code::kInvalidArgument));
-  EXPECT_EQ(client.get(key).value, "header");
-}
-
 TEST_F(CacheClient, NamespacesDoNotSeeEachOther) {
   must(open("a").put({{"b:c"}, "in a"}));
   EXPECT_EQ(open("a").get(Key{"b:c"}).value, "in a");

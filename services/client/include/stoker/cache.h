@@ -35,8 +35,6 @@ struct Key {
 
   /// `KIND/<digest of the fields, in order>`.
   static Key from_fields(std::string_view kind, std::vector<Field> fields);
-  /// `blob/<digest>`. The daemon stores under it only the bytes that have this BLAKE2b-256 digest.
-  static Key from_content(std::span<const std::byte, 32> digest);
 };
 
 enum class Outcome : std::uint8_t {
@@ -104,8 +102,6 @@ struct Options {
   std::string space = {};
   /// The deadline of a call. Large values get more, in proportion to their size.
   std::chrono::milliseconds timeout{2000};
-  /// Whether the daemon counts this client's misses. Off for one that repeats another's lookups.
-  bool count_misses = true;
 };
 
 /// This client's lookups by outcome, since it was opened.
@@ -150,6 +146,7 @@ class Client {
   [[nodiscard]] Counters counters() const;
 
  private:
+  friend Result<Client> open_repeating(const Stack& stack, Options options);
   struct State;
   explicit Client(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;
