@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/clock.h"
-#include "python/native/binding.h"
+#include "python/native/text.h"
 #include "services/client/cache/spare_value.h"
 #include "stoker/cache.h"
 
@@ -21,15 +21,9 @@ using Fields = std::vector<std::pair<std::string, std::string>>;
 struct PythonLookup {
   explicit PythonLookup(const cache::Lookup& lookup)
       : outcome(lookup.outcome),
-        value(lookup.hit() ? nb::object(nb::bytes(lookup.value.data(), lookup.value.size()))
-                           : nb::none()),
+        value(lookup.hit() ? nb::object(bytes_from(lookup.value)) : nb::none()),
         cost(to_seconds(lookup.cost)),
-        error(nb::none()) {
-    if (lookup.error) {
-      const std::string& text = lookup.error->message;
-      error = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-    }
-  }
+        error(lookup.error ? text_from(lookup.error->message) : nb::none()) {}
 
   Outcome outcome;
   nb::object value;
@@ -64,7 +58,7 @@ cache::PutMode mode_of(bool replace) {
 }
 
 nb::bytes winner_of(const cache::Stored& stored, const nb::bytes& offered) {
-  return stored.winner ? nb::bytes(stored.winner->data(), stored.winner->size()) : offered;
+  return stored.winner ? bytes_from(*stored.winner) : offered;
 }
 
 void open_client(Client* self, std::string space, double timeout) {
@@ -101,10 +95,8 @@ nb::tuple get_or_lease(Client& client, std::string name, Fields fields, double p
 
 nb::bytes put(Client& client, std::string name, const nb::bytes& value, Fields fields, bool replace,
               double cost) {
-  const cache::Item item{key_of(std::move(name), std::move(fields)),
-                         {value.c_str(), value.size()},
-                         mode_of(replace),
-                         milliseconds_of(cost, "cost")};
+  const cache::Item item{key_of(std::move(name), std::move(fields)), view_of(value),
+                         mode_of(replace), milliseconds_of(cost, "cost")};
   return winner_of(blocking([&] { return client.put(item); }), value);
 }
 
@@ -113,7 +105,7 @@ nb::list put_many(Client& client, const std::vector<std::pair<std::string, nb::b
   std::vector<cache::Item> items;
   items.reserve(pairs.size());
   for (const auto& [name, value] : pairs) {
-    items.push_back({{name}, {value.c_str(), value.size()}, mode_of(replace)});
+    items.push_back({{name}, view_of(value), mode_of(replace)});
   }
   const auto stored = blocking([&] { return client.put(items); });
   nb::list winners;

@@ -3,18 +3,16 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
-#include "python/native/binding.h"
-#include "services/client/checkpoint/catalog.h"
+#include "python/native/text.h"
 #include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/snapshot.h"
+#include "services/client/checkpoint/save.h"
+#include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
-#include "services/object_store/storage.h"
 
 namespace stoker::python {
 namespace {
@@ -24,7 +22,6 @@ using namespace nb::literals;
 
 using KeyPath = decltype(Item::path);
 using OptionalShape = std::optional<Shape>;
-using PythonRead = std::tuple<std::string, uintptr_t, OptionalShape, OptionalShape, OptionalShape>;
 
 struct PythonPlan {
   std::shared_ptr<const Plan> plan;
@@ -33,29 +30,6 @@ struct PythonPlan {
 struct PythonSlot {
   std::shared_ptr<const Slot> slot;
 };
-
-struct Entry {
-  Item item;
-  std::optional<std::string> alias_of;
-  std::optional<uint32_t> checksum;
-};
-
-/// As `os.fsencode`, so that any name that the file system allows will do.
-Path to_path(nb::handle path) {
-  PyObject* encoded = nullptr;
-  if (path.is_none()) {
-    return {};
-  }
-  if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&encoded)) == 0) {
-    throw nb::python_error();
-  }
-  Path converted = nb::steal<nb::bytes>(encoded).c_str();
-  return converted.empty() ? "." : converted;
-}
-
-std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 void init_item(Item* self, std::string key, std::string_view kind, std::string_view dtype,
                Shape shape, const OptionalShape& offsets, const OptionalShape& sizes,
@@ -134,7 +108,6 @@ void bind_save(nb::module_& module) {
                      return reinterpret_cast<uintptr_t>(self.slot->memory.data());
                    })
       .def_prop_ro("size", [](const PythonSlot& self) { return self.slot->memory.size().count; })
-      .def_prop_ro("lock_refusal", [](const PythonSlot& self) { return self.slot->lock_refusal; })
       .def("view", [](const PythonSlot& self) {
         const std::span<std::byte> bytes = self.slot->memory.bytes();
         return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(bytes.data()),
@@ -149,7 +122,6 @@ void bind_save(nb::module_& module) {
                      return slot ? std::optional(PythonSlot{slot}) : std::nullopt;
                    })
       .def_prop_ro("state", [](const Save& self) { return to_string(self.state()); })
-      .def_prop_ro("excuse", &Save::excuse)
       .def("copy", copy_tensors, "addresses"_a, "threads"_a = 0)
       .def("seal", [](Save& self) { blocking([&] { return self.seal(); }); })
       .def("abort", &Save::abort, "reason"_a)
@@ -182,12 +154,17 @@ std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan&
                                  const std::vector<nb::bytes>& values, const nb::bytes& structure,
                                  bool durable, nb::handle path) {
   std::vector<std::string_view> views(values.size());
-  std::ranges::transform(values, views.begin(), view);
-  const SaveRequest request{step, plan.plan, views, view(structure), durable, to_path(path)};
+  std::ranges::transform(values, views.begin(), view_of);
+  const SaveRequest request{step, plan.plan, views, view_of(structure), durable, to_path(path)};
   return blocking([&] { return writer.begin(request); });
 }
 
 void bind_writer(nb::module_& module) {
+  nb::class_<StorageSchedule>(module, "StorageSchedule")
+      .def(nb::init<uint64_t, uint64_t>(), "every"_a, "keep_every"_a)
+      .def_prop_ro("slots", &StorageSchedule::slots)
+      .def("resume_from", &StorageSchedule::resume_from, "step"_a.none())
+      .def("advance_to", &StorageSchedule::advance_to, "step"_a);
   nb::class_<Writer>(module, "Writer")
       .def(nb::new_(&new_writer), "directory"_a.none(), nb::kw_only(), "attempt"_a = "",
            "rank"_a = 0, "world_size"_a = 1, "keep"_a = 0, "keep_every"_a = 0,
@@ -213,7 +190,7 @@ void bind_writer(nb::module_& module) {
           "step"_a, "reason"_a)
       .def("resubmit", [](Writer& self) { blocking([&] { return self.resubmit(); }); })
       .def("check", [](Writer& self) { unwrap(self.check()); })
-      .def("take_passed_over", &Writer::take_passed_over)
+      .def("take_warnings", &Writer::take_warnings)
       .def("slots",
            [](const Writer& self) {
              std::vector<PythonSlot> slots;
@@ -230,131 +207,6 @@ void bind_writer(nb::module_& module) {
           "keep_snapshot"_a = false);
 }
 
-/// A function of a path that asks the default stack's stager.
-template <class Function>
-auto with_stack(Function function) {
-  return [function](nb::handle path) {
-    const Stack stack = default_stack();
-    const Path converted = to_path(path);
-    return blocking([&] { return function(stack, converted); });
-  };
-}
-
-void bind_steps(nb::module_& module) {
-  nb::class_<Step>(module, "Step")
-      .def_prop_ro("step", [](const Step& self) { return self.save.step; })
-      .def_prop_ro(
-          "path",
-          [](const Step& self) { return nb::steal(PyUnicode_DecodeFSDefault(self.path.c_str())); })
-      .def_prop_ro("status", [](const Step& self) { return to_string(self.status); })
-      .def_prop_ro("problem",
-                   [](const Step& self) {
-                     return to_bytes(self.problem.value_or(Error()).message)
-                         .attr("decode")("utf-8", "replace");
-                   })
-      .def_prop_ro(
-          "too_new",
-          [](const Step& self) { return self.problem && self.problem->code == Code::kUnsupported; })
-      .def_ro("in_memory", &Step::in_memory)
-      .def_prop_ro("attempt", [](const Step& self) { return self.save.attempt; })
-      .def_prop_ro("sequence", [](const Step& self) { return self.save.sequence; })
-      .def_prop_ro("saved_at", [](const Step& self) { return self.save.saved_at; })
-      .def_prop_ro("world_size", [](const Step& self) { return self.save.world_size; });
-  module.def("settle", with_stack(&settle), "path"_a);
-  module.def("list_steps", with_stack([](const Stack& stack, const Path& directory) {
-               return list_steps(stack, s3::process_storage(), directory);
-             }),
-             "directory"_a);
-  module.def("find_step", with_stack([](const Stack& stack, const Path& path) {
-               return find_step(stack, s3::process_storage(), path);
-             }),
-             "path"_a);
-}
-
-std::vector<Entry> entries(const Snapshot& snapshot, uint32_t rank) {
-  const Contents& contents = snapshot.contents();
-  std::vector<Entry> found;
-  for (const std::vector<Contents::Piece>& all : contents.keys()) {
-    const std::span<const Contents::Piece> pieces = contents.find(contents.item(all[0]).key, rank);
-    if (pieces.empty()) {
-      continue;
-    }
-    Entry& entry = found.emplace_back(contents.item(pieces[0]));
-    if (entry.item.alias_of) {
-      entry.alias_of = contents.item({pieces[0].rank, *entry.item.alias_of}).key;
-    }
-    if (pieces.size() == 1) {
-      entry.checksum = contents.record(pieces[0]).payload.crc;
-    }
-  }
-  return found;
-}
-
-void read_regions(Snapshot& snapshot, std::vector<PythonRead> reads, uint32_t rank) {
-  std::vector<ReadRequest> requests;
-  requests.reserve(reads.size());
-  for (auto& [key, address, offsets, sizes, strides] : reads) {
-    if (offsets && !sizes) {
-      raise(fail(Code::kInvalidArgument, "the region of '{}' has offsets and no sizes", key));
-    }
-    requests.push_back(
-        {std::move(key), reinterpret_cast<std::byte*>(address), {}, std::move(strides)});
-    if (sizes) {
-      requests.back().region = {offsets.value_or(Shape(sizes->size(), 0)), *sizes};
-    }
-  }
-  blocking([&] { return snapshot.read(requests, rank); });
-}
-
-void bind_snapshot(nb::module_& module) {
-  nb::class_<Entry>(module, "Entry")
-      .def_prop_ro("key", [](const Entry& self) { return self.item.key; })
-      .def_prop_ro("kind", [](const Entry& self) { return to_string(self.item.kind); })
-      .def_prop_ro(
-          "dtype",
-          [](const Entry& self) { return self.item.is_tensor() ? self.item.dtype->name : ""; })
-      .def_prop_ro("shape", [](const Entry& self) { return self.item.shape; })
-      .def_prop_ro("device", [](const Entry& self) { return self.item.device; })
-      .def_prop_ro("per_rank", [](const Entry& self) { return self.item.per_rank; })
-      .def_prop_ro("path", [](const Entry& self) { return self.item.path; })
-      .def_ro("alias_of", &Entry::alias_of)
-      .def_ro("checksum", &Entry::checksum);
-  nb::class_<Snapshot>(module, "Snapshot")
-      .def(nb::new_([](const Step& step, bool memory) {
-             const std::optional<Stack> stack =
-                 memory ? std::optional(default_stack()) : std::nullopt;
-             return std::shared_ptr<Snapshot>(
-                 blocking([&] { return Snapshot::open(s3::process_storage(), step, stack); }));
-           }),
-           "step"_a, "memory"_a = true)
-      .def_prop_ro("world_size",
-                   [](const Snapshot& self) { return self.contents().parts().size(); })
-      .def_prop_ro(
-          "source",
-          [](const Snapshot& self) {
-            return std::array{"memory", "peer", "storage"}.at(static_cast<size_t>(self.source()));
-          })
-      .def(
-          "structure",
-          [](Snapshot& self, uint32_t rank) {
-            return to_bytes(blocking([&] { return self.structure(rank); }));
-          },
-          "rank"_a)
-      .def("entries", entries, "rank"_a)
-      .def(
-          "values",
-          [](Snapshot& self, const std::vector<std::string>& keys, uint32_t rank) {
-            nb::list values;
-            for (const std::string& value : blocking([&] { return self.values(keys, rank); })) {
-              values.append(to_bytes(value));
-            }
-            return values;
-          },
-          "keys"_a, "rank"_a)
-      .def("read", read_regions, "requests"_a, "rank"_a)
-      .def("close", &Snapshot::close, nb::call_guard<nb::gil_scoped_release>());
-}
-
 }  // namespace
 
 void bind_checkpoint(nb::module_& parent) {
@@ -363,8 +215,7 @@ void bind_checkpoint(nb::module_& parent) {
   bind_plan(module);
   bind_save(module);
   bind_writer(module);
-  bind_steps(module);
-  bind_snapshot(module);
+  bind_restore(module);
 }
 
 }  // namespace stoker::python

@@ -1,7 +1,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "python/native/binding.h"
+#include "python/native/text.h"
 #include "services/client/compile/builder.h"
 #include "services/client/compile/triton_plan.h"
 
@@ -11,11 +11,7 @@ namespace {
 using namespace nb::literals;
 using compile::Builder;
 
-std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-nb::object decode(const std::string& text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-}
+std::string string_of(const nb::bytes& bytes) { return std::string(view_of(bytes)); }
 
 Result<Artifact> fetch(Builder& builder, const compile::TritonPaths& paths,
                        const compile::TritonKernel& kernel) {
@@ -56,10 +52,9 @@ void bind_compile(nb::module_& parent) {
   nb::class_<Artifact>(module, "Artifact")
       .def_ro("origin", &Artifact::origin, nb::rv_policy::copy)
       .def_ro("queue_depth", &Artifact::queue_depth)
-      .def_prop_ro("value",
-                   [](const Artifact& a) { return nb::bytes(a.bytes.data(), a.bytes.size()); })
-      .def_prop_ro("reason", [](const Artifact& a) { return decode(a.reason); })
-      .def_prop_ro("log", [](const Artifact& a) { return decode(a.log); })
+      .def_prop_ro("value", [](const Artifact& a) { return bytes_from(a.bytes); })
+      .def_prop_ro("reason", [](const Artifact& a) { return text_from(a.reason); })
+      .def_prop_ro("log", [](const Artifact& a) { return text_from(a.log); })
       .def_prop_ro("compile_seconds", [](const Artifact& a) { return a.compile_time.count(); })
       .def_prop_ro("queue_wait_seconds", [](const Artifact& a) { return a.queue_wait.count(); });
 

@@ -43,6 +43,12 @@ auto blocking(const Call& call) {
   return unwrap(std::move(result));
 }
 
+/// Binds a method that may wait and takes no argument.
+template <class Class, class Value>
+auto waiting(Result<Value> (Class::*method)() const) {
+  return [method](const Class& self) { return blocking([&] { return (self.*method)(); }); };
+}
+
 /// The default stack, with the daemons that were installed beside this package. Needs the GIL.
 Stack default_stack();
 
@@ -51,5 +57,10 @@ void bind_cache(nb::module_& parent);
 void bind_checkpoint(nb::module_& parent);
 void bind_compile(nb::module_& parent);
 void bind_device(nb::module_& parent);
+void bind_model(nb::module_& parent);
+
+// Each adds to one of those: the first to `checkpoint`, the second to `device`.
+void bind_restore(nb::module_& module);
+void bind_tensor(nb::module_& module);
 
 }  // namespace stoker::python

@@ -36,6 +36,8 @@ std::array<std::uint32_t, 3> to_extents(nb::handle value, std::string_view what)
   return extents;
 }
 
+}  // namespace
+
 std::chrono::milliseconds to_timeout(nb::handle value) {
   double seconds = 0;
   if (!nb::try_cast(value, seconds) || !(seconds > 0)) {
@@ -43,8 +45,6 @@ std::chrono::milliseconds to_timeout(nb::handle value) {
   }
   return std::chrono::ceil<std::chrono::milliseconds>(from_seconds(std::min(seconds, 1e9)));
 }
-
-}  // namespace
 
 Argument to_argument(nb::handle value, std::size_t index) {
   if (nb::isinstance<Tensor>(value)) {

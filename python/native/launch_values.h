@@ -17,5 +17,7 @@ LaunchOptions to_launch_options(const nb::kwargs& keywords);
 std::vector<std::int64_t> to_shape(nb::handle shape);
 /// From a name, or a type of PyTorch or NumPy.
 dlpack::DataType to_data_type(nb::handle dtype);
+/// From seconds.
+std::chrono::milliseconds to_timeout(nb::handle value);
 
 }  // namespace stoker::python

@@ -1,16 +1,14 @@
 #include <nanobind/stl/string.h>
 
 #include "common/version.h"
-#include "python/native/binding.h"
+#include "python/native/text.h"
 
 namespace stoker::python {
 
 void raise(const Error& error) {
   const nb::object type =
       nb::module_::import_("stoker._errors").attr(std::string(name_of(error.code)).c_str());
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-      error.message.data(), static_cast<Py_ssize_t>(error.message.size()), "replace"));
-  PyErr_SetObject(type.ptr(), message.ptr());
+  PyErr_SetObject(type.ptr(), text_from(error.message).ptr());
   throw nb::python_error();
 }
 
@@ -36,4 +34,5 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_compile(module);
   bind_device(module);
+  bind_model(module);
 }

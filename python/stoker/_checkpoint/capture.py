@@ -1,7 +1,7 @@
 """Walks a state, and lists its tensors, its other values and the tree that holds them.
 
 The tree is made of tuples, so that two are compared quickly and one is stored as JSON unchanged.
-docs/formats/state-tree.md lists its nodes.
+docs/formats.md lists its nodes.
 """
 
 import collections
@@ -16,14 +16,13 @@ from torch.optim import Optimizer
 
 from stoker import InvalidArgument
 
-from . import modules, optimizers, pickling, tensors
+from . import modules, optimizers, pickling, roles, tensors
 from .objects import (
     MAX_DEPTH,
     MISSING,
     SCALARS,
     Path,
     class_name,
-    contents,
     get_state,
     holds_live_state,
     holds_stateful,
@@ -90,19 +89,14 @@ class Capture:
         self._state = state
         self._world_size = world_size
         self._shards = shards or ShardFinder()
-        self._overlap = overlap
         self._sizing = sizing
         self._open: set[int] = set()
         self._seen: dict[int, tuple[Path, Any]] = {}
         self._statefuls = 0
         self._containers = 0
         self._everywhere = Place(tuple(range(world_size)))
-        self._replicas: set[int] = set()
-        self._deferrable: set[int] = set()
-        if world_size > 1:
-            self._find_replicas()
-        if overlap:
-            self._find_deferrable()
+        self._replicas = roles.replicas(self.index) if world_size > 1 else set()
+        self._deferrable = roles.deferrable(self.index, overlap) if overlap else set()
         self._marks = bool(self._replicas or self._deferrable)
         check_root(state)
         self.tree = self._node(state, ())
@@ -110,26 +104,6 @@ class Capture:
     @functools.cached_property
     def index(self) -> optimizers.ParameterIndex:
         return optimizers.ParameterIndex(self._state)
-
-    def _find_replicas(self) -> None:
-        params = [p for _, m in self.index.modules for p in modules.replicated_parameters(m)]
-        self._replicas = set(map(id, params))
-        # Other optimizers, and those over a share of the parameters, may shard their state.
-        stock = [o for o in self.index.optimizers if type(o).__module__.startswith("torch.optim.")]
-        stepped = {id(p) for optimizer in stock for p in optimizers.parameters(optimizer)}
-        if all(id(p) in stepped for p in params if p.requires_grad):
-            for optimizer in stock:
-                # L-BFGS keeps the history of all its parameters under the first.
-                if not isinstance(optimizer, torch.optim.LBFGS):
-                    self._replicas |= _state_of(optimizer, self._replicas)
-
-    def _find_deferrable(self) -> None:
-        stepped = {id(p) for optimizer in self._overlap for p in optimizers.parameters(optimizer)}
-        for optimizer in self._overlap:
-            self._deferrable |= _state_of(optimizer, stepped)
-        self._deferrable |= stepped & self.index.held()
-        for _, module in self.index.modules:
-            self._deferrable -= modules.changed_by_forward(module)
 
     def _check_room(self, path: Path, more: int) -> None:
         if self._containers + len(self.tensors) + len(self.values) + more > _MOST_NODES:
@@ -371,19 +345,6 @@ def check_root(state: Any) -> None:
             f"the state is a {type(state).__qualname__}, which cannot be filled in place; put it "
             "in a dict"
         )
-
-
-def _state_of(optimizer: Optimizer, params: set[int]) -> set[int]:
-    """The identities of the tensors that `optimizer` keeps for those parameters."""
-    found: set[int] = set()
-    for param, state in optimizer.state.items():
-        if id(param) in params and isinstance(state, dict):
-            for value in state.values():
-                if isinstance(value, torch.Tensor):
-                    found.add(id(value))
-                elif type(value) not in SCALARS:
-                    found.update(id(v) for _, v in contents(value) if isinstance(v, torch.Tensor))
-    return found
 
 
 def _lists_a_dict(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """The public face of checkpoints."""
 
 import atexit
-import operator
 import os
 import warnings
 import weakref
@@ -12,10 +11,10 @@ from typing import Any, Literal
 import torch
 from torch.optim import Optimizer
 
-from stoker import Error, InvalidArgument, Unsupported
+from stoker import Error, InvalidArgument
 from stoker._native import checkpoint as native
 
-from . import candidates, optimizers, pickling
+from . import arguments, candidates, pickling, slips
 from .capture import check_root
 from .handle import SaveHandle
 from .merging import PerRank
@@ -57,25 +56,29 @@ class Checkpointer:
         when_behind: Literal["wait", "skip"] = "wait",
         timeout: float = 600.0,
     ) -> None:
-        self._directory = _directory(directory)
-        self._keep_every = 0 if keep_every is None else _integer("keep_every", keep_every, 1)
-        self._storage_every = _integer("storage_every", storage_every, 1)
-        kept = 0 if keep is None else _integer("keep", keep, 1)
-        _choice("when_behind", when_behind, ("wait", "skip"))
+        self._directory = arguments.directory(directory)
+        keep_every = 0 if keep_every is None else arguments.integer("keep_every", keep_every, 1)
+        storage_every = arguments.integer("storage_every", storage_every, 1)
+        keep = 0 if keep is None else arguments.integer("keep", keep, 1)
+        arguments.choice("when_behind", when_behind, ("wait", "skip"))
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
-        overlapped = _optimizers(overlap)
+        overlapped = arguments.overlapped(overlap)
 
-        self._ranks = Ranks()
+        self._schedule = native.StorageSchedule(storage_every, keep_every)
+        self._check_state = slips.StateCheck()
+        with slips.explaining_a_wait("Checkpointer()", world()[1]):
+            self._ranks = Ranks()
+            attempt = self._ranks.gather(native.new_attempt())[0]
         writer = native.Writer(
             self._directory,
-            attempt=self._ranks.gather(native.new_attempt())[0],
+            attempt=attempt,
             rank=self._ranks.rank,
             world_size=self._ranks.size,
-            keep=kept,
-            keep_every=self._keep_every,
+            keep=keep,
+            keep_every=keep_every,
             when_behind=when_behind,
-            slots=2 if self._storage_every == 1 else 3,
+            slots=self._schedule.slots,
             commit_timeout=timeout,
         )
         if overwrite:
@@ -86,7 +89,6 @@ class Checkpointer:
         self._unhook = weakref.finalize(self, _unhook, self._saver.staging, hooks)
         self._pid = os.getpid()
         self._closed = False
-        self._last_step: int | None = None
         self._restored_from: str | None = None
         _unclosed[weakref.ref(self)] = self._directory, self._pid
 
@@ -110,15 +112,10 @@ class Checkpointer:
         staged all the same.
         """
         self._check_usable()
-        step = _integer("step", step, 0)
-        every = self._storage_every
-        durable = (
-            step % every == 0
-            or (self._last_step is not None and step // every != self._last_step // every)
-            or (self._keep_every != 0 and step % self._keep_every == 0)
-        )
-        self._last_step = step
-        return self._saver.save(step, state, durable=durable)
+        step = arguments.integer("step", step, 0)
+        self._check_state(state)
+        with slips.explaining_a_wait("save", self._ranks.size):
+            return self._saver.save(step, state, durable=self._schedule.advance_to(step))
 
     def restore(
         self,
@@ -147,11 +144,12 @@ class Checkpointer:
         """
         self._check_usable()
         check_root(state)
-        _choice("per_rank", per_rank, (None, "first", "skip"))
-        step = None if step is None else _integer("step", step, 0)
+        arguments.choice("per_rank", per_rank, (None, "first", "skip"))
+        step = None if step is None else arguments.integer("step", step, 0)
         self._saver.staging.fence()
         self._restored_from = None
-        self._ranks.together(self._saver.writer.resubmit)
+        with slips.explaining_a_wait("restore", self._ranks.size):
+            self._ranks.together(self._saver.writer.resubmit)
 
         def fill(candidate: candidates.Candidate) -> None:
             sources = []
@@ -181,15 +179,18 @@ class Checkpointer:
             restored = candidates.take_newest(self._directory, self._ranks, step, fill)
             self._saver.restorable = restorable
             self._saver.writer.note_restore()
-            self._last_step = restored
+            self._schedule.resume_from(restored)
             # A process that restores no optimizer is unlikely to save.
             if restored is None or any(isinstance(v, Optimizer) for _, v in contents(state)):
                 self._saver.reserve(state)
+        if restored is None and self._ranks.rank == 0:
+            slips.warn_of_other_formats(self._directory)
         return restored
 
     def close(self) -> None:
         """Waits until the newest step and all pending ones are durable, or raises why not."""
-        self._close(keep_snapshot=False)
+        with slips.explaining_a_wait("close", self._ranks.size):
+            self._close(keep_snapshot=False)
 
     def _close(self, keep_snapshot: bool) -> None:
         if self._closed or os.getpid() != self._pid:
@@ -250,40 +251,3 @@ def _unhook(staging: Staging, hooks: list[Any]) -> None:
     staging.fence()
     for hook in hooks:
         hook.remove()
-
-
-def _directory(directory: str | os.PathLike[str]) -> str:
-    try:
-        text = os.fsdecode(directory)
-    except TypeError:
-        raise InvalidArgument(f"the directory must be a path, not {directory!r}") from None
-    if not text or "\0" in text:
-        raise InvalidArgument(f"the directory must be a path, not {text!r}")
-    if text.lower().startswith("s3:/"):  # pathlib leaves only one of the slashes.
-        return "s3://" + text[len("s3:/") :].strip("/")
-    if "://" in text:
-        raise Unsupported(f"{text} is neither s3://BUCKET/PREFIX nor a mounted directory")
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def _integer(name: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = least - 1
-    if isinstance(value, bool) or not least <= number < 2**63:
-        raise InvalidArgument(f"{name} must be an integer from {least} to 2**63 - 1, not {value!r}")
-    return number
-
-
-def _choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise InvalidArgument(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-
-
-def _optimizers(overlap: Any) -> list[Optimizer]:
-    given = [] if overlap is None else overlap if isinstance(overlap, Iterable) else [overlap]
-    found = [optimizers.innermost(optimizer) for optimizer in given]
-    if not all(isinstance(optimizer, Optimizer) for optimizer in found):
-        raise InvalidArgument(f"overlap must be an optimizer or a list of them, not {overlap!r}")
-    return found

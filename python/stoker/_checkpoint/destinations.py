@@ -4,10 +4,23 @@ import ctypes
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from .aliasing import (
+    Claim,
+    distinct,
+    is_allocated,
+    is_expanded,
+    overlaps,
+    saved_alike,
+    saved_together,
+    span_of,
+    storage_start,
+    unexpanded,
+    view_of,
+)
 from .objects import Path, show
 from .shards import ShardFinder, empty_beside, is_dtensor, is_sharded
 from .tensors import copy_bits, dtype_named, is_dense
@@ -16,13 +29,6 @@ from .tree import Read, SavedTensor, Source
 # Reads for devices, and casts, pass through a buffer of this size, or of the largest tensor's.
 _BOUNCE_BYTES = 64 << 20
 _HUGE_PAGE = 2 << 20
-
-
-class _Claim(NamedTuple):
-    saved: SavedTensor
-    offsets: tuple[int, ...] | None
-    memory: torch.Tensor
-    path: Path
 
 
 @dataclass(slots=True)
@@ -48,7 +54,7 @@ class Destinations:
     def __init__(self, source: Source, shards: ShardFinder) -> None:
         self._source = source
         self._shards = shards
-        self._storages: dict[int, list[_Claim]] = {}
+        self._storages: dict[int, list[Claim]] = {}
         self._requests: list[Request] = []
         self._views: dict[Any, Any] = {}
         self._templates: list[torch.Tensor] = []
@@ -61,13 +67,13 @@ class Destinations:
     def claim(self, saved: SavedTensor, tensor: Any, path: Path) -> None:
         """Has `saved` read into a dense or sharded `tensor` of its shape."""
         for offsets, memory in self._pieces(tensor, path):
-            claim = _Claim(saved, offsets, memory, path)
-            self._storages.setdefault(_storage_start(memory), []).append(claim)
+            claim = Claim(saved, offsets, memory, path)
+            self._storages.setdefault(storage_start(memory), []).append(claim)
             self._templates.append(memory)
         if is_dtensor(tensor):
             self._templates.append(tensor)
         if "storage" in saved.about:
-            self._views.setdefault(_view(saved), tensor)
+            self._views.setdefault(view_of(saved), tensor)
 
     def request(self, request: Request) -> Callable[[], Any]:
         self._requests.append(request)
@@ -78,15 +84,15 @@ class Destinations:
         found = []
         for start, claims in self._storages.items():
             for claim in claims:
-                if start <= 0 or (claim.memory.is_cpu and not _allocated(claim.memory)):
+                if start <= 0 or (claim.memory.is_cpu and not is_allocated(claim.memory)):
                     found.append(f"{show(claim.path)}: its memory in the state has been freed")
-                elif _expanded(claim.memory) and not _saved_alike(claim):
+                elif is_expanded(claim.memory) and not saved_alike(claim):
                     found.append(
                         f"{show(claim.path)}: expanded in the state, so that its elements share "
                         "memory, but not in the checkpoint"
                     )
             if len(claims) > 1 and self._source.exact:
-                found += _overlaps(claims)
+                found += overlaps(claims)
         return found
 
     def check(self) -> None:
@@ -105,11 +111,11 @@ class Destinations:
         direct: list[Read] = []
         bounced: list[Read] = []
         for claims in self._storages.values():
-            for saved, offsets, memory, _ in claims if len(claims) == 1 else _distinct(claims):
+            for saved, offsets, memory, _ in claims if len(claims) == 1 else distinct(claims):
                 read = Read(saved, offsets, memory)
                 plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
                 same = plain and memory.dtype is dtype_named(saved.dtype)
-                (direct if same else bounced).append(_unexpanded(read))
+                (direct if same else bounced).append(unexpanded(read))
         self._source.read(direct)
         if bounced:
             self._read_through_buffer(bounced)
@@ -156,23 +162,23 @@ class Destinations:
 
     def _is_free(self, request: Request) -> bool:
         for offsets, memory in self._pieces(request.offered, request.path):
-            claim = _Claim(request.saved, offsets, memory, request.path)
-            start = _storage_start(memory)
-            if start <= 0 or (_expanded(memory) and not _saved_alike(claim)):
+            claim = Claim(request.saved, offsets, memory, request.path)
+            start = storage_start(memory)
+            if start <= 0 or (is_expanded(memory) and not saved_alike(claim)):
                 return False
             # A storage may be shared only as it was when saved, or one value would hide another.
-            if start in self._storages and not _saved_together(self._storages[start][0], claim):
+            if start in self._storages and not saved_together(self._storages[start][0], claim):
                 return False
         return True
 
     def _allocate_together(self, requests: list[Request]) -> None:
         """Gives views of one saved storage one new storage."""
-        spans = [_span(request.saved) for request in requests]
+        spans = [span_of(request.saved) for request in requests]
         low = min(start for start, _ in spans) // 16 * 16
         storage = None
         for request in requests:
             saved = request.saved
-            twin = self._views.get(_view(saved))
+            twin = self._views.get(view_of(saved))
             if twin is not None and is_dense(twin) and twin.device == request.device:
                 same = (type(twin) is torch.nn.Parameter, twin.requires_grad) == _flags(request)
                 request.result = twin if same else _with_flags(twin.detach(), request)
@@ -187,97 +193,6 @@ class Destinations:
     def _adopt(self, request: Request, tensor: Any) -> None:
         request.result = _with_flags(tensor, request)
         self.claim(request.saved, request.result, request.path)
-
-
-def _storage_start(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
-
-
-def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first of a tensor to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def _allocated(tensor: torch.Tensor) -> bool:
-    if not tensor.storage_offset():
-        return True
-    end = (tensor.storage_offset() + _reach(tensor.shape, tensor.stride())) * tensor.itemsize
-    return bool(end <= tensor.untyped_storage().nbytes())
-
-
-def _span(saved: SavedTensor) -> tuple[int, int]:
-    start = saved.about["offset"]
-    reach = _reach(saved.shape, saved.about["strides"]) if all(saved.shape) else 0
-    return start, start + reach * dtype_named(saved.dtype).itemsize
-
-
-def _view(saved: SavedTensor) -> Any:
-    about = saved.about
-    strides = tuple(about.get("strides", ()))
-    return saved.rank, about["storage"], about.get("offset"), saved.dtype, saved.shape, strides
-
-
-def _expanded(tensor: torch.Tensor) -> bool:
-    return not tensor.is_contiguous() and any(
-        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
-def _saved_alike(claim: _Claim) -> bool:
-    strides = claim.saved.about.get("strides")
-    return strides is not None and [not s for s in strides] == [
-        not s for s in claim.memory.stride()
-    ]
-
-
-def _unexpanded(read: Read) -> Read:
-    target = read.target
-    if not _expanded(target):
-        return read
-    sizes = [size if step else 1 for size, step in zip(target.shape, target.stride(), strict=True)]
-    offsets = read.offsets or (0,) * target.ndim
-    return Read(read.saved, offsets, target.detach().as_strided(sizes, target.stride()))
-
-
-def _distinct(claims: list[_Claim]) -> list[_Claim]:
-    views: dict[Any, _Claim] = {}
-    for claim in claims:
-        memory = claim.memory
-        views.setdefault((memory.data_ptr(), memory.dtype, memory.shape, memory.stride()), claim)
-    return list(views.values())
-
-
-def _overlaps(claims: list[_Claim]) -> list[str]:
-    """Finds tensors of one storage that overlap in the state as they did not when saved."""
-    found = []
-    last, end = claims[0], 0
-    for claim in sorted(claims, key=lambda claim: claim.memory.data_ptr()):
-        memory = claim.memory
-        start, reach = memory.data_ptr(), _reach(memory.shape, memory.stride())
-        # Those with gaps, such as two columns of a matrix, may only interleave.
-        solid = reach <= memory.numel()
-        collides = start < end and (solid or start == last.memory.data_ptr())
-        if collides and claim is not last and not _saved_together(last, claim):
-            found.append(
-                f"{show(last.path)} and {show(claim.path)}: share memory in the state, but not "
-                "in the checkpoint"
-            )
-        stop = start + (reach if solid else 1) * memory.itemsize
-        if stop > end:
-            last, end = claim, stop
-    return found
-
-
-def _saved_together(a: _Claim, b: _Claim) -> bool:
-    first, second = a.saved.about, b.saved.about
-    if "storage" not in first or first["storage"] != second.get("storage"):
-        return False
-    if "offset" not in first or "offset" not in second:
-        return True
-    return _view(a.saved) == _view(b.saved) or (
-        first["offset"] - second["offset"] == a.memory.data_ptr() - b.memory.data_ptr()
-        and all(tuple(c.saved.about["strides"]) == c.memory.stride() for c in (a, b))
-    )
 
 
 def _casts(request: Request) -> bool:

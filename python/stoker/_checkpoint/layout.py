@@ -132,7 +132,6 @@ class Layout:
                     transfers.append(Transfer(index, len(items), direct))
             alias_of = None if original == index else staged[original]
             items.append(_item(form, index, tensor_keys[index], alias_of))
-        self.tensor_items = len(items)
         items += [
             native.Item(key, "pickle", per_rank=True, path=_dcp_path(path, key))
             for key, path in zip(value_keys, form.value_paths, strict=True)

@@ -39,11 +39,7 @@ class Saver:
     """Drives a `native.Writer`. One thread at a time may use it."""
 
     def __init__(
-        self,
-        writer: native.Writer,
-        rank: int = 0,
-        world_size: int = 1,
-        overlap: Sequence[Optimizer] = (),
+        self, writer: native.Writer, rank: int, world_size: int, overlap: Sequence[Optimizer]
     ) -> None:
         self.writer = writer
         self.staging = Staging(writer)
@@ -56,21 +52,17 @@ class Saver:
         self._layout: Layout | None = None
         self._warned_of_pickle = False
 
-    def save(
-        self, step: int, state: Any, *, durable: bool = True, path: str | None = None
-    ) -> SaveHandle:
+    def save(self, step: int, state: Any, *, durable: bool) -> SaveHandle:
         self.staging.fence()
         with collector_paused():
-            save = self._stage(step, state, durable, path)
+            save = self._stage(step, state, durable)
+        self._pass_on_warnings(stacklevel=4)
         # Only now, so that an old failure costs no new step and all ranks' saves stay in line.
         self.staging.raise_failure()
         self.writer.check()
-        if (lost := self.writer.take_passed_over()) is not None:
-            message = f"step {lost} was skipped: storage could not take it in time"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
         return SaveHandle(save, self.staging)
 
-    def _stage(self, step: int, state: Any, durable: bool, path: str | None) -> native.Save:
+    def _stage(self, step: int, state: Any, durable: bool) -> native.Save:
         try:
             capture = Capture(
                 state, world_size=self._world_size, shards=self._shards, overlap=self._overlap
@@ -83,14 +75,16 @@ class Saver:
             raise
         layout = self._layout
         save = self.writer.begin(
-            step, layout.plan, capture.values, layout.structure, durable=durable, path=path
+            step, layout.plan, capture.values, layout.structure, durable=durable
         )
-        if save.state == "skipped":
-            warnings.warn(save.excuse, RuntimeWarning, stacklevel=4)
-        else:
+        if save.state != "skipped":
             self.staging.stage(save, layout, capture, addresses)
             self._warn_of_pickles(capture)
         return save
+
+    def _pass_on_warnings(self, stacklevel: int) -> None:
+        for warning in self.writer.take_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=stacklevel)
 
     def _warn_of_pickles(self, capture: Capture) -> None:
         if self._warned_of_pickle:
@@ -128,7 +122,8 @@ class Saver:
                 extra += copies * sum(sizes) + (copies + 1) * _RECORD_BYTES * len(sizes)
         self.writer.reserve(layout.plan, extra)
 
-    def close(self, keep_snapshot: bool = False) -> None:
+    def close(self, keep_snapshot: bool) -> None:
         self.staging.close()
         self.writer.close(keep_snapshot)
         self.staging.raise_failure()
+        self._pass_on_warnings(stacklevel=5)

@@ -1,9 +1,9 @@
 """Copies a captured state into a slot and seals it, at once or beside the next training step."""
 
+import contextlib
 import threading
-import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -44,6 +44,18 @@ class _Batch:
             (self.cuda if source.is_cuda else self.other).append((target, source))
 
 
+@contextlib.contextmanager
+def _filling(save: native.Save) -> Iterator[native.Slot]:
+    """Gives the slot of `save`, and aborts it on any exception."""
+    slot = save.slot
+    assert slot is not None
+    try:
+        yield slot
+    except BaseException as error:
+        save.abort(str(error) or type(error).__name__)
+        raise
+
+
 class Staging:
     """Fills the slots of one writer, one save at a time."""
 
@@ -52,15 +64,12 @@ class Staging:
         self._cuda = CudaCopier()
         self._thread: threading.Thread | None = None
         self._failure: tuple[native.Save, Exception] | None = None
-        self._warned_of_locking = False
 
     def stage(
         self, save: native.Save, layout: Layout, capture: Capture, addresses: Sequence[int]
     ) -> None:
         """Seals or aborts `save`: before returning, or before `fence` does if some copies wait."""
-        slot = save.slot
-        assert slot is not None
-        try:
+        with _filling(save) as slot:
             now = _Batch(layout.now, layout.offsets, capture.tensors, addresses, slot)
             later = _Batch(layout.later, layout.offsets, capture.tensors, addresses, slot)
             self._prepare_cuda(slot, now.cuda + later.cuda)
@@ -79,25 +88,12 @@ class Staging:
                 self._thread.start()
             else:
                 save.seal()
-        except BaseException as error:
-            save.abort(str(error) or type(error).__name__)
-            raise
-        if slot.lock_refusal and not self._warned_of_locking:
-            self._warned_of_locking = True
-            warnings.warn(
-                f"the stager {slot.lock_refusal}. Checkpoints work as usual, but staged steps can "
-                "be swapped out; to lock them, raise the limit and restart the stager",
-                RuntimeWarning,
-                stacklevel=5,
-            )
 
     def stage_tensors(
         self, save: native.Save, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
     ) -> None:
         """Copies one dense tensor to each of a plan's `offsets`, and seals or aborts `save`."""
-        slot = save.slot
-        assert slot is not None
-        try:
+        with _filling(save) as slot:
             transfers = [
                 Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
                 for at, t in enumerate(tensors)
@@ -107,9 +103,6 @@ class Staging:
             self._prepare_cuda(slot, batch.cuda)
             self._copy(save, batch, threads=0)
             save.seal()
-        except BaseException as error:
-            save.abort(str(error) or type(error).__name__)
-            raise
 
     def _prepare_cuda(
         self, slot: native.Slot, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]

@@ -87,10 +87,6 @@ class Slot:
     def address(self) -> int: ...
     @property
     def size(self) -> int: ...
-    @property
-    def lock_refusal(self) -> str:
-        """Why the stager could not lock it in RAM, and what to do; empty if it is locked."""
-
     def view(self) -> memoryview:
         """All of it, writable. Keep the slot alive while the view is in use."""
 
@@ -106,10 +102,6 @@ class Save:
     @property
     def state(self) -> Literal["filling", "staged", "durable", "skipped", "failed"]:
         """As last heard from the stager; `done` asks again."""
-
-    @property
-    def excuse(self) -> str:
-        """Why it was skipped."""
 
     def copy(self, addresses: Buffer, threads: int = 0) -> None:
         """Copies contiguous host tensors into the slot.
@@ -134,6 +126,16 @@ class Save:
         A memory-only step is sent to storage now if it is still held. Raises `Timeout` after
         `timeout` seconds, and `Overloaded` for a skipped step.
         """
+
+class StorageSchedule:
+    """Which steps go to storage: one in `every` (1 or more), and multiples of `keep_every`."""
+
+    def __init__(self, every: int, keep_every: int) -> None: ...
+    @property
+    def slots(self) -> int: ...
+    def resume_from(self, step: int | None) -> None: ...
+    def advance_to(self, step: int) -> bool:
+        """Notes a save, and says whether it goes to storage."""
 
 class Writer:
     """One rank's saves. Thread-safe, with one unsealed save at a time.
@@ -207,8 +209,8 @@ class Writer:
     def resubmit(self) -> None:
         """Hands pending saves to a new stager if theirs has died, so that a restore finds them."""
 
-    def take_passed_over(self) -> int | None:
-        """Once, the latest step that was staged for storage and then skipped."""
+    def take_warnings(self) -> list[str]:
+        """Once, the trouble that is no failure: skipped steps, and memory that is not locked."""
 
     def check(self) -> None:
         """Raises, once, the failures that no `wait` has raised. Makes no round trip.

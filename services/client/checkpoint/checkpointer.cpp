@@ -2,9 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <cstdio>
+
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
 #include "services/object_store/storage.h"
 
@@ -73,8 +77,8 @@ Status check_match(const Contents& contents, const std::vector<Item>& wanted, co
   return {};
 }
 
-Result<Snapshot::Source> read_step(const Step& step, const Described& into,
-                                   const std::optional<Stack>& memory) {
+Result<Source> read_step(const Step& step, const Described& into,
+                         const std::optional<Stack>& memory) {
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(s3::process_storage(), step, memory));
   Status read = check_match(snapshot->contents(), into.items, step.path);
   if (read) {
@@ -99,10 +103,9 @@ Result<std::optional<Restored>> restore_newest(const Stack& stack, const Path& d
     if (found.status == StepStatus::kIncomplete || (step && found.save.step != *step)) {
       continue;
     }
-    const Result<Snapshot::Source> source = read_step(found, described, stack);
+    const Result<Source> source = read_step(found, described, stack);
     if (source) {
-      restored = {found.save.step, *source == Snapshot::Source::kMemory,
-                  std::exchange(passed_over, {}), *source == Snapshot::Source::kPeer};
+      restored = {found.save.step, *source, std::exchange(passed_over, {})};
       break;
     }
     if (step || source.error().code != Code::kCorrupt) {
@@ -133,14 +136,21 @@ struct Checkpointer::State {
   Path directory;
   Options options;
   std::shared_ptr<Writer> writer;
-  std::shared_ptr<const Plan> plan;
-  std::optional<uint64_t> last_step;
+  StorageSchedule schedule;
+  std::shared_ptr<const Plan> plan = {};
 
-  bool goes_to_storage(uint64_t step) {
-    const uint64_t every = options.storage_every;
-    const uint64_t previous = std::exchange(last_step, step).value_or(step);
-    return step % every == 0 || step / every != previous / every ||
-           (options.keep_every != 0 && step % options.keep_every == 0);
+  void warn(const std::string& warning) const {
+    if (options.warn) {
+      options.warn(warning);
+    } else {
+      std::fputs(fmt::format("stoker: warning: {}\n", warning).c_str(), stderr);
+    }
+  }
+
+  void pass_on_warnings() const {
+    for (const std::string& warning : writer->take_warnings()) {
+      warn(warning);
+    }
   }
 
   Status plan_for(std::vector<Item> items) {
@@ -162,17 +172,17 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
     return fail(Code::kInvalidArgument, "storage_every must be 1 or more");
   }
   STOKER_ASSIGN(Path resolved, canonical_path(directory));
-  STOKER_ASSIGN(auto writer,
-                Writer::create(stack, {.directory = resolved,
-                                       .keep = options.keep,
-                                       .keep_every = options.keep_every,
-                                       .skip_when_behind = options.skip_when_behind,
-                                       .slots = options.storage_every == 1 ? 2U : 3U}));
+  const StorageSchedule schedule(options.storage_every, options.keep_every);
+  STOKER_ASSIGN(auto writer, Writer::create(stack, {.directory = resolved,
+                                                    .keep = options.keep,
+                                                    .keep_every = options.keep_every,
+                                                    .skip_when_behind = options.skip_when_behind,
+                                                    .slots = schedule.slots()}));
   if (options.overwrite) {
     writer->allow_overwrite();
   }
-  return Checkpointer(
-      std::make_unique<State>(stack, std::move(resolved), options, std::move(writer)));
+  return Checkpointer(std::make_unique<State>(stack, std::move(resolved), std::move(options),
+                                              std::move(writer), schedule));
 }
 
 Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
@@ -186,7 +196,7 @@ Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor>
   STOKER_ASSIGN(Described described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   const Plan& plan = *state_->plan;
-  const bool durable = state_->goes_to_storage(static_cast<uint64_t>(step));
+  const bool durable = state_->schedule.advance_to(static_cast<uint64_t>(step));
   STOKER_ASSIGN(std::shared_ptr<Save> save,
                 state_->writer->begin({.step = step, .plan = state_->plan, .durable = durable}));
   if (const std::shared_ptr<const Slot> slot = save->slot()) {
@@ -203,6 +213,7 @@ Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor>
     STOKER_TRY(save->copy(dense, 0));
     STOKER_TRY(save->seal());
   }
+  state_->pass_on_warnings();
   STOKER_TRY(state_->writer->check());
   return SaveHandle(std::move(save));
 }
@@ -222,18 +233,21 @@ Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTenso
   }
   STOKER_TRY(restored);
   state_->writer->note_restore();
+  state_->schedule.resume_from(std::nullopt);
+  if (const std::optional<Restored>& found = *restored) {
+    state_->schedule.resume_from(static_cast<uint64_t>(found->step));
+    for (const Error& damage : found->passed_over) {
+      state_->warn(fmt::format("restored step {}, since a newer one is damaged: {}", found->step,
+                               damage.message));
+    }
+  }
   return restored;
 }
 
-std::string Checkpointer::lock_refusal() const {
-  for (const std::shared_ptr<const Slot>& slot : state_->writer->slots()) {
-    if (!slot->lock_refusal.empty()) {
-      return slot->lock_refusal;
-    }
-  }
-  return {};
+Status Checkpointer::close() {
+  Status closed = state_->writer->close(false);
+  state_->pass_on_warnings();
+  return closed;
 }
-
-Status Checkpointer::close() { return state_->writer->close(false); }
 
 }  // namespace stoker::checkpoint

@@ -33,6 +33,7 @@ void gather_axis(std::byte*& to, const std::byte* from, std::span<const int64_t>
   }
 }
 
+/// `memcpy` with non-temporal stores: the destination is neither read first nor left in the cache.
 /// With `Echo`, the bytes go to `echo` as well, which stays in the cache.
 template <bool Echo>
 void stream(std::byte* to, const std::byte* from, size_t size, std::byte* echo) {
@@ -79,10 +80,6 @@ uint32_t copy_and_checksum(std::byte* to, const std::byte* from, uint64_t size) 
 }
 
 }  // namespace
-
-void stream_copy(std::byte* to, const std::byte* from, size_t size) {
-  stream<false>(to, from, size, nullptr);
-}
 
 std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads) {
   struct Piece {
@@ -166,7 +163,8 @@ void Scatter::take_axis(size_t axis, int64_t from, std::byte* to,
     const int64_t first = std::max<int64_t>(from, 0);
     const int64_t end = std::min(from + run_, size);
     if (first < end) {
-      stream_copy(to + (first - from), bytes.data() + first, static_cast<size_t>(end - first));
+      stream<false>(to + (first - from), bytes.data() + first, static_cast<size_t>(end - first),
+                    nullptr);
     }
     return;
   }

@@ -9,9 +9,6 @@
 
 namespace stoker::checkpoint {
 
-/// `memcpy` with non-temporal stores: the destination is neither read first nor left in the cache.
-void stream_copy(std::byte* to, const std::byte* from, size_t size);
-
 struct CopyTask {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;

@@ -56,9 +56,18 @@ Status Ledger::unreported_failure() {
   return all ? Status(*all) : Status();
 }
 
-std::optional<int64_t> Ledger::take_passed_over() {
+void Ledger::warn(std::string warning) {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(passed_over_, std::nullopt);
+  warnings_.push_back(std::move(warning));
+}
+
+std::vector<std::string> Ledger::take_warnings() {
+  const std::scoped_lock lock(mutex_);
+  if (const std::optional<int64_t> step = std::exchange(passed_over_, std::nullopt)) {
+    warnings_.push_back(
+        fmt::format("step {} was skipped: storage could not take it in time", *step));
+  }
+  return std::exchange(warnings_, {});
 }
 
 void Ledger::note_checksums(Entry& entry, std::span<const size_t> tensors,

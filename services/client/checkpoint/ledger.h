@@ -49,8 +49,9 @@ class Ledger {
   /// How a finished save ended. `unreported_failure` will not repeat it.
   Status report(Entry& entry);
   Status unreported_failure();
-  /// Once, the latest step that was staged for storage and then skipped.
-  std::optional<int64_t> take_passed_over();
+  void warn(std::string warning);
+  /// Once, what `warn` was given, and the latest step that was staged for storage and then skipped.
+  std::vector<std::string> take_warnings();
 
   /// Notes the checksums of the plan's tensors with those indices, for a save that is being filled.
   void note_checksums(Entry& entry, std::span<const size_t> tensors,
@@ -78,6 +79,7 @@ class Ledger {
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Entry>> pending_;
   std::vector<std::shared_ptr<Entry>> failures_;
+  std::vector<std::string> warnings_;
   std::optional<int64_t> passed_over_;
   std::map<uint64_t, std::shared_ptr<const Slot>> slots_;
 };

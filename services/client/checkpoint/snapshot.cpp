@@ -94,7 +94,7 @@ Result<Part> Snapshot::open_at_peer(uint32_t rank) {
   return part;
 }
 
-Snapshot::Source Snapshot::source_of(uint32_t rank) const {
+Source Snapshot::source_of(uint32_t rank) const {
   if (borrowed_[rank]) {
     return Source::kMemory;
   }

@@ -10,6 +10,7 @@
 #include "services/client/checkpoint/contents.h"
 #include "services/client/checkpoint/part_reader.h"
 #include "services/client/checkpoint/steps.h"
+#include "stoker/checkpointer.h"
 #include "stoker/stack.h"
 
 namespace stoker::rpc {
@@ -32,9 +33,6 @@ struct ReadRequest {
 /// thread-safe.
 class Snapshot {
  public:
-  /// Nearest first.
-  enum class Source : uint8_t { kMemory, kPeer, kStorage };
-
   /// Takes each part from the stager of `memory`, or else from its peer, or else from storage.
   static Result<std::unique_ptr<Snapshot>> open(FileSystem& files, const Step& step,
                                                 const std::optional<Stack>& memory);

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer_session.h"
 #include "services/client/connect.h"
 #include "services/client/home.h"
@@ -148,8 +148,15 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   STOKER_ASSIGN(WriterSession::Grant grant, open->acquire(submission, size));
   if (!grant.slot) {
     ledger_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.why_skipped});
+    ledger_.warn(std::move(grant.why_skipped));
     filling_ = false;
     return {};
+  }
+  if (!grant.slot->lock_refusal.empty() && !warned_of_locking_.exchange(true)) {
+    ledger_.warn(fmt::format(
+        "the stager {}. Checkpoints work as usual, but staged steps can be swapped out; to lock "
+        "them, raise the limit and restart the stager",
+        grant.slot->lock_refusal));
   }
   std::byte* const image = grant.slot->memory.data();
   for (size_t i = 0; i < request.values.size(); ++i) {
@@ -182,6 +189,10 @@ Status Writer::resubmit() {
     (void)open->open();  // With no stager, storage still serves.
   }
   return open && !ledger_.pending_sequences().empty() ? open->wait(0, Deadline::never()) : Status();
+}
+
+std::vector<std::string> Writer::take_warnings() {
+  return in_forked_child() ? std::vector<std::string>() : ledger_.take_warnings();
 }
 
 Status Writer::close(bool keep_snapshot) {
@@ -254,105 +265,6 @@ Status Writer::await_pending(WriterSession& session, bool patient) {
     }
   }
   return {};
-}
-
-Save::Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step)
-    : writer_(std::move(writer)), name_{.sequence = sequence, .step = step} {}
-
-Save::~Save() { abort("the save was dropped before it was sealed"); }
-
-std::string Save::label() const { return save_label(name_.step, name_.path); }
-
-std::string Save::excuse() const {
-  return state() == SaveState::kSkipped ? writer_->ledger_.report(*entry_).error().message : "";
-}
-
-Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) const {
-  const std::shared_ptr<const Plan> plan = plan_.lock();
-  const std::shared_ptr<const Slot> into = slot();
-  if (!plan || !into) {
-    return fail(Code::kInvalidArgument, "step {} is {}, so nothing can be copied into it", step(),
-                to_string(state()));
-  }
-  if (sources.size() != plan->tensors().size()) {
-    return fail(Code::kInvalidArgument, "the plan has {} tensors, and {} addresses were given",
-                plan->tensors().size(), sources.size());
-  }
-  std::vector<CopyTask> tasks;
-  std::vector<size_t> copied;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (const auto [offset, size] = plan->tensors()[i]; sources[i] != nullptr && size != 0) {
-      tasks.push_back({into->memory.data() + offset, sources[i], size});
-      copied.push_back(i);
-    }
-  }
-  writer_->ledger_.note_checksums(*entry_, copied, copy_all(tasks, threads));
-  return {};
-}
-
-Status Save::seal() {
-  const std::shared_ptr<WriterSession> session = writer_->session();
-  if (!session) {
-    return fail(Code::kInvalidArgument, "cannot seal step {}: the checkpointer is closed", step());
-  }
-  Ledger& ledger = writer_->ledger_;
-  STOKER_ASSIGN(const Submission submission, ledger.stage(entry_, session->next_saved_at()));
-  writer_->newest_sealed_ = name_.sequence;
-  Status sealed = session->seal(submission, granted_in_);
-  writer_->filling_ = false;
-  if (sealed && reserve_after_seal_ != Bytes{}) {
-    writer_->reserve_in_background(reserve_after_seal_);
-  }
-  // After these two the stager may have it or yet get it, so it stays pending.
-  if (!sealed && sealed.error().code != Code::kCancelled && sealed.error().code != Code::kTimeout) {
-    ledger.finish(name_.sequence, SaveState::kFailed, sealed);
-    session->abort(name_, sealed.error().message);
-    return ledger.report(*entry_);
-  }
-  return sealed;
-}
-
-void Save::abort(const std::string& reason) {
-  if (!writer_->in_forked_child() &&
-      writer_->ledger_.give_up(*entry_, SaveState::kFailed,
-                               fail(Code::kCancelled, "{} was not saved: {}", label(), reason))) {
-    if (const auto session = writer_->session()) {
-      session->abort(name_, reason);
-    }
-    writer_->filling_ = false;
-  }
-}
-
-Status Save::ask(uint64_t until, Deadline deadline) {
-  if (writer_->in_forked_child()) {
-    return fail(Code::kInvalidArgument, "{} belongs to the process that forked this one", label());
-  }
-  const std::shared_ptr<WriterSession> session = writer_->session();
-  if (!session || state() != SaveState::kStaged) {
-    return {};
-  }
-  writer_->ledger_.make_durable(until);
-  return session->wait(until, deadline);
-}
-
-Result<bool> Save::done() {
-  STOKER_TRY(ask(0, Deadline::never()));
-  return state() != SaveState::kFilling && state() != SaveState::kStaged;
-}
-
-Status Save::wait(Deadline deadline) {
-  Status asked = ask(name_.sequence, deadline);
-  if (!asked && asked.error().code == Code::kTimeout && deadline.expired()) {
-    asked = ask(0, Deadline::never());  // A short wait must not miss a save that has ended.
-  }
-  STOKER_TRY(asked);
-  if (state() == SaveState::kFilling) {
-    return fail(Code::kInvalidArgument, "{} has not been sealed", label());
-  }
-  if (state() == SaveState::kStaged) {
-    return fail(Code::kTimeout, "{} is not durable yet", label());
-  }
-  return writer_->ledger_.report(*entry_);
 }
 
 }  // namespace stoker::checkpoint

@@ -51,7 +51,8 @@ class Writer : public std::enable_shared_from_this<Writer> {
   Status resubmit();
   /// Returns, once and as one error, the failures that no wait has returned.
   Status check() { return in_forked_child() ? Status() : ledger_.unreported_failure(); }
-  std::optional<int64_t> take_passed_over() { return ledger_.take_passed_over(); }
+  /// Returns, once, the trouble that is no failure: skipped steps, and memory that is not locked.
+  std::vector<std::string> take_warnings();
   [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return ledger_.slots(); }
   /// Sends the newest step to storage, waits for what is pending, and does `check`.
   /// `keep_snapshot` is for a job that is ending abruptly: its memory is kept for a restart, and
@@ -77,54 +78,12 @@ class Writer : public std::enable_shared_from_this<Writer> {
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<uint64_t> newest_sealed_ = 0;
   std::atomic<bool> filling_ = false;
+  std::atomic<bool> warned_of_locking_ = false;
 
   mutable std::mutex mutex_;
   std::shared_ptr<WriterSession> session_;
   std::atomic<bool> reserving_ = false;
   std::jthread reserver_;
-};
-
-/// One save of one rank: first a slot to fill, then a handle to wait on. Thread-safe. Destroying
-/// it unsealed aborts it.
-class Save {
- public:
-  Save(const Save&) = delete;
-  Save& operator=(const Save&) = delete;
-  ~Save();
-
-  [[nodiscard]] int64_t step() const { return name_.step; }
-  /// As last heard from the stager.
-  [[nodiscard]] SaveState state() const { return writer_->ledger_.state(*entry_); }
-  /// Why it was skipped.
-  [[nodiscard]] std::string excuse() const;
-  /// Null unless it is being filled.
-  [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->ledger_.slot(*entry_); }
-
-  /// `sources` has the dense bytes of each of the plan's tensors; a null one is left as it is.
-  /// What this copies is checksummed, so nothing else may then write over it.
-  Status copy(std::span<const std::byte* const> sources, unsigned threads) const;
-  /// On success the save survives this process.
-  Status seal();
-  void abort(const std::string& reason);
-
-  /// Whether it is durable, skipped or failed. Asks the stager, and does not wait.
-  Result<bool> done();
-  /// Until every rank's part is committed. A memory-only step is sent to storage.
-  Status wait(Deadline deadline);
-
- private:
-  friend class Writer;
-
-  Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step);
-  [[nodiscard]] std::string label() const;
-  Status ask(uint64_t until, Deadline deadline);
-
-  std::shared_ptr<Writer> writer_;
-  std::shared_ptr<Ledger::Entry> entry_ = std::make_shared<Ledger::Entry>();
-  Submission name_;                 ///< Only its sequence, step and path.
-  std::weak_ptr<const Plan> plan_;  ///< The ledger keeps it until the save ends.
-  uint64_t granted_in_ = 0;
-  Bytes reserve_after_seal_;
 };
 
 }  // namespace stoker::checkpoint

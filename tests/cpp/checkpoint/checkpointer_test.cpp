@@ -54,10 +54,9 @@ TEST_F(Client, StateThatGrowsPastManyWriteWindowsComesBackFromMemoryAndStorage) 
     must(must(checkpointer.save(size, std::array{named("a", data, shape), named("b", data, shape)}))
              .wait());
   }
-  for (const bool from_memory : {true, false}) {
+  for (const Source source : {Source::kMemory, Source::kStorage}) {
     std::vector<uint32_t> back(data.size());
-    EXPECT_EQ(must(checkpointer.restore(std::array{named("b", back, shape)}))->from_memory,
-              from_memory);
+    EXPECT_EQ(must(checkpointer.restore(std::array{named("b", back, shape)}))->source, source);
     EXPECT_TRUE(back == data);
     must(checkpointer.close());
   }
@@ -113,6 +112,35 @@ TEST_F(Client, StorageTakesEveryNthStepAndTheLast) {
   }
   must(checkpointer.close());
   EXPECT_EQ(stored(), "14 committed, 13 committed, 10 committed, 4 committed, 3 committed");
+}
+
+TEST_F(Client, StorageTakesAStepThatPassesAMultipleSinceTheRestore) {
+  must(must(must(Checkpointer::open(node_.stack(), directory_)).save(7, {})).wait());
+  Checkpointer resumed = must(Checkpointer::open(node_.stack(), directory_, {.storage_every = 10}));
+  must(resumed.restore({}));
+  must(resumed.save(14, {}));
+  must(resumed.save(15, {}));
+  must(resumed.close());
+  EXPECT_EQ(stored(), "15 committed, 14 committed, 7 committed");
+}
+
+TEST_F(Client, ASkippedStepIsWarnedOfOnce) {
+  std::vector<std::string> skips;
+  const auto note = [&](const std::string& warning) {
+    if (warning.starts_with("step")) {
+      skips.push_back(warning);
+    }
+  };
+  Checkpointer checkpointer =
+      must(Checkpointer::open(node_.stack(), directory_, {.skip_when_behind = true, .warn = note}));
+  node_.fault("hold write .distcp");
+  must(checkpointer.save(1, {}));
+  must(checkpointer.save(2, {}));
+  EXPECT_TRUE(must(checkpointer.save(3, {})).skipped());
+  node_.mend();
+  must(checkpointer.close());
+  ASSERT_EQ(skips.size(), 1);
+  EXPECT_TRUE(skips[0].starts_with("step 3 was skipped")) << skips[0];
 }
 
 TEST_F(Client, ReservedMemoryServesTheFirstSaves) {

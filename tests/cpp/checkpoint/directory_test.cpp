@@ -39,6 +39,8 @@ class Directory : public Job {
     const Restored restored = must(restore(data)).value();
     EXPECT_EQ(restored.step, 1);
     EXPECT_EQ(restored.passed_over.size(), 1);
+    ASSERT_EQ(warnings_.size(), 1);
+    EXPECT_NE(warnings_[0].find(text), std::string::npos) << warnings_[0];
     EXPECT_EQ(data, std::vector<float>(kElements, 1));
   }
 };

@@ -87,7 +87,9 @@ Result<std::optional<Restored>> Job::restore(std::vector<float>& into,
   const NamedTensor tensor{
       "w",
       {.data = into.data(), .ndim = 1, .dtype = dlpack::data_type_of<float>(), .shape = &size}};
-  return must(Checkpointer::open(node_.stack(), directory_)).restore({&tensor, 1}, step);
+  warnings_.clear();
+  const Options options{.warn = [this](const std::string& text) { warnings_.push_back(text); }};
+  return must(Checkpointer::open(node_.stack(), directory_, options)).restore({&tensor, 1}, step);
 }
 
 Loaded Job::load(std::optional<int64_t> step, int64_t elements) {
@@ -98,7 +100,7 @@ Loaded Job::load(std::optional<int64_t> step, int64_t elements) {
   }
   EXPECT_EQ(std::ranges::count(data, data[0]), elements) << "the step mixes two saves";
   EXPECT_TRUE(restored->passed_over.empty()) << restored->passed_over[0].message;
-  from_memory_ = restored->from_memory;
+  from_memory_ = restored->source == Source::kMemory;
   return {restored->step, data[0]};
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer.h"
 #include "stoker/checkpointer.h"
 #include "tests/cpp/support/expect.h"
@@ -96,7 +97,8 @@ class Job : public ::testing::Test {
   TempDir folder_;
   Path directory_ = folder_.path() / "run";
   Node node_;
-  bool from_memory_ = false;  ///< Of the last `load`.
+  bool from_memory_ = false;           ///< Of the last `load`.
+  std::vector<std::string> warnings_;  ///< Of the last `restore`.
 };
 
 void flip_byte(const Path& path, uint64_t offset);

@@ -35,6 +35,13 @@ def test_any_view_arrives_with_its_values(cpu, view):
     np.testing.assert_array_equal(np.from_dlpack(cpu.tensor(view)), view, strict=True)
 
 
+def test_numpy_takes_a_tensor_for_an_array_and_copies_only_if_asked(cpu):
+    x = cpu.tensor(BLOCK)
+    np.testing.assert_array_equal(x, BLOCK, strict=True)
+    assert np.shares_memory(np.asarray(x), np.from_dlpack(x))
+    assert not np.shares_memory(np.array(x), np.from_dlpack(x))
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
 )

@@ -1,9 +1,11 @@
 """Checkpoints in SeaweedFS."""
 
 import json
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -136,6 +138,17 @@ def test_training_goes_on_while_the_store_is_dead_and_its_newest_step_follows(ga
         eventually(lambda: gate.seaweed.get(f"{gate.prefix}/step-11/stoker.json"))
         assert stack.metrics("stager")[OUTAGES] == 0
     assert restored(gate.url) == (11, "storage")
+
+
+def test_a_cxx_trainer_is_warned_of_the_steps_that_storage_missed(gate, stack):
+    example = Path(__file__).parents[3] / "build/release/bin/checkpoint-example"
+    gate.fault = lambda method, path: method == "PUT" and path.endswith(".distcp") and 503
+    with subprocess.Popen([example, gate.url, "6"], stderr=subprocess.PIPE, text=True) as job:
+        warned = any("storage could not take it in time" in line for line in job.stderr)
+        gate.fault = lambda *_: None
+        job.communicate()
+    assert (warned, job.returncode) == (True, 0)
+    assert "step-5" in stored_steps(gate)
 
 
 def test_closing_on_a_dead_store_raises_in_the_end(gate, stack):

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,6 +33,9 @@ struct Options {
   bool skip_when_behind = false;
   /// Let the first save be at or below an existing step, though `restore` was not called.
   bool overwrite = false;
+  /// Called from `save`, `restore` and `close` with trouble that is no failure: a missed or damaged
+  /// step, or memory that is not locked. If empty, that goes to standard error.
+  std::function<void(const std::string&)> warn = {};
 };
 
 /// One save. Copies share it. Thread-safe, and it may outlive its checkpointer.
@@ -48,13 +52,18 @@ class SaveHandle {
   std::shared_ptr<Save> save_;
 };
 
+/// Where a step was read from, nearest first.
+enum class Source : std::uint8_t {
+  kMemory,  ///< This host's stager.
+  kPeer,    ///< The stager of another host.
+  kStorage,
+};
+
 struct Restored {
   std::int64_t step = 0;
-  bool from_memory = false;
+  Source source = Source::kStorage;
   /// What is wrong with each newer step that was passed over.
   std::vector<Error> passed_over{};
-  /// From the memory of another host, and then not `from_memory`.
-  bool from_peer = false;
 };
 
 /// Saves and restores one process's tensors, as `directory/step-<n>`. Not thread-safe.
@@ -81,9 +90,6 @@ class Checkpointer {
   /// byte against its checksum. The checkpoint may hold other names too.
   Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
                                           std::optional<std::int64_t> step = {});
-
-  /// Why the stager could not lock this checkpointer's slots in RAM; empty if it could.
-  std::string lock_refusal() const;
 
   /// Waits for what is pending, and returns the failures that nobody waited for.
   Status close();
