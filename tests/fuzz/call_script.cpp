@@ -6,7 +6,7 @@
 
 #include "common/random.h"
 #include "common/shared_memory.h"
-#include "services/client/compile/words.h"
+#include "common/text.h"
 #include "services/rpc/frame_socket.h"
 #include "services/rpc/side_socket.h"
 #include "services/schema/rpc.capnp.h"
@@ -182,7 +182,7 @@ bool decode_text(std::string_view text, DynamicStruct::Builder message) {
 std::optional<CallScript> CallScript::parse(std::string_view text,
                                             const std::vector<Method>& methods) {
   CallScript script;
-  for (const std::string_view line : compile::split(text, '\n')) {
+  for (const std::string_view line : split(text, '\n')) {
     if (line.empty()) {
       continue;
     }

@@ -177,10 +177,11 @@ bool stager_daemon(std::string_view input) {
 }
 
 bool agent_daemon(std::string_view input) {
-  const auto methods = methods_of<AgentList, AgentOpen, AgentClose, AgentAllocate, AgentFree,
-                                  AgentMemoryStats, AgentAddKernel, AgentStartStream, AgentRecover,
-                                  AgentStage, AgentPublish, AgentAttach, AgentUnpublish, AgentHold,
-                                  AgentRelease, AgentRelay, AgentWrite, AgentRead>();
+  const auto methods =
+      methods_of<AgentList, AgentOpen, AgentClose, AgentAllocate, AgentFree, AgentMemoryStats,
+                 AgentAddKernel, AgentStartStream, AgentRecover, AgentStage, AgentPublish,
+                 AgentAttach, AgentUnpublish, AgentHold, AgentRelease, AgentRelay, AgentWrite,
+                 AgentRead, AgentOpenModel, AgentModelFile, AgentModelWeights>();
   const auto script = CallScript::parse(input, methods);
   if (!script) {
     return false;

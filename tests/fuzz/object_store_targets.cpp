@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cache_service/object_tier.h"
-#include "services/client/compile/words.h"
+#include "common/text.h"
 #include "tests/fuzz/target.h"
 
 namespace stoker {
@@ -35,7 +35,7 @@ namespace {
 
 /// One reply to a line, given to a listing and then to an upload in two parts.
 bool s3_replies(std::string_view input) {
-  const auto lines = compile::split(input, '\n');
+  const auto lines = split(input, '\n');
   const s3::Url url{"bucket", "run"};
   s3::ObjectStore store({}, {.part_size = {4}});
   replies.assign(lines.rbegin(), lines.rend());

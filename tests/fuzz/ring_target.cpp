@@ -101,6 +101,7 @@ struct Client final : MemorySource {
       request->setBinary(rpc::data(name));
       orders.push_back(must(kernels.add(request.get()))->order);
       table.add_kernel(orders.back(), {});
+      models.add(orders.back().id, "/nonexistent");
     }
     Order segment{.id = 1, .bytes = segment_memory.size()};
     must(table.add_segment(segment, {}));
@@ -120,6 +121,9 @@ struct Client final : MemorySource {
       argument.segment %= 3;
       argument.buffer = argument.buffer == 1 ? buffer : argument.buffer;
     }
+    if (command.operation == Operation::kModel) {
+      command.arguments[0] = {0, 1, segment_memory.size(), buffer};
+    }
     if (command.operation == Operation::kWait && command.target % kMaxStreams == stream) {
       command.position = 0;
     }
@@ -129,6 +133,7 @@ struct Client final : MemorySource {
   KernelStore kernels;
   std::vector<Order> orders;
   ResourceTable table{kBackend, nullptr};
+  ModelTable models{table, "/nonexistent", {}};
   Allocator allocator{*this, {.quota = mebibytes(64)}, clock};
   uint64_t buffer = must(allocator.allocate({64}, "weights"))->handle;
 };
@@ -167,7 +172,7 @@ bool launch_ring(std::string_view input) {
   ring.submitted = scene.position + count + 1;  // The last is all zeros, which ends the executor.
   launches = unfinished = 0;
   try {
-    StreamRunner(queue, stream, client.table).run();
+    StreamRunner(queue, stream, client.table, client.models).run();
   } catch (const Death&) {
     expect(launches <= count && ring.completed - scene.position <= count,
            "only what was submitted runs");

@@ -9,9 +9,9 @@ namespace stoker::fuzz {
 
 std::vector<Target> all_targets() {
   std::vector<Target> all;
-  for (const auto& some :
-       {config_targets(), compile_targets(), cache_targets(), object_store_targets(),
-        checkpoint_targets(), ring_targets(), daemon_targets()}) {
+  for (const auto& some : {config_targets(), compile_targets(), cache_targets(),
+                           object_store_targets(), checkpoint_targets(), ring_targets(),
+                           model_targets(), vulkan_targets(), daemon_targets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;

@@ -26,8 +26,10 @@ std::vector<Target> checkpoint_targets();
 std::vector<Target> compile_targets();
 std::vector<Target> config_targets();
 std::vector<Target> daemon_targets();
+std::vector<Target> model_targets();
 std::vector<Target> object_store_targets();
 std::vector<Target> ring_targets();
+std::vector<Target> vulkan_targets();
 
 /// How long to wait for an answer that a daemon may rightly hold back, as for a lease.
 inline Duration patience = 100ms;  // NOLINT(bugprone-throwing-static-initialization)
