@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "common/text.h"
+#include "device_agent/model_host.h"
 #include "device_agent/supervisor.h"
 
 namespace stoker::agent {
@@ -19,8 +20,8 @@ std::vector<std::string> paths_in(std::string_view list) {
   return paths;
 }
 
-Status check_plugins(std::string_view plugins) {
-  for (const std::string& path : paths_in(plugins)) {
+Status check_paths(std::string_view list) {
+  for (const std::string& path : paths_in(list)) {
     if (!path.starts_with('/')) {
       return fail(Code::kInvalidArgument, R"("{}" is not an absolute path)", printable(path));
     }
@@ -48,9 +49,12 @@ class AgentService final : public host::Service {
     keys.add("threads", settings_.threads, 0, 4096,
              "OpenMP threads of a CPU kernel; 0 for every usable CPU");
     keys.add("max_clients", settings_.max_clients, 1, 65536, "Devices that may be open at a time");
-    keys.add_checked(
-        "plugins", settings_.plugins, check_plugins,
-        "Absolute paths of back-end plug-ins, separated by colons; read at start only");
+    keys.add_checked("plugins", settings_.plugins, check_paths,
+                     "Absolute paths of back-end plug-ins, separated by colons");
+    keys.add_checked("libtorch", settings_.libtorch, check_paths,
+                     "The absolute path of PyTorch's lib folder, for models; empty for that of the "
+                     "PyTorch installed beside the agent");
+    keys.mark_start_only({"plugins"});
   }
 
   Status start(const host::Context& context) override {
@@ -59,12 +63,14 @@ class AgentService final : public host::Service {
       files.rlim_cur = files.rlim_max;
       ::setrlimit(RLIMIT_NOFILE, &files);
     }
+    clear_models_folder(context.home);
     catalog_ = std::make_unique<DeviceCatalog>(context, settings_);
     STOKER_TRY(catalog_->add_backend("cpu"));
     STOKER_TRY(catalog_->add_backend("cuda"));
     for (const std::string& path : paths_in(settings_.plugins)) {
       STOKER_TRY(catalog_->add_backend(path));
     }
+    catalog_->add_installed_backends();
     STOKER_TRY(catalog_->find("cpu"));
     supervisor_ = std::make_unique<Supervisor>(context, settings_, *catalog_);
     return {};

@@ -20,6 +20,7 @@ struct AgentSettings {
   int64_t threads = 0;
   int64_t max_clients = 256;
   std::string plugins;
+  std::string libtorch;
 };
 
 }  // namespace stoker::agent

@@ -57,9 +57,42 @@ Result<uint64_t> ClientContext::add_kernel(schema::AgentAddKernel::Request::Read
   return kernel->order.id;
 }
 
+Result<uint64_t> ClientContext::add_model(std::string_view name, const Path& parent) {
+  const bool is_first = !std::exchange(runs_models_, true);
+  if (is_first && executor_ && kernels_.all().empty() && device_.executors().has_template()) {
+    // Nothing can be running, and one that starts with libtorch is ready sooner than this one.
+    executor_.reset();
+    if (const Status bound = bind_executor(); !bound) {
+      raise(bound.error());
+    }
+  }
+  STOKER_ASSIGN(const KernelStore::Kernel* model, kernels_.add_model(name, parent));
+  send(model->order);
+  return model->order.id;
+}
+
+Result<uint64_t> ClientContext::attach_weights(uint64_t model, std::string_view name) {
+  STOKER_ASSIGN(HeldModel* const held, kernels_.find_model(model));
+  const std::shared_ptr<const Memory> memory = device_.weights().find(name);
+  if (!memory) {
+    return uint64_t{0};
+  }
+  const auto [place, is_new] = held->weights.try_emplace(std::string(name));
+  if (is_new) {
+    place->second = attach(memory, memory->size, "a model's weights").handle;
+  }
+  const Allocator::Buffer* buffer = allocator_.find(place->second);
+  return buffer != nullptr ? buffer->segment : 0;
+}
+
 Status ClientContext::free_kernel(uint64_t handle) {
-  STOKER_TRY(kernels_.remove(handle));
+  STOKER_ASSIGN(const KernelStore::Kernel removed, kernels_.remove(handle));
   send({.kind = Order::Kind::kDropKernel, .id = handle});
+  if (removed.model) {
+    for (const auto& [name, buffer] : removed.model->weights) {
+      STOKER_TRY(free_buffer(buffer));
+    }
+  }
   return {};
 }
 
@@ -129,7 +162,8 @@ bool ClientContext::is_running_kernel() const {
 
 Status ClientContext::bind_executor() {
   STOKER_TRY(device_.health());
-  STOKER_ASSIGN(executor_, device_.executors().take());
+  STOKER_ASSIGN(executor_,
+                runs_models_ ? device_.executors().take_for_models() : device_.executors().take());
   executor_->on_end([this](const ExecutorProcess::Ending& ending) { on_executor_end(ending); });
   watchdog_ = Watchdog(device_.has_driver());
   overdue_.reset();

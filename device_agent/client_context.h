@@ -38,6 +38,15 @@ class ClientContext {
   std::vector<uint64_t> take_released() { return std::exchange(released_, {}); }
 
   Result<uint64_t> add_kernel(schema::AgentAddKernel::Request::Reader request);
+  /// Makes an empty model, with its files in a folder under `parent`.
+  Result<uint64_t> add_model(std::string_view name, const Path& parent);
+  Status append_to_model(uint64_t model, std::string_view file, ByteView bytes) {
+    return kernels_.append_to_model(model, file, bytes);
+  }
+  /// Returns the segment that holds those weights for as long as the model lasts, or 0 if the
+  /// device has none of that name.
+  Result<uint64_t> attach_weights(uint64_t model, std::string_view name);
+  /// Or a model.
   Status free_kernel(uint64_t handle);
   Status start_stream(uint32_t index);
 
@@ -69,6 +78,7 @@ class ClientContext {
   std::bitset<kMaxStreams> streams_ = 1U << kLoadStream | 1U << kDefaultStream;
   std::vector<uint64_t> released_;
   bool paused_ = false;
+  bool runs_models_ = false;
   uint64_t counted_ = 0;
 
   /// Null from a fault until the client recovers.

@@ -21,6 +21,39 @@ Result<std::unique_ptr<ExecutorProcess>> ExecutorPool::take() {
   return ExecutorProcess::start(loop_, launcher_, command_());
 }
 
+Result<std::unique_ptr<ExecutorProcess>> ExecutorPool::take_for_models() {
+  if (has_template()) {
+    auto forked = ExecutorProcess::start(loop_, *template_, {});
+    if (forked) {
+      return forked;
+    }
+    log::warning("{}", forked.error().message);
+    template_.reset();
+  }
+  return take();
+}
+
+void ExecutorPool::make_template(std::function<void()> then) {
+  awaiting_template_.push_back(std::move(then));
+  if (!template_) {
+    auto launched = ExecutorTemplate::launch(loop_, launcher_, command_(),
+                                             [this](bool usable) { settle_template(usable); });
+    template_ = launched ? *std::move(launched) : nullptr;
+  }
+  if (!template_ || template_->ready()) {
+    settle_template(has_template());
+  }
+}
+
+void ExecutorPool::settle_template(bool usable) {
+  if (!usable) {
+    template_.reset();
+  }
+  for (const auto& then : std::exchange(awaiting_template_, {})) {
+    then();
+  }
+}
+
 void ExecutorPool::retire(std::unique_ptr<ExecutorProcess> executor) {
   if (executor) {
     executor->kill();
@@ -29,7 +62,10 @@ void ExecutorPool::retire(std::unique_ptr<ExecutorProcess> executor) {
   }
 }
 
-void ExecutorPool::drop_spare() { retire(std::move(spare_)); }
+void ExecutorPool::drop_spare() {
+  retire(std::move(spare_));
+  settle_template(false);
+}
 
 void ExecutorPool::start_spare() {
   refill_.reset();

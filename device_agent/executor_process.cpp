@@ -19,18 +19,15 @@ constexpr std::size_t kLogLimit = 64 * 1024;
 
 Result<std::unique_ptr<ExecutorProcess>> ExecutorProcess::start(EventLoop& loop, Launcher& launcher,
                                                                 Command command) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return fail_errno("cannot make a socket for an executor");
-  }
+  STOKER_ASSIGN(ControlSockets sockets, make_control_sockets());
   auto executor = std::make_unique<ExecutorProcess>(loop);
-  executor->control_ = Fd(ends[0]);
-  const Fd theirs(ends[1]);
+  executor->control_ = std::move(sockets.supervisor);
   STOKER_ASSIGN(Pipe output, make_pipe());
   ::fcntl(output.read.get(), F_SETFL, O_NONBLOCK);
   executor->output_ = std::move(output.read);
-  command.descriptors = {
-      {1, output.write.get()}, {2, output.write.get()}, {kControlDescriptor, theirs.get()}};
+  command.descriptors = {{1, output.write.get()},
+                         {2, output.write.get()},
+                         {kControlDescriptor, sockets.executor.get()}};
   STOKER_ASSIGN(executor->process_, launcher.start(command));
 
   ExecutorProcess* self = executor.get();

@@ -47,7 +47,8 @@ std::string locate(const FaultScene& scene, uint64_t address) {
   uint64_t nearest = kNearby;
   for (const Ring* ring : suspects(scene)) {
     const QueuedCommand command = latest_command(*ring);
-    for (uint32_t i = 0; i < command.argument_count; ++i) {
+    for (uint32_t i = 0; i < command.argument_count && command.operation != Operation::kModel;
+         ++i) {
       const uint64_t start = ring->passed[i];
       const uint64_t end = start + command.arguments[i].extent;
       const bool inside = address >= start && address < end;
@@ -111,6 +112,7 @@ Error explain_cause(const FaultScene& scene) {
 
 std::string name_culprit(const FaultScene& scene) {
   std::vector<std::string> names;
+  const char* kind = "kernel";
   for (const Ring* ring : suspects(scene)) {
     // A device that works through a queue reports a fault late, so any launch in it may be the one.
     const uint64_t first = ring->completed;
@@ -121,11 +123,12 @@ std::string name_culprit(const FaultScene& scene) {
       const auto kernel = scene.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
       if (kernel != scene.kernels.all().end() &&
           std::ranges::count(names, kernel->second.name) == 0) {
+        kind = names.empty() && kernel->second.model ? "model" : kind;
         names.push_back(kernel->second.name);
       }
     }
   }
-  return names.empty() ? "the executor" : fmt::format("kernel {}", fmt::join(names, " or "));
+  return names.empty() ? "the executor" : fmt::format("{} {}", kind, fmt::join(names, " or "));
 }
 
 Error explain_fault(const FaultScene& scene) {

@@ -53,13 +53,50 @@ Result<const KernelStore::Kernel*> KernelStore::add(
                                  std::make_shared<const Fd>(std::move(copy))});
 }
 
-Status KernelStore::remove(uint64_t handle) {
-  const auto removed = kernels_.extract(handle);
+Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
+                                                          const Path& parent) {
+  if (kernels_.size() == kMaxKernels) {
+    return fail(Code::kOverloaded, "a client can hold {} kernels and models; drop some",
+                kMaxKernels);
+  }
+  STOKER_ASSIGN(auto folder, compile::TemporaryDirectory::create(parent));
+  Order order{.kind = Order::Kind::kAddModel, .id = handles_.next()};
+  folder.path().native().copy(order.entry.data(), order.entry.size() - 1);
+  return &(kernels_[order.id] = {printable(name.substr(0, order.entry.size())), order, nullptr,
+                                 std::make_unique<HeldModel>(std::move(folder))});
+}
+
+Result<HeldModel*> KernelStore::find_model(uint64_t handle) const {
+  const auto found = kernels_.find(handle);
+  if (found == kernels_.end() || !found->second.model) {
+    return handles_.refuse("model", handle);
+  }
+  return found->second.model.get();
+}
+
+Status KernelStore::append_to_model(uint64_t handle, std::string_view file, ByteView bytes) {
+  STOKER_ASSIGN(HeldModel* const model, find_model(handle));
+  if (models_size_ + Bytes{bytes.size()} > HeldModel::kMaxSize) {
+    return fail(
+        Code::kOverloaded,
+        "a client's models can have {} of code; `stoker model build` keeps weights out of it",
+        HeldModel::kMaxSize);
+  }
+  models_size_ -= model->size();
+  Status appended = model->append(file, bytes);
+  models_size_ += model->size();
+  return appended;
+}
+
+Result<KernelStore::Kernel> KernelStore::remove(uint64_t handle) {
+  auto removed = kernels_.extract(handle);
   if (!removed) {
     return handles_.refuse("kernel", handle);
   }
-  size_ -= Bytes{removed.mapped().order.bytes};
-  return {};
+  Kernel& kernel = removed.mapped();
+  size_ -= Bytes{kernel.order.bytes};
+  models_size_ -= kernel.model ? kernel.model->size() : Bytes{};
+  return std::move(kernel);
 }
 
 }  // namespace stoker::agent

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "common/digest.h"
+#include "device_agent/model_host.h"
 #include "services/host/log.h"
 
 namespace stoker::agent {
@@ -26,6 +27,7 @@ ManagedDevice::ManagedDevice(const host::Context& host, const AgentSettings& set
       source_(std::move(source)),
       ordinal_(ordinal),
       name_(fmt::format("{}:{}", backend.name, ordinal)),
+      models_folder_(models_folder(host.home)),
       executors_(host.loop, host.launcher, [this] { return executor_command(); }),
       healthy_(host.metrics.gauge("stoker_agent_device_healthy", "Whether the device works.",
                                   {{"device", name_}})) {
@@ -53,6 +55,9 @@ Bytes ManagedDevice::round_up(Bytes size) const {
 
 Result<std::shared_ptr<Memory>> ManagedDevice::reserve(Bytes size) {
   STOKER_TRY(health_);
+  if (size > budget_->available()) {
+    weights_.drop_unused();
+  }
   if (size > budget_->available()) {
     return fail(Code::kOutOfMemory, "all clients together have {} of the {} allowed on {}",
                 budget_->used, budget_->limit, name_);
@@ -107,9 +112,11 @@ Command ManagedDevice::executor_command() const {
   }
   environment["OMP_NUM_THREADS"] =
       std::to_string(settings_.threads != 0 ? settings_.threads : int64_t{info_.compute_units});
+  const Result<Path> libtorch = find_libtorch(settings_);
   return {.arguments = {program_directory() / "stoker-executor", std::to_string(kControlVersion),
                         source_, std::to_string(ordinal_),
-                        std::to_string(settings_.executor_memory.count)},
+                        std::to_string(settings_.executor_memory.count), models_folder_,
+                        libtorch ? *libtorch : Path()},
           .environment = std::move(environment),
           .directory = "/",
           .limits = {{RLIMIT_CORE, 0}},

@@ -6,6 +6,7 @@
 #include "device_agent/backends/backend.h"
 #include "device_agent/budget.h"
 #include "device_agent/executor_pool.h"
+#include "device_agent/weight_store.h"
 #include "services/host/service.h"
 
 namespace stoker::agent {
@@ -23,6 +24,7 @@ class ManagedDevice final : public MemorySource {
   std::string uuid() const;
   bool has_driver() const { return (backend_.flags & STOKER_BACKEND_HAS_DRIVER) != 0; }
   ExecutorPool& executors() { return executors_; }
+  WeightStore& weights() { return weights_; }
   const Budget& budget() const { return *budget_; }
 
   Bytes round_up(Bytes size) const override;
@@ -46,8 +48,10 @@ class ManagedDevice final : public MemorySource {
   const std::string source_;
   const uint32_t ordinal_;
   const std::string name_;
+  const Path models_folder_;
   StokerDeviceInfo info_{};
   std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  WeightStore weights_;
   ExecutorPool executors_;
   Status health_;
   uint64_t faults_ = 0;

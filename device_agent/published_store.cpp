@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "common/digest.h"
 #include "common/text.h"
 
 namespace stoker::agent {
@@ -33,10 +34,24 @@ Result<PublishedStore::Entry> PublishedStore::stage(ManagedDevice& device, std::
   return Entry{&device, std::string(name), std::move(layout), *std::move(memory)};
 }
 
+Result<PublishedStore::Entry> PublishedStore::stage_weights(ManagedDevice& device,
+                                                            std::string_view digest,
+                                                            Layout layout) {
+  if (!Digest::from_hex(digest)) {
+    return fail(Code::kInvalidArgument, "weights are named by their digest");
+  }
+  STOKER_ASSIGN(auto memory, device.reserve(device.round_up({layout.bytes})));
+  return Entry{&device, std::string(digest), std::move(layout), std::move(memory), true};
+}
+
 Status PublishedStore::commit(Entry entry) {
   if (entry.device->info().memory_kind == STOKER_MEMORY_HOST &&
       ::fcntl(entry.memory->descriptor.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0) {
     return fail_errno("cannot make \"{}\" read-only", entry.name);
+  }
+  if (entry.is_weights) {
+    entry.device->weights().add(std::move(entry.name), std::move(entry.memory));
+    return {};
   }
   const Key key(entry.device->name(), entry.name);
   entries_.insert_or_assign(key, std::move(entry));

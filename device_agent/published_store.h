@@ -17,10 +17,12 @@ class PublishedStore {
   static constexpr std::size_t kMaxNameLength = 512;
 
   struct Entry {
-    const ManagedDevice* device;
+    ManagedDevice* device;
     std::string name;
     Layout layout;
     std::shared_ptr<const Memory> memory;
+    /// Such an entry goes to the device's `WeightStore`, and counts only against its memory.
+    bool is_weights = false;
   };
   /// The device's name, and the tensor's.
   using Key = std::pair<std::string, std::string>;
@@ -29,6 +31,7 @@ class PublishedStore {
 
   /// Reserves memory for a client to fill. Nobody else sees it before `commit`.
   Result<Entry> stage(ManagedDevice& device, std::string_view name, Layout layout);
+  static Result<Entry> stage_weights(ManagedDevice& device, std::string_view digest, Layout layout);
   /// Makes host memory unwritable, and replaces whatever had the name.
   Status commit(Entry entry);
   Result<const Entry*> find(const ManagedDevice& device, std::string_view name) const;

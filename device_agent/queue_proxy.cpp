@@ -18,6 +18,17 @@ bool is_valid(AgentRelay::Stream::Reader stream) {
   return commands.size() <= std::min<uint64_t>(stream.getSubmitted(), kRingSlots);
 }
 
+void write_limits(const KernelLimits& limits, rpc::Call<AgentRelay>::Reply& reply) {
+  reply->setLoadBlockThreads(limits.block_threads);
+  reply->setLoadSharedBytes(limits.shared_bytes);
+  reply->setLoadBlock({limits.block.data(), limits.block.size()});
+  reply->setLoadBoundPointers(limits.bound_pointers);
+  reply->setLoadBoundAlignment(limits.bound_alignment);
+  reply->setLoadBoundBytes(limits.bound_bytes);
+  const auto& text = limits.signature;
+  reply->setLoadSignature(std::string(text.data(), ::strnlen(text.data(), text.size())));
+}
+
 }  // namespace
 
 QueueProxy::~QueueProxy() { stop_looking(); }
@@ -101,8 +112,7 @@ void QueueProxy::answer() {
   if (completed[kLoadStream] != streams[kLoadStream].getCompleted()) {
     const auto& text = queue_.load_error;
     reply->setLoadError(std::string(text.data(), ::strnlen(text.data(), text.size())));
-    reply->setLoadBlockThreads(queue_.load_limits.block_threads);
-    reply->setLoadSharedBytes(queue_.load_limits.shared_bytes);
+    write_limits(queue_.load_limits, reply);
   }
   std::exchange(waiting_, std::nullopt)->reply(std::move(reply));
 }

@@ -73,6 +73,9 @@ Supervisor::Supervisor(const host::Context& host, const AgentSettings& settings,
   serve(&Supervisor::free);
   serve(&Supervisor::memory_stats);
   serve(&Supervisor::add_kernel);
+  serve_later(&Supervisor::open_model);
+  serve(&Supervisor::model_file);
+  serve(&Supervisor::model_weights);
   serve(&Supervisor::start_stream);
   serve(&Supervisor::recover);
   serve(&Supervisor::stage);
@@ -88,6 +91,7 @@ Supervisor::Supervisor(const host::Context& host, const AgentSettings& settings,
   host.loop.every(kProbePeriod, [this] {
     for (ManagedDevice* device : catalog_.known()) {
       std::ignore = device->probe();
+      device->weights().age(kProbePeriod);
     }
     update_gauges();
   });
@@ -281,9 +285,11 @@ Supervisor::Reply<AgentRecover> Supervisor::recover(Client& client, Call<AgentRe
 Supervisor::Reply<AgentStage> Supervisor::stage(Client& client, Call<AgentStage> call) {
   client.staged.reset();
   STOKER_ASSIGN(Layout layout, read_layout(call.request().getLayout()));
-  STOKER_ASSIGN(client.staged,
-                published_.stage(client.context->device(), rpc::view(call.request().getName()),
-                                 std::move(layout)));
+  ManagedDevice& device = client.context->device();
+  const std::string_view name = rpc::view(call.request().getName());
+  STOKER_ASSIGN(client.staged, call.request().getWeights()
+                                   ? PublishedStore::stage_weights(device, name, std::move(layout))
+                                   : published_.stage(device, name, std::move(layout)));
   rpc::Call<AgentStage>::Reply reply;
   reply->setSegmentBytes(client.staged->memory->size.count);
   STOKER_TRY(attach_copy(call.peer(), reply, client.staged->memory->descriptor.get()));
@@ -395,6 +401,7 @@ void Supervisor::describe(const ManagedDevice& device, AgentDevice::Builder to) 
   to.setFaults(device.faults());
   to.setLastFault(device.last_fault());
   to.setInstructionSet(instruction_set());
+  to.setEmulated((info.flags & STOKER_DEVICE_EMULATED) != 0);
 }
 
 void Supervisor::advance_holds() {

@@ -49,6 +49,11 @@ class Supervisor {
   Reply<schema::AgentFree> free(Client& client, Call<schema::AgentFree> call);
   Reply<schema::AgentMemoryStats> memory_stats(Client& client, Call<schema::AgentMemoryStats> call);
   Reply<schema::AgentAddKernel> add_kernel(Client& client, Call<schema::AgentAddKernel> call);
+  Status open_model(Client& client, Call<schema::AgentOpenModel> call);
+  Reply<schema::AgentOpenModel> add_model(Call<schema::AgentOpenModel> call);
+  Status model_file(Client& client, Call<schema::AgentModelFile> call);
+  Reply<schema::AgentModelWeights> model_weights(Client& client,
+                                                 Call<schema::AgentModelWeights> call);
   Status start_stream(Client& client, Call<schema::AgentStartStream> call);
   Reply<schema::AgentRecover> recover(Client& client, Call<schema::AgentRecover> call);
   Reply<schema::AgentStage> stage(Client& client, Call<schema::AgentStage> call);

@@ -8,7 +8,9 @@ namespace {
 bool runs_elsewhere(const LaunchQueue& queue, const Ring& ring, Operation operation) {
   return std::ranges::any_of(queue.rings, [&](const Ring& other) {
     const QueuedCommand* running = running_command(other);
-    return &other != &ring && running != nullptr && running->operation == operation;
+    return &other != &ring && running != nullptr &&
+           (running->operation == Operation::kModel ? Operation::kLaunch : running->operation) ==
+               operation;
   });
 }
 

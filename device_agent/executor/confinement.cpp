@@ -121,7 +121,7 @@ Status filter_system_calls() {
   return filter.install(Filter::kDeny);
 }
 
-Status restrict_files() {
+Status restrict_files(std::span<const Path> readable) {
   constexpr uint64_t kRead = LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
   landlock_ruleset_attr handled{};
   handled.handled_access_fs = kRead;
@@ -142,6 +142,9 @@ Status restrict_files() {
   }
   for (const char* file : {"/etc/ld.so.cache", "/proc/cpuinfo", "/dev/urandom"}) {
     allow(file, LANDLOCK_ACCESS_FS_READ_FILE);
+  }
+  for (const Path& place : readable) {
+    allow(place.c_str(), LANDLOCK_ACCESS_FS_READ_FILE);
   }
   return ::syscall(SYS_landlock_restrict_self, rules.get(), 0) == 0
              ? Status()
@@ -165,7 +168,7 @@ Status limit_memory(Bytes memory) {
 
 }  // namespace
 
-Status confine(Bytes memory) {
+Status confine(Bytes memory, std::span<const Path> readable) {
   STOKER_TRY(limit_memory(memory));
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> none{};
@@ -173,7 +176,7 @@ Status confine(Bytes memory) {
       ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0) {
     return fail_errno("cannot drop the executor's privileges");
   }
-  STOKER_TRY(restrict_files());
+  STOKER_TRY(restrict_files(readable));
   return filter_system_calls();
 }
 

@@ -23,6 +23,14 @@ struct Packet {
 
 }  // namespace
 
+Result<ControlSockets> make_control_sockets() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return fail_errno("cannot make a socket for an executor");
+  }
+  return ControlSockets{Fd(ends[0]), Fd(ends[1])};
+}
+
 bool send_order(int socket, const Order& order, int descriptor) {
   Packet packet(const_cast<Order*>(&order));
   if (descriptor < 0) {

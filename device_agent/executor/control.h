@@ -16,6 +16,8 @@ namespace stoker::agent {
 inline constexpr int kControlDescriptor = 3;
 /// Passed on the command line, so that an executor of another release refuses to start.
 inline constexpr uint32_t kControlVersion = 1;
+/// The last argument of an executor that is to be an `ExecutorTemplate`.
+inline constexpr const char* kAsTemplate = "template";
 
 struct Order {
   enum class Kind : uint32_t {
@@ -23,8 +25,9 @@ struct Order {
     kStartStream,
     kAddSegment,  ///< With its descriptor.
     kDropSegment,
-    kAddKernel,  ///< With the descriptor of its binary.
-    kDropKernel,
+    kAddKernel,   ///< With the descriptor of its binary.
+    kAddModel,    ///< `entry` is its folder.
+    kDropKernel,  ///< Or a model.
   };
 
   Kind kind = Kind::kBind;
@@ -58,6 +61,12 @@ struct Report {
   std::array<char, 512> message{};
 };
 
+struct ControlSockets {
+  Fd supervisor;
+  Fd executor;
+};
+
+Result<ControlSockets> make_control_sockets();
 /// False if the socket is full or closed. Never blocks. `descriptor` may be -1.
 bool send_order(int socket, const Order& order, int descriptor);
 /// Blocks. Empty once the supervisor has gone.

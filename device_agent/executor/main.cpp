@@ -1,5 +1,5 @@
 // stoker-executor: the disposable process in which one client's kernels run. Only stoker-agent
-// starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT`.
+// starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT MODELS LIBTORCH [template]`.
 #include <unistd.h>
 
 #include <cstdio>
@@ -9,11 +9,23 @@
 
 #include "common/shared_memory.h"
 #include "device_agent/executor/confinement.h"
+#include "device_agent/executor/forking.h"
 #include "device_agent/executor/last_words.h"
 #include "device_agent/executor/stream_runner.h"
+#include "device_agent/executor/torch_loader.h"
 
 namespace stoker::agent {
 namespace {
+
+struct Arguments {
+  std::string backend;
+  uint32_t ordinal;
+  Bytes memory_limit;
+  Path models;
+  /// Empty if models cannot run.
+  Path libtorch;
+  bool as_template;
+};
 
 /// A resource is dropped only after its last launch has completed, but word of that comes by way of
 /// other processes. Reading it here orders this thread after those launches.
@@ -25,7 +37,7 @@ void see_completions(const SharedMemory& queue) {
   }
 }
 
-Status serve(ResourceTable& table) {
+Status serve(ResourceTable& table, ModelTable& models) {
   SharedMemory queue;
   while (auto received = receive_order(kControlDescriptor)) {
     auto& [order, descriptor] = *received;
@@ -37,8 +49,8 @@ Status serve(ResourceTable& table) {
         break;
       }
       case Order::Kind::kStartStream:
-        std::thread([&table, shared = queue.data(), index = static_cast<uint32_t>(order.id)] {
-          StreamRunner(*reinterpret_cast<LaunchQueue*>(shared), index, table).run();
+        std::thread([&, shared = queue.data(), index = static_cast<uint32_t>(order.id)] {
+          StreamRunner(*reinterpret_cast<LaunchQueue*>(shared), index, table, models).run();
         }).detach();
         break;
       case Order::Kind::kAddSegment:
@@ -51,8 +63,12 @@ Status serve(ResourceTable& table) {
       case Order::Kind::kAddKernel:
         table.add_kernel(order, std::move(descriptor));
         break;
+      case Order::Kind::kAddModel:
+        models.add(order.id, order.entry.data());
+        break;
       case Order::Kind::kDropKernel:
         see_completions(queue);
+        models.drop(order.id);
         table.drop_kernel(order.id);
         break;
     }
@@ -61,19 +77,37 @@ Status serve(ResourceTable& table) {
   ::_exit(0);
 }
 
-Status run(const std::string& source, uint32_t ordinal, Bytes memory_limit) {
+std::vector<Path> files_of_models(const Arguments& arguments) {
+  if (arguments.libtorch.empty()) {
+    return {};
+  }
+  // Even on a CPU, a CUDA build of libtorch needs libraries from the packages beside its own.
+  return {arguments.models, torch_plugin(), arguments.libtorch,
+          arguments.libtorch / "../../nvidia"};
+}
+
+Status run(const Arguments& arguments) {
   report_fatal_signals();
   // What a kernel printed must not be lost with it.
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   // Of all the processes on the host, this one is the cheapest to lose.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
-  STOKER_ASSIGN(const StokerBackend* backend, load_backend(source));
+  if (arguments.as_template) {
+    STOKER_TRY(load_torch(arguments.libtorch, /*with_cuda=*/false));
+    serve_as_template();
+  }
+  STOKER_ASSIGN(const StokerBackend* backend, load_backend(arguments.backend));
   StokerDevice* device = nullptr;
-  STOKER_TRY(invoke(backend->open_device, ordinal, &device));
-  STOKER_TRY((backend->flags & STOKER_BACKEND_HAS_DRIVER) != 0 ? confine_driver(memory_limit)
-                                                               : confine(memory_limit));
+  STOKER_TRY(invoke(backend->open_device, arguments.ordinal, &device));
+  STOKER_TRY((backend->flags & STOKER_BACKEND_HAS_DRIVER) != 0
+                 ? confine_driver(arguments.memory_limit)
+                 : confine(arguments.memory_limit, files_of_models(arguments)));
   ResourceTable table(*backend, device);
-  return serve(table);
+  ModelTable models(
+      table, arguments.libtorch,
+      {arguments.backend == "cuda" ? dlpack::DeviceType::kCuda : dlpack::DeviceType::kCpu,
+       static_cast<int32_t>(arguments.ordinal)});
+  return serve(table, models);
 }
 
 }  // namespace
@@ -81,10 +115,11 @@ Status run(const std::string& source, uint32_t ordinal, Bytes memory_limit) {
 
 int main(int argc, char** argv) {
   using namespace stoker;
-  if (argc != 5 || argv[1] != std::to_string(agent::kControlVersion)) {
+  if (argc < 7 || argv[1] != std::to_string(agent::kControlVersion)) {
     std::fputs("stoker-executor is run only by a stoker-agent of the same release\n", stderr);
     return 2;
   }
-  agent::require(agent::run(argv[2], static_cast<uint32_t>(std::strtoul(argv[3], nullptr, 10)),
-                            Bytes{std::strtoull(argv[4], nullptr, 10)}));
+  agent::require(
+      agent::run({argv[2], static_cast<uint32_t>(std::strtoul(argv[3], nullptr, 10)),
+                  Bytes{std::strtoull(argv[4], nullptr, 10)}, argv[5], argv[6], argc > 7}));
 }

@@ -27,11 +27,13 @@ constexpr Duration kGraphWait = 2ms;
 
 }  // namespace
 
-StreamRunner::StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table)
+StreamRunner::StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table,
+                           ModelTable& models)
     : queue_(queue),
       ring_(queue.rings.at(index)),
       index_(index),
       table_(table),
+      models_(models),
       taken_(ring_.completed) {}
 
 void StreamRunner::run() {
@@ -55,6 +57,9 @@ void StreamRunner::run() {
         break;
       case Operation::kWait:
         wait(command);
+        break;
+      case Operation::kModel:
+        step_model(command);
         break;
       default:
         die_of_overwritten_queue();
@@ -174,7 +179,8 @@ StokerLaunch StreamRunner::resolve(const QueuedCommand& command, Words& argument
           .extents = extents.data(),
           .grid = {grid[0], grid[1], grid[2]},
           .block = {block[0], block[1], block[2]},
-          .shared_bytes = command.shared_bytes};
+          .shared_bytes = command.shared_bytes,
+          .flags = guarded != Guarded{} ? STOKER_LAUNCH_GUARDED : 0};
 }
 
 void StreamRunner::load(const QueuedCommand& command) {
@@ -191,7 +197,16 @@ void StreamRunner::load(const QueuedCommand& command) {
   } else if (table_.backend().describe_kernel != nullptr) {
     table_.backend().describe_kernel(*kernel, &limits);
   }
-  queue_.load_limits = {limits.max_block_threads, limits.max_shared_bytes};
+  queue_.load_limits = {limits.max_block_threads,       limits.max_shared_bytes,
+                        std::to_array(limits.block),    limits.bound_pointers,
+                        limits.bound_alignment,         limits.max_bound_bytes,
+                        std::to_array(limits.signature)};
+}
+
+void StreamRunner::step_model(const QueuedCommand& command) {
+  drain();
+  start_when_allowed(1);
+  require(models_.perform(command, outputs_));
 }
 
 void StreamRunner::record(const QueuedCommand& command) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "device_agent/executor/model_table.h"
 #include "device_agent/executor/resource_table.h"
 #include "services/client/device/launch_queue.h"
 
@@ -10,7 +11,7 @@ namespace stoker::agent {
 /// Runs one ring's commands on the calling thread, for the life of the process.
 class StreamRunner {
  public:
-  StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table);
+  StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table, ModelTable& models);
 
   [[noreturn]] void run();
 
@@ -30,6 +31,7 @@ class StreamRunner {
   StokerLaunch resolve(const QueuedCommand& command, Words& arguments, Words& extents,
                        Guarded& guarded);
   void load(const QueuedCommand& command);
+  void step_model(const QueuedCommand& command);
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
   /// Starts the clock of the next `count` commands, so all that they need must be here.
@@ -44,6 +46,8 @@ class StreamRunner {
   Ring& ring_;
   const uint32_t index_;
   ResourceTable& table_;
+  ModelTable& models_;
+  ModelTable::Pending outputs_;
   StokerStream* stream_ = nullptr;
   /// Commands taken from the ring.
   uint64_t taken_;

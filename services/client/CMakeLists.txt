@@ -10,6 +10,7 @@ add_subdirectory(cache)
 add_subdirectory(checkpoint)
 add_subdirectory(compile)
 add_subdirectory(device)
+add_subdirectory(model)
 
 # What is installed for C++ clients: one shared library, so that they need no -dev package.
 set_target_properties(stoker_client stoker_common PROPERTIES CXX_VISIBILITY_PRESET default)

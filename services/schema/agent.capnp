@@ -28,6 +28,7 @@ struct AgentDevice {
   lastFault @16 :Text;
   instructionSet @17 :Text;
   # Of the agent's host, as -march names it.
+  emulated @18 :Bool;
 
   enum MemoryKind {
     host @0;
@@ -179,6 +180,8 @@ struct AgentStage {
   struct Request {
     name @0 :Text;
     layout @1 :AgentLayout;
+    weights @2 :Bool;
+    # For `AgentModelWeights` alone to find. The name is then the digest of the bytes, in hex.
   }
   struct Reply {
     segmentBytes @0 :UInt64;
@@ -213,6 +216,41 @@ struct AgentUnpublish {
   struct Reply {}
 }
 
+struct AgentOpenModel {
+  # Makes an empty model, which is freed as a kernel is. The next two fill it, and then the launch
+  # queue runs it.
+  struct Request {
+    name @0 :Text;
+  }
+  struct Reply {
+    handle @0 :UInt64;
+    processor @1 :Text;
+    # The agent's machine and its vector extensions, in AOTInductor's words: "x86_64 AVX2".
+  }
+}
+
+struct AgentModelFile {
+  # Appends to one of the model's files.
+  struct Request {
+    model @0 :UInt64;
+    name @1 :Text;
+    data @2 :Data;
+  }
+  struct Reply {}
+}
+
+struct AgentModelWeights {
+  # Gives the model those of the named weights that the device has.
+  struct Request {
+    model @0 :UInt64;
+    names @1 :List(Text);
+  }
+  struct Reply {
+    segments @0 :List(UInt64);
+    # 0 for each that it lacks.
+  }
+}
+
 struct AgentHold {
   # Answered once no other session's kernel runs on the device.
   struct Request {}
@@ -238,9 +276,14 @@ struct AgentRelay {
     events @2 :List(Event);
     # Those recorded by the newly completed commands.
     loadError @3 :Text;
-    # This and the next two are the outcome of a newly completed load.
+    # This and the rest are the outcome of a newly completed load.
     loadBlockThreads @4 :UInt32;
     loadSharedBytes @5 :UInt32;
+    loadBlock @6 :List(UInt32);
+    loadBoundPointers @7 :UInt32;
+    loadBoundAlignment @8 :UInt64;
+    loadBoundBytes @9 :UInt64;
+    loadSignature @10 :Text;
   }
   struct Stream {
     completed @0 :UInt64;

@@ -103,6 +103,7 @@ Result<Device> Device::open(std::string_view name, const DeviceOptions& options)
   STOKER_ASSIGN(const auto reply, device->session->ask<schema::AgentOpen>(request));
   device->info = read_info(reply->getDevice(), address);
   device->instruction_set = reply->getDevice().getInstructionSet();
+  device->emulated = reply->getDevice().getEmulated();
   device->launch_timeout_ms = reply->getLaunchTimeoutMillis();
   STOKER_ASSIGN(auto port, open_port(device->session, reply->getDevice()));
   if (const dlpack::Device here = port->device(); here.device_type == dlpack::DeviceType::kCuda) {
@@ -127,8 +128,16 @@ Result<Device> Device::open_first(std::span<const std::string> names,
                                   const DeviceOptions& options) {
   std::map<std::string, std::string> passed_over;
   std::vector<std::string> reasons;
+  std::optional<Device> last_resort;
   for (const std::string& name : names) {
     Result<Device> device = open(name, options);
+    if (device && device->impl_->emulated) {
+      device->impl_->passed_over = passed_over;
+      last_resort = last_resort.value_or(*device);
+      passed_over.emplace(name,
+                          device->info().model + " only imitates a GPU; name it alone to use it");
+      continue;
+    }
     if (device) {
       device->impl_->passed_over = std::move(passed_over);
       return device;
@@ -138,6 +147,9 @@ Result<Device> Device::open_first(std::span<const std::string> names,
     }
     passed_over.emplace(name, device.error().message);
     reasons.push_back(fmt::format("{}: {}", printable(name), device.error().message));
+  }
+  if (last_resort) {
+    return *last_resort;
   }
   return names.empty() ? fail(Code::kInvalidArgument, "the list of devices is empty")
                        : fail(Code::kUnavailable, "no device works. {}", fmt::join(reasons, ". "));

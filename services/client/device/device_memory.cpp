@@ -46,11 +46,12 @@ Result<std::vector<Attached>> DeviceMemory::attach(std::span<const std::string> 
   return attached;
 }
 
-Status DeviceMemory::publish(std::string_view name, const StridedView& source) {
+Status DeviceMemory::publish(std::string_view name, const StridedView& source, Published as) {
   STOKER_TRY(session_->check());
   const std::scoped_lock lock(publishing_);
   rpc::Request<schema::AgentStage> request;
   request->setName(whole(std::string(name)));
+  request->setWeights(as == Published::kWeights);
   write_layout(source.layout(), request->initLayout());
   STOKER_ASSIGN(const auto staged, session_->call<schema::AgentStage>(request));
   {

@@ -29,6 +29,8 @@ struct Attached {
   Layout layout;
 };
 
+enum class Published : uint8_t { kTensor, kWeights };
+
 /// A client's side of its memory in the agent. Segments stay mapped while the agent caches them,
 /// since first touches cost far more than the allocation. Thread-safe.
 class DeviceMemory : public std::enable_shared_from_this<DeviceMemory> {
@@ -40,7 +42,8 @@ class DeviceMemory : public std::enable_shared_from_this<DeviceMemory> {
 
   Result<std::shared_ptr<const Buffer>> allocate(uint64_t bytes, std::string_view label);
   Result<std::vector<Attached>> attach(std::span<const std::string> names);
-  Status publish(std::string_view name, const StridedView& source);
+  Status publish(std::string_view name, const StridedView& source,
+                 Published as = Published::kTensor);
   /// The buffer that holds all of `range`, or null.
   std::shared_ptr<const Buffer> find(ByteView range);
   Status empty_cache();

@@ -22,6 +22,7 @@ struct Device::Impl {
   std::map<std::string, std::string> passed_over;
   uint32_t launch_timeout_ms = 0;
   std::string instruction_set;
+  bool emulated = false;
   Stack stack;
   std::shared_ptr<agent::AgentSession> session;
   std::shared_ptr<agent::DeviceMemory> memory;

@@ -11,7 +11,7 @@
 /// supervisor bound every value that they read.
 namespace stoker::agent {
 
-inline constexpr uint32_t kQueueVersion = 1;
+inline constexpr uint32_t kQueueVersion = 2;
 inline constexpr uint32_t kMaxParameters = 32;
 inline constexpr uint32_t kRingSlots = 1024;
 /// A longer graph goes to the device in pieces.
@@ -74,6 +74,7 @@ enum class Operation : uint32_t {  // NOLINT(performance-enum-size): part of the
   kLoad = 2,    ///< Loads `kernel`, and leaves any refusal in `LaunchQueue::load_error`.
   kRecord = 3,  ///< Writes the time into event slot `target` once earlier commands have ended.
   kWait = 4,    ///< Waits until stream `target` has completed `position` commands.
+  kModel = 5,   ///< Takes model `kernel` through the `ModelStep` in `target`; see model_frame.h.
 };
 
 struct QueuedArgument {
@@ -113,10 +114,16 @@ struct Ring {
   alignas(64) std::array<QueuedCommand, kRingSlots> slots;
 };
 
-/// What one kernel allows. All zero if that is whatever its device does.
+/// What one kernel allows, as in `StokerKernelLimits`. All zero if that is whatever its device
+/// does.
 struct KernelLimits {
   uint32_t block_threads;
   uint32_t shared_bytes;
+  std::array<uint32_t, 3> block;
+  uint32_t bound_pointers;
+  uint64_t bound_alignment;
+  uint64_t bound_bytes;
+  std::array<char, 1024> signature;
 };
 
 struct LaunchQueue {

@@ -3,6 +3,22 @@
 #include <algorithm>
 
 namespace stoker::agent {
+namespace {
+
+KernelLimits read_limits(schema::AgentRelay::Reply::Reader reply) {
+  KernelLimits limits{.block_threads = reply.getLoadBlockThreads(),
+                      .shared_bytes = reply.getLoadSharedBytes(),
+                      .bound_pointers = reply.getLoadBoundPointers(),
+                      .bound_alignment = reply.getLoadBoundAlignment(),
+                      .bound_bytes = reply.getLoadBoundBytes()};
+  if (const auto block = reply.getLoadBlock(); block.size() == limits.block.size()) {
+    limits.block = {block[0], block[1], block[2]};
+  }
+  rpc::view(reply.getLoadSignature()).copy(limits.signature.data(), limits.signature.size());
+  return limits;
+}
+
+}  // namespace
 
 void QueueRelay::forward() {
   const std::scoped_lock lock(mutex_);
@@ -74,7 +90,7 @@ void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply
     if (stream == kLoadStream && ring.completed != completed[stream]) {
       auto& text = queue().load_error;
       text[rpc::view(reply.getLoadError()).copy(text.data(), text.size() - 1)] = '\0';
-      queue().load_limits = {reply.getLoadBlockThreads(), reply.getLoadSharedBytes()};
+      queue().load_limits = read_limits(reply);
     }
     ring.completed = completed[stream];
   }

@@ -92,7 +92,7 @@ Result<bool> Submitter::drain(uint32_t first, uint32_t last, Wait wait) {
     STOKER_ASSIGN(const auto lock, lock_current());
     STOKER_TRY(take_fault(first, last));
     for (uint32_t stream = first; stream < last; ++stream) {
-      if (!lanes_[stream].in_flight.empty()) {
+      if (!lanes_[stream].in_flight.empty() && !lanes_[stream].borrowed) {
         ends.push_back({epoch_, stream, lanes_[stream].submitted});
       }
     }
@@ -114,6 +114,24 @@ Result<bool> Submitter::drain(uint32_t first, uint32_t last, Wait wait) {
 
 Result<uint32_t> Submitter::acquire_stream() {
   STOKER_ASSIGN(const auto lock, lock_current());
+  return take_lane();
+}
+
+Result<uint32_t> Submitter::borrow_stream(uint32_t most) {
+  while (true) {
+    STOKER_ASSIGN(auto lock, lock_current());
+    if (std::ranges::count(lanes_, true, &Lane::borrowed) < most) {
+      STOKER_ASSIGN(const uint32_t stream, take_lane());
+      lanes_[stream].borrowed = true;
+      return stream;
+    }
+    released_.wait_for(lock, rpc::kInterruptPeriod);
+    lock.unlock();
+    STOKER_TRY(rpc::check_interrupt());
+  }
+}
+
+Result<uint32_t> Submitter::take_lane() {
   // One that was dropped with work or a fault still in it comes last.
   const auto cost = [](const Lane& lane) {
     return std::tuple(lane.taken, lane.unreported != nullptr, lane.in_flight.size());
@@ -136,7 +154,8 @@ Result<uint32_t> Submitter::acquire_stream() {
 void Submitter::release_stream(uint32_t stream) {
   if (stream != kDefaultStream && session_->in_owning_process()) {
     const std::scoped_lock lock(mutex_);
-    lanes_[stream].taken = false;
+    lanes_[stream].taken = lanes_[stream].borrowed = false;
+    released_.notify_one();
   }
 }
 
@@ -234,7 +253,8 @@ Status Submitter::take_fault(uint32_t first, uint32_t last) {
     const Lane& lane = lanes_[stream];
     const auto owed = lane.owed.find(this_thread());
     const auto epoch = owed != lane.owed.end() ? owed->second : lane.unreported;
-    if (epoch && epoch->fault) {
+    // A borrowed stream's fault is for its own call to report.
+    if (epoch && epoch->fault && (!lane.borrowed || last == first + 1)) {
       for (uint32_t other = first; other < last; ++other) {
         mark_reported(other, epoch.get());
       }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <condition_variable>
 #include <deque>
 #include <map>
 #include <memory>
@@ -52,6 +53,9 @@ class Submitter {
   Result<bool> drain(uint32_t first, uint32_t last, Wait wait);
 
   Result<uint32_t> acquire_stream();
+  /// The same for one call, which waits for its own work: no `drain` does. It first waits until
+  /// fewer than `most` streams are borrowed.
+  Result<uint32_t> borrow_stream(uint32_t most);
   void release_stream(uint32_t stream);
   /// Lets go of what completed commands held, and returns whether others still hold anything.
   bool retire();
@@ -74,12 +78,14 @@ class Submitter {
     std::map<uint64_t, std::shared_ptr<const Epoch>> owed;
     bool started = false;
     bool taken = false;
+    bool borrowed = false;
 
     uint64_t completed() const { return submitted - in_flight.size(); }
   };
 
   Result<std::unique_lock<std::mutex>> lock_current();
   Result<std::unique_lock<std::mutex>> lock_with_room(uint32_t stream);
+  Result<uint32_t> take_lane();
   Position append(uint32_t stream, const QueuedCommand& command, Holds holds);
   void retire(uint32_t stream);
   Status recover();
@@ -92,6 +98,7 @@ class Submitter {
   /// Null unless the agent is on another host.
   const std::shared_ptr<QueueRelay> relay_;
   std::mutex mutex_;
+  std::condition_variable released_;
   std::shared_ptr<Epoch> epoch_ = std::make_shared<Epoch>();
   std::array<Lane, kMaxStreams> lanes_;
 };

@@ -1,0 +1,69 @@
+#include "device_agent/executor/forking.h"
+
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "device_agent/executor/control.h"
+
+namespace stoker::agent {
+namespace {
+
+void tell(int descriptor, pid_t pid) {
+  if (::write(descriptor, &pid, sizeof pid) != sizeof pid) {
+    ::_exit(1);
+  }
+}
+
+/// Forks twice, so that the supervisor inherits the new process. Returns as `fork` does.
+pid_t fork_orphan() {
+  const Result<Pipe> pipe = make_pipe();
+  const pid_t middle = pipe ? ::fork() : -1;
+  if (middle == 0) {
+    const pid_t parent = ::getpid();
+    const pid_t orphan = ::fork();
+    if (orphan != 0) {
+      if (orphan > 0) {
+        ::setpgid(orphan, orphan);
+      }
+      tell(pipe->write.get(), orphan);
+      ::_exit(0);
+    }
+    while (::getppid() == parent) {
+      ::sched_yield();
+    }
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return 0;
+  }
+  int status = 0;
+  pid_t orphan = -1;
+  const bool told = middle > 0 && ::waitpid(middle, &status, 0) == middle && status == 0 &&
+                    ::read(pipe->read.get(), &orphan, sizeof orphan) == sizeof orphan;
+  return told ? orphan : -1;
+}
+
+}  // namespace
+
+void serve_as_template() {
+  tell(kControlDescriptor, 0);
+  while (true) {
+    const auto output = receive_order(kControlDescriptor);
+    const auto control = receive_order(kControlDescriptor);
+    if (!output || !control) {
+      ::_exit(0);
+    }
+    const pid_t executor = fork_orphan();
+    if (executor == 0) {
+      ::dup2(output->second.get(), STDOUT_FILENO);
+      ::dup2(output->second.get(), STDERR_FILENO);
+      ::dup2(control->second.get(), kControlDescriptor);
+      return;
+    }
+    tell(kControlDescriptor, executor);
+  }
+}
+
+}  // namespace stoker::agent

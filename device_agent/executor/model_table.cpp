@@ -1,0 +1,151 @@
+#include "device_agent/executor/model_table.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#include "device_agent/executor/torch_loader.h"
+
+namespace stoker::agent {
+namespace {
+
+Status check_version(std::string_view built, const libtorch::Runtime& runtime) {
+  const std::string ours = fmt::format("{}.{}", runtime.major, runtime.minor);
+  if (!built.empty() && !built.starts_with(ours + ".")) {
+    return fail(Code::kUnsupported,
+                "it was built with torch {}, and the agent has torch {}; build it again with "
+                "`stoker model build`",
+                built, ours);
+  }
+  return {};
+}
+
+Status describe(const libtorch::Outputs& outputs, std::vector<PlacedTensor>& tensors) {
+  tensors.clear();
+  for (const dlpack::Tensor& view : outputs.describe()) {
+    PlacedTensor& placed = tensors.emplace_back(
+        PlacedTensor{.dtype = view.dtype, .ndim = static_cast<uint32_t>(view.ndim)});
+    if (placed.ndim > kMaxModelDimensions) {
+      return fail(Code::kUnsupported, "an output has {} dimensions, and the limit is {}",
+                  placed.ndim, kMaxModelDimensions);
+    }
+    std::copy_n(view.shape, placed.ndim, placed.shape.begin());
+  }
+  return {};
+}
+
+}  // namespace
+
+void ModelTable::add(uint64_t id, Path folder) {
+  const std::scoped_lock lock(mutex_);
+  models_[id].folder = std::move(folder);
+  added_.notify_all();
+}
+
+void ModelTable::drop(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto dropped = models_.extract(id);
+  lock.unlock();
+}
+
+Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
+  const auto copy = [this](auto direction, uint64_t address, auto* host, uint64_t bytes) {
+    return bytes != 0 ? invoke(direction, resources_.device(), address, host, bytes) : Status();
+  };
+  const StokerBackend& backend = resources_.backend();
+  const QueuedArgument& frame = command.arguments[0];
+  const uint64_t start = resources_.segment(frame.segment).address + frame.value;
+  const uint64_t list = start + sizeof(FrameHeader);
+  const uint64_t room = (frame.extent - sizeof(FrameHeader)) / sizeof(PlacedTensor);
+
+  FrameHeader header;
+  STOKER_TRY(copy(backend.read_memory, start, &header.count, sizeof header.count));
+  std::vector<PlacedTensor> tensors(std::min<uint64_t>(header.count, room));
+  STOKER_TRY(copy(backend.read_memory, list, tensors.data(), std::span(tensors).size_bytes()));
+  Status outcome;
+  try {
+    outcome = take_step(command, tensors, pending);
+  } catch (const std::exception& problem) {
+    // What follows is a stack trace of libtorch's.
+    const std::string_view text = problem.what();
+    outcome = fail(Code::kInvalidArgument, "{}", text.substr(0, text.find("\nException raised")));
+  }
+  if (!outcome) {
+    header.code = static_cast<uint32_t>(outcome.error().code);
+    outcome.error().message.copy(header.error.data(), header.error.size() - 1);
+  } else {
+    tensors.resize(std::min<uint64_t>(tensors.size(), room));
+    header.count = static_cast<uint32_t>(tensors.size());
+    STOKER_TRY(copy(backend.write_memory, list, tensors.data(), std::span(tensors).size_bytes()));
+  }
+  return copy(backend.write_memory, start, &header, sizeof header);
+}
+
+Status ModelTable::take_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
+                             Pending& pending) {
+  const Pending last_run = std::move(pending);
+  STOKER_ASSIGN(libtorch::Runner* const runner, runner_of(command.kernel));
+  const auto step = static_cast<ModelStep>(command.target);
+  if (step == ModelStep::kLoad) {
+    return {};
+  }
+  std::vector<dlpack::Tensor> views(tensors.size());
+  std::ranges::transform(tensors, views.begin(), std::bind_front(&ModelTable::view_of, this));
+  if (step == ModelStep::kRun) {
+    pending = runner->run(views);
+    return describe(*pending, tensors);
+  }
+  if (!last_run) {
+    return fail(Code::kKernelFault, "its outputs were lost when another launch crashed");
+  }
+  last_run->copy_to(views);
+  return {};
+}
+
+Result<libtorch::Runner*> ModelTable::runner_of(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  added_.wait(lock, [&] { return models_.contains(id); });
+  Model& model = models_.at(id);
+  lock.unlock();
+  const std::scoped_lock loading(model.loading);
+  if (!model.runner) {
+    STOKER_ASSIGN(model.runner, load(model.folder));
+  }
+  return model.runner.get();
+}
+
+Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
+  STOKER_ASSIGN(const libtorch::Runtime* runtime,
+                load_torch(libtorch_, device_.device_type == dlpack::DeviceType::kCuda));
+  STOKER_ASSIGN(std::string manifest,
+                read_file(local_file_system(), folder / kModelManifest, gibibytes(1)));
+  ManifestHeader header;
+  manifest.resize(std::max(manifest.size(), sizeof header));
+  std::memcpy(header.torch_version.data(), manifest.data(), header.torch_version.size() - 1);
+  STOKER_TRY(check_version(header.torch_version.data(), *runtime));
+
+  std::vector<PlacedWeight> placed((manifest.size() - sizeof header) / sizeof(PlacedWeight));
+  std::ranges::copy_n(bytes_of(manifest).subspan(sizeof header).begin(),
+                      std::ssize(placed) * std::ptrdiff_t{sizeof(PlacedWeight)},
+                      std::as_writable_bytes(std::span(placed)).begin());
+  std::vector<libtorch::Weight> weights;
+  for (PlacedWeight& weight : placed) {
+    weight.name.back() = '\0';
+    weights.push_back(
+        {weight.name.data(), view_of(weight.tensor), weight.on_host != 0, weight.is_state != 0});
+  }
+  return runtime->load(folder / kModelLibrary, device_, weights, kModelFrames);
+}
+
+dlpack::Tensor ModelTable::view_of(const PlacedTensor& placed) {
+  const uint64_t address =
+      placed.segment != 0 ? resources_.segment(placed.segment).address + placed.offset : 0;
+  return {.data = reinterpret_cast<void*>(address),
+          .device = device_,
+          .ndim = static_cast<int32_t>(std::min(placed.ndim, kMaxModelDimensions)),
+          .dtype = placed.dtype,
+          .shape = placed.shape.data(),
+          .strides = placed.strides.data()};
+}
+
+}  // namespace stoker::agent

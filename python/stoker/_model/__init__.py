@@ -1,0 +1,1 @@
+"""Calling and building exported models. Only building imports torch."""

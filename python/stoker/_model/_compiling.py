@@ -1,0 +1,103 @@
+"""Has AOTInductor compile a program into a package whose weights an agent can share."""
+
+import json
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from stoker._compile import _graph_key, _seams
+from stoker._errors import Unsupported
+from stoker._model import _program
+from stoker._native import __version__
+
+_NOTES_VERSION = 1
+_VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|COMPILE_THREADS$).*")
+
+
+def facts(target: str) -> list[tuple[str, str]]:
+    """All that a package depends on besides its program."""
+    processor = _graph_key.processor(_seams.vector_isa)
+    del processor["threads"]  # The agent chooses them.
+    return [
+        ("target", target),
+        ("torch", f"{torch.__version__} {torch.version.git_version}"),
+        ("machine", os.uname().machine),
+        *processor.items(),
+        ("stoker", __version__),
+        ("options", json.dumps(_options())),
+        *sorted(item for item in os.environ.items() if _VARIABLE.fullmatch(item[0])),
+    ]
+
+
+def compile_package(program: torch.export.ExportedProgram, target: str, package: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+    from torch.export.passes import move_to_device_pass
+
+    notes = {
+        "version": _NOTES_VERSION,
+        "torch": torch.__version__,
+        "arguments": _program.arguments(program),
+    }
+    program = move_to_device_pass(program, _device_for(target))
+    with _convolutions_for_any_batch():
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=_options())
+    with zipfile.ZipFile(package, "a") as archive:
+        archive.writestr(_program.folder_of(archive) + "extra/stoker.json", json.dumps(notes))
+
+
+@contextmanager
+def _convolutions_for_any_batch() -> Iterator[None]:
+    """To learn a convolution's layout, the compiler asks which library would run it. That asks
+    whether the batch is under 16, and the model's range would be cut to the example's side. On a
+    CPU, in one or two dimensions, the layout is the same on both sides.
+    """
+    select = torch._C._select_conv_backend
+
+    def select_freely(x: torch.Tensor, weight: torch.Tensor, **options: Any) -> object:
+        sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        free = x.device.type == "cpu" and weight.ndim <= 4
+        with sizes.suppress_guards() if sizes and free else nullcontext():
+            return select(x, weight, **options)
+
+    with patch.object(torch._C, "_select_conv_backend", select_freely):
+        yield
+
+
+def _device_for(target: str) -> str:
+    if target == "cpu":
+        return target
+    for index in range(torch.cuda.device_count()):
+        if "sm_{}{}".format(*torch.cuda.get_device_capability(index)) == target:
+            torch.cuda.set_device(index)
+            return f"cuda:{index}"
+    raise Unsupported(
+        f"AOTInductor compiles for {target} only on a host that has such a GPU, and this one has "
+        "none; build it once there, and other hosts will find it in the cache"
+    )
+
+
+def _options() -> dict[str, object]:
+    options: dict[str, object] = {
+        "aot_inductor.package_constants_in_so": False,
+        "aot_inductor.package_constants_on_disk_format": "binary_blob",
+        "always_keep_tensor_constants": True,
+        # The pool keeps precompiled headers of its own.
+        "aot_inductor.precompile_headers": False,
+        "aot_inductor.embed_kernel_binary": True,
+        # Stoker reads the inputs' shapes from these.
+        "size_asserts": True,
+        "cpp.dynamic_threads": True,
+    }
+    if os.uname().machine == "x86_64":
+        # A package records only its vector extensions, so it must not need more, as `native` may.
+        isa = _seams.vector_isa()
+        level = "-v4" if "avx512" in isa else "-v3" if "avx2" in isa else ""
+        options["cpp.march"] = f"x86-64{level}"
+    return options

@@ -1,0 +1,100 @@
+"""Reads what `torch.export.save` wrote, in a process that has none of the model's own code."""
+
+import hashlib
+import json
+import os
+import pickle
+import zipfile
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.export.pt2_archive._package import load_pt2
+from torch.utils import _pytree as pytree
+
+from stoker._errors import Unsupported
+from stoker._model._nesting import Nesting
+
+
+def digest(archive: zipfile.ZipFile) -> str:
+    """Of its members, less the one that differs each time that it is saved."""
+    whole = hashlib.sha256()
+    for member in sorted(archive.infolist(), key=lambda member: member.filename):
+        name = member.filename.partition("/")[2]
+        if name != ".data/serialization_id":
+            whole.update(json.dumps([name, member.file_size]).encode())
+            with archive.open(member) as contents:
+                while part := contents.read(1 << 20):
+                    whole.update(part)
+    return whole.hexdigest()
+
+
+def load(file: IO[bytes]) -> torch.export.ExportedProgram:
+    with zipfile.ZipFile(file) as archive:
+        _check_values(archive)
+        graph = json.loads(archive.read(folder_of(archive) + "models/model.json"))
+    signature = graph["graph_module"]["module_call_graph"][0]["signature"]
+    for node in Nesting.parse(signature["out_spec"]).walk():
+        if node.kind and node.kind not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            _stand_in_for(node.kind)
+    # PyTorch would otherwise unpickle whatever its restricted reader refuses.
+    os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+    os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
+    file.seek(0)
+    try:
+        return load_pt2(file).exported_programs["model"]
+    except pickle.UnpicklingError as error:
+        raise Unsupported(
+            "its example inputs need unpickling, which Stoker never does to a model; export it "
+            "with tensors, numbers, lists and dicts as inputs"
+        ) from error
+
+
+def folder_of(archive: zipfile.ZipFile) -> str:
+    return archive.namelist()[0].partition("/")[0] + "/"
+
+
+def arguments(program: torch.export.ExportedProgram) -> list[dict[str, str]]:
+    """The leaves of its inputs, with the `repr` of each that export fixed."""
+    leaves = []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind != InputKind.USER_INPUT:
+            continue
+        if isinstance(spec.arg, ConstantArgument):
+            leaves.append({"name": spec.arg.name, "value": repr(spec.arg.value)})
+        elif isinstance(spec.arg, TensorArgument):
+            leaves.append({"name": spec.arg.name})
+        else:
+            raise Unsupported(f"its input {spec.arg.name} is dynamic but no tensor; make it one")
+    return leaves
+
+
+def _check_values(archive: zipfile.ZipFile) -> None:
+    """A fake tensor is saved as no bytes, which PyTorch would load as zeros."""
+    for kind in "weights", "constants":
+        folder = f"{folder_of(archive)}data/{kind}/"
+        listed = json.loads(archive.read(f"{folder}model_{kind}_config.json"))["config"]
+        for name, tensor in listed.items():
+            has_elements = {"as_int": 0} not in tensor["tensor_meta"]["sizes"]
+            if has_elements and not archive.getinfo(folder + tensor["path_name"]).file_size:
+                raise Unsupported(
+                    f"it holds no values for {name}, as after an export with fake tensors; export "
+                    "it with its real weights, for which a CPU will do"
+                )
+
+
+def _stand_in_for(kind: str) -> None:
+    """A result's class, such as Hugging Face's `ModelOutput`, matters only for its fields."""
+
+    @dataclass
+    class StandIn:
+        children: list[Any]
+        context: Any
+
+    pytree.register_pytree_node(
+        StandIn,
+        lambda node: (node.children, node.context),
+        lambda children, context: StandIn(list(children), context),
+        serialized_type_name=kind,
+    )

@@ -1,0 +1,12 @@
+target_sources(stoker_client PRIVATE
+  archive.cpp
+  inputs.cpp
+  load.cpp
+  npy.cpp
+  polynomial.cpp
+  program.cpp
+  run.cpp
+  weights.cpp
+  wrapper.cpp
+  zip_archive.cpp)
+target_link_libraries(stoker_client PRIVATE PkgConfig::libzip)

@@ -1,0 +1,122 @@
+#include "services/client/model/program.h"
+
+#include <algorithm>
+#include <set>
+
+#include "services/client/model/json_member.h"
+#include "stoker/device.h"
+
+namespace stoker::model {
+namespace {
+
+/// By the numbers of the export schema, which are not those of ATen.
+Result<dlpack::DataType> data_type_numbered(int number) {
+  static constexpr auto kNames =
+      std::to_array<std::pair<int, const char*>>({{1, "uint8"},
+                                                  {2, "int8"},
+                                                  {3, "int16"},
+                                                  {4, "int32"},
+                                                  {5, "int64"},
+                                                  {6, "float16"},
+                                                  {7, "float32"},
+                                                  {8, "float64"},
+                                                  {9, "complex32"},
+                                                  {10, "complex64"},
+                                                  {11, "complex128"},
+                                                  {12, "bool"},
+                                                  {13, "bfloat16"},
+                                                  {28, "uint16"},
+                                                  {29, "float8_e4m3fn"},
+                                                  {30, "float8_e5m2"},
+                                                  {31, "float8_e4m3fnuz"},
+                                                  {32, "float8_e5m2fnuz"},
+                                                  {33, "float8_e8m0fnu"},
+                                                  {34, "uint32"},
+                                                  {35, "uint64"}});
+  const auto* const found = std::ranges::find(kNames, number, &std::pair<int, const char*>::first);
+  if (found == kNames.end()) {
+    return fail(Code::kUnsupported, "an input has data type {}, which Stoker does not know",
+                number);
+  }
+  return parse_data_type(found->second);
+}
+
+Dimension read_dimension(const Json& size, const Json& ranges) {
+  if (size.contains("as_int")) {
+    return {.size = Polynomial(size.at("as_int").get<int64_t>())};
+  }
+  // SymPy's own notation. Only a plain symbol is shown; building works out the rest.
+  constexpr std::string_view kOpening = "Symbol('";
+  const auto text = size.at("as_expr").at("expr_str").get<std::string>();
+  const std::string symbol =
+      text.starts_with(kOpening)
+          ? text.substr(kOpening.size(), text.find('\'', kOpening.size()) - kOpening.size())
+          : "";
+  Dimension dimension{.size = Polynomial::parse(symbol), .least = 1};
+  if (const auto range = ranges.find(symbol); range != ranges.end()) {
+    if (const Json& least = range->at("min_val"); least.is_number_integer() && least > 2) {
+      dimension.least = least;
+    }
+    if (const Json& most = range->at("max_val"); most.is_number_integer()) {
+      dimension.most = most;
+    }
+  }
+  return dimension;
+}
+
+/// Adds up the tensors of one of the two files that list them.
+Status add_weights(const ZipArchive& zip, const std::string& folder, const char* list,
+                   Description& program) {
+  STOKER_ASSIGN(const Json config, read_json(zip, folder + list));
+  std::set<std::string> counted;
+  for (const auto& [name, weight] : config.at("config").items()) {
+    if (weight.at("use_pickle") != false) {
+      return needs_unpickling(name);
+    }
+    const auto member = zip.members().find(folder + weight.at("path_name").get<std::string>());
+    if (member == zip.members().end()) {
+      return fail(Code::kCorrupt, "its weight {} is missing", printable(name));
+    }
+    program.weights += counted.insert(member->first).second ? member->second.size : Bytes{};
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Description> describe_program(const ZipArchive& zip) {
+  if (!zip.members().contains("models/model.json")) {
+    return fail(Code::kCorrupt, "it holds neither a package nor a program named \"model\"");
+  }
+  for (const char* pickled : {"data/weights/model.pt", "data/constants/model.pt"}) {
+    if (zip.members().contains(pickled)) {
+      return needs_unpickling(pickled);
+    }
+  }
+  STOKER_ASSIGN(const Json root, read_json(zip, "models/model.json"));
+  const Json& module = root.at("graph_module");
+  Description program{.device = "cpu", .torch_version = printable(root.value("torch_version", ""))};
+  for (const Json& spec : module.at("signature").at("input_specs")) {
+    if (!spec.contains("user_input") || !spec["user_input"].at("arg").contains("as_tensor")) {
+      continue;
+    }
+    const auto name = spec["user_input"]["arg"]["as_tensor"].at("name").get<std::string>();
+    const Json& tensor = module.at("graph").at("tensor_values").at(name);
+    Input& input = program.inputs.emplace_back(Input{.name = printable(name)});
+    STOKER_ASSIGN(input.dtype, data_type_numbered(tensor.at("dtype").get<int>()));
+    for (const Json& size : tensor.at("sizes")) {
+      input.dimensions.push_back(read_dimension(size, root.at("range_constraints")));
+    }
+    if (const auto device = tensor.at("device").at("type").get<std::string>(); device != "cpu") {
+      program.device = printable(device);
+    }
+  }
+  for (const Json& spec : module.at("signature").at("output_specs")) {
+    program.outputs += spec.contains("user_output") ? 1 : 0;
+  }
+  STOKER_TRY(add_weights(zip, "data/weights/", "model_weights_config.json", program));
+  STOKER_TRY(add_weights(zip, "data/constants/", "model_constants_config.json", program));
+  return program;
+}
+
+}  // namespace stoker::model

@@ -1,0 +1,209 @@
+// One call of a loaded model.
+#include <algorithm>
+#include <cstring>
+
+#include "common/text.h"
+#include "services/client/device/model_frame.h"
+#include "services/client/model/loaded_model.h"
+
+namespace stoker {
+namespace {
+
+using agent::FrameHeader;
+using agent::ModelStep;
+using agent::PlacedTensor;
+using agent::Submitter;
+
+constexpr auto kByte = dlpack::data_type_of<uint8_t>();
+
+dlpack::Tensor as_view(const std::byte* data, const int64_t& bytes, dlpack::Device device = {}) {
+  return {.data = const_cast<std::byte*>(data),
+          .device = device,
+          .ndim = 1,
+          .dtype = kByte,
+          .shape = &bytes};
+}
+
+/// A stream and a frame, for as long as one call needs them.
+class Call {
+ public:
+  static Result<std::unique_ptr<Call>> begin(Model::Impl& model) {
+    STOKER_ASSIGN(const uint32_t stream,
+                  model.device->submitter->borrow_stream(agent::kModelFrames));
+    auto call = std::make_unique<Call>(model, stream);
+    if (const std::scoped_lock lock(model.mutex); !model.frames.empty()) {
+      call->frame_ = std::move(model.frames.back());
+      model.frames.pop_back();
+      return call;
+    }
+    const std::size_t tensors =
+        std::max<std::size_t>(model.description.inputs.size(), model.description.outputs);
+    const auto bytes = static_cast<int64_t>(sizeof(FrameHeader) + tensors * sizeof(PlacedTensor));
+    STOKER_ASSIGN(call->frame_, Device(model.device).empty(kByte, {bytes}, "a model's frame"));
+    return call;
+  }
+
+  Call(Model::Impl& model, uint32_t stream) : model_(model), stream_(model.device, stream) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() {
+    // That of an interrupted call is still the executor's.
+    if (frame_ && !in_flight_) {
+      const std::scoped_lock lock(model_.mutex);
+      model_.frames.push_back(*std::move(frame_));
+    }
+  }
+
+  /// Puts a tensor in the frame, and keeps it alive until the call has ended on the device.
+  void add(const Tensor& memory, dlpack::DataType dtype, std::span<const int64_t> shape,
+           const model::Strides& strides) {
+    const Tensor::Impl& tensor = *memory.impl();
+    PlacedTensor& placed = tensors_.emplace_back(
+        PlacedTensor{tensor.buffer->segment, tensor.buffer->offset + tensor.offset, dtype,
+                     static_cast<uint32_t>(shape.size())});
+    std::ranges::copy(shape, placed.shape.begin());
+    std::ranges::copy(strides, placed.strides.begin());
+    holds_.push_back(tensor.buffer);
+  }
+
+  /// Takes one step with the tensors added since the last, and returns those in the answer.
+  Result<std::vector<PlacedTensor>> take(ModelStep step) {
+    Device::Impl& device = *model_.device;
+    const Tensor::Impl& frame = *frame_->impl();
+    std::vector<std::byte> image(frame.layout.bytes);
+    FrameHeader header{.count = static_cast<uint32_t>(tensors_.size())};
+    std::memcpy(image.data(), &header, sizeof header);
+    std::ranges::copy(std::as_bytes(std::span(tensors_)), image.begin() + sizeof header);
+    tensors_.clear();
+    STOKER_ASSIGN(const auto view,
+                  agent::StridedView::of(as_view(image.data(), std::ssize(image)), 0));
+    STOKER_TRY(device.memory->port().write(view, frame.data()));
+
+    if (step == ModelStep::kRun) {
+      // After a fault the model is loaded again, which must not count against the call's timeout.
+      STOKER_TRY(submit(ModelStep::kLoad));
+    }
+    STOKER_ASSIGN(const auto end, submit(step));
+    STOKER_TRY(device.submitter->reach(end, Submitter::Wait::kYes));
+    in_flight_ = false;
+
+    STOKER_TRY(device.memory->port().read(frame.data(), image));
+    std::memcpy(&header, image.data(), sizeof header);
+    header.error.back() = '\0';
+    if (header.error[0] != '\0') {
+      const auto code = static_cast<Code>(header.code);
+      const bool passed_on = code == Code::kInvalidArgument || code == Code::kUnsupported ||
+                             code == Code::kUnavailable;
+      return Error{passed_on ? code : Code::kKernelFault, printable(trim(header.error.data()))};
+    }
+    std::vector<PlacedTensor> answer(
+        std::min<std::size_t>(header.count, (image.size() - sizeof header) / sizeof(PlacedTensor)));
+    const auto bytes = std::as_writable_bytes(std::span(answer));
+    std::copy_n(image.begin() + sizeof header, bytes.size(), bytes.begin());
+    return answer;
+  }
+
+ private:
+  Result<Submitter::Position> submit(ModelStep step) {
+    const Tensor::Impl& frame = *frame_->impl();
+    agent::QueuedCommand command{.operation = agent::Operation::kModel};
+    command.target = static_cast<uint32_t>(step);
+    command.kernel = *model_.handle;
+    command.timeout_ms =
+        step == ModelStep::kRun ? model_.timeout_ms : model_.device->launch_timeout_ms;
+    command.argument_count = 1;
+    command.arguments[0] = {frame.buffer->offset, frame.buffer->segment, frame.layout.bytes,
+                            frame.buffer->handle};
+    agent::Holds holds = holds_;
+    holds.insert(holds.end(), {frame.buffer, model_.handle});
+    in_flight_ = true;
+    return model_.device->submitter->submit(stream_.index, command, std::move(holds));
+  }
+
+  Model::Impl& model_;
+  const Stream::Impl stream_;
+  std::optional<Tensor> frame_;
+  std::vector<PlacedTensor> tensors_;
+  agent::Holds holds_;
+  bool in_flight_ = false;
+};
+
+Status check_place(const Device::Impl& device, const model::Input& input,
+                   const agent::StridedView& view) {
+  const bool takes_host = device.info.remote || device.info.target == "cpu";
+  if (view.device() == device.memory->port().device() || (takes_host && view.on_host())) {
+    return {};
+  }
+  const dlpack::Device given = view.device();
+  const std::string place =
+      view.on_host() ? "the CPU"
+      : given.device_type == dlpack::DeviceType::kCuda
+          ? fmt::format("cuda:{}", given.device_id)
+          : fmt::format("a device of DLPack type {}", static_cast<int>(given.device_type));
+  return fail(Code::kInvalidArgument, "input {} is on {}, and the model is on {}; move it there",
+              input.name, place, device.info.name);
+}
+
+/// The bytes that a view spans, in the agent's memory.
+Result<Tensor> on_device(const std::shared_ptr<Device::Impl>& owner,
+                         const agent::StridedView& view) {
+  const Device device(owner);
+  const auto bytes = std::ssize(view.span());
+  const dlpack::Tensor span = as_view(view.span().data(), bytes, view.device());
+  std::optional<Tensor> found = device.find(span);
+  if (!found) {
+    return device.tensor(span, 0, "a model's input");
+  }
+  STOKER_TRY(device.default_stream().synchronize());
+  STOKER_TRY(owner->memory->port().wait_for_borrowers());
+  return *std::move(found);
+}
+
+Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack::Tensor> inputs) {
+  STOKER_TRY(model.device->session->check());
+  std::vector<agent::StridedView> views;
+  for (const dlpack::Tensor& input : inputs) {
+    STOKER_ASSIGN(views.emplace_back(), agent::StridedView::of(input, 0));
+  }
+  STOKER_ASSIGN(const auto strides, model::check_inputs(model.description.inputs, inputs));
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    STOKER_TRY(check_place(*model.device, model.description.inputs[i], views[i]));
+  }
+
+  STOKER_ASSIGN(const auto call, Call::begin(model));
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    STOKER_ASSIGN(const Tensor memory, on_device(model.device, views[i]));
+    call->add(memory, inputs[i].dtype, views[i].layout().shape, strides[i]);
+  }
+  STOKER_ASSIGN(const auto results, call->take(ModelStep::kRun));
+  std::vector<Tensor> outputs;
+  for (const PlacedTensor& result : results) {
+    const auto shape =
+        std::span(result.shape).first(std::min(result.ndim, agent::kMaxModelDimensions));
+    STOKER_ASSIGN(
+        Tensor output,
+        Device(model.device).empty(result.dtype, {shape.begin(), shape.end()}, "a model's output"));
+    call->add(output, result.dtype, shape, model::dense_strides(shape));
+    outputs.push_back(std::move(output));
+  }
+  STOKER_TRY(call->take(ModelStep::kCollect));
+  return outputs;
+}
+
+}  // namespace
+
+Status Model::Impl::prepare() {
+  STOKER_ASSIGN(const auto call, Call::begin(*this));
+  STOKER_TRY(call->take(ModelStep::kLoad));
+  return {};
+}
+
+Result<std::vector<Tensor>> Model::run(std::span<const dlpack::Tensor> inputs) const {
+  Result<std::vector<Tensor>> outputs = run_model(*impl_, inputs);
+  if (!outputs) {
+    return within("cannot run " + impl_->name, outputs.error());
+  }
+  return outputs;
+}
+
+}  // namespace stoker

@@ -1,0 +1,152 @@
+#include "services/client/model/weights.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "services/client/compile/memo.h"
+#include "services/client/home.h"
+#include "services/rpc/await.h"
+
+namespace stoker::model {
+namespace {
+
+/// A GPU allocates no less, so smaller weights share a buffer with their neighbours.
+constexpr Bytes kSmall = mebibytes(2);
+constexpr uint64_t kAlignment = 64;
+
+/// Constants in a row that make one of the agent's buffers.
+struct Piece {
+  std::span<const Constant> constants;
+  std::vector<uint64_t> offsets{};
+  uint64_t bytes = 0;
+};
+
+using Names = std::vector<std::string>;
+
+std::vector<Piece> cut_into_pieces(std::span<const Constant> constants) {
+  std::vector<Piece> pieces;
+  for (const Constant& constant : constants) {
+    if (pieces.empty() || constant.size >= kSmall || pieces.back().bytes >= kSmall.count) {
+      pieces.push_back({{&constant, 0}});
+    }
+    Piece& piece = pieces.back();
+    piece.constants = {piece.constants.data(), piece.constants.size() + 1};
+    piece.offsets.push_back(piece.bytes);
+    piece.bytes +=
+        std::max<uint64_t>((constant.size.count + kAlignment - 1) / kAlignment, 1) * kAlignment;
+  }
+  return pieces;
+}
+
+/// The segment of each, or 0 if the device lacks it.
+Result<std::vector<uint64_t>> attach(Device::Impl& device, uint64_t model, const Names& names) {
+  rpc::Request<schema::AgentModelWeights> request;
+  request->setModel(model);
+  auto listed = request->initNames(names.size());
+  for (unsigned i = 0; i < listed.size(); ++i) {
+    listed.set(i, names[i]);
+  }
+  STOKER_ASSIGN(const auto reply, device.session->call<schema::AgentModelWeights>(request));
+  std::vector<uint64_t> segments(names.size());
+  for (unsigned i = 0; i < segments.size() && i < reply->getSegments().size(); ++i) {
+    segments[i] = reply->getSegments()[i];
+  }
+  return segments;
+}
+
+/// Returns its name, which is always the digest of the very bytes that were read.
+Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Device::Impl& device,
+                               uint64_t model) {
+  const std::unique_ptr<std::byte, decltype(&std::free)> memory(
+      static_cast<std::byte*>(std::calloc(piece.bytes, 1)), std::free);
+  if (!memory) {
+    return fail(Code::kOutOfMemory, "no room to read {} of its weights", Bytes{piece.bytes});
+  }
+  for (std::size_t i = 0; i < piece.constants.size(); ++i) {
+    STOKER_TRY(blob.read({memory.get() + piece.offsets[i], piece.constants[i].size.count}));
+  }
+  std::string name = Digest::of(ByteView(memory.get(), piece.bytes)).hex();
+  STOKER_ASSIGN(const auto segments, attach(device, model, {name}));
+  if (segments[0] == 0) {
+    const auto length = static_cast<int64_t>(piece.bytes);
+    STOKER_ASSIGN(const auto view, agent::StridedView::of({.data = memory.get(),
+                                                           .ndim = 1,
+                                                           .dtype = dlpack::data_type_of<uint8_t>(),
+                                                           .shape = &length},
+                                                          0));
+    STOKER_TRY(device.memory->publish(name, view, agent::Published::kWeights));
+    STOKER_TRY(attach(device, model, {name}));
+  }
+  return name;
+}
+
+Result<Names> send_all(const Archive& archive, std::span<const Piece> pieces, Device::Impl& device,
+                       uint64_t model) {
+  STOKER_ASSIGN(auto blob, archive.zip.reader(archive.description.blob));
+  Names names;
+  for (const Piece& piece : pieces) {
+    STOKER_TRY(rpc::check_interrupt());
+    STOKER_ASSIGN(names.emplace_back(), send_piece(piece, blob, device, model));
+  }
+  STOKER_TRY(blob.finish());
+  return names;
+}
+
+Result<std::vector<uint64_t>> place_pieces(const Archive& archive, std::span<const Piece> pieces,
+                                           Device::Impl& device, uint64_t model) {
+  const Result<Home> home = Home::find(device.stack.home);
+  const compile::Memo memo(home ? home->data_directory(Daemon::kCompile) / "memo" : Path());
+  const std::string file = archive.zip.stable_path();
+  const auto stamp = compile::Stamp::of(file);
+  const std::string question = fmt::format("weights 1 {} {} {} {} {}", stamp.device, stamp.inode,
+                                           stamp.size, stamp.modified, stamp.changed);
+  const auto send = [&] { return send_all(archive, pieces, device, model); };
+  STOKER_ASSIGN(Names names, memo.recall({question}, [&](compile::Evidence& evidence) {
+    std::error_code unnamed;
+    if (evidence.watch(std::filesystem::read_symlink(file, unnamed)) != stamp) {
+      evidence.spoil();
+    }
+    return send();
+  }));
+  STOKER_ASSIGN(auto segments, attach(device, model, names));
+  if (segments.size() != pieces.size() || std::ranges::count(segments, 0U) != 0) {
+    STOKER_ASSIGN(names, send());
+    STOKER_ASSIGN(segments, attach(device, model, names));
+  }
+  if (std::ranges::count(segments, 0U) != 0) {
+    return fail(Code::kOutOfMemory, "other clients took the room for its weights on {}",
+                device.info.name);
+  }
+  return segments;
+}
+
+}  // namespace
+
+Result<std::vector<agent::PlacedWeight>> share_weights(const Archive& archive, Device::Impl& device,
+                                                       uint64_t model) {
+  const std::vector<Piece> pieces = cut_into_pieces(archive.description.constants);
+  std::vector<agent::PlacedWeight> weights;
+  if (pieces.empty()) {
+    return weights;
+  }
+  STOKER_ASSIGN(const auto segments, place_pieces(archive, pieces, device, model));
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    for (std::size_t i = 0; const Constant& constant : pieces[index].constants) {
+      const uint64_t skipped =
+          constant.size.count != 0 ? constant.offset * constant.dtype.element_bits() / 8 : 0;
+      agent::PlacedWeight& weight = weights.emplace_back();
+      weight.tensor = {.segment = segments[index],
+                       .offset = pieces[index].offsets[i++] + skipped,
+                       .dtype = constant.dtype,
+                       .ndim = static_cast<uint32_t>(constant.shape.size())};
+      std::ranges::copy(constant.shape, weight.tensor.shape.begin());
+      std::ranges::copy(constant.strides, weight.tensor.strides.begin());
+      weight.on_host = constant.on_host ? 1 : 0;
+      weight.is_state = constant.is_state ? 1 : 0;
+      std::ranges::copy(constant.name, weight.name.begin());
+    }
+  }
+  return weights;
+}
+
+}  // namespace stoker::model

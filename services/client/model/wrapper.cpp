@@ -1,0 +1,262 @@
+#include "services/client/model/wrapper.h"
+
+#include <algorithm>
+#include <map>
+
+#include "common/text.h"
+#include "services/client/device/layout.h"
+#include "services/client/device/model_frame.h"
+#include "stoker/device.h"
+
+namespace stoker::model {
+namespace {
+
+constexpr std::size_t kMaxTensors = 100'000;
+constexpr auto kNowhere = std::string_view::npos;
+
+/// What lies after the first `opening` and before the next `closing`.
+std::optional<std::string_view> between(std::string_view text, std::string_view opening,
+                                        std::string_view closing) {
+  const std::size_t start = text.find(opening);
+  const std::size_t end = start != kNowhere ? text.find(closing, start + opening.size()) : kNowhere;
+  if (end == kNowhere) {
+    return std::nullopt;
+  }
+  return text.substr(start + opening.size(), end - start - opening.size());
+}
+
+std::vector<std::string_view> items_in_braces(std::string_view text) {
+  auto items = split_outside_brackets(between(text, "{", "}").value_or(""), ',');
+  if (!items.empty() && items.back().empty()) {
+    items.pop_back();  // One item is written as in Python: "{s0, }".
+  }
+  return items;
+}
+
+Error unreadable(std::string_view line) {
+  return fail(Code::kCorrupt, "its generated code is damaged, or of an unknown kind, at `{}`",
+              printable(line.substr(0, 200)));
+}
+
+/// A long string is written as several raw ones in a row.
+std::string raw_strings_after(std::string_view source, std::string_view opening) {
+  std::string joined;
+  const std::size_t start = source.find(opening);
+  source = start != kNowhere ? trim(source.substr(start + opening.size())) : "";
+  while (source.starts_with("R\"(")) {
+    const std::string_view piece = between(source, "R\"(", ")\"").value_or(source);
+    joined += piece;
+    source = trim(source.substr(std::min(source.size(), piece.size() + 5)));
+  }
+  return joined;
+}
+
+/// Takes in the lines that describe tensors. Each method is false for a line that it cannot read.
+class WrapperReader {
+ public:
+  explicit WrapperReader(Description& description) : description_(description) {}
+
+  bool read(std::string_view line) {
+    if (line.starts_with("inputs_info_[")) {
+      const std::string name(between(line, "\"", "\"").value_or(""));
+      places_[name] = description_.inputs.size();
+      description_.inputs.push_back({.name = std::to_string(description_.inputs.size())});
+    } else if (line.starts_with("outputs_info_[")) {
+      ++description_.outputs;
+    } else if (line.starts_with("constants_info_[")) {
+      return read_constant(line);
+    } else if (const auto call = between(line, "assert_size_stride(", ", \"input\"")) {
+      return read_assertion(split_outside_brackets(*call, ','));
+    } else if (line.starts_with("int32_t ")) {
+      return read_type(line);
+    } else if (line.starts_with("int64_t ")) {
+      read_symbol(line);
+    } else if (line.starts_with("if (")) {
+      read_check(between(line, "if (", ") {").value_or(""));
+    }
+    return true;
+  }
+
+  /// Leaves out the constants that the model computes for itself.
+  Status finish() {
+    for (Found& found : constants_) {
+      if (found.is_opaque && !description_.embeds_weights) {
+        return fail(Code::kUnsupported,
+                    "its weight {} is in oneDNN's own layout; build it without "
+                    "freezing",
+                    printable(found.constant.name));
+      }
+      if (!found.is_folded) {
+        description_.constants.push_back(std::move(found.constant));
+      }
+    }
+    return {};
+  }
+
+ private:
+  struct Found {
+    Constant constant;
+    bool is_folded = false;
+    bool is_opaque = false;
+  };
+
+  static bool read_numbers(std::string_view text, std::vector<int64_t>& numbers) {
+    numbers.clear();
+    for (const std::string_view item : items_in_braces(text)) {
+      numbers.push_back(parse_integer(item).value_or(-1));
+    }
+    return std::ranges::all_of(numbers, [](int64_t number) { return number >= 0; });
+  }
+
+  bool read_constant(std::string_view line) {
+    const std::string_view field = between(line, "].", " = ").value_or("");
+    const std::string_view value = between(line, " = ", ";").value_or("");
+    if (field == "name") {
+      constants_.push_back({{.name = std::string(between(value, "\"", "\"").value_or(""))}});
+    }
+    if (constants_.empty() || constants_.size() > kMaxTensors) {
+      return false;
+    }
+    auto& [constant, is_folded, is_opaque] = constants_.back();
+    const int64_t number = parse_integer(value).value_or(-1);
+    if (field == "dtype") {
+      // One that Stoker does not know matters only if it has to pass the tensor.
+      const auto dtype = parse_data_type(between(line, "cached_torch_dtype_", ";").value_or(""));
+      constant.dtype = dtype ? *dtype : dlpack::DataType{.bits = 0};
+    } else if (field == "device_type") {
+      constant.on_host = value.ends_with("_cpu");
+    } else if (field == "offset") {
+      constant.offset = number;
+      return number >= 0;
+    } else if (field == "data_size") {
+      constant.size = {static_cast<uint64_t>(number)};
+      return number >= 0 && number < int64_t{1} << 44;
+    } else if (field == "from_folded") {
+      is_folded = value == "true";
+    } else if (field == "type") {
+      constant.is_state = !value.ends_with("::Parameter)");
+    } else if (field == "layout") {
+      is_opaque = !value.ends_with("_strided)");
+    } else if (field == "shape" || field == "stride") {
+      return read_numbers(value, field == "shape" ? constant.shape : constant.strides);
+    }
+    return true;
+  }
+
+  Input* input_named(std::optional<std::string_view> name) {
+    const auto place = places_.find(name.value_or("?"));
+    return place != places_.end() ? &description_.inputs[place->second] : nullptr;
+  }
+
+  /// `text` is "NAME_size[AXIS]" or "NAME_stride[AXIS]", as `suffix` says.
+  Dimension* dimension_in(std::string_view text, std::string_view suffix) {
+    Input* const input = input_named(between(text, "", suffix));
+    const int64_t axis = parse_integer(between(text, suffix, "]").value_or("")).value_or(-1);
+    if (input == nullptr || !text.ends_with(']') || axis < 0 ||
+        std::cmp_greater_equal(axis, agent::kMaxDimensions)) {
+      return nullptr;
+    }
+    const auto index = static_cast<std::size_t>(axis);
+    input->dimensions.resize(std::max(input->dimensions.size(), index + 1));
+    return &input->dimensions[index];
+  }
+
+  bool read_type(std::string_view line) {
+    if (Input* const input = input_named(between(line, "int32_t ", "_expected_device_type = "))) {
+      input->on_device = description_.device == "cpu" || !line.ends_with(" 0;");
+    }
+    Input* const input = input_named(between(line, "int32_t ", "_expected_dtype = "));
+    const auto dtype = parse_data_type(between(line, "aoti_torch_dtype_", "(").value_or(""));
+    if (input != nullptr && dtype) {
+      input->dtype = *dtype;
+    }
+    return input == nullptr || dtype.ok();
+  }
+
+  /// "int64_t s0 = NAME_size[0];"
+  void read_symbol(std::string_view line) {
+    Dimension* const dimension = dimension_in(between(line, " = ", ";").value_or(""), "_size[");
+    if (dimension != nullptr && !dimension->size) {
+      // A size such as 2*s0 is first copied to a variable that is not a symbol.
+      dimension->size = Polynomial::parse(between(line, "int64_t ", " = ").value_or(""));
+    }
+  }
+
+  /// "36 != NAME_size[1]", "8 != NAME_stride[2]", "NAME_size[0] < 2" or "NAME_size[0] > 16".
+  void read_check(std::string_view condition) {
+    const auto words = split_outside_brackets(condition, ' ');
+    if (words.size() != 3) {
+      return;
+    }
+    if (const auto value = parse_integer(words[0]); value && words[1] == "!=") {
+      if (Dimension* const sized = dimension_in(words[2], "_size[")) {
+        sized->size = Polynomial(*value);
+      } else if (Dimension* const strided = dimension_in(words[2], "_stride[")) {
+        strided->stride = Polynomial(*value);
+      }
+    } else if (const auto bound = parse_integer(words[2])) {
+      if (Dimension* const dimension = dimension_in(words[0], "_size["); dimension == nullptr) {
+        return;
+      } else if (words[1] == "<") {
+        // The compiler takes every dynamic size to be at least 2, and PyTorch lets 1 pass.
+        dimension->least = *bound == 2 ? 1 : *bound;
+      } else if (words[1] == ">") {
+        dimension->most = *bound;
+      }
+    }
+  }
+
+  /// "NAME", "{s0, 36L}", "{36L, 1L}"
+  bool read_assertion(const std::vector<std::string_view>& arguments) {
+    Input* const input = arguments.size() == 3 ? input_named(arguments[0]) : nullptr;
+    if (input == nullptr) {
+      return true;
+    }
+    const auto sizes = items_in_braces(arguments[1]);
+    const auto strides = items_in_braces(arguments[2]);
+    if (sizes.size() != strides.size() || sizes.size() > agent::kMaxDimensions) {
+      return false;
+    }
+    input->dimensions.resize(std::max(input->dimensions.size(), sizes.size()));
+    for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+      input->dimensions[axis].size = Polynomial::parse(sizes[axis]);
+      input->dimensions[axis].stride = Polynomial::parse(strides[axis]);
+    }
+    return true;
+  }
+
+  Description& description_;
+  /// Where each input is, by its name in the code.
+  std::map<std::string, std::size_t, std::less<>> places_;
+  std::vector<Found> constants_;
+};
+
+}  // namespace
+
+Status read_wrapper(std::string_view source, Description& description) {
+  const auto base =
+      split_outside_brackets(between(source, ": AOTInductorModelBase(", ") {").value_or(""), ',');
+  if (base.size() != 6) {
+    return unreadable("AOTInductorModelBase");
+  }
+  description.embeds_weights = base[5] == "true";
+  description.input_tree = raw_strings_after(source, "in_spec_ =");
+  description.output_tree = raw_strings_after(source, "out_spec_ =");
+
+  WrapperReader reader(description);
+  for (std::string_view rest = source; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+    if (!reader.read(trim(line)) || description.inputs.size() > kMaxTensors ||
+        description.outputs > kMaxTensors) {
+      return unreadable(trim(line));
+    }
+  }
+  if (parse_integer(base[0]) != std::ssize(description.inputs) ||
+      parse_integer(base[1]) != description.outputs) {
+    return unreadable("inputs_info_");
+  }
+  return reader.finish();
+}
+
+}  // namespace stoker::model
