@@ -29,6 +29,8 @@ void main() {
 }
 
 #elif defined(KERNEL_gated_fill)
+// Whole vectors: lavapipe's spare lanes would read the gate as shut, and wait to the end.
+layout(local_size_x = 16) in;
 layout(binding = 0) readonly volatile coherent buffer Gate { float gate[]; };
 // Only through a reference can a shader fault.
 layout(push_constant) uniform Arguments { Floats x; float value; int64_t n; };
