@@ -1,2 +1,4 @@
-add_executable(four_daemons four_daemons.cpp)
-target_link_libraries(four_daemons PRIVATE stoker_client)
+foreach(name four_daemons run_model)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE stoker_client)
+endforeach()

@@ -1,0 +1,161 @@
+"""distilgpt2 and ResNet-50 on the agent, beside AOTInductor's own runner, on a private stack.
+
+Usage: .venv/bin/python bench/models.py [MODEL...], after ./scripts/setup --bench.
+"""
+
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import report
+import torch
+from private_home import Home, private_home
+
+import stoker
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = runpy.run_path(str(ROOT / "examples/export_models.py"))
+#: What run_model.cpp does, with AOTInductor's runner in the process.
+PYTHON_CLIENT = """
+import sys, torch
+package, dtype, *shape = sys.argv[1:]
+model = torch._inductor.aoti_load_package(package)
+x = torch.empty(*map(int, shape), dtype=getattr(torch, dtype))
+while sys.stdin.buffer.readinto(x.numpy().data):
+    sys.stdout.buffer.write(model(x).numpy().data)
+    sys.stdout.flush()
+"""
+CLIENTS = 4
+
+
+@dataclass
+class Subject:
+    name: str
+    package: Path
+    stock_package: Path
+    example: torch.Tensor
+    expected: torch.Tensor
+    weights: int
+
+    def command(self, ours: bool) -> list[str]:
+        program = (
+            [ROOT / "build/release/bin/run_model", self.package]
+            if ours
+            else [sys.executable, "-c", PYTHON_CLIENT, self.stock_package]
+        )
+        dtype = str(self.example.dtype).removeprefix("torch.")
+        return list(map(str, [*program, dtype, *self.example.shape]))
+
+    def check(self, result: torch.Tensor) -> None:
+        torch.testing.assert_close(result, self.expected, rtol=1e-4, atol=1e-4)
+
+
+def prepare(name: str, home: Home) -> Subject:
+    program, package, stock = (home.folder / f"{name}{end}.pt2" for end in ("", "-cpu", "-stock"))
+    module, example = EXAMPLES["export"](name, program)
+    home.stoker("model", "build", str(program), "-o", str(package))
+    torch._inductor.aoti_compile_and_package(torch.export.load(program), package_path=str(stock))
+    weights = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    return Subject(name, package, stock, example, module(example).detach(), weights)
+
+
+def latency(subject: Subject) -> report.Check:
+    device = stoker.device("cpu")
+    models = [
+        device.load_model(subject.package),
+        torch._inductor.aoti_load_package(str(subject.stock_package)),
+    ]
+    samples: list[list[float]] = [[], []]
+    for which in report.interleaved([0, 1], 30):
+        # The other's threads spin for a while after their last call, so this one is not timed.
+        subject.check(models[which](subject.example))
+        for _ in range(6):
+            start = time.perf_counter()
+            models[which](subject.example)
+            samples[which].append(time.perf_counter() - start)
+    device.close()
+    return report.at_most(f"{subject.name}: one call", samples[0], "in process", samples[1], 1.05)
+
+
+@contextlib.contextmanager
+def client(subject: Subject, ours: bool) -> Iterator[tuple[int, float]]:
+    """A new process that has had its first result: its pid, and how long that took."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        subject.command(ours), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdin and process.stdout
+        process.stdin.write(subject.example.numpy().tobytes())
+        process.stdin.flush()
+        result = process.stdout.read(subject.expected.nbytes)
+        taken = time.perf_counter() - start
+        flat = torch.frombuffer(bytearray(result), dtype=subject.expected.dtype)
+        subject.check(flat.view_as(subject.expected))
+        yield process.pid, taken
+
+
+def first_result(subject: Subject) -> report.Check:
+    samples: dict[bool, list[float]] = {True: [], False: []}
+    with client(subject, ours=True):
+        for ours in report.interleaved([True, False], 5):
+            with client(subject, ours) as (_, taken):
+                samples[ours].append(taken)
+            time.sleep(1)  # For the process, or its executor, to be gone.
+    what = f"{subject.name}: a second client's first result"
+    return report.faster(what, samples[True], "a new Python process", samples[False], 10)
+
+
+def family(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in lists for child in file.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
+def held(pids: Sequence[int]) -> int:
+    """Anonymous and shared memory, with each page counted once. Files can be evicted."""
+    rows = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids).splitlines()
+    return 1024 * sum(
+        int(row.split()[1]) for row in rows if row.startswith(("Pss_Anon", "Pss_Shm"))
+    )
+
+
+def memory(subject: Subject, home: Home) -> report.Check:
+    home.stoker("down")
+    home.stoker("up")
+    totals = {}
+    for ours in True, False:
+        with contextlib.ExitStack() as running:
+            pids = [running.enter_context(client(subject, ours))[0] for _ in range(CLIENTS)]
+            totals[ours] = held(pids + (family(home.daemons()["agent"]["pid"]) if ours else []))
+    ratio = totals[True] / subject.weights
+    return report.Check(
+        f"{subject.name}: memory of four clients",
+        f"{totals[True] / 2**20:.0f} MiB",
+        f"{totals[False] / 2**20:.0f} MiB, four Python processes",
+        f"{ratio:.3g} times its {subject.weights / 2**20:.0f} MiB of weights",
+        "under 1.3",
+        ratio < 1.3,
+    )
+
+
+def main() -> None:
+    if unknown := set(sys.argv[1:]) - set(EXAMPLES["MODELS"]):
+        sys.exit(f"{__doc__}The models are {', '.join(EXAMPLES['MODELS'])}, not {min(unknown)}.")
+    checks = []
+    with private_home() as home:
+        os.environ["STOKER_HOME"] = str(home.folder)
+        for name in sys.argv[1:] or EXAMPLES["MODELS"]:
+            subject = prepare(name, home)
+            os.sync()
+            checks += [latency(subject), first_result(subject), memory(subject, home)]
+    print(report.summary(checks))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+import networks
+import pytest
+import torch
+
+import stoker
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    file = tmp_path_factory.mktemp("models") / "nét work.pt2"
+    torch.export.save(networks.export(networks.NET), file)
+    return file
+
+
+@pytest.fixture(scope="session")
+def package(program, shared_stack):
+    file = program.with_name("nét work-cpu.pt2")
+    assert shared_stack.cli("model", "build", program, "-o", file).stdout.endswith(": built\n")
+    return file
+
+
+@pytest.fixture
+def cpu():
+    device = stoker.device("cpu")
+    yield device
+    device.close()
+
+
+@pytest.fixture
+def model(cpu, package):
+    return cpu.load_model(package)
