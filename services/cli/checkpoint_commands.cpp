@@ -98,6 +98,11 @@ Result<int> list(const Arguments& arguments) {
                step.status == StepStatus::kCommitted ? to_string(step.size) : "-",
                step.in_memory ? "in memory" : note);
   }
+  if (steps.empty()) {
+    fmt::print(stderr,
+               "stoker: {} holds no step; give the directory that a Checkpointer was given\n",
+               printable(arguments.directory));
+  }
   return 0;
 }
 
@@ -180,9 +185,11 @@ Result<int> export_step(const Arguments& arguments) {
            {"bytes", exported.size.count},
            {"values_left_out", exported.values_left_out}});
   } else {
-    fmt::print("Wrote {} tensors of step {} to {} ({}); left out {} values that are no tensors.\n",
-               exported.tensors, step.save.step, printable(output.native()), exported.size,
-               exported.values_left_out);
+    fmt::print(
+        "Wrote {} tensors of step {} to {} as safetensors ({}); left out {} values that are no "
+        "tensors.\n",
+        exported.tensors, step.save.step, printable(output.native()), exported.size,
+        exported.values_left_out);
   }
   return 0;
 }

@@ -94,6 +94,11 @@ void add_run_command(Commands& commands) {
     if (options->command.empty()) {
       throw CLI::ValidationError("give the command after --");
     }
+    if (const std::string& program = options->command.front();
+        program.ends_with(".py") && ::access(program.c_str(), F_OK) == 0 &&
+        ::access(program.c_str(), X_OK) != 0) {
+      throw CLI::ValidationError(program, "not executable; put python before it");
+    }
   });
 }
 

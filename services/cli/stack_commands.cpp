@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <future>
@@ -69,15 +71,27 @@ bool report_status(const Home& home, bool as_json) {
   return all_healthy;
 }
 
-Result<int> status(bool as_json) {
-  STOKER_ASSIGN(const Home home, own_home());
+/// Says each once, since all four read one file. Returns whether every private daemon took it.
+bool report_warnings(const Home& home) {
   fmt::print(stderr, "{}", compile::sandbox_warning(home));
+  std::map<std::string, std::vector<std::string>> programs_by_warning;
+  bool config_taken = true;
   for (const Daemon daemon : kDaemons) {
-    for (const std::string& warning : warnings_of(read_daemon(home, daemon, 500ms))) {
-      fmt::print(stderr, "stoker-{}: {}; see {}\n", name_of(daemon), warning,
-                 home.uses_system(daemon) ? "its journal" : home.log_file(daemon).native());
+    const Reading reading = read_daemon(home, daemon, 500ms);
+    config_taken = config_taken && (reading.reload_problem.empty() || home.uses_system(daemon));
+    for (const std::string& warning : warnings_of(reading)) {
+      programs_by_warning[warning].push_back(fmt::format("stoker-{}", name_of(daemon)));
     }
   }
+  for (const auto& [warning, programs] : programs_by_warning) {
+    fmt::print(stderr, "{}: {}\n", fmt::join(programs, ", "), warning);
+  }
+  return config_taken;
+}
+
+Result<int> status(bool as_json) {
+  STOKER_ASSIGN(const Home home, own_home());
+  report_warnings(home);
   return report_status(home, as_json) ? 0 : 1;
 }
 
@@ -106,7 +120,11 @@ Result<int> up(bool as_json) {
       all_started = false;
     }
   }
-  return all_started ? status(as_json) : 1;
+  if (!all_started) {
+    return 1;
+  }
+  const bool config_taken = report_warnings(home);
+  return report_status(home, as_json) && config_taken ? 0 : 1;
 }
 
 std::string work_left(const Home& home, Daemon daemon) {

@@ -19,6 +19,14 @@ class Formatter final : public CLI::Formatter {
     label("REQUIRED", "(required)");
   }
 
+  /// CLI11 is never shown what follows the dashes of these two.
+  std::string make_usage(const CLI::App* command, std::string name) const override {
+    const std::string_view rest = name == "stoker run"     ? " -- COMMAND..."
+                                  : name == "stoker trace" ? " [-- COMMAND...]"
+                                                           : "";
+    return fmt::format("{}{}\n", trim(CLI::Formatter::make_usage(command, std::move(name))), rest);
+  }
+
   std::string make_option(const CLI::Option* option, bool is_positional) const override {
     std::ostringstream out;
     CLI::detail::format_help(
@@ -71,6 +79,31 @@ std::optional<std::string> suggestion_for(const std::string& word,
   return nearest(word, known);
 }
 
+/// For a first word that is no command, and whose meaning is clear all the same.
+std::optional<std::string> advice_for(const CLI::App& root, const std::string& word) {
+  constexpr auto kAdvice = std::to_array<std::pair<std::string_view, std::string_view>>(
+      {{"config", "`stoker-cache --print-config` shows a daemon's, and `stoker up` applies edits"},
+       {"logs", "they are under hosts/*/log in the home that `stoker status` names"},
+       {"restart", "run `stoker down`, and then `stoker up`"},
+       {"version", R"(did you mean "--version"?)"}});
+  for (const auto& [usual, advice] : kAdvice) {
+    if (word == usual) {
+      return std::string(advice);
+    }
+  }
+  if (word.ends_with(".py") || word.starts_with("python") || word == "torchrun") {
+    return "a job's command goes after `stoker run --`";
+  }
+  std::vector<std::string> nested;
+  for (const CLI::App* group : root.get_subcommands({})) {
+    if (std::ranges::count(subcommands_of(*group), word) != 0) {
+      nested.push_back(fmt::format(R"("{} {}")", group->get_name(), word));
+    }
+  }
+  return nested.empty() ? std::optional<std::string>()
+                        : fmt::format("did you mean {}?", fmt::join(nested, " or "));
+}
+
 /// A word that was not understood is the likeliest cause of whatever else CLI11 found missing.
 std::string describe(const CLI::App& command, const CLI::ParseError& problem) {
   const std::vector<std::string> extras = command.remaining();
@@ -82,6 +115,9 @@ std::string describe(const CLI::App& command, const CLI::ParseError& problem) {
   const std::string word = extras.front().substr(0, extras.front().find('='));
   const std::string unknown =
       fmt::format(R"(unknown {} "{}")", is_flag ? "option" : "command", printable(word));
+  if (const auto advice = advice_for(command, word); advice && command.get_parent() == nullptr) {
+    return fmt::format("{}; {}", unknown, *advice);
+  }
   if (const auto near = suggestion_for(word, known); near && *near != word) {
     return fmt::format(R"({}; did you mean "{}"?)", unknown, *near);
   }

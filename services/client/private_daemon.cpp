@@ -25,8 +25,10 @@ Result<Path> program_of(Daemon daemon, const Path& programs) {
                        : programs.native();
   const auto found = find_program(fmt::format("stoker-{}", name_of(daemon)), search_path);
   if (!found) {
-    return fail(Code::kUnavailable, "cannot start stoker-{}: it is not in {}", name_of(daemon),
-                search_path);
+    return fail(Code::kUnavailable,
+                "cannot start stoker-{}: it is not in {}; put Stoker's bin folder on PATH, or in "
+                "Stack::programs",
+                name_of(daemon), search_path);
   }
   return std::filesystem::absolute(*found);
 }

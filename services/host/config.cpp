@@ -63,8 +63,10 @@ Result<toml::table> parse_file(const ConfigSources& sources) {
   try {
     return toml::parse(*text);
   } catch (const toml::parse_error& problem) {
-    return fail(Code::kInvalidArgument, "{}:{}: {}", sources.file, problem.source().begin.line,
-                problem.description());
+    const bool in_value = problem.description().find("table header") == std::string_view::npos;
+    return fail(Code::kInvalidArgument, "{}:{}: {}{}", sources.file, problem.source().begin.line,
+                problem.description(),
+                in_value ? R"(; a line reads like size_cap = "50 GiB", with the quotes)" : "");
   }
 }
 
@@ -111,6 +113,22 @@ std::string variable_of(Daemon daemon, std::string_view key) {
 }
 
 }  // namespace
+
+std::vector<std::string> misspelt_variables(const Settings& settings, Daemon daemon) {
+  const std::string prefix = variable_of(daemon, "");
+  std::vector<std::string> keys;
+  std::ranges::transform(settings.all(), std::back_inserter(keys), &Setting::key);
+  std::vector<std::string> warnings;
+  for (const auto& [name, value] : current_environment()) {
+    const auto near =
+        name.starts_with(prefix) ? nearest(name.substr(prefix.size()), keys) : std::nullopt;
+    if (near && name != variable_of(daemon, *near)) {
+      warnings.push_back(fmt::format("{} is ignored; did you mean {}?", printable(name),
+                                     variable_of(daemon, *near)));
+    }
+  }
+  return warnings;
+}
 
 Status load_config(const Settings& settings, const ConfigSources& sources) {
   std::vector<std::string> keys;

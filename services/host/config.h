@@ -22,6 +22,10 @@ struct ConfigSources {
 /// variable. Other daemons' sections are left for them to check.
 Status load_config(const Settings& settings, const ConfigSources& sources);
 
+/// A warning for each variable that is nearly a setting's. Such a one is no error, since others
+/// share the prefix: Kubernetes sets STOKER_CACHE_PORT for a service of that name.
+std::vector<std::string> misspelt_variables(const Settings& settings, Daemon daemon);
+
 /// The values in effect, as a config file.
 std::string print_config(const Settings& settings, Daemon daemon);
 

@@ -45,8 +45,9 @@ Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
   settings_.add("log_level", log_level_, {"debug", "info", "warning", "error"}, "What to log");
   settings_.add_address("metrics_address", metrics_address_,
                         "Where to serve metrics and health; port 0 takes a free one");
-  settings_.add_address("listen", listen_,
-                        "HOST:PORT on which to serve listed keys on other hosts, with no idle_exit");
+  settings_.add_address(
+      "listen", listen_,
+      "HOST:PORT on which to serve listed keys on other hosts, with no idle_exit");
   settings_.add("idle_exit", idle_exit_, "How long a private daemon stays with nothing to do");
   settings_.mark_start_only({"metrics_address", "listen"});
 }
@@ -59,6 +60,9 @@ Status Shell::configure(CommandLine line) {
   }
   STOKER_TRY(load_config(settings_, line_.config));
   log::set_level(log_level_);
+  for (const std::string& warning : misspelt_variables(settings_, daemon_)) {
+    log::warning("{}", warning);
+  }
   for (const Setting& setting : settings_.all()) {
     started_with_[setting.key] = setting.print();
   }

@@ -1,16 +1,21 @@
 """`stoker tune`, which the command line runs as a module since it needs NumPy and PyTorch."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import stoker
-from stoker._device._trial import Variant
+
+if TYPE_CHECKING:  # It imports PyTorch, which help and mistakes should not wait for.
+    from stoker._device._trial import Variant
 
 
 def _number(text: str) -> int | float | str:

@@ -70,8 +70,15 @@ def test_up_applies_an_edit_and_says_what_it_could_not(stack):
     assert json.loads(stack.cli("cache", "stats", "--json").stdout)["size_cap_bytes"] == 1 << 30
 
     stack.configure("[stager]\nmemory_budgte = 1\n")
-    complaints = stack.cli("up").stderr
+    refused = stack.cli("up", check=False)
+    assert refused.returncode == 1
+    complaints = refused.stderr
     assert "stoker-stager: its last reload failed: " in complaints
     assert 'toml:2: unknown stager key "memory_budgte"; did you mean "memory_budget"?' in complaints
     assert "stoker-cache" not in complaints
+
+    stack.configure("[cache]\nsize_cap = 50GB\n")
+    complaints = stack.cli("up", check=False).stderr
+    assert "stoker-cache, stoker-compile, stoker-stager, stoker-agent: " in complaints
+    assert complaints.count("with the quotes") == 1
     assert stack.pid("cache") == pid
