@@ -366,7 +366,9 @@ void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<ui
     const std::string limit = stoker::to_string(options_.commit_timeout);
     end_round(round,
               {missing.empty() ? fail(Code::kTimeout, "no stager committed it within {}", limit)
-                               : fail(Code::kTimeout, "no part came from {} within {}",
+                               : fail(Code::kTimeout,
+                                      "no part came from {} within {}; every rank must save the "
+                                      "same steps, to one directory",
                                       name_ranks(missing), limit),
                is_patient},
               false);

@@ -45,6 +45,13 @@ _LAZY = {
     "custom_op": "stoker._device._custom_op",
     "tune": "stoker._device._tune",
 }
+_IN_ADAPTERS = {
+    "CheckpointIO": "lightning",
+    "StorageReader": "dcp",
+    "StorageWriter": "dcp",
+    "Trainer": "huggingface",
+    "get_last_checkpoint": "huggingface",
+}
 
 __all__ = [
     "AlreadyExists",
@@ -80,7 +87,8 @@ def __getattr__(name: str) -> object:
     if name in ("dcp", "huggingface", "lightning"):
         return _import_module(f"stoker.{name}")
     if name not in _LAZY:
-        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        hint = f"; it is in stoker.{_IN_ADAPTERS[name]}" if name in _IN_ADAPTERS else ""
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}{hint}")
     value = globals()[name] = getattr(_import_module(_LAZY[name]), name)
     return value
 

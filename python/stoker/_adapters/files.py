@@ -28,6 +28,8 @@ def save(
     """
     stream: Any = path
     if not hasattr(path, "write"):
+        if isinstance(obj, str | os.PathLike) and not isinstance(path, str | bytes | os.PathLike):
+            raise InvalidArgument("the object comes first, as in stoker.save(obj, path)")
         target = local(stream)
         if os.path.isdir(stream) or os.fsdecode(stream).endswith("/"):
             raise InvalidArgument(f"cannot save to {target}, which names a directory")

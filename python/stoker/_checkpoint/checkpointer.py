@@ -112,6 +112,8 @@ class Checkpointer:
         staged all the same.
         """
         self._check_usable()
+        if isinstance(state, int) and not isinstance(step, int):
+            raise InvalidArgument("the step comes first, as in save(step, state)")
         step = arguments.integer("step", step, 0)
         self._check_state(state)
         with slips.explaining_a_wait("save", self._ranks.size):

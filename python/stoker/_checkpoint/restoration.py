@@ -44,6 +44,8 @@ class Restoration(Matcher):
         root = self.source.root(self.trust)
         self._build = self.match(root, self.state, (), Scope())
         if problems := self.problems + self.destinations.conflicts():
+            if all(each.endswith(": in the checkpoint, but not in the state") for each in problems):
+                problems[-1] += "; to leave out what the state lacks, pass partial=True"
             raise InvalidArgument(
                 f"{name} does not fit the state, so nothing was restored:\n  "
                 + "\n  ".join(problems)

@@ -136,7 +136,7 @@ def _probe_processor() -> None:
                 threads.submit(contextvars.copy_context().run, bool, isa)
 
 
-def _vector_isa() -> str:
+def vector_isa() -> str:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.exc import InvalidCxxCompiler
 
@@ -254,7 +254,7 @@ def _complete_graph_keys(codecache: Any) -> None:
         with _or_stand_down():
             if reason := _why_not_cacheable(gm, example_inputs, type(self) is not details):
                 raise bypass(reason)
-            self.stoker = _graph_key.additions(gm, example_inputs, _vector_isa)
+            self.stoker = _graph_key.additions(gm, example_inputs, vector_isa)
             _latest.parts = vars(self)
 
     details.__init__ = gather_more
@@ -362,7 +362,7 @@ def _template_fields(
         ("precision", torch.get_float32_matmul_precision()),
         ("device", json.dumps(cache.system)),
         ("tag", torch.compiler.config.cache_key_tag),
-        *(_graph_key.processor(_vector_isa).items() if "cpu" in inputs else ()),
+        *(_graph_key.processor(vector_isa).items() if "cpu" in inputs else ()),
         *(("choice", choice.hash_key()) for choice in choices),
     ]
 

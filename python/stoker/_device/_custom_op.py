@@ -28,6 +28,10 @@ def custom_op(
     namespace, _, operator = name.partition("::")
     if not (name.isascii() and namespace.isidentifier() and operator.isidentifier()):
         raise InvalidArgument(f'an operator is named like "mylib::scale", not {name!r}')
+    if not isinstance(kernel, Kernel):
+        raise InvalidArgument(
+            f"custom_op takes what device.kernel returns, not a {type(kernel).__name__}"
+        )
     types = kernel.parameters
     written = [i for i, kind in enumerate(types) if kind.endswith("*") and "const" not in kind]
     if not written:

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING
 from stoker._device._dlpack import capsule_of
 from stoker._errors import Error, InvalidArgument, NotFound
 from stoker._limited_read import read_limited
+from stoker._model._model import Model
 from stoker._native import device as native
+from stoker._native import model as native_model
 
 if TYPE_CHECKING:
     from stoker._native.device import _MemoryStats
 
 Source = str | bytes | os.PathLike[str]
 _LARGEST_FILE_MIB = 64
+_SUFFIXES = (".c", ".cc", ".comp", ".cpp", ".cu")
 
 
 def device(
@@ -46,7 +49,7 @@ def _text(value: object, what: str) -> str:
 def read_source(source: Source) -> tuple[bytes, bytes]:
     """The contents, and the path if it is a file."""
     if isinstance(source, str):
-        if "{" not in source and os.path.isfile(source):
+        if "{" not in source and (os.path.isfile(source) or source.endswith(_SUFFIXES)):
             raise InvalidArgument(f"a str is source text; for the file, pass Path({source!r})")
         return source.encode(errors="surrogatepass"), b""
     if isinstance(source, bytes):
@@ -118,6 +121,18 @@ class Device:
         flags = [_text(option, "an option") for option in options]
         texts = {_text(k, "a header"): _text(v, "a header") for k, v in (headers or {}).items()}
         return self._native.kernel(contents, name, flags, texts, path)
+
+    def load_model(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Model:
+        """Loads a .pt2 archive. An exported program is first built as by `stoker model build`.
+
+        `timeout` is for each call, in seconds.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(
+                f"load_model takes the path of a .pt2 archive, not a {type(path).__name__}; "
+                "write one with torch.export.save"
+            )
+        return Model(native_model.load(self._native, path, timeout))
 
     def tensor(self, source: object, *, label: str = "") -> native.Tensor:
         """A dense copy of any DLPack producer. `label` names it in faults and statistics."""

@@ -31,6 +31,14 @@ def capsule_of(source: Any, on_host: bool) -> object:
     return _export(source, on_host)
 
 
+def capsule_as_it_lies(source: Any) -> object:
+    """The same with its own device and strides, for a model to check."""
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor) and source.is_cuda:
+        with torch.cuda.device(source.device):
+            return _export(source.detach().resolve_conj().resolve_neg(), on_host=False)
+    return capsule_of(source, on_host=False)
+
+
 def _export(source: Any, on_host: bool) -> object:
     try:
         request: dict[str, object] = {}

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import sys
 import time
 import warnings
@@ -96,6 +97,9 @@ def tune(
         raise InvalidArgument("expected must map the index of a tensor argument to its right value")
     tolerance = {} if rtol is None and atol is None else {"rtol": rtol or 0.0, "atol": atol or 0.0}
 
+    if not (callable(grid) or callable(block)):
+        _warn_of_unused(space, [read_source(source)[0], repr(options).encode()])
+
     def build(on: Device, variant: Variant) -> Kernel:
         defines = [
             f"-D{macro}={int(v) if isinstance(v, bool) else v}" for macro, v in variant.items()
@@ -164,6 +168,15 @@ def tune(
     return Tuning(
         build(device, chosen), chosen, launch(chosen), best.seconds or 0.0, cached, trials
     )
+
+
+def _warn_of_unused(macros: Iterable[str], texts: list[bytes]) -> None:
+    """Variants that differ only in a misspelt macro are one kernel, and noise picks the best."""
+    text = b"\n".join(texts)
+    if b"include" not in re.sub(rb"include\s*<[a-z_]+(\.h)?>", b"", text):
+        for macro in macros:
+            if not re.search(rb"\b%s\b" % macro.encode(), text):
+                warnings.warn(f"the source does not use {macro}, which space varies", stacklevel=3)
 
 
 def _type_name(tensor: Any) -> str:

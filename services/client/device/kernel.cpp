@@ -122,12 +122,29 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
   return request;
 }
 
+/// Adds what the compiler cannot know: that the source was meant for another kind of device.
+Error with_language_hint(Error error, std::string_view text, const DeviceInfo& device) {
+  const bool is_cuda = text.find("__global__") != std::string_view::npos && device.target == "cpu";
+  const bool is_glsl = trim(text).starts_with("#version");
+  if (error.code == Code::kCompileError && (is_cuda || is_glsl)) {
+    error.message =
+        fmt::format("{}\n{} does not run {}; open \"{}:0\" for that", trim(error.message),
+                    device.name, is_glsl ? "GLSL" : "CUDA", is_glsl ? "vulkan" : "cuda");
+  }
+  return error;
+}
+
 }  // namespace
 
 Result<Kernel> Device::kernel(const KernelSource& source) const {
   STOKER_TRY(impl_->session->check());
   if (is_spirv(source.text)) {
     return load(source.text, source.name, "");
+  }
+  if (source.text.empty()) {
+    return fail(Code::kInvalidArgument, "the source of kernel {} is empty{}",
+                printable(source.name),
+                source.path.empty() ? "" : "; `text` must hold what its file does");
   }
   BuildRequest request = request_for(*impl_, source);
   if (!compile::check_target(request.target)) {
@@ -144,7 +161,8 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
   request.source = source.text + probe;
   Result<Artifact> built = agent::build_or_fall_back(Compiler(impl_->stack), request);
   if (!built) {
-    return agent::without_probe(built.error(), source.name);
+    return with_language_hint(agent::without_probe(built.error(), source.name), source.text,
+                              info());
   }
   STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
   STOKER_ASSIGN(auto parameters, agent::read_signature(described, source.name));

@@ -115,7 +115,7 @@ def compiling():
 
 def kernels():
     shutil.copy(REPOSITORY / "examples/kernels/matmul.cpp", ".")
-    Path("scale.cpp").write_text(SCALE)
+    Path("scale.cpp").write_text(f"{SCALE}static_assert(UNROLL > 0);\n")
     numpy.save("x.npy", numpy.ones(1000, "float32"))
     numpy.save("scaled.npy", numpy.full(1000, 2, "float32"))
     names = yield {
