@@ -186,8 +186,9 @@ bool agent_daemon(std::string_view input) {
   if (!script) {
     return false;
   }
+  // No executor runs, so nothing looks inside that folder.
   const RunningService agent(Daemon::kAgent, agent::make_agent_service(), methods,
-                             {{"memory_limit", "64 MiB"}});
+                             {{"memory_limit", "64 MiB"}, {"libtorch", "/nonexistent"}});
   return script->play(agent.endpoint(), scratch(), {});
 }
 
