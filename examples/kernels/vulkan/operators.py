@@ -30,6 +30,8 @@ class Operators:
         self, bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
     ) -> Tensor:
         (m, k), n = a.shape, b.shape[1]
+        _require("b", b, (k, n))
+        _require("bias", bias, (n,))
         grid = (math.ceil(n / 16), math.ceil(m / 16), 1)
         return self._run("addmm", [bias, a, b], (m, n), [m, n, k, beta, alpha], grid)
 
@@ -49,6 +51,10 @@ class Operators:
     ) -> Tensor:
         batch, x_channels, *x_size = x.shape
         y_channels, _, *window = weight.shape
+        if x_channels % groups or y_channels % groups:
+            raise ValueError(f"{groups} groups must divide {x_channels} and {y_channels} channels")
+        _require("weight", weight, (y_channels, x_channels // groups, *window))
+        _require("bias", bias, (y_channels,))
         y_size = [
             (size + 2 * pad - gap * (span - 1) - 1) // step + 1
             for size, span, step, pad, gap in zip(
@@ -78,6 +84,12 @@ class Operators:
         result = self._device.empty(shape)
         self._kernels[name](*tensors, result, *numbers, grid=grid)
         return torch.from_dlpack(result)
+
+
+def _require(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    """A launch checks only types, and a shader that reads out of bounds does not fault."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, and has {tuple(tensor.shape)}")
 
 
 def _grid_of_images(shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -64,6 +64,19 @@ def test_clamp(ours, bounds, count):
     assert_close(ours.clamp(x, *bounds), torch.clamp(x, *bounds))
 
 
+def test_shapes_that_do_not_agree_are_refused(ours):
+    ones = torch.ones
+    for operator, arguments, options, reason in [
+        (ours.addmm, (ones(2), ones(2, 3), ones(2, 2)), {}, r"b must have the shape \(3, 2\)"),
+        (ours.addmm, (ones(2, 2), ones(2, 2), ones(2, 2)), {}, "bias must"),
+        (ours.conv2d, (ones(1, 4, 5, 5), ones(2, 3, 1, 1)), {}, "weight must"),
+        (ours.conv2d, (ones(1, 4, 5, 5), ones(2, 4, 1, 1), ones(3)), {}, "bias must"),
+        (ours.conv2d, (ones(1, 4, 5, 5), ones(3, 2, 1, 1)), {"groups": 2}, "2 groups"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            operator(*arguments, **options)
+
+
 def test_the_script_reports_each_operator(validated_stack, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["operators.py"])
     EXAMPLE["main"]()

@@ -54,6 +54,7 @@ def test_source_and_spirv_run_alike_with_no_signature(vulkan, spirv):
         cpu.kernel(spirv, "scale")
 
 
+@pytest.mark.full
 def test_a_shader_is_a_pytorch_operator_and_can_be_tuned(vulkan):
     scale = stoker.custom_op("vulkan_test::scale", vulkan.kernel(SCALE, "scale"), grid=1)
     x = torch.ones(3)
