@@ -64,10 +64,11 @@ class Includer final : public glslang::TShader::Includer {
     if (!Stamp::of(path).is_file()) {
       return nullptr;
     }
-    auto text = depth > kDeepestInclude ? fail(Code::kCompileError, "#include nests too deeply")
-                                        : read_text(path);
+    const auto text = depth > kDeepestInclude
+                          ? fail(Code::kCompileError, "#include nests too deeply")
+                          : read_text(path);
     // A result without a name carries an error.
-    const std::string& kept = texts_.emplace_back(text ? *std::move(text) : text.error().message);
+    const std::string& kept = texts_.emplace_back(text ? *text : text.error().message);
     return &results_.emplace_back(text ? path.native() : "", kept.data(), kept.size(), nullptr);
   }
 

@@ -26,6 +26,7 @@ uint64_t importable_bytes(const VkPhysicalDeviceMemoryProperties& memory) {
 void describe(const Api& api, Adapter& adapter) {
   VkPhysicalDeviceExternalMemoryHostPropertiesEXT importing{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the driver fills it in.
   VkPhysicalDeviceVulkan12Properties since_12{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES, .pNext = &importing};
   VkPhysicalDeviceVulkan11Properties since_11{
