@@ -15,7 +15,8 @@ inline nb::bytes bytes_from(std::string_view bytes) {
 
 /// For messages, which may quote bytes that are not UTF-8.
 inline nb::object text_from(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 /// As `os.fsencode`, so that any name that the file system allows will do.

@@ -21,6 +21,7 @@ set_target_properties(stoker_shared PROPERTIES
 target_link_libraries(stoker_shared PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,stoker_client>")
 target_link_options(stoker_shared PRIVATE
   "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_property(TARGET stoker_shared PROPERTY LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_compile_features(stoker_shared PUBLIC cxx_std_20)
 foreach(folder common services/client device_agent)
   target_include_directories(stoker_shared INTERFACE
