@@ -45,6 +45,7 @@ add_executable(stoker-executor
   executor/main.cpp
   executor/model_table.cpp
   executor/resource_table.cpp
+  executor/scratch.cpp
   executor/stream_runner.cpp)
 target_include_directories(stoker-executor PRIVATE ../services/client/include)
 target_link_libraries(stoker-executor PRIVATE stoker_backends)

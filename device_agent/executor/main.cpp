@@ -1,5 +1,6 @@
 // stoker-executor: the disposable process in which one client's kernels run. Only stoker-agent
 // starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT MODELS LIBTORCH [template]`.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -94,6 +95,7 @@ Status run(const Arguments& arguments) {
   std::ofstream("/proc/self/oom_score_adj") << 1000;
   if (arguments.as_template) {
     STOKER_TRY(load_torch(arguments.libtorch, /*with_cuda=*/false));
+    ::malloc_trim(0);
     serve_as_template();
   }
   STOKER_ASSIGN(const StokerBackend* backend, load_backend(arguments.backend));

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 
+#include "device_agent/executor/scratch.h"
 #include "device_agent/executor/torch_loader.h"
 
 namespace stoker::agent {
@@ -81,8 +82,17 @@ Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
   return copy(backend.write_memory, start, &header, sizeof header);
 }
 
+bool ModelTable::rest() {
+  const std::unique_lock alone(running_, std::try_to_lock);
+  if (alone) {
+    release_scratch();
+  }
+  return alone.owns_lock();
+}
+
 Status ModelTable::take_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
                              Pending& pending) {
+  const std::shared_lock running(running_);
   const Pending last_run = std::move(pending);
   STOKER_ASSIGN(libtorch::Runner* const runner, runner_of(command.kernel));
   const auto step = static_cast<ModelStep>(command.target);
@@ -134,6 +144,7 @@ Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
     weights.push_back(
         {weight.name.data(), view_of(weight.tensor), weight.on_host != 0, weight.is_state != 0});
   }
+  keep_scratch();
   return runtime->load(folder / kModelLibrary, device_, weights, kModelFrames);
 }
 

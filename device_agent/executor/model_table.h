@@ -2,11 +2,12 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <shared_mutex>
 #include <unordered_map>
 
 #include "common/file_system.h"
 #include "device_agent/executor/resource_table.h"
-#include "device_agent/torch/runtime.h"
+#include "device_agent/executor/torch_runtime.h"
 #include "services/client/device/model_frame.h"
 
 namespace stoker::agent {
@@ -25,6 +26,8 @@ class ModelTable {
   void drop(uint64_t id);
   /// Does one `Operation::kModel`. A model's refusal goes into the frame, and is no failure here.
   Status perform(const QueuedCommand& command, Pending& pending);
+  /// Gives back the memory that calls have worked in. False if one is running.
+  bool rest();
 
  private:
   struct Model {
@@ -43,6 +46,7 @@ class ModelTable {
   ResourceTable& resources_;
   const Path libtorch_;
   const dlpack::Device device_;
+  std::shared_mutex running_;
   std::mutex mutex_;
   std::condition_variable added_;
   std::unordered_map<uint64_t, Model> models_;

@@ -6,6 +6,7 @@
 
 #include "device_agent/executor/canary.h"
 #include "device_agent/executor/last_words.h"
+#include "device_agent/executor/scratch.h"
 
 namespace stoker::agent {
 namespace {
@@ -40,6 +41,9 @@ void StreamRunner::run() {
   set_current_stream(index_);
   require(invoke(table_.backend().create_stream, table_.device(), &stream_));
   while (true) {
+    if (holds_scratch_ && unfinished_ == 0) {
+      rest_after_model();
+    }
     idle_until(ring_.work, [this] { return ring_.submitted != taken_; });
     if (ring_.submitted - taken_ > kRingSlots) {
       die_of_overwritten_queue();
@@ -207,6 +211,18 @@ void StreamRunner::step_model(const QueuedCommand& command) {
   drain();
   start_when_allowed(1);
   require(models_.perform(command, outputs_));
+  holds_scratch_ = true;
+}
+
+void StreamRunner::rest_after_model() {
+  const auto has_work = [this] { return ring_.submitted != taken_; };
+  while (holds_scratch_ && !spin_until(has_work, kSpin)) {
+    const Deadline rest = Deadline::after(kScratchKeptFor);
+    while (!has_work() && !rest.expired()) {
+      ring_.work.sleep_unless(has_work, rest.remaining());
+    }
+    holds_scratch_ = has_work() || !models_.rest();
+  }
 }
 
 void StreamRunner::record(const QueuedCommand& command) {

@@ -32,6 +32,8 @@ class StreamRunner {
                        Guarded& guarded);
   void load(const QueuedCommand& command);
   void step_model(const QueuedCommand& command);
+  /// Returns once there is work, or the models' scratch memory has been given back.
+  void rest_after_model();
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
   /// Starts the clock of the next `count` commands, so all that they need must be here.
@@ -48,6 +50,7 @@ class StreamRunner {
   ResourceTable& table_;
   ModelTable& models_;
   ModelTable::Pending outputs_;
+  bool holds_scratch_ = false;
   StokerStream* stream_ = nullptr;
   /// Commands taken from the ring.
   uint64_t taken_;

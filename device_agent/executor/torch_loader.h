@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/file_system.h"
-#include "device_agent/torch/runtime.h"
+#include "device_agent/executor/torch_runtime.h"
 
 namespace stoker::agent {
 

@@ -1,5 +1,3 @@
-#include "device_agent/torch/runtime.h"
-
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -12,6 +10,8 @@
 #include <array>
 #include <stdexcept>
 #include <system_error>
+
+#include "device_agent/executor/torch_runtime.h"
 
 namespace stoker::agent::libtorch {
 namespace {

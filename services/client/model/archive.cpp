@@ -185,12 +185,20 @@ Result<Archive> open_archive(const Path& path) {
   }
 }
 
+Status check_runs_models(std::string_view target) {
+  if (target != "cpu" && !target.starts_with("sm_")) {
+    return fail(Code::kUnsupported, "models run on a CPU or with CUDA, and this device is {}",
+                target);
+  }
+  return {};
+}
+
 Status check_device(const Description& package, std::string_view target) {
   const std::string& built = package.gpu.empty() ? package.device : package.gpu;
   if (built != target) {
-    return fail(Code::kUnsupported, "it was built for {}, and this device is {}{}", built, target,
-                target == "cpu" || target.starts_with("sm_") ? "; build it again for this one"
-                                                             : ", which cannot run models");
+    return fail(Code::kUnsupported,
+                "it was built for {}, and this device is {}; build it again for this one", built,
+                target);
   }
   return {};
 }

@@ -15,7 +15,9 @@ struct Archive {
 /// that would need unpickling is `Unsupported`. Errors speak of the archive as "it".
 Result<Archive> open_archive(const Path& path);
 
-/// `Unsupported`, naming both, unless a package can run on a device of that `DeviceInfo::target`.
+/// `Unsupported` unless AOTInductor compiles for a device of that `DeviceInfo::target`.
+Status check_runs_models(std::string_view target);
+/// `Unsupported`, naming both, unless a package can run on such a device.
 Status check_device(const Description& package, std::string_view target);
 /// The same for the host's `processor`, which is written as `Description`'s.
 Status check_processor(const Description& package, std::string_view processor);

@@ -109,6 +109,7 @@ Status hand_over(Model::Impl& model, const Archive& archive) {
 Result<Model> load_archive(const std::shared_ptr<Device::Impl>& device, const Path& path,
                            const ModelOptions& options) {
   STOKER_TRY(device->session->check());
+  STOKER_TRY(model::check_runs_models(device->info.target));
   auto model = std::make_shared<Model::Impl>();
   model->device = device;
   model->name = printable(path.filename().native());

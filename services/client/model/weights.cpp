@@ -1,7 +1,8 @@
 #include "services/client/model/weights.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
-#include <cstdlib>
 
 #include "services/client/compile/memo.h"
 #include "services/client/home.h"
@@ -57,11 +58,14 @@ Result<std::vector<uint64_t>> attach(Device::Impl& device, uint64_t model, const
 /// Returns its name, which is always the digest of the very bytes that were read.
 Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Device::Impl& device,
                                uint64_t model) {
-  const std::unique_ptr<std::byte, decltype(&std::free)> memory(
-      static_cast<std::byte*>(std::calloc(piece.bytes, 1)), std::free);
-  if (!memory) {
+  // Not from the heap, which would keep it for as long as the process lives.
+  void* const pages =
+      ::mmap(nullptr, piece.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
     return fail(Code::kOutOfMemory, "no room to read {} of its weights", Bytes{piece.bytes});
   }
+  const auto unmap = [&](std::byte* start) { ::munmap(start, piece.bytes); };
+  const std::unique_ptr<std::byte, decltype(unmap)> memory(static_cast<std::byte*>(pages), unmap);
   for (std::size_t i = 0; i < piece.constants.size(); ++i) {
     STOKER_TRY(blob.read({memory.get() + piece.offsets[i], piece.constants[i].size.count}));
   }

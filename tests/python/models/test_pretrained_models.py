@@ -6,7 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from private_stack import REPOSITORY, descendants
+from private_stack import REPOSITORY, descendants, eventually
+
+
+def own_kibibytes(pid):
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Private_Dirty:")[1].split()[0])
 
 
 @pytest.mark.full
@@ -33,6 +37,9 @@ def test_a_cpp_client_with_no_python_matches_eager(stack, tmp_path, name):
             pid: Path(f"/proc/{pid}/maps").read_text()
             for pid in (client.pid, agent, *descendants(agent))
         }
+        executors = [pid for pid, mapped in maps.items() if "model.so" in mapped]
+        assert len(executors) == 1
+        eventually(lambda: own_kibibytes(executors[0]) < 10_000)  # A call works in twice that.
         assert "libtorch" not in maps[client.pid] + maps[agent]
         assert any("libtorch_cpu" in each for each in maps.values())
         for each in maps.values():

@@ -66,3 +66,8 @@ def test_a_shaders_parameters_and_limits_reach_another_host(stack, monkeypatch):
             scale(x.view(1, "float32", 4), 2.0, 1, grid=1)
         scale(x, 2.0, 2, grid=1)
         assert torch.from_dlpack(x).tolist() == [2, 2, 1]
+
+
+def test_a_model_is_refused_before_it_is_read(vulkan):
+    with pytest.raises(stoker.Unsupported, match="on a CPU or with CUDA, and this device is"):
+        vulkan.load_model("absent.pt2")

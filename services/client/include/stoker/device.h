@@ -230,6 +230,31 @@ class Graph {
   std::shared_ptr<Impl> impl_;
 };
 
+/// A model that AOTInductor compiled. Calls from several threads run at once, over one copy of the
+/// weights.
+class Model {
+ public:
+  /// Takes the model's tensors in the order that `stoker model inspect` lists them, and returns
+  /// once its outputs are complete. An output that is None is an empty tensor of `kOpaqueHandle`.
+  ///
+  /// A wrong type, shape, stride or device is `InvalidArgument`, and nothing has run. An input that
+  /// lies in a `Tensor` of this `Device` is used in place, after the default stream's earlier
+  /// launches. Any other is copied. A crash or timeout is as for `Kernel::launch`.
+  [[nodiscard]] Result<std::vector<Tensor>> run(std::span<const dlpack::Tensor> inputs) const;
+
+  struct Impl;
+  explicit Model(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+struct ModelOptions {
+  /// For each call, as in `LaunchOptions`.
+  std::optional<std::chrono::milliseconds> timeout{};
+};
+
 struct KernelSource {
   std::string text;
   std::string name;  ///< The function, such as "scale" or "ops::scale<float>".
@@ -285,6 +310,11 @@ class Device {
   /// Loads a binary built elsewhere. `signature` lists its C types, as "const float*, long".
   [[nodiscard]] Result<Kernel> load(std::string_view binary, const std::string& name,
                                     std::string_view signature) const;
+
+  /// Loads a .pt2 archive. A package needs no Python. An exported program is first built as by
+  /// `stoker model build`, which does.
+  [[nodiscard]] Result<Model> load_model(const std::string& path,
+                                         const ModelOptions& options = {}) const;
 
   /// Uninitialised. `label` names the buffer in faults and in the history of allocations.
   [[nodiscard]] Result<Tensor> empty(dlpack::DataType dtype, std::vector<int64_t> shape,
