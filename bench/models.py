@@ -151,7 +151,7 @@ def memory(subject: Subject, home: Home) -> list[report.Check]:
             f"{totals[False] / 2**20:.0f} MiB, four Python processes",
             f"{ratio:.3f} times its {subject.weights / 2**20:.0f} MiB of weights",
             f"under {target}" if target else "",
-            target is None or ratio < target,
+            ratio < target if target else None,
         )
 
     return [

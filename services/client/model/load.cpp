@@ -119,7 +119,7 @@ Result<Model> load_archive(const std::shared_ptr<Device::Impl>& device, const Pa
 
   rpc::Request<schema::AgentOpenModel> request;
   request->setName(model->name);
-  STOKER_ASSIGN(const auto opened, device->session->call<schema::AgentOpenModel>(request));
+  STOKER_ASSIGN(const auto opened, device->session->ask<schema::AgentOpenModel>(request));
   model->handle = agent::own_kernel(device->session, opened->getHandle());
   STOKER_TRY(model::check_processor(archive.description, rpc::view(opened->getProcessor())));
   STOKER_TRY(hand_over(*model, archive));

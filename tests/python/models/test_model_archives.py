@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import subprocess
 
 import pytest
 import torch
 from networks import NET, check, rewritten, with_fields
+from private_stack import REPOSITORY
 
 import stoker
 
@@ -118,3 +120,9 @@ def test_an_agent_without_libtorch_says_so_and_still_runs_kernels(package, stack
     x = device.tensor(torch.zeros(1))
     device.kernel("void one(float* x) { *x = 1; }", "one")(x)
     assert torch.from_dlpack(x).item() == 1
+
+
+def test_an_agent_outside_any_environment_says_where_to_name_libtorch(package, stack):
+    client = [REPOSITORY / "build/release/bin/run_model", package, "float32"]
+    refused = subprocess.run(client, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert b"no PyTorch is installed" in refused.stderr and b"agent.libtorch" in refused.stderr

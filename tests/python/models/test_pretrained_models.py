@@ -18,6 +18,7 @@ def own_kibibytes(pid):
 def test_a_cpp_client_with_no_python_matches_eager(stack, tmp_path, name):
     export = runpy.run_path(str(REPOSITORY / "examples/export_models.py"))["export"]
     module, example = export(name, tmp_path / "program.pt2")
+    stack.cli("up")
     stack.cli("model", "build", "program.pt2", "-o", "package.pt2", cwd=tmp_path)
     dtype = str(example.dtype).removeprefix("torch.")
     command = [REPOSITORY / "build/release/bin/run_model", "package.pt2", dtype, *example.shape]
