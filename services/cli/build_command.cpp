@@ -179,9 +179,9 @@ void add_build_command(Commands& commands) {
   command.parse_complete_callback([options, &command] {
     const std::string_view file = options->request.path;
     if (command.count("--target") == 0 && (file.ends_with(".cu") || file.ends_with(".comp"))) {
-      throw CLI::ValidationError(fmt::format("{} is not for the CPU; give --target {}",
-                                             printable(file),
-                                             file.ends_with(".cu") ? "sm_90 or the like" : "vulkan"));
+      throw CLI::ValidationError(
+          fmt::format("{} is not for the CPU; give --target {}", printable(file),
+                      file.ends_with(".cu") ? "sm_90 or the like" : "vulkan"));
     }
   });
 }

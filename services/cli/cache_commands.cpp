@@ -23,7 +23,7 @@ struct Arguments {
 
 /// Runs work that grows with the cache, showing how far it has got.
 template <typename Work>
-std::invoke_result_t<Work, Admin&> showing_progress(std::string task, const Work& work) {
+std::invoke_result_t<Work, Admin&> showing_progress(const std::string& task, const Work& work) {
   ProgressLine line(task);
   const auto note = [&](std::string_view doing, std::uint64_t entries) {
     line.set(fmt::format("{}: {} entries", doing == "working" ? task : doing, entries));
@@ -32,9 +32,9 @@ std::invoke_result_t<Work, Admin&> showing_progress(std::string task, const Work
   return work(admin);
 }
 
-Result<Admin::Swept> sweep(std::string task, const Arguments& arguments, Admin::Action action) {
-  return showing_progress(std::move(task),
-                          [&](Admin& admin) { return admin.sweep(arguments.scope, action); });
+Result<Admin::Swept> sweep(const std::string& task, const Arguments& arguments,
+                           Admin::Action action) {
+  return showing_progress(task, [&](Admin& admin) { return admin.sweep(arguments.scope, action); });
 }
 
 std::string namespace_problem(const std::string& space) {

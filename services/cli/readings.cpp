@@ -60,7 +60,8 @@ Reading read_daemon(const Home& home, Daemon daemon, Duration patience) {
   Reading reading{(*status)->getPid(), (*status)->getVersion(), (*status)->getProblem(),
                   (*status)->getReloadProblem(), (*status)->getKeysAwaitingRestart()};
   rpc::Request<schema::DaemonMetrics> ask_metrics;
-  if (const auto reply = channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(patience))) {
+  if (const auto reply =
+          channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(patience))) {
     std::istringstream lines{std::string(rpc::view((*reply)->getText()))};
     for (std::string line; std::getline(lines, line);) {
       if (const std::size_t space = line.rfind(' '); !line.starts_with('#') && space != line.npos) {

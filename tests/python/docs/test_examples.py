@@ -28,7 +28,7 @@ ELSEWHERE = {
     ("docs/operations/schedulers.md", ""): "deploy/, except for Docker and kubectl",
     ("docs/performance.md", ""): "stack/test_crash_campaign.py; the rest are run by hand",
 }
-SLOW = {"docs/kernels.md", "docs/models.md", "docs/checkpoints/adapters.md"}
+SLOW = {"docs/checkpoints/adapters.md", "docs/compiling.md", "docs/kernels.md", "docs/models.md"}
 
 
 def matches(example, place, start):
