@@ -9,7 +9,7 @@ import runpy
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,7 +73,7 @@ def prepare(name: str, home: Home) -> Subject:
 
 def latency(subject: Subject) -> report.Check:
     device = stoker.device("cpu")
-    models = [
+    models: list[Callable[[torch.Tensor], torch.Tensor]] = [
         device.load_model(subject.package),
         torch._inductor.aoti_load_package(str(subject.stock_package)),
     ]

@@ -16,7 +16,7 @@ class Layers:
 
     def __init__(self, page: str) -> None:
         table = page[page.index("| Folder | Holds | May include |") :].split("\n\n")[0]
-        cells = {}
+        cells: dict[str, str] = {}
         for row in table.splitlines()[2:]:
             folders, _, allowed = row.strip("|").split("|")
             cells |= dict.fromkeys(QUOTED.findall(folders), allowed)

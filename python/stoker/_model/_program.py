@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import zipfile
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -38,6 +39,10 @@ def load(file: IO[bytes]) -> torch.export.ExportedProgram:
     for node in Nesting.parse(signature["out_spec"]).walk():
         if node.kind and node.kind not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
             _stand_in_for(node.kind)
+    for name, described in graph["graph_module"]["treespec_namedtuple_fields"].items():
+        if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            stand_in = namedtuple("stand_in", described["field_names"])  # type: ignore[misc]
+            pytree._register_namedtuple(stand_in, serialized_type_name=name)
     # PyTorch would otherwise unpickle whatever its restricted reader refuses.
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
@@ -55,16 +60,18 @@ def folder_of(archive: zipfile.ZipFile) -> str:
     return archive.namelist()[0].partition("/")[0] + "/"
 
 
-def arguments(program: torch.export.ExportedProgram) -> list[dict[str, str]]:
-    """The leaves of its inputs, with the `repr` of each that export fixed."""
-    leaves = []
+def arguments(program: torch.export.ExportedProgram) -> list[dict[str, object]]:
+    """The leaves of its inputs, with the sizes of each tensor and the `repr` of anything else."""
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    leaves: list[dict[str, object]] = []
     for spec in program.graph_signature.input_specs:
         if spec.kind != InputKind.USER_INPUT:
             continue
         if isinstance(spec.arg, ConstantArgument):
             leaves.append({"name": spec.arg.name, "value": repr(spec.arg.value)})
         elif isinstance(spec.arg, TensorArgument):
-            leaves.append({"name": spec.arg.name})
+            sizes = [str(size).replace(" - ", " + -1*") for size in examples[spec.arg.name].shape]
+            leaves.append({"name": spec.arg.name, "sizes": sizes})
         else:
             raise Unsupported(f"its input {spec.arg.name} is dynamic but no tensor; make it one")
     return leaves

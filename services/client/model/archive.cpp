@@ -73,7 +73,15 @@ Status read_notes(const ZipArchive& zip, Description& package) {
   std::size_t tensors = 0;
   for (const Json& argument : notes.at("arguments")) {
     if (!argument.contains("value") && tensors < package.inputs.size()) {
-      package.inputs[tensors++].name = printable(argument.at("name").get<std::string>());
+      Input& input = package.inputs[tensors++];
+      input.name = printable(argument.at("name").get<std::string>());
+      // The generated code relates an input's sizes to the others' only if a kernel reads it.
+      const auto sizes = argument.value("sizes", std::vector<std::string>());
+      for (std::size_t axis = 0; axis < std::min(sizes.size(), input.dimensions.size()); ++axis) {
+        if (auto& size = input.dimensions[axis].size; !size) {
+          size = Polynomial::parse(sizes[axis]);
+        }
+      }
     }
   }
   return {};

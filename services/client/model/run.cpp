@@ -154,7 +154,7 @@ Result<Tensor> on_device(const std::shared_ptr<Device::Impl>& owner,
   if (!found) {
     return device.tensor(span, 0, "a model's input");
   }
-  STOKER_TRY(device.default_stream().synchronize());
+  STOKER_TRY(owner->drain(Submitter::Wait::kYes));
   STOKER_TRY(owner->memory->port().wait_for_borrowers());
   return *std::move(found);
 }

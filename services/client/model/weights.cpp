@@ -55,9 +55,25 @@ Result<std::vector<uint64_t>> attach(Device::Impl& device, uint64_t model, const
   return segments;
 }
 
-/// Returns its name, which is always the digest of the very bytes that were read.
-Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Device::Impl& device,
-                               uint64_t model) {
+/// Names a model's pieces, in order, by their digests. The model maps each name once, so a piece
+/// that it may write to needs a name that none of its others has.
+class Namer {
+ public:
+  std::string name(const Piece& piece, ByteView bytes) {
+    std::string digest = Digest::of(bytes).hex();
+    if (std::ranges::none_of(piece.constants, &Constant::is_state)) {
+      return digest;
+    }
+    return Digest::of(bytes_of(fmt::format("state {} {}", digest, ++states_[digest]))).hex();
+  }
+
+ private:
+  std::map<std::string, uint64_t> states_;
+};
+
+/// Returns its name, which always comes from the very bytes that were read.
+Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Namer& namer,
+                               Device::Impl& device, uint64_t model) {
   // Not from the heap, which would keep it for as long as the process lives.
   void* const pages =
       ::mmap(nullptr, piece.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -69,7 +85,7 @@ Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Dev
   for (std::size_t i = 0; i < piece.constants.size(); ++i) {
     STOKER_TRY(blob.read({memory.get() + piece.offsets[i], piece.constants[i].size.count}));
   }
-  std::string name = Digest::of(ByteView(memory.get(), piece.bytes)).hex();
+  std::string name = namer.name(piece, {memory.get(), piece.bytes});
   STOKER_ASSIGN(const auto segments, attach(device, model, {name}));
   if (segments[0] == 0) {
     const auto length = static_cast<int64_t>(piece.bytes);
@@ -88,9 +104,10 @@ Result<Names> send_all(const Archive& archive, std::span<const Piece> pieces, De
                        uint64_t model) {
   STOKER_ASSIGN(auto blob, archive.zip.reader(archive.description.blob));
   Names names;
+  Namer namer;
   for (const Piece& piece : pieces) {
     STOKER_TRY(rpc::check_interrupt());
-    STOKER_ASSIGN(names.emplace_back(), send_piece(piece, blob, device, model));
+    STOKER_ASSIGN(names.emplace_back(), send_piece(piece, blob, namer, device, model));
   }
   STOKER_TRY(blob.finish());
   return names;

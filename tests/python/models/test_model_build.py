@@ -1,4 +1,5 @@
 import json
+from typing import NamedTuple
 
 import networks
 import pytest
@@ -60,23 +61,55 @@ def test_a_package_that_aotinductor_made_by_itself_runs_and_is_checked(cpu, shar
     networks.check(model, batch=5)
 
 
+class Counts(NamedTuple):
+    up: torch.Tensor
+    down: torch.Tensor
+    flat: torch.Tensor
+
+
 class Counter(torch.nn.Module):
+    """Two buffers with the same bytes, as in a cache of keys and values, and an unread input."""
+
     def __init__(self):
         super().__init__()
-        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("up", torch.zeros(1 << 19))
+        self.register_buffer("down", torch.zeros(1 << 19))
 
-    def forward(self, x):
-        self.total += x
-        return self.total * 2
+    def forward(self, x, unread):
+        self.up += x.sum()
+        self.down -= x.sum() * 3
+        return Counts(self.up[-1] * 2, self.down[-1] * 2, unread.flatten())
+
+
+@pytest.fixture(scope="module")
+def counter(shared_stack, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("counter")
+    torch.utils._pytree._register_namedtuple(Counts, serialized_type_name="tests.Counts")
+    shapes = [{0: torch.export.Dim("batch", max=16)}] * 2
+    program = torch.export.export(
+        Counter(), (torch.ones(4), torch.ones(4, 3)), dynamic_shapes=shapes
+    )
+    torch.export.save(program, folder / "count.pt2")
+    shared_stack.cli("model", "build", "count.pt2", "-o", "built.pt2", cwd=folder)
+    return folder / "built.pt2"
 
 
 @pytest.mark.full
-def test_each_client_has_its_own_copy_of_the_buffers_that_a_model_writes(shared_stack, tmp_path):
-    torch.export.save(torch.export.export(Counter(), (torch.ones(4),)), tmp_path / "count.pt2")
-    shared_stack.cli("model", "build", "count.pt2", "-o", "built.pt2", cwd=tmp_path)
-    first, second = (stoker.device("cpu").load_model(tmp_path / "built.pt2") for _ in range(2))
-    calls = [model(torch.ones(4))[0].item() for model in (first, first, second, first)]
-    assert calls == [2, 4, 2, 6]
+def test_each_buffer_that_a_model_writes_is_its_own(cpu, counter):
+    first, second = (cpu.load_model(counter) for _ in range(2))
+    other = stoker.device("cpu").load_model(counter)
+    for model, count in (first, 1), (first, 2), (second, 1), (other, 1), (first, 3):
+        up, down, _ = model(torch.ones(2), torch.ones(2, 3))
+        assert (up.item(), down.item()) == (4 * count, -12 * count)
+
+
+@pytest.mark.full
+def test_an_input_that_no_kernel_reads_must_agree_with_the_others(cpu, counter):
+    model = cpu.load_model(counter)
+    unread = torch.randn(5, 3)
+    assert torch.equal(model(torch.ones(5), unread)[2], unread.flatten())
+    with pytest.raises(stoker.InvalidArgument, match="to agree with the other sizes"):
+        model(torch.ones(16), unread)
 
 
 @pytest.mark.full

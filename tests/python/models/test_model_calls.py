@@ -89,6 +89,15 @@ def test_results_are_the_devices_own_tensors_unless_given_pytorchs(cpu, model):
     torch.testing.assert_close(torch.from_dlpack(features), NET(image, row)["features"])
 
 
+def test_an_input_is_read_after_the_launches_of_any_stream(cpu, model):
+    source = """#include <unistd.h>
+    void late(long* row) { usleep(200000); row[0] = row[1] = 7; }"""
+    row = cpu.tensor(ROW)
+    cpu.kernel(source, "late")(row, stream=cpu.stream())
+    result = model(IMAGE, row, scale=2)
+    torch.testing.assert_close(result, NET(IMAGE, ROW + 7), rtol=1e-4, atol=1e-4)
+
+
 def test_calls_from_more_threads_than_frames_each_get_their_own_result(model):
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(lambda call: check(model, 1 + call % 16), range(96)))

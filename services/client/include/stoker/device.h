@@ -238,7 +238,7 @@ class Model {
   /// once its outputs are complete. An output that is None is an empty tensor of `kOpaqueHandle`.
   ///
   /// A wrong type, shape, stride or device is `InvalidArgument`, and nothing has run. An input that
-  /// lies in a `Tensor` of this `Device` is used in place, after the default stream's earlier
+  /// lies in a `Tensor` of this `Device` is used in place, after every stream's earlier
   /// launches. Any other is copied. A crash or timeout is as for `Kernel::launch`.
   [[nodiscard]] Result<std::vector<Tensor>> run(std::span<const dlpack::Tensor> inputs) const;
 
