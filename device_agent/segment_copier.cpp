@@ -48,7 +48,10 @@ Status SegmentCopier::write(const Segment& segment, const rpc::Call<AgentWrite>&
       return port.zero(to);
     }
     const int64_t count = std::ssize(data);
-    const dlpack::Tensor bytes{.data = const_cast<char*>(data.data()), .ndim = 1, .shape = &count};
+    const dlpack::Tensor bytes{.data = const_cast<char*>(data.data()),
+                               .ndim = 1,
+                               .dtype = dlpack::data_type_of<uint8_t>(),
+                               .shape = &count};
     STOKER_ASSIGN(const StridedView from, StridedView::of(bytes, 0));
     return port.write(from, to.data());
   });

@@ -33,7 +33,7 @@ Result<Described> describe(std::span<const NamedTensor> tensors) {
     }
     const auto rank = static_cast<size_t>(tensor.ndim);
     if (rank > kMaxDimensions || (rank != 0 && tensor.shape == nullptr)) {
-      return fail(Code::kInvalidArgument, "'{}' has no valid shape", name);
+      return fail(Code::kInvalidArgument, "'{}' has no valid shape; give ndim and shape", name);
     }
     const Shape shape(tensor.shape, tensor.shape + rank);
     if (tensor.data == nullptr && element_count(shape) != 0) {

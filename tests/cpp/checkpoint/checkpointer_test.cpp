@@ -96,6 +96,10 @@ TEST_F(Client, BadTensorsAreRefusedByName) {
 
   EXPECT_TRUE(fails(save({on_gpu}), Code::kUnsupported, "'gpu'"));
   EXPECT_TRUE(fails(save({vector_type}), Code::kInvalidArgument, "'lanes'"));
+  const NamedTensor no_rank{"no_rank", {.data = on_gpu.tensor.data, .dtype = on_gpu.tensor.dtype}};
+  EXPECT_TRUE(fails(save({no_rank}), Code::kInvalidArgument, "'no_rank' has no valid shape"));
+  const NamedTensor no_type{"no_type", {.data = on_gpu.tensor.data, .ndim = 0}};
+  EXPECT_TRUE(fails(save({no_type}), Code::kInvalidArgument, "'no_type'"));
   EXPECT_TRUE(fails(save({named("minus", data, negative)}), Code::kInvalidArgument, "'minus'"));
   EXPECT_TRUE(fails(save({named("x", data, one), named("x", data, one)}), Code::kInvalidArgument,
                     "named 'x'"));

@@ -196,8 +196,8 @@ TEST_F(Slots, TenThousandTensorsNeedFewDescriptors) {
   std::vector<NamedTensor> tensors;
   for (int32_t& value : values) {
     value = static_cast<int32_t>(tensors.size());
-    tensors.push_back(
-        {std::to_string(value), {.data = &value, .dtype = dlpack::data_type_of<int32_t>()}});
+    tensors.push_back({std::to_string(value),
+                       {.data = &value, .ndim = 0, .dtype = dlpack::data_type_of<int32_t>()}});
   }
   const std::vector<int32_t> saved = values;
   Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_));

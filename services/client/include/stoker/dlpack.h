@@ -74,8 +74,9 @@ constexpr DataType data_type_of() {
 struct Tensor {
   void* data = nullptr;
   Device device;
-  int32_t ndim = 0;
-  DataType dtype;
+  /// This and `dtype` are refused if left out, since any default would describe too little.
+  int32_t ndim = -1;
+  DataType dtype{.bits = 0};
   const int64_t* shape = nullptr;
   const int64_t* strides = nullptr;  ///< In elements. Null stands for dense row-major order.
   uint64_t byte_offset = 0;          ///< From `data` to the element whose indices are all zero.
