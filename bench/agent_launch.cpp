@@ -31,6 +31,9 @@ Result<double> median_seconds(Step step) {
 Result<double> zeromq_round_trip() {
   const std::string address = fmt::format("ipc://@stoker-bench-{}", ::getpid());
   const pid_t echo = ::fork();
+  if (echo < 0) {
+    return fail(Code::kUnavailable, "cannot start the echo process");
+  }
   zmq::context_t context;
   zmq::socket_t socket(context, zmq::socket_type::dealer);
   zmq::message_t message;
