@@ -195,9 +195,11 @@ class WrapperReader {
         strided->stride = Polynomial(*value);
       }
     } else if (const auto bound = parse_integer(words[2])) {
-      if (Dimension* const dimension = dimension_in(words[0], "_size["); dimension == nullptr) {
+      Dimension* const dimension = dimension_in(words[0], "_size[");
+      if (dimension == nullptr) {
         return;
-      } else if (words[1] == "<") {
+      }
+      if (words[1] == "<") {
         // The compiler takes every dynamic size to be at least 2, and PyTorch lets 1 pass.
         dimension->least = *bound == 2 ? 1 : *bound;
       } else if (words[1] == ">") {
