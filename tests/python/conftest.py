@@ -1,9 +1,16 @@
+import signal
+
 import pytest
 from private_stack import PrivateStack
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, as would every process that a test sends it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,5 +1,6 @@
 """Real models, from a C++ client."""
 
+import re
 import runpy
 import subprocess
 from pathlib import Path
@@ -10,7 +11,10 @@ from private_stack import REPOSITORY, descendants, eventually
 
 
 def own_kibibytes(pid):
-    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Private_Dirty:")[1].split()[0])
+    """What it alone has written, less the weights, which count as its own until they are shared."""
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    mappings = re.findall(r"Private_Dirty: +(\d+).*?Anonymous: +(\d+)", smaps, re.DOTALL)
+    return sum(min(int(dirty), int(anonymous)) for dirty, anonymous in mappings)
 
 
 @pytest.mark.full
