@@ -54,6 +54,8 @@ def attempt(program):
 def describe_an_h100():
     """Answers questions about a GPU, and can neither allocate nor launch."""
     answers = {"_get_device_properties": H100, "device_count": 1, "_lazy_init": None}
+    # Importing Lightning sets a variable that would make this one follow `device_count`.
+    answers["is_available"] = False
     answers |= dict.fromkeys(
         ["current_device", "_get_device_index", "_exchange_device", "_maybe_exchange_device"], 0
     )
