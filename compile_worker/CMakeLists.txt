@@ -25,6 +25,8 @@ target_link_libraries(stoker-nvrtc PRIVATE stoker_client ${CMAKE_DL_LIBS})
 
 add_executable(stoker-glsl stoker_glsl.cpp)
 target_link_libraries(stoker-glsl PRIVATE stoker_client PkgConfig::glslang)
+# glslang is built without the type information that this check of UBSan's needs.
+target_compile_options(stoker-glsl PRIVATE -fno-sanitize=vptr)
 
 add_executable(stoker-compile main.cpp)
 target_link_libraries(stoker-compile PRIVATE stoker_compile)
