@@ -137,8 +137,9 @@ TEST_F(Client, ASkippedStepIsWarnedOfOnce) {
   };
   Checkpointer checkpointer =
       must(Checkpointer::open(node_.stack(), directory_, {.skip_when_behind = true, .warn = note}));
-  node_.fault("hold write .distcp");
+  node_.fault("hold create .distcp");  // With no tensors, nothing is written to it.
   must(checkpointer.save(1, {}));
+  node_.await_fault();
   must(checkpointer.save(2, {}));
   EXPECT_TRUE(must(checkpointer.save(3, {})).skipped());
   node_.mend();
