@@ -32,7 +32,7 @@ Result<double> zeromq_round_trip() {
   const std::string address = fmt::format("ipc://@stoker-bench-{}", ::getpid());
   const pid_t echo = ::fork();
   if (echo < 0) {
-    return fail(Code::kUnavailable, "cannot start the echo process");
+    return fail_errno("cannot start the echo process");
   }
   zmq::context_t context;
   zmq::socket_t socket(context, zmq::socket_type::dealer);
