@@ -68,6 +68,7 @@ def changes() -> list[tuple[str, Callable[[Any], None]]]:
         ("torch._inductor.cpu_vec_isa", _load_probes_here),
         ("torch._inductor.remote_cache", _serve_remote_caches),
         ("torch._inductor.codecache", _complete_graph_keys),
+        ("torch._functorch.partitioners", _partition_without_deadlock),
         ("torch._inductor.codecache", _offer_every_variant),
         ("torch._inductor.codecache", _share_template_timings),
         ("torch._inductor.codegen.wrapper", _head_start.build_kernels_as_written),
@@ -268,6 +269,23 @@ def _why_not_cacheable(graph: Any, inputs: Any, for_autograd: bool) -> str | Non
     # Without the autograd cache a graph is traced again, and the FX graph cache sees the result.
     unseen = _unseen_by_autograd(graph, inputs) if for_autograd else _unseen_by_inductor(graph)
     return unseen and f"the key cannot see the code of {unseen}"
+
+
+def _partition_without_deadlock(partitioners: Any) -> None:
+    """Ranks that partition together never hit, so they make these collectives at every start.
+
+    Under the Python dispatcher a collective holds the GIL while it waits for the lock on gloo's
+    queue. Gloo's worker holds that lock while it waits for the GIL, to free the last one's tensors.
+    """
+    from torch._dispatch.python import no_python_dispatcher
+
+    agree = partitioners._sync_decision_cross_ranks
+
+    def agree_outside_dispatcher(*arguments: Any, **named: Any) -> Any:
+        with no_python_dispatcher():
+            return agree(*arguments, **named)
+
+    partitioners._sync_decision_cross_ranks = agree_outside_dispatcher
 
 
 def _unseen_by_autograd(graph: Any, inputs: Any) -> str | None:
