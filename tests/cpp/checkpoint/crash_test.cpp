@@ -65,8 +65,7 @@ TEST_F(Crash, StagerKilledMidWriteLeavesTheStepIncompleteAndTheLastOneWhole) {
   node_.fault("hold sync .distcp");
   rank.save(20, 20);
   node_.await_fault();
-  node_.kill();
-  rank.die();
+  node_.kill_with(rank);
 
   EXPECT_EQ(stored(), "10 committed, 20 incomplete");
   EXPECT_EQ(load(), (Loaded{10, 10}));
@@ -78,7 +77,7 @@ TEST_F(Crash, RestartSavesAStepThatItsKilledAttemptHadHalfWritten) {
     node_.fault("hold sync .distcp");
     killed.save(step, -5);
     node_.await_fault();
-    node_.kill();
+    node_.kill_with(killed);
   }
   node_.mend();
   ASSERT_EQ(stored(), "21 incomplete, 20 incomplete");
@@ -99,7 +98,7 @@ TEST_F(Crash, OnlyCommittedStepsCountTowardRetention) {
   node_.fault("hold sync step-2/");
   must(wait(first));
   ASSERT_TRUE(eventually([&] { return stored() == "1 committed, 2 incomplete"; }));
-  node_.kill();
+  node_.kill_with(rank);
 
   EXPECT_EQ(load(), (Loaded{1, 1}));
 }

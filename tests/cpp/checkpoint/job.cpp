@@ -1,6 +1,7 @@
 #include "tests/cpp/checkpoint/job.h"
 
 #include <algorithm>
+#include <csignal>
 #include <fstream>
 
 #include "common/subprocess.h"
@@ -32,6 +33,12 @@ void Node::await_fault() const {
 pid_t Node::pid() const {
   must(start_private_daemon(daemons_.home(), Daemon::kStager, stack_.programs, Deadline::never()));
   return daemons_.pid(Daemon::kStager);
+}
+
+void Node::kill_with(Rank& rank) const {
+  ::kill(pid(), SIGSTOP);
+  rank.die();
+  kill();
 }
 
 double Node::metric(std::string_view name) const {

@@ -18,6 +18,8 @@ using testing::fails;
 using testing::must;
 using testing::TempDir;
 
+class Rank;
+
 /// A host with a stager whose storage can be made to misbehave.
 class Node {
  public:
@@ -33,6 +35,9 @@ class Node {
 
   [[nodiscard]] pid_t pid() const;
   void kill() const { daemons_.kill(Daemon::kStager); }
+  /// Ends both, as a power cut would. A rank that outlived its stager for a moment could hand its
+  /// saves to the next one, from the thread that reserves its slots.
+  void kill_with(Rank& rank) const;
   void stop() const { daemons_.stop(Daemon::kStager); }
   /// The series "stoker_stager_<name>".
   [[nodiscard]] double metric(std::string_view name) const;

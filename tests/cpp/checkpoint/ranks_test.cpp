@@ -94,8 +94,7 @@ TEST_F(Job, NodeThatDiesInMidWriteIsNamedAndTheNextAttemptSaves) {
   other.fault("hold sync -1.distcp");
   second.save(1, 1);
   other.await_fault();
-  other.kill();
-  second.die();
+  other.kill_with(second);
   EXPECT_TRUE(fails(first.commit(1, 1), Code::kTimeout, "no part came from rank 1"));
   EXPECT_EQ(stored(), "1 incomplete");
 
