@@ -54,6 +54,7 @@ def test_it_needs_no_library_of_the_hosts_but_the_c_and_cxx_runtimes(bundle):
     assert outside <= {"libc", "libm", "libpthread", "libresolv", "libgcc_s", "libstdc++"}
 
 
+@pytest.mark.full
 def test_it_passes_on_the_double_and_counts_what_needs_hardware_as_skipped(bundle):
     status, report, counts = run(bundle, "--double", VK_DRIVER_FILES="/no/such.json")
     assert status == 0, report
