@@ -38,6 +38,7 @@ def main(directory):
     report = f"resumed {last} from {checkpoints.restored_from}: {verdict} losses"
     (directory / f"report-{dist.get_rank()}").write_text(report)
     dist.destroy_process_group()
+    os._exit(0)  # A gloo worker aborts if it asks for the GIL while Python finalizes.
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -68,6 +69,7 @@ def main(shared):
     report = {"step": last, "source": checkpoints.restored_from, "outcome": outcome(state)}
     (shared / f"resumed-{rank}").write_text(json.dumps(report))
     dist.destroy_process_group()
+    os._exit(0)  # A gloo worker aborts if it asks for the GIL while Python finalizes.
 
 
 if __name__ == "__main__":

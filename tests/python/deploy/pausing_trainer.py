@@ -42,6 +42,7 @@ def main(folder):
     }
     publish(folder / f"report-{rank}", report)
     dist.destroy_process_group()
+    os._exit(0)  # A gloo worker aborts if it asks for the GIL while Python finalizes.
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import os
 import sys
 
 import torch
@@ -40,3 +41,4 @@ for tag in ("", "cold" * rank):
     torch.compile(loss, fullgraph=True)(x, torch.ones(8)).backward()
     torch.testing.assert_close(x.grad, -2 * x.detach().sin())
 dist.destroy_process_group()
+os._exit(0)  # A gloo worker aborts if it asks for the GIL while Python finalizes.
