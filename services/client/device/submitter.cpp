@@ -82,7 +82,7 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
       STOKER_TRY(session_->call<schema::Ping>());
       ping = Deadline::after(kPingPeriod);
     }
-    block_until(position, first && !relay_);
+    block_until(position, first && wait == Wait::kYes && !relay_);
   }
 }
 

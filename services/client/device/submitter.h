@@ -36,7 +36,8 @@ class Submitter {
     uint64_t count = 0;
   };
 
-  enum class Wait : uint8_t { kNo, kYes };
+  /// `kYes` spins before it sleeps. `kAsleep` is for work that needs every core.
+  enum class Wait : uint8_t { kNo, kYes, kAsleep };
 
   Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue);
 

@@ -84,7 +84,7 @@ class Call {
       STOKER_TRY(submit(ModelStep::kLoad));
     }
     STOKER_ASSIGN(const auto end, submit(step));
-    STOKER_TRY(device.submitter->reach(end, Submitter::Wait::kYes));
+    STOKER_TRY(device.submitter->reach(end, Submitter::Wait::kAsleep));
     in_flight_ = false;
 
     STOKER_TRY(device.memory->port().read(frame.data(), image));
