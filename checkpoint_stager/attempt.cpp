@@ -226,7 +226,7 @@ void Attempt::write(const std::shared_ptr<Staged>& save) {
         const trace::Span span("write", request, destination.target.native());
         Status status;
         if (outage_.is_on()) {
-          status = Error{Code::kOverloaded, "the store is away"};
+          status = Error{Code::kOutage, "the store is away"};
         } else if (image) {
           status = is_archive ? write_archive(workshop_.files, destination.target, info, *image)
                               : write_part(workshop_.files, destination, info, rank, *image,
@@ -283,7 +283,7 @@ void Attempt::advance(const Destination& destination, const SaveInfo& info, Comm
   const trace::Span span("commit");
   const Standing standing = outage_.is_on()
                                 ? Standing{.state = Standing::State::kUncertain,
-                                           .refusal = {{Code::kOverloaded, "the store is away"}}}
+                                           .refusal = {{Code::kOutage, "the store is away"}}}
                                 : advance_commit(files, destination, info, committer);
   // Another node's notice of a skip has the same code.
   const bool is_outage = standing.state != Standing::State::kRefused &&

@@ -1,5 +1,8 @@
 #include "checkpoint_stager/claim.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -74,22 +77,20 @@ Result<std::string> create_id(FileSystem& files, const Path& directory) {
 
 /// Null if another attempt is live. Each takes its own lock before it looks for others', so two
 /// can never both succeed.
-Result<std::shared_ptr<File>> try_lock(FileSystem& files, const Path& control,
-                                       const std::string& attempt) {
+Result<std::shared_ptr<Fd>> try_lock(FileSystem& files, const Path& control,
+                                     const std::string& attempt) {
   const std::string own_name = attempt + std::string(kLockSuffix);
-  STOKER_ASSIGN(std::shared_ptr<File> own,
-                files.open(control / own_name, OpenMode::kCreate, Caching::kBuffered));
-  STOKER_ASSIGN(const bool locked, own->try_lock(LockMode::kShared));
+  STOKER_TRY(files.open(control / own_name, OpenMode::kCreate, Caching::kBuffered));
+  const auto own = std::make_shared<Fd>(::open((control / own_name).c_str(), O_RDWR | O_CLOEXEC));
+  const bool locked = ::flock(own->get(), LOCK_SH | LOCK_NB) == 0 || errno != EWOULDBLOCK;
   STOKER_ASSIGN(const std::vector<std::string> names, files.list(control));
   if (!locked || !std::ranges::binary_search(names, own_name)) {
     return nullptr;
   }
   for (const std::string& name : names) {
     if (name.ends_with(kLockSuffix) && name != own_name) {
-      STOKER_ASSIGN(const auto other,
-                    files.open(control / name, OpenMode::kCreate, Caching::kBuffered));
-      STOKER_ASSIGN(const bool is_dead, other->try_lock(LockMode::kExclusive));
-      if (!is_dead) {
+      const Fd other(::open((control / name).c_str(), O_RDWR | O_CLOEXEC));
+      if (::flock(other.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
         return nullptr;
       }
       (void)files.remove(control / name);

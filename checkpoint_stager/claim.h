@@ -4,6 +4,7 @@
 #include <string>
 
 #include "checkpoint_stager/destination.h"
+#include "common/fd.h"
 #include "services/client/checkpoint/steps.h"
 
 namespace stoker::checkpoint {
@@ -13,7 +14,7 @@ namespace stoker::checkpoint {
 /// checks for a `WriterLease`.
 struct Claim {
   std::string directory_id;
-  std::shared_ptr<File> lock;
+  std::shared_ptr<Fd> lock;
   std::vector<Step> steps;  ///< What the directory held.
 };
 

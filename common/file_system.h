@@ -14,8 +14,6 @@ namespace stoker {
 
 using Path = std::filesystem::path;
 
-enum class LockMode : std::uint8_t { kShared, kExclusive };
-
 /// An open file. Thread-safe. Nothing written is durable before `sync`, and a new file's name is
 /// not durable before `FileSystem::sync_directory`. Errors name the path.
 class File {
@@ -29,9 +27,6 @@ class File {
   virtual Status truncate(Bytes size) = 0;
   virtual Status sync() = 0;
   virtual Result<Bytes> size() = 0;
-  /// Takes an advisory lock until the file is closed. False if another holds it; true on a file
-  /// system that has no locks.
-  virtual Result<bool> try_lock(LockMode mode) = 0;
   /// Whether reads and writes bypass the page cache. If so, their offsets, lengths and addresses
   /// must be multiples of `kDirectAlignment`.
   virtual bool direct() const = 0;
@@ -52,9 +47,13 @@ enum class Caching : std::uint8_t {
 
 enum class Durability : std::uint8_t { kSynced, kUnsynced };
 
+/// Of a symbolic link, all but `is_link` describe what it points to.
 struct FileInfo {
   bool is_directory = false;
   Bytes size;
+  bool is_link = false;
+  /// In nanoseconds since 1970, or 0 if that is not known.
+  std::uint64_t modified_at = 0;
 };
 
 /// Every read and write of what users store goes through this, so that tests can fail any of
@@ -74,7 +73,7 @@ class FileSystem {
   virtual Status link(const Path& from, const Path& to) = 0;
   /// Removes a file or a whole tree, and succeeds if there is none.
   virtual Status remove(const Path& path) = 0;
-  /// Succeeds too if the directory is missing or holds something.
+  /// Succeeds too if the directory is missing or holds something. It never follows a link.
   virtual Status remove_if_empty(const Path& directory) = 0;
   virtual Status sync_directory(const Path& directory) = 0;
 

@@ -1,9 +1,9 @@
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 
 #include "common/fd.h"
 #include "common/file_system.h"
@@ -81,14 +81,6 @@ class LocalFile final : public File {
     return Bytes{static_cast<std::uint64_t>(status.st_size)};
   }
 
-  Result<bool> try_lock(LockMode mode) override {
-    if (::flock(fd_.get(), (mode == LockMode::kShared ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0 ||
-        errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) {
-      return true;
-    }
-    return errno == EWOULDBLOCK ? Result<bool>(false) : fail_errno("cannot lock {}", path_);
-  }
-
   bool direct() const override { return direct_; }
 
  private:
@@ -120,10 +112,15 @@ class LocalFileSystem final : public FileSystem {
 
   Result<FileInfo> info(const Path& path) override {
     struct stat status{};
-    if (::stat(path.c_str(), &status) != 0) {
+    const bool exists = ::lstat(path.c_str(), &status) == 0;
+    const bool is_link = exists && S_ISLNK(status.st_mode);
+    if (!exists || (is_link && ::stat(path.c_str(), &status) != 0)) {
       return fail_errno("cannot inspect {}", path);
     }
-    return FileInfo{S_ISDIR(status.st_mode), Bytes{static_cast<std::uint64_t>(status.st_size)}};
+    const std::chrono::nanoseconds modified = std::chrono::seconds(status.st_mtim.tv_sec) +
+                                              std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+    return FileInfo{S_ISDIR(status.st_mode), Bytes{static_cast<std::uint64_t>(status.st_size)},
+                    is_link, static_cast<std::uint64_t>(modified.count())};
   }
 
   Result<std::vector<std::string>> list(const Path& directory) override {

@@ -79,8 +79,10 @@ std::string_view name_of(Code code) {
       return "CompileError";
     case Code::kKernelFault:
       return "KernelFault";
-    case Code::kDeviceLost:  // A code after this one moves `kLastCode` too.
+    case Code::kDeviceLost:
       return "DeviceLost";
+    case Code::kOutage:  // A code after this one moves `kLastCode` too.
+      return "Outage";
   }
   return "Internal";
 }

@@ -10,7 +10,7 @@
 
 namespace stoker {
 
-inline constexpr Code kLastCode = Code::kDeviceLost;
+inline constexpr Code kLastCode = Code::kOutage;
 
 template <class... Args>
 Error fail(Code code, fmt::format_string<Args...> format, Args&&... args) {

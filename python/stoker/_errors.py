@@ -74,3 +74,7 @@ class KernelFault(Error):
 
 class DeviceLost(Error):
     """The device is broken."""
+
+
+class Outage(Overloaded):
+    """An object store is away; the same call may work later."""

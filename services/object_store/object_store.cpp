@@ -103,9 +103,8 @@ Status ObjectStore::put_in_parts(const Url& url, ByteView contents) {
   abort.patience = 2s;
   (void)transport_.send(abort);
   // The store has lost the upload, or completed it and lost its answer. Another will do no harm.
-  return uploaded.error().code == Code::kNotFound
-             ? Error{Code::kOverloaded, uploaded.error().message}
-             : uploaded.error();
+  return uploaded.error().code == Code::kNotFound ? Error{Code::kOutage, uploaded.error().message}
+                                                  : uploaded.error();
 }
 
 Status ObjectStore::upload_parts(const Url& url, ByteView contents, const std::string& upload) {

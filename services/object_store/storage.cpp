@@ -42,7 +42,6 @@ class ObjectFile final : public File {
   Status reserve(Bytes) override { return unsupported("edited", url_.text()); }
   Status truncate(Bytes) override { return unsupported("edited", url_.text()); }
   Status sync() override { return {}; }
-  Result<bool> try_lock(LockMode) override { return unsupported("locked", url_.text()); }
 
  private:
   std::shared_ptr<ObjectStore> store_;

@@ -133,7 +133,7 @@ Code code_of(CURLcode outcome) {
     case CURLE_WRITE_ERROR:
       return Code::kInvalidArgument;
     default:
-      return Code::kOverloaded;
+      return Code::kOutage;
   }
 }
 
@@ -148,12 +148,12 @@ Error refusal(const Account& account, long status, const std::string& body, bool
   Code code = Code::kStorageError;
   if (status >= 500 || status == 200 || status == 408 || status == 409 || status == 429 ||
       name == "RequestTimeout" || has_expired) {
-    code = status == 501 ? Code::kUnsupported : Code::kOverloaded;
+    code = status == 501 ? Code::kUnsupported : Code::kOutage;
   } else if (name == "NoSuchKey" || name == "NoSuchUpload") {
     code = Code::kNotFound;
   } else if (status == 404) {
     // A proxy with no store behind it answers so, which must not pass for an empty run.
-    code = name == "NoSuchBucket" ? Code::kInvalidArgument : Code::kOverloaded;
+    code = name == "NoSuchBucket" ? Code::kInvalidArgument : Code::kOutage;
   } else if (status == 401 || status == 403) {
     code = Code::kPermissionDenied;
   } else if (status == 412) {
@@ -242,9 +242,9 @@ Result<Response> Transport::send(const Request& request) {
     const Code code = response.error().code;
     silences += code == Code::kTimeout ? 1 : 0;
     const bool sits_out = throttled && request.attempts > 1 && !throttling_ends.expired();
-    if ((code != Code::kTimeout && code != Code::kOverloaded) ||
+    if ((code != Code::kTimeout && code != Code::kOutage) ||
         (attempts >= request.attempts && !sits_out) || silences == kMostSilences) {
-      return fail(code == Code::kTimeout ? Code::kOverloaded : code, "{}: {}",
+      return fail(code == Code::kTimeout ? Code::kOutage : code, "{}: {}",
                   printable(request.url.text()), response.error().message);
     }
     std::this_thread::sleep_for(pause / 2 + Duration(random_u64() % (pause.count() / 2)));

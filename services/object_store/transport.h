@@ -32,7 +32,7 @@ struct Response {
 /// Signed requests to a store, with retries, over connections that it keeps. Thread-safe, and not
 /// for use across a fork.
 ///
-/// `Overloaded` means that the store stayed unreachable or busy, `NotFound` that there is no such
+/// `Outage` means that the store stayed unreachable or busy, `NotFound` that there is no such
 /// object or upload, and `AlreadyExists` that a precondition failed.
 class Transport {
  public:

@@ -10,11 +10,7 @@ namespace stoker::s3 {
 /// `Path` makes of a URL.
 bool is_url(const Path& path);
 
-/// Whether an error at that path means that the store is away, so that the same call may work
-/// later.
-inline bool is_outage(const Path& path, const Error& error) {
-  return error.code == Code::kOverloaded && is_url(path);
-}
+inline bool is_outage(const Path&, const Error& error) { return error.code == Code::kOutage; }
 
 struct Url {
   std::string bucket;

@@ -6,7 +6,7 @@
 namespace stoker::rpc {
 
 std::string_view name_of(Right right) {
-  constexpr std::array<std::string_view, 4> kNames{"read", "write", "build", "run"};
+  constexpr std::array<std::string_view, 5> kNames{"read", "write", "build", "run", "checkpoints"};
   return kNames.at(static_cast<std::size_t>(right));
 }
 

@@ -10,9 +10,9 @@
 /// Who may do what from another host. A client on the daemon's own host is known by its uid.
 namespace stoker::rpc {
 
-enum class Right : std::uint8_t { kRead, kWrite, kBuild, kRun };
+enum class Right : std::uint8_t { kRead, kWrite, kBuild, kRun, kCheckpoints };
 
-/// "read", "write", "build" or "run".
+/// "read", "write", "build", "run" or "checkpoints".
 std::string_view name_of(Right right);
 
 /// A CURVE key pair, in hexadecimal. One serves a stack both as a client and as a server.

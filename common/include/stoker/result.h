@@ -30,6 +30,7 @@ enum class Code : std::uint16_t {
   kCompileError = 14,     ///< The compiler rejected the source.
   kKernelFault = 15,      ///< A kernel crashed; the device is fine.
   kDeviceLost = 16,       ///< The device is broken.
+  kOutage = 17,           ///< An object store is away; the same call may work later.
 };
 
 /// "InvalidArgument" for `kInvalidArgument`, and so on.

@@ -75,7 +75,6 @@ class FaultyFile final : public File {
   }
   Result<Bytes> size() override { return real_->size(); }
   bool direct() const override { return real_->direct(); }
-  Result<bool> try_lock(LockMode mode) override { return real_->try_lock(mode); }
 
  private:
   std::unique_ptr<File> real_;

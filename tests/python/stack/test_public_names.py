@@ -12,7 +12,7 @@ import stoker
 ROOT = Path(__file__).parents[3]
 ERRORS = """AlreadyExists Cancelled CompileError Corrupt DeviceLost Error Internal InvalidArgument
 KernelFault NotFound OutOfMemory Overloaded PermissionDenied StorageError Timeout Unavailable
-Unsupported"""
+Unsupported Outage"""
 FUNCTIONS = "custom_op device enable_compile_cache load save tune"
 HEADERS = [*ROOT.glob("common/include/stoker/*"), *ROOT.glob("services/client/include/stoker/*")]
 
