@@ -5,6 +5,7 @@ add_library(stoker_common STATIC
   event_loop.cpp
   fd.cpp
   file_system.cpp
+  interrupt.cpp
   local_file_system.cpp
   local_launcher.cpp
   parallel.cpp

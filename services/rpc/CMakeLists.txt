@@ -1,6 +1,5 @@
 add_library(stoker_rpc STATIC
   access.cpp
-  await.cpp
   channel.cpp
   curve.cpp
   endpoint.cpp

@@ -1,6 +1,8 @@
-#include "services/rpc/await.h"
+#include "common/interrupt.h"
 
-namespace stoker::rpc {
+#include <thread>
+
+namespace stoker {
 namespace {
 
 thread_local const std::function<bool()>* innermost = nullptr;
@@ -19,4 +21,12 @@ Status check_interrupt() {
   return {};
 }
 
-}  // namespace stoker::rpc
+Status sleep_unless_interrupted(Duration wait) {
+  for (const Deadline end = Deadline::after(wait); !end.expired();) {
+    STOKER_TRY(check_interrupt());
+    std::this_thread::sleep_for(std::min(end.remaining(), kInterruptPeriod));
+  }
+  return {};
+}
+
+}  // namespace stoker
