@@ -11,7 +11,7 @@ def network(tmp_path_factory):
         yield network
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
     with contextlib.closing(Seaweed(tmp_path_factory.mktemp("seaweed"))) as seaweed:
         yield seaweed

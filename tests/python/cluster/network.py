@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from host_abilities import TOOLS, require_network_namespaces
 from private_stack import PrivateStack, eventually
 
 from stoker._native import cache
 
 PORTS = {"cache": 7470, "compile": 7471, "stager": 7472, "agent": 7473}
-TOOLS = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 FETCH = """
 import http.client, sys
 page = http.client.HTTPConnection(sys.argv[1].split("/")[2])
@@ -144,6 +144,7 @@ class Node(PrivateStack):
 
 class Network:
     def __init__(self, folder):
+        require_network_namespaces()
         self.folder, self.nodes = folder, []
         self.switch = Namespace("unshare", "--map-root-user", "--net")
         self.switch.configure("ip link add switch type bridge", "ip link set switch up")

@@ -11,6 +11,7 @@ import threading
 import urllib.parse
 import uuid
 
+from host_abilities import require_programs
 from private_stack import REPOSITORY, eventually
 
 WEED = REPOSITORY / "build/seaweedfs/bin/weed"
@@ -36,6 +37,7 @@ class Seaweed:
     """Its methods reach objects through the filer, so that they owe nothing to Stoker's S3 code."""
 
     def __init__(self, folder):
+        require_programs(WEED, remedy="./scripts/setup --tests needs micromamba, mamba or conda")
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": may}
             for key, may in [(KEY_ID, ["Read", "Write", "List"]), (READER_ID, ["Read", "List"])]

@@ -11,8 +11,6 @@ from private_stack import eventually
 
 from stoker._native import cache
 
-pytestmark = pytest.mark.full
-
 DOWN = 'stoker_cache_tier_down{tier="upstream"}'
 BACKLOG = 'stoker_cache_tier_backlog{tier="upstream"}'
 DROPPED = 'stoker_cache_tier_writes_total{result="dropped",tier="upstream"}'

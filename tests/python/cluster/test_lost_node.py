@@ -4,11 +4,8 @@ import json
 import re
 from pathlib import Path
 
-import pytest
 from compiled_trainer import LOST_AT
 from private_stack import REPOSITORY, eventually
-
-pytestmark = pytest.mark.full
 
 TRAINER = Path(__file__).with_name("compiled_trainer.py")
 

@@ -11,7 +11,7 @@ from private_stack import eventually
 
 import stoker
 
-pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:.*lock")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*lock")
 
 PEER_DOWN = "stoker_stager_peer_down"
 SENT = "stoker_stager_replicated_bytes_total"

@@ -4,10 +4,7 @@ import os
 import signal
 import sys
 
-import pytest
 from private_stack import descendants, eventually
-
-pytestmark = pytest.mark.full
 
 LAUNCH = """
 import sys, numpy, stoker

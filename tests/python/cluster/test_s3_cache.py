@@ -7,8 +7,6 @@ from private_stack import eventually
 
 from stoker._native import cache
 
-pytestmark = pytest.mark.full
-
 DOWN = 'stoker_cache_tier_down{tier="object_store"}'
 
 

@@ -15,7 +15,7 @@ from seaweed import KEY_ID, READER_ID, SECRET
 
 import stoker
 
-pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:.*(lock|torch.distributed)")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*(lock|torch.distributed)")
 
 OUTAGES = "stoker_stager_storage_outages"
 

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from private_stack import PrivateStack, eventually
 
-pytestmark = pytest.mark.full
-
 RANK = Path(__file__).with_name("obedient_rank.py")
 OUTAGES = "stoker_stager_storage_outages"
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from host_abilities import require_nested_systemd, require_own_cgroup, require_user_ids
 from private_stack import BIN, REPOSITORY, eventually
 
 FIRST_ID = 1_879_048_192  # Above the ranges that useradd and systemd hand out.
@@ -42,12 +43,6 @@ exec "$@"
 """
 
 
-def own_cgroup():
-    mounts = subprocess.check_output(["findmnt", "-nt", "cgroup2", "-o", "TARGET"], text=True)
-    path = Path("/proc/self/cgroup").read_text().split("0::")[1].strip()
-    return Path(mounts.splitlines()[0] + path)
-
-
 def lay_out(files):
     """What the package holds, where it puts it, and the little else that systemd needs."""
     copies = {
@@ -74,7 +69,9 @@ def lay_out(files):
 
 class Machine:
     def __enter__(self):
-        assert os.geteuid() == 0, "these tests give their machine several users, which takes root"
+        require_nested_systemd()
+        require_user_ids(FIRST_ID, 65536)
+        parent_cgroup = require_own_cgroup()
         with contextlib.ExitStack() as undo:
             given = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="stoker-machine-")))
             lay_out(given / "files")
@@ -84,7 +81,7 @@ class Machine:
             for number, _ in lent:
                 (given / f"lent/{number}").mkdir(parents=True)
             (given / "lent/list").write_text("".join(f"{n} {path}\n" for n, path in lent))
-            cgroup = own_cgroup() / given.name
+            cgroup = parent_cgroup / given.name
             cgroup.mkdir()
             undo.callback(self._remove, cgroup)
             subprocess.run(["chown", "-hR", f"{FIRST_ID}:{FIRST_ID}", given, cgroup], check=True)

@@ -7,7 +7,6 @@ import pytest
 from machine import HERE, PYTHON
 from private_stack import eventually
 
-pytestmark = pytest.mark.full
 UNIT = "stoker-stager@ann"
 
 

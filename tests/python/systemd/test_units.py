@@ -8,7 +8,6 @@ import pytest
 from machine import PYTHON
 from private_stack import eventually
 
-pytestmark = pytest.mark.full
 UNITS = {
     "cache": "stoker-cache.service",
     "compile": "stoker-compile.service",
