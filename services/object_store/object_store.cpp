@@ -4,6 +4,7 @@
 #include <pugixml.hpp>
 #include <sstream>
 
+#include "common/interrupt.h"
 #include "common/parallel.h"
 
 namespace stoker::s3 {
@@ -13,6 +14,7 @@ constexpr std::uint64_t kMostParts = 10'000;
 constexpr int kMostPages = 10'000;
 constexpr Bytes kLargestListing = mebibytes(128);
 constexpr unsigned kPartsInFlight = 8;
+constexpr Bytes kUploadBuffer = mebibytes(8);
 /// A store joins the parts before it answers.
 constexpr Duration kCompletionPatience = 1min;
 
@@ -23,6 +25,10 @@ Result<pugi::xml_node> parse_reply(pugi::xml_document& document, const Response&
                 url.text(), root);
   }
   return document.child(root);
+}
+
+Bytes part_size_for(Bytes total, Bytes preferred) {
+  return std::max(preferred, Bytes{(total.count + kMostParts - 1) / kMostParts});
 }
 
 std::string completion_of(const std::vector<std::string>& etags) {
@@ -67,13 +73,22 @@ Result<Response> ObjectStore::get_range(const Url& url, std::uint64_t offset, By
 }
 
 Status ObjectStore::put(const Url& url, ByteView contents) {
-  if (Bytes{contents.size()} > options_.part_size) {
-    return put_in_parts(url, contents);
-  }
-  Request put = request("PUT", url);
-  put.body = contents;
-  STOKER_TRY(transport_.send(put));
-  return {};
+  const Bytes size{contents.size()};
+  return put_parts(url, {size, part_size_for(size, options_.part_size), kPartsInFlight,
+                         [&](std::uint64_t offset, std::size_t length) -> Result<ByteView> {
+                           return contents.subspan(offset, length);
+                         }});
+}
+
+Status ObjectStore::upload(const Url& url, Bytes size,
+                           const std::function<Status(std::span<std::byte>)>& fill) {
+  const Bytes each = part_size_for(size, std::min(options_.part_size, kUploadBuffer));
+  std::vector<std::byte> buffer(std::min(size, each).count);
+  return put_parts(url, {size, each, 1, [&](std::uint64_t, std::size_t length) -> Result<ByteView> {
+                           const auto piece = std::span(buffer).first(length);
+                           STOKER_TRY(piece.empty() ? Status() : fill(piece));
+                           return ByteView(piece);
+                         }});
 }
 
 Status ObjectStore::put_new(const Url& url, ByteView contents) {
@@ -84,7 +99,13 @@ Status ObjectStore::put_new(const Url& url, ByteView contents) {
   return {};
 }
 
-Status ObjectStore::put_in_parts(const Url& url, ByteView contents) {
+Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
+  if (parts.total <= parts.each) {
+    Request put = request("PUT", url);
+    STOKER_ASSIGN(put.body, parts.read(0, parts.total.count));
+    STOKER_TRY(transport_.send(put));
+    return {};
+  }
   Request begin = request("POST", url);
   begin.query = {{"uploads", ""}};
   STOKER_ASSIGN(const Response begun, transport_.send(begin));
@@ -93,40 +114,47 @@ Status ObjectStore::put_in_parts(const Url& url, ByteView contents) {
                 parse_reply(document, begun, "InitiateMultipartUploadResult", url));
   const std::string upload = root.child_value("UploadId");
 
-  const Status uploaded = upload_parts(url, contents, upload);
-  if (uploaded) {
-    return {};
+  Status uploaded = send_and_join(url, parts, upload);
+  if (!uploaded) {
+    // The store would keep, and charge for, the parts. So this is sent even after an interrupt.
+    const InterruptScope uninterrupted([] { return false; });
+    Request abort = request("DELETE", url);
+    abort.query = {{"uploadId", upload}};
+    abort.attempts = 1;
+    abort.patience = 2s;
+    (void)transport_.send(abort);
   }
-  Request abort = request("DELETE", url);
-  abort.query = {{"uploadId", upload}};
-  abort.attempts = 1;
-  abort.patience = 2s;
-  (void)transport_.send(abort);
-  // The store has lost the upload, or completed it and lost its answer. Another will do no harm.
-  return uploaded.error().code == Code::kNotFound ? Error{Code::kOutage, uploaded.error().message}
-                                                  : uploaded.error();
+  return uploaded;
 }
 
-Status ObjectStore::upload_parts(const Url& url, ByteView contents, const std::string& upload) {
-  const std::uint64_t part_size =
-      std::max(options_.part_size.count, (contents.size() + kMostParts - 1) / kMostParts);
-  std::vector<std::string> etags((contents.size() + part_size - 1) / part_size);
-  STOKER_TRY(run_parallel(etags.size(), kPartsInFlight, [&](size_t index, unsigned) -> Status {
+Status ObjectStore::send_and_join(const Url& url, const Parts& parts, const std::string& upload) {
+  const std::uint64_t each = parts.each.count;
+  std::vector<std::string> etags((parts.total.count + each - 1) / each);
+  STOKER_TRY(run_parallel(etags.size(), parts.in_flight, [&](size_t index, unsigned) -> Status {
     Request put = request("PUT", url);
     put.query = {{"partNumber", std::to_string(index + 1)}, {"uploadId", upload}};
-    const ByteView rest = contents.subspan(index * part_size);
-    put.body = rest.first(std::min(part_size, rest.size()));
-    STOKER_ASSIGN(const Response stored, transport_.send(put));
+    const std::uint64_t offset = index * each;
+    STOKER_ASSIGN(put.body, parts.read(offset, std::min(each, parts.total.count - offset)));
+    STOKER_ASSIGN(const Response stored, send_for_upload(put));
     etags[index] = stored.etag;
     return {};
   }));
-  const std::string parts = completion_of(etags);
+  const std::string list = completion_of(etags);
   Request complete = request("POST", url);
   complete.query = {{"uploadId", upload}};
-  complete.body = bytes_of(parts);
+  complete.body = bytes_of(list);
   complete.patience = kCompletionPatience;
-  STOKER_TRY(transport_.send(complete));
+  STOKER_TRY(send_for_upload(complete));
   return {};
+}
+
+Result<Response> ObjectStore::send_for_upload(const Request& request) {
+  Result<Response> response = transport_.send(request);
+  // The store has lost the upload, or completed it and lost its answer. Another will do no harm.
+  if (!response && response.error().code == Code::kNotFound) {
+    return Error{Code::kOutage, response.error().message};
+  }
+  return response;
 }
 
 Status ObjectStore::remove(const Url& url) {

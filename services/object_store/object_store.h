@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "services/object_store/transport.h"
 
 namespace stoker::s3 {
@@ -26,6 +28,10 @@ class ObjectStore {
 
   /// The object appears whole or not at all. A large one goes in parts, several at a time.
   Status put(const Url& url, ByteView contents);
+  /// The same for `size` bytes that `fill` supplies in order, on this thread, into one small
+  /// buffer. It is asked for each piece once. Its error ends the upload, and is returned as it is.
+  Status upload(const Url& url, Bytes size,
+                const std::function<Status(std::span<std::byte> piece)>& fill);
   /// In one piece. `AlreadyExists` if there is such an object.
   Status put_new(const Url& url, ByteView contents);
 
@@ -37,9 +43,20 @@ class ObjectStore {
   Result<std::vector<std::string>> list(const Url& prefix, Pages pages);
 
  private:
+  /// Where the parts of one upload come from.
+  struct Parts {
+    Bytes total;
+    /// The length of every part but the last.
+    Bytes each;
+    /// With 1, `read` is called in order, and its bytes are sent before the next call.
+    unsigned in_flight;
+    std::function<Result<ByteView>(std::uint64_t offset, std::size_t length)> read;
+  };
+
   Request request(const char* method, const Url& url) const;
-  Status put_in_parts(const Url& url, ByteView contents);
-  Status upload_parts(const Url& url, ByteView contents, const std::string& upload);
+  Status put_parts(const Url& url, const Parts& parts);
+  Status send_and_join(const Url& url, const Parts& parts, const std::string& upload);
+  Result<Response> send_for_upload(const Request& request);
 
   Transport transport_;
   const Options options_;

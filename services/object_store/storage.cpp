@@ -139,6 +139,12 @@ Status Storage::replace(const Path& path, ByteView contents, Durability durabili
   return store_of(path)->put(url, contents);
 }
 
+Status Storage::upload(const Path& url, Bytes size,
+                       const std::function<Status(std::span<std::byte>)>& fill) {
+  STOKER_ASSIGN(const Url object, Url::parse(url.native()));
+  return store_of(url)->upload(object, size, fill);
+}
+
 Storage& process_storage() {
   struct Owned {
     pid_t owner = ::getpid();

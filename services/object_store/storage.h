@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -33,6 +34,12 @@ class Storage final : public FileSystem {
   Status remove_if_empty(const Path& directory) override;
   Status sync_directory(const Path& directory) override;
   Status replace(const Path& path, ByteView contents, Durability durability) override;
+
+  /// Stores an object of `size` bytes, whole or not at all. `fill` supplies them in order, on this
+  /// thread, one piece at a time. The pieces share one buffer of 8 MiB, which is larger only for an
+  /// object that would otherwise have over 10,000 parts. An error from `fill` is returned as it is.
+  Status upload(const Path& url, Bytes size,
+                const std::function<Status(std::span<std::byte> piece)>& fill);
 
  private:
   std::shared_ptr<ObjectStore> store_of(const Path& path);
