@@ -4,6 +4,7 @@ Its users, root included, are ids that own nothing outside. Mapping more than on
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -76,7 +77,9 @@ class Machine:
             given = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="stoker-machine-")))
             lay_out(given / "files")
             (given / "root").mkdir()
-            lent = list(enumerate([sys.base_prefix, sys.prefix, HERE]))
+            # The environment may take PyTorch from another, as --system-site-packages does.
+            packages = Path(importlib.util.find_spec("torch").origin).parents[1]
+            lent = list(enumerate([sys.base_prefix, sys.prefix, packages, HERE]))
             lent = [(n, path) for n, path in lent if not Path(path).is_relative_to("/usr")]
             for number, _ in lent:
                 (given / f"lent/{number}").mkdir(parents=True)
