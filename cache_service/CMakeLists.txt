@@ -13,6 +13,7 @@ add_library(stoker_cache_service STATIC
   recent_uses.cpp
   records.cpp
   relocation.cpp
+  rocksdb_memory.cpp
   salvage.cpp
   selection.cpp
   service.cpp

@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "cache_service/relocation.h"
+#include "cache_service/rocksdb_memory.h"
 
 namespace stoker::cache {
 namespace {
@@ -21,6 +22,8 @@ using Condition = Database::Condition;
 constexpr std::array kTableNames{"default", "entries", "recency", "fields", "references", "blobs"};
 /// About the index of a million entries, and as much as keeps the daemon under 512 MiB.
 constexpr Bytes kLargestBlockCache = mebibytes(208);
+/// More than RocksDB adds to a key and its value in a batch.
+constexpr std::size_t kRecordOverhead = 32;
 
 Error error_of(const rocksdb::Status& status, const Path& directory) {
   const bool damaged = status.IsCorruption() || status.IsPathNotFound();
@@ -171,7 +174,8 @@ struct Database::Impl {
       compacting.blob_garbage_collection_policy = rocksdb::BlobGarbageCollectionPolicy::kForce;
       compacting.blob_garbage_collection_age_cutoff = share;
     }
-    const rocksdb::Status status = db->CompactRange(compacting, (*this)[table], nullptr, nullptr);
+    const rocksdb::Status status = inside_rocksdb(
+        [&] { return db->CompactRange(compacting, (*this)[table], nullptr, nullptr); });
     if (interrupted) {
       return fail(Code::kCancelled, "the cache store is closing");
     }
@@ -197,6 +201,15 @@ struct Database::Impl {
 struct Database::Batch::Impl {
   const Database::Impl& database;
   rocksdb::WriteBatch batch{};
+
+  /// The batch is one string, which at least doubles when it is full.
+  void try_growing(std::size_t bytes) const {
+    const std::string& held = batch.Data();
+    if (const std::size_t needed = held.size() + bytes + kRecordOverhead;
+        needed > held.capacity()) {
+      try_allocating(std::max(needed, 2 * held.capacity()));
+    }
+  }
 };
 
 Database::Batch::Batch(const Database& database) : impl_(new Impl{*database.impl_}) {}
@@ -204,11 +217,17 @@ Database::Batch::~Batch() = default;
 
 // These fail only past a size limit, which is not set.
 void Database::Batch::put(Table table, std::string_view key, std::string_view value) {
-  impl_->batch.Put(impl_->database[table], key, value).PermitUncheckedError();
+  impl_->try_growing(key.size() + value.size());
+  inside_rocksdb([&] {
+    return impl_->batch.Put(impl_->database[table], key, value);
+  }).PermitUncheckedError();
 }
 
 void Database::Batch::erase(Table table, std::string_view key) {
-  impl_->batch.Delete(impl_->database[table], key).PermitUncheckedError();
+  impl_->try_growing(key.size());
+  inside_rocksdb([&] {
+    return impl_->batch.Delete(impl_->database[table], key);
+  }).PermitUncheckedError();
 }
 
 Database::Database(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -253,7 +272,8 @@ Result<bool> Database::read(Table table, std::string_view key, const Reader& rea
   rocksdb::ReadOptions reading;
   reading.verify_checksums = reading.fill_cache = checksummed;
   rocksdb::PinnableSlice value;
-  const rocksdb::Status status = impl_->db->Get(reading, (*impl_)[table], key, &value);
+  const rocksdb::Status status =
+      inside_rocksdb([&] { return impl_->db->Get(reading, (*impl_)[table], key, &value); });
   if (status.IsNotFound()) {
     return false;
   }
@@ -285,12 +305,13 @@ Status Database::write(Batch& batch) {
   if (condition() != Condition::kSound) {
     return trouble();
   }
-  return impl_->written(impl_->db->Write({}, &batch.impl_->batch));
+  try_allocating(batch.impl_->batch.GetDataSize());
+  return impl_->written(inside_rocksdb([&] { return impl_->db->Write({}, &batch.impl_->batch); }));
 }
 
 Status Database::sync() {
   STOKER_TRY(trouble());
-  return impl_->written(impl_->db->SyncWAL());
+  return impl_->written(inside_rocksdb([&] { return impl_->db->SyncWAL(); }));
 }
 
 Status Database::check() { return impl_->was_read(impl_->db->VerifyChecksum()); }
@@ -298,7 +319,7 @@ Status Database::check() { return impl_->was_read(impl_->db->VerifyChecksum()); 
 Status Database::reclaim() {
   STOKER_TRY(trouble());
   // A log file goes only when every table has been flushed.
-  STOKER_TRY(impl_->written(impl_->db->Flush({}, impl_->tables)));
+  STOKER_TRY(impl_->written(inside_rocksdb([&] { return impl_->db->Flush({}, impl_->tables); })));
   // Blobs come first: that alone deletes the files that hold nothing live, which makes room.
   STOKER_TRY(impl_->compact(Table::kBlobs));
   for (const Table table :

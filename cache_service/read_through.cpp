@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/catching.h"
 #include "services/host/trace.h"
 #include "services/rpc/await.h"
 
@@ -61,15 +62,15 @@ void ReadThrough::fill(std::vector<Parcel> wanted, rpc::RequestId request, Done 
 void ReadThrough::fetch(std::vector<Parcel> parcels, rpc::RequestId request) {
   const trace::Span span("read through", request, parcels.front().address);
   const rpc::InterruptScope scope([this] { return closing_.load(); });
-  const auto present =
-      tier_.is_up() && !closing_ ? tier_.fetch(parcels) : Error{Code::kCancelled, {}};
+  const auto present = tier_.is_up() && !closing_ ? catching([&] { return tier_.fetch(parcels); })
+                                                  : Error{Code::kCancelled, {}};
   if (!present) {
     tier_.suspect(present.error());
   }
   const TierMeters& meters = tier_.meters();
   for (std::size_t i = 0; i < parcels.size(); ++i) {
     const bool missed = present && !(*present)[i];
-    const bool kept = present && !missed && keep(keeper_, parcels[i]);
+    const bool kept = present && !missed && catching([&] { return keep(keeper_, parcels[i]); });
     if (missed) {
       meters.misses.Increment();
     } else {

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <new>
 
 #include "cache_service/lease_desk.h"
 #include "cache_service/requests.h"
+#include "cache_service/rocksdb_memory.h"
+#include "common/catching.h"
 #include "common/resources.h"
 #include "common/thread_pool.h"
 #include "services/client/cache/breaker.h"
@@ -88,11 +91,13 @@ class Running {
 
   void drain(const std::function<void()>& done) {
     writers_.pool.submit([this, done] {
-      tiers_->flush(Deadline::after(kLongestFlush));
-      keeper_->interrupt();
-      if (const auto store = keeper_->read()) {
-        (void)(*store)->database().sync();
-      }
+      run_or_report([this] {
+        tiers_->flush(Deadline::after(kLongestFlush));
+        keeper_->interrupt();
+        if (const auto store = keeper_->read()) {
+          (void)(*store)->database().sync();
+        }
+      });
       done();
     });
   }
@@ -115,7 +120,12 @@ class Running {
 
   template <class Method>
   static void submit(Lane& lane, const rpc::Call<Method>& call, std::function<void()> work) {
-    if (!submit(lane, std::move(work))) {
+    const auto work_or_fail = [call, work = std::move(work)] {
+      if (const Status worked = catching(work); !worked) {
+        call.fail(worked.error());
+      }
+    };
+    if (!submit(lane, work_or_fail)) {
       call.fail(fail(Code::kOverloaded, "stoker-cache has {} requests queued; try again later",
                      kMostQueued));
     }
@@ -193,7 +203,7 @@ class Running {
   /// A value is worth storing even if its writer has stopped waiting.
   void answer(const rpc::Call<schema::CachePut>& call) {
     const trace::Span span("store", call.id());
-    auto reply = serve(backend(), call);
+    auto reply = catching([&] { return serve(backend(), call); });
     // After a failure, waiters would only take turns to build what cannot be stored.
     const auto verdict = reply ? Leases::Answer::kAgain : Leases::Answer::kDeclined;
     context_.loop.post([this, call, verdict] { leases_->settle(call.request(), verdict); });
@@ -258,6 +268,7 @@ class CacheService final : public host::Service {
     // By default each large value would pass through fresh pages, which cost more than its read.
     mallopt(M_MMAP_THRESHOLD, 16 << 20);
     mallopt(M_TRIM_THRESHOLD, 32 << 20);
+    std::set_new_handler(wait_for_memory_in_rocksdb);
     running_ = std::make_unique<Running>(context);
     return running_->start(
         directory_.empty() ? context.home.data_directory(Daemon::kCache) : directory_, size_cap_,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "cache_service/rocksdb_memory.h"
 #include "common/text.h"
 #include "services/client/cache/compression.h"
 
@@ -91,6 +92,7 @@ Result<bool> Store::read_intact(const Entry& entry, const Database::Reader& read
     offer(entry.embedded);
     return intact;
   }
+  try_allocating(2 * entry.size.count);  // RocksDB reads the blob, and then copies it.
   const auto read = database_->read(
       Table::kBlobs, text_of(entry.digest.bytes),
       [&](std::string_view blob) {

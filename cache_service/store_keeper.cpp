@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cache_service/salvage.h"
+#include "common/catching.h"
 #include "common/random.h"
 #include "common/sync_parents.h"
 #include "services/host/log.h"
@@ -257,7 +258,7 @@ std::vector<Path> StoreKeeper::damaged_stores() const {
 
 void StoreKeeper::run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    const Status kept = upkeep(stop);
+    const Status kept = catching([&] { return upkeep(stop); });
     if (kept || kept.error().code != Code::kCancelled) {
       set_health(kept);
     }

@@ -1,5 +1,6 @@
 #include "cache_service/write_behind.h"
 
+#include "common/catching.h"
 #include "services/client/cache/wire.h"
 #include "services/host/trace.h"
 #include "services/rpc/await.h"
@@ -69,12 +70,12 @@ void WriteBehind::run(const std::stop_token& stop) {
   Deadline next_check = Deadline::after(0s);
   for (int refusals = 0; !stop.stop_requested();) {
     if (!tier_.is_up() || next_check.expired()) {
-      tier_.check();
+      run_or_report([this] { tier_.check(); });
       next_check = Deadline::after(kCheckWhileUp);
     }
     std::vector<Parcel> parcels;
     const std::size_t count = tier_.is_up() ? load(parcels) : 0;
-    const Status sent = parcels.empty() ? Status() : send(parcels);
+    const Status sent = parcels.empty() ? Status() : catching([&] { return send(parcels); });
     if (!sent) {
       tier_.suspect(sent.error());
     }
@@ -105,11 +106,14 @@ std::size_t WriteBehind::load(std::vector<Parcel>& parcels) {
     if (key_at(front[count].address).space != key_at(front[0].address).space) {
       break;
     }
-    if (auto parcel = read_parcel(
-            keeper_, {.address = front[count].address, .replace = front[count].replace})) {
-      size += Bytes{parcel->value.size() + parcel->fields.size()};
-      parcels.push_back(*std::move(parcel));
-    }
+    // An entry that there is no memory for stays on this node, like one that is too large.
+    run_or_report([&] {
+      if (auto parcel = read_parcel(
+              keeper_, {.address = front[count].address, .replace = front[count].replace})) {
+        size += Bytes{parcel->value.size() + parcel->fields.size()};
+        parcels.push_back(*std::move(parcel));
+      }
+    });
   }
   return count;
 }

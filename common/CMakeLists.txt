@@ -1,5 +1,6 @@
 add_library(stoker_common STATIC
   bytes.cpp
+  catching.cpp
   clock.cpp
   digest.cpp
   event_loop.cpp

@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "common/catching.h"
+
 namespace stoker {
 
 Result<std::unique_ptr<EventLoop>> EventLoop::create() {
@@ -44,7 +46,7 @@ EventLoop::Timer EventLoop::after(Duration wait, Task task) {
 
 void EventLoop::every(Duration period, Task task) {
   after(period, [this, period, task = std::move(task)]() mutable {
-    task();
+    run_or_report(task);
     every(period, std::move(task));
   });
 }
@@ -70,7 +72,7 @@ void EventLoop::run() {
       const std::uint64_t serial = events[i].data.u64;
       if (const auto found = watchers_.find(serial); found != watchers_.end()) {
         const std::shared_ptr<Task> task = found->second;
-        (*task)();
+        run_or_report(*task);
       }
     }
     run_timers();
@@ -86,14 +88,14 @@ void EventLoop::run_posted() {
     tasks.swap(posted_);
   }
   for (Task& task : tasks) {
-    std::exchange(task, nullptr)();
+    run_or_report(std::exchange(task, nullptr));
   }
 }
 
 void EventLoop::run_timers() {
   const Deadline now = Deadline::after(0s);
   while (!timers_.empty() && timers_.begin()->first.first <= now) {
-    timers_.extract(timers_.begin()).mapped()();
+    run_or_report(timers_.extract(timers_.begin()).mapped());
   }
 }
 

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
 
+#include "common/catching.h"
+#include "common/interrupt.h"
 #include "common/resources.h"
 
 namespace stoker {
@@ -14,14 +16,16 @@ namespace stoker {
 Status run_parallel(size_t count, unsigned threads,
                     const std::function<Status(size_t, unsigned)>& task) {
   std::atomic<size_t> next = 0;
+  std::atomic<bool> interrupted = false;
   std::mutex mutex;
   size_t failed_index = count;
   Status outcome;
   const auto work = [&](unsigned thread) {
     for (size_t index = next++; index < count; index = next++) {
-      if (Status status = task(index, thread); !status) {
+      if (Status status = catching([&] { return task(index, thread); }); !status) {
         next = count;
         const std::scoped_lock lock(mutex);
+        interrupted = interrupted || status.error().code == Code::kCancelled;
         if (index < failed_index) {
           failed_index = index;
           outcome = std::move(status);
@@ -29,16 +33,38 @@ Status run_parallel(size_t count, unsigned threads,
       }
     }
   };
-  std::vector<std::jthread> others;
+
+  std::atomic<bool> helpers_check_interrupts = false;
+  std::condition_variable helper_ended;
+  size_t ended = 0;
+  const auto help = [&](unsigned thread) {
+    const InterruptScope scope([&] {
+      helpers_check_interrupts = true;
+      return interrupted.load();
+    });
+    work(thread);
+    const std::scoped_lock lock(mutex);
+    ++ended;
+    helper_ended.notify_one();
+  };
+  std::vector<std::jthread> helpers;
   for (unsigned thread = 1; thread < std::min<size_t>(threads, count); ++thread) {
-    try {
-      others.emplace_back(work, thread);
-    } catch (const std::system_error&) {
+    if (!catching([&] { helpers.emplace_back(help, thread); })) {
       break;  // At the limit on threads, those that started do it all.
     }
   }
   work(0);
-  others.clear();
+
+  // Only this thread can learn of an interrupt. It asks only for tasks that expect one, since
+  // asking may run the program's signal handlers.
+  std::unique_lock lock(mutex);
+  while (!helper_ended.wait_for(lock, kInterruptPeriod, [&] { return ended == helpers.size(); })) {
+    lock.unlock();
+    if (helpers_check_interrupts && !interrupted && !check_interrupt()) {
+      interrupted = true;
+    }
+    lock.lock();
+  }
   return outcome;
 }
 

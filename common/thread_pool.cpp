@@ -1,11 +1,15 @@
 #include "common/thread_pool.h"
 
+#include "common/catching.h"
+
 namespace stoker {
 
 ThreadPool::ThreadPool(std::size_t threads) {
   threads_.reserve(threads);
-  while (threads_.size() < threads) {
-    threads_.emplace_back([this] { work(); });
+  const auto add_thread = [this] { threads_.emplace_back([this] { work(); }); };
+  add_thread();
+  // At the limit on threads, those that started do it all.
+  while (threads_.size() < threads && catching(add_thread)) {
   }
 }
 
@@ -35,7 +39,7 @@ void ThreadPool::work() {
     const std::function<void()> task = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    task();
+    run_or_report(task);
   }
 }
 

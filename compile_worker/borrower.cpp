@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/catching.h"
 #include "services/client/compile/job_message.h"
 #include "services/host/log.h"
 
@@ -87,7 +88,7 @@ Status Borrower::consider(const Offer& offer) {
 
 void Borrower::look_for(const ToolchainName& name) {
   intake_.submit([this, name] {
-    const auto toolchain = intake_.toolchains().find(name);
+    const auto toolchain = catching([&] { return intake_.toolchains().find(name); });
     if (!toolchain) {
       log::warning("taking no jobs for the {} at {}: {}", name.kind, name.program,
                    toolchain.error().message);
@@ -111,7 +112,8 @@ void Borrower::take(const Offer& offer, Job job) {
       .answer = std::bind_front(&Borrower::deliver, this, loan)};
   loans_.insert(loan);
   intake_.submit([this, request, job = std::move(job)] {
-    loop_.post([this, request, digest = job.toolchain.digest, ready = gather(request.ticket, job)] {
+    const auto ready = catching([&] { return gather(request.ticket, job); });
+    loop_.post([this, request, digest = job.toolchain.digest, ready] {
       if (!ready) {
         toolchains_.erase(digest);  // It may have gone.
         request.answer(ready.error());

@@ -1,5 +1,6 @@
 #include "compile_worker/intake.h"
 
+#include "common/catching.h"
 #include "services/rpc/message.h"
 
 namespace stoker::compile {
@@ -21,10 +22,15 @@ void Intake::submit(std::function<void()> work, std::function<void(const Error&)
     std::unique_lock held(mutex_);
     working_since_ = clock_.now();
     held.unlock();
-    work();
+    const Status worked = catching(work);
     held.lock();
     working_since_.reset();
+    const auto fail_request = std::move(give_ups_.front());
     give_ups_.pop_front();
+    held.unlock();
+    if (!worked) {
+      fail_request ? fail_request(worked.error()) : report_abandoned_task(worked.error());
+    }
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/catching.h"
 #include "services/host/log.h"
 #include "services/host/trace.h"
 
@@ -112,7 +113,7 @@ void Scheduler::dispatch() {
 
 const ToolchainName* Scheduler::find_lendable(const Filter& fits) const {
   for (const auto& [id, entry] : jobs_) {
-    if (entry.lendable && !entry.thread.joinable() && fits(entry.ready->job.toolchain)) {
+    if (entry.lendable && !entry.running && fits(entry.ready->job.toolchain)) {
       return &entry.ready->job.toolchain;
     }
   }
@@ -134,25 +135,38 @@ void Scheduler::start(JobId id, Build build) {
   Entry& entry = jobs_.at(id);
   leave_queue(entry);
   entry.started = clock_.now();
-  entry.thread =
-      std::jthread([this, id, build = std::move(build), ready = entry.ready, space = entry.space,
+  entry.running = true;
+  const auto report = [this, id](Result<Finished> outcome) {
+    loop_.post(
+        [this, id, outcome = std::move(outcome)]() mutable { finish(id, std::move(outcome)); });
+  };
+  const auto run = [this, build = std::move(build), ready = entry.ready, space = entry.space,
                     limits = stricter(capacity_.limits, entry.limits.value_or(capacity_.limits)),
                     request = entry.waiters.front().request.id,
                     first = ++entry.attempts == 1](const std::stop_token& stop) {
-        const trace::Span job("job", request, ready->job.source_path);
-        auto outcome = worker_.run(*ready, space, stop, [&] {
-          const trace::Span compiling("compile");
-          builds_.Increment(first && !ready->job.headers_only ? 1 : 0);
-          return build(ready, limits, stop);
-        });
-        loop_.post(
-            [this, id, outcome = std::move(outcome)]() mutable { finish(id, std::move(outcome)); });
-      });
+    const trace::Span job("job", request, ready->job.source_path);
+    return worker_.run(*ready, space, stop, [&] {
+      const trace::Span compiling("compile");
+      builds_.Increment(first && !ready->job.headers_only ? 1 : 0);
+      return build(ready, limits, stop);
+    });
+  };
+  const Status started = catching([&] {
+    entry.thread = std::jthread([run, report](const std::stop_token& stop) {
+      report(catching([&] { return run(stop); }));
+    });
+  });
+  if (!started) {
+    report(started.error());
+  }
 }
 
 void Scheduler::finish(JobId id, Result<Finished> outcome) {
   Entry& entry = jobs_.at(id);
-  entry.thread.join();
+  entry.running = false;
+  if (entry.thread.joinable()) {
+    entry.thread.join();
+  }
   const bool was_lent = std::exchange(entry.lent, false);
   running_here_ -= was_lent ? 0 : 1;
 
@@ -216,7 +230,7 @@ void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, cons
     }
     cancelled_.Increment();
     by_name_.erase(entry.name());
-    if (entry.thread.joinable()) {
+    if (entry.running) {
       entry.thread.request_stop();
     } else {
       leave_queue(entry);

@@ -89,7 +89,9 @@ class Scheduler {
     int attempts = 0;
     bool lendable = false;
     bool lent = false;
-    std::jthread thread{};  ///< Joinable while the job runs.
+    /// From `start` to `finish`, even if the system refused the job its thread.
+    bool running = false;
+    std::jthread thread{};
 
     std::pair<std::string, std::string> name() const { return {space, ready->key.name}; }
   };

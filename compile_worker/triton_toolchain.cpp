@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "common/catching.h"
 #include "common/fd.h"
 #include "services/client/compile/triton_plan.h"
 #include "services/client/compile/words.h"
@@ -111,7 +112,9 @@ Result<std::unique_ptr<TritonToolchain::WarmWorker>> TritonToolchain::take_worke
   auto worker = std::make_unique<WarmWorker>(std::move(workspace), limits, warm_workers_);
   const auto started = std::make_shared<std::promise<Status>>();
   auto outcome = started->get_future();
-  starter_.submit([&, started] { started->set_value(worker->start(workshop().launcher, paths)); });
+  starter_.submit([&, started] {
+    started->set_value(catching([&] { return worker->start(workshop().launcher, paths); }));
+  });
   STOKER_TRY(outcome.get());
   return worker;
 }

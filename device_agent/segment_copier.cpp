@@ -1,5 +1,6 @@
 #include "device_agent/segment_copier.h"
 
+#include "common/catching.h"
 #include "services/client/device/remote_memory_port.h"
 
 namespace stoker::agent {
@@ -31,7 +32,7 @@ Status SegmentCopier::start(const Segment& segment, const rpc::Call<Method>& cal
     STOKER_TRY(copy(*port, std::span(mapping.get() + offset, bytes), reply));
     return reply;
   };
-  worker_.submit([call, run] { call.finish(run()); });
+  worker_.submit([call, run] { call.finish(catching(run)); });
   return {};
 }
 

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <thread>
 
+#include "common/catching.h"
 #include "common/shared_memory.h"
 #include "device_agent/executor/confinement.h"
 #include "device_agent/executor/forking.h"
@@ -50,9 +51,11 @@ Status serve(ResourceTable& table, ModelTable& models) {
         break;
       }
       case Order::Kind::kStartStream:
-        std::thread([&, shared = queue.data(), index = static_cast<uint32_t>(order.id)] {
-          StreamRunner(*reinterpret_cast<LaunchQueue*>(shared), index, table, models).run();
-        }).detach();
+        STOKER_TRY(catching([&, id = order.id] {
+          std::thread([&table, &models, shared = queue.data(), index = static_cast<uint32_t>(id)] {
+            StreamRunner(*reinterpret_cast<LaunchQueue*>(shared), index, table, models).run();
+          }).detach();
+        }));
         break;
       case Order::Kind::kAddSegment:
         require(table.add_segment(order, descriptor));

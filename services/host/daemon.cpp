@@ -8,6 +8,7 @@
 
 #include <cstdio>
 
+#include "common/catching.h"
 #include "services/client/private_daemon.h"
 #include "services/host/log.h"
 #include "services/host/shell.h"
@@ -20,6 +21,15 @@ extern "C" [[gnu::visibility("default")]] int accept4(int fd, sockaddr* addr, so
   if (accepted < 0 && errno == EMFILE) {
     ::usleep(1000);
     errno = ENFILE;
+  }
+  return accepted;
+}
+
+/// Likewise for civetweb, which would otherwise spin on a connection that it cannot take.
+extern "C" [[gnu::visibility("default")]] int accept(int fd, sockaddr* addr, socklen_t* addr_len) {
+  const auto accepted = static_cast<int>(::syscall(SYS_accept4, fd, addr, addr_len, 0));
+  if (accepted < 0 && (errno == EMFILE || errno == ENFILE)) {
+    ::usleep(100'000);
   }
   return accepted;
 }
@@ -65,7 +75,7 @@ int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char**
                 : -1);
   const bool only_config = line.check_config || line.print_config;
 
-  const Status started = [&]() -> Status {
+  const Status started = catching([&]() -> Status {
     STOKER_TRY(shell.configure(line));
     if (only_config) {
       return {};
@@ -75,7 +85,7 @@ int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char**
     }
     raise_soft_limits();
     return shell.start(files, launcher);
-  }();
+  });
   if (report) {
     (void)write_all(report.get(), bytes_of(started ? kReadyReport : started.error().message));
     report.reset();

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "common/catching.h"
 #include "services/rpc/link.h"
 
 namespace stoker::rpc {
@@ -107,7 +108,8 @@ Result<Channel::Impl*> Channel::impl() {
     return current;
   }
   STOKER_ASSIGN(auto loop, EventLoop::create());
-  auto fresh = std::make_unique<Impl>(std::move(loop));
+  std::unique_ptr<Impl> fresh;
+  STOKER_TRY(catching([&] { fresh = std::make_unique<Impl>(std::move(loop)); }));
   return impl_.compare_exchange_strong(current, fresh.get()) ? fresh.release() : current;
 }
 

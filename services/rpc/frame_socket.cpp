@@ -1,10 +1,15 @@
 #include "services/rpc/frame_socket.h"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <cstring>
+#include <mutex>
 #include <thread>
+
+#include "common/catching.h"
 
 namespace stoker::rpc {
 namespace {
@@ -33,6 +38,30 @@ Status check_spare_descriptors() {
     }
   }
   return {};
+}
+
+/// ZeroMQ also aborts the process if it cannot start the two threads of a new context.
+Status check_spare_threads() {
+  std::array<pid_t, 3> ids{};
+  Status started = catching([&] {
+    std::mutex gate;
+    std::array<std::jthread, ids.size()> spare;
+    const std::scoped_lock closed(gate);
+    for (std::size_t i = 0; i < spare.size(); ++i) {
+      spare[i] = std::jthread([&gate, &id = ids[i]] {
+        id = ::gettid();
+        const std::scoped_lock passing(gate);
+      });
+    }
+  });
+  // A thread counts against the limit for a moment after it has been joined.
+  const Deadline deadline = Deadline::after(100ms);
+  for (const pid_t id : ids) {
+    while (id != 0 && ::tgkill(::getpid(), id, 0) == 0 && !deadline.expired()) {
+      std::this_thread::yield();
+    }
+  }
+  return started;
 }
 
 }  // namespace
@@ -72,6 +101,7 @@ Result<std::unique_ptr<FrameSocket>> FrameSocket::open(
     EventLoop& loop, zmq::socket_type type, Receiver receiver,
     const std::function<void(zmq::socket_t&)>& attach, const FrameSocket* sibling) {
   STOKER_TRY(check_spare_descriptors());
+  STOKER_TRY(sibling == nullptr ? check_spare_threads() : Status());
   try {
     std::unique_ptr<FrameSocket> opened(new FrameSocket(loop, type, std::move(receiver), sibling));
     attach(opened->socket_);
@@ -87,7 +117,8 @@ void FrameSocket::close_without_waiting(std::unique_ptr<FrameSocket> socket) {
   if (socket) {
     auto context = socket->context_;
     socket.reset();
-    std::thread([last = std::move(context)] {}).detach();
+    // With no thread to be had, the context ends on this one after all.
+    (void)catching([&] { std::thread([last = std::move(context)] {}).detach(); });
   }
 }
 
@@ -124,7 +155,8 @@ void FrameSocket::receive_some() {
         frames.push_back(std::move(frame));
       }
     }
-    receiver_(std::move(frames));
+    // The messages behind this one raise no new event, so they must be read whatever happens.
+    run_or_report([&] { receiver_(std::move(frames)); });
   }
   receive_soon();
 }

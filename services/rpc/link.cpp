@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/catching.h"
 #include "common/random.h"
 #include "services/schema/rpc.capnp.h"
 
@@ -44,7 +45,9 @@ Result<std::shared_ptr<Link>> Link::dial(EventLoop& loop, const ChannelOptions& 
 
 void Link::open() {
   self_ = shared_from_this();
-  if (const Status opened = remote_ ? open_remote(*remote_) : open_local(); !opened) {
+  const Status opened = catching([this] { return remote_ ? open_remote(*remote_) : open_local(); });
+  if (!opened) {
+    failure_to_open_ = opened.error();
     close(opened.error());
   }
 }
@@ -122,7 +125,7 @@ Status Link::transmit(std::uint64_t method, const Payload& payload, Deadline dea
     }
     hung_up(stopped());
   }
-  return stopped();
+  return failure_to_open_.value_or(stopped());
 }
 
 void Link::receive(Frames frames) {
@@ -137,15 +140,15 @@ void Link::receive(Frames frames) {
   if (header.getSessionEnded()) {
     hung_up(error_in(header));
   }
-  complete(header.getId(), [&]() -> Result<Payload> {
-    if (header.getErrorCode() != 0) {
-      return error_in(header);
-    }
-    STOKER_ASSIGN(auto descriptors, claim(side_, header.getId(), header.getDescriptors()));
-    STOKER_ASSIGN(Payload body, to_payload(std::move(frames[1])));
-    body.descriptors = std::move(descriptors);
-    return body;
-  }());
+  complete(header.getId(), catching([&]() -> Result<Payload> {
+             if (header.getErrorCode() != 0) {
+               return error_in(header);
+             }
+             STOKER_ASSIGN(auto descriptors, claim(side_, header.getId(), header.getDescriptors()));
+             STOKER_ASSIGN(Payload body, to_payload(std::move(frames[1])));
+             body.descriptors = std::move(descriptors);
+             return body;
+           }));
 }
 
 void Link::complete(std::uint64_t id, Result<Payload> outcome) {

@@ -69,6 +69,8 @@ class Link : public std::enable_shared_from_this<Link> {
   std::map<std::uint64_t, Pending> pending_;
   std::optional<EventLoop::Timer> pulse_;
   int silent_pulses_ = 0;
+  /// Calls arrive after the link has tried to open, and are told why it could not.
+  std::optional<Error> failure_to_open_;
   bool has_answered_ = false;
 };
 

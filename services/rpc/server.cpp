@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "common/catching.h"
 #include "services/rpc/curve.h"
 #include "services/rpc/session_table.h"
 #include "services/schema/rpc.capnp.h"
@@ -48,7 +49,12 @@ class PendingAnswer final : public Responder {
         deadline_(deadline) {
     ++load_->calls;
   }
-  ~PendingAnswer() override { answer(Error{Code::kUnavailable, "the daemon dropped the request"}); }
+  ~PendingAnswer() override {
+    if (!answered_) {
+      run_or_report(
+          [this] { answer(Error{Code::kUnavailable, "the daemon dropped the request"}); });
+    }
+  }
 
   void answer(Result<Payload> outcome) override {
     if (answered_.exchange(true)) {
@@ -172,7 +178,9 @@ class Server::Impl {
   /// `key` is absent for a client on this host.
   void receive(const std::optional<std::string>& key, Frames frames) {
     ReturnAddress address{.routing_name = frames[0].to_string(), .remote = key.has_value()};
-    if (const Status accepted = accept(address, key.value_or(""), std::move(frames)); !accepted) {
+    const Status accepted =
+        catching([&] { return accept(address, key.value_or(""), std::move(frames)); });
+    if (!accepted) {
       deliver(address, accepted.error());
     }
   }
@@ -216,8 +224,8 @@ class Server::Impl {
       return fail(Code::kPermissionDenied, "{} is for the daemon's own host", method.name);
     }
     if (!peer.grant->allows(*method.right)) {
-      return fail(Code::kPermissionDenied, "the key {} may not {}", peer.grant->name,
-                  name_of(*method.right));
+      return fail(Code::kPermissionDenied, "the key {} may not {}{}", peer.grant->name,
+                  method.right == Right::kCheckpoints ? "use " : "", name_of(*method.right));
     }
     return {};
   }
@@ -253,9 +261,12 @@ class Server::Impl {
     }
     STOKER_ASSIGN(Payload body, to_payload(std::move(frames[2])));
     body.descriptors = std::move(descriptors);
-    method->second.dispatch(
-        std::move(body),
-        std::make_shared<PendingAnswer>(mailbox_, address, *session, deadline_of(header.get())));
+    const auto pending =
+        std::make_shared<PendingAnswer>(mailbox_, address, *session, deadline_of(header.get()));
+    const Status handled = catching([&] { method->second.dispatch(std::move(body), pending); });
+    if (!handled) {
+      pending->answer(handled.error());
+    }
     return {};
   }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "common/catching.h"
 #include "common/random.h"
 
 namespace stoker::cache {
@@ -27,8 +28,10 @@ Lease::Held::Held(std::shared_ptr<Connection> connection, const KeyView& key)
       owner_(getpid()) {}
 
 Lease::Held::~Held() {
-  auto release = request<schema::CacheRelease>();
-  connection_->notify<schema::CacheRelease>(release);
+  run_or_report([this] {
+    auto release = request<schema::CacheRelease>();
+    connection_->notify<schema::CacheRelease>(release);
+  });
 }
 
 Result<Lease::Held::Answer> Lease::Held::ask(std::chrono::milliseconds wait) {
@@ -37,7 +40,10 @@ Result<Lease::Held::Answer> Lease::Held::ask(std::chrono::milliseconds wait) {
   STOKER_ASSIGN(const auto reply, connection_->call<schema::CacheLease>(lease, wait));
   if (reply->getOutcome() == Answer::GRANTED) {
     const Duration period = std::max(std::chrono::milliseconds(reply->getRenewMillis()), 10ms);
-    renewer_ = std::jthread([this, period](const std::stop_token& stop) { renew(stop, period); });
+    // A lease that cannot be renewed lapses, which at worst has another client build the value too.
+    (void)catching([&] {
+      renewer_ = std::jthread([this, period](const std::stop_token& stop) { renew(stop, period); });
+    });
   }
   return reply->getOutcome();
 }
@@ -49,8 +55,10 @@ void Lease::Held::renew(const std::stop_token& stop, Duration period) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex);
   while (!stopped.wait_for(lock, stop, period, [&] { return stop.stop_requested(); })) {
-    auto renewal = request<schema::CacheRenew>();
-    connection_->notify<schema::CacheRenew>(renewal);
+    run_or_report([this] {
+      auto renewal = request<schema::CacheRenew>();
+      connection_->notify<schema::CacheRenew>(renewal);
+    });
   }
 }
 
