@@ -1,5 +1,6 @@
 add_library(stoker_object_store STATIC
   account.cpp
+  aws_config.cpp
   object_store.cpp
   signature.cpp
   storage.cpp
@@ -7,4 +8,4 @@ add_library(stoker_object_store STATIC
   url.cpp)
 target_link_libraries(stoker_object_store
   PUBLIC stoker_common
-  PRIVATE CURL::libcurl PkgConfig::sodium pugixml::pugixml)
+  PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::sodium pugixml::pugixml)

@@ -1,51 +1,19 @@
 #include "services/object_store/account.h"
 
 #include <algorithm>
-#include <sstream>
+#include <array>
 
 #include "common/text.h"
+#include "services/object_store/aws_config.h"
 
 namespace stoker::s3 {
 namespace {
 
-constexpr Bytes kMaxFileSize = mebibytes(1);
+/// Those that libcurl would read. It leaves out HTTP_PROXY, which a web server sets from a header.
+constexpr std::array<std::string_view, 7> kProxyVariables{
+    "http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY"};
 
-using Profile = std::map<std::string, std::string>;
-
-/// Adds to `profile` the keys of a section that it does not have yet. INI libraries read these
-/// files otherwise than Amazon's tools do: they cut long names, and misjudge indented lines.
-Status read_profile(const Path& file, const std::vector<std::string>& sections, Profile& profile) {
-  const Result<std::string> text = read_file(local_file_system(), file, kMaxFileSize);
-  if (!text) {
-    return text.error().code == Code::kNotFound ? Status() : text.error();
-  }
-  constexpr std::size_t kNone = std::string::npos;
-  std::istringstream lines{std::string(without_byte_order_mark(*text))};
-  std::size_t key_indent = kNone;
-  bool is_wanted = false;
-  std::string line;
-  for (int number = 1; std::getline(lines, line); ++number) {
-    const std::string_view words = trim(line);
-    const std::size_t indent = line.find_first_not_of(" \t");
-    if (words.empty() || words.find_first_of("#;") == 0 || indent > key_indent) {
-      continue;  // Nothing, or the settings of one service.
-    }
-    const bool is_section = words.starts_with('[');
-    const std::size_t end = is_section ? words.rfind(']') : words.find_first_of("=:");
-    if (end == kNone) {
-      return fail(Code::kInvalidArgument, "{}:{}: expected [PROFILE] or KEY = VALUE", file, number);
-    }
-    key_indent = is_section ? kNone : indent;
-    if (is_section) {
-      is_wanted = std::ranges::count(sections, trim(words.substr(1, end - 1))) != 0;
-    } else if (is_wanted) {
-      profile.emplace(lower_case(trim(words.substr(0, end))), trim(words.substr(end + 1)));
-    }
-  }
-  return {};
-}
-
-std::string first_of(const Profile& values, std::initializer_list<const char*> names) {
+std::string first_of(const ConfigSection& values, std::initializer_list<const char*> names) {
   for (const char* name : names) {
     if (const auto found = values.find(name);
         found != values.end() && !trim(found->second).empty()) {
@@ -55,65 +23,146 @@ std::string first_of(const Profile& values, std::initializer_list<const char*> n
   return {};
 }
 
+/// Adds the keys of a section that `values` lacks. False if there is no such section.
+bool add_section(const ConfigFile& file, const std::string& heading, ConfigSection& values) {
+  const auto section = file.find(heading);
+  if (section != file.end()) {
+    values.insert(section->second.begin(), section->second.end());
+  }
+  return section != file.end();
+}
+
+Result<bool> is_on(const ConfigSection& values, const char* variable, const char* key) {
+  const std::string value = lower_case(first_of(values, {variable, key}));
+  if (!value.empty() && value != "true" && value != "false") {
+    return fail(Code::kInvalidArgument, R"({}, or {} in the profile, is "{}"; give true or false)",
+                variable, key, printable(value));
+  }
+  return value == "true";
+}
+
+/// The store that the variables or the profile name, in the AWS tools' order. Empty for Amazon's.
+Result<std::string> find_endpoint(const ConfigSection& values, const ConfigFile& config) {
+  STOKER_ASSIGN(const bool is_ignored, is_on(values, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+                                             "ignore_configured_endpoint_urls"));
+  if (is_ignored) {
+    return std::string();
+  }
+  std::string endpoint = first_of(values, {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
+  if (const std::string name = first_of(values, {"services"}); endpoint.empty() && !name.empty()) {
+    ConfigSection services;
+    if (!add_section(config, "services " + name, services)) {
+      return fail(Code::kInvalidArgument,
+                  "the AWS profile has `services = {0}`, but {1} has no [services {0}]",
+                  printable(name), first_of(values, {"AWS_CONFIG_FILE"}));
+    }
+    if (services.contains("endpoint_url")) {
+      return fail(Code::kInvalidArgument,
+                  "[services {}] in {} has an endpoint_url for no service; indent it under `s3 =`",
+                  printable(name), first_of(values, {"AWS_CONFIG_FILE"}));
+    }
+    endpoint = first_of(services, {"s3.endpoint_url"});
+  }
+  if (endpoint.empty()) {
+    // The last two are where a plug-in of the AWS command looks, as some stores' guides advise.
+    endpoint = first_of(values, {"endpoint_url", "s3.endpoint_url", "s3api.endpoint_url"});
+  }
+  if (const std::string lower = lower_case(endpoint);
+      !lower.empty() && !lower.starts_with("http://") && !lower.starts_with("https://")) {
+    return fail(Code::kInvalidArgument,
+                R"(the S3 endpoint "{}" must start with https:// or http://)", printable(endpoint));
+  }
+  while (endpoint.ends_with('/')) {
+    endpoint.pop_back();
+  }
+  return endpoint;
+}
+
+Result<std::string> find_amazon_host(const ConfigSection& values, const std::string& region) {
+  STOKER_ASSIGN(const bool fips, is_on(values, "AWS_USE_FIPS_ENDPOINT", "use_fips_endpoint"));
+  STOKER_ASSIGN(const bool dual_stack,
+                is_on(values, "AWS_USE_DUALSTACK_ENDPOINT", "use_dualstack_endpoint"));
+  return fmt::format("s3{}{}.{}.amazonaws.com{}", fips ? "-fips" : "",
+                     dual_stack ? ".dualstack" : "", region,
+                     region.starts_with("cn-") ? ".cn" : "");
+}
+
 }  // namespace
 
 Environment account_variables() {
   Environment variables;
-  if (const auto home = environment_variable("HOME")) {
+  const auto home = environment_variable("HOME");
+  if (home) {
     variables = {{"AWS_SHARED_CREDENTIALS_FILE", *home + "/.aws/credentials"},
                  {"AWS_CONFIG_FILE", *home + "/.aws/config"}};
   }
   for (auto& [name, value] : current_environment()) {
-    if (name.starts_with("AWS_") && !value.empty()) {
-      std::error_code unknown;
-      const bool is_path = name.ends_with("_FILE") || name == "AWS_CA_BUNDLE";
-      variables[name] = is_path ? std::filesystem::absolute(value, unknown).native() : value;
+    if (value.empty() ||
+        (!name.starts_with("AWS_") && std::ranges::count(kProxyVariables, name) == 0)) {
+      continue;
     }
+    if (name.ends_with("_FILE") || name == "AWS_CA_BUNDLE") {
+      std::error_code unknown;
+      value = home && value.starts_with("~/") ? *home + value.substr(1) : value;
+      value = std::filesystem::absolute(value, unknown).native();
+    }
+    variables[name] = value;
   }
   return variables;
 }
 
 Result<Account> find_account(const Environment& variables) {
-  const std::string chosen = first_of(variables, {"AWS_PROFILE"});
-  const std::string name = chosen.empty() ? "default" : chosen;
-  const Path credentials = first_of(variables, {"AWS_SHARED_CREDENTIALS_FILE"});
   const bool has_keys = !first_of(variables, {"AWS_ACCESS_KEY_ID"}).empty();
-  Profile values = variables;
-  Status read = read_profile(credentials, {name}, values);
-  if (read) {
-    read =
-        read_profile(first_of(variables, {"AWS_CONFIG_FILE"}), {name, "profile " + name}, values);
-  }
-  // A daemon that was given keys may well be kept out of its home.
-  if (!read && (!has_keys || read.error().code != Code::kPermissionDenied)) {
-    return read.error();
-  }
+  const auto read = [&](const Path& path) -> Result<ConfigFile> {
+    Result<ConfigFile> file = read_aws_config(path);
+    // A daemon that was given keys may well be kept out of its home.
+    if (!file && has_keys && file.error().code == Code::kPermissionDenied) {
+      return ConfigFile();
+    }
+    return file;
+  };
+  const Path credentials_path = first_of(variables, {"AWS_SHARED_CREDENTIALS_FILE"});
+  STOKER_ASSIGN(const ConfigFile credentials, read(credentials_path));
+  STOKER_ASSIGN(const ConfigFile config, read(first_of(variables, {"AWS_CONFIG_FILE"})));
+
+  const std::string chosen = first_of(variables, {"AWS_PROFILE", "AWS_DEFAULT_PROFILE"});
+  const std::string name = chosen.empty() ? "default" : chosen;
+  ConfigSection values = variables;
+  bool has_profile = add_section(credentials, name, values);
+  has_profile |= add_section(config, "profile " + name, values);
+  has_profile |= add_section(config, name, values);
 
   Account account{
-      .endpoint = first_of(values, {"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "endpoint_url"}),
       .region = first_of(values, {"AWS_REGION", "AWS_DEFAULT_REGION", "region"}),
       .key_id = first_of(values, {"AWS_ACCESS_KEY_ID", "aws_access_key_id"}),
       .secret = first_of(values, {has_keys ? "AWS_SECRET_ACCESS_KEY" : "aws_secret_access_key"}),
       .session_token = first_of(values, {has_keys ? "AWS_SESSION_TOKEN" : "aws_session_token"}),
-      .ca_bundle = first_of(values, {"AWS_CA_BUNDLE", "ca_bundle"})};
+      .ca_bundle = first_of(values, {"AWS_CA_BUNDLE", "ca_bundle"}),
+      .unproxied_hosts = first_of(variables, {"no_proxy", "NO_PROXY"})};
   if (account.key_id.empty() || account.secret.empty()) {
     return fail(Code::kPermissionDenied,
                 "there are no credentials for S3; set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or put them under [{}] in {}",
-                printable(name), credentials.empty() ? "~/.aws/credentials" : credentials);
-  }
-  if (const std::string endpoint = lower_case(account.endpoint);
-      !endpoint.empty() && !endpoint.starts_with("http://") && !endpoint.starts_with("https://")) {
-    return fail(Code::kInvalidArgument,
-                R"(the S3 endpoint "{}" must start with https:// or http://)",
-                printable(account.endpoint));
-  }
-  while (account.endpoint.ends_with('/')) {
-    account.endpoint.pop_back();
+                printable(name),
+                credentials_path.empty() ? "~/.aws/credentials" : credentials_path);
   }
   if (account.region.empty()) {
     account.region = "us-east-1";
   }
+  STOKER_ASSIGN(account.endpoint, find_endpoint(values, config));
+  if (account.endpoint.empty()) {
+    // The profile that is missing may be what names another store.
+    if (!has_profile && name != "default") {
+      return fail(Code::kInvalidArgument,
+                  "there is no AWS profile {} in {} or {}; add it, or unset AWS_PROFILE",
+                  printable(name), first_of(variables, {"AWS_CONFIG_FILE"}), credentials_path);
+    }
+    STOKER_ASSIGN(account.amazon_host, find_amazon_host(values, account.region));
+  }
+  account.proxy =
+      lower_case(account.endpoint).starts_with("http://")
+          ? first_of(variables, {"http_proxy", "all_proxy", "ALL_PROXY"})
+          : first_of(variables, {"https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"});
   return account;
 }
 

@@ -4,6 +4,7 @@
 #include <pugixml.hpp>
 #include <sstream>
 
+#include "common/catching.h"
 #include "common/interrupt.h"
 #include "common/parallel.h"
 
@@ -83,7 +84,8 @@ Status ObjectStore::put(const Url& url, ByteView contents) {
 Status ObjectStore::upload(const Url& url, Bytes size,
                            const std::function<Status(std::span<std::byte>)>& fill) {
   const Bytes each = part_size_for(size, std::min(options_.part_size, kUploadBuffer));
-  std::vector<std::byte> buffer(std::min(size, each).count);
+  std::vector<std::byte> buffer;
+  STOKER_TRY(catching([&] { buffer.resize(std::min(size, each).count); }));
   return put_parts(url, {size, each, 1, [&](std::uint64_t, std::size_t length) -> Result<ByteView> {
                            const auto piece = std::span(buffer).first(length);
                            STOKER_TRY(piece.empty() ? Status() : fill(piece));

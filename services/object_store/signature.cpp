@@ -1,6 +1,7 @@
 #include "services/object_store/signature.h"
 
 #include <fmt/chrono.h>
+#include <openssl/evp.h>
 #include <sodium.h>
 
 #include <array>
@@ -16,10 +17,28 @@ const unsigned char* letters(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-std::string sha256_hex(std::string_view text) {
-  std::array<unsigned char, crypto_hash_sha256_BYTES> hash{};
-  crypto_hash_sha256(hash.data(), letters(text), text.size());
-  return to_hex(std::as_bytes(std::span(hash)));
+/// By OpenSSL, which unlike libsodium uses the processor's instructions for SHA-256.
+Result<std::string> hash(const EVP_MD* kind, ByteView bytes) {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), &size, kind, nullptr) != 1) {
+    return fail(Code::kUnsupported, "this host's OpenSSL does not compute {}, which S3 needs",
+                OBJ_nid2sn(EVP_MD_type(kind)));
+  }
+  return std::string(digest.begin(), digest.begin() + size);
+}
+
+Result<std::string> sha256_hex(ByteView bytes) {
+  STOKER_ASSIGN(const std::string digest, hash(EVP_sha256(), bytes));
+  return to_hex(bytes_of(digest));
+}
+
+Result<std::string> md5_base64(ByteView bytes) {
+  STOKER_ASSIGN(const std::string digest, hash(EVP_md5(), bytes));
+  std::array<char, sodium_base64_ENCODED_LEN(EVP_MAX_MD_SIZE, sodium_base64_VARIANT_ORIGINAL)>
+      text{};
+  return std::string(sodium_bin2base64(text.data(), text.size(), letters(digest), digest.size(),
+                                       sodium_base64_VARIANT_ORIGINAL));
 }
 
 std::string hmac(std::string_view key, std::string_view text) {
@@ -40,20 +59,25 @@ std::string_view take_until(std::string_view& text, std::string_view ends) {
 
 }  // namespace
 
-std::vector<std::string> signed_headers(const Account& account, std::string_view method,
-                                        std::string_view address, ByteView body) {
+Result<std::vector<std::string>> signed_headers(const Account& account, std::string_view method,
+                                                std::string_view address, ByteView body) {
   const bool is_tls = lower_case(take_until(address, ":")) == "https";
   address.remove_prefix(std::min(address.size(), std::string_view("://").size()));
   const std::string_view host = take_until(address, "/?");
   const std::string_view path = take_until(address, "?");
   const std::string_view query = address.substr(address.empty() ? 0 : 1);
 
-  // TLS guards the body already, and hashing it would be the slowest part of an upload.
-  const std::string payload =
-      is_tls && !body.empty() ? "UNSIGNED-PAYLOAD" : sha256_hex(text_of(body));
+  // Under TLS nobody can change the body on its way, so it is spared a second hash.
+  std::string payload = "UNSIGNED-PAYLOAD";
+  if (!is_tls || body.empty()) {
+    STOKER_ASSIGN(payload, sha256_hex(body));
+  }
   const std::string time = fmt::format("{:%Y%m%dT%H%M%SZ}", fmt::gmtime(std::time(nullptr)));
   std::map<std::string_view, std::string> headers{
       {"host", std::string(host)}, {"x-amz-content-sha256", payload}, {"x-amz-date", time}};
+  if (method == "PUT") {
+    STOKER_ASSIGN(headers["content-md5"], md5_base64(body));
+  }
   if (!account.session_token.empty()) {
     headers["x-amz-security-token"] = printable(account.session_token);
   }
@@ -72,8 +96,9 @@ std::vector<std::string> signed_headers(const Account& account, std::string_view
   for (const Path& part : Path(scope)) {
     key = hmac(key, part.native());
   }
+  STOKER_ASSIGN(const std::string request_hash, sha256_hex(bytes_of(request)));
   const std::string signature =
-      hmac(key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", time, scope, sha256_hex(request)));
+      hmac(key, fmt::format("AWS4-HMAC-SHA256\n{}\n{}\n{}", time, scope, request_hash));
   lines.push_back(
       fmt::format("Authorization: AWS4-HMAC-SHA256 Credential={}, SignedHeaders={}, Signature={}",
                   printable(account.key_id + "/" + scope), names, to_hex(bytes_of(signature))));

@@ -2,10 +2,13 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <pugixml.hpp>
-#include <thread>
 
+#include "common/catching.h"
+#include "common/interrupt.h"
 #include "common/random.h"
 #include "common/text.h"
 #include "services/object_store/signature.h"
@@ -18,6 +21,9 @@ constexpr Duration kLongestPause = 4s;
 constexpr Duration kLongestConnect = 5s;
 constexpr int kMostSilences = 2;
 constexpr Bytes kLongestError = kibibytes(64);
+/// What stores call an upload that arrived changed or cut short.
+constexpr std::array<std::string_view, 4> kDamagedUpload{
+    "BadDigest", "InvalidDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"};
 
 /// The bytes of one exchange, as libcurl's callbacks see them.
 struct Streams {
@@ -25,7 +31,13 @@ struct Streams {
   std::string received;
   Bytes limit;
   Duration patience;
+  /// While a store joins an upload's parts, which can take minutes, it sends only an odd space.
+  /// Such an exchange has no lowest speed, and is ended by `silence_ends`.
+  bool may_trickle;
   Deadline silence_ends = Deadline::after(patience);
+  Deadline next_interrupt_check = Deadline::after(kInterruptPeriod);
+  /// An error once a callback has ended the exchange, because it was interrupted or out of memory.
+  Status going_on{};
 };
 
 std::string escape(std::string_view text) {
@@ -37,7 +49,7 @@ std::string escape(std::string_view text) {
 
 std::string address_of(const Account& account, const Request& request) {
   const std::string& bucket = request.url.bucket;
-  const std::string amazon = fmt::format("s3.{}.amazonaws.com", account.region);
+  const std::string& amazon = account.amazon_host;
   std::string address = fmt::format("{}/{}", account.endpoint, bucket);
   if (account.endpoint.empty()) {
     // Amazon's certificate does not cover a host name with more dots.
@@ -63,9 +75,9 @@ void connect_streams(CURL* curl, Streams& streams) {
   };
   const curl_write_callback write = [](char* bytes, size_t, size_t count, void* user) {
     auto& state = *static_cast<Streams*>(user);
-    state.received.append(bytes, count);
+    state.going_on = catching([&] { state.received.append(bytes, count); });
     state.silence_ends = Deadline::after(state.patience);
-    return state.received.size() <= state.limit.count ? count : 0;
+    return state.going_on && state.received.size() <= state.limit.count ? count : 0;
   };
   curl_easy_setopt(curl, CURLOPT_READFUNCTION, read);
   curl_easy_setopt(curl, CURLOPT_READDATA, &streams);
@@ -73,14 +85,21 @@ void connect_streams(CURL* curl, Streams& streams) {
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &streams);
 }
 
-/// While a store joins an upload's parts, which can take minutes, it sends only an odd space.
-void allow_trickle(CURL* curl, Streams& streams) {
-  const curl_xferinfo_callback is_silent = [](void* user, curl_off_t, curl_off_t, curl_off_t,
-                                              curl_off_t) {
-    return static_cast<Streams*>(user)->silence_ends.expired() ? 1 : 0;
+/// libcurl reports progress at least once a second, even while the store says nothing.
+void watch_progress(CURL* curl, Streams& streams) {
+  const curl_xferinfo_callback gives_up = [](void* user, curl_off_t, curl_off_t, curl_off_t,
+                                             curl_off_t) {
+    auto& state = *static_cast<Streams*>(user);
+    if (state.going_on && state.next_interrupt_check.expired()) {
+      state.going_on = check_interrupt();
+      state.next_interrupt_check = Deadline::after(kInterruptPeriod);
+    }
+    return !state.going_on || (state.may_trickle && state.silence_ends.expired()) ? 1 : 0;
   };
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 0L);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, is_silent);
+  if (streams.may_trickle) {
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 0L);
+  }
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, gives_up);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &streams);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
 }
@@ -97,6 +116,9 @@ void set_options(CURL* curl, const Account& account, const Request& request) {
   if (!account.ca_bundle.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, account.ca_bundle.c_str());
   }
+  // These are set even if empty, or libcurl would read this process's variables, not the account's.
+  curl_easy_setopt(curl, CURLOPT_PROXY, account.proxy.c_str());
+  curl_easy_setopt(curl, CURLOPT_NOPROXY, account.unproxied_hosts.c_str());
   curl_easy_setopt(curl, CURLOPT_PATH_AS_IS, 1L);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, 1L << 20);
@@ -141,13 +163,15 @@ Error refusal(const Account& account, long status, const std::string& body, bool
   pugi::xml_document document;
   document.load_buffer(body.data(), body.size());
   const std::string name = document.child("Error").child_value("Code");
-  throttled = status == 503 && name.starts_with("SlowDown");  // MinIO adds "Read" or "Write".
+  // MinIO adds "Read" or "Write" to the name. R2 and GCS answer 429, as to a second write of one
+  // key within a second.
+  throttled = status == 429 || (status == 503 && name.starts_with("SlowDown"));
   // The second is how MinIO says it.
   const bool has_expired =
       name == "ExpiredToken" || (name == "InvalidAccessKeyId" && !account.session_token.empty());
   Code code = Code::kStorageError;
   if (status >= 500 || status == 200 || status == 408 || status == 409 || status == 429 ||
-      name == "RequestTimeout" || has_expired) {
+      name == "RequestTimeout" || has_expired || std::ranges::count(kDamagedUpload, name) != 0) {
     code = status == 501 ? Code::kUnsupported : Code::kOutage;
   } else if (name == "NoSuchKey" || name == "NoSuchUpload") {
     code = Code::kNotFound;
@@ -176,25 +200,26 @@ bool is_result(const std::string& body) {
 Result<Response> exchange(CURL* curl, const Account& account, const Request& request,
                           bool& throttled) {
   const std::string address = address_of(account, request);
-  std::vector<std::string> lines = signed_headers(account, request.method, address, request.body);
+  STOKER_ASSIGN(std::vector<std::string> lines,
+                signed_headers(account, request.method, address, request.body));
   lines.insert(lines.end(), request.headers.begin(), request.headers.end());
   std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
   for (const std::string& line : lines) {
     headers.reset(curl_slist_append(headers.release(), line.c_str()));
   }
+  const bool is_post = std::string_view(request.method) == "POST";
   Streams streams{
-      request.body, {}, std::max(request.longest_reply, kLongestError), request.patience};
+      request.body, {}, std::max(request.longest_reply, kLongestError), request.patience, is_post};
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, address.c_str());
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   set_options(curl, account, request);
   connect_streams(curl, streams);
-  const bool is_post = std::string_view(request.method) == "POST";
-  if (is_post) {
-    allow_trickle(curl, streams);
-  }
+  watch_progress(curl, streams);
 
-  if (const CURLcode outcome = curl_easy_perform(curl); outcome != CURLE_OK) {
+  const CURLcode outcome = curl_easy_perform(curl);
+  STOKER_TRY(streams.going_on);
+  if (outcome != CURLE_OK) {
     return fail(code_of(outcome), "{}: {}", address.substr(0, address.find('/', 8)),
                 outcome == CURLE_WRITE_ERROR
                     ? fmt::format("the reply is over the limit of {}", streams.limit)
@@ -247,7 +272,7 @@ Result<Response> Transport::send(const Request& request) {
       return fail(code == Code::kTimeout ? Code::kOutage : code, "{}: {}",
                   printable(request.url.text()), response.error().message);
     }
-    std::this_thread::sleep_for(pause / 2 + Duration(random_u64() % (pause.count() / 2)));
+    STOKER_TRY(sleep_unless_interrupted(pause / 2 + Duration(random_u64() % (pause.count() / 2))));
   }
 }
 

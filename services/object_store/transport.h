@@ -33,7 +33,8 @@ struct Response {
 /// for use across a fork.
 ///
 /// `Outage` means that the store stayed unreachable or busy, `NotFound` that there is no such
-/// object or upload, and `AlreadyExists` that a precondition failed.
+/// object or upload, `AlreadyExists` that a precondition failed, and `Cancelled` that the calling
+/// thread was interrupted. The store checks the body of every PUT, and a damaged one is sent again.
 class Transport {
  public:
   /// `variables` are for `find_account`.

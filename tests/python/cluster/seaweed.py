@@ -12,6 +12,7 @@ import urllib.parse
 import uuid
 
 from host_abilities import require_programs
+from mock_store import use_endpoint
 from private_stack import REPOSITORY, eventually
 
 WEED = REPOSITORY / "build/seaweedfs/bin/weed"
@@ -95,7 +96,7 @@ class Seaweed:
 
 class Gate(http.server.ThreadingHTTPServer):
     """`fault(method, path)` may wait, and may return a status to answer with, a status and S3's
-    name for an error, "hang up", or "lose the reply"."""
+    name for an error, "hang up", "lose the reply", or "flip a bit" of the body."""
 
     def __init__(self, seaweed):
         super().__init__(("127.0.0.1", 0), _Relay)
@@ -107,14 +108,7 @@ class Gate(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
 
     def become_the_account(self, monkeypatch, folder):
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", self.endpoint)
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        monkeypatch.setenv("AWS_CONFIG_FILE", str(folder / "aws config"))
-        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(folder / "aws credentials"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        use_endpoint(monkeypatch, folder, self.endpoint, KEY_ID, SECRET)
 
     def handle_error(self, *_):
         """Clients hang up on it, as they should."""
@@ -141,6 +135,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(error)
             return
+        if fault == "flip a bit":
+            body, fault = body[:-1] + bytes([body[-1] ^ 1]), None
         if fault != "hang up":
             headers = [pair for pair in self.headers.items() if pair[0] != "Expect"]
             port = self.server.seaweed.ports["s3.port"]

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+from mock_store import serve_over_tls
 from private_stack import REPOSITORY
 
 MIB = 1 << 20
@@ -41,3 +42,20 @@ def test_an_error_of_the_source_is_returned_and_leaves_the_old_object_and_no_par
     assert stored(gate) == b"old"
     method, path = gate.served[-1]
     assert (method, "uploadId" in path) == ("DELETE", True)
+
+
+@pytest.mark.parametrize("size", [5, 9 * MIB], ids=["whole", "in parts"])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_the_store_notices_a_flipped_bit_and_gets_the_upload_again(
+    gate, monkeypatch, tmp_path, scheme, size
+):
+    if scheme == "https":
+        monkeypatch.setenv("AWS_CA_BUNDLE", serve_over_tls(gate, tmp_path))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", gate.endpoint.replace("http", "https"))
+    tries = {}
+    gate.fault = lambda verb, path: (
+        next(tries.setdefault(path, iter(["flip a bit"])), None) if verb == "PUT" else None
+    )
+    contents = os.urandom(size)
+    assert upload(gate, contents).stderr == b""
+    assert stored(gate) == contents

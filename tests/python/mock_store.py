@@ -1,0 +1,176 @@
+"""A small S3 store on loopback, in the test's own process, for injecting faults on any machine.
+It checks Content-MD5 but no signature. tests/python/cluster has a real store."""
+
+import base64
+import dataclasses
+import email.message
+import hashlib
+import http.server
+import os
+import re
+import ssl
+import subprocess
+import threading
+import urllib.parse
+import uuid
+from xml.sax.saxutils import escape
+
+
+def serve_over_tls(server, folder):
+    """Call it before the server has a client. Returns the certificate, for AWS_CA_BUNDLE."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=store"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    return str(certificate)
+
+
+def use_endpoint(monkeypatch, folder, endpoint, key_id="ID", secret="secret"):
+    """Makes it the only store that this process, and those that it starts, know of."""
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", key_id)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(folder / "aws config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(folder / "aws credentials"))
+
+
+@dataclasses.dataclass
+class Request:
+    method: str
+    #: With its bucket in front, as in "bucket/run/step-1/stoker.json".
+    key: str
+    query: dict
+    headers: email.message.Message
+    body: bytes
+    #: Whether the client took this server for its HTTP proxy.
+    proxied: bool
+
+
+class MockStore(http.server.ThreadingHTTPServer):
+    """`fault(request)` sees each request first. It may wait, may change the body, and may return a
+    status and S3's name for an error, to answer with."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.fault = lambda request: None
+        self.requests, self.objects, self.uploads = [], {}, {}
+        self.lock = threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01]).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Clients hang up on it, as they should."""
+
+    def answer(self, request):
+        """The status, the body and the headers."""
+        if (digest := request.headers["Content-MD5"]) and (
+            base64.b64decode(digest) != hashlib.md5(request.body).digest()
+        ):
+            return _error(400, "BadDigest")
+        if "list-type" in request.query:
+            return self._list(f"{request.key.rstrip('/')}/", request.query["prefix"])
+        if "uploads" in request.query or "uploadId" in request.query:
+            return self._multipart(request)
+        return self._object(request)
+
+    def _list(self, bucket, prefix):
+        start = bucket + prefix
+        names = {key[len(start) :].split("/")[0] for key in self.objects if key.startswith(start)}
+        entries = [
+            f"<Contents><Key>{escape(prefix + name)}</Key></Contents>"
+            if start + name in self.objects
+            else f"<CommonPrefixes><Prefix>{escape(prefix + name)}/</Prefix></CommonPrefixes>"
+            for name in sorted(names)
+        ]
+        return _result("ListBucket", "".join(entries))
+
+    def _multipart(self, request):
+        if "uploads" in request.query:
+            self.uploads[upload := uuid.uuid4().hex] = {}
+            return _result("InitiateMultipartUpload", f"<UploadId>{upload}</UploadId>")
+        if (upload := request.query["uploadId"]) not in self.uploads:
+            return _error(404, "NoSuchUpload")
+        if request.method == "PUT":
+            self.uploads[upload][int(request.query["partNumber"])] = request.body
+            return 200, b"", _etag(request.body)
+        parts = self.uploads.pop(upload)
+        if request.method == "DELETE":
+            return 204, b"", {}
+        numbers = map(int, re.findall(rb"<PartNumber>(\d+)", request.body))
+        self.objects[request.key] = b"".join(parts[number] for number in numbers)
+        return _result("CompleteMultipartUpload", "")
+
+    def _object(self, request):
+        contents = self.objects.get(request.key)
+        if request.method == "PUT":
+            if contents is not None and request.headers["If-None-Match"]:
+                return _error(412, "PreconditionFailed")
+            self.objects[request.key] = request.body
+            return 200, b"", _etag(request.body)
+        if request.method == "DELETE":
+            self.objects.pop(request.key, None)
+            return 204, b"", {}
+        if contents is None:
+            return _error(404, "NoSuchKey")
+        if not request.headers["Range"]:
+            return 200, contents, _etag(contents)
+        first, last = map(int, re.findall(r"\d+", request.headers["Range"]))
+        if not (piece := contents[first : last + 1]):
+            return _error(416, "InvalidRange")
+        place = f"bytes {first}-{first + len(piece) - 1}/{len(contents)}"
+        return 206, piece, _etag(contents) | {"Content-Range": place}
+
+
+def _etag(contents):
+    return {"ETag": f'"{hash(contents):x}"'}
+
+
+def _result(name, inside):
+    return 200, f"<{name}Result>{inside}</{name}Result>".encode(), {}
+
+
+def _error(status, name):
+    return status, f"<Error><Code>{name}</Code></Error>".encode(), {}
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        store, url = self.server, urllib.parse.urlsplit(self.path)
+        request = Request(
+            self.command,
+            urllib.parse.unquote(url.path[1:]),
+            dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True)),
+            self.headers,
+            self.rfile.read(int(self.headers.get("Content-Length", 0))),
+            proxied=bool(url.netloc),
+        )
+        store.requests.append(request)
+        fault = store.fault(request)
+        with store.lock:
+            status, body, headers = _error(*fault) if fault else store.answer(request)
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_GET = do_PUT = do_POST = do_DELETE = serve
+
+    def log_message(self, *_):
+        pass
