@@ -1,4 +1,3 @@
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -8,6 +7,7 @@
 #include "services/cli/commands.h"
 #include "services/cli/foreground.h"
 #include "services/cli/run_report.h"
+#include "services/client/compile/run_log.h"
 #include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 
@@ -59,10 +59,8 @@ Result<int> run(const Options& options) {
   start_daemons();
   say(compile::sandbox_warning(home));
 
-  // A file with no name, so that nothing is left behind however this process ends.
-  const Fd log(::memfd_create("stoker-run-log", MFD_CLOEXEC));
-  const std::string log_path = fmt::format("/proc/{}/fd/{}", ::getpid(), log.get());
-  (*command.environment)["STOKER_RUN_LOG"] = log_path;
+  const Fd log = compile::create_run_log(*command.environment);
+  const std::string log_path = command.environment->at("STOKER_RUN_LOG");
 
   Foreground foreground;
   for (int restarts = 0;; ++restarts) {

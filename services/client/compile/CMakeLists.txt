@@ -23,6 +23,7 @@ target_sources(stoker_client PRIVATE
   pool_client.cpp
   real_compiler.cpp
   record.cpp
+  run_log.cpp
   supervise.cpp
   temporary_directory.cpp
   triton_plan.cpp)

@@ -14,6 +14,7 @@
 #include "services/client/compile/cxx_plan.h"
 #include "services/client/compile/output_file.h"
 #include "services/client/compile/real_compiler.h"
+#include "services/client/compile/run_log.h"
 #include "services/client/compile/words.h"
 
 namespace stoker::compile {
@@ -136,8 +137,8 @@ class Invocation {
 
   /// One line in one write, so that the lines of parallel compiles do not mix.
   void append_to_run_log(bool succeeded) const {
-    const Fd log(::open(requester_.variable("STOKER_RUN_LOG").c_str(),
-                        O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600));
+    const Fd log =
+        open_run_log(requester_.variable("STOKER_RUN_LOG"), requester_.variable("STOKER_RUN_ID"));
     if (!log) {
       return;
     }
