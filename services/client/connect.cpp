@@ -64,7 +64,7 @@ Result<rpc::ChannelOptions> channel_options(const Stack& stack, Daemon daemon,
   STOKER_TRY(check_remote_address(address));
   const std::size_t at = address.find('@');
   const auto key = parse_key(address.substr(0, at));
-  STOKER_ASSIGN(rpc::Identity identity, identity_of(home));
+  STOKER_ASSIGN(rpc::Identity identity, identity_of(home, key_owner(daemon)));
   return rpc::ChannelOptions{
       .endpoint = home.endpoint(daemon),
       .remote = rpc::Remote{std::string(address.substr(at + 1)), *key, std::move(identity)}};

@@ -31,10 +31,12 @@ std::string user_name() {
   return found != nullptr ? found->pw_name : std::to_string(::geteuid());
 }
 
-Path system_directory(Daemon daemon) {
-  return Path(kSystemSockets) /
-         (daemon == Daemon::kStager ? "stager-" + user_name() : std::string(name_of(daemon)));
+/// The system runs a stager for each user, and one of every other daemon.
+std::string system_folder_name(Daemon daemon) {
+  return daemon == Daemon::kStager ? "stager-" + user_name() : std::string(name_of(daemon));
 }
+
+Path system_directory(Daemon daemon) { return Path(kSystemSockets) / system_folder_name(daemon); }
 
 Status make_folder(const Path& folder, mode_t mode) {
   if (::mkdir(folder.c_str(), mode) != 0 && errno != EEXIST) {
@@ -109,6 +111,10 @@ std::vector<rpc::Endpoint> Home::readers() const {
     }
   }
   return endpoints;
+}
+
+Path Home::data_directory(Daemon daemon) const {
+  return host_ / (is_system() ? system_folder_name(daemon) : std::string(name_of(daemon)));
 }
 
 Path Home::log_file(Daemon daemon) const {

@@ -44,7 +44,7 @@ class Home {
   Path config_file() const { return root_ / "stoker.toml"; }
   Path identity_file() const { return root_ / "identity"; }
   /// Where a daemon, or its clients, keep what lasts. Whoever uses it creates it.
-  Path data_directory(Daemon daemon) const { return host_ / name_of(daemon); }
+  Path data_directory(Daemon daemon) const;
   Path log_file(Daemon daemon) const;
   /// Its directory also holds other small files that mean nothing after a reboot.
   rpc::Endpoint endpoint(Daemon daemon) const;

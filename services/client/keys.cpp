@@ -23,7 +23,14 @@ constexpr std::string_view kIdentityFormat = "stoker-identity-1 ";
 constexpr Bytes kMaxFileSize = mebibytes(16);
 constexpr Bytes kLongestLine = kibibytes(64);
 constexpr std::array kRights{rpc::Right::kRead, rpc::Right::kWrite, rpc::Right::kBuild,
-                             rpc::Right::kRun};
+                             rpc::Right::kRun, rpc::Right::kCheckpoints};
+
+Path folder_of(const Home& home, KeyOwner owner) {
+  if (owner == KeyOwner::kStager && home.uses_system(Daemon::kStager)) {
+    return Home::find(kSystemHome)->data_directory(Daemon::kStager);
+  }
+  return home.root();
+}
 
 Status create_identity(const Path& path, mode_t mode) {
   FileSystem& files = local_file_system();
@@ -41,8 +48,8 @@ Status create_identity(const Path& path, mode_t mode) {
 }
 
 /// Calls `visit` with each line, less its ending, and gives an error the line's place.
-Status for_each_line(const Home& home, const std::function<Status(const std::string&)>& visit) {
-  const auto contents = read_file(local_file_system(), allow_list_file(home), kMaxFileSize);
+Status for_each_line(const Path& file, const std::function<Status(const std::string&)>& visit) {
+  const auto contents = read_file(local_file_system(), file, kMaxFileSize);
   if (!contents) {
     return contents.error().code == Code::kNotFound ? Status() : contents.error();
   }
@@ -56,7 +63,7 @@ Status for_each_line(const Home& home, const std::function<Status(const std::str
             ? fail(Code::kInvalidArgument, "the line is over the limit of {}", kLongestLine)
             : visit(std::string(line));
     if (!taken) {
-      return within(fmt::format("{}:{}", allow_list_file(home), number), taken.error());
+      return within(fmt::format("{}:{}", file, number), taken.error());
     }
   }
   return {};
@@ -69,11 +76,15 @@ std::optional<std::string> parse_key(std::string_view text) {
   return key ? std::optional(key->hex()) : std::nullopt;
 }
 
-Result<rpc::Identity> identity_of(const Home& home) {
-  const Path path = home.identity_file();
+Path identity_file(const Home& home, KeyOwner owner) {
+  return folder_of(home, owner) / home.identity_file().filename();
+}
+
+Result<rpc::Identity> identity_of(const Home& home, KeyOwner owner) {
+  const Path path = identity_file(home, owner);
   if (!local_file_system().info(path)) {
-    // The system's daemons are several users of one group.
-    STOKER_TRY(create_identity(path, home.is_system() ? 0640 : 0600));
+    // The system's other daemons are several users of one group.
+    STOKER_TRY(create_identity(path, home.is_system() && owner == KeyOwner::kStack ? 0640 : 0600));
   }
   STOKER_ASSIGN(const std::string text, read_file(local_file_system(), path, kibibytes(1)));
   const auto secret =
@@ -108,13 +119,19 @@ Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line) 
     const auto* right = std::ranges::find(kRights, word, [](rpc::Right r) { return name_of(r); });
     if (right == kRights.end()) {
       return fail(Code::kInvalidArgument,
-                  R"("{}" is not a right; there are read, write, build and run)", printable(word));
+                  R"("{}" is not a right; there are read, write, build, run and checkpoints)",
+                  printable(word));
     }
     grant.rights.push_back(*right);
   }
   for (const std::string_view space : split(spaces, ',')) {
     STOKER_TRY(cache::check_namespace(space));
     grant.spaces.emplace_back(space);
+  }
+  // Lists of release 0.1.0 give this right as `read,write` in a namespace of the same name.
+  if (!grant.spaces.empty() && !grant.allows(rpc::Right::kCheckpoints) &&
+      grant.allows(rpc::Right::kRead, "checkpoints") && grant.allows(rpc::Right::kWrite)) {
+    grant.rights.push_back(rpc::Right::kCheckpoints);
   }
   return std::pair(*key, std::move(grant));
 }
@@ -126,11 +143,13 @@ std::string format_grant(const std::string& key, const rpc::Grant& grant) {
                      grant.spaces.empty() ? "" : " ", fmt::join(grant.spaces, ","));
 }
 
-Path allow_list_file(const Home& home) { return home.root() / "allowed_keys"; }
+Path allow_list_file(const Home& home, KeyOwner owner) {
+  return folder_of(home, owner) / "allowed_keys";
+}
 
-Result<rpc::AllowList> read_allow_list(const Home& home) {
+Result<rpc::AllowList> read_allow_list(const Home& home, KeyOwner owner) {
   rpc::AllowList keys;
-  STOKER_TRY(for_each_line(home, [&](const std::string& whole) -> Status {
+  STOKER_TRY(for_each_line(allow_list_file(home, owner), [&](const std::string& whole) -> Status {
     const std::string line = whole.substr(0, whole.find('#'));
     if (trim(line).empty()) {
       return {};
@@ -143,16 +162,31 @@ Result<rpc::AllowList> read_allow_list(const Home& home) {
   return keys;
 }
 
+Result<rpc::AllowList> keys_admitted_by(const Home& home, Daemon daemon) {
+  STOKER_ASSIGN(rpc::AllowList keys, read_allow_list(home, key_owner(daemon)));
+  if (daemon != Daemon::kStager || !home.is_system()) {
+    return keys;
+  }
+  Result<rpc::AllowList> hosts = read_allow_list(home);
+  if (hosts) {
+    keys.merge(*hosts);
+  } else if (hosts.error().code != Code::kPermissionDenied) {
+    return hosts.error();
+  }
+  return keys;
+}
+
 Status edit_allow_list(const Home& home, const std::string& key,
-                       const std::optional<rpc::Grant>& grant) {
-  STOKER_TRY(local_file_system().make_directories(home.root()));
-  const Path lock_file = allow_list_file(home).concat(".lock");
+                       const std::optional<rpc::Grant>& grant, KeyOwner owner) {
+  const Path file = allow_list_file(home, owner);
+  STOKER_TRY(local_file_system().make_directories(file.parent_path()));
+  const Path lock_file = file.native() + ".lock";
   const Fd lock(::open(lock_file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (!lock || ::flock(lock.get(), LOCK_EX) != 0) {
     return fail_errno("cannot lock {}", lock_file);
   }
   std::string text;
-  STOKER_TRY(for_each_line(home, [&](const std::string& line) {
+  STOKER_TRY(for_each_line(file, [&](const std::string& line) {
     if (!lower_case(trim(line)).starts_with(key)) {
       text.append(line).push_back('\n');
     }
@@ -161,10 +195,10 @@ Status edit_allow_list(const Home& home, const std::string& key,
   const std::string added = grant ? format_grant(key, *grant) + '\n' : "";
   text += added;
   if (added.size() > kLongestLine.count || text.size() > kMaxFileSize.count) {
-    return fail(Code::kInvalidArgument, "{} would pass its limit of {}, or of {} for a line",
-                allow_list_file(home), kMaxFileSize, kLongestLine);
+    return fail(Code::kInvalidArgument, "{} would pass its limit of {}, or of {} for a line", file,
+                kMaxFileSize, kLongestLine);
   }
-  return local_file_system().replace(allow_list_file(home), bytes_of(text), Durability::kSynced);
+  return local_file_system().replace(file, bytes_of(text), Durability::kSynced);
 }
 
 }  // namespace stoker

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -15,9 +16,12 @@ namespace stoker::host {
 /// Serves /metrics, /-/healthy and /-/ready on threads of its own. Thread-safe.
 class HttpEndpoint {
  public:
+  /// Whether /-/healthy says why the daemon is unhealthy.
+  enum class Reasons : std::uint8_t { kWithheld, kShown };
+
   /// `address` is HOST:PORT; port 0 takes a free one.
   static Result<std::unique_ptr<HttpEndpoint>> listen(const std::string& address,
-                                                      const Metrics& metrics);
+                                                      const Metrics& metrics, Reasons reasons);
   ~HttpEndpoint();
 
   const std::string& metrics_url() const { return metrics_url_; }
@@ -31,10 +35,11 @@ class HttpEndpoint {
     std::string body;
   };
 
-  explicit HttpEndpoint(const Metrics& metrics) : metrics_(metrics) {}
+  HttpEndpoint(const Metrics& metrics, Reasons reasons) : metrics_(metrics), reasons_(reasons) {}
   Page page(std::string_view path);
 
   const Metrics& metrics_;
+  const Reasons reasons_;
   mg_context* server_ = nullptr;
   std::string metrics_url_;
   std::atomic<bool> ready_ = false;

@@ -31,10 +31,9 @@ bool is_unlinked(const Fd& file) {
   return ::fstat(file.get(), &status) == 0 && status.st_nlink == 0;
 }
 
-/// The stager of a user outside the system's group may not read them, and need not unless it
-/// listens.
-Result<rpc::AllowList> read_keys(const Home& home, bool listens) {
-  return listens ? read_allow_list(home) : rpc::AllowList();
+/// A daemon that does not listen has no use for them, so a mistake there need not trouble it.
+Result<rpc::AllowList> read_keys(const Home& home, Daemon daemon, bool listens) {
+  return listens ? keys_admitted_by(home, daemon) : rpc::AllowList();
 }
 
 }  // namespace
@@ -67,7 +66,7 @@ Status Shell::configure(CommandLine line) {
     started_with_[setting.key] = setting.print();
   }
   if (line_.check_config) {
-    STOKER_TRY(read_keys(home_, !listen_.empty()));
+    STOKER_TRY(read_keys(home_, daemon_, !listen_.empty()));
   }
   return {};
 }
@@ -82,7 +81,7 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
   }
   STOKER_TRY(home_.create_for(daemon_));
   STOKER_ASSIGN(lock_, home_.endpoint(daemon_).lock());
-  STOKER_ASSIGN(http_, HttpEndpoint::listen(metrics_address_, metrics_));
+  STOKER_TRY(serve_metrics());
   server_ = std::make_unique<rpc::Server>(*loop_);
   if (is_shared) {
     server_->admit_other_users();
@@ -126,12 +125,26 @@ Status Shell::watch_signals() {
   });
 }
 
+Status Shell::serve_metrics() {
+  // Every user of the host can reach the default address, and a reason may name a job's directory.
+  const auto reasons = metrics_address_ == kAnyLocalPort ? HttpEndpoint::Reasons::kWithheld
+                                                         : HttpEndpoint::Reasons::kShown;
+  auto endpoint = HttpEndpoint::listen(metrics_address_, metrics_, reasons);
+  // A job waits for a private daemon, and its work matters more than where its metrics are.
+  if (!endpoint && line_.is_private && endpoint.error().code == Code::kUnavailable) {
+    log::warning("{}; taking a free port instead", endpoint.error().message);
+    endpoint = HttpEndpoint::listen(kAnyLocalPort, metrics_, HttpEndpoint::Reasons::kWithheld);
+  }
+  STOKER_ASSIGN(http_, std::move(endpoint));
+  return {};
+}
+
 Status Shell::serve_other_hosts() {
   if (listen_.empty()) {
     return {};
   }
-  STOKER_ASSIGN(const rpc::Identity identity, identity_of(home_));
-  STOKER_ASSIGN(rpc::AllowList keys, read_allow_list(home_));
+  STOKER_ASSIGN(const rpc::Identity identity, identity_of(home_, key_owner(daemon_)));
+  STOKER_ASSIGN(rpc::AllowList keys, keys_admitted_by(home_, daemon_));
   server_->allow(std::move(keys));
   STOKER_ASSIGN(const std::string bound, server_->listen_tcp(listen_, identity));
   address_ = fmt::format("{}@{}", identity.public_key, bound);
@@ -190,7 +203,7 @@ void Shell::observe_requests() {
 
 void Shell::reload() {
   // Apart from the config, so that a slip there cannot keep a revoked key alive.
-  const auto keys = read_keys(home_, !address_.empty());
+  const auto keys = read_keys(home_, daemon_, !address_.empty());
   if (keys) {
     server_->allow(*keys);
   } else {

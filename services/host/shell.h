@@ -25,7 +25,10 @@ class Shell {
   void run();
 
  private:
+  static constexpr const char* kAnyLocalPort = "127.0.0.1:0";
+
   Status watch_signals();
+  Status serve_metrics();
   Status serve_other_hosts();
   void observe_requests();
   void answer_status();
@@ -38,7 +41,7 @@ class Shell {
   const Daemon daemon_;
   Settings settings_;
   std::string log_level_ = "info";
-  std::string metrics_address_ = "127.0.0.1:0";
+  std::string metrics_address_ = kAnyLocalPort;
   std::string listen_;
   Duration idle_exit_ = 1h;
   /// Each key's value when the daemon started.

@@ -31,7 +31,7 @@ def peer(network):
 
 @pytest.fixture
 def join(network, peer):
-    def join(name, rights="read,write", settings=""):
+    def join(name, rights="read,write,checkpoints", settings=""):
         node = network.add(name)
         peer.allow(node, rights)
         node.set_up(stager=f'peer = "{peer.address("stager")}"\n{settings}')
@@ -155,7 +155,7 @@ def test_a_restarted_or_new_peer_is_given_the_newest_step(network, peer, join, t
     peer.cli("up")
     eventually(lambda: in_memory(peer, run) == [1])
     peer.destroy()
-    (successor := network.add("successor")).allow(node, "read,write", "checkpoints")
+    (successor := network.add("successor")).allow(node, "read,write,checkpoints")
     successor.set_up()
     node.set_up(stager=f'peer = "{successor.address("stager")}"')
     eventually(lambda: in_memory(successor, run) == [1])

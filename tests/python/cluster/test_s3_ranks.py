@@ -77,7 +77,9 @@ def test_a_restart_as_the_store_returns_resumes_from_the_last_step_of_the_outage
 def test_a_peer_writes_a_lost_nodes_part_once_the_store_is_back(gate, nodes, start):
     survivor, lost = nodes
     survivor.configure('[stager]\nlisten = "127.0.0.1:0"\n')
-    survivor.cli("keys", "allow", lost.cli("keys", "show").stdout.strip(), "lost", "read,write")
+    survivor.cli(
+        "keys", "allow", lost.cli("keys", "show").stdout.strip(), "lost", "read,write,checkpoints"
+    )
     survivor.cli("up")
     lost.configure(f'[stager]\npeer = "{survivor.status()["stager"]["address"]}"\n')
     job = start()

@@ -2,6 +2,7 @@ import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from private_stack import eventually
 
 
@@ -39,3 +40,27 @@ def test_a_daemon_listens_on_its_hosts_name(stack):
     stack.configure('[cache]\nlisten = "localhost:0"\n')
     stack.cli("up")
     assert "@127.0.0.1:" in stack.status()["cache"]["address"]
+
+
+@pytest.mark.parametrize(
+    ("grant", "reaches_checkpoints"),
+    [
+        ("checkpoints", True),
+        ("read,write checkpoints", True),
+        ("read,write team,checkpoints", True),
+        ("read checkpoints", False),
+        ("read,write team", False),
+        ("read,write,build,run", False),
+    ],
+)
+def test_only_a_line_that_names_checkpoints_has_that_right(stack, grant, reaches_checkpoints):
+    (stack.home / "allowed_keys").write_text(f"{'1' * 64} node {grant}\n")
+    [entry] = json.loads(stack.cli("keys", "ls", "--json").stdout)
+    assert ("checkpoints" in entry["rights"]) == reaches_checkpoints
+
+
+def test_a_private_stager_has_its_stacks_keys(stack):
+    key = stack.cli("keys", "show", "--stager").stdout.strip()
+    assert stack.cli("keys", "show").stdout.strip() == key
+    stack.cli("keys", "allow", "--stager", key, "node1", "checkpoints")
+    assert stack.cli("keys", "ls").stdout == f"{key} node1 checkpoints\n"
