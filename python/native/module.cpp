@@ -1,6 +1,7 @@
 #include <nanobind/stl/string.h>
 
 #include "common/version.h"
+#include "python/native/bind_exit_status.h"
 #include "python/native/text.h"
 
 namespace stoker::python {
@@ -34,5 +35,6 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_compile(module);
   bind_device(module);
+  bind_exit_status(module);
   bind_model(module);
 }

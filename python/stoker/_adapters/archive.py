@@ -1,6 +1,8 @@
 """The `.pt` format: the records that an object makes, and the check of a file's checksums."""
 
+import errno
 import io
+import os
 import struct
 import sys
 import zipfile
@@ -67,11 +69,51 @@ def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.T
     return found
 
 
+class _ReadFailed(Exception):
+    """Carries an `OSError` through `zipfile`, which would report it as a bad archive."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
+class _Reader:
+    """The methods of a file that `zipfile` uses, with errors in reading told apart from damage."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.tell = file.tell
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # The offset came from a damaged header.
+                raise
+            raise _ReadFailed(error) from error
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self._file.read(size)
+        except OSError as error:
+            raise _ReadFailed(error) from error
+
+
 def verify(file: IO[bytes], name: str) -> bool:
     """Raises `Corrupt` unless every record has its CRC-32, which `torch.load` never checks.
 
-    False for a file in some other format, which has nothing to check.
+    False for a file in some other format, which has nothing to check. An error in reading is
+    raised as the `OSError` that it is.
     """
+    try:
+        return _verify(_Reader(file), name)
+    except _ReadFailed as failure:
+        raise failure.error from None
+
+
+def _verify(file: Any, name: str) -> bool:
     magic = file.read(len(_ZIP_MAGIC))
     if not _ZIP_MAGIC.startswith(magic) and (
         magic.startswith(_PICKLE_MAGIC) or not zipfile.is_zipfile(file)

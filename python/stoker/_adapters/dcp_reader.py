@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import warnings
@@ -23,8 +24,9 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
-from stoker import Corrupt, InvalidArgument, NotFound, Unavailable
-from stoker._checkpoint import tensors
+from stoker import Corrupt, InvalidArgument, NotFound, Unavailable, Unsupported
+from stoker._checkpoint import reading, stock, tensors
+from stoker._checkpoint.ranks import world
 from stoker._native import checkpoint as native
 
 from . import archive
@@ -45,6 +47,9 @@ class StorageReader(FileSystemReader):
         super().__init__(self._path or "")
         self._step: native.Step | None = None
         self._entries: dict[str, tuple[int, native.Entry]] = {}
+        self._failure: Exception | None = None
+        # In a checkpoint that was written without collectives: the rank whose files are read.
+        self._own_rank: int | None = None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -54,7 +59,9 @@ class StorageReader(FileSystemReader):
     def exists(self) -> bool:
         """Whether a checkpoint was committed here, once a pending save of it has ended."""
         step = self._find()
-        return step is not None and step.status != "incomplete"
+        if step is not None and step.status != "incomplete":
+            return True
+        return stock.ranks_without_collectives(str(self._path)) > 0
 
     def _find(self) -> native.Step | None:
         if self._path is None:
@@ -63,15 +70,52 @@ class StorageReader(FileSystemReader):
         return native.find_step(self._path)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        step, self._step = self._find(), None
+        # After a failure DCP asks again for this rank's own metadata. If that worked, this rank
+        # alone would load without collectives, and the others would wait for it for ever.
+        failure, self._failure = self._failure, None
+        if failure is not None and kwargs.get("rank") is not None:
+            raise failure
+        try:
+            return self._read_metadata()
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _read_stock_metadata(self, found: bool) -> Metadata:
+        path = str(self._path)
+        rank, size = world()
+        if (ranks := stock.ranks_without_collectives(path)) not in (0, size):
+            raise Unsupported(
+                f"{path} was written with use_collectives=False, so each rank can read only its "
+                f"own files; it has those of {ranks}, and this job has {size}"
+            )
+        self._own_rank = rank if ranks else None
+        read = functools.partial(super().read_metadata, rank=self._own_rank)
+        try:
+            metadata = reading.retrying(path, read)
+        except reading.ABSENT:
+            state = "was never completed" if found else "holds no checkpoint"
+            raise NotFound(f"{path} {state}") from None
+        if ranks == 1:
+            stock.check_one_rank_is_whole(path, metadata.state_dict_metadata)
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._own_rank not in (None, kwargs.get("rank", self._own_rank)):
+            raise Unsupported(
+                f"{self._path} was written with use_collectives=False; load it on the default "
+                "process group"
+            )
+        super().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+
+    def _read_metadata(self) -> Metadata:
+        step, self._step, self._own_rank = self._find(), None, None
         if step is not None and step.status == "damaged":
             raise Corrupt(step.problem)
         if step is None or step.status != "committed":
-            try:
-                return super().read_metadata(*args, **kwargs)
-            except FileNotFoundError:
-                state = "holds no checkpoint" if step is None else "was never completed"
-                raise NotFound(f"{self._path} {state}") from None
+            return self._read_stock_metadata(found=step is not None)
         self._step, self._entries = step, {}
         with contextlib.closing(native.Snapshot(step, memory=False)) as snapshot:
             # As for stock DCP, a value that a Checkpointer saved by rank is its lowest holder's.
@@ -103,7 +147,7 @@ class StorageReader(FileSystemReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         if (step := self._step) is None:
             self._verify_stock(plan.items)
-            return super().read_data(plan, planner)
+            return reading.retrying(self.path, functools.partial(super().read_data, plan, planner))
         try:
             self._read(step, True, plan.items, planner)
         except Corrupt as damage:
@@ -120,9 +164,11 @@ class StorageReader(FileSystemReader):
             record = self.storage_data[index]
             if not record.transform_descriptors:
                 path = os.path.join(self.path, record.relative_path)
-                with open(path, "rb") as file:
-                    file.seek(record.offset)
-                    archive.verify(io.BytesIO(file.read(record.length)), f"{index.fqn} in {path}")
+                try:
+                    data = stock.read_range(path, record.offset, record.length)
+                except (*reading.ABSENT, EOFError) as error:
+                    raise Corrupt(f"{path} is damaged at {index.fqn}: {error}") from error
+                archive.verify(io.BytesIO(data), f"{index.fqn} in {path}")
 
     def _read(
         self, step: native.Step, memory: bool, items: Sequence[ReadItem], planner: LoadPlanner

@@ -1,11 +1,12 @@
 """How the ranks of a DCP save come to write one attempt, with no collective but DCP's own."""
 
-import multiprocessing.util
+import functools
 import os
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from stoker._checkpoint import exit_status
 from stoker._native import checkpoint as native
 
 from .path_writer import PathWriter
@@ -63,9 +64,9 @@ class Teams:
         attempt, writer = self._writers.get(ticket.team, ("", None))
         if writer is None or attempt != ticket.attempt:
             if writer is None:
-                multiprocessing.util.Finalize(None, self._leave, (ticket.team,), exitpriority=0)
+                exit_status.wait_at_exit(functools.partial(self._leave, ticket.team))
             else:
-                writer.close()
+                writer.close_quietly()
             writer = PathWriter(ticket.attempt, ticket.rank, ticket.size, timeout)
             self._writers[ticket.team] = ticket.attempt, writer
         return writer
@@ -77,7 +78,7 @@ class Teams:
 
     def _leave(self, team: str) -> None:
         self._in_step.pop(team, None)
-        self._writers[team][1].close()
+        self._writers[team][1].close_quietly()
 
 
 teams = Teams()

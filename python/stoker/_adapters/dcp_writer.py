@@ -16,51 +16,14 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from stoker import AlreadyExists, InvalidArgument, Unsupported
-from stoker._checkpoint import tensors
+from stoker._checkpoint import signals, tensors
 from stoker._checkpoint.ranks import world
 from stoker._native import checkpoint as native
 
+from . import dcp_future
+from .dcp_handover import Handover
 from .dcp_team import teams
 from .paths import AnyPath, local
-
-_POLL_SECONDS = 0.02
-_HOLD_SECONDS = 60.0
-
-
-class _Handover:
-    """Holds the caller of `async_save` while DCP's thread copies its live tensors to the stager.
-
-    DCP shows a writer the planner, the group and the path only in that thread, so the copy cannot
-    be made in `stage`. DCP reports no failure to a writer either, so the thread is watched.
-    """
-
-    def __init__(self) -> None:
-        self.worker: threading.Thread | None = None
-        self.holding = threading.Event()
-        self.copied = threading.Event()
-        self._older = set(threading.enumerate())
-
-    def hold(self) -> None:
-        started = set(threading.enumerate()) - self._older
-        try:
-            self._wait(started)
-        except BaseException:
-            # A caller that survives a signal goes on to change the tensors. A second is obeyed.
-            self._wait(started)
-            raise
-
-    def _wait(self, started: set[threading.Thread]) -> None:
-        self.holding.set()
-        while not self.copied.wait(_POLL_SECONDS):
-            if not any(thread.is_alive() for thread in ([self.worker] if self.worker else started)):
-                return
-
-    def check_held(self) -> None:
-        if not self.holding.wait(_HOLD_SECONDS):
-            raise Unsupported(
-                f"async_save of torch {torch.__version__} does not wait for a writer's copy; give "
-                "it an async_stager of PyTorch's"
-            )
 
 
 class StorageWriter(storage.StorageWriter, AsyncStager):
@@ -76,7 +39,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     """
 
     _synchronize_after_execute = True
-    _last_handover: ClassVar[_Handover | None] = None
+    _last_handover: ClassVar[Handover | None] = None
 
     def __init__(
         self, path: AnyPath | None = None, *, overwrite: bool = True, timeout: float = 600.0
@@ -86,7 +49,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         self._path = None if path is None else local(path)
         self._overwrite = overwrite
         self._timeout = timeout
-        self._handover: _Handover | None = None
+        self._handover: Handover | None = None
         # What belongs to one save, which an earlier one's thread must not see change.
         self._saving = threading.local()
 
@@ -107,24 +70,27 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         # The last save's closing collectives must not cross this one's first.
         last = StorageWriter._last_handover
         if last is not None and last.worker is not None:
-            last.worker.join()
+            signals.join(last.worker)
         if torch.cuda.is_initialized():
             for gpu in set(_gpus_of(state_dict)):
                 torch.cuda.synchronize(gpu)  # The copy is ordered after another thread's stream.
-        StorageWriter._last_handover = self._handover = _Handover()
+        StorageWriter._last_handover = self._handover = Handover()
         return state_dict
 
     def synchronize_staging(self) -> None:
         if (handover := self._handover) is not None:
             handover.hold()
-            self._handover = None
+            if self._handover is handover:
+                self._handover = None
 
     def close(self) -> None:
         """Slots belong to the process, so that a new writer for each save costs nothing."""
 
-    def _claim_handover(self) -> _Handover | None:
+    def _claim_handover(self) -> Handover | None:
+        dcp_future.watch()
         handover = self._handover
-        if handover is not None and handover.worker is None:
+        # A signal handler's own save, on the caller's thread, is not the one being handed over.
+        if handover and handover.worker is None and handover.caller != threading.get_ident():
             handover.worker = threading.current_thread()
         return handover if handover and handover.worker is threading.current_thread() else None
 
@@ -161,6 +127,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         writer, handover = teams.writer(self._timeout), self._saving.handover
+        path = self._saving.path
         try:
             if handover is not None:
                 handover.check_held()
@@ -171,10 +138,12 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             items = [_item(i, d, paths) for i, d in zip(plan.items, data, strict=True)]
             layout = native.Plan(items)
         except BaseException as error:
-            writer.abandon(self._saving.path, str(error) or type(error).__name__)
+            writer.abandon(path, str(error) or type(error).__name__)
             raise
         dense = [d for d in data if isinstance(d, torch.Tensor)]
-        save = writer.stage(self._saving.path, layout, dense, values)
+        before_copy = handover.begin_copy if handover is not None else lambda: None
+        with signals.Hold() as hold:
+            save = writer.stage(hold, path, layout, dense, values, before_copy=before_copy)
         results = [
             WriteResult(item.index, d.nbytes if isinstance(d, torch.Tensor) else d.tell(), None)
             for item, d in zip(plan.items, data, strict=True)
@@ -183,7 +152,8 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         if handover is not None:
             handover.copied.set()
         # Every rank waits, since each must resubmit its own part if its stager dies.
-        save.wait()
+        if (failure := signals.outcome_of(save, None)) is not None:
+            raise failure
         written: Future[list[WriteResult]] = Future()
         written.set_result(results)
         return written

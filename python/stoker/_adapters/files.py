@@ -1,46 +1,99 @@
 """`stoker.save` and `stoker.load`."""
 
+import contextlib
 import os
 import pickle
+import stat
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
 
 from stoker import InvalidArgument, PermissionDenied
+from stoker._checkpoint import reading
 from stoker._native import checkpoint as native
 
 from . import archive
-from .paths import AnyPath, NoSuchPath, local
+from .paths import AnyPath, NoSuchPath, local, replacing, sync
 from .pending import FileHandle, pending
 
 
 def save(
     obj: object,
-    path: AnyPath | IO[bytes],
+    f: AnyPath | IO[bytes] | None = None,
     pickle_module: Any = pickle,
     pickle_protocol: int = torch.serialization.DEFAULT_PROTOCOL,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    *,
+    wait: bool = True,
+    path: AnyPath | IO[bytes] | None = None,
 ) -> FileHandle:
-    """Like `torch.save`, but returns once the stager has a copy, and the file appears later.
+    """Like `torch.save`, but returns once the file is durable, and replaces it whole or not at all.
 
-    On return the save survives this process, and `obj` may change. The file is replaced whole or
-    not at all. An earlier save's failure that nobody waited for is raised here, after this one has
-    been staged all the same. An open file, a pipe or a device is written at once.
+    An earlier save's failure that nobody waited for is raised here, after this one has been made
+    all the same.
+
+    Args:
+        wait: With False, it returns once the stager has a copy, and the file appears later. The
+            save then survives this process, and `obj` may change.
+        path: Another name for `f`.
     """
-    stream: Any = path
-    if not hasattr(path, "write"):
-        if isinstance(obj, str | os.PathLike) and not isinstance(path, str | bytes | os.PathLike):
-            raise InvalidArgument("the object comes first, as in stoker.save(obj, path)")
-        target = local(stream)
-        if os.path.isdir(stream) or os.fsdecode(stream).endswith("/"):
-            raise InvalidArgument(f"cannot save to {target}, which names a directory")
-        if os.path.isfile(stream) or not os.path.exists(stream):
-            _check_writable(target)
-            records = archive.records(obj, pickle_module, pickle_protocol)
-            plan = native.Plan.archive([(name, data.numel()) for name, data in records.items()])
-            return pending.stage(target, plan, list(records.values()))
-        stream = os.fsdecode(stream)
-    torch.save(obj, stream, pickle_module, pickle_protocol)
-    return FileHandle()
+    if (f is None) == (path is None):
+        raise InvalidArgument("give one file to save to, as in stoker.save(obj, path)")
+    file: Any = path if f is None else f
+    options = pickle_protocol, _use_new_zipfile_serialization, _disable_byteorder_record
+
+    def stock_save(to: Any) -> None:
+        torch.save(obj, to, pickle_module, *options)
+
+    if hasattr(file, "write"):
+        stock_save(file)
+        if wait:
+            _sync_stream(file)
+        return FileHandle()
+    if isinstance(obj, str | os.PathLike) and not isinstance(file, str | bytes | os.PathLike):
+        raise InvalidArgument("the object comes first, as in stoker.save(obj, path)")
+    target = local(file)
+    if os.path.isdir(file) or os.fsdecode(file).endswith("/"):
+        raise InvalidArgument(f"cannot save to {target}, which names a directory")
+    if os.path.exists(file) and not os.path.isfile(file):  # A pipe or a device.
+        stock_save(os.fsdecode(file))
+        return FileHandle()
+    _check_writable(target)
+    if _use_new_zipfile_serialization:
+        records = archive.records(obj, pickle_module, pickle_protocol)
+        if _disable_byteorder_record:
+            del records["byteorder"]
+        plan = native.Plan.archive([(name, data.numel()) for name, data in records.items()])
+        handle = pending.stage(target, plan, list(records.values()))
+    else:
+        handle = _save_without_stager(target, stock_save)
+    if wait:
+        handle.wait()
+    pending.raise_failure()
+    return handle
+
+
+def _sync_stream(stream: IO[bytes]) -> None:
+    stream.flush()
+    try:
+        descriptor = stream.fileno()
+    except (AttributeError, OSError):  # It is in memory, or not a file of the system's.
+        return
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.fsync(descriptor)
+
+
+def _save_without_stager(target: str, write: Callable[[str], None]) -> FileHandle:
+    """For PyTorch's old format, which is not an archive."""
+    native.settle(target)  # An earlier save must not land on top of this one.
+    with replacing(target) as draft:
+        write(draft)
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
+        sync(draft)
+    return FileHandle(target)
 
 
 def _check_writable(path: str) -> None:
@@ -54,7 +107,7 @@ def _check_writable(path: str) -> None:
 
 
 def load(
-    path: AnyPath | IO[bytes], map_location: Any = None, pickle_module: Any = None, **options: Any
+    f: AnyPath | IO[bytes], map_location: Any = None, pickle_module: Any = None, **options: Any
 ) -> Any:
     """`torch.load`, after waiting for pending saves of the file and checking its checksums.
 
@@ -63,18 +116,27 @@ def load(
     Raises:
         Corrupt: The file is damaged or cut short.
         NotFound: There is no such file. It is a `FileNotFoundError` too.
+        StorageError: The file could not be read, which says nothing of its contents.
     """
-    stream: Any = path
-    if hasattr(path, "read"):
+    stream: Any = f
+    if hasattr(f, "read"):
         if stream.tell() == 0:
-            archive.verify(stream, str(getattr(path, "name", "the stream")))
+            archive.verify(stream, str(getattr(f, "name", "the stream")))
             stream.seek(0)
         return torch.load(stream, map_location, pickle_module, **options)
     target = local(stream)
     pending.wait(target)
     native.settle(target)
+
+    def open_and_verify() -> tuple[IO[bytes], bool]:
+        with contextlib.ExitStack() as opened:
+            file = opened.enter_context(open(target, "rb"))
+            is_archive = archive.verify(file, target)
+            opened.pop_all()
+        return file, is_archive
+
     try:
-        file = open(target, "rb")  # noqa: SIM115
+        file, is_archive = reading.retrying(target, open_and_verify)
     except FileNotFoundError:
         raise NoSuchPath(os.fsdecode(stream)) from None
     except IsADirectoryError:
@@ -84,5 +146,5 @@ def load(
         ) from None
     with file:
         # By descriptor, so that what is loaded is what was checked even if a save replaces it.
-        checked = f"/proc/self/fd/{file.fileno()}" if archive.verify(file, target) else stream
+        checked = f"/proc/self/fd/{file.fileno()}" if is_archive else stream
         return torch.load(checked, map_location, pickle_module, **options)

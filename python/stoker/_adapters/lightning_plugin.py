@@ -11,22 +11,29 @@ from fsspec.core import split_protocol  # type: ignore[import-untyped]
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from stoker import Unsupported
 from stoker._native import checkpoint as native
 
 from . import files
-from .paths import local
+from .paths import local, replacing
 from .pending import pending
 from .removals import removals
 
-_by_model_checkpoint = contextvars.ContextVar("by_model_checkpoint", default=False)
+_may_come_later = contextvars.ContextVar("may_come_later", default=False)
+
+
+def _named(path: _PATH) -> str | None:
+    """The absolute path, with no link followed. None for a URL, which is left to Lightning."""
+    protocol, rest = split_protocol(os.fspath(path))
+    is_local = protocol in (None, "file", "local")
+    return os.path.join(os.getcwd(), os.path.expanduser(rest)) if is_local else None
 
 
 def _local(path: _PATH) -> str | None:
-    """None for a URL, which is left to Lightning."""
-    protocol, rest = split_protocol(os.fspath(path))
-    return local(os.path.expanduser(rest)) if protocol in (None, "file", "local") else None
+    named = _named(path)
+    return None if named is None else local(named)
 
 
 def _on_cpu(storage: Any, _location: str) -> Any:
@@ -36,21 +43,24 @@ def _on_cpu(storage: Any, _location: str) -> Any:
 class CheckpointIO(TorchCheckpointIO):
     """Writes ordinary `.ckpt` files through the stager, and checks them when they are loaded.
 
-    `ModelCheckpoint`'s saves return once they survive the process. Any other save also waits until
-    it is durable, since its caller may open the file next.
+    `ModelCheckpoint`'s saves return once they survive the process, unless a logger may read them.
+    Any other save waits until it is durable, since its caller may open the file next.
     """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None
     ) -> None:
-        if storage_options is not None or (target := _local(path)) is None:
+        if storage_options is not None or (named := _named(path)) is None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        removals.wait(target)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        handle = files.save(checkpoint, target)
-        if not _by_model_checkpoint.get():
-            handle.wait()
+        removals.wait(local(named))
+        if os.path.islink(named):
+            # The link itself is replaced, since its target is some other checkpoint.
+            with replacing(named) as draft:
+                files.save(checkpoint, draft)
+        else:
+            os.makedirs(os.path.dirname(named), exist_ok=True)
+            files.save(checkpoint, named, wait=not _may_come_later.get())
 
     def load_checkpoint(
         self, path: _PATH, map_location: Any = _on_cpu, weights_only: bool | None = None
@@ -101,12 +111,25 @@ def _around(name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 @_around("_save_checkpoint")
-def _save_in_background(call: Callable[[], None], **_: Any) -> None:
-    token = _by_model_checkpoint.set(True)
+def _save_in_background(call: Callable[[], None], self: Any, trainer: Any, **_: Any) -> None:
+    # A subclass's own method may use the file as soon as this one returns.
+    is_stock = type(self)._save_checkpoint is ModelCheckpoint._save_checkpoint
+    may_come_later = is_stock and not any(map(_reads_checkpoints, trainer.loggers))
+    token = _may_come_later.set(may_come_later)
     try:
         call()
     finally:
-        _by_model_checkpoint.reset(token)
+        _may_come_later.reset(token)
+
+
+def _reads_checkpoints(logger: Any) -> bool:
+    """Whether a logger's `after_save_checkpoint` may open a file, which must then be there."""
+    method = getattr(logger.after_save_checkpoint, "__func__", None)
+    if method in (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint):
+        return False
+    if getattr(method, "__module__", "").startswith("lightning.pytorch.loggers."):
+        return bool(getattr(logger, "_log_model", True))
+    return bool(getattr(logger, "reads_checkpoints", True))
 
 
 @_around("file_exists")

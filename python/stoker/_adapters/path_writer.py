@@ -1,18 +1,21 @@
 """Stages saves that each name their own path."""
 
 import contextlib
-import threading
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 
 from stoker import Error
-from stoker._checkpoint.staging import Staging
+from stoker._checkpoint import exit_status
+from stoker._checkpoint.save_order import SaveOrder
+from stoker._checkpoint.signals import Hold
+from stoker._checkpoint.staging import Staging, filling
 from stoker._native import checkpoint as native
 
 
 class PathWriter:
-    """One rank's slots, reused from save to save. Thread-safe.
+    """One rank's slots, reused from save to save. Threads and signal handlers may share it.
 
     Every rank of an attempt must call `stage` or `abandon` for each save.
     """
@@ -24,38 +27,49 @@ class PathWriter:
             None, attempt=attempt, rank=rank, world_size=world_size, commit_timeout=timeout
         )
         self._staging = Staging(self._writer)
-        self._lock = threading.RLock()
-        self._copier: int | None = None
-
-    @property
-    def interrupted(self) -> bool:
-        """Whether this thread is inside `stage` already, as a signal handler may be."""
-        return self._copier == threading.get_ident()
+        self._order = SaveOrder()
 
     def stage(
         self,
+        hold: Hold,
         path: str,
         plan: native.Plan,
         tensors: Sequence[torch.Tensor],
         values: Sequence[bytes] = (),
+        *,
+        before_copy: Callable[[], None] = lambda: None,
+        after_seal: Callable[[native.Save], None] = lambda _: None,
     ) -> native.Save:
-        """On return the save survives this process."""
-        with self._lock:
-            try:
-                self._copier = threading.get_ident()
-                save = self._writer.begin(0, plan, values, path=path)
+        """On return the save survives this process. If `before_copy` raises, it is given up.
+
+        `after_seal` is called even if a signal handler completes the save and never returns.
+        """
+
+        def fill(save: native.Save) -> None:
+            with filling(save):
+                before_copy()
                 self._staging.stage_tensors(save, plan.offsets, tensors)
-            finally:
-                self._copier = None
-        return save
+            after_seal(save)
+
+        with self._order.turn(hold):
+            begin = functools.partial(self._writer.begin, 0, plan, values, path=path)
+            return self._order.run(hold, begin, fill)
 
     def abandon(self, path: str, reason: str) -> None:
         """In place of `stage`: the other ranks' saves fail with `reason`."""
         # Not `Writer.abandon`, which has no path through which to tell other nodes.
-        with self._lock, contextlib.suppress(Error):
-            self._writer.begin(0, native.Plan([]), path=path).abort(reason)
+        begin = functools.partial(self._writer.begin, 0, native.Plan([]), path=path)
+        with Hold() as hold, self._order.turn(hold), contextlib.suppress(Error):
+            self._order.run(hold, begin, lambda save: save.abort(reason))
 
     def close(self) -> None:
-        """Waits for what is pending, and frees the slots."""
-        with self._lock:
-            self._writer.close()
+        """Waits for what is pending, frees the slots, and raises what no wait has raised."""
+        with Hold() as hold, self._order.turn(hold):
+            hold.wait(self._writer.close)
+
+    def close_quietly(self) -> None:
+        """For when nobody is left to raise a failure to, which then fails the process."""
+        try:
+            self.close()
+        except Error as error:
+            exit_status.note(self, error)

@@ -1,7 +1,10 @@
-"""Checks of the paths that the adapters are given."""
+"""Checks of the paths that the adapters are given, and durable changes to them."""
 
+import contextlib
 import errno
 import os
+import secrets
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from stoker import NotFound, Unsupported
@@ -26,3 +29,26 @@ def local(path: AnyPath) -> str:
     if "://" in text:
         raise Unsupported(f"{text} is a URL; give a path in a mounted file system")
     return os.path.realpath(text)
+
+
+def sync(path: AnyPath) -> None:
+    """Makes a file's contents durable, or a directory's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Gives a name beside `path` for a durable file, which takes its place if the block ends."""
+    folder = os.path.dirname(path)
+    draft = os.path.join(folder, f".stoker-{secrets.token_hex(8)}")
+    try:
+        yield draft
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+    sync(folder)

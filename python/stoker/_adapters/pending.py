@@ -1,16 +1,14 @@
 """The files that this process has staged and not yet seen written, and the wait at exit."""
 
 import contextlib
-import ctypes
-import multiprocessing.util
 import os
-import sys
 import threading
 from collections.abc import Sequence
 
 import torch
 
 from stoker import Error
+from stoker._checkpoint import exit_status, signals
 from stoker._native import checkpoint as native
 
 from .path_writer import PathWriter
@@ -29,30 +27,27 @@ class FileHandle:
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._save is None or self._save.done()
+        with signals.Hold() as hold:
+            return self._save is None or hold.wait(self._save.done)
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once the file is durable, or raises why it is not.
 
         After `timeout` seconds this raises `stoker.Timeout`, and the save goes on.
         """
-        try:
-            if self._save is not None:
-                self._save.wait(timeout)
-        except Error:
-            self._reported = self._state == "failed"
-            raise
+        if (failure := self._outcome(timeout)) is not None:
+            if self._state == "failed":
+                self._reported = True
+                exit_status.forget(self)
+            raise failure
+
+    def _outcome(self, timeout: float | None = None) -> Error | None:
+        """Waits, and leaves a failure for someone else to hear of."""
+        return None if self._save is None else signals.outcome_of(self._save, timeout)
 
     @property
     def _state(self) -> str:
         return "durable" if self._save is None else self._save.state
-
-    def _succeeds(self) -> bool:
-        """Waits, and leaves a failure for someone else to hear of."""
-        with contextlib.suppress(Error):
-            if self._save is not None:
-                self._save.wait()
-        return self._state == "durable"
 
 
 class PendingFiles:
@@ -61,60 +56,64 @@ class PendingFiles:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._writer: PathWriter | None = None
-        self._handles: list[FileHandle] = []
-        self._exited = False
+        self._handles: dict[FileHandle, None] = {}
 
     def writer(self) -> PathWriter:
-        with self._lock:
+        with signals.Hold(), self._lock:
             if self._writer is None:
                 self._writer = PathWriter()
-                # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
-                multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+                exit_status.wait_at_exit(self._exit)
             return self._writer
 
     def stage(self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor]) -> FileHandle:
-        shared = self.writer()
-        # After the main thread, the wait at exit may have been and gone.
-        if shared.interrupted or self._exited or not threading.main_thread().is_alive():
-            with contextlib.closing(PathWriter()) as writer:
+        """Call `raise_failure` afterwards, so that an old failure does not cost this save too."""
+        handle = FileHandle(path)
+
+        def list_as_pending(save: native.Save) -> None:
+            handle._save = save
+            self._handles[handle] = None
+
+        with contextlib.ExitStack() as cleanup, signals.Hold() as hold:
+            writer = self.writer()
+            # After the main thread, the wait at exit may have been and gone.
+            if exit_status.has_waited() or not threading.main_thread().is_alive():
+                writer = cleanup.enter_context(contextlib.closing(PathWriter()))
                 # Pinning a slot takes a thread, which cannot be started at exit.
-                return FileHandle(path, writer.stage(path, plan, [t.cpu() for t in tensors]))
-        handle = FileHandle(path, shared.stage(path, plan, tensors))
-        with self._lock:
-            self._handles.append(handle)
-        # Only now, so that an old failure does not cost this save too.
-        for earlier in self._open():
-            if earlier._state == "failed":
-                earlier.wait()
+                tensors = [tensor.cpu() for tensor in tensors]
+            writer.stage(hold, path, plan, tensors, after_seal=list_as_pending)
         return handle
 
+    def raise_failure(self) -> None:
+        """Raises the oldest failure that is known by now."""
+        for handle in self._open():
+            if handle._state == "failed":
+                handle.wait()
+
     def _open(self) -> list[FileHandle]:
-        with self._lock:
-            self._handles = [h for h in self._handles if h._state != "durable" and not h._reported]
-            return list(self._handles)
+        # Each step is atomic, since another thread or a signal handler may be adding a handle.
+        for handle in list(self._handles):
+            if handle._state == "durable" or handle._reported:
+                self._handles.pop(handle, None)
+        return list(self._handles)
 
     def wait(self, path: str | None = None) -> None:
         """Waits for the saves to `path`, or for all, and raises the oldest failure."""
         handles = [handle for handle in self._open() if path in (None, handle.path)]
-        for handle in [handle for handle in handles if not handle._succeeds()]:
+        for handle in [handle for handle in handles if handle._outcome()]:
             handle.wait()
 
     def snapshot(self) -> "Batch":
         return Batch(self._open())
 
     def _exit(self) -> None:
-        self._exited = True
-        lost = False
         for handle in self._open():
-            try:
-                handle.wait()
-            except Error as error:
-                print(f"stoker: {error}", file=sys.stderr, flush=True)
-                lost = True
-        with contextlib.suppress(Error):  # Each has been told above.
-            self.writer().close()
-        if lost:
-            _exit_with_failure()
+            if (failure := handle._outcome()) is not None:
+                exit_status.note(handle, failure)
+            self._handles.pop(handle, None)
+        # A signal handler that saves from here on gets a new writer, and another wait.
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close_quietly()
 
 
 class Batch:
@@ -128,13 +127,7 @@ class Batch:
 
     def succeeds(self) -> bool:
         """Waits for them all. A failure is still raised by the next save, or at exit."""
-        return all(handle._succeeds() for handle in self._handles)
-
-
-def _exit_with_failure() -> None:
-    """Sets the exit status to 1, which Python lets no exit handler do, once all have run."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        return not any(handle._outcome() for handle in self._handles)
 
 
 pending = PendingFiles()

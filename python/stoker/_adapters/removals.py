@@ -5,6 +5,8 @@ import threading
 import warnings
 from collections.abc import Callable
 
+from stoker._checkpoint import signals
+
 from .pending import pending
 
 
@@ -36,7 +38,7 @@ class Removals:
         """Until the removal of `path`, or every removal, has happened or been cancelled."""
         for doomed, thread in self._threads.items():
             if path in (None, doomed):
-                thread.join()
+                signals.join(thread)
 
 
 removals = Removals()

@@ -18,6 +18,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xl
 
 import stoker
 from stoker import Error, InvalidArgument, Unsupported
+from stoker._checkpoint import exit_status, signals
 from stoker._native import checkpoint as native
 
 from . import files, trainer_folders
@@ -46,19 +47,26 @@ class _Completion(threading.Thread):
         self.failure: Exception | None = None
 
     def run(self) -> None:
+        self.failure = self._complete()
+        if self.failure is not None:
+            exit_status.note(self, self.failure)
+
+    def _complete(self) -> Exception | None:
+        failures = []
         for handle in self._handles:
             try:
                 handle.wait()
             except Error as error:
-                self.failure = self.failure or error
-        if self.failure is not None:
+                failures.append(error)
+        if failures:
             trainer_folders.discard(self._folder)
-            return
+            return failures[0]
         try:
             trainer_folders.commit(self._folder)
             self._prune()
-        except OSError as error:
-            self.failure = stoker.StorageError(f"cannot complete {self._folder}: {error}")
+        except (Error, OSError) as error:
+            return stoker.StorageError(f"cannot complete {self._folder}: {error}")
+        return None
 
 
 class Trainer(transformers.Trainer):
@@ -72,18 +80,27 @@ class Trainer(transformers.Trainer):
     # While a checkpoint is being made: what is to be staged, by file name.
     _to_stage: dict[str, Any] | None = None
     _completion: _Completion | None = None
+    # By output directory: the checkpoints that this run found there or wrote, and so may prune.
+    _seen: dict[Path, set[str]] | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock method, but it resumes only from a checkpoint that is whole and intact."""
         resume = self._choose_checkpoint(resume_from_checkpoint)
+        self._seen = None
+        self._on_saving_ranks(lambda: len(self._seen_in(Path(str(self.args.output_dir)))))
         try:
             return super().train(resume, *args, **kwargs)
         except BaseException:
-            try:
-                self._wait_for_checkpoint()
-            except Error as failure:  # The trainer's own exception is the one to see.
+            # The trainer's own exception is the one to see, so a failure is left for the exit.
+            if (failure := self._checkpoint_failure()) is not None:
                 warnings.warn(f"a checkpoint failed too: {failure}", RuntimeWarning, stacklevel=2)
             raise
+
+    def _seen_in(self, output_dir: Path) -> set[str]:
+        self._seen = self._seen or {}
+        if output_dir not in self._seen:
+            self._seen[output_dir] = trainer_folders.names_in(output_dir)
+        return self._seen[output_dir]
 
     def _choose_checkpoint(self, wanted: Any) -> str | None:
         output_dir = str(self.args.output_dir)
@@ -129,12 +146,18 @@ class Trainer(transformers.Trainer):
                 raise outcome
         return outcomes
 
+    def _checkpoint_failure(self) -> Exception | None:
+        if (completion := self._completion) is None:
+            return None
+        signals.join(completion)
+        self._completion = None
+        return completion.failure
+
     def _wait_for_checkpoint(self) -> None:
-        if (completion := self._completion) is not None:
-            completion.join()
-            self._completion = None
-            if completion.failure is not None:
-                raise completion.failure
+        completion = self._completion
+        if (failure := self._checkpoint_failure()) is not None:
+            exit_status.forget(completion)
+            raise failure
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
@@ -142,6 +165,7 @@ class Trainer(transformers.Trainer):
 
         def make_way() -> None:
             self._wait_for_checkpoint()
+            self._seen_in(folder.parent).add(name)
             trainer_folders.make_way(folder)
 
         self._on_saving_ranks(make_way)
@@ -162,7 +186,10 @@ class Trainer(transformers.Trainer):
                         pending.wait(local(folder / staged))
                 trainer_folders.discard(folder)
             raise
-        if self.args.push_to_hub or any(map(_reads_checkpoints, self.callback_handler.callbacks)):
+        # A subclass's own method may use the folder as soon as this one returns.
+        is_extended = type(self)._save_checkpoint is not Trainer._save_checkpoint
+        callbacks = self.callback_handler.callbacks
+        if self.args.push_to_hub or is_extended or any(map(_reads_checkpoints, callbacks)):
             self._wait_for_checkpoint()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
@@ -182,12 +209,15 @@ class Trainer(transformers.Trainer):
         # The weights go last: without them no Trainer resumes, but a stock one would start a
         # fresh optimizer in silence.
         names = sorted(to_stage, key=WEIGHTS_NAME.__eq__)
-        handles = [files.save(to_stage[name], folder / name) for name in names]
+        handles = [files.save(to_stage[name], folder / name, wait=False) for name in names]
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-        self._completion = _Completion(
-            folder, handles, lambda: trainer_folders.prune(folder, limit, best)
-        )
-        self._completion.start()
+        kept = [folder] if best is None else [folder, Path(best)]
+        seen = frozenset(self._seen_in(folder.parent))
+        with signals.Hold():
+            self._completion = _Completion(
+                folder, handles, lambda: trainer_folders.prune(folder.parent, limit, kept, seen)
+            )
+            self._completion.start()
 
     def _has_plain_state(self) -> bool:
         return not (
@@ -241,7 +271,17 @@ class Trainer(transformers.Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._on_saving_ranks(self._wait_for_checkpoint)
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        if limit == 1 and best is not None:
+            # The stock method would remove every other folder, even if the best one is damaged.
+            parent = Path(best).parent
+            seen = (self._seen or {}).get(parent, ())
+            self._on_saving_ranks(lambda: trainer_folders.prune(parent, limit, [best], seen))
+            self.args.save_total_limit = None
+        try:
+            return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.save_total_limit = limit
 
 
 def _verify_named(folder: Path) -> None:
@@ -263,7 +303,7 @@ def _step(folder: Path) -> int:
 def _reads_checkpoints(callback: Any) -> bool:
     """Whether a callback's `on_save` may open the checkpoint, which must then be there."""
     kind = type(callback)
-    if kind.on_save is transformers.TrainerCallback.on_save:
+    if getattr(callback.on_save, "__func__", None) is transformers.TrainerCallback.on_save:
         return False
     if kind.__name__ == "WandbCallback":
         return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")

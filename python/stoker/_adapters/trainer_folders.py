@@ -11,18 +11,19 @@ import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer_utils import sort_checkpoints
 
-from stoker import Corrupt, Unsupported
+from stoker import Corrupt, Error, Unsupported
+from stoker._checkpoint import reading
 from stoker._limited_read import read_limited
 from stoker._native import checkpoint as native
 
 from . import archive
-from .paths import AnyPath, NoSuchPath, local
+from .paths import AnyPath, NoSuchPath, local, sync
 
 _LIST_NAME = "stoker-files.json"
 _LIST_VERSION = 1
@@ -35,22 +36,44 @@ _FOLDER = re.compile(rf"({_REPLACED})?checkpoint-([0-9]+)")
 _LARGEST_SUMMED = 256 << 20
 _ARCHIVE_SUFFIXES = (".pt", ".pth", ".bin")
 
+# The folders that this process has written or verified, and has not since found damaged.
+_sound: set[str] = set()
+
 
 def make_way(folder: Path) -> None:
     """Clears an earlier save of the same step. A whole one is kept aside until `commit`."""
-    if not any((folder / name).exists() for name in (_LIST_NAME, _STATE_NAME)):
-        return
-    if not _is_whole(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-        return
+    reading.retrying(folder, lambda: _make_way(folder))
+
+
+def _make_way(folder: Path) -> None:
     aside = folder.with_name(_REPLACED + folder.name)
+    # A link is moved whatever it leads to, so that nothing is written through it.
+    if not (folder.is_symlink() or any((folder / n).exists() for n in (_LIST_NAME, _STATE_NAME))):
+        return
+    try:
+        # Of two saves of one step, a damaged one must not push out the other.
+        (verify if aside.exists() else _check_whole)(folder)
+    except (Corrupt, NoSuchPath):
+        _remove(folder)
+        return
+    except Unsupported:
+        pass  # A later release wrote it, and it may well be whole.
+    _remove(aside)
     with contextlib.suppress(FileNotFoundError):  # Another node that shares it was first.
-        shutil.rmtree(aside, ignore_errors=True)
         folder.rename(aside)
+
+
+def _remove(folder: Path) -> None:
+    """Of a link, it removes only the link."""
+    with contextlib.suppress(OSError):
+        # The state goes first, so that a folder that is half removed is not taken for a whole one.
+        (folder if folder.is_symlink() else folder / _STATE_NAME).unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def begin(folder: Path) -> dict[str, int]:
     """Marks the folder as unfinished, and returns what `finish` needs to know of it."""
+    _sound.discard(local(folder))
     folder.mkdir(parents=True, exist_ok=True)
     _write_list(folder, None)
     return _modified(folder)
@@ -69,49 +92,82 @@ def finish(folder: Path, before: Mapping[str, int], staged: list[str]) -> None:
 
 def commit(folder: Path) -> None:
     """Once the stager's files are durable, makes the rest so too."""
-    listed = [folder / name for name in (*(_read_list(folder) or ()), _LIST_NAME)]
+    names = reading.retrying(folder, lambda: _read_list(folder)) or ()
+    listed = [folder / name for name in (*names, _LIST_NAME)]
     for path in (*listed, *{path.parent for path in listed}, folder.parent):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    shutil.rmtree(folder.with_name(_REPLACED + folder.name), ignore_errors=True)
+        sync(path)
+    _sound.add(local(folder))
+    _remove(folder.with_name(_REPLACED + folder.name))
 
 
 def discard(folder: Path) -> None:
     """Removes a folder whose save failed, and puts back the one that it was to replace."""
-    shutil.rmtree(folder, ignore_errors=True)
+    _remove(folder)
     with contextlib.suppress(OSError):
         folder.with_name(_REPLACED + folder.name).rename(folder)
 
 
-def prune(newest: Path, limit: int | None, best: str | None) -> None:
-    """`save_total_limit`, except that `newest` always stays and only whole folders count."""
+def names_in(output_dir: Path) -> set[str]:
+    """The names of the checkpoints that are there now, whole or not."""
+    try:
+        names = reading.retrying(output_dir, lambda: os.listdir(output_dir))
+    except reading.ABSENT:
+        return set()
+    return set(filter(_FOLDER.fullmatch, names))
+
+
+def prune(
+    output_dir: Path, limit: int | None, kept: Collection[AnyPath], seen: Collection[str]
+) -> None:
+    """`save_total_limit`, except that all of `kept` stay and only intact folders count.
+
+    It neither counts nor removes a link, or a folder whose name is not in `seen`, since those may
+    be another run's.
+    """
     if limit is None or limit <= 0:
         return
-    kept = {local(path) for path in (newest, best) if path is not None}
-    room = limit - len(kept)
-    paths = sort_checkpoints(str(newest.parent), use_mtime=True)
-    aside = map(str, newest.parent.glob(f"{_REPLACED}checkpoint-*"))
-    for path in (*reversed(paths), *aside):
-        if local(path) in kept:
-            continue
+    spared = {local(path) for path in kept}
+    newest_first = reversed(sort_checkpoints(str(output_dir), use_mtime=True))
+    found = (*map(Path, newest_first), *output_dir.glob(f"{_REPLACED}checkpoint-*"))
+    others = [
+        folder
+        for folder in found
+        if folder.name in seen and not folder.is_symlink() and local(folder) not in spared
+    ]
+    if len(others) + len(spared) <= limit:
+        return
+    room = limit - sum(_is_intact(Path(path)) for path in spared)
+    for folder in others:
         if room > 0:
-            room -= _is_whole(Path(path))
-        elif not os.path.islink(path):
-            # First, so that a folder that is half removed is not taken for a whole one.
-            with contextlib.suppress(OSError):
-                os.remove(os.path.join(path, _STATE_NAME))
-            shutil.rmtree(path, ignore_errors=True)
+            room -= _is_intact(folder)
+        else:
+            _remove(folder)
+
+
+def _is_intact(folder: Path) -> bool:
+    """False also if it cannot be read. Only a folder of an earlier process is read through."""
+    try:
+        (_check_whole if local(folder) in _sound else verify)(folder)
+    except (Error, OSError):
+        return False
+    return True
 
 
 def verify(folder: AnyPath) -> None:
-    """Waits for pending writes, then raises `Corrupt` unless the folder is whole and intact."""
+    """Waits for pending writes, then raises `Corrupt` unless the folder is whole and intact.
+
+    Raises `StorageError` if it cannot be read, which is no reason to pass it over.
+    """
     path = Path(local(folder))
     native.settle(str(path))
-    if not path.is_dir():
+    if not reading.retrying(path, path.is_dir):
         raise NoSuchPath(os.fsdecode(folder))
+    _sound.discard(str(path))
+    reading.retrying(path, lambda: _check_contents(path))
+    _sound.add(str(path))
+
+
+def _check_contents(path: Path) -> None:
     for name, about in _check_whole(path).items():
         if "crc32" in about:
             if _crc32(path / name) != about["crc32"]:
@@ -129,7 +185,7 @@ def intact(output_dir: AnyPath) -> Iterator[Path]:
     """
     native.settle(local(output_dir))
     root = Path(os.fsdecode(output_dir))
-    names = [_FOLDER.fullmatch(name) for name in (os.listdir(root) if root.is_dir() else ())]
+    names = map(_FOLDER.fullmatch, names_in(root))
     found = sorted((int(name[2]), not name[1], root / name[0]) for name in names if name)
     damage: list[str] = []
     for _, _, folder in reversed(found):
@@ -182,14 +238,6 @@ def _check_whole(folder: Path) -> dict[str, dict[str, int]]:
 
 def _advice(folder: Path) -> str:
     return f"; if that is your doing, delete {folder.name}/{_LIST_NAME} to use it as it is"
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        _check_whole(folder)
-    except (Corrupt, Unsupported, OSError):
-        return False
-    return True
 
 
 def _read_list(folder: Path) -> dict[str, dict[str, int]] | None:

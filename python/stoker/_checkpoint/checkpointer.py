@@ -1,20 +1,19 @@
 """The public face of checkpoints."""
 
-import atexit
+import functools
+import operator
 import os
-import warnings
-import weakref
+import signal
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal
 
-import torch
 from torch.optim import Optimizer
 
-from stoker import Error, InvalidArgument
+from stoker import Cancelled, InvalidArgument
 from stoker._native import checkpoint as native
 
-from . import arguments, candidates, pickling, slips
+from . import arguments, candidates, exit_status, pickling, slips, unclosed
 from .capture import check_root
 from .handle import SaveHandle
 from .merging import PerRank
@@ -22,7 +21,7 @@ from .objects import contents
 from .ranks import Ranks, world
 from .restoration import Restoration
 from .saver import Saver, collector_paused
-from .staging import Staging
+from .signals import Hold
 
 
 class Checkpointer:
@@ -70,35 +69,36 @@ class Checkpointer:
         with slips.explaining_a_wait("Checkpointer()", world()[1]):
             self._ranks = Ranks()
             attempt = self._ranks.gather(native.new_attempt())[0]
-        writer = native.Writer(
-            self._directory,
-            attempt=attempt,
-            rank=self._ranks.rank,
-            world_size=self._ranks.size,
-            keep=keep,
-            keep_every=keep_every,
-            when_behind=when_behind,
-            slots=self._schedule.slots,
-            commit_timeout=timeout,
-        )
-        if overwrite:
-            writer.allow_overwrite()
-        self._saver = Saver(writer, self._ranks.rank, self._ranks.size, overlapped)
-        hooks = [self._fence_before_step(optimizer) for optimizer in overlapped]
-        # The hooks would keep a dropped checkpointer's hold on its directory.
-        self._unhook = weakref.finalize(self, _unhook, self._saver.staging, hooks)
+            rank, size, slots = self._ranks.rank, self._ranks.size, self._schedule.slots
+            path = self._directory
+
+            # This must not refer to `self`, or a dropped checkpointer would never be closed.
+            def new_writer() -> native.Writer:
+                writer = native.Writer(
+                    path,
+                    attempt=attempt if size > 1 else native.new_attempt(),
+                    rank=rank,
+                    world_size=size,
+                    keep=keep,
+                    keep_every=keep_every,
+                    when_behind=when_behind,
+                    slots=slots,
+                    commit_timeout=timeout,
+                )
+                if overwrite:
+                    writer.allow_overwrite()
+                return writer
+
+            self._saver = self._ranks.together(lambda: Saver(new_writer, rank, size, overlapped))
         self._pid = os.getpid()
         self._closed = False
+        self._due_in_storage: int | None = None
         self._restored_from: str | None = None
-        _unclosed[weakref.ref(self)] = self._directory, self._pid
-
-    def _fence_before_step(self, optimizer: Optimizer) -> Any:
-        staging = self._saver.staging
-
-        def fence(*_: object) -> None:
-            staging.fence()
-
-        return optimizer.register_step_pre_hook(torch.compiler.disable(fence))
+        # Whether a restore has begun to overwrite the state, and has not finished.
+        self._half_restored = False
+        # While the handlers that a restore held back are running: the step that it took.
+        self._step_being_returned: int | None = None
+        self._cleanup = unclosed.Cleanup(self, self._saver, self._directory, size)
 
     @property
     def restored_from(self) -> str | None:
@@ -116,8 +116,36 @@ class Checkpointer:
             raise InvalidArgument("the step comes first, as in save(step, state)")
         step = arguments.integer("step", step, 0)
         self._check_state(state)
-        with slips.explaining_a_wait("save", self._ranks.size):
-            return self._saver.save(step, state, durable=self._schedule.advance_to(step))
+        self._check_restore_is_over(step)
+        if not self._saver.has_saved:
+            self._cleanup.close_dropped_rivals()
+        with (
+            Hold() as hold,
+            slips.explaining_a_wait("save", self._ranks.size),
+            self._saver.order.turn(hold),
+        ):
+            self._cleanup.arm()
+            # A save that was interrupted and is made again must still go to storage.
+            if self._schedule.advance_to(step):
+                self._due_in_storage = step
+            handle = self._saver.save(hold, step, state, durable=step == self._due_in_storage)
+        if exit_status.has_waited():  # An exit handler is saving, and nothing else would wait.
+            self._cleanup.close(keep_snapshot=True)
+        # Only now, so that an old failure costs no new step and all ranks' saves stay in line.
+        self._saver.report(but=handle)
+        return handle
+
+    def _check_restore_is_over(self, step: int) -> None:
+        if self._half_restored:
+            raise InvalidArgument(
+                f"step {step} was not saved: a restore stopped when it had overwritten only part "
+                "of the state; call restore again first"
+            )
+        if self._step_being_returned is not None and step < self._step_being_returned:
+            raise InvalidArgument(
+                f"step {step} was not saved: the signal came during restore, so the state is that "
+                f"of step {self._step_being_returned}, which is stored already"
+            )
 
     def restore(
         self,
@@ -145,70 +173,88 @@ class Checkpointer:
             NotFound: There is no such `step`.
         """
         self._check_usable()
-        check_root(state)
-        arguments.choice("per_rank", per_rank, (None, "first", "skip"))
-        step = None if step is None else arguments.integer("step", step, 0)
-        self._saver.staging.fence()
-        self._restored_from = None
-        with slips.explaining_a_wait("restore", self._ranks.size):
-            self._ranks.together(self._saver.writer.resubmit)
+        if not self._saver.has_saved:
+            self._cleanup.close_dropped_rivals()
+        options = {"weights_only": weights_only, "cast": cast, "partial": partial}
+        interrupted = self._half_restored
+        try:
+            with Hold() as hold, self._saver.order.turn(hold):
+                try:
+                    restored = self._restore(hold, state, step, per_rank, options)
+                except BaseException as error:
+                    interrupted |= isinstance(error, Cancelled) or not isinstance(error, Exception)
+                    raise
+                interrupted = self._half_restored = False
+                self._step_being_returned = restored
+        finally:
+            self._step_being_returned = None
+            # A script that was told of an error knows what its state is worth.
+            self._half_restored &= interrupted
+        if restored is None and self._ranks.rank == 0:
+            slips.warn_of_other_formats(self._directory)
+        return restored
+
+    def _restore(
+        self, hold: Hold, state: Any, step: int | None, per_rank: PerRank, options: dict[str, bool]
+    ) -> int | None:
+        def start() -> tuple[int | None, set[str]]:
+            check_root(state)
+            arguments.choice("per_rank", per_rank, (None, "first", "skip"))
+            wanted = None if step is None else arguments.integer("step", step, 0)
+            self._saver.writer.resubmit()
+            return wanted, set(pickling.classes_in([state]))
 
         def fill(candidate: candidates.Candidate) -> None:
             sources = []
 
             def prepare() -> Restoration:
                 sources.append(candidate.open(self._ranks, per_rank))
-                restoration = Restoration(
-                    sources[0], state, weights_only=weights_only, cast=cast, partial=partial
-                )
+                restoration = Restoration(sources[0], state, **options)
                 restoration.prepare(candidate.path)
                 return restoration
 
             try:
                 restoration = self._ranks.together(prepare)
-                if partial or per_rank == "skip":
+                if options["partial"] or per_rank == "skip":
                     # The next step tried might not overwrite all that a damaged one had.
                     self._ranks.together(restoration.destinations.check)
+                # From here on only Ctrl-C's own handler may run, since any other might save.
+                hold.is_harmless = functools.partial(operator.is_, signal.default_int_handler)
+                self._saver.staging.fence()  # A handler may have saved since the last one.
+                self._half_restored = True
                 self._ranks.together(restoration.read)
-                restoration.apply()
+                self._ranks.together(restoration.apply)
                 self._restored_from = sources[0].origin
             finally:
                 for source in sources:
                     source.close()
 
+        self._saver.staging.fence()
+        hold.is_harmless = lambda _: True
+        self._restored_from = None
         with collector_paused():
-            restorable = set(pickling.classes_in([state]))
-            restored = candidates.take_newest(self._directory, self._ranks, step, fill)
+            with slips.explaining_a_wait("restore", self._ranks.size):
+                wanted, restorable = self._ranks.together(start)
+            restored = candidates.take_newest(self._directory, self._ranks, wanted, fill)
             self._saver.restorable = restorable
             self._saver.writer.note_restore()
             self._schedule.resume_from(restored)
+            self._due_in_storage = None
             # A process that restores no optimizer is unlikely to save.
             if restored is None or any(isinstance(v, Optimizer) for _, v in contents(state)):
                 self._saver.reserve(state)
-        if restored is None and self._ranks.rank == 0:
-            slips.warn_of_other_formats(self._directory)
         return restored
 
     def close(self) -> None:
-        """Waits until the newest step and all pending ones are durable, or raises why not."""
-        with slips.explaining_a_wait("close", self._ranks.size):
-            self._close(keep_snapshot=False)
+        """Waits until the newest step and all pending ones are durable, or raises why not.
 
-    def _close(self, keep_snapshot: bool) -> None:
-        if self._closed or os.getpid() != self._pid:
-            return
-        self._closed = True
-        del _unclosed[weakref.ref(self)]
-        self._unhook()
-        self._saver.close(keep_snapshot)
-
-    def _leave(self) -> None:
-        """Closes for a job that may well be restarted, and then finds its last step in memory."""
-        try:
-            self._close(keep_snapshot=True)
-        except Error as failure:
-            # The trainer's own exception or exit status is the one to see.
-            warnings.warn(f"a checkpoint failed: {failure}", RuntimeWarning, stacklevel=3)
+        If it is interrupted, the checkpointer is still open, and `close` may be called again.
+        """
+        if not self._closed and os.getpid() == self._pid:
+            with slips.explaining_a_wait("close", self._ranks.size):
+                self._cleanup.close(keep_snapshot=False)
+            self._closed = True
+            self._saver.report()
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -219,13 +265,16 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.close()
-        else:
-            self._leave()
+        elif not self._closed and os.getpid() == self._pid:
+            # The job may well be restarted, and then finds its last step in memory.
+            self._cleanup.close_and_warn(keep_snapshot=True)
+            self._closed = True
 
     def _check_usable(self) -> None:
-        if self._closed:
+        # Other ranks could not know that this one had opened another writer for a handler's save.
+        if self._closed or (self._saver.is_closed and self._ranks.size > 1):
             raise InvalidArgument(f"the Checkpointer of {self._directory} is closed")
         if os.getpid() != self._pid:
             raise InvalidArgument("a Checkpointer cannot be used after a fork; make a new one")
@@ -233,23 +282,3 @@ class Checkpointer:
             raise InvalidArgument(
                 "this Checkpointer was made before init_process_group; make it afterwards"
             )
-
-
-# The directory and the process of each checkpointer that was never closed.
-_unclosed: dict[weakref.ref[Checkpointer], tuple[str, int]] = {}
-
-
-@atexit.register
-def _leave_all() -> None:
-    """A scheduler may end the stager with the job, and a failure must not go unheard."""
-    for reference, (directory, pid) in list(_unclosed.items()):
-        if (checkpointer := reference()) is not None:
-            checkpointer._leave()
-        elif pid == os.getpid():
-            native.settle(directory)
-
-
-def _unhook(staging: Staging, hooks: list[Any]) -> None:
-    staging.fence()
-    for hook in hooks:
-        hook.remove()

@@ -1,10 +1,11 @@
 """Copies from CUDA tensors into a slot: registered as pinned, on a side stream."""
 
+import contextlib
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -96,11 +97,20 @@ class CudaCopier:
                 self._streams[device] = torch.cuda.Stream(device)
             self._streams[device].wait_stream(torch.cuda.current_stream(device))
 
+    @contextlib.contextmanager
+    def side_stream(self, device: torch.device) -> Iterator[None]:
+        """Makes the side stream of a GPU the current one. For another device it does nothing."""
+        if device not in self._streams:
+            yield
+            return
+        # Alone, the stream's exit would make a context on this thread's default GPU.
+        with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
+            yield
+
     def start(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Queues (target, source) copies. The caller keeps both alive until `finish` returns."""
-        for device, stream in self._streams.items():
-            # Alone, the stream's exit would make a context on this thread's default GPU.
-            with torch.cuda.device(device), torch.cuda.stream(stream):
+        for device in self._streams:
+            with self.side_stream(device):
                 for target, source in copies:
                     if source.device == device:
                         # Between devices, torch resolves a lazy sign on the host, too early.

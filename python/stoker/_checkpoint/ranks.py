@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 import stoker
 
+from . import signals
+
 _T = TypeVar("_T")
 _MILDNESS = {"NotFound": 1, "Corrupt": 2}
 
@@ -58,15 +60,16 @@ class Ranks:
 
         Callers carry on after `Corrupt` and `NotFound`, so all ranks get those or none does.
         """
-        if self.size == 1:
-            return action()
         try:
-            result = action()
-        except Exception as error:
-            kind = type(error).__name__ if isinstance(error, stoker.Error) else "Error"
-            worst = self._worst((kind, str(error) if kind != "Error" else repr(error)))
-            if worst is not None and kind in _MILDNESS and type(worst).__name__ != kind:
-                raise worst from error
+            # A signal that lands here, and not in a collective, can be told to the other ranks.
+            with signals.letting_through():
+                result = action()
+        except BaseException as error:
+            if self.size > 1:
+                kind, message = _describe(error)
+                worst = self._worst((kind, message))
+                if worst is not None and kind in _MILDNESS and type(worst).__name__ != kind:
+                    raise worst from error
             raise
         if (worst := self._worst(None)) is not None:
             raise worst
@@ -79,3 +82,13 @@ class Ranks:
         rank, kind, message = min(failures, key=lambda failure: _MILDNESS.get(failure[1], 0))
         error: Exception = getattr(stoker, kind, stoker.Error)(f"on rank {rank}: {message}")
         return error
+
+
+def _describe(error: BaseException) -> tuple[str, str]:
+    """The name of the `stoker.Error` that other ranks raise for `error`, and its message."""
+    if not isinstance(error, Exception):
+        return "Cancelled", f"the call was interrupted by {error!r}"
+    if not isinstance(error, stoker.Error):
+        return "Error", repr(error)
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ == "stoker")
+    return public.__name__, str(error)

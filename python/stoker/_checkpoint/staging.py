@@ -3,18 +3,22 @@
 import contextlib
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from stoker import InvalidArgument
 from stoker._native import checkpoint as native
 
+from . import signals
 from .capture import Capture
 from .cuda import CudaCopier
 from .layout import Layout, Transfer
-from .objects import show
+from .objects import Path, show
+from .overlap import OverlapGuard
 from .tensors import copy_bits
+
+COPY_THREAD = "stoker-overlap"
 
 
 class _Batch:
@@ -45,12 +49,10 @@ class _Batch:
 
 
 @contextlib.contextmanager
-def _filling(save: native.Save) -> Iterator[native.Slot]:
-    """Gives the slot of `save`, and aborts it on any exception."""
-    slot = save.slot
-    assert slot is not None
+def filling(save: native.Save) -> Iterator[None]:
+    """Aborts `save` on any exception."""
     try:
-        yield slot
+        yield
     except BaseException as error:
         save.abort(str(error) or type(error).__name__)
         raise
@@ -63,60 +65,76 @@ class Staging:
         self._writer = writer
         self._cuda = CudaCopier()
         self._thread: threading.Thread | None = None
-        self._failure: tuple[native.Save, Exception] | None = None
+        # What made an overlapped copy fail.
+        self.failures: dict[native.Save, Exception] = {}
 
     def stage(
-        self, save: native.Save, layout: Layout, capture: Capture, addresses: Sequence[int]
+        self,
+        save: native.Save,
+        layout: Layout,
+        capture: Capture,
+        addresses: Sequence[int],
+        *,
+        overlap: bool,
     ) -> None:
-        """Seals or aborts `save`: before returning, or before `fence` does if some copies wait."""
-        with _filling(save) as slot:
-            now = _Batch(layout.now, layout.offsets, capture.tensors, addresses, slot)
-            later = _Batch(layout.later, layout.offsets, capture.tensors, addresses, slot)
-            self._prepare_cuda(slot, now.cuda + later.cuda)
-            self._copy(save, now, threads=0)
-            if layout.later:
-                # An alias keeps the memory alive even if the parameter is given other memory.
-                aliases = {index: capture.tensors[index].detach() for index, _, _ in layout.later}
-                watched = [
-                    (alias, alias._version, show(capture.tensor_paths[index]))
-                    for index, alias in aliases.items()
-                    if not alias.is_inference() and capture.tensors[index]._base is None
-                ]
-                self._thread = threading.Thread(
-                    target=self._finish, args=(save, later, watched, aliases), name="stoker-overlap"
-                )
-                self._thread.start()
-            else:
+        """Seals `save`: before returning, or before `fence` does if some copies wait.
+
+        Call it inside `filling`.
+        """
+        slot = save.slot
+        assert slot is not None
+
+        def batch(transfers: Sequence[Transfer]) -> _Batch:
+            return _Batch(transfers, layout.offsets, capture.tensors, addresses, slot)
+
+        if not (overlap and layout.later):
+            self._copy_now(save, batch(layout.now + layout.later))
+            save.seal()
+            return
+        with contextlib.ExitStack() as cleanup:
+            guard = OverlapGuard(layout.later, capture.tensors)
+            cleanup.callback(guard.close)
+            gpus = {device for device in guard.devices() if device.type == "cuda"}
+            self._copy_now(save, batch(layout.now + guard.refused), gpus)
+            if not (guard.host or guard.device):
                 save.seal()
+                return
+            arguments = save, batch(guard.host), guard, layout.offsets, capture.tensor_paths
+            thread = threading.Thread(target=self._finish, args=arguments, name=COPY_THREAD)
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, or the process may have no more threads.
+                self._finish(*arguments)
+            else:
+                self._thread = thread
+            cleanup.pop_all()
 
     def stage_tensors(
         self, save: native.Save, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
     ) -> None:
-        """Copies one dense tensor to each of a plan's `offsets`, and seals or aborts `save`."""
-        with _filling(save) as slot:
-            transfers = [
-                Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
-                for at, t in enumerate(tensors)
-                if t.numel()
-            ]
-            batch = _Batch(transfers, offsets, tensors, [t.data_ptr() for t in tensors], slot)
-            self._prepare_cuda(slot, batch.cuda)
-            self._copy(save, batch, threads=0)
-            save.seal()
+        """Copies one dense tensor to each of a plan's `offsets` and seals `save`, in `filling`."""
+        slot = save.slot
+        assert slot is not None
+        transfers = [
+            Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
+            for at, t in enumerate(tensors)
+            if t.numel()
+        ]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        self._copy_now(save, _Batch(transfers, offsets, tensors, addresses, slot))
+        save.seal()
 
-    def _prepare_cuda(
-        self, slot: native.Slot, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    def _copy_now(
+        self, save: native.Save, batch: _Batch, later_gpus: Iterable[torch.device] = ()
     ) -> None:
-        if devices := {source.device for _, source in copies}:
-            self._cuda.unpin_all_but([*self._writer.slots(), slot])
-            self._cuda.pin(slot, next(iter(devices)))
+        if devices := {*later_gpus, *(source.device for _, source in batch.cuda)}:
+            self._cuda.unpin_all_but([*self._writer.slots(), batch.slot])
+            self._cuda.pin(batch.slot, next(iter(devices)))
             self._cuda.order_after_producers(devices)
-
-    def _copy(self, save: native.Save, batch: _Batch, threads: int) -> None:
         try:
             if batch.cuda:
                 self._cuda.start(batch.cuda)
-            save.copy(batch.direct, threads)
+            save.copy(batch.direct)
             for target, source in batch.other:
                 copy_bits(target, source)
         finally:
@@ -128,34 +146,51 @@ class Staging:
         self,
         save: native.Save,
         batch: _Batch,
-        watched: list[tuple[torch.Tensor, int, str]],
-        _keep_alive: object,
+        guard: OverlapGuard,
+        offsets: Sequence[int],
+        paths: Sequence[Path],
     ) -> None:
         try:
-            self._copy(save, batch, threads=1)
-            # An unchanged version proves nothing, but a changed one proves a broken promise.
-            for tensor, version, key in watched:
-                if tensor._version != version:
-                    raise InvalidArgument(
-                        f"step {save.step} was not saved: {key} changed while it was being copied; "
-                        "with overlap, wait for the save before changing parameters or optimizer "
-                        "state anywhere but in optimizer.step"
-                    )
+            if (changed := self._copy_later(save, batch, guard, offsets)) is not None:
+                raise InvalidArgument(
+                    f"step {save.step} was not saved: {show(paths[changed])} changed while it was "
+                    "being copied; with overlap, wait for the save before changing parameters or "
+                    "optimizer state anywhere but in optimizer.step"
+                )
             save.seal()
         except Exception as error:
-            self._failure = save, error
+            # Its traceback would keep the state and the slot alive for as long as any handle.
+            self.failures[save] = error.with_traceback(None)
             save.abort(str(error))
+        finally:
+            guard.close()
+
+    def _copy_later(
+        self, save: native.Save, batch: _Batch, guard: OverlapGuard, offsets: Sequence[int]
+    ) -> int | None:
+        """Returns the index of a tensor that was changed before it had been copied."""
+        changed = []
+        try:
+            for device in guard.devices():
+                with self._cuda.side_stream(device):
+                    memory = torch.frombuffer(batch.slot.view(), dtype=torch.uint8)
+                    guard.copy_from_device(device, memory, offsets)
+            save.copy(batch.direct, 1)
+            for device in guard.devices():
+                with self._cuda.side_stream(device):
+                    changed.append(guard.changed_on(device))
+        finally:
+            self._cuda.finish()
+        changed.append(guard.changed_on_host(batch.slot.address, offsets))
+        return next((index for index in changed if index is not None), None)
 
     def fence(self) -> None:
-        """Returns once no copy is reading the state. Any thread may call it."""
-        if (thread := self._thread) is not None and thread is not threading.current_thread():
-            thread.join()
-
-    def raise_failure(self, of: native.Save | None = None) -> None:
-        """Raises, once, what made an overlapped copy fail; with `of`, only that save's."""
-        if self._failure is not None and of in (None, self._failure[0]):
-            (_, error), self._failure = self._failure, None
-            raise error
+        """Returns once no copy is reading the state. It may be interrupted and called again."""
+        # A signal handler that ran during the wait may have started another copy.
+        while (thread := self._thread) is not None:
+            signals.join(thread)
+            if self._thread is thread:
+                self._thread = None
 
     def close(self) -> None:
         self.fence()

@@ -2,27 +2,30 @@
 
 import contextlib
 import io
-import mmap
+import math
 import os
 import pathlib
 import pickle
+import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from stoker import Corrupt, StorageError, Unsupported
+from stoker import Corrupt, Unsupported
 from stoker._limited_read import read_limited
 
+from . import reading
 from .pickling import Trust, restricted_loads
 from .tensors import copy_bits, dtype_name, dtype_named
 from .tree import Node, Read, SavedTensor, SavedValue, from_paths
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _LARGEST_METADATA_MIB = 4096
+_RANKS_FILE = re.compile(r"__([0-9]{1,9})(\.metadata|_[0-9]+\.distcp)")
 
 
 class _Record:
@@ -40,6 +43,55 @@ def _stand_in(name: str) -> Any:
     return found if found is torch.Size or isinstance(found, torch.dtype) else _Record
 
 
+def ranks_without_collectives(directory: str) -> int:
+    """How many ranks wrote `directory` with `use_collectives=False`; 0 for any other layout.
+
+    Each such rank writes `__<rank>.metadata` after its data. Ranks that wrote nothing are unknown.
+    """
+    try:
+        names = reading.retrying(directory, lambda: os.listdir(directory))
+    except reading.ABSENT:
+        return 0
+    files = [match for match in map(_RANKS_FILE.fullmatch, names) if match]
+    finished = {int(match[1]) for match in files if match[2] == ".metadata"}
+    if ".metadata" in names or not finished:
+        return 0
+    count = 1 + max(int(match[1]) for match in files)
+    if len(finished) < count:
+        lacking = next(rank for rank in range(count) if rank not in finished)
+        raise Unsupported(
+            f"{directory} was written with use_collectives=False, and rank {lacking} never "
+            f"finished: there is no __{lacking}.metadata; move it away to use an older checkpoint"
+        )
+    return count
+
+
+def check_one_rank_is_whole(directory: str, items: Mapping[str, Any]) -> None:
+    """Raises if the only rank that wrote without collectives held just a share of a tensor."""
+    for key, item in items.items():
+        if hasattr(item, "chunks"):
+            held = sum(math.prod(chunk.sizes) for chunk in item.chunks)
+            if held < math.prod(item.size):
+                raise Unsupported(
+                    f"{directory} was written with use_collectives=False, and has only rank 0's "
+                    f"share of {key}; move it away to use an older checkpoint"
+                )
+
+
+def read_range(path: str | os.PathLike[str], start: int, length: int) -> memoryview:
+    """Raises `EOFError` if the file is too short. An I/O error in a mapping would be fatal."""
+
+    def read() -> memoryview:
+        with open(path, "rb") as file:
+            if start < 0 or start + length > os.fstat(file.fileno()).st_size:
+                raise EOFError("the file is cut short")
+            data = memoryview(bytearray(length))
+            file.seek(start)
+            return data[: file.readinto(data)]
+
+    return reading.retrying(path, read)
+
+
 class StockSource:
     """A `Source` for the files of `torch.distributed.checkpoint.save`.
 
@@ -51,8 +103,17 @@ class StockSource:
 
     def __init__(self, directory: str) -> None:
         self._directory = pathlib.Path(directory)
-        with self._reading(".metadata", "its list of keys"):
-            data = read_limited(self._directory / ".metadata", _LARGEST_METADATA_MIB)
+        ranks = ranks_without_collectives(directory)
+        if ranks > 1:
+            raise Unsupported(
+                f"{directory} was written by {ranks} ranks with use_collectives=False, so nothing "
+                "says whether it is complete; load it with torch.distributed.checkpoint on as many "
+                "ranks as saved it, and save it again"
+            )
+        self._metadata = "__0.metadata" if ranks else ".metadata"
+        with self._reading(self._metadata, "its list of keys"):
+            path = self._directory / self._metadata
+            data = reading.retrying(path, lambda: read_limited(path, _LARGEST_METADATA_MIB))
             metadata = restricted_loads(data, _stand_in)
             self._items: dict[str, Any] = dict(metadata.state_dict_metadata)
             self._paths = dict(metadata.planner_data or {})
@@ -60,23 +121,24 @@ class StockSource:
                 (index.fqn, tuple(vars(index).get("offset") or ())): record
                 for index, record in metadata.storage_data.items()
             }
+            if ranks:
+                check_one_rank_is_whole(directory, self._items)
 
     @contextlib.contextmanager
     def _reading(self, file: str, what: str) -> Iterator[None]:
         path = self._directory / file
         try:
             yield
-        except PermissionError as error:
-            raise StorageError(f"cannot read {path}: {error.strerror}") from error
         except (
-            *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
+            *reading.ABSENT,
+            *(EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
             *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, OverflowError),
         ) as error:
             raise Corrupt(f"{path} is damaged at {what}: {error}") from error
 
     def root(self, trust: Trust) -> Node:
         items: list[tuple[Any, Node]] = []
-        with self._reading(".metadata", "its list of keys"):
+        with self._reading(self._metadata, "its list of keys"):
             for key, item in self._items.items():
                 node: Node = SavedValue(key, 0)
                 if hasattr(item, "chunks"):
@@ -88,7 +150,7 @@ class StockSource:
     @contextlib.contextmanager
     def _archive(self, key: str, offsets: Sequence[int]) -> Iterator[tuple[memoryview, Any]]:
         """A record's bytes, and its members by name once they have passed their checks."""
-        with self._reading(".metadata", key):
+        with self._reading(self._metadata, key):
             record = self._records[key, tuple(offsets)]
             name, start, length = record.relative_path, record.offset, record.length
         if getattr(record, "transform_descriptors", None) or name.endswith(".safetensors"):
@@ -99,13 +161,7 @@ class StockSource:
         with self._reading(name, key):
             if os.path.basename(name) != name:
                 raise ValueError("the file is outside the checkpoint")
-            skew = start % mmap.ALLOCATIONGRANULARITY
-            with open(self._directory / name, "rb") as file:
-                # Copy-on-write only because torch wants writable memory. The last view unmaps it.
-                mapped = mmap.mmap(
-                    file.fileno(), skew + length, access=mmap.ACCESS_COPY, offset=start - skew
-                )
-            data = memoryview(mapped)[skew:]
+            data = read_range(self._directory / name, start, length)
             members = _members(data)
         yield data, members
 

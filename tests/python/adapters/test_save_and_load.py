@@ -75,7 +75,7 @@ def test_load_follows_torchs_rule_for_weights_only(tmp_path, monkeypatch):
 def test_the_file_appears_later_with_the_values_at_the_call(tmp_path, storage):
     weights, path = torch.ones(1000), tmp_path / "a.pt"
     storage.hold("a.pt")
-    handle = stoker.save(weights, path)
+    handle = stoker.save(weights, path, wait=False)
     weights += 1
     storage.await_fault()
     assert not handle.done() and not path.exists()
@@ -114,7 +114,7 @@ def train(_rank, path, kill_at):
         model(torch.randn(3, 4)).square().sum().backward()
         optimizer.step()
         state = {"model": model.state_dict(), "optim": optimizer.state_dict(), "step": step}
-        stoker.save(state | {"rng": torch.get_rng_state()}, path)
+        stoker.save(state | {"rng": torch.get_rng_state()}, path, wait=False)
         if step == kill_at:
             die()
     return first, model.state_dict()
@@ -173,12 +173,12 @@ def test_load_takes_the_other_files_that_torch_takes(tmp_path):
 def test_a_failed_save_keeps_the_old_file_and_is_raised_once(tmp_path, storage):
     stoker.save(1, path := tmp_path / "a.pt").wait()
     storage.fail("a.pt")
-    failed = stoker.save(2, path)
+    failed = stoker.save(2, path, wait=False)
     eventually(failed.done)
     with pytest.raises(stoker.StorageError, match=r"a\.pt"):
         stoker.save(3, tmp_path / "b.pt")
     assert (stoker.load(path), stoker.load(tmp_path / "b.pt")) == (1, 3)
-    stoker.save(4, path)
+    stoker.save(4, path, wait=False)
     with pytest.raises(stoker.StorageError, match=r"a\.pt"):
         stoker.load(path)
     storage.release()
@@ -189,7 +189,7 @@ def test_a_failed_save_keeps_the_old_file_and_is_raised_once(tmp_path, storage):
 
 def test_a_save_outlives_its_stager(tmp_path, storage):
     storage.hold("a.pt")
-    stoker.save(torch.ones(3), tmp_path / "a.pt")
+    stoker.save(torch.ones(3), tmp_path / "a.pt", wait=False)
     storage.await_fault()
     storage.crash()
     assert stoker.load(tmp_path / "a.pt").tolist() == [1, 1, 1]
@@ -197,9 +197,10 @@ def test_a_save_outlives_its_stager(tmp_path, storage):
 
 EXITING = """
 import atexit, sys, stoker
-atexit.register(lambda: (stoker.save(2, sys.argv[1] + "/late.pt"), print("handlers ran")))
-stoker.save(1, sys.argv[1] + "/good.pt")
-stoker.save(1, sys.argv[1] + "/bad.pt")
+late = sys.argv[1] + "/late.pt"
+atexit.register(lambda: (stoker.save(2, late, wait=False), print("handlers ran")))
+stoker.save(1, sys.argv[1] + "/good.pt", wait=False)
+stoker.save(1, sys.argv[1] + "/bad.pt", wait=False)
 """
 
 
@@ -261,7 +262,7 @@ def test_threads_and_signal_handlers_may_save(tmp_path, storage):
 
     # Two held files take both slots, so the third save is interrupted as it waits for one.
     def handler(*_):
-        if stoker._adapters.pending.pending.writer().interrupted and not handled.is_set():
+        if stoker._adapters.pending.pending.writer()._order._waiting and not handled.is_set():
             handled.set()
             storage.release()
             stoker.save("handler", tmp_path / "handler.pt")
@@ -272,7 +273,7 @@ def test_threads_and_signal_handlers_may_save(tmp_path, storage):
     handled = threading.Event()
     storage.hold("held")
     for name in ("held1", "held2"):
-        stoker.save(name, tmp_path / name)
+        stoker.save(name, tmp_path / name, wait=False)
     previous = signal.signal(signal.SIGUSR1, handler)
     try:
         with ThreadPoolExecutor() as threads:
@@ -284,7 +285,7 @@ def test_threads_and_signal_handlers_may_save(tmp_path, storage):
 
 
 def save_around_a_fork(_rank, folder):
-    stoker.save("before", folder / "before")
+    stoker.save("before", folder / "before", wait=False)
     if (child := os.fork()) == 0:
         stoker.save("child", folder / "child")
         os._exit(0)

@@ -236,7 +236,8 @@ def test_a_script_that_never_closes_waits_at_exit_and_reports_failure(tmp_path, 
         "os.mkdir('failing'); open('failing/step-1', 'w').close()\n"
         "failing.save(1, {})\n"
     )
-    result = shared_stack.run(sys.executable, "-c", script, cwd=tmp_path)
+    result = shared_stack.run(sys.executable, "-c", script, cwd=tmp_path, check=False)
+    assert result.returncode == 1
     assert (tmp_path / "dropped/step-1/stoker.json").exists()
     assert (tmp_path / "kept/step-1/stoker.json").exists()
     assert "failing/step-1 was not saved" in result.stderr
@@ -365,7 +366,7 @@ def test_a_save_that_was_committed_is_not_written_over_a_later_jobs(tmp_path, st
 def test_a_file_that_was_written_is_not_written_again_by_the_next_stager(tmp_path, stack):
     script = (
         "import subprocess, stoker, torch\n"
-        "handle = stoker.save(1, 'model.pt')\n"
+        "handle = stoker.save(1, 'model.pt', wait=False)\n"
         "subprocess.run(['stoker', 'down'], check=True)\n"
         "torch.save(2, 'model.pt')\n"
         "handle.wait()\n"

@@ -7,11 +7,19 @@ import pytest
 import torch
 from exactness import assert_same
 from jobs import KILLED, die, run_job
+from page_watching import needs_page_watch
 from torch import nn
 from training import new_run, train
 
 import stoker
 from stoker._checkpoint.staging import Staging
+
+
+def large_run(seed):
+    """Its weight is large enough for the copy to be worth putting off."""
+    torch.manual_seed(seed)
+    model = nn.Linear(256, 256)
+    return {"model": model, "optim": torch.optim.SGD(model.parameters())}
 
 
 @pytest.fixture
@@ -34,9 +42,12 @@ def release(monkeypatch):
     return event
 
 
+@needs_page_watch
 def test_forward_runs_before_the_copy_and_step_waits_for_it(tmp_path, release):
     def build():
-        model = nn.Sequential(nn.Embedding(5, 4, max_norm=0.1), nn.Linear(4, 4), nn.BatchNorm1d(4))
+        model = nn.Sequential(
+            nn.Embedding(5, 4, max_norm=0.1), nn.Linear(4, 8192), nn.BatchNorm1d(8192)
+        )
         return {"model": model, "optim": torch.optim.Adam(model.parameters(), fused=True)}
 
     state = build()
@@ -57,15 +68,16 @@ def test_forward_runs_before_the_copy_and_step_waits_for_it(tmp_path, release):
     assert not optim._optimizer_step_pre_hooks
 
 
+@needs_page_watch
 def test_a_parameter_changed_before_the_fence_fails_the_save(tmp_path, release):
-    state = new_run(1)
+    state = large_run(1)
     with stoker.Checkpointer(tmp_path, overlap=state["optim"]) as checkpoints:
         handle = checkpoints.save(0, state)
         with torch.no_grad():
-            state["model"].hidden.weight.clamp_(0, 1)
-        with pytest.raises(stoker.InvalidArgument, match=r"model\.hidden\.weight changed"):
+            state["model"].weight.clamp_(0, 1)
+        with pytest.raises(stoker.InvalidArgument, match=r"model\.weight changed"):
             handle.wait()
-        assert checkpoints.restore(new_run(2)) is None
+        assert checkpoints.restore(large_run(2)) is None
         checkpoints.save(1, state).wait()
 
 
@@ -82,7 +94,7 @@ def test_a_parameter_given_other_memory_is_saved_from_the_old(tmp_path, release)
 
 
 def test_a_dropped_checkpointer_lets_go_of_its_optimizer_and_directory(tmp_path, release):
-    state = new_run(1)
+    state = large_run(1)
     stoker.Checkpointer(tmp_path, overlap=state["optim"]).save(0, state)
     assert not state["optim"]._optimizer_step_pre_hooks
     with stoker.Checkpointer(tmp_path) as checkpoints:

@@ -1,0 +1,90 @@
+"""The waits at a process's end, and its exit status, which is not 0 if a save failed unheard."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from stoker._native import fail_at_exit
+
+# After every finalizer of `multiprocessing` itself, on which other threads may be waiting.
+_LAST = -1000
+
+
+class _Exit:
+    """What this process has to do at its end. A forked child starts with nothing."""
+
+    def __init__(self) -> None:
+        self.waits: dict[Callable[[], None], None] = {}
+        self.unheard: dict[object, str] = {}
+        self.finalizer: multiprocessing.util.Finalize | None = None
+        self.is_running = False
+        self.has_run = False
+
+    def register(self) -> None:
+        if self.finalizer is not None and self.finalizer.still_active():
+            return
+        if not multiprocessing.util.is_exiting():
+            # Unlike `atexit`, this also runs at the end of a `multiprocessing` child.
+            self.finalizer = multiprocessing.util.Finalize(None, self._run, exitpriority=_LAST)
+        elif not self.is_running:
+            self.has_run = True
+
+    def _run(self) -> None:
+        self.is_running = True
+        try:
+            # Only a child of `multiprocessing` gets here before its other threads have ended.
+            threading._shutdown()  # type: ignore[attr-defined]
+            while self.waits:
+                self.waits.popitem()[0]()
+        except BaseException as error:
+            self.unheard[self] = f"the wait for the last saves was cut short by {error!r}"
+        self.is_running, self.has_run = False, True
+        self.report()
+
+    def report(self) -> None:
+        if not self.unheard:
+            return
+        _fail()
+        for message in dict.fromkeys(self.unheard.values()):
+            print(f"stoker: {message}", file=sys.stderr, flush=True)
+        self.unheard.clear()
+
+
+def _fail() -> None:
+    """Turns an exit status of 0 into 1, which Python lets no exit handler do."""
+    fail_at_exit()
+    if multiprocessing.parent_process() is not None:
+        # A forked child of `multiprocessing` ends with this call, which runs no handler.
+        leave = os._exit
+        os._exit = lambda status: leave(status or 1)
+
+
+_exit = _Exit()
+os.register_at_fork(after_in_child=_exit.__init__)  # type: ignore[misc]
+
+
+def wait_at_exit(wait: Callable[[], None]) -> None:
+    """Has `wait` called once when this process ends. It passes its failures to `note`."""
+    _exit.waits[wait] = None
+    _exit.register()
+
+
+def has_waited() -> bool:
+    """Whether the waits at exit are over, so that a save made now must wait for itself."""
+    return _exit.has_run
+
+
+def note(key: object, failure: BaseException) -> None:
+    """Has `failure` printed at exit and the process fail, unless `key` is forgotten by then."""
+    _exit.unheard[key] = str(failure)
+    _exit.register()
+    if _exit.has_run:
+        _exit.report()
+
+
+def forget(key: object) -> None:
+    """For a failure that is being raised to the script, which then decides what it means."""
+    _exit.unheard.pop(key, None)

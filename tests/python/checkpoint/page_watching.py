@@ -1,0 +1,16 @@
+import pytest
+
+from stoker._checkpoint.page_watch import PageWatch
+
+
+def _can_watch_pages():
+    try:
+        PageWatch().close()
+    except OSError:
+        return False
+    return True
+
+
+needs_page_watch = pytest.mark.skipif(
+    not _can_watch_pages(), reason="host memory is overlapped only with userfaultfd of Linux 6.7"
+)

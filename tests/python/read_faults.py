@@ -1,0 +1,38 @@
+import builtins
+import errno
+import io
+import os
+
+
+def fail_reads(monkeypatch, name, times, number=errno.EIO, after=0):
+    """Has `times` opens of the files whose path has `name` give a file that fails to be read.
+
+    The first `after` reads of each succeed.
+    """
+    real_open, left = builtins.open, [times]
+
+    class Failing(io.FileIO):
+        reads = 0
+
+        def _count(self):
+            self.reads += 1
+            if self.reads > after:
+                raise OSError(number, os.strerror(number))
+
+        def read(self, *size):
+            self._count()
+            return super().read(*size)
+
+        def readinto(self, buffer):
+            self._count()
+            return super().readinto(buffer)
+
+    def faulty_open(path, mode="r", *arguments, **options):
+        if mode == "rb" and name in str(path) and left[0] > 0:
+            left[0] -= 1
+            return Failing(path)
+        return real_open(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "open", faulty_open)
+    monkeypatch.setattr(io, "open", faulty_open)
+    monkeypatch.setattr("stoker._checkpoint.reading._PAUSES", (0, 0, 0))
