@@ -12,11 +12,12 @@ import time
 from pathlib import Path
 
 import report
-from checkpointing import footprint, machine, restoring, scaling, training
+from checkpointing import footprint, machine, one_file, restoring, scaling, training
 
 SECTIONS = {
     "one-thread": training.one_thread,
     "all-core": training.all_core,
+    "one-file": one_file.durable_file,
     "restore": restoring.restores,
     "small": scaling.small_tensors,
     "memory": footprint.over_many_saves,

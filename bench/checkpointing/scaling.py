@@ -36,7 +36,9 @@ def _small(folder: Path, rounds: int) -> dict[str, list[float]]:
     with stoker.Checkpointer(folder / "steps", keep=1) as checkpoints:
         savers: dict[str, Callable[[int], Any]] = {
             "`Checkpointer.save`": lambda step: checkpoints.save(step, state),
-            "`stoker.save`": lambda _: stoker.save(state, folder / "stoker.pt"),
+            "`stoker.save`, not waiting": lambda _: stoker.save(
+                state, folder / "stoker.pt", wait=False
+            ),
             "`torch.save`": lambda _: torch.save(state, folder / "torch.pt"),
         }
         for step, name in enumerate(report.interleaved(list(savers), 1 + rounds)):
