@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 import stoker
 from stoker._checkpoint.restoration import Restoration
 from stoker._checkpoint.stock import StockSource
-from stoker.dcp import StorageReader
+from stoker.dcp import StorageReader, StorageWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -114,7 +114,7 @@ def load_with_one_ranks_first_look_failing(rank, path):
                 raise stoker.StorageError("not just now")
             return super()._find()
 
-    save_stock(path)
+    dcp.save({"w": torch.ones(8)}, storage_writer=StorageWriter(path))
     with pytest.raises(dcp.CheckpointException, match="not just now"):
         dcp.load({"w": torch.zeros(8)}, storage_reader=Flaky(path))
 
