@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <future>
 #include <stdexcept>
 #include <type_traits>
 
@@ -26,6 +27,9 @@ auto catching(const Work& work) {
     } else {
       return work();
     }
+  } catch (const std::future_error& abandoned) {
+    // The task that was to keep the promise has itself been refused something.
+    return Outcome(error_of_exception(abandoned));
   } catch (const std::logic_error&) {
     throw;
   } catch (const std::exception& thrown) {

@@ -1,6 +1,7 @@
 // A real limit cannot choose which allocation fails, so these tasks throw what the allocator would.
 #include <atomic>
 
+#include "common/catching.h"
 #include "common/event_loop.h"
 #include "common/parallel.h"
 #include "common/thread_pool.h"
@@ -32,6 +33,14 @@ TEST(RefusedMemory, CostsAThreadPoolOnlyTheTaskThatAsked) {
     pool.submit([&] { next_ran = true; });
   }
   EXPECT_TRUE(next_ran);
+}
+
+TEST(RefusedMemory, IsAnErrorForWhoeverWaitsForTheAbandonedTask) {
+  ThreadPool pool(1);
+  auto promise = std::make_shared<std::promise<Status>>();
+  auto future = promise->get_future();
+  pool.submit([unkept = std::move(promise)] { be_refused_memory(); });
+  EXPECT_TRUE(fails(catching([&] { return future.get(); }), Code::kInternal, "promise"));
 }
 
 TEST(RefusedMemory, OnAHelperThreadIsTheErrorOfTheParallelRun) {
