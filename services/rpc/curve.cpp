@@ -63,8 +63,9 @@ Error explain(const zmq::message_t& report, const Remote& remote) {
   switch (event) {
     case ZMQ_EVENT_HANDSHAKE_FAILED_AUTH:
       return fail(Code::kPermissionDenied,
-                  "{} does not list this key; there, run `stoker keys allow {} …`", remote.address,
-                  remote.identity.public_key);
+                  "{} does not list this key; there, run `stoker keys allow {} …`, with --stager "
+                  "for a stager",
+                  remote.address, remote.identity.public_key);
     case ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL:
     case ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL:
       return fail(Code::kUnavailable, "the handshake with {} failed; is its key {}?",
