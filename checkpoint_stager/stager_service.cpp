@@ -1,144 +1,165 @@
 #include "checkpoint_stager/stager_service.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <csignal>
 
-#include "checkpoint_stager/inheritance.h"
-#include "checkpoint_stager/lending.h"
-#include "checkpoint_stager/trainer.h"
+#include "checkpoint_stager/handover/final_flush.h"
+#include "checkpoint_stager/handover/takeover.h"
+#include "checkpoint_stager/session/rank_session.h"
+#include "checkpoint_stager/session/restore_requests.h"
 #include "common/random.h"
 #include "common/resources.h"
-#include "services/client/checkpoint/plan_wire.h"
+#include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/exit_status.h"
+#include "services/client/checkpoint/wire.h"
 #include "services/client/connect.h"
 #include "services/host/log.h"
-#include "services/object_store/storage.h"
-#include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
 namespace {
 
-constexpr Duration kReclaimPeriod = 250ms;
+constexpr Duration kReclaimPeriod = 100ms;
+constexpr Duration kDeletionCheckPeriod = 1s;
 constexpr size_t kMostWorkers = 8;
 
-/// Serves a method to this host, and to keys that have the right.
+/// Serves a method to this host, and to keys that have the right to checkpoints.
 template <class Method, class Part>
-void expose(rpc::Server& server, Part& part, rpc::Right right) {
-  server.handle<Method>([&part, right](const rpc::Call<Method>& call) {
-    const Status allowed = call.peer().may(right, kStagerNamespace);
-    allowed ? part.serve(call) : call.fail(allowed.error());
-  });
-  server.expose<Method>(right);
+void expose(rpc::Server& server, Part& part) {
+  server.handle<Method>([&part](const rpc::Call<Method>& call) { part.serve(call); });
+  server.expose<Method>(rpc::Right::kCheckpoints);
 }
 
-/// Routes each request to its session's `Trainer`, to `Lending` or to the `ReplicaShelf`.
+/// Routes each request to its `RankSession`, to `RestoreRequests` or to the `ReplicaHolder`.
 class StagerService final : public host::Service {
  public:
   void declare(host::Settings& settings) override {
     settings.add("memory_budget", budget_,
                  "Memory for all ranks' slots; by default, half of what the stager may use");
     settings.add("snapshot_lifetime", snapshot_lifetime_,
-                 "How long a dead job's snapshots stay in memory for its restart");
+                 "How long a dead job's stored steps stay in memory for its restart");
+    settings.add("lease_time", lease_time_, 100ms, 10min,
+                 "How long other jobs wait for a directory after this stager falls silent");
+    settings.add("stop_timeout", stop_timeout_,
+                 "How long a stager that is stopping tries an object store that is away");
     settings.add_checked("peer", peer_, check_remote_address,
                          "KEY@HOST:PORT of the stager that keeps replicas of this one's snapshots");
     settings.add("peer_rate", peer_rate_, kibibytes(64),
                  "The most that is sent to the peer in a second");
   }
 
-  Status start(const host::Context& context) override {
+  Status start(const host::Context& host) override {
     // A limit on file size must fail one write, and not end the daemon.
     (void)std::signal(SIGXFSZ, SIG_IGN);
+    ::umask(077);  // `JobDirectory` then widens each new file to its job's modes.
     const size_t workers = std::clamp<size_t>(usable_cpus(), 2, kMostWorkers);
-    storage_ = std::make_unique<s3::Storage>(context.files);
     // NOLINTNEXTLINE(modernize-make-unique): the pools can be neither copied nor moved.
-    workshop_.reset(new Workshop{context.loop, *storage_, context.clock,
-                                 Instruments(context.metrics), vault_, [this] { on_change(); },
-                                 ThreadPool(workers), ThreadPool(workers)});
-    pool_ = std::make_unique<SlotPool>(*workshop_);
+    context_.reset(new StagerContext{.loop = host.loop,
+                                     .files = host.files,
+                                     .clock = host.clock,
+                                     .metrics = StagerMetrics(host.metrics),
+                                     .descriptor_store = descriptor_store_,
+                                     .lease_time = lease_time_,
+                                     .allocators = ThreadPool(workers),
+                                     .examiners = ThreadPool(workers)});
+    stack_ = host.stack;
+    local_copies_ = host.home.data_directory(Daemon::kStager) / "unwritten";
+    pool_ = std::make_unique<SlotPool>(*context_);
+    attempts_ = std::make_unique<AttemptTable>(*context_);
     const uint64_t origin = random_u64();
-    shelf_ = std::make_unique<ReplicaShelf>(*workshop_, *pool_, origin);
-    stack_ = context.stack;
-    replicator_ = std::make_unique<Replicator>(*workshop_, *pool_, origin);
+    replicas_ = std::make_unique<ReplicaHolder>(*context_, *pool_, origin);
+    sender_ = std::make_unique<ReplicaSender>(*context_, *pool_, origin);
     STOKER_TRY(follow_peer());
-    lending_ =
-        std::make_unique<Lending>(*workshop_, *pool_, *shelf_, *replicator_,
-                                  std::bind_front(&StagerService::flush_dead_attempts, this));
+    restores_ =
+        std::make_unique<RestoreRequests>(*context_, *pool_, *attempts_, *replicas_, *sender_);
     // A private stager may have the variables of a job that systemd runs, but not its store.
-    if (!context.is_private) {
-      inheritance_ = std::make_unique<Inheritance>(
-          *workshop_, *pool_, std::bind_front(&StagerService::attempt_of, this));
+    if (!host.is_private) {
+      takeover_ = std::make_unique<Takeover>(*context_, *pool_, *attempts_);
     }
     reload();
+    add_handlers(host.server);
+    host.loop.every(kReclaimPeriod, [this] {
+      pool_->reclaim(snapshot_lifetime_);
+      measure_risk();
+    });
+    host.loop.every(kDeletionCheckPeriod, [this] { pool_->find_deleted_directories(); });
+    return {};
+  }
 
-    rpc::Server& server = context.server;
+  void reload() override {
+    pool_->set_budget(budget_);
+    sender_->set_rate(peer_rate_);
+    if (const Status followed = follow_peer(); !followed) {
+      log::error("keeping the former peer: {}", followed.error().message);
+    }
+    context_->slots_changed.notify();
+  }
+
+  void drain(const std::function<void()>& done) override {
+    is_draining_ = true;
+    const Deadline deadline = Deadline::after(has_given_up_ ? Duration() : stop_timeout_);
+    flush_everything(*context_, *pool_, *attempts_, deadline, [this, done](const Unwritten& left) {
+      // A trainer that lives on claims its directory again through the next stager.
+      for (const auto& [id, session] : sessions_) {
+        if (session->claim()) {
+          release_claim(*context_, session->claim());
+        }
+      }
+      if (!left.empty()) {
+        fail_at_exit();
+        write_local_copies(*context_, left, local_copies_);
+      }
+      context_->queues.after([](const QueueName& queue) { return !queue.directory.empty(); }, done);
+    });
+  }
+
+  [[nodiscard]] bool busy() const override {
+    return context_->queues.is_writing() || !pool_->unwritten().empty();
+  }
+
+ private:
+  enum class WhileDraining : uint8_t { kServe, kHold };
+
+  void add_handlers(rpc::Server& server) {
     server.handle<schema::StagerOpen>([this](const auto& call) { call.finish(open(call)); });
     route<schema::StagerClaim>(server, WhileDraining::kHold);
+    route<schema::StagerRewind>(server, WhileDraining::kHold);
+    route<schema::StagerRecover>(server, WhileDraining::kHold);
     route<schema::StagerReserve>(server, WhileDraining::kHold);
     route<schema::StagerAcquire>(server, WhileDraining::kHold);
     route<schema::StagerSeal>(server, WhileDraining::kHold);
     route<schema::StagerAbort>(server, WhileDraining::kServe);
     route<schema::StagerWait>(server, WhileDraining::kServe);
     server.handle<schema::StagerClose>([this](const auto& call) { close(call); });
-    expose<schema::StagerList>(server, *lending_, rpc::Right::kRead);
-    expose<schema::StagerRead>(server, *lending_, rpc::Right::kRead);
-    expose<schema::StagerSettle>(server, *lending_, rpc::Right::kWrite);
-    expose<schema::StagerReplicate>(server, *shelf_, rpc::Right::kWrite);
-    expose<schema::StagerAppend>(server, *shelf_, rpc::Right::kWrite);
-    expose<schema::StagerSync>(server, *shelf_, rpc::Right::kWrite);
-    server.handle<schema::StagerBorrow>([this](const auto& call) { lending_->serve(call); });
-    server.handle<schema::StagerReturn>([this](const auto& call) {
-      lending_->take_back(call.peer().session);
-      call.reply();
-    });
+    server.handle<schema::StagerFlush>([this](const auto& call) { flush(call); });
+    server.handle<schema::StagerBorrow>([this](const auto& call) { restores_->serve(call); });
+    server.handle<schema::StagerReturn>([this](const auto& call) { restores_->serve(call); });
+    expose<schema::StagerList>(server, *restores_);
+    expose<schema::StagerRead>(server, *restores_);
+    expose<schema::StagerSettle>(server, *restores_);
+    expose<schema::StagerReplicate>(server, *replicas_);
+    expose<schema::StagerAppend>(server, *replicas_);
+    expose<schema::StagerSync>(server, *replicas_);
     server.on_session_end([this](const rpc::Peer& peer) {
-      lending_->take_back(peer.session);
-      shelf_->end_session(peer.session);
-      end(peer.session, Trainer::Ending::kDied);
-    });
-    context.loop.every(kReclaimPeriod, [this] {
-      pool_->reclaim(snapshot_lifetime_);
-      measure_risk();
-      std::erase_if(attempts_, [](const auto& attempt) { return attempt.second.expired(); });
-    });
-    return {};
-  }
-
-  void reload() override {
-    pool_->set_budget(budget_);
-    replicator_->set_rate(peer_rate_);
-    if (const Status followed = follow_peer(); !followed) {
-      log::error("keeping the former peer: {}", followed.error().message);
-    }
-    on_change();
-  }
-
-  void drain(const std::function<void()>& done) override {
-    draining_ = true;
-    for (const auto& [id, attempt] : attempts_) {
-      if (const std::shared_ptr<Attempt> live = attempt.lock()) {
-        live->flush_now();
+      restores_->end_session(peer.session);
+      replicas_->end_session(peer.session);
+      if (const auto session = sessions_.extract(peer.session)) {
+        session.mapped()->end(RankSession::Ending::kDied);
       }
-    }
-    after_lanes([](const Path&) { return true; }, done);
+    });
   }
-
-  [[nodiscard]] bool busy() const override { return !workshop_->lanes.idle(); }
-
- private:
-  enum class WhileDraining : uint8_t { kServe, kHold };
 
   template <class Method>
   void route(rpc::Server& server, WhileDraining policy) {
     server.handle<Method>([this, policy](const rpc::Call<Method>& call) {
-      const auto found = trainers_.find(call.peer().session);
-      if (draining_ && policy == WhileDraining::kHold) {
-        // Unanswered until this stager exits; the client then takes it to the next.
+      const auto found = sessions_.find(call.peer().session);
+      if (is_draining_ && policy == WhileDraining::kHold) {
+        // It stays unanswered until this stager exits, and the client then takes it to the next.
         held_.push_back(std::make_shared<rpc::Call<Method>>(call));
-      } else if (found == trainers_.end()) {
+      } else if (found == sessions_.end()) {
         call.fail(fail(Code::kUnavailable, "the stager does not know this writer"));
       } else {
-        if constexpr (std::is_same_v<Method, schema::StagerClaim>) {
-          use_account(found->second->options());
-        }
         found->second->serve(call);
       }
     });
@@ -150,141 +171,99 @@ class StagerService final : public host::Service {
       if (!peer_.empty()) {
         STOKER_ASSIGN(options, channel_options(stack_, Daemon::kStager, peer_));
       }
-      replicator_->set_peer(options);
+      sender_->set_peer(options);
       followed_peer_ = peer_;
     }
     return {};
   }
 
-  /// A job that is saving keeps its own credentials, whoever else opens its directory.
-  void use_account(const WriterOptions& options) {
-    const auto is_other_writer = [&](const auto& entry) {
-      const Trainer& other = *entry.second;
-      return other.may_save() && other.directory() == options.directory &&
-             other.options().attempt != options.attempt;
-    };
-    if (s3::is_url(options.directory) && std::ranges::none_of(trainers_, is_other_writer)) {
-      storage_->use_account(options.directory, options.account);
-    }
-  }
-
-  /// So that a restart finds what its predecessor left, though that still waits for the store.
-  void flush_dead_attempts(const Path& directory) {
-    for (const auto& [id, known] : attempts_) {
-      if (const auto attempt = known.lock();
-          attempt && id.first == directory && !attempt->is_live()) {
-        attempt->flush_now();
-      }
-    }
-  }
-
-  std::shared_ptr<Attempt> attempt_of(const WriterOptions& options) {
-    use_account(options);
-    std::weak_ptr<Attempt>& known = attempts_[{options.directory, options.attempt}];
-    std::shared_ptr<Attempt> attempt = known.lock();
-    if (!attempt) {
-      known = attempt = std::make_shared<Attempt>(*workshop_, options);
-    }
-    return attempt;
-  }
-
-  Status open(const rpc::Call<schema::StagerOpen>& call) {
+  Result<rpc::Outgoing<schema::StagerOpen::Reply>> open(const rpc::Call<schema::StagerOpen>& call) {
     STOKER_ASSIGN(const WriterOptions options, read_options(call.request()));
-    if (trainers_.contains(call.peer().session)) {
-      return {};  // The client was interrupted before it heard the first answer.
+    // A client that was interrupted before it heard the answer asks again.
+    if (!sessions_.contains(call.peer().session)) {
+      std::shared_ptr<Attempt> attempt = attempts_->find(options);
+      if (attempt->world_size() != options.world_size || !attempt->join(options.rank)) {
+        return fail(Code::kInvalidArgument,
+                    "rank {} of {} does not fit attempt {}, which has {} ranks or that one already",
+                    options.rank, options.world_size, options.attempt, attempt->world_size());
+      }
+      sessions_[call.peer().session] =
+          std::make_shared<RankSession>(*context_, *pool_, *attempts_, std::move(attempt), options);
     }
-    std::shared_ptr<Attempt> attempt = attempt_of(options);
-    if (attempt->world_size() != options.world_size || !attempt->join(options.rank)) {
-      return fail(Code::kInvalidArgument,
-                  "rank {} of {} does not fit attempt {}, which has {} ranks or that one already",
-                  options.rank, options.world_size, options.attempt, attempt->world_size());
-    }
-    trainers_[call.peer().session] =
-        std::make_shared<Trainer>(*workshop_, *pool_, std::move(attempt), options, ++serial_);
-    return {};
+    rpc::Outgoing<schema::StagerOpen::Reply> reply;
+    reply->setProtocol(kProtocolVersion);
+    return reply;
   }
 
   void close(const rpc::Call<schema::StagerClose>& call) {
-    const Path directory = end(call.peer().session, call.request().getKeepSnapshot()
-                                                        ? Trainer::Ending::kClosedKeepingSnapshot
-                                                        : Trainer::Ending::kClosed);
-    // Old steps may still be going, and the caller may be about to move or delete the directory.
-    after_lanes([&](const Path& lane) { return lane == directory; }, [call] { call.reply(); });
-  }
-
-  /// Returns the trainer's directory, if there was one.
-  Path end(rpc::SessionId session, Trainer::Ending ending) {
-    const auto trainer = trainers_.extract(session);
-    if (!trainer) {
-      return {};
+    using enum RankSession::Ending;
+    std::shared_ptr<Claim> claim;
+    if (const auto session = sessions_.extract(call.peer().session)) {
+      std::vector<Fd> pipe = call.take_descriptors();
+      claim = session.mapped()->claim();
+      session.mapped()->end(call.request().getKeepSnapshot() ? kClosedForRestart : kFinished,
+                            pipe.empty() ? Fd() : std::move(pipe[0]));
     }
-    trainer.mapped()->end(ending);
-    on_change();
-    return trainer.mapped()->directory();
+    // Old steps may still be going, and the caller may be about to move or delete the directory.
+    context_->queues.after(
+        [&](const QueueName& queue) { return claim && queue == claim->store().queue(); },
+        [&loop = context_->loop, call] { loop.post([call] { call.reply(); }); });
   }
 
-  void after_lanes(const std::function<bool(const Path&)>& chosen, EventLoop::Task task) {
-    workshop_->lanes.after(chosen,
-                           [&loop = workshop_->loop, task = std::move(task)] { loop.post(task); });
+  void flush(const rpc::Call<schema::StagerFlush>& call) {
+    const auto answer = [this, call](const Unwritten& left) {
+      has_given_up_ = call.request().getIsFinal();
+      if (left.empty()) {
+        call.reply();
+        return;
+      }
+      call.fail(fail(Code::kStorageError, "storage would not take {}{}", describe(left),
+                     has_given_up_
+                         ? fmt::format("; the stager is putting a copy under {}", local_copies_)
+                         : ""));
+    };
+    flush_everything(*context_, *pool_, *attempts_, Deadline::after(stop_timeout_), answer);
   }
 
   void measure_risk() {
     std::array<Duration, 3> worst{};
     double count = 0;
-    for (const auto& [session, trainer] : trainers_) {
-      if (const auto risk = trainer->at_risk()) {
+    for (const auto& [id, session] : sessions_) {
+      if (const auto risk = session->at_risk()) {
         std::ranges::transform(worst, *risk, worst.begin(), std::ranges::max);
         ++count;
       }
     }
-    Instruments& instruments = workshop_->instruments;
-    instruments.trainers.Set(count);
-    instruments.at_risk_from_trainer.Set(to_seconds(worst[0]));
-    instruments.at_risk_from_node.Set(to_seconds(worst[1]));
-    instruments.at_risk_from_cluster.Set(to_seconds(worst[2]));
-  }
-
-  void on_change() {
-    for (const auto& [key, ring] : pool_->rings()) {
-      ring->note_commits();
-      for (const Place& place : ring->places) {
-        // The next stager would write it after all, perhaps over what has been saved since.
-        if (place.save && place.save->phase == Staged::Phase::kRefused) {
-          vault_.forget(place.id);
-        }
-      }
-    }
-    // One rank's skip or eviction can end another's wait.
-    for (bool again = true; again;) {
-      again = false;
-      for (const auto& [session, trainer] : trainers_) {
-        again = trainer->answer_waiting() || again;
-      }
-    }
-    replicator_->advance();
+    StagerMetrics& metrics = context_->metrics;
+    metrics.trainers.Set(count);
+    metrics.at_risk_from_trainer.Set(to_seconds(worst[0]));
+    metrics.at_risk_from_node.Set(to_seconds(worst[1]));
+    metrics.at_risk_from_cluster.Set(to_seconds(worst[2]));
   }
 
   Bytes budget_{usable_memory().count / 2};
   Duration snapshot_lifetime_ = 30min;
-
+  Duration lease_time_ = kDefaultLeaseTime;
+  Duration stop_timeout_ = 1min;
   std::string peer_;
+  Bytes peer_rate_ = mebibytes(256);
+
   std::string followed_peer_;
   Stack stack_;
-  Bytes peer_rate_ = mebibytes(256);
-  std::unique_ptr<s3::Storage> storage_;
-  Vault vault_;
+  Path local_copies_;
+  DescriptorStore descriptor_store_;
   std::unique_ptr<SlotPool> pool_;
-  std::unique_ptr<ReplicaShelf> shelf_;
-  std::unique_ptr<Replicator> replicator_;
-  std::unique_ptr<Inheritance> inheritance_;
-  std::unique_ptr<Lending> lending_;
-  std::map<std::pair<Path, std::string>, std::weak_ptr<Attempt>> attempts_;
-  std::map<rpc::SessionId, std::shared_ptr<Trainer>> trainers_;
-  uint64_t serial_ = 0;
-  bool draining_ = false;
+  std::unique_ptr<AttemptTable> attempts_;
+  std::unique_ptr<ReplicaHolder> replicas_;
+  std::unique_ptr<ReplicaSender> sender_;
+  std::unique_ptr<Takeover> takeover_;
+  std::unique_ptr<RestoreRequests> restores_;
+  std::map<rpc::SessionId, std::shared_ptr<RankSession>> sessions_;
+  bool is_draining_ = false;
+  bool has_given_up_ = false;  ///< A final flush has tried for `stop_timeout` already.
   std::vector<std::shared_ptr<void>> held_;
-  /// Last, so that its threads have ended before anything else goes.
-  std::unique_ptr<Workshop> workshop_;
+  /// It is last, so that its threads have ended before anything else goes.
+  std::unique_ptr<StagerContext> context_;
 };
 
 }  // namespace

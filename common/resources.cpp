@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
+#include <sstream>
 #include <vector>
 
 namespace stoker {
@@ -29,6 +31,23 @@ std::vector<Path> cgroups(const Path& root, const std::string& controller) {
     }
   }
   return folders;
+}
+
+/// The first word after each name, in a file with one name on a line.
+std::map<std::string, std::string> read_fields(const Path& path) {
+  std::map<std::string, std::string> fields;
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream words(line);
+    std::string name;
+    words >> name;
+    words >> fields[name];
+  }
+  return fields;
+}
+
+std::uint64_t number_in(const std::string& word, int base = 10) {
+  return std::strtoull(word.c_str(), nullptr, base);
 }
 
 }  // namespace
@@ -62,6 +81,40 @@ Bytes usable_memory(const Path& root) {
     }
   }
   return memory;
+}
+
+Bytes free_memory(const Path& root) {
+  auto host = read_fields(root / "proc/meminfo");
+  Bytes free = host.contains("MemAvailable:") ? kibibytes(number_in(host["MemAvailable:"]))
+                                              : usable_memory(root);
+  for (const Path& folder : cgroups(root, "memory")) {
+    for (const auto& [limit_name, usage_name, prefix] :
+         {std::tuple("memory.max", "memory.current", ""),
+          {"memory.high", "memory.current", ""},
+          {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}}) {
+      Bytes limit;
+      Bytes used;
+      if (std::ifstream(folder / limit_name) >> limit.count &&
+          std::ifstream(folder / usage_name) >> used.count && limit < free + used) {
+        auto stat = read_fields(folder / "memory.stat");
+        const Bytes cached{number_in(stat[fmt::format("{}active_file", prefix)]) +
+                           number_in(stat[fmt::format("{}inactive_file", prefix)])};
+        free = std::min(free, limit + cached - std::min(used, limit + cached));
+      }
+    }
+  }
+  return free;
+}
+
+ProcessUsage process_usage() {
+  auto status = read_fields("/proc/self/status");
+  ProcessUsage usage;
+  if (status.contains("Umask:")) {
+    usage.umask = static_cast<mode_t>(number_in(status["Umask:"], 8));
+  }
+  const std::uint64_t peak = number_in(status["VmHWM:"]);
+  usage.below_peak = kibibytes(peak - std::min(peak, number_in(status["VmRSS:"])));
+  return usage;
 }
 
 }  // namespace stoker

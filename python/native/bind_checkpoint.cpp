@@ -8,8 +8,11 @@
 
 #include <algorithm>
 
+#include "python/native/callback.h"
 #include "python/native/text.h"
+#include "services/client/checkpoint/exit_status.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
@@ -31,16 +34,26 @@ struct PythonSlot {
   std::shared_ptr<const Slot> slot;
 };
 
+/// A warning may name a path that is not UTF-8.
+nb::list texts_from(const std::vector<std::string>& texts) {
+  nb::list converted;
+  for (const std::string& text : texts) {
+    converted.append(text_from(text));
+  }
+  return converted;
+}
+
 void init_item(Item* self, std::string key, std::string_view kind, std::string_view dtype,
                Shape shape, const OptionalShape& offsets, const OptionalShape& sizes,
                std::string device, bool per_rank, std::optional<uint32_t> alias_of, KeyPath path,
-               std::optional<uint32_t> holder) {
+               std::optional<uint32_t> holder, std::optional<uint32_t> optimizer) {
   Item item{.key = std::move(key),
             .kind = unwrap(parse_kind(kind)),
             .per_rank = per_rank,
             .holder = holder,
             .alias_of = alias_of,
-            .path = std::move(path)};
+            .path = std::move(path),
+            .optimizer = optimizer};
   if (item.is_tensor()) {
     item.dtype = find_dtype(dtype);
     if (item.dtype == nullptr) {
@@ -76,12 +89,24 @@ void copy_tensors(const Save& save, nb::handle addresses, unsigned threads) {
   blocking([&] { return save.copy(sources, threads); });
 }
 
+void write_through(Save& save, const nb::callable& more) {
+  Callbacks callbacks;
+  callbacks.run([&] {
+    return save.write_through([&](size_t tensor, uint64_t offset) {
+      return callbacks.call([&] {
+        const auto [address, size] = nb::cast<std::pair<uintptr_t, size_t>>(more(tensor, offset));
+        return ByteView(reinterpret_cast<const std::byte*>(address), size);
+      });
+    });
+  });
+}
+
 void bind_plan(nb::module_& module) {
   nb::class_<Item>(module, "Item")
       .def("__init__", init_item, "key"_a, "kind"_a = "tensor", "dtype"_a = "",
            "shape"_a = nb::tuple(), "offsets"_a = nb::none(), "sizes"_a = nb::none(),
            "device"_a = "cpu", "per_rank"_a = false, "alias_of"_a = nb::none(),
-           "path"_a = nb::tuple(), "holder"_a = nb::none());
+           "path"_a = nb::tuple(), "holder"_a = nb::none(), "optimizer"_a = nb::none());
   nb::class_<PythonPlan>(module, "Plan")
       .def(
           "__init__",
@@ -124,6 +149,7 @@ void bind_save(nb::module_& module) {
       .def_prop_ro("state", [](const Save& self) { return to_string(self.state()); })
       .def("copy", copy_tensors, "addresses"_a, "threads"_a = 0)
       .def("seal", [](Save& self) { blocking([&] { return self.seal(); }); })
+      .def("write_through", write_through, "more"_a)
       .def("abort", &Save::abort, "reason"_a)
       .def("done", [](Save& self) { return blocking([&] { return self.done(); }); })
       .def(
@@ -146,8 +172,9 @@ std::shared_ptr<Writer> new_writer(nb::handle directory, std::string attempt, ui
   }
   return unwrap(
       Writer::create(default_stack(),
-                     {to_path(directory), std::move(attempt), rank, world_size, keep, keep_every,
-                      when_behind == "skip", slots, from_seconds(std::max(0.0, commit_timeout))}));
+                     {directory.is_none() ? std::nullopt : std::optional(to_path(directory)),
+                      std::move(attempt), rank, world_size, keep, keep_every, when_behind == "skip",
+                      slots, from_seconds(std::max(0.0, commit_timeout))}));
 }
 
 std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan& plan,
@@ -155,8 +182,33 @@ std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan&
                                  bool durable, nb::handle path) {
   std::vector<std::string_view> views(values.size());
   std::ranges::transform(values, views.begin(), view_of);
-  const SaveRequest request{step, plan.plan, views, view_of(structure), durable, to_path(path)};
+  SaveRequest request{step, plan.plan, views, view_of(structure), durable};
+  if (!path.is_none()) {
+    request.target = plan.plan->container() == Container::kArchive
+                         ? Target(FileTarget{to_path(path)})
+                         : Target(FolderTarget{to_path(path)});
+  }
   return blocking([&] { return writer.begin(request); });
+}
+
+nb::tuple restore(Writer& writer, std::optional<int64_t> step, bool rewind,
+                  const nb::callable& gather, const nb::callable& fill) {
+  Callbacks callbacks;
+  const RestoreHooks hooks{
+      .gather =
+          [&](const std::string& own) {
+            return callbacks.call([&] {
+              std::vector<std::string> all;
+              for (const nb::handle text : gather(bytes_from(own))) {
+                all.emplace_back(view_of(nb::cast<nb::bytes>(text)));
+              }
+              return all;
+            });
+          },
+      .fill = [&](const Step& found) { return callbacks.call([&] { fill(Step(found)); }); }};
+  const RestoreOutcome outcome =
+      callbacks.run([&] { return restore_step(writer, {step, rewind}, hooks); });
+  return nb::make_tuple(outcome.step, texts_from(outcome.warnings));
 }
 
 void bind_writer(nb::module_& module) {
@@ -170,7 +222,7 @@ void bind_writer(nb::module_& module) {
            "rank"_a = 0, "world_size"_a = 1, "keep"_a = 0, "keep_every"_a = 0,
            "when_behind"_a = "wait", "slots"_a = 2, "commit_timeout"_a = 600.0)
       .def("allow_overwrite", &Writer::allow_overwrite)
-      .def("note_restore", &Writer::note_restore)
+      .def("restore", restore, "step"_a.none(), "rewind"_a, "gather"_a, "fill"_a)
       .def(
           "reserve",
           [](Writer& self, const PythonPlan& plan, uint64_t value_bytes) {
@@ -188,9 +240,8 @@ void bind_writer(nb::module_& module) {
             });
           },
           "step"_a, "reason"_a)
-      .def("resubmit", [](Writer& self) { blocking([&] { return self.resubmit(); }); })
       .def("check", [](Writer& self) { unwrap(self.check()); })
-      .def("take_warnings", &Writer::take_warnings)
+      .def("take_warnings", [](Writer& self) { return texts_from(self.take_warnings()); })
       .def("slots",
            [](const Writer& self) {
              std::vector<PythonSlot> slots;
@@ -202,7 +253,8 @@ void bind_writer(nb::module_& module) {
       .def(
           "close",
           [](Writer& self, bool keep_snapshot) {
-            blocking([&] { return self.close(keep_snapshot); });
+            blocking(
+                [&] { return self.close(keep_snapshot ? Ending::kAbrupt : Ending::kFinished); });
           },
           "keep_snapshot"_a = false);
 }
@@ -212,6 +264,7 @@ void bind_writer(nb::module_& module) {
 void bind_checkpoint(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("checkpoint");
   module.def("new_attempt", new_attempt);
+  module.def("fail_at_exit", fail_at_exit);
   bind_plan(module);
   bind_save(module);
   bind_writer(module);

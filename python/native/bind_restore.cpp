@@ -45,17 +45,18 @@ void bind_steps(nb::module_& module) {
       .def_prop_ro(
           "problem",
           [](const Step& self) { return text_from(self.problem.value_or(Error()).message); })
-      .def_prop_ro(
-          "too_new",
-          [](const Step& self) { return self.problem && self.problem->code == Code::kUnsupported; })
       .def_ro("in_memory", &Step::in_memory)
       .def_prop_ro("attempt", [](const Step& self) { return self.save.attempt; })
       .def_prop_ro("sequence", [](const Step& self) { return self.save.sequence; })
       .def_prop_ro("saved_at", [](const Step& self) { return self.save.saved_at; })
       .def_prop_ro("world_size", [](const Step& self) { return self.save.world_size; });
-  module.def("settle", with_stack(&settle), "path"_a);
-  module.def("list_steps", with_stack([](const Stack& stack, const Path& directory) {
-               return list_steps(stack, s3::process_storage(), directory);
+  module.def("settle",
+             with_stack([](const Stack& stack, const Path& path) { return settle(stack, path); }),
+             "path"_a);
+  module.def("list_steps",
+             with_stack([](const Stack& stack, const Path& directory) -> Result<std::vector<Step>> {
+               STOKER_ASSIGN(Listing listing, list_steps(stack, s3::process_storage(), directory));
+               return std::move(listing.steps);
              }),
              "directory"_a);
   module.def("find_step", with_stack([](const Stack& stack, const Path& path) {

@@ -1,7 +1,6 @@
 #include <nanobind/stl/string.h>
 
 #include "common/version.h"
-#include "python/native/bind_exit_status.h"
 #include "python/native/text.h"
 
 namespace stoker::python {
@@ -35,6 +34,5 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_compile(module);
   bind_device(module);
-  bind_exit_status(module);
   bind_model(module);
 }

@@ -8,9 +8,11 @@
 #include "services/cli/progress.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/read_retry.h"
+#include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/safetensors.h"
+#include "services/client/checkpoint/step_policy.h"
 #include "services/object_store/storage.h"
-#include "services/object_store/url.h"
 
 namespace stoker::cli {
 namespace {
@@ -48,55 +50,69 @@ Status wait_for_stager(const Arguments& arguments) {
 }
 
 /// The steps of a directory, or the one checkpoint that it is.
-Result<std::vector<Step>> find_steps(const Arguments& arguments) {
+Result<Listing> find_steps(const Arguments& arguments) {
   FileSystem& files = s3::process_storage();
-  STOKER_TRY(files.list(arguments.directory));
-  STOKER_ASSIGN(std::vector<Step> steps, list_steps({}, files, arguments.directory));
-  STOKER_ASSIGN(const std::optional<Step> itself, find_step({}, files, arguments.directory));
-  if (itself) {
-    steps.push_back(*itself);
-  }
+  STOKER_TRY(with_retries([&] { return files.list(arguments.directory); }));
+  STOKER_ASSIGN(Listing listing, list_steps({}, files, arguments.directory));
   if (arguments.step) {
-    std::erase_if(steps, [&](const Step& step) { return step.save.step != *arguments.step; });
-    if (steps.empty()) {
+    std::erase_if(listing.steps,
+                  [&](const Step& step) { return step.save.step != *arguments.step; });
+    if (listing.steps.empty()) {
       return fail(Code::kNotFound, "{} holds no step {}", arguments.directory, *arguments.step);
     }
   }
-  return steps;
+  return listing;
 }
+
+bool is_stored(const Step& step) { return step.readable() && step.status != StepStatus::kStaged; }
 
 std::string saved_at(const Step& step) {
   const auto seconds = static_cast<std::time_t>(to_seconds(Duration(step.save.saved_at)));
   return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(seconds));
 }
 
-Json describe(const Step& step) {
+Json describe(const Step& step, const Listing& listing) {
   return {{"step", step.save.step},
-          {"status", to_string(step.status)},
+          {"status", status_name(step)},
           {"path", step.path.native()},
           {"saved_at", step.readable() ? Json(saved_at(step)) : Json()},
           {"world_size", step.readable() ? Json(step.save.world_size) : Json()},
-          {"bytes", step.status == StepStatus::kCommitted ? Json(step.size.count) : Json()},
+          {"bytes", is_stored(step) ? Json(step.size.count) : Json()},
           {"in_memory", step.in_memory},
+          {"abandoned", is_abandoned(step, listing.rewinds)},
           {"problem", step.problem ? Json(step.problem->message) : Json()}};
 }
 
+std::string note_on(const Step& step, const Listing& listing) {
+  if (step.problem) {
+    return printable(step.problem->message);
+  }
+  if (is_abandoned(step, listing.rewinds)) {
+    return "abandoned by a rewind";
+  }
+  if (step.is_known_damaged) {
+    return "found damaged";
+  }
+  return step.in_memory ? "in memory" : step.nans.keys.empty() ? "" : "has NaNs";
+}
+
 Result<int> list(const Arguments& arguments) {
-  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  const std::vector<Step>& steps = listing.steps;
   if (arguments.json) {
     Json described = Json::array();
-    std::ranges::transform(steps, std::back_inserter(described), describe);
+    for (const Step& step : steps) {
+      described.push_back(describe(step, listing));
+    }
     print({{"steps", described}});
     return 0;
   }
   static constexpr std::string_view kRow = "{:>10}  {:<10}  {:<20}  {:>5}  {:>10}  {}\n";
   fmt::print(kRow, "STEP", "STATUS", "SAVED", "RANKS", "SIZE", "NOTE");
   for (const Step& step : steps) {
-    const std::string note = step.problem ? printable(step.problem->message) : "";
-    fmt::print(kRow, step.save.step, to_string(step.status), step.readable() ? saved_at(step) : "-",
+    fmt::print(kRow, step.save.step, status_name(step), step.readable() ? saved_at(step) : "-",
                step.readable() ? std::to_string(step.save.world_size) : "-",
-               step.status == StepStatus::kCommitted ? to_string(step.size) : "-",
-               step.in_memory ? "in memory" : note);
+               is_stored(step) ? to_string(step.size) : "-", note_on(step, listing));
   }
   if (steps.empty()) {
     fmt::print(stderr,
@@ -106,9 +122,10 @@ Result<int> list(const Arguments& arguments) {
   return 0;
 }
 
-/// What is wrong with a step in storage. Absent if it has no checksums to go by, or has gone.
-std::optional<std::vector<Error>> examine(const Step& step) {
-  if (step.status != StepStatus::kCommitted && step.status != StepStatus::kDamaged) {
+/// What is wrong with a step in storage. Absent if it has no checksums to go by, or has gone. An
+/// error in reading says nothing of the step, so it fails the command.
+Result<std::optional<std::vector<Error>>> examine(const Step& step) {
+  if (!is_stored(step) && !step.problem) {
     return std::nullopt;
   }
   const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
@@ -116,23 +133,26 @@ std::optional<std::vector<Error>> examine(const Step& step) {
       read_showing_progress("verifying", step, [&](const Progress& progress) {
         return snapshot ? (*snapshot)->verify(progress) : std::vector{snapshot.error()};
       });
+  for (const Error& problem : problems) {
+    if (!is_damage(problem) && problem.code != Code::kUnsupported) {
+      return within(fmt::format("cannot verify step {}", step.save.step), problem);
+    }
+  }
   if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
     return std::nullopt;
   }
+  record_damage(s3::process_storage(), step, !problems.empty());
   return problems;
 }
 
 Result<int> verify(const Arguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
-  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
   Json verdicts = Json::array();
   std::optional<int64_t> newest_intact;
   bool any_damaged = false;
-  for (const Step& step : steps) {
-    const std::optional<std::vector<Error>> problems = examine(step);
-    if (problems && !problems->empty() && s3::is_outage(step.path, problems->back())) {
-      return problems->back();
-    }
+  for (const Step& step : listing.steps) {
+    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems, examine(step));
     const bool intact = problems && problems->empty();
     any_damaged = any_damaged || (problems && !intact);
     if (intact && !newest_intact) {
@@ -140,11 +160,14 @@ Result<int> verify(const Arguments& arguments) {
     }
     std::string_view status = intact ? "intact" : "damaged";
     if (!problems) {
-      status = step.status == StepStatus::kCommitted ? "pruned" : to_string(step.status);
+      status = is_stored(step) ? "pruned" : to_string(step.status);
     }
     verdicts.push_back({{"step", step.save.step}, {"status", status}, {"problems", Json::array()}});
     if (!arguments.json) {
-      fmt::print("step {}: {}{}\n", step.save.step, status, problems ? "" : ", not checked");
+      fmt::print("step {}: {}{}\n", step.save.step, status,
+                 !problems                ? ", not checked"
+                 : step.nans.has_diverged ? ", but diverged"
+                                          : "");
     }
     for (const Error& problem : problems.value_or(std::vector<Error>())) {
       verdicts.back()["problems"].push_back(problem.message);
@@ -166,12 +189,18 @@ Result<int> verify(const Arguments& arguments) {
 
 Result<int> export_step(const Arguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
-  STOKER_ASSIGN(const std::vector<Step> steps, find_steps(arguments));
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
   STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
-  if (steps.empty()) {
+  STOKER_ASSIGN(const auto candidates,
+                steps_to_try(arguments.directory, {&listing, 1}, 0, arguments.step));
+  if (candidates.empty()) {
     return fail(Code::kNotFound, "{} holds no checkpoint", arguments.directory);
   }
-  const Step& step = steps.front();
+  // Nobody may be reading its warnings, so it never falls back to an older step.
+  if (const std::optional<Error>& problem = candidates.front().problem) {
+    return *problem;
+  }
+  const Step& step = candidates.front().step;
   FileSystem& files = s3::process_storage();
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(files, step, Stack()));
   const auto write = [&](const Progress& progress) {
@@ -194,11 +223,23 @@ Result<int> export_step(const Arguments& arguments) {
   return 0;
 }
 
+Result<int> rewind(const Arguments& arguments) {
+  STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
+  const auto check = [](const Step& step) -> Status {
+    STOKER_ASSIGN(const auto problems, examine(step));
+    return problems && !problems->empty() ? problems->front() : Status();
+  };
+  STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true}, {.fill = check}));
+  STOKER_TRY(writer->close(Ending::kFinished));
+  fmt::print("Step {} is now the newest in {}.\n", *arguments.step, printable(arguments.directory));
+  return 0;
+}
+
 }  // namespace
 
 void add_checkpoint_commands(Commands& commands) {
   const auto arguments = std::make_shared<Arguments>();
-  CLI::App& group = commands.group("checkpoint", "List, verify and export checkpoints",
+  CLI::App& group = commands.group("checkpoint", "List, verify, export and rewind checkpoints",
                                    "stoker checkpoint ls runs/gpt2");
   const auto add = [&](const std::string& name, const std::string& purpose,
                        const std::string& example, auto action) -> CLI::App& {
@@ -223,6 +264,13 @@ void add_checkpoint_commands(Commands& commands) {
                       "Only keys that start with this, which is taken off");
   exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default")
       ->type_name("R");
+  CLI::App& rewinder = commands.add(
+      "rewind", "Check a step and make it the newest for good, abandoning higher ones",
+      "stoker checkpoint rewind runs/gpt2 1200", [=] { return rewind(*arguments); }, &group);
+  rewinder.add_option("DIR", arguments->directory, "A directory of steps")->required();
+  rewinder.add_option("STEP", arguments->step, "The step to go back to")
+      ->type_name("N")
+      ->required();
 }
 
 }  // namespace stoker::cli

@@ -13,6 +13,7 @@
 #include "services/client/connect.h"
 #include "services/client/private_daemon.h"
 #include "services/schema/daemon.capnp.h"
+#include "services/schema/stager.capnp.h"
 
 namespace stoker::cli {
 namespace {
@@ -20,6 +21,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr Duration kStatusWait = 2s;
+constexpr Duration kLongestStop = 10min;
 
 Json status_of(const Home& home, Daemon daemon) {
   rpc::Channel channel({.endpoint = home.endpoint(daemon)});
@@ -136,8 +138,26 @@ std::string work_left(const Home& home, Daemon daemon) {
   return backlog > 0 ? fmt::format("entries to pass on: {}", backlog) : "";
 }
 
-Result<int> down() {
+/// Has the stager write what it holds, and returns why it could not. Any other trouble shows when
+/// it is told to stop.
+std::optional<Error> flush_stager(const Home& home, bool is_final) {
+  const rpc::Endpoint endpoint = home.endpoint(Daemon::kStager);
+  const pid_t running = endpoint.holder().value_or(0);
+  if (running <= 0) {
+    return std::nullopt;
+  }
+  ::kill(running, SIGCONT);  // A stopped process would never answer.
+  rpc::Channel channel({.endpoint = endpoint});
+  rpc::Request<schema::StagerFlush> request;
+  request->setIsFinal(is_final);
+  const auto reply = channel.call<schema::StagerFlush>(request, Deadline::after(kLongestStop));
+  return !reply && reply.error().code == Code::kStorageError ? std::optional(reply.error())
+                                                             : std::nullopt;
+}
+
+Result<int> down(bool force) {
   STOKER_ASSIGN(const Home home, own_home());
+  std::optional<Error> unwritten;
   // Users first, since a private daemon starts again those that it depends on.
   for (const Daemon daemon : kDaemons | std::views::reverse) {
     if (home.uses_system(daemon)) {
@@ -147,9 +167,18 @@ Result<int> down() {
     }
     const ProgressLine progress(fmt::format("stopping stoker-{}", name_of(daemon)),
                                 [&] { return work_left(home, daemon); });
-    STOKER_TRY(stop_daemon(home, daemon, Deadline::after(10min)));
+    if (daemon == Daemon::kStager) {
+      unwritten = flush_stager(home, force);
+      if (unwritten && !force) {
+        unwritten->message +=
+            "; the stager is left running, and keeps trying. `stoker down --force` stops it, and "
+            "leaves a copy on this host's disk";
+        continue;
+      }
+    }
+    STOKER_TRY(stop_daemon(home, daemon, Deadline::after(kLongestStop)));
   }
-  return 0;
+  return unwritten ? Result<int>(*unwritten) : 0;
 }
 
 }  // namespace
@@ -160,7 +189,13 @@ void add_stack_commands(Commands& commands) {
       .add("up", "Start the daemons that are not running, and have the rest reread their config",
            "STOKER_HOME=/scratch/stoker stoker up", [as_json] { return up(*as_json); })
       .add_flag("--json", *as_json, "Report as JSON");
-  commands.add("down", "Have the daemons write out what they hold, and stop", "stoker down", down);
+  const auto force = std::make_shared<bool>(false);
+  commands
+      .add("down",
+           "Have the daemons write out what they hold, and stop; exits with 1 if a step is not "
+           "stored",
+           "stoker down", [force] { return down(*force); })
+      .add_flag("--force", *force, "Stop the stager even then");
   commands
       .add("status", "Show each daemon's health; exits with 1 unless all are healthy",
            "stoker status --json", [as_json] { return status(*as_json); })

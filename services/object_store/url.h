@@ -10,8 +10,6 @@ namespace stoker::s3 {
 /// `Path` makes of a URL.
 bool is_url(const Path& path);
 
-inline bool is_outage(const Path&, const Error& error) { return error.code == Code::kOutage; }
-
 struct Url {
   std::string bucket;
   /// With no slash at either end. Empty for the whole bucket.

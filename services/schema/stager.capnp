@@ -1,6 +1,7 @@
 @0xd3b1f4a86c52e907;
 # The checkpoint stager. A session is one writer, or a reader. A writer sends Open and Claim, then
 # Acquire and Seal for each save. Paths are canonical, and are bytes since they need not be UTF-8.
+# docs/checkpoints/internals.md describes the protocol.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
@@ -17,6 +18,7 @@ struct StagerItem {
   aliasOf @8 :Int64 = -1;
   path @9 :List(PathElement);
   holder @10 :Int64 = -1;
+  optimizer @11 :Int64 = -1;
 
   struct PathElement {
     union {
@@ -38,6 +40,30 @@ struct StagerSlot {
   lockRefusal @1 :Text;
 }
 
+struct StagerDirectory {
+  # A directory, or a prefix in an object store, as the job sees it.
+  path @0 :Data;
+  key @1 :Text;
+  hasDescriptor @2 :Bool;
+  # If so, it is the first that rides on the message.
+  umask @3 :Int32 = 63;
+  # -1 if the directory's default access list decides.
+  group @4 :Int64 = -1;
+  account @5 :List(StagerOpen.Variable);
+}
+
+struct StagerTarget {
+  # What a save becomes in storage.
+  union {
+    step @0 :Void;
+    folder @1 :Void;
+    file @2 :Data;
+    # The file's name.
+  }
+  directory @3 :StagerDirectory;
+  # The directory of steps, the folder itself, or the folder that holds the file.
+}
+
 struct StagerOutcome {
   # How a save ended.
   sequence @0 :UInt64;
@@ -52,7 +78,7 @@ struct StagerOpen {
   # Says who this session is. Touches no storage.
   struct Request {
     directory @0 :Data;
-    # Empty if each save names its own path.
+    # The directory of steps. It is absent if each save names a folder or a file.
     attempt @1 :Text;
     rank @2 :UInt32;
     worldSize @3 :UInt32;
@@ -61,36 +87,68 @@ struct StagerOpen {
     skipWhenBehind @6 :Bool;
     slots @7 :UInt32;
     commitTimeoutSeconds @8 :Float64;
-    account @9 :List(Variable);
-    # The client's AWS variables, if the directory is in an object store.
+    retired9 @9 :List(Variable);
+    protocol @10 :UInt32;
+    # Each side refuses any number but its own.
   }
   struct Variable {
     name @0 :Data;
     value @1 :Data;
   }
-  struct Reply {}
+  struct Reply {
+    protocol @0 :UInt32;
+  }
 }
 
 struct StagerClaim {
-  # Makes this session's attempt the directory's one writer.
+  # Makes this session's attempt the directory's one writer. If its object store is away, the stager
+  # answers at once and claims it later.
   struct Request {
-    knownId @0 :Text;
-    # From an earlier claim, if any.
+    requiredId @0 :Text;
+    # If given, the claim fails unless the directory still has this id.
     resume @1 :Bool;
-    # Fail unless the directory still has that id.
+    # The rank had a session before this one, and may have been reported gone.
     firstStep @2 :Int64 = -1;
-    # Unless the directory has that id, fail if it holds this step or a higher one.
+    # If given, the claim fails if the directory holds this step or a higher one.
+    directory @3 :StagerDirectory;
+    seenUntil @4 :Int64 = -1;
+    # The time of the newest change that the job has seen. It is -1 if the job has not looked.
   }
   struct Reply {
     directoryId @0 :Text;
-    latestSavedAt @1 :UInt64;
+    seenUntil @1 :Int64;
+    warning @2 :Text;
   }
+}
+
+struct StagerRewind {
+  # Makes a stored step the newest for good. The session must have a claim.
+  struct Request {
+    step @0 :Int64;
+    notBefore @1 :UInt64;
+    # Later than any save of the job that is still on its way.
+  }
+  struct Reply {
+    at @0 :UInt64;
+  }
+}
+
+struct StagerRecover {
+  # Commits the steps whose parts are all durable, unless a job is saving in the directory.
+  struct Request {
+    directory @0 :StagerDirectory;
+  }
+  struct Reply {}
 }
 
 struct StagerReserve {
   # Makes slots ahead of need, as far as the budget allows. Answers once they are ready.
   struct Request {
     size @0 :UInt64;
+    directoryKey @1 :Text;
+    # If the directory exists, the slots that a dead job left for it are taken over.
+    belowPeak @2 :UInt64;
+    # How much more memory the job has held than it holds now. The stager leaves it that much.
   }
   struct Reply {
     slots @0 :List(StagerSlot);
@@ -102,18 +160,27 @@ struct StagerAcquire {
     sequence @0 :UInt64;
     step @1 :Int64;
     size @2 :UInt64;
-    path @3 :Data;
+    label @3 :Data;
+    # What messages call the save.
     pending @4 :List(UInt64);
     # The saves whose outcomes the client lacks. The stager forgets the others.
+    belowPeak @5 :UInt64;
+    account @6 :List(StagerOpen.Variable);
+    # The job's credentials for its object store, as they are now.
   }
   struct Reply {
     union {
       claimFirst @0 :Void;
       skipped @1 :Text;
       slot @2 :StagerSlot;
+      writeThrough @5 :Text;
+      # Why there is no slot. The client sends its file through a socket instead.
     }
     heldSlots @3 :List(UInt64);
     outcomes @4 :List(StagerOutcome);
+    warnings @6 :List(Text);
+    overdue @7 :StagerOutcome;
+    # Set once storage is more than the job's timeout behind.
   }
 }
 
@@ -123,7 +190,7 @@ struct StagerSeal {
     step @1 :Int64;
     savedAt @2 :UInt64;
     directoryId @3 :Text;
-    path @4 :Data;
+    retired4 @4 :Data;
     durable @5 :Bool;
     plan @6 :StagerPlan;
     # Absent if it is this session's last.
@@ -135,6 +202,12 @@ struct StagerSeal {
     # part had been written and only its commit is awaited.
     checksums @11 :List(Int64);
     # The CRC-32 of each of the plan's tensors, or -1 where the client has not worked it out.
+    target @12 :StagerTarget;
+    stamp @13 :UInt64;
+    # What a resubmitted slot must still be stamped with.
+    writesThrough @14 :Bool;
+    # A socket is attached in place of a slot. It brings the file, and unless that is an archive,
+    # the index. The stager sends one byte back once the part is durable.
   }
   struct Reply {}
 }
@@ -144,8 +217,10 @@ struct StagerAbort {
   struct Request {
     sequence @0 :UInt64;
     step @1 :Int64;
-    path @2 :Data;
+    retired2 @2 :Data;
     reason @3 :Text;
+    target @4 :StagerTarget;
+    # Absent if its directory does not exist.
   }
   struct Reply {}
 }
@@ -155,15 +230,18 @@ struct StagerWait {
     pending @0 :List(UInt64);
     until @1 :UInt64;
     # The save to wait for, which is sent to storage if it was in memory only. 0 answers at once.
+    account @2 :List(StagerOpen.Variable);
   }
   struct Reply {
     outcomes @0 :List(StagerOutcome);
+    warnings @1 :List(Text);
   }
 }
 
 struct StagerClose {
   struct Request {
     keepSnapshot @0 :Bool;
+    # A pipe may be attached. A byte on it says that the job has succeeded after all.
   }
   struct Reply {}
 }
@@ -172,14 +250,29 @@ struct StagerSettle {
   # Answers once the writes queued at or under a path have ended.
   struct Request {
     path @0 :Data;
+    directoryKey @1 :Text;
+    account @2 :List(StagerOpen.Variable);
+    # For the steps of a dead job whose own credentials no longer work.
+  }
+  struct Reply {}
+}
+
+struct StagerFlush {
+  # Writes every job's newest step, trying for `stop_timeout`. It fails, naming the steps, if any
+  # is still only in memory.
+  struct Request {
+    isFinal @0 :Bool;
+    # The stager is about to be stopped whatever the answer, and need not try so long again.
   }
   struct Reply {}
 }
 
 struct StagerList {
-  # The parts in memory that belong at or directly under a path.
+  # The parts in memory of a directory's steps, or of a folder. This host's are found by the key,
+  # and other hosts' by the path. The client checks the directory's id.
   struct Request {
     path @0 :Data;
+    directoryKey @1 :Text;
   }
   struct Reply {
     parts @0 :List(Part);
@@ -190,13 +283,14 @@ struct StagerList {
     step @2 :Int64;
     worldSize @3 :UInt32;
     savedAt @4 :UInt64;
-    path @5 :Data;
+    retired5 @5 :Data;
     aheadOfStorage @6 :Bool;
     # Neither it nor a later save has been committed.
     rank @7 :UInt32;
     atPeer @8 :Bool;
     # It is in the memory of this stager's peer, for Read.
     directoryId @9 :Text;
+    hasDiverged @10 :Bool;
   }
 }
 
@@ -214,7 +308,10 @@ struct StagerBorrow {
 }
 
 struct StagerReturn {
-  struct Request {}
+  struct Request {
+    attempt @0 :Text;
+    sequence @1 :UInt64;
+  }
   struct Reply {}
 }
 
@@ -237,9 +334,12 @@ struct StagerSnapshot {
   # All that it takes to make a sealed save again from the bytes of its slot.
   writer @0 :StagerOpen.Request;
   save @1 :StagerSeal.Request;
-  stamp @2 :UInt64;
+  retired2 @2 :UInt64;
   pid @3 :Int32;
-  # The last two are for a stager's successor on the same host.
+  # The trainer, for a stager's successor on the same host.
+  seenUntil @4 :Int64 = -1;
+  firstStep @5 :Int64 = -1;
+  # These are the terms of the job's claim.
 }
 
 # The rest is for a stager that keeps replicas of its snapshots with this one.

@@ -1,11 +1,13 @@
 // Checkpoints, in storage and in a slot.
-#include "checkpoint_stager/dcp_metadata.h"
-#include "checkpoint_stager/notices.h"
-#include "checkpoint_stager/staged.h"
+#include "checkpoint_stager/save/save_messages.h"
+#include "checkpoint_stager/storage/dcp_metadata.h"
+#include "checkpoint_stager/storage/notices.h"
 #include "common/text.h"
+#include "services/client/checkpoint/control_files.h"
 #include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/plan_wire.h"
+#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/client/checkpoint/wire.h"
 #include "tests/fuzz/call_script.h"
 #include "tests/fuzz/target.h"
 
@@ -20,10 +22,6 @@ SaveInfo sample_save() { return {"0123456789abcdef", 1, 100, 1, 1'700'000'000}; 
 
 std::shared_ptr<const Slot> empty_slot() {
   return std::make_shared<Slot>(Slot{1, must(SharedMemory::create("fuzz", kSlotSize))});
-}
-
-std::string_view file_of(const Image& image) {
-  return text_of(image.slot().memory.bytes().first(image.size().count));
 }
 
 /// Puts a document's checksum right, as anyone who edits one can.
@@ -42,7 +40,26 @@ bool manifest(std::string_view input) {
   return read.ok();
 }
 
-std::string manifest_seed() { return encode_manifest({sample_save(), 4096, 7}); }
+std::string manifest_seed() { return encode_manifest({sample_save(), 4096, 7, {{3, 5}, true}}); }
+
+bool rewinds(std::string_view input) {
+  const auto read = decode_rewinds(with_checksum(input));
+  if (read) {
+    expect(must(decode_rewinds(encode_rewinds(*read))) == *read, "rewinds read back");
+  }
+  return read.ok();
+}
+
+std::string rewinds_seed() { return encode_rewinds({{100, 1'700'000'000, sample_save().attempt}}); }
+
+bool lease(std::string_view input) {
+  const Lease read = Lease::decode(input);
+  expect(read.term > Duration::zero() && read.term <= 10min, "no lease is waited for without end");
+  expect(printable(read.holder()) == read.holder(), "another host's name is safe to show");
+  return read.pid != 0;
+}
+
+std::string lease_seed() { return Lease{.host = "node7", .pid = 412}.encode(); }
 
 const Image& sample_image() {
   static const std::shared_ptr<Image> image = [] {
@@ -57,7 +74,7 @@ const Image& sample_image() {
     items[3].holder = 1;
     items.push_back({.key = "epoch", .kind = Kind::kPickle, .path = {"state", 0}});
     auto made = must(Image::make(empty_slot(), must(Plan::make(items)), {{8}, 16}, {}));
-    made->frame();
+    made->examine(true);
     return made;
   }();
   return *image;
@@ -67,7 +84,8 @@ const Image& sample_image() {
 bool restore(const Part& part, std::string_view index) {
   const Step step{fresh_folder("step-100"), StepStatus::kCommitted, part.save};
   write_file(step.path / part_file_name(part.save, 0, kIndexSuffix), index);
-  write_file(step.path / part_file_name(part.save, 0, kDataSuffix), file_of(sample_image()));
+  write_file(step.path / part_file_name(part.save, 0, kDataSuffix),
+             text_of(sample_image().bytes()));
   const auto opened = Snapshot::open(local_file_system(), step, std::nullopt);
   if (!opened) {
     return false;
@@ -99,7 +117,7 @@ bool part_index(std::string_view input) {
   return restore(*part, text);
 }
 
-std::string part_index_seed() { return sample_image().index(sample_save(), 0); }
+std::string part_index_seed() { return must(sample_image().index(sample_save(), 0)); }
 
 /// The input is a request to seal a slot, as text.
 bool slot_image(std::string_view input) {
@@ -108,14 +126,15 @@ bool slot_image(std::string_view input) {
     return false;
   }
   const auto plan = read_plan(seal->getPlan());
-  Staged save;
-  if (!plan || !save.take_image(empty_slot(), *plan, seal.get())) {
+  const auto made = plan ? read_image(empty_slot(), *plan, seal.get()) : plan.error();
+  if (!made) {
     return false;
   }
-  save.image->frame();
-  Part part = must(decode_index(save.image->index(sample_save(), 0)));
-  expect(part.layout.size == save.image->size().count, "an index covers its whole file");
-  expect(seal->hasChecksums() || part.file_crc == crc32(file_of(*save.image)),
+  Image& image = **made;
+  image.examine(true);
+  Part part = must(decode_index(must(image.index(sample_save(), 0))));
+  expect(part.layout.size == image.size().count, "an index covers its whole file");
+  expect(seal->hasChecksums() || part.file_crc == crc32(image.bytes()),
          "a file has the checksum that its index gives");
   const auto contents = Contents::join({std::move(part)});
   return contents && !encode_dcp_metadata(*contents).empty();
@@ -124,8 +143,10 @@ bool slot_image(std::string_view input) {
 /// A file's name, and from the second line its contents.
 bool notice(std::string_view input) {
   const std::string_view name = input.substr(0, input.find('\n'));
-  if (const auto step = parse_step_directory_name(name)) {
-    expect(step_directory_name(*step) == name, "a step has one name");
+  if (const auto numbered = parse_numbered_name(name)) {
+    expect(numbered->style != NumberedName::Style::kOwn ||
+               name.ends_with(step_directory_name(numbered->step)),
+           "a step has one name");
     return true;
   }
   const auto parsed = parse_part_file_name(name);
@@ -144,6 +165,8 @@ bool notice(std::string_view input) {
 
 std::vector<Target> checkpoint_targets() {
   return {{"manifest", manifest, manifest_seed},
+          {"rewinds", rewinds, rewinds_seed},
+          {"lease", lease, lease_seed},
           {"part-index", part_index, part_index_seed},
           {"slot-image", slot_image},
           {"notice", notice}};

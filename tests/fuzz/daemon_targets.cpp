@@ -162,15 +162,16 @@ bool compile_daemon(std::string_view input) {
 }
 
 bool stager_daemon(std::string_view input) {
-  const auto methods =
-      methods_of<StagerOpen, StagerClaim, StagerReserve, StagerAcquire, StagerSeal, StagerAbort,
-                 StagerWait, StagerClose, StagerSettle, StagerList, StagerBorrow, StagerReturn,
-                 StagerRead, StagerReplicate, StagerAppend, StagerSync>();
+  const auto methods = methods_of<StagerOpen, StagerClaim, StagerReserve, StagerAcquire, StagerSeal,
+                                  StagerAbort, StagerWait, StagerClose, StagerSettle, StagerList,
+                                  StagerBorrow, StagerReturn, StagerRead, StagerReplicate,
+                                  StagerAppend, StagerSync, StagerRewind, StagerRecover>();
   const auto script = CallScript::parse(input, methods);
   if (!script) {
     return false;
   }
   const Path folder = fresh_folder("files");
+  must(local_file_system().make_directories(folder / "run"));  // A client makes its directory.
   const RunningService stager(Daemon::kStager, checkpoint::make_stager_service(), methods,
                               {{"memory_budget", "16 MiB"}});
   return script->play(stager.endpoint(), folder, {});

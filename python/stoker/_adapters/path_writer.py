@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -53,7 +54,10 @@ class PathWriter:
 
         with self._order.turn(hold):
             begin = functools.partial(self._writer.begin, 0, plan, values, path=path)
-            return self._order.run(hold, begin, fill)
+            save = self._order.run(hold, begin, fill)
+        for warning in self._writer.take_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=4)
+        return save
 
     def abandon(self, path: str, reason: str) -> None:
         """In place of `stage`: the other ranks' saves fail with `reason`."""

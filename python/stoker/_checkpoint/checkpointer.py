@@ -1,9 +1,11 @@
 """The public face of checkpoints."""
 
+import contextlib
 import functools
 import operator
 import os
 import signal
+import warnings
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal
@@ -21,7 +23,7 @@ from .objects import contents
 from .ranks import Ranks, world
 from .restoration import Restoration
 from .saver import Saver, collector_paused
-from .signals import Hold
+from .signals import Hold, letting_through
 
 
 class Checkpointer:
@@ -152,6 +154,7 @@ class Checkpointer:
         state: Any,
         step: int | None = None,
         *,
+        rewind: bool = False,
         weights_only: bool = True,
         per_rank: PerRank = None,
         cast: bool = False,
@@ -160,7 +163,9 @@ class Checkpointer:
         """Fills `state` in place, and returns the step, or None if there is no checkpoint.
 
         Args:
-            step: Take this step or raise. By default, the most recently saved that is intact.
+            step: Take this step or raise. By default, the most recently saved that is intact
+                and has not diverged.
+            rewind: Make `step` the newest for good, so that a restart takes it too.
             weights_only: Unpickle only safe types and the classes found in `state`.
             per_rank: At another world size, what to do with values that differed by rank: give
                 every rank the "first" rank's, or "skip" them. By default they raise.
@@ -180,7 +185,7 @@ class Checkpointer:
         try:
             with Hold() as hold, self._saver.order.turn(hold):
                 try:
-                    restored = self._restore(hold, state, step, per_rank, options)
+                    restored = self._restore(hold, state, step, rewind, per_rank, options)
                 except BaseException as error:
                     interrupted |= isinstance(error, Cancelled) or not isinstance(error, Exception)
                     raise
@@ -195,20 +200,25 @@ class Checkpointer:
         return restored
 
     def _restore(
-        self, hold: Hold, state: Any, step: int | None, per_rank: PerRank, options: dict[str, bool]
+        self,
+        hold: Hold,
+        state: Any,
+        step: int | None,
+        rewind: bool,
+        per_rank: PerRank,
+        options: dict[str, bool],
     ) -> int | None:
         def start() -> tuple[int | None, set[str]]:
             check_root(state)
             arguments.choice("per_rank", per_rank, (None, "first", "skip"))
             wanted = None if step is None else arguments.integer("step", step, 0)
-            self._saver.writer.resubmit()
             return wanted, set(pickling.classes_in([state]))
 
-        def fill(candidate: candidates.Candidate) -> None:
+        def fill(candidate: native.Step) -> None:
             sources = []
 
             def prepare() -> Restoration:
-                sources.append(candidate.open(self._ranks, per_rank))
+                sources.append(candidates.open_step(candidate, self._ranks, per_rank))
                 restoration = Restoration(sources[0], state, **options)
                 restoration.prepare(candidate.path)
                 return restoration
@@ -235,9 +245,14 @@ class Checkpointer:
         with collector_paused():
             with slips.explaining_a_wait("restore", self._ranks.size):
                 wanted, restorable = self._ranks.together(start)
-            restored = candidates.take_newest(self._directory, self._ranks, wanted, fill)
+            # Ranks that are in a collective must not be left there by one that a signal has ended.
+            with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
+                restored, notes = self._saver.writer.restore(
+                    wanted, rewind, self._ranks.gather, fill
+                )
+            for note in notes:
+                warnings.warn(note, RuntimeWarning, stacklevel=3)
             self._saver.restorable = restorable
-            self._saver.writer.note_restore()
             self._schedule.resume_from(restored)
             self._due_in_storage = None
             # A process that restores no optimizer is unlikely to save.

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from stoker._native import fail_at_exit
+from stoker._native import checkpoint as native
 
 # After every finalizer of `multiprocessing` itself, on which other threads may be waiting.
 _LAST = -1000
@@ -55,7 +55,7 @@ class _Exit:
 
 def _fail() -> None:
     """Turns an exit status of 0 into 1, which Python lets no exit handler do."""
-    fail_at_exit()
+    native.fail_at_exit()
     if multiprocessing.parent_process() is not None:
         # A forked child of `multiprocessing` ends with this call, which runs no handler.
         leave = os._exit

@@ -10,9 +10,10 @@ import torch
 from stoker import InvalidArgument
 from stoker._native import checkpoint as native
 
+from . import optimizers
 from .capture import Capture, Place
 from .objects import Path, show
-from .tensors import dtype_name
+from .tensors import dtype_name, kind_of
 
 TREE_VERSION = 1
 
@@ -120,6 +121,7 @@ class Layout:
         items: list[native.Item] = []
         staged: dict[int, int] = {}
         lazy = set(form.lazy)
+        trainers = _trainers(capture)
         for index, tensor in enumerate(capture.tensors):
             original = originals.get(index, index)
             if stagers.get(original, rank) != rank:
@@ -131,7 +133,8 @@ class Layout:
                 if tensor.numel():
                     transfers.append(Transfer(index, len(items), direct))
             alias_of = None if original == index else staged[original]
-            items.append(_item(form, index, tensor_keys[index], alias_of))
+            trainer = trainers.get((tensor.data_ptr(), tensor.device)) if alias_of is None else None
+            items.append(_item(form, index, tensor_keys[index], alias_of, trainer))
         items += [
             native.Item(key, "pickle", per_rank=True, path=_dcp_path(path, key))
             for key, path in zip(value_keys, form.value_paths, strict=True)
@@ -205,7 +208,25 @@ def _spread(capture: Capture, originals: dict[int, int], keys: list[str]) -> dic
     return stagers
 
 
-def _item(form: Form, index: int, key: str, alias_of: int | None) -> native.Item:
+def _trainers(capture: Capture) -> dict[tuple[int, torch.device], int]:
+    """By address, which of the state's optimizers trains each parameter.
+
+    The stager calls a step diverged when most of one optimizer's parameters have NaNs. Frozen ones
+    are left out, since they stay finite whatever happens.
+    """
+    trainers: dict[tuple[int, torch.device], int] = {}
+    for number, optimizer in enumerate(capture.index.optimizers):
+        for param in optimizers.parameters(optimizer):
+            local = getattr(param, "_local_tensor", param)
+            is_plain = kind_of(local) == "strided" and local.numel() > 0
+            if is_plain and param.requires_grad:
+                trainers.setdefault((local.data_ptr(), local.device), number)
+    return trainers
+
+
+def _item(
+    form: Form, index: int, key: str, alias_of: int | None, optimizer: int | None
+) -> native.Item:
     place, shape = form.places.get(index), form.shapes[index]
     piece: dict[str, Any] = {"shape": shape}
     if place is not None and place.shape is not None:
@@ -218,6 +239,7 @@ def _item(form: Form, index: int, key: str, alias_of: int | None) -> native.Item
         device=str(form.devices[index]),
         per_rank=place is None or place.holder is not None,
         alias_of=alias_of,
+        optimizer=optimizer,
         path=_dcp_path(form.tensor_paths[index], key),
         **piece,
     )

@@ -31,7 +31,7 @@ class SnapshotSource:
         self._per_rank = per_rank
         self._entries: dict[int, dict[str, native.Entry]] = {}
         self._values: dict[int, dict[str, bytes]] = {}
-        self._may_fall_back = step.in_memory and step.status == "committed"
+        self._may_fall_back = step.in_memory and step.status != "staged"
         try:
             self._snapshot = native.Snapshot(step)
         except Corrupt as damage:

@@ -17,6 +17,7 @@ from .layout import Layout, Transfer
 from .objects import Path, show
 from .overlap import OverlapGuard
 from .tensors import copy_bits
+from .write_through import write_through
 
 COPY_THREAD = "stoker-overlap"
 
@@ -82,7 +83,10 @@ class Staging:
         Call it inside `filling`.
         """
         slot = save.slot
-        assert slot is not None
+        if slot is None:
+            transfers = layout.now + layout.later
+            write_through(save, {item: capture.tensors[index] for index, item, _ in transfers})
+            return
 
         def batch(transfers: Sequence[Transfer]) -> _Batch:
             return _Batch(transfers, layout.offsets, capture.tensors, addresses, slot)
@@ -114,7 +118,9 @@ class Staging:
     ) -> None:
         """Copies one dense tensor to each of a plan's `offsets` and seals `save`, in `filling`."""
         slot = save.slot
-        assert slot is not None
+        if slot is None:
+            write_through(save, dict(enumerate(tensors)))
+            return
         transfers = [
             Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
             for at, t in enumerate(tensors)

@@ -5,10 +5,10 @@ of the call. Every call that copies or waits releases the GIL, and waits can be 
 Ctrl-C. Failures are `stoker.Error`s.
 
 Saving: `Writer.begin` -> `Save.copy` (any number of times) -> `Save.seal` -> `Writer.check`.
-Restoring: `settle` -> (barrier) -> `list_steps` -> (agree) -> `Snapshot` -> `Snapshot.read`.
+Restoring: `Writer.restore` -> (for each step that it tries) `Snapshot` -> `Snapshot.read`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from typing_extensions import Buffer
@@ -42,6 +42,8 @@ class Item:
         item shares. Its own address is ignored.
     path:
         Where the key lies in the nested state, for DCP's `planner_data`. Optional.
+    optimizer:
+        For a parameter, the position among the state's optimizers of the one that trains it.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Item:
         alias_of: int | None = None,
         path: Sequence[str | int] = (),
         holder: int | None = None,
+        optimizer: int | None = None,
     ) -> None: ...
 
 class Plan:
@@ -97,7 +100,7 @@ class Save:
     def step(self) -> int: ...
     @property
     def slot(self) -> Slot | None:
-        """None if the save was skipped, and once it is sealed or aborted."""
+        """None unless it is being filled and has memory. Without memory, call `write_through`."""
 
     @property
     def state(self) -> Literal["filling", "staged", "durable", "skipped", "failed"]:
@@ -113,6 +116,12 @@ class Save:
 
     def seal(self) -> None:
         """Hands the slot to the stager. On return the save survives this process."""
+
+    def write_through(self, more: Callable[[int, int], tuple[int, int]]) -> None:
+        """Sends the tensors straight to storage, and returns once this rank's part is durable.
+
+        `more(tensor, offset)` gives the address and size of that tensor's next dense bytes.
+        """
 
     def abort(self, reason: str) -> None:
         """Gives up an unsealed save; other ranks' saves of the step fail with `reason`."""
@@ -176,8 +185,18 @@ class Writer:
     def allow_overwrite(self) -> None:
         """Lets the first save be at or below an existing step."""
 
-    def note_restore(self) -> None:
-        """The same, for a job that has read the directory."""
+    def restore(
+        self,
+        step: int | None,
+        rewind: bool,
+        gather: Callable[[bytes], list[bytes]],
+        fill: Callable[[Step], None],
+    ) -> tuple[int | None, list[str]]:
+        """Calls `fill` with each step to try, and returns the one that it took and any warnings.
+
+        Every rank calls it. `gather` returns every rank's bytes. `fill` must raise alike on all
+        ranks: `Corrupt` has the next step tried, and `NotFound` has the directory listed again.
+        """
 
     def reserve(self, plan: Plan, value_bytes: int = 0) -> None:
         """Starts making, locking and pre-faulting slots in the background. Never raises."""
@@ -200,17 +219,15 @@ class Writer:
         path: for a writer without a directory: the checkpoint directory to write, or the file if
             the plan is a `Plan.archive`. Either is replaced atomically.
 
-        The first call refuses a second live writer, and a step at or below an existing one.
+        The first call refuses a second live writer, and a directory with steps that this job has
+        not seen. If it is interrupted, calling it again for the same step continues the same save.
         """
 
     def abandon(self, step: int, reason: str) -> None:
         """In place of `begin`, when this rank cannot save: the others fail with `reason`."""
 
-    def resubmit(self) -> None:
-        """Hands pending saves to a new stager if theirs has died, so that a restore finds them."""
-
     def take_warnings(self) -> list[str]:
-        """Once, the trouble that is no failure: skipped steps, and memory that is not locked."""
+        """Once, the trouble that is no failure: skipped steps, NaNs, and short or unlocked memory."""
 
     def check(self) -> None:
         """Raises, once, the failures that no `wait` has raised. Makes no round trip.
@@ -236,21 +253,16 @@ class Step:
     @property
     def path(self) -> str: ...
     @property
-    def status(self) -> Literal["committed", "staged", "incomplete", "damaged", "foreign"]:
-        """Whether it can be opened.
-
-        "committed": in storage. "staged": every rank's part is in memory, here or at the peer.
-        "incomplete": never committed. "damaged": its manifest is unreadable or too new.
-        "foreign": has a `.metadata` and no manifest, as stock DCP writes.
-        """
+    def status(
+        self,
+    ) -> Literal[
+        "committed", "staged", "written", "incomplete", "damaged", "unreadable", "foreign"
+    ]:
+        """As docs/checkpoints.md lists them, but that a step which has diverged keeps its own."""
 
     @property
     def problem(self) -> str:
         """Why it is damaged."""
-
-    @property
-    def too_new(self) -> bool:
-        """Whether the problem is a format of a later release."""
 
     @property
     def in_memory(self) -> bool:
@@ -267,6 +279,9 @@ class Step:
     @property
     def world_size(self) -> int: ...
 
+def fail_at_exit() -> None:
+    """Makes this process exit with 1 if it would have exited with 0."""
+
 def settle(path: str) -> None:
     """Waits until this node's stager has written what it has queued at or under `path`.
 
@@ -274,7 +289,7 @@ def settle(path: str) -> None:
     """
 
 def list_steps(directory: str) -> list[Step]:
-    """Every `step-<n>` in storage or in this node's memory, most recently saved first.
+    """Every step in storage or in this node's memory, most recently saved first.
 
     Incomplete steps come last. A step number appears twice if a newer save of it is only staged.
     """

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "services/client/checkpoint/control_files.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/step_policy.h"
+#include "services/client/checkpoint/wire.h"
 #include "services/client/connect.h"
-#include "services/schema/stager.capnp.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -15,21 +17,25 @@ constexpr Duration kConnectTime = 10s;
 /// since going on would pass over newer steps in silence.
 bool is_gone(const Error& error) { return error.code == Code::kUnavailable; }
 
+/// The parts of one save that are in memory.
 struct Held {
   Step step;
+  std::string directory_id;
   std::set<uint32_t> ranks = {};
+  std::set<uint32_t> diverged_ranks = {};
   bool is_behind_storage = false;
 };
 
-Result<std::vector<Held>> list_held(const Stack& stack, const Path& path) {
+Result<std::vector<Held>> list_held(rpc::Channel* stager, const Path& path) {
   std::vector<Held> held;
-  const std::unique_ptr<rpc::Channel> channel = reach_running_stager(stack);
-  if (!channel) {
-    return held;
+  const Result<DirectoryView> view = view_directory(path);
+  if (stager == nullptr || !view) {
+    return held;  // Whatever is wrong with the directory shows when it is listed.
   }
   rpc::Request<schema::StagerList> request;
   request->setPath(rpc::data(path.native()));
-  const auto reply = channel->call<schema::StagerList>(request, Deadline::never());
+  request->setDirectoryKey(view->key);
+  const auto reply = stager->call<schema::StagerList>(request, Deadline::never());
   if (!reply) {
     return is_gone(reply.error()) ? Result<std::vector<Held>>(held) : reply.error();
   }
@@ -40,13 +46,18 @@ Result<std::vector<Held>> list_held(const Stack& stack, const Path& path) {
       return other.step.save.same_save(save) && other.step.save.step == save.step;
     });
     if (found == held.end()) {
-      found = held.insert(found, {{.path = rpc::view(part.getPath()),
+      found = held.insert(found, {{.path = path / step_directory_name(save.step),
                                    .status = StepStatus::kStaged,
                                    .save = save,
-                                   .in_memory = true}});
+                                   .in_memory = true},
+                                  part.getDirectoryId()});
     }
     found->step.save.saved_at = std::max(found->step.save.saved_at, part.getSavedAt());
     found->ranks.insert(part.getRank());
+    if (part.getHasDiverged()) {
+      found->diverged_ranks.insert(part.getRank());
+    }
+    found->step.nans.has_diverged = 2 * found->diverged_ranks.size() > save.world_size;
     found->is_behind_storage = found->is_behind_storage || !part.getAheadOfStorage();
     if (part.getAtPeer()) {
       found->step.at_peer.insert(part.getRank());
@@ -56,13 +67,14 @@ Result<std::vector<Held>> list_held(const Stack& stack, const Path& path) {
 }
 
 /// A save that was committed is offered only while storage has it, so deleting a step works.
-void merge(const Held& held, std::vector<Step>& steps) {
+void merge(const Held& held, bool may_be_staged, std::vector<Step>& steps) {
   const auto stored = std::ranges::find_if(
       steps, [&](const Step& step) { return step.save.same_save(held.step.save); });
   if (stored != steps.end()) {
     stored->in_memory = true;
     stored->at_peer = held.step.at_peer;
-  } else if (!held.is_behind_storage && held.ranks.size() == held.step.save.world_size) {
+  } else if (may_be_staged && !held.is_behind_storage &&
+             held.ranks.size() == held.step.save.world_size) {
     std::erase_if(steps, [&](const Step& step) {
       return step.path == held.step.path && step.status == StepStatus::kIncomplete;
     });
@@ -72,51 +84,76 @@ void merge(const Held& held, std::vector<Step>& steps) {
 
 }  // namespace
 
-std::unique_ptr<rpc::Channel> reach_running_stager(Stack stack) {
+std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack) {
   stack.autostart = false;
   Result<rpc::ChannelOptions> options = channel_options(stack, Daemon::kStager);
   if (!options) {
     return nullptr;
   }
-  auto channel = std::make_unique<rpc::Channel>(*std::move(options));
+  auto channel = std::make_shared<rpc::Channel>(*std::move(options));
   const Result<uint64_t> session = channel->connect(Deadline::after(kConnectTime));
   return session || session.error().code == Code::kTimeout ? std::move(channel) : nullptr;
 }
 
 Status settle(const Stack& stack, const Path& path) {
   STOKER_ASSIGN(const Path resolved, canonical_path(path));
-  if (const std::unique_ptr<rpc::Channel> channel = reach_running_stager(stack)) {
-    rpc::Request<schema::StagerSettle> request;
-    request->setPath(rpc::data(resolved.native()));
-    const auto reply = channel->call<schema::StagerSettle>(request, Deadline::never());
-    if (!reply && !is_gone(reply.error())) {
-      return reply.error();
-    }
-  }
-  return {};
+  return settle(reach_running_stager(stack).get(), resolved);
 }
 
-Result<std::vector<Step>> list_steps(const Stack& stack, FileSystem& files, const Path& directory) {
-  STOKER_ASSIGN(const Path resolved, canonical_path(directory));
-  // Memory first: a save that commits in between is then seen twice, and not missed.
-  STOKER_ASSIGN(const std::vector<Held> held, list_held(stack, resolved));
-  STOKER_ASSIGN(std::vector<Step> steps, list_stored_steps(files, resolved));
-  for (const Held& save : held) {
-    if (save.step.path == resolved / step_directory_name(save.step.save.step)) {
-      merge(save, steps);
-    }
+Status settle(rpc::Channel* stager, const Path& path) {
+  if (stager == nullptr) {
+    return {};
   }
-  sort_newest_first(steps);
-  return steps;
+  rpc::Request<schema::StagerSettle> request;
+  request->setPath(rpc::data(path.native()));
+  if (const Result<DirectoryView> view = view_directory(path)) {
+    request->setDirectoryKey(view->key);
+    write_account(view->account, request->initAccount(static_cast<unsigned>(view->account.size())));
+  }
+  const auto reply = stager->call<schema::StagerSettle>(request, Deadline::never());
+  return reply || is_gone(reply.error()) ? Status() : reply.error();
+}
+
+Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& directory) {
+  STOKER_ASSIGN(const Path resolved, canonical_path(directory));
+  return list_steps(reach_running_stager(stack), files, resolved, "");
+}
+
+Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
+                           const Path& directory, std::string_view attempt) {
+  // Memory comes first: a save that commits in between is then seen twice, and not missed.
+  STOKER_ASSIGN(const std::vector<Held> held, list_held(stager.get(), directory));
+  STOKER_ASSIGN(Listing listing, list_directory(files, directory, StepNames::kAny));
+  if (held.empty()) {
+    return listing;
+  }
+  STOKER_ASSIGN(const std::string id, read_directory_id(files, directory));
+  STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
+  for (const Held& save : held) {
+    // What is only in memory counts if it was saved for this very directory, by a job that has not
+    // lost it to another since. A job's own saves have no id if the store was away from the start.
+    const bool is_for_here = save.directory_id == id;
+    const bool may_be_staged =
+        save.step.save.attempt == attempt
+            ? is_for_here || save.directory_id.empty()
+            : is_for_here && (owner.empty() || save.step.save.attempt == owner);
+    merge(save, may_be_staged, listing.steps);
+  }
+  for (Step& step : listing.steps) {
+    step.stager = stager;
+  }
+  sort_newest_first(listing);
+  return listing;
 }
 
 Result<std::optional<Step>> find_step(const Stack& stack, FileSystem& files, const Path& path) {
   STOKER_ASSIGN(const Path resolved, canonical_path(path));
-  STOKER_ASSIGN(const std::vector<Held> held, list_held(stack, resolved));
+  STOKER_ASSIGN(const std::vector<Held> held,
+                list_held(reach_running_stager(stack).get(), resolved));
   STOKER_ASSIGN(std::optional<Step> step, find_stored_step(files, resolved));
   if (step) {
-    step->in_memory =
-        std::ranges::any_of(held, [&](const Held& h) { return h.step.save.same_save(step->save); });
+    step->in_memory = std::ranges::any_of(
+        held, [&](const Held& save) { return save.step.save.same_save(step->save); });
   }
   return step;
 }

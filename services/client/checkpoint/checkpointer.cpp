@@ -2,10 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdio>
 
-#include "services/client/checkpoint/catalog.h"
-#include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/exit_status.h"
+#include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/client/checkpoint/storage_schedule.h"
@@ -15,7 +16,8 @@
 namespace stoker::checkpoint {
 namespace {
 
-constexpr int kMostListings = 50;
+/// How much of a strided tensor is packed at a time, for a save that has no slot.
+constexpr uint64_t kSliceSize = mebibytes(4).count;
 
 /// Tensors as a plan and a restore want them.
 struct Described {
@@ -86,41 +88,63 @@ Result<Source> read_step(const Step& step, const Described& into,
   }
   snapshot->close();
   if (!read && read.error().code == Code::kCorrupt && memory && step.in_memory &&
-      step.status == StepStatus::kCommitted) {
+      step.status != StepStatus::kStaged) {
     return read_step(step, into, std::nullopt);
   }
   STOKER_TRY(read);
   return snapshot->source();
 }
 
-Result<std::optional<Restored>> restore_newest(const Stack& stack, const Path& directory,
-                                               const Described& described,
-                                               std::optional<int64_t> step) {
-  STOKER_ASSIGN(const std::vector<Step> steps, list_steps(stack, s3::process_storage(), directory));
-  std::optional<Restored> restored;
-  std::vector<Error> passed_over;
-  for (const Step& found : steps) {
-    if (found.status == StepStatus::kIncomplete || (step && found.save.step != *step)) {
-      continue;
+Status copy_and_seal(Save& save, const Plan& plan, const Described& tensors) {
+  std::vector<const std::byte*> dense(tensors.places.size());
+  for (size_t i = 0; i < dense.size(); ++i) {
+    const Item& item = plan.items()[i];
+    if (const ReadRequest& place = tensors.places[i]; place.strides) {
+      gather(save.slot()->memory.data() + plan.tensors()[i].offset, place.to, item.shape,
+             *place.strides, item.dtype->size);
+    } else {
+      dense[i] = place.to;
     }
-    const Result<Source> source = read_step(found, described, stack);
-    if (source) {
-      restored = {found.save.step, *source, std::exchange(passed_over, {})};
-      break;
+  }
+  STOKER_TRY(save.copy(dense, 0));
+  return save.seal();
+}
+
+Status write_through(Save& save, const Plan& plan, const Described& tensors) {
+  std::vector<std::byte> packed;
+  return save.write_through([&](size_t index, uint64_t offset) {
+    const Item& item = plan.items()[index];
+    const ReadRequest& place = tensors.places[index];
+    if (!place.strides) {
+      return ByteView(place.to, item.tensor_bytes()).subspan(offset);
     }
-    if (step || source.error().code != Code::kCorrupt) {
-      return source.error();
+    // A slice is some positions of the outermost axis that is fine enough.
+    const int64_t element = item.dtype->size;
+    const Shape dense = dense_strides(item.shape);
+    Shape slice = item.shape;
+    const std::byte* from = place.to;
+    for (size_t axis = 0; axis < slice.size(); ++axis) {
+      const auto step = static_cast<uint64_t>(dense[axis] * element);
+      const auto position = static_cast<int64_t>(offset / step) % item.shape[axis];
+      from += position * (*place.strides)[axis] * element;
+      slice[axis] = std::clamp<int64_t>(kSliceSize / step, 1, item.shape[axis] - position);
+      if (step <= kSliceSize) {
+        break;
+      }
     }
-    passed_over.push_back(source.error());
+    packed.resize(element_count(slice) * element);
+    gather(packed.data(), from, slice, *place.strides, item.dtype->size);
+    return ByteView(packed);
+  });
+}
+
+/// Closes a writer that its owner never closed. No caller is left to hear of a lost step, so the
+/// exit status tells.
+void close_unattended(Writer& writer, Ending ending) {
+  if (const Status closed = writer.close(ending); !closed) {
+    std::fputs(fmt::format("stoker: {}\n", closed.error().message).c_str(), stderr);
+    fail_at_exit();
   }
-  if (!passed_over.empty()) {
-    return fail(Code::kCorrupt, "none of the {} checkpoints in {} is intact; of the newest: {}",
-                passed_over.size(), directory, passed_over.front().message);
-  }
-  if (step && !restored) {
-    return fail(Code::kNotFound, "{} holds no step {}", directory, *step);
-  }
-  return restored;
 }
 
 }  // namespace
@@ -133,11 +157,33 @@ Status SaveHandle::wait() const { return save_->wait(Deadline::never()); }
 
 struct Checkpointer::State {
   Stack stack;
-  Path directory;
   Options options;
   std::shared_ptr<Writer> writer;
   StorageSchedule schedule;
   std::shared_ptr<const Plan> plan = {};
+
+  ~State() {
+    close_unattended(*writer, std::uncaught_exceptions() > 0 ? Ending::kAbrupt : Ending::kFinished);
+  }
+
+  Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
+                                          const RestoreOptions& wanted) {
+    STOKER_ASSIGN(const Described described, describe(tensors));
+    Source source = Source::kStorage;
+    const auto fill = [&](const Step& step) -> Status {
+      STOKER_ASSIGN(source, read_step(step, described, stack));
+      return {};
+    };
+    STOKER_ASSIGN(RestoreOutcome outcome, restore_step(*writer, wanted, {.fill = fill}));
+    schedule.resume_from(outcome.step);
+    for (const std::string& warning : outcome.warnings) {
+      warn(warning);
+    }
+    if (!outcome.step) {
+      return std::nullopt;
+    }
+    return Restored{*outcome.step, source, std::move(outcome.passed_over)};
+  }
 
   void warn(const std::string& warning) const {
     if (options.warn) {
@@ -171,9 +217,8 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
   if (options.storage_every == 0) {
     return fail(Code::kInvalidArgument, "storage_every must be 1 or more");
   }
-  STOKER_ASSIGN(Path resolved, canonical_path(directory));
   const StorageSchedule schedule(options.storage_every, options.keep_every);
-  STOKER_ASSIGN(auto writer, Writer::create(stack, {.directory = resolved,
+  STOKER_ASSIGN(auto writer, Writer::create(stack, {.directory = directory,
                                                     .keep = options.keep,
                                                     .keep_every = options.keep_every,
                                                     .skip_when_behind = options.skip_when_behind,
@@ -181,8 +226,14 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
   if (options.overwrite) {
     writer->allow_overwrite();
   }
-  return Checkpointer(std::make_unique<State>(stack, std::move(resolved), std::move(options),
-                                              std::move(writer), schedule));
+  // A call of `exit` destroys nothing on the stack.
+  run_at_exit([unclosed = std::weak_ptr(writer)] {
+    if (const std::shared_ptr<Writer> left = unclosed.lock()) {
+      close_unattended(*left, Ending::kAbrupt);
+    }
+  });
+  return Checkpointer(
+      std::make_unique<State>(stack, std::move(options), std::move(writer), schedule));
 }
 
 Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
@@ -199,19 +250,8 @@ Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor>
   const bool durable = state_->schedule.advance_to(static_cast<uint64_t>(step));
   STOKER_ASSIGN(std::shared_ptr<Save> save,
                 state_->writer->begin({.step = step, .plan = state_->plan, .durable = durable}));
-  if (const std::shared_ptr<const Slot> slot = save->slot()) {
-    std::vector<const std::byte*> dense(tensors.size());
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const Item& item = plan.items()[i];
-      if (const ReadRequest& place = described.places[i]; place.strides) {
-        gather(slot->memory.data() + plan.tensors()[i].offset, place.to, item.shape, *place.strides,
-               item.dtype->size);
-      } else {
-        dense[i] = place.to;
-      }
-    }
-    STOKER_TRY(save->copy(dense, 0));
-    STOKER_TRY(save->seal());
+  if (save->state() == SaveState::kFilling) {
+    STOKER_TRY((save->slot() ? copy_and_seal : write_through)(*save, plan, described));
   }
   state_->pass_on_warnings();
   STOKER_TRY(state_->writer->check());
@@ -220,32 +260,17 @@ Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor>
 
 Result<std::optional<Restored>> Checkpointer::restore(std::span<const NamedTensor> tensors,
                                                       std::optional<int64_t> step) {
-  STOKER_ASSIGN(const Described described, describe(tensors));
-  STOKER_TRY(state_->writer->resubmit());
-  STOKER_TRY(settle(state_->stack, state_->directory));
-  Result<std::optional<Restored>> restored =
-      restore_newest(state_->stack, state_->directory, described, step);
-  // A job that is saving may prune a step between its listing and its opening.
-  for (int tries = 1;
-       tries < kMostListings && !step && !restored && restored.error().code == Code::kNotFound;
-       ++tries) {
-    restored = restore_newest(state_->stack, state_->directory, described, step);
-  }
-  STOKER_TRY(restored);
-  state_->writer->note_restore();
-  state_->schedule.resume_from(std::nullopt);
-  if (const std::optional<Restored>& found = *restored) {
-    state_->schedule.resume_from(static_cast<uint64_t>(found->step));
-    for (const Error& damage : found->passed_over) {
-      state_->warn(fmt::format("restored step {}, since a newer one is damaged: {}", found->step,
-                               damage.message));
-    }
-  }
-  return restored;
+  return state_->restore(tensors, {.step = step});
+}
+
+Result<Restored> Checkpointer::rewind(std::span<const NamedTensor> tensors, int64_t step) {
+  STOKER_ASSIGN(std::optional<Restored> restored,
+                state_->restore(tensors, {.step = step, .rewind = true}));
+  return *std::move(restored);
 }
 
 Status Checkpointer::close() {
-  Status closed = state_->writer->close(false);
+  Status closed = state_->writer->close(Ending::kFinished);
   state_->pass_on_warnings();
   return closed;
 }

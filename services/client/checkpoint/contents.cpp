@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "services/client/checkpoint/nans.h"
 #include "services/client/checkpoint/tiling.h"
 
 namespace stoker::checkpoint {
@@ -40,6 +41,23 @@ Result<Contents> Contents::join(std::vector<Part> parts) {
     }
   }
   return contents;
+}
+
+Result<Contents> Contents::read(FileSystem& files, const Path& folder, const SaveInfo& save) {
+  std::vector<Part> parts;
+  for (uint32_t rank = 0; rank < save.world_size; ++rank) {
+    STOKER_ASSIGN(parts.emplace_back(), read_index(files, folder, save, rank));
+  }
+  return join(std::move(parts));
+}
+
+Manifest Contents::manifest() const {
+  Manifest manifest{.save = parts_.front().save, .nans = summarize_nans(parts_)};
+  for (const Part& part : parts_) {
+    manifest.save.saved_at = std::max(manifest.save.saved_at, part.save.saved_at);
+    manifest.size += part.layout.size;
+  }
+  return manifest;
 }
 
 Status Contents::check(std::span<const Piece> pieces, Piece first_of_key) const {

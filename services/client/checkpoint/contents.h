@@ -22,11 +22,15 @@ class Contents {
   /// `parts` are in order of rank. `InvalidArgument`, naming the key, unless the ranks agree on
   /// what each key is and the pieces of each value cover it exactly once.
   static Result<Contents> join(std::vector<Part> parts);
+  /// Reads every rank's index of a save in that folder, and joins them.
+  static Result<Contents> read(FileSystem& files, const Path& folder, const SaveInfo& save);
 
   Contents(Contents&&) = default;
   Contents& operator=(Contents&&) = default;
   ~Contents() = default;
 
+  /// All of the save's manifest but the checksum of DCP's metadata.
+  [[nodiscard]] Manifest manifest() const;
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
   /// The pieces of each key in order of holder; the keys are in order of first appearance.
   [[nodiscard]] const std::vector<std::vector<Piece>>& keys() const { return keys_; }

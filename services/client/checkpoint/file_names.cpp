@@ -1,8 +1,11 @@
 #include "services/client/checkpoint/file_names.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "common/random.h"
+#include "common/text.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
@@ -32,17 +35,28 @@ bool is_attempt(std::string_view text) {
 
 std::string step_directory_name(int64_t step) { return fmt::format("step-{}", step); }
 
-std::optional<int64_t> parse_step_directory_name(std::string_view name) {
-  int64_t step = 0;
-  std::string_view rest = name.substr(std::min(name.size(), std::string_view("step").size()));
-  if (take_number(rest, step) && step >= 0 && name == step_directory_name(step)) {
-    return step;
-  }
-  return std::nullopt;
-}
+std::string replaced_link_name(int64_t step) { return "replaced-" + step_directory_name(step); }
 
-std::string save_label(int64_t step, const Path& path) {
-  return path.empty() ? fmt::format("step {}", step) : path.native();
+std::optional<NumberedName> parse_numbered_name(std::string_view name) {
+  using enum NumberedName::Style;
+  const size_t digits_at = name.find_last_not_of("0123456789") + 1;
+  NumberedName parsed;
+  if (std::from_chars(name.begin() + digits_at, name.end(), parsed.step).ec != std::errc()) {
+    return std::nullopt;
+  }
+  if (name == step_directory_name(parsed.step) || name == replaced_link_name(parsed.step)) {
+    return parsed;
+  }
+  std::string word = lower_case(name.substr(0, digits_at));
+  if (word.size() > 1 && std::string_view("-_=").find(word.back()) != std::string_view::npos) {
+    word.pop_back();
+  }
+  constexpr std::array<std::string_view, 5> kWords = {"step", "global_step", "checkpoint", "ckpt",
+                                                      "iter"};
+  parsed.style = word.empty() || std::ranges::count(kWords, word) != 0 ? kPlain : kDecorated;
+  const bool is_numbered =
+      word.empty() || std::ranges::any_of(kWords, [&](auto end) { return word.ends_with(end); });
+  return is_numbered ? std::optional(parsed) : std::nullopt;
 }
 
 std::string part_file_name(const SaveInfo& save, uint32_t rank, std::string_view suffix) {
@@ -63,6 +77,10 @@ std::optional<PartFileName> parse_part_file_name(std::string_view name) {
 
 bool is_stock_data_name(std::string_view name) {
   return name.starts_with("__") && name.ends_with(kDataSuffix);
+}
+
+bool is_stock_metadata_name(std::string_view name) {
+  return name == kMetadataName || (name.starts_with("__") && name.ends_with(kMetadataName));
 }
 
 Result<Path> canonical_path(const Path& path) {

@@ -20,9 +20,20 @@ std::string new_attempt();
 bool is_attempt(std::string_view text);
 
 std::string step_directory_name(int64_t step);
-std::optional<int64_t> parse_step_directory_name(std::string_view name);
-/// What messages call a save: its own path if it has one, else "step <n>".
-std::string save_label(int64_t step, const Path& path);
+/// Where a step that was a symbolic link waits while it is being saved again.
+std::string replaced_link_name(int64_t step);
+
+/// A folder's name that gives a step's number.
+struct NumberedName {
+  enum class Style : uint8_t {
+    kOwn,        ///< One of the two above.
+    kPlain,      ///< Such as "checkpoint_12", "iter12" or "12".
+    kDecorated,  ///< Such as "gpt2-step-12".
+  };
+  int64_t step = 0;
+  Style style = Style::kOwn;
+};
+std::optional<NumberedName> parse_numbered_name(std::string_view name);
 
 /// "<attempt>-<sequence>-<rank><suffix>". Every file that one rank makes for one save has such a
 /// name, so parts of two saves never mix and leftovers can be told from a user's files.
@@ -42,6 +53,8 @@ std::optional<PartFileName> parse_part_file_name(std::string_view name);
 
 /// Whether it is a data file as stock DCP names them.
 bool is_stock_data_name(std::string_view name);
+/// Whether it is DCP's metadata: of a whole job, or of one rank that saved without collectives.
+bool is_stock_metadata_name(std::string_view name);
 
 /// Absolute, with links resolved and no trailing slash. It need not exist, and may be a URL.
 Result<Path> canonical_path(const Path& path);

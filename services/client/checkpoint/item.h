@@ -60,6 +60,8 @@ struct Item {
   std::optional<uint32_t> alias_of = {};
   /// Where the key lies in the nested state.
   std::vector<std::variant<std::string, int64_t>> path = {};
+  /// If it is a parameter, the position among the state's optimizers of the one that trains it.
+  std::optional<uint32_t> optimizer = {};
 
   [[nodiscard]] bool is_tensor() const { return kind == Kind::kTensor; }
   [[nodiscard]] uint64_t tensor_bytes() const { return element_count(piece.sizes) * dtype->size; }

@@ -42,7 +42,7 @@ Status Ledger::report(Entry& entry) {
 
 Status Ledger::unreported_failure() {
   const std::scoped_lock lock(mutex_);
-  std::optional<Error> all;
+  std::optional<Error> all = std::exchange(overdue_, std::nullopt);
   for (const std::shared_ptr<Entry>& entry : std::exchange(failures_, {})) {
     if (std::exchange(entry->reported, true)) {
       continue;
@@ -54,6 +54,19 @@ Status Ledger::unreported_failure() {
     }
   }
   return all ? Status(*all) : Status();
+}
+
+void Ledger::note_overdue(Error why) {
+  const std::scoped_lock lock(mutex_);
+  overdue_ = std::move(why);
+}
+
+Status Ledger::check_newest() {
+  const std::scoped_lock lock(mutex_);
+  if (newest_ && newest_->state == SaveState::kSkipped && !std::exchange(newest_->reported, true)) {
+    return within("the newest step is not in storage", newest_->outcome.error());
+  }
+  return {};
 }
 
 void Ledger::warn(std::string warning) {
@@ -91,7 +104,10 @@ Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t s
   Submission& submission = entry->submission;
   submission.saved_at = saved_at;
   submission.stamp = random_u64() | 1U;
-  submission.slot->set_stamp(submission.stamp);
+  if (submission.slot) {
+    submission.slot->set_stamp(submission.stamp);
+  }
+  newest_ = entry;
   entry->state = SaveState::kStaged;
   pending_.emplace(submission.sequence, entry);
   return submission;

@@ -7,9 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "common/file_system.h"
+#include "services/client/checkpoint/directory_view.h"
 #include "services/client/checkpoint/plan.h"
 #include "services/client/checkpoint/slot.h"
+#include "services/client/checkpoint/target.h"
 
 namespace stoker::checkpoint {
 
@@ -22,8 +23,9 @@ struct Submission {
   uint64_t sequence = 0;
   int64_t step = 0;
   uint64_t saved_at = 0;
+  Target target = {};
+  DirectoryView directory = {};  ///< The one that the save changes.
   std::string directory_id = {};
-  Path path = {};
   bool durable = true;
   std::shared_ptr<const Plan> plan = {};
   TailSizes sizes = {};
@@ -49,6 +51,10 @@ class Ledger {
   /// How a finished save ended. `unreported_failure` will not repeat it.
   Status report(Entry& entry);
   Status unreported_failure();
+  /// Has `unreported_failure` say that storage is too far behind.
+  void note_overdue(Error why);
+  /// Fails if the newest sealed save was passed over, and nobody has been told of that.
+  Status check_newest();
   void warn(std::string warning);
   /// Once, what `warn` was given, and the latest step that was staged for storage and then skipped.
   std::vector<std::string> take_warnings();
@@ -56,7 +62,8 @@ class Ledger {
   /// Notes the checksums of the plan's tensors with those indices, for a save that is being filled.
   void note_checksums(Entry& entry, std::span<const size_t> tensors,
                       std::span<const uint32_t> crcs);
-  /// Stamps the slot and makes the save pending. Fails unless it was being filled.
+  /// Stamps the slot, if there is one, and makes the save pending. Fails unless it was being
+  /// filled.
   Result<Submission> stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at);
   /// Ends a save that is being filled; false if it was not.
   bool give_up(Entry& entry, SaveState state, Error why);
@@ -79,6 +86,8 @@ class Ledger {
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Entry>> pending_;
   std::vector<std::shared_ptr<Entry>> failures_;
+  std::shared_ptr<Entry> newest_;
+  std::optional<Error> overdue_;
   std::vector<std::string> warnings_;
   std::optional<int64_t> passed_over_;
   std::map<uint64_t, std::shared_ptr<const Slot>> slots_;

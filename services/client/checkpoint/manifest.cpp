@@ -1,10 +1,12 @@
 #include "services/client/checkpoint/manifest.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"
 #include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/read_retry.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -13,6 +15,7 @@ using Json = nlohmann::json;
 
 constexpr std::string_view kManifestFormat = "stoker-checkpoint";
 constexpr std::string_view kIndexFormat = "stoker-checkpoint-part";
+constexpr std::string_view kRewindsFormat = "stoker-checkpoint-rewinds";
 constexpr Bytes kMaxManifestSize = mebibytes(1);
 constexpr Bytes kMaxIndexSize = gibibytes(1);
 constexpr int kMaxDepth = 8;
@@ -57,6 +60,12 @@ Json encode(const Item& item, const Record& record) {
   }
   if (item.alias_of) {
     json["alias_of"] = *item.alias_of;
+  }
+  if (item.optimizer) {
+    json["optimizer"] = *item.optimizer;
+  }
+  if (record.has_nan) {
+    json["nan"] = true;
   }
   for (const auto& element : item.path) {
     std::visit([&](const auto& value) { json["path"].push_back(value); }, element);
@@ -106,6 +115,9 @@ void decode_item(const Json& json, Part& part) {
   if (json.contains("alias_of")) {
     item.alias_of = natural<uint32_t>(json.at("alias_of"));
   }
+  if (json.contains("optimizer")) {
+    item.optimizer = natural<uint32_t>(json.at("optimizer"));
+  }
   for (const Json& element : json.value("path", Json::array())) {
     if (element.is_number_integer()) {
       item.path.emplace_back(element.get<int64_t>());
@@ -115,7 +127,7 @@ void decode_item(const Json& json, Part& part) {
   }
   const Json& record = json.at("record");
   part.layout.records.push_back({natural<uint64_t>(record.at(0)), natural<uint64_t>(record.at(1)),
-                                 decode_payload(json.at("payload"))});
+                                 decode_payload(json.at("payload")), json.value("nan", false)});
   part.items.push_back(std::move(item));
 }
 
@@ -186,6 +198,32 @@ Status check_layout(const Part& part) {
   return {};
 }
 
+std::string with_checksum(const Json& json) {
+  const std::string rest = json.dump().substr(1);
+  return checksum_prefix(rest) + rest + "\n";
+}
+
+Error damaged(const std::exception& problem) {
+  return fail(Code::kCorrupt, "it is damaged ({})",
+              printable(std::string_view(problem.what()).substr(0, 120)));
+}
+
+template <class Decode>
+auto read_document(FileSystem& files, const Path& path, Bytes limit, const Decode& decode)
+    -> decltype(decode("")) {
+  const Result<std::string> text = with_retries([&] { return read_file(files, path, limit); });
+  if (!text) {
+    const Result<FileInfo> info =
+        text.error().code == Code::kInvalidArgument ? files.info(path) : text.error();
+    return info && info->size > limit ? Error{Code::kCorrupt, text.error().message} : text.error();
+  }
+  auto document = decode(*text);
+  if (!document) {
+    return within(path.native(), document.error());
+  }
+  return document;
+}
+
 }  // namespace
 
 std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<Item>& items,
@@ -209,8 +247,19 @@ std::string encode_manifest(const Manifest& manifest) {
   Json json = header(kManifestFormat, manifest.save);
   json["size"] = manifest.size;
   json["metadata_crc32"] = manifest.metadata_crc;
-  const std::string rest = json.dump().substr(1);
-  return checksum_prefix(rest) + rest + "\n";
+  if (!manifest.nans.keys.empty()) {
+    json["nan_keys"] = manifest.nans.keys;
+    json["diverged"] = manifest.nans.has_diverged;
+  }
+  return with_checksum(json);
+}
+
+std::string encode_rewinds(const std::vector<Rewind>& rewinds) {
+  Json json = {{"format", kRewindsFormat}, {"version", kFormatVersion}, {"rewinds", Json::array()}};
+  for (const Rewind& rewind : rewinds) {
+    json["rewinds"].push_back({rewind.step, rewind.at, rewind.attempt});
+  }
+  return with_checksum(json);
 }
 
 Result<Part> decode_index(std::string_view text) try {
@@ -224,38 +273,53 @@ Result<Part> decode_index(std::string_view text) try {
   part.file_crc = natural<uint32_t>(json.at("file_crc32"));
   STOKER_TRY(check_layout(part));
   return part;
+} catch (const std::bad_alloc&) {
+  return fail(Code::kOutOfMemory, "there is no memory to read it");
 } catch (const std::exception& problem) {
-  return fail(Code::kCorrupt, "it is damaged ({})",
-              printable(std::string_view(problem.what()).substr(0, 120)));
+  return damaged(problem);
 }
 
 Result<Manifest> decode_manifest(std::string_view text) try {
   STOKER_ASSIGN(const Json json, parse(text, kManifestFormat, [](const Json&) {}));
-  return Manifest{decode_save(json), natural<uint64_t>(json.at("size")),
-                  natural<uint32_t>(json.at("metadata_crc32"))};
+  Manifest manifest{decode_save(json), natural<uint64_t>(json.at("size")),
+                    natural<uint32_t>(json.at("metadata_crc32"))};
+  for (const Json& key : json.value("nan_keys", Json::array())) {
+    manifest.nans.keys.push_back(natural<uint32_t>(key));
+  }
+  std::ranges::sort(manifest.nans.keys);
+  manifest.nans.has_diverged = !manifest.nans.keys.empty() && json.value("diverged", false);
+  return manifest;
+} catch (const std::bad_alloc&) {
+  return fail(Code::kOutOfMemory, "there is no memory to read it");
 } catch (const std::exception& problem) {
-  return fail(Code::kCorrupt, "it is damaged ({})",
-              printable(std::string_view(problem.what()).substr(0, 120)));
+  return damaged(problem);
+}
+
+Result<std::vector<Rewind>> decode_rewinds(std::string_view text) try {
+  STOKER_ASSIGN(const Json json, parse(text, kRewindsFormat, [](const Json&) {}));
+  std::vector<Rewind> rewinds;
+  for (const Json& rewind : json.at("rewinds")) {
+    rewinds.push_back({natural<int64_t>(rewind.at(0)), natural<uint64_t>(rewind.at(1)),
+                       rewind.at(2).get<std::string>()});
+  }
+  return rewinds;
+} catch (const std::exception& problem) {
+  return damaged(problem);
 }
 
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory) {
-  const Path path = step_directory / kManifestName;
-  STOKER_ASSIGN(const std::string text, read_file(files, path, kMaxManifestSize));
-  Result<Manifest> manifest = decode_manifest(text);
-  if (!manifest) {
-    return within(path.native(), manifest.error());
-  }
-  return manifest;
+  return read_document(files, step_directory / kManifestName, kMaxManifestSize, decode_manifest);
+}
+
+Result<Part> read_index(FileSystem& files, const Path& path) {
+  return read_document(files, path, kMaxIndexSize, decode_index);
 }
 
 Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
                         uint32_t rank) {
   const Path path = step_directory / part_file_name(save, rank, kIndexSuffix);
-  STOKER_ASSIGN(const std::string text, read_file(files, path, kMaxIndexSize));
-  Result<Part> part = decode_index(text);
-  if (!part) {
-    return within(path.native(), part.error());
-  }
+  Result<Part> part = read_index(files, path);
+  STOKER_TRY(part);
   if (!part->save.same_save(save) || part->rank != rank ||
       part->save.world_size != save.world_size) {
     return fail(Code::kCorrupt, "{} belongs to another save", path);

@@ -38,24 +38,46 @@ struct Part {
   uint32_t file_crc = 0;
 };
 
+/// Where a step has NaNs.
+struct NanSummary {
+  /// The sorted `key_hash` of each tensor that has one.
+  std::vector<uint32_t> keys = {};
+  /// More than half of some optimizer's parameters have one.
+  bool has_diverged = false;
+};
+
 /// A step is committed when this is in its directory.
 struct Manifest {
   SaveInfo save;
   uint64_t size = 0;  ///< Of all the ranks' files.
   uint32_t metadata_crc = 0;
+  NanSummary nans = {};
+};
+
+/// A lasting rewind. It counts as a new save of `step`, and abandons the higher steps before it.
+struct Rewind {
+  int64_t step = 0;
+  uint64_t at = 0;  ///< On the scale of `SaveInfo::saved_at`.
+  std::string attempt = {};
+
+  friend bool operator==(const Rewind&, const Rewind&) = default;
 };
 
 std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<Item>& items,
                          const Layout& layout, uint32_t file_crc);
 std::string encode_manifest(const Manifest& manifest);
+std::string encode_rewinds(const std::vector<Rewind>& rewinds);
 
 /// These give `Unsupported` for a newer format, and `Corrupt` for anything else that is wrong.
 /// What they accept is safe to act on: every record lies within the file's stated size.
 Result<Part> decode_index(std::string_view text);
 Result<Manifest> decode_manifest(std::string_view text);
+Result<std::vector<Rewind>> decode_rewinds(std::string_view text);
 
-/// `NotFound` if the step is not committed.
+/// These try again after an error that may pass. `NotFound` if there is no such file.
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory);
+Result<Part> read_index(FileSystem& files, const Path& path);
+/// `Corrupt` if the file is not of that save and rank.
 Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
                         uint32_t rank);
 

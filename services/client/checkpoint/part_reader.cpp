@@ -9,6 +9,7 @@
 #include "common/parallel.h"
 #include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/peer_part.h"
+#include "services/client/checkpoint/read_retry.h"
 #include "services/rpc/await.h"
 
 namespace stoker::checkpoint {
@@ -131,7 +132,7 @@ Status read_extents(File& file, const Path& path, std::span<Extent> extents,
     const uint64_t first = begin / kDirectAlignment * kDirectAlignment;
     const uint64_t last = (end + kDirectAlignment - 1) / kDirectAlignment * kDirectAlignment;
     const std::span<std::byte> into = std::span(buffer->bytes).first(last - first);
-    STOKER_ASSIGN(const size_t count, file.read_at(first, into));
+    STOKER_ASSIGN(const size_t count, with_retries([&] { return file.read_at(first, into); }));
     if (first + count < end) {
       return fail(Code::kCorrupt, "{} was cut short while it was being read", path);
     }

@@ -14,7 +14,7 @@ constexpr Bytes kLargestDescription = mebibytes(60);
 /// What an item takes in that message, or a little more.
 Bytes description_size(const Item& item) {
   const auto text = [](std::string_view letters) { return ((letters.size() / 8) + 1) * 8; };
-  constexpr uint64_t kFixed = 136;
+  constexpr uint64_t kFixed = 144;
   constexpr uint64_t kPerAxisOrPathElement = 24;
   uint64_t size = kFixed + text(item.key) + text(item.device) +
                   (kPerAxisOrPathElement * (item.shape.size() + item.path.size()));

@@ -23,6 +23,7 @@ struct Record {
   uint64_t offset = 0;  ///< With `length`, what DCP hands to `torch.load`.
   uint64_t length = 0;
   Payload payload;
+  bool has_nan = false;
 };
 
 /// The sizes of what may change from save to save under one plan.

@@ -1,7 +1,6 @@
 #include "services/client/checkpoint/save.h"
 
 #include "services/client/checkpoint/copy.h"
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/writer_session.h"
 
 namespace stoker::checkpoint {
@@ -11,7 +10,7 @@ Save::Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step)
 
 Save::~Save() { abort("the save was dropped before it was sealed"); }
 
-std::string Save::label() const { return save_label(name_.step, name_.path); }
+std::string Save::label() const { return save_label(name_.step, name_.target); }
 
 Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) const {
   const std::shared_ptr<const Plan> plan = plan_.lock();
@@ -41,11 +40,17 @@ Status Save::seal() {
   if (!session) {
     return fail(Code::kInvalidArgument, "cannot seal step {}: the checkpointer is closed", step());
   }
+  if (state() == SaveState::kFilling && !slot()) {
+    return fail(Code::kInvalidArgument, "{} has no slot to seal", label());
+  }
   Ledger& ledger = writer_->ledger_;
   STOKER_ASSIGN(const Submission submission, ledger.stage(entry_, session->next_saved_at()));
   writer_->newest_sealed_ = name_.sequence;
   Status sealed = session->seal(submission, granted_in_);
   writer_->filling_ = false;
+  if (sealed && state() == SaveState::kFailed) {
+    return ledger.report(*entry_);
+  }
   if (sealed && reserve_after_seal_ != Bytes{}) {
     writer_->reserve_in_background(reserve_after_seal_);
   }
@@ -56,6 +61,34 @@ Status Save::seal() {
     return ledger.report(*entry_);
   }
   return sealed;
+}
+
+Status Save::write_through(const TensorSource& tensors) {
+  const std::shared_ptr<WriterSession> session = writer_->session();
+  if (!session || state() != SaveState::kFilling || slot()) {
+    return fail(Code::kInvalidArgument, "{} is not waiting to be written through", label());
+  }
+  const WriterOptions& writer = writer_->options_;
+  Submission submission = entry_->submission;
+  submission.saved_at = session->next_saved_at();
+  const Result<bool> is_written = [&]() -> Result<bool> {
+    STOKER_ASSIGN(const Fd socket, session->open_stream(submission));
+    const SaveInfo info{writer.attempt, name_.sequence, step(), writer.world_size,
+                        submission.saved_at};
+    return send_part(socket.get(), submission, info, writer.rank, tensors,
+                     std::exchange(tail_, {}));
+  }();
+  if (!is_written) {
+    abort(is_written.error().message);
+    return is_written.error();
+  }
+  STOKER_TRY(writer_->ledger_.stage(entry_, submission.saved_at));
+  writer_->newest_sealed_ = name_.sequence;
+  writer_->filling_ = false;
+  if (!*is_written) {
+    STOKER_TRY(ask(name_.sequence, Deadline::never()));
+  }
+  return state() == SaveState::kFailed ? writer_->ledger_.report(*entry_) : Status();
 }
 
 void Save::abort(const std::string& reason) {

@@ -8,6 +8,7 @@
 #include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/peer_part.h"
+#include "services/client/checkpoint/read_retry.h"
 #include "services/schema/stager.capnp.h"
 
 namespace stoker::checkpoint {
@@ -27,7 +28,7 @@ Scatter into_string(std::string& text, const Payload& payload) {
 
 Snapshot::Snapshot(FileSystem& files, Step step) : files_(files), step_(std::move(step)) {}
 
-Snapshot::~Snapshot() = default;
+Snapshot::~Snapshot() { close(); }
 
 Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& step,
                                                  const std::optional<Stack>& memory) {
@@ -40,7 +41,10 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
   }
   std::unique_ptr<Snapshot> snapshot(new Snapshot(files, step));
   if (memory && step.in_memory) {
-    snapshot->lender_ = reach_running_stager(*memory);
+    snapshot->lender_ = step.stager.lock();
+    if (!snapshot->lender_) {
+      snapshot->lender_ = reach_running_stager(*memory);
+    }
   }
   std::vector<Part> parts;
   for (uint32_t rank = 0; rank < step.save.world_size; ++rank) {
@@ -51,7 +55,7 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
         snapshot->source_of(rank) == Source::kPeer) {
       part = snapshot->open_at_peer(rank);
     }
-    if (!part && part.error().code != Code::kCancelled && step.status == StepStatus::kCommitted) {
+    if (!part && part.error().code != Code::kCancelled && step.status != StepStatus::kStaged) {
       part = snapshot->open_stored(rank);
     }
     STOKER_ASSIGN(parts.emplace_back(), std::move(part));
@@ -103,11 +107,11 @@ Source Snapshot::source_of(uint32_t rank) const {
 
 Result<Part> Snapshot::open_stored(uint32_t rank) {
   Result<Part> part = read_index(files_, step_.path, step_.save, rank);
-  auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
+  auto file = open_data(rank);
   if (!part || !file) {
     return explain_missing(part ? file.error() : part.error());
   }
-  STOKER_ASSIGN(const Bytes size, (*file)->size());
+  STOKER_ASSIGN(const Bytes size, with_retries([&] { return (*file)->size(); }));
   if (rank < kMostFilesHeld) {
     data_files_[rank] = *std::move(file);
   }
@@ -224,7 +228,7 @@ Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progr
   }
   if (source_of(rank) == Source::kPeer) {
     Status read = read_extents(PeerPart(*lender_, step_.save, rank), extents, progress);
-    if (read || read.error().code == Code::kCancelled || step_.status != StepStatus::kCommitted) {
+    if (read || read.error().code == Code::kCancelled || step_.status == StepStatus::kStaged) {
       return read;
     }
     step_.at_peer.clear();
@@ -232,7 +236,7 @@ Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progr
   if (const std::shared_ptr<File>& file = data_files_[rank]) {
     return read_extents(*file, data_path(rank), extents, progress);
   }
-  const auto file = files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect);
+  const auto file = open_data(rank);
   return file ? read_extents(**file, data_path(rank), extents, progress)
               : explain_missing(file.error());
 }
@@ -247,7 +251,8 @@ std::vector<Error> Snapshot::verify(const Progress& progress) {
   }
   const Path path = step_.path / kMetadataName;
   const Result<Manifest> manifest = read_manifest(files_, step_.path);
-  const Result<std::string> metadata = read_file(files_, path, kMaxMetadataSize);
+  const Result<std::string> metadata =
+      with_retries([&] { return read_file(files_, path, kMaxMetadataSize); });
   if (!metadata || !manifest) {
     problems.push_back(explain_missing(metadata ? manifest.error() : metadata.error()));
   } else if (crc32(*metadata) != manifest->metadata_crc) {
@@ -300,6 +305,8 @@ void Snapshot::close() {
   if (lender_ && lender_->session() != 0) {
     // Ending the session returns the memory too, but perhaps not before the next save wants it.
     rpc::Request<schema::StagerReturn> request;
+    request->setAttempt(step_.save.attempt);
+    request->setSequence(step_.save.sequence);
     (void)lender_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
   }
   lender_.reset();
@@ -311,10 +318,18 @@ Error Snapshot::explain_missing(const Error& error) const {
     return error;
   }
   const Result<Manifest> manifest = read_manifest(files_, step_.path);
+  if (!manifest && !is_damage(manifest.error())) {
+    return manifest.error();
+  }
   return manifest && manifest->save.same_save(step_.save)
              ? Error{Code::kCorrupt, error.message}
              : fail(Code::kNotFound, "{} was pruned or replaced while it was being read",
                     step_.path);
+}
+
+Result<std::unique_ptr<File>> Snapshot::open_data(uint32_t rank) const {
+  return with_retries(
+      [&] { return files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect); });
 }
 
 Path Snapshot::data_path(uint32_t rank) const {

@@ -13,10 +13,6 @@
 #include "stoker/checkpointer.h"
 #include "stoker/stack.h"
 
-namespace stoker::rpc {
-class Channel;
-}
-
 namespace stoker::checkpoint {
 
 /// A region of a saved tensor, and where in this process it goes.
@@ -70,12 +66,13 @@ class Snapshot {
   Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
   void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
   [[nodiscard]] Error explain_missing(const Error& error) const;
+  [[nodiscard]] Result<std::unique_ptr<File>> open_data(uint32_t rank) const;
   [[nodiscard]] Path data_path(uint32_t rank) const;
   [[nodiscard]] Error damaged(uint32_t rank, std::string_view key) const;
 
   FileSystem& files_;
   Step step_;
-  std::unique_ptr<rpc::Channel> lender_;
+  std::shared_ptr<rpc::Channel> lender_;
   std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank, as is the next.
   /// Held open, up to a limit, so that a job that prunes the step meanwhile does no harm.
   std::vector<std::shared_ptr<File>> data_files_;

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <ranges>
 
+#include "common/catching.h"
+#include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer_session.h"
 #include "services/client/connect.h"
-#include "services/client/home.h"
-#include "services/object_store/account.h"
+#include "services/object_store/storage.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
@@ -24,11 +25,8 @@ constexpr Duration kGraceForOtherRanks = 5s;
 Writer::Writer(WriterOptions options) : options_(std::move(options)), pid_(::getpid()) {}
 
 Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions options) {
-  if (!options.directory.empty()) {
-    STOKER_ASSIGN(options.directory, canonical_path(options.directory));
-  }
-  if (s3::is_url(options.directory)) {
-    options.account = s3::account_variables();
+  if (options.directory) {
+    STOKER_ASSIGN(options.directory, canonical_path(*options.directory));
   }
   if (options.attempt.empty() && options.world_size == 1) {
     options.attempt = new_attempt();
@@ -41,9 +39,6 @@ Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions
       delete doomed;
     }
   });
-  // Only a stack with a key can be known to another host.
-  STOKER_ASSIGN(const Home home, Home::find(stack.home));
-  writer->may_have_peer_ = local_file_system().info(home.identity_file()).ok();
   writer->session_ =
       std::make_shared<WriterSession>(std::move(options), std::move(channel), writer->ledger_);
   return writer;
@@ -65,12 +60,6 @@ void Writer::allow_overwrite() {
   }
 }
 
-void Writer::note_restore() {
-  if (const auto open = session()) {
-    open->note_restore();
-  }
-}
-
 void Writer::reserve(const Plan& plan, Bytes value_size) {
   if (const auto tail = plan.place({std::vector<uint64_t>(plan.value_count()), 0})) {
     reserve_in_background(Bytes{tail->file_size} + value_size + Slot::kStampSize);
@@ -83,55 +72,82 @@ void Writer::reserve_in_background(Bytes size) {
     return;
   }
   const std::scoped_lock lock(mutex_);
-  reserver_ = std::jthread([this, open = std::move(open), size](const std::stop_token& stop) {
+  const auto reserve = [this, open = std::move(open), size](const std::stop_token& stop) {
     const rpc::InterruptScope scope([&] { return stop.stop_requested(); });
     (void)open->reserve(size);  // The next save meets whatever went wrong, and reports it.
     reserving_ = false;
-  });
+  };
+  if (!catching([&] { reserver_ = std::jthread(reserve); })) {
+    reserving_ = false;  // At the limit on threads, each save waits for its own slot.
+  }
+}
+
+// Every rank must give a save the same number, whether or not it was interrupted on the way.
+uint64_t Writer::take_sequence(const std::string& label) {
+  std::unique_lock lock(mutex_);
+  const std::optional<Submission> interrupted = std::exchange(interrupted_, std::nullopt);
+  if (interrupted && save_label(interrupted->step, interrupted->target) == label) {
+    return interrupted->sequence;
+  }
+  const uint64_t sequence = ++sequence_;
+  const std::shared_ptr<WriterSession> open = session_;
+  lock.unlock();
+  if (interrupted && open) {
+    open->abort(*interrupted, "it was interrupted");
+  }
+  return sequence;
 }
 
 Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
+  const Result<Target> target = check_target(request);
+  const std::string label = save_label(request.step, target ? *target : request.target);
   if (!session()) {
-    return fail(Code::kInvalidArgument, "cannot save {}: the checkpointer {}",
-                save_label(request.step, request.path),
+    return fail(Code::kInvalidArgument, "cannot save {}: the checkpointer {}", label,
                 in_forked_child() ? "belongs to the process that forked this one" : "is closed");
   }
   if (filling_.exchange(true)) {
-    return fail(Code::kInvalidArgument, "cannot save {} while another is being copied",
-                save_label(request.step, request.path));
+    return fail(Code::kInvalidArgument, "cannot save {} while another is being copied", label);
   }
-  std::shared_ptr<Save> save(new Save(shared_from_this(), ++sequence_, request.step));
-  if (const Status filled = fill(request, *save); !filled) {
+  std::shared_ptr<Save> save(new Save(shared_from_this(), take_sequence(label), request.step));
+  save->name_.target = target ? *target : request.target;
+  const Status filled = target ? fill(request, *save) : target.error();
+  if (filled) {
+    return save;
+  }
+  if (filled.error().code == Code::kCancelled) {
+    ledger_.give_up(*save->entry_, SaveState::kFailed, filled.error());
+    const std::scoped_lock lock(mutex_);
+    interrupted_ = save->name_;
+    filling_ = false;
+  } else {
     save->abort(filled.error().message);
-    return filled.error();
   }
-  return save;
+  return filled.error();
 }
 
-Result<Path> Writer::prepare_path(const SaveRequest& request) const {
-  const bool is_archive = request.plan->container() == Container::kArchive;
+Result<Target> Writer::check_target(const SaveRequest& request) const {
+  Target target = request.target;
+  auto* const folder = std::get_if<FolderTarget>(&target);
+  auto* const file = std::get_if<FileTarget>(&target);
   if (request.step < 0) {
     return fail(Code::kInvalidArgument, "a step cannot be negative, as {} is", request.step);
   }
-  if (!options_.directory.empty()) {
-    if (!request.path.empty() || is_archive) {
-      return fail(Code::kInvalidArgument, "a writer with a directory saves only its steps");
+  if (std::holds_alternative<StepTarget>(target) != options_.directory.has_value() ||
+      (file != nullptr) != (request.plan->container() == Container::kArchive)) {
+    return fail(Code::kInvalidArgument,
+                "only a writer with a directory saves steps, and only a file holds an archive");
+  }
+  if (folder != nullptr || file != nullptr) {
+    Path& path = folder != nullptr ? folder->path : file->path;
+    STOKER_ASSIGN(path, canonical_path(path));
+    if (s3::is_url(path)) {
+      return fail(Code::kUnsupported, "only a Checkpointer saves to a URL such as {}", path);
     }
-    return Path();
   }
-  STOKER_ASSIGN(Path path, canonical_path(request.path));
-  if (s3::is_url(path)) {
-    return fail(Code::kUnsupported, "only a Checkpointer saves to a URL such as {}", path);
-  }
-  // Made now, so that the stager need never make again what someone has since deleted.
-  if (!is_archive) {
-    STOKER_TRY(local_file_system().make_directories(path));
-  }
-  return path;
+  return target;
 }
 
 Status Writer::fill(const SaveRequest& request, Save& save) {
-  STOKER_ASSIGN(save.name_.path, prepare_path(request));
   Submission submission = save.name_;
   submission.durable = request.durable;
   submission.plan = request.plan;
@@ -146,13 +162,29 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
     return fail(Code::kCancelled, "the checkpointer was closed during a save");
   }
   STOKER_ASSIGN(WriterSession::Grant grant, open->acquire(submission, size));
-  if (!grant.slot) {
-    ledger_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.why_skipped});
-    ledger_.warn(std::move(grant.why_skipped));
-    filling_ = false;
-    return {};
+  save.plan_ = request.plan;
+  save.granted_in_ = grant.session;
+  switch (grant.kind) {
+    case WriterSession::Grant::Kind::kSkipped:
+      ledger_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.reason});
+      ledger_.warn(std::move(grant.reason));
+      filling_ = false;
+      return {};
+    case WriterSession::Grant::Kind::kWriteThrough:
+      if (!warned_of_memory_.exchange(true)) {
+        ledger_.warn(fmt::format(
+            "saves are written straight to storage while training waits, since {}", grant.reason));
+      }
+      save.tail_.assign(request.values.begin(), request.values.end());
+      save.tail_.emplace_back(request.structure);
+      save.entry_->submission = std::move(submission);
+      return {};
+    case WriterSession::Grant::Kind::kSlot:
+      break;
   }
-  if (!grant.slot->lock_refusal.empty() && !warned_of_locking_.exchange(true)) {
+  // Only steps stay in memory for long.
+  if (options_.directory && !grant.slot->lock_refusal.empty() &&
+      !warned_of_locking_.exchange(true)) {
     ledger_.warn(fmt::format(
         "the stager {}. Checkpoints work as usual, but staged steps can be swapped out; to lock "
         "them, raise the limit and restart the stager",
@@ -164,11 +196,8 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   }
   std::ranges::copy(bytes_of(request.structure), image + tail.structure_offset);
   submission.slot = std::move(grant.slot);
-  submission.directory_id = std::move(grant.directory_id);
   save.entry_->submission = std::move(submission);
-  save.plan_ = request.plan;
-  save.granted_in_ = grant.session;
-  if (grant.is_new && !options_.directory.empty()) {
+  if (grant.is_new && options_.directory) {
     save.reserve_after_seal_ = size;
   }
   return {};
@@ -176,26 +205,68 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
 
 void Writer::abandon(int64_t step, const std::string& reason) {
   if (const auto open = session()) {
-    const Submission save{.sequence = ++sequence_, .step = step};
+    const Submission save{.sequence = take_sequence(save_label(step, StepTarget{})), .step = step};
     if (options_.world_size > 1 && open->open()) {
       open->abort(save, reason);
     }
   }
 }
 
-Status Writer::resubmit() {
+Status Writer::prepare_restore() {
   const std::shared_ptr<WriterSession> open = session();
-  if (open && may_have_peer_) {
-    (void)open->open();  // With no stager, storage still serves.
+  const Status opened = open ? open->open() : Status();
+  has_stager_ = open && opened;
+  if (!opened) {
+    // A stager that hangs may hold newer steps, which must not be passed over in silence.
+    if (opened.error().code == Code::kCancelled || opened.error().code == Code::kTimeout) {
+      return opened;
+    }
+    ledger_.warn(fmt::format("restoring works, but no save will: {}", opened.error().message));
   }
-  return open && !ledger_.pending_sequences().empty() ? open->wait(0, Deadline::never()) : Status();
+  if (has_stager_ && !ledger_.pending_sequences().empty()) {
+    STOKER_TRY(open->wait(0, Deadline::never()));
+  }
+  return settle(has_stager_ ? open->channel().get() : nullptr, *options_.directory);
+}
+
+Result<Listing> Writer::list() {
+  const std::shared_ptr<WriterSession> open = has_stager_ ? session() : nullptr;
+  return list_steps(open ? open->channel() : nullptr, s3::process_storage(), *options_.directory,
+                    options_.attempt);
+}
+
+void Writer::note_restore(uint64_t seen_until) {
+  if (const auto open = session()) {
+    open->note_restore(seen_until);
+  }
+}
+
+Status Writer::store_staged(const SaveInfo& save) {
+  const std::shared_ptr<WriterSession> open = session();
+  if (!open || save.attempt != options_.attempt) {
+    return {};
+  }
+  ledger_.make_durable(save.sequence);
+  return open->wait(save.sequence, Deadline::never());
+}
+
+Status Writer::rewind(int64_t step) {
+  const std::shared_ptr<WriterSession> open = session();
+  return open ? open->rewind(step)
+              : fail(Code::kInvalidArgument, "cannot rewind: the checkpointer is closed");
+}
+
+void Writer::finish_commits() {
+  if (const auto open = session(); open && has_stager_) {
+    (void)open->finish_commits();
+  }
 }
 
 std::vector<std::string> Writer::take_warnings() {
   return in_forked_child() ? std::vector<std::string>() : ledger_.take_warnings();
 }
 
-Status Writer::close(bool keep_snapshot) {
+Status Writer::close(Ending ending) {
   const std::shared_ptr<WriterSession> open = session();
   if (!open) {
     return {};
@@ -205,8 +276,10 @@ Status Writer::close(bool keep_snapshot) {
     const std::scoped_lock lock(mutex_);
     reserver = std::move(reserver_);
   }
-  reserver.request_stop();
-  const bool patient = !keep_snapshot || options_.world_size == 1 || options_.directory.empty();
+  reserver = {};  // This stops and joins it, so that it cannot open a session after the close.
+  reserving_ = false;
+  const bool keep_snapshot = ending == Ending::kAbrupt;
+  const bool patient = !keep_snapshot || options_.world_size == 1 || !options_.directory;
   Status settled = await_pending(*open, patient);
   if (!settled && settled.error().code == Code::kCancelled) {
     return settled;
@@ -218,18 +291,19 @@ Status Writer::close(bool keep_snapshot) {
                      fail(Code::kOverloaded, "step {} was kept in memory only", save.step));
     } else {
       ledger_.finish(save.sequence, SaveState::kFailed,
-                     within(fmt::format("{} may not be saved", save_label(save.step, save.path)),
+                     within(fmt::format("{} may not be saved", save_label(save.step, save.target)),
                             settled.error()));
     }
   }
-  open->close(keep_snapshot || !settled);
-  reserver = {};
+  STOKER_TRY(open->close(keep_snapshot || !settled));
   ledger_.keep_slots({});
   {
     const std::scoped_lock lock(mutex_);
     session_ = nullptr;
   }
-  return check();
+  STOKER_TRY(check());
+  // A job that asked for skips has been warned of each.
+  return options_.skip_when_behind ? Status() : ledger_.check_newest();
 }
 
 Status Writer::await_pending(WriterSession& session, bool patient) {
@@ -246,7 +320,7 @@ Status Writer::await_pending(WriterSession& session, bool patient) {
         !asked && asked.error().code != Code::kTimeout) {
       return asked;
     }
-    STOKER_TRY(session.settle());
+    STOKER_TRY(settle(session.channel().get(), *options_.directory));
     deadline = Deadline::after(kGraceForOtherRanks);
   }
   // Newest first, since only the wait sends a memory-only step on its way.

@@ -1,7 +1,6 @@
 #include "services/client/checkpoint/writer_options.h"
 
 #include "services/client/checkpoint/file_names.h"
-#include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
 
@@ -20,10 +19,6 @@ Status validate(const WriterOptions& options) {
   }
   if (options.commit_timeout <= Duration::zero()) {
     return fail(Code::kInvalidArgument, "the commit timeout must be positive");
-  }
-  if (!options.directory.empty() && !options.directory.is_absolute() &&
-      !s3::is_url(options.directory)) {
-    return fail(Code::kInvalidArgument, "{} is not an absolute path", options.directory);
   }
   return {};
 }

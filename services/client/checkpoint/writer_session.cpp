@@ -1,10 +1,17 @@
 #include "services/client/checkpoint/writer_session.h"
 
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <thread>
 
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/plan_wire.h"
+#include "common/resources.h"
+#include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/exit_status.h"
+#include "services/client/checkpoint/wire.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
@@ -15,16 +22,24 @@ constexpr Duration kConnectTime = 30s;
 constexpr Duration kRestartTime = 10s;
 constexpr Duration kRetryPause = 50ms;
 
-void note(capnp::List<schema::StagerOutcome>::Reader outcomes, Ledger& ledger) {
-  for (const auto outcome : outcomes) {
+Error error_of(schema::StagerOutcome::Reader outcome) {
+  const auto code = static_cast<Code>(outcome.getCode());
+  return {code > kLastCode ? Code::kInternal : code, outcome.getMessage()};
+}
+
+template <class Reply>
+void take_news(Reply reply, Ledger& ledger) {
+  for (const auto outcome : reply.getOutcomes()) {
     if (outcome.getCode() == 0) {
       ledger.finish(outcome.getSequence(), SaveState::kDurable, {});
     } else {
-      const auto code = static_cast<Code>(outcome.getCode());
       ledger.finish(outcome.getSequence(),
                     outcome.getSkipped() ? SaveState::kSkipped : SaveState::kFailed,
-                    Error{code > kLastCode ? Code::kInternal : code, outcome.getMessage()});
+                    error_of(outcome));
     }
+  }
+  for (const auto warning : reply.getWarnings()) {
+    ledger.warn(warning);
   }
 }
 
@@ -32,10 +47,49 @@ kj::ArrayPtr<const uint64_t> array(const std::vector<uint64_t>& numbers) {
   return {numbers.data(), numbers.size()};
 }
 
+template <class Request>
+void offer_account(const Environment& account, Request request) {
+  write_account(account, request.initAccount(static_cast<unsigned>(account.size())));
+}
+
+/// The directory that a save to `target` changes.
+Path directory_of(const Target& target, const WriterOptions& writer) {
+  if (const auto* file = std::get_if<FileTarget>(&target)) {
+    return file->path.parent_path();
+  }
+  const auto* folder = std::get_if<FolderTarget>(&target);
+  return folder != nullptr ? folder->path : writer.directory.value_or(Path());
+}
+
+template <class Request>
+Status send_target(const Target& target, const DirectoryView& directory, Request& request) {
+  schema::StagerTarget::Builder out = request->initTarget();
+  if (const auto* file = std::get_if<FileTarget>(&target)) {
+    out.setFile(rpc::data(file->path.filename().native()));
+  } else if (std::holds_alternative<FolderTarget>(target)) {
+    out.setFolder();
+  }
+  return send_view(directory, out.initDirectory(), request);
+}
+
+/// An object store's prefix is always the same one, so its id is not worth a request.
+std::string local_id(const DirectoryView& view) {
+  const Result<std::string> id =
+      view.descriptor ? read_directory_id(local_file_system(), view.path) : std::string();
+  return id ? *id : "";
+}
+
 }  // namespace
 
 WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel, Ledger& ledger)
-    : options_(std::move(options)), ledger_(ledger), channel_(std::move(channel)) {}
+    : options_(std::move(options)),
+      ledger_(ledger),
+      channel_(std::make_shared<rpc::Channel>(std::move(channel))) {
+  // A writer stays with the store that the variables name now, whatever they name later.
+  if (options_.directory && s3::is_url(*options_.directory)) {
+    (void)locate(StepTarget{});
+  }
+}
 
 // A stager answers `Unavailable` to a session that it does not know, so that covers a reconnection
 // between two calls as well as a death during one.
@@ -64,15 +118,17 @@ Status WriterSession::open() {
 
 Status WriterSession::connect() {
   const std::scoped_lock lock(mutex_);
-  STOKER_ASSIGN(const uint64_t session, channel_.connect(Deadline::after(kConnectTime)));
+  STOKER_ASSIGN(const uint64_t session, channel_->connect(Deadline::after(kConnectTime)));
   if (session == session_) {
     return {};
   }
   ever_connected_ = true;
   rpc::Request<schema::StagerOpen> request;
   write_options(options_, request.get());
-  STOKER_TRY(channel_.call<schema::StagerOpen>(request, Deadline::never()));
+  STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerOpen>(request, Deadline::never()));
+  STOKER_TRY(check_protocol(reply->getProtocol()));
   stagers_plan_.reset();
+  is_claim_current_ = false;
   STOKER_TRY(resubmit_pending());
   session_ = session;
   return {};
@@ -88,11 +144,12 @@ Status WriterSession::resubmit_pending() {
       ledger_.finish(save.sequence, SaveState::kDurable, {});
     }
   }
-  const Status claimed = directory_id_.empty() ? Status() : claim(std::nullopt);
+  std::vector<Submission> pending = ledger_.pending();
+  const Status claimed = pending.empty() ? Status() : resume_claim();
   if (!is_final(claimed)) {
     STOKER_TRY(claimed);
   }
-  for (Submission& save : ledger_.pending()) {
+  for (Submission& save : pending) {
     if (save.slot && save.slot->stamp() != save.stamp) {
       save.slot = nullptr;
     }
@@ -100,7 +157,7 @@ Status WriterSession::resubmit_pending() {
     if (is_final(submitted)) {
       ledger_.finish(
           save.sequence, SaveState::kFailed,
-          within(fmt::format("{} was lost with its stager", save_label(save.step, save.path)),
+          within(fmt::format("{} was lost with its stager", save_label(save.step, save.target)),
                  submitted.error()));
     } else {
       STOKER_TRY(submitted);
@@ -109,18 +166,75 @@ Status WriterSession::resubmit_pending() {
   return {};
 }
 
-Status WriterSession::claim(std::optional<int64_t> first_step) {
-  const std::scoped_lock lock(mutex_);
-  rpc::Request<schema::StagerClaim> request;
-  request->setKnownId(directory_id_);
-  request->setResume(!first_step);
-  if (first_step && !may_overwrite_) {
-    request->setFirstStep(*first_step);
+// The directory is looked up for every save, since it may have been moved, deleted or replaced.
+Result<DirectoryView> WriterSession::locate(const Target& target) {
+  const Path path = directory_of(target, options_);
+  if (!std::holds_alternative<StepTarget>(target)) {
+    return std::holds_alternative<FolderTarget>(target) ? make_and_view_directory(path)
+                                                        : view_directory(path);
   }
-  STOKER_ASSIGN(const auto reply, channel_.call<schema::StagerClaim>(request, Deadline::never()));
+  const std::scoped_lock lock(mutex_);
+  if (directory_ && !directory_->descriptor) {
+    return *directory_;
+  }
+  STOKER_ASSIGN(const DirectoryView view, make_and_view_directory(path));
+  is_claim_current_ = is_claim_current_ && view.key == directory_->key;
+  directory_ = view;
+  return view;
+}
+
+Environment WriterSession::fresh_account() {
+  const std::scoped_lock lock(mutex_);
+  if (!directory_ || directory_->descriptor) {
+    return {};
+  }
+  const Result<DirectoryView> now = view_directory(directory_->path);
+  return now && now->key == directory_->key ? now->account : Environment();
+}
+
+void WriterSession::note_restore(uint64_t seen_until) {
+  const Result<DirectoryView> view = view_directory(*options_.directory);
+  const std::scoped_lock lock(mutex_);
+  seen_ = {view ? view->key : "", view ? local_id(*view) : "", seen_until};
+  latest_saved_at_ = std::max(latest_saved_at_, seen_until);
+  is_claim_current_ = false;
+}
+
+Status WriterSession::claim(std::optional<int64_t> first_step, const std::string& required_id) {
+  const std::scoped_lock lock(mutex_);
+  // A remount changes a directory's key, and deleting its control folder changes its id. When both
+  // have changed it is another directory, of which the job has seen nothing.
+  if (seen_ && seen_->key != directory_->key &&
+      (seen_->directory_id.empty() || seen_->directory_id != local_id(*directory_))) {
+    seen_->until = 0;
+  }
+  rpc::Request<schema::StagerClaim> request;
+  STOKER_TRY(send_view(*directory_, request->initDirectory(), request));
+  request->setRequiredId(required_id);
+  request->setResume(has_claimed_);
+  if (seen_) {
+    request->setSeenUntil(static_cast<int64_t>(seen_->until));
+  } else if (!may_overwrite_) {
+    request->setFirstStep(or_minus_one(first_step));
+  }
+  STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerClaim>(request, Deadline::never()));
+  has_claimed_ = is_claim_current_ = true;
   directory_id_ = reply->getDirectoryId();
-  latest_saved_at_ = std::max(latest_saved_at_, reply->getLatestSavedAt());
+  unchecked_first_step_ = first_step;
+  if (const auto until = unless_negative<uint64_t>(reply->getSeenUntil())) {
+    seen_ = {directory_->key, directory_id_, *until};
+    latest_saved_at_ = std::max(latest_saved_at_, *until);
+    unchecked_first_step_.reset();
+  }
+  if (reply->hasWarning()) {
+    ledger_.warn(reply->getWarning());
+  }
   return {};
+}
+
+Status WriterSession::resume_claim() {
+  return has_claimed_ && !is_claim_current_ ? claim(unchecked_first_step_, directory_id_)
+                                            : Status();
 }
 
 uint64_t WriterSession::next_saved_at() {
@@ -137,8 +251,16 @@ Result<std::pair<std::shared_ptr<const Slot>, bool>> WriterSession::map(uint64_t
   }
   STOKER_ASSIGN(SharedMemory memory,
                 SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite));
+  // Forked data loaders have no use for it. In such a child the address may come to mean other
+  // memory, so the child must not unmap it.
+  ::madvise(memory.data(), memory.size().count, MADV_DONTFORK);
+  const auto unmap = [owner = ::getpid()](const Slot* slot) {
+    if (::getpid() == owner) {
+      delete slot;
+    }
+  };
   std::shared_ptr<const Slot> slot =
-      ledger_.add_slot(std::make_shared<Slot>(id, std::move(memory), std::move(lock_refusal)));
+      ledger_.add_slot({new Slot{id, std::move(memory), std::move(lock_refusal)}, unmap});
   STOKER_TRY(slot->memory.populate());
   return std::pair(std::move(slot), true);
 }
@@ -147,7 +269,12 @@ Status WriterSession::reserve(Bytes size) {
   STOKER_TRY(connect());
   rpc::Request<schema::StagerReserve> request;
   request->setSize(size.count);
-  STOKER_ASSIGN(const auto reply, channel_.call<schema::StagerReserve>(request, Deadline::never()));
+  request->setBelowPeak(process_usage().below_peak.count);
+  if (const auto view = view_directory(directory_of(StepTarget{}, options_))) {
+    request->setDirectoryKey(view->key);
+  }
+  STOKER_ASSIGN(const auto reply,
+                channel_->call<schema::StagerReserve>(request, Deadline::never()));
   std::vector<Fd> descriptors = reply.take_descriptors();
   const auto slots = reply->getSlots();
   for (unsigned i = 0; i < slots.size() && i < descriptors.size(); ++i) {
@@ -157,8 +284,9 @@ Status WriterSession::reserve(Bytes size) {
   return {};
 }
 
-Result<WriterSession::Grant> WriterSession::acquire(const Submission& save, Bytes size) {
+Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size) {
   using Reply = rpc::Reply<schema::StagerAcquire>;
+  const bool is_step = std::holds_alternative<StepTarget>(save.target);
   Grant grant;
   const auto ask = [&]() -> Result<Reply> {
     grant.session = session_;
@@ -166,37 +294,46 @@ Result<WriterSession::Grant> WriterSession::acquire(const Submission& save, Byte
     request->setSequence(save.sequence);
     request->setStep(save.step);
     request->setSize(size.count);
-    request->setPath(rpc::data(save.path.native()));
+    request->setLabel(rpc::data(save_label(save.step, save.target)));
     request->setPending(array(ledger_.pending_sequences()));
-    return channel_.call<schema::StagerAcquire>(request, Deadline::never());
+    request->setBelowPeak(process_usage().below_peak.count);
+    offer_account(fresh_account(), request.get());
+    return channel_->call<schema::StagerAcquire>(request, Deadline::never());
   };
   const Result<Reply> answered = persist([&]() -> Result<Reply> {
     for (;;) {
+      std::unique_lock lock(mutex_);
+      STOKER_ASSIGN(save.directory, locate(save.target));
+      if (is_step && !is_claim_current_) {
+        STOKER_TRY(claim(unchecked_first_step_.value_or(save.step)));
+      }
+      save.directory_id = directory_id_;
+      lock.unlock();
       STOKER_ASSIGN(Reply answer, ask());
-      note(answer->getOutcomes(), ledger_);
+      take_news(answer.get(), ledger_);
       if (!answer->isClaimFirst()) {
         return answer;
       }
-      STOKER_TRY(claim(save.step));
+      lock.lock();
+      is_claim_current_ = false;
     }
   });
-  // A store that has gone since this job restored from it must not end the job.
-  if (!answered && has_restored_ && s3::is_outage(options_.directory, answered.error())) {
-    grant.why_skipped = fmt::format("step {} was skipped: {}", save.step, answered.error().message);
-    return grant;
-  }
   STOKER_ASSIGN(const Reply reply, answered);
+  if (reply->hasOverdue()) {
+    ledger_.note_overdue(error_of(reply->getOverdue()));
+  }
   std::vector<uint64_t> held;
   for (const uint64_t id : reply->getHeldSlots()) {
     held.push_back(id);
   }
   ledger_.keep_slots(held);
-  if (reply->isSkipped()) {
-    grant.why_skipped = reply->getSkipped();
+  if (!reply->isSlot()) {
+    grant.kind = reply->isSkipped() ? Grant::Kind::kSkipped : Grant::Kind::kWriteThrough;
+    grant.reason = reply->isSkipped() ? reply->getSkipped() : reply->getWriteThrough();
     return grant;
   }
   std::vector<Fd> descriptors = reply.take_descriptors();
-  if (!reply->isSlot() || descriptors.size() != 1) {
+  if (descriptors.size() != 1) {
     return fail(Code::kInternal, "the stager granted a slot without its memory");
   }
   STOKER_ASSIGN(
@@ -205,30 +342,53 @@ Result<WriterSession::Grant> WriterSession::acquire(const Submission& save, Byte
   if (grant.slot->memory.size() < size) {
     return fail(Code::kInternal, "the stager granted a slot that is too small");
   }
-  const std::scoped_lock lock(mutex_);
-  grant.directory_id = directory_id_;
   return grant;
 }
 
 Status WriterSession::seal(const Submission& save, uint64_t granted_in) {
   return persist([&]() -> Status {
     const std::scoped_lock lock(mutex_);
-    return submit(save, session_ != granted_in);  // A stager ignores a save that it has already.
+    if (session_ == granted_in) {
+      return submit(save, false);
+    }
+    // The new session has resubmitted it if it was pending by then. A stager ignores a save that it
+    // has already.
+    if (!std::ranges::binary_search(ledger_.pending_sequences(), save.sequence)) {
+      return {};
+    }
+    STOKER_TRY(resume_claim());
+    return submit(save, true);
   });
 }
 
-Status WriterSession::submit(const Submission& save, bool resubmitted) {
+Result<Fd> WriterSession::open_stream(const Submission& save) {
+  return persist([&]() -> Result<Fd> {
+    std::array<int, 2> ends{};
+    if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      return fail_errno("cannot make a socket for {}", save_label(save.step, save.target));
+    }
+    Fd own(ends[0]);
+    Fd stagers(ends[1]);
+    const std::scoped_lock lock(mutex_);
+    STOKER_TRY(resume_claim());
+    STOKER_TRY(submit(save, false, std::move(stagers)));
+    return own;
+  });
+}
+
+Status WriterSession::submit(const Submission& save, bool resubmitted, Fd stream) {
   rpc::Request<schema::StagerSeal> request;
+  STOKER_TRY(send_target(save.target, save.directory, request));
   request->setSequence(save.sequence);
   request->setStep(save.step);
   request->setSavedAt(save.saved_at);
   request->setDirectoryId(save.directory_id);
-  request->setPath(rpc::data(save.path.native()));
   request->setDurable(save.durable);
   request->setValueSizes(array(save.sizes.values));
   request->setStructureSize(save.sizes.structure);
   request->setChecksums(kj::arrayPtr(save.checksums.data(), save.checksums.size()));
   request->setResubmitted(resubmitted);
+  request->setStamp(save.stamp);
   if (stagers_plan_.lock() != save.plan) {
     stagers_plan_.reset();
     write_plan(*save.plan, request->initPlan());
@@ -240,20 +400,30 @@ Status WriterSession::submit(const Submission& save, bool resubmitted) {
     STOKER_ASSIGN(Fd descriptor, duplicate(save.slot->memory.descriptor()));
     request.attach(std::move(descriptor));
   }
-  STOKER_TRY(channel_.call<schema::StagerSeal>(request, Deadline::never()));
+  if (stream) {
+    request->setWritesThrough(true);
+    request.attach(std::move(stream));
+  }
+  STOKER_TRY(channel_->call<schema::StagerSeal>(request, Deadline::never()));
   stagers_plan_ = save.plan;
   return {};
 }
 
 void WriterSession::abort(const Submission& save, const std::string& reason) {
-  if (session_ != 0 && session_ == channel_.session()) {
-    rpc::Request<schema::StagerAbort> request;
-    request->setSequence(save.sequence);
-    request->setStep(save.step);
-    request->setPath(rpc::data(save.path.native()));
-    request->setReason(reason);
-    channel_.send<schema::StagerAbort>(request, Deadline::after(kConnectTime), [](const auto&) {});
+  if (session_ == 0 || session_ != channel_->session()) {
+    return;
   }
+  rpc::Request<schema::StagerAbort> request;
+  request->setSequence(save.sequence);
+  request->setStep(save.step);
+  request->setReason(reason);
+  // Ranks on other nodes hear of it through the directory.
+  if (options_.world_size > 1) {
+    if (const auto view = view_directory(directory_of(save.target, options_))) {
+      (void)send_target(save.target, *view, request);
+    }
+  }
+  channel_->send<schema::StagerAbort>(request, Deadline::after(kConnectTime), [](const auto&) {});
 }
 
 Status WriterSession::wait(uint64_t until, Deadline deadline) {
@@ -262,27 +432,48 @@ Status WriterSession::wait(uint64_t until, Deadline deadline) {
     rpc::Request<schema::StagerWait> request;
     request->setPending(array(pending));
     request->setUntil(std::ranges::binary_search(pending, until) ? until : 0);
-    STOKER_ASSIGN(const auto reply, channel_.call<schema::StagerWait>(request, deadline));
-    note(reply->getOutcomes(), ledger_);
+    offer_account(fresh_account(), request.get());
+    STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerWait>(request, deadline));
+    take_news(reply.get(), ledger_);
     return {};
   });
 }
 
-Status WriterSession::settle() {
+Status WriterSession::rewind(int64_t step) {
   return persist([&]() -> Status {
-    rpc::Request<schema::StagerSettle> request;
-    request->setPath(rpc::data(options_.directory.native()));
-    STOKER_TRY(channel_.call<schema::StagerSettle>(request, Deadline::never()));
+    const std::scoped_lock lock(mutex_);
+    STOKER_TRY(locate(StepTarget{}));
+    STOKER_TRY(claim(std::nullopt));
+    rpc::Request<schema::StagerRewind> request;
+    request->setStep(step);
+    request->setNotBefore(next_saved_at());
+    STOKER_ASSIGN(const auto reply,
+                  channel_->call<schema::StagerRewind>(request, Deadline::never()));
+    latest_saved_at_ = std::max(latest_saved_at_, reply->getAt());
     return {};
   });
 }
 
-void WriterSession::close(bool keep_snapshot) {
-  if (channel_.session() != 0) {
-    rpc::Request<schema::StagerClose> request;
-    request->setKeepSnapshot(keep_snapshot);
-    (void)channel_.call<schema::StagerClose>(request, Deadline::after(kConnectTime));
+Status WriterSession::finish_commits() {
+  STOKER_ASSIGN(const DirectoryView view, view_directory(*options_.directory));
+  rpc::Request<schema::StagerRecover> request;
+  STOKER_TRY(send_view(view, request->initDirectory(), request));
+  STOKER_TRY(channel_->call<schema::StagerRecover>(request, Deadline::never()));
+  return {};
+}
+
+Status WriterSession::close(bool keep_snapshot) {
+  if (channel_->session() == 0) {
+    return {};
   }
+  session_ = 0;
+  rpc::Request<schema::StagerClose> request;
+  request->setKeepSnapshot(keep_snapshot);
+  if (Result<Fd> success = keep_snapshot ? success_pipe() : Fd(); success && *success) {
+    request.attach(*std::move(success));
+  }
+  const auto closed = channel_->call<schema::StagerClose>(request, Deadline::after(kConnectTime));
+  return closed || closed.error().code != Code::kCancelled ? Status() : closed.error();
 }
 
 }  // namespace stoker::checkpoint

@@ -17,56 +17,80 @@ class WriterSession {
  public:
   WriterSession(WriterOptions options, rpc::ChannelOptions channel, Ledger& ledger);
 
+  [[nodiscard]] const std::shared_ptr<rpc::Channel>& channel() const { return channel_; }
+  /// Connects, and starts a stager if need be.
+  Status open();
+
   void allow_overwrite() { may_overwrite_ = true; }
-  void note_restore() { may_overwrite_ = has_restored_ = true; }
-  /// Greater at each call, and than that of every save that the directory held when it was claimed.
+  void note_restore(uint64_t seen_until);
+  /// Greater at each call, and than the time of every change that the job has seen.
   uint64_t next_saved_at();
 
   /// Has slots of that size made, and maps them.
   Status reserve(Bytes size);
 
   struct Grant {
-    std::shared_ptr<const Slot> slot;  ///< Null if the save is skipped.
+    enum class Kind : uint8_t { kSlot, kWriteThrough, kSkipped };
+    Kind kind = Kind::kSlot;
+    std::shared_ptr<const Slot> slot = {};
     bool is_new = false;
-    std::string why_skipped;
-    std::string directory_id;
+    std::string reason = {};  ///< Why there is no slot.
     uint64_t session = 0;
   };
-  Result<Grant> acquire(const Submission& save, Bytes size);
+  /// Claims the directory if need be, and notes in `save` where it goes.
+  Result<Grant> acquire(Submission& save, Bytes size);
   /// `save` is pending in the ledger already. `granted_in` is its grant's session.
   Status seal(const Submission& save, uint64_t granted_in);
+  /// Seals a save that has no slot, and returns the socket that takes its file.
+  Result<Fd> open_stream(const Submission& save);
   /// Does not wait, and does nothing if no stager is connected.
   void abort(const Submission& save, const std::string& reason);
-  /// Connects, so that `abort` is heard.
-  Status open();
 
   /// Fetches outcomes, once that of `until` is among them; 0 waits for none.
   Status wait(uint64_t until, Deadline deadline);
-  /// Waits until this node has written what it has queued for the directory.
-  Status settle();
-  void close(bool keep_snapshot);
+  Status rewind(int64_t step);
+  Status finish_commits();
+  /// Only an interruption fails it. A later call of any kind starts a new session.
+  Status close(bool keep_snapshot);
 
  private:
+  /// Which directory the job has looked at, and the newest change that it found there.
+  struct Seen {
+    std::string key;
+    std::string directory_id;
+    uint64_t until = 0;
+  };
+
   template <class Attempt>
   auto persist(const Attempt& attempt) -> decltype(attempt());
   Status connect();
-  Status claim(std::optional<int64_t> first_step);
+  Result<DirectoryView> locate(const Target& target);
+  Environment fresh_account();
+  /// `required_id` is for saves that were made for a directory with that id.
+  Status claim(std::optional<int64_t> first_step, const std::string& required_id = "");
+  /// Has a new stager claim the directory that the saves under way were made for.
+  Status resume_claim();
   Status resubmit_pending();
-  Status submit(const Submission& save, bool resubmitted);
+  Status submit(const Submission& save, bool resubmitted, Fd stream = {});
   Result<std::pair<std::shared_ptr<const Slot>, bool>> map(uint64_t id, std::string lock_refusal,
                                                            Fd descriptor);
 
   const WriterOptions options_;
   Ledger& ledger_;
-  rpc::Channel channel_;
+  const std::shared_ptr<rpc::Channel> channel_;
   std::atomic<bool> may_overwrite_ = false;
-  std::atomic<bool> has_restored_ = false;
 
   /// Held across calls to the stager, during which a Python signal handler may call in again.
   std::recursive_mutex mutex_;
   std::atomic<uint64_t> session_ = 0;  ///< The channel's, once the stager knows this writer.
   std::atomic<bool> ever_connected_ = false;
   std::weak_ptr<const Plan> stagers_plan_;
+  std::optional<DirectoryView> directory_;  ///< As of the last save.
+  std::optional<Seen> seen_;
+  /// The step of the first save, for as long as an outage keeps the claim from being checked.
+  std::optional<int64_t> unchecked_first_step_;
+  bool has_claimed_ = false;
+  bool is_claim_current_ = false;
   std::string directory_id_;
   uint64_t latest_saved_at_ = 0;
 };

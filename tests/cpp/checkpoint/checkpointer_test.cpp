@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/plan_wire.h"
+#include "services/client/checkpoint/wire.h"
 #include "services/client/connect.h"
 #include "tests/cpp/checkpoint/job.h"
 
@@ -78,7 +78,7 @@ TEST_F(Client, EveryMismatchIsReportedBeforeAnythingIsOverwritten) {
                     "'b' was saved as float32 [2] and is wanted as int32 [2]; 'c' was saved as "
                     "float32 [2] and is wanted as float32 [1]; it has no tensor 'd'"));
   EXPECT_EQ(a, (std::vector<float>{8, 9}));
-  EXPECT_TRUE(fails(checkpointer.restore({}, 2), Code::kNotFound, "no step 2"));
+  EXPECT_TRUE(fails(checkpointer.restore({}, 2), Code::kNotFound, "no complete step 2"));
 }
 
 TEST_F(Client, BadTensorsAreRefusedByName) {
@@ -168,6 +168,9 @@ TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
   EXPECT_TRUE(fails(send_seal(), Code::kUnavailable, "does not know"));
 
   rpc::Request<schema::StagerOpen> open;
+  EXPECT_TRUE(fails(channel.call<schema::StagerOpen>(open, Deadline::never()), Code::kUnsupported,
+                    "different releases"));
+  open->setProtocol(kProtocolVersion);
   EXPECT_TRUE(
       fails(channel.call<schema::StagerOpen>(open, Deadline::never()), Code::kInvalidArgument));
   open->setAttempt(new_attempt());
@@ -180,7 +183,8 @@ TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
   const Rank rank(node_, {directory_}, 1 << 20);
   write_plan(rank.plan(), seal->initPlan());
   seal->setSequence(1);
-  seal->setPath(rpc::data(directory_.native()));
+  seal->initTarget().setFolder();
+  write_view({directory_}, seal->getTarget().initDirectory());
   EXPECT_TRUE(fails(send_seal(), Code::kNotFound, "had not acquired"));
 
   rpc::Request<schema::StagerAcquire> acquire;

@@ -84,7 +84,7 @@ TEST_F(Crash, RestartSavesAStepThatItsKilledAttemptHadHalfWritten) {
 
   Rank restarted(node_, {directory_});
   must(restarted.commit(20, 20));
-  must(restarted->close(false));
+  must(restarted->close(Ending::kFinished));
   EXPECT_EQ(stored(), "20 committed");
   EXPECT_EQ(files_of(20).size(), 4);
   EXPECT_EQ(load(), (Loaded{20, 20}));
@@ -201,15 +201,16 @@ TEST_F(Crash, StoppingTheStagerFlushesTheNewestSnapshot) {
 
   EXPECT_EQ(stored(), "2 committed");
   must(rank.commit(3, 3));
-  must(rank->close(false));
+  must(rank->close(Ending::kFinished));
 }
 
 TEST_F(Crash, CloseWaitsForSlowStorage) {
   const Rank rank(node_, {directory_});
   node_.fault("hold write .distcp");
   rank.save(1, 1);
-  auto closed =
-      std::async(std::launch::async, [&] { return rank->close(false).ok() ? stored() : "failed"; });
+  auto closed = std::async(std::launch::async, [&] {
+    return rank->close(Ending::kFinished).ok() ? stored() : "failed";
+  });
   node_.await_fault();
   node_.mend();
 
@@ -236,7 +237,7 @@ TEST_F(Crash, CloseReportsEveryFailureThatNobodyWaitedFor) {
   rank.save(1, 1);
   rank.save(2, 2);
 
-  const Status closed = rank->close(false);
+  const Status closed = rank->close(Ending::kFinished);
   EXPECT_TRUE(fails(closed, Code::kStorageError, "step-1 was not saved"));
   EXPECT_TRUE(fails(closed, Code::kStorageError, "step-2 was not saved"));
   EXPECT_TRUE(fails(closed, Code::kStorageError, "available)"));
@@ -253,7 +254,7 @@ TEST_F(Crash, ForkedChildSavesOnItsOwnAndLeavesItsParentAlone) {
     if (!fails(parent.try_save(9, 9), Code::kInvalidArgument, "forked")) {
       return;
     }
-    must(parent->close(false));
+    must(parent->close(Ending::kFinished));
     filling = nullptr;
     parent.die();
     must(Rank(node_, {folder_.path() / "other"}).commit(1, 7));

@@ -19,7 +19,7 @@ class Directory : public Job {
     for (const int64_t step : steps) {
       rank.save(step, static_cast<float>(step));
     }
-    must(rank->close(false));
+    must(rank->close(Ending::kFinished));
   }
 
   [[nodiscard]] std::vector<Error> verify(int64_t number) const {
@@ -49,7 +49,7 @@ TEST_F(Directory, KeepsTheNewestAndEveryNth) {
   run({.keep = 2, .keep_every = 3}, {1, 2, 3, 4, 5, 6, 7, 8});
   EXPECT_EQ(stored(), "8 committed, 7 committed, 6 committed, 3 committed");
   EXPECT_EQ(must(local_file_system().list(directory_ / ".stoker")).size(), 2)
-      << "the id and a lock";
+      << "the id and the owner";
 }
 
 TEST_F(Directory, AfterARewindNewestMeansLastSavedAndHigherStepsArePrunedFirst) {
@@ -199,12 +199,13 @@ TEST_F(Directory, RestoreFailsIfNoStepIsIntact) {
   run({}, {1});
   flip_byte(data_file(1), 5000);
   std::vector<float> data(kElements);
-  EXPECT_TRUE(fails(restore(data), Code::kCorrupt, "none of the 1 checkpoints"));
+  EXPECT_TRUE(fails(restore(data), Code::kCorrupt,
+                    "no checkpoint in " + directory_.native() + " is intact"));
 }
 
 TEST_F(Directory, AReaderFinishesAStepThatIsPrunedMeanwhile) {
   run({}, {1});
-  const Step step = must(list_stored_steps(local_file_system(), directory_)).at(0);
+  const Step step = stored_steps(directory_).at(0);
   const auto snapshot = must(Snapshot::open(local_file_system(), step, std::nullopt));
   run({.keep = 1}, {2});
 
@@ -223,8 +224,9 @@ TEST_F(Directory, AnArchiveTakesTheModeOfTheFileThatItReplaces) {
   must(local_file_system().replace(path, {}, Durability::kUnsynced));
   std::filesystem::permissions(path, private_mode);
 
-  const auto save = must(rank->begin(
-      {.plan = must(Plan::make(rank.plan().items(), Container::kArchive)), .path = path}));
+  const auto save =
+      must(rank->begin({.plan = must(Plan::make(rank.plan().items(), Container::kArchive)),
+                        .target = FileTarget{path}}));
   EXPECT_TRUE(fails(wait(save), Code::kInvalidArgument, "model.pt has not been sealed"));
   must(save->seal());
   must(wait(save));
@@ -236,8 +238,10 @@ TEST_F(Directory, ASaveToAPathOfItsOwnReplacesWhatWasThereAndTouchesNothingElse)
   const Rank rank(node_, {});
   const auto plan = must(Plan::make({{.key = "note", .kind = Kind::kBytes}}));
   for (const std::string_view note : {"first", "the second"}) {
-    const auto save = must(
-        rank->begin({.step = 4, .plan = plan, .values = {&note, 1}, .path = directory_ / "best"}));
+    const auto save = must(rank->begin({.step = 4,
+                                        .plan = plan,
+                                        .values = {&note, 1},
+                                        .target = FolderTarget{directory_ / "best"}}));
     must(save->seal());
     must(wait(save));
   }

@@ -35,7 +35,8 @@ Status meet_fault(std::string_view operation, const Path& path) {
       changes = 0;
     }
     if (counts ? ++changes != std::stoi(subject)
-               : subject != operation || path.native().find(text) == std::string::npos) {
+               : subject != operation ||
+                     testing::real_name(path).native().find(text) == std::string::npos) {
       return {};
     }
     std::ofstream(home / "held").flush();

@@ -60,8 +60,10 @@ Rank::Rank(const Node& node, const WriterOptions& options, int64_t elements)
 
 Result<std::shared_ptr<Save>> Rank::fill(int64_t step, float value, bool durable,
                                          const Path& path) const {
-  STOKER_ASSIGN(auto save,
-                writer_->begin({.step = step, .plan = plan_, .durable = durable, .path = path}));
+  const Target target = path.empty() ? Target(StepTarget{}) : FolderTarget{path};
+  STOKER_ASSIGN(
+      auto save,
+      writer_->begin({.step = step, .plan = plan_, .durable = durable, .target = target}));
   if (save->slot()) {
     const std::vector<float> data(plan_->tensors()[0].size / sizeof(float), value);
     STOKER_TRY(save->copy(std::array{std::as_bytes(std::span(data)).data()}, 0));
@@ -73,6 +75,13 @@ Result<std::shared_ptr<Save>> Rank::try_save(int64_t step, float value, bool dur
   STOKER_ASSIGN(auto save, fill(step, value, durable));
   if (save->slot()) {
     STOKER_TRY(save->seal());
+  } else if (save->state() == SaveState::kFilling) {
+    const std::vector<float> some(std::min<size_t>(plan_->tensors()[0].size / sizeof(float), 1000),
+                                  value);
+    STOKER_TRY(save->write_through([&](size_t, uint64_t offset) {
+      const ByteView bytes = std::as_bytes(std::span(some));
+      return bytes.first(std::min(bytes.size(), plan_->tensors()[0].size - offset));
+    }));
   }
   return save;
 }
@@ -113,9 +122,8 @@ Loaded Job::load(std::optional<int64_t> step, int64_t elements) {
 
 std::string Job::stored() const {
   std::string text;
-  for (const Step& step : must(list_stored_steps(local_file_system(), directory_))) {
-    text +=
-        fmt::format("{}{} {}", text.empty() ? "" : ", ", step.save.step, to_string(step.status));
+  for (const Step& step : stored_steps(directory_)) {
+    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", step.save.step, status_name(step));
   }
   return text;
 }
@@ -127,6 +135,10 @@ std::vector<std::string> Job::files_of(int64_t step) const {
 Path Job::data_file(int64_t step) const {
   const Path path = directory_ / step_directory_name(step);
   return path / part_file_name(must(read_manifest(local_file_system(), path)).save, 0, kDataSuffix);
+}
+
+std::vector<Step> stored_steps(const Path& directory) {
+  return must(list_directory(local_file_system(), directory, StepNames::kOwn)).steps;
 }
 
 void flip_byte(const Path& path, uint64_t offset) {

@@ -106,6 +106,8 @@ class Job : public ::testing::Test {
   std::vector<std::string> warnings_;  ///< Of the last `restore`.
 };
 
+std::vector<Step> stored_steps(const Path& directory);
+
 void flip_byte(const Path& path, uint64_t offset);
 
 }  // namespace stoker::checkpoint

@@ -47,7 +47,7 @@ TEST_F(Slots, SaveWaitsForStalledStorageAndEachStepKeepsItsOwnValues) {
   EXPECT_EQ(third.wait_for(100ms), std::future_status::timeout);
   node_.mend();
   must(third.get());
-  must(rank->close(false));
+  must(rank->close(Ending::kFinished));
 
   for (const int step : {100, 101, 102}) {
     EXPECT_EQ(load(step), (Loaded{step, static_cast<float>(step)}));
@@ -66,7 +66,7 @@ TEST_F(Slots, SaveIsOpenlySkippedIfThatIsThePolicy) {
   must(wait(second));
   must(rank.commit(103, 103));
 
-  must(rank->close(false));
+  must(rank->close(Ending::kFinished));
   EXPECT_EQ(stored(), "103 committed, 101 committed, 100 committed");
   EXPECT_EQ(node_.metric(R"(saves_total{result="skipped"})"), 1);
 }
@@ -82,7 +82,7 @@ TEST_F(Slots, MemoryOnlyStepsGoOnWhileStorageIsStalled) {
   node_.mend();
   EXPECT_TRUE(fails(wait(replaced), Code::kOverloaded, "memory only"));
 
-  must(rank->close(false));
+  must(rank->close(Ending::kFinished));
   EXPECT_EQ(stored(), "109 committed, 100 committed");
   EXPECT_EQ(load(100), (Loaded{100, 100}));
 }
@@ -117,7 +117,7 @@ TEST_F(Slots, ReservedSlotsServeEverySaveAndTheRestartToo) {
   EXPECT_TRUE(from_memory_);
   must(restarted.commit(51, 0));
   EXPECT_EQ(node_.metric("slots_made_total"), 2);
-  must(restarted->close(false));
+  must(restarted->close(Ending::kFinished));
   EXPECT_EQ(node_.slot_bytes(), 0);
 }
 
@@ -144,17 +144,17 @@ TEST_F(Slots, TensorsThatTheClientPutInPlaceItselfAreChecksummedByTheStager) {
   std::ranges::copy(bytes, save->slot()->memory.data() + plan->tensors()[0].offset);
   must(save->copy(std::array<const std::byte*, 2>{nullptr, bytes.data()}, 0));
   must(save->seal());
-  must(rank->close(false));
+  must(rank->close(Ending::kFinished));
 
   EXPECT_EQ(load({}, std::ssize(data)), (Loaded{1, 7}));
-  const Step step = must(list_stored_steps(local_file_system(), directory_)).at(0);
+  const Step step = stored_steps(directory_).at(0);
   EXPECT_TRUE(must(Snapshot::open(local_file_system(), step, std::nullopt))->verify({}).empty());
 }
 
 TEST_F(Slots, AReaderNeitherHoldsUpTheWriterNorSeesItsLaterSaves) {
   const Rank rank(node_, {directory_});
   rank.save(1, 1, false);
-  const Step step = must(list_steps(node_.stack(), local_file_system(), directory_)).at(0);
+  const Step step = must(list_steps(node_.stack(), local_file_system(), directory_)).steps.at(0);
   const auto snapshot = must(Snapshot::open(local_file_system(), step, node_.stack()));
   for (int later = 2; later < 6; ++later) {
     rank.save(later, 9, false);
@@ -225,11 +225,22 @@ TEST_F(Budget, TensorJustOverAPowerOfTwoFitsInTenPercentMore) {
   EXPECT_EQ(load(1, elements), (Loaded{1, 1})) << "the only slot was reused before it was stored";
 }
 
-TEST_F(Budget, StateBeyondTheBudgetIsRefusedUpFrontWithTheSizes) {
-  const Rank rank(node_, {directory_}, 128 * kFloatsPerMebibyte);
-  EXPECT_TRUE(fails(rank.try_save(1, 1), Code::kOutOfMemory,
-                    "needs 128 MiB of staging memory, and the whole budget is 17.6 MiB"));
-  EXPECT_EQ(node_.slot_bytes(), 0);
+TEST_F(Budget, StateBeyondTheBudgetIsWrittenStraightThroughWithOneWarning) {
+  const int64_t elements = (40 * kFloatsPerMebibyte) + 3;
+  const Rank rank(node_, {directory_}, elements);
+  rank.save(1, 1, false);
+  must(rank.commit(2, 2));
+
+  const std::vector<std::string> warnings = rank->take_warnings();
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_NE(warnings[0].find("a slot needs 40 MiB and 17.6 MiB of the stager's 17.6 MiB budget"),
+            std::string::npos)
+      << warnings[0];
+  EXPECT_EQ(node_.metric("slots_made_total"), 0);
+  EXPECT_EQ(load(1, elements), (Loaded{1, 1}));
+  EXPECT_EQ(load({}, elements), (Loaded{2, 2}));
+  const Step step = stored_steps(directory_).at(0);
+  EXPECT_TRUE(must(Snapshot::open(local_file_system(), step, std::nullopt))->verify({}).empty());
 }
 
 TEST_F(Budget, AJobGivesUpItsSecondSlotForAnothersFirstButNeverItsLast) {
@@ -240,12 +251,14 @@ TEST_F(Budget, AJobGivesUpItsSecondSlotForAnothersFirstButNeverItsLast) {
   const Rank second(node_, {folder_.path() / "second"}, elements);
   must(second.commit(1, 1));
   const Rank third(node_, {folder_.path() / "third"}, elements);
-  EXPECT_TRUE(fails(third.try_save(1, 1), Code::kOutOfMemory, "of the 17.6 MiB budget is free"));
+  must(third.commit(1, 1));
+  EXPECT_TRUE(third->slots().empty());
   must(first.commit(3, 3));
 
   first.die();
   ASSERT_TRUE(eventually([&] { return node_.metric("orphaned_bytes") > 0; }));
   must(third.commit(2, 2));
+  EXPECT_EQ(third->slots().size(), 1);
   EXPECT_EQ(load({}, elements), (Loaded{3, 3}));
 }
 
@@ -253,7 +266,8 @@ TEST_F(Lifetime, DeadJobsMemoryIsListedAndThenReclaimed) {
   for (int round = 0; round < 4; ++round) {
     Rank rank(node_, {directory_}, kFloatsPerMebibyte);
     rank.save(round, 1, false);
-    EXPECT_TRUE(must(list_steps(node_.stack(), local_file_system(), directory_)).at(0).in_memory);
+    EXPECT_TRUE(
+        must(list_steps(node_.stack(), local_file_system(), directory_)).steps.at(0).in_memory);
     auto unsealed = must(rank.fill(99, 2));
     if (round == 1) {
       node_.kill();

@@ -71,9 +71,10 @@ Status check_for_stock(const Path& step, uint32_t ranks) {
 }
 
 Status check_image(const Scenario& scenario, const Path& directory, bool acknowledged) {
-  STOKER_ASSIGN(const auto steps, list_stored_steps(local_file_system(), directory));
+  STOKER_ASSIGN(const Listing listing,
+                list_directory(local_file_system(), directory, StepNames::kOwn));
   std::map<int64_t, float> offered;
-  for (const Step& step : steps) {
+  for (const Step& step : listing.steps) {
     const int64_t number = step.save.step;
     STOKER_TRY(check_for_stock(step.path, scenario.ranks));
     if (step.status != StepStatus::kIncomplete) {
@@ -106,10 +107,11 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
 
   std::vector<Rank> start(const Path& directory) const {
     const Scenario& scenario = GetParam();
-    WriterOptions options{.directory = scenario.stands_alone ? "" : directory,
-                          .attempt = new_attempt(),
-                          .world_size = scenario.ranks,
-                          .keep = scenario.pruned.empty() ? 0 : scenario.earlier.size()};
+    WriterOptions options{
+        .directory = scenario.stands_alone ? std::nullopt : std::optional(directory),
+        .attempt = new_attempt(),
+        .world_size = scenario.ranks,
+        .keep = scenario.pruned.empty() ? 0 : scenario.earlier.size()};
     std::vector<Rank> ranks;
     for (; options.rank < scenario.ranks; ++options.rank) {
       ranks.emplace_back(nodes_.at(options.rank % scenario.nodes), options);
@@ -199,7 +201,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
       run.fault = first_fault(again, judge);
     }
     for (const Rank& rank : ranks) {
-      (void)rank->close(false);
+      (void)rank->close(Ending::kFinished);
     }
     settle_all(directory);
     return run;

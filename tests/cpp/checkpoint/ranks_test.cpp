@@ -59,8 +59,8 @@ TEST_P(Ranks, EverySaveIsReportedDurableThoughItIsPrunedOrOverwrittenAtOnce) {
   for (const auto& save : saves) {
     must(wait(save));
   }
-  must(first->close(false));
-  must(second->close(false));
+  must(first->close(Ending::kFinished));
+  must(second->close(Ending::kFinished));
   EXPECT_EQ(stored(), "9 committed");
   EXPECT_EQ(files_of(9).size(), 6);
   EXPECT_EQ(load(), (Loaded{9, 29}));
@@ -170,8 +170,8 @@ TEST_P(Ranks, StepThatOneRankSkipsIsSkippedByAll) {
   second_node().mend();
   EXPECT_TRUE(fails(wait(saves[4]), Code::kOverloaded, "skipped"));
   EXPECT_TRUE(fails(wait(saves[5]), Code::kOverloaded, "rank 1"));
-  must(first->close(false));
-  must(second->close(false));
+  must(first->close(Ending::kFinished));
+  must(second->close(Ending::kFinished));
   EXPECT_EQ(stored(), "2 committed, 1 committed");
 }
 
@@ -181,8 +181,8 @@ TEST_P(Ranks, CloseStoresTheLastMemoryOnlyStepAndNoOther) {
     first.save(step, 1, false);
     second.save(step, 1, false);
   }
-  const std::jthread closer([&rank = first] { EXPECT_TRUE(rank->close(false)); });
-  must(second->close(false));
+  const std::jthread closer([&rank = first] { EXPECT_TRUE(rank->close(Ending::kFinished)); });
+  must(second->close(Ending::kFinished));
   settle_both();
   EXPECT_EQ(stored(), "4 committed");
 }
@@ -198,7 +198,7 @@ TEST_P(Ranks, CommitSurvivesTheDeathOfAStager) {
     must(second.commit(step, static_cast<float>(step)));
   }
   must(wait(early));
-  must(first->close(false));
+  must(first->close(Ending::kFinished));
   EXPECT_EQ(load(1), (Loaded{1, 1}));
 }
 
@@ -227,7 +227,7 @@ TEST_P(Ranks, PartsOfDifferentStepsAreNeverJoined) {
 TEST_P(Ranks, RankThatCrashesWritesItsPartAndDoesNotWaitForTheOthers) {
   auto [first, second] = start();
   first.save(1, 1, false);
-  EXPECT_TRUE(fails(first->close(true), Code::kTimeout, "step 1 may not be saved"));
+  EXPECT_TRUE(fails(first->close(Ending::kAbrupt), Code::kTimeout, "step 1 may not be saved"));
   second.save(1, 1, false);
   second.die();
   EXPECT_TRUE(eventually([&] { return stored() == "1 committed"; }));

@@ -102,15 +102,26 @@ sockaddr_un disk_address(const Path& root) {
   return address;
 }
 
+Path real_name(const Path& path) {
+  const std::string_view descriptors = "/proc/self/fd/";
+  if (!path.native().starts_with(descriptors)) {
+    return path;
+  }
+  const size_t end = path.native().find('/', descriptors.size());
+  const Path directory = std::filesystem::read_symlink(path.native().substr(0, end));
+  const Path name = (directory / path.native().substr(end + 1)).lexically_normal();
+  return name.has_filename() ? name : name.parent_path();
+}
+
 Turn::Turn(std::string_view operation, const Path& path) {
   static const Path home = environment_variable("STOKER_HOME").value();
   const Result<std::string> root = read_file(local_file_system(), home / kDiskFile, kibibytes(4));
-  if (!root || !path.native().starts_with(*root)) {
+  if (!root || !real_name(path).native().starts_with(*root)) {
     return;
   }
   Fd connection(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   const sockaddr_un address = disk_address(*root);
-  const std::string request = fmt::format("{} {}", operation, path);
+  const std::string request = fmt::format("{} {}", operation, real_name(path));
   if (::connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) ==
           0 &&
       ::send(connection.get(), request.data(), request.size(), MSG_NOSIGNAL) > 0 &&

@@ -17,6 +17,9 @@ inline constexpr std::string_view kSyncDirectory = "sync-directory";
 
 sockaddr_un disk_address(const Path& root);
 
+/// The stager reaches a job's directory through /proc/self/fd. This gives such a path's real name.
+Path real_name(const Path& path);
+
 /// Leave to make one change. No other is made on that disk until this is destroyed.
 class Turn {
  public:

@@ -94,7 +94,7 @@ TEST(Rights, AKeyThatMayOnlyReadReachesNoMethodThatChangesAnything) {
   const std::map<Daemon, Names> expected{
       {Daemon::kCache, {"Ping", "CacheContains", "CacheGet"}},
       {Daemon::kCompile, {"Ping"}},
-      {Daemon::kStager, {"Ping", "StagerList", "StagerRead"}},
+      {Daemon::kStager, {"Ping"}},
       {Daemon::kAgent, {"Ping"}},
   };
   for (const auto& [daemon, names] : expected) {

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -120,7 +121,7 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_offers_no_half(tmp_path, st
 @pytest.mark.parametrize("writer", [StorageWriter, dcp.FileSystemWriter])
 def test_a_flipped_bit_is_named_with_its_file_and_key(tmp_path, writer):
     dcp.save({"weights": torch.zeros(10_000)}, storage_writer=writer(tmp_path / "a"))
-    (data,) = (tmp_path / "a").rename(tmp_path / "moved").glob("*.distcp")
+    (data,) = shutil.copytree(tmp_path / "a", tmp_path / "moved").glob("*.distcp")
     with open(data, "r+b") as file:
         file.seek(20_000)
         file.write(b"\1")

@@ -305,8 +305,9 @@ def test_slots_are_reused_and_the_budget_is_named(tmp_path, stack):
         stoker.save(torch.full((100_000,), step), tmp_path / "a.pt")
     assert stoker.load(tmp_path / "a.pt")[0] == 19
     assert stack.metrics("stager")["stoker_stager_slots_made_total"] <= 2
-    with pytest.raises(stoker.OutOfMemory, match=r"a\.pt.*memory_budget"):
-        stoker.save(torch.zeros(3_000_000), tmp_path / "a.pt")
+    with pytest.warns(RuntimeWarning, match="straight to storage.*memory_budget"):
+        stoker.save(torch.arange(3_000_000), tmp_path / "a.pt", wait=False)
+    assert torch.equal(torch.load(tmp_path / "a.pt"), torch.arange(3_000_000))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

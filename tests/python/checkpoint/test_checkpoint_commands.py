@@ -38,9 +38,11 @@ def test_ls_tells_every_kind_of_step_apart(run, command):
         checkpoints.save(3, {"w": weights(3)})
         (run / "step-1" / "stoker.json").unlink()
         dcp.save({"w": weights(0)}, checkpoint_id=run / "step-0")
+        (run / "step-9").mkdir()
+        (run / "step-9" / "0123456789abcdef-1-0.distcp-draft").touch()
         steps = json.loads(command("ls", run, "--json").stdout)["steps"]
         table = command("ls", run).stdout
-    expected = [(3, "staged"), (2, "committed"), (0, "foreign"), (1, "incomplete")]
+    expected = [(3, "staged"), (2, "committed"), (1, "written"), (0, "foreign"), (9, "incomplete")]
     assert [(step["step"], step["status"]) for step in steps] == expected
     assert [line.split()[:2] for line in table.splitlines()[1:]] == [
         [str(step), status] for step, status in expected

@@ -192,11 +192,10 @@ def test_damage_is_named_and_an_older_step_is_taken(tmp_path, damage):
         restored(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["", "{", None], ids=["empty", "invalid", "deleted"])
-def test_a_step_without_a_manifest_is_skipped_with_a_warning(tmp_path, text):
+@pytest.mark.parametrize("text", ["", "{"], ids=["empty", "invalid"])
+def test_a_step_with_a_damaged_manifest_is_skipped_with_a_warning(tmp_path, text):
     save_steps(tmp_path, [1, 2])
-    manifest = tmp_path / "step-2" / "stoker.json"
-    manifest.unlink() if text is None else manifest.write_text(text)
+    (tmp_path / "step-2" / "stoker.json").write_text(text)
     with pytest.warns(RuntimeWarning, match="skipped step 2"):
         assert restored(tmp_path) == 1
 
@@ -268,14 +267,14 @@ def test_a_reader_always_finds_a_step_while_a_writer_prunes(tmp_path):
 
 def test_a_step_pruned_between_listing_and_opening_gives_way_to_the_next(tmp_path, monkeypatch):
     save_steps(tmp_path, [1])
-    open_candidate = candidates.Candidate.open
+    open_candidate = candidates.open_step
 
     def prune_then_open(candidate, *arguments):
         if candidate.step == 1:
             save_steps(tmp_path, [2], keep=1)
         return open_candidate(candidate, *arguments)
 
-    monkeypatch.setattr(candidates.Candidate, "open", prune_then_open)
+    monkeypatch.setattr(candidates, "open_step", prune_then_open)
     assert restored(tmp_path) == 2
 
 
@@ -378,6 +377,9 @@ def test_a_file_that_was_written_is_not_written_again_by_the_next_stager(tmp_pat
 def test_a_run_whose_only_manifest_is_lost_does_not_start_again_from_nothing(tmp_path):
     save_steps(tmp_path, [1])
     (tmp_path / "step-1" / "stoker.json").unlink()
+    assert restored(tmp_path) == 1
+    for file in (tmp_path / "step-1").glob("*.json"):
+        file.unlink()
     with pytest.raises(stoker.Corrupt, match="step-1 has no stoker"):
         restored(tmp_path)
 

@@ -34,7 +34,7 @@ struct Options {
   /// Let the first save be at or below an existing step, though `restore` was not called.
   bool overwrite = false;
   /// Called from `save`, `restore` and `close` with trouble that is no failure: a missed or damaged
-  /// step, or memory that is not locked. If empty, that goes to standard error.
+  /// step, NaNs, or memory that is short or not locked. If empty, that goes to standard error.
   std::function<void(const std::string&)> warn = {};
 };
 
@@ -75,7 +75,8 @@ class Checkpointer {
 
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;
-  /// Does not wait. Without `close`, the stager finishes what is pending, as after a crash.
+  /// Closes it if it is open, as does a call of `exit`. A failure then goes to standard error, and
+  /// turns the process's exit status from 0 into 1.
   ~Checkpointer();
 
   /// Has memory for saves of such tensors made in the background, so that the first is quick too.
@@ -91,7 +92,11 @@ class Checkpointer {
   Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
                                           std::optional<std::int64_t> step = {});
 
-  /// Waits for what is pending, and returns the failures that nobody waited for.
+  /// Restores `step`, and makes it the newest for good: a restart resumes from it even if this job
+  /// saves nothing more.
+  Result<Restored> rewind(std::span<const NamedTensor> tensors, std::int64_t step);
+
+  /// Waits until the newest step is durable, and returns the failures that nobody waited for.
   Status close();
 
  private:

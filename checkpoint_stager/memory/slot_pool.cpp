@@ -1,0 +1,451 @@
+#include "checkpoint_stager/memory/slot_pool.h"
+
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "checkpoint_stager/handover/descriptor_store.h"
+#include "checkpoint_stager/memory/slot_memory.h"
+#include "common/catching.h"
+#include "common/random.h"
+#include "common/resources.h"
+#include "services/host/log.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using Holder = SlotRing::Holder;
+using State = StagedSave::State;
+using Worth = SlotRing::Worth;
+
+/// Each slot holds a descriptor, so small ones must be bounded by more than the budget.
+constexpr size_t kMaxOrphanedRings = 64;
+/// The last whole one, and the one that is arriving.
+constexpr size_t kReplicaSlots = 2;
+
+Bytes whole_pages(Bytes size) {
+  return {(size.count + kDirectAlignment - 1) / kDirectAlignment * kDirectAlignment};
+}
+
+Bytes excess(Bytes amount, Bytes over) { return amount - std::min(amount, over); }
+
+/// The memory that no slot may take, for what jobs allocate from one moment to the next.
+Bytes safety_margin() {
+  return std::clamp(Bytes{usable_memory().count / 16}, mebibytes(64), gibibytes(2));
+}
+
+/// Takes the place's save away from it.
+void vacate(SlotRing& ring, Place& place) {
+  ring.note_commits();
+  if (const std::shared_ptr<StagedSave> save = std::exchange(place.save, nullptr)) {
+    save->release_slot();
+  }
+}
+
+bool has_succeeded(const SlotRing& ring) {
+  int waiting = 0;
+  return ring.success_pipe && ::ioctl(ring.success_pipe.get(), FIONREAD, &waiting) == 0 &&
+         waiting > 0;
+}
+
+}  // namespace
+
+void SlotPool::set_budget(Bytes budget) {
+  budget_ = budget;
+  publish_gauges();
+}
+
+SlotPool::Ring SlotPool::add_ring(uint32_t rank, Holder holder) {
+  const Ring ring = rings_.emplace_back(std::make_shared<SlotRing>());
+  ring->rank = rank;
+  ring->holder = holder;
+  ring->idle_since = context_.clock.now();
+  return ring;
+}
+
+void SlotPool::inherit(SlotRing& ring, const std::string& directory_key) {
+  for (const Ring& other : rings_) {
+    const StagedSave* const save = other->newest();
+    if (other->holder == Holder::kNobody && other->rank == ring.rank && save != nullptr &&
+        save->destination.claim() && save->destination.store().key() == directory_key) {
+      drop_if(*other, [](const Place& place) { return !place.slot; });
+      std::ranges::move(std::exchange(other->places, {}), std::back_inserter(ring.places));
+      ring.committed_at = std::max(ring.committed_at, other->committed_at);
+    }
+  }
+  publish_gauges();
+}
+
+Bytes SlotPool::used() const {
+  Bytes total;
+  for (const Ring& ring : rings_) {
+    for (const Place& place : ring->places) {
+      total += place.capacity;
+    }
+  }
+  return total;
+}
+
+Bytes SlotPool::capacity_for(Bytes size) const {
+  // It has a little room to spare, since values and the structure vary from save to save.
+  const Bytes roomy = whole_pages(size + kibibytes(64) + Bytes{size.count / 512});
+  return roomy <= budget_ ? roomy : whole_pages(size);
+}
+
+// Jobs must be able to grow back to their peaks. A slot that a save can do without must also leave
+// room for another of its size, and one that is made ahead must leave room for two, since the job
+// has yet to allocate its gradients and its optimizer's state.
+Bytes SlotPool::shortfall(Bytes capacity, Need need) const {
+  const uint64_t slots = need == Need::kFirst ? 1 : need == Need::kAnother ? 2 : 3;
+  Bytes wanted = Bytes{slots * capacity.count} + safety_margin();
+  for (const Ring& ring : rings_) {
+    wanted += ring->holder == Holder::kSession ? ring->below_peak : Bytes{};
+    for (const Place& place : ring->places) {
+      wanted += place.slot ? Bytes{} : place.capacity;
+    }
+  }
+  return std::max(excess(used() + capacity, budget_), excess(wanted, free_memory()));
+}
+
+// Cheapest first. A dead job's slots give way to anyone, and a replica to any save. A live rank
+// gives up all but one, and only to a rank that has none.
+std::vector<SlotPool::Victim> SlotPool::spare_slots(const SlotRing* asker, Need need) const {
+  std::vector<std::tuple<bool, Worth, Instant, SlotRing*, const Place*>> candidates;
+  for (const Ring& ring : rings_) {
+    const bool is_live = ring->holder == Holder::kSession;
+    const bool yields =
+        is_live ? need == Need::kFirst : ring->holder == Holder::kNobody || need != Need::kAhead;
+    for (const Place& place : ring->places) {
+      if (yields && ring.get() != asker && !place.is_busy() && !ring->is_only_copy(place)) {
+        candidates.emplace_back(is_live, ring->worth(place), ring->idle_since, ring.get(), &place);
+      }
+    }
+  }
+  std::ranges::sort(candidates);
+  std::vector<Victim> victims;
+  for (const auto& [is_live, worth, since, ring, place] : candidates) {
+    const auto taken = static_cast<size_t>(std::ranges::count(victims, ring, &Victim::ring));
+    if (!is_live || asker == nullptr || taken + 1 < ring->places.size()) {
+      victims.push_back({ring, place->id, place->capacity});
+    }
+  }
+  return victims;
+}
+
+std::optional<std::vector<SlotPool::Victim>> SlotPool::find_room(const SlotRing& asker,
+                                                                 Bytes capacity, Need need) const {
+  Bytes missing = shortfall(capacity, need);
+  std::vector<Victim> victims;
+  for (const Victim& victim : spare_slots(&asker, need)) {
+    if (missing > Bytes{}) {
+      victims.push_back(victim);
+      missing = excess(missing, victim.capacity);
+    }
+  }
+  return missing == Bytes{} ? std::optional(victims) : std::nullopt;
+}
+
+std::string SlotPool::why_no_room(SlotRing& ring, Bytes size) const {
+  if (ring.growth_failure) {
+    return std::exchange(ring.growth_failure, std::nullopt)->message;
+  }
+  if (size > excess(budget_, used())) {
+    return fmt::format(
+        "a slot needs {} and {} of the stager's {} budget is free; raise stager.memory_budget",
+        size, excess(budget_, used()), budget_);
+  }
+  return fmt::format(
+      "a slot needs {}, and the host or cgroup has only {} free, which the job may need", size,
+      free_memory());
+}
+
+SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
+  using Move = SlotRing::Move::Kind;
+  if (size > budget_ || whole_pages(size) > budget_) {
+    return {.kind = Offer::Kind::kNoRoom, .reason = why_no_room(*ring, size)};
+  }
+  const Bytes capacity = capacity_for(size);
+  for (;;) {
+    std::optional<std::vector<Victim>> room;
+    const SlotRing::Move move = ring->next_move(size, limit, [&] {
+      room = find_room(*ring, capacity, ring->places.empty() ? Need::kFirst : Need::kAnother);
+      return room && !ring->growth_failure;
+    });
+    switch (move.kind) {
+      case Move::kGrow:
+        grow(ring, capacity, *room);
+        return {Offer::Kind::kWait};
+      case Move::kFlush:
+        return {.kind = Offer::Kind::kFlushFirst,
+                .save = ring->places[move.place].save,
+                .reason = "every slot that there is room for holds a step that is not stored yet"};
+      case Move::kWait:
+        return {Offer::Kind::kWait};
+      case Move::kWaitForStorage:
+        return {Offer::Kind::kWaitForStorage};
+      case Move::kNoRoom:
+        return being_freed_ > Bytes{}
+                   ? Offer{Offer::Kind::kWait}
+                   : Offer{.kind = Offer::Kind::kNoRoom, .reason = why_no_room(*ring, size)};
+      case Move::kTake:
+        break;
+    }
+    Place& place = ring->places[move.place];
+    if (place.capacity >= size && (!place.save || place.save->borrowers == 0)) {
+      vacate(*ring, place);
+      place.is_filling = true;
+      place.slot->set_stamp(0);
+      ring->growth_failure.reset();
+      return {Offer::Kind::kSlot, place.slot};
+    }
+    // A reader keeps its own mapping, so a slot that is lent is replaced and not waited for.
+    drop(*ring, place.id);
+  }
+}
+
+Result<std::shared_ptr<const Slot>> SlotPool::acquire_for_replica(const Ring& ring, Bytes size) {
+  if (ring->growth_failure) {
+    return *std::exchange(ring->growth_failure, std::nullopt);
+  }
+  const auto age = [](const Place& place) { return place.save ? place.save->info.saved_at : 0; };
+  while (
+      std::ranges::all_of(ring->places, [](const Place& place) { return place.slot != nullptr; })) {
+    const auto oldest = std::ranges::min_element(ring->places, {}, age);
+    const bool wants_another =
+        ring->places.empty() || (oldest->save && ring->places.size() < kReplicaSlots);
+    const auto room = wants_another && size <= budget_
+                          ? find_room(*ring, capacity_for(size), Need::kAhead)
+                          : std::nullopt;
+    if (room) {
+      grow(ring, capacity_for(size), *room);
+    } else if (ring->places.empty()) {
+      return fail(Code::kOutOfMemory, "the peer has no room for a replica: {}",
+                  why_no_room(*ring, size));
+    } else if (oldest->save && oldest->save->is_busy()) {
+      break;
+    } else if (oldest->capacity >= size && (!oldest->save || oldest->save->borrowers == 0)) {
+      vacate(*ring, *oldest);
+      return oldest->slot;
+    } else {
+      drop(*ring, oldest->id);
+    }
+  }
+  return nullptr;
+}
+
+void SlotPool::reserve(const Ring& ring, Bytes size, size_t limit) {
+  if (size > budget_) {
+    return;
+  }
+  drop_if(*ring, [&](const Place& place) {
+    return !place.is_busy() && place.capacity < size && !place.save;
+  });
+  const Bytes capacity = capacity_for(size);
+  while (ring->places.size() < limit) {
+    const auto room = find_room(*ring, capacity, Need::kAhead);
+    if (!room) {
+      break;
+    }
+    grow(ring, capacity, *room);
+  }
+}
+
+void SlotPool::grow(const Ring& ring, Bytes capacity, const std::vector<Victim>& victims) {
+  for (const Victim& victim : victims) {
+    drop(*victim.ring, victim.id);
+  }
+  const uint64_t id = random_u64();
+  ring->places.push_back({id, capacity});
+  make_when_freed(ring, id, capacity);
+}
+
+// The room for a new slot may be that of slots whose pages are still being given back.
+void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
+  if (being_freed_ > Bytes{}) {
+    context_.slots_changed.await([=, this] { make_when_freed(ring, id, capacity); });
+    return;
+  }
+  context_.allocators.submit([this, &loop = context_.loop, ring, id, capacity] {
+    loop.post([this, ring, id, slot = catching([&] { return make_slot(id, capacity); })] {
+      if (Place* place = ring->find(id); place != nullptr && slot) {
+        place->slot = *slot;
+        context_.metrics.slots_made.Increment();
+        publish_gauges();
+      } else if (place != nullptr) {
+        log::warning("cannot make a slot: {}", slot.error().message);
+        ring->growth_failure = slot.error();
+        drop(*ring, id);
+      }
+      context_.slots_changed.notify();
+    });
+  });
+}
+
+Place& SlotPool::adopt(SlotRing& ring, std::shared_ptr<const Slot> slot) {
+  ring.places.push_back({slot->id, slot->memory.size(), std::move(slot)});
+  publish_gauges();
+  return ring.places.back();
+}
+
+Place* SlotPool::move_into(SlotRing& ring, uint64_t id) {
+  for (const Ring& other : rings_) {
+    const auto place = std::ranges::find(other->places, id, &Place::id);
+    if (other->holder == Holder::kNobody && place != other->places.end() && place->slot) {
+      ring.places.push_back(std::move(*place));
+      other->places.erase(place);
+      publish_gauges();
+    }
+  }
+  return ring.find(id);
+}
+
+void SlotPool::drop(SlotRing& ring, uint64_t id) {
+  drop_if(ring, [id](const Place& place) { return place.id == id; });
+}
+
+void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const Place&)>& doomed) {
+  // They are chosen first, since dropping one changes what the others are worth.
+  std::vector<uint64_t> ids;
+  for (const Place& place : ring.places) {
+    if (doomed(place)) {
+      ids.push_back(place.id);
+    }
+  }
+  for (const uint64_t id : ids) {
+    Place& place = *ring.find(id);
+    // A trainer that has lost only its connection may still be filling it, and will bring it back.
+    if (place.slot && !place.is_filling) {
+      if (!place.save || place.save->state() != State::kCommitted) {
+        place.slot->set_stamp(0);  // Its client must not take what is left for its save.
+      }
+      free_when_unused(place.slot);
+    }
+    vacate(ring, place);
+    context_.descriptor_store.forget(id);
+    // Freeing gigabytes takes long enough to be felt by every other rank's save.
+    being_freed_ += place.capacity;
+    context_.allocators.submit([this, &loop = context_.loop, slot = std::move(place.slot),
+                                size = place.capacity]() mutable {
+      slot = nullptr;
+      loop.post([this, size] {
+        being_freed_ -= size;
+        context_.slots_changed.notify();
+      });
+    });
+    std::erase_if(ring.places, [id](const Place& other) { return other.id == id; });
+  }
+  if (!ids.empty()) {
+    publish_gauges();
+  }
+}
+
+void SlotPool::orphan(SlotRing& ring) {
+  ring.holder = Holder::kNobody;
+  ring.idle_since = context_.clock.now();
+  // A restart reads a file from the file, and never from memory.
+  const StagedSave* const newest = ring.newest();
+  ring.is_unwanted =
+      ring.is_unwanted || newest == nullptr || newest->destination.as<FileDestination>() != nullptr;
+  drop_if(ring, [&](const Place& place) {
+    const bool is_needed = (place.save && place.save->is_busy()) || ring.is_only_copy(place);
+    return place.is_filling || (ring.is_unwanted && !is_needed);
+  });
+  publish_gauges();
+}
+
+void SlotPool::reclaim(Duration lifetime) {
+  std::vector<SlotRing*> idle;
+  for (const Ring& ring : rings_) {
+    if (ring->holder != Holder::kSession) {
+      idle.push_back(ring.get());
+    }
+  }
+  std::ranges::sort(idle, std::greater(), &SlotRing::idle_since);
+  for (size_t orphans = 0; SlotRing * ring : idle) {
+    orphans += ring->holder == Holder::kNobody ? 1 : 0;
+    if (ring->is_unwanted || has_succeeded(*ring) ||
+        context_.clock.now() - ring->idle_since >= lifetime ||
+        (ring->holder == Holder::kNobody && orphans > kMaxOrphanedRings)) {
+      drop_if(*ring,
+              [&](const Place& place) { return !place.is_busy() && !ring->is_only_copy(place); });
+    }
+  }
+  std::erase_if(rings_,
+                [](const Ring& ring) { return ring->places.empty() && ring.use_count() == 1; });
+  relieve_pressure();
+}
+
+void SlotPool::find_deleted_directories() {
+  for (const Ring& ring : rings_) {
+    const StagedSave* const save = ring->newest();
+    // A ring that something else holds may be waiting for the last look, on a volume that hangs.
+    if (ring->holder != Holder::kNobody || save == nullptr || ring.use_count() > 1) {
+      continue;
+    }
+    context_.queues.submit(QueueName::unique(), [&loop = context_.loop, ring,
+                                                 destination = save->destination] {
+      loop.post([ring, is_deleted = destination.store().is_deleted()] {
+        ring->is_unwanted = ring->is_unwanted || (is_deleted && ring->holder == Holder::kNobody);
+      });
+    });
+  }
+}
+
+void SlotPool::relieve_pressure() {
+  if (used() == Bytes{} || being_freed_ > Bytes{}) {
+    return;
+  }
+  const Bytes margin = safety_margin();
+  const Bytes free = free_memory();
+  if (free >= Bytes{margin.count / 2}) {
+    return;
+  }
+  for (const Victim& victim : spare_slots(nullptr, Need::kFirst)) {
+    if (free + being_freed_ < margin) {
+      log::warning("freeing a slot of {}, since only {} of memory is free", victim.capacity, free);
+      drop(*victim.ring, victim.id);
+    }
+  }
+}
+
+std::vector<std::shared_ptr<StagedSave>> SlotPool::unwritten() const {
+  std::vector<std::shared_ptr<StagedSave>> saves;
+  for (const Ring& ring : rings_) {
+    for (const Place& place : ring->places) {
+      if (!place.save || !place.save->is_due) {
+        continue;
+      }
+      const bool failed_unheard = ring->holder == Holder::kSession &&
+                                  place.save->state() == State::kFailed &&
+                                  !place.save->was_reported && ring->newest() == place.save.get();
+      if (ring->is_only_copy(place) || failed_unheard) {
+        saves.push_back(place.save);
+      }
+    }
+  }
+  return saves;
+}
+
+void SlotPool::publish_gauges() {
+  double locked = 0;
+  double unlocked = 0;
+  double orphaned = 0;
+  double replicas = 0;
+  for (const Ring& ring : rings_) {
+    for (const Place& place : ring->places) {
+      const double size = place.slot ? static_cast<double>(place.capacity.count) : 0;
+      (place.slot && place.slot->lock_refusal.empty() ? locked : unlocked) += size;
+      orphaned += ring->holder == Holder::kNobody ? size : 0;
+      replicas += ring->holder == Holder::kOtherHost ? size : 0;
+    }
+  }
+  StagerMetrics& metrics = context_.metrics;
+  metrics.locked_bytes.Set(locked);
+  metrics.unlocked_bytes.Set(unlocked);
+  metrics.orphaned_bytes.Set(orphaned);
+  metrics.replica_bytes.Set(replicas);
+  metrics.budget_bytes.Set(static_cast<double>(budget_.count));
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,496 @@
+#include "checkpoint_stager/save/attempt.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "checkpoint_stager/storage/notices.h"
+#include "services/host/log.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using State = StagedSave::State;
+
+constexpr Duration kShortestPoll = 10ms;
+constexpr Duration kLongestPoll = 1s;
+/// How far one rank may lag another and still hear at once that a save was refused.
+constexpr uint64_t kRoundsRemembered = 256;
+constexpr size_t kRanksNamed = 16;
+
+double seconds_since_epoch(const SaveInfo& info) { return to_seconds(Duration(info.saved_at)); }
+
+std::string name_ranks(std::span<const uint32_t> ranks) {
+  return fmt::format("rank{} {}{}", ranks.size() == 1 ? "" : "s",
+                     fmt::join(ranks.first(std::min(ranks.size(), kRanksNamed)), ", "),
+                     ranks.size() > kRanksNamed ? " and more" : "");
+}
+
+}  // namespace
+
+Attempt::Attempt(StagerContext& context, WriterOptions options)
+    : context_(context), options_(std::move(options)) {}
+
+bool Attempt::join(uint32_t rank) {
+  flags_->is_live = true;
+  ever_here_.insert(rank);
+  departures_.erase(rank);
+  return present_.insert(rank).second;
+}
+
+void Attempt::leave(uint32_t rank, uint64_t next_sequence, bool has_died,
+                    const std::shared_ptr<Claim>& claim) {
+  present_.erase(rank);
+  flags_->is_live = is_live();
+  has_lost_a_rank_ = has_lost_a_rank_ || has_died;
+  departures_[rank] = next_sequence;
+  for (auto round = rounds_.lower_bound(next_sequence); round != rounds_.end(); ++round) {
+    end_round(round->second, departure_of(rank), true);
+  }
+  if (claim && !is_all_here()) {
+    context_.queues.submit(claim->store().queue(),
+                           [claim, save = SaveInfo{options_.attempt, next_sequence}, rank] {
+                             StepStore& store = claim->store();
+                             post_departure(store.files(), store.control_folder(), save, rank);
+                           });
+  }
+  if (has_lost_a_rank_ && !is_live() && is_all_here()) {
+    retry_unheard_failure();
+  }
+  flush_all();
+}
+
+// A job that has died will save nothing newer, so its last whole save is the only copy there is.
+void Attempt::retry_unheard_failure() {
+  const auto last = std::ranges::find_if(rounds_ | std::views::reverse, [](const auto& entry) {
+    return !entry.second.saves.empty() && entry.second.saves.front()->is_complete;
+  });
+  if (last.base() == rounds_.begin()) {
+    return;
+  }
+  Round& round = last->second;
+  const auto can_retry = [&](const auto& save) {
+    return save->state() == State::kFailed && save->image() && !save->is_queued() &&
+           may_pass(save->destination, round.refusal->error);
+  };
+  if (round.refusal && std::ranges::all_of(round.saves, can_retry)) {
+    round.refusal.reset();
+    std::ranges::for_each(round.saves, &StagedSave::retry);
+  }
+}
+
+bool Attempt::is_admitted(uint64_t sequence) const {
+  const auto round = rounds_.find(sequence);
+  return round != rounds_.end() && round->second.is_admitted;
+}
+
+const Refusal* Attempt::skipped(uint64_t sequence) const {
+  const auto round = rounds_.find(sequence);
+  const bool is_skipped =
+      round != rounds_.end() && round->second.refusal && round->second.refusal->skipped;
+  return is_skipped ? &*round->second.refusal : nullptr;
+}
+
+void Attempt::add(const std::shared_ptr<StagedSave>& save, bool is_requested) {
+  const uint64_t sequence = save->info.sequence;
+  ever_here_.insert(save->rank);
+  Round& round = rounds_[sequence];
+  std::erase_if(round.saves, [&](const auto& earlier) { return earlier->rank == save->rank; });
+  round.saves.push_back(save);
+  context_.metrics.staged.Increment();
+  context_.metrics.last_staged_time.Set(seconds_since_epoch(save->info));
+  if (const StagedSave& first = *round.saves.front();
+      !first.destination.is_same_as(save->destination)) {
+    refuse(sequence, save->rank,
+           {fail(Code::kInvalidArgument,
+                 "rank {} saved {} where rank {} saved {}; every rank must make the same saves, to "
+                 "one directory",
+                 save->rank, save->destination.path().filename(), first.rank,
+                 first.destination.path().filename())},
+           save->destination);
+  } else if (round.saves.size() == options_.world_size) {
+    const bool is_whole = std::ranges::none_of(round.saves, [](const auto& part) {
+      return !part->image() && part->state() > State::kCommitted;
+    });
+    for (const auto& part : round.saves) {
+      part->is_complete = is_whole;
+    }
+  }
+  for (const auto& [rank, first_missing] : departures_) {
+    if (first_missing <= sequence && !round.refusal) {
+      round.refusal = departure_of(rank);
+    }
+  }
+  round.is_requested = round.is_requested || is_requested;
+  if (round.refusal) {
+    end_round(round, *round.refusal, false);
+  } else if (round.is_requested || round.is_due) {
+    flush(sequence);
+  }
+  forget_old_rounds();
+}
+
+void Attempt::refuse(uint64_t sequence, uint32_t rank, const Refusal& refusal,
+                     const std::optional<Destination>& where) {
+  // The notice goes first, so that no other node finds parts gone without knowing why.
+  if (where && !is_all_here()) {
+    context_.queues.submit(where->store().queue(),
+                           [where, save = SaveInfo{options_.attempt, sequence}, rank, refusal] {
+                             post_refusal(where->store().files(), where->notice_folder(), save,
+                                          rank, refusal);
+                           });
+  }
+  end_round(rounds_[sequence], refusal, true);
+  forget_old_rounds();
+}
+
+void Attempt::request(uint64_t sequence) {
+  if (const auto found = rounds_.find(sequence); found != rounds_.end()) {
+    found->second.is_requested = true;
+    flush(sequence);
+  }
+}
+
+void Attempt::flush(uint64_t sequence) {
+  const auto found = rounds_.find(sequence);
+  if (found == rounds_.end() || found->second.refusal) {
+    return;
+  }
+  Round& round = found->second;
+  round.is_due = true;
+  for (const auto& save : round.saves) {
+    save->is_due = true;
+    if (!save->has_ended() && !behind_since_) {
+      behind_since_ = context_.clock.now();
+    }
+  }
+  if (storage_wait_.is_on()) {
+    return;
+  }
+  for (const auto& save : round.saves) {
+    if (save->state() == State::kSkipped) {  // Its slot has been reused.
+      refuse(sequence, save->rank, Refusal(save->refusal()), save->destination);
+      return;
+    }
+  }
+  for (const auto& save : round.saves) {
+    if (save->state() == State::kHeld) {
+      write(save);
+    }
+  }
+}
+
+void Attempt::write_through(const std::shared_ptr<StagedSave>& save) {
+  flush(save->info.sequence);
+  if (save->state() == State::kHeld) {
+    refuse(save->info.sequence, save->rank, {storage_wait_.cause(), true}, save->destination);
+  }
+}
+
+void Attempt::flush_all() {
+  std::vector<uint64_t> held;
+  for (const auto& [sequence, round] : rounds_ | std::views::reverse) {
+    if (std::ranges::count(round.saves, State::kHeld, &StagedSave::state) != 0) {
+      held.push_back(sequence);
+    }
+    if (!round.refusal && !round.saves.empty() && round.saves.front()->is_complete) {
+      break;
+    }
+  }
+  for (const uint64_t sequence : held | std::views::reverse) {
+    flush(sequence);
+  }
+}
+
+void Attempt::retry_now() {
+  if (storage_wait_.is_on()) {
+    storage_wait_.end();
+    resume();
+  }
+}
+
+bool Attempt::refresh_stores(const DirectoryView& view) {
+  std::set<StepStore*> stores;
+  for (const auto& [sequence, round] : rounds_) {
+    for (const auto& save : round.saves) {
+      if (!save->has_ended() && save->destination.store().key() == view.key) {
+        stores.insert(&save->destination.store());
+      }
+    }
+  }
+  for (StepStore* store : stores) {
+    if (store->has_outages()) {
+      store->refresh(view);
+    }
+  }
+  return !stores.empty();
+}
+
+bool Attempt::has_unfinished_save() const {
+  return std::ranges::any_of(rounds_, [](const auto& round) {
+    return std::ranges::any_of(
+        round.second.saves, [](const auto& save) { return save->image() && !save->has_ended(); });
+  });
+}
+
+bool Attempt::is_in_outage() const {
+  return storage_wait_.is_on() && storage_wait_.cause().code == Code::kOutage &&
+         has_unfinished_save();
+}
+
+std::optional<Error> Attempt::obstacle() const {
+  if (storage_wait_.is_on()) {
+    return storage_wait_.cause();
+  }
+  if (!lagging_ranks_.empty()) {
+    return fail(Code::kTimeout, "no part came from {}", name_ranks(lagging_ranks_));
+  }
+  return std::nullopt;
+}
+
+std::optional<Error> Attempt::overdue() const {
+  const std::optional<Error> cause = obstacle();
+  if (!cause || !behind_since_ || context_.clock.now() - *behind_since_ < options_.commit_timeout) {
+    return std::nullopt;
+  }
+  return within(fmt::format("no step has reached storage for {}; the newest is in memory only",
+                            stoker::to_string(context_.clock.now() - *behind_since_)),
+                *cause);
+}
+
+// A live job is told of a failed write, and can act on it. Nobody is left to tell once it has gone,
+// so its step is kept for as long as writing it could still succeed.
+bool Attempt::may_pass(const Destination& destination, const Error& error) const {
+  const std::shared_ptr<Claim> claim = destination.claim();
+  if (!claim || claim->is_superseded()) {
+    return false;
+  }
+  switch (error.code) {
+    case Code::kOutage:
+    case Code::kOverloaded:  // The system has refused this stager a descriptor or a thread.
+    case Code::kOutOfMemory:
+      return true;
+    case Code::kStorageError:
+    case Code::kPermissionDenied:
+    case Code::kAlreadyExists:
+    case Code::kTimeout:
+      return !is_live();
+    default:
+      return false;
+  }
+}
+
+void Attempt::wait_for_storage(const Destination& destination, const Error& error) {
+  const auto keeps_waiting = [this, destination](const Error& latest) {
+    return (is_live() || has_unfinished_save()) && may_pass(destination, latest);
+  };
+  storage_wait_.begin(destination.claim(), error,
+                      {keeps_waiting, [self = shared_from_this()] { self->resume(); }});
+}
+
+void Attempt::resume() {
+  std::vector<uint64_t> unfinished;
+  for (const auto& [sequence, round] : rounds_) {
+    if (round.is_due && !round.refusal) {
+      unfinished.push_back(sequence);
+    }
+  }
+  for (const uint64_t sequence : unfinished) {
+    flush(sequence);
+    if (rounds_.contains(sequence) && !rounds_[sequence].is_polling) {
+      poll(sequence);
+    }
+  }
+  // A newer save may have taken the due step's slot during the outage. Write the newest instead,
+  // but only if every rank is on this node: separate nodes might each pick a different one.
+  if (is_all_here()) {
+    flush_all();
+  }
+}
+
+void Attempt::write(const std::shared_ptr<StagedSave>& save) {
+  const auto self = shared_from_this();
+  queue_write(context_, *save, flags_,
+              {[self, save, had_stream = save->has_stream()](const Status& status) {
+                 self->on_written(save, status, had_stream);
+               },
+               [self, save](const CommitStatus& status) {
+                 self->on_commit_tried(save->destination, save->info.sequence, status);
+               }});
+}
+
+void Attempt::on_written(const std::shared_ptr<StagedSave>& save, const Status& status,
+                         bool had_stream) {
+  const uint64_t sequence = save->info.sequence;
+  if (status) {
+    save->finish_write();
+    rounds_[sequence].written_at = context_.clock.now();
+    storage_wait_.note_success();
+    return;
+  }
+  const bool waits = may_pass(save->destination, status.error());
+  if (waits) {
+    wait_for_storage(save->destination, status.error());
+  }
+  if (waits && !had_stream) {
+    save->postpone();
+    return;
+  }
+  // What was sent straight through cannot be sent again. The job goes on, as it does when a newer
+  // save takes the slot of one that storage has missed.
+  save->abandon_write();
+  const Error error = options_.world_size == 1
+                          ? status.error()
+                          : within(fmt::format("rank {}", save->rank), status.error());
+  refuse(sequence, save->rank, {error, waits}, save->destination);
+}
+
+void Attempt::on_commit_tried(const Destination& destination, uint64_t sequence,
+                              const CommitStatus& status) {
+  using enum CommitStatus::State;
+  Round& round = rounds_[sequence];
+  switch (status.state) {
+    case kCommittedNow:
+    case kCommitted:
+    case kSuperseded:
+      for (const auto& save : round.saves) {
+        if (save->state() == State::kWritten) {
+          commit(*save);
+        }
+      }
+      forget_old_rounds();
+      break;
+    case kWaiting:
+      await_others(sequence, round, status.missing);
+      break;
+    case kRefused:
+      if (!round.saves.empty() && !round.refusal) {
+        const std::shared_ptr<StagedSave> save = round.saves.front();
+        refuse(sequence, save->rank, status.refusal, save->destination);
+      }
+      break;
+    case kFailed:
+    case kUncertain:
+      if (may_pass(destination, status.refusal.error)) {
+        wait_for_storage(destination, status.refusal.error);
+      } else {
+        end_round(round, status.refusal, status.state == kFailed && is_all_here());
+      }
+      break;
+  }
+}
+
+void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<uint32_t>& missing) {
+  // A write that is still queued here looks again when it ends.
+  if (round.refusal || round.is_polling || round.saves.empty() ||
+      std::ranges::any_of(round.saves, &StagedSave::is_queued)) {
+    return;
+  }
+  if (!round.is_requested && !missing.empty() && committed_sequence_ > sequence) {
+    end_round(round, {fail(Code::kOverloaded, "other nodes kept that step in memory only"), true},
+              true);
+    return;
+  }
+  // Another node may be sitting out an outage of its own, which must not fail this one's job.
+  const bool is_patient = round.saves.front()->destination.store().has_outages() && is_live();
+  if (is_patient && round.is_requested && sequence > committed_sequence_) {
+    lagging_ranks_ = missing;
+  }
+  const Duration waited = context_.clock.now() - round.written_at;
+  const bool has_successor = std::any_of(rounds_.upper_bound(sequence), rounds_.end(),
+                                         [](const auto& later) { return later.second.is_due; });
+  if (waited >= options_.commit_timeout && (!is_patient || has_successor)) {
+    // The parts stay: another stager may be committing them at this moment.
+    const std::string limit = stoker::to_string(options_.commit_timeout);
+    end_round(round,
+              {missing.empty() ? fail(Code::kTimeout, "no stager committed it within {}", limit)
+                               : fail(Code::kTimeout,
+                                      "no part came from {} within {}; every rank must save the "
+                                      "same steps, to one directory",
+                                      name_ranks(missing), limit),
+               is_patient || !round.is_requested},
+              false);
+    return;
+  }
+  round.is_polling = true;
+  context_.loop.after(std::clamp(waited / 8, kShortestPoll, kLongestPoll),
+                      [self = shared_from_this(), sequence] { self->poll(sequence); });
+}
+
+void Attempt::poll(uint64_t sequence) {
+  Round& round = rounds_[sequence];
+  round.is_polling = false;
+  const auto written = std::ranges::find(round.saves, State::kWritten, &StagedSave::state);
+  if (written == round.saves.end()) {
+    return;
+  }
+  const Destination& destination = (*written)->destination;
+  // Once this node's part of a later save of the same step is on its way, that one may commit at
+  // any time, and must not then be overwritten by this one.
+  const bool may_commit =
+      std::none_of(rounds_.upper_bound(sequence), rounds_.end(), [&](const auto& later) {
+        return later.second.is_due && !later.second.refusal && !later.second.saves.empty() &&
+               later.second.saves.front()->destination.is_same_as(destination);
+      });
+  queue_commit(context_, **written, may_commit, flags_,
+               [self = shared_from_this(), destination, sequence](const CommitStatus& status) {
+                 self->on_commit_tried(destination, sequence, status);
+               });
+}
+
+void Attempt::commit(StagedSave& save) {
+  save.commit();
+  committed_at_ = std::max(committed_at_, save.info.saved_at);
+  committed_sequence_ = std::max(committed_sequence_, save.info.sequence);
+  behind_since_.reset();
+  lagging_ranks_.clear();
+  StagerMetrics& metrics = context_.metrics;
+  metrics.durable.Increment();
+  metrics.time_to_durable.Observe(to_seconds(context_.clock.now() - save.sealed_at));
+  metrics.last_durable_time.Set(
+      std::max(metrics.last_durable_time.Value(), seconds_since_epoch(save.info)));
+  log::debug("rank {} committed {}", save.rank, save.destination.path());
+}
+
+void Attempt::end_round(Round& round, const Refusal& refusal, bool discards_parts) {
+  if (!round.refusal) {
+    round.refusal = refusal;
+  }
+  for (const auto& save : round.saves) {
+    if (save->has_ended()) {
+      continue;
+    }
+    if (discards_parts && save->state() != State::kHeld && !flags_->is_store_away) {
+      context_.queues.submit(save->destination.store().queue(),
+                             [destination = save->destination, part = save->part()] {
+                               discard_part(destination, part);
+                             });
+    }
+    if (round.refusal->skipped) {
+      save->refuse(*round.refusal);
+      context_.metrics.skipped.Increment();
+    } else {
+      const std::string what = fmt::format("{} was not saved", save->destination.path());
+      save->refuse({within(what, round.refusal->error)});
+      context_.metrics.failed.Increment();
+      log::error("{}", save->refusal().error.message);
+      behind_since_.reset();
+    }
+  }
+}
+
+void Attempt::forget_old_rounds() {
+  for (auto entry = rounds_.begin(); entry != rounds_.end();) {
+    Round& round = entry->second;
+    const bool is_over = std::ranges::all_of(round.saves, &StagedSave::has_ended);
+    // Each folder or file holds a descriptor of its own, which would keep its volume mounted.
+    if (is_over && !options_.directory) {
+      round.saves.clear();
+    }
+    const bool is_old = rounds_.rbegin()->first - entry->first > kRoundsRemembered;
+    entry = is_over && is_old ? rounds_.erase(entry) : std::next(entry);
+  }
+}
+
+}  // namespace stoker::checkpoint

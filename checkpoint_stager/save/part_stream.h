@@ -1,0 +1,32 @@
+#pragma once
+
+#include "common/fd.h"
+
+namespace stoker::checkpoint {
+
+/// The socket through which a rank sends its file when no memory was found for a slot. One thread
+/// reads it, and any may call `hang_up`. Destroying it tells the rank that the write has ended.
+class PartStream {
+ public:
+  /// `patience` is how long the rank may send nothing.
+  PartStream(Fd socket, Bytes size, Duration patience)
+      : socket_(std::move(socket)), size_(size), patience_(patience) {}
+
+  [[nodiscard]] Bytes size() const { return size_; }
+  /// Fills all of `into` with the file's next bytes.
+  Status read(std::span<std::byte> into);
+  /// The index follows the file.
+  Result<std::string> read_index();
+  /// Tells the rank that its part is durable.
+  void acknowledge() const;
+  /// For a rank that has died, since a child that it forked may keep its end open. What it had sent
+  /// can still be read.
+  void hang_up() const;
+
+ private:
+  const Fd socket_;
+  const Bytes size_;
+  const Duration patience_;
+};
+
+}  // namespace stoker::checkpoint

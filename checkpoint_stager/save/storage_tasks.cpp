@@ -1,0 +1,171 @@
+#include "checkpoint_stager/save/storage_tasks.h"
+
+#include "checkpoint_stager/storage/cleanup.h"
+#include "checkpoint_stager/storage/notices.h"
+#include "common/catching.h"
+#include "services/host/log.h"
+#include "services/host/trace.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using enum CommitStatus::State;
+
+Error store_is_away() { return {Code::kOutage, "the store is away"}; }
+
+/// The commit of one rank's part and what follows it, on a queue's thread.
+struct CommitTask {
+  StagerContext& context;
+  Destination destination;
+  PartName part;
+  std::shared_ptr<AttemptFlags> flags;
+  std::function<void(const CommitStatus&)> report;
+
+  void run(bool may_commit) const {
+    const trace::Span span("commit");
+    const CommitStatus status = attempt_commit(may_commit);
+    const std::shared_ptr<Claim> claim = destination.claim();
+    const bool tidies_directory = status.state == kCommittedNow && claim;
+    if (status.state == kSuperseded) {
+      destination.store().discard_part(destination.path(), part);
+    }
+    if (status.state == kCommittedNow) {
+      clean(
+          [&] { return remove_replaced(destination, part.save, status.replaced, flags->is_live); });
+    }
+    if (tidies_directory) {
+      clean([&] { return prune(*claim); });
+    }
+    if (tidies_directory && flags->is_live && !flags->has_swept.exchange(true)) {
+      clean([&] { return remove_incomplete(*claim); });
+    }
+    context.loop.post([report = report, status] { report(status); });
+    if (tidies_directory) {
+      clean([&] { return destination.store().empty_trash(); });
+    }
+    if (tidies_directory && flags->is_live) {
+      remove_stale_notices(destination.store().files(), destination.notice_folder(), part.save);
+    }
+  }
+
+  [[nodiscard]] CommitStatus attempt_commit(bool may_commit) const {
+    const Result<CommitStatus> tried = catching([&]() -> Result<CommitStatus> {
+      if (flags->is_store_away) {
+        return store_is_away();
+      }
+      return try_commit(destination, part, may_commit);
+    });
+    CommitStatus status =
+        tried ? *tried : CommitStatus{.state = kUncertain, .refusal = {tried.error()}};
+    // A refusal may be another node's notice, which says nothing of the store as seen from here.
+    if (status.state != kRefused && status.refusal.error.code == Code::kOutage) {
+      flags->is_store_away = true;
+    }
+    return status;
+  }
+
+  void clean(const std::function<Status()>& removal) const {
+    if (const Status done = catching(removal); !done && done.error().code != Code::kNotFound) {
+      log::warning("cannot remove old checkpoints: {}", done.error().message);
+      context.metrics.cleanup_errors.Increment();
+    }
+  }
+};
+
+Status write(const CommitTask& task, const PartSource& source) {
+  STOKER_TRY(write_part(task.destination, task.part, source));
+  if (const auto* stream = std::get_if<std::shared_ptr<PartStream>>(&source)) {
+    (*stream)->acknowledge();
+  }
+  const Bytes size = std::visit([](const auto& bytes) { return bytes->size(); }, source);
+  task.context.metrics.written_bytes.Increment(static_cast<double>(size.count));
+  return {};
+}
+
+/// While the rank is there, the timer of `keep_lease` does this.
+void update_lease_of_departed(const std::shared_ptr<Claim>& claim) {
+  if (claim && !claim->has_rank()) {
+    (void)claim->update_lease();
+  }
+}
+
+void renew_later(StagerContext& context, const std::weak_ptr<Claim>& weak, Duration period) {
+  context.loop.after(period, [&context, weak, period] {
+    const std::shared_ptr<Claim> claim = weak.lock();
+    if (claim && claim->has_lease_to_tend()) {
+      // It has a queue of its own, so that a long write cannot make the lease lapse.
+      context.queues.submit(QueueName::unique(), [&context, claim, weak, period] {
+        (void)catching([&] { return claim->update_lease(); });
+        context.loop.post([&context, weak, period] { renew_later(context, weak, period); });
+      });
+    } else if (claim) {
+      renew_later(context, weak, period);
+    }
+  });
+}
+
+}  // namespace
+
+void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<AttemptFlags> flags,
+                 WriteReports reports) {
+  const CommitTask task{context, save.destination, save.part(), std::move(flags),
+                        std::move(reports.on_commit_tried)};
+  const std::shared_ptr<Claim> claim = save.destination.claim();
+  if (claim) {
+    claim->begin_write();
+  }
+  context.queues.submit(
+      save.destination.store().queue(),
+      [task, claim, source = save.start_write(), request = save.sealed_by,
+       on_written = std::move(reports.on_written)]() mutable {
+        const trace::Span span("write", request, task.destination.path().native());
+        const Status written = catching([&]() -> Status {
+          if (task.flags->is_store_away) {
+            return store_is_away();
+          }
+          update_lease_of_departed(claim);
+          return source ? write(task, *source) : Status();
+        });
+        source.reset();
+        if (!written && written.error().code == Code::kOutage) {
+          task.flags->is_store_away = true;
+        }
+        task.context.loop.post([on_written, written] { on_written(written); });
+        if (written && task.destination.as<FileDestination>() != nullptr) {
+          task.context.loop.post([report = task.report] { report({kCommittedNow}); });
+        } else if (written) {
+          task.run(true);
+        }
+        if (claim) {
+          claim->end_write();
+        }
+        if (!task.flags->is_store_away) {
+          update_lease_of_departed(claim);
+        }
+      });
+}
+
+void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit,
+                  std::shared_ptr<AttemptFlags> flags,
+                  std::function<void(const CommitStatus&)> report) {
+  const CommitTask task{context, save.destination, save.part(), std::move(flags),
+                        std::move(report)};
+  context.queues.submit(save.destination.store().queue(),
+                        [task, may_commit] { task.run(may_commit); });
+}
+
+void keep_lease(StagerContext& context, const std::shared_ptr<Claim>& claim) {
+  renew_later(context, claim, claim->lease_time() / 4);
+}
+
+void release_claim(StagerContext& context, const std::shared_ptr<Claim>& claim) {
+  claim->release();
+  if (claim->has_lease_to_tend()) {
+    const auto update = [claim] { (void)claim->update_lease(); };
+    context.queues.submit(QueueName::unique(), update);
+    // Whoever waits for the directory's queue must find the lease gone.
+    context.queues.submit(claim->store().queue(), update);
+  }
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "services/host/metrics.h"
+
+namespace stoker::checkpoint {
+
+/// The stager's metrics. Saves are counted by rank.
+struct StagerMetrics {
+  explicit StagerMetrics(host::Metrics& metrics);
+
+  host::Counter& staged;
+  host::Counter& durable;
+  host::Counter& skipped;
+  host::Counter& failed;
+  host::Counter& written_bytes;
+  host::Counter& slots_made;
+  host::Counter& parts_lent;
+  host::Counter& cleanup_errors;
+  host::Counter& sent_bytes;
+  host::Counter& replicas_sent;
+  host::Counter& replicas_failed;
+  host::Counter& replicas_rescued;
+  host::Gauge& peer_down;
+  host::Gauge& replica_bytes;
+  host::Gauge& outages;
+  host::Gauge& trainers;
+  host::Gauge& at_risk_from_trainer;
+  host::Gauge& at_risk_from_node;
+  host::Gauge& at_risk_from_cluster;
+  host::Gauge& locked_bytes;
+  host::Gauge& unlocked_bytes;
+  host::Gauge& budget_bytes;
+  host::Gauge& orphaned_bytes;
+  host::Gauge& pending_writes;
+  host::Gauge& last_staged_time;
+  host::Gauge& last_durable_time;
+  host::Histogram& save_time;
+  host::Histogram& slot_wait;
+  host::Histogram& time_to_durable;
+};
+
+}  // namespace stoker::checkpoint

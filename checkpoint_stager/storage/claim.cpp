@@ -1,0 +1,276 @@
+#include "checkpoint_stager/storage/claim.h"
+
+#include <algorithm>
+
+#include "checkpoint_stager/storage/commit.h"
+#include "services/client/checkpoint/control_files.h"
+#include "services/host/log.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using Verdict = LeaseWatch::Verdict;
+
+constexpr size_t kMostRewindsKept = 1000;
+
+Error deleted(const Path& directory) {
+  return fail(Code::kNotFound, "{} was deleted or replaced", directory);
+}
+
+Error taken(const Lease& lease) {
+  return fail(Code::kAlreadyExists,
+              "another job is saving there, through {}; stop it or close its checkpointer, or use "
+              "another directory",
+              lease.holder());
+}
+
+}  // namespace
+
+Claim::Claim(std::shared_ptr<StepStore> store, WriterOptions writer, ClaimTerms terms,
+             Holder holder, Duration lease_time)
+    : store_(std::move(store)),
+      writer_(std::move(writer)),
+      holder_(holder),
+      lease_time_(lease_time),
+      lease_(*store_, writer_.attempt, lease_time),
+      has_rank_(holder == Holder::kRank),
+      is_granted_(holder == Holder::kPeer),
+      terms_(std::move(terms)) {}
+
+ClaimTerms Claim::terms() const {
+  const std::scoped_lock lock(mutex_);
+  return terms_;
+}
+
+Retention Claim::retention() const {
+  return {writer_.keep, writer_.keep_every, writer_.attempt, terms().seen_until.value_or(0)};
+}
+
+Claim::Findings Claim::findings() const {
+  const std::scoped_lock lock(mutex_);
+  return findings_;
+}
+
+// One lease speaks for a whole job, however many nodes it has. Once the job has gone, each node
+// shows one while it writes, so that a restart elsewhere waits for its last step.
+HeldLease::Purpose Claim::lease_purpose() const {
+  using enum HeldLease::Purpose;
+  if (is_contending_) {
+    return has_rank_ ? kSaving : kFinishing;
+  }
+  if (!is_granted_ || is_lost_ || holder_ == Holder::kPeer) {
+    return kNone;
+  }
+  if (has_rank_) {
+    return writer_.rank == 0 ? kSaving : kNone;
+  }
+  return writes_ > 0 ? kFinishing : kNone;
+}
+
+bool Claim::has_lease_to_tend() const {
+  return lease_.is_shown() || lease_purpose() != HeldLease::Purpose::kNone;
+}
+
+Status Claim::update_lease() {
+  return lease_.update([this] { return lease_purpose(); });
+}
+
+Status Claim::note(Status outcome) {
+  const Code code = outcome ? Code::kInternal : outcome.error().code;
+  if (outcome || code == Code::kAlreadyExists || code == Code::kNotFound) {
+    is_lost_ = !outcome;
+  }
+  return outcome;
+}
+
+// Rank 0 speaks for the job. The others only make sure that they do not write into another's run.
+Status Claim::acquire() { return take(writer_.rank == 0); }
+
+Status Claim::check_id() {
+  STOKER_ASSIGN(const std::string id, read_directory_id(store_->files(), store_->path()));
+  return id == terms().directory_id ? Status() : deleted(store_->path());
+}
+
+Status Claim::check(bool is_commit) {
+  if (!is_granted_) {
+    STOKER_TRY(acquire());
+  }
+  if (const Status same = check_id(); !same) {
+    return note(same);
+  }
+  STOKER_ASSIGN(const std::string owner, read_owner(store_->files(), store_->path()));
+  if (owner == writer_.attempt) {
+    return note({});
+  }
+  if (holder_ == Holder::kPeer) {
+    return note(fail(Code::kAlreadyExists, "another job has taken over {}", store_->path()));
+  }
+  const bool speaks_for_job = is_commit || writer_.rank == 0;
+  if (const std::scoped_lock lock(mutex_); !speaks_for_job && owner == owner_when_granted_) {
+    return {};  // Rank 0 has yet to make its claim.
+  }
+  return take(speaks_for_job);
+}
+
+Status Claim::take(bool becomes_owner) {
+  const std::scoped_lock taking(taking_);
+  FileSystem& files = store_->files();
+  const Status outcome = [&]() -> Status {
+    if (terms().directory_id.empty()) {
+      STOKER_ASSIGN(std::string id, store_->establish_id(writer_.attempt));
+      const std::scoped_lock lock(mutex_);
+      terms_.directory_id = std::move(id);
+    } else {
+      STOKER_TRY(check_id());
+    }
+    STOKER_TRY(wait_for_rivals(becomes_owner));
+    STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
+    STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
+    STOKER_TRY(look_at_steps(listing));
+    if (becomes_owner && owner != writer_.attempt) {
+      // Once the owner has changed, the last one's uncommitted steps count as abandoned.
+      STOKER_TRY(commit_written_steps(*store_, listing));
+      STOKER_TRY(files.replace(store_->control_folder() / kOwnerName,
+                               bytes_of(writer_.attempt + "\n"), Durability::kSynced));
+    }
+    const std::scoped_lock lock(mutex_);
+    owner_when_granted_ = owner;
+    is_granted_ = true;
+    return {};
+  }();
+  const Status noted = note(outcome);
+  is_contending_ = false;
+  (void)update_lease();  // The next renewal tries again.
+  return noted;
+}
+
+// A job shows its own lease and then looks for others', so two can never both get in. If two show
+// theirs at once, the one with the higher attempt id withdraws.
+Status Claim::wait_for_rivals(bool shows_lease) {
+  FileSystem& files = store_->files();
+  LeaseWatch watch(files, store_->path(), writer_.attempt);
+  const Instant began = SystemClock().now();
+  for (;;) {
+    STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
+    if (owner == writer_.attempt) {
+      return {};
+    }
+    STOKER_ASSIGN(auto rivals, watch.look());
+    const Duration waited = SystemClock().now() - began;
+    for (const auto& [path, lease, verdict] : rivals) {
+      if (verdict == Verdict::kLapsed && shows_lease) {
+        STOKER_TRY(files.remove(path));
+      }
+      if (verdict == Verdict::kLapsed && waited >= lease.term) {
+        const std::scoped_lock lock(mutex_);
+        findings_.warning =
+            fmt::format("waited {} to take over {} from {}, which has fallen silent",
+                        stoker::to_string(waited), store_->path(), lease.holder());
+        log::warning("{}", findings_.warning);
+      }
+      if (verdict == Verdict::kLive && (!lease.is_finishing || waited > writer_.commit_timeout)) {
+        return taken(lease);
+      }
+    }
+    std::erase_if(rivals, [](const auto& rival) { return rival.verdict == Verdict::kLapsed; });
+    if (rivals.empty() && (is_contending_ || !shows_lease)) {
+      return {};
+    }
+    if (rivals.empty() || rivals.front().path.filename() < writer_.attempt) {
+      is_contending_ = rivals.empty();
+      STOKER_TRY(update_lease());
+    }
+    if (!rivals.empty()) {
+      LeaseWatch::pause(rivals.front().lease);
+    }
+  }
+}
+
+Status Claim::look_at_steps(const Listing& listing) {
+  const std::scoped_lock lock(mutex_);
+  const uint64_t latest = latest_change(listing, writer_.attempt);
+  for (const Step& step : listing.steps) {
+    if (step.status == StepStatus::kUnreadable) {
+      return within(fmt::format("cannot tell what step {} holds", step.save.step), *step.problem);
+    }
+    if (step.save.attempt == writer_.attempt || step.status == StepStatus::kIncomplete) {
+      continue;
+    }
+    if (terms_.seen_until && step.save.saved_at > *terms_.seen_until) {
+      is_superseded_ = true;
+      return fail(Code::kAlreadyExists,
+                  "another job has saved step {} there since this one last looked; restore again "
+                  "to go on from it, or use another directory",
+                  step.save.step);
+    }
+  }
+  if (terms_.seen_until && latest > *terms_.seen_until) {
+    is_superseded_ = true;
+    return fail(
+        Code::kAlreadyExists,
+        "it has been rewound since this job last looked; restore again to go on from there");
+  }
+  int64_t highest = -1;
+  for (const Step& step : listing.steps) {
+    if (step.save.attempt != writer_.attempt && step.status != StepStatus::kIncomplete) {
+      highest = std::max(highest, step.save.step);
+    }
+  }
+  if (!terms_.seen_until && terms_.first_step && *terms_.first_step <= highest) {
+    is_superseded_ = true;
+    return fail(Code::kAlreadyExists,
+                "it already holds step {}, and this job began at step {}; restore from it first, "
+                "use another directory, or open the checkpointer with overwrite on",
+                highest, *terms_.first_step);
+  }
+  terms_.seen_until = terms_.seen_until.value_or(latest);
+  const auto sound = std::ranges::find_if(
+      listing.steps, [](const Step& step) { return step.readable() && !step.nans.has_diverged; });
+  if (sound != listing.steps.end()) {
+    findings_.nan_keys = sound->nans.keys;
+  }
+  return {};
+}
+
+Status Claim::finish_commits() {
+  const std::scoped_lock taking(taking_);
+  const Status outcome = [&]() -> Status {
+    STOKER_TRY(store_->establish_id(writer_.attempt));
+    STOKER_TRY(wait_for_rivals(true));
+    STOKER_ASSIGN(const Listing listing,
+                  list_directory(store_->files(), store_->path(), StepNames::kOwn));
+    return commit_written_steps(*store_, listing);
+  }();
+  is_contending_ = false;
+  (void)update_lease();
+  return outcome;
+}
+
+Result<uint64_t> Claim::rewind(int64_t step, uint64_t not_before) {
+  STOKER_TRY(check_may_commit());
+  STOKER_ASSIGN(Listing listing, list_directory(store_->files(), store_->path(), StepNames::kAny));
+  uint64_t at = std::max(not_before, latest_change(listing) + 1);
+  uint64_t oldest = at;
+  bool is_stored = false;
+  for (const Step& found : listing.steps) {
+    const bool is_foreign = found.status == StepStatus::kForeign;
+    if (found.readable() || is_foreign) {
+      at = std::max(at, found.modified_at);
+      oldest = std::min(oldest, is_foreign ? found.modified_at : found.save.saved_at);
+      is_stored = is_stored || found.save.step == step;
+    }
+  }
+  if (!is_stored) {
+    return fail(Code::kNotFound, "step {} is not in storage", step);
+  }
+  // A rewind that is older than every step has no more to say.
+  std::vector<Rewind>& rewinds = listing.rewinds;
+  std::erase_if(rewinds, [&](const Rewind& earlier) { return earlier.at < oldest; });
+  rewinds.erase(rewinds.begin(), rewinds.end() - std::min(rewinds.size(), kMostRewindsKept));
+  rewinds.push_back({step, at, writer_.attempt});
+  STOKER_TRY(store_->files().replace(store_->control_folder() / kRewindsName,
+                                     bytes_of(encode_rewinds(rewinds)), Durability::kSynced));
+  return at;
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,66 @@
+#include "checkpoint_stager/storage/cleanup.h"
+
+#include "services/client/checkpoint/file_names.h"
+
+namespace stoker::checkpoint {
+
+Status remove_replaced(const Destination& destination, const SaveInfo& committed,
+                       const std::optional<SaveInfo>& replaced, bool is_live) {
+  StepStore& store = destination.store();
+  STOKER_TRY(remove_matching(store.files(), destination.path(), [&](const std::string& name) {
+    const std::optional<PartFileName> part = parse_part_file_name(name);
+    if (!part) {
+      return is_stock_data_name(name) || (is_stock_metadata_name(name) && name != kMetadataName);
+    }
+    if (part->attempt == committed.attempt) {
+      return part->sequence < committed.sequence;
+    }
+    return is_live || (replaced && part->of(*replaced));
+  }));
+  if (!destination.claim() || store.has_outages()) {
+    return {};
+  }
+  const Step link{.path = store.path() / replaced_link_name(committed.step)};
+  const Result<FileInfo> info = store.files().info(link.path);
+  return info && info->is_link ? store.remove_step(link) : Status();
+}
+
+Status prune(Claim& claim) {
+  const Retention policy = claim.retention();
+  if (policy.keep == 0) {
+    return {};
+  }
+  StepStore& store = claim.store();
+  STOKER_ASSIGN(const Listing listing,
+                list_directory(store.files(), store.path(), StepNames::kOwn));
+  Status outcome;
+  for (const Step& step : steps_to_prune(listing, policy)) {
+    STOKER_TRY(claim.check_may_commit());
+    // What is not found, another node of the job has pruned.
+    if (Status gone = store.remove_step(step); !gone && gone.error().code != Code::kNotFound) {
+      outcome = std::move(gone);
+    }
+  }
+  return outcome;
+}
+
+Status remove_incomplete(Claim& claim) {
+  StepStore& store = claim.store();
+  STOKER_ASSIGN(const Listing listing,
+                list_directory(store.files(), store.path(), StepNames::kOwn));
+  for (const Step& step : listing.steps) {
+    // One with a problem was whole once, and stock DCP may still read it.
+    if (step.status != StepStatus::kIncomplete || step.problem || step.is_link) {
+      continue;
+    }
+    STOKER_TRY(claim.check_may_commit());
+    STOKER_TRY(remove_matching(store.files(), step.path, [&](const std::string& name) {
+      const std::optional<PartFileName> part = parse_part_file_name(name);
+      return part && part->attempt != claim.writer().attempt;
+    }));
+    STOKER_TRY(store.files().remove_if_empty(step.path));
+  }
+  return {};
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,191 @@
+#include "checkpoint_stager/storage/commit.h"
+
+#include <algorithm>
+
+#include "checkpoint_stager/storage/dcp_metadata.h"
+#include "checkpoint_stager/storage/notices.h"
+#include "services/client/checkpoint/crc32.h"
+#include "services/client/checkpoint/file_names.h"
+#include "services/client/checkpoint/read_retry.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using enum CommitStatus::State;
+
+CommitStatus stopped(CommitStatus::State state, Error error) {
+  return {.state = state, .refusal = {std::move(error)}};
+}
+
+/// The stager that published the manifest may have died before it synced.
+CommitStatus confirm(const Destination& destination, CommitStatus::State state) {
+  const Status synced = destination.store().sync_commit(destination.path());
+  return synced || synced.error().code == Code::kNotFound ? CommitStatus{state}
+                                                          : stopped(kUncertain, synced.error());
+}
+
+/// The save that is committed in the folder now. A damaged manifest counts as none.
+Result<std::optional<SaveInfo>> committed_save(const Destination& destination) {
+  const Result<Manifest> manifest = read_manifest(destination.store().files(), destination.path());
+  if (manifest) {
+    return manifest->save;
+  }
+  return is_damage(manifest.error()) ? Result<std::optional<SaveInfo>>(std::nullopt)
+                                     : manifest.error();
+}
+
+Result<std::vector<uint32_t>> missing_ranks(const Destination& destination, const SaveInfo& save) {
+  const auto names =
+      with_retries([&] { return destination.store().files().list(destination.path()); });
+  if (!names && names.error().code != Code::kNotFound) {
+    return names.error();
+  }
+  std::vector<uint32_t> missing;
+  for (uint32_t rank = 0; rank < save.world_size; ++rank) {
+    if (!names || !std::ranges::binary_search(*names, part_file_name(save, rank, kIndexSuffix))) {
+      missing.push_back(rank);
+    }
+  }
+  return missing;
+}
+
+/// No stager removes a live attempt's part for another unless its step was committed, and has been
+/// overwritten or pruned since. If so, a later save of the attempt is there to show it.
+bool has_been_succeeded(const Destination& destination, const SaveInfo& save) {
+  const auto is_later = [&](const SaveInfo& other) {
+    return other.attempt == save.attempt && other.sequence >= save.sequence;
+  };
+  StepStore& store = destination.store();
+  if (!destination.claim()) {
+    const auto committed = committed_save(destination);
+    return committed && *committed && is_later(**committed);
+  }
+  const Result<Listing> listing = list_directory(store.files(), store.path(), StepNames::kOwn);
+  return listing && std::ranges::any_of(listing->steps, [&](const Step& step) {
+           return step.status == StepStatus::kCommitted && is_later(step.save);
+         });
+}
+
+/// `not_before` is the earliest time that the save may count as.
+CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
+                     uint64_t not_before) {
+  const Result<Contents> contents = Contents::read(store.files(), folder, by.save);
+  if (!contents) {
+    const bool ranks_disagree = contents.error().code == Code::kInvalidArgument;
+    return stopped(ranks_disagree ? kRefused : kFailed, contents.error());
+  }
+  const std::string metadata = encode_dcp_metadata(*contents);
+  Manifest manifest = contents->manifest();
+  manifest.save.saved_at = std::max(manifest.save.saved_at, not_before);
+  manifest.metadata_crc = crc32(metadata);
+  if (const std::optional<PublishError> failure = store.publish(folder, by, manifest, metadata)) {
+    return stopped(failure->changed_nothing ? kFailed : kUncertain, failure->error);
+  }
+  return {kCommittedNow};
+}
+
+CommitStatus commit(const Destination& destination, const PartName& part,
+                    const std::optional<SaveInfo>& existing) {
+  if (const Status allowed = destination.check_may_commit(); !allowed) {
+    const Code code = allowed.error().code;
+    return stopped(code == Code::kNotFound || code == Code::kAlreadyExists ? kRefused : kUncertain,
+                   allowed.error());
+  }
+  uint64_t not_before = 0;
+  if (const std::shared_ptr<Claim> claim = destination.claim()) {
+    const uint64_t seen_until = claim->retention().seen_until;
+    if (existing && existing->attempt != part.save.attempt && existing->saved_at > seen_until) {
+      return stopped(kRefused, fail(Code::kAlreadyExists,
+                                    "another job has saved that step since this one last looked"));
+    }
+    // A job that began during an outage could not raise its times above those that were there.
+    not_before = seen_until + part.save.sequence;
+  }
+  CommitStatus status = publish(destination.store(), destination.path(), part, not_before);
+  status.replaced = existing;
+  return status;
+}
+
+/// A file may fail to be written because its directory has gone, which is the plainer thing to say.
+Error explain(const Destination& destination, const Error& error) {
+  const Status there = error.code == Code::kNotFound ? destination.check_may_write() : Status();
+  return there ? error : there.error();
+}
+
+}  // namespace
+
+Status write_part(const Destination& destination, const PartName& part, const PartSource& source) {
+  STOKER_TRY(destination.check_may_write());
+  StepStore& store = destination.store();
+  const Path index = destination.path() / part_file_name(part.save, part.rank, kIndexSuffix);
+  Status written;
+  if (const auto* file = destination.as<FileDestination>()) {
+    written = file->store->write_file(destination.path(), part.save, source);
+  } else if (!store.files().open(index, OpenMode::kRead, Caching::kBuffered)) {
+    written = store.write_part(destination.path(), part, source);
+  }
+  return written ? written : explain(destination, written.error());
+}
+
+CommitStatus try_commit(const Destination& destination, const PartName& part, bool may_commit) {
+  const SaveInfo& save = part.save;
+  const Result<std::optional<SaveInfo>> found = committed_save(destination);
+  if (!found) {
+    return stopped(kUncertain, found.error());
+  }
+  const std::optional<SaveInfo>& existing = *found;
+  if (existing && existing->attempt == save.attempt && existing->sequence >= save.sequence) {
+    return confirm(destination, existing->same_save(save) ? kCommitted : kSuperseded);
+  }
+  Result<std::vector<uint32_t>> missing = missing_ranks(destination, save);
+  if (!missing) {
+    return stopped(kUncertain, missing.error());
+  }
+  if (missing->empty() && may_commit) {
+    CommitStatus status = commit(destination, part, existing);
+    const bool lost_a_race =
+        status.refusal.error.code == Code::kNotFound && has_been_succeeded(destination, save);
+    return lost_a_race ? CommitStatus{kCommitted} : status;
+  }
+  if (!missing->empty()) {
+    if (std::optional<Refusal> refusal =
+            find_refusal(destination.store().files(), destination.notice_folder(), save)) {
+      return {.state = kRefused, .refusal = *std::move(refusal)};
+    }
+  }
+  if (!std::ranges::binary_search(*missing, part.rank)) {
+    return {kWaiting, *std::move(missing)};
+  }
+  if (has_been_succeeded(destination, save)) {
+    return {kCommitted};
+  }
+  return stopped(kUncertain,
+                 explain(destination, fail(Code::kNotFound, "rank {}'s part is not in {}",
+                                           part.rank, destination.path())));
+}
+
+Status commit_written_steps(StepStore& store, const Listing& listing) {
+  for (const Step& step : listing.steps) {
+    if (step.status == StepStatus::kWritten && !step.is_link) {
+      const CommitStatus status =
+          publish(store, step.path, {.save = step.save, .author = Author::kSuccessor}, 0);
+      if (status.state != kCommittedNow) {
+        return within(fmt::format("cannot finish the commit of {}", step.path),
+                      status.refusal.error);
+      }
+    }
+  }
+  return {};
+}
+
+void discard_part(const Destination& destination, const PartName& part) {
+  if (destination.as<FileDestination>() != nullptr) {
+    return;
+  }
+  const Result<std::optional<SaveInfo>> committed = committed_save(destination);
+  if (committed && !(*committed && (*committed)->same_save(part.save))) {
+    destination.store().discard_part(destination.path(), part);
+  }
+}
+
+}  // namespace stoker::checkpoint

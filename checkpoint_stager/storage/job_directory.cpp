@@ -1,0 +1,218 @@
+#include "checkpoint_stager/storage/job_directory.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr const char* kAccessList = "system.posix_acl_access";
+
+Path root_of(const DirectoryView& view) {
+  return view.descriptor ? Path(fmt::format("/proc/self/fd/{}/.", view.descriptor->get()))
+                         : view.path;
+}
+
+/// Puts the file in `group` and returns the bits of `mode` that it may then have. If the group is
+/// refused, the group's rights would go to other people than the job's own files give them to.
+mode_t join_group(const Path& path, gid_t group, mode_t mode) {
+  struct stat status{};
+  const bool is_in_group = (::stat(path.c_str(), &status) == 0 && status.st_gid == group) ||
+                           ::chown(path.c_str(), static_cast<uid_t>(-1), group) == 0;
+  return is_in_group ? mode : mode & ~static_cast<mode_t>(S_IRWXG);
+}
+
+/// Some file systems have no modes, so a failure is no error.
+void change_mode(const Path& path, mode_t mode, std::filesystem::perm_options how) {
+  std::error_code ignored;
+  std::filesystem::permissions(path, static_cast<std::filesystem::perms>(mode), how, ignored);
+}
+
+}  // namespace
+
+template <class T>
+Result<T> JobDirectory::shown(Result<T> result) const {
+  if (result || root_ == path_) {
+    return result;
+  }
+  Error error = result.error();
+  for (size_t at = 0; (at = error.message.find(root_.native(), at)) != std::string::npos;
+       at += path_.native().size()) {
+    error.message.replace(at, root_.native().size(), path_.native());
+  }
+  return error;
+}
+
+/// An open file whose errors name the job's path.
+class JobDirectory::RenamingFile final : public File {
+ public:
+  RenamingFile(const JobDirectory& directory, std::unique_ptr<File> file)
+      : directory_(directory), file_(std::move(file)) {}
+
+  Result<size_t> read_at(uint64_t offset, std::span<std::byte> into) override {
+    return directory_.shown(file_->read_at(offset, into));
+  }
+  Status write_at(uint64_t offset, ByteView bytes) override {
+    return directory_.shown(file_->write_at(offset, bytes));
+  }
+  Status reserve(Bytes size) override {
+    const Status reserved = directory_.shown(file_->reserve(size));
+    if (reserved) {
+      return {};
+    }
+    (void)file_->truncate({});  // A reservation that fails may keep all that it found.
+    std::error_code unknown;
+    const Bytes available{std::filesystem::space(directory_.root_, unknown).available};
+    return unknown ? reserved
+                   : fail(reserved.error().code, "{} ({} available)", reserved.error().message,
+                          available);
+  }
+  Status truncate(Bytes size) override { return directory_.shown(file_->truncate(size)); }
+  Status sync() override { return directory_.shown(file_->sync()); }
+  Result<Bytes> size() override { return directory_.shown(file_->size()); }
+  [[nodiscard]] bool direct() const override { return file_->direct(); }
+
+ private:
+  const JobDirectory& directory_;
+  std::unique_ptr<File> file_;
+};
+
+JobDirectory::JobDirectory(FileSystem& files, DirectoryView view)
+    : files_(files), path_(view.path), root_(root_of(view)), view_(std::move(view)) {}
+
+DirectoryView JobDirectory::view() const {
+  const std::scoped_lock lock(mutex_);
+  return view_;
+}
+
+void JobDirectory::set_modes(const FileModes& modes) {
+  const std::scoped_lock lock(mutex_);
+  view_.modes = modes;
+}
+
+Path JobDirectory::real(const Path& path) const {
+  return path == path_ ? root_ : root_ / path.lexically_relative(path_);
+}
+
+void JobDirectory::give_job_modes(const Path& path, mode_t widest) const {
+  const FileModes modes = view().modes;
+  mode_t mode = widest & ~modes.umask.value_or(0);
+  if (modes.group) {
+    mode = join_group(real(path), *modes.group, mode);
+  }
+  // Under a default access list, the kernel has ignored the umask and given it its mode already.
+  if (modes.umask && (mode & (S_IRWXG | S_IRWXO)) != 0) {
+    change_mode(real(path), mode, std::filesystem::perm_options::add);
+  }
+}
+
+Result<std::unique_ptr<File>> JobDirectory::open_privately(const Path& path, OpenMode mode,
+                                                           Caching caching) {
+  STOKER_ASSIGN(auto file, shown(files_.open(real(path), mode, caching)));
+  return std::make_unique<RenamingFile>(*this, std::move(file));
+}
+
+Result<std::unique_ptr<File>> JobDirectory::open(const Path& path, OpenMode mode, Caching caching) {
+  Result<std::unique_ptr<File>> file = open_privately(path, mode, caching);
+  if (file && mode != OpenMode::kRead) {
+    give_job_modes(path, DEFFILEMODE);
+  }
+  return file;
+}
+
+Result<std::unique_ptr<File>> JobDirectory::create_replacement(const Path& path,
+                                                               const Path& original,
+                                                               Caching caching) {
+  struct stat status{};
+  if (::stat(real(original).c_str(), &status) != 0) {
+    if (errno != ENOENT) {
+      return fail_errno("cannot inspect {}", original);
+    }
+    return open(path, OpenMode::kCreate, caching);
+  }
+  Result<std::unique_ptr<File>> file = open_privately(path, OpenMode::kCreate, caching);
+  if (file) {
+    const mode_t mode = join_group(real(path), status.st_gid, status.st_mode & ACCESSPERMS);
+    // With an access list, the group's bits of the mode stand for the list, not for the group.
+    std::string list(kibibytes(64).count, '\0');
+    const ssize_t size = ::getxattr(real(original).c_str(), kAccessList, list.data(), list.size());
+    size > 0 ? ::setxattr(real(path).c_str(), kAccessList, list.data(), size, 0)
+             : ::removexattr(real(path).c_str(), kAccessList);
+    change_mode(real(path), mode, std::filesystem::perm_options::replace);
+  }
+  return file;
+}
+
+Result<FileInfo> JobDirectory::info(const Path& path) { return shown(files_.info(real(path))); }
+
+Result<std::vector<std::string>> JobDirectory::list(const Path& directory) {
+  return shown(files_.list(real(directory)));
+}
+
+Status JobDirectory::make_directories(const Path& path) {
+  if (const Result<FileInfo> found = info(path); found && found->is_directory) {
+    return {};
+  }
+  STOKER_TRY(info(path.parent_path()));  // What someone has deleted is never made again.
+  STOKER_TRY(shown(files_.make_directories(real(path))));
+  give_job_modes(path, ACCESSPERMS);
+  return {};
+}
+
+Status JobDirectory::rename(const Path& from, const Path& to) {
+  return shown(files_.rename(real(from), real(to)));
+}
+
+Status JobDirectory::link(const Path& from, const Path& to) {
+  return shown(files_.link(real(from), real(to)));
+}
+
+Status JobDirectory::remove(const Path& path) { return shown(files_.remove(real(path))); }
+
+Status JobDirectory::remove_if_empty(const Path& directory) {
+  return shown(files_.remove_if_empty(real(directory)));
+}
+
+Status JobDirectory::sync_directory(const Path& directory) {
+  return shown(files_.sync_directory(real(directory)));
+}
+
+bool JobDirectory::is_link(const Path& path) const {
+  std::error_code missing;
+  return std::filesystem::is_symlink(real(path), missing);
+}
+
+bool JobDirectory::is_mount_point(const Path& path) const {
+  struct statx status{};
+  return ::statx(AT_FDCWD, real(path).c_str(), AT_SYMLINK_NOFOLLOW, 0, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
+Status JobDirectory::remove_link(const Path& path) {
+  if (::unlink(real(path).c_str()) != 0 && errno != ENOENT && errno != EISDIR) {
+    return fail_errno("cannot remove {}", path);
+  }
+  return {};
+}
+
+Status JobDirectory::sync_ancestors() {
+  Path ancestor = root_;
+  for (Path name = path_; name.has_relative_path(); name = name.parent_path()) {
+    ancestor /= "..";
+    const Status synced = files_.sync_directory(ancestor);
+    // A folder that this user may not open was not made by the job.
+    if (!synced && synced.error().code == Code::kStorageError) {
+      return within(fmt::format("cannot sync {}", name.parent_path()), shown(synced).error());
+    }
+  }
+  return {};
+}
+
+bool JobDirectory::is_deleted() const {
+  struct stat status{};
+  return ::stat(root_.c_str(), &status) == 0 ? status.st_nlink == 0 : errno == ENOENT;
+}
+
+}  // namespace stoker::checkpoint

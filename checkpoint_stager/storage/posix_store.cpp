@@ -1,0 +1,249 @@
+#include "checkpoint_stager/storage/posix_store.h"
+
+#include <algorithm>
+#include <array>
+
+#include "common/parallel.h"
+#include "common/random.h"
+#include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/file_names.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr uint64_t kWriteSize = mebibytes(8).count;
+constexpr unsigned kWritesInFlight = 4;
+constexpr uint64_t kStreamBufferSize = mebibytes(2).count;
+constexpr std::string_view kTrashPrefix = "trash-";
+
+/// The name under which a file is written until it is whole.
+std::string draft_name(const PartName& part, std::string_view kind) {
+  constexpr std::array<std::string_view, 3> kByAuthor = {"draft", "rescue", "finish"};
+  return part_file_name(part.save, part.rank,
+                        fmt::format("{}-{}", kind, kByAuthor.at(static_cast<size_t>(part.author))));
+}
+
+/// Writes straight from the slot, behind the thread that frames it.
+Status write_image(File& file, const Image& image, uint64_t padded) {
+  const auto write = [&](size_t index, unsigned /*thread*/) {
+    const uint64_t offset = index * kWriteSize;
+    const uint64_t size = std::min(kWriteSize, padded - offset);
+    image.await(offset + size);
+    return file.write_at(offset, image.slot().memory.bytes().subspan(offset, size));
+  };
+  STOKER_TRY(run_parallel((padded + kWriteSize - 1) / kWriteSize,
+                          file.direct() ? kWritesInFlight : 1, write));
+  return image.framing_outcome();
+}
+
+Status write_stream(File& file, PartStream& stream, uint64_t padded) {
+  struct alignas(kDirectAlignment) Buffer {
+    std::array<std::byte, kStreamBufferSize> bytes;
+  };
+  const auto buffer = std::make_unique<Buffer>();
+  const std::span<std::byte> bytes = buffer->bytes;
+  for (uint64_t offset = 0; offset < padded; offset += bytes.size()) {
+    STOKER_TRY(stream.read(bytes.first(std::min(bytes.size(), stream.size().count - offset))));
+    STOKER_TRY(file.write_at(offset, bytes.first(std::min(bytes.size(), padded - offset))));
+  }
+  return {};
+}
+
+Status write_data(File& file, const PartSource& source) {
+  const Bytes size = std::visit([](const auto& bytes) { return bytes->size(); }, source);
+  const uint64_t unit = file.direct() ? kDirectAlignment : 1;
+  const Bytes padded{(size.count + unit - 1) / unit * unit};
+  STOKER_TRY(file.reserve(padded));
+  STOKER_TRY(file.truncate(padded));  // Writes that extend a file take turns.
+  const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
+  STOKER_TRY(image != nullptr ? write_image(file, **image, padded.count)
+                              : write_stream(file, *std::get<std::shared_ptr<PartStream>>(source),
+                                             padded.count));
+  STOKER_TRY(file.truncate(size));
+  return file.sync();
+}
+
+}  // namespace
+
+bool PosixStore::refresh(const DirectoryView& view) {
+  files_.set_modes(view.modes);
+  return false;
+}
+
+Result<std::string> PosixStore::establish_id(const std::string& /*attempt*/) {
+  if (files_.is_link(control_folder())) {
+    STOKER_TRY(files_.remove_link(control_folder()));  // It is another run's.
+  }
+  STOKER_ASSIGN(std::string id, read_directory_id(files_, path()));
+  return id.empty() ? create_id() : id;
+}
+
+// The control folder appears whole or not at all, and of several ranks' only one appears.
+Result<std::string> PosixStore::create_id() {
+  const Path draft = path() / fmt::format("{}-{}", kControlName, random_hex(8));
+  const std::string id = random_hex(16);
+  STOKER_TRY(files_.sync_ancestors());  // This is first, since whoever finds an id relies on it.
+  STOKER_TRY(files_.make_directories(draft));
+  Status made = files_.replace(draft / kIdName, bytes_of(id + "\n"), Durability::kSynced);
+  if (made) {
+    made = files_.rename(draft, control_folder());
+  }
+  (void)files_.remove(draft);
+  STOKER_ASSIGN(std::string winner, read_directory_id(files_, path()));
+  if (winner.empty()) {
+    // Someone has removed or emptied the id, and left its folder.
+    if (!made && made.error().code != Code::kAlreadyExists) {
+      return made.error();
+    }
+    STOKER_TRY(
+        files_.replace(control_folder() / kIdName, bytes_of(id + "\n"), Durability::kSynced));
+    winner = id;
+  }
+  STOKER_TRY(files_.sync_directory(path()));
+  return winner;
+}
+
+Status PosixStore::write_draft(const Path& path, std::string_view contents) {
+  STOKER_ASSIGN(const auto file, files_.open(path, OpenMode::kCreate, Caching::kBuffered));
+  STOKER_TRY(file->write_at(0, bytes_of(contents)));
+  return file->sync();
+}
+
+// A step that is a link gets a folder of its own. Until the new save commits, the link stays under
+// another name, where a restore still finds it. Stagers on other nodes may be doing the same, and
+// neither linking nor unlinking can touch a folder that one of them has just made.
+Status PosixStore::make_step_folder(const Path& folder, int64_t step) {
+  if (folder != path() && files_.is_link(folder)) {
+    const Status kept = files_.link(folder, path() / replaced_link_name(step));
+    if (!kept && kept.error().code != Code::kAlreadyExists && files_.is_link(folder)) {
+      return kept;
+    }
+    STOKER_TRY(files_.sync_directory(path()));
+    STOKER_TRY(files_.remove_link(folder));
+  }
+  return files_.make_directories(folder);
+}
+
+Status PosixStore::write_part_files(const Path& folder, const PartName& part,
+                                    const PartSource& source) {
+  const Path data = folder / draft_name(part, kDataSuffix);
+  const Path index = folder / draft_name(part, kIndexSuffix);
+  const auto create = [&]() -> Result<std::unique_ptr<File>> {
+    STOKER_TRY(make_step_folder(folder, part.save.step));
+    return files_.open(data, OpenMode::kCreate, Caching::kDirect);
+  };
+  Result<std::unique_ptr<File>> file = create();
+  if (!file && file.error().code == Code::kNotFound) {
+    file = create();  // Another stager may have tidied the folder away while it was still empty.
+  }
+  STOKER_TRY(file);
+  STOKER_TRY(write_data(**file, source));
+  const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
+  STOKER_ASSIGN(const std::string text,
+                image != nullptr ? (*image)->index(part.save, part.rank)
+                                 : std::get<std::shared_ptr<PartStream>>(source)->read_index());
+  STOKER_TRY(write_draft(index, text));
+  STOKER_TRY(files_.rename(data, folder / part_file_name(part.save, part.rank, kDataSuffix)));
+  // This is last, since another stager may commit the part the moment that this name appears.
+  return files_.rename(index, folder / part_file_name(part.save, part.rank, kIndexSuffix));
+}
+
+Status PosixStore::write_part(const Path& folder, const PartName& part, const PartSource& source) {
+  Status written = write_part_files(folder, part, source);
+  if (!written) {
+    remove_drafts(folder, part);
+  }
+  return written;
+}
+
+void PosixStore::remove_drafts(const Path& folder, const PartName& part) {
+  for (const std::string_view kind : {kIndexSuffix, kDataSuffix}) {
+    (void)files_.remove(folder / draft_name(part, kind));
+  }
+  if (folder != path()) {
+    (void)files_.remove_if_empty(folder);
+  }
+}
+
+void PosixStore::discard_part(const Path& folder, const PartName& part) {
+  if (!files_.is_link(folder) || folder == path()) {
+    StepStore::discard_part(folder, part);
+    remove_drafts(folder, part);
+  }
+}
+
+std::optional<PublishError> PosixStore::publish(const Path& folder, const PartName& by,
+                                                const Manifest& manifest,
+                                                std::string_view metadata) {
+  const Path metadata_draft = folder / draft_name(by, ".metadata");
+  const Path manifest_draft = folder / draft_name(by, ".manifest");
+  const auto prepare = [&]() -> Status {
+    STOKER_TRY(write_draft(metadata_draft, metadata));
+    STOKER_TRY(write_draft(manifest_draft, encode_manifest(manifest)));
+    return files_.sync_directory(folder);  // The parts' names come before what refers to them.
+  };
+  const auto rename = [&]() -> Status {
+    STOKER_TRY(files_.rename(metadata_draft, folder / kMetadataName));
+    STOKER_TRY(files_.sync_directory(folder));
+    STOKER_TRY(files_.rename(manifest_draft, folder / kManifestName));
+    return sync_commit(folder);
+  };
+  const Status prepared = prepare();
+  const Status renamed = prepared ? rename() : prepared;
+  if (renamed) {
+    return std::nullopt;
+  }
+  (void)files_.remove(metadata_draft);
+  (void)files_.remove(manifest_draft);
+  return PublishError{renamed.error(), !prepared};
+}
+
+Status PosixStore::sync_commit(const Path& folder) {
+  STOKER_TRY(files_.sync_directory(folder));
+  // A directory of steps was made durable when it got its id.
+  return folder == path() ? files_.sync_ancestors() : files_.sync_directory(path());
+}
+
+Status PosixStore::remove_step(const Step& step) {
+  if (files_.is_link(step.path)) {
+    STOKER_TRY(files_.remove_link(step.path));
+    return files_.sync_directory(path());
+  }
+  // A step that is mounted here lives in some other directory, and the mount cannot be removed.
+  return files_.is_mount_point(step.path) ? Status() : StepStore::remove_step(step);
+}
+
+bool PosixStore::move_to_trash(const Path& folder) {
+  return files_.rename(folder, control_folder() / fmt::format("{}{}", kTrashPrefix, random_hex(8)))
+      .ok();
+}
+
+Status PosixStore::empty_trash() {
+  STOKER_ASSIGN(std::vector<std::string> names, files_.list(control_folder()));
+  std::erase_if(names, [](const std::string& name) { return !name.starts_with(kTrashPrefix); });
+  if (!names.empty()) {
+    // Whoever moved a step here may not have synced, and a power cut would bring it back gutted.
+    STOKER_TRY(files_.sync_directory(path()));
+  }
+  for (const std::string& name : names) {
+    STOKER_TRY(files_.remove(control_folder() / name));
+  }
+  return {};
+}
+
+Status PosixStore::write_file(const Path& path, const SaveInfo& save, const PartSource& source) {
+  // It is named for the save, so that a stager's successor writes over what that one left.
+  const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
+  const Status written = [&]() -> Status {
+    STOKER_ASSIGN(const auto file, files_.create_replacement(draft, path, Caching::kDirect));
+    STOKER_TRY(write_data(*file, source));
+    return files_.rename(draft, path);
+  }();
+  if (!written) {
+    (void)files_.remove(draft);
+    return within(fmt::format("cannot write {}", path), written.error());
+  }
+  return files_.sync_directory(path.parent_path());
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "checkpoint_stager/storage/job_directory.h"
+#include "checkpoint_stager/storage/step_store.h"
+
+namespace stoker::checkpoint {
+
+/// Steps in a directory of a file system. Each file is written and synced under a draft name, and
+/// then renamed. Nothing is ever written or removed through a symbolic link.
+class PosixStore final : public StepStore {
+ public:
+  PosixStore(FileSystem& files, const DirectoryView& view) : StepStore(view), files_(files, view) {}
+
+  [[nodiscard]] DirectoryView view() const override { return files_.view(); }
+  bool refresh(const DirectoryView& view) override;
+  [[nodiscard]] bool has_outages() const override { return false; }
+  FileSystem& files() override { return files_; }
+
+  [[nodiscard]] bool is_deleted() const override { return files_.is_deleted(); }
+  Result<std::string> establish_id(const std::string& attempt) override;
+  /// Only the write itself can tell whether there is room for it.
+  Status probe() override { return {}; }
+  Status write_part(const Path& folder, const PartName& part, const PartSource& source) override;
+  void discard_part(const Path& folder, const PartName& part) override;
+  std::optional<PublishError> publish(const Path& folder, const PartName& by,
+                                      const Manifest& manifest, std::string_view metadata) override;
+  Status sync_commit(const Path& folder) override;
+  Status remove_step(const Step& step) override;
+  Status empty_trash() override;
+
+  /// Durably replaces one file of the directory, so that a reader sees the old one or the new,
+  /// which takes the old one's permissions.
+  Status write_file(const Path& path, const SaveInfo& save, const PartSource& source);
+
+ private:
+  bool move_to_trash(const Path& folder) override;
+  Result<std::string> create_id();
+  Status make_step_folder(const Path& folder, int64_t step);
+  Status write_part_files(const Path& folder, const PartName& part, const PartSource& source);
+  Status write_draft(const Path& path, std::string_view contents);
+  void remove_drafts(const Path& folder, const PartName& part);
+
+  JobDirectory files_;
+};
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,67 @@
+#include "checkpoint_stager/storage/s3_store.h"
+
+#include "common/digest.h"
+#include "common/random.h"
+#include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/file_names.h"
+#include "services/object_store/account.h"
+
+namespace stoker::checkpoint {
+
+S3Store::S3Store(const DirectoryView& view)
+    : StepStore(view),
+      objects_(view.path, view.account.empty() ? s3::account_variables() : view.account) {}
+
+DirectoryView S3Store::view() const {
+  return {.path = path(), .key = key(), .account = objects_.newest()};
+}
+
+Status S3Store::put(const Path& url, std::string_view contents) {
+  return objects_.replace(url, bytes_of(contents), Durability::kSynced);
+}
+
+// Every rank of an attempt makes the same id, so they need no way to choose one.
+Result<std::string> S3Store::establish_id(const std::string& attempt) {
+  STOKER_ASSIGN(std::string id, read_directory_id(objects_, path()));
+  if (id.empty()) {
+    id = Digest::of(attempt).hex().substr(0, 32);
+    STOKER_TRY(put(control_folder() / kIdName, id + "\n"));
+  }
+  return id;
+}
+
+// It writes, since a store that is full or throttled may still be read. Each probe has a key of its
+// own, since some stores allow only one write a second to a key.
+Status S3Store::probe() {
+  const Path url = control_folder() / (random_hex(8) + ".probe");
+  STOKER_TRY(put(url, ""));
+  (void)objects_.remove(url);
+  return {};
+}
+
+Status S3Store::write_part(const Path& folder, const PartName& part, const PartSource& source) {
+  const Path data = folder / part_file_name(part.save, part.rank, kDataSuffix);
+  Result<std::string> index = std::string();
+  if (const auto* image = std::get_if<std::shared_ptr<const Image>>(&source)) {
+    STOKER_TRY((*image)->framing_outcome());
+    STOKER_TRY(put(data, text_of((*image)->bytes())));
+    index = (*image)->index(part.save, part.rank);
+  } else {
+    PartStream& stream = *std::get<std::shared_ptr<PartStream>>(source);
+    STOKER_TRY(objects_.upload(data, stream.size(), std::bind_front(&PartStream::read, &stream)));
+    index = stream.read_index();
+  }
+  STOKER_TRY(index);
+  return put(folder / part_file_name(part.save, part.rank, kIndexSuffix), *index);
+}
+
+std::optional<PublishError> S3Store::publish(const Path& folder, const PartName& /*by*/,
+                                             const Manifest& manifest, std::string_view metadata) {
+  Status stored = put(folder / kMetadataName, metadata);
+  if (stored) {
+    stored = put(folder / kManifestName, encode_manifest(manifest));
+  }
+  return stored ? std::nullopt : std::optional(PublishError{stored.error()});
+}
+
+}  // namespace stoker::checkpoint

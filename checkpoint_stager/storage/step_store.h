@@ -1,0 +1,102 @@
+#pragma once
+
+#include <memory>
+#include <variant>
+
+#include "checkpoint_stager/save/image.h"
+#include "checkpoint_stager/save/part_stream.h"
+#include "checkpoint_stager/work_queues.h"
+#include "services/client/checkpoint/directory_view.h"
+#include "services/client/checkpoint/steps.h"
+
+namespace stoker::checkpoint {
+
+/// Who writes a part or a commit. They may do so at one time, each under draft names of its own.
+enum class Author : uint8_t {
+  kOwnStager,
+  kPeer,       ///< It holds a replica of a lost node's part.
+  kSuccessor,  ///< It finishes the commit of a job that has gone.
+};
+
+/// One rank's part of one save, and who is writing it.
+struct PartName {
+  SaveInfo save;
+  uint32_t rank = 0;
+  Author author = Author::kOwnStager;
+};
+
+/// Where a part's bytes come from: a slot, or the trainer itself.
+using PartSource = std::variant<std::shared_ptr<const Image>, std::shared_ptr<PartStream>>;
+
+/// A failure to make a step visible.
+struct PublishError {
+  Error error;
+  /// If not, storage failed at a point where readers may see the step.
+  bool changed_nothing = false;
+};
+
+/// One directory as one job sees it, and all that differs between a file system and an object
+/// store. It holds no policy: `Claim` says whether a job may change the directory, and
+/// `step_policy.h` what to remove. Thread-safe. Unless said otherwise, its methods block.
+///
+/// A `folder` is a step's within the directory, or the directory itself if that is one checkpoint.
+class StepStore {
+ public:
+  /// Touches no storage. `local_files` must outlive it.
+  static std::shared_ptr<StepStore> open(FileSystem& local_files, const DirectoryView& view);
+  virtual ~StepStore() = default;
+
+  [[nodiscard]] const Path& path() const { return queue_.directory; }
+  [[nodiscard]] const std::string& key() const { return queue_.key; }
+  /// The queue in which changes to it take turns.
+  [[nodiscard]] const QueueName& queue() const { return queue_; }
+  [[nodiscard]] Path control_folder() const;
+
+  // These four do not block.
+  [[nodiscard]] virtual DirectoryView view() const = 0;
+  /// Takes up the job's present modes or credentials. True if there are new credentials to try.
+  virtual bool refresh(const DirectoryView& view) = 0;
+  /// Whether it can be away for one node and not for another, so that a missing part may yet come.
+  [[nodiscard]] virtual bool has_outages() const = 0;
+  /// For listing and reading, and for the small files that appear whole. It takes the job's paths.
+  virtual FileSystem& files() = 0;
+
+  /// True only if that is known at no cost in requests.
+  [[nodiscard]] virtual bool is_deleted() const = 0;
+  /// Returns the directory's id, after making one if it has none. Every rank gets the same.
+  virtual Result<std::string> establish_id(const std::string& attempt) = 0;
+  /// Fails while writes would.
+  virtual Status probe() = 0;
+
+  /// Stores one rank's data durably, and then its index, whose name says that the part is whole.
+  virtual Status write_part(const Path& folder, const PartName& part, const PartSource& source) = 0;
+  /// Removes what there is of a part of a save that can never commit.
+  virtual void discard_part(const Path& folder, const PartName& part);
+  /// Stores `.metadata` and then the manifest, which is the commit. It is durable on success.
+  virtual std::optional<PublishError> publish(const Path& folder, const PartName& by,
+                                              const Manifest& manifest,
+                                              std::string_view metadata) = 0;
+  /// Makes durable a commit that another stager published, which may have died just after.
+  virtual Status sync_commit(const Path& folder) = 0;
+
+  /// Takes a committed step out of sight, durably, unless it has been saved again. It leaves files
+  /// that are not the step's, and of a link it removes only the link.
+  virtual Status remove_step(const Step& step);
+  /// Does the slow part of `remove_step`, if it has one.
+  virtual Status empty_trash() = 0;
+
+ protected:
+  explicit StepStore(const DirectoryView& view) : queue_{view.path, view.key} {}
+
+  /// Removes a folder that holds nothing but one step, at a stroke. False if it cannot.
+  virtual bool move_to_trash(const Path& folder) = 0;
+
+ private:
+  const QueueName queue_;
+};
+
+/// Removes the names in a folder that `doomed` picks.
+Status remove_matching(FileSystem& files, const Path& folder,
+                       const std::function<bool(const std::string&)>& doomed);
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,228 @@
+#include "services/client/checkpoint/restore.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/listing_wire.h"
+#include "services/client/checkpoint/step_policy.h"
+#include "services/object_store/storage.h"
+#include "services/rpc/await.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr int kMostListings = 50;
+constexpr std::string_view kPartlyOverwritten = "; the state's tensors may be partly overwritten";
+
+/// A job that ended on another node may have left a step that its stager is still writing.
+Status await_finishing_writers(const WriterOptions& writer) {
+  LeaseWatch watch(s3::process_storage(), *writer.directory, writer.attempt);
+  for (const Deadline limit = Deadline::after(writer.commit_timeout); !limit.expired();) {
+    STOKER_ASSIGN(const auto sightings, watch.look());
+    const auto finishing = std::ranges::find_if(sightings, [](const auto& seen) {
+      return seen.lease.is_finishing && seen.verdict != LeaseWatch::Verdict::kLapsed;
+    });
+    if (finishing == sightings.end()) {
+      break;
+    }
+    STOKER_TRY(rpc::check_interrupt());
+    LeaseWatch::pause(finishing->lease);
+  }
+  return {};
+}
+
+/// One call of `restore_step`.
+class Restore {
+ public:
+  Restore(Writer& writer, const RestoreOptions& options, const RestoreHooks& hooks)
+      : writer_(writer), options_(options), hooks_(hooks) {}
+
+  Result<RestoreOutcome> run() {
+    // Every node must have written what a dead job left before any node looks.
+    Status settled = writer_.prepare_restore();
+    if (settled && rank() == 0) {
+      settled = await_finishing_writers(writer_.options());
+    }
+    STOKER_TRY(on_all_ranks(settled));
+    Result<std::optional<Step>> taken = take_best();
+    // A job that is saving may prune a step between its listing and its reading.
+    for (int tries = 1;
+         tries < kMostListings && !options_.step && !taken && taken.error().code == Code::kNotFound;
+         ++tries) {
+      taken = take_best();
+    }
+    if (!taken) {
+      return taken.error();
+    }
+    writer_.note_restore(seen_until_);
+    if (const std::optional<Step>& step = *taken) {
+      STOKER_TRY(conclude(*step));
+    }
+    return outcome(*taken);
+  }
+
+ private:
+  [[nodiscard]] uint32_t rank() const { return writer_.options().rank; }
+  [[nodiscard]] const Path& directory() const { return *writer_.options().directory; }
+
+  /// Returns every rank's listing, or else the first rank's error on all of them.
+  Result<std::vector<Listing>> share(Result<Listing> own) const {
+    if (writer_.options().world_size == 1 || (!own && own.error().code == Code::kCancelled)) {
+      STOKER_ASSIGN(Listing listing, std::move(own));
+      return std::vector{std::move(listing)};
+    }
+    STOKER_ASSIGN(const auto texts, hooks_.gather(encode_listing(own)));
+    std::vector<Listing> views;
+    for (const std::string& text : texts) {
+      Result<Listing> view = views.size() == rank() ? own : decode_listing(text);
+      if (!view) {
+        return within(fmt::format("on rank {}", views.size()), view.error());
+      }
+      views.push_back(*std::move(view));
+    }
+    return views;
+  }
+
+  Status on_all_ranks(const Status& own) const {
+    STOKER_TRY(share(own ? Result<Listing>(Listing()) : own.error()));
+    return {};
+  }
+
+  Result<std::vector<Listing>> list() const {
+    for (int tries = 1;; ++tries) {
+      STOKER_ASSIGN(std::vector<Listing> views, share(writer_.list()));
+      if (tries == kMostListings || agree_on_storage(views)) {
+        return views;
+      }
+    }
+  }
+
+  Result<std::optional<Step>> take_best() {
+    STOKER_ASSIGN(const std::vector<Listing> views, list());
+    for (const Listing& view : views) {
+      seen_until_ = std::max(seen_until_, latest_change(view));
+    }
+    STOKER_ASSIGN(std::vector<Candidate> candidates,
+                  steps_to_try(directory(), views, rank(), options_.step));
+    skipped_.clear();
+    for (auto next = candidates.begin(); next != candidates.end(); ++next) {
+      if (!next->problem) {
+        const Status filled = hooks_.fill(next->step);
+        if (filled) {
+          note_unfinished({next + 1, candidates.end()}, next->step.save.step);
+          return next->step;
+        }
+        if (filled.error().code != Code::kCorrupt) {
+          return explain(filled.error());
+        }
+        has_overwritten_ = true;
+        next->problem = filled.error();
+        if (rank() == 0) {
+          record_damage(s3::process_storage(), next->step, true);
+        }
+      }
+      skipped_.push_back(*next);
+    }
+    // Only steps that were never completed leave a directory as good as new.
+    if (std::ranges::any_of(skipped_, [](const Candidate& candidate) {
+          return candidate.problem->code == Code::kCorrupt;
+        })) {
+      return nothing_intact(views[rank()]);
+    }
+    return std::nullopt;
+  }
+
+  /// An unfinished step has no date, so its number tells whether it would have been newer.
+  void note_unfinished(std::span<const Candidate> rest, int64_t restored) {
+    std::ranges::copy_if(rest, std::back_inserter(skipped_), [&](const Candidate& candidate) {
+      return candidate.step.status == StepStatus::kIncomplete &&
+             candidate.step.save.step > restored;
+    });
+  }
+
+  [[nodiscard]] std::string reasons() const {
+    std::string text;
+    for (const auto& [step, problem] : skipped_) {
+      text += fmt::format("\n  step {}: {}", step.save.step, problem->message);
+    }
+    return text;
+  }
+
+  /// An error that promises an unchanged state is not true once a damaged step has been read.
+  [[nodiscard]] Error explain(const Error& error) const {
+    if (!has_overwritten_ || error.code == Code::kNotFound || error.code == Code::kCancelled) {
+      return error;
+    }
+    // A passing error must not look like damage, which a job may answer by starting afresh.
+    const Code code = error.code == Code::kInvalidArgument ? Code::kCorrupt : error.code;
+    return fail(code, "a newer step in {} is damaged, and the next cannot be restored{}:{}\n  {}",
+                directory(), kPartlyOverwritten, reasons(), error.message);
+  }
+
+  [[nodiscard]] Error nothing_intact(const Listing& listing) const {
+    const std::string_view state = has_overwritten_ ? kPartlyOverwritten : "";
+    if (!options_.step) {
+      return fail(Code::kCorrupt, "no checkpoint in {} is intact{}:{}", directory(), state,
+                  reasons());
+    }
+    std::vector<int64_t> others;
+    for (const Step& step : listing.steps) {
+      if (step.readable() && step.save.step != *options_.step && others.size() < 10) {
+        others.push_back(step.save.step);
+      }
+    }
+    return fail(
+        Code::kCorrupt, "cannot restore from {}{}:{}{}", directory(), state, reasons(),
+        others.empty()
+            ? ""
+            : fmt::format("\nrestore without step= to take the newest intact one, or try [{}]",
+                          fmt::join(others, ", ")));
+  }
+
+  Status conclude(const Step& restored) const {
+    if (options_.rewind) {
+      STOKER_TRY(on_all_ranks(writer_.store_staged(restored.save)));
+      return on_all_ranks(rank() == 0 ? writer_.rewind(restored.save.step) : Status());
+    }
+    if (restored.status == StepStatus::kWritten && restored.path != directory() && rank() == 0) {
+      writer_.finish_commits();
+    }
+    return {};
+  }
+
+  [[nodiscard]] RestoreOutcome outcome(const std::optional<Step>& restored) const {
+    RestoreOutcome outcome{.warnings = writer_.take_warnings()};
+    if (restored) {
+      outcome.step = restored->save.step;
+    }
+    for (const auto& [step, problem] : skipped_) {
+      if (step.status != StepStatus::kIncomplete) {
+        outcome.passed_over.push_back(*problem);
+      }
+      outcome.warnings.push_back(
+          fmt::format("skipped step {}: {}", step.save.step, problem->message));
+    }
+    return outcome;
+  }
+
+  Writer& writer_;
+  const RestoreOptions& options_;
+  const RestoreHooks& hooks_;
+  uint64_t seen_until_ = 0;
+  bool has_overwritten_ = false;
+  std::vector<Candidate> skipped_;
+};
+
+}  // namespace
+
+Result<RestoreOutcome> restore_step(Writer& writer, const RestoreOptions& options,
+                                    const RestoreHooks& hooks) {
+  if (options.rewind && !options.step) {
+    return fail(Code::kInvalidArgument, "a rewind needs the step to go back to");
+  }
+  return Restore(writer, options, hooks).run();
+}
+
+}  // namespace stoker::checkpoint
