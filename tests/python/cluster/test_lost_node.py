@@ -17,7 +17,7 @@ def test_a_fresh_node_resumes_from_the_peers_memory_exactly_and_compiles_nothing
 
     def provision(node, peer):
         hub.allow(node, "read,write")
-        peer.allow(node, "read,write,checkpoints")
+        peer.allow(node, "checkpoints")
         node.set_up(
             cache=f'upstream = "{hub.address("cache")}"',
             stager=f'peer = "{peer.address("stager")}"',

@@ -31,7 +31,7 @@ def peer(network):
 
 @pytest.fixture
 def join(network, peer):
-    def join(name, rights="read,write,checkpoints", settings=""):
+    def join(name, rights="checkpoints", settings=""):
         node = network.add(name)
         peer.allow(node, rights)
         node.set_up(stager=f'peer = "{peer.address("stager")}"\n{settings}')
@@ -155,7 +155,7 @@ def test_a_restarted_or_new_peer_is_given_the_newest_step(network, peer, join, t
     peer.cli("up")
     eventually(lambda: in_memory(peer, run) == [1])
     peer.destroy()
-    (successor := network.add("successor")).allow(node, "read,write,checkpoints")
+    (successor := network.add("successor")).allow(node, "checkpoints")
     successor.set_up()
     node.set_up(stager=f'peer = "{successor.address("stager")}"')
     eventually(lambda: in_memory(successor, run) == [1])
@@ -170,8 +170,8 @@ def test_a_new_run_never_resumes_a_deleted_one_from_the_peer(peer, join, trainer
     assert restore_on(peer, run) == (None, None)
 
 
-def test_a_key_that_may_only_read_leaves_nothing_with_the_peer(peer, join, trainer, run):
-    trainer(node := join("node", rights="read")).save(1, state_of(1))
-    eventually(lambda: "node may not write" in node.log("stager"))
+def test_a_key_for_the_cache_leaves_nothing_with_the_peer(peer, join, trainer, run):
+    trainer(node := join("node", rights="read,write")).save(1, state_of(1))
+    eventually(lambda: "node may not use checkpoints" in node.log("stager"))
     assert node.metrics("stager")[PEER_DOWN]
     assert peer.metrics("stager")["stoker_stager_replica_bytes"] == 0

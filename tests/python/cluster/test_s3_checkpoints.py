@@ -1,6 +1,7 @@
 """Checkpoints in SeaweedFS."""
 
 import json
+import re
 import subprocess
 import threading
 import time
@@ -115,14 +116,24 @@ def test_an_upload_whose_completion_is_cut_short_after_its_status_is_not_believe
     assert restored(gate.url, 20) == (1, "storage")
 
 
-def test_a_step_without_its_marker_is_never_offered(gate, stack):
+def save_refused_at(gate, stack, suffix):
+    """Step 1 is saved, and the store refuses one file of step 2. No memory holds either."""
     save(gate.url, [1])
-    gate.fault = lambda method, path: method == "PUT" and path.endswith("stoker.json") and 403
+    gate.fault = lambda method, path: method == "PUT" and re.search(suffix, path) and 403
     with stoker.Checkpointer(gate.url) as checkpoints, pytest.raises(stoker.Error, match="403"):
         checkpoints.save(2, state_of(2)).wait()
     stack.kill("stager")
-    with pytest.warns(RuntimeWarning, match="skipped step 2"):
-        assert restored(gate.url) == (1, "storage")
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped step 2")
+def test_a_step_that_lacks_a_parts_index_is_never_offered(gate, stack):
+    save_refused_at(gate, stack, r"-0\.json$")
+    assert restored(gate.url) == (1, "storage")
+
+
+def test_a_step_that_lacks_only_its_manifest_is_restored(gate, stack):
+    save_refused_at(gate, stack, r"/stoker\.json$")
+    assert restored(gate.url) == (2, "storage")
 
 
 def test_training_goes_on_while_the_store_is_dead_and_its_newest_step_follows(gate, stack):
@@ -195,6 +206,7 @@ def test_a_second_writer_is_refused(gate, stack):
     assert stored_steps(gate) == ["step-1", "step-3"]
 
 
+@pytest.mark.filterwarnings("ignore:.*fallen silent")
 def test_of_two_jobs_that_start_together_after_a_dead_one_at_most_one_saves(gate, stack):
     save(gate.url, [1])
     gate.seaweed.put(f"{gate.prefix}/.stoker/{'0' * 16}.lease", b"%d" % time.time_ns())

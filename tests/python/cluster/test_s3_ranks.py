@@ -77,9 +77,7 @@ def test_a_restart_as_the_store_returns_resumes_from_the_last_step_of_the_outage
 def test_a_peer_writes_a_lost_nodes_part_once_the_store_is_back(gate, nodes, start):
     survivor, lost = nodes
     survivor.configure('[stager]\nlisten = "127.0.0.1:0"\n')
-    survivor.cli(
-        "keys", "allow", lost.cli("keys", "show").stdout.strip(), "lost", "read,write,checkpoints"
-    )
+    survivor.cli("keys", "allow", lost.cli("keys", "show").stdout.strip(), "lost", "checkpoints")
     survivor.cli("up")
     lost.configure(f'[stager]\npeer = "{survivor.status()["stager"]["address"]}"\n')
     job = start()
@@ -89,6 +87,8 @@ def test_a_peer_writes_a_lost_nodes_part_once_the_store_is_back(gate, nodes, sta
     job.do("save 2")
     eventually(lambda: lost.metrics("stager")['stoker_stager_replicas_total{result="sent"}'] == 2)
     lost.kill("stager")
-    eventually(lambda: sum("list-type" in path for _, path in refused) > 5)
+    # Only the peer's write begins by reading the owner, so one such write has now failed for good.
+    refused.clear()
+    eventually(lambda: sum(path.endswith("/owner") for _, path in refused) > 20)
     gate.fault = lambda *_: None
     eventually(lambda: gate.seaweed.get(f"{gate.prefix}/step-2/stoker.json"))

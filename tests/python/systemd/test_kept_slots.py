@@ -53,7 +53,9 @@ def crash(machine):
 
 
 def await_stored_slots(machine, count):
-    eventually(lambda: int(machine.show(UNIT, "NFileDescriptorStore")) == 2 * count)
+    # Each slot has its memory and its record there, and they share their directory.
+    expected = 2 * count + 1 if count else 0
+    eventually(lambda: int(machine.show(UNIT, "NFileDescriptorStore")) == expected)
 
 
 def test_a_script_resumes_from_memory_after_it_and_its_stager_are_killed(machine):

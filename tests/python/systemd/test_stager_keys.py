@@ -4,7 +4,6 @@ import pytest
 from private_stack import eventually
 
 PEER_DOWN = "stoker_stager_peer_down"
-RIGHTS = "read,write,checkpoints"
 
 
 def key_of(machine, user):
@@ -49,14 +48,14 @@ def test_a_peer_lets_in_a_stager_by_that_stagers_key_and_not_by_its_hosts(machin
         key_of(machine, "bob"),
     )
     set_up(machine, "ann", listen="127.0.0.1:7472")
-    machine.run("stoker", "keys", "allow", "--system", host, "host", RIGHTS)
-    machine.run("stoker", "keys", "allow", "--stager", bob, "bob", RIGHTS, user="eve")
+    machine.run("stoker", "keys", "allow", "--system", host, "host", "checkpoints")
+    machine.run("stoker", "keys", "allow", "--stager", bob, "bob", "checkpoints", user="eve")
     assert bob_is_refused()
 
-    machine.run("stoker", "keys", "allow", "--stager", bob, "bob", RIGHTS, user="ann")
+    machine.run("stoker", "keys", "allow", "--stager", bob, "bob", "checkpoints", user="ann")
     eventually(bob_is_let_in)
     machine.run("stoker", "keys", "revoke", "--stager", "bob", user="ann")
     assert bob_is_refused()
 
-    machine.run("stoker", "keys", "allow", "--system", bob, "bob", RIGHTS)
+    machine.run("stoker", "keys", "allow", "--system", bob, "bob", "checkpoints")
     eventually(bob_is_let_in)
