@@ -192,6 +192,7 @@ class StagerService final : public host::Service {
     }
     rpc::Outgoing<schema::StagerOpen::Reply> reply;
     reply->setProtocol(kProtocolVersion);
+    reply->setMemoryBudget(budget_.count);
     return reply;
   }
 

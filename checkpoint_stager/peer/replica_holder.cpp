@@ -52,8 +52,9 @@ void conclude_rescue(StagedSave& save, const Result<bool>& stored) {
     return;
   }
   // The directory may be gone, on a disk that only the lost host sees, or in other hands.
-  if (const Code code = stored.error().code;
-      code == Code::kOutage || code == Code::kStorageError || code == Code::kOverloaded) {
+  if (const Code code = stored.error().code; code == Code::kOutage || code == Code::kStorageError ||
+                                             code == Code::kOverloaded ||
+                                             code == Code::kOutOfMemory || code == Code::kTimeout) {
     save.postpone();
     return;
   }

@@ -31,6 +31,7 @@ Result<std::string> PartStream::read_index() {
   }
   std::string index(size, '\0');
   STOKER_TRY(read(std::as_writable_bytes(std::span(index))));
+  on_index_(index);
   return index;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "common/fd.h"
 
 namespace stoker::checkpoint {
@@ -8,9 +10,14 @@ namespace stoker::checkpoint {
 /// reads it, and any may call `hang_up`. Destroying it tells the rank that the write has ended.
 class PartStream {
  public:
-  /// `patience` is how long the rank may send nothing.
-  PartStream(Fd socket, Bytes size, Duration patience)
-      : socket_(std::move(socket)), size_(size), patience_(patience) {}
+  using IndexWatcher = std::function<void(const std::string& index)>;
+
+  /// `patience` is how long the rank may send nothing. `on_index` runs on the thread that reads.
+  PartStream(Fd socket, Bytes size, Duration patience, IndexWatcher on_index)
+      : socket_(std::move(socket)),
+        size_(size),
+        patience_(patience),
+        on_index_(std::move(on_index)) {}
 
   [[nodiscard]] Bytes size() const { return size_; }
   /// Fills all of `into` with the file's next bytes.
@@ -27,6 +34,7 @@ class PartStream {
   const Fd socket_;
   const Bytes size_;
   const Duration patience_;
+  const IndexWatcher on_index_;
 };
 
 }  // namespace stoker::checkpoint

@@ -15,8 +15,13 @@ class NanWarnings {
 
   /// Returns the warning, if that examined save calls for one.
   std::optional<std::string> compare(const SaveInfo& save, const Image& image);
+  /// The same for a part that was written through, which is known only by its index.
+  std::optional<std::string> compare(const Part& part);
 
  private:
+  std::optional<std::string> compare(const SaveInfo& save, std::span<const Item> items,
+                                     std::span<const size_t> with_nans, bool has_diverged);
+
   /// Absent in a new run, where a NaN that is there from the start is most likely a placeholder.
   std::optional<std::set<uint32_t>> keys_;
   uint64_t sequence_ = 0;

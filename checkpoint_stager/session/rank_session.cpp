@@ -330,7 +330,7 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
       return fail(Code::kOverloaded, "the stager could not take the save's socket");
     }
     auto stream = std::make_shared<PartStream>(std::move(descriptors[0]), Bytes{tail.file_size},
-                                               options_.commit_timeout);
+                                               options_.commit_timeout, watch_for_nans());
     stream_ = stream;
     save->take_stream(std::move(stream));
   } else {
@@ -406,6 +406,19 @@ void RankSession::examine(const std::shared_ptr<StagedSave>& save) {
       }
     }
   });
+}
+
+PartStream::IndexWatcher RankSession::watch_for_nans() {
+  return [&loop = context_.loop, weak = weak_from_this()](const std::string& index) {
+    if (Result<Part> decoded = decode_index(index)) {
+      loop.post([weak, part = *std::move(decoded)] {
+        const std::shared_ptr<RankSession> self = weak.lock();
+        if (std::optional<std::string> warning = self ? self->nans_.compare(part) : std::nullopt) {
+          self->warnings_.push_back(*std::move(warning));
+        }
+      });
+    }
+  };
 }
 
 std::optional<std::array<Duration, 3>> RankSession::at_risk() const {

@@ -57,6 +57,7 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
   Status stage(const rpc::Call<schema::StagerSeal>& call);
   Result<Place*> find_place(schema::StagerSeal::Request::Reader seal, std::vector<Fd> descriptors);
   void examine(const std::shared_ptr<StagedSave>& save);
+  PartStream::IndexWatcher watch_for_nans();
 
   void answer_wait(uint64_t serial);
   void check_wait_later(uint64_t serial, Duration wait);

@@ -140,7 +140,7 @@ std::string work_left(const Home& home, Daemon daemon) {
 
 /// Has the stager write what it holds, and returns why it could not. Any other trouble shows when
 /// it is told to stop.
-std::optional<Error> flush_stager(const Home& home, bool is_final) {
+std::optional<Error> flush_stager(const Home& home, bool is_final, Deadline deadline) {
   const rpc::Endpoint endpoint = home.endpoint(Daemon::kStager);
   const pid_t running = endpoint.holder().value_or(0);
   if (running <= 0) {
@@ -150,7 +150,7 @@ std::optional<Error> flush_stager(const Home& home, bool is_final) {
   rpc::Channel channel({.endpoint = endpoint});
   rpc::Request<schema::StagerFlush> request;
   request->setIsFinal(is_final);
-  const auto reply = channel.call<schema::StagerFlush>(request, Deadline::after(kLongestStop));
+  const auto reply = channel.call<schema::StagerFlush>(request, deadline);
   return !reply && reply.error().code == Code::kStorageError ? std::optional(reply.error())
                                                              : std::nullopt;
 }
@@ -167,8 +167,9 @@ Result<int> down(bool force) {
     }
     const ProgressLine progress(fmt::format("stopping stoker-{}", name_of(daemon)),
                                 [&] { return work_left(home, daemon); });
+    const Deadline deadline = Deadline::after(kLongestStop);
     if (daemon == Daemon::kStager) {
-      unwritten = flush_stager(home, force);
+      unwritten = flush_stager(home, force, deadline);
       if (unwritten && !force) {
         unwritten->message +=
             "; the stager is left running, and keeps trying. `stoker down --force` stops it, and "
@@ -176,7 +177,7 @@ Result<int> down(bool force) {
         continue;
       }
     }
-    STOKER_TRY(stop_daemon(home, daemon, Deadline::after(kLongestStop)));
+    STOKER_TRY(stop_daemon(home, daemon, deadline));
   }
   return unwritten ? Result<int>(*unwritten) : 0;
 }

@@ -97,6 +97,7 @@ struct StagerOpen {
   }
   struct Reply {
     protocol @0 :UInt32;
+    memoryBudget @1 :UInt64;
   }
 }
 

@@ -185,7 +185,7 @@ class Checkpointer:
         try:
             with Hold() as hold, self._saver.order.turn(hold):
                 try:
-                    restored = self._restore(hold, state, step, rewind, per_rank, options)
+                    restored, notes = self._restore(hold, state, step, rewind, per_rank, options)
                 except BaseException as error:
                     interrupted |= isinstance(error, Cancelled) or not isinstance(error, Exception)
                     raise
@@ -195,6 +195,8 @@ class Checkpointer:
             self._step_being_returned = None
             # A script that was told of an error knows what its state is worth.
             self._half_restored &= interrupted
+        for note in notes:
+            warnings.warn(note, RuntimeWarning, stacklevel=2)
         if restored is None and self._ranks.rank == 0:
             slips.warn_of_other_formats(self._directory)
         return restored
@@ -207,7 +209,9 @@ class Checkpointer:
         rewind: bool,
         per_rank: PerRank,
         options: dict[str, bool],
-    ) -> int | None:
+    ) -> tuple[int | None, list[str]]:
+        """Returns the step and the warnings."""
+
         def start() -> tuple[int | None, set[str]]:
             check_root(state)
             arguments.choice("per_rank", per_rank, (None, "first", "skip"))
@@ -250,15 +254,13 @@ class Checkpointer:
                 restored, notes = self._saver.writer.restore(
                     wanted, rewind, self._ranks.gather, fill
                 )
-            for note in notes:
-                warnings.warn(note, RuntimeWarning, stacklevel=3)
             self._saver.restorable = restorable
             self._schedule.resume_from(restored)
             self._due_in_storage = None
             # A process that restores no optimizer is unlikely to save.
             if restored is None or any(isinstance(v, Optimizer) for _, v in contents(state)):
                 self._saver.reserve(state)
-        return restored
+        return restored, notes + self._saver.writer.take_warnings()
 
     def close(self) -> None:
         """Waits until the newest step and all pending ones are durable, or raises why not.

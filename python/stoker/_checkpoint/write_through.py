@@ -28,7 +28,7 @@ def write_through(save: native.Save, tensors: Mapping[int, torch.Tensor]) -> Non
 
 
 def _dense_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensor's elements in row-major order, in host memory, with only a little copied at once."""
+    """The elements in row-major order and in host memory, with only a little copied at once."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         yield tensor
     elif tensor.nbytes <= _SLICE_BYTES:

@@ -227,7 +227,7 @@ class Writer:
         """In place of `begin`, when this rank cannot save: the others fail with `reason`."""
 
     def take_warnings(self) -> list[str]:
-        """Once, the trouble that is no failure: skipped steps, NaNs, and short or unlocked memory."""
+        """Once, the trouble that is no failure: skipped steps, NaNs, or memory that is short."""
 
     def check(self) -> None:
         """Raises, once, the failures that no `wait` has raised. Makes no round trip.

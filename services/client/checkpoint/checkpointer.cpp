@@ -240,6 +240,7 @@ Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
   STOKER_ASSIGN(Described described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   state_->writer->reserve(*state_->plan, {});
+  state_->pass_on_warnings();
   return {};
 }
 

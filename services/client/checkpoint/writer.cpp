@@ -61,8 +61,23 @@ void Writer::allow_overwrite() {
 }
 
 void Writer::reserve(const Plan& plan, Bytes value_size) {
-  if (const auto tail = plan.place({std::vector<uint64_t>(plan.value_count()), 0})) {
-    reserve_in_background(Bytes{tail->file_size} + value_size + Slot::kStampSize);
+  const auto tail = plan.place({std::vector<uint64_t>(plan.value_count()), 0});
+  const std::shared_ptr<WriterSession> open = session();
+  if (!tail || !open) {
+    return;
+  }
+  if (const Bytes least{tail->file_size}; least > open->memory_budget()) {
+    warn_of_memory(fmt::format(
+        "a slot needs {} and the stager's whole budget is {}; raise stager.memory_budget", least,
+        open->memory_budget()));
+  }
+  reserve_in_background(Bytes{tail->file_size} + value_size + Slot::kStampSize);
+}
+
+void Writer::warn_of_memory(std::string_view reason) {
+  if (!warned_of_memory_.exchange(true)) {
+    ledger_.warn(fmt::format("saves are written straight to storage while training waits, since {}",
+                             reason));
   }
 }
 
@@ -171,10 +186,7 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
       filling_ = false;
       return {};
     case WriterSession::Grant::Kind::kWriteThrough:
-      if (!warned_of_memory_.exchange(true)) {
-        ledger_.warn(fmt::format(
-            "saves are written straight to storage while training waits, since {}", grant.reason));
-      }
+      warn_of_memory(grant.reason);
       save.tail_.assign(request.values.begin(), request.values.end());
       save.tail_.emplace_back(request.structure);
       save.entry_->submission = std::move(submission);

@@ -50,7 +50,7 @@ class Writer : public std::enable_shared_from_this<Writer> {
 
   /// Lets the first save be at or below an existing step.
   void allow_overwrite();
-  /// Starts making and pre-faulting slots in the background.
+  /// Starts making and pre-faulting slots in the background. It warns now if none can ever fit.
   void reserve(const Plan& plan, Bytes value_size);
   /// Takes a slot, and copies the values and the structure into it. If it is interrupted, calling
   /// it again for the same step continues the same save.
@@ -95,6 +95,7 @@ class Writer : public std::enable_shared_from_this<Writer> {
   uint64_t take_sequence(const std::string& label);
   Result<Target> check_target(const SaveRequest& request) const;
   Status fill(const SaveRequest& request, Save& save);
+  void warn_of_memory(std::string_view reason);
   void reserve_in_background(Bytes size);
   Status await_pending(WriterSession& session, bool patient);
 

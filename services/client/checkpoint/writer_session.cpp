@@ -127,6 +127,7 @@ Status WriterSession::connect() {
   write_options(options_, request.get());
   STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerOpen>(request, Deadline::never()));
   STOKER_TRY(check_protocol(reply->getProtocol()));
+  memory_budget_ = Bytes{reply->getMemoryBudget()};
   stagers_plan_.reset();
   is_claim_current_ = false;
   STOKER_TRY(resubmit_pending());

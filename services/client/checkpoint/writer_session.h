@@ -20,6 +20,8 @@ class WriterSession {
   [[nodiscard]] const std::shared_ptr<rpc::Channel>& channel() const { return channel_; }
   /// Connects, and starts a stager if need be.
   Status open();
+  /// That of the stager which was last reached. Until then there is no limit.
+  [[nodiscard]] Bytes memory_budget() const { return memory_budget_; }
 
   void allow_overwrite() { may_overwrite_ = true; }
   void note_restore(uint64_t seen_until);
@@ -79,6 +81,7 @@ class WriterSession {
   Ledger& ledger_;
   const std::shared_ptr<rpc::Channel> channel_;
   std::atomic<bool> may_overwrite_ = false;
+  std::atomic<Bytes> memory_budget_ = Bytes{UINT64_MAX};
 
   /// Held across calls to the stager, during which a Python signal handler may call in again.
   std::recursive_mutex mutex_;

@@ -7,10 +7,14 @@ set_target_properties(faulty-stager PROPERTIES
 
 stoker_add_test(checkpoint_test
   SOURCES job.cpp checkpointer_test.cpp crash_test.cpp directory_test.cpp format_test.cpp
-    memory_test.cpp power_cut_test.cpp ranks_test.cpp
+    memory_test.cpp nans_test.cpp power_cut_test.cpp ranks_test.cpp read_error_test.cpp
+    step_policy_test.cpp transitions_test.cpp
   LIBRARIES stoker_stager stoker_test_disk
   PROGRAMS stoker-stager faulty-stager)
 
 # The Python tests exchange checkpoints with it.
 add_executable(checkpoint-example "${PROJECT_SOURCE_DIR}/examples/checkpoint.cpp")
 target_link_libraries(checkpoint-example PRIVATE stoker_client)
+
+set_source_files_properties(transitions_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS "STOKER_INTERNALS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/checkpoints/internals.md\"")

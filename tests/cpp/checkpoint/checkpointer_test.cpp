@@ -161,6 +161,55 @@ TEST_F(Client, ReservedMemoryServesTheFirstSaves) {
   EXPECT_EQ(node_.metric("slots_made_total"), 2);
 }
 
+TEST_F(Client, StridedTensorsLargerThanASliceAreWrittenThroughExactly) {
+  const Node small("memory_budget = \"1 MiB\"");
+  const Shape shape{3, 1100, 1000};
+  const Shape strides{1, 3, 3300};
+  std::vector<int32_t> data(element_count(shape));
+  std::iota(data.begin(), data.end(), 0);
+  Checkpointer checkpointer =
+      must(Checkpointer::open(small.stack(), directory_, {.warn = [](const std::string&) {}}));
+  must(checkpointer.save(1, std::array{named("a", data, shape, &strides)}));
+
+  std::vector<int32_t> back(data.size());
+  must(checkpointer.restore(std::array{named("a", back, shape, &strides)}));
+  EXPECT_TRUE(back == data);
+  EXPECT_EQ(small.metric("slots_made_total"), 0);
+}
+
+TEST_F(Client, ARewindLastsThoughNothingIsSavedAfterIt) {
+  Checkpointer checkpointer = must(Checkpointer::open(node_.stack(), directory_));
+  for (const int step : {1, 2, 3}) {
+    must(checkpointer.save(step, {}));
+  }
+  EXPECT_EQ(must(checkpointer.rewind({}, 2)).step, 2);
+  must(checkpointer.close());
+  EXPECT_EQ(must(must(Checkpointer::open(node_.stack(), directory_)).restore({}))->step, 2);
+}
+
+TEST_F(Client, TheDestructorWaitsForTheLastStep) {
+  must(must(Checkpointer::open(node_.stack(), directory_, {.storage_every = 100})).save(7, {}));
+  EXPECT_EQ(stored(), "7 committed");
+}
+
+TEST_F(Client, AFailureThatNoCallReturnedFailsTheProcess) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "TSan cannot follow a child that starts threads after a threaded parent's fork";
+#endif
+  node_.fault("fail create .distcp");
+  const auto save_and_exit = [&](bool destroys, int status) {
+    std::optional checkpointer = must(Checkpointer::open(node_.stack(), directory_));
+    must(checkpointer->save(1, {}));
+    if (destroys) {
+      checkpointer.reset();
+    }
+    std::exit(status);
+  };
+  EXPECT_EXIT(save_and_exit(true, 0), ::testing::ExitedWithCode(1), "step-1 was not saved");
+  EXPECT_EXIT(save_and_exit(false, 0), ::testing::ExitedWithCode(1), "step-1 was not saved");
+  EXPECT_EXIT(save_and_exit(false, 3), ::testing::ExitedWithCode(3), "step-1 was not saved");
+}
+
 TEST_F(Client, StagerRefusesRequestsThatDoNotFitAndCarriesOn) {
   rpc::Channel channel(must(channel_options(node_.stack(), Daemon::kStager)));
   rpc::Request<schema::StagerSeal> seal;

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <future>
 
+#include "services/client/checkpoint/control_files.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {
@@ -241,6 +242,61 @@ TEST_F(Crash, CloseReportsEveryFailureThatNobodyWaitedFor) {
   EXPECT_TRUE(fails(closed, Code::kStorageError, "step-1 was not saved"));
   EXPECT_TRUE(fails(closed, Code::kStorageError, "step-2 was not saved"));
   EXPECT_TRUE(fails(closed, Code::kStorageError, "available)"));
+}
+
+TEST_F(Crash, AFailedSaveWhoseJobDiedUnawareIsWrittenOnceStorageTakesIt) {
+  Rank rank(node_, {directory_});
+  must(rank.commit(1, 1));
+  node_.fault("fail write .distcp");
+  rank.save(2, 2);
+  ASSERT_TRUE(eventually([&] { return node_.metric(R"(saves_total{result="failed"})") == 1; }));
+  rank.die();
+  ASSERT_TRUE(eventually([&] { return node_.metric("storage_outages") == 1; }));
+  EXPECT_EQ(load(), (Loaded{2, 2}));
+
+  node_.mend();
+  EXPECT_TRUE(eventually([&] { return stored() == "2 committed, 1 committed"; }));
+}
+
+TEST_F(Crash, AStepWhosePartsAreAllDurableIsRestoredAndItsCommitFinished) {
+  for (const bool restores_first : {true, false}) {
+    std::filesystem::remove_all(directory_);
+    Rank rank(node_, {directory_});
+    must(rank.commit(1, 1));
+    node_.fault("hold create .metadata");
+    rank.save(2, 2);
+    node_.await_fault();
+    node_.kill_with(rank);
+    node_.mend();
+    ASSERT_EQ(stored(), "2 written, 1 committed");
+
+    if (restores_first) {
+      EXPECT_EQ(load(), (Loaded{2, 2}));
+      EXPECT_EQ(stored(), "2 committed, 1 committed");
+    } else {
+      must(Rank(node_, {directory_}).commit(3, 3));
+      EXPECT_EQ(stored(), "3 committed, 2 committed, 1 committed");
+    }
+  }
+}
+
+TEST_F(Crash, ARestartOnAnotherNodeWaitsForTheStepThatTheFirstIsStillWriting) {
+  const Node first;
+  Rank rank(first, {directory_});
+  must(rank.commit(1, 1));
+  first.fault("hold write .distcp");
+  rank.save(2, 2);
+  rank.die();
+  const auto is_finishing = [&] {
+    const auto leases = must(LeaseWatch(local_file_system(), directory_, "none").look());
+    return leases.size() == 1 && leases[0].lease.is_finishing;
+  };
+  ASSERT_TRUE(eventually(is_finishing));
+
+  auto restart = std::async(std::launch::async, [&] { return load(); });
+  EXPECT_EQ(restart.wait_for(200ms), std::future_status::timeout);
+  first.mend();
+  EXPECT_EQ(restart.get(), (Loaded{2, 2}));
 }
 
 TEST_F(Crash, ForkedChildSavesOnItsOwnAndLeavesItsParentAlone) {

@@ -128,6 +128,36 @@ TEST_P(Ranks, RankThatGivesUpTellsTheOthersWhy) {
   commit(first, second, 3);
 }
 
+TEST_P(Ranks, ASaveThatOneRankBeginsTwiceAfterAnInterruptionStaysInLine) {
+  const auto [first, second] = start({.slots = 1});
+  second_node().fault("hold write -1.distcp");
+  first.save(1, 1);
+  second.save(1, 1);
+  {
+    const rpc::InterruptScope ctrl_c([] { return true; });
+    EXPECT_TRUE(fails(second.try_save(2, 2), Code::kCancelled));
+  }
+  second_node().mend();
+  commit(first, second, 2);
+  EXPECT_EQ(load(), (Loaded{2, 2}));
+}
+
+TEST_F(Job, ARankWithNoMemoryCommitsBesideOneThatHasSlots) {
+  const Node small("memory_budget = \"1 KiB\"");
+  WriterOptions options{.directory = directory_, .attempt = new_attempt(), .world_size = 2};
+  const Rank roomy(node_, options);
+  options.rank = 1;
+  const Rank cramped(small, options);
+  // The cramped rank writes every step, and the other only the last.
+  for (int step = 1; step <= 3; ++step) {
+    cramped.save(step, static_cast<float>(step), step == 3);
+    roomy.save(step, static_cast<float>(step), step == 3);
+  }
+  EXPECT_TRUE(eventually([&] { return stored() == "3 committed"; })) << stored();
+  must(cramped->close(Ending::kFinished));
+  EXPECT_EQ(load(), (Loaded{3, 3}));
+}
+
 TEST_P(Ranks, SilentRankIsNamedAtTheDeadline) {
   const auto [first, second] = start({.commit_timeout = 200ms});
   EXPECT_TRUE(fails(first.commit(1, 1), Code::kTimeout, "no part came from rank 1 within 200 ms"));
