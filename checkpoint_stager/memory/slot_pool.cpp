@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "checkpoint_stager/handover/descriptor_store.h"
+#include "checkpoint_stager/insist.h"
 #include "checkpoint_stager/memory/slot_memory.h"
 #include "common/catching.h"
 #include "common/random.h"
@@ -267,7 +268,7 @@ void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
     return;
   }
   context_.allocators.submit([this, &loop = context_.loop, ring, id, capacity] {
-    loop.post([this, ring, id, slot = catching([&] { return make_slot(id, capacity); })] {
+    const auto take = [this, ring, id, slot = catching([&] { return make_slot(id, capacity); })] {
       if (Place* place = ring->find(id); place != nullptr && slot) {
         place->slot = *slot;
         context_.metrics.slots_made.Increment();
@@ -278,7 +279,8 @@ void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
         drop(*ring, id);
       }
       context_.slots_changed.notify();
-    });
+    };
+    insist([&] { loop.post(take); });
   });
 }
 
@@ -328,9 +330,11 @@ void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const Place&)>& 
     context_.allocators.submit([this, &loop = context_.loop, slot = std::move(place.slot),
                                 size = place.capacity]() mutable {
       slot = nullptr;
-      loop.post([this, size] {
-        being_freed_ -= size;
-        context_.slots_changed.notify();
+      insist([&] {
+        loop.post([this, size] {
+          being_freed_ -= size;
+          context_.slots_changed.notify();
+        });
       });
     });
     std::erase_if(ring.places, [id](const Place& other) { return other.id == id; });

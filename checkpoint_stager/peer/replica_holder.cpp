@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint_stager/insist.h"
 #include "checkpoint_stager/save/save_messages.h"
 #include "checkpoint_stager/storage/commit.h"
 #include "common/catching.h"
@@ -248,15 +249,15 @@ void ReplicaHolder::tend() {
 
 void ReplicaHolder::rescue(const std::shared_ptr<StagedSave>& save) {
   save->is_due = true;
-  context_.queues.submit(save->destination.store().queue(),
-                         [&context = context_, save, source = *save->start_write(),
-                          destination = save->destination, part = save->part(Author::kPeer)] {
-                           const Result<bool> stored = catching([&] {
-                             return write_for_its_host(destination, part, source,
-                                                       context.metrics.replicas_rescued);
-                           });
-                           context.loop.post([save, stored] { conclude_rescue(*save, stored); });
-                         });
+  context_.queues.submit(
+      save->destination.store().queue(),
+      [&context = context_, save, source = *save->start_write(), destination = save->destination,
+       part = save->part(Author::kPeer)] {
+        const Result<bool> stored = catching([&] {
+          return write_for_its_host(destination, part, source, context.metrics.replicas_rescued);
+        });
+        insist([&] { context.loop.post([save, stored] { conclude_rescue(*save, stored); }); });
+      });
 }
 
 }  // namespace stoker::checkpoint

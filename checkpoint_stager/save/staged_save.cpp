@@ -4,6 +4,7 @@
 #include <array>
 
 #include "checkpoint_stager/handover/descriptor_store.h"
+#include "checkpoint_stager/insist.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -117,11 +118,13 @@ void StagedSave::examine(EventLoop::Task done) const {
   context_.examiners.submit([&context = context_, image = image_, done = std::move(done),
                              is_step = destination.claim() != nullptr] {
     image->examine(is_step);
-    context.loop.post([&context, done] {
-      if (done) {
-        done();
-      }
-      context.slots_changed.notify();
+    insist([&] {
+      context.loop.post([&context, done] {
+        if (done) {
+          done();
+        }
+        context.slots_changed.notify();
+      });
     });
   });
 }

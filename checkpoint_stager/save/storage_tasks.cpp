@@ -1,5 +1,6 @@
 #include "checkpoint_stager/save/storage_tasks.h"
 
+#include "checkpoint_stager/insist.h"
 #include "checkpoint_stager/storage/cleanup.h"
 #include "checkpoint_stager/storage/notices.h"
 #include "common/catching.h"
@@ -21,7 +22,12 @@ struct CommitTask {
   std::shared_ptr<AttemptFlags> flags;
   std::function<void(const CommitStatus&)> report;
 
+  /// Every step of a commit may be repeated.
   void run(bool may_commit) const {
+    insist([&] { commit_and_tidy(may_commit); });
+  }
+
+  void commit_and_tidy(bool may_commit) const {
     const trace::Span span("commit");
     const CommitStatus status = attempt_commit(may_commit);
     const std::shared_ptr<Claim> claim = destination.claim();
@@ -39,12 +45,14 @@ struct CommitTask {
     if (tidies_directory && flags->is_live && !flags->has_swept.exchange(true)) {
       clean([&] { return remove_incomplete(*claim); });
     }
-    context.loop.post([report = report, status] { report(status); });
+    insist([&] { context.loop.post([report = report, status] { report(status); }); });
     if (tidies_directory) {
-      clean([&] { return destination.store().empty_trash(); });
+      run_or_report([&] { clean([&] { return destination.store().empty_trash(); }); });
     }
     if (tidies_directory && flags->is_live) {
-      remove_stale_notices(destination.store().files(), destination.notice_folder(), part.save);
+      run_or_report([&] {
+        remove_stale_notices(destination.store().files(), destination.notice_folder(), part.save);
+      });
     }
   }
 
@@ -96,7 +104,9 @@ void renew_later(StagerContext& context, const std::weak_ptr<Claim>& weak, Durat
       // It has a queue of its own, so that a long write cannot make the lease lapse.
       context.queues.submit(QueueName::unique(), [&context, claim, weak, period] {
         (void)catching([&] { return claim->update_lease(); });
-        context.loop.post([&context, weak, period] { renew_later(context, weak, period); });
+        insist([&] {
+          context.loop.post([&context, weak, period] { renew_later(context, weak, period); });
+        });
       });
     } else if (claim) {
       renew_later(context, weak, period);
@@ -114,35 +124,36 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
   if (claim) {
     claim->begin_write();
   }
-  context.queues.submit(
-      save.destination.store().queue(),
-      [task, claim, source = save.start_write(), request = save.sealed_by,
-       on_written = std::move(reports.on_written)]() mutable {
-        const trace::Span span("write", request, task.destination.path().native());
-        const Status written = catching([&]() -> Status {
-          if (task.flags->is_store_away) {
-            return store_is_away();
-          }
-          update_lease_of_departed(claim);
-          return source ? write(task, *source) : Status();
-        });
-        source.reset();
-        if (!written && written.error().code == Code::kOutage) {
-          task.flags->is_store_away = true;
-        }
-        task.context.loop.post([on_written, written] { on_written(written); });
-        if (written && task.destination.as<FileDestination>() != nullptr) {
-          task.context.loop.post([report = task.report] { report({kCommittedNow}); });
-        } else if (written) {
-          task.run(true);
-        }
-        if (claim) {
-          claim->end_write();
-        }
-        if (!task.flags->is_store_away) {
-          update_lease_of_departed(claim);
-        }
-      });
+  context.queues.submit(save.destination.store().queue(), [task, claim, source = save.start_write(),
+                                                           request = save.sealed_by,
+                                                           on_written = std::move(
+                                                               reports.on_written)]() mutable {
+    std::optional<trace::Span> span;
+    insist([&] { span.emplace("write", request, task.destination.path().native()); });
+    const Status written = catching([&]() -> Status {
+      if (task.flags->is_store_away) {
+        return store_is_away();
+      }
+      update_lease_of_departed(claim);
+      return source ? write(task, *source) : Status();
+    });
+    source.reset();
+    if (!written && written.error().code == Code::kOutage) {
+      task.flags->is_store_away = true;
+    }
+    insist([&] { task.context.loop.post([on_written, written] { on_written(written); }); });
+    if (written && task.destination.as<FileDestination>() != nullptr) {
+      insist([&] { task.context.loop.post([report = task.report] { report({kCommittedNow}); }); });
+    } else if (written) {
+      task.run(true);
+    }
+    if (claim) {
+      claim->end_write();
+    }
+    if (!task.flags->is_store_away) {
+      update_lease_of_departed(claim);
+    }
+  });
 }
 
 void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit,

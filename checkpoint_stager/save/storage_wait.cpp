@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint_stager/insist.h"
 #include "common/catching.h"
 #include "services/host/log.h"
 
@@ -48,7 +49,7 @@ void StorageWait::probe_later(const std::shared_ptr<Claim>& claim, const Owner& 
       STOKER_TRY(claim->check_may_write());
       return claim->store().probe();
     });
-    loop.post([on_probed, state] { on_probed(state); });
+    insist([&] { loop.post([on_probed, state] { on_probed(state); }); });
   };
   pause_ = std::clamp(2 * pause_, claim->lease_time() / 16, 2 * claim->lease_time());
   context_.loop.after(pause_, [this, probe, serial = serial_] {

@@ -3,6 +3,7 @@
 import os
 import resource
 import subprocess
+import time
 import uuid
 from pathlib import Path
 
@@ -182,7 +183,7 @@ def test_restore_warns_of_what_would_fail_or_slow_the_first_save(tmp_path, stack
         assert restored(tmp_path / "run") is None
 
 
-def test_a_dead_jobs_step_is_stored_though_the_stager_gets_no_thread(tmp_path, stack):
+def test_a_dead_jobs_step_outlasts_a_time_when_the_stager_gets_no_thread_or_memory(tmp_path, stack):
     job = script("""
         checkpoints = stoker.Checkpointer("run", storage_every=100)
         checkpoints.save(5, state_of(5))
@@ -193,10 +194,11 @@ def test_a_dead_jobs_step_is_stored_though_the_stager_gets_no_thread(tmp_path, s
     with subprocess.Popen(job, cwd=tmp_path, env=stack.env, **pipes) as trainer:
         trainer.stdout.readline()
         stager = psutil.Process(stack.pid("stager"))
-        # No stack for a new thread then fits, which binds root too. The C library reuses the stacks
-        # of ended threads, so this cannot refuse every one.
+        # Neither a new thread's stack nor its heap then fits. This limit binds root too.
         stager.rlimit(resource.RLIMIT_AS, (stager.memory_info().vms, -1))
         trainer.kill()
-    eventually((tmp_path / "run/step-5/stoker.json").exists)
+    time.sleep(2)
     stager.rlimit(resource.RLIMIT_AS, (-1, -1))
+    eventually((tmp_path / "run/step-5/stoker.json").exists)
+    assert stager.status() != psutil.STATUS_ZOMBIE
     assert restored(tmp_path / "run") == 5
