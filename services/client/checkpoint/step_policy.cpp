@@ -166,6 +166,9 @@ std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
         (!has_clean && nans.keys.empty())) {
       kept.insert(step);
     }
+    if (step->is_link) {
+      continue;  // The other run may prune it, so this run keeps such a step of its own too.
+    }
     keys_in_all = std::move(still);
     has_sound = has_sound || !nans.has_diverged;
     has_clean = has_clean || nans.keys.empty();
