@@ -52,20 +52,28 @@ bool RestoreRequests::asks_peer(const rpc::Peer& caller) const {
 void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
   const Path path = rpc::view(call.request().getPath());
   const std::string key = call.peer().remote() ? "" : call.request().getDirectoryKey().cStr();
-  if (!key.empty()) {
-    attempts_.flush_departed({.key = key, .account = read_account(call.request().getAccount())});
-  }
+  const auto flush = [this, key, account = read_account(call.request().getAccount())] {
+    if (!key.empty()) {
+      attempts_.flush_departed({.key = key, .account = account});
+    }
+  };
+  const auto is_chosen = [path, key](const QueueName& queue) {
+    return !queue.directory.empty() && (queue.key == key || is_within(queue.directory, path) ||
+                                        queue.directory == path.parent_path());
+  };
+  flush();
   // The reply goes through the loop, behind the news of those writes.
   const std::shared_ptr<void> last_out(
       nullptr, [&loop = context_.loop, call](void*) { loop.post([call] { call.reply(); }); });
-  replicas_.settle(path, [this, path, key, last_out] {
-    context_.queues.after(
-        [&](const QueueName& queue) {
-          return !queue.directory.empty() &&
-                 (queue.key == key || is_within(queue.directory, path) ||
-                  queue.directory == path.parent_path());
-        },
-        [last_out] {});
+  // A write that was already under way can still fail of the old credentials, or of an outage that
+  // has since ended. It gets another try, or the restart would pass over a dead job's last step.
+  const auto flush_again = [this, flush, is_chosen, last_out] {
+    flush();
+    context_.queues.after(is_chosen, [last_out] {});
+  };
+  replicas_.settle(path, [this, is_chosen, flush_again] {
+    context_.queues.after(is_chosen,
+                          [&loop = context_.loop, flush_again] { loop.post(flush_again); });
   });
   if (asks_peer(call.peer())) {
     auto request = about_path(call);
