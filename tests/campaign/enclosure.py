@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import failing_disk
+
 _UNSHARE = "unshare --user --map-root-user --mount --pid --fork --kill-child --mount-proc".split()  # noqa: SIM905
 _FOLDER = "STOKER_CAMPAIGN_FOLDER"
 _PR_SET_PDEATHSIG = 1
@@ -40,6 +42,9 @@ def enter(module):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
+        **failing_disk.environment(
+            failing_disk.build_library(folder), folder / "checkpoints", folder / "orders"
+        ),
     }
     inside = subprocess.run(
         [*_UNSHARE, sys.executable, "-m", module, *sys.argv[1:]],

@@ -9,6 +9,7 @@ import stat
 import time
 
 from . import processes
+from .failing_disk import FOREVER, FailingDisk
 
 _PAGE = 4096
 
@@ -17,7 +18,8 @@ class Faults:
     def __init__(self, fleet):
         self.count = 0
         self._fleet = fleet
-        # By what is stopped or full: when that ends, the fault's number, and how to end it.
+        self._disk = FailingDisk(fleet.folder / "orders")
+        # By what is stopped, full or failing: when that ends, the fault's number, and its cure.
         self._lasting = {}
         targets = {
             "trainer": lambda: fleet.pids("train"),
@@ -35,6 +37,11 @@ class Faults:
             "flip checkpoint": (self._flip, "checkpoints/*/step-*/*"),
             "flip cache": (self._flip, "cache/store/store-v*/*"),
             "flip memo": (self._flip, "home/hosts/*/compile/memo/**/*"),
+            "fail reads": (self._fail, "read"),
+            "fail reads in a restore": (self._fail_restore, None),
+            "fail writes": (self._fail, "write"),
+            "start rival": (self._start_rival, 0),
+            "start stale rival": (self._start_rival, 3),
         }
 
     def deck(self, random):
@@ -134,6 +141,32 @@ class Faults:
                     os.posix_fallocate(ballast.fileno(), size, min(free, 8 << 20))
         due = time.monotonic() + random.uniform(0.05, 0.5)
         self._lasting[name] = due, self.count, (volume / "ballast").unlink
+        return True
+
+    def _fail(self, kind, random, operation):
+        """Some calls on the checkpoints' volume give EIO, in whichever process makes them."""
+        if "disk" in self._lasting:
+            return False
+
+        def mend():
+            self._disk.heal()
+            self._fleet.record.write("errors", count=self._disk.struck)
+
+        self._announce(kind, exposes=True, errs=True)
+        self._disk.fail(operation, random.randrange(40), random.choice([1, 1, 2, 5, FOREVER]))
+        self._lasting["disk"] = time.monotonic() + random.uniform(0.2, 1), self.count, mend
+        return True
+
+    def _fail_restore(self, kind, random, _):
+        """The errors meet a restart, which has to read from storage."""
+        if "disk" in self._lasting or not self._kill_node(kind, random, False):
+            return False
+        return self._fail("fail reads", random, "read")
+
+    def _start_rival(self, kind, random, longest_delay):
+        """A second job restores from a trainer's directory, and after a delay saves there too."""
+        with self._brief(kind):
+            self._fleet.start_rival(random.uniform(longest_delay / 6, longest_delay))
         return True
 
     def _flip(self, kind, random, pattern):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -20,7 +21,8 @@ _TICK = 0.01
 
 @dataclasses.dataclass
 class Seat:
-    """One client, or the ranks of one job. It is filled again when all its processes have ended."""
+    """One client, or the ranks of one job. It is filled again when all its processes have ended,
+    unless it is a rival's."""
 
     kind: str
     name: str
@@ -28,6 +30,8 @@ class Seat:
     lives: int = 0
     # When to kill the ranks that have outlived another.
     deadline: float = float("inf")
+    # The seat whose directory this job saves to as well.
+    rival_of: "Seat | None" = None
 
 
 class Fleet:
@@ -42,6 +46,7 @@ class Fleet:
         self._pauses = pauses
         self._kernels_a_second = kernels_a_second
         self._seats = [Seat(kind, f"{kind}-{n}") for kind in counts for n in range(counts[kind])]
+        self._jobs = itertools.count(1)
         self._killed = set()
         self._last_kill_of = {}
         subprocess.run(["stoker", "up"], check=True, stdout=subprocess.DEVNULL)
@@ -55,8 +60,15 @@ class Fleet:
             self._last_kill_of[processes.describe(pid).name] = time.monotonic()
         os.kill(pid, signal.SIGKILL)
 
+    def start_rival(self, delay):
+        """One life of a second job on the first trainer's directory."""
+        first = next(seat for seat in self._seats if seat.kind == "train")
+        self._seats.append(Seat("train", f"rival-{next(self._jobs)}", rival_of=first))
+        self._fill(self._seats[-1], delay)
+
     def tend(self):
         self.reap()
+        self._seats = [seat for seat in self._seats if seat.pids or not seat.rival_of]
         for seat in self._seats:
             if not seat.pids:
                 self._fill(seat)
@@ -133,7 +145,7 @@ class Fleet:
     def _random(self, seat):
         return Random(f"{self._seed} {seat.name} {seat.lives}")
 
-    def _fill(self, seat):
+    def _fill(self, seat, delay=0):
         shutil.rmtree(self.folder / f"work/{seat.name}-{seat.lives}", ignore_errors=True)
         seat.lives += 1
         seat.deadline = float("inf")
@@ -142,8 +154,9 @@ class Fleet:
         random = self._random(seat)
         if seat.kind == "train":
             job = {
-                "directory": self.folder / "checkpoints" / seat.name,
-                "job": seat.lives,
+                "directory": self.folder / "checkpoints" / (seat.rival_of or seat).name,
+                "job": next(self._jobs),
+                "delay": delay,
                 "rendezvous": folder / "rendezvous",
                 "storage_every": random.choice([1, 4]),
                 "steps": random.randint(10, 80),

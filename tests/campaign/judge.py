@@ -8,14 +8,15 @@ from .promises import Promises
 BOUND = 60.0
 _AWAY = {"Unavailable", "Timeout"}
 _DEVICE = _AWAY | {"KernelFault", "DeviceLost"}
-# A save also raises what befell an earlier one: a full disk, a flipped index or a lost rank.
-_SAVE = _AWAY | {"StorageError", "Corrupt", "Cancelled"}
+# A save also raises what befell an earlier one: a full disk, a flipped index, a lost rank or
+# a rival.
+_SAVE = _AWAY | {"StorageError", "Corrupt", "Cancelled", "AlreadyExists"}
 # How a fault may make each call fail. A lookup or a build has to succeed whatever happens.
 _MAY_RAISE = {
     "join": {"RuntimeError", "DistNetworkError", "DistStoreError"},
     "meet": {"RuntimeError"},
     "open": _AWAY | {"RuntimeError", "DistNetworkError"},
-    "restore": _AWAY | {"Corrupt"},
+    "restore": _AWAY | {"Corrupt", "StorageError"},
     "save": _SAVE,
     "wait": _SAVE,
     "close": _SAVE,
@@ -52,6 +53,9 @@ class Judge:
         self.latest = {}
         self._promises = collections.defaultdict(Promises)
         self._restores = {}
+        # By pid, the run and number of each job that is alive, and the jobs that have had a rival.
+        self._living = {}
+        self._rivals = set()
         self._active = {}
         self._continued = 0.0
         self._calls_since_fault = collections.Counter()
@@ -77,6 +81,12 @@ class Judge:
             self._promises[event["run"]].flip(event["step"])
         if event.get("stops"):
             self._time_calls(event["time"], stopping=event["number"])
+        if event.get("errs"):
+            for call in self.open_calls.values():
+                call["met_errors"] = True
+
+    def _on_errors(self, event):
+        self.checked["I/O errors given"] += event["count"]
 
     def _on_healed(self, event):
         self._calls_since_fault.clear()
@@ -85,6 +95,7 @@ class Judge:
 
     def _on_exit(self, event):
         self._calls_since_fault.pop(event["process"], None)
+        self._living.pop(event["process"], None)
         if call := self.open_calls.pop(event["process"], None):
             self._time(call, event["time"])
         if event["status"] != 0 and not (event["status"] == -9 and event["killed"]):
@@ -117,8 +128,17 @@ class Judge:
     def _on_call(self, call):
         self.open_calls[call["pid"]] = call
         self._calls_since_fault[call["pid"]] += 1
+        call["met_errors"] = self._under("errs")
+        if "run" not in call:
+            return
+        promises = self._promises[call["run"]]
+        self._living[call["pid"]] = call["run"], call["job"]
+        if len(jobs := {job for job in self._living.values() if job[0] == call["run"]}) > 1:
+            self._rivals |= jobs
+        if call["call"] == "restore":
+            promises.begin_restore(call["job"], living={job for _, job in jobs})
         if call["call"] == "save":
-            self._promises[call["run"]].begin(_name(call), call["rank"], self._under("exposes"))
+            promises.begin(_name(call), call["rank"], self._under("exposes"))
 
     def _on_return(self, result):
         call = self.open_calls.pop(result["pid"])
@@ -126,14 +146,20 @@ class Judge:
         name, error = call["call"], result.get("error")
         if error:
             self.errors[f"{name} {error}"] += 1
-            if error not in _MAY_RAISE[name] or not self._has_cause(call):
+            if error not in _MAY_RAISE[name] or not self._has_cause(call, error):
                 self._violation("wrong error", f"{call} raised {error}: {result['message']}")
             if (name, error) == ("restore", "Corrupt"):
                 self._refusal(call, result)
+            if (name, error) == ("save", "AlreadyExists"):
+                self._count(call, "save refused for a rival")
         elif check := getattr(self, f"_check_{name}", None):
             self._count(call, f"{name} {check(call, result)}")
 
-    def _has_cause(self, call):
+    def _has_cause(self, call, error):
+        if error == "AlreadyExists":
+            return (call["run"], call["job"]) in self._rivals
+        if (call["call"], error) == ("restore", "StorageError"):
+            return call["met_errors"]
         if self._active or call["call"] not in _RECOVERING:
             return bool(self.faults)
         return bool(self.faults) and self._calls_since_fault[call["pid"]] <= _CALLS_TO_RECOVER
@@ -148,18 +174,29 @@ class Judge:
 
     def _check_wait(self, call, _):
         self._promises[call["run"]].durable(_name(call))
+        self._check_writer(call, _name(call))
         self._count(call, "save durable")
         return "returned"
 
     def _check_close(self, call, _):
         if call["step"] is not None:
             self._promises[call["run"]].durable(_name(call))
+            self._check_writer(call, _name(call))
         return "returned"
+
+    def _check_writer(self, call, name):
+        if clash := self._promises[call["run"]].clash(name):
+            self._violation(
+                "two writers", f"{name} and {clash} were stored, one unseen by the other"
+            )
 
     def _check_restore(self, call, result):
         promises = self._promises[call["run"]]
         name = None if result["step"] is None else _name(result)
         self._settle_debt(call, name)
+        promises.end_restore(call["job"])
+        if call["met_errors"]:
+            self._count(call, "restore right amid I/O errors")
         if name is None:
             return "found nothing"
         if not promises.was_saved(name):
@@ -167,7 +204,7 @@ class Judge:
         elif result["digest"] != contents.state_digest(result["step"], call["rank"]):
             self._violation("wrong restore", f"{call} gave {name} with other contents")
         else:
-            promises.restored(name)
+            promises.restored(name, by=call["job"])
         if promises.flipped_after(name):
             self._count(call, "restore passed over damage")
         return f"from {result['origin']}"
@@ -186,10 +223,11 @@ class Judge:
                 self._violation("wrong restore", f"{call} gave {name}, and another rank {first}")
             return
         self._restores[job] = name
-        owed, promise = self._promises[call["run"]].owed()
+        promises = self._promises[call["run"]]
+        owed, promise = promises.owed(call["job"])
         if owed is not None:
             self._count(call, f"restore owed a {promise} step")
-            if name is None or name < owed:
+            if promises.is_older(name, owed):
                 self._violation("lost checkpoint", f"{call} gave {name}, but {owed} was {promise}")
 
     def _check_lookup(self, call, result):

@@ -24,8 +24,8 @@ from stoker._native import cache
 from . import contents
 
 
-def train(record, random, pace, *, directory, job, rank, rendezvous, storage_every, steps):
-    """`random` is the same on all ranks."""
+def train(record, random, pace, *, directory, job, rank, rendezvous, storage_every, steps, delay):
+    """`random` is the same on all ranks. `delay` passes between the restore and the first save."""
     warnings.simplefilter("ignore")
     who = {"run": directory.name, "job": job, "rank": rank}
     # Gloo raises RuntimeError once the other rank has gone.
@@ -39,6 +39,7 @@ def train(record, random, pace, *, directory, job, rank, rendezvous, storage_eve
                 directory, keep=contents.KEEP, storage_every=storage_every, overwrite=True
             )
         first = _restore(record, checkpoints, who) + 1
+        time.sleep(delay)
         newest = None
         for step in range(first, first + steps):
             pace()
@@ -50,7 +51,7 @@ def train(record, random, pace, *, directory, job, rank, rendezvous, storage_eve
                     checkpoints.__exit__(type(error), error, None)
                 raise
             newest, waits = None, random.random() < 0.2
-            with contextlib.suppress(stoker.Error):
+            try:
                 state = _state(job, step, rank)
                 with record.call("save", **who, step=step):
                     handle = checkpoints.save(step, state)
@@ -60,6 +61,10 @@ def train(record, random, pace, *, directory, job, rank, rendezvous, storage_eve
                     with record.call("wait", **who, step=step):
                         handle.wait()
                 newest = step
+            except stoker.AlreadyExists:
+                break  # Another job has the directory.
+            except stoker.Error:
+                continue
         with record.call("close", **who, step=newest):
             checkpoints.close()
 

@@ -17,21 +17,26 @@ from campaign.record import Record
 def test_short_campaign_breaks_no_promise(shared_stack):
     if reason := enclosure.refusal():
         pytest.skip(reason)
-    command = [sys.executable, "-m", "campaign.crash", "--seed", 7, "--faults", 56, "--json"]
+    command = [sys.executable, "-m", "campaign.crash", "--seed", 7, "--faults", 68, "--json"]
     ran = shared_stack.run(*command, env={"PYTHONPATH": str(REPOSITORY / "tests")})
     report = json.loads(ran.stdout)
     assert report["violations"] == []
-    assert report["total"] >= 56
+    assert report["total"] >= 68
     targets = ["trainer", "client", "cache", "compile", "stager", "agent", "worker", "executor"]
     assert set(report["faults"]) == {
         *(f"{verb} {target}" for verb in ("kill", "stop") for target in targets),
         *(f"fill {volume}" for volume in ("checkpoints", "cache", "home")),
         *(f"flip {stored}" for stored in ("checkpoint", "cache", "memo")),
         "kill job and stager",
+        "fail reads",
+        "fail writes",
+        "start rival",
+        "start stale rival",
     }
     assert {*PROGRESS, "restore from storage", "restore owed a durable step"} <= set(
         report["checked"]
     )
+    assert report["checked"]["I/O errors given"] > 0
 
 
 class History:
@@ -48,7 +53,7 @@ class History:
 
     def call(self, name, results=None, **arguments):
         self.tell("call", call=name, **arguments)
-        self.tell("return", **results or {})
+        self.tell("return", arguments.get("pid", 1), **results or {})
 
     def begin_fault(self, **effects):
         self.faults += 1
@@ -143,6 +148,69 @@ def test_refusal_needs_every_kept_step_to_be_flipped(history, flipped, verdict):
     for step in flipped:
         history.fault(run="a", step=step)
     history.restore(None, **REFUSED)
+    assert history.verdict() == verdict
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict"),
+    [
+        ({"step": 2}, set()),
+        ({"error": "StorageError", "message": ""}, set()),
+        ({"step": 1}, LOST),
+        (REFUSED, LOST),
+    ],
+)
+def test_read_error_may_fail_a_restore_but_is_no_damage(history, results, verdict):
+    history.save(1, wait=True)
+    history.save(2, wait=True)
+    history.begin_fault(exposes=True, errs=True)
+    history.restore(results.get("step"), **results)
+    assert history.verdict() == verdict
+
+
+def test_restore_must_work_once_the_read_errors_are_over(history):
+    history.fault(errs=True)
+    history.restore(None, error="StorageError", message="")
+    assert history.verdict() == {"wrong error"}
+
+
+RIVAL = {"pid": 2, "run": "a", "job": 9, "rank": 0}
+
+
+def rival_restores(history, step):
+    digest = contents.state_digest(step, 0)
+    history.call(
+        "restore", {"job": 1, "step": step, "digest": digest, "origin": "storage"}, **RIVAL
+    )
+
+
+@pytest.mark.parametrize(("is_stale", "verdict"), [(False, set()), (True, {"two writers"})])
+def test_rival_may_store_a_step_only_if_it_has_seen_all_others(history, is_stale, verdict):
+    history.save(1, wait=True)
+    rival_restores(history, 1)
+    if is_stale:
+        history.save(2, wait=True)
+    for call in ("save", "wait"):
+        history.call(call, **RIVAL, step=2)
+    assert history.verdict() == verdict
+
+
+@pytest.mark.parametrize(("restored", "verdict"), [(3, set()), (2, set()), (1, LOST)])
+def test_live_job_owes_a_rival_only_its_durable_steps(history, restored, verdict):
+    history.save(1, wait=True)
+    history.save(2, wait=True)
+    history.save(3)
+    rival_restores(history, restored)
+    assert history.verdict() == verdict
+
+
+@pytest.mark.parametrize(("has_rival", "verdict"), [(True, set()), (False, {"wrong error"})])
+def test_only_a_rival_excuses_a_refused_save(history, has_rival, verdict):
+    history.save(1, wait=True)
+    history.fault()
+    if has_rival:
+        rival_restores(history, 1)
+    history.call("save", {"error": "AlreadyExists", "message": ""}, run="a", job=1, rank=0, step=2)
     assert history.verdict() == verdict
 
 
