@@ -1,0 +1,64 @@
+"""A short search for a broken property, and the sequences that long ones have found.
+
+`scripts/protocol-test` runs a long search.
+"""
+
+import pytest
+
+from .cluster import Cluster
+from .search import describe, search
+from .world import World
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def world(cluster, request):
+    world = World(cluster, on_s3=request.param == "s3", umask=0o022)
+    yield world
+    world.clear(has_failed=False)
+
+
+def test_no_mix_of_operations_breaks_a_property(cluster, capsys):
+    search(cluster, seed=1, operations=1000)
+    with capsys.disabled():
+        print(f"\n{describe(cluster.operations, cluster.situations)}")
+    # A search that met none of these would have proved nothing.
+    assert {
+        "step pruned",
+        "success was true",
+        "restore was right",
+        "rewind lasted",
+        "save raised AlreadyExists",
+        "I/O error struck",
+    } <= set(cluster.situations)
+
+
+@pytest.mark.parametrize("world", ["directory"], indirect=True)
+def test_link_does_not_stand_in_for_the_last_step_without_nans(world):
+    job = world.start(0, keep=1)
+    world.save(job)
+    world.wait(job)
+    world.link(0, step=2)
+    world.restore(job)
+    world.save(job, nans={"a"})
+    world.close(job)
+    assert sorted(world.model.steps) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("world", ["s3"], indirect=True)
+def test_restart_gets_the_step_of_a_job_whose_token_expired_before_its_first_save(world):
+    first = world.start(0)
+    world.save(first)
+    world.close(first)
+    second = world.start(0)
+    world.restore(second)
+    world.expire_token()
+    world.save(second)
+    world.kill(second)
+    step, _ = world.restore(world.start(0)).result
+    assert step == 2
