@@ -85,7 +85,8 @@ Status Save::write_through(const TensorSource& tensors) {
   STOKER_TRY(writer_->ledger_.stage(entry_, submission.saved_at));
   writer_->newest_sealed_ = name_.sequence;
   writer_->filling_ = false;
-  if (!*is_written) {
+  // A file's outcome is fetched now, since no later stager could tell it.
+  if (!*is_written || std::holds_alternative<FileTarget>(name_.target)) {
     STOKER_TRY(ask(name_.sequence, Deadline::never()));
   }
   return state() == SaveState::kFailed ? writer_->ledger_.report(*entry_) : Status();
