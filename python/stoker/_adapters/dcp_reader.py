@@ -8,7 +8,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -29,7 +29,7 @@ from stoker._checkpoint import reading, stock, tensors
 from stoker._checkpoint.ranks import world
 from stoker._native import checkpoint as native
 
-from . import archive
+from . import archive, dcp_pickles
 from .paths import AnyPath, local
 
 
@@ -40,9 +40,11 @@ class StorageReader(FileSystemReader):
 
     Args:
         path: The checkpoint's directory. It may be given as `checkpoint_id` instead.
+        weights_only: Unpickle only safe types and the classes found in the state being loaded.
     """
 
-    def __init__(self, path: AnyPath | None = None) -> None:
+    def __init__(self, path: AnyPath | None = None, *, weights_only: bool = True) -> None:
+        self._weights_only = weights_only
         self._path = None if path is None else local(path)
         super().__init__(self._path or "")
         self._step: native.Step | None = None
@@ -90,14 +92,21 @@ class StorageReader(FileSystemReader):
                 f"own files; it has those of {ranks}, and this job has {size}"
             )
         self._own_rank = rank if ranks else None
-        read = functools.partial(super().read_metadata, rank=self._own_rank)
         try:
-            metadata = reading.retrying(path, read)
+            metadata = reading.retrying(path, self._unpickle_metadata)
         except reading.ABSENT:
             state = "was never completed" if found else "holds no checkpoint"
             raise NotFound(f"{path} {state}") from None
         if ranks == 1:
             stock.check_one_rank_is_whole(path, metadata.state_dict_metadata)
+        return metadata
+
+    def _unpickle_metadata(self) -> Metadata:
+        if not self._weights_only:
+            return super().read_metadata(rank=self._own_rank)
+        metadata = dcp_pickles.load_metadata(self._get_metadata_path(self._own_rank))
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
         return metadata
 
     def set_up_storage_reader(
@@ -145,6 +154,8 @@ class StorageReader(FileSystemReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if self._weights_only:
+            planner = cast(LoadPlanner, dcp_pickles.CheckedPlanner(planner))
         if (step := self._step) is None:
             self._verify_stock(plan.items)
             return reading.retrying(self.path, functools.partial(super().read_data, plan, planner))
@@ -201,7 +212,7 @@ class StorageReader(FileSystemReader):
         """Each item with the memory to read into and its target, in groups to read at once."""
         # Another planner may lend the same buffer again once it has been committed.
         together = all(
-            getattr(type(planner), name, None) is getattr(DefaultLoadPlanner, name)
+            getattr(getattr(planner, name), "__func__", None) is getattr(DefaultLoadPlanner, name)
             for name in ("resolve_tensor", "commit_tensor")
         )
         direct = []

@@ -28,6 +28,7 @@ from .paths import AnyPath, NoSuchPath, local, sync
 _LIST_NAME = "stoker-files.json"
 _LIST_VERSION = 1
 _LARGEST_LIST_MIB = 64
+_LONGEST_NAME = 1024
 _STATE_NAME = "trainer_state.json"
 _REPLACED = "replaced-"
 _FOLDER = re.compile(rf"({_REPLACED})?checkpoint-([0-9]+)")
@@ -221,7 +222,7 @@ def _check_whole(folder: Path) -> dict[str, dict[str, int]]:
         # The stock Trainer writes its state last.
         try:
             json.loads((folder / _STATE_NAME).read_bytes())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, RecursionError):
             raise _Unfinished(f"{folder} has no whole {_STATE_NAME}") from None
         return {name: {"size": (folder / name).stat().st_size} for name in _modified(folder)}
     listed = _read_list(folder)
@@ -250,9 +251,21 @@ def _read_list(folder: Path) -> dict[str, dict[str, int]] | None:
                 f"{_LIST_VERSION}; upgrade Stoker"
             )
         listed = stored["files"]
-        return None if listed is None else {name: dict(about) for name, about in listed.items()}
+        for name, about in () if listed is None else listed.items():
+            _check_entry(name, about)
+        return None if listed is None else dict(listed)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Corrupt(f"{path} is damaged: {error!r}") from error
+
+
+def _check_entry(name: str, about: Any) -> None:
+    """Raises `ValueError` unless it describes a file that the folder could hold."""
+    parts = os.fsencode(name).split(b"/")
+    is_inside = all(0 < len(part) < 256 and part != b".." and 0 not in part for part in parts)
+    if not is_inside or len(name) > _LONGEST_NAME:
+        raise ValueError(f"{name[:80]!r} is not the name of a file in the folder")
+    if any(type(about[field]) is not int for field in about.keys() & {"size", "crc32"}):
+        raise ValueError(f"the size or the checksum of {name!r} is not a number")
 
 
 def _write_list(folder: Path, listed: Any) -> None:

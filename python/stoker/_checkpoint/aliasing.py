@@ -23,7 +23,7 @@ def storage_start(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first of a tensor to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
@@ -31,14 +31,14 @@ def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 def is_allocated(tensor: torch.Tensor) -> bool:
     if not tensor.storage_offset():
         return True
-    end = (tensor.storage_offset() + _reach(tensor.shape, tensor.stride())) * tensor.itemsize
+    end = (tensor.storage_offset() + reach(tensor.shape, tensor.stride())) * tensor.itemsize
     return bool(end <= tensor.untyped_storage().nbytes())
 
 
 def span_of(saved: SavedTensor) -> tuple[int, int]:
     start = saved.about["offset"]
-    reach = _reach(saved.shape, saved.about["strides"]) if all(saved.shape) else 0
-    return start, start + reach * dtype_named(saved.dtype).itemsize
+    extent = reach(saved.shape, saved.about["strides"]) if all(saved.shape) else 0
+    return start, start + extent * dtype_named(saved.dtype).itemsize
 
 
 def view_of(saved: SavedTensor) -> Any:
@@ -83,16 +83,16 @@ def overlaps(claims: list[Claim]) -> list[str]:
     last, end = claims[0], 0
     for claim in sorted(claims, key=lambda claim: claim.memory.data_ptr()):
         memory = claim.memory
-        start, reach = memory.data_ptr(), _reach(memory.shape, memory.stride())
+        start, extent = memory.data_ptr(), reach(memory.shape, memory.stride())
         # Those with gaps, such as two columns of a matrix, may only interleave.
-        solid = reach <= memory.numel()
+        solid = extent <= memory.numel()
         collides = start < end and (solid or start == last.memory.data_ptr())
         if collides and claim is not last and not saved_together(last, claim):
             found.append(
                 f"{show(last.path)} and {show(claim.path)}: share memory in the state, but not "
                 "in the checkpoint"
             )
-        stop = start + (reach if solid else 1) * memory.itemsize
+        stop = start + (extent if solid else 1) * memory.itemsize
         if stop > end:
             last, end = claim, stop
     return found

@@ -16,12 +16,15 @@ from torch.optim import Optimizer
 
 from stoker import InvalidArgument
 
-from . import modules, optimizers, pickling, roles, tensors
+from . import blank_modules, loaders, modules, optimizers, pickling, roles, tensors
+from .kinds import kind_of
 from .objects import (
     MAX_DEPTH,
     MISSING,
     SCALARS,
     Path,
+    asking_for_state,
+    beside,
     class_name,
     get_state,
     holds_live_state,
@@ -67,7 +70,7 @@ class Capture:
     `tensors` and `tensor_paths` run in parallel, as do `values` and `value_paths`.
     `places` has the tensors that are not this rank's alone, by index.
     `deferrable` has the indices of the tensors that only the optimizers in `overlap` change.
-    With `sizing`, objects other than modules and optimizers are left out, and so left untouched.
+    `statefuls` has each object that gave a state dict, with its path and what it gave.
     """
 
     def __init__(
@@ -77,7 +80,6 @@ class Capture:
         world_size: int = 1,
         shards: ShardFinder | None = None,
         overlap: Sequence[Optimizer] = (),
-        sizing: bool = False,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.tensor_paths: list[Path] = []
@@ -86,16 +88,21 @@ class Capture:
         self.value_paths: list[Path] = []
         self.needs: list[Needs] = []
         self.deferrable: set[int] = set()
+        self.statefuls: list[tuple[Path, Any, Any]] = []
         self._state = state
         self._world_size = world_size
         self._shards = shards or ShardFinder()
-        self._sizing = sizing
+        self._state_dicts = modules.StateDicts()
         self._open: set[int] = set()
         self._seen: dict[int, tuple[Path, Any]] = {}
+        self._notes_sharing = True
         self._statefuls = 0
         self._containers = 0
         self._everywhere = Place(tuple(range(world_size)))
-        self._replicas = roles.replicas(self.index) if world_size > 1 else set()
+        self._replicas: set[int] = set()
+        if world_size > 1:
+            models = [module for _, module in self.index.modules]
+            self._replicas = roles.replicas(models, self.index.optimizers)
         self._deferrable = roles.deferrable(self.index, overlap) if overlap else set()
         self._marks = bool(self._replicas or self._deferrable)
         check_root(state)
@@ -103,7 +110,7 @@ class Capture:
 
     @functools.cached_property
     def index(self) -> optimizers.ParameterIndex:
-        return optimizers.ParameterIndex(self._state)
+        return optimizers.ParameterIndex(self._state, self._state_dicts)
 
     def _check_room(self, path: Path, more: int) -> None:
         if self._containers + len(self.tensors) + len(self.values) + more > _MOST_NODES:
@@ -116,7 +123,8 @@ class Capture:
         if type(value) in SCALARS:
             return self._value(value, path)
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
+            node = self._tensor(value, path)
+            return self._attributed(node, value, path) if value.__dict__ else node
         if len(self._open) >= MAX_DEPTH:
             raise InvalidArgument(
                 f"{show(path[:5])}... is nested more than {MAX_DEPTH} levels deep; flatten it"
@@ -125,7 +133,7 @@ class Capture:
         self._containers += 1
         if id(value) in self._open:
             raise _CycleError(id(value))
-        first = None if self._statefuls else self._first_seen(value, path)
+        first = self._first_seen(value, path) if self._notes_sharing else None
         marks = len(self.tensors), len(self.values), len(self.needs), len(self._seen)
         self._open.add(id(value))
         try:
@@ -163,7 +171,7 @@ class Capture:
 
     def _compound(self, value: Any, path: Path) -> Any:
         if type(value) not in _BUILT_IN and is_stateful(value):
-            with self._inside_stateful():
+            with self._inside_stateful(notes_sharing=not isinstance(value, nn.Module | Optimizer)):
                 return self._stateful(value, path)
         if isinstance(value, dict):
             return self._dict(value, path)
@@ -195,6 +203,11 @@ class Capture:
         return name
 
     def _dict(self, mapping: Any, path: Path, names: Sequence[Any] | None = None) -> Any:
+        """`names` is given for a module's state dict, whose keys it replaces.
+
+        Attributes of its tensors are left out, as `state_dict()` drops them when it detaches.
+        """
+        of_module = names is not None
         self._check_room(path, len(mapping))
         names = tuple(mapping) if names is None else tuple(names)
         key_types = set(map(type, names))
@@ -210,10 +223,15 @@ class Capture:
         is_dense, found, paths = tensors.is_dense, self.tensors, self.tensor_paths
         children: list[Any] = []
         for label, value in zip(labels, mapping.values(), strict=True):
-            if is_dense(value) and not self._marks:
+            if is_dense(value) and (of_module or not value.__dict__):
+                if self._marks:
+                    children.append(self._dense(value, (*path, label)))
+                    continue
                 children.append(len(found))
                 found.append(value)
                 paths.append((*path, label))
+            elif of_module and isinstance(value, torch.Tensor):
+                children.append(self._tensor(value, (*path, label)))
             else:
                 children.append(self._node(value, (*path, label)))
         extras = None if type(mapping) is dict else self._dict_extras(mapping, path)
@@ -241,6 +259,9 @@ class Capture:
             ) from error
         if named:
             self.needs.append(Needs(path, named, self._statefuls > 0))
+        return self._pickled(data, path)
+
+    def _pickled(self, data: bytes, path: Path) -> tuple[str, int]:
         self.values.append(data)
         self.value_paths.append(path)
         return "value", len(self.values) - 1
@@ -255,10 +276,24 @@ class Capture:
             self.deferrable.add(index)
         return index
 
+    def _dense(self, tensor: torch.Tensor, path: Path) -> int:
+        place = self._everywhere if id(tensor) in self._replicas else None
+        return self._add(tensor, path, place, tensor)
+
+    def _attributed(self, node: Any, tensor: torch.Tensor, path: Path) -> Any:
+        """Adds the Python attributes of a plain tensor. A subclass's are in `node` already."""
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or id(tensor) in self._open:
+            return node
+        self._open.add(id(tensor))
+        try:
+            with self._inside_stateful():
+                return "attributed", node, self._dict(vars(tensor), beside(path, "attributes"))
+        finally:
+            self._open.remove(id(tensor))
+
     def _tensor(self, tensor: Any, path: Path) -> Any:
         if tensors.is_dense(tensor):
-            place = self._everywhere if id(tensor) in self._replicas else None
-            return self._add(tensor, path, place, tensor)
+            return self._dense(tensor, path)
         if is_sharded(tensor):
             return self._sharded(tensor, path)
         if is_pending_collective(tensor):
@@ -279,7 +314,7 @@ class Capture:
                     "memory of its own and no tensor among its attributes; save a plain tensor"
                 )
             own = parts["data"] is not None
-            inside = (*path[:-1], f"{path[-1]}:attributes") if own else path
+            inside = beside(path, "attributes") if own else path
             with self._inside_stateful():
                 return "subclass", about, data, self._parts(parts["attributes"], inside)
         return "composite", about, self._dict(parts, path)
@@ -303,31 +338,54 @@ class Capture:
         return "sharded", first, sharded_dimensions(tensor)
 
     @contextlib.contextmanager
-    def _inside_stateful(self) -> Iterator[None]:
+    def _inside_stateful(self, notes_sharing: bool = False) -> Iterator[None]:
+        """A state dict is restored apart from the rest, so it shares containers only within."""
+        outer = self._seen, self._notes_sharing
+        self._seen, self._notes_sharing = {}, notes_sharing
         self._statefuls += 1
         try:
             yield
         finally:
             self._statefuls -= 1
+            self._seen, self._notes_sharing = outer
 
     def _stateful(self, value: Any, path: Path) -> Any:
+        with asking_for_state(value, path):
+            if isinstance(value, nn.Module):
+                state = self._state_dicts.take(value)
+            elif isinstance(value, Optimizer):
+                state = optimizers.state_dict(value)
+            else:
+                state = loaders.state_dict(value) if loaders.is_loader(value) else get_state(value)
+        self.statefuls.append((path, value, state))
         if isinstance(value, nn.Module):
-            return "module", self._module(value, path)
-        if not isinstance(value, Optimizer):
-            return None if self._sizing else ("stateful", self._node(get_state(value), path))
-        state = value.state_dict()
-        if not optimizers.has_usual_form(value, state):
-            return "stateful", self._node(state, path)
-        prefix, groups = naming = self.index.name(value)
-        params = tuple(
-            (tuple(param.shape), tensors.dtype_name(param.dtype), param.device.type)
-            for param in optimizers.parameters(value)
-        )
-        node = self._dict(optimizers.with_names(state, naming), path)
-        return "optimizer", node, prefix, groups, params
+            module = "module", self._module(value, state, path)
+            if self._statefuls > 1 and (blank := blank_modules.dumps(value, state)) is not None:
+                return *module, self._pickled(blank, beside(path, "blank"))[1]
+            return module
+        if isinstance(value, Optimizer) and optimizers.can_be_named(value, state):
+            return self._optimizer(value, state, path)
+        node = "stateful", self._node(state, path), kind_of(value)
+        if loaders.is_loader(value):
+            return *node, self._dict(loaders.generator_states(value), beside(path, "generators"))
+        return node
 
-    def _module(self, module: nn.Module, path: Path) -> Any:
-        state = modules.live_state(module)
+    def _optimizer(self, value: Optimizer, state: dict[str, Any], path: Path) -> Any:
+        prefix, groups = naming = self.index.name(value)
+        members = optimizers.parameters(value)
+        params = tuple(
+            (
+                tuple(param.shape),
+                tensors.dtype_name(param.dtype),
+                "cpu" if param.is_cpu else param.device.type,
+            )
+            for param in members
+        )
+        sharded = any(map(is_sharded, dict(zip(map(type, members), members, strict=True)).values()))
+        node = self._dict(optimizers.with_names(state, naming), path)
+        return "optimizer", node, prefix, groups, params, kind_of(value), sharded
+
+    def _module(self, module: nn.Module, state: Any, path: Path) -> Any:
         if not isinstance(state, dict):
             return self._node(state, path)
         if (versions := getattr(state, "_metadata", None)) is not None:

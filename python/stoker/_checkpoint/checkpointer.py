@@ -15,15 +15,15 @@ from torch.optim import Optimizer
 from stoker import Cancelled, InvalidArgument
 from stoker._native import checkpoint as native
 
-from . import arguments, candidates, exit_status, pickling, slips, unclosed
+from . import arguments, candidates, exit_status, slips, unclosed
 from .capture import check_root
 from .handle import SaveHandle
 from .merging import PerRank
-from .objects import contents
 from .ranks import Ranks, world
 from .restoration import Restoration
 from .saver import Saver, collector_paused
 from .signals import Hold, letting_through
+from .survey import Survey
 
 
 class Checkpointer:
@@ -91,11 +91,14 @@ class Checkpointer:
                     writer.allow_overwrite()
                 return writer
 
-            self._saver = self._ranks.together(lambda: Saver(new_writer, rank, size, overlapped))
+            self._saver = self._ranks.together(
+                lambda: Saver(new_writer, rank, size, overlapped, attempt)
+            )
         self._pid = os.getpid()
         self._closed = False
         self._due_in_storage: int | None = None
         self._restored_from: str | None = None
+        self._missing: list[str] = []
         # Whether a restore has begun to overwrite the state, and has not finished.
         self._half_restored = False
         # While the handlers that a restore held back are running: the step that it took.
@@ -106,6 +109,11 @@ class Checkpointer:
     def restored_from(self) -> str | None:
         """Where the last `restore` read this rank's state: "memory", "peer" or "storage"."""
         return self._restored_from
+
+    @property
+    def missing(self) -> list[str]:
+        """The keys of this rank's state that the last `restore` left as they were."""
+        return list(self._missing)
 
     def save(self, step: int, state: Any) -> SaveHandle:
         """Copies `state` to the stager. On return it survives this process, and may change.
@@ -169,8 +177,10 @@ class Checkpointer:
             weights_only: Unpickle only safe types and the classes found in `state`.
             per_rank: At another world size, what to do with values that differed by rank: give
                 every rank the "first" rank's, or "skip" them. By default they raise.
-            cast: Convert tensors to the dtypes that they have in `state`.
-            partial: Restore the keys that `state` and the checkpoint share, and ignore the rest.
+            cast: Convert tensors to the dtypes that they have in `state`, and load what another
+                class of optimizer or object saved.
+            partial: Restore the keys that `state` and the checkpoint share. `missing` lists the
+                rest of `state`. It is an error if none of a model's weights is among them.
 
         Raises:
             InvalidArgument: The checkpoint does not fit `state`, which is then unchanged.
@@ -212,11 +222,11 @@ class Checkpointer:
     ) -> tuple[int | None, list[str]]:
         """Returns the step and the warnings."""
 
-        def start() -> tuple[int | None, set[str]]:
+        def start() -> tuple[int | None, Survey]:
             check_root(state)
             arguments.choice("per_rank", per_rank, (None, "first", "skip"))
             wanted = None if step is None else arguments.integer("step", step, 0)
-            return wanted, set(pickling.classes_in([state]))
+            return wanted, Survey(state)
 
         def fill(candidate: native.Step) -> None:
             sources = []
@@ -238,28 +248,28 @@ class Checkpointer:
                 self._half_restored = True
                 self._ranks.together(restoration.read)
                 self._ranks.together(restoration.apply)
-                self._restored_from = sources[0].origin
+                self._restored_from, self._missing = sources[0].origin, restoration.missing
             finally:
                 for source in sources:
                     source.close()
 
         self._saver.staging.fence()
         hold.is_harmless = lambda _: True
-        self._restored_from = None
+        self._restored_from, self._missing = None, []
         with collector_paused():
             with slips.explaining_a_wait("restore", self._ranks.size):
-                wanted, restorable = self._ranks.together(start)
+                wanted, survey = self._ranks.together(start)
             # Ranks that are in a collective must not be left there by one that a signal has ended.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
                 restored, notes = self._saver.writer.restore(
                     wanted, rewind, self._ranks.gather, fill
                 )
-            self._saver.restorable = restorable
+            self._saver.restorable = survey.classes
             self._schedule.resume_from(restored)
             self._due_in_storage = None
             # A process that restores no optimizer is unlikely to save.
-            if restored is None or any(isinstance(v, Optimizer) for _, v in contents(state)):
-                self._saver.reserve(state)
+            if restored is None or survey.optimizers:
+                self._saver.reserve(survey if restored is None else Survey(state))
         return restored, notes + self._saver.writer.take_warnings()
 
     def close(self) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from stoker import OutOfMemory
+
 from .aliasing import (
     Claim,
     distinct,
@@ -22,7 +24,7 @@ from .aliasing import (
     view_of,
 )
 from .objects import Path, show
-from .shards import ShardFinder, empty_beside, is_dtensor, is_sharded
+from .shards import ShardFinder, empty_beside, empty_sharded_tensor, is_dtensor, is_sharded
 from .tensors import copy_bits, dtype_named, is_dense
 from .tree import Read, SavedTensor, Source
 
@@ -42,6 +44,7 @@ class Request:
     offered: Any = None  # A tensor to use if nothing else needs its memory.
     like: Any = None  # A tensor whose sharding, and strides if the shapes agree, a new one takes.
     detached: bool = False
+    private: bool = False  # It may share memory with other private copies, never with the state.
     result: Any = None
 
     def __call__(self) -> Any:
@@ -64,7 +67,7 @@ class Destinations:
             return [(None, tensor)] if tensor.numel() else []
         return self._shards.find(tensor, path).pieces
 
-    def claim(self, saved: SavedTensor, tensor: Any, path: Path) -> None:
+    def claim(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
         """Has `saved` read into a dense or sharded `tensor` of its shape."""
         for offsets, memory in self._pieces(tensor, path):
             claim = Claim(saved, offsets, memory, path)
@@ -73,7 +76,7 @@ class Destinations:
         if is_dtensor(tensor):
             self._templates.append(tensor)
         if "storage" in saved.about:
-            self._views.setdefault(view_of(saved), tensor)
+            self._views.setdefault((view_of(saved), private), tensor)
 
     def request(self, request: Request) -> Callable[[], Any]:
         self._requests.append(request)
@@ -107,7 +110,10 @@ class Destinations:
             self._read_through_buffer(reads, deliver=False)
 
     def read(self) -> None:
-        self._allocate()
+        try:
+            self._allocate()
+        except RuntimeError as error:
+            raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
         direct: list[Read] = []
         bounced: list[Read] = []
         for claims in self._storages.values():
@@ -153,7 +159,7 @@ class Destinations:
                 request.result = request.offered
                 self.claim(saved, request.result, request.path)
             elif "offset" in saved.about and not is_sharded(request.like) and not _casts(request):
-                key = saved.rank, saved.about["storage"], request.device
+                key = saved.rank, saved.about["storage"], request.device, request.private
                 sharing.setdefault(key, []).append(request)
             else:
                 self._adopt(request, _new_tensor(request))
@@ -178,7 +184,7 @@ class Destinations:
         storage = None
         for request in requests:
             saved = request.saved
-            twin = self._views.get(view_of(saved))
+            twin = self._views.get((view_of(saved), request.private))
             if twin is not None and is_dense(twin) and twin.device == request.device:
                 same = (type(twin) is torch.nn.Parameter, twin.requires_grad) == _flags(request)
                 request.result = twin if same else _with_flags(twin.detach(), request)
@@ -192,7 +198,7 @@ class Destinations:
 
     def _adopt(self, request: Request, tensor: Any) -> None:
         request.result = _with_flags(tensor, request)
-        self.claim(request.saved, request.result, request.path)
+        self.claim(request.saved, request.result, request.path, request.private)
 
 
 def _casts(request: Request) -> bool:
@@ -215,6 +221,8 @@ def _new_tensor(request: Request) -> Any:
     saved, like = request.saved, request.like
     if is_dtensor(like):
         return empty_beside(like, saved.shape, request.dtype, saved.about.get("sharded"))
+    if is_sharded(like) and tuple(like.shape) == saved.shape:
+        return empty_sharded_tensor(like, request.dtype)
     if like is not None and is_dense(like) and like.shape == saved.shape:
         tensor = torch.empty_like(like, dtype=request.dtype, device=request.device)
     elif "strides" in saved.about:

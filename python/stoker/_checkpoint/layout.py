@@ -3,7 +3,8 @@
 import collections
 import json
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -15,7 +16,17 @@ from .capture import Capture, Place
 from .objects import Path, show
 from .tensors import dtype_name, kind_of
 
-TREE_VERSION = 1
+TREE_VERSION = 2
+
+
+Ranks: TypeAlias = tuple[int, ...]
+
+
+class Share(NamedTuple):
+    """How the replicas that some ranks have in common are written at one save."""
+
+    writers: Ranks  # They spread the tensors among themselves.
+    differs: bool  # Whether this rank's may not equal theirs, so that it writes its own too.
 
 
 class Form(NamedTuple):
@@ -104,8 +115,9 @@ class Transfer(NamedTuple):
 class Layout:
     """The native plan for one form of a state, and the copies that fill a slot. Immutable."""
 
-    def __init__(self, capture: Capture, form: Form, rank: int) -> None:
+    def __init__(self, capture: Capture, form: Form, rank: int, shares: dict[Ranks, Share]) -> None:
         self.form = form
+        self.shares = shares
         keys = _Keys()
         tensor_keys: list[str] = []
         for index, path in enumerate(form.tensor_paths):
@@ -113,9 +125,16 @@ class Layout:
             tensor_keys.append(tensor_keys[-1] if continues else keys.take(path))
         value_keys = [keys.take(path) for path in form.value_paths]
 
-        originals = _originals(form)
-        stagers = _spread(capture, originals, tensor_keys)
-        eager = {originals.get(i, i) for i in range(len(tensor_keys)) if i not in form.deferrable}
+        differing = {ranks for ranks, share in shares.items() if share.differs}
+        own_keys = {
+            index: keys.take((f"own:{tensor_keys[index]}",))
+            for index, place in form.places.items()
+            if place.replicas in differing
+        }
+
+        same_as = originals(form)
+        stagers = _spread(capture, same_as, tensor_keys, shares) | dict.fromkeys(own_keys, rank)
+        eager = {same_as.get(i, i) for i in range(len(tensor_keys)) if i not in form.deferrable}
         self.now: list[Transfer] = []
         self.later: list[Transfer] = []
         items: list[native.Item] = []
@@ -123,7 +142,7 @@ class Layout:
         lazy = set(form.lazy)
         trainers = _trainers(capture)
         for index, tensor in enumerate(capture.tensors):
-            original = originals.get(index, index)
+            original = same_as.get(index, index)
             if stagers.get(original, rank) != rank:
                 continue
             if original == index:
@@ -134,7 +153,9 @@ class Layout:
                     transfers.append(Transfer(index, len(items), direct))
             alias_of = None if original == index else staged[original]
             trainer = trainers.get((tensor.data_ptr(), tensor.device)) if alias_of is None else None
-            items.append(_item(form, index, tensor_keys[index], alias_of, trainer))
+            key = own_keys.get(index, tensor_keys[index])
+            place = None if index in own_keys else form.places.get(index)
+            items.append(_item(form, index, key, place, alias_of, trainer))
         items += [
             native.Item(key, "pickle", per_rank=True, path=_dcp_path(path, key))
             for key, path in zip(value_keys, form.value_paths, strict=True)
@@ -144,7 +165,9 @@ class Layout:
         described = {
             "version": TREE_VERSION,
             "tree": form.tree,
-            "tensors": [_describe(capture, form, i, tensor_keys) for i in range(len(tensor_keys))],
+            "tensors": [
+                _describe(capture, form, i, tensor_keys, own_keys) for i in range(len(tensor_keys))
+            ],
             "values": value_keys,
         }
         self.structure = json.dumps(described, separators=(",", ":")).encode()
@@ -175,37 +198,47 @@ def _dcp_path(path: Path, key: str) -> Path:
     return path if path and type(path[0]) is str and ".".join(map(str, path)) == key else (key,)
 
 
-def _originals(form: Form) -> dict[int, int]:
+def originals(form: Form) -> dict[int, int]:
     """For each tensor that is the very same view as an earlier one, the earlier one."""
     firsts: dict[Any, int] = {}
-    originals = {}
+    found = {}
     for index, where in form.shared.items():
         place = form.places.get(index)
         view = form.dtypes[index], form.shapes[index], form.strides[index]
         first = firsts.setdefault((where, view, place and place.replicas), index)
         if first != index and index not in form.lazy and first not in form.lazy:
-            originals[index] = first
-    return originals
+            found[index] = first
+    return found
 
 
-def _spread(capture: Capture, originals: dict[int, int], keys: list[str]) -> dict[int, int]:
+def _spread(
+    capture: Capture, same_as: dict[int, int], keys: list[str], shares: dict[Ranks, Share]
+) -> dict[int, int]:
     """The rank that stages each replica. Ranks with the same replicas reach the same answer."""
-    stagers = {}
-    loads: dict[tuple[int, ...], dict[int, int]] = {}
     order = sorted(
         (-capture.tensors[index].nbytes, keys[index], index)
         for index in capture.places
-        if index not in originals
+        if index not in same_as
     )
+    work = []
     for negative_size, _, index in order:
         replicas = capture.places[index].replicas
-        if replicas not in loads:
-            loads[replicas] = dict.fromkeys(replicas, 0)
-        load = loads[replicas]
-        stagers[index] = min(load, key=load.__getitem__, default=-1)
+        work.append((-negative_size, shares[replicas].writers if replicas in shares else replicas))
+    return dict(zip((index for _, _, index in order), spread(work), strict=True))
+
+
+def spread(work: Sequence[tuple[int, Ranks]]) -> list[int]:
+    """Gives each size, in order, to the least loaded of its ranks, or to -1 if it has none."""
+    loads: dict[Ranks, dict[int, int]] = {}
+    chosen = []
+    for size, ranks in work:
+        if ranks not in loads:
+            loads[ranks] = dict.fromkeys(ranks, 0)
+        load = loads[ranks]
+        chosen.append(min(load, key=load.__getitem__, default=-1))
         if load:
-            load[stagers[index]] -= negative_size
-    return stagers
+            load[chosen[-1]] += size
+    return chosen
 
 
 def _trainers(capture: Capture) -> dict[tuple[int, torch.device], int]:
@@ -225,9 +258,14 @@ def _trainers(capture: Capture) -> dict[tuple[int, torch.device], int]:
 
 
 def _item(
-    form: Form, index: int, key: str, alias_of: int | None, optimizer: int | None
+    form: Form,
+    index: int,
+    key: str,
+    place: Place | None,
+    alias_of: int | None,
+    optimizer: int | None,
 ) -> native.Item:
-    place, shape = form.places.get(index), form.shapes[index]
+    shape = form.shapes[index]
     piece: dict[str, Any] = {"shape": shape}
     if place is not None and place.shape is not None:
         piece = {"shape": place.shape, "offsets": place.offsets, "sizes": shape}
@@ -245,7 +283,9 @@ def _item(
     )
 
 
-def _describe(capture: Capture, form: Form, index: int, keys: list[str]) -> Any:
+def _describe(
+    capture: Capture, form: Form, index: int, keys: list[str], own_keys: dict[int, str]
+) -> Any:
     """A tensor's key, with whatever the manifest does not say about it."""
     about: dict[str, Any] = {}
     place = form.places.get(index)
@@ -263,4 +303,11 @@ def _describe(capture: Capture, form: Form, index: int, keys: list[str]) -> Any:
         about["requires_grad"] = True
     if whole and form.types[index] is torch.nn.Parameter:
         about["parameter"] = True
-    return [keys[index], about] if about else keys[index]
+    key = own_keys.get(index, keys[index]) if whole else keys[index]
+    if place is not None and not whole and index in own_keys and not place.continues:
+        end = index + 1
+        while end in own_keys and form.places[end].continues:
+            end += 1
+        about["whole"] = place.shape
+        about["own"] = [(own_keys[at], form.places[at].offsets) for at in range(index, end)]
+    return [key, about] if about else key

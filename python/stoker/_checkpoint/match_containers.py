@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from .matcher import Build, Matcher, Scope, constant
+from .matcher import PRIVATE, Build, Matcher, Scope, constant
 from .objects import (
     MISSING,
     Path,
@@ -16,9 +16,11 @@ from .objects import (
     is_stateful,
     object_state,
     set_object_state,
+    show,
 )
 from .tree import Branch, Node
 
+NOTHING_FILLED = "none of its weights is in the checkpoint under the name that it has in the state"
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque}
 
 
@@ -47,12 +49,15 @@ def saved_items(m: Matcher, node: Branch, own: Mapping[Any, Any], path: Path) ->
 
 
 def check_keys(m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path) -> None:
-    if m.partial or saved.keys() == own.keys():
+    if saved.keys() == own.keys():
         return
     for key, value in own.items():
         if key not in saved and (m.source.exact or not _leaves_no_key(value)):
-            m.problem((*path, str(key)), "in the state, but not in the checkpoint")
-    for key in saved:
+            if m.partial:
+                m.missing.append(show((*path, str(key))))
+            else:
+                m.problem((*path, str(key)), "in the state, but not in the checkpoint")
+    for key in () if m.partial else saved:
         if key not in own:
             m.problem((*path, str(key)), "in the checkpoint, but not in the state")
 
@@ -67,8 +72,12 @@ def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -
     own = template if isinstance(template, dict) else {}
     saved = saved_items(m, node, own, path)
     if isinstance(own, collections.OrderedDict) and "_metadata" in vars(own):
-        # A module's state dict, wherever it lies, is as strict as the module.
-        scope, fixed = scope._replace(strict=True), bool(own)
+        # A module's state dict is as strict as a module, unless loading code is to judge it.
+        scope = scope._replace(strict=not scope.private)
+        fixed = bool(own) and (not scope.private or m.partial or not m.source.exact)
+        if m.partial and own and own.keys().isdisjoint(saved):
+            m.problem(path, NOTHING_FILLED)
+        m.filled_modules += 1
     elif type(own) is _Attributes:
         # An object may set an attribute only when it first needs it.
         fixed = scope.in_place and holds_stateful(own)
@@ -84,7 +93,7 @@ def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -
     }
     if fixed or not m.source.exact:
         kept = (key for key in own if key not in builds and (fixed or _leaves_no_key(own[key])))
-        builds |= {key: constant(own[key]) for key in kept}
+        builds |= {key: m.keep(own[key], scope) for key in kept}
 
     alike = own is template and (not m.source.exact or node.cls in (None, class_name(type(own))))
     in_place = own is template and (fixed or alike or not path) and m.may_refill(own, scope)
@@ -134,8 +143,12 @@ def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
         m.problem(
             path, f"{len(node.children)} items in the checkpoint, but {len(own)} in the state"
         )
+    surplus = own[len(node.children) :] if m.partial and holds_stateful(own) else []
     own += [MISSING] * (len(node.children) - len(own))
     builds = [m.match(child, own[at], (*path, at), scope) for at, child in enumerate(node.children)]
+    for item in surplus:
+        m.missing.append(show((*path, len(builds))))
+        builds.append(m.keep(item, scope))
 
     base = _SEQUENCES[node.kind]
     cls: Any = base if node.cls is None else m.find_class(node.cls, template, base, path)
@@ -201,6 +214,8 @@ def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Sco
         own = _Attributes(own)
     elif type(own) is tuple and not hasattr(cls, "__setstate__"):  # Its attributes, and its slots.
         own = tuple(part and _Attributes(part) for part in own)
+    if hasattr(cls, "__setstate__") and not holds_stateful(own):
+        scope = PRIVATE  # That method is loading code, and expects what pickle would give it.
     state = m.match(node.children[0], own, path, scope)
 
     def build() -> Any:

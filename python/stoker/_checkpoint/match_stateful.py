@@ -1,85 +1,39 @@
-"""Matches modules, and other objects with `state_dict` and `load_state_dict`."""
+"""Matches objects with `state_dict` and `load_state_dict`, other than modules and optimizers."""
 
-import collections
+import functools
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
 
-from stoker import InvalidArgument
-
-from . import modules
-from .match_containers import check_keys, saved_items
-from .matcher import Build, Matcher, Scope
-from .objects import MISSING, Path, get_state, is_instance, set_state, show
+from . import blank_modules, loaders
+from .match_tensors import device_for
+from .matcher import PRIVATE, Build, Matcher, constant
+from .objects import MISSING, Path, beside, get_state, loading_state, set_state
 from .rng import RngState
-from .tree import Branch, Node
-
-_INSIDE = Scope(in_place=False, strict=False)
-_WEIGHTS = Scope(in_place=False, strict=True, detached=True)
+from .tree import Branch, Node, SavedTensor, SavedValue, Unmapped, holds_object, leaves
 
 
-def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
-    live = modules.live_state(target)
-    m.trust.vouch(live)
-    names = modules.unwrapped_names(target, list(live))
-    saved = saved_items(m, node, {}, path)
-    if not saved.keys() & set(names):
-        # Saved through `state_dict()`, wrappers and all.
-        unwrapped = modules.unwrapped_names(target, [str(name) for name in saved])
-        saved = dict(zip(unwrapped, saved.values(), strict=True))
-        if not saved.keys() & set(names) and all(name.startswith("module.") for name in saved):
-            saved = {name.removeprefix("module."): child for name, child in saved.items()}
-    check_keys(m, saved, dict(zip(names, live.values(), strict=True)), path)
+def other(m: Matcher, node: Node, generators: Node | None, target: Any, path: Path) -> Build:
+    """Hands the object a copy of what was saved, whatever form its own state dict has now.
 
-    builds: dict[str, Build] = {}
-    for name, (raw, value) in zip(names, live.items(), strict=True):
-        if (child := saved.get(name)) is None:
-            continue
-        scope = _WEIGHTS
-        if not isinstance(value, torch.Tensor) or name.endswith("_extra_state"):
-            scope = _INSIDE
-        elif value.device.type == "meta" and getattr(child, "kind", None) != "composite":
-            m.problem((*path, name), "on the meta device; call to_empty() before restoring")
-            continue
-        elif type(value) is torch.Tensor and value.shape != getattr(child, "shape", value.shape):
-            scope = _INSIDE if modules.resizes_on_load(target, raw) else scope
-        builds[raw] = m.match(child, value, (*path, name), scope)
-
-    def build() -> Any:
-        state = collections.OrderedDict(live)
-        if hasattr(live, "_metadata"):
-            vars(state)["_metadata"] = live._metadata
-        replaced = False
-        for raw, make in builds.items():
-            if (value := make()) is not live[raw] and value is not MISSING:
-                state[raw], replaced = value, True
-        if replaced or not modules.loads_by_copying(target):
-            target.load_state_dict(state)
-        return target
-
-    return build
-
-
-def other(m: Matcher, node: Node, target: Any, path: Path) -> Build:
-    """The object's state dict is only a guide: what was saved replaces it, whatever its form."""
-    try:
-        own = get_state(target)
-    except Exception:  # A new object may have no state to give yet.
-        own = MISSING
-    m.trust.vouch(own)
-    state = m.match(node, own, path, _INSIDE)
+    `generators` is what was saved beside a data loader.
+    """
+    own = functools.cache(lambda: _own_state(target))
+    m.trust.vouch_if_needed(own)
+    is_loader = loaders.is_loader(target)
+    state = m.match(node, own() if _needs_guide(m, node, is_loader) else MISSING, path, PRIVATE)
+    positions = constant({})
+    if generators is not None:
+        positions = m.match(generators, MISSING, beside(path, "generators"), PRIVATE)
 
     def load() -> Any:
-        try:
-            set_state(target, state())
-        except Exception as error:
-            raise InvalidArgument(
-                f"{show(path)} refused its saved state, so the state is only partly restored: "
-                f"{error!r}"
-            ) from error
-        if is_instance(target, "torchdata.stateful_dataloader", "StatefulDataLoader"):
-            _resume_without_drawing(target)
+        saved = state()
+        with loading_state(path):
+            if is_loader:
+                loaders.load_state_dict(target, saved, positions())
+            else:
+                set_state(target, saved)
         return target
 
     def build() -> Any:
@@ -91,20 +45,47 @@ def other(m: Matcher, node: Node, target: Any, path: Path) -> Build:
     return build
 
 
-def _resume_without_drawing(loader: Any) -> None:
-    """Keeps a loader that resumes from drawing seeds, which the run that was saved had not done.
+def _own_state(target: Any) -> Any:
+    before = torch.get_rng_state()
+    try:
+        return get_state(target)
+    except Exception:  # A new object may have no state to give yet.
+        return MISSING
+    finally:
+        torch.set_rng_state(before)
 
-    It rebuilds its iterator at first use, which must stay late so that `set_epoch` can come first.
+
+def _needs_guide(m: Matcher, node: Node, is_loader: bool) -> bool:
+    """Whether to ask the object for its own state dict, which stock PyTorch would not do.
+
+    That alone says which shards, device and dtype its tensors have now, and which objects it holds.
     """
-    if not hasattr(loader, "_get_iterator"):
-        return
+    if not m.source.exact or holds_object(node):
+        return True
+    if is_loader:
+        return False
+    kinds = set(map(type, leaves(node)))
+    if Unmapped in kinds:
+        return True
+    distributed = dist.is_available() and dist.is_initialized()
+    return SavedTensor in kinds and (
+        m.partial or m.cast or distributed or torch.accelerator.is_available()
+    )
 
-    def get_iterator() -> Any:
-        del loader._get_iterator
-        before = torch.get_rng_state()
-        try:
-            return loader._get_iterator()
-        finally:
-            torch.set_rng_state(before)
 
-    loader._get_iterator = get_iterator
+def new_object(m: Matcher, node: Node, path: Path) -> Build:
+    """A stateful object inside a saved state dict, where its owner has none to load it into."""
+    if isinstance(node, Branch) and node.cls == "Generator":
+        return other(m, node.children[0], None, torch.Generator(), path)
+    if isinstance(node, Branch) and isinstance(node.extras, SavedValue):
+        if (blank := m.load(node.extras, path)) is MISSING:
+            return constant(MISSING)
+        if isinstance(blank, torch.nn.Module):
+            devices = (leaf.device for leaf in leaves(node) if isinstance(leaf, SavedTensor))
+            blank_modules.allocate(blank, device_for(next(devices, "cpu"), MISSING, PRIVATE))
+            return m.match(node, blank, path, PRIVATE)
+    return m.problem(
+        path,
+        "an object with a state dict in the checkpoint, but none in the state; make one before "
+        "restoring, or have its owner save its state_dict()",
+    )

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from . import tensors
 from .destinations import Request
 from .matcher import Build, Matcher, Owner, Scope, constant
-from .objects import MISSING, Path, class_name
+from .objects import MISSING, Path, beside, class_name
 from .shards import is_dtensor, is_sharded
 from .tree import Branch, SavedTensor
 
@@ -16,14 +16,20 @@ from .tree import Branch, SavedTensor
 def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
     dtype = tensors.dtype_named(saved.dtype)
     usable = tensors.is_dense(template)
+    if usable and scope.in_place and _is_placeholder(m, saved, template):
+        scope = scope._replace(strict=False)
     if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
         m.destinations.claim(saved, template, path)
         return constant(template)
 
-    request = Request(saved, path, _device(saved.device, template, scope), dtype)
-    request.detached = scope.detached
+    request = Request(saved, path, device_for(saved.device, template, scope), dtype)
+    request.detached, request.private = scope.detached, scope.private
     if scope.owner is not None:
         _follow_parameter(m, request, scope.owner)
+    elif scope.private:
+        _follow_template(m, request, template)
+    if scope.private:
+        return m.destinations.request(request)
     if not isinstance(template, torch.Tensor) or torch.nn.parameter.is_lazy(template):
         return m.destinations.request(request)
     if not is_sharded(template) and template.is_nested:
@@ -46,6 +52,19 @@ def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scop
     elif scope.strict and not _is_meta(template):
         return _into_wrapper(m, request, template, path)
     return m.destinations.request(request)
+
+
+def _is_placeholder(m: Matcher, saved: SavedTensor, template: torch.Tensor) -> bool:
+    """Whether a tensor in a plain container only stands where the run will put another.
+
+    It does if it is empty, or if the state has it under two names whose values came apart.
+    """
+    if template.requires_grad or type(template) is torch.nn.Parameter:
+        return False
+    first = m.first_use.setdefault(id(template), saved)
+    if first is not saved and not ("storage" in saved.about and first.about == saved.about):
+        return m.source.exact
+    return not template.numel() and template.shape != saved.shape
 
 
 def _is_meta(template: Any) -> bool:
@@ -81,7 +100,7 @@ def _agrees(m: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bo
     return len(m.problems) == before
 
 
-def _device(recorded: str, template: Any, scope: Scope) -> torch.device:
+def device_for(recorded: str, template: Any, scope: Scope) -> torch.device:
     """The template's device; without one, the recorded device if this process has it."""
     if isinstance(template, torch.Tensor) and not is_sharded(template) and not _is_meta(template):
         return template.device
@@ -103,6 +122,19 @@ def _device(recorded: str, template: Any, scope: Scope) -> torch.device:
     return device
 
 
+def _follow_template(m: Matcher, request: Request, template: Any) -> None:
+    """Shards a private copy as the object's own tensor is sharded, and casts it if asked to."""
+    is_tensor = isinstance(template, torch.Tensor) and not torch.nn.parameter.is_lazy(template)
+    if not is_tensor or (not is_sharded(template) and template.is_nested):
+        request.like = m.sharded_like(request.saved)
+    elif tuple(template.shape) == request.saved.shape:
+        request.like = template if is_sharded(template) else None
+        if m.cast and request.dtype.is_floating_point and template.dtype.is_floating_point:
+            request.dtype = template.dtype
+    elif "sharded" in request.saved.about:
+        request.like = template if is_dtensor(template) else m.sharded_like(request.saved)
+
+
 def _follow_parameter(m: Matcher, request: Request, owner: Owner) -> None:
     """Places optimizer state as the optimizer would have: mostly, like its parameter."""
     saved, param = request.saved, owner.param
@@ -115,7 +147,8 @@ def _follow_parameter(m: Matcher, request: Request, owner: Owner) -> None:
     # State that was kept off the parameter's device stays off it.
     if owner.saved_device in (None, saved.device.partition(":")[0]):
         request.device = param.device
-    if "sharded" in saved.about or len(saved.shape) == param.ndim:
+    # A plain tensor that was kept for a sharded parameter is this rank's own, and stays plain.
+    if "sharded" in saved.about or (len(saved.shape) == param.ndim and not owner.was_sharded):
         request.like = param
     if m.cast and request.dtype.is_floating_point and owner.saved_dtype in (None, saved.dtype):
         request.dtype = param.dtype
@@ -132,8 +165,8 @@ def composite(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope)
         return constant(MISSING)
     if kind == "meta" and _is_meta(template):
         return constant(template)
-    device = _device(about["device"], template, scope)
-    inner = Scope(in_place=False, strict=False, detached=True, device=device)
+    device = device_for(about["device"], template, scope)
+    inner = Scope(in_place=False, strict=False, detached=True, device=device, private=scope.private)
     parts = m.match(node.children[0], MISSING, path, inner)
 
     def build() -> Any:
@@ -153,7 +186,7 @@ def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
     attributes, *data = node.children
     is_tensor = isinstance(template, torch.Tensor)
     same = is_tensor and class_name(type(template)) == node.cls and not _is_meta(template)
-    if is_tensor and not same and data:
+    if is_tensor and not same and data and not scope.private:
         return m.match(data[0], template, path, scope)
     if is_tensor and scope.strict:
         if not same and not _is_meta(template):
@@ -161,10 +194,10 @@ def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
             return m.problem(path, f"a {node.cls} in the checkpoint, but a {own} in the state")
         if not _agrees(m, about["shape"], about["dtype"], template, path):
             return constant(MISSING)
-    in_place = same and tuple(template.shape) == tuple(about["shape"])
+    in_place = same and not scope.private and tuple(template.shape) == tuple(about["shape"])
     cls = m.find_class(about["class"], template, torch.Tensor, path)
-    device = _device(about["device"], template, scope)
-    inner = Scope(in_place=False, strict=scope.strict, device=device)
+    device = device_for(about["device"], template, scope)
+    inner = Scope(in_place=False, strict=scope.strict, device=device, private=scope.private)
     old = tensors.subclass_attributes(template) if in_place else MISSING
     new = m.match(attributes, old, path, inner._replace(strict=False))
     memory = tensors.own_memory(template) if in_place and data else MISSING
@@ -177,5 +210,22 @@ def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
             return template
         tensor = tensors.put_together(about, parts, cls, device)
         return tensor.requires_grad_() if about["requires_grad"] and not scope.detached else tensor
+
+    return build
+
+
+def attributed(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """A plain tensor with Python attributes. Those that only the template has stay."""
+    tensor = m.match(node.children[0], template, path, scope)
+    if scope.detached and not scope.private:  # A module copies only the values.
+        return tensor
+    own = dict(vars(template)) if isinstance(template, torch.Tensor) else MISSING
+    inner = Scope(in_place=False, strict=False, private=scope.private)
+    attributes = m.match(node.children[1], own, beside(path, "attributes"), inner)
+
+    def build() -> Any:
+        if isinstance(result := tensor(), torch.Tensor):
+            vars(result).update(attributes())
+        return result
 
     return build

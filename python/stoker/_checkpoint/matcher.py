@@ -5,21 +5,26 @@ read, which makes whatever changes are left and returns the restored value, or M
 """
 
 import abc
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from stoker import Error
 
 from .destinations import Destinations
+from .kinds import kind_of
+from .module_code import own_code, registered
+from .modules import StateDicts
 from .objects import MISSING, Path, class_name, show
 from .optimizers import ParameterIndex
 from .pickling import Trust, UntrustedError
 from .refilling import Refiller
-from .shards import ShardFinder
-from .tree import Branch, Node, SavedValue, Source
+from .shards import ShardFinder, is_dtensor, sharded_dimensions
+from .tree import Branch, Node, SavedTensor, SavedValue, Source
 
 Build: TypeAlias = Callable[[], Any]
 
@@ -31,6 +36,7 @@ class Owner(NamedTuple):
     saved_dtype: str | None
     saved_device: str | None
     step_on_device: bool
+    was_sharded: bool
 
 
 class Scope(NamedTuple):
@@ -41,6 +47,11 @@ class Scope(NamedTuple):
     detached: bool = False  # New tensors are plain ones, as in a module's state dict.
     device: torch.device | None = None  # Where new tensors go, if not where they were.
     owner: Owner | None = None
+    private: bool = False  # It is for the user's loading code, so none of the template is reused.
+
+
+# The rules for what is handed to `load_state_dict`: a copy of what was saved, whatever its form.
+PRIVATE = Scope(in_place=False, strict=False, private=True)
 
 
 class Matcher(abc.ABC):
@@ -57,6 +68,10 @@ class Matcher(abc.ABC):
         self.trust.vouch(state)
         self.destinations = Destinations(source, ShardFinder())
         self.problems: list[str] = []
+        self.missing: list[str] = []  # The keys of the state that are left as they were.
+        self.filled_modules = 0
+        self.first_use: dict[int, SavedTensor] = {}  # By the identity of a tensor of the state.
+        self.state_dicts = StateDicts()
         self.last: list[Build] = []  # To run after everything else.
         self._refilled: dict[int, Any] = {}
         self.refiller = Refiller(self._refilled)
@@ -67,11 +82,57 @@ class Matcher(abc.ABC):
 
     @functools.cached_property
     def index(self) -> ParameterIndex:
-        return ParameterIndex(self.state)
+        return ParameterIndex(self.state, self.state_dicts)
 
     def problem(self, path: Path, text: str) -> Build:
         self.problems.append(f"{show(path)}: {text}")
         return constant(MISSING)
+
+    def keep(self, template: Any, scope: Scope) -> Build:
+        """For a part of the template that the checkpoint has nothing for."""
+        if scope.private:
+            template = tree_map_only(torch.Tensor, lambda own: own.detach().clone(), template)
+        return constant(template)
+
+    def check_kind(self, saved: str | None, target: Any, path: Path) -> bool:
+        """Whether `target` may take the state of the class that `saved` names."""
+        if saved is None or self.cast or saved == (own := kind_of(target)):
+            return True
+        noun = "optimizer" if isinstance(target, torch.optim.Optimizer) else "object"
+        self.problem(
+            path,
+            f"saved by another kind of {noun}: {saved} in the checkpoint, but {own} in the state; "
+            "cast=True loads it all the same",
+        )
+        return False
+
+    @functools.cached_property
+    def reshapable(self) -> set[int]:
+        """The identities of the parameters that their modules' loading code may yet resize."""
+        found = set()
+        for _, module in self.index.modules:
+            if loading := own_code(module).loading:
+                found |= {
+                    id(t) for name, t in registered(module).items() if name.startswith(loading)
+                }
+        return found
+
+    @functools.cached_property
+    def _sharded_parameters(self) -> dict[Any, torch.Tensor]:
+        found: dict[Any, torch.Tensor] = {}
+        for _, module in self.index.modules:
+            for param in filter(is_dtensor, module.parameters()):
+                dimensions = tuple(sharded_dimensions(param) or ())
+                found.setdefault((tuple(param.shape), dimensions), param)
+                found.setdefault(len(dimensions), param)
+        return found
+
+    def sharded_like(self, saved: SavedTensor) -> torch.Tensor | None:
+        """A parameter on whose mesh to put a saved DTensor that has no counterpart in the state."""
+        if not (dimensions := saved.about.get("sharded")):
+            return None
+        alike = self._sharded_parameters.get((saved.shape, tuple(dimensions)))
+        return self._sharded_parameters.get(len(dimensions)) if alike is None else alike
 
     def load(self, saved: SavedValue, path: Path) -> Any:
         """The value, or MISSING and a problem."""
@@ -89,7 +150,13 @@ class Matcher(abc.ABC):
         if not isinstance(node.keys, SavedValue):
             return node.keys
         keys = self.load(node.keys, path)
-        return None if keys is MISSING else list(keys)
+        if keys is MISSING:
+            return None
+        with contextlib.suppress(TypeError):
+            if type(keys) is tuple and len(set(keys)) == len(node.children):
+                return list(keys)
+        self.problem(path, "its saved keys do not fit its saved values")
+        return None
 
     def find_class(self, name: str, template: Any, base: type, path: Path) -> Any:
         """The class called `name`, or None and a problem."""

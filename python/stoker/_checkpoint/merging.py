@@ -59,6 +59,8 @@ class Merger:
         before = self._differences
         columns = zip(*(node.children for node in nodes), strict=True)
         children = [self.merge(column, first.kind == "module") for column in columns]
+        if first.kind == "stateful" and first.extras is not None:
+            self.merge([node.extras or Unmapped() for node in nodes], unite=False)
         # Half of one loader's state with half of another's would be neither.
         whole = first.kind in ("stateful", "object", "composite", "subclass")
         if whole and self._differences > before and not _has_shared_tensor(first):
@@ -77,7 +79,7 @@ class Merger:
         state = _columns([node.state for node in nodes])
         groups = _columns(
             [
-                {(at, *group.names): group.settings for at, group in enumerate(node.groups)}
+                {(group.position, *group.names): group.settings for group in node.groups}
                 for node in nodes
             ]
         )
@@ -85,8 +87,13 @@ class Merger:
         return SavedOptimizer(
             body if isinstance(body, Branch) else nodes[0].body,
             {name: self.merge(column, unite=False) for name, column in state.items()},
-            [Group(list(key[1:]), self.merge(column, False)) for key, column in groups.items()],
+            [
+                Group(list(key[1:]), self.merge(column, unite=False), key[0])
+                for key, column in groups.items()
+            ],
             {name: about for node in reversed(nodes) for name, about in node.params.items()},
+            nodes[0].cls,
+            nodes[0].sharded,
         )
 
 
@@ -101,7 +108,7 @@ def _columns(rows: Sequence[dict[Any, Node]]) -> dict[Any, list[Node]]:
 def _outline(node: Node) -> Any:
     """What two nodes must have in common before their contents are worth comparing."""
     if isinstance(node, SavedTensor):
-        return node.dtype, node.shape, node.per_rank
+        return node.dtype, node.shape
     if not isinstance(node, Branch):
         return type(node)
     if isinstance(node.keys, list):

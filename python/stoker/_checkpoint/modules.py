@@ -1,5 +1,6 @@
 """A module's state under names that do not depend on how the module is wrapped."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,16 +8,37 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# These wrappers take their names out of a state dict themselves, and put them back to load one.
+_HIDDEN_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPER_NAMES = ("_orig_mod", *_HIDDEN_WRAPPERS)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
-def live_state(module: nn.Module) -> dict[str, Any]:
-    """`state_dict()`, with the parameters themselves wherever the module gives them."""
-    with torch.no_grad():
-        if type(module).state_dict is nn.Module.state_dict:
-            return module.state_dict(keep_vars=True)
-        return module.state_dict()
+class StateDicts:
+    """Calls each module's `state_dict()` once, however many parts of a walk depend on the call.
+
+    The call can change which parameters a module holds: FSDP2 puts the shards back in place of
+    the parameters that a forward pass had gathered.
+    """
+
+    def __init__(self) -> None:
+        self._called: set[int] = set()
+        self._waiting: dict[int, Any] = {}
+
+    def call_early(self, module: nn.Module) -> None:
+        if id(module) not in self._called:
+            with contextlib.suppress(Exception):  # `take` raises it again, where the key is known.
+                self._waiting[id(module)] = self.take(module)
+
+    def take(self, module: nn.Module) -> Any:
+        """The state dict, with the parameters themselves wherever the module gives them."""
+        self._called.add(id(module))
+        if id(module) in self._waiting:
+            return self._waiting.pop(id(module))
+        with torch.no_grad():
+            if type(module).state_dict is nn.Module.state_dict and "state_dict" not in vars(module):
+                return module.state_dict(keep_vars=True)
+            return module.state_dict()
 
 
 def submodules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -56,6 +78,25 @@ def _without_wrapper_names(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
+def unwrapped_layers(module: nn.Module) -> dict[str, str]:
+    """The unwrapped name of each layer, by its name in `module`. A wrapper precedes its inside."""
+    layers = [prefix[:-1] for prefix, _ in submodules(module)]
+    return dict(zip(layers, unwrapped_names(module, layers), strict=True))
+
+
+def wrapped_names(module: nn.Module, names: list[str]) -> list[str]:
+    """Undoes `unwrapped_names`, also for entries that `module` does not have yet."""
+    layers = {plain: layer for layer, plain in unwrapped_layers(module).items()}
+    result = []
+    for name in names:
+        owner = name.rpartition(".")[0]
+        while owner not in layers:
+            owner = owner.rpartition(".")[0]
+        parts = [part for part in layers[owner].split(".") if part not in ("", *_HIDDEN_WRAPPERS)]
+        result.append(".".join([*parts, name[len(owner) :].removeprefix(".")]))
+    return result
+
+
 def parameter_names(module: nn.Module) -> dict[int, str]:
     """Each parameter's first name, by the parameter's identity."""
     names: dict[int, str] = {}
@@ -73,8 +114,9 @@ def replicated_parameters(module: nn.Module) -> list[nn.Parameter]:
         for _, sub in submodules(module)
         if isinstance(sub, nn.parallel.DistributedDataParallel)
         and dist.get_world_size(sub.process_group) == dist.get_world_size()
-        for name, param in sub.module.named_parameters()
-        if name not in sub.parameters_to_ignore
+        for prefix, layer in submodules(sub.module)
+        for name, param in layer._parameters.items()
+        if param is not None and prefix + name not in sub.parameters_to_ignore
     ]
 
 
@@ -86,38 +128,3 @@ def changed_by_forward(module: nn.Module) -> set[int]:
         if vars(sub).get("max_norm") is not None
         for param in sub.parameters()
     }
-
-
-def loads_by_copying(module: nn.Module) -> bool:
-    """Whether `load_state_dict` would do nothing but copy into what `live_state` returned.
-
-    Restore then leaves it out, as its time grows with the square of the number of layers.
-    """
-    if type(module).load_state_dict is not nn.Module.load_state_dict:
-        return False
-    for _, sub in submodules(module):
-        if sub._load_state_dict_pre_hooks or sub._load_state_dict_post_hooks:
-            return False
-        if sub._state_dict_hooks or not _has_stock_methods(type(sub)):
-            return False
-    return True
-
-
-def _has_stock_methods(cls: type[nn.Module]) -> bool:
-    return (
-        cls.state_dict is nn.Module.state_dict
-        and cls._save_to_state_dict is nn.Module._save_to_state_dict
-        and cls.set_extra_state is nn.Module.set_extra_state
-        and cls._load_from_state_dict.__module__.startswith("torch.nn.modules.")
-    )
-
-
-def resizes_on_load(module: nn.Module, name: str) -> bool:
-    """Whether `name` belongs to a layer with its own loading code, as an observer's buffers do."""
-    owner, _, attribute = name.rpartition(".")
-    try:
-        sub = module.get_submodule(owner)
-    except AttributeError:
-        return False
-    stock = type(sub)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
-    return not stock and attribute in sub._buffers

@@ -1,5 +1,6 @@
 """How Python objects are told apart, taken to pieces and refilled."""
 
+import contextlib
 import copyreg
 import dataclasses
 import enum
@@ -10,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
+
+from stoker import InvalidArgument
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -27,6 +30,11 @@ _ATOMS = (type, types.ModuleType, types.FunctionType, enum.Enum, str, bytes, int
 def show(path: Path) -> str:
     """The path as messages and DCP keys spell it."""
     return ".".join(map(str, path)) or "the state"
+
+
+def beside(path: Path, label: str) -> Path:
+    """The path of something that is saved with the value at `path`, and is no part of it."""
+    return (*path[:-1], f"{path[-1] if path else ''}:{label}")
 
 
 def class_name(cls: Any) -> str:
@@ -62,6 +70,30 @@ def set_state(stateful: Any, state: Any) -> None:
         stateful.set_state(state)
     else:
         stateful.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def asking_for_state(stateful: Any, path: Path) -> Iterator[None]:
+    """Names the key in whatever the object's own saving code raises."""
+    try:
+        yield
+    except Exception as error:
+        raise InvalidArgument(
+            f"{show(path)} ({type(stateful).__qualname__}) cannot be saved, since its state_dict "
+            f"raised {error!r}; mend that, or leave it out of the state"
+        ) from error
+
+
+@contextlib.contextmanager
+def loading_state(path: Path) -> Iterator[None]:
+    """Names the key in whatever an object's own loading code raises."""
+    try:
+        yield
+    except Exception as error:
+        raise InvalidArgument(
+            f"{show(path)} refused its saved state, so the state is only partly restored: "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def object_state(value: Any) -> Any:

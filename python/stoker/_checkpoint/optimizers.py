@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .modules import parameter_names
+from .modules import StateDicts, parameter_names
 from .objects import Path, contents, is_instance, show
 
 
@@ -21,11 +21,12 @@ class Naming(NamedTuple):
 class ParameterIndex:
     """The modules and optimizers of a state."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, state_dicts: StateDicts) -> None:
         self.modules: list[tuple[Path, nn.Module]] = []
         self.optimizers: list[Optimizer] = []
         for path, value in contents(state):
             if isinstance(value, nn.Module):
+                state_dicts.call_early(value)
                 self.modules.append((path, value))
             elif isinstance(value, Optimizer):
                 self.optimizers.append(value)
@@ -55,7 +56,8 @@ class ParameterIndex:
 
 
 def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    groups = getattr(optimizer, "param_groups", ())  # A container of optimizers may have none.
+    return [param for group in groups for param in group["params"]]
 
 
 def innermost(optimizer: Any) -> Any:
@@ -67,14 +69,61 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def is_zero_redundancy(optimizer: Any) -> bool:
+    return is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
+def _is_stock(optimizer: Optimizer, method: str) -> bool:
+    """Whether `state_dict` or `load_state_dict` is PyTorch's own, with no hook around it."""
+    own = vars(optimizer)
+    return (
+        getattr(type(optimizer), method) is getattr(Optimizer, method)
+        and method not in own
+        and not own.get(f"_optimizer_{method}_pre_hooks")
+        and not own.get(f"_optimizer_{method}_post_hooks")
+    )
+
+
+def is_plain(optimizer: Optimizer) -> bool:
+    """Whether no code but PyTorch's takes part in saving and loading it."""
+    return (
+        _is_stock(optimizer, "state_dict")
+        and _is_stock(optimizer, "load_state_dict")
+        and type(optimizer).__setstate__.__module__.startswith("torch.optim.")
+    )
+
+
+def state_dict(optimizer: Any) -> Any:
+    """`state_dict()`, except that a `ZeroRedundancyOptimizer` gives this rank's share.
+
+    Its own method gives what was last consolidated, which may be stale, and only on one rank.
+    """
+    inner = innermost(optimizer)
+    if not (is_zero_redundancy(inner) and type(inner).state_dict.__module__.startswith("torch.")):
+        return optimizer.state_dict()
+    share = inner.optim.state if hasattr(inner, "optim") else {}
+    kept = {at: share[param] for at, param in enumerate(parameters(inner)) if param in share}
+    return Optimizer.state_dict(inner) | {"state": kept}
+
+
 def has_usual_form(optimizer: Optimizer, state: Any) -> bool:
     """Whether `state`, its state dict, lists its groups with parameters by number."""
     return (
         isinstance(state, dict)
         and isinstance(state.get("state"), dict)
-        and isinstance(state.get("param_groups"), list)
-        and [len(group.get("params", ())) for group in state["param_groups"]]
-        == [len(group["params"]) for group in optimizer.param_groups]
+        and isinstance(groups := state.get("param_groups"), list)
+        and all(isinstance(group, dict) and "params" in group for group in groups)
+        and [len(group["params"]) for group in groups]
+        == [len(group["params"]) for group in getattr(optimizer, "param_groups", ())]
+    )
+
+
+def can_be_named(optimizer: Optimizer, state: Any) -> bool:
+    """Whether `state` can be saved by parameter name, and be numbered again as it was."""
+    if not has_usual_form(optimizer, state):
+        return False
+    return is_plain(optimizer) or (
+        type(state) is dict and numbers(state) == list(range(len(parameters(optimizer))))
     )
 
 
@@ -93,38 +142,47 @@ def with_names(state: dict[str, Any], naming: Naming) -> dict[str, Any]:
     }
 
 
-def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """`load_state_dict`, but for its casting of all state to the dtype of the parameter."""
-    params = dict(zip(numbers(state), parameters(optimizer), strict=True))
-    exact = {params.get(number, number): item for number, item in state["state"].items()}
-    if (
-        type(optimizer).load_state_dict is Optimizer.load_state_dict
-        and not optimizer._optimizer_load_state_dict_pre_hooks
-        and not optimizer._optimizer_load_state_dict_post_hooks
-    ):
-        # Its last line, without the casts and the search of every group for every parameter.
-        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
-            own = {key: group[key] for key in ("params", "param_names") if key in group}
-            group.clear()
-            group.update(saved | own)
-        restored = collections.defaultdict(dict, exact)
-        optimizer.__setstate__({"state": restored, "param_groups": optimizer.param_groups})
-        return
+def _by_parameter(optimizer: Optimizer, state: dict[str, Any]) -> dict[Any, Any]:
+    params = dict(zip(numbers(state), parameters(optimizer), strict=False))
+    return {params.get(number, number): item for number, item in state["state"].items()}
+
+
+def load_plain(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """What `load_state_dict` does to a plain optimizer, without rounding its state.
+
+    That method casts all state to the dtype of the parameter, and searches every group for every
+    parameter.
+    """
+    restored = collections.defaultdict(dict, _by_parameter(optimizer, state))
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        own = {key: group[key] for key in ("params", "param_names") if key in group}
+        group.clear()
+        group.update(saved | own)
+    optimizer.__setstate__({"state": restored, "param_groups": optimizer.param_groups})
+
+
+def load_by_its_own_code(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Calls `load_state_dict`, and undoes PyTorch's rounding of state to the parameter's dtype."""
+    # With saving code of its own, a saved dtype need not be the one that the optimizer works in.
+    kept = _by_parameter(optimizer, state) if _is_stock(optimizer, "state_dict") else {}
+    unrounded = [
+        (param, key, value)
+        for param, saved in kept.items()
+        if isinstance(param, torch.Tensor) and isinstance(saved, dict)
+        for key, value in saved.items()
+        if isinstance(value, torch.Tensor) and value.dtype != param.dtype
+    ]
     optimizer.load_state_dict(state)
-    for param, saved in exact.items():
-        loaded = optimizer.state.get(param)
-        if not (isinstance(saved, dict) and isinstance(loaded, dict)):
-            continue
-        for key, value in saved.items():
-            cast = loaded.get(key)
-            both = isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor)
-            if both and cast.dtype == getattr(param, "dtype", None) != value.dtype:  # type: ignore[union-attr]
-                loaded[key] = value.to(cast.device)  # type: ignore[union-attr]
+    for param, key, value in unrounded:
+        loaded = optimizer.state.get(param, {}).get(key)
+        is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype == param.dtype
+        if is_cast and torch.equal(loaded, value.to(loaded.device, loaded.dtype)):
+            optimizer.state[param][key] = value.to(loaded.device)
 
 
 def expected_copies(optimizer: Optimizer) -> int:
     """A guess at how many tensors like each parameter a new optimizer is going to keep."""
-    defaults = optimizer.defaults
+    defaults = vars(optimizer).get("defaults", {})
     if "betas" in defaults:
         return 3 if defaults.get("amsgrad") else 2
     return int(bool(defaults.get("momentum"))) + int("alpha" in defaults)

@@ -48,7 +48,7 @@ def dumps(value: Any) -> tuple[bytes, dict[str, Any]]:
     if _is_plain(value, 3):
         return pickle.dumps(value, 2), {}
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = Pickler(stream)
     pickler.dump(value)
     return stream.getvalue(), pickler.named
 
@@ -65,7 +65,7 @@ def _is_global(value: Any) -> bool:
     return isinstance(value, type) or type(value).__name__ in _FUNCTION_TYPES
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, 4)
         self.named: dict[str, Any] = {}
@@ -144,6 +144,8 @@ def classes_in(roots: Iterable[Any]) -> dict[str, Any]:
                 found.update(_named_by([key for key in value if type(key) not in SCALARS]))
                 if isinstance(value, collections.defaultdict):
                     found.update(_named_by(value.default_factory))
+            elif isinstance(value, torch.nn.Module):
+                found.update((class_name(type(sub)), type(sub)) for sub in value.modules())
             elif isinstance(value, torch.Tensor):
                 if vars(value):
                     found.update(classes_in(vars(value).values()))
@@ -157,7 +159,7 @@ class _Discard(io.BytesIO):
         return len(data)
 
 
-class _Surveyor(_Pickler):
+class _Surveyor(Pickler):
     """Finds what any pickler would name for a value, stock DCP's included."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -183,63 +185,97 @@ def _named_by(value: Any) -> dict[str, Any]:
 class Trust:
     """Decides which classes one restore may load. The state is surveyed only if need be."""
 
+    remedy = (
+        "is neither one of PyTorch's safe types nor a class found in the state; put an instance in "
+        "the state"
+    )
+
     def __init__(self, weights_only: bool) -> None:
         self.weights_only = weights_only
         self._unsurveyed: list[Any] = []
+        self._unasked: list[Callable[[], Any]] = []
         self._classes: dict[str, Any] = {}
 
     def vouch(self, template: Any) -> None:
         self._unsurveyed.append(template)
+
+    def vouch_if_needed(self, get_template: Callable[[], Any]) -> None:
+        """As `vouch`, for a template that only the user's code can give."""
+        self._unasked.append(get_template)
 
     def classes(self) -> dict[str, Any]:
         self._classes.update(classes_in(self._unsurveyed))
         self._unsurveyed.clear()
         return self._classes
 
+    def _in_state(self, name: str) -> Any:
+        while name not in self.classes() and self._unasked:
+            self.vouch(self._unasked.pop()())
+        return self._classes.get(name)
+
     def find(self, name: str) -> Any:
         if self.weights_only:
             found = safe_global(name)
             if found is None:
-                found = self.classes().get(name)
+                found = self._in_state(name)
             if found is None:
                 raise UntrustedError(
-                    f"it needs {name.replace(':', '.')}, which is neither one of PyTorch's safe "
-                    "types nor a class found in the state; put an instance in the state, or pass "
+                    f"it needs {name.replace(':', '.')}, which {self.remedy}, or pass "
                     "weights_only=False if you trust the checkpoint"
                 )
             return found
         module, _, attribute = name.partition(":")
-        if "<locals>" in attribute and name in self.classes():
-            return self.classes()[name]
+        if "<locals>" in attribute and (found := self._in_state(name)) is not None:
+            return found
         return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
 
     def loads(self, data: bytes) -> Any:
         if not self.weights_only:
             return pickle.loads(data)
         try:
-            return restricted_loads(data, _refuse)
+            return _PlainUnpickler(io.BytesIO(data)).load()
         except UntrustedError:
-            return self._unpickler()(io.BytesIO(data)).load()
+            return restricted_loads(data, self.find)
 
     def load_archive(self, stream: io.BytesIO) -> Any:
         """Loads what `torch.save` wrote, under the same rule as `loads`."""
         module: Any = pickle
         if self.weights_only:
-            module = types.SimpleNamespace(__name__="stoker", Unpickler=self._unpickler())
+            _refuse_torchscript(stream)
+            unpickler = type("Unpickler", (_GuardedUnpickler,), {"find": staticmethod(self.find)})
+            module = types.SimpleNamespace(
+                __name__="stoker",
+                Unpickler=unpickler,
+                load=lambda file, **options: unpickler(file, **options).load(),
+            )
         return torch.load(stream, map_location="cpu", pickle_module=module, weights_only=False)
 
-    def _unpickler(self) -> Any:
-        return type("Unpickler", (_GuardedUnpickler,), {"trust": self})
+
+def _refuse_torchscript(stream: io.BytesIO) -> None:
+    """`torch.load` hands such an archive to TorchScript, which runs the code in it."""
+    if torch.serialization._is_zipfile(stream):
+        records = torch._C.PyTorchFileReader(stream).get_all_records()
+        stream.seek(0)
+        if "constants.pkl" in records:
+            raise UntrustedError(
+                "it is a TorchScript program; pass weights_only=False if you trust the checkpoint"
+            )
 
 
-def _refuse(name: str) -> Any:
-    raise UntrustedError(name)
+class _PlainUnpickler(pickle.Unpickler):
+    """The fast way to load a pickle that names no class or function."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise UntrustedError(name)
 
 
 class _GuardedUnpickler(pickle._Unpickler):
-    """Slower than the C unpickler, which would let a file set attributes of an allowed class."""
+    """Slower than the C unpickler, which cannot be kept from doing what a file says.
 
-    trust: Trust
+    That one would set attributes of an allowed class, and clear gigabytes for one damaged index.
+    """
+
+    find: Callable[[str], Any]
     stack: list[Any]
     dispatch = pickle._Unpickler.dispatch.copy()
 
@@ -248,29 +284,27 @@ class _GuardedUnpickler(pickle._Unpickler):
         module, name = _compat_pickle.NAME_MAPPING.get((module, name), (module, name))
         if module in ("__builtin__", "copy_reg"):
             module = _compat_pickle.IMPORT_MAPPING[module]
-        return self.trust.find(f"{module}:{name}")
+        return self.find(f"{module}:{name}")
 
     def _load_build(self: Any) -> None:
         if _is_global(self.stack[-2]):
             raise UntrustedError("it tries to change a class or function")
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
 
+    def _load_bytearray(self: Any) -> None:
+        """Takes no more memory than the pickle has bytes, whatever length it states."""
+        self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
     dispatch[pickle.BUILD[0]] = _load_build
-
-
-class _Unpickler(pickle.Unpickler):
-    find: Callable[[str], Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self.find(f"{module}:{name}")
+    dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray
 
 
 def restricted_loads(
     data: bytes, find: Callable[[str], Any], persistent: Callable[[Any], Any] | None = None
 ) -> Any:
     """Unpickles `data`, with `find` as the only source of classes and functions."""
-    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler = _GuardedUnpickler(io.BytesIO(data))
     unpickler.find = find
     if persistent is not None:
-        unpickler.persistent_load = persistent  # type: ignore[method-assign]
+        unpickler.persistent_load = persistent  # type: ignore[method-assign,assignment]
     return unpickler.load()

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stoker import InvalidArgument
+from stoker import Error, InvalidArgument
 
-from . import match_containers, match_optimizer, match_stateful, match_tensors, optimizers
+from . import match_containers, match_module, match_optimizer, match_stateful, match_tensors
 from .matcher import Build, Matcher, Scope, constant, describe
 from .objects import (
     MISSING,
@@ -20,6 +20,7 @@ from .objects import (
     holds_live_state,
     holds_stateful,
     is_stateful,
+    show,
 )
 from .tree import Branch, Node, SavedOptimizer, SavedTensor, SavedValue, Unmapped
 
@@ -31,8 +32,12 @@ _BRANCHES = {
     "object": match_containers.plain_object,
     "composite": match_tensors.composite,
     "subclass": match_tensors.subclass,
+    "attributed": match_tensors.attributed,
 }
-_NOUNS = {"composite": "tensor", "subclass": "tensor", "object": "plain object"}
+_NOUNS = dict.fromkeys(("composite", "subclass", "attributed"), "tensor") | {
+    "object": "plain object",
+    "stateful": "stateful object",
+}
 
 
 class Restoration(Matcher):
@@ -43,6 +48,8 @@ class Restoration(Matcher):
         self._matched: dict[Path, tuple[Any, Build]] = {}
         root = self.source.root(self.trust)
         self._build = self.match(root, self.state, (), Scope())
+        if self.partial and not self.problems:
+            self._check_something_is_filled()
         if problems := self.problems + self.destinations.conflicts():
             if all(each.endswith(": in the checkpoint, but not in the state") for each in problems):
                 problems[-1] += "; to leave out what the state lacks, pass partial=True"
@@ -50,6 +57,16 @@ class Restoration(Matcher):
                 f"{name} does not fit the state, so nothing was restored:\n  "
                 + "\n  ".join(problems)
             )
+
+    def _check_something_is_filled(self) -> None:
+        """A partial restore that only matched a counter or two would pass for a success."""
+        if not self.filled_modules:
+            for path, module in self.index.modules:
+                if next(module.parameters(), None) is not None:
+                    self.problem(path, match_containers.NOTHING_FILLED)
+        keys = [str(key) for key in self.state] if isinstance(self.state, dict) else []
+        if keys and not self.problems and set(keys) <= set(self.missing):
+            self.problem((), "none of its keys is in the checkpoint")
 
     def read(self) -> None:
         self.destinations.read()
@@ -64,17 +81,23 @@ class Restoration(Matcher):
         if isinstance(node, SavedTensor) and isinstance(template, torch.Tensor):
             return match_tensors.dense(self, node, template, path, scope)
         if isinstance(node, Unmapped):
-            return self.problem(path, node.reason) if node.reason else constant(template)
+            if node.reason:
+                return self.problem(path, node.reason)
+            if self.source.exact and template is not MISSING:
+                self.missing.append(show(path))
+            return self.keep(template, scope)
         if isinstance(node, Branch) and node.kind == "same":
             first, build = self._matched.get(node.about, (MISSING, None))
-            if build is not None and (template is first or template is MISSING or template is None):
+            is_free = template is MISSING or template is None
+            is_copy = scope.private and not is_stateful(template)
+            if build is not None and (template is first or is_free or is_copy):
                 return build
             node = node.children[0]
         if type(template) not in SCALARS and is_stateful(template):
             build = self._stateful(node, template, path, scope)
         else:
             build = self._plain(node, template, path, scope)
-        if scope.in_place:
+        if scope.in_place or (scope.private and not isinstance(node, SavedTensor)):
             # One object may stand at several paths, and must be built once.
             build = functools.cache(build)
             self._matched[path] = template, build
@@ -87,22 +110,32 @@ class Restoration(Matcher):
         inner = node.children[0] if wrapped and isinstance(node, Branch) else node
         if isinstance(inner, Unmapped):
             return self.match(inner, target, path, Scope())
+        kind = getattr(node, "cls", None) if wrapped or isinstance(node, SavedOptimizer) else None
+        if not self.check_kind(kind, target, path):
+            return constant(MISSING)
         if isinstance(target, Optimizer):
-            own = target.state_dict()
-            if optimizers.has_usual_form(target, own):
-                return match_optimizer.optimizer(self, inner, target, own, path)
+            build = match_optimizer.optimizer(self, inner, target, path, verbatim=wrapped)
+            if build is not None:
+                return build
         is_dict = isinstance(inner, Branch) and inner.kind == "dict"
         if isinstance(node, SavedOptimizer) or not (wrapped or is_dict):
             return self._mismatch(node, target, path)
         if isinstance(target, nn.Module) and isinstance(inner, Branch) and is_dict:
-            return match_stateful.module(self, inner, target, path)
-        return match_stateful.other(self, inner, target, path)
+            return match_module.module(self, inner, target, path)
+        self.filled_modules += isinstance(target, nn.Module)
+        generators = node.extras if isinstance(node, Branch) and node.kind == "stateful" else None
+        return match_stateful.other(self, inner, generators, target, path)
 
     def _plain(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
         if isinstance(node, SavedValue):
             return self._value(node, template, path, scope)
         if isinstance(node, Unmapped):
             return self.match(node, template, path, scope)
+        is_object = isinstance(node, SavedOptimizer) or (
+            isinstance(node, Branch) and node.kind in ("module", "stateful")
+        )
+        if is_object and scope.private and not isinstance(template, dict):
+            return match_stateful.new_object(self, node, path)
         # An object with no counterpart in the state comes back as its state dict.
         if isinstance(node, SavedOptimizer):
             return self._plain(node.body, template, path, scope)
@@ -113,7 +146,7 @@ class Restoration(Matcher):
             return self._mismatch(node, template, path)
         if isinstance(node, SavedTensor):
             return match_tensors.dense(self, node, template, path, scope)
-        return _BRANCHES[node.kind](self, node, template, path, scope)
+        return _naming_errors(_BRANCHES[node.kind](self, node, template, path, scope), path)
 
     @staticmethod
     def _can_stand_for(node: SavedTensor | Branch, template: Any, path: Path, scope: Scope) -> bool:
@@ -151,6 +184,23 @@ class Restoration(Matcher):
         return self.problem(
             path, f"{saved} in the checkpoint, but {describe(template)} in the state"
         )
+
+
+def _naming_errors(build: Build, path: Path) -> Build:
+    """A class's own methods, or torch's constructors, may refuse the parts that were saved."""
+
+    def named() -> Any:
+        try:
+            return build()
+        except Error:
+            raise
+        except Exception as error:
+            raise InvalidArgument(
+                f"{show(path)} cannot be rebuilt from what was saved, so the state is only partly "
+                f"restored: {error!r}"
+            ) from error
+
+    return named
 
 
 def _is_class(node: Node, template: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Which of a state's tensors are the same on every rank, and which may be copied late.
+"""Which of a state's tensors may be the same on every rank, and which may be copied late.
 
 Each function gives identities. To leave a tensor out is always safe.
 """
@@ -12,12 +12,12 @@ from . import modules, optimizers
 from .objects import SCALARS, contents
 
 
-def replicas(index: optimizers.ParameterIndex) -> set[int]:
-    """The tensors that are known to be equal on every rank."""
-    params = [p for _, m in index.modules for p in modules.replicated_parameters(m)]
+def replicas(models: Sequence[torch.nn.Module], optims: Sequence[Optimizer]) -> set[int]:
+    """The tensors that should be equal on every rank. Each save checks whether they are."""
+    params = [p for model in models for p in modules.replicated_parameters(model)]
     found = set(map(id, params))
     # Other optimizers, and those over a share of the parameters, may shard their state.
-    stock = [o for o in index.optimizers if type(o).__module__.startswith("torch.optim.")]
+    stock = [o for o in optims if type(o).__module__.startswith("torch.optim.")]
     stepped = {id(p) for optimizer in stock for p in optimizers.parameters(optimizer)}
     if all(id(p) in stepped for p in params if p.requires_grad):
         for optimizer in stock:

@@ -14,19 +14,17 @@ from torch.utils.hooks import RemovableHandle
 from stoker import Error, InvalidArgument
 from stoker._native import checkpoint as native
 
-from . import exit_status, optimizers, pickling
+from . import exit_status, pickling, restorable, sizing
 from .capture import Capture
 from .handle import SaveHandle
 from .layout import Layout, measure
 from .objects import show
+from .replicas import ReplicaCheck
 from .save_order import SaveOrder
 from .shards import ShardFinder
 from .signals import Hold, Interrupted
 from .staging import Staging, filling
-
-# For estimates: room for the objects that are not looked into, and for one tensor's framing.
-_HEADROOM = 1 << 18
-_RECORD_BYTES = 2048
+from .survey import Survey
 
 
 @contextlib.contextmanager
@@ -50,6 +48,7 @@ class Saver:
         rank: int,
         world_size: int,
         overlap: Sequence[Optimizer],
+        attempt: str,
     ) -> None:
         self.writer = new_writer()
         self.staging = Staging(self.writer)
@@ -63,6 +62,7 @@ class Saver:
         self._overlap = overlap
         self._shards = ShardFinder()
         self._layout: Layout | None = None
+        self._replicas = ReplicaCheck(attempt, rank, world_size)
         self._warned_of_pickle = False
         self._stepping: set[int] = set()
         self._hooks = [hook for optimizer in overlap for hook in self._hook_into(optimizer)]
@@ -93,15 +93,18 @@ class Saver:
         self.staging.fence()
         if self.is_closed:
             self._reopen()
+        self._replicas.begin_save(step)
         with collector_paused():
             try:
                 capture, layout, addresses = self._capture(state)
             except BaseException as error:
+                self._replicas.end_save()
                 self.writer.abandon(step, str(error) or type(error).__name__)
                 raise
         handles = []
 
         def fill(save: native.Save) -> None:
+            self._replicas.end_save()
             with collector_paused(), filling(save):
                 current = _measure_again(capture, layout) if hold.disturbed else addresses
                 # An optimizer that a handler has interrupted goes on without passing the fence.
@@ -114,7 +117,12 @@ class Saver:
         begin = functools.partial(
             self.writer.begin, step, layout.plan, capture.values, layout.structure, durable=durable
         )
-        save = self.order.run(hold, begin, fill)
+        try:
+            save = self.order.run(hold, begin, fill)
+        except Error:
+            self._replicas.end_save()
+            raise
+        self._replicas.end_save()
         self._warn_of_pickles(capture)
         return handles[0] if handles else SaveHandle(save, self.staging)
 
@@ -123,8 +131,13 @@ class Saver:
             state, world_size=self._world_size, shards=self._shards, overlap=self._overlap
         )
         form, addresses = measure(capture)
-        if self._layout is None or self._layout.form != form:
-            self._layout = Layout(capture, form, self._rank)
+        if self._layout is not None and self._layout.form == form:
+            form = self._layout.form
+        else:
+            restorable.check(capture)
+        shares = self._replicas.shares(capture, form)
+        if self._layout is None or self._layout.form is not form or self._layout.shares != shares:
+            self._layout = Layout(capture, form, self._rank, shares)
         return capture, self._layout, addresses
 
     def _reopen(self) -> None:
@@ -222,22 +235,13 @@ class Saver:
                     )
                     return
 
-    def reserve(self, state: Any) -> None:
+    def reserve(self, survey: Survey) -> None:
         """Has slots made in the background for a state like this one, a few steps on."""
         try:
-            capture = Capture(state, world_size=self._world_size, shards=self._shards, sizing=True)
-            layout = Layout(capture, measure(capture)[0], self._rank)
+            size = sizing.estimate(survey, self._rank, self._world_size, self._shards)
         except Exception:  # The save itself will say what is wrong with this state.
             return
-        staged = {id(capture.tensors[transfer.tensor]) for transfer in layout.now}
-        extra = sum(map(len, capture.values)) + _HEADROOM
-        for optimizer in capture.index.optimizers:
-            if not optimizer.state:
-                copies = optimizers.expected_copies(optimizer)
-                local = [getattr(p, "_local_tensor", p) for p in optimizers.parameters(optimizer)]
-                sizes = [p.nbytes for p in local if id(p) in staged]
-                extra += copies * sum(sizes) + (copies + 1) * _RECORD_BYTES * len(sizes)
-        self.writer.reserve(layout.plan, extra)
+        self.writer.reserve(native.Plan([]), size)
 
 
 def _measure_again(capture: Capture, layout: Layout) -> list[int]:

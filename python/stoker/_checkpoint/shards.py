@@ -1,5 +1,6 @@
 """Which part of a distributed tensor this rank holds, and which ranks hold the same."""
 
+import copy
 import itertools
 from typing import Any, NamedTuple, TypeAlias
 
@@ -198,3 +199,17 @@ def empty_beside(
         ]
     placements = [dtensor.Replicate() if d is None else dtensor.Shard(d) for d in dimensions]
     return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+
+
+def empty_sharded_tensor(like: Any, dtype: torch.dtype) -> Any:
+    """A new ShardedTensor with the shards of `like`. Making it takes no collective."""
+    metadata = copy.deepcopy(like.metadata())
+    metadata.tensor_properties.dtype = dtype
+    metadata.tensor_properties.requires_grad = False
+    shards = [
+        type(shard)(torch.empty_like(shard.tensor, dtype=dtype), shard.metadata)
+        for shard in like.local_shards()
+    ]
+    return type(like)._init_from_local_shards_and_global_metadata(
+        shards, metadata, process_group=like._process_group
+    )

@@ -1,5 +1,7 @@
 """A checkpoint that Stoker wrote, in the stager's memory or in storage."""
 
+import dataclasses
+import functools
 import io
 import math
 import warnings
@@ -14,7 +16,8 @@ from stoker._native import checkpoint as native
 from .merging import Merger, PerRank
 from .pickling import Trust
 from .tensors import dtype_named
-from .tree import Node, Parser, Read, SavedTensor, SavedValue, from_paths
+from .tree import Node, Read, SavedTensor, SavedValue, from_paths, leaves, own_piece_reads
+from .tree_parser import parse
 
 _T = TypeVar("_T")
 
@@ -86,7 +89,7 @@ class SnapshotSource:
     def _tree(self, rank: int) -> Node:
         structure = self._call(lambda snapshot: snapshot.structure(rank))
         if structure:
-            return Parser(structure, rank, self._tensor, self._step.path).root()
+            return parse(structure, rank, self._tensor, self._step.path)
         self.exact = False
         return from_paths(
             [
@@ -100,6 +103,8 @@ class SnapshotSource:
 
     def _equal(self, a: SavedTensor | SavedValue, b: Any, trust: Trust) -> bool:
         if isinstance(a, SavedTensor):
+            if a.own_pieces or b.own_pieces or a.per_rank != b.per_rank:
+                return self._bytes_of(a) == self._bytes_of(b)
             if not a.per_rank or a.rank == b.rank:
                 return bool(a.key == b.key)
             first, second = (self._entries_of(saved.rank)[saved.key] for saved in (a, b))
@@ -114,12 +119,33 @@ class SnapshotSource:
         except Exception:  # Not comparable, or not loadable; the latter is reported if needed.
             return False
 
+    @functools.cached_property
+    def _own_pieces(self) -> dict[tuple[str, Any], dict[tuple[int, ...], SavedTensor]]:
+        """By key and holder, the lowest rank's own piece at each offset."""
+        found: dict[tuple[str, Any], dict[tuple[int, ...], SavedTensor]] = {}
+        for rank in range(self._snapshot.world_size):
+            for leaf in leaves(self._tree(rank)):
+                if isinstance(leaf, SavedTensor) and leaf.own_pieces:
+                    pieces = found.setdefault((leaf.key, leaf.about.get("holder")), {})
+                    for piece, offsets in leaf.own_pieces:
+                        pieces.setdefault(offsets, piece)
+        return found
+
+    def _rest_of(self, saved: SavedTensor) -> SavedTensor:
+        """`saved` with other ranks' own pieces in place of those that it has."""
+        pieces = self._own_pieces.get((saved.key, saved.about.get("holder")), {})
+        if sum(math.prod(piece.shape) for piece in pieces.values()) != math.prod(saved.shape):
+            raise Corrupt(f"{self._step.path} lacks a part of {saved.key}")
+        had = {offsets for _, offsets in saved.own_pieces}
+        others = [(piece, offsets) for offsets, piece in pieces.items() if offsets not in had]
+        return dataclasses.replace(saved, own_pieces=others)
+
     def _bytes_of(self, saved: SavedTensor) -> bytearray:
         size = math.prod(saved.shape) * dtype_named(saved.dtype).itemsize
         data = bytearray(size)
         if size:
-            address = torch.frombuffer(data, dtype=torch.uint8).data_ptr()
-            self._call(lambda s: s.read([(saved.key, address, None, None, None)], saved.rank))
+            whole = torch.frombuffer(data, dtype=torch.uint8).view(dtype_named(saved.dtype))
+            self.read([Read(saved, None, whole.view(saved.shape))])
         return data
 
     def _pickle(self, saved: SavedValue) -> bytes:
@@ -139,7 +165,17 @@ class SnapshotSource:
 
     def read(self, reads: Sequence[Read]) -> None:
         by_rank: dict[int, list[Any]] = {}
-        for saved, offsets, target in reads:
+        overlays: list[Read] = []
+        for read in reads:
+            saved, offsets, target = read
+            if saved.own_pieces:
+                overlays += (own := own_piece_reads(read))
+                if sum(each.target.numel() for each in own) == target.numel():
+                    continue
+                if saved.key not in self._entries_of(saved.rank):
+                    # No rank wrote the plain key, so the rest is among the others' own pieces.
+                    overlays += own_piece_reads(read._replace(saved=self._rest_of(saved)))
+                    continue
             sizes = None if offsets is None else target.shape
             strides = None if target.is_contiguous() else target.stride()
             request = saved.key, target.data_ptr(), offsets, sizes, strides
@@ -150,6 +186,8 @@ class SnapshotSource:
                 snapshot.read(requests, rank)
 
         self._call(read_all)
+        if overlays:
+            self.read(overlays)
 
     def close(self) -> None:
         self._snapshot.close()

@@ -18,13 +18,13 @@ import torch
 from stoker import Corrupt, Unsupported
 from stoker._limited_read import read_limited
 
-from . import reading
+from . import reading, stock_metadata
 from .pickling import Trust, restricted_loads
-from .tensors import copy_bits, dtype_name, dtype_named
+from .tensors import copy_bits, dtype_named
 from .tree import Node, Read, SavedTensor, SavedValue, from_paths
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
-_LARGEST_METADATA_MIB = 4096
+LARGEST_METADATA_MIB = 4096
 _RANKS_FILE = re.compile(r"__([0-9]{1,9})(\.metadata|_[0-9]+\.distcp)")
 
 
@@ -41,6 +41,13 @@ class _Record:
 def _stand_in(name: str) -> Any:
     found = vars(torch).get(name.removeprefix("torch:"))
     return found if found is torch.Size or isinstance(found, torch.dtype) else _Record
+
+
+def _unpickled(data: bytes) -> Any:
+    try:
+        return restricted_loads(data, _stand_in)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise ValueError(repr(error)) from error
 
 
 def ranks_without_collectives(directory: str) -> int:
@@ -113,14 +120,8 @@ class StockSource:
         self._metadata = "__0.metadata" if ranks else ".metadata"
         with self._reading(self._metadata, "its list of keys"):
             path = self._directory / self._metadata
-            data = reading.retrying(path, lambda: read_limited(path, _LARGEST_METADATA_MIB))
-            metadata = restricted_loads(data, _stand_in)
-            self._items: dict[str, Any] = dict(metadata.state_dict_metadata)
-            self._paths = dict(metadata.planner_data or {})
-            self._records = {
-                (index.fqn, tuple(vars(index).get("offset") or ())): record
-                for index, record in metadata.storage_data.items()
-            }
+            data = reading.retrying(path, lambda: read_limited(path, LARGEST_METADATA_MIB))
+            self._items, self._paths, self._records = stock_metadata.listing(_unpickled(data))
             if ranks:
                 check_one_rank_is_whole(directory, self._items)
 
@@ -137,29 +138,30 @@ class StockSource:
             raise Corrupt(f"{path} is damaged at {what}: {error}") from error
 
     def root(self, trust: Trust) -> Node:
-        items: list[tuple[Any, Node]] = []
-        with self._reading(self._metadata, "its list of keys"):
-            for key, item in self._items.items():
-                node: Node = SavedValue(key, 0)
-                if hasattr(item, "chunks"):
-                    dtype = dtype_name(item.properties.fields[0])
-                    node = SavedTensor(key, 0, dtype, tuple(item.size))
-                items.append((tuple(self._paths.get(key, (key,))), node))
-        return from_paths(items)
+        return from_paths(
+            [
+                (
+                    self._paths[key],
+                    SavedValue(key, 0)
+                    if item is None
+                    else SavedTensor(key, 0, item.dtype, item.size),
+                )
+                for key, item in self._items.items()
+            ]
+        )
 
     @contextlib.contextmanager
     def _archive(self, key: str, offsets: Sequence[int]) -> Iterator[tuple[memoryview, Any]]:
         """A record's bytes, and its members by name once they have passed their checks."""
         with self._reading(self._metadata, key):
-            record = self._records[key, tuple(offsets)]
-            name, start, length = record.relative_path, record.offset, record.length
-        if getattr(record, "transform_descriptors", None) or name.endswith(".safetensors"):
+            name, start, length, transformed = self._records[key, tuple(offsets)]
+        if transformed or name.endswith(".safetensors"):
             raise Unsupported(
                 f"{self._directory} is compressed or in safetensors; load it with "
                 "torch.distributed.checkpoint and save it again"
             )
         with self._reading(name, key):
-            if os.path.basename(name) != name:
+            if os.path.basename(name) != name or name in (".", ".."):
                 raise ValueError("the file is outside the checkpoint")
             data = read_range(self._directory / name, start, length)
             members = _members(data)
@@ -172,8 +174,10 @@ class StockSource:
     def read(self, reads: Sequence[Read]) -> None:
         for saved, offsets, target in reads:
             origin = offsets or (0,) * target.ndim
-            filled = 0
-            for chunk in self._items[saved.key].chunks:
+            stored = self._items[saved.key]
+            assert stored is not None
+            parts = []
+            for chunk in stored.chunks:
                 there, here = [], []
                 sides = zip(origin, target.shape, chunk.offsets, chunk.sizes, strict=True)
                 for at, size, start, length in sides:
@@ -181,17 +185,18 @@ class StockSource:
                     high = max(low, min(at + size, start + length))
                     there.append(slice(low - start, high - start))
                     here.append(slice(low - at, high - at))
-                part = target.detach()[tuple(here)]
-                if part.numel():
-                    copy_bits(part, self._chunk(saved, chunk)[tuple(there)])
-                    filled += part.numel()
-            if filled != target.numel():
+                if all(side.start < side.stop for side in here):
+                    parts.append((chunk, here, there))
+            boxes = [here for _, here, _ in parts]
+            if not stock_metadata.tile(boxes, target.shape):
                 raise Corrupt(f"the shards of {saved.key} in {self._directory} do not cover it")
+            for chunk, here, there in parts:
+                copy_bits(target.detach()[tuple(here)], self._chunk(saved, chunk)[tuple(there)])
 
     def _chunk(self, saved: SavedTensor, chunk: Any) -> torch.Tensor:
         with (
             self._archive(saved.key, chunk.offsets) as (_, members),
-            self._reading(self._records[saved.key, tuple(chunk.offsets)].relative_path, saved.key),
+            self._reading(self._records[saved.key, chunk.offsets].file, saved.key),
         ):
             rebuilt = restricted_loads(bytes(members["data.pkl"]), _stand_in, tuple)
             while isinstance(rebuilt.arguments[0], _Record):  # A parameter wraps its tensor.

@@ -1,5 +1,6 @@
 """Takes the tensors that are not one block of strided memory apart, and puts them together."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _COMPRESSED = {
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -35,6 +37,12 @@ def is_dense(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values in a dtype for which torch has every kernel."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    return tensor if tensor.is_complex() else tensor.view(_SAME_SIZE[tensor.element_size()])
 
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:

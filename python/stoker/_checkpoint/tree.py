@@ -1,6 +1,6 @@
 """A saved state as a tree of nodes, whoever wrote it."""
 
-import json
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,7 +9,6 @@ import torch
 
 from stoker import Corrupt, Unsupported
 
-from .layout import TREE_VERSION
 from .objects import MAX_DEPTH, Path, show
 from .pickling import Trust
 
@@ -25,6 +24,8 @@ class SavedTensor:
     device: str = "cpu"
     per_rank: bool = False
     about: Mapping[str, Any] = field(default_factory=dict)  # As `layout` describes a tensor.
+    # Pieces, with their offsets, in which the saving rank differed from what is under `key`.
+    own_pieces: Sequence[tuple["SavedTensor", tuple[int, ...]]] = ()
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class Group(NamedTuple):
 
     names: list[str | int]
     settings: "Node"
+    position: int  # Among the groups of the rank that saved it.
 
 
 @dataclass(slots=True)
@@ -60,6 +62,8 @@ class SavedOptimizer:
     state: dict[Any, "Node"]
     groups: list[Group]
     params: dict[str | int, tuple[list[int], str, str]]  # Shape, dtype and device type.
+    cls: str | None = None  # As `kinds.kind_of` gives it, if that was recorded.
+    sharded: bool = False  # Whether any of its parameters was.
 
 
 @dataclass(slots=True)
@@ -108,6 +112,28 @@ def leaves(node: Node) -> Iterator[Node]:
         yield node
 
 
+def own_piece_reads(read: Read) -> list[Read]:
+    """The parts of `read` that the saving rank's own pieces supply."""
+    found = []
+    origin = read.offsets or (0,) * read.target.ndim
+    for piece, offsets in read.saved.own_pieces:
+        starts = list(map(max, origin, offsets))
+        sides = zip(origin, read.target.shape, offsets, piece.shape, strict=True)
+        ends = [min(at + size, start + length) for at, size, start, length in sides]
+        if all(map(operator.lt, starts, ends)):
+            box = map(slice, map(operator.sub, starts, origin), map(operator.sub, ends, origin))
+            within = tuple(map(operator.sub, starts, offsets))
+            found.append(Read(piece, within, read.target.detach()[tuple(box)]))
+    return found
+
+
+def holds_object(node: Node) -> bool:
+    """Whether a module, an optimizer or another stateful object was saved anywhere in `node`."""
+    if not isinstance(node, Branch):
+        return isinstance(node, SavedOptimizer)
+    return node.kind in ("module", "stateful") or any(map(holds_object, node.children))
+
+
 def entries_of(node: Node | None) -> dict[Any, Node]:
     """The children of a dict whose keys are in the tree; empty for any other node."""
     if isinstance(node, Branch) and isinstance(node.keys, list):
@@ -133,85 +159,3 @@ def from_paths(items: Sequence[tuple[Path, Node]]) -> Node:
     if places and len(places) == len(children) and max(places) < len(items) + 2**16:
         return Branch("list", [children.get(at, Unmapped()) for at in range(max(places) + 1)])
     return Branch("dict", list(children.values()), keys=list(children))
-
-
-class Parser:
-    """Reads the tree that one rank stored. `describe` looks a tensor up by its key and rank."""
-
-    def __init__(self, structure: bytes, rank: int, describe: Any, where: str) -> None:
-        stored = json.loads(structure)
-        if stored["version"] > TREE_VERSION:
-            raise Unsupported(
-                f"{where} has a state tree of version {stored['version']}, and this Stoker reads "
-                f"up to {TREE_VERSION}; upgrade Stoker"
-            )
-        self._stored = stored
-        self._rank = rank
-        self._describe = describe
-
-    def root(self) -> Node:
-        return self._node(self._stored["tree"])
-
-    def _tensor(self, index: int) -> SavedTensor:
-        described = self._stored["tensors"][index]
-        key, about = (described, None) if isinstance(described, str) else described
-        saved: SavedTensor = self._describe(key, (about or {}).get("holder", self._rank))
-        if about:
-            saved.about = about
-        return saved
-
-    def _value(self, index: int) -> SavedValue:
-        return SavedValue(self._stored["values"][index], self._rank)
-
-    def _node(self, stored: Any) -> Node:
-        if type(stored) is int:
-            return self._tensor(stored)
-        match stored:
-            case ["value", index]:
-                return self._value(index)
-            case ["dict", cls, keys, children, extras]:
-                versions, attributes = extras or (None, None)
-                return Branch(
-                    "dict",
-                    [self._node(child) for child in children],
-                    cls,
-                    keys if isinstance(keys, list) else self._value(keys["value"]),
-                    versions,
-                    attributes and self._node(attributes),
-                )
-            case ["list" | "tuple" | "deque" as kind, cls, children, maxlen, *attributes]:
-                items = [self._node(child) for child in children]
-                extras = self._node(attributes[0]) if attributes else None
-                return Branch(kind, items, cls, about=maxlen, extras=extras)
-            case ["module" | "stateful" as kind, inner]:
-                return Branch(kind, [self._node(inner)])
-            case ["object", cls, inner]:
-                return Branch("object", [self._node(inner)], cls)
-            case ["same", path, inner]:
-                return Branch("same", [self._node(inner)], about=tuple(path))
-            case ["sharded", index, dimensions]:
-                saved = self._tensor(index)
-                saved.about = {**saved.about, "sharded": dimensions}
-                return saved
-            case ["composite", about, parts]:
-                return Branch("composite", [self._node(parts)], about=about)
-            case ["subclass", about, data, attributes]:
-                inner = [self._node(part) for part in (attributes, data) if part is not None]
-                return Branch("subclass", inner, about["class"], about=about)
-            case ["optimizer", body, prefix, groups, params]:
-                return _optimizer(self._node(body), prefix, groups, params)
-        raise Corrupt(f"the state tree has an unknown node: {str(stored)[:80]}")
-
-
-def _optimizer(body: Node, prefix: str, groups: list[list[Any]], params: list[Any]) -> Node:
-    assert isinstance(body, Branch)
-    parts = entries_of(body)
-    settings = parts["param_groups"]
-    full = {name: prefix + name for group in groups for name in group if isinstance(name, str)}
-    names = [[full.get(name, name) for name in group] for group in groups]
-    return SavedOptimizer(
-        body,
-        {full.get(name, name): node for name, node in entries_of(parts["state"]).items()},
-        list(map(Group, names, settings.children if isinstance(settings, Branch) else ())),
-        dict(zip((name for group in names for name in group), map(tuple, params), strict=True)),
-    )

@@ -21,6 +21,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 import stoker
+from stoker._checkpoint import replicas
 
 
 def parallel_run(how, seed):
@@ -120,6 +121,7 @@ def test_state_shaped_unlike_its_sharded_parameter_keeps_its_placement(tmp_path)
 
 
 def save_wide_ddp(rank, directory):
+    replicas.WAIT_SECONDS = 100  # However slow a rank is, it takes its share.
     model = DistributedDataParallel(nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))))
     optim = torch.optim.Adam(model.parameters())
     model(torch.randn(2, 256)).sum().backward()

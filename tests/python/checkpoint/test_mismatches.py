@@ -1,11 +1,13 @@
 """A checkpoint that does not fit the state is reported in full, and changes nothing."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from exactness import assert_same, round_trip
 from torch import nn
+from torch.optim import lr_scheduler
 
 import stoker
 
@@ -129,17 +131,134 @@ def test_a_module_is_never_replaced_by_a_value(tmp_path, saved):
     assert problems(tmp_path, {"models": saved}, {"models": [nn.Linear(1, 1)]})
 
 
-def test_state_dicts_inside_a_stateful_object_are_checked_too(tmp_path):
-    class Application:
-        def __init__(self, width):
-            self.model = nn.Linear(width, 1, bias=False)
+class Application:
+    def __init__(self, model):
+        self.model = model
 
-        def state_dict(self):
-            return {"model": self.model.state_dict()}
+    def state_dict(self):
+        return {"model": self.model.state_dict()}
 
-        def load_state_dict(self, state):
-            self.model.load_state_dict(state["model"])
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
 
-    assert problems(tmp_path, {"app": Application(2)}, {"app": Application(3)}) == [
-        "app.model.weight: shape [1, 2] in the checkpoint, but [1, 3] in the state"
+
+def test_an_object_judges_the_state_dicts_inside_its_own(tmp_path):
+    saved, fresh = ({"app": Application(nn.Linear(width, 1))} for width in (2, 3))
+    with pytest.raises(stoker.InvalidArgument, match=r"(?s)^app refused .*size mismatch"):
+        round_trip(tmp_path, saved, fresh)
+
+
+def scheduled(optimizer, *schedulers):
+    state = trained(nn.Linear(3, 2), optimizer)
+    parts = [make(state["optim"]) for make in schedulers]
+    chained = parts[0] if len(parts) == 1 else lr_scheduler.ChainedScheduler(parts)
+    return state | {"schedule": chained}
+
+
+STEP = functools.partial(lr_scheduler.StepLR, step_size=3)
+EXPONENTIAL = functools.partial(lr_scheduler.ExponentialLR, gamma=0.5)
+
+
+def test_the_state_of_another_class_is_loaded_only_with_cast(tmp_path):
+    saved, fresh = scheduled(torch.optim.Adam, STEP), scheduled(torch.optim.AdamW, EXPONENTIAL)
+    assert [problem.partition(";")[0] for problem in problems(tmp_path, saved, fresh)] == [
+        "optim: saved by another kind of optimizer: Adam in the checkpoint, but AdamW in the state",
+        "schedule: saved by another kind of object: StepLR in the checkpoint, but ExponentialLR in "
+        "the state",
     ]
+    round_trip(tmp_path, saved, fresh, cast=True)
+    assert fresh["schedule"].gamma == 0.1
+    assert_same(*(list(state["optim"].state.values()) for state in (fresh, saved)))
+
+
+def test_schedulers_that_were_chained_in_another_order_are_a_mismatch(tmp_path):
+    saved = scheduled(torch.optim.SGD, STEP, EXPONENTIAL)
+    (problem,) = problems(tmp_path, saved, scheduled(torch.optim.SGD, EXPONENTIAL, STEP))
+    assert "ChainedScheduler(StepLR, ExponentialLR) in the checkpoint" in problem
+
+
+def two_layers():
+    return nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "ab"})
+
+
+@pytest.mark.parametrize("scheduler", [STEP, lr_scheduler.ReduceLROnPlateau])
+def test_groups_in_another_order_are_a_mismatch_beside_a_scheduler(tmp_path, scheduler):
+    def build(order):
+        model = two_layers()
+        optim = torch.optim.SGD([{"params": model[name].parameters()} for name in order])
+        return {"model": model, "optim": optim, "schedule": scheduler(optim)}
+
+    first, _ = problems(tmp_path, build("ab"), build("ba"))
+    assert first.startswith("optim.param_groups.0: its parameters were in group 1")
+
+
+class OwnLoading(torch.optim.SGD):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.LBFGS, OwnLoading])
+def test_an_optimizer_that_may_go_by_position_needs_its_order(tmp_path, optimizer):
+    def build(order):
+        model = two_layers()
+        return {"model": model, "optim": optimizer([model[name].weight for name in order])}
+
+    (problem,) = problems(tmp_path, build("ab"), build("ba"))
+    assert problem.startswith("optim: has its parameters in another order")
+
+
+def normalised(*layers):
+    return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)), *layers)
+
+
+class Delegates(nn.Sequential):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"model": nn.Sequential(nn.Linear(3, 2)), "epoch": 0},
+        lambda: {"model": Delegates(nn.Linear(3, 2))},
+        lambda: {"model": nn.Sequential(nn.Linear(3, 2)).state_dict()},
+        lambda: {"net": nn.Linear(3, 2), "epoch": 0},
+        lambda: {"weights": torch.zeros(2)},
+    ],
+    ids=["wrapped", "own code", "state dict", "another key", "no key"],
+)
+def test_a_partial_restore_that_fills_no_weight_raises(tmp_path, make):
+    with pytest.raises(stoker.InvalidArgument, match=r"none of its \w+ is in the checkpoint"):
+        round_trip(tmp_path, {"model": nn.Linear(3, 2), "epoch": 1}, make(), partial=True)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_missing_lists_what_a_partial_restore_left_as_it_was(tmp_path):
+    def build(*more):
+        return {
+            "renamed": normalised(*more),
+            "own": Delegates(nn.Linear(3, 2), *more),
+            "app": Application(nn.Sequential(nn.Linear(3, 2), *more)),
+            "list": [nn.Linear(3, 2), *more],
+        } | trained(nn.Sequential(nn.Linear(3, 2), *more))
+
+    saved = build() | {"renamed": nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 2)))}
+    state = build(head := nn.Linear(2, 1, bias=False)) | {"epoch": 0}
+    before = head.weight.clone()
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(0, saved).wait()
+        checkpoints.restore(state, partial=True)
+        assert sorted(checkpoints.missing) == [
+            "app.model.1.weight",
+            "epoch",
+            "list.1",
+            "model.1.weight",
+            "optim.state.1.weight",
+            "own.1.weight",
+            "renamed.1.weight",
+        ]
+        assert torch.equal(head.weight, before)
+        assert state["list"][1] is head
+        assert torch.equal(state["renamed"][0].weight, saved["renamed"][0].weight)
+        checkpoints.restore(saved)
+        assert checkpoints.missing == []

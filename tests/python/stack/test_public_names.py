@@ -49,7 +49,7 @@ def test_the_adapters_classes_add_next_to_nothing_to_their_bases():
 
 def test_checkpoints(tmp_path):
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        assert public(checkpoints) == "close restore restored_from save"
+        assert public(checkpoints) == "close missing restore restored_from save"
         assert public(checkpoints.save(0, {})) == "done skipped step wait"
     assert public(stoker.RngState()) == "load_state_dict state_dict"
     handle = stoker.save({}, tmp_path / "file.pt")

@@ -1,0 +1,64 @@
+"""A module without its weights, from which one that an object saved as a whole can be made again.
+
+An object may put a module itself in its state dict, such as a copy of the best model so far, and
+have none when it is new.
+"""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch import nn
+
+from .module_code import registered
+from .modules import submodules
+from .pickling import Pickler
+from .tensors import is_dense
+
+# Any other tensor is pickled with its values at every save, so a module with many has no blank.
+_MOST_BYTES = 16 << 20
+
+
+class _BlankPickler(Pickler):
+    def __init__(self, stream: io.BytesIO, weights: set[int]) -> None:
+        super().__init__(stream)
+        self._weights = weights
+        self._room = _MOST_BYTES
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return super().reducer_override(value)
+        if not (is_dense(value) or value.is_meta):
+            raise pickle.PicklingError("only a dense tensor has a blank")
+        if id(value) in self._weights:
+            blank = torch.empty_like(value, device="meta")
+            if isinstance(value, nn.Parameter):
+                blank = nn.Parameter(blank, value.requires_grad)
+            return blank.__reduce_ex__(4)
+        self._room -= 0 if value.is_meta else value.untyped_storage().nbytes()
+        if self._room < 0:
+            raise pickle.PicklingError("the module holds too much beside its weights")
+        return NotImplemented
+
+
+def dumps(module: nn.Module, state: Any) -> bytes | None:
+    """The pickle of `module` with the weights in `state` on the meta device, if it can be made."""
+    stream = io.BytesIO()
+    try:
+        weights = set(map(id, registered(module).values())) & set(map(id, state.values()))
+        _BlankPickler(stream, weights).dump(module)
+    except Exception:  # It can still be loaded into a module that its owner has made.
+        return None
+    return stream.getvalue()
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Gives memory to the weights of an unpickled blank. Tied weights stay tied."""
+    for _, sub in submodules(module):
+        for tensor in (*sub._parameters.values(), *sub._buffers.values()):
+            if tensor is not None and tensor.is_meta:
+                memory = torch.empty_like(tensor, device=device)
+                if isinstance(tensor, nn.Parameter):
+                    memory = nn.Parameter(memory, tensor.requires_grad)
+                torch.utils.swap_tensors(tensor, memory)

@@ -1,0 +1,40 @@
+"""Guesses how large a state's saves will be a few steps on, so that slots can be made early."""
+
+from . import optimizers, roles
+from .layout import Ranks, spread
+from .shards import ShardFinder
+from .survey import Survey
+from .tensors import is_dense
+
+# Room for the objects that are not looked into, and for one tensor's framing and description.
+_HEADROOM = 1 << 18
+_RECORD_BYTES = 2048
+
+
+def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) -> int:
+    """The bytes that this rank will stage, once every optimizer has taken a step."""
+    replicas = roles.replicas(survey.modules, survey.optimizers) if world_size > 1 else set()
+    copies: dict[int, int] = {}
+    for optimizer in survey.optimizers:
+        if not vars(optimizer).get("state"):
+            stepped = map(id, optimizers.parameters(optimizer))
+            copies |= dict.fromkeys(stepped, optimizers.expected_copies(optimizer))
+
+    total = survey.value_bytes + _HEADROOM
+    everyone = tuple(range(world_size))
+    shared: list[tuple[int, Ranks]] = []
+    for identity, tensor in survey.tensors.items():
+        if is_dense(tensor):
+            size, holders = tensor.nbytes, everyone if identity in replicas else (rank,)
+        else:
+            found = shards.find(tensor, ())
+            size, holders = sum(piece.nbytes for _, piece in found.pieces), found.replicas
+        # A parameter is joined by tensors of its size, and by a count of steps.
+        sizes = [size] * (1 + copies[identity]) + [0] if identity in copies else [size]
+        if len(holders) > 1:
+            shared += ((each, holders) for each in sizes)
+        else:
+            total += sum(sizes) + _RECORD_BYTES * len(sizes)
+    shared.sort(reverse=True)
+    writers = zip(shared, spread(shared), strict=True)
+    return total + sum(size + _RECORD_BYTES for (size, _), writer in writers if writer == rank)
