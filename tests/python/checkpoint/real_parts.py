@@ -135,6 +135,12 @@ class Recipe:
     keeps_gradients: bool
     order: int
 
+    @property
+    def leaves_something_out(self):
+        """Whether the run depends on something that is in no state dict."""
+        loses_gradients = self.moment == "mid-accumulation" and not self.keeps_gradients
+        return loses_gradients or self.parallelism in ("ddp with PowerSGD", "post-local SGD")
+
     @classmethod
     def of(cls, seed, parallel=False):
         choose = random.Random(seed)

@@ -63,6 +63,7 @@ def compare(directory, recipe):
     # Stoker may differ from stock only by being exact where stock is not, as with a loader.
     if agree(resumed == unbroken[recipe.saved_at :]):
         return
+    assert recipe.leaves_something_out, recipe
     files = []
     Run(recipe, 1).train(lambda state: files.append(stock_save(state)))
     run = Run(recipe, 2)
