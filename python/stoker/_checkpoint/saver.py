@@ -238,10 +238,11 @@ class Saver:
     def reserve(self, survey: Survey) -> None:
         """Has slots made in the background for a state like this one, a few steps on."""
         try:
-            size = sizing.estimate(survey, self._rank, self._world_size, self._shards)
+            least, likely = sizing.estimate(survey, self._rank, self._world_size, self._shards)
+            plan = native.Plan([native.Item("tensors", dtype="uint8", shape=[least])])
         except Exception:  # The save itself will say what is wrong with this state.
             return
-        self.writer.reserve(native.Plan([]), size)
+        self.writer.reserve(plan, max(0, likely - least))
 
 
 def _measure_again(capture: Capture, layout: Layout) -> list[int]:

@@ -11,8 +11,8 @@ _HEADROOM = 1 << 18
 _RECORD_BYTES = 2048
 
 
-def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) -> int:
-    """The bytes that this rank will stage, once every optimizer has taken a step."""
+def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) -> tuple[int, int]:
+    """The bytes that this rank must stage now, and a guess at them once optimizers have stepped."""
     replicas = roles.replicas(survey.modules, survey.optimizers) if world_size > 1 else set()
     copies: dict[int, int] = {}
     for optimizer in survey.optimizers:
@@ -20,7 +20,7 @@ def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) ->
             stepped = map(id, optimizers.parameters(optimizer))
             copies |= dict.fromkeys(stepped, optimizers.expected_copies(optimizer))
 
-    total = survey.value_bytes + _HEADROOM
+    least, total = 0, survey.value_bytes + _HEADROOM
     everyone = tuple(range(world_size))
     shared: list[tuple[int, Ranks]] = []
     for identity, tensor in survey.tensors.items():
@@ -29,6 +29,7 @@ def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) ->
         else:
             found = shards.find(tensor, ())
             size, holders = sum(piece.nbytes for _, piece in found.pieces), found.replicas
+        least += size // max(1, len(holders))
         # A parameter is joined by tensors of its size, and by a count of steps.
         sizes = [size] * (1 + copies[identity]) + [0] if identity in copies else [size]
         if len(holders) > 1:
@@ -37,4 +38,5 @@ def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) ->
             total += sum(sizes) + _RECORD_BYTES * len(sizes)
     shared.sort(reverse=True)
     writers = zip(shared, spread(shared), strict=True)
-    return total + sum(size + _RECORD_BYTES for (size, _), writer in writers if writer == rank)
+    total += sum(size + _RECORD_BYTES for (size, _), writer in writers if writer == rank)
+    return least, total
