@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 # Some of the packages below probe with the C compiler.
-project(Stoker VERSION 0.1.0 LANGUAGES C CXX)
+project(Stoker VERSION 0.2.0 LANGUAGES C CXX)
 
 option(STOKER_PYTHON "Build the Python package" ON)
 option(STOKER_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})

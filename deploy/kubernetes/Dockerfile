@@ -1,8 +1,8 @@
 # NOT RUN: this file has never been built. See docs/operations/schedulers.md.
 #
 # From the repository's root, after ./scripts/package:
-#   docker build -f deploy/kubernetes/Dockerfile --target daemons -t stoker-daemons:0.1.0 .
-#   docker build -f deploy/kubernetes/Dockerfile --target trainer -t stoker-trainer:0.1.0 .
+#   docker build -f deploy/kubernetes/Dockerfile --target daemons -t stoker-daemons:0.2.0 .
+#   docker build -f deploy/kubernetes/Dockerfile --target trainer -t stoker-trainer:0.2.0 .
 
 FROM debian:12-slim AS daemons
 # The manifests name these ids. The stager's socket is named for its user, so the stager's image
@@ -11,10 +11,10 @@ RUN groupadd --gid 7470 stoker \
  && useradd --uid 7470 --gid stoker --no-create-home --home-dir /var/lib/stoker \
       --shell /usr/sbin/nologin stoker \
  && useradd --uid 1000 --gid stoker --create-home trainer
-COPY dist/stoker_0.1.0_amd64.deb /tmp/
+COPY dist/stoker_0.2.0_amd64.deb /tmp/
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      /tmp/stoker_0.1.0_amd64.deb ca-certificates libgomp1 \
+      /tmp/stoker_0.2.0_amd64.deb ca-certificates libgomp1 \
  && rm -rf /tmp/*.deb /var/lib/apt/lists/*
 USER 7470:7470
 
@@ -26,7 +26,7 @@ RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       bubblewrap g++ python3-dev python3-venv \
  && rm -rf /var/lib/apt/lists/*
-COPY dist/stoker-0.1.0-cp311-cp311-linux_x86_64.whl /tmp/
+COPY dist/stoker-0.2.0-cp311-cp311-linux_x86_64.whl /tmp/
 RUN python3 -m venv /opt/venv \
  && /opt/venv/bin/pip install --no-cache-dir /tmp/*.whl \
  && rm /tmp/*.whl

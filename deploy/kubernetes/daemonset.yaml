@@ -67,7 +67,7 @@ spec:
       initContainers:
         # The kubelet makes a hostPath for root alone, and each daemon makes a folder in these.
         - name: folders
-          image: stoker-daemons:0.1.0
+          image: stoker-daemons:0.2.0
           command: [install, -d, -o, root, -g, stoker, -m, "1775", /run/stoker, /var/lib/stoker]
           securityContext: {runAsUser: 0}
           volumeMounts:
@@ -75,7 +75,7 @@ spec:
             - {name: data, mountPath: /var/lib/stoker}
       containers:
         - name: cache
-          image: stoker-daemons:0.1.0
+          image: stoker-daemons:0.2.0
           command: [stoker-cache]
           env:
             - {name: STOKER_HOME, value: /etc/stoker}
@@ -105,7 +105,7 @@ spec:
 
         - name: compile
           # It builds with the trainer's compiler, Python and Triton, at the trainer's paths.
-          image: stoker-trainer:0.1.0
+          image: stoker-trainer:0.2.0
           command: [stoker-compile]
           env:
             - {name: STOKER_HOME, value: /etc/stoker}
@@ -129,7 +129,7 @@ spec:
             - {name: data, mountPath: /var/lib/stoker}
 
         - name: stager
-          image: stoker-daemons:0.1.0
+          image: stoker-daemons:0.2.0
           command: [stoker-stager]
           env:
             - {name: STOKER_HOME, value: /etc/stoker}
@@ -153,7 +153,7 @@ spec:
             - {name: checkpoints, mountPath: /checkpoints}
 
         - name: agent
-          image: stoker-daemons:0.1.0
+          image: stoker-daemons:0.2.0
           command: [stoker-agent]
           env:
             - {name: STOKER_HOME, value: /etc/stoker}

@@ -50,13 +50,13 @@ spec:
       initContainers:
         # A trainer that came before the node's daemons would start its own, which die with the pod.
         - name: wait-for-daemons
-          image: stoker-trainer:0.1.0
+          image: stoker-trainer:0.2.0
           command: [sh, -c, "until stoker status; do sleep 2; done"]
           volumeMounts:
             - {name: sockets, mountPath: /run/stoker}
       containers:
         - name: train
-          image: stoker-trainer:0.1.0
+          image: stoker-trainer:0.2.0
           # The first pod hosts the rendezvous, even if its name does not resolve yet.
           command:
             - sh

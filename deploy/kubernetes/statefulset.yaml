@@ -58,7 +58,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: cache
-          image: stoker-daemons:0.1.0
+          image: stoker-daemons:0.2.0
           command: [stoker-cache]
           env:
             - {name: STOKER_HOME, value: /etc/stoker}
