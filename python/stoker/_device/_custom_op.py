@@ -23,7 +23,8 @@ def custom_op(
     """Registers the kernel as the operator `name`, such as "mylib::scale", and returns it.
 
     It takes the kernel's arguments, with PyTorch tensors for pointers, and changes those whose
-    pointers are not const. `grid` and `block` may be functions of the arguments.
+    pointers are not const. `grid` and `block` may be functions of the arguments. It has no
+    gradient, so a tensor that needs one is `InvalidArgument`.
     """
     namespace, _, operator = name.partition("::")
     if not (name.isascii() and namespace.isidentifier() and operator.isidentifier()):
@@ -53,9 +54,36 @@ def custom_op(
     schema = ", ".join(
         f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types)
     )
-    return torch.library.custom_op(
+    definition = torch.library.custom_op(
         name, run, mutates_args=[f"arg{i}" for i in written], schema=f"({schema}) -> ()"
     )
+    _refuse_gradients(definition, name)
+    return definition
+
+
+def _refuse_gradients(definition: Any, name: str) -> None:
+    """An operator that returns nothing is no part of autograd's graph, so a backward pass would
+    go on as if it had changed nothing.
+    """
+
+    def run_unless_differentiated(*values: Any) -> None:
+        for i, value in enumerate(values):
+            if isinstance(value, torch.Tensor) and _needs_gradient(value):
+                raise InvalidArgument(
+                    f"{name} has no gradient, and its argument {i} needs one; detach that, or call "
+                    "the operator under torch.no_grad() or inside a torch.autograd.Function"
+                )
+        with torch._C._AutoDispatchBelowAutograd():
+            definition._opoverload(*values)
+
+    # In the operator's own library, so that it goes when the name is defined again.
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        torch.library.impl(name, key, run_unless_differentiated, lib=definition._lib)
+
+
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return is_dual or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def _schema_type(kind: str, written: bool, index: int) -> str:

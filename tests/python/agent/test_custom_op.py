@@ -60,3 +60,58 @@ def test_crash_raises_and_leaves_the_tensors_alone(axpy):
         axpy(y.double(), y, 1.0, 2)
     axpy(y, y, 1.0, 2)
     assert y.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("needs_gradient", [0, 1])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensor_that_needs_a_gradient_is_refused(axpy, needs_gradient, compiled):
+    def function(x, y):
+        torch.ops.stoker_test.axpy(x, y, 2.0, 2)
+
+    tensors = [torch.ones(2, requires_grad=i == needs_gradient) * 1 for i in range(2)]
+    run = torch.compile(function, backend="aot_eager") if compiled else function
+    with pytest.raises(
+        Exception, match=f"no gradient, and its argument {needs_gradient} needs one"
+    ):
+        run(*tensors)
+    assert tensors[1].tolist() == [1, 1]
+    with torch.no_grad():
+        run(*tensors)
+    assert tensors[1].tolist() == [3, 3]
+
+
+def test_a_forward_gradient_is_refused(axpy):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(stoker.InvalidArgument):
+        axpy(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)), torch.ones(2), 1, 2)
+
+
+def test_an_autograd_function_can_supply_the_gradient(axpy):
+    class Triple(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            y = torch.zeros_like(x)
+            axpy(x, y, 3.0, x.numel())
+            return y
+
+        @staticmethod
+        def backward(_, gradient):
+            return Triple.apply(gradient)
+
+    x = torch.ones(2, requires_grad=True)
+    Triple.apply(x).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+def test_overwriting_what_autograd_saved_is_noticed(axpy):
+    factor = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * factor).sum()
+    axpy(factor, factor, 1.0, 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_name_can_be_defined_again(device):
+    for _ in range(2):
+        again = stoker.custom_op("stoker_test::again", device.kernel(AXPY, "axpy"))
+    with pytest.raises(stoker.InvalidArgument, match="no gradient"):
+        again(torch.ones(2, requires_grad=True), torch.ones(2), 1.0, 2)
