@@ -14,10 +14,12 @@ import torch
 
 from stoker._compile import _graph_key, _seams
 from stoker._errors import Unsupported
-from stoker._model import _program
+from stoker._model import _conditions, _program
 from stoker._native import __version__
 
 _NOTES_VERSION = 1
+# Raise it when the same program would be built differently.
+_RECIPE = 2
 _VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|COMPILE_THREADS$).*")
 
 
@@ -30,7 +32,7 @@ def facts(target: str) -> list[tuple[str, str]]:
         ("torch", f"{torch.__version__} {torch.version.git_version}"),
         ("machine", os.uname().machine),
         *processor.items(),
-        ("stoker", __version__),
+        ("stoker", f"{__version__}, recipe {_RECIPE}"),
         ("options", json.dumps(_options())),
         *sorted(item for item in os.environ.items() if _VARIABLE.fullmatch(item[0])),
     ]
@@ -40,14 +42,24 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
     from torch._inductor import aoti_compile_and_package
     from torch.export.passes import move_to_device_pass
 
-    notes = {
+    device = _device_for(target)
+    notes: dict[str, object] = {
         "version": _NOTES_VERSION,
         "torch": torch.__version__,
-        "arguments": _program.arguments(program),
+        "conditions": _conditions.conditions(program),
     }
-    program = move_to_device_pass(program, _device_for(target))
+    options = _options()
     with _convolutions_for_any_batch():
-        aoti_compile_and_package(program, package_path=str(package), inductor_configs=_options())
+        # Only a graph with its writes taken out says what they are.
+        writes = program.run_decompositions({}).graph_signature
+        if parameters := list(writes.parameters_to_mutate.values()):
+            raise Unsupported(f"it writes to its parameter {parameters[0]}; make that a buffer")
+        if writes.buffers_to_mutate:
+            # That pass takes a buffer whose elements start out equal for a constant.
+            options["joint_graph_constant_folding"] = False
+        notes["arguments"] = _program.arguments(program, writes.user_inputs_to_mutate.values())
+        program = move_to_device_pass(program, device)
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
     with zipfile.ZipFile(package, "a") as archive:
         archive.writestr(_program.folder_of(archive) + "extra/stoker.json", json.dumps(notes))
 

@@ -22,12 +22,14 @@ class Model:
         try:
             self._positional, self._named = Nesting.parse(loaded.input_tree).children
             self._results = Nesting.parse(loaded.output_tree)
+            notes = list(enumerate(json.loads(loaded.arguments or b"[]")))
             self._fixed = {
                 place: (argument["name"], argument["value"])
-                for place, argument in enumerate(json.loads(loaded.arguments or b"[]"))
+                for place, argument in notes
                 if "value" in argument
             }
-        except (LookupError, RecursionError, TypeError, ValueError) as error:
+            self._written = {place: each["name"] for place, each in notes if each.get("written")}
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise Corrupt(f"cannot load {loaded.name}: its signature is damaged") from error
 
     def __repr__(self) -> str:
@@ -37,22 +39,47 @@ class Model:
         try:
             leaves = [*self._named.flatten(named, "kwargs")]
             leaves[:0] = self._positional.flatten(arguments, "args")
-            tensors = self._tensors_among(leaves)
+            self._check_fixed_values(leaves)
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"cannot run {self._native.name}: {error}; call it as it was when exported"
             ) from None
+        values = [leaf for leaf in leaves if isinstance(leaf, bool | int | float | str)]
+        if values and not self._native.arguments:
+            raise InvalidArgument(
+                f"cannot run {self._native.name}: it does not record the value that export fixed "
+                f"where it was given {values[0]!r}; pass None there to accept that value, or "
+                "build it with `stoker model build`"
+            )
+        tensors = [each for each in leaves if not isinstance(each, bool | int | float | str | None)]
+        for place, name in self._written.items():
+            if why := _why_not_writable(leaves[place]):
+                raise InvalidArgument(
+                    f"cannot run {self._native.name}: it writes to input {name}, which {why}; "
+                    "pass a plain copy"
+                )
         outputs: list[Any] = self._native.run(
             [each if isinstance(each, Tensor) else capsule_as_it_lies(each) for each in tensors]
         )
         torch = sys.modules.get("torch")
         if torch and any(isinstance(each, torch.Tensor) for each in tensors):
             outputs = [None if each is None else torch.from_dlpack(each) for each in outputs]
+            # Autograd must know if a tensor that it has saved for a backward pass was changed.
+            written = [leaves[place] for place in self._written]
+            torch.autograd.graph.increment_version(filter(torch.is_tensor, written))
         return self._results.fill(iter(outputs))
 
-    def _tensors_among(self, leaves: list[object]) -> list[object]:
+    def _check_fixed_values(self, leaves: list[object]) -> None:
         """Export builds every other argument into the model, so another value would be ignored."""
         for place, (name, value) in self._fixed.items():
             if (given := repr(leaves[place])) != value:
                 raise InvalidArgument(f"{name} was fixed at {value}, and was given {given}")
-        return [leaf for leaf in leaves if not isinstance(leaf, bool | int | float | str | None)]
+
+
+def _why_not_writable(tensor: Any) -> str | None:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return "needs a gradient"
+        return "is a conjugated or negated view" if tensor.is_conj() or tensor.is_neg() else None
+    return None if getattr(getattr(tensor, "flags", None), "writeable", True) else "is read-only"

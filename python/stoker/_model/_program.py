@@ -6,6 +6,7 @@ import os
 import pickle
 import zipfile
 from collections import namedtuple
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -60,8 +61,13 @@ def folder_of(archive: zipfile.ZipFile) -> str:
     return archive.namelist()[0].partition("/")[0] + "/"
 
 
-def arguments(program: torch.export.ExportedProgram) -> list[dict[str, object]]:
-    """The leaves of its inputs, with the sizes of each tensor and the `repr` of anything else."""
+def arguments(
+    program: torch.export.ExportedProgram, written: Collection[str]
+) -> list[dict[str, object]]:
+    """The leaves of its inputs, with the sizes of each tensor and the `repr` of anything else.
+
+    `written` names those that it writes to.
+    """
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     leaves: list[dict[str, object]] = []
     for spec in program.graph_signature.input_specs:
@@ -71,7 +77,8 @@ def arguments(program: torch.export.ExportedProgram) -> list[dict[str, object]]:
             leaves.append({"name": spec.arg.name, "value": repr(spec.arg.value)})
         elif isinstance(spec.arg, TensorArgument):
             sizes = [str(size).replace(" - ", " + -1*") for size in examples[spec.arg.name].shape]
-            leaves.append({"name": spec.arg.name, "sizes": sizes})
+            name = spec.arg.name
+            leaves.append({"name": name, "sizes": sizes, "written": name in written})
         else:
             raise Unsupported(f"its input {spec.arg.name} is dynamic but no tensor; make it one")
     return leaves

@@ -1,5 +1,6 @@
 target_sources(stoker_client PRIVATE
   archive.cpp
+  condition.cpp
   inputs.cpp
   load.cpp
   npy.cpp

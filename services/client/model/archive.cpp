@@ -75,6 +75,9 @@ Status read_notes(const ZipArchive& zip, Description& package) {
     if (!argument.contains("value") && tensors < package.inputs.size()) {
       Input& input = package.inputs[tensors++];
       input.name = printable(argument.at("name").get<std::string>());
+      if (argument.contains("written")) {
+        input.is_written = argument.at("written").get<bool>();
+      }
       // The generated code relates an input's sizes to the others' only if a kernel reads it.
       const auto sizes = argument.value("sizes", std::vector<std::string>());
       for (std::size_t axis = 0; axis < std::min(sizes.size(), input.dimensions.size()); ++axis) {
@@ -83,6 +86,10 @@ Status read_notes(const ZipArchive& zip, Description& package) {
         }
       }
     }
+  }
+  for (const Json& note : notes.value("conditions", Json::array())) {
+    STOKER_ASSIGN(Condition condition, Condition::parse(note, package.inputs));
+    package.conditions.push_back(std::move(condition));
   }
   return {};
 }

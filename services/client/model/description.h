@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/bytes.h"
+#include "services/client/model/condition.h"
 #include "services/client/model/inputs.h"
 
 namespace stoker::model {
@@ -47,6 +48,8 @@ struct Description {
   /// A JSON list of the leaves of `input_tree`, with the value of each that is not a tensor. Empty
   /// unless `stoker model build` made the package.
   std::string arguments;
+  /// Empty likewise.
+  std::vector<Condition> conditions;
   /// Whether the library holds the weights itself. If not, `constants` and `blob` do.
   bool embeds_weights = false;
   std::vector<Constant> constants;

@@ -27,6 +27,8 @@ struct Input {
   std::vector<Dimension> dimensions;
   /// False for one that the model takes on the CPU, wherever it runs itself.
   bool on_device = true;
+  /// Whether the model writes to it. Empty where the archive does not say.
+  std::optional<bool> is_written{};
 
   /// "float32[s0 (1 to 16), 36]".
   std::string describe() const;

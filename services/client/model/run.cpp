@@ -144,19 +144,74 @@ Status check_place(const Device::Impl& device, const model::Input& input,
               input.name, place, device.info.name);
 }
 
-/// The bytes that a view spans, in the agent's memory.
-Result<Tensor> on_device(const std::shared_ptr<Device::Impl>& owner,
-                         const agent::StridedView& view) {
+/// Export takes the inputs to be apart, so a write to one would not show in the other as it should.
+Status check_apart(std::span<const model::Input> inputs,
+                   std::span<const agent::StridedView> views) {
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    for (std::size_t j = 0; inputs[i].is_written == true && j < views.size(); ++j) {
+      const auto written = views[i].span();
+      const auto other = views[j].span();
+      if (i != j && std::max(written.data(), other.data()) <
+                        std::min(std::to_address(written.end()), std::to_address(other.end()))) {
+        return fail(Code::kInvalidArgument,
+                    "it writes to input {}, which shares memory with input {}; clone one",
+                    inputs[i].name, inputs[j].name);
+      }
+    }
+  }
+  return {};
+}
+
+/// The bytes that an input's view spans, in the agent's memory.
+struct PlacedInput {
+  Tensor memory;
+  bool is_copy = false;
+};
+
+Result<PlacedInput> on_device(const std::shared_ptr<Device::Impl>& owner, const model::Input& input,
+                              const agent::StridedView& view) {
   const Device device(owner);
   const auto bytes = std::ssize(view.span());
   const dlpack::Tensor span = as_view(view.span().data(), bytes, view.device());
   std::optional<Tensor> found = device.find(span);
   if (!found) {
-    return device.tensor(span, 0, "a model's input");
+    if (input.is_written == true && !view.on_host()) {
+      return fail(Code::kInvalidArgument,
+                  "it writes to input {}, so that must be one of the device's own tensors",
+                  input.name);
+    }
+    STOKER_ASSIGN(Tensor copy, device.tensor(span, 0, "a model's input"));
+    return PlacedInput{std::move(copy), true};
   }
   STOKER_TRY(owner->drain(Submitter::Wait::kYes));
   STOKER_TRY(owner->memory->port().wait_for_borrowers());
-  return *std::move(found);
+  return PlacedInput{*std::move(found), false};
+}
+
+/// Gives the caller what the model wrote to its copy of an input. Where the package does not say
+/// that it writes there, the caller's memory may be read-only, so a write is an error instead.
+Status return_writes(Device::Impl& device, const model::Input& input,
+                     const agent::StridedView& view, const Tensor& copy) {
+  if (input.is_written == false || view.span().empty()) {
+    return {};
+  }
+  agent::MemoryPort& port = device.memory->port();
+  std::vector<std::byte> after(view.span().size());
+  STOKER_TRY(port.read(copy.impl()->data(), after));
+  if (input.is_written == true) {
+    std::ranges::copy(after, const_cast<std::byte*>(view.span().data()));
+    return {};
+  }
+  std::vector<std::byte> fetched(view.on_host() ? 0 : after.size());
+  STOKER_TRY(view.on_host() ? Status() : port.read(view.span().data(), fetched));
+  if (std::memcmp(after.data(), view.on_host() ? view.span().data() : fetched.data(),
+                  after.size()) != 0) {
+    return fail(Code::kInvalidArgument,
+                "it wrote to a copy of input {}; pass one of the device's own tensors, or build it "
+                "with `stoker model build`",
+                input.name);
+  }
+  return {};
 }
 
 Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack::Tensor> inputs) {
@@ -169,11 +224,18 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     STOKER_TRY(check_place(*model.device, model.description.inputs[i], views[i]));
   }
+  for (const model::Condition& condition : model.description.conditions) {
+    STOKER_TRY(condition.check(inputs));
+  }
+  STOKER_TRY(check_apart(model.description.inputs, views));
 
   STOKER_ASSIGN(const auto call, Call::begin(model));
+  std::vector<PlacedInput> placed;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    STOKER_ASSIGN(const Tensor memory, on_device(model.device, views[i]));
-    call->add(memory, inputs[i].dtype, views[i].layout().shape, strides[i]);
+    STOKER_ASSIGN(PlacedInput input,
+                  on_device(model.device, model.description.inputs[i], views[i]));
+    call->add(input.memory, inputs[i].dtype, views[i].layout().shape, strides[i]);
+    placed.push_back(std::move(input));
   }
   STOKER_ASSIGN(const auto results, call->take(ModelStep::kRun));
   std::vector<Tensor> outputs;
@@ -187,6 +249,12 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
     outputs.push_back(std::move(output));
   }
   STOKER_TRY(call->take(ModelStep::kCollect));
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (placed[i].is_copy) {
+      STOKER_TRY(
+          return_writes(*model.device, model.description.inputs[i], views[i], placed[i].memory));
+    }
+  }
   return outputs;
 }
 

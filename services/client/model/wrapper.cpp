@@ -52,6 +52,7 @@ std::string raw_strings_after(std::string_view source, std::string_view opening)
 }
 
 /// Takes in the lines that describe tensors. Each method is false for a line that it cannot read.
+/// The client makes the package's checks in its place, so one that it passed over would be skipped.
 class WrapperReader {
  public:
   explicit WrapperReader(Description& description) : description_(description) {}
@@ -71,8 +72,10 @@ class WrapperReader {
       return read_type(line);
     } else if (line.starts_with("int64_t ")) {
       read_symbol(line);
-    } else if (line.starts_with("if (")) {
-      read_check(between(line, "if (", ") {").value_or(""));
+    } else if (line.starts_with("AOTI_NOINLINE static ") || line.starts_with("static bool ")) {
+      in_input_check_ = line.starts_with("AOTI_NOINLINE static void check_input_");
+    } else if (in_input_check_ && line.starts_with("if")) {
+      return read_check(between(line, "if (", ") {").value_or(""));
     }
     return true;
   }
@@ -183,36 +186,51 @@ class WrapperReader {
   }
 
   /// "36 != NAME_size[1]", "8 != NAME_stride[2]", "NAME_size[0] < 2" or "NAME_size[0] > 16".
-  void read_check(std::string_view condition) {
+  bool read_check(std::string_view condition) {
     const auto words = split_outside_brackets(condition, ' ');
     if (words.size() != 3) {
-      return;
+      return false;
     }
-    if (const auto value = parse_integer(words[0]); value && words[1] == "!=") {
-      if (Dimension* const sized = dimension_in(words[2], "_size[")) {
-        sized->size = Polynomial(*value);
-      } else if (Dimension* const strided = dimension_in(words[2], "_stride[")) {
-        strided->stride = Polynomial(*value);
-      }
-    } else if (const auto bound = parse_integer(words[2])) {
-      Dimension* const dimension = dimension_in(words[0], "_size[");
-      if (dimension == nullptr) {
-        return;
-      }
-      if (words[1] == "<") {
-        // The compiler takes every dynamic size to be at least 2, and PyTorch lets 1 pass.
-        dimension->least = *bound == 2 ? 1 : *bound;
-      } else if (words[1] == ">") {
-        dimension->most = *bound;
-      }
+    if (words[1] == "!=") {
+      return read_inequality(words[0], words[2]);
     }
+    const auto bound = parse_integer(words[2]);
+    Dimension* const dimension = dimension_in(words[0], "_size[");
+    if (!bound || dimension == nullptr) {
+      return false;
+    }
+    if (words[1] == "<") {
+      // The compiler takes every dynamic size to be at least 2, and PyTorch lets 1 pass.
+      dimension->least = *bound == 2 ? 1 : *bound;
+    } else if (words[1] == ">") {
+      dimension->most = *bound;
+    }
+    return words[1] == "<" || words[1] == ">";
+  }
+
+  bool read_inequality(std::string_view expected, std::string_view actual) {
+    const auto value = parse_integer(expected);
+    if (!value) {  // `read_type` has these two from the lines before.
+      return expected.ends_with("_expected_dtype") || expected.ends_with("_expected_device_type");
+    }
+    if (Dimension* const sized = dimension_in(actual, "_size[")) {
+      sized->size = Polynomial(*value);
+    } else if (Dimension* const strided = dimension_in(actual, "_stride[")) {
+      strided->stride = Polynomial(*value);
+    } else {
+      return false;
+    }
+    return true;
   }
 
   /// "NAME", "{s0, 36L}", "{36L, 1L}"
   bool read_assertion(const std::vector<std::string_view>& arguments) {
-    Input* const input = arguments.size() == 3 ? input_named(arguments[0]) : nullptr;
+    if (arguments.size() != 3) {
+      return false;
+    }
+    Input* const input = input_named(arguments[0]);
     if (input == nullptr) {
-      return true;
+      return true;  // It is an input of a nested graph, such as a branch of `torch.cond`.
     }
     const auto sizes = items_in_braces(arguments[1]);
     const auto strides = items_in_braces(arguments[2]);
@@ -221,8 +239,12 @@ class WrapperReader {
     }
     input->dimensions.resize(std::max(input->dimensions.size(), sizes.size()));
     for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
-      input->dimensions[axis].size = Polynomial::parse(sizes[axis]);
-      input->dimensions[axis].stride = Polynomial::parse(strides[axis]);
+      Dimension& dimension = input->dimensions[axis];
+      dimension.size = Polynomial::parse(sizes[axis]);
+      dimension.stride = Polynomial::parse(strides[axis]);
+      if (!dimension.size || !dimension.stride) {
+        return false;
+      }
     }
     return true;
   }
@@ -231,6 +253,8 @@ class WrapperReader {
   /// Where each input is, by its name in the code.
   std::map<std::string, std::size_t, std::less<>> places_;
   std::vector<Found> constants_;
+  /// Whether the lines are those of a function that checks one input.
+  bool in_input_check_ = false;
 };
 
 }  // namespace

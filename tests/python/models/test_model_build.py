@@ -57,8 +57,12 @@ def test_a_package_that_aotinductor_made_by_itself_runs_and_is_checked(cpu, shar
     model = cpu.load_model(file)
     image, row = networks.inputs()
     with pytest.raises(ValueError, match="dimension 1 must be 36"):
-        model(image[:, :9].clone(), row, scale=2)
-    networks.check(model, batch=5)
+        model(image[:, :9].clone(), row, scale=None)
+    with pytest.raises(ValueError, match="does not record the value that export fixed"):
+        model(image, row, scale=3)
+    given = networks.inputs(5)
+    expected = networks.NET(*given)
+    torch.testing.assert_close(model(*given, scale=None), expected, rtol=1e-4, atol=1e-4)
 
 
 class Counts(NamedTuple):

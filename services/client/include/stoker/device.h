@@ -239,7 +239,8 @@ class Model {
   ///
   /// A wrong type, shape, stride or device is `InvalidArgument`, and nothing has run. An input that
   /// lies in a `Tensor` of this `Device` is used in place, after every stream's earlier
-  /// launches. Any other is copied. A crash or timeout is as for `Kernel::launch`.
+  /// launches. Any other is copied, and copied back if the model writes to it. A crash or timeout
+  /// is as for `Kernel::launch`.
   [[nodiscard]] Result<std::vector<Tensor>> run(std::span<const dlpack::Tensor> inputs) const;
 
   struct Impl;
