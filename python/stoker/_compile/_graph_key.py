@@ -1,77 +1,246 @@
-"""What a compiled graph depends on beyond PyTorch's own key, and when no key can cover it."""
+"""What a compiled graph depends on beyond PyTorch's own key, and when no key can cover it.
+
+The key fails closed: a graph that has anything which cannot be put into words skips the cache.
+"""
 
 from __future__ import annotations
 
 import functools
-import hashlib
+import inspect
 import os
 import re
 import subprocess
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
+from typing import Any
 
 import torch
 
-# Operators whose definitions ship with PyTorch, and so are covered by its version.
-_OWN_NAMESPACES = frozenset(
-    [
-        "_c10d_functional",
-        "_c10d_functional_autograd",
-        "_dtensor",
-        "_quantized",
-        "aten",
-        "c10d",
-        "c10d_functional",
-        "fsdp",
-        "inductor",
-        "mkl",
-        "mkldnn",
-        "onednn",
-        "prim",
-        "prims",
-        "profiler",
-        "quantized",
-        "rngprims",
-        "streams",
-        "symm_mem",
-    ]
-)
+from stoker._compile import _code, _patches
+from stoker._compile._description import Describer
+from stoker._compile._switches import switches
 
 # Triton reads these. Inductor sets the excepted ones itself, and checks libdevice on a hit.
 _TRITON_VARIABLE = re.compile(
     r"TRITON_(?!.*CACHE|HOME$|LIBDEVICE_PATH$).*|DISABLE_.*_OPT|PTXAS_OPTIONS"
 )
+_COLLECTIVE = re.compile(r"_?(c10d|dtensor|symm_mem|fsdp)\w*\.|torch\.distributed\.")
+
+# Notes on Dynamo's nodes that say where a node came from, or repeat what the key has already.
+_IRRELEVANT_NOTES = frozenset(
+    [
+        "creation_timestamp",
+        "example_value",
+        "from_node",
+        "grapharg",
+        "nn_module_stack",
+        "seq_nr",
+        "source_fn_stack",
+        "stack_trace",
+        "tensor_meta",
+        "unbacked_bindings",
+        "val",
+    ]
+)
 
 
-def additions(
+class GraphKey:
+    """Stoker's part of the key of one graph, for the autograd cache or else the FX graph cache.
+
+    `decompositions` are those that autograd has been given.
+    """
+
+    def __init__(
+        self,
+        graph: torch.fx.GraphModule,
+        inputs: Sequence[object],
+        vector_isa: Callable[[], str],
+        *,
+        for_autograd: bool,
+        decompositions: Mapping[Any, object] | None = None,
+    ) -> None:
+        self._for_autograd = for_autograd
+        # What only tracing can act on is no reason to skip the FX graph cache, whose graph is the
+        # outcome of tracing.
+        self._tracing, self._lowering = Describer(), Describer()
+        self.inputs = [self._tracing(value) for value in inputs]
+        self.facts = _host(graph, inputs, vector_isa)
+        self._add_switches()
+        self._add_patches(decompositions)
+        self._add_nodes(graph)
+        self._add_ranks(graph)
+        self.assumptions = Assumptions(inputs, self._tracing.symbols)
+        self.facts["assumptions"] = self.assumptions.at_lookup
+
+    def digest(self) -> str:
+        return _code.digest(repr([self.inputs, self.facts]))
+
+    def why_unsound(self) -> str | None:
+        """None if every graph with this key compiles to the same code."""
+        for describer in (
+            [self._lowering, self._tracing] if self._for_autograd else [self._lowering]
+        ):
+            if describer.unknown:
+                return f"the key cannot describe a {describer.unknown[0]}"
+            # With a tag, the user vouches that it changes whenever such code does.
+            if describer.foreign_code and not torch.compiler.config.cache_key_tag:
+                return f"the key cannot see the code of {describer.foreign_code[0]}"
+        return None
+
+    def _add_switches(self) -> None:
+        for name, value in switches():
+            describe = self._lowering if name.startswith("torch._inductor.") else self._tracing
+            self.facts[name] = describe(value)
+
+    def _add_patches(self, decompositions: Mapping[Any, object] | None) -> None:
+        self.facts |= _patches.arrangement(decompositions)
+        for patch in _patches.foreign(decompositions):
+            describe = self._lowering if patch.is_in_inductor else self._tracing
+            describe.foreign_code.append(patch.place)
+            name = f"patch of {patch.place}"
+            self.facts[name] = self.facts.get(name, "") + _code.signature(patch.code)
+
+    def _add_nodes(self, graph: torch.fx.GraphModule) -> None:
+        """PyTorch's key has the graph as Python code, which names things and has no notes."""
+        hidden = []
+        for number, node in enumerate(nodes(graph)):
+            for candidate in (node.target, *node.args[:1]):
+                # An operator that writes to its arguments is itself an argument, for Inductor.
+                if name := _code.foreign_operator_name(candidate):
+                    self.facts[f"call {number} of {name}"] = self._foreign_call(node, candidate)
+            if self._for_autograd:
+                notes = {k: v for k, v in node.meta.items() if k not in _IRRELEVANT_NOTES}
+                hidden.append(self._named_by(node, graph) + self._tracing(notes))
+            else:
+                hidden.append(self._lowering(node.meta.get("custom")))
+        self.facts["constants and notes"] = _code.digest(repr(hidden))
+
+    def _foreign_call(self, node: torch.fx.Node, operator: Any) -> str:
+        """The generated code is laid out for what such an operator says that it returns."""
+        from torch._inductor.lowering import fallbacks, lowerings
+
+        self._tracing.foreign_code.append(str(operator))
+        if operator in lowerings and operator not in fallbacks:
+            self._lowering.foreign_code.append(f"the lowering of {operator}")
+        declared = f"{getattr(operator, '_schema', '')} {getattr(operator, '_tags', '')}"
+        return f"{declared}: {Describer()(list(_tensors([_value(node)])))}"
+
+    def _named_by(self, node: torch.fx.Node, graph: torch.fx.GraphModule) -> str:
+        """The function, module or constant that one of Dynamo's nodes refers to."""
+        describe = self._tracing
+        if node.op == "call_function":
+            if not _is_vouched_for(node):
+                describe.foreign_code += _code.foreign_parts(node.target)
+                if node.graph is not graph.graph and not _is_cacheable_call(node):
+                    describe.foreign_code.append(str(node.target))
+            return ""
+        if node.op not in ("get_attr", "call_module"):
+            return ""
+        *path, name = str(node.target).split(".")
+        owner: Any = functools.reduce(getattr, path, node.graph.owning_module)
+        if name in owner._parameters or name in owner._buffers:
+            return ""  # Autograd makes it an input.
+        value = getattr(owner, name)
+        if isinstance(value, torch.fx.GraphModule):
+            return ""  # Its nodes have their turn.
+        if isinstance(value, torch.nn.Module):  # Its settings and hooks are not in the graph.
+            describe.unknown.append(type(value).__qualname__)
+            return ""
+        if isinstance(value, torch.Tensor):
+            return describe(value) + describe.contents(value)
+        return describe(value)
+
+    def _add_ranks(self, graph: torch.fx.GraphModule) -> None:
+        """Tracing and Inductor's passes ask for the rank, and build the answer into the graph."""
+        distributed = torch.distributed
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return
+        collectives = [node for node in nodes(graph) if _is_collective(node)]
+        if collectives or self._tracing.names_ranks:
+            self.facts["rank"] = f"{distributed.get_rank()} of {distributed.get_world_size()}"
+        arguments = [each for node in collectives for each in (*node.args, *node.kwargs.values())]
+        names = {each for each in arguments if isinstance(each, str)}
+        for group, name in distributed.distributed_c10d._world.pg_names.items():
+            if name in names:
+                self.facts[f"group {name}"] = self._tracing(group)
+
+
+class Assumptions:
+    """What is assumed of the symbols that an entry cannot guard.
+
+    PyTorch stores with an entry only the guards on whole numbers that are inputs of the graph. A
+    Python float, or the value of a scalar tensor, is a symbol too. What Dynamo has assumed of such
+    a symbol goes in the key. If compiling assumes more, the entry must not be stored: a job that
+    hit it would get that value built in, with no guard to notice when its own changes.
+    """
+
+    def __init__(self, inputs: Sequence[object], symbols: set[Any]) -> None:
+        context = torch._guards.TracingContext.try_get()
+        shapes = context and context.fake_mode and context.fake_mode.shape_env
+        self._shapes = weakref.ref(shapes) if shapes else lambda: None
+        guarded = {
+            value.node.expr
+            for value in inputs
+            if isinstance(value, torch.SymInt) and getattr(value.node, "hint", None) is not None
+        }
+        self._symbols = symbols - guarded if shapes else set()
+        self.at_lookup = self._describe()
+
+    def __bool__(self) -> bool:
+        return bool(self._symbols)
+
+    def still_hold(self) -> bool:
+        return self._describe() == self.at_lookup
+
+    def _describe(self) -> str:
+        shapes = self._shapes()
+        if not self._symbols or shapes is None:
+            return ""
+        known = [f"{shapes.replace(s)} in {shapes.var_to_range.get(s)}" for s in self._symbols]
+        guards = {str(g.expr) for g in shapes.guards if g.expr.free_symbols & self._symbols}
+        return "; ".join(sorted([*known, *guards]))
+
+
+def _is_vouched_for(node: torch.fx.Node) -> bool:
+    """Whether the user has given PyTorch a hash of the function that the node calls."""
+    name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}"
+    marked = torch._inductor.config.unsafe_marked_cacheable_functions
+    return bool(node.meta.get("user_cache_hash")) or name in marked
+
+
+def _is_cacheable_call(node: torch.fx.Node) -> bool:
+    """PyTorch asks this only of the outermost graph."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    try:
+        if inspect.isfunction(node.target):
+            autograd_cache.check_node_safe(node)
+    except autograd_cache.BypassAOTAutogradCache:
+        return False
+    return True
+
+
+def _is_collective(node: torch.fx.Node) -> bool:
+    if node.op != "call_function":
+        return False
+    # An operator that writes to its arguments is itself an argument, for Inductor.
+    names = [
+        str(each) for each in (node.target, *node.args[:1]) if isinstance(each, _code.OPERATORS)
+    ]
+    return any(map(_COLLECTIVE.match, names or [f"{getattr(node.target, '__module__', '')}."]))
+
+
+def _host(
     graph: torch.nn.Module, inputs: Sequence[object], vector_isa: Callable[[], str]
 ) -> dict[str, str]:
-    attention = torch.backends.cuda
     facts = {
         "machine": f"{os.uname().machine} {torch.backends.cpu.get_cpu_capability()}",
-        "default dtype": str(torch.get_default_dtype()),
         "autocast": " ".join(
             f"{device}={torch.get_autocast_dtype(device)}"
             for device in ("cpu", "cuda", "xpu")
             if torch.is_autocast_enabled(device)
         ),
-        "float32 precision": " ".join(
-            f"{name}={attrgetter(name)(torch.backends).fp32_precision}"
-            for name in ("mkldnn", "mkldnn.matmul", "mkldnn.conv", "cudnn", "cudnn.conv")
-        ),
-        # These choose the operators that a call is traced into.
-        "back ends": " ".join(
-            name
-            for name, enabled in [
-                ("mkldnn", torch.backends.mkldnn.enabled),
-                ("cudnn", torch.backends.cudnn.enabled),
-                ("flash_sdp", attention.flash_sdp_enabled()),
-                ("efficient_sdp", attention.mem_efficient_sdp_enabled()),
-                ("cudnn_sdp", attention.cudnn_sdp_enabled()),
-                ("math_sdp", attention.math_sdp_enabled()),
-            ]
-            if enabled
-        ),
+        "default dtype": str(torch.get_default_dtype()),
     }
     # Finding the vector ISA builds probes, which a graph that is all on a GPU should not wait for.
     kinds = devices(graph, inputs)
@@ -79,10 +248,6 @@ def additions(
         facts |= processor(vector_isa)
     if kinds - {"cpu"}:  # Such an entry carries built kernels.
         facts |= _triton_variables()
-    # The generated code is laid out for what such an operator says that it returns.
-    for number, (name, node) in enumerate(foreign_operators(graph)):
-        results = ", ".join(map(_describe, _tensors([_value(node)])))
-        facts[f"call {number} of {name}"] = f"{getattr(node.target, '_schema', '')}: {results}"
     return facts
 
 
@@ -96,7 +261,7 @@ def processor(vector_isa: Callable[[], str]) -> dict[str, str]:
     return {
         "vector ISA": vector_isa(),
         "threads": str(torch.get_num_threads()),
-        "toolchain": _toolchain(),
+        "toolchain": toolchain(),
     }
 
 
@@ -110,69 +275,11 @@ def _triton_variables() -> dict[str, str]:
     }
 
 
-def unseen_python(graph: torch.nn.Module, inputs: Sequence[object]) -> str | None:
-    """Something whose code runs while autograd traces this graph, and which a key only names."""
-    for name, _ in foreign_operators(graph):
-        return name
-    for tensor in _tensors(inputs):
-        if type(tensor).__module__.partition(".")[0] != "torch":
-            return type(tensor).__qualname__
-    return None
-
-
-def foreign_operators(graph: torch.nn.Module) -> Iterator[tuple[str, torch.fx.Node]]:
-    for node in nodes(graph):
-        # An operator that writes to its arguments is itself an argument by the time Inductor runs.
-        for candidate in (node.target, *node.args[:1]):
-            operator = getattr(candidate, "overloadpacket", candidate)
-            name = getattr(operator, "_qualified_op_name", None)
-            if name is not None and name.partition("::")[0] not in _OWN_NAMESPACES:
-                yield name, node
-
-
 def nodes(graph: torch.nn.Module) -> Iterator[torch.fx.Node]:
     """Those of nested graphs too."""
     for module in graph.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
-
-
-def fields(parts: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Those parts of a key that can be put into words."""
-    described = []
-    inputs: dict[str, None] = {}  # Each kind once, since a model has hundreds of parameters.
-    for name, part in parts.items():
-        if isinstance(part, torch.fx.GraphModule):
-            code = [m.code for m in part.modules() if isinstance(m, torch.fx.GraphModule)]
-            size = len(part.graph.nodes)
-            described.append(("graph", f"{size} nodes #{_digest(''.join(code).encode())}"))
-        elif name == "example_inputs" and isinstance(part, Sequence):
-            inputs = dict.fromkeys(map(_describe, part))
-        elif isinstance(part, Mapping):
-            prefix = "" if name == "stoker" else f"{name}."
-            described += [(f"{prefix}{key}", _describe(value)) for key, value in part.items()]
-        else:
-            described.append((name, _describe(part)))
-    described += [("input", text) for text in inputs]
-    return [(name, text.encode(errors="backslashreplace").decode()) for name, text in described]
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        plain = value.layout == torch.strided and not value.is_nested
-        shape = f"{list(value.shape)} strides {list(value.stride())}" if plain else value.layout
-        return f"{value.dtype} {shape} on {value.device}{' with grad' * value.requires_grad}"
-    if isinstance(value, bytes):
-        return f"#{_digest(value)}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_describe, value))}]"
-    if isinstance(value, str | int | float | torch.dtype | torch.SymInt | None):
-        return str(value)
-    return type(value).__name__
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def _value(node: torch.fx.Node) -> object:
@@ -188,7 +295,7 @@ def _tensors(values: Sequence[object]) -> Iterator[torch.Tensor]:
 
 
 @functools.cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """Empty where there is no compiler, as on a node that runs only Triton kernels."""
     command = ["stoker-c++", "--stoker-toolchain-digest"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()

@@ -12,7 +12,6 @@ import functools
 import shlex
 import subprocess
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 from stoker._compile import _graph_key
@@ -22,12 +21,11 @@ _FEWEST_NODES = 32
 _EMPTY_KERNEL = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel() {}\n'
 
 
-def expect_kernels(key_parts: Mapping[str, Any]) -> None:
-    """Call it when a graph has missed."""
+def expect_kernels(graph: Any) -> None:
+    """Call it when a graph has missed, or has skipped the cache."""
     with contextlib.suppress(Exception):
         from torch._inductor import config
 
-        graph = key_parts["gm"]
         large = len(graph.graph.nodes) >= _FEWEST_NODES
         if large and not config.cpp_wrapper and _graph_key.devices(graph, []) == {"cpu"}:
             _precompile_header()

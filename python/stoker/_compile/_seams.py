@@ -25,7 +25,7 @@ from typing import Any
 
 import torch
 
-from stoker._compile import _graph_key, _head_start
+from stoker._compile import _explanation, _graph_key, _head_start
 from stoker._compile._entries import Entries, Graphs
 from stoker._compile._import_hook import after_import
 
@@ -52,8 +52,10 @@ _RANKS_RECOMPILE_TOGETHER = [
 ]
 
 _stood_down = False
-# The parts of the graph key that this thread made last, until the lookup that follows takes them.
+# PyTorch's and Stoker's parts of the key that this thread made last, until its lookup takes them.
 _latest = threading.local()
+# By key, for the graphs that have any. A backward graph is stored long after its lookup.
+_assumptions: dict[str, _graph_key.Assumptions] = {}
 
 
 class _Differs(Exception):
@@ -65,9 +67,13 @@ def changes() -> list[tuple[str, Callable[[Any], None]]]:
     return [
         (_INDUCTOR, _use_wrapper),
         ("torch._inductor.cpp_builder", _see_through_wrapper),
+        ("torch._inductor.codecache", _name_kernels_by_real_compiler),
+        ("torch.utils.cpp_extension", _name_real_compiler_to_ninja),
         ("torch._inductor.cpu_vec_isa", _load_probes_here),
         ("torch._inductor.remote_cache", _serve_remote_caches),
         ("torch._inductor.codecache", _complete_graph_keys),
+        ("torch._inductor.codecache", _check_fx_graph_entries),
+        ("torch._functorch._aot_autograd.autograd_cache", _check_autograd_entries),
         ("torch._functorch.partitioners", _partition_without_deadlock),
         ("torch._inductor.codecache", _offer_every_variant),
         ("torch._inductor.codecache", _share_template_timings),
@@ -152,6 +158,10 @@ def vector_isa() -> str:
 # The compiler
 
 
+def _real_compiler() -> str:
+    return os.environ.get("STOKER_CXX") or "g++"
+
+
 def _use_wrapper(_: Any) -> None:
     """Inductor may have read its environment before Stoker had set it."""
     _setting(_INDUCTOR, "cpp.cxx").default = (None, WRAPPER)
@@ -162,12 +172,40 @@ def _see_through_wrapper(cpp_builder: Any) -> None:
     """Inductor may choose flags, floating-point ones among them, by the compiler's name."""
 
     def ask_of_real_compiler(question: Callable[[str], bool], compiler: str) -> bool:
-        real = os.environ.get("STOKER_CXX") or "g++"
-        return question(real if compiler == WRAPPER else compiler)
+        return question(_real_compiler() if compiler == WRAPPER else compiler)
 
     for name in ("_is_gcc", "_is_clang"):
         question = _expect(getattr(cpp_builder, name), "cpp_compiler")
         setattr(cpp_builder, name, functools.partial(ask_of_real_compiler, question))
+
+
+def _name_kernels_by_real_compiler(codecache: Any) -> None:
+    """Inductor's local cache knows a kernel's compiler by its command, which is now always ours."""
+    write = _expect(codecache.write, "content", "extension", "extra")
+
+    @functools.wraps(write)
+    def write_for_compiler(
+        content: Any, extension: str, extra: str = "", *rest: Any, **named: Any
+    ) -> Any:
+        if WRAPPER in extra:
+            extra += _graph_key.toolchain()
+        return write(content, extension, extra, *rest, **named)
+
+    codecache.write = write_for_compiler
+
+
+def _name_real_compiler_to_ninja(cpp_extension: Any) -> None:
+    """Ninja, and the ccache or sccache that PyTorch adds, know a compiler by its command too."""
+    if not hasattr(cpp_extension, "_wrap_compiler"):
+        return
+    wrap = _expect(cpp_extension._wrap_compiler, "compiler")
+
+    def command(compiler: str | list[str]) -> Any:
+        if compiler in (WRAPPER, [WRAPPER]):
+            return ["env", f"STOKER_CXX={_real_compiler()}", WRAPPER]
+        return wrap(compiler)
+
+    cpp_extension._wrap_compiler = command
 
 
 def _load_probes_here(cpu_vec_isa: Any) -> None:
@@ -252,23 +290,56 @@ def _complete_graph_keys(codecache: Any) -> None:
         gather(self, gm, example_inputs, *rest, **named)
         if _stood_down or gm is None:
             return
+        for_autograd = type(self) is not details
+        reason: str | None = "this torch differs from those that Stoker knows"
         with _or_stand_down():
-            if reason := _why_not_cacheable(gm, example_inputs, type(self) is not details):
-                raise bypass(reason)
-            self.stoker = _graph_key.additions(gm, example_inputs, vector_isa)
-            _latest.parts = vars(self)
+            reason = _add_to_key(self, gm, example_inputs, for_autograd)
+        if reason:
+            if not for_autograd:
+                _head_start.expect_kernels(gm)
+            raise bypass(reason)
 
     details.__init__ = gather_more
 
 
-def _why_not_cacheable(graph: Any, inputs: Any, for_autograd: bool) -> str | None:
+def _add_to_key(details: Any, graph: Any, inputs: Any, for_autograd: bool) -> str | None:
+    """Returns why the graph must skip the cache, if it must."""
     if _ranks_wait(_RANKS_LOWER_TOGETHER + (_RANKS_PARTITION_TOGETHER if for_autograd else [])):
         return "ranks compile this graph together"
-    if torch.compiler.config.cache_key_tag:
-        return None
-    # Without the autograd cache a graph is traced again, and the FX graph cache sees the result.
-    unseen = _unseen_by_autograd(graph, inputs) if for_autograd else _unseen_by_inductor(graph)
-    return unseen and f"the key cannot see the code of {unseen}"
+    decompositions = details.aot_config.decompositions if for_autograd else None
+    try:
+        key = _graph_key.GraphKey(
+            graph, inputs, vector_isa, for_autograd=for_autograd, decompositions=decompositions
+        )
+    except (RuntimeError, ValueError) as error:  # An unusual tensor may refuse any question.
+        return f"the key cannot describe this graph: {error}"
+    if reason := key.why_unsound():
+        return reason
+    details.stoker = key.digest()
+    _latest.key = vars(details), key
+    return None
+
+
+def _store_only_what_was_keyed(cache: Any, method: str) -> None:
+    """Drops an entry if compiling it assumed something that neither its key nor its guards say."""
+    save = _expect(getattr(cache, method), "key")
+
+    @functools.wraps(save)
+    def save_if_sound(key: str, *arguments: Any, **named: Any) -> None:
+        with _or_stand_down():
+            if key in _assumptions and not _assumptions[key].still_hold():
+                return
+        save(key, *arguments, **named)
+
+    setattr(cache, method, staticmethod(save_if_sound))
+
+
+def _check_fx_graph_entries(codecache: Any) -> None:
+    _store_only_what_was_keyed(codecache.FxGraphCache, "_save_graph")
+
+
+def _check_autograd_entries(autograd_cache: Any) -> None:
+    _store_only_what_was_keyed(autograd_cache.AOTAutogradCache, "save")
 
 
 def _partition_without_deadlock(partitioners: Any) -> None:
@@ -288,34 +359,14 @@ def _partition_without_deadlock(partitioners: Any) -> None:
     partitioners._sync_decision_cross_ranks = agree_outside_dispatcher
 
 
-def _unseen_by_autograd(graph: Any, inputs: Any) -> str | None:
-    from torch._functorch._aot_autograd import autograd_cache
-
-    # PyTorch asks this only of the outermost graph.
-    for node in _graph_key.nodes(graph):
-        if node.graph is not graph.graph and inspect.isfunction(node.target):
-            try:
-                autograd_cache.check_node_safe(node)
-            except autograd_cache.BypassAOTAutogradCache:
-                return node.target.__qualname__
-    return _graph_key.unseen_python(graph, inputs)
-
-
-def _unseen_by_inductor(graph: Any) -> str | None:
-    from torch._inductor.lowering import fallbacks, lowerings
-
-    for name, node in _graph_key.foreign_operators(graph):
-        if hasattr(node.target, "_schema") and node.target in lowerings.keys() - set(fallbacks):
-            return f"the lowering of {name}"
-    return None
-
-
 def _offer_every_variant(codecache: Any) -> None:
     guarded = codecache.GuardedCache
     load = _expect(guarded.iterate_over_candidates.__func__, "cls", "local", "remote_cache", "key")
 
     def candidates(cls: Any, local: bool, remote_cache: Any, key: str) -> Iterator[Any]:
-        parts = vars(_latest).pop("parts", {})
+        parts, ours = vars(_latest).pop("key", ({}, None))
+        if ours and ours.assumptions:
+            _assumptions[key] = ours.assumptions
         graphs = getattr(remote_cache, "backend", None)
         if not isinstance(graphs, Graphs):
             yield from load(cls, local, remote_cache, key)
@@ -324,12 +375,13 @@ def _offer_every_variant(codecache: Any) -> None:
         variants: Iterator[bytes] = iter(())
         with _or_stand_down():
             if not _stood_down:
-                variants = graphs.variants(remote_cache._get_key(key), _graph_key.fields(parts))
+                fields = _explanation.fields(parts, ours) if ours else []
+                variants = graphs.variants(remote_cache._get_key(key), fields)
         for data in variants:
             # PyTorch's own code unpickles it, and passes over one that will not load.
             entry = types.SimpleNamespace(get=lambda _, data=data: remote_cache.serde.decode(data))
             yield from load(cls, False, entry, key)
-        _head_start.expect_kernels(parts)
+        _head_start.expect_kernels(parts.get("gm"))
 
     guarded.iterate_over_candidates = classmethod(candidates)
 

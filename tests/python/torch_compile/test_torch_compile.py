@@ -4,64 +4,16 @@ import json
 import os
 import signal
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from private_stack import PrivateStack
+from nodes import HERE, PARTS, SCRIPT, STOOD_DOWN, builds, keys, misses, on_node, under_stoker
 
 from stoker._native import cache
 
-HERE = Path(__file__).parent
-SCRIPT = HERE / "compiled_script.py"
-PARTS = ["training", "custom_gradient", "two_sets_of_guards", "changing_shapes"]
 RUN_TRAINING = f"import runpy, sys; sys.argv[1:] = ['training']; runpy.run_path({str(SCRIPT)!r})"
-STOOD_DOWN = "Stoker does not cache graphs"
 HIT = {"autograd_hits": 1, "graphs_compiled": 0}
-
-
-def on_node(stack, *command, node=None, **environment):
-    with tempfile.TemporaryDirectory() as new:
-        local = {"TORCHINDUCTOR_CACHE_DIR": str(node or new), "TMPDIR": new}
-        return stack.run(*command, env={**local, **environment})
-
-
-def under_stoker(stack, *parts, script=SCRIPT, **settings):
-    """The script's results, and the report of `stoker run`."""
-    command = ["stoker", "run", "--json", "--", sys.executable, script, *parts]
-    result = on_node(stack, *command, **settings)
-    assert STOOD_DOWN not in result.stderr
-    return json.loads(result.stdout or "null"), json.loads(result.stderr.splitlines()[-1])
-
-
-def builds(stack):
-    return stack.metrics("compile")["stoker_compile_builds_total"]
-
-
-def keys(stack, prefix):
-    entries = json.loads(stack.cli("cache", "ls", prefix, "--json").stdout)["entries"]
-    return [entry["key"] for entry in entries]
-
-
-def misses(stack, prefix):
-    """For each, newest first, the parts of its key that differed from the nearest entry's."""
-    explained = json.loads(stack.cli("cache", "explain", prefix, "--json").stdout)["misses"]
-    return [{part["field"]: part["wanted"] for part in miss["differences"]} for miss in explained]
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with PrivateStack(tmp_path_factory.mktemp("warm")) as stack:
-        stack.cli("up")
-        stack.node = tmp_path_factory.mktemp("node")
-        stack.results, stack.report = under_stoker(
-            stack, *PARTS, node=stack.node, TORCH_COMPILE_JOB_ID="job"
-        )
-        stack.misses = misses(stack, "torch/autograd/")
-        stack.bundle = stack.home / "warm.stoker"
-        stack.cli("cache", "export", stack.bundle)
-        yield stack
 
 
 def test_a_cold_run_builds_in_the_pool(warm):

@@ -1,0 +1,43 @@
+"""Names the parts of a graph's key, for `stoker cache explain`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+
+from stoker._compile._graph_key import GraphKey
+
+# Stoker's part of the key says the same as these, and more.
+_REPEATED = ("stoker", "example_inputs", "inductor_config", "autograd_config")
+
+
+def fields(parts: Mapping[str, object], key: GraphKey) -> list[tuple[str, str]]:
+    """`parts` are PyTorch's."""
+    described = []
+    for name, part in parts.items():
+        if isinstance(part, torch.fx.GraphModule):
+            code = [m.code for m in part.modules() if isinstance(m, torch.fx.GraphModule)]
+            size = len(part.graph.nodes)
+            described.append(("graph", f"{size} nodes {_describe(''.join(code).encode())}"))
+        elif name.startswith(_REPEATED):
+            continue
+        elif isinstance(part, Mapping):
+            described += [(f"{name}.{key}", _describe(value)) for key, value in part.items()]
+        else:
+            described.append((name, _describe(part)))
+    described += key.facts.items()
+    # Each kind once, since a model has hundreds of parameters.
+    described += [("input", text) for text in dict.fromkeys(key.inputs)]
+    return [(name, text.encode(errors="backslashreplace").decode()) for name, text in described]
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"#{hashlib.sha256(value).hexdigest()[:12]}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_describe, value))}]"
+    if isinstance(value, str | int | float | torch.dtype | None):
+        return str(value)
+    return type(value).__name__

@@ -1,0 +1,133 @@
+"""Two jobs share a cache and differ in one fact. The second must equal its cold compile."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+from differing_facts import FACTS
+from nodes import HERE
+
+# The only switches that may leave a hit a hit. Even then the result is compared.
+MAY_HIT = re.compile(
+    r"""
+    .*config\.(
+        # Logs, reproductions and folders.
+        trace\..* | \w+\.cutlass_dir | base_dir | debug_dir_root | log_file_name | verbose
+        | \w+_logg(ing_functions|er_methods) | pt2_compile_id_prefix
+        # Caches, profiles and workers.
+        | \w*(local|remote|graph|remote_autograd)_cache | job_id | \w*pgo\w* | compile_threads
+        | worker_start_method | _save_config_ignore | _cache_config_\w+
+        # What Dynamo traces, and when.
+        | \w*traceable_tensor_subclasses | skipfiles_inline_module_allowlist | \w*recompile_limit
+        # What PyTorch itself keys, or applies after a hit.
+        | \w*custom_pass | \w*_custom_(pre|post)_pass | pre_grad_pass_timing | cudagraph_policy
+        | _fuse_ddp_communication_passes | force_disable_cudagraph_TESTING_ONLY
+    )
+    | torch\.set_(printoptions|warn_always|vital|num_interop_threads)\(\)
+    """,
+    re.VERBOSE,
+)
+
+
+class Jobs:
+    def __init__(self, process):
+        self.process = process
+        self.switches = json.loads(process.stdout.readline())
+
+    def run(self, **request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def jobs(warm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jobs")
+    settings = {"TMPDIR": str(folder), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    with subprocess.Popen(
+        [sys.executable, "-W", "ignore", HERE / "forking_jobs.py"],
+        env=warm.env | settings | {"STOKER_TORCH_COMPILE": "1"},
+        cwd=folder,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        yield Jobs(process)
+
+
+# These build kernels that no other pair shares.
+SLOW = ["precision_of_attention", "overlap", "tensor_that_is_assumed_constant"]
+
+
+@pytest.mark.parametrize(
+    "fact", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW)) for name in FACTS]
+)
+def test_the_second_job_equals_its_own_cold_compile(jobs, fact):
+    first = jobs.run(fact=fact)
+    second = jobs.run(fact=fact, second=True)
+    cold = jobs.run(fact=fact, second=True, cold=True)
+    for job in (first, second, cold):
+        assert "traceback" not in job, job["traceback"]
+    assert cold["autograd_hits"] == cold["code_hits"] == 0
+    assert first["result"] != cold["result"], "the fact makes no difference"
+    assert second["result"] == cold["result"]
+
+
+@pytest.mark.parametrize(
+    ("fact", "autograd_hits", "code_hits"),
+    [
+        ("shared_memory", 1, 1),
+        ("rank", 1, 1),
+        ("lowering_swapped_for_another_of_torchs", 1, 1),
+        ("scheduled_float", 2, 2),
+        ("float_that_is_specialised_late", 1, 2),  # The second graph is traced again.
+        ("patched_decomposition", 0, 1),
+        ("patched_lowering", 0, 0),
+    ],
+)
+def test_a_job_that_is_run_again_hits_all_that_the_key_understands(
+    jobs, fact, autograd_hits, code_hits
+):
+    first, again = jobs.run(fact=fact), jobs.run(fact=fact)
+    assert again == first | {"autograd_hits": autograd_hits, "code_hits": code_hits}
+
+
+def flip(jobs, names):
+    """Returns how many of the switches were seen to make a miss."""
+    jobs.run()
+    assert jobs.run()["autograd_hits"] == 1, "with nothing flipped, the job hits"
+    unkeyed, missed = [], 0
+    for name in names:
+        choices = range(jobs.switches[name])
+        outcomes = {choice: jobs.run(switch=name, choice=choice) for choice in choices}
+        hits = {
+            choice: outcome
+            for choice, outcome in outcomes.items()
+            if outcome.get("autograd_hits") or outcome.get("code_hits")
+        }
+        for choice, outcome in hits.items():
+            cold = jobs.run(switch=name, choice=choice, cold=True)
+            assert outcome["result"] in (cold["result"], "missed"), name
+        # Of several choices, one may be the value that the switch had.
+        if len(hits) >= min(len(choices), 2) and not MAY_HIT.fullmatch(name):
+            unkeyed.append(name)
+        missed += any(outcome["result"] == "missed" for outcome in outcomes.values())
+    assert unkeyed == []
+    return missed
+
+
+def test_a_flipped_switch_makes_a_miss_in_a_sample_from_each_module(jobs):
+    by_module = {}
+    for name in random.Random(0).sample(sorted(jobs.switches), len(jobs.switches)):
+        by_module.setdefault(".".join(name.split(".")[:3]) if name.count(".") > 1 else "", name)
+    assert flip(jobs, by_module.values()) > len(by_module) / 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("share", range(8))
+def test_every_flipped_switch_makes_a_miss(jobs, share):
+    names = sorted(jobs.switches)[share::8]
+    assert len(names) > 100
+    assert flip(jobs, names) > len(names) * 3 / 4
