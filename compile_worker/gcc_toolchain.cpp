@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "services/client/compile/depfile.h"
 #include "services/client/compile/record.h"
 #include "services/client/compile/words.h"
 
@@ -29,6 +30,25 @@ static_assert(!__builtin_has_attribute(__stoker_plain, target), "#pragma target 
 static_assert(!__builtin_has_attribute(__stoker_plain, optimize), "#pragma optimize is in force");
 )";
 
+/// A source can hide `__TIMESTAMP__` from the client's scan by pasting tokens. Defined like this,
+/// any expansion of it is an error, and the client then builds for itself. `-Werror=date-time`
+/// would not do: `-w`, a pragma or a system header silences it.
+constexpr const char* kFailingTimestamp = "-D__TIMESTAMP__=__TIMESTAMP__##+";
+
+constexpr const char* kAssemblerInputs = "assembler.d";
+
+/// A source can also build `.incbin` out of pieces. Without a sandbox nothing stops the assembler
+/// from reading that file, which is in no key, so its own list of what it read is checked.
+Status check_assembler_inputs(const Workspace& workspace) {
+  STOKER_ASSIGN(const std::string rule, workspace.read(kAssemblerInputs));
+  for (const Path file : parse_depfile(rule)) {
+    if (file.is_absolute() || std::ranges::count(file, Path("..")) != 0) {
+      return fail(Code::kUnsupported, "its assembly reads {}, which is not among its inputs", file);
+    }
+  }
+  return {};
+}
+
 void add_forced_includes(const Job& job, std::vector<std::string>& arguments) {
   for (const std::string& header : job.forced_includes) {
     append(arguments, {"-include", header});
@@ -47,6 +67,7 @@ std::vector<std::string> GccToolchain::command_for(const Job& job,
                                                    const Workspace& workspace) const {
   std::vector<std::string> arguments{installation().driver};
   append(arguments, job.flags);
+  append(arguments, {"-Wno-builtin-macro-redefined", "-U__TIMESTAMP__", kFailingTimestamp});
   const auto prefixes = path_prefixes();
   for (const auto& [inner, outer] : prefixes | std::views::reverse) {  // The last that fits wins.
     arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
@@ -135,9 +156,16 @@ Result<Product> GccToolchain::compile(const ReadyJob& ready, const PrecompiledHe
     }
   }
   append(arguments, {"-o", "output"});
+  const bool assembles_unconfined = !workspace.is_confined() && !job.source_path.empty();
+  if (assembles_unconfined) {
+    arguments.push_back(fmt::format("-Wa,--MD,{}", kAssemblerInputs));
+  }
 
   Product product;
   STOKER_ASSIGN(product.log, workspace.run(arguments, limits, stop));
+  if (assembles_unconfined) {
+    STOKER_TRY(check_assembler_inputs(workspace));
+  }
   STOKER_ASSIGN(product.bytes, workspace.read("output"));
   if (header != nullptr) {
     product.log.insert(0, header->log);

@@ -45,6 +45,7 @@ class Workspace {
 
   const TemporaryDirectory& directory() const { return directory_; }
   Path inner_directory() const { return workshop_.sandbox.inner_directory(directory_.path()); }
+  bool is_confined() const { return workshop_.sandbox.is_confined(); }
   /// Lets the compiler read `path` under `name`.
   void show(std::string_view name, const Path& path) { view_.inputs[std::string(name)] = path; }
 

@@ -75,6 +75,20 @@ Result<std::vector<std::string>> preprocess(const Requester& requester, const In
   return parse_depfile(rule);
 }
 
+/// What -MMD could list. A header is a system header by the directory in which the search finds
+/// it, and not by where it lies, so this searches again without the system's directories.
+Result<Manifest> user_headers(HeaderQuery query, const std::vector<IncludeDirectory>& directories,
+                              const Memo& memo) {
+  query.search_directories.clear();
+  for (const auto& [flag, path] : directories) {
+    if (flag != "-isystem" && flag != "-idirafter") {
+      query.search_directories.push_back(path);
+    }
+  }
+  STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
+  return unpack_manifest(packed);
+}
+
 Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan& cxx,
                    HeaderQuery& query) {
   CxxCommand& command = cxx.command;
@@ -85,9 +99,6 @@ Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan&
     STOKER_ASSIGN(const std::string place, job_path(path));
     job.flags.push_back(flag + place);
     query.search_directories.push_back(path);
-    if (flag == "-isystem" || flag == "-idirafter") {
-      cxx.system_directories.push_back(path + '/');
-    }
   }
   // GCC includes this unasked, but not under -nostdinc.
   if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&
@@ -110,6 +121,9 @@ Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan&
     return fail(Code::kUnsupported, "GCC cannot map a path with \"=\" in it");
   }
   query.preprocess = [&, directories] { return preprocess(requester, gcc, command, directories); };
+  if (command.depfile.wanted && !command.depfile.system_headers) {
+    STOKER_ASSIGN(cxx.dependencies, user_headers(query, directories, requester.memo));
+  }
   return {};
 }
 
@@ -141,17 +155,17 @@ Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string
     STOKER_TRY(plan_link(requester, gcc, cxx.command, plan));
   }
   STOKER_TRY(plan.seal(query, requester.memo));
+  if (cxx.command.depfile.wanted && cxx.command.depfile.system_headers) {
+    cxx.dependencies = plan.headers;
+  }
   return cxx;
 }
 
 std::string CxxPlan::depfile() const {
   std::vector<std::string> files{command.source};
-  for (const auto& [place, digest] : plan.headers) {
+  for (const auto& [place, digest] : dependencies) {
     std::string path = requester_path(place);
-    const bool system = std::ranges::any_of(
-        system_directories, [&](const std::string& prefix) { return path.starts_with(prefix); });
-    if (!place.ends_with('/') && path != command.source &&
-        (command.depfile.system_headers || !system)) {
+    if (!place.ends_with('/') && path != command.source) {
       files.push_back(std::move(path));
     }
   }

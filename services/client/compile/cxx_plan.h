@@ -13,8 +13,8 @@ namespace stoker::compile {
 struct CxxPlan {
   Plan plan;
   CxxCommand command;
-  /// Where the headers that -MMD leaves out are.
-  std::vector<std::string> system_directories;
+  /// The headers that its dependency file names. Empty unless the command asks for one.
+  Manifest dependencies;
 
   /// What the command's -MD would write, save that it lists every header that could be read.
   std::string depfile() const;

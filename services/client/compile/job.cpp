@@ -14,7 +14,7 @@ constexpr std::string_view kManifestTag = "manifest 1";
 constexpr std::string_view kProductTag = "product 1";
 
 /// Raise the number when the pool would build the same job differently.
-constexpr std::string_view kKeyTag = "job 1";
+constexpr std::string_view kKeyTag = "job 2";
 
 /// The requester's working directory in the tree: deep enough for "../" to have somewhere to go.
 constexpr std::string_view kRelativeRoot = "r/_/_/_/_/_/_/_/_/";

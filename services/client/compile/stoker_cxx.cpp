@@ -37,6 +37,16 @@ void print(int descriptor, std::string_view text) {
   std::ignore = write_all(descriptor, bytes_of(text));
 }
 
+/// ccache knows a compiler by its file, which here is the same whatever the real compiler is, so it
+/// would serve one compiler's objects for another. When its preprocessing step fails, it stores
+/// nothing and runs the command as it was given, which Stoker then caches under the right key.
+bool is_preprocessing_for_ccache(const std::vector<std::string>& arguments) {
+  std::error_code unknown;
+  return std::ranges::count(arguments, "-E") != 0 &&
+         std::filesystem::read_symlink(fmt::format("/proc/{}/exe", ::getppid()), unknown)
+                 .filename() == "ccache";
+}
+
 class Invocation {
  public:
   explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
@@ -167,6 +177,9 @@ Result<int> run(std::vector<std::string> arguments) {
   if (environment_variable(kNested)) {
     return fail(Code::kInvalidArgument,
                 "the real compiler leads back to stoker-c++; set STOKER_CXX to the path of g++");
+  }
+  if (is_preprocessing_for_ccache(arguments)) {
+    return fail(Code::kUnsupported, "ccache cannot tell which compiler this stands for");
   }
   return Invocation(std::move(arguments)).run();
 }
