@@ -8,6 +8,9 @@ keeps everything, its precompiled headers included. Rows are run for each model:
   new      a new node beside a warm one          cold     everything cold
   peers    a new node with Mega-Cache and Redis  changed  an edited model on a warm pool
   ranks    the builds of four ranks, each on its own node
+
+With --keep FOLDER only the row new is run, from caches that stay in FOLDER, so that only the first
+such run pays for cold builds. It also gives the CPU time of the job and its children.
 """
 
 import argparse
@@ -60,6 +63,7 @@ class Trial:
         self.scratch = scratch
         self.samples: dict[str, list[float]] = defaultdict(list)
         self.digests: dict[bool, str] = {}
+        self.notes_cpu_time = False
 
     def node(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -81,6 +85,8 @@ class Trial:
             raise RuntimeError(f"{case} gave another loss or other gradients")
         if case:
             self.note(f"{case} (s)", result["seconds"])
+        if case and self.notes_cpu_time:
+            self.note(f"{case}, CPU (s)", result["cpu"])
         if case and stack:
             kernels = json.loads(done.stderr.splitlines()[-1])["kernels"]
             self.note(f"{case}, compiler runs", sum(kernels.values()) - kernels["hits"])
@@ -100,9 +106,8 @@ class Trial:
         with private_home() as stack:
             self.step("Stoker, cold", self.node(), stack=stack)
             self.note("One rank, builds", builds(stack))
-            for _ in range(repeats if {"new", "peers"} & set(rows) else 0):
-                self.step("Stock, warm", stock)
-                self.step("Stoker, new node", self.node(), stack=stack)
+            if {"new", "peers"} & set(rows):
+                self.new_beside_warm(stock, stack, repeats)
             if "changed" in rows:
                 self.step("Stock, cold, changed model", self.node(), "--edited")
                 self.step("Stoker, changed model", self.node(), "--edited", stack=stack)
@@ -110,6 +115,23 @@ class Trial:
             with private_home() as stack, ThreadPoolExecutor(4) as ranks:
                 list(ranks.map(lambda _: self.step(None, self.node(), stack=stack), range(4)))
                 self.note("Four ranks, builds", builds(stack))
+
+    def new_beside_warm(self, stock: Path, stack: Home, repeats: int) -> None:
+        for _ in range(repeats):
+            self.step("Stock, warm", stock)
+            if self.step("Stoker, new node", self.node(), stack=stack)["graphs_traced"]:
+                raise RuntimeError("the autograd cache did not serve every graph")
+
+    def from_kept_caches(self, folder: Path, repeats: int) -> None:
+        self.notes_cpu_time = True
+        stock, stack = folder / self.model, Home(folder / "home")
+        stock.mkdir(parents=True, exist_ok=True)
+        try:
+            self.step(None, stock)  # These two fill the caches with whatever they lack.
+            self.step(None, self.node(), stack=stack)
+            self.new_beside_warm(stock, stack, repeats)
+        finally:
+            stack.stoker("down")
 
     def with_redis(self, warm: Path) -> None:
         with redis_server() as port:
@@ -146,6 +168,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--rounds", type=int, default=1, help="figures are medians over these")
     parser.add_argument("--repeats", type=int, default=3, help="of the row new, in each round")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where the caches stay")
     arguments = parser.parse_args()
 
     results = {}
@@ -153,7 +176,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             trial = Trial(model, Path(scratch))
             for _ in range(arguments.rounds):
-                trial.round(arguments.rows, arguments.repeats)
+                if arguments.keep:
+                    trial.from_kept_caches(arguments.keep.absolute(), arguments.repeats)
+                else:
+                    trial.round(arguments.rows, arguments.repeats)
         results[model] = trial.figures()
     rows = [[name, *(found[name] for found in results.values())] for name in results[model]]
     print(report.table(["", *results], rows))

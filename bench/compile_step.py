@@ -1,11 +1,12 @@
 """Times a model's first forward and backward under torch.compile. Knows nothing of Stoker.
 
-Prints the seconds, and a digest of the loss and every gradient, as JSON.
+Prints the seconds, what missed, and a digest of the loss and every gradient, as JSON.
 """
 
 import argparse
 import hashlib
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,12 @@ def main() -> None:
     model, batch = build(arguments.model, arguments.edited)
     compiled = torch.compile(model.train())
 
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), sum(os.times()[:4])
     if arguments.load:
         torch.compiler.load_cache_artifacts(arguments.load.read_bytes())
     loss = compiled(**batch).loss
     loss.backward()
-    seconds = time.perf_counter() - start
+    times = {"seconds": time.perf_counter() - start, "cpu": sum(os.times()[:4]) - cpu_start}
 
     if arguments.save:
         artifacts = torch.compiler.save_cache_artifacts()
@@ -66,8 +67,13 @@ def main() -> None:
     digest = hashlib.sha256()
     for tensor in [loss, *(parameter.grad for parameter in model.parameters())]:
         digest.update(tensor.detach().numpy().tobytes())
-    misses = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"]
-    print(json.dumps({"seconds": seconds, "digest": digest.hexdigest(), "graphs_compiled": misses}))
+    counters = torch._dynamo.utils.counters
+    autograd = counters["aot_autograd"]
+    misses = {
+        "graphs_compiled": counters["inductor"]["fxgraph_cache_miss"],
+        "graphs_traced": autograd["total"] - autograd["autograd_cache_hit"],
+    }
+    print(json.dumps({**times, **misses, "digest": digest.hexdigest()}))
 
 
 if __name__ == "__main__":
