@@ -30,8 +30,9 @@ bool tool_says(std::string_view log, std::initializer_list<std::string_view> phr
 
 /// A missing file or a full disk may be the pool's fault. An error at a line of the source is not.
 bool blames_source(const std::string& log) {
-  for (const std::string_view doubtful : {"fatal error", "catastrophic error", "internal compiler",
-                                          "Assembler messages", "SOURCE_DATE_EPOCH", "__TIMESTAMP__"}) {
+  for (const std::string_view doubtful :
+       {"fatal error", "catastrophic error", "internal compiler", "Assembler messages",
+        "SOURCE_DATE_EPOCH", "__TIMESTAMP__"}) {
     if (log.find(doubtful) != std::string::npos) {
       return false;
     }

@@ -58,6 +58,9 @@ def switches() -> Iterator[tuple[str, object]]:
     for name, value in sorted(os.environ.items()):
         if _VARIABLE.fullmatch(name) and _matters(f"${name}"):
             yield f"${name}", value
+    # `torch.backends.python_native` keeps its switches here, behind methods that import compilers.
+    registry = sys.modules.get("torch._native.registry")
+    yield "torch.backends.python_native", getattr(registry, "_filter_state", None)
     # Constants are folded with this thread's arithmetic, and `set_flush_denormal` has no getter.
     yield "denormals", sys.float_info.min / 2 != 0
 

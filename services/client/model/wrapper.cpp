@@ -74,8 +74,11 @@ class WrapperReader {
       read_symbol(line);
     } else if (line.starts_with("AOTI_NOINLINE static ") || line.starts_with("static bool ")) {
       in_input_check_ = line.starts_with("AOTI_NOINLINE static void check_input_");
-    } else if (in_input_check_ && line.starts_with("if")) {
-      return read_check(between(line, "if (", ") {").value_or(""));
+    } else if (line.starts_with("if")) {
+      const std::string_view condition = between(line, "if (", ") {").value_or("");
+      const bool checks_input = in_input_check_ || condition.find("_size[") != kNowhere ||
+                                condition.find("_stride[") != kNowhere;
+      return !checks_input || read_check(condition);
     }
     return true;
   }

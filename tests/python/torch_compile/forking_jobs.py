@@ -4,9 +4,12 @@ Importing Inductor and compiling a first graph take seconds, and this process pa
 It reads a request from each line of its input, and prints the outcome as a line of JSON.
 """
 
+import contextlib
+import gc
 import json
 import logging
 import os
+import signal
 import sys
 import tempfile
 import traceback
@@ -18,13 +21,13 @@ import torch_switches
 from differing_facts import FACTS
 from torch._dynamo.utils import counters
 
+SWITCHES = {}
+
 
 def reference_job():
-    """The job that each switch is flipped under."""
-    x = torch.arange(4.0, requires_grad=True)
-    y = torch.compile(lambda x: -x)(x)
-    y.backward(torch.ones_like(y))
-    return [str(y.dtype), y.tolist(), x.grad.tolist()]
+    """The job that each switch is flipped under. A backward pass would not survive a fork."""
+    y = torch.compile(lambda x: -x)(torch.arange(4.0))
+    return [str(y.dtype), y.tolist()]
 
 
 class StopAtMiss(logging.Handler):
@@ -35,10 +38,14 @@ class StopAtMiss(logging.Handler):
             answer(result="missed")
 
 
+def send(message):
+    os.write(ANSWERS, f"{json.dumps(message)}\n".encode())
+
+
 def answer(**outcome):
     outcome["autograd_hits"] = counters["aot_autograd"]["autograd_cache_hit"]
     outcome["code_hits"] = counters["inductor"]["fxgraph_cache_hit"]
-    os.write(ANSWERS, f"{json.dumps(outcome)}\n".encode())
+    send(outcome)
     os._exit(0)
 
 
@@ -49,6 +56,7 @@ def run(fact=None, second=False, switch=None, choice=0, cold=False):
         torch._inductor.config.fx_graph_cache = False
         torch._inductor.config.fx_graph_remote_cache = False
     if fact:
+        torch._inductor.decomposition.fast_random_decomps.cache_clear()  # A copy of the table.
         return FACTS[fact](second)
     if switch:
         SWITCHES[switch][choice]()
@@ -58,20 +66,27 @@ def run(fact=None, second=False, switch=None, choice=0, cold=False):
     return reference_job()
 
 
-ANSWERS = os.dup(1)
-os.dup2(2, 1)  # Some switches make PyTorch print.
-torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
-torch.compile(lambda x: -x)(torch.ones(4))  # With no backward pass, whose threads would not either.
-torch._dynamo.reset()
-torch._inductor.decomposition.fast_random_decomps.cache_clear()  # A copy of the table.
-SWITCHES = torch_switches.find()
-os.write(ANSWERS, f"{json.dumps({name: len(each) for name, each in SWITCHES.items()})}\n".encode())
+def serve():
+    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
+    run()
+    torch._dynamo.reset()
+    SWITCHES.update(torch_switches.find())
+    gc.freeze()  # Or each child would copy the whole heap as it collects.
+    send({name: len(choices) for name, choices in SWITCHES.items()})
+    for line in sys.stdin:
+        if (child := os.fork()) == 0:
+            os.setpgid(0, 0)
+            try:
+                answer(result=run(**json.loads(line)))
+            except BaseException as error:
+                answer(result=f"raised {type(error).__name__}", traceback=traceback.format_exc())
+        if status := os.waitpid(child, 0)[1]:
+            send({"result": f"died with status {status}"})
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)  # Some switches start workers.
 
-for line in sys.stdin:
-    if (child := os.fork()) == 0:
-        try:
-            answer(result=run(**json.loads(line)))
-        except BaseException as error:
-            answer(result=f"raised {type(error).__name__}", traceback=traceback.format_exc())
-    if status := os.waitpid(child, 0)[1]:
-        os.write(ANSWERS, f"{json.dumps({'result': f'died with status {status}'})}\n".encode())
+
+if __name__ == "__main__":  # Those workers import this file.
+    ANSWERS = os.dup(1)
+    os.dup2(2, 1)  # Some switches make PyTorch print.
+    serve()

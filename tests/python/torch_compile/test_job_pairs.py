@@ -22,10 +22,13 @@ MAY_HIT = re.compile(
         | worker_start_method | _save_config_ignore | _cache_config_\w+
         # What Dynamo traces, and when.
         | \w*traceable_tensor_subclasses | skipfiles_inline_module_allowlist | \w*recompile_limit
-        # What PyTorch itself keys, or applies after a hit.
+        # What PyTorch itself keys, overrides, or applies after a hit.
+        | selective_decompose | unlift_effect_tokens
         | \w*custom_pass | \w*_custom_(pre|post)_pass | pre_grad_pass_timing | cudagraph_policy
         | _fuse_ddp_communication_passes | force_disable_cudagraph_TESTING_ONLY
     )
+    # Called with a bool, these change nothing.
+    | torch\.enable_grad\(\) | torch\.backends\.python_native\.enable_\w+\(\)
     | torch\.set_(printoptions|warn_always|vital|num_interop_threads)\(\)
     """,
     re.VERBOSE,
@@ -96,7 +99,6 @@ def test_a_job_that_is_run_again_hits_all_that_the_key_understands(
 
 def flip(jobs, names):
     """Returns how many of the switches were seen to make a miss."""
-    jobs.run()
     assert jobs.run()["autograd_hits"] == 1, "with nothing flipped, the job hits"
     unkeyed, missed = [], 0
     for name in names:
@@ -109,9 +111,12 @@ def flip(jobs, names):
         }
         for choice, outcome in hits.items():
             cold = jobs.run(switch=name, choice=choice, cold=True)
-            assert outcome["result"] in (cold["result"], "missed"), name
-        # Of several choices, one may be the value that the switch had.
-        if len(hits) >= min(len(choices), 2) and not MAY_HIT.fullmatch(name):
+            # The value may be one that the switch does not take, as only compiling finds out.
+            assert outcome["result"] in (cold["result"], "missed") or "traceback" in cold, name
+        # Of several choices, one may be the value that the switch had. Generated code may hit
+        # after a new trace, since autograd sets some switches itself while Inductor runs.
+        untraced = [outcome for outcome in hits.values() if outcome["autograd_hits"]]
+        if len(untraced) >= min(len(choices), 2) and not MAY_HIT.fullmatch(name):
             unkeyed.append(name)
         missed += any(outcome["result"] == "missed" for outcome in outcomes.values())
     assert unkeyed == []
