@@ -114,7 +114,7 @@ Status PosixStore::write_draft(const Path& path, std::string_view contents) {
 // neither linking nor unlinking can touch a folder that one of them has just made.
 Status PosixStore::make_step_folder(const Path& folder, int64_t step) {
   if (folder != path() && files_.is_link(folder)) {
-    const Status kept = files_.link(folder, path() / replaced_link_name(step));
+    Status kept = files_.link(folder, path() / replaced_link_name(step));
     if (!kept && kept.error().code != Code::kAlreadyExists && files_.is_link(folder)) {
       return kept;
     }

@@ -46,6 +46,8 @@ SETTINGS = {
     "allow_unconfined": True,
     "memory_budget": "6 GiB",
     "snapshot_lifetime": "17 min",
+    "lease_time": "11 s",
+    "stop_timeout": "45 s",
     "peer": REMOTE,
     "peer_rate": "19 MiB",
     "launch_timeout": "21 s",
@@ -58,6 +60,7 @@ SETTINGS = {
     "threads": 5,
     "max_clients": 29,
     "plugins": "/opt/a.so:/opt/b.so",
+    "libtorch": "/opt/torch/lib",
 }
 
 
