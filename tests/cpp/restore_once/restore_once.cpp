@@ -17,8 +17,9 @@ int main(int argc, char** argv) {
                                       .dtype = stoker::dlpack::data_type_of<float>(),
                                       .shape = kShape.data()}}};
   std::vector<std::string> warnings;
-  auto checkpoints = Checkpointer::open(
-      stoker::Stack(), argv[1], {.warn = [&](const std::string& text) { warnings.push_back(text); }});
+  auto checkpoints =
+      Checkpointer::open(stoker::Stack(), argv[1],
+                         {.warn = [&](const std::string& text) { warnings.push_back(text); }});
   const auto wanted = argc > 2 ? std::optional<int64_t>(std::stoll(argv[2])) : std::nullopt;
   const auto restored = checkpoints ? checkpoints->restore(state, wanted) : checkpoints.error();
 

@@ -11,11 +11,22 @@ from concurrent.futures import ProcessPoolExecutor
 from .cluster import Cluster
 from .search import describe, search
 
+_PROGRESS_SECONDS = 30
+
 
 def _one_copy(seed, operations, shrinks):
+    shown = time.monotonic()
+
+    def show_progress():
+        nonlocal shown
+        if time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            done = cluster.operations.total()
+            print(f"seed {seed}: {done} of {operations} operations", file=sys.stderr, flush=True)
+
     try:
         with Cluster() as cluster:
-            search(cluster, seed, operations, shrinks)
+            search(cluster, seed, operations, shrinks, show_progress)
         return cluster.operations, cluster.situations
     except Exception:
         print(

@@ -10,7 +10,7 @@ _RULES = 80
 _OPERATIONS = 2 * _RULES
 
 
-def search(cluster, seed, operations, shrinks=False):
+def search(cluster, seed, operations, shrinks=False, before_example=lambda: None):
     """Raises what it finds. The cluster counts the operations, and what they led to."""
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrinks]
     while (left := operations - cluster.operations.total()) > 0:
@@ -24,7 +24,7 @@ def search(cluster, seed, operations, shrinks=False):
             report_multiple_bugs=False,
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        machine = hypothesis.seed(f"{seed} {left}")(lambda: Operations(cluster))
+        machine = hypothesis.seed(f"{seed} {left}")(lambda: before_example() or Operations(cluster))
         try:
             run_state_machine_as_test(machine, settings=settings)
         except Exception as error:

@@ -1,7 +1,9 @@
-"""A short search for a broken property, and the sequences that long ones have found.
+"""A short search for a broken property, and sequences that only a long one would meet.
 
 `scripts/protocol-test` runs a long search.
 """
+
+import itertools
 
 import pytest
 
@@ -62,3 +64,47 @@ def test_restart_gets_the_step_of_a_job_whose_token_expired_before_its_first_sav
     world.kill(second)
     step, _ = world.restore(world.start(0)).result
     assert step == 2
+
+
+@pytest.mark.parametrize("world", ["directory", "s3"], indirect=True)
+def test_job_that_loses_its_lease_in_mid_write_commits_nothing(world):
+    holder = world.start(0)
+    world.restore(holder)
+    with world.frozen(holder, in_mid_write=True):
+        rival = world.start(1)
+        world.restore(rival)
+        rival.next_step = 10
+        world.save(rival)
+        world.close(rival)
+    world.wait(holder)
+    assert sorted(world.model.steps) == [1, 10]
+
+
+@pytest.mark.parametrize("world", ["s3"], indirect=True)
+def test_no_failed_read_makes_a_restore_pass_over_the_newest_step(world):
+    writer = world.start(0)
+    world.save(writer)
+    world.save(writer)
+    world.close(writer)
+    reader = world.start(1)
+    for spared in itertools.count():
+        world.fail(None, "read", spared, failed=1)
+        outcome = world.restore(reader)
+        assert outcome.error == "PermissionDenied" or outcome.result[0] == 2
+        if not world.cluster.s3.struck:
+            break
+
+
+@pytest.mark.parametrize("world", ["s3"], indirect=True)
+@pytest.mark.parametrize("fault", ["begin_outage", "expire_token"])
+def test_step_saved_while_the_store_refuses_is_stored_afterwards(world, fault):
+    job = world.start(0)
+    world.save(job)
+    world.wait(job)
+    getattr(world, fault)()
+    world.save(job)
+    assert world.wait(job), "the save should still be on its way"
+    world.heal()
+    world.refresh_token(job)
+    world.finish()
+    assert 2 in world.model.steps
