@@ -129,13 +129,16 @@ Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSyst
   }
   STOKER_ASSIGN(const std::string id, read_directory_id(files, directory));
   STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
+  const uint64_t latest_of_others = latest_change(listing, attempt);
+  const bool is_overtaken = !owner.empty() && owner != attempt && latest_of_others != 0 &&
+                            latest_of_others == latest_change(listing);
   for (const Held& save : held) {
     // What is only in memory counts if it was saved for this very directory, by a job that has not
     // lost it to another since. A job's own saves have no id if the store was away from the start.
     const bool is_for_here = save.directory_id == id;
     const bool may_be_staged =
         save.step.save.attempt == attempt
-            ? is_for_here || save.directory_id.empty()
+            ? (is_for_here && !is_overtaken) || save.directory_id.empty()
             : is_for_here && (owner.empty() || save.step.save.attempt == owner);
     merge(save, may_be_staged, listing.steps);
   }

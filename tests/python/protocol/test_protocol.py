@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 
+from . import contents
 from .cluster import Cluster
 from .search import describe, search
 from .world import World
@@ -108,3 +109,19 @@ def test_step_saved_while_the_store_refuses_is_stored_afterwards(world, fault):
     world.refresh_token(job)
     world.finish()
     assert 2 in world.model.steps
+
+
+@pytest.mark.parametrize("world", ["directory"], indirect=True)
+def test_job_that_was_overtaken_restores_the_rivals_step_and_leaves_it_be(world):
+    holder = world.start(0, storage_every=10)
+    world.restore(holder)
+    with world.frozen(holder, in_mid_write=False):
+        rival = world.start(1)
+        world.restore(rival)
+        world.save(rival)
+        world.close(rival)
+    world.save(holder)  # This one stays in memory, so nothing refuses it yet.
+    _, tensors = world.restore(holder).result
+    assert contents.number_in(tensors["mark"]) == rival.job.saves[-1].number
+    world.close(holder)
+    assert world.model.steps[2] is rival.job.saves[-1]
