@@ -63,6 +63,7 @@ class Save:
     # Stoker must store it, unless a later save of its job takes its place.
     is_owed: bool = False
     was_restored: bool = False
+    was_rewound_to: bool = False
     is_damaged: bool = False
     found_damaged_at: float = NEVER
     # A lasting rewind has left it behind for certain, or may have.

@@ -174,11 +174,20 @@ class Model:
         number = self.tick()
         self.saves[number] = Save(number, step, job, frozenset(nans), job.sight, date=number)
         job.saves.append(self.saves[number])
+        if self._would_replace_a_sound_save(self.saves[number]):
+            job.excuses.add("Overloaded")
         return self.saves[number]
+
+    def _would_replace_a_sound_save(self, save):
+        """Stoker skips a diverged save that would."""
+        same_step = (other for other in self.saves.values() if other.step == save.step)
+        return save.has_diverged and not all(other.has_diverged for other in same_step)
 
     def end_save(self, save, outcome):
         job = save.job
         save.is_owed = job.is_current and not outcome.error
+        if self._would_replace_a_sound_save(save):
+            self.forgive([job])
         # A save that raises an earlier one's failure has been staged all the same.
         if outcome.error != "AlreadyExists" or job.may_write:
             job.may_write = True
@@ -252,7 +261,8 @@ class Model:
         require(is_exact and save.step == step, RIGHT_RESTORE, f"step {step} came as {tensors}")
         require(wanted in (None, step), RIGHT_RESTORE, f"{save} came for step {wanted}")
         if wanted is None:
-            require(not save.has_diverged, RIGHT_RESTORE, f"{save} has diverged")
+            is_acceptable = save.was_rewound_to or not save.has_diverged
+            require(is_acceptable, RIGHT_RESTORE, f"{save} has diverged")
             require(not save.is_abandoned, RIGHT_RESTORE, f"a rewind abandoned {save}")
         save.was_restored = True
         self._count("restore was right")
@@ -276,6 +286,7 @@ class Model:
         """With no `target` the rewind has failed, and may or may not have taken effect."""
         time = self.tick()
         for save in self.saves.values():
+            save.was_rewound_to |= save.step == step
             if save.step <= step:
                 # Whether this rewind revives what an earlier one abandoned is left open.
                 save.is_abandoned = False
