@@ -42,13 +42,15 @@ std::optional<std::string> NanWarnings::compare(const SaveInfo& save, std::span<
     }
   }
   const bool had_earlier_step = std::exchange(keys_, std::move(keys)).has_value();
+  const bool is_saved_again = std::exchange(step_, save.step) == save.step;
   if (newly.empty()) {
     return std::nullopt;
   }
-  return fmt::format(
-      "step {} has NaNs in '{}'{}{}", save.step, newly.front(),
-      newly.size() > 1 ? fmt::format(" and {} more", newly.size() - 1) : "",
-      had_earlier_step ? ", which had none; the last step without them is kept" : "");
+  return fmt::format("step {} has NaNs in '{}'{}{}", save.step, newly.front(),
+                     newly.size() > 1 ? fmt::format(" and {} more", newly.size() - 1) : "",
+                     !had_earlier_step ? ""
+                     : is_saved_again  ? ", which had none"
+                                       : ", which had none; the last step without them is kept");
 }
 
 }  // namespace stoker::checkpoint

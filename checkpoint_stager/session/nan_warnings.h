@@ -25,6 +25,7 @@ class NanWarnings {
   /// Absent in a new run, where a NaN that is there from the start is most likely a placeholder.
   std::optional<std::set<uint32_t>> keys_;
   uint64_t sequence_ = 0;
+  int64_t step_ = -1;
 };
 
 }  // namespace stoker::checkpoint

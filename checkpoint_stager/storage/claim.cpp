@@ -226,7 +226,7 @@ Status Claim::look_at_steps(const Listing& listing) {
   terms_.seen_until = terms_.seen_until.value_or(latest);
   const auto sound = std::ranges::find_if(
       listing.steps, [](const Step& step) { return step.readable() && !step.nans.has_diverged; });
-  if (sound != listing.steps.end()) {
+  if (sound != listing.steps.end() && sound->nans.is_known) {
     findings_.nan_keys = sound->nans.keys;
   }
   return {};

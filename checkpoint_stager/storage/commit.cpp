@@ -66,9 +66,32 @@ bool has_been_succeeded(const Destination& destination, const SaveInfo& save) {
          });
 }
 
-/// `not_before` is the earliest time that the save may count as.
-CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
-                     uint64_t not_before) {
+/// How a save enters its directory.
+struct Entry {
+  uint64_t not_before = 0;  ///< The earliest time that it may count as.
+  bool is_step = true;
+  bool replaces_a_step = false;
+};
+
+/// Says why a diverged step may not take the place of the one in `folder`, if it may not.
+std::optional<CommitStatus> refuse_diverged(StepStore& store, const Path& folder,
+                                            const Manifest& manifest) {
+  const Result<Manifest> old = read_manifest(store.files(), folder);
+  if (!old) {
+    return stopped(kUncertain, old.error());
+  }
+  if (old->nans.has_diverged) {
+    return std::nullopt;
+  }
+  return CommitStatus{
+      .state = kRefused,
+      .refusal = {fail(Code::kOverloaded,
+                       "step {} has diverged, so it did not replace the earlier save of that step",
+                       manifest.save.step),
+                  true}};
+}
+
+CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, const Entry& entry) {
   const Result<Contents> contents = Contents::read(store.files(), folder, by.save);
   if (!contents) {
     const bool ranks_disagree = contents.error().code == Code::kInvalidArgument;
@@ -76,7 +99,13 @@ CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
   }
   const std::string metadata = encode_dcp_metadata(*contents);
   Manifest manifest = contents->manifest();
-  manifest.save.saved_at = std::max(manifest.save.saved_at, not_before);
+  manifest.save.saved_at = std::max(manifest.save.saved_at, entry.not_before);
+  manifest.nans.is_known = entry.is_step;
+  if (entry.replaces_a_step && manifest.nans.has_diverged) {
+    if (std::optional<CommitStatus> refused = refuse_diverged(store, folder, manifest)) {
+      return *std::move(refused);
+    }
+  }
   manifest.metadata_crc = crc32(metadata);
   if (const std::optional<PublishError> failure = store.publish(folder, by, manifest, metadata)) {
     return stopped(failure->changed_nothing ? kFailed : kUncertain, failure->error);
@@ -91,7 +120,7 @@ CommitStatus commit(const Destination& destination, const PartName& part,
     return stopped(code == Code::kNotFound || code == Code::kAlreadyExists ? kRefused : kUncertain,
                    allowed.error());
   }
-  uint64_t not_before = 0;
+  Entry entry{.is_step = false};
   if (const std::shared_ptr<Claim> claim = destination.claim()) {
     const uint64_t seen_until = claim->retention().seen_until;
     if (existing && existing->attempt != part.save.attempt && existing->saved_at > seen_until) {
@@ -99,9 +128,10 @@ CommitStatus commit(const Destination& destination, const PartName& part,
                                     "another job has saved that step since this one last looked"));
     }
     // A job that began during an outage could not raise its times above those that were there.
-    not_before = seen_until + part.save.sequence;
+    entry = {.not_before = seen_until + part.save.sequence,
+             .replaces_a_step = existing.has_value()};
   }
-  CommitStatus status = publish(destination.store(), destination.path(), part, not_before);
+  CommitStatus status = publish(destination.store(), destination.path(), part, entry);
   status.replaced = existing;
   return status;
 }
@@ -168,7 +198,7 @@ Status commit_written_steps(StepStore& store, const Listing& listing) {
   for (const Step& step : listing.steps) {
     if (step.status == StepStatus::kWritten && !step.is_link) {
       const CommitStatus status =
-          publish(store, step.path, {.save = step.save, .author = Author::kSuccessor}, 0);
+          publish(store, step.path, {.save = step.save, .author = Author::kSuccessor}, {});
       if (status.state != kCommittedNow) {
         return within(fmt::format("cannot finish the commit of {}", step.path),
                       status.refusal.error);

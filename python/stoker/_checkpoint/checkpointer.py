@@ -96,6 +96,7 @@ class Checkpointer:
             )
         self._pid = os.getpid()
         self._closed = False
+        self._close_failure: Exception | None = None
         self._due_in_storage: int | None = None
         self._restored_from: str | None = None
         self._missing: list[str] = []
@@ -275,13 +276,16 @@ class Checkpointer:
     def close(self) -> None:
         """Waits until the newest step and all pending ones are durable, or raises why not.
 
-        If it is interrupted, the checkpointer is still open, and `close` may be called again.
+        If it is interrupted, the checkpointer is still open, and `close` may be called again. If
+        it has failed, it raises the same error again.
         """
         if not self._closed and os.getpid() == self._pid:
             with slips.explaining_a_wait("close", self._ranks.size):
-                self._cleanup.close(keep_snapshot=False)
-            self._closed = True
+                failure = self._cleanup.close(keep_snapshot=False)
+            self._closed, self._close_failure = True, failure
             self._saver.report()
+        elif self._close_failure is not None:
+            raise self._close_failure
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -292,9 +296,11 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._closed:
+            return
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.close()
-        elif not self._closed and os.getpid() == self._pid:
+        elif os.getpid() == self._pid:
             # The job may well be restarted, and then finds its last step in memory.
             self._cleanup.close_and_warn(keep_snapshot=True)
             self._closed = True

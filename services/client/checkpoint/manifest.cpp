@@ -247,7 +247,7 @@ std::string encode_manifest(const Manifest& manifest) {
   Json json = header(kManifestFormat, manifest.save);
   json["size"] = manifest.size;
   json["metadata_crc32"] = manifest.metadata_crc;
-  if (!manifest.nans.keys.empty()) {
+  if (manifest.nans.is_known) {
     json["nan_keys"] = manifest.nans.keys;
     json["diverged"] = manifest.nans.has_diverged;
   }
@@ -287,6 +287,7 @@ Result<Manifest> decode_manifest(std::string_view text) try {
     manifest.nans.keys.push_back(natural<uint32_t>(key));
   }
   std::ranges::sort(manifest.nans.keys);
+  manifest.nans.is_known = json.contains("nan_keys");
   manifest.nans.has_diverged = !manifest.nans.keys.empty() && json.value("diverged", false);
   return manifest;
 } catch (const std::bad_alloc&) {

@@ -44,6 +44,8 @@ struct NanSummary {
   std::vector<uint32_t> keys = {};
   /// More than half of some optimizer's parameters have one.
   bool has_diverged = false;
+  /// False if nobody looked: the step is of release 0.1.0, or was saved as a lone folder.
+  bool is_known = true;
 };
 
 /// A step is committed when this is in its directory.

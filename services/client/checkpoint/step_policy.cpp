@@ -123,7 +123,10 @@ std::optional<Error> problem_of(const Step& step, const Union& all, bool is_want
     return fail(Code::kCorrupt, "rank {} cannot see {}; all ranks must share the directory",
                 missed->second, step.path);
   }
-  if (step.nans.has_diverged && !is_wanted) {
+  const std::vector<Rewind>& rewinds = all.listing.rewinds;
+  const bool was_chosen = !rewinds.empty() && rewinds.back().step == step.save.step &&
+                          rewinds.back().at > step.save.saved_at;
+  if (step.nans.has_diverged && !is_wanted && !was_chosen) {
     return fail(Code::kCorrupt,
                 "{} has diverged: most of an optimizer's parameters have NaNs; to restore it all "
                 "the same, pass step={}",
@@ -166,8 +169,9 @@ std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
         (!has_clean && nans.keys.empty())) {
       kept.insert(step);
     }
-    if (step->is_link) {
-      continue;  // The other run may prune it, so this run keeps such a step of its own too.
+    // Neither can be relied on, since another run may prune the one and the other may have NaNs.
+    if (step->is_link || !nans.is_known) {
+      continue;
     }
     keys_in_all = std::move(still);
     has_sound = has_sound || !nans.has_diverged;

@@ -226,7 +226,7 @@ void Writer::abandon(int64_t step, const std::string& reason) {
 
 Status Writer::prepare_restore() {
   const std::shared_ptr<WriterSession> open = session();
-  const Status opened = open ? open->open() : Status();
+  Status opened = open ? open->open() : Status();
   has_stager_ = open && opened;
   if (!opened) {
     // A stager that hangs may hold newer steps, which must not be passed over in silence.

@@ -1,6 +1,8 @@
 """A step goes only when a better one is durable."""
 
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +76,50 @@ def test_diverged_steps_never_push_out_the_last_finite_one(tmp_path, stack, budg
             assert checkpoints.restore(state) == 4
             train(state, checkpoints, [5])
     assert listed(stack, tmp_path) == {5: "committed", 4: "committed"}
+
+
+@pytest.mark.filterwarnings("ignore:step 0 has")
+def test_a_diverged_save_does_not_replace_a_sound_one_of_its_number(tmp_path, stack):
+    checkpoints = stoker.Checkpointer(tmp_path)
+    train(state := new_training(), checkpoints, [0])
+    train(state, checkpoints, [0], bad_batch=0)
+    for _ in range(2):
+        with pytest.raises(stoker.Overloaded, match="diverged, so it did not replace"):
+            checkpoints.close()
+    assert listed(stack, tmp_path) == {0: "committed"}
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        assert checkpoints.restore(state) == 0
+    assert state["model"][0].weight.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:step . has NaNs")
+def test_a_step_that_was_never_searched_is_not_taken_for_one_without_nans(tmp_path, stack):
+    for step in (0, 1):
+        shutil.copytree(Path(__file__).parent / "releases/0.1.0/step-0", tmp_path / f"step-{step}")
+    with stoker.Checkpointer(tmp_path, keep=1) as checkpoints:
+        for step in (2, 3):
+            checkpoints.save(step, {"w": torch.full((4,), torch.nan)}).wait()
+        assert set(listed(stack, tmp_path)) == {3, 1, 0}
+        checkpoints.save(4, {"w": torch.ones(4)})
+    assert set(listed(stack, tmp_path)) == {4}
+
+
+@pytest.mark.filterwarnings("ignore:step . has NaNs")
+def test_a_rewind_to_a_diverged_step_lasts(tmp_path, stack):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        train(new_training(), checkpoints, range(3), bad_batch=1)
+    stack.cli("checkpoint", "rewind", tmp_path, 1)
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        assert checkpoints.restore(new_training()) == 1
+
+
+@pytest.mark.filterwarnings("ignore:step . has NaNs")
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_nans_are_found_in_eight_bit_floats(tmp_path, stack, dtype):
+    with stoker.Checkpointer(tmp_path, keep=1) as checkpoints:
+        for step, value in enumerate([0, 1, torch.nan, torch.nan]):
+            checkpoints.save(step, {"w": torch.full((9,), float(value)).to(getattr(torch, dtype))})
+    assert set(listed(stack, tmp_path)) == {3, 1}
 
 
 def test_the_step_before_nans_is_stored_though_it_was_meant_for_memory(tmp_path, stack):
