@@ -85,7 +85,7 @@ std::optional<CommitStatus> refuse_diverged(StepStore& store, const Path& folder
   }
   return CommitStatus{
       .state = kRefused,
-      .refusal = {fail(Code::kOverloaded,
+      .refusal = {fail(Code::kCorrupt,
                        "step {} has diverged, so it did not replace the earlier save of that step",
                        manifest.save.step),
                   true}};

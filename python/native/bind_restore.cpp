@@ -8,6 +8,7 @@
 
 #include "python/native/text.h"
 #include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/object_store/storage.h"
 
@@ -50,6 +51,17 @@ void bind_steps(nb::module_& module) {
       .def_prop_ro("sequence", [](const Step& self) { return self.save.sequence; })
       .def_prop_ro("saved_at", [](const Step& self) { return self.save.saved_at; })
       .def_prop_ro("world_size", [](const Step& self) { return self.save.world_size; });
+  module.def(
+      "checksum_memory",
+      [](const std::vector<uintptr_t>& addresses, const std::vector<size_t>& sizes) {
+        uint32_t crc = 0;
+        for (size_t i = 0; i < addresses.size(); ++i) {
+          // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives an address as a number.
+          crc = crc32({reinterpret_cast<const std::byte*>(addresses[i]), sizes.at(i)}, crc);
+        }
+        return crc;
+      },
+      "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def("settle",
              with_stack([](const Stack& stack, const Path& path) { return settle(stack, path); }),
              "path"_a);

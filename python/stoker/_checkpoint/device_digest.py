@@ -29,6 +29,16 @@ def digest(piece: torch.Tensor) -> list[torch.Tensor]:
     return parts
 
 
+def grid_digest(piece: torch.Tensor) -> list[torch.Tensor]:
+    """`digest`, and the sum of each column, which shows words that have moved within a row."""
+    aligned = piece.clone() if piece.storage_offset() % 8 else piece
+    in_rows = len(piece) - len(piece) % _ROW_BYTES
+    if not in_rows:
+        return digest(piece)
+    columns = aligned[:in_rows].view(torch.int64).view(-1, _ROW_WORDS).sum(0)
+    return [*digest(aligned), columns.view(torch.uint8)]
+
+
 @functools.cache
 def works_on(device: torch.device) -> bool:
     """Whether the device has exact sums of 64-bit integers, which some accelerators lack."""

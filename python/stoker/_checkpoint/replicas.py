@@ -27,7 +27,7 @@ from stoker import InvalidArgument, Unavailable
 
 from .capture import Capture
 from .layout import Form, Ranks, Share
-from .replica_samples import Sample, samples
+from .replica_digests import Replicas, replica_sets
 
 WAIT_SECONDS = 1.0
 # After a save at which the writing was not shared, the next is unlikely to be worth a long wait.
@@ -147,7 +147,7 @@ class ReplicaCheck:
         self._rank = rank
         self._store = dist.distributed_c10d._get_default_store() if world_size > 1 else None
         self._form: Form | None = None
-        self._samples: dict[Ranks, Sample] = {}
+        self._sets: dict[Ranks, Replicas] = {}
         self._exchange: _Exchange | None = None  # Of the present save.
         self._last_started: _Exchange | None = None
         self._was_shared = True
@@ -167,8 +167,8 @@ class ReplicaCheck:
     def shares(self, capture: Capture, form: Form) -> dict[Ranks, Share]:
         """Who writes each set of replicas at this save."""
         if form is not self._form:
-            self._form, self._samples = form, samples(form)
-        digests = {ranks: each.digest(capture.tensors) for ranks, each in self._samples.items()}
+            self._form, self._sets = form, replica_sets(form)
+        digests = {ranks: each.digest(capture.tensors) for ranks, each in self._sets.items()}
         if self._exchange is None:
             if not digests:
                 return {}

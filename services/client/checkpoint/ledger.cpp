@@ -76,9 +76,8 @@ void Ledger::warn(std::string warning) {
 
 std::vector<std::string> Ledger::take_warnings() {
   const std::scoped_lock lock(mutex_);
-  if (const std::optional<int64_t> step = std::exchange(passed_over_, std::nullopt)) {
-    warnings_.push_back(
-        fmt::format("step {} was skipped: storage could not take it in time", *step));
+  if (std::optional<std::string> warning = std::exchange(passed_over_, std::nullopt)) {
+    warnings_.push_back(*std::move(warning));
   }
   return std::exchange(warnings_, {});
 }
@@ -126,7 +125,11 @@ void Ledger::finish(uint64_t sequence, SaveState state, Status outcome) {
   const std::scoped_lock lock(mutex_);
   if (const auto node = pending_.extract(sequence)) {
     if (state == SaveState::kSkipped && node.mapped()->submission.durable) {
-      passed_over_ = node.mapped()->submission.step;
+      const bool is_unsound = !outcome && outcome.error().code == Code::kCorrupt;
+      passed_over_ = is_unsound
+                         ? outcome.error().message
+                         : fmt::format("step {} was skipped: storage could not take it in time",
+                                       node.mapped()->submission.step);
     }
     end(*node.mapped(), state, std::move(outcome));
     if (state == SaveState::kFailed) {

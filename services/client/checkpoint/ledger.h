@@ -89,7 +89,8 @@ class Ledger {
   std::shared_ptr<Entry> newest_;
   std::optional<Error> overdue_;
   std::vector<std::string> warnings_;
-  std::optional<int64_t> passed_over_;
+  /// The warning about the newest step that was meant for storage and was skipped.
+  std::optional<std::string> passed_over_;
   std::map<uint64_t, std::shared_ptr<const Slot>> slots_;
 };
 

@@ -178,7 +178,7 @@ Result<DirectoryView> WriterSession::locate(const Target& target) {
   if (directory_ && !directory_->descriptor) {
     return *directory_;
   }
-  STOKER_ASSIGN(const DirectoryView view, make_and_view_directory(path));
+  STOKER_ASSIGN(DirectoryView view, make_and_view_directory(path));
   is_claim_current_ = is_claim_current_ && view.key == directory_->key;
   directory_ = view;
   return view;

@@ -84,7 +84,7 @@ def test_a_diverged_save_does_not_replace_a_sound_one_of_its_number(tmp_path, st
     train(state := new_training(), checkpoints, [0])
     train(state, checkpoints, [0], bad_batch=0)
     for _ in range(2):
-        with pytest.raises(stoker.Overloaded, match="diverged, so it did not replace"):
+        with pytest.raises(stoker.Corrupt, match="diverged, so it did not replace"):
             checkpoints.close()
     assert listed(stack, tmp_path) == {0: "committed"}
     with stoker.Checkpointer(tmp_path) as checkpoints:

@@ -104,6 +104,25 @@ def test_one_row_that_differs_is_noticed_and_the_store_is_left_clean(tmp_path):
     assert run_job(2, differ_in_one_row, tmp_path) == [[], []]
 
 
+def differ_in_one_element(rank, directory):
+    def wide():
+        model = nn.Linear(4096, 64)
+        model.strided = nn.Parameter(torch.ones(64, 8192)[:, ::2])
+        return {"model": DistributedDataParallel(model)}
+
+    with stoker.Checkpointer(directory) as checkpoints:
+        for step, name in enumerate(["weight", "strided"]):
+            state, fresh = wide(), wide()
+            getattr(state["model"].module, name).data[7, 1777] += rank
+            checkpoints.save(step, state)
+            assert checkpoints.restore(fresh) == step
+            assert_same(contents(fresh), contents(state))
+
+
+def test_one_element_that_differs_returns_to_its_rank(tmp_path):
+    run_job(2, differ_in_one_element, tmp_path)
+
+
 def unequal_dtensors(rank, directory):
     mesh = init_device_mesh("cpu", (2, 2))
 

@@ -175,7 +175,7 @@ class Model:
         self.saves[number] = Save(number, step, job, frozenset(nans), job.sight, date=number)
         job.saves.append(self.saves[number])
         if self._would_replace_a_sound_save(self.saves[number]):
-            job.excuses.add("Overloaded")
+            job.excuses.add("Corrupt")
         return self.saves[number]
 
     def _would_replace_a_sound_save(self, save):
