@@ -110,7 +110,8 @@ std::string envelope_seed() {
   header->setId(1);
   header->setMethod(capnp::typeId<StagerReplicate>());
   rpc::Outgoing<StagerReplicate::Request> body;
-  expect(decode_text(R"((snapshot = (writer = (directory = "d", account = [(name = "n")]), save = (
+  expect(decode_text(R"((snapshot = (writer = (directory = "d"), save = (
+      target = (directory = (account = [(name = "n")])),
       valueSizes = [1], plan = (items = [(key = "k", shape = [2], path = [(name = "p")])])))))",
                      body.get()),
          "the seed is a request");
@@ -162,10 +163,11 @@ bool compile_daemon(std::string_view input) {
 }
 
 bool stager_daemon(std::string_view input) {
-  const auto methods = methods_of<StagerOpen, StagerClaim, StagerReserve, StagerAcquire, StagerSeal,
-                                  StagerAbort, StagerWait, StagerClose, StagerSettle, StagerList,
-                                  StagerBorrow, StagerReturn, StagerRead, StagerReplicate,
-                                  StagerAppend, StagerSync, StagerRewind, StagerRecover>();
+  const auto methods =
+      methods_of<StagerOpen, StagerClaim, StagerReserve, StagerAcquire, StagerSeal, StagerAbort,
+                 StagerWait, StagerClose, StagerSettle, StagerList, StagerBorrow, StagerReturn,
+                 StagerRead, StagerReplicate, StagerAppend, StagerSync, StagerRewind, StagerRecover,
+                 StagerFlush>();
   const auto script = CallScript::parse(input, methods);
   if (!script) {
     return false;

@@ -47,8 +47,9 @@ class InertLauncher final : public Launcher {
       printed = "kernel.cpp:1:1: error: as asked\n";
     } else if (words.back().starts_with("-print-prog-name=")) {
       printed = words.front();
-    } else if (words.back() == "output") {
+    } else if (std::ranges::count(words, "output") > 0) {
       write_file(command.directory / "output", "code");
+      write_file(command.directory / "assembler.d", "output.o: kernel.s\n");
     }
     STOKER_TRY(write_all(command.descriptors.at(STDOUT_FILENO), bytes_of(printed)));
     return std::make_unique<InertProcess>(ExitStatus{.code = fails ? 1 : 0});

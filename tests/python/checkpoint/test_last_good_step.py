@@ -70,7 +70,8 @@ def test_diverged_steps_never_push_out_the_last_finite_one(tmp_path, stack, budg
     assert listed(stack, tmp_path) == {8: "diverged", 7: "diverged", 4: "committed"}
 
     with stoker.Checkpointer(tmp_path, keep=2) as checkpoints:
-        assert checkpoints.restore(state := new_training(), step=8) == 8
+        state = new_training()
+        assert checkpoints.restore(state, step=8) == 8
         assert state["model"][0].weight.isnan().all()
         with pytest.warns(RuntimeWarning, match="skipped step [78]: .* diverged|written straight"):
             assert checkpoints.restore(state) == 4
@@ -183,7 +184,7 @@ def test_a_sharded_job_goes_back_to_its_last_finite_step_on_every_rank(tmp_path)
 def test_a_newer_stock_step_is_restored_and_an_unclear_order_is_named(tmp_path, stack):
     save_steps(tmp_path, [100])
     dcp.save(state_of(50), checkpoint_id=tmp_path / "step-50")
-    with pytest.raises(stoker.InvalidArgument, match="step-50 after .*step-100"):
+    with pytest.raises(stoker.InvalidArgument, match=r"step-50 after .*step-100"):
         restored(tmp_path)
     dcp.save(state_of(500), checkpoint_id=tmp_path / "step-500", use_collectives=False)
     stack.cli("checkpoint", "rewind", tmp_path, 100)

@@ -95,7 +95,7 @@ def test_a_job_whose_restore_is_out_of_date_must_restore_again(run, stack):
     with stoker.Checkpointer(run, keep=1) as late:
         assert late.restore(state_of(0)) == 10
         save_steps(run, [900, 1000])
-        with pytest.raises(stoker.AlreadyExists, match="saved step 1000 .* restore again"):
+        with pytest.raises(stoker.AlreadyExists, match=r"saved step 1000 .* restore again"):
             late.save(11, state_of(11))
         assert list(listed(stack, run)) == [1000, 900, 10]
         assert late.restore(state_of(0)) == 1000

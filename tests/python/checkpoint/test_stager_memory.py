@@ -13,7 +13,7 @@ import torch
 from exactness import assert_same
 from host_abilities import require_root
 from mock_store import MockStore, use_endpoint
-from numbered_steps import listed, restored, script, state_of
+from numbered_steps import listed, restored, script
 from private_stack import BIN, eventually
 
 import stoker
@@ -34,7 +34,7 @@ def slots_of(pid):
 
 @pytest.fixture
 def shown_cgroup(stack, tmp_path):
-    """Starts a stager that sees a cgroup of 1 GiB. Returns a function that sets how much is free."""
+    """Starts a stager that sees a cgroup of 1 GiB. The function sets how much is free."""
     (cgroup := tmp_path / "cgroup").mkdir()
     (cgroup / "memory.max").write_text(f"{1024 * MIB}\n")
 
