@@ -449,6 +449,12 @@ void RankSession::serve(const rpc::Call<schema::StagerAbort>& call) {
                                         ClaimTerms(), Claim::Holder::kPeer, context_.lease_time);
       return read_destination(context_.files, request.getTarget(), view, claim, request.getStep());
     }();
+    if (where && options_.directory && !claim_) {
+      // No rank may have made the folder yet in which the notice goes.
+      context_.queues.submit(where->store().queue(), [where, attempt = options_.attempt] {
+        (void)where->store().establish_id(attempt);
+      });
+    }
     last_sequence_ = std::max(last_sequence_, request.getSequence());
     attempt_->refuse(request.getSequence(), options_.rank,
                      {fail(Code::kCancelled, "rank {} gave it up: {}", options_.rank,

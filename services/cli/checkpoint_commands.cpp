@@ -46,7 +46,7 @@ auto read_showing_progress(std::string_view doing, const Step& step, const Read&
 
 Status wait_for_stager(const Arguments& arguments) {
   const ProgressLine line("waiting for the stager's pending writes");
-  return settle({}, arguments.directory);
+  return settle(Stack(), arguments.directory);
 }
 
 /// The steps of a directory, or the one checkpoint that it is.

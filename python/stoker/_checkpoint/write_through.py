@@ -37,5 +37,5 @@ def _dense_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield dense
     else:
         rows = _SLICE_BYTES * len(tensor) // tensor.nbytes
-        for piece in tensor.split(rows) if rows else tensor.unbind():
-            yield from _dense_slices(piece)
+        for start in range(0, len(tensor), rows or 1):
+            yield from _dense_slices(tensor[start : start + rows] if rows else tensor[start])

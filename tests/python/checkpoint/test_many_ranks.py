@@ -365,8 +365,13 @@ def test_a_mismatch_on_one_rank_stops_all_before_anything_is_overwritten(tmp_pat
 
 def fail_on_one_rank(rank, directory):
     with stoker.Checkpointer(directory) as checkpoints:
+        # Rank 1 fails before anything has been written in the directory.
+        if rank == 0:
+            dist.barrier()
         with pytest.raises(stoker.Error) as raised:
             checkpoints.save(1, {"w": (lambda: 0) if rank == 1 else 0}).wait()
+        if rank == 1:
+            dist.barrier()
         assert not (directory / "step-1" / ".metadata").exists()
         checkpoints.save(2, own(rank, 2)).wait()
         dist.barrier()

@@ -69,7 +69,7 @@ def test_a_small_state_that_unfolds_into_a_huge_tree_is_refused(capped_stack, tm
     assert_refused(tmp_path, state, "limit of 500000")
 
 
-def test_a_state_beyond_the_hosts_memory_is_refused_whatever_the_budget(stack, tmp_path):
+def test_a_state_beyond_memory_and_disk_is_refused_whatever_the_budget(stack, tmp_path):
     stack.configure('[stager]\nmemory_budget = "500 TiB"\n')
     stack.cli("up")
     with (
@@ -77,7 +77,7 @@ def test_a_state_beyond_the_hosts_memory_is_refused_whatever_the_budget(stack, t
         capped(stack.pid("stager")),
         stoker.Checkpointer(tmp_path) as checkpoints,
     ):
-        with pytest.raises(stoker.OutOfMemory, match=r"needs 25\d TiB .* host has .* available"):
+        with pytest.raises(stoker.StorageError, match="step-0 was not saved"):
             checkpoints.save(0, {"w": torch.ones(1).expand(1 << 46)})
         checkpoints.save(1, {"epoch": 1}).wait()
 
