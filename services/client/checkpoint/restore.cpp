@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "services/client/checkpoint/control_files.h"
+#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/listing_wire.h"
 #include "services/client/checkpoint/step_policy.h"
 #include "services/object_store/storage.h"
@@ -181,9 +182,29 @@ class Restore {
                           fmt::join(others, ", ")));
   }
 
+  /// The write of a step from memory may fail, and storage may hold an older save of its number.
+  Status store(const Step& restored) const {
+    STOKER_TRY(writer_.store_staged(restored.save));
+    if (restored.status != StepStatus::kStaged) {
+      return {};
+    }
+    const Result<Manifest> stored =
+        read_manifest(s3::process_storage(), directory() / step_directory_name(restored.save.step));
+    if (stored && stored->save.same_save(restored.save)) {
+      return {};
+    }
+    if (!stored && stored.error().code != Code::kNotFound) {
+      return stored.error();
+    }
+    return fail(
+        Code::kStorageError,
+        "step {} was restored from memory, but it could not be stored, so there was no rewind",
+        restored.save.step);
+  }
+
   Status conclude(const Step& restored) const {
     if (options_.rewind) {
-      STOKER_TRY(on_all_ranks(writer_.store_staged(restored.save)));
+      STOKER_TRY(on_all_ranks(store(restored)));
       return on_all_ranks(rank() == 0 ? writer_.rewind(restored.save.step) : Status());
     }
     if (restored.status == StepStatus::kWritten && restored.path != directory() && rank() == 0) {

@@ -1,5 +1,6 @@
 """A step goes only when a better one is durable."""
 
+import contextlib
 import shutil
 import warnings
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from exactness import flip_byte_of
+from faulty_storage import Storage
 from jobs import run_job
 from numbered_steps import listed, restored, save_steps, state_of
 from torch.distributed.fsdp import fully_shard
@@ -200,3 +202,19 @@ def test_a_job_whose_home_was_deleted_still_restores_its_newest_step(tmp_path, s
         checkpoints.save(2, state_of(2))
         assert checkpoints.restore(state_of(0)) == 2
         (stack.home / "gone").rename(stack.home / "hosts")
+
+
+def test_a_rewind_fails_if_its_step_cannot_be_stored(tmp_path, stack):
+    storage = Storage(stack)
+    checkpoints = stoker.Checkpointer(tmp_path, storage_every=100)
+    checkpoints.save(1, state_of(1)).wait()
+    checkpoints.save(1, state_of(2))
+    storage.fail(".distcp")
+    try:
+        with pytest.raises(stoker.StorageError):
+            checkpoints.restore(state_of(0), step=1, rewind=True)
+        assert not (tmp_path / ".stoker/rewinds.json").exists()
+    finally:
+        with contextlib.suppress(stoker.Error):
+            checkpoints.close()
+        storage.crash()
