@@ -4,7 +4,6 @@
 
 #include "common/resources.h"
 #include "compile_worker/pool.h"
-#include "services/client/compile/pool_client.h"
 #include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 #include "services/host/log.h"

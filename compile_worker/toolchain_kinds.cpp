@@ -8,10 +8,10 @@
 #include "compile_worker/nvrtc_toolchain.h"
 #include "compile_worker/triton_toolchain.h"
 #include "services/client/compile/gcc_installation.h"
-#include "services/client/compile/glsl_plan.h"
-#include "services/client/compile/nvrtc_plan.h"
+#include "services/client/compile/glsl_installation.h"
+#include "services/client/compile/nvrtc_installation.h"
 #include "services/client/compile/real_compiler.h"
-#include "services/client/compile/triton_plan.h"
+#include "services/client/compile/triton_installation.h"
 
 namespace stoker::compile {
 namespace {

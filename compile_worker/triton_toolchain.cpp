@@ -6,7 +6,7 @@
 
 #include "common/catching.h"
 #include "common/fd.h"
-#include "services/client/compile/triton_plan.h"
+#include "services/client/compile/triton_installation.h"
 #include "services/client/compile/words.h"
 
 namespace stoker::compile {

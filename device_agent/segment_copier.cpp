@@ -1,7 +1,6 @@
 #include "device_agent/segment_copier.h"
 
 #include "common/catching.h"
-#include "services/client/device/remote_memory_port.h"
 
 namespace stoker::agent {
 

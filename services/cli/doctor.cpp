@@ -15,7 +15,7 @@
 #include "services/cli/commands.h"
 #include "services/cli/progress.h"
 #include "services/cli/readings.h"
-#include "services/client/compile/nvrtc_plan.h"
+#include "services/client/compile/nvrtc_installation.h"
 #include "services/client/device/cuda_driver.h"
 
 namespace stoker::cli {

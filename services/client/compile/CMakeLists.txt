@@ -13,6 +13,10 @@ target_sources(stoker_client PRIVATE
   header_closure.cpp
   installation.cpp
   job.cpp
+  glsl_installation.cpp
+  normal_path.cpp
+  nvrtc_installation.cpp
+  triton_installation.cpp
   job_message.cpp
   link_plan.cpp
   linker_view.cpp

@@ -5,6 +5,7 @@
 #include "services/client/compile/depfile.h"
 #include "services/client/compile/gcc_installation.h"
 #include "services/client/compile/link_plan.h"
+#include "services/client/compile/normal_path.h"
 #include "services/client/compile/real_compiler.h"
 #include "services/client/compile/words.h"
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "common/text.h"
-#include "services/client/compile/header_closure.h"
+#include "services/client/compile/normal_path.h"
 #include "services/client/compile/temporary_directory.h"
 #include "services/client/compile/words.h"
 

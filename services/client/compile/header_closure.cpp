@@ -5,20 +5,13 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "services/client/compile/normal_path.h"
 #include "services/client/compile/words.h"
 
 namespace stoker::compile {
 namespace {
 
 constexpr std::size_t kMostFiles = 50'000;
-
-std::string lexically_normal(const std::string& path) {
-  std::string normal = Path(path).lexically_normal();
-  if (normal.size() > 1 && normal.ends_with('/')) {
-    normal.pop_back();
-  }
-  return normal.empty() ? "." : normal;
-}
 
 std::string parent_of(const std::string& path) {
   const std::size_t slash = path.rfind('/');
@@ -230,20 +223,6 @@ Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
   };
   STOKER_ASSIGN(Memo::Answer answer, memo.recall(question, work_out));
   return std::move(answer.at(0));
-}
-
-std::string normalise(const Path& directory, const std::string& path) {
-  std::string normal = lexically_normal(path);
-  if (path.find("..") == std::string::npos) {
-    return normal;
-  }
-  const Stamp real = Stamp::of(directory / path);
-  if (real.same_file(Stamp::of(directory / normal))) {
-    return normal;
-  }
-  std::error_code missing;
-  const Path resolved = std::filesystem::canonical(directory / path, missing);
-  return missing ? "/dev/null" : resolved.native();  // Nothing is found under either.
 }
 
 }  // namespace stoker::compile

@@ -32,7 +32,4 @@ struct HeaderQuery {
 /// find the same. `Unsupported` if a file that is used depends on something else, such as the time.
 Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo);
 
-/// `path` without "." and inner "..", and still naming the same thing.
-std::string normalise(const Path& directory, const std::string& path);
-
 }  // namespace stoker::compile

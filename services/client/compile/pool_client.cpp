@@ -5,6 +5,7 @@
 #include "common/random.h"
 #include "services/client/cache/keys.h"
 #include "services/client/compile/job_message.h"
+#include "services/client/compile/sandbox_warning.h"
 #include "services/client/connect.h"
 #include "services/schema/rpc.capnp.h"
 

@@ -12,9 +12,6 @@ class Channel;
 
 namespace stoker::compile {
 
-/// While this file is in a home's run directory, its pool is taken to be down.
-inline constexpr std::string_view kTroubleFile = "compile.trouble";
-
 struct PoolResult {
   std::string packed_product;
   bool reused = false;

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "services/client/home.h"
 
 namespace stoker::compile {
+
+/// While this file is in a home's run directory, its pool is taken to be down.
+inline constexpr std::string_view kTroubleFile = "compile.trouble";
 
 /// Where a pool that has no sandbox says so, for the commands that people run to pass on.
 inline Path sandbox_warning_file(const Home& home) {

@@ -4,10 +4,14 @@
 #include <memory>
 #include <span>
 
+#include "common/bytes.h"
 #include "common/fd.h"
 #include "services/client/device/layout.h"
 
 namespace stoker::agent {
+
+/// The most that one `AgentRead` or `AgentWrite` covers.
+inline constexpr uint64_t kMaxCopyBytes = mebibytes(8).count;
 
 /// Points to the first byte of a segment in this process, and unmaps it with the last copy.
 using Mapping = std::shared_ptr<std::byte>;

@@ -7,9 +7,6 @@
 
 namespace stoker::agent {
 
-/// The most that one `AgentRead` or `AgentWrite` covers.
-inline constexpr uint64_t kMaxCopyBytes = mebibytes(8).count;
-
 /// The memory of an agent on another host, which is copied in messages. Its mappings only stand
 /// for segments, and cannot be read or written.
 std::unique_ptr<MemoryPort> remote_memory_port(std::shared_ptr<AgentSession> session);
