@@ -7,6 +7,7 @@ option(STOKER_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Sources.cmake)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME programs)
 if(SKBUILD)

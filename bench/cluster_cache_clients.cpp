@@ -10,8 +10,8 @@
 #include <mutex>
 #include <random>
 
-#include "services/client/cache/wire.h"
-#include "services/client/connect.h"
+#include "services/contracts/cache/wire.h"
+#include "services/stack/connect.h"
 
 namespace stoker::cache {
 namespace {

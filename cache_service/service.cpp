@@ -6,17 +6,17 @@
 #include <atomic>
 #include <new>
 
-#include "cache_service/lease_desk.h"
-#include "cache_service/requests.h"
-#include "cache_service/rocksdb_memory.h"
+#include "cache_service/leases/lease_desk.h"
+#include "cache_service/requests/requests.h"
+#include "cache_service/store/rocksdb_memory.h"
 #include "common/catching.h"
 #include "common/resources.h"
 #include "common/thread_pool.h"
-#include "services/client/cache/breaker.h"
-#include "services/client/connect.h"
 #include "services/host/log.h"
 #include "services/host/trace.h"
 #include "services/object_store/url.h"
+#include "services/stack/breaker.h"
+#include "services/stack/connect.h"
 
 namespace stoker::cache {
 namespace {

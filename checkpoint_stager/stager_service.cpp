@@ -11,11 +11,11 @@
 #include "checkpoint_stager/session/restore_requests.h"
 #include "common/random.h"
 #include "common/resources.h"
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/exit_status.h"
-#include "services/client/checkpoint/wire.h"
-#include "services/client/connect.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/exit_status.h"
+#include "services/contracts/checkpoint/wire.h"
 #include "services/host/log.h"
+#include "services/stack/connect.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "common/thread_pool.h"
 
 namespace stoker::checkpoint {

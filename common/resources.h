@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "common/bytes.h"
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "services/client/cache/keys.h"
-#include "services/client/compile/job_message.h"
+#include "services/contracts/cache/keys.h"
+#include "services/contracts/compile/job_message.h"
 
 namespace stoker::compile {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "common/resources.h"
 #include "compile_worker/pool.h"
-#include "services/client/compile/sandbox_warning.h"
-#include "services/client/connect.h"
 #include "services/host/log.h"
+#include "services/stack/connect.h"
+#include "services/stack/pool_files.h"
 
 namespace stoker::compile {
 namespace {

@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "common/text.h"
-#include "device_agent/model_host.h"
-#include "device_agent/supervisor.h"
+#include "device_agent/models/model_host.h"
+#include "device_agent/supervisor/supervisor.h"
 
 namespace stoker::agent {
 namespace {

@@ -47,7 +47,9 @@ class Layers:
             if not (include := INCLUDE.match(line)):
                 continue
             home = self._home_of(include[2], file.parent if include[1] == '"' else None)
-            if home and not self._allowed[folder] & {home, home.removesuffix("include/")}:
+            if home is None:
+                continue
+            if not self._allowed[folder] & {include[2], home, home.removesuffix("include/")}:
                 yield (
                     f"{name}:{number}: {include[2]} is from {home}, which ARCHITECTURE.md does "
                     f"not let {folder} include"

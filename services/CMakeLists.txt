@@ -1,6 +1,8 @@
 add_subdirectory(schema)
 add_subdirectory(rpc)
 add_subdirectory(object_store)
+add_subdirectory(contracts)
+add_subdirectory(stack)
 add_subdirectory(client)
 add_subdirectory(host)
 add_subdirectory(cli)

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "checkpoint_stager/save/save_messages.h"
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/wire.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {

@@ -4,8 +4,8 @@
 
 #include "checkpoint_stager/memory/slot_memory.h"
 #include "checkpoint_stager/save/save_messages.h"
-#include "common/process_watch.h"
-#include "services/client/checkpoint/wire.h"
+#include "common/process/process_watch.h"
+#include "services/contracts/checkpoint/wire.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "common/parallel.h"
 
 namespace stoker::checkpoint {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "services/client/checkpoint/slot.h"
+#include "services/contracts/checkpoint/slot.h"
 
 namespace stoker::checkpoint {
 

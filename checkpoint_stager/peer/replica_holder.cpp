@@ -7,7 +7,7 @@
 #include "checkpoint_stager/storage/commit.h"
 #include "common/catching.h"
 #include "common/random.h"
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/wire.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {

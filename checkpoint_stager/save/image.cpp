@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "common/catching.h"
-#include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/nans.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/nans.h"
 
 namespace stoker::checkpoint {
 namespace {

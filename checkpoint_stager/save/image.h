@@ -3,8 +3,8 @@
 #include <atomic>
 #include <memory>
 
-#include "services/client/checkpoint/manifest.h"
-#include "services/client/checkpoint/slot.h"
+#include "services/contracts/checkpoint/manifest.h"
+#include "services/contracts/checkpoint/slot.h"
 
 namespace stoker::checkpoint {
 

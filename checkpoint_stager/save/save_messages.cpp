@@ -1,6 +1,6 @@
 #include "checkpoint_stager/save/save_messages.h"
 
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/wire.h"
 
 namespace stoker::checkpoint {
 

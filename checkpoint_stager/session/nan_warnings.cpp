@@ -1,6 +1,6 @@
 #include "checkpoint_stager/session/nan_warnings.h"
 
-#include "services/client/checkpoint/nans.h"
+#include "services/contracts/checkpoint/nans.h"
 
 namespace stoker::checkpoint {
 

@@ -9,7 +9,7 @@
 #include "checkpoint_stager/storage/notices.h"
 #include "common/catching.h"
 #include "common/text.h"
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/wire.h"
 
 namespace stoker::checkpoint {
 namespace {

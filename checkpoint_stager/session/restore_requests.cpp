@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/wire.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint_stager/storage/commit.h"
-#include "services/client/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/control_files.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {

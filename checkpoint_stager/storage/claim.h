@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "checkpoint_stager/storage/held_lease.h"
-#include "services/client/checkpoint/step_policy.h"
-#include "services/client/checkpoint/writer_options.h"
+#include "services/contracts/checkpoint/step_policy.h"
+#include "services/contracts/checkpoint/writer_options.h"
 
 namespace stoker::checkpoint {
 

@@ -4,9 +4,9 @@
 
 #include "checkpoint_stager/storage/dcp_metadata.h"
 #include "checkpoint_stager/storage/notices.h"
-#include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/read_retry.h"
 
 namespace stoker::checkpoint {
 namespace {

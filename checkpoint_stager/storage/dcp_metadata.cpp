@@ -1,7 +1,7 @@
 #include "checkpoint_stager/storage/dcp_metadata.h"
 
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/pickle_writer.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/pickle_writer.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "services/client/checkpoint/contents.h"
+#include "services/contracts/checkpoint/contents.h"
 
 namespace stoker::checkpoint {
 

@@ -1,6 +1,6 @@
 #include "checkpoint_stager/storage/destination.h"
 
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/file_names.h"
 
 namespace stoker::checkpoint {
 

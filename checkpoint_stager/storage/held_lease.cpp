@@ -1,7 +1,7 @@
 #include "checkpoint_stager/storage/held_lease.h"
 
 #include "common/random.h"
-#include "services/client/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/control_files.h"
 
 namespace stoker::checkpoint {
 

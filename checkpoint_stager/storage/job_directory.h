@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "services/client/checkpoint/directory_view.h"
+#include "services/contracts/checkpoint/directory_view.h"
 
 namespace stoker::checkpoint {
 

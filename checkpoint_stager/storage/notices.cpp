@@ -1,7 +1,7 @@
 #include "checkpoint_stager/storage/notices.h"
 
 #include "common/text.h"
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/file_names.h"
 
 namespace stoker::checkpoint {
 namespace {

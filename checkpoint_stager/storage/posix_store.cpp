@@ -5,8 +5,8 @@
 
 #include "common/parallel.h"
 #include "common/random.h"
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/file_names.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "common/digest.h"
 #include "common/random.h"
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "services/object_store/account.h"
 
 namespace stoker::checkpoint {

@@ -4,7 +4,7 @@
 
 #include "checkpoint_stager/storage/posix_store.h"
 #include "checkpoint_stager/storage/s3_store.h"
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {

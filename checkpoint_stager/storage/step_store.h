@@ -6,8 +6,8 @@
 #include "checkpoint_stager/save/image.h"
 #include "checkpoint_stager/save/part_stream.h"
 #include "checkpoint_stager/work_queues.h"
-#include "services/client/checkpoint/directory_view.h"
-#include "services/client/checkpoint/steps.h"
+#include "services/contracts/checkpoint/directory_view.h"
+#include "services/contracts/checkpoint/steps.h"
 
 namespace stoker::checkpoint {
 

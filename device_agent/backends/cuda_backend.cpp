@@ -2,7 +2,7 @@
 #include "device_agent/backends/backend.h"
 #include "device_agent/backends/cuda/devices.h"
 #include "device_agent/backends/cuda/stream.h"
-#include "services/client/device/cuda_context.h"
+#include "services/contracts/device/cuda_context.h"
 
 namespace stoker::agent {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::agent {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "common/fd.h"
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/launch_queue.h"
 #include "stoker/backend.h"
 
 /// What the supervisor and an executor say to each other, one struct to a packet.

@@ -5,10 +5,10 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "device_agent/executor/resource_table.h"
 #include "device_agent/executor/torch_runtime.h"
-#include "services/client/device/model_frame.h"
+#include "services/contracts/device/model_frame.h"
 
 namespace stoker::agent {
 

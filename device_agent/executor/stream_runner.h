@@ -4,7 +4,7 @@
 
 #include "device_agent/executor/model_table.h"
 #include "device_agent/executor/resource_table.h"
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/launch_queue.h"
 
 namespace stoker::agent {
 

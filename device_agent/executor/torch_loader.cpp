@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::agent {
 namespace {

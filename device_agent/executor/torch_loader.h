@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "device_agent/executor/torch_runtime.h"
 
 namespace stoker::agent {

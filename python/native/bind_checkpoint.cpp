@@ -10,12 +10,12 @@
 
 #include "python/native/callback.h"
 #include "python/native/text.h"
-#include "services/client/checkpoint/exit_status.h"
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
+#include "services/contracts/checkpoint/exit_status.h"
+#include "services/contracts/checkpoint/file_names.h"
 
 namespace stoker::python {
 namespace {

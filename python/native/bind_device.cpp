@@ -9,7 +9,7 @@
 #include "python/native/dlpack_capsule.h"
 #include "python/native/launch_values.h"
 #include "python/native/text.h"
-#include "services/client/device/cuda_memory_port.h"
+#include "services/contracts/device/cuda_memory_port.h"
 
 namespace stoker::python {
 namespace {

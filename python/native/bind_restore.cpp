@@ -8,8 +8,8 @@
 
 #include "python/native/text.h"
 #include "services/client/checkpoint/catalog.h"
-#include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/contracts/checkpoint/crc32.h"
 #include "services/object_store/storage.h"
 
 namespace stoker::python {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "python/native/binding.h"
 
 namespace stoker::python {

@@ -1,6 +1,10 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(stoker ${sources})
+add_executable(stoker main.cpp)
+stoker_sources(stoker . commands)
 target_link_libraries(stoker PRIVATE stoker_client CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # Parsing flags is most of what these files compile, and none of it needs to be fast.
 target_compile_options(stoker PRIVATE -Og)
-install(TARGETS stoker)
+
+add_executable(stoker-c++ cxx/main.cpp)
+target_link_libraries(stoker-c++ PRIVATE stoker_client)
+
+install(TARGETS stoker stoker-c++)

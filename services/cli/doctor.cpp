@@ -12,11 +12,11 @@
 
 #include "common/text.h"
 #include "common/version.h"
-#include "services/cli/commands.h"
+#include "services/cli/commands/commands.h"
 #include "services/cli/progress.h"
 #include "services/cli/readings.h"
-#include "services/client/compile/nvrtc_installation.h"
-#include "services/client/device/cuda_driver.h"
+#include "services/contracts/compile/nvrtc_installation.h"
+#include "services/contracts/device/cuda_driver.h"
 
 namespace stoker::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "common/fd.h"
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::cli {
 

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <new>
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 #include "common/version.h"
-#include "services/cli/commands.h"
+#include "services/cli/commands/commands.h"
 #include "services/cli/usage.h"
 
 namespace stoker::cli {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "services/client/home.h"
+#include "services/stack/home.h"
 
 namespace stoker::cli {
 

@@ -10,7 +10,7 @@
 
 #include "services/cli/foreground.h"
 #include "services/cli/timeline.h"
-#include "services/client/connect.h"
+#include "services/stack/connect.h"
 
 namespace stoker::cli {
 namespace {

@@ -1,19 +1,12 @@
-# Each service's folder adds its sources with target_sources.
-add_library(stoker_client STATIC connect.cpp home.cpp keys.cpp private_daemon.cpp)
-target_include_directories(stoker_client PUBLIC include)
+add_library(stoker_client STATIC)
+stoker_sources(stoker_client cache checkpoint compile device model)
 target_link_libraries(stoker_client
-  PUBLIC stoker_object_store stoker_rpc
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::isal PkgConfig::liblz4 PkgConfig::libzstd
-          PkgConfig::sodium)
-
-add_subdirectory(cache)
-add_subdirectory(checkpoint)
-add_subdirectory(compile)
-add_subdirectory(device)
-add_subdirectory(model)
+  PUBLIC stoker_stack
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip)
 
 # What is installed for C++ clients: one shared library, so that they need no -dev package.
-set_target_properties(stoker_client stoker_common PROPERTIES CXX_VISIBILITY_PRESET default)
+set_target_properties(stoker_client stoker_contracts stoker_common PROPERTIES
+  CXX_VISIBILITY_PRESET default)
 add_library(stoker_shared SHARED "${PROJECT_BINARY_DIR}/common/version.h")
 add_library(Stoker::client ALIAS stoker_shared)
 set_target_properties(stoker_shared PROPERTIES

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 #include "common/text.h"
 
 namespace stoker::host {

@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "services/client/home.h"
 #include "services/host/settings.h"
+#include "services/stack/home.h"
 
 namespace stoker::host {
 

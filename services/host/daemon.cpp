@@ -9,9 +9,9 @@
 #include <cstdio>
 
 #include "common/catching.h"
-#include "services/client/private_daemon.h"
 #include "services/host/log.h"
 #include "services/host/shell.h"
+#include "services/stack/private_daemon.h"
 
 /// Stands in for the C library's, in daemons only. ZeroMQ's ipc listener aborts the process on
 /// EMFILE, but tries again on ENFILE.

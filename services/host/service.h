@@ -4,12 +4,12 @@
 
 #include "common/clock.h"
 #include "common/event_loop.h"
-#include "common/file_system.h"
-#include "common/subprocess.h"
-#include "services/client/home.h"
+#include "common/files/file_system.h"
+#include "common/process/subprocess.h"
 #include "services/host/metrics.h"
 #include "services/host/settings.h"
 #include "services/rpc/server.h"
+#include "services/stack/home.h"
 #include "stoker/stack.h"
 
 namespace stoker::host {

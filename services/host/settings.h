@@ -7,7 +7,7 @@
 
 #include "common/bytes.h"
 #include "common/clock.h"
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::host {
 

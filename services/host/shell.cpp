@@ -9,10 +9,10 @@
 #include <csignal>
 
 #include "common/version.h"
-#include "services/client/keys.h"
 #include "services/host/log.h"
 #include "services/host/trace.h"
 #include "services/schema/daemon.capnp.h"
+#include "services/stack/keys.h"
 
 namespace stoker::host {
 namespace {

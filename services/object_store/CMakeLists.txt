@@ -1,11 +1,5 @@
-add_library(stoker_object_store STATIC
-  account.cpp
-  aws_config.cpp
-  object_store.cpp
-  signature.cpp
-  storage.cpp
-  transport.cpp
-  url.cpp)
+add_library(stoker_object_store STATIC)
+stoker_sources(stoker_object_store .)
 target_link_libraries(stoker_object_store
   PUBLIC stoker_common
   PRIVATE CURL::libcurl OpenSSL::Crypto PkgConfig::sodium pugixml::pugixml)

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::s3 {
 

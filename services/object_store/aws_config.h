@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::s3 {
 

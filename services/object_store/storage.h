@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include "common/file_system.h"
-#include "common/subprocess.h"
+#include "common/files/file_system.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::s3 {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::s3 {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "common/fd.h"
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::rpc {
 

@@ -1,6 +1,6 @@
 #include "services/rpc/session_table.h"
 
-#include "common/process_watch.h"
+#include "common/process/process_watch.h"
 
 namespace stoker::rpc {
 

@@ -1,6 +1,6 @@
 @0xb3a726fe60a1f5c4;
 # The device agent. A session opens one device, and all that it holds there ends with it. Launches
-# do not come this way, but through the shared memory of services/client/device/launch_queue.h.
+# do not come this way, but through the shared memory of services/contracts/device/launch_queue.h.
 #
 # Buffers and kernels are named by handles, which carry the generation of the `AgentOpen` that
 # made them and are never reused. A freed or foreign handle is `InvalidArgument`.

@@ -1,7 +1,7 @@
 // The cache's stored formats.
-#include "cache_service/records.h"
+#include "cache_service/store/records.h"
 #include "services/client/cache/bundle.h"
-#include "services/client/cache/compression.h"
+#include "services/contracts/cache/compression.h"
 #include "tests/fuzz/target.h"
 
 namespace stoker::fuzz {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "services/rpc/endpoint.h"
 
 namespace stoker::fuzz {

@@ -4,17 +4,17 @@
 
 #include <algorithm>
 
-#include "compile_worker/input_store.h"
-#include "compile_worker/precompiled_headers.h"
-#include "services/client/compile/bundle.h"
+#include "compile_worker/queue/input_store.h"
+#include "compile_worker/toolchains/precompiled_headers.h"
 #include "services/client/compile/cxx_command.h"
-#include "services/client/compile/depfile.h"
 #include "services/client/compile/directives.h"
 #include "services/client/compile/linker_view.h"
-#include "services/client/compile/record.h"
-#include "services/client/compile/words.h"
 #include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
+#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/depfile.h"
+#include "services/contracts/compile/record.h"
+#include "services/contracts/compile/words.h"
 #include "stoker/compiler.h"
 #include "tests/fuzz/target.h"
 

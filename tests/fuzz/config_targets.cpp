@@ -3,10 +3,10 @@
 #include "checkpoint_stager/stager_service.h"
 #include "compile_worker/service.h"
 #include "device_agent/agent_service.h"
-#include "services/client/keys.h"
 #include "services/host/config.h"
 #include "services/object_store/account.h"
 #include "services/object_store/url.h"
+#include "services/stack/keys.h"
 #include "tests/fuzz/target.h"
 
 namespace stoker::fuzz {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::fuzz {
 

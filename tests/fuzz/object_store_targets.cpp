@@ -2,7 +2,7 @@
 // so no target can reach a network.
 #include <algorithm>
 
-#include "cache_service/object_tier.h"
+#include "cache_service/tiers/object_tier.h"
 #include "common/text.h"
 #include "tests/fuzz/target.h"
 

@@ -6,8 +6,8 @@
 #include "common/text.h"
 #include "device_agent/executor/last_words.h"
 #include "device_agent/executor/stream_runner.h"
-#include "device_agent/fault_report.h"
-#include "services/client/cache/packing.h"
+#include "device_agent/supervisor/fault_report.h"
+#include "services/contracts/cache/packing.h"
 #include "services/rpc/message.h"
 #include "tests/fuzz/target.h"
 

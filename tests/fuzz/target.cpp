@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "services/client/compile/temporary_directory.h"
+#include "common/files/temporary_directory.h"
 #include "services/host/log.h"
 
 namespace stoker::fuzz {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "device_agent/backends/backend.h"
-#include "services/client/device/cuda_context.h"
+#include "services/contracts/device/cuda_context.h"
 
 namespace stoker::cuda {
 namespace {

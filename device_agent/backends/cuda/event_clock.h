@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "services/client/device/cuda_driver.h"
+#include "services/contracts/device/cuda_driver.h"
 
 namespace stoker::cuda {
 

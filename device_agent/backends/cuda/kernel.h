@@ -3,8 +3,8 @@
 #include <array>
 #include <memory>
 
-#include "services/client/device/cuda_driver.h"
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/cuda_driver.h"
+#include "services/contracts/device/launch_queue.h"
 #include "stoker/backend.h"
 
 namespace stoker::cuda {

@@ -2,7 +2,7 @@
 
 #include "common/random.h"
 #include "services/client/cache/bundle.h"
-#include "services/client/connect.h"
+#include "services/stack/connect.h"
 
 namespace stoker::cache {
 namespace {

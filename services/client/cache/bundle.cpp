@@ -1,6 +1,6 @@
 #include "services/client/cache/bundle.h"
 
-#include "services/client/cache/compression.h"
+#include "services/contracts/cache/compression.h"
 
 namespace stoker::cache {
 namespace {

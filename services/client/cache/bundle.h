@@ -3,9 +3,9 @@
 #include <functional>
 #include <span>
 
-#include "common/file_system.h"
-#include "services/client/cache/packing.h"
+#include "common/files/file_system.h"
 #include "services/client/cache/transfer.h"
+#include "services/contracts/cache/packing.h"
 
 /// The file that `stoker cache export` writes, as docs/formats.md gives it.
 namespace stoker::cache {

@@ -6,7 +6,7 @@
 #include "services/client/cache/held_lease.h"
 #include "services/client/cache/repeating_client.h"
 #include "services/client/cache/transfer.h"
-#include "services/client/connect.h"
+#include "services/stack/connect.h"
 #include "stoker/cache.h"
 
 namespace stoker::cache {

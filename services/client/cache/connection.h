@@ -3,9 +3,9 @@
 #include <memory>
 #include <optional>
 
-#include "services/client/cache/breaker.h"
 #include "services/client/cache/transfer_buffer.h"
 #include "services/rpc/channel.h"
+#include "services/stack/breaker.h"
 
 namespace stoker::cache {
 

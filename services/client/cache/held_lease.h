@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "services/client/cache/connection.h"
-#include "services/client/cache/wire.h"
+#include "services/contracts/cache/wire.h"
 
 namespace stoker::cache {
 

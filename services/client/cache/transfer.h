@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "services/client/cache/connection.h"
-#include "services/client/cache/wire.h"
+#include "services/contracts/cache/wire.h"
 
 /// Moves any number of values of any size, in as many requests as the daemon's limits call for.
 namespace stoker::cache {

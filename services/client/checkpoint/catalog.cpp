@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/step_policy.h"
-#include "services/client/checkpoint/wire.h"
-#include "services/client/connect.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/step_policy.h"
+#include "services/contracts/checkpoint/wire.h"
+#include "services/stack/connect.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "services/client/checkpoint/directory_view.h"
-#include "services/client/checkpoint/steps.h"
+#include "services/contracts/checkpoint/directory_view.h"
+#include "services/contracts/checkpoint/steps.h"
 #include "services/rpc/channel.h"
 #include "stoker/stack.h"
 

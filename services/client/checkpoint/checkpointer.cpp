@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "services/client/checkpoint/exit_status.h"
 #include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
+#include "services/contracts/checkpoint/exit_status.h"
 #include "services/object_store/storage.h"
 
 namespace stoker::checkpoint {

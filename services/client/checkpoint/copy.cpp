@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "common/parallel.h"
-#include "services/client/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/crc32.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "services/client/checkpoint/item.h"
+#include "services/contracts/checkpoint/item.h"
 
 namespace stoker::checkpoint {
 

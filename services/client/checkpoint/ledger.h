@@ -7,10 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "services/client/checkpoint/directory_view.h"
-#include "services/client/checkpoint/plan.h"
-#include "services/client/checkpoint/slot.h"
 #include "services/client/checkpoint/target.h"
+#include "services/contracts/checkpoint/directory_view.h"
+#include "services/contracts/checkpoint/plan.h"
+#include "services/contracts/checkpoint/slot.h"
 
 namespace stoker::checkpoint {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "services/client/checkpoint/steps.h"
+#include "services/contracts/checkpoint/steps.h"
 
 /// How the ranks of a job show each other what they have listed, or why they could not. Only what
 /// `step_policy.h` reads is passed on.

@@ -7,9 +7,9 @@
 #include <atomic>
 
 #include "common/parallel.h"
-#include "services/client/checkpoint/crc32.h"
 #include "services/client/checkpoint/peer_part.h"
-#include "services/client/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/read_retry.h"
 #include "services/rpc/await.h"
 
 namespace stoker::checkpoint {

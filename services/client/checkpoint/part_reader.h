@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "services/client/checkpoint/copy.h"
 
 namespace stoker::checkpoint {

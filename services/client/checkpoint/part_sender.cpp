@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/nans.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/nans.h"
 #include "services/rpc/await.h"
 
 namespace stoker::checkpoint {

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "services/client/checkpoint/ledger.h"
-#include "services/client/checkpoint/manifest.h"
+#include "services/contracts/checkpoint/manifest.h"
 
 namespace stoker::checkpoint {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "services/client/checkpoint/manifest.h"
+#include "services/contracts/checkpoint/manifest.h"
 #include "services/rpc/channel.h"
 #include "services/schema/stager.capnp.h"
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/listing_wire.h"
-#include "services/client/checkpoint/step_policy.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/step_policy.h"
 #include "services/object_store/storage.h"
 #include "services/rpc/await.h"
 

@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "services/client/checkpoint/steps.h"
 #include "services/client/checkpoint/writer.h"
+#include "services/contracts/checkpoint/steps.h"
 
 namespace stoker::checkpoint {
 

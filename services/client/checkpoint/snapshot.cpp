@@ -5,10 +5,10 @@
 #include <tuple>
 
 #include "services/client/checkpoint/catalog.h"
-#include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/peer_part.h"
-#include "services/client/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/read_retry.h"
 #include "services/schema/stager.capnp.h"
 
 namespace stoker::checkpoint {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "common/shared_memory.h"
-#include "services/client/checkpoint/contents.h"
 #include "services/client/checkpoint/part_reader.h"
-#include "services/client/checkpoint/steps.h"
+#include "services/contracts/checkpoint/contents.h"
+#include "services/contracts/checkpoint/steps.h"
 #include "stoker/checkpointer.h"
 #include "stoker/stack.h"
 

@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::checkpoint {
 

@@ -7,12 +7,12 @@
 
 #include "common/catching.h"
 #include "services/client/checkpoint/catalog.h"
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer_session.h"
-#include "services/client/connect.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "services/object_store/storage.h"
 #include "services/object_store/url.h"
+#include "services/stack/connect.h"
 
 namespace stoker::checkpoint {
 namespace {

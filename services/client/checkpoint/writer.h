@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "services/client/checkpoint/ledger.h"
-#include "services/client/checkpoint/steps.h"
-#include "services/client/checkpoint/writer_options.h"
+#include "services/contracts/checkpoint/steps.h"
+#include "services/contracts/checkpoint/writer_options.h"
 #include "stoker/stack.h"
 
 namespace stoker::checkpoint {

@@ -9,9 +9,9 @@
 #include <thread>
 
 #include "common/resources.h"
-#include "services/client/checkpoint/control_files.h"
-#include "services/client/checkpoint/exit_status.h"
-#include "services/client/checkpoint/wire.h"
+#include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/exit_status.h"
+#include "services/contracts/checkpoint/wire.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {

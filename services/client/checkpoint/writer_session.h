@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "services/client/checkpoint/ledger.h"
-#include "services/client/checkpoint/writer_options.h"
+#include "services/contracts/checkpoint/writer_options.h"
 #include "services/rpc/channel.h"
 
 namespace stoker::checkpoint {

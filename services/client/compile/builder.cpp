@@ -1,6 +1,6 @@
 #include "services/client/compile/builder.h"
 
-#include "services/client/home.h"
+#include "services/stack/home.h"
 
 namespace stoker::compile {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "services/client/compile/installation.h"
 #include "services/client/compile/pool_client.h"
+#include "services/contracts/compile/installation.h"
 #include "stoker/cache.h"
 #include "stoker/compiler.h"
 

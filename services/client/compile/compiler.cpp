@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <optional>
 
+#include "common/files/temporary_directory.h"
 #include "services/client/compile/builder.h"
-#include "services/client/compile/bundle.h"
 #include "services/client/compile/cxx_plan.h"
 #include "services/client/compile/glsl_plan.h"
 #include "services/client/compile/nvrtc_plan.h"
-#include "services/client/compile/real_compiler.h"
-#include "services/client/compile/temporary_directory.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/real_compiler.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker {
 namespace compile {

@@ -5,9 +5,9 @@
 #include <initializer_list>
 #include <optional>
 
-#include "services/client/compile/depfile.h"
 #include "services/client/compile/directives.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/depfile.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

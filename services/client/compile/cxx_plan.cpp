@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "services/client/compile/depfile.h"
-#include "services/client/compile/gcc_installation.h"
 #include "services/client/compile/link_plan.h"
-#include "services/client/compile/normal_path.h"
-#include "services/client/compile/real_compiler.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/depfile.h"
+#include "services/contracts/compile/gcc_installation.h"
+#include "services/contracts/compile/normal_path.h"
+#include "services/contracts/compile/real_compiler.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

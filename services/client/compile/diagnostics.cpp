@@ -3,7 +3,7 @@
 #include <charconv>
 #include <optional>
 
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/words.h"
 #include "stoker/compiler.h"
 
 namespace stoker {

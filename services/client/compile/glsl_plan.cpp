@@ -1,6 +1,6 @@
 #include "services/client/compile/glsl_plan.h"
 
-#include "services/client/compile/normal_path.h"
+#include "services/contracts/compile/normal_path.h"
 
 namespace stoker::compile {
 

@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "services/client/compile/glsl_installation.h"
-#include "services/client/compile/glsl_options.h"
 #include "services/client/compile/plan.h"
+#include "services/contracts/compile/glsl_installation.h"
+#include "services/contracts/compile/glsl_options.h"
 
 namespace stoker::compile {
 

@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "services/client/compile/normal_path.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/normal_path.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

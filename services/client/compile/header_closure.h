@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "services/client/compile/directives.h"
-#include "services/client/compile/job.h"
-#include "services/client/compile/memo.h"
+#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/memo.h"
 
 namespace stoker::compile {
 

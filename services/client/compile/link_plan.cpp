@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "services/client/compile/gcc_installation.h"
 #include "services/client/compile/linker_view.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/gcc_installation.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

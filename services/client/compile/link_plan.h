@@ -1,8 +1,8 @@
 #pragma once
 
 #include "services/client/compile/cxx_command.h"
-#include "services/client/compile/installation.h"
 #include "services/client/compile/plan.h"
+#include "services/contracts/compile/installation.h"
 
 namespace stoker::compile {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "services/client/compile/job.h"
+#include "services/contracts/compile/job.h"
 
 namespace stoker::compile {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "services/client/compile/normal_path.h"
-#include "services/client/compile/words.h"
+#include "services/contracts/compile/normal_path.h"
+#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

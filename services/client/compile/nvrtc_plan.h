@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "services/client/compile/nvrtc_installation.h"
 #include "services/client/compile/plan.h"
+#include "services/contracts/compile/nvrtc_installation.h"
 #include "stoker/compiler.h"
 
 namespace stoker::compile {

@@ -7,7 +7,7 @@
 
 #include "common/fd.h"
 #include "common/random.h"
-#include "services/client/compile/memo.h"
+#include "services/contracts/compile/memo.h"
 
 namespace stoker::compile {
 

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "services/client/compile/linker_view.h"
-#include "services/client/compile/normal_path.h"
+#include "services/contracts/compile/normal_path.h"
 
 namespace stoker::compile {
 

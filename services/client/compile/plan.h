@@ -7,7 +7,7 @@
 
 #include "services/client/compile/directives.h"
 #include "services/client/compile/header_closure.h"
-#include "services/client/compile/job.h"
+#include "services/contracts/compile/job.h"
 
 namespace stoker::compile {
 

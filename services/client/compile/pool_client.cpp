@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include "common/random.h"
-#include "services/client/cache/keys.h"
-#include "services/client/compile/job_message.h"
-#include "services/client/compile/sandbox_warning.h"
-#include "services/client/connect.h"
+#include "services/contracts/cache/keys.h"
+#include "services/contracts/compile/job_message.h"
 #include "services/schema/rpc.capnp.h"
+#include "services/stack/connect.h"
+#include "services/stack/pool_files.h"
 
 namespace stoker::compile {
 namespace {

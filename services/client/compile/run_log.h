@@ -3,7 +3,7 @@
 #include <string>
 
 #include "common/fd.h"
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 /// The file, named by STOKER_RUN_LOG, to which each compile appends a line.
 ///

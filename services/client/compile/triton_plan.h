@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "services/client/compile/plan.h"
-#include "services/client/compile/triton_installation.h"
+#include "services/contracts/compile/triton_installation.h"
 
 namespace stoker::compile {
 

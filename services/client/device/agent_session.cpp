@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "services/client/connect.h"
+#include "services/stack/connect.h"
 
 namespace stoker::agent {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/launch_queue.h"
 #include "services/rpc/channel.h"
 #include "services/schema/agent.capnp.h"
 #include "stoker/stack.h"

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "services/client/compile/bundle.h"
+#include "services/contracts/compile/bundle.h"
 
 namespace stoker::agent {
 namespace {

@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
 #include "common/text.h"
-#include "services/client/device/cuda_memory_port.h"
 #include "services/client/device/handles.h"
 #include "services/client/device/remote_memory_port.h"
-#include "services/client/device/wire_layout.h"
+#include "services/contracts/device/cuda_memory_port.h"
+#include "services/contracts/device/wire_layout.h"
 
 namespace stoker {
 namespace {

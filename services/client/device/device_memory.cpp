@@ -1,6 +1,6 @@
 #include "services/client/device/device_memory.h"
 
-#include "services/client/device/wire_layout.h"
+#include "services/contracts/device/wire_layout.h"
 
 namespace stoker::agent {
 

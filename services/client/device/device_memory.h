@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "services/client/device/agent_session.h"
-#include "services/client/device/memory_port.h"
+#include "services/contracts/device/memory_port.h"
 
 namespace stoker::agent {
 

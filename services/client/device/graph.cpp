@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "common/random.h"
-#include "services/client/device/arena_plan.h"
 #include "services/client/device/checked_launch.h"
+#include "services/contracts/device/arena_plan.h"
 
 namespace stoker {
 

@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "common/text.h"
-#include "services/client/compile/bundle.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/device/cuda_image.h"
 #include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
+#include "services/contracts/compile/bundle.h"
 #include "stoker/compiler.h"
 
 namespace stoker {

@@ -6,7 +6,7 @@
 
 #include "common/shared_memory.h"
 #include "services/client/device/agent_session.h"
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/launch_queue.h"
 
 namespace stoker::agent {
 

@@ -7,7 +7,7 @@
 
 #include "common/text.h"
 #include "services/client/device/elf_symbol.h"
-#include "services/client/device/launch_queue.h"
+#include "services/contracts/device/launch_queue.h"
 
 namespace stoker::agent {
 namespace {

@@ -1,8 +1,8 @@
 #include <bit>
 #include <thread>
 
-#include "services/client/device/arena_plan.h"
 #include "services/client/device/handles.h"
+#include "services/contracts/device/arena_plan.h"
 
 namespace stoker {
 namespace {

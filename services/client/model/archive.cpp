@@ -6,11 +6,11 @@
 #include <set>
 
 #include "common/text.h"
-#include "services/client/device/layout.h"
-#include "services/client/device/model_frame.h"
 #include "services/client/model/json_member.h"
 #include "services/client/model/program.h"
 #include "services/client/model/wrapper.h"
+#include "services/contracts/device/layout.h"
+#include "services/contracts/device/model_frame.h"
 
 namespace stoker::model {
 namespace {

@@ -1,9 +1,9 @@
 // From a file to a model that the agent holds.
 #include <fcntl.h>
 
-#include "common/subprocess.h"
+#include "common/files/temporary_directory.h"
+#include "common/process/subprocess.h"
 #include "common/text.h"
-#include "services/client/compile/temporary_directory.h"
 #include "services/client/device/checked_launch.h"
 #include "services/client/model/loaded_model.h"
 #include "services/client/model/weights.h"

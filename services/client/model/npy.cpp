@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "common/text.h"
-#include "services/client/device/layout.h"
+#include "services/contracts/device/layout.h"
 #include "stoker/device.h"
 
 namespace stoker::model {

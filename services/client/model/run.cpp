@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "common/text.h"
-#include "services/client/device/model_frame.h"
 #include "services/client/model/loaded_model.h"
+#include "services/contracts/device/model_frame.h"
 
 namespace stoker {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "services/client/compile/memo.h"
-#include "services/client/home.h"
+#include "services/contracts/compile/memo.h"
 #include "services/rpc/await.h"
+#include "services/stack/home.h"
 
 namespace stoker::model {
 namespace {

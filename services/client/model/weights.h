@@ -1,8 +1,8 @@
 #pragma once
 
 #include "services/client/device/handles.h"
-#include "services/client/device/model_frame.h"
 #include "services/client/model/archive.h"
+#include "services/contracts/device/model_frame.h"
 
 namespace stoker::model {
 

@@ -4,8 +4,8 @@
 #include <map>
 
 #include "common/text.h"
-#include "services/client/device/layout.h"
-#include "services/client/device/model_frame.h"
+#include "services/contracts/device/layout.h"
+#include "services/contracts/device/model_frame.h"
 #include "stoker/device.h"
 
 namespace stoker::model {

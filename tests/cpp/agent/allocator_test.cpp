@@ -1,8 +1,8 @@
-#include "device_agent/allocator.h"
+#include "device_agent/memory/allocator.h"
 
 #include <random>
 
-#include "services/client/device/arena_plan.h"
+#include "services/contracts/device/arena_plan.h"
 #include "tests/cpp/support/expect.h"
 
 namespace stoker::agent {

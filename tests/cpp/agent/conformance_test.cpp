@@ -7,12 +7,12 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "common/subprocess.h"
-#include "services/client/compile/bundle.h"
+#include "common/process/subprocess.h"
 #include "services/client/device/agent_session.h"
-#include "services/client/device/cuda_driver.h"
-#include "services/client/keys.h"
+#include "services/contracts/compile/bundle.h"
+#include "services/contracts/device/cuda_driver.h"
 #include "services/schema/daemon.capnp.h"
+#include "services/stack/keys.h"
 #include "stoker/compiler.h"
 #include "stoker/device.h"
 #include "tests/cpp/support/expect.h"

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <random>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 #include "services/client/device/elf_symbol.h"
-#include "services/client/device/layout.h"
 #include "services/client/device/signature.h"
+#include "services/contracts/device/layout.h"
 #include "tests/cpp/support/expect.h"
 
 namespace stoker::agent {

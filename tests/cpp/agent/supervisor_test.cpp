@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "device_agent/backends/backend.h"
-#include "device_agent/watchdog.h"
+#include "device_agent/supervisor/watchdog.h"
 #include "services/client/device/agent_session.h"
 #include "services/schema/daemon.capnp.h"
 #include "stoker/device.h"

@@ -1,4 +1,4 @@
-#include "services/client/cache/breaker.h"
+#include "services/stack/breaker.h"
 
 #include <atomic>
 #include <csignal>

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "services/client/cache/transfer.h"
-#include "services/client/connect.h"
+#include "services/stack/connect.h"
 #include "tests/cpp/cache/samples.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"

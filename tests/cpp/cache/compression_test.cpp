@@ -1,4 +1,4 @@
-#include "services/client/cache/compression.h"
+#include "services/contracts/cache/compression.h"
 
 #include <gtest/gtest.h>
 

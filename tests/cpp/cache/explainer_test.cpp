@@ -1,4 +1,4 @@
-#include "cache_service/explainer.h"
+#include "cache_service/requests/explainer.h"
 
 #include "tests/cpp/cache/store_fixture.h"
 

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <map>
 
-#include "cache_service/store_keeper.h"
-#include "common/subprocess.h"
+#include "cache_service/store/store_keeper.h"
+#include "common/process/subprocess.h"
 #include "services/client/cache/admin.h"
 #include "services/client/cache/bundle.h"
 #include "tests/cpp/cache/samples.h"

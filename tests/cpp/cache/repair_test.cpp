@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <future>
 
-#include "services/client/cache/compression.h"
+#include "services/contracts/cache/compression.h"
 #include "tests/cpp/cache/store_fixture.h"
 
 namespace stoker::cache {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::cache {
 

@@ -1,8 +1,8 @@
 #include <numeric>
 
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/wire.h"
-#include "services/client/connect.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/wire.h"
+#include "services/stack/connect.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <future>
 
-#include "services/client/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/control_files.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {

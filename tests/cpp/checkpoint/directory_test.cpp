@@ -1,7 +1,7 @@
 #include <fstream>
 
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {

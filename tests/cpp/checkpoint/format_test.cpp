@@ -2,11 +2,11 @@
 #include <numeric>
 #include <random>
 
-#include "services/client/checkpoint/contents.h"
 #include "services/client/checkpoint/copy.h"
-#include "services/client/checkpoint/crc32.h"
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/checkpoint/tiling.h"
+#include "services/contracts/checkpoint/contents.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/tiling.h"
 #include "tests/cpp/support/expect.h"
 
 namespace stoker::checkpoint {

@@ -4,9 +4,9 @@
 #include <csignal>
 #include <fstream>
 
-#include "common/subprocess.h"
-#include "services/client/checkpoint/file_names.h"
-#include "services/client/private_daemon.h"
+#include "common/process/subprocess.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/stack/private_daemon.h"
 
 namespace stoker::checkpoint {
 

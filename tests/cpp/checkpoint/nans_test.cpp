@@ -1,4 +1,4 @@
-#include "services/client/checkpoint/nans.h"
+#include "services/contracts/checkpoint/nans.h"
 
 #include <gtest/gtest.h>
 

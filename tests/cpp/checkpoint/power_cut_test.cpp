@@ -5,8 +5,8 @@
 #include <fstream>
 #include <map>
 
-#include "services/client/checkpoint/file_names.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint/job.h"
 #include "tests/cpp/disk/simulated_disk.h"
 #include "tests/cpp/disk/turn.h"

@@ -1,4 +1,4 @@
-#include "services/client/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {

@@ -1,7 +1,7 @@
 // An error in reading says nothing about a step, so it must never pass for damage.
 
 #include "services/client/checkpoint/snapshot.h"
-#include "services/client/checkpoint/step_policy.h"
+#include "services/contracts/checkpoint/step_policy.h"
 #include "tests/cpp/checkpoint/job.h"
 
 namespace stoker::checkpoint {

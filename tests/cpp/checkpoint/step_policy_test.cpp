@@ -1,4 +1,4 @@
-#include "services/client/checkpoint/step_policy.h"
+#include "services/contracts/checkpoint/step_policy.h"
 
 #include <fmt/format.h>
 

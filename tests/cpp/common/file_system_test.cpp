@@ -1,4 +1,4 @@
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 #include <unistd.h>
 

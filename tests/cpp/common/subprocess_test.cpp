@@ -1,4 +1,4 @@
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 #include <fcntl.h>
 

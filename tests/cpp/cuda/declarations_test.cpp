@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
-#include "services/client/device/cuda_api.h"
+#include "services/contracts/device/cuda_api.h"
 
 #ifndef TOOLKIT_STUB
 TEST(CudaDeclarations, AreTheToolkits) { GTEST_SKIP() << "needs the CUDA 13 toolkit"; }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 namespace stoker::testing {
 

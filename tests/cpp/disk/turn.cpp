@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "common/digest.h"
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 
 namespace stoker::testing {
 namespace {

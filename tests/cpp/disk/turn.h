@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "common/fd.h"
-#include "common/file_system.h"
+#include "common/files/file_system.h"
 
 /// A daemon's side of a `SimulatedDisk`, which lives in the test's process.
 namespace stoker::testing {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "common/subprocess.h"
+#include "common/process/subprocess.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
 

@@ -1,5 +1,5 @@
-#include "services/client/connect.h"
-#include "services/client/keys.h"
+#include "services/stack/connect.h"
+#include "services/stack/keys.h"
 #include "tests/cpp/rpc/echo_server.h"
 #include "tests/cpp/support/test_stack.h"
 

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "common/digest.h"
-#include "services/client/connect.h"
-#include "services/client/keys.h"
 #include "services/rpc/frame_socket.h"
 #include "services/rpc/side_socket.h"
 #include "services/schema/daemon.capnp.h"
 #include "services/schema/rpc.capnp.h"
+#include "services/stack/connect.h"
+#include "services/stack/keys.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
 

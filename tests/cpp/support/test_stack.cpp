@@ -6,11 +6,11 @@
 
 #include <csignal>
 
-#include "common/process_watch.h"
+#include "common/process/process_watch.h"
 #include "common/random.h"
-#include "services/client/connect.h"
-#include "services/client/private_daemon.h"
 #include "services/schema/daemon.capnp.h"
+#include "services/stack/connect.h"
+#include "services/stack/private_daemon.h"
 #include "tests/cpp/support/expect.h"
 
 namespace stoker::testing {

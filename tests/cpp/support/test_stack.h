@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "common/fd.h"
-#include "services/client/home.h"
+#include "services/stack/home.h"
 #include "stoker/stack.h"
 
 namespace stoker::testing {

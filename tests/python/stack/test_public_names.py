@@ -89,6 +89,7 @@ def test_the_shared_library_exports_just_what_the_public_headers_declare():
         functions |= {f"{space}::{n}" for n in re.findall(r"^\w[^=(\n]* (\w+)\(", text, re.M)}
 
     built = functions_in(ROOT / "build/release/services/client/libstoker_client.a")
+    built |= functions_in(ROOT / "build/release/services/contracts/libstoker_contracts.a")
     built |= functions_in(ROOT / "build/release/common/libstoker_common.a")
     declared = {name for name in built if name in functions or name.rpartition("::")[0] in classes}
     assert "stoker::Device::open" in declared

@@ -26,7 +26,7 @@
 #include <string>
 #include <vector>
 
-#include "services/client/device/cuda_api.h"
+#include "services/contracts/device/cuda_api.h"
 
 namespace stoker::cuda {
 

@@ -1,0 +1,26 @@
+#include "cache_service/store/salvage.h"
+
+namespace stoker::cache {
+
+void salvage(Store& damaged, const std::function<bool(const Store::Put&)>& keep) {
+  bool wanted = true;
+  const auto rescue = [&](std::string_view address, std::string_view record) {
+    Entry entry;
+    if (!decode(record, entry)) {
+      return true;
+    }
+    const auto fields = damaged.fields(address);
+    KeyView key = key_at(address);
+    key.fields = fields ? std::string_view(*fields) : "";
+    (void)damaged.get(address, entry.size, [&](std::string_view value) {
+      wanted = keep({.key = key, .value = value, .pin = entry.pinned, .cost = entry.cost});
+    });
+    return wanted;
+  };
+  // A scan ends at a bad block, so what lies beyond it is reached from the other end.
+  if (!damaged.database().scan(Table::kEntries, "", rescue) && wanted) {
+    (void)damaged.database().scan_backwards(Table::kEntries, rescue);
+  }
+}
+
+}  // namespace stoker::cache

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include "cache_service/store/store.h"
+
+namespace stoker::cache {
+
+/// Offers `keep` every entry of a damaged store that can still be read and passes its digest,
+/// until `keep` returns false.
+void salvage(Store& damaged, const std::function<bool(const Store::Put&)>& keep);
+
+}  // namespace stoker::cache

@@ -1,0 +1,331 @@
+#include "cache_service/store/store_keeper.h"
+
+#include <algorithm>
+
+#include "cache_service/store/salvage.h"
+#include "common/catching.h"
+#include "common/files/sync_parents.h"
+#include "common/random.h"
+#include "services/host/log.h"
+
+namespace stoker::cache {
+namespace {
+
+using Condition = Database::Condition;
+using Mode = Database::Mode;
+
+/// The format's version is in the name, so no release opens a store that it cannot read.
+constexpr std::string_view kStoreName = "store-v1";
+constexpr std::string_view kDamagedPrefix = "damaged-v1-";
+constexpr Duration kUpkeepPeriod = 1s;
+constexpr Duration kLongestThrottle = 1s;
+constexpr int kOpenAttempts = 3;
+
+}  // namespace
+
+StoreKeeper::StoreKeeper(Options options)
+    : options_(std::move(options)),
+      store_directory_(options_.directory / kStoreName),
+      size_cap_(options_.size_cap) {}
+
+Result<std::unique_ptr<StoreKeeper>> StoreKeeper::open(Options options) {
+  STOKER_TRY(options.files.make_directories(options.directory));
+  std::unique_ptr<StoreKeeper> keeper(new StoreKeeper(std::move(options)));
+  const Status opened = keeper->open_store();
+  if (!keeper->store_ && keeper->check_space({})) {
+    return opened.error();
+  }
+  keeper->set_health(opened);
+  keeper->salvaging_ = !keeper->damaged_stores().empty();
+  keeper->thread_ =
+      std::jthread([self = keeper.get()](const std::stop_token& stop) { self->run(stop); });
+  return keeper;
+}
+
+StoreKeeper::~StoreKeeper() {
+  thread_.request_stop();
+  interrupt();
+}
+
+void StoreKeeper::interrupt() {
+  if (const auto store = read()) {
+    (*store)->database().interrupt();
+  }
+}
+
+Result<StoreKeeper::Access> StoreKeeper::read() {
+  Access access;
+  {
+    const std::scoped_lock turn(turnstile_);
+    access.lock_ = std::shared_lock(using_);
+  }
+  if (!store_) {
+    const Status why = health();
+    return why ? fail(Code::kStorageError, "the cache store is not open") : why.error();
+  }
+  access.store_ = store_.get();
+  return access;
+}
+
+Result<StoreKeeper::Access> StoreKeeper::write() {
+  if (auto store = read(); store && (*store)->database().condition() == Condition::kSound) {
+    return store;
+  }
+  const Status recovered = recover();
+  set_health(recovered);
+  STOKER_TRY(recovered);
+  return read();
+}
+
+Result<Store::Written> StoreKeeper::put(const Store::Put& put) {
+  const auto way = make_way(Bytes{put.value.size()});
+  if (way) {
+    return (*way)->put(put);
+  }
+  // A key's first value is everyone's even while nothing can be written.
+  if (const auto store = read(); store && !put.replace && !put.pin) {
+    const auto entry = (*store)->find(address_of(put.key));
+    if (entry && *entry) {
+      return (*entry)->digest == Digest::of(put.value) ? Store::Written::kSame
+                                                       : Store::Written::kLost;
+    }
+  }
+  return way.error();
+}
+
+Result<StoreKeeper::Access> StoreKeeper::make_way(Bytes incoming) {
+  if (const Status space = check_space(incoming); !space) {
+    set_health(check_space({}));
+    return space.error();
+  }
+  const auto give_up = std::chrono::steady_clock::now() + kLongestThrottle;
+  while (true) {
+    std::uint64_t round = 0;
+    {
+      const std::scoped_lock lock(mutex_);
+      round = rounds_;
+    }
+    {
+      STOKER_ASSIGN(Access store, write());
+      if (!store->wants_reclaim()) {
+        return store;
+      }
+      wake();
+      const Totals totals = store->totals();
+      if ((totals.stored_size + totals.garbage).count <= size_cap().count / 8 * 9) {
+        return store;
+      }
+    }
+    std::unique_lock lock(mutex_);
+    if (!changed_.wait_until(lock, give_up, [&] { return rounds_ != round; })) {
+      return fail(Code::kOverloaded,
+                  "the cache in {} is being filled faster than it can free disk; try again, or "
+                  "raise cache.size_cap",
+                  options_.directory);
+    }
+  }
+}
+
+Status StoreKeeper::wipe() {
+  const std::scoped_lock lock(recovering_);
+  const auto exclusive = close();
+  const Status removed = options_.files.remove(store_directory_);
+  const Status opened = open_store();
+  set_health(opened);
+  return removed ? opened : removed;
+}
+
+void StoreKeeper::set_size_cap(Bytes cap) {
+  size_cap_ = cap;
+  wake();
+}
+
+Status StoreKeeper::health() const {
+  const std::scoped_lock lock(mutex_);
+  return health_;
+}
+
+Bytes StoreKeeper::disk_usage() const {
+  Bytes total;
+  if (const auto names = options_.files.list(store_directory_)) {
+    for (const std::string& name : *names) {
+      if (const auto info = options_.files.info(store_directory_ / name)) {
+        total += info->size;
+      }
+    }
+  }
+  return total;
+}
+
+Database::Options StoreKeeper::database_options(const Path& directory) const {
+  return {directory, size_cap_, options_.environment};
+}
+
+Status StoreKeeper::check_space(Bytes incoming) const {
+  std::error_code error;
+  const auto space = std::filesystem::space(options_.directory, error);
+  if (error || space.capacity == 0) {
+    return {};
+  }
+  // The reserve is for checkpoints on the same volume, and for the compaction that frees space. A
+  // value is on disk twice until the log is dropped.
+  const Bytes needed = std::min(mebibytes(256), Bytes{space.capacity / 32}) + incoming + incoming;
+  if (Bytes{space.available} < needed) {
+    return fail(Code::kStorageError,
+                "the volume of {} has {} free and the cache needs {} to store more; free some "
+                "space, or run `stoker cache clear` and lower cache.size_cap",
+                options_.directory, Bytes{space.available}, needed);
+  }
+  return {};
+}
+
+Status StoreKeeper::recover() {
+  const std::scoped_lock lock(recovering_);
+  const Condition condition = store_ ? store_->database().condition() : Condition::kUnwritable;
+  if (condition == Condition::kSound) {
+    return {};
+  }
+  // The open store still serves reads, so keep it until a new one stands a chance.
+  STOKER_TRY(check_space({}));
+  const Status trouble = store_ ? store_->database().trouble() : Status();
+  const auto exclusive = close();
+  if (condition == Condition::kDamaged) {
+    STOKER_TRY(set_aside(trouble.error()));
+  }
+  return open_store();
+}
+
+std::unique_lock<std::shared_mutex> StoreKeeper::close() {
+  if (store_) {
+    store_->database().interrupt();
+  }
+  const std::scoped_lock turn(turnstile_);
+  std::unique_lock exclusive(using_);
+  store_.reset();
+  return exclusive;
+}
+
+Status StoreKeeper::open_store() {
+  const auto open = [&](Mode mode) -> Status {
+    STOKER_TRY(options_.files.make_directories(store_directory_));
+    if (mode == Mode::kReadWrite) {
+      STOKER_TRY(sync_parents(options_.files, store_directory_));
+    }
+    STOKER_ASSIGN(store_, Store::open(database_options(store_directory_), mode, options_.clock,
+                                      options_.on_removal));
+    return {};
+  };
+  const auto damaged = [](const Status& status) {
+    return !status && status.error().code == Code::kCorrupt;
+  };
+  Status opened = open(Mode::kReadWrite);
+  // On a network file system, a file that was just renamed can seem to be missing.
+  for (int attempt = 1; attempt < kOpenAttempts && damaged(opened); ++attempt) {
+    std::this_thread::sleep_for(50ms);
+    opened = open(Mode::kReadWrite);
+  }
+  if (damaged(opened)) {
+    STOKER_TRY(set_aside(opened.error()));
+    opened = open(Mode::kReadWrite);
+  }
+  if (!opened) {
+    (void)open(Mode::kReadOnly);
+  }
+  return opened;
+}
+
+Status StoreKeeper::set_aside(const Error& why) {
+  log::warning("{}; replacing it with what can be salvaged", why.message);
+  STOKER_TRY(options_.files.rename(
+      store_directory_, options_.directory / (std::string(kDamagedPrefix) + random_hex(4))));
+  salvaging_ = true;
+  options_.on_rebuild();
+  wake();
+  return {};
+}
+
+std::vector<Path> StoreKeeper::damaged_stores() const {
+  std::vector<Path> paths;
+  if (const auto names = options_.files.list(options_.directory)) {
+    for (const std::string& name : *names) {
+      if (name.starts_with(kDamagedPrefix)) {
+        paths.push_back(options_.directory / name);
+      }
+    }
+  }
+  return paths;
+}
+
+void StoreKeeper::run(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    const Status kept = catching([&] { return upkeep(stop); });
+    if (kept || kept.error().code != Code::kCancelled) {
+      set_health(kept);
+    }
+    std::unique_lock lock(mutex_);
+    ++rounds_;
+    changed_.notify_all();
+    // After a failure, writers that wake it must not make it spin.
+    changed_.wait_for(lock, stop, kUpkeepPeriod, [&] { return woken_ && kept.ok(); });
+    woken_ = false;
+  }
+}
+
+Status StoreKeeper::upkeep(const std::stop_token& stop) {
+  STOKER_TRY(recover());
+  if (salvaging_) {
+    salvage_all(stop);
+  }
+  STOKER_ASSIGN(const Access store, read());
+  store->set_size_cap(size_cap_);
+  for (bool more = true; more && !stop.stop_requested();) {
+    STOKER_ASSIGN(more, store->tidy());
+  }
+  if (!stop.stop_requested() && (store->wants_reclaim() || store->database().scattered())) {
+    STOKER_TRY(store->reclaim());
+  }
+  return check_space({});
+}
+
+void StoreKeeper::salvage_all(const std::stop_token& stop) {
+  for (const Path& path : damaged_stores()) {
+    std::uint64_t kept = 0;
+    if (const auto damaged = Store::open(database_options(path), Mode::kReadOnly, options_.clock,
+                                         [](std::string_view, Removal) {})) {
+      salvage(**damaged, [&](const Store::Put& put) {
+        const auto store = check_space(Bytes{put.value.size()}) ? write() : Error{};
+        if (store) {
+          const auto written = (*store)->put(put);
+          kept += written && *written == Store::Written::kStored ? 1 : 0;
+        }
+        return store.ok() && !stop.stop_requested();
+      });
+    }
+    if (stop.stop_requested()) {
+      return;
+    }
+    log::info("salvaged {} entries from {}", kept, path);
+    if (const Status removed = options_.files.remove(path); !removed) {
+      log::warning("{}", removed.error().message);
+    }
+  }
+  salvaging_ = false;
+}
+
+void StoreKeeper::set_health(const Status& health) {
+  const std::scoped_lock lock(mutex_);
+  if (health_.ok() && !health.ok()) {
+    log::warning("{}", health.error().message);
+  } else if (!health_.ok() && health.ok()) {
+    log::info("the cache store takes writes again");
+  }
+  health_ = health;
+}
+
+void StoreKeeper::wake() {
+  const std::scoped_lock lock(mutex_);
+  woken_ = true;
+  changed_.notify_all();
+}
+
+}  // namespace stoker::cache

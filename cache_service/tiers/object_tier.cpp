@@ -1,0 +1,91 @@
+#include "cache_service/tiers/object_tier.h"
+
+#include "common/parallel.h"
+#include "services/contracts/cache/compression.h"
+#include "services/contracts/cache/packing.h"
+#include "services/contracts/cache/wire.h"
+#include "services/host/log.h"
+
+namespace stoker::cache {
+namespace {
+
+/// The version is in the objects' names too, so no release meets one that it cannot read.
+constexpr std::string_view kMagic = "stoker-entry-1\n";
+constexpr std::string_view kFolder = "v1";
+constexpr Bytes kLargestObject = kMaxRemoteValue + mebibytes(1);
+constexpr unsigned kUploadsInFlight = 8;
+
+Digest seal_of(const Parcel& parcel) {
+  return Hasher().field(parcel.address).field(parcel.value).finish();
+}
+
+std::string pack(const Parcel& parcel) {
+  return Packer()
+      .raw(kMagic)
+      .digest(seal_of(parcel))
+      .number(static_cast<std::uint64_t>(parcel.cost.count()))
+      .raw(compress(parcel.value))
+      .take();
+}
+
+/// False unless the object is intact, and was written for the parcel's address.
+bool unpack(std::string_view object, Parcel& parcel) {
+  Unpacker in(object);
+  const bool is_ours = in.raw(kMagic.size()) == kMagic;
+  const Digest seal = in.digest();
+  parcel.cost =
+      std::chrono::milliseconds(std::min<std::uint64_t>(in.number<std::uint64_t>(), INT32_MAX));
+  std::string scratch;
+  const auto value = decompress(in.rest(), kMaxRemoteValue, scratch);
+  parcel.value = value ? *value : "";
+  return is_ours && in.ok() && value && seal == seal_of(parcel);
+}
+
+}  // namespace
+
+ObjectTier::ObjectTier(const s3::Url& prefix, TierMeters meters)
+    : Tier("the object store", meters),
+      root_(prefix / kFolder),
+      store_(s3::account_variables(),
+             {.part_size = kLargestObject, .patience = 3s, .attempts = 3}) {}
+
+s3::Url ObjectTier::url_of(std::string_view address) const {
+  return root_ / fmt::format("{}-{}", key_at(address).space, Digest::of(address).hex());
+}
+
+Result<std::vector<bool>> ObjectTier::fetch(std::span<Parcel> parcels) {
+  std::vector<bool> present;
+  for (Parcel& parcel : parcels) {
+    const s3::Url url = url_of(parcel.address);
+    const auto object = store_.get(url, kLargestObject);
+    if (!object && object.error().code != Code::kNotFound) {
+      return object.error();
+    }
+    present.push_back(object && unpack(object->body, parcel));
+    if (object && !present.back()) {
+      log::warning("{} failed its digest, and is being removed", url.text());
+      STOKER_TRY(store_.remove(url));
+    }
+  }
+  return present;
+}
+
+Result<std::vector<bool>> ObjectTier::store(std::span<const Parcel> parcels) {
+  std::vector<std::uint8_t> lost(parcels.size());
+  STOKER_TRY(run_parallel(parcels.size(), kUploadsInFlight, [&](size_t index, unsigned) {
+    const Parcel& parcel = parcels[index];
+    const std::string object = pack(parcel);
+    const Status put = parcel.replace ? store_.put(url_of(parcel.address), bytes_of(object))
+                                      : store_.put_new(url_of(parcel.address), bytes_of(object));
+    lost[index] = !put && put.error().code == Code::kAlreadyExists ? 1 : 0;
+    return lost[index] != 0 ? Status() : put;
+  }));
+  return std::vector<bool>(lost.begin(), lost.end());
+}
+
+Status ObjectTier::probe() {
+  STOKER_TRY(store_.list(root_ / "probe", s3::ObjectStore::Pages::kFirst));
+  return {};
+}
+
+}  // namespace stoker::cache

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "cache_service/tiers/tier.h"
+#include "services/object_store/object_store.h"
+
+namespace stoker::cache {
+
+/// A prefix of an S3 bucket as a tier, with one object for each entry. Nothing is ever evicted from
+/// it. docs/formats.md gives the layout.
+class ObjectTier final : public Tier {
+ public:
+  ObjectTier(const s3::Url& prefix, TierMeters meters);
+
+  std::size_t batch() const override { return 1; }
+  Result<std::vector<bool>> fetch(std::span<Parcel> parcels) override;
+  Result<std::vector<bool>> store(std::span<const Parcel> parcels) override;
+
+ private:
+  Status probe() override;
+  s3::Url url_of(std::string_view address) const;
+
+  const s3::Url root_;
+  s3::ObjectStore store_;
+};
+
+}  // namespace stoker::cache

@@ -1,0 +1,74 @@
+#include "cache_service/tiers/tiers.h"
+
+#include <algorithm>
+
+#include "cache_service/tiers/object_tier.h"
+#include "services/stack/connect.h"
+
+namespace stoker::cache {
+
+Result<std::unique_ptr<Tiers>> Tiers::open(const host::Context& context, StoreKeeper& keeper,
+                                           const Addresses& addresses) {
+  const TierMeters upstream_meters(context.metrics, "upstream");
+  const TierMeters object_meters(context.metrics, "object_store");
+  auto tiers = std::make_unique<Tiers>();
+  if (!addresses.upstream.empty()) {
+    STOKER_ASSIGN(const auto options,
+                  channel_options(context.stack, Daemon::kCache, addresses.upstream));
+    auto upstream = std::make_unique<Upstream>(options, upstream_meters);
+    tiers->upstream_ = upstream.get();
+    tiers->levels_.emplace_back(std::move(upstream), keeper, context.clock);
+  }
+  if (!addresses.object_store.empty()) {
+    STOKER_ASSIGN(const s3::Url prefix, s3::Url::parse(addresses.object_store));
+    tiers->levels_.emplace_back(std::make_unique<ObjectTier>(prefix, object_meters), keeper,
+                                context.clock);
+  }
+  return tiers;
+}
+
+Tiers::~Tiers() {
+  // Each level's last fetches may still pass to the next.
+  while (!levels_.empty()) {
+    levels_.pop_front();
+  }
+}
+
+void Tiers::fill(std::vector<Parcel> wanted, rpc::RequestId request,
+                 const std::function<void()>& done) {
+  fill_from(levels_.begin(), std::move(wanted), request, done);
+}
+
+void Tiers::fill_from(std::list<Level>::iterator level, std::vector<Parcel> wanted,
+                      rpc::RequestId request, const std::function<void()>& done) {
+  if (level == levels_.end() || wanted.empty()) {
+    done();
+    return;
+  }
+  level->reader.fill(std::move(wanted), request,
+                     [this, next = std::next(level), request, done](std::vector<Parcel> rest) {
+                       fill_from(next, std::move(rest), request, done);
+                     });
+}
+
+void Tiers::pass_on(const std::string& address, bool replace) {
+  for (Level& level : levels_) {
+    level.writer.add(address, replace);
+  }
+}
+
+bool Tiers::is_passing_upstream(const std::string& address) const {
+  return upstream_ != nullptr && levels_.front().writer.has(address);
+}
+
+bool Tiers::busy() const {
+  return std::ranges::any_of(levels_, [](const Level& level) { return !level.writer.idle(); });
+}
+
+void Tiers::flush(Deadline deadline) {
+  for (Level& level : levels_) {
+    level.writer.flush(deadline);
+  }
+}
+
+}  // namespace stoker::cache

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "cache_service/tiers/tier.h"
+#include "common/random.h"
+#include "services/rpc/channel.h"
+
+namespace stoker::cache {
+
+/// Another host's cache, as a tier.
+class Upstream final : public Tier {
+ public:
+  Upstream(const rpc::ChannelOptions& options, TierMeters meters);
+
+  std::size_t batch() const override { return kMaxBatch; }
+  Result<std::vector<bool>> fetch(std::span<Parcel> parcels) override;
+  Result<std::vector<bool>> store(std::span<const Parcel> parcels) override;
+
+  /// For calls that must not queue behind uploads.
+  rpc::Channel& channel() { return lookups_; }
+  /// What its lookups carry, so that they can be recognised should they come back here.
+  std::uint64_t origin() const { return origin_; }
+
+ private:
+  Status probe() override;
+
+  const std::uint64_t origin_ = random_u64() | 1U;
+  rpc::Channel lookups_;
+  rpc::Channel uploads_;
+};
+
+}  // namespace stoker::cache

@@ -1,0 +1,145 @@
+#include "cache_service/tiers/write_behind.h"
+
+#include "common/catching.h"
+#include "services/contracts/cache/wire.h"
+#include "services/host/trace.h"
+#include "services/rpc/await.h"
+
+namespace stoker::cache {
+namespace {
+
+constexpr std::size_t kMostQueued = 100'000;
+constexpr std::size_t kBatchCount = 256;
+constexpr Bytes kBatchSize = mebibytes(8);
+constexpr Duration kCheckWhileDown = 1s;
+constexpr Duration kCheckWhileUp = 30s;
+/// Of a batch, by a tier that had seemed to be up. It may be too large for a slow link.
+constexpr int kMostRefusals = 3;
+
+/// Empty if the entry has gone, or is too large to travel.
+std::optional<Parcel> read_parcel(StoreKeeper& keeper, Parcel parcel) {
+  const auto store = keeper.read();
+  if (!store) {
+    return std::nullopt;
+  }
+  const auto found = (*store)->get(parcel.address, kMaxRemoteValue,
+                                   [&](std::string_view value) { parcel.value = value; });
+  auto fields = (*store)->fields(parcel.address);
+  if (!found || found->state != Store::Found::State::kRead || !fields) {
+    return std::nullopt;
+  }
+  parcel.cost = found->entry.cost;
+  parcel.fields = *std::move(fields);
+  return parcel;
+}
+
+}  // namespace
+
+WriteBehind::WriteBehind(Tier& tier, StoreKeeper& keeper)
+    : tier_(tier), keeper_(keeper), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+void WriteBehind::add(const std::string& address, bool replace) {
+  const std::scoped_lock lock(mutex_);
+  if (queue_.size() == kMostQueued) {
+    tier_.meters().dropped.Increment();
+    return;
+  }
+  queue_.push_back({address, replace});
+  ++counts_[address];
+  tier_.meters().backlog.Increment();
+  changed_.notify_all();
+}
+
+bool WriteBehind::has(const std::string& address) const {
+  const std::scoped_lock lock(mutex_);
+  return counts_.contains(address);
+}
+
+bool WriteBehind::idle() const {
+  const std::scoped_lock lock(mutex_);
+  return queue_.empty() || !tier_.is_up();
+}
+
+void WriteBehind::flush(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, deadline.remaining(), [&] { return queue_.empty() || !tier_.is_up(); });
+}
+
+void WriteBehind::run(const std::stop_token& stop) {
+  const rpc::InterruptScope scope([&] { return stop.stop_requested(); });
+  Deadline next_check = Deadline::after(0s);
+  for (int refusals = 0; !stop.stop_requested();) {
+    if (!tier_.is_up() || next_check.expired()) {
+      run_or_report([this] { tier_.check(); });
+      next_check = Deadline::after(kCheckWhileUp);
+    }
+    std::vector<Parcel> parcels;
+    const std::size_t count = tier_.is_up() ? load(parcels) : 0;
+    const Status sent = parcels.empty() ? Status() : catching([&] { return send(parcels); });
+    if (!sent) {
+      tier_.suspect(sent.error());
+    }
+    const bool is_over = sent || ++refusals == kMostRefusals ||
+                         (tier_.is_up() && sent.error().code == Code::kPermissionDenied);
+    if (is_over) {
+      const std::size_t taken = sent ? parcels.size() : 0;
+      tier_.meters().sent.Increment(static_cast<double>(taken));
+      tier_.meters().dropped.Increment(static_cast<double>(count - taken));
+      retire(count);
+      refusals = 0;
+    }
+    std::unique_lock lock(mutex_);
+    changed_.notify_all();
+    changed_.wait_for(lock, stop, kCheckWhileDown,
+                      [&] { return is_over && tier_.is_up() && !queue_.empty(); });
+  }
+}
+
+std::size_t WriteBehind::load(std::vector<Parcel>& parcels) {
+  std::unique_lock lock(mutex_);
+  const std::vector<Queued> front(queue_.begin(),
+                                  queue_.begin() + std::min(queue_.size(), kBatchCount));
+  lock.unlock();
+  std::size_t count = 0;
+  for (Bytes size; count < front.size() && size < kBatchSize; ++count) {
+    // A key's rights are by namespace, and a refusal is of the whole batch.
+    if (key_at(front[count].address).space != key_at(front[0].address).space) {
+      break;
+    }
+    // An entry that there is no memory for stays on this node, like one that is too large.
+    run_or_report([&] {
+      if (auto parcel = read_parcel(
+              keeper_, {.address = front[count].address, .replace = front[count].replace})) {
+        size += Bytes{parcel->value.size() + parcel->fields.size()};
+        parcels.push_back(*std::move(parcel));
+      }
+    });
+  }
+  return count;
+}
+
+Status WriteBehind::send(std::span<Parcel> parcels) {
+  const trace::Span span("write behind", {}, parcels.front().address);
+  STOKER_ASSIGN(const std::vector<bool> lost, tier_.store(parcels));
+  // The first value of a key is everyone's, so this cache takes the one that beat its own.
+  for (std::size_t i = 0; i < parcels.size(); ++i) {
+    if (lost[i]) {
+      STOKER_ASSIGN(const std::vector<bool> present, tier_.fetch(parcels.subspan(i, 1)));
+      parcels[i].replace = true;
+      STOKER_TRY(present[0] ? keep(keeper_, parcels[i]) : Status());
+    }
+  }
+  return {};
+}
+
+void WriteBehind::retire(std::size_t count) {
+  const std::scoped_lock lock(mutex_);
+  for (; count > 0; --count, queue_.pop_front()) {
+    if (const auto counted = counts_.find(queue_.front().address); --counted->second == 0) {
+      counts_.erase(counted);
+    }
+  }
+  tier_.meters().backlog.Set(static_cast<double>(queue_.size()));
+}
+
+}  // namespace stoker::cache

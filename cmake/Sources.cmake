@@ -1,0 +1,10 @@
+# stoker_sources(TARGET FOLDER... [EXCEPT FILE...])
+# Adds every .cpp file in the folders to the target, apart from main.cpp and the exceptions.
+function(stoker_sources target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" EXCEPT)
+  foreach(folder IN LISTS arg_UNPARSED_ARGUMENTS)
+    file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS "${folder}/*.cpp")
+    list(REMOVE_ITEM sources main.cpp "${folder}/main.cpp" ${arg_EXCEPT})
+    target_sources(${target} PRIVATE ${sources})
+  endforeach()
+endfunction()

@@ -1,0 +1,250 @@
+#include "compile_worker/queue/scheduler.h"
+
+#include <algorithm>
+
+#include "common/catching.h"
+#include "services/host/log.h"
+#include "services/host/trace.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr int kMostAttempts = 3;
+
+Error closing() { return fail(Code::kOverloaded, "stoker-compile is shutting down"); }
+
+Limits stricter(const Limits& a, const Limits& b) {
+  return {std::min(a.time, b.time), std::min(a.memory, b.memory), std::min(a.output, b.output)};
+}
+
+}  // namespace
+
+Scheduler::Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::Metrics& metrics)
+    : loop_(loop),
+      worker_(worker),
+      clock_(clock),
+      enqueued_(metrics.counter("stoker_compile_jobs_enqueued_total", "Jobs put in the queue.")),
+      dequeued_(metrics.counter("stoker_compile_jobs_dequeued_total",
+                                "Jobs that left the queue, started or cancelled.")),
+      merged_(metrics.counter("stoker_compile_requests_merged_total",
+                              "Requests that joined an equal job.")),
+      refused_(metrics.counter("stoker_compile_requests_refused_total",
+                               "Requests that found the queue full.")),
+      cancelled_(metrics.counter("stoker_compile_jobs_cancelled_total",
+                                 "Jobs that everyone stopped waiting for.")),
+      failed_(metrics.counter("stoker_compile_jobs_failed_total",
+                              "Jobs that ended in a compile error or at a limit.")),
+      returned_(metrics.counter("stoker_compile_jobs_returned_total",
+                                "Jobs that the pool tried, and left for the client to build.")),
+      builds_(metrics.counter("stoker_compile_builds_total", "Jobs that ran a compiler.")),
+      retries_(metrics.counter("stoker_compile_retries_total",
+                               "Jobs queued again because their worker died or let them down.")),
+      depth_(metrics.gauge("stoker_compile_queue_depth", "Jobs waiting for a worker.")),
+      greatest_depth_(metrics.gauge("stoker_compile_queue_depth_max",
+                                    "The most jobs that have been in the queue at once.")),
+      busy_workers_(metrics.gauge("stoker_compile_workers", "Workers, each with a job.")),
+      worker_limit_(metrics.gauge("stoker_compile_workers_limit", "The most workers allowed.")),
+      wait_seconds_(metrics.histogram("stoker_compile_queue_wait_seconds",
+                                      "How long jobs were in the queue.")) {}
+
+void Scheduler::resize(const Capacity& capacity) {
+  capacity_ = capacity;
+  worker_limit_.Set(static_cast<double>(capacity.workers));
+  dispatch();
+}
+
+void Scheduler::submit(Request request, std::shared_ptr<const ReadyJob> ready) {
+  if (closed_) {
+    request.answer(closing());
+    return;
+  }
+  Entry fresh{.ready = std::move(ready),
+              .space = request.space,
+              .limits = request.limits,
+              .lendable = !request.space.empty()};
+  const Instant now = clock_.now();
+  if (const auto equal = by_name_.find(fresh.name()); equal != by_name_.end()) {
+    merged_.Increment();
+    queue_.raise(equal->second, request.priority);
+    jobs_.at(equal->second).waiters.push_back({std::move(request), now, queue_.waiting()});
+    return;
+  }
+  if (queue_.waiting() >= capacity_.queue) {
+    refused_.Increment();
+    request.answer(fail(Code::kOverloaded,
+                        "the compile queue is full at {} jobs; raise compile.queue_limit",
+                        capacity_.queue));
+    return;
+  }
+  const JobId id{++last_id_};
+  by_name_[fresh.name()] = id;
+  queue_.push(id, request.owner, request.priority);
+  fresh.waiters.push_back({std::move(request), now, queue_.waiting()});
+  enter_queue(jobs_[id] = std::move(fresh));
+  dispatch();
+}
+
+void Scheduler::enter_queue(Entry& entry) {
+  entry.queued = clock_.now();
+  enqueued_.Increment();
+  depth_.Increment();
+  greatest_depth_.Set(std::max(greatest_depth_.Value(), depth_.Value()));
+}
+
+void Scheduler::leave_queue(const Entry& entry) {
+  dequeued_.Increment();
+  depth_.Decrement();
+  wait_seconds_.Observe(to_seconds(clock_.now() - entry.queued));
+}
+
+void Scheduler::dispatch() {
+  while (const auto id = has_free_worker() ? queue_.pop() : std::nullopt) {
+    ++running_here_;
+    start(*id, [this](const auto& ready, const Limits& limits, const std::stop_token& stop) {
+      return worker_.build(*ready, limits, stop);
+    });
+  }
+  busy_workers_.Set(static_cast<double>(running_here_));
+  changed_();
+  if (on_idle_ && jobs_.empty()) {
+    std::exchange(on_idle_, {})();
+  }
+}
+
+const ToolchainName* Scheduler::find_lendable(const Filter& fits) const {
+  for (const auto& [id, entry] : jobs_) {
+    if (entry.lendable && !entry.running && fits(entry.ready->job.toolchain)) {
+      return &entry.ready->job.toolchain;
+    }
+  }
+  return nullptr;
+}
+
+void Scheduler::lend(const Filter& fits, Build build) {
+  const auto id = queue_.pop([&](JobId waiting) {
+    const Entry& entry = jobs_.at(waiting);
+    return entry.lendable && fits(entry.ready->job.toolchain);
+  });
+  if (id) {
+    jobs_.at(*id).lent = true;
+    start(*id, std::move(build));
+  }
+}
+
+void Scheduler::start(JobId id, Build build) {
+  Entry& entry = jobs_.at(id);
+  leave_queue(entry);
+  entry.started = clock_.now();
+  entry.running = true;
+  const auto report = [this, id](Result<Finished> outcome) {
+    loop_.post(
+        [this, id, outcome = std::move(outcome)]() mutable { finish(id, std::move(outcome)); });
+  };
+  const auto run = [this, build = std::move(build), ready = entry.ready, space = entry.space,
+                    limits = stricter(capacity_.limits, entry.limits.value_or(capacity_.limits)),
+                    request = entry.waiters.front().request.id,
+                    first = ++entry.attempts == 1](const std::stop_token& stop) {
+    const trace::Span job("job", request, ready->job.source_path);
+    return worker_.run(*ready, space, stop, [&] {
+      const trace::Span compiling("compile");
+      builds_.Increment(first && !ready->job.headers_only ? 1 : 0);
+      return build(ready, limits, stop);
+    });
+  };
+  const Status started = catching([&] {
+    entry.thread = std::jthread([run, report](const std::stop_token& stop) {
+      report(catching([&] { return run(stop); }));
+    });
+  });
+  if (!started) {
+    report(started.error());
+  }
+}
+
+void Scheduler::finish(JobId id, Result<Finished> outcome) {
+  Entry& entry = jobs_.at(id);
+  entry.running = false;
+  if (entry.thread.joinable()) {
+    entry.thread.join();
+  }
+  const bool was_lent = std::exchange(entry.lent, false);
+  running_here_ -= was_lent ? 0 : 1;
+
+  const bool died = !outcome && outcome.error().code == Code::kUnavailable;
+  const bool let_down = was_lent && !outcome && outcome.error().code != Code::kCompileError;
+  if ((died || let_down) && !entry.waiters.empty()) {
+    log::warning("{}: {}", entry.ready->job.source_path, outcome.error().message);
+    if (entry.attempts < kMostAttempts) {
+      // The last attempt is always made here.
+      entry.lendable = entry.lendable && died && entry.attempts + 1 < kMostAttempts;
+      retries_.Increment();
+      queue_.put_back(id);
+      enter_queue(entry);
+      dispatch();
+      return;
+    }
+    outcome = fail(Code::kUnsupported, "the pool's compiler was killed {} times", entry.attempts);
+  }
+
+  const Entry ended = std::move(jobs_.extract(id).mapped());
+  queue_.remove(id);
+  if (!ended.waiters.empty()) {
+    by_name_.erase(ended.name());
+    answer(ended, outcome);
+  }
+  dispatch();
+}
+
+void Scheduler::answer(const Entry& entry, const Result<Finished>& outcome) {
+  if (!outcome && outcome.error().code == Code::kCompileError) {
+    failed_.Increment();
+  } else if (!outcome) {
+    returned_.Increment();
+    log::info("{} goes back to its client: {}", entry.ready->job.source_path,
+              outcome.error().message);
+  }
+  for (const Waiter& waiter : entry.waiters) {
+    if (!outcome) {
+      waiter.request.answer(outcome.error());
+      continue;
+    }
+    const bool reused = outcome->reused || &waiter != entry.waiters.data();
+    const Duration waited = std::max(entry.started - waiter.since, Duration::zero());
+    waiter.request.answer(Answer{{outcome->packed_product, reused}, waited, waiter.depth});
+  }
+}
+
+void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, const Error& why) {
+  for (auto job = jobs_.begin(); job != jobs_.end();) {
+    const auto current = job++;
+    Entry& entry = current->second;
+    const auto left = std::erase_if(entry.waiters, [&](const Waiter& waiter) {
+      if (!leaves(waiter.request)) {
+        return false;
+      }
+      waiter.request.answer(why);
+      return true;
+    });
+    if (left == 0 || !entry.waiters.empty()) {
+      continue;
+    }
+    cancelled_.Increment();
+    by_name_.erase(entry.name());
+    if (entry.running) {
+      entry.thread.request_stop();
+    } else {
+      leave_queue(entry);
+      queue_.remove(current->first);
+      jobs_.erase(current);
+    }
+  }
+}
+
+void Scheduler::close(std::function<void()> done) {
+  closed_ = true;
+  on_idle_ = std::move(done);
+  withdraw([](const Request&) { return true; }, closing());
+  dispatch();
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "common/event_loop.h"
+#include "compile_worker/queue/job_queue.h"
+#include "compile_worker/queue/worker.h"
+#include "services/rpc/call.h"
+
+namespace stoker::compile {
+
+struct Capacity {
+  std::size_t workers = 1;
+  std::size_t queue = 1;
+  Limits limits;
+};
+
+struct Answer {
+  Finished finished;
+  Duration queue_wait{};
+  std::size_t queue_depth = 0;
+};
+
+/// One party's wish for a job's product.
+struct Request {
+  Owner owner;
+  BuildPriority priority = BuildPriority::kNormal;
+  /// Together these name it. No session stands for the pool that this one has joined.
+  std::optional<rpc::SessionId> session;
+  std::uint64_t ticket = 0;
+  /// The cache namespace. Empty for a borrowed job, which is neither stored here nor lent on.
+  std::string space;
+  /// A borrowed job keeps to the lender's limits too.
+  std::optional<Limits> limits;
+  Deadline deadline = Deadline::never();
+  rpc::RequestId id{};
+  /// Called once, on the loop's thread.
+  std::function<void(const Result<Answer>&)> answer;
+};
+
+/// The jobs that wait or run, and the requests that wait for them. Equal requests share a job,
+/// which is dropped or killed when the last of them leaves. Each running job has a thread, so an
+/// idle pool has none. Only the loop's thread may use it.
+class Scheduler {
+ public:
+  /// Gets a job built, on the job's thread. Its errors are those of `verdict`.
+  using Build = std::function<Result<Product>(const std::shared_ptr<const ReadyJob>&, const Limits&,
+                                              const std::stop_token&)>;
+  using Filter = std::function<bool(const ToolchainName&)>;
+
+  Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::Metrics& metrics);
+
+  void resize(const Capacity& capacity);
+  /// Answers `Overloaded` if the queue is full.
+  void submit(Request request, std::shared_ptr<const ReadyJob> ready);
+  /// Answers the requests that `leaves` picks with `why`.
+  void withdraw(const std::function<bool(const Request&)>& leaves, const Error& why);
+  /// Sends every request, now and from now on, back to its client, and calls `done` once no
+  /// compiler runs.
+  void close(std::function<void()> done);
+
+  /// `changed` is called whenever jobs may have come to wait, or a worker to be free.
+  void observe(std::function<void()> changed) { changed_ = std::move(changed); }
+  /// The toolchain of a waiting job that another host could build, or null.
+  const ToolchainName* find_lendable(const Filter& fits) const;
+  /// Has `build` do the next such job. Should it fail, the job waits again.
+  void lend(const Filter& fits, Build build);
+
+  bool busy() const { return !jobs_.empty(); }
+  bool has_free_worker() const { return !closed_ && running_here_ < capacity_.workers; }
+
+ private:
+  struct Waiter {
+    Request request;
+    Instant since;
+    std::size_t depth;
+  };
+  struct Entry {
+    std::shared_ptr<const ReadyJob> ready;
+    std::string space;
+    std::optional<Limits> limits;
+    std::vector<Waiter> waiters{};
+    Instant queued{};
+    Instant started{};
+    int attempts = 0;
+    bool lendable = false;
+    bool lent = false;
+    /// From `start` to `finish`, even if the system refused the job its thread.
+    bool running = false;
+    std::jthread thread{};
+
+    std::pair<std::string, std::string> name() const { return {space, ready->key.name}; }
+  };
+
+  void dispatch();
+  void enter_queue(Entry& entry);
+  void leave_queue(const Entry& entry);
+  void start(JobId id, Build build);
+  void finish(JobId id, Result<Finished> outcome);
+  void answer(const Entry& entry, const Result<Finished>& outcome);
+
+  EventLoop& loop_;
+  Worker& worker_;
+  const Clock& clock_;
+  Capacity capacity_;
+  JobQueue queue_;
+  /// Only jobs that someone still waits for.
+  std::map<std::pair<std::string, std::string>, JobId> by_name_;
+  std::uint64_t last_id_ = 0;
+  std::size_t running_here_ = 0;
+  bool closed_ = false;
+  std::function<void()> on_idle_;
+  std::function<void()> changed_ = [] {};
+
+  host::Counter& enqueued_;
+  host::Counter& dequeued_;
+  host::Counter& merged_;
+  host::Counter& refused_;
+  host::Counter& cancelled_;
+  host::Counter& failed_;
+  host::Counter& returned_;
+  host::Counter& builds_;
+  host::Counter& retries_;
+  host::Gauge& depth_;
+  host::Gauge& greatest_depth_;
+  host::Gauge& busy_workers_;
+  host::Gauge& worker_limit_;
+  host::Histogram& wait_seconds_;
+
+  std::map<JobId, Entry> jobs_;
+};
+
+}  // namespace stoker::compile

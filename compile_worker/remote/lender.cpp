@@ -1,0 +1,250 @@
+#include "compile_worker/remote/lender.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "common/random.h"
+#include "services/contracts/compile/job_message.h"
+#include "services/host/log.h"
+
+namespace stoker::compile {
+namespace {
+
+using Borrow = rpc::Call<schema::CompileBorrow>;
+using Fetch = rpc::Call<schema::CompileFetch>;
+using Renew = rpc::Call<schema::CompileRenew>;
+using Deliver = rpc::Call<schema::CompileDeliver>;
+
+constexpr Duration kLoanTerm = 4s;
+constexpr Bytes kFetchBatch = mebibytes(8);
+
+Result<std::vector<std::string>> read_inputs(const ReadyJob& ready,
+                                             const std::vector<Digest>& digests) {
+  std::unordered_map<Digest, Path> files;
+  for (const Tree* tree : {ready.headers.get(), ready.libraries.get()}) {
+    for (const auto& [name, digest] : tree->manifest) {
+      files.emplace(digest, tree->directory.path() / name);
+    }
+  }
+  std::vector<std::string> contents;
+  Bytes size;
+  for (auto digest = digests.begin(); digest != digests.end() && size < kFetchBatch; ++digest) {
+    if (*digest == ready.job.headers) {
+      contents.push_back(pack_manifest(ready.headers->manifest));
+    } else if (*digest == ready.job.libraries) {
+      contents.push_back(pack_manifest(ready.libraries->manifest));
+    } else if (files.contains(*digest)) {
+      STOKER_ASSIGN(contents.emplace_back(),
+                    read_file(local_file_system(), files.at(*digest), kMaxFileSize));
+    } else {
+      return fail(Code::kNotFound, "{} is not one of the job's inputs", digest->hex());
+    }
+    size += Bytes{contents.back().size()};
+  }
+  return contents;
+}
+
+Result<Product> outcome_of(const Deliver& call) {
+  const auto code = static_cast<Code>(call.request().getErrorCode());
+  if (call.request().getErrorCode() == 0) {
+    return unpack_product(rpc::view(call.request().getProduct()));
+  }
+  const std::string_view message = rpc::view(call.request().getErrorMessage());
+  if (code == Code::kCompileError) {
+    return Error{code, std::string(message)};
+  }
+  // A host that is shutting down says nothing about whether another could do the job.
+  return fail(code == Code::kOverloaded ? Code::kUnavailable : Code::kUnsupported,
+              "{} gave the job back: {}", call.peer().grant->name, message);
+}
+
+}  // namespace
+
+/// A free worker on another host. If it is dropped unused, the host is told to ask again.
+class Lender::Offer {
+ public:
+  Offer(Borrow call, std::vector<Digest> have, std::vector<Digest> lack)
+      : call_(std::move(call)), have_(std::move(have)), lack_(std::move(lack)) {}
+  Offer(const Offer&) = delete;
+  Offer& operator=(const Offer&) = delete;
+  ~Offer() { call_.reply(); }
+
+  const Borrow& call() const { return call_; }
+  bool has(const ToolchainName& name) const { return std::ranges::count(have_, name.digest) > 0; }
+  bool has_looked_for(const ToolchainName& name) const {
+    return has(name) || std::ranges::count(lack_, name.digest) > 0;
+  }
+
+ private:
+  Borrow call_;
+  std::vector<Digest> have_;
+  std::vector<Digest> lack_;
+};
+
+Lender::Lender(host::Metrics& metrics)
+    : joined_(metrics.gauge("stoker_compile_joined_hosts", "Hosts that have joined this pool.")),
+      lent_(metrics.counter("stoker_compile_jobs_lent_total", "Jobs given to joined hosts.")) {}
+
+void Lender::serve(rpc::Server& server, Scheduler& scheduler, Intake& intake) {
+  server.handle<schema::CompileBorrow>([this, &scheduler](const Borrow& call) {
+    if (const Status taken = borrow(call); !taken) {
+      call.fail(taken.error());
+    }
+    match(scheduler);
+  });
+  server.handle<schema::CompileFetch>([this, &intake](const Fetch& call) {
+    intake.submit([this, call] { call.finish(fetch(call)); },
+                  [call](const Error& why) { call.fail(why); });
+  });
+  server.handle<schema::CompileRenew>([this](const Renew& call) { renew(call); });
+  server.handle<schema::CompileDeliver>([this](const Deliver& call) { deliver(call); });
+  server.expose<schema::CompileBorrow>(rpc::Right::kBuild);
+  server.expose<schema::CompileFetch>(rpc::Right::kBuild);
+  server.expose<schema::CompileRenew>(rpc::Right::kBuild);
+  server.expose<schema::CompileDeliver>(rpc::Right::kBuild);
+  server.on_session_end([this](const rpc::Peer& peer) { forget(peer); });
+}
+
+Status Lender::borrow(const Borrow& call) {
+  const rpc::Peer& peer = call.peer();
+  // What a host delivers is stored for any namespace's readers to run.
+  if (!peer.remote() || !peer.grant->allows(rpc::Right::kWrite) || !peer.grant->spaces.empty()) {
+    return fail(Code::kPermissionDenied,
+                "to join a pool, a key needs the rights build,write there, in all namespaces");
+  }
+  STOKER_ASSIGN(auto have, read_digests(call.request().getHave()));
+  STOKER_ASSIGN(auto lack, read_digests(call.request().getLack()));
+  if (!hosts_.contains(peer.session)) {
+    log::info("{} has joined", peer.grant->name);
+  }
+  hosts_[peer.session] = std::make_shared<Offer>(call, std::move(have), std::move(lack));
+  if (call.request().getPrompt()) {
+    hosts_[peer.session].reset();
+  }
+  joined_.Set(static_cast<double>(hosts_.size()));
+  return {};
+}
+
+void Lender::match(Scheduler& scheduler) {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const rpc::SessionId session : std::exchange(doubted_, {})) {
+      if (const auto host = hosts_.find(session); host != hosts_.end()) {
+        host->second.reset();
+      }
+    }
+  }
+  for (auto& [session, waiting] : hosts_) {
+    const std::shared_ptr<Offer> offer = waiting;
+    if (!offer) {
+      continue;
+    }
+    const auto is_new = [&](const ToolchainName& name) { return !offer->has_looked_for(name); };
+    const auto fits = [&](const ToolchainName& name) { return offer->has(name); };
+    if (const ToolchainName* name = scheduler.find_lendable(is_new)) {
+      Borrow::Reply reply;
+      write_toolchain(*name, reply->initLookFor());
+      offer->call().reply(std::move(reply));
+      waiting.reset();
+    } else if (scheduler.find_lendable(fits) != nullptr) {
+      scheduler.lend(fits, [this, offer](const auto& ready, const auto& limits, const auto& stop) {
+        return lend(*offer, ready, limits, stop);
+      });
+      waiting.reset();
+    }
+  }
+}
+
+Result<Product> Lender::lend(const Offer& offer, const std::shared_ptr<const ReadyJob>& ready,
+                             const Limits& limits, const std::stop_token& stop) {
+  const rpc::Peer& peer = offer.call().peer();
+  const std::uint64_t id = random_u64();
+  Borrow::Reply reply;
+  write_job(ready->job, reply->initJob());
+  reply->setLoan(id);
+  reply->setTimeLimitNanos(static_cast<std::uint64_t>(limits.time.count()));
+  reply->setMemoryLimit(limits.memory.count);
+  reply->setOutputLimit(limits.output.count);
+
+  std::unique_lock lock(mutex_);
+  const Loan& loan = loans_[id] = {peer.session, ready, Deadline::after(kLoanTerm)};
+  lent_.Increment();
+  offer.call().reply(std::move(reply));
+  // A host whose own intake or compiler is stuck may go on renewing for ever.
+  const Deadline latest = Deadline::after(3 * limits.time + 1min);
+  while (!loan.outcome && !stop.stop_requested() && !loan.expiry.expired() && !latest.expired()) {
+    settled_.wait_for(lock, stop, loan.expiry.remaining(),
+                      [&] { return loan.outcome.has_value(); });
+  }
+  auto outcome = std::move(loans_.extract(id).mapped().outcome)
+                     .value_or(fail(Code::kUnavailable, "{} has fallen silent", peer.grant->name));
+  if (!outcome && outcome.error().code == Code::kUnavailable) {
+    doubted_.push_back(peer.session);
+  }
+  return outcome;
+}
+
+Lender::Loan* Lender::find(std::uint64_t id, const rpc::Peer& peer) {
+  const auto loan = loans_.find(id);
+  return loan != loans_.end() && loan->second.borrower == peer.session ? &loan->second : nullptr;
+}
+
+Result<Fetch::Reply> Lender::fetch(const Fetch& call) {
+  std::unique_lock lock(mutex_);
+  const Loan* loan = find(call.request().getLoan(), call.peer());
+  if (loan == nullptr) {
+    return fail(Code::kNotFound, "the job is no longer wanted");
+  }
+  const std::shared_ptr<const ReadyJob> ready = loan->ready;
+  lock.unlock();
+
+  STOKER_ASSIGN(const auto digests, read_digests(call.request().getDigests()));
+  STOKER_ASSIGN(const auto contents, read_inputs(*ready, digests));
+  Fetch::Reply reply;
+  auto list = reply->initContents(static_cast<unsigned>(contents.size()));
+  for (unsigned i = 0; i < list.size(); ++i) {
+    list.set(i, rpc::data(contents[i]));
+  }
+  return reply;
+}
+
+void Lender::renew(const Renew& call) {
+  std::vector<std::uint64_t> ended;
+  const std::scoped_lock lock(mutex_);
+  for (const std::uint64_t id : call.request().getLoans()) {
+    if (Loan* loan = find(id, call.peer())) {
+      loan->expiry = Deadline::after(kLoanTerm);
+    } else {
+      ended.push_back(id);
+    }
+  }
+  Renew::Reply reply;
+  reply->setEnded(kj::arrayPtr(std::as_const(ended).data(), ended.size()));
+  call.reply(std::move(reply));
+}
+
+void Lender::deliver(const Deliver& call) {
+  const std::scoped_lock lock(mutex_);
+  if (Loan* loan = find(call.request().getLoan(), call.peer())) {
+    loan->outcome = outcome_of(call);
+    settled_.notify_all();
+  }
+  call.reply();
+}
+
+void Lender::forget(const rpc::Peer& peer) {
+  if (hosts_.erase(peer.session) == 0) {
+    return;
+  }
+  log::info("{} has left", peer.grant->name);
+  joined_.Set(static_cast<double>(hosts_.size()));
+  const std::scoped_lock lock(mutex_);
+  for (auto& [id, loan] : loans_) {
+    if (loan.borrower == peer.session && !loan.outcome) {
+      loan.outcome = fail(Code::kUnavailable, "{} left before it finished", peer.grant->name);
+    }
+  }
+  settled_.notify_all();
+}
+
+}  // namespace stoker::compile

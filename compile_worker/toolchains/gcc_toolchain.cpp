@@ -1,0 +1,176 @@
+#include "compile_worker/toolchains/gcc_toolchain.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "services/contracts/compile/depfile.h"
+#include "services/contracts/compile/record.h"
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr std::string_view kPrecompiledDirectory = "stoker.pch";
+constexpr const char* kPreambleFile = "stoker-preamble.h";
+/// Below this much header text, loading a precompiled header saves too little.
+constexpr Bytes kWorthPrecompiling = mebibytes(4);
+
+/// A precompiled header forgets the pragmas that are in force at its end, so this refuses to
+/// compile if there are any that change the code.
+constexpr const char* kNoPragmaInForce = R"(
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wattributes"
+#pragma GCC diagnostic ignored "-Wredundant-decls"
+void __stoker_plain();
+__attribute__((visibility("protected"))) void __stoker_plain();
+#pragma GCC diagnostic pop
+struct __stoker_unpacked { char __attribute__((aligned(64))) __member; };
+static_assert(__alignof__(__stoker_unpacked) == 64, "#pragma pack is in force");
+static_assert(!__builtin_has_attribute(__stoker_plain, target), "#pragma target is in force");
+static_assert(!__builtin_has_attribute(__stoker_plain, optimize), "#pragma optimize is in force");
+)";
+
+/// A source can hide `__TIMESTAMP__` from the client's scan by pasting tokens. Defined like this,
+/// any expansion of it is an error, and the client then builds for itself. `-Werror=date-time`
+/// would not do: `-w`, a pragma or a system header silences it.
+constexpr const char* kFailingTimestamp = "-D__TIMESTAMP__=__TIMESTAMP__##+";
+
+constexpr const char* kAssemblerInputs = "assembler.d";
+
+/// A source can also build `.incbin` out of pieces. Without a sandbox nothing stops the assembler
+/// from reading that file, which is in no key, so its own list of what it read is checked.
+Status check_assembler_inputs(const Workspace& workspace) {
+  STOKER_ASSIGN(const std::string rule, workspace.read(kAssemblerInputs));
+  for (const Path file : parse_depfile(rule)) {
+    if (file.is_absolute() || std::ranges::count(file, Path("..")) != 0) {
+      return fail(Code::kUnsupported, "its assembly reads {}, which is not among its inputs", file);
+    }
+  }
+  return {};
+}
+
+void add_forced_includes(const Job& job, std::vector<std::string>& arguments) {
+  for (const std::string& header : job.forced_includes) {
+    append(arguments, {"-include", header});
+  }
+}
+
+Digest precompiled_key(const Job& job, const std::string& includes) {
+  Hasher hasher;
+  hasher.field(pack_record("flags", job.flags)).field(pack_record("forced", job.forced_includes));
+  return hasher.field(includes).field(job.headers).field(job.working_directory).finish();
+}
+
+}  // namespace
+
+std::vector<std::string> GccToolchain::command_for(const Job& job,
+                                                   const Workspace& workspace) const {
+  std::vector<std::string> arguments{installation().driver};
+  append(arguments, job.flags);
+  append(arguments, {"-Wno-builtin-macro-redefined", "-U__TIMESTAMP__", kFailingTimestamp});
+  const auto prefixes = path_prefixes();
+  for (const auto& [inner, outer] : prefixes | std::views::reverse) {  // The last that fits wins.
+    arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
+  }
+  arguments.push_back(fmt::format("-fdebug-prefix-map={}={}", workspace.inner_directory(),
+                                  job.working_directory.empty() ? "." : job.working_directory));
+  return arguments;
+}
+
+Result<PrecompiledHeader> GccToolchain::precompile(const ReadyJob& ready,
+                                                   const std::string& includes,
+                                                   const Limits& limits,
+                                                   const std::stop_token& stop) const {
+  STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
+  const std::string header = fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile);
+  STOKER_TRY(workspace.directory().write(header, includes + kNoPragmaInForce));
+  std::vector<std::string> arguments = command_for(ready.job, workspace);
+  add_forced_includes(ready.job, arguments);
+  append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
+  STOKER_ASSIGN(std::string log, workspace.run(arguments, limits, stop));
+  // Should GCC turn the result down, it reads the header itself, and without the forced includes.
+  STOKER_TRY(
+      workspace.directory().write(header, "#include <stoker: precompiled header refused>\n"));
+  return PrecompiledHeader{std::move(workspace), std::move(log)};
+}
+
+Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
+                                    const std::stop_token& stop) {
+  const Job& job = ready.job;
+  const Preamble preamble = split_preamble(job.source_text);
+  PrecompiledHeaders::Header header;
+  if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
+      std::ranges::count(job.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
+    const Digest key = precompiled_key(job, preamble.includes);
+    if (job.headers_only) {
+      precompiled_.expect(key);
+    }
+    header = precompiled_.get(key, stop,
+                              [&] { return precompile(ready, preamble.includes, limits, stop); });
+  }
+  if (job.headers_only) {
+    return Product{};
+  }
+  if (header) {
+    auto product = compile(ready, header.get(), preamble.rest, limits, stop);
+    if (product) {
+      precompiled_builds_.Increment();
+    }
+    // With -Werror, a forgotten `#pragma GCC diagnostic` can fail a source that is right.
+    if (product ||
+        (product.error().code != Code::kUnsupported && !rejects_source(product.error()))) {
+      return product;
+    }
+  }
+  return compile(ready, nullptr, job.source_text, limits, stop);
+}
+
+Result<Product> GccToolchain::compile(const ReadyJob& ready, const PrecompiledHeader* header,
+                                      std::string_view text, const Limits& limits,
+                                      const std::stop_token& stop) const {
+  const Job& job = ready.job;
+  STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
+  std::vector<std::string> arguments = command_for(job, workspace);
+  if (job.has_own_source()) {
+    STOKER_TRY(workspace.directory().write(job.source_path, text));
+    arguments.push_back(
+        fmt::format("-ffile-prefix-map={}/={}", kSourceDirectory, job.source_directory));
+  }
+  if (header != nullptr) {
+    workspace.show(kPrecompiledDirectory,
+                   header->workspace.directory().path() / kPrecompiledDirectory);
+    append(arguments, {"-include", fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile)});
+  } else {
+    add_forced_includes(job, arguments);
+  }
+  if (job.link_arguments.empty()) {
+    append(arguments, {"-c", "-x", "c++", job.source_path});
+  }
+  for (const std::string& word : job.link_arguments) {
+    if (word.empty()) {
+      append(arguments, {"-x", "c++", job.source_path});
+    } else if (word.starts_with('-')) {
+      arguments.push_back(word);
+    } else {
+      append(arguments, {"-x", "none", word});
+    }
+  }
+  append(arguments, {"-o", "output"});
+  const bool assembles_unconfined = !workspace.is_confined() && !job.source_path.empty();
+  if (assembles_unconfined) {
+    arguments.push_back(fmt::format("-Wa,--MD,{}", kAssemblerInputs));
+  }
+
+  Product product;
+  STOKER_ASSIGN(product.log, workspace.run(arguments, limits, stop));
+  if (assembles_unconfined) {
+    STOKER_TRY(check_assembler_inputs(workspace));
+  }
+  STOKER_ASSIGN(product.bytes, workspace.read("output"));
+  if (header != nullptr) {
+    product.log.insert(0, header->log);
+  }
+  return product;
+}
+
+}  // namespace stoker::compile

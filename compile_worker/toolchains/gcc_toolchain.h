@@ -1,0 +1,32 @@
+#pragma once
+
+#include "compile_worker/toolchains/precompiled_headers.h"
+#include "compile_worker/toolchains/toolchain.h"
+#include "services/host/metrics.h"
+
+namespace stoker::compile {
+
+/// C++ to objects and shared objects, with the headers that many jobs start with precompiled.
+class GccToolchain final : public Toolchain {
+ public:
+  GccToolchain(const Workshop& workshop, Installation installation, TemporaryDirectory root,
+               host::Counter& precompiled_builds)
+      : Toolchain(workshop, std::move(installation), std::move(root)),
+        precompiled_builds_(precompiled_builds) {}
+
+  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+                        const std::stop_token& stop) override;
+
+ private:
+  std::vector<std::string> command_for(const Job& job, const Workspace& workspace) const;
+  Result<PrecompiledHeader> precompile(const ReadyJob& ready, const std::string& includes,
+                                       const Limits& limits, const std::stop_token& stop) const;
+  Result<Product> compile(const ReadyJob& ready, const PrecompiledHeader* header,
+                          std::string_view text, const Limits& limits,
+                          const std::stop_token& stop) const;
+
+  host::Counter& precompiled_builds_;
+  PrecompiledHeaders precompiled_;
+};
+
+}  // namespace stoker::compile

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "compile_worker/toolchains/toolchain.h"
+
+namespace stoker::compile {
+
+/// GLSL compute shaders to SPIR-V, through stoker-glsl. It needs no Vulkan driver.
+class GlslToolchain final : public Toolchain {
+ public:
+  using Toolchain::Toolchain;
+  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+                        const std::stop_token& stop) override;
+};
+
+}  // namespace stoker::compile

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "compile_worker/toolchains/toolchain.h"
+
+namespace stoker::compile {
+
+/// CUDA C++ to cubins, PTX and bundles, through stoker-nvrtc. It needs no GPU.
+class NvrtcToolchain final : public Toolchain {
+ public:
+  using Toolchain::Toolchain;
+  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+                        const std::stop_token& stop) override;
+};
+
+}  // namespace stoker::compile

@@ -1,0 +1,98 @@
+#include "compile_worker/toolchains/precompiled_headers.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "services/host/log.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr std::size_t kSlotsKept = 64;
+/// PyTorch's take 100 to 700 MiB each.
+constexpr std::size_t kHeadersKept = 4;
+
+bool is_plain_include(std::string_view line) {
+  constexpr std::string_view kStart = "#include <";
+  return line.starts_with(kStart) && line.find('>') == line.size() - 1;
+}
+
+}  // namespace
+
+Preamble split_preamble(std::string_view source) {
+  Preamble preamble;
+  for (std::size_t end = source.find('\n'); end != std::string_view::npos;
+       end = source.find('\n')) {
+    const std::string_view line = trim(source.substr(0, end));
+    if (line.find_first_of("\\\r") != std::string_view::npos) {
+      break;
+    }
+    if (is_plain_include(line)) {
+      preamble.includes.append(line) += '\n';
+    } else if (!line.empty() && !line.starts_with("//")) {
+      break;
+    }
+    preamble.rest += '\n';
+    source.remove_prefix(end + 1);
+  }
+  preamble.rest += source;
+  return preamble;
+}
+
+bool PrecompiledHeaders::touch(const Digest& key) {
+  const auto found = std::ranges::find(slots_, key, [](const auto& slot) { return slot->key; });
+  if (found == slots_.end()) {
+    slots_.push_front(std::make_shared<Slot>(Slot{key, State::kSeen, nullptr}));
+    trim();
+    return false;
+  }
+  slots_.splice(slots_.begin(), slots_, found);
+  return true;
+}
+
+void PrecompiledHeaders::expect(const Digest& key) {
+  const std::scoped_lock lock(mutex_);
+  touch(key);
+}
+
+PrecompiledHeaders::Header PrecompiledHeaders::get(
+    const Digest& key, const std::stop_token& stop,
+    const std::function<Result<PrecompiledHeader>()>& make) {
+  std::unique_lock lock(mutex_);
+  if (!touch(key)) {
+    return nullptr;
+  }
+  const std::shared_ptr<Slot> slot = slots_.front();
+  if (!settled_.wait(lock, stop, [&] { return slot->state != State::kMaking; })) {
+    return nullptr;
+  }
+  if (slot->state == State::kSettled) {
+    return slot->header;
+  }
+
+  slot->state = State::kMaking;
+  lock.unlock();
+  auto made = make();
+  lock.lock();
+  slot->state = State::kSettled;
+  if (made) {
+    slot->header = std::make_shared<const PrecompiledHeader>(*std::move(made));
+  } else if (made.error().code == Code::kCancelled || made.error().code == Code::kUnavailable) {
+    slot->state = State::kSeen;
+  } else {
+    log::info("building without a precompiled header: {}", made.error().message.substr(0, 200));
+  }
+  trim();
+  settled_.notify_all();
+  return slot->header;
+}
+
+void PrecompiledHeaders::trim() {
+  std::size_t headers = 0;
+  slots_.remove_if([&](const auto& slot) { return slot->header && ++headers > kHeadersKept; });
+  if (slots_.size() > kSlotsKept) {
+    slots_.pop_back();
+  }
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+
+#include "compile_worker/sandbox/workspace.h"
+
+namespace stoker::compile {
+
+/// A source, parted after the `#include` lines that it starts with.
+struct Preamble {
+  std::string includes;
+  /// The source with those lines left blank, so that the others keep their numbers.
+  std::string rest;
+};
+
+Preamble split_preamble(std::string_view source);
+
+struct PrecompiledHeader {
+  Workspace workspace;
+  /// The warnings of the headers in it, which no job that uses it would print.
+  std::string log;
+};
+
+/// The few most recently used precompiled headers of one compiler. One costs more than a plain
+/// build, so it is made when a second job could use it. Thread-safe.
+class PrecompiledHeaders {
+ public:
+  using Header = std::shared_ptr<const PrecompiledHeader>;
+
+  /// Counts as a first job, so that the next `get` makes the header.
+  void expect(const Digest& key);
+
+  /// Null if the job should do without. Waits while another thread is making the same one.
+  Header get(const Digest& key, const std::stop_token& stop,
+             const std::function<Result<PrecompiledHeader>()>& make);
+
+ private:
+  enum class State : std::uint8_t { kSeen, kMaking, kSettled };
+  struct Slot {
+    Digest key;
+    State state = State::kSeen;
+    Header header;
+  };
+
+  /// Makes the key's slot the first. False if it is new.
+  bool touch(const Digest& key);
+  void trim();
+
+  std::mutex mutex_;
+  std::condition_variable_any settled_;
+  std::list<std::shared_ptr<Slot>> slots_;  ///< The most recently used first.
+};
+
+}  // namespace stoker::compile

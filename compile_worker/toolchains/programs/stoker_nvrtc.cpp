@@ -1,0 +1,181 @@
+/// stoker-nvrtc LIBRARY OUTPUT SOURCE [--target=T | --name=EXPRESSION | OPTION]...
+///
+/// NVRTC as a program, so that it can be confined, limited and killed like any other compiler.
+/// It writes a packed `Product`. The pool and the client run it; it is not for users.
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <set>
+
+#include "common/files/file_system.h"
+#include "common/text.h"
+#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/job.h"
+
+namespace stoker::compile {
+namespace {
+
+/// From here on NVRTC starts the GPU driver to use its cache, and a hit there loses ptxas's output.
+constexpr int kFirstWithCache = 12090;
+
+/// Calls a function of the library, each of which returns an `nvrtcResult`.
+class Nvrtc {
+ public:
+  static Result<Nvrtc> load(const Path& library) {
+    // NVRTC opens its built-ins by name, and a wheel's directory is on no search path.
+    STOKER_ASSIGN(const auto names, local_file_system().list(library.parent_path()));
+    for (const std::string& name : names) {
+      if (name.starts_with("libnvrtc-builtins.so.")) {
+        ::dlopen((library.parent_path() / name).c_str(), RTLD_NOW);
+      }
+    }
+    Nvrtc nvrtc;
+    nvrtc.library_ = ::dlopen(library.c_str(), RTLD_NOW);
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread.
+    if (nvrtc.library_ == nullptr) {
+      return fail(Code::kNotFound, "{}", ::dlerror());
+    }
+    return nvrtc;
+  }
+
+  template <class... Args>
+  Status call(const std::string& name, Args... args) const {
+    const auto function = reinterpret_cast<int (*)(Args...)>(::dlsym(library_, name.c_str()));
+    const auto describe =
+        reinterpret_cast<const char* (*)(int)>(::dlsym(library_, "nvrtcGetErrorString"));
+    if (function == nullptr || describe == nullptr) {
+      return fail(Code::kUnsupported, "the library has no {}; it must be NVRTC 11.1 or newer",
+                  name);
+    }
+    const int result = function(args...);
+    return result == 0 ? Status() : fail(Code::kCompileError, "{}: {}", name, describe(result));
+  }
+
+  /// `what` is "CUBIN", "PTX" or "ProgramLog".
+  Result<std::string> get(const std::string& what, void* program) const {
+    std::size_t size = 0;
+    STOKER_TRY(call("nvrtcGet" + what + "Size", program, &size));
+    std::string bytes(size, '\0');
+    STOKER_TRY(call("nvrtcGet" + what, program, bytes.data()));
+    if (what != "CUBIN" && bytes.ends_with('\0')) {
+      bytes.pop_back();
+    }
+    return bytes;
+  }
+
+ private:
+  void* library_ = nullptr;
+};
+
+struct Task {
+  std::string path;
+  std::string text;
+  std::vector<std::string> targets;
+  std::vector<std::string> names;
+  std::vector<std::string> options;
+  std::set<std::string> logs_printed;
+};
+
+Result<std::string> compile(const Nvrtc& nvrtc, Task& task, const std::string& target,
+                            Product& product) {
+  void* program = nullptr;
+  STOKER_TRY(nvrtc.call("nvrtcCreateProgram", &program, task.text.c_str(), task.path.c_str(), 0,
+                        nullptr, nullptr));
+  for (const std::string& name : task.names) {
+    STOKER_TRY(nvrtc.call("nvrtcAddNameExpression", program, name.c_str()));
+  }
+  const std::string architecture = "--gpu-architecture=" + target;
+  std::vector<const char*> options{architecture.c_str()};
+  for (const std::string& option : task.options) {
+    options.push_back(option.c_str());
+  }
+  const Status compiled =
+      nvrtc.call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
+  STOKER_ASSIGN(const std::string log, nvrtc.get("ProgramLog", program));
+  if (task.logs_printed.insert(log).second) {
+    fmt::print(stderr, "{}", log);
+  }
+  if (!compiled) {
+    return within(target, compiled.error());
+  }
+  for (const std::string& name : task.names) {
+    const char* lowered = nullptr;
+    STOKER_TRY(nvrtc.call("nvrtcGetLoweredName", program, name.c_str(), &lowered));
+    product.lowered_names[name] = lowered;
+  }
+  STOKER_ASSIGN(std::string image, nvrtc.get(target.starts_with("sm_") ? "CUBIN" : "PTX", program));
+  STOKER_TRY(nvrtc.call("nvrtcDestroyProgram", &program));
+  return image;
+}
+
+/// A bundle with no PTX of its own gets that of its oldest architecture, for the devices to come.
+void add_fallback(std::vector<std::string>& targets) {
+  std::optional<CudaTarget> oldest;
+  for (const std::string& name : targets) {
+    const auto target = CudaTarget::parse(name);
+    if (!target || target->ptx) {
+      return;
+    }
+    if (!oldest || target->capability < oldest->capability) {
+      oldest = target;
+    }
+  }
+  if (oldest && oldest->suffix == '\0') {
+    targets.push_back(fmt::format("compute_{}", oldest->capability));
+  }
+}
+
+Status run(const std::vector<std::string>& arguments) {
+  if (arguments.size() < 4) {
+    return fail(Code::kInvalidArgument, "Stoker runs this program itself; use `stoker build`");
+  }
+  Task task;
+  task.path = arguments[2];
+  STOKER_ASSIGN(const std::string text, read_file(local_file_system(), task.path, gibibytes(1)));
+  task.text = without_byte_order_mark(text);
+  for (const std::string& word : std::span(arguments).subspan(3)) {
+    if (word.starts_with("--target=") || word.starts_with("--name=")) {
+      (word.starts_with("--name=") ? task.names : task.targets)
+          .push_back(word.substr(word.find('=') + 1));
+    } else {
+      task.options.push_back(word);
+    }
+  }
+  const bool bundled = task.targets.size() != 1;
+  if (bundled) {
+    add_fallback(task.targets);
+  }
+
+  STOKER_ASSIGN(const Nvrtc nvrtc, Nvrtc::load(arguments[0]));
+  int major = 0;
+  int minor = 0;
+  STOKER_TRY(nvrtc.call("nvrtcVersion", &major, &minor));
+  const int version = (major * 1000) + (minor * 10);
+  if (version >= kFirstWithCache) {
+    task.options.emplace_back("--no-cache");
+  }
+  Product product;
+  std::map<std::string, std::string> images;
+  for (const std::string& target : task.targets) {
+    STOKER_ASSIGN(product.bytes, compile(nvrtc, task, target, product));
+    images[target] = product.bytes;
+  }
+  if (bundled) {
+    STOKER_ASSIGN(product.bytes, pack_bundle(version, images));
+  }
+  return local_file_system().replace(arguments[1], bytes_of(pack_product(product)),
+                                     Durability::kUnsynced);
+}
+
+}  // namespace
+}  // namespace stoker::compile
+
+int main(int argc, char** argv) {
+  const stoker::Status status = stoker::compile::run({argv + 1, argv + argc});
+  if (!status) {
+    fmt::print(stderr, "stoker-nvrtc: {}\n", status.error().message);
+  }
+  return status ? 0 : 1;
+}

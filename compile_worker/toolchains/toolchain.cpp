@@ -1,0 +1,29 @@
+#include "compile_worker/toolchains/toolchain.h"
+
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+
+Result<Workspace> Toolchain::open_workspace(const ReadyJob& ready) const {
+  STOKER_ASSIGN(Workspace workspace, open_workspace());
+  workspace.show(kHeaderDirectory, ready.headers->directory.path());
+  workspace.show(kLibraryDirectory, ready.libraries->directory.path());
+  return workspace;
+}
+
+Result<Product> Toolchain::run_on_source(std::vector<std::string> command, const ReadyJob& ready,
+                                         const Limits& limits, const std::stop_token& stop) const {
+  const Job& job = ready.job;
+  STOKER_ASSIGN(const Workspace workspace, open_workspace(ready));
+  if (job.has_own_source()) {
+    STOKER_TRY(workspace.directory().write(job.source_path, job.source_text));
+  }
+  append(command, {"./output", job.source_path});
+  append(command, job.flags);
+  Product product;
+  STOKER_ASSIGN(product.log, workspace.run(command, limits, stop));
+  STOKER_ASSIGN(product.bytes, workspace.read("output"));
+  return product;
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,74 @@
+#include "compile_worker/toolchains/toolchain_kinds.h"
+
+#include <algorithm>
+#include <array>
+
+#include "compile_worker/toolchains/gcc_toolchain.h"
+#include "compile_worker/toolchains/glsl_toolchain.h"
+#include "compile_worker/toolchains/nvrtc_toolchain.h"
+#include "compile_worker/toolchains/triton_toolchain.h"
+#include "services/contracts/compile/gcc_installation.h"
+#include "services/contracts/compile/glsl_installation.h"
+#include "services/contracts/compile/nvrtc_installation.h"
+#include "services/contracts/compile/real_compiler.h"
+#include "services/contracts/compile/triton_installation.h"
+
+namespace stoker::compile {
+namespace {
+
+/// Any `meter` goes last to the constructor.
+template <class Made, auto... meter>
+std::shared_ptr<Toolchain> make(const Workshop& workshop, Installation installation,
+                                TemporaryDirectory root,
+                                [[maybe_unused]] const ToolchainMeters& meters) {
+  return std::make_shared<Made>(workshop, std::move(installation), std::move(root),
+                                *(meters.*meter)...);
+}
+
+constexpr auto kKinds = std::to_array<ToolchainKind>({
+    {.name = "gcc",
+     .survey =
+         [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
+           return survey_gcc(launcher, memo, name.program, name.search_path);
+         },
+     .find_own = [](const Requester& self) { return find_gcc(self, {}); },
+     .make = make<GccToolchain, &ToolchainMeters::precompiled_builds>},
+    {.name = "glsl",
+     .survey = [](Launcher& launcher, const Memo& memo,
+                  const ToolchainName& name) { return survey_glsl(launcher, memo, name.program); },
+     .find_own = [](const Requester& self) { return find_glsl(self, program_directory()); },
+     .make = make<GlslToolchain>},
+    {.name = "nvrtc",
+     .survey =
+         [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
+           return survey_nvrtc(launcher, memo, program_directory() / "stoker-nvrtc", name.program);
+         },
+     .find_own = [](const Requester& self) { return find_nvrtc(self, program_directory()); },
+     .make = make<NvrtcToolchain>},
+    {.name = "triton",
+     .survey = [](Launcher& launcher, const Memo& memo,
+                  const ToolchainName& name) -> Result<Installation> {
+       STOKER_ASSIGN(const TritonPaths paths, TritonPaths::of(name));
+       return survey_triton(launcher, memo, paths);
+     },
+     .find_own = nullptr,
+     .make = make<TritonToolchain, &ToolchainMeters::warm_workers>},
+});
+
+}  // namespace
+
+ToolchainMeters::ToolchainMeters(host::Metrics& metrics)
+    : precompiled_builds(&metrics.counter("stoker_compile_precompiled_builds_total",
+                                          "Builds that used a resident precompiled header.")),
+      warm_workers(&metrics.gauge("stoker_compile_warm_workers",
+                                  "Processes that have Triton loaded, busy or not.")) {}
+
+Result<const ToolchainKind*> ToolchainKind::named(std::string_view name) {
+  const auto* const kind = std::ranges::find(kKinds, name, &ToolchainKind::name);
+  if (kind == kKinds.end()) {
+    return fail(Code::kUnsupported, "this pool has no {} toolchain", name);
+  }
+  return kind;
+}
+
+}  // namespace stoker::compile

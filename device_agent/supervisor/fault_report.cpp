@@ -1,0 +1,141 @@
+#include "device_agent/supervisor/fault_report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/text.h"
+
+namespace stoker::agent {
+namespace {
+
+/// Farther than this from every argument, an address is not put down to any.
+constexpr uint64_t kNearby = mebibytes(4).count;
+
+/// The streams that may be to blame. A kernel's worker threads do not know theirs.
+std::vector<const Ring*> suspects(const FaultScene& scene) {
+  const uint32_t named = scene.overdue         ? scene.overdue->stream
+                         : scene.ending.report ? scene.ending.report->stream
+                                               : kMaxStreams;
+  std::vector<const Ring*> rings;
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    const Ring& ring = scene.queue.rings[stream];
+    if ((named >= kMaxStreams || named == stream) && running_command(ring) != nullptr) {
+      rings.push_back(&ring);
+    }
+  }
+  return rings;
+}
+
+/// A copy, since the client can still write to the queue.
+QueuedCommand latest_command(const Ring& ring) {
+  QueuedCommand command = ring.slots[(ring.started - 1) % kRingSlots];
+  command.argument_count = std::min(command.argument_count, kMaxParameters);
+  return command;
+}
+
+std::string name_argument(const FaultScene& scene, const QueuedCommand& command, uint32_t index) {
+  const Allocator::Buffer* buffer = index < command.argument_count
+                                        ? scene.allocator.find(command.arguments[index].buffer)
+                                        : nullptr;
+  return fmt::format("argument {}{}", index, buffer != nullptr ? ", " + buffer->describe() : "");
+}
+
+std::string locate(const FaultScene& scene, uint64_t address) {
+  std::string place = fmt::format(" at address {:#x}", address);
+  uint64_t nearest = kNearby;
+  for (const Ring* ring : suspects(scene)) {
+    const QueuedCommand command = latest_command(*ring);
+    for (uint32_t i = 0; i < command.argument_count && command.operation != Operation::kModel;
+         ++i) {
+      const uint64_t start = ring->passed[i];
+      const uint64_t end = start + command.arguments[i].extent;
+      const bool inside = address >= start && address < end;
+      const uint64_t distance = inside ? 0 : address < start ? start - address : address - end;
+      if (command.arguments[i].segment == 0 || distance >= nearest) {
+        continue;
+      }
+      nearest = distance;
+      const std::string argument = name_argument(scene, command, i);
+      place = inside ? fmt::format(" at byte {} of {}", address - start, argument)
+                     : fmt::format(" {} bytes {} {}", distance,
+                                   address < start ? "before the start of" : "past the end of",
+                                   argument);
+    }
+  }
+  return place;
+}
+
+Error explain_report(const FaultScene& scene, const Report& report) {
+  if (report.kind == Report::Kind::kSignal) {
+    return fail(Code::kKernelFault, "crashed with {}{}",
+                ExitStatus{0, static_cast<int>(report.number % NSIG)}.describe(),
+                report.has_address != 0 ? locate(scene, report.address) : "");
+  }
+  if (report.kind == Report::Kind::kError) {
+    const auto code = static_cast<Code>(report.number);
+    // Whether the device is lost is for the supervisor's own probe to say.
+    const bool passed_on =
+        code == Code::kInvalidArgument || code == Code::kOutOfMemory || code == Code::kUnavailable;
+    return fail(passed_on ? code : Code::kKernelFault, "failed: {}",
+                printable(report.message.data()));
+  }
+  const Ring& ring = scene.queue.rings[report.stream % kMaxStreams];
+  return fail(Code::kKernelFault, "wrote {} {}",
+              report.kind == Report::Kind::kOverrun ? "past the end of" : "before the start of",
+              name_argument(scene, latest_command(ring), report.number));
+}
+
+Error explain_cause(const FaultScene& scene) {
+  if (scene.overdue && scene.overdue->limit) {
+    return fail(Code::kTimeout,
+                "was stopped at its timeout of {}; give the launch a longer one, or raise "
+                "agent.launch_timeout",
+                to_string(*scene.overdue->limit));
+  }
+  if (scene.overdue) {
+    return fail(Code::kTimeout, "took up no work for {}, and was replaced",
+                to_string(Watchdog::kStallLimit));
+  }
+  if (scene.ending.report) {
+    return explain_report(scene, *scene.ending.report);
+  }
+  const ExitStatus& status = scene.ending.status;
+  const char* hint = status.signal == SIGKILL   ? "; the system may have run out of memory"
+                     : status.signal == SIGSEGV ? "; it may have overflowed its stack"
+                                                : "";
+  return fail(Code::kKernelFault, "ended with {}{}", status.describe(), hint);
+}
+
+}  // namespace
+
+std::string name_culprit(const FaultScene& scene) {
+  std::vector<std::string> names;
+  const char* kind = "kernel";
+  for (const Ring* ring : suspects(scene)) {
+    // A device that works through a queue reports a fault late, so any launch in it may be the one.
+    const uint64_t first = ring->completed;
+    const uint64_t timed_together = std::max(ring->slots[first % kRingSlots].target, 1U);
+    const uint64_t count =
+        std::min<uint64_t>(ring->started - first, scene.overdue ? timed_together : kRingSlots);
+    for (uint64_t i = 0; i < count && names.size() < 4; ++i) {
+      const auto kernel = scene.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
+      if (kernel != scene.kernels.all().end() &&
+          std::ranges::count(names, kernel->second.name) == 0) {
+        kind = names.empty() && kernel->second.model ? "model" : kind;
+        names.push_back(kernel->second.name);
+      }
+    }
+  }
+  return names.empty() ? "the executor" : fmt::format("{} {}", kind, fmt::join(names, " or "));
+}
+
+Error explain_fault(const FaultScene& scene) {
+  const Error cause = explain_cause(scene);
+  const std::string_view output = trim(scene.ending.output);
+  return fail(cause.code, "{} {}{}{}", name_culprit(scene), cause.message,
+              output.empty() ? "" : ". Last printed: ", printable(output));
+}
+
+}  // namespace stoker::agent

@@ -1,0 +1,59 @@
+#include "device_agent/supervisor/hold_queue.h"
+
+#include <algorithm>
+
+namespace stoker::agent {
+namespace {
+
+constexpr Duration kBystandersWait = 500ms;
+
+}  // namespace
+
+Status HoldQueue::request(const ClientContext& client, rpc::Call<schema::AgentHold> call) {
+  if (std::ranges::count(claims_, &client, &Claim::client) != 0) {
+    return fail(Code::kAlreadyExists, "this client holds the device already, or is waiting to");
+  }
+  claims_.push_back({&client, std::move(call)});
+  return {};
+}
+
+bool HoldQueue::release(const ClientContext& client) {
+  return std::erase_if(claims_, [&](const Claim& claim) { return claim.client == &client; }) != 0;
+}
+
+void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Duration limit) {
+  if (!claims_.empty() && now - claims_.front().since.value_or(now) > limit) {
+    // One that was granted has had its answer.
+    claims_.front().call.fail(fail(Code::kOverloaded,
+                                   "another client's kernel has kept the device busy for {}; try "
+                                   "later, or raise agent.hold_limit",
+                                   to_string(limit)));
+    claims_.pop_front();
+  }
+  const auto waits = [&](const ClientContext* client) {
+    return !claims_.empty() && claims_.front().client != client;
+  };
+  const auto obstructs = [&](const ClientContext* client) {
+    return waits(client) && client->is_running_kernel();
+  };
+  // One client's long kernel must not keep all the others waiting with the claimant.
+  const bool blocked = std::ranges::any_of(clients, obstructs) && !claims_.front().granted &&
+                       now - claims_.front().since.value_or(now) > kBystandersWait;
+  for (ClientContext* client : clients) {
+    client->set_paused(blocked ? obstructs(client) : waits(client));
+  }
+  const bool quiet = !blocked && std::ranges::none_of(clients, obstructs);
+  if (claims_.empty() || claims_.front().granted) {
+    return;
+  }
+  Claim& next = claims_.front();
+  next.granted = quiet;
+  if (quiet || !next.since) {
+    next.since = now;
+  }
+  if (quiet) {
+    next.call.reply();
+  }
+}
+
+}  // namespace stoker::agent

@@ -1,0 +1,102 @@
+#include "device_agent/supervisor/kernel_store.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "common/text.h"
+#include "services/rpc/message.h"
+
+namespace stoker::agent {
+namespace {
+
+Result<Fd> sealed_copy(std::string_view bytes) {
+  Fd copy(::memfd_create("stoker-kernel", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!copy) {
+    return fail_errno("cannot keep a kernel's binary");
+  }
+  STOKER_TRY(write_all(copy.get(), bytes_of(bytes)));
+  if (::fcntl(copy.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0) {
+    return fail_errno("cannot seal a kernel's binary");
+  }
+  return copy;
+}
+
+}  // namespace
+
+Result<const KernelStore::Kernel*> KernelStore::add(
+    schema::AgentAddKernel::Request::Reader request) {
+  const std::string_view binary = rpc::view(request.getBinary());
+  const std::string_view entry = rpc::view(request.getEntry());
+  Order order{.kind = Order::Kind::kAddKernel,
+              .bytes = binary.size(),
+              .parameter_count = request.getParameters().size()};
+  if (binary.empty() || entry.empty() || entry.size() >= order.entry.size() ||
+      request.getName().size() >= order.entry.size() || order.parameter_count > kMaxParameters) {
+    return fail(Code::kInvalidArgument,
+                "a kernel needs a binary, a name of 1 to {} bytes and at most {} parameters",
+                order.entry.size() - 1, kMaxParameters);
+  }
+  if (kernels_.size() == kMaxKernels || size_ + Bytes{binary.size()} > kMaxSize) {
+    return fail(Code::kOverloaded,
+                "a client can hold {} kernels or {} of them, and this one has {} in {}; drop some",
+                kMaxKernels, kMaxSize, kernels_.size(), size_);
+  }
+  entry.copy(order.entry.data(), entry.size());
+  for (uint32_t i = 0; i < order.parameter_count; ++i) {
+    const auto parameter = request.getParameters()[i];
+    order.parameters[i] = {static_cast<uint32_t>(parameter.getKind()), parameter.getBytes()};
+  }
+  STOKER_ASSIGN(Fd copy, sealed_copy(binary));
+  order.id = handles_.next();
+  size_ += Bytes{binary.size()};
+  return &(kernels_[order.id] = {printable(rpc::view(request.getName())), order,
+                                 std::make_shared<const Fd>(std::move(copy))});
+}
+
+Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
+                                                          const Path& parent) {
+  if (kernels_.size() == kMaxKernels) {
+    return fail(Code::kOverloaded, "a client can hold {} kernels and models; drop some",
+                kMaxKernels);
+  }
+  STOKER_ASSIGN(auto folder, compile::TemporaryDirectory::create(parent));
+  Order order{.kind = Order::Kind::kAddModel, .id = handles_.next()};
+  folder.path().native().copy(order.entry.data(), order.entry.size() - 1);
+  return &(kernels_[order.id] = {printable(name.substr(0, order.entry.size())), order, nullptr,
+                                 std::make_unique<HeldModel>(std::move(folder))});
+}
+
+Result<HeldModel*> KernelStore::find_model(uint64_t handle) const {
+  const auto found = kernels_.find(handle);
+  if (found == kernels_.end() || !found->second.model) {
+    return handles_.refuse("model", handle);
+  }
+  return found->second.model.get();
+}
+
+Status KernelStore::append_to_model(uint64_t handle, std::string_view file, ByteView bytes) {
+  STOKER_ASSIGN(HeldModel* const model, find_model(handle));
+  if (models_size_ + Bytes{bytes.size()} > HeldModel::kMaxSize) {
+    return fail(
+        Code::kOverloaded,
+        "a client's models can have {} of code; `stoker model build` keeps weights out of it",
+        HeldModel::kMaxSize);
+  }
+  models_size_ -= model->size();
+  Status appended = model->append(file, bytes);
+  models_size_ += model->size();
+  return appended;
+}
+
+Result<KernelStore::Kernel> KernelStore::remove(uint64_t handle) {
+  auto removed = kernels_.extract(handle);
+  if (!removed) {
+    return handles_.refuse("kernel", handle);
+  }
+  Kernel& kernel = removed.mapped();
+  size_ -= Bytes{kernel.order.bytes};
+  models_size_ -= kernel.model ? kernel.model->size() : Bytes{};
+  return std::move(kernel);
+}
+
+}  // namespace stoker::agent

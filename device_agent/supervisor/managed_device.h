@@ -1,0 +1,63 @@
+#pragma once
+
+#include <string>
+
+#include "device_agent/agent_settings.h"
+#include "device_agent/backends/backend.h"
+#include "device_agent/memory/budget.h"
+#include "device_agent/models/weight_store.h"
+#include "device_agent/supervisor/executor_pool.h"
+#include "services/host/service.h"
+
+namespace stoker::agent {
+
+/// One device as the supervisor owns it: its memory, its executors and its health. For the loop's
+/// thread only.
+class ManagedDevice final : public MemorySource {
+ public:
+  /// `source` is what `load_backend` was given.
+  ManagedDevice(const host::Context& host, const AgentSettings& settings,
+                const StokerBackend& backend, std::string source, uint32_t ordinal);
+
+  const std::string& name() const { return name_; }
+  const StokerDeviceInfo& info() const { return info_; }
+  std::string uuid() const;
+  bool has_driver() const { return (backend_.flags & STOKER_BACKEND_HAS_DRIVER) != 0; }
+  ExecutorPool& executors() { return executors_; }
+  WeightStore& weights() { return weights_; }
+  const Budget& budget() const { return *budget_; }
+
+  Bytes round_up(Bytes size) const override;
+  Result<std::shared_ptr<Memory>> reserve(Bytes size) override;
+
+  /// Asks the back end whether the device works now, and returns `health`.
+  Status probe();
+  /// `DeviceLost` if the last probe failed.
+  const Status& health() const { return health_; }
+  void reload();
+
+  void count_fault(const Error& fault);
+  uint64_t faults() const { return faults_; }
+  const std::string& last_fault() const { return last_fault_; }
+
+ private:
+  Command executor_command() const;
+
+  const AgentSettings& settings_;
+  const StokerBackend& backend_;
+  const std::string source_;
+  const uint32_t ordinal_;
+  const std::string name_;
+  const Path models_folder_;
+  StokerDeviceInfo info_{};
+  std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
+  WeightStore weights_;
+  ExecutorPool executors_;
+  Status health_;
+  uint64_t faults_ = 0;
+  std::string last_fault_;
+  host::Gauge& healthy_;
+  std::map<Code, host::Counter*> fault_counters_;
+};
+
+}  // namespace stoker::agent

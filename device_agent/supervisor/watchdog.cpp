@@ -1,0 +1,64 @@
+#include "device_agent/supervisor/watchdog.h"
+
+#include <algorithm>
+
+namespace stoker::agent {
+namespace {
+
+bool runs_elsewhere(const LaunchQueue& queue, const Ring& ring, Operation operation) {
+  return std::ranges::any_of(queue.rings, [&](const Ring& other) {
+    const QueuedCommand* running = running_command(other);
+    return &other != &ring && running != nullptr &&
+           (running->operation == Operation::kModel ? Operation::kLaunch : running->operation) ==
+               operation;
+  });
+}
+
+}  // namespace
+
+std::optional<Watchdog::Overdue> Watchdog::look(const LaunchQueue& queue, Instant now) {
+  for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
+    const Ring& ring = queue.rings[stream];
+    const uint64_t command = ring.completed;
+    const State state = state_of(queue, ring, command);
+    Sighting& seen = sightings_[stream];
+    if (seen.command != command || seen.state != state) {
+      seen = {command, state, now};
+    } else if (state == State::kWaiting && now - seen.since > kStallLimit) {
+      return Overdue{stream, std::nullopt};
+    } else if (state == State::kRunning) {
+      const Duration limit = std::chrono::milliseconds(ring.slots[command % kRingSlots].timeout_ms);
+      if (limit != 0s && now - seen.since > limit) {
+        return Overdue{stream, limit};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+Watchdog::State Watchdog::state_of(const LaunchQueue& queue, const Ring& ring,
+                                   uint64_t command) const {
+  if (ring.submitted == command) {
+    return State::kExcused;
+  }
+  const QueuedCommand& next = ring.slots[command % kRingSlots];
+  const auto behind = [&](Operation other) {
+    return has_driver_ && runs_elsewhere(queue, ring, other);
+  };
+  if (ring.started > command) {
+    return next.operation == Operation::kLoad && behind(Operation::kLaunch) ? State::kExcused
+                                                                            : State::kRunning;
+  }
+  const bool waits_for_stream = next.operation == Operation::kWait &&
+                                queue.rings[next.target % kMaxStreams].completed < next.position;
+  const bool held_back = waits_for_stream || queue.paused != 0 || behind(Operation::kLaunch) ||
+                         behind(Operation::kLoad);
+  return held_back ? State::kExcused : State::kWaiting;
+}
+
+const QueuedCommand* running_command(const Ring& ring) {
+  const uint64_t command = ring.completed;
+  return ring.started > command ? &ring.slots[command % kRingSlots] : nullptr;
+}
+
+}  // namespace stoker::agent

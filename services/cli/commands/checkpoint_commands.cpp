@@ -1,0 +1,276 @@
+#include <fmt/chrono.h>
+
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "services/cli/commands/commands.h"
+#include "services/cli/progress.h"
+#include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/restore.h"
+#include "services/client/checkpoint/safetensors.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/step_policy.h"
+#include "services/object_store/storage.h"
+
+namespace stoker::cli {
+namespace {
+
+using namespace checkpoint;
+using Json = nlohmann::ordered_json;
+
+struct Arguments {
+  std::string directory;
+  std::optional<int64_t> step;
+  bool json = false;
+  std::string output;
+  ExportOptions selection;
+};
+
+void print(const Json& report) {
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+/// Runs `read`, showing how much of the step it has got through.
+template <typename Read>
+auto read_showing_progress(std::string_view doing, const Step& step, const Read& read) {
+  const std::string text = fmt::format("{} step {}", doing, step.save.step);
+  ProgressLine line(text);
+  Bytes done;
+  return read([&](Bytes more) {
+    done += more;
+    line.set(fmt::format("{}: {} of {}", text, done, step.size));
+  });
+}
+
+Status wait_for_stager(const Arguments& arguments) {
+  const ProgressLine line("waiting for the stager's pending writes");
+  return settle(Stack(), arguments.directory);
+}
+
+/// The steps of a directory, or the one checkpoint that it is.
+Result<Listing> find_steps(const Arguments& arguments) {
+  FileSystem& files = s3::process_storage();
+  STOKER_TRY(with_retries([&] { return files.list(arguments.directory); }));
+  STOKER_ASSIGN(Listing listing, list_steps({}, files, arguments.directory));
+  if (arguments.step) {
+    std::erase_if(listing.steps,
+                  [&](const Step& step) { return step.save.step != *arguments.step; });
+    if (listing.steps.empty()) {
+      return fail(Code::kNotFound, "{} holds no step {}", arguments.directory, *arguments.step);
+    }
+  }
+  return listing;
+}
+
+bool is_stored(const Step& step) { return step.readable() && step.status != StepStatus::kStaged; }
+
+std::string saved_at(const Step& step) {
+  const auto seconds = static_cast<std::time_t>(to_seconds(Duration(step.save.saved_at)));
+  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(seconds));
+}
+
+Json describe(const Step& step, const Listing& listing) {
+  return {{"step", step.save.step},
+          {"status", status_name(step)},
+          {"path", step.path.native()},
+          {"saved_at", step.readable() ? Json(saved_at(step)) : Json()},
+          {"world_size", step.readable() ? Json(step.save.world_size) : Json()},
+          {"bytes", is_stored(step) ? Json(step.size.count) : Json()},
+          {"in_memory", step.in_memory},
+          {"abandoned", is_abandoned(step, listing.rewinds)},
+          {"problem", step.problem ? Json(step.problem->message) : Json()}};
+}
+
+std::string note_on(const Step& step, const Listing& listing) {
+  if (step.problem) {
+    return printable(step.problem->message);
+  }
+  if (is_abandoned(step, listing.rewinds)) {
+    return "abandoned by a rewind";
+  }
+  if (step.is_known_damaged) {
+    return "found damaged";
+  }
+  return step.in_memory ? "in memory" : step.nans.keys.empty() ? "" : "has NaNs";
+}
+
+Result<int> list(const Arguments& arguments) {
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  const std::vector<Step>& steps = listing.steps;
+  if (arguments.json) {
+    Json described = Json::array();
+    for (const Step& step : steps) {
+      described.push_back(describe(step, listing));
+    }
+    print({{"steps", described}});
+    return 0;
+  }
+  static constexpr std::string_view kRow = "{:>10}  {:<10}  {:<20}  {:>5}  {:>10}  {}\n";
+  fmt::print(kRow, "STEP", "STATUS", "SAVED", "RANKS", "SIZE", "NOTE");
+  for (const Step& step : steps) {
+    fmt::print(kRow, step.save.step, status_name(step), step.readable() ? saved_at(step) : "-",
+               step.readable() ? std::to_string(step.save.world_size) : "-",
+               is_stored(step) ? to_string(step.size) : "-", note_on(step, listing));
+  }
+  if (steps.empty()) {
+    fmt::print(stderr,
+               "stoker: {} holds no step; give the directory that a Checkpointer was given\n",
+               printable(arguments.directory));
+  }
+  return 0;
+}
+
+/// What is wrong with a step in storage. Absent if it has no checksums to go by, or has gone. An
+/// error in reading says nothing of the step, so it fails the command.
+Result<std::optional<std::vector<Error>>> examine(const Step& step) {
+  if (!is_stored(step) && !step.problem) {
+    return std::nullopt;
+  }
+  const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
+  std::vector<Error> problems =
+      read_showing_progress("verifying", step, [&](const Progress& progress) {
+        return snapshot ? (*snapshot)->verify(progress) : std::vector{snapshot.error()};
+      });
+  for (const Error& problem : problems) {
+    if (!is_damage(problem) && problem.code != Code::kUnsupported) {
+      return within(fmt::format("cannot verify step {}", step.save.step), problem);
+    }
+  }
+  if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
+    return std::nullopt;
+  }
+  record_damage(s3::process_storage(), step, !problems.empty());
+  return problems;
+}
+
+Result<int> verify(const Arguments& arguments) {
+  STOKER_TRY(wait_for_stager(arguments));
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  Json verdicts = Json::array();
+  std::optional<int64_t> newest_intact;
+  bool any_damaged = false;
+  for (const Step& step : listing.steps) {
+    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems, examine(step));
+    const bool intact = problems && problems->empty();
+    any_damaged = any_damaged || (problems && !intact);
+    if (intact && !newest_intact) {
+      newest_intact = step.save.step;
+    }
+    std::string_view status = intact ? "intact" : "damaged";
+    if (!problems) {
+      status = is_stored(step) ? "pruned" : to_string(step.status);
+    }
+    verdicts.push_back({{"step", step.save.step}, {"status", status}, {"problems", Json::array()}});
+    if (!arguments.json) {
+      fmt::print("step {}: {}{}\n", step.save.step, status,
+                 !problems                ? ", not checked"
+                 : step.nans.has_diverged ? ", but diverged"
+                                          : "");
+    }
+    for (const Error& problem : problems.value_or(std::vector<Error>())) {
+      verdicts.back()["problems"].push_back(problem.message);
+      if (!arguments.json) {
+        fmt::print("  {}\n", printable(problem.message));
+      }
+    }
+  }
+  if (arguments.json) {
+    print({{"steps", verdicts}, {"newest_intact", newest_intact ? Json(*newest_intact) : Json()}});
+  } else if (any_damaged && newest_intact) {
+    fmt::print("The newest intact step is {}.\n", *newest_intact);
+  }
+  if (!any_damaged && !newest_intact) {
+    return fail(Code::kNotFound, "{} holds no step that Stoker has committed", arguments.directory);
+  }
+  return any_damaged ? 1 : 0;
+}
+
+Result<int> export_step(const Arguments& arguments) {
+  STOKER_TRY(wait_for_stager(arguments));
+  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
+  STOKER_ASSIGN(const auto candidates,
+                steps_to_try(arguments.directory, {&listing, 1}, 0, arguments.step));
+  if (candidates.empty()) {
+    return fail(Code::kNotFound, "{} holds no checkpoint", arguments.directory);
+  }
+  // Nobody may be reading its warnings, so it never falls back to an older step.
+  if (const std::optional<Error>& problem = candidates.front().problem) {
+    return *problem;
+  }
+  const Step& step = candidates.front().step;
+  FileSystem& files = s3::process_storage();
+  STOKER_ASSIGN(const auto snapshot, Snapshot::open(files, step, Stack()));
+  const auto write = [&](const Progress& progress) {
+    return export_safetensors(*snapshot, files, output, arguments.selection, progress);
+  };
+  STOKER_ASSIGN(const Exported exported, read_showing_progress("exporting", step, write));
+  if (arguments.json) {
+    print({{"step", step.save.step},
+           {"path", output.native()},
+           {"tensors", exported.tensors},
+           {"bytes", exported.size.count},
+           {"values_left_out", exported.values_left_out}});
+  } else {
+    fmt::print(
+        "Wrote {} tensors of step {} to {} as safetensors ({}); left out {} values that are no "
+        "tensors.\n",
+        exported.tensors, step.save.step, printable(output.native()), exported.size,
+        exported.values_left_out);
+  }
+  return 0;
+}
+
+Result<int> rewind(const Arguments& arguments) {
+  STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
+  const auto check = [](const Step& step) -> Status {
+    STOKER_ASSIGN(const auto problems, examine(step));
+    return problems && !problems->empty() ? problems->front() : Status();
+  };
+  STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true}, {.fill = check}));
+  STOKER_TRY(writer->close(Ending::kFinished));
+  fmt::print("Step {} is now the newest in {}.\n", *arguments.step, printable(arguments.directory));
+  return 0;
+}
+
+}  // namespace
+
+void add_checkpoint_commands(Commands& commands) {
+  const auto arguments = std::make_shared<Arguments>();
+  CLI::App& group = commands.group("checkpoint", "List, verify, export and rewind checkpoints",
+                                   "stoker checkpoint ls runs/gpt2");
+  const auto add = [&](const std::string& name, const std::string& purpose,
+                       const std::string& example, auto action) -> CLI::App& {
+    CLI::App& command =
+        commands.add(name, purpose, example, [=] { return action(*arguments); }, &group);
+    command.add_option("DIR", arguments->directory, "A directory of steps, or one checkpoint")
+        ->required();
+    command.add_option("--step", arguments->step, "Only this step")->type_name("N");
+    command.add_flag("--json", arguments->json, "Report as JSON");
+    return command;
+  };
+  add("ls", "List steps, most recently saved first", "stoker checkpoint ls runs/gpt2", list);
+  add("verify", "Check every stored byte against its checksum; exits with 1 on damage",
+      "stoker checkpoint verify runs/gpt2 --step 1200", verify);
+  CLI::App& exporter =
+      add("export", "Write the newest step's tensors as one safetensors file",
+          "stoker checkpoint export runs/gpt2 --prefix model. -o model.safetensors", export_step);
+  exporter.add_option("-o,--output,FILE", arguments->output, "The file to write")
+      ->type_name("FILE")
+      ->required();
+  exporter.add_option("--prefix", arguments->selection.prefix,
+                      "Only keys that start with this, which is taken off");
+  exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default")
+      ->type_name("R");
+  CLI::App& rewinder = commands.add(
+      "rewind", "Check a step and make it the newest for good, abandoning higher ones",
+      "stoker checkpoint rewind runs/gpt2 1200", [=] { return rewind(*arguments); }, &group);
+  rewinder.add_option("DIR", arguments->directory, "A directory of steps")->required();
+  rewinder.add_option("STEP", arguments->step, "The step to go back to")
+      ->type_name("N")
+      ->required();
+}
+
+}  // namespace stoker::cli

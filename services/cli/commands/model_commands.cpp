@@ -1,0 +1,205 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "services/cli/commands/commands.h"
+#include "services/cli/progress.h"
+#include "services/client/model/archive.h"
+#include "services/client/model/npy.h"
+#include "services/contracts/compile/bundle.h"
+#include "stoker/device.h"
+
+namespace stoker::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr Bytes kLargestInput = gibibytes(16);
+
+struct Options {
+  std::string file;
+  bool as_json = false;
+  std::string device = "cpu";
+  std::vector<std::string> inputs;
+  std::string target;
+  std::string output;
+};
+
+Result<model::Description> describe(const std::string& file) {
+  Result<model::Archive> archive = model::open_archive(file);
+  if (!archive) {
+    return within("cannot read " + printable(file), archive.error());
+  }
+  return std::move(archive->description);
+}
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+void print_json(const model::Description& model) {
+  Json inputs = Json::array();
+  for (const model::Input& input : model.inputs) {
+    Json shape = Json::array();
+    for (const model::Dimension& dimension : input.dimensions) {
+      const auto fixed = dimension.size ? dimension.size->evaluate() : std::nullopt;
+      shape.push_back(
+          fixed ? Json(*fixed)
+                : Json{{"size", or_null(dimension.size ? dimension.size->describe() : "")},
+                       {"min", dimension.least},
+                       {"max", dimension.most != model::Dimension().most ? Json(dimension.most)
+                                                                         : Json()}});
+    }
+    inputs.push_back(
+        {{"name", input.name}, {"dtype", data_type_name(input.dtype)}, {"shape", shape}});
+  }
+  const Json report{{"kind", model.is_package ? "package" : "program"},
+                    {"device", model.device},
+                    {"gpu", or_null(model.gpu)},
+                    {"processor", or_null(model.processor)},
+                    {"torch", or_null(model.torch_version)},
+                    {"inputs", inputs},
+                    {"outputs", model.outputs},
+                    {"weight_bytes", model.weights.count},
+                    {"shares_weights", !model.embeds_weights}};
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+void print_text(const model::Description& model) {
+  const auto row = [](std::string_view name, std::string_view value) {
+    fmt::print("{:<9}{}\n", name, value);
+  };
+  row("kind", model.is_package ? "an AOTInductor package"
+                               : "an exported program, which `stoker model build` compiles");
+  row("device", trim(model.device + " " + model.gpu));
+  if (model.is_package) {
+    row("host", model.processor);
+  }
+  row("torch", model.torch_version.empty() ? "not recorded" : model.torch_version);
+  for (const model::Input& input : model.inputs) {
+    row("input", fmt::format("{}: {}", input.name, input.describe()));
+  }
+  row("outputs", std::to_string(model.outputs));
+  row("weights",
+      fmt::format("{}{}", model.weights,
+                  model.embeds_weights ? ", in its library: each client has a copy" : ""));
+}
+
+Result<int> inspect(const Options& options) {
+  STOKER_ASSIGN(const auto model, describe(options.file));
+  options.as_json ? print_json(model) : print_text(model);
+  return 0;
+}
+
+Result<model::Array> read_input(const std::string& file) {
+  STOKER_ASSIGN(std::string bytes, read_file(local_file_system(), file, kLargestInput));
+  Result<model::Array> array = model::parse_npy(std::move(bytes));
+  if (!array) {
+    return within("cannot read " + printable(file), array.error());
+  }
+  return array;
+}
+
+Status write_output(const Tensor& tensor, const Path& file) {
+  STOKER_ASSIGN(std::string bytes, model::npy_header(tensor.dtype(), tensor.shape()));
+  bytes.resize(bytes.size() + tensor.size_bytes());
+  STOKER_TRY(tensor.copy_to(std::as_writable_bytes(std::span(bytes)).last(tensor.size_bytes())));
+  STOKER_TRY(local_file_system().make_directories(file.parent_path()));
+  return local_file_system().replace(file, bytes_of(bytes), Durability::kUnsynced);
+}
+
+Result<std::vector<Tensor>> load_and_call(const Options& options) {
+  std::vector<model::Array> arrays;
+  for (const std::string& file : options.inputs) {
+    STOKER_ASSIGN(arrays.emplace_back(), read_input(file));
+  }
+  std::vector<dlpack::Tensor> inputs(arrays.size());
+  std::ranges::transform(arrays, inputs.begin(), &model::Array::view);
+  ProgressLine progress("loading the model, and building it if it is an exported program");
+  STOKER_ASSIGN(const Device device, Device::open(options.device));
+  STOKER_ASSIGN(const Model model, device.load_model(options.file));
+  progress.set("running the model");
+  std::vector<Tensor> placed;
+  for (std::size_t i = 0; i < inputs.size() && device.info().target != "cpu"; ++i) {
+    STOKER_ASSIGN(Tensor copy, device.tensor(inputs[i]));
+    inputs[i] = placed.emplace_back(std::move(copy)).describe();
+  }
+  return model.run(inputs);
+}
+
+Result<int> run(const Options& options) {
+  STOKER_ASSIGN(const auto outputs, load_and_call(options));
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor& output = outputs[i];
+    if (output.dtype().code == dlpack::TypeCode::kOpaqueHandle) {
+      fmt::print("output {}: None\n", i);
+      continue;
+    }
+    const Path file = Path(options.output) / fmt::format("{}.npy", i);
+    STOKER_TRY(options.output.empty() ? Status() : write_output(output, file));
+    fmt::print("output {}: {}[{}]{}\n", i, data_type_name(output.dtype()),
+               fmt::join(output.shape(), ", "),
+               options.output.empty() ? "" : ", in " + printable(file.native()));
+  }
+  return 0;
+}
+
+/// Only PyTorch can compile a program. The archive is checked here first, as for any other use.
+Result<int> build(const Options& options) {
+  STOKER_ASSIGN(const auto model, describe(options.file));
+  if (model.is_package) {
+    return fail(Code::kInvalidArgument,
+                "{} is a package already; build from what torch.export.save wrote",
+                printable(options.file));
+  }
+  const std::string target = lower_case(options.target.empty() ? model.device : options.target);
+  if (target != "cpu" && !(target.starts_with("sm_") && compile::check_target(target))) {
+    return fail(Code::kInvalidArgument,
+                R"(a model's --target is "cpu" or a GPU such as "sm_90", and not "{}")",
+                printable(target));
+  }
+  return become_python("model build", "stoker._model._build_command",
+                       {options.file, target, options.output});
+}
+
+}  // namespace
+
+void add_model_commands(Commands& commands) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& group =
+      commands.group("model", "Inspect, build and run the .pt2 archives of torch.export",
+                     "stoker model inspect net.pt2");
+  const auto add = [&](const char* name, const char* purpose, const char* example,
+                       Result<int> (*action)(const Options&)) -> CLI::App& {
+    CLI::App& command = commands.add(
+        name, purpose, example, [options, action] { return action(*options); }, &group);
+    command.add_option("FILE", options->file, "The .pt2 archive")->required();
+    return command;
+  };
+
+  add("inspect", "Show what a model takes and what it was built for",
+      "stoker model inspect net.pt2 --json", inspect)
+      .add_flag("--json", options->as_json, "Report as JSON");
+
+  CLI::App& building =
+      add("build", "Compile an exported program into a package, once for a cluster",
+          "stoker model build net.pt2 -o net-cpu.pt2", build);
+  building.add_option("--target", options->target,
+                      "cpu, or a GPU such as sm_90; a program exported on a CPU needs none");
+  building.add_option("-o,--output", options->output, "Where to write the package")
+      ->required()
+      ->type_name("FILE");
+
+  CLI::App& running = add("run", "Call a model once on the agent",
+                          "stoker model run net-cpu.pt2 --input x.npy -o results", run);
+  running.add_option("--input", options->inputs, "Each input in turn, as numpy.save writes it")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  running.add_option("--device", options->device, "Such as cuda:0")->capture_default_str();
+  running
+      .add_option("-o,--output", options->output,
+                  "A folder for the outputs, as 0.npy, 1.npy and so on")
+      ->type_name("FOLDER");
+}
+
+}  // namespace stoker::cli

@@ -1,0 +1,103 @@
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <fstream>
+
+#include "common/process/subprocess.h"
+#include "services/cli/commands/commands.h"
+#include "services/cli/foreground.h"
+#include "services/cli/run_report.h"
+#include "services/client/compile/run_log.h"
+#include "services/stack/connect.h"
+#include "services/stack/pool_files.h"
+
+namespace stoker::cli {
+namespace {
+
+constexpr std::string_view kWrapper = "stoker-c++";
+
+struct Options {
+  std::vector<std::string> command;
+  int restarts = 0;
+  bool as_json = false;
+};
+
+Environment caching_environment(const Home& home) {
+  Environment environment = current_environment();
+  if (const std::string& compiler = environment["CXX"];
+      !compiler.empty() && Path(compiler).filename() != kWrapper) {
+    environment["STOKER_CXX"] = compiler;
+  }
+  // The bare name, because PyTorch puts this value in its graph keys.
+  environment["CXX"] = kWrapper;
+  environment["PATH"] = fmt::format("{}:{}", environment_variable("PATH").value_or("/usr/bin:/bin"),
+                                    program_directory());
+  environment["STOKER_HOME"] = home.root();
+  environment["STOKER_TORCH_COMPILE"] = "1";
+  environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0";
+  return environment;
+}
+
+/// Here a daemon that cannot start gets to say why. The job runs all the same.
+void start_daemons() {
+  for (const Daemon daemon : {Daemon::kCache, Daemon::kCompile}) {
+    if (const auto options = channel_options({}, daemon); options && options->start_daemon) {
+      if (const Status started = options->start_daemon(Deadline::after(3s)); !started) {
+        say(fmt::format("stoker: {}\n", started.error().message));
+      }
+    }
+  }
+}
+
+Result<int> run(const Options& options) {
+  STOKER_ASSIGN(const Home home, Home::find());
+  Command command{.arguments = options.command,
+                  .environment = caching_environment(home),
+                  .die_with_parent = true,
+                  .keep_ignored_signals = true};
+  STOKER_ASSIGN(command.descriptors, inherited_descriptors());
+  start_daemons();
+  say(compile::sandbox_warning(home));
+
+  const Fd log = compile::create_run_log(*command.environment);
+  const std::string log_path = command.environment->at("STOKER_RUN_LOG");
+
+  Foreground foreground;
+  for (int restarts = 0;; ++restarts) {
+    STOKER_ASSIGN(const ExitStatus status, foreground.run(command));
+    if (status.success() || foreground.told_to_stop() || restarts == options.restarts) {
+      std::ifstream lines(log_path);
+      say(report_run(lines, restarts, options.as_json));
+      foreground.die_if_interrupted(status);
+      return status.shell_code();
+    }
+    say(fmt::format("stoker: {} ended with {}; restart {} of {}\n", options.command[0],
+                    status.describe(), restarts + 1, options.restarts));
+  }
+}
+
+}  // namespace
+
+void add_run_command(Commands& commands) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& command = commands.add("run", "Run the command after -- with compile caching on",
+                                   "stoker run --restarts 3 -- python train.py",
+                                   [options] { return run(*options); });
+  command.add_option("--restarts", options->restarts, "Start it again if it fails, up to N times")
+      ->type_name("N")
+      ->check(CLI::Range(0, 1'000'000).description(""));
+  command.add_flag("--json", options->as_json, "Give the closing report as one line of JSON");
+  options->command = commands.trailing();
+  command.parse_complete_callback([options] {
+    if (options->command.empty()) {
+      throw CLI::ValidationError("give the command after --");
+    }
+    if (const std::string& program = options->command.front();
+        program.ends_with(".py") && ::access(program.c_str(), F_OK) == 0 &&
+        ::access(program.c_str(), X_OK) != 0) {
+      throw CLI::ValidationError(program, "not executable; put python before it");
+    }
+  });
+}
+
+}  // namespace stoker::cli

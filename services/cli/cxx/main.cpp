@@ -1,0 +1,197 @@
+/// stoker-c++ takes the place of the C++ compiler: it has the pool build what it can key soundly,
+/// and hands everything else to the real compiler.
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+
+#include "common/fd.h"
+#include "services/client/compile/builder.h"
+#include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/output_file.h"
+#include "services/client/compile/run_log.h"
+#include "services/contracts/compile/real_compiler.h"
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+/// Set for the real compiler, so that one which leads back here is an error and not a loop.
+constexpr const char* kNested = "STOKER_CXX_NESTED";
+
+/// Goes before the real compiler's own help.
+constexpr std::string_view kHelp =
+    R"(stoker-c++ takes GCC's command line, and builds through Stoker's cache and pool.
+The real compiler is $STOKER_CXX, or g++. With --stoker-key as the first argument, it
+prints the command's key and its parts, or why it is not cached.
+
+Example: stoker-c++ -O2 -c scale.cpp -o scale.o
+
+)";
+
+void print(int descriptor, std::string_view text) {
+  std::ignore = write_all(descriptor, bytes_of(text));
+}
+
+/// ccache knows a compiler by its file, which here is the same whatever the real compiler is, so it
+/// would serve one compiler's objects for another. When its preprocessing step fails, it stores
+/// nothing and runs the command as it was given, which Stoker then caches under the right key.
+bool is_preprocessing_for_ccache(const std::vector<std::string>& arguments) {
+  std::error_code unknown;
+  return std::ranges::count(arguments, "-E") != 0 &&
+         std::filesystem::read_symlink(fmt::format("/proc/{}/exe", ::getppid()), unknown)
+                 .filename() == "ccache";
+}
+
+class Invocation {
+ public:
+  explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
+    requester_.environment[kNested] = "1";
+  }
+
+  /// The exit status.
+  Result<int> run() {
+    const std::string first = arguments_.empty() ? "" : arguments_.front();
+    // This and --stoker-precompile are private to the Python package of the same release.
+    if (first == "--stoker-toolchain-digest") {
+      STOKER_ASSIGN(const Digest digest, toolchain_digest(requester_));
+      print(STDOUT_FILENO, digest.hex() + '\n');
+      return 0;
+    }
+    if (first == "--stoker-key") {
+      return print_key();
+    }
+    if (first == "--stoker-precompile") {
+      return precompile();
+    }
+    if (first == "--help" && arguments_.size() == 1) {
+      print(STDOUT_FILENO, kHelp);
+    }
+    if (is_query(arguments_)) {
+      return run_real_compiler();
+    }
+    auto status = compile();
+    append_to_run_log(status && *status == 0);
+    return status;
+  }
+
+ private:
+  Result<int> print_key() {
+    const auto cxx = plan_cxx(requester_, std::span(arguments_).subspan(1));
+    if (!cxx) {
+      return within("this command is not cached", cxx.error());
+    }
+    const cache::Key key = key_of(cxx->plan.job, cxx->plan.headers, cxx->plan.libraries);
+    std::string text = key.name + '\n';
+    for (const auto& [name, value] : key.fields) {
+      text += fmt::format("  {}: {}\n", name, value);
+    }
+    print(STDOUT_FILENO, text);
+    return 0;
+  }
+
+  Result<int> precompile() {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // Its caller does not wait for it.
+    STOKER_ASSIGN(CxxPlan cxx, plan_cxx(requester_, std::span(arguments_).subspan(1)));
+    STOKER_TRY(builder_.precompile(std::move(cxx.plan)));
+    return 0;
+  }
+
+  Result<int> compile() {
+    const auto cxx = plan_cxx(requester_, arguments_);
+    if (!cxx) {
+      artifact_.origin = BuildOrigin::kUnkeyed;
+      return run_real_compiler();
+    }
+    auto fetched = builder_.fetch(cxx->plan, BuildPriority::kNormal, {});
+    if (!fetched) {
+      print(STDERR_FILENO, fetched.error().message);
+      return 1;
+    }
+    artifact_ = *std::move(fetched);
+    if (artifact_.origin == BuildOrigin::kLocal) {
+      return run_real_compiler();
+    }
+    const CxxCommand& command = cxx->command;
+    if (command.depfile.wanted) {
+      STOKER_TRY(write_output(command.depfile.path, cxx->depfile(), false));
+    }
+    STOKER_TRY(write_output(command.output, artifact_.bytes, command.links));
+    print(STDERR_FILENO, artifact_.log);
+    return 0;
+  }
+
+  Result<int> run_real_compiler() {
+    Command command{.environment = requester_.environment, .die_with_parent = true};
+    STOKER_ASSIGN(command.arguments, real_compiler(requester_));
+    append(command.arguments, arguments_);
+    command.descriptors = streams_;
+    STOKER_ASSIGN(const auto process, requester_.launcher.start(command));
+    STOKER_ASSIGN(const ExitStatus status, process->wait(Deadline::never()));
+    return status.shell_code();
+  }
+
+  static std::map<int, int> open_streams() {
+    std::map<int, int> streams;
+    for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+      if (::fcntl(stream, F_GETFD) >= 0) {
+        streams[stream] = stream;
+      }
+    }
+    return streams;
+  }
+
+  /// One line in one write, so that the lines of parallel compiles do not mix.
+  void append_to_run_log(bool succeeded) const {
+    const Fd log =
+        open_run_log(requester_.variable("STOKER_RUN_LOG"), requester_.variable("STOKER_RUN_ID"));
+    if (!log) {
+      return;
+    }
+    constexpr std::array kResults{"hit", "built", "local", "passed"};  // By BuildOrigin.
+    const double seconds = to_seconds(SystemClock().now() - start_);
+    const bool hit = artifact_.origin == BuildOrigin::kCache;
+    print(log.get(),
+          fmt::format(
+              R"({{"kind":"cxx","result":"{}","seconds":{:.6f},"saved_seconds":{:.6f},)"
+              R"("queue_wait_seconds":{:.6f},"queue_depth":{},"cache_error":{}}})"
+              "\n",
+              succeeded ? kResults.at(static_cast<std::size_t>(artifact_.origin)) : "failed",
+              seconds, hit ? std::max(artifact_.compile_time.count() - seconds, 0.0) : 0.0,
+              artifact_.queue_wait.count(), artifact_.queue_depth, builder_.saw_cache_trouble()));
+  }
+
+  Instant start_ = SystemClock().now();
+  std::map<int, int> streams_ = open_streams();
+  std::vector<std::string> arguments_;
+  Builder builder_{Stack{}};
+  Requester requester_ = builder_.requester();
+  Artifact artifact_;
+};
+
+Result<int> run(std::vector<std::string> arguments) {
+  if (environment_variable(kNested)) {
+    return fail(Code::kInvalidArgument,
+                "the real compiler leads back to stoker-c++; set STOKER_CXX to the path of g++");
+  }
+  if (is_preprocessing_for_ccache(arguments)) {
+    return fail(Code::kUnsupported, "ccache cannot tell which compiler this stands for");
+  }
+  return Invocation(std::move(arguments)).run();
+}
+
+}  // namespace
+}  // namespace stoker::compile
+
+int main(int argc, char** argv) {
+  const auto status = stoker::compile::run({argv + 1, argv + argc});
+  if (status) {
+    return *status;
+  }
+  stoker::compile::print(STDERR_FILENO, "stoker-c++: " + status.error().message + '\n');
+  return 1;
+}

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "services/contracts/cache/keys.h"
+#include "services/rpc/message.h"
+#include "services/schema/cache.capnp.h"
+
+namespace stoker::cache {
+
+/// The most bytes of values in one message. More go through shared memory.
+inline constexpr Bytes kInlineRoom = kibibytes(512);
+
+/// The largest value that goes to another host or to an object store.
+inline constexpr Bytes kMaxRemoteValue = mebibytes(48);
+
+inline void write_key(const KeyView& key, schema::CacheKey::Builder out) {
+  out.setSpace(rpc::data(key.space));
+  out.setName(rpc::data(key.name));
+  if (!key.fields.empty()) {
+    out.setFields(rpc::data(key.fields));
+  }
+}
+
+inline KeyView read_key(schema::CacheKey::Reader key) {
+  return {rpc::view(key.getSpace()), rpc::view(key.getName()), rpc::view(key.getFields())};
+}
+
+}  // namespace stoker::cache

@@ -1,0 +1,105 @@
+#include "services/contracts/checkpoint/file_names.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "common/random.h"
+#include "common/text.h"
+#include "services/object_store/url.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr size_t kAttemptDigits = 16;
+
+/// Takes "-<digits>" off the front of `text`.
+template <class T>
+bool take_number(std::string_view& text, T& number) {
+  if (!text.starts_with('-')) {
+    return false;
+  }
+  const auto [end, problem] = std::from_chars(text.begin() + 1, text.end(), number);
+  text = {end, text.end()};
+  return problem == std::errc();
+}
+
+}  // namespace
+
+std::string new_attempt() { return random_hex(kAttemptDigits / 2); }
+
+bool is_attempt(std::string_view text) {
+  return text.size() == kAttemptDigits &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::string step_directory_name(int64_t step) { return fmt::format("step-{}", step); }
+
+std::string replaced_link_name(int64_t step) { return "replaced-" + step_directory_name(step); }
+
+std::optional<NumberedName> parse_numbered_name(std::string_view name) {
+  using enum NumberedName::Style;
+  const size_t digits_at = name.find_last_not_of("0123456789") + 1;
+  NumberedName parsed;
+  if (std::from_chars(name.begin() + digits_at, name.end(), parsed.step).ec != std::errc()) {
+    return std::nullopt;
+  }
+  if (name == step_directory_name(parsed.step) || name == replaced_link_name(parsed.step)) {
+    return parsed;
+  }
+  std::string word = lower_case(name.substr(0, digits_at));
+  if (word.size() > 1 && std::string_view("-_=").find(word.back()) != std::string_view::npos) {
+    word.pop_back();
+  }
+  constexpr std::array<std::string_view, 5> kWords = {"step", "global_step", "checkpoint", "ckpt",
+                                                      "iter"};
+  parsed.style = word.empty() || std::ranges::count(kWords, word) != 0 ? kPlain : kDecorated;
+  const bool is_numbered =
+      word.empty() || std::ranges::any_of(kWords, [&](auto end) { return word.ends_with(end); });
+  return is_numbered ? std::optional(parsed) : std::nullopt;
+}
+
+std::string part_file_name(const SaveInfo& save, uint32_t rank, std::string_view suffix) {
+  return fmt::format("{}-{}-{}{}", save.attempt, save.sequence, rank, suffix);
+}
+
+std::optional<PartFileName> parse_part_file_name(std::string_view name) {
+  PartFileName parsed;
+  parsed.attempt = name.substr(0, kAttemptDigits);
+  name.remove_prefix(parsed.attempt.size());
+  if (!is_attempt(parsed.attempt) || !take_number(name, parsed.sequence) ||
+      !take_number(name, parsed.rank) || !name.starts_with('.')) {
+    return std::nullopt;
+  }
+  parsed.suffix = name;
+  return parsed;
+}
+
+bool is_stock_data_name(std::string_view name) {
+  return name.starts_with("__") && name.ends_with(kDataSuffix);
+}
+
+bool is_stock_metadata_name(std::string_view name) {
+  return name == kMetadataName || (name.starts_with("__") && name.ends_with(kMetadataName));
+}
+
+Result<Path> canonical_path(const Path& path) {
+  if (path.empty() || path.native().find('\0') != std::string::npos) {
+    return fail(Code::kInvalidArgument, "a checkpoint's path may not be empty or hold a NUL");
+  }
+  if (s3::is_url(path)) {
+    STOKER_ASSIGN(const s3::Url url, s3::Url::parse(path.native()));
+    return Path(url.text());
+  }
+  std::error_code problem;
+  Path resolved = std::filesystem::absolute(path, problem);
+  if (!problem) {
+    resolved = std::filesystem::weakly_canonical(resolved, problem);
+  }
+  if (problem) {
+    return system_error(problem.value(), fmt::format("cannot resolve {}", path));
+  }
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,331 @@
+#include "services/contracts/checkpoint/manifest.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "services/contracts/checkpoint/crc32.h"
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/read_retry.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::string_view kManifestFormat = "stoker-checkpoint";
+constexpr std::string_view kIndexFormat = "stoker-checkpoint-part";
+constexpr std::string_view kRewindsFormat = "stoker-checkpoint-rewinds";
+constexpr Bytes kMaxManifestSize = mebibytes(1);
+constexpr Bytes kMaxIndexSize = gibibytes(1);
+constexpr int kMaxDepth = 8;
+
+/// Thrown within this file only, beside the JSON library's own exceptions.
+struct Malformed : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// A document starts with the checksum of the rest of its text.
+std::string checksum_prefix(std::string_view rest) {
+  return fmt::format(R"({{"crc32":"{:08x}",)", crc32(rest));
+}
+
+Json header(std::string_view format, const SaveInfo& save) {
+  return {{"format", format},          {"version", kFormatVersion}, {"attempt", save.attempt},
+          {"sequence", save.sequence}, {"step", save.step},         {"world_size", save.world_size},
+          {"saved_at", save.saved_at}};
+}
+
+Json encode(const Payload& payload) { return {payload.offset, payload.size, payload.crc}; }
+
+Json encode(const Item& item, const Record& record) {
+  Json json = {{"key", item.key},
+               {"kind", to_string(item.kind)},
+               {"record", {record.offset, record.length}},
+               {"payload", encode(record.payload)}};
+  if (item.is_tensor()) {
+    json["dtype"] = item.dtype->name;
+    json["shape"] = item.shape;
+    json["device"] = item.device;
+    if (item.piece != Box::whole(item.shape)) {
+      json["offsets"] = item.piece.offsets;
+      json["sizes"] = item.piece.sizes;
+    }
+  }
+  if (item.per_rank) {
+    json["per_rank"] = true;
+  }
+  if (item.holder) {
+    json["holder"] = *item.holder;
+  }
+  if (item.alias_of) {
+    json["alias_of"] = *item.alias_of;
+  }
+  if (item.optimizer) {
+    json["optimizer"] = *item.optimizer;
+  }
+  if (record.has_nan) {
+    json["nan"] = true;
+  }
+  for (const auto& element : item.path) {
+    std::visit([&](const auto& value) { json["path"].push_back(value); }, element);
+  }
+  return json;
+}
+
+template <class T>
+T natural(const Json& json) {
+  if (!json.is_number_unsigned() || !std::in_range<T>(json.get<uint64_t>())) {
+    throw Malformed("a number is out of range");
+  }
+  return json.get<T>();
+}
+
+Shape decode_shape(const Json& json) {
+  Shape shape;
+  for (const Json& size : json.get_ref<const Json::array_t&>()) {
+    shape.push_back(natural<int64_t>(size));
+  }
+  return shape;
+}
+
+Payload decode_payload(const Json& json) {
+  return {natural<uint64_t>(json.at(0)), natural<uint64_t>(json.at(1)),
+          natural<uint32_t>(json.at(2))};
+}
+
+void decode_item(const Json& json, Part& part) {
+  const Result<Kind> kind = parse_kind(json.at("kind").get<std::string>());
+  if (!kind) {
+    throw Malformed(kind.error().message);
+  }
+  Item item{.key = json.at("key").get<std::string>(), .kind = *kind};
+  if (item.is_tensor()) {
+    item.dtype = find_dtype(json.at("dtype").get<std::string>());
+    item.shape = decode_shape(json.at("shape"));
+    item.device = json.at("device").get<std::string>();
+    item.piece = json.contains("sizes")
+                     ? Box{decode_shape(json.at("offsets")), decode_shape(json.at("sizes"))}
+                     : Box::whole(item.shape);
+  }
+  item.per_rank = json.value("per_rank", false);
+  if (json.contains("holder")) {
+    item.holder = natural<uint32_t>(json.at("holder"));
+  }
+  if (json.contains("alias_of")) {
+    item.alias_of = natural<uint32_t>(json.at("alias_of"));
+  }
+  if (json.contains("optimizer")) {
+    item.optimizer = natural<uint32_t>(json.at("optimizer"));
+  }
+  for (const Json& element : json.value("path", Json::array())) {
+    if (element.is_number_integer()) {
+      item.path.emplace_back(element.get<int64_t>());
+    } else {
+      item.path.emplace_back(element.get<std::string>());
+    }
+  }
+  const Json& record = json.at("record");
+  part.layout.records.push_back({natural<uint64_t>(record.at(0)), natural<uint64_t>(record.at(1)),
+                                 decode_payload(json.at("payload")), json.value("nan", false)});
+  part.items.push_back(std::move(item));
+}
+
+/// Hands each element of "items" to `on_item` as it is parsed, so that they are never all held.
+template <class OnItem>
+Result<Json> parse(std::string_view text, std::string_view format, const OnItem& on_item) {
+  text = trim(text);
+  const size_t prefix_size = checksum_prefix("").size();
+  const bool intact =
+      text.size() > prefix_size && text.starts_with(checksum_prefix(text.substr(prefix_size)));
+  std::optional<std::string> bad_item;
+  Json json = Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& value) {
+    if (depth > kMaxDepth) {
+      throw Malformed("it is nested too deeply");
+    }
+    if (depth != 2 || event != Json::parse_event_t::object_end) {
+      return true;
+    }
+    try {
+      on_item(value);
+    } catch (const std::exception& problem) {
+      bad_item = problem.what();  // It may be of a newer version, which the message should say.
+    }
+    return false;
+  });
+  if (const auto version = natural<uint64_t>(json.at("version")); version > kFormatVersion) {
+    return fail(Code::kUnsupported,
+                "its format is version {}, and this Stoker reads up to version {}; upgrade Stoker",
+                version, kFormatVersion);
+  }
+  if (!intact || json.at("format").get<std::string>() != format) {
+    throw Malformed("its checksum does not match");
+  }
+  if (bad_item) {
+    throw Malformed(*bad_item);
+  }
+  return json;
+}
+
+SaveInfo decode_save(const Json& json) {
+  SaveInfo save{json.at("attempt").get<std::string>(), natural<uint64_t>(json.at("sequence")),
+                natural<int64_t>(json.at("step")), natural<uint32_t>(json.at("world_size")),
+                natural<uint64_t>(json.at("saved_at"))};
+  if (!is_attempt(save.attempt) || save.world_size == 0 || save.world_size > kMaxWorldSize) {
+    throw Malformed("its attempt or world size is invalid");
+  }
+  return save;
+}
+
+Status check_layout(const Part& part) {
+  if (const Status valid = validate(part.items); !valid) {
+    return fail(Code::kCorrupt, "{}", valid.error().message);
+  }
+  const uint64_t size = std::min(part.layout.size, kMaxBytes);
+  const auto inside = [&](const Payload& payload) {
+    return payload.offset <= size && payload.size <= size - payload.offset;
+  };
+  for (size_t i = 0; i < part.items.size(); ++i) {
+    const Item& item = part.items[i];
+    const Payload& payload = part.layout.records[i].payload;
+    if (!inside(payload) || (item.is_tensor() && payload.size != item.tensor_bytes())) {
+      return fail(Code::kCorrupt, "the record of '{}' does not fit it or its file", item.key);
+    }
+  }
+  if (!inside(part.layout.structure)) {
+    return fail(Code::kCorrupt, "the structure does not fit its file");
+  }
+  return {};
+}
+
+std::string with_checksum(const Json& json) {
+  const std::string rest = json.dump().substr(1);
+  return checksum_prefix(rest) + rest + "\n";
+}
+
+Error damaged(const std::exception& problem) {
+  return fail(Code::kCorrupt, "it is damaged ({})",
+              printable(std::string_view(problem.what()).substr(0, 120)));
+}
+
+template <class Decode>
+auto read_document(FileSystem& files, const Path& path, Bytes limit, const Decode& decode)
+    -> decltype(decode("")) {
+  const Result<std::string> text = with_retries([&] { return read_file(files, path, limit); });
+  if (!text) {
+    const Result<FileInfo> info =
+        text.error().code == Code::kInvalidArgument ? files.info(path) : text.error();
+    return info && info->size > limit ? Error{Code::kCorrupt, text.error().message} : text.error();
+  }
+  auto document = decode(*text);
+  if (!document) {
+    return within(path.native(), document.error());
+  }
+  return document;
+}
+
+}  // namespace
+
+std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<Item>& items,
+                         const Layout& layout, uint32_t file_crc) {
+  Json json = header(kIndexFormat, save);
+  json["rank"] = rank;
+  json["size"] = layout.size;
+  json["file_crc32"] = file_crc;
+  json["structure"] = encode(layout.structure);
+  std::string rest = json.dump().substr(1);
+  rest.pop_back();
+  rest += R"(,"items":[)";
+  for (size_t i = 0; i < items.size(); ++i) {
+    rest.append(i == 0 ? "" : ",").append(encode(items[i], layout.records[i]).dump());
+  }
+  rest += "]}";
+  return checksum_prefix(rest) + rest + "\n";
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  Json json = header(kManifestFormat, manifest.save);
+  json["size"] = manifest.size;
+  json["metadata_crc32"] = manifest.metadata_crc;
+  if (manifest.nans.is_known) {
+    json["nan_keys"] = manifest.nans.keys;
+    json["diverged"] = manifest.nans.has_diverged;
+  }
+  return with_checksum(json);
+}
+
+std::string encode_rewinds(const std::vector<Rewind>& rewinds) {
+  Json json = {{"format", kRewindsFormat}, {"version", kFormatVersion}, {"rewinds", Json::array()}};
+  for (const Rewind& rewind : rewinds) {
+    json["rewinds"].push_back({rewind.step, rewind.at, rewind.attempt});
+  }
+  return with_checksum(json);
+}
+
+Result<Part> decode_index(std::string_view text) try {
+  Part part;
+  STOKER_ASSIGN(const Json json,
+                parse(text, kIndexFormat, [&](const Json& item) { decode_item(item, part); }));
+  part.save = decode_save(json);
+  part.rank = natural<uint32_t>(json.at("rank"));
+  part.layout.size = natural<uint64_t>(json.at("size"));
+  part.layout.structure = decode_payload(json.at("structure"));
+  part.file_crc = natural<uint32_t>(json.at("file_crc32"));
+  STOKER_TRY(check_layout(part));
+  return part;
+} catch (const std::bad_alloc&) {
+  return fail(Code::kOutOfMemory, "there is no memory to read it");
+} catch (const std::exception& problem) {
+  return damaged(problem);
+}
+
+Result<Manifest> decode_manifest(std::string_view text) try {
+  STOKER_ASSIGN(const Json json, parse(text, kManifestFormat, [](const Json&) {}));
+  Manifest manifest{decode_save(json), natural<uint64_t>(json.at("size")),
+                    natural<uint32_t>(json.at("metadata_crc32"))};
+  for (const Json& key : json.value("nan_keys", Json::array())) {
+    manifest.nans.keys.push_back(natural<uint32_t>(key));
+  }
+  std::ranges::sort(manifest.nans.keys);
+  manifest.nans.is_known = json.contains("nan_keys");
+  manifest.nans.has_diverged = !manifest.nans.keys.empty() && json.value("diverged", false);
+  return manifest;
+} catch (const std::bad_alloc&) {
+  return fail(Code::kOutOfMemory, "there is no memory to read it");
+} catch (const std::exception& problem) {
+  return damaged(problem);
+}
+
+Result<std::vector<Rewind>> decode_rewinds(std::string_view text) try {
+  STOKER_ASSIGN(const Json json, parse(text, kRewindsFormat, [](const Json&) {}));
+  std::vector<Rewind> rewinds;
+  for (const Json& rewind : json.at("rewinds")) {
+    rewinds.push_back({natural<int64_t>(rewind.at(0)), natural<uint64_t>(rewind.at(1)),
+                       rewind.at(2).get<std::string>()});
+  }
+  return rewinds;
+} catch (const std::exception& problem) {
+  return damaged(problem);
+}
+
+Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory) {
+  return read_document(files, step_directory / kManifestName, kMaxManifestSize, decode_manifest);
+}
+
+Result<Part> read_index(FileSystem& files, const Path& path) {
+  return read_document(files, path, kMaxIndexSize, decode_index);
+}
+
+Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
+                        uint32_t rank) {
+  const Path path = step_directory / part_file_name(save, rank, kIndexSuffix);
+  Result<Part> part = read_index(files, path);
+  STOKER_TRY(part);
+  if (!part->save.same_save(save) || part->rank != rank ||
+      part->save.world_size != save.world_size) {
+    return fail(Code::kCorrupt, "{} belongs to another save", path);
+  }
+  return part;
+}
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,167 @@
+#include "services/contracts/checkpoint/plan.h"
+
+#include <algorithm>
+
+#include "common/bytes.h"
+#include "services/contracts/checkpoint/pickle_writer.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+/// A plan goes to the stager in one message, which must have room for the rest of its request.
+constexpr Bytes kLargestDescription = mebibytes(60);
+
+/// What an item takes in that message, or a little more.
+Bytes description_size(const Item& item) {
+  const auto text = [](std::string_view letters) { return ((letters.size() / 8) + 1) * 8; };
+  constexpr uint64_t kFixed = 144;
+  constexpr uint64_t kPerAxisOrPathElement = 24;
+  uint64_t size = kFixed + text(item.key) + text(item.device) +
+                  (kPerAxisOrPathElement * (item.shape.size() + item.path.size()));
+  for (const auto& element : item.path) {
+    if (const auto* name = std::get_if<std::string>(&element)) {
+      size += text(*name);
+    }
+  }
+  return {size};
+}
+
+Status check_description(const std::vector<Item>& items) {
+  Bytes size;
+  for (const Item& item : items) {
+    size += description_size(item);
+  }
+  if (size > kLargestDescription) {
+    return fail(Code::kInvalidArgument,
+                "the names and shapes of this rank's {} tensors and values take {}, over the limit "
+                "of {}; stack small tensors into larger ones, or save them apart",
+                items.size(), size, kLargestDescription);
+  }
+  return {};
+}
+
+/// A dense CPU tensor over the archive's "data/0".
+std::string tensor_pickle(const Item& item) {
+  PickleWriter pickle;
+  pickle.global("torch._utils", "_rebuild_tensor_v3");
+  pickle.begin_tuple();
+  pickle.begin_tuple();
+  pickle.string("storage");
+  pickle.global("torch.storage", "UntypedStorage");
+  pickle.string("0");
+  pickle.string("cpu");
+  pickle.integer(static_cast<int64_t>(item.tensor_bytes()));
+  pickle.end_tuple();
+  pickle.persistent();
+  pickle.integer(0);  // storage offset
+  pickle.integer_tuple(item.piece.sizes);
+  pickle.integer_tuple(dense_strides(item.piece.sizes));
+  pickle.boolean(false);  // requires_grad
+  pickle.global("collections", "OrderedDict");
+  pickle.integer_tuple({});
+  pickle.call();  // no backward hooks
+  pickle.global("torch", item.dtype->name);
+  pickle.end_tuple();
+  pickle.call();
+  return std::move(pickle).finish();
+}
+
+Record walk_record(const Item& item, uint64_t size, ImageSink& sink) {
+  Record record;
+  record.offset = sink.position();
+  if (item.kind == Kind::kBytes) {
+    record.payload = {record.offset, size, sink.payload(size)};
+  } else {
+    ZipWriter zip(sink);
+    if (item.is_tensor()) {
+      zip.add("data.pkl", tensor_pickle(item));
+    }
+    record.payload = zip.add_payload(item.is_tensor() ? "data/0" : "data.pkl", size);
+    zip.add("byteorder", "little");
+    zip.add("version", "3\n");
+    zip.finish();
+  }
+  record.length = sink.position() - record.offset;
+  return record;
+}
+
+}  // namespace
+
+Result<std::shared_ptr<const Plan>> Plan::make(std::vector<Item> items, Container container) {
+  STOKER_TRY(validate(items));
+  STOKER_TRY(check_description(items));
+  if (container == Container::kArchive && !std::ranges::all_of(items, &Item::is_tensor)) {
+    return fail(Code::kInvalidArgument, "every entry of an archive must have a fixed size");
+  }
+  return std::shared_ptr<const Plan>(new Plan(std::move(items), container));
+}
+
+Plan::Plan(std::vector<Item> items, Container container)
+    : items_(std::move(items)), container_(container) {
+  ImageSink measure;
+  const std::vector<Record> records = walk_tensors(measure);
+  tensors_end_ = measure.position();
+  for (size_t i = 0; i < items_.size(); ++i) {
+    if (items_[i].is_tensor()) {
+      const Payload& payload = records[i].payload;
+      tensors_.push_back({payload.offset, items_[i].alias_of ? 0 : payload.size});
+    } else {
+      value_items_.push_back(i);
+    }
+  }
+}
+
+Result<Plan::Tail> Plan::place(const TailSizes& sizes) const {
+  if (sizes.values.size() != value_items_.size()) {
+    return fail(Code::kInvalidArgument, "the plan has {} values, and {} were given",
+                value_items_.size(), sizes.values.size());
+  }
+  if (container_ == Container::kArchive && sizes.structure != 0) {
+    return fail(Code::kInvalidArgument, "an archive has no place for a structure");
+  }
+  Tail tail;
+  ImageSink measure(tensors_end_);
+  for (size_t i = 0; i < value_items_.size() && measure.position() <= kMaxBytes; ++i) {
+    const uint64_t size = std::min(sizes.values[i], kMaxBytes);
+    tail.value_offsets.push_back(
+        walk_record(items_[value_items_[i]], size, measure).payload.offset);
+  }
+  tail.structure_offset = measure.position();
+  tail.file_size = tail.structure_offset + std::min(sizes.structure, kMaxBytes);
+  if (tail.file_size >= kMaxBytes) {
+    return fail(Code::kInvalidArgument, "one rank may save 1 PiB at most");
+  }
+  return tail;
+}
+
+Layout Plan::walk(const TailSizes& sizes, ImageSink& sink) const {
+  Layout layout;
+  layout.records = walk_tensors(sink);
+  for (size_t i = 0; i < value_items_.size(); ++i) {
+    layout.records[value_items_[i]] = walk_record(items_[value_items_[i]], sizes.values[i], sink);
+  }
+  layout.structure = {sink.position(), sizes.structure, sink.payload(sizes.structure)};
+  layout.size = sink.position();
+  return layout;
+}
+
+std::vector<Record> Plan::walk_tensors(ImageSink& sink) const {
+  std::vector<Record> records(items_.size());
+  ZipWriter archive(sink);
+  for (size_t i = 0; i < items_.size(); ++i) {
+    const Item& item = items_[i];
+    if (item.alias_of) {
+      records[i] = records[*item.alias_of];
+    } else if (container_ == Container::kArchive) {
+      records[i].payload = archive.add_payload(item.key, item.tensor_bytes());
+    } else if (item.is_tensor()) {
+      records[i] = walk_record(item, item.tensor_bytes(), sink);
+    }
+  }
+  if (container_ == Container::kArchive) {
+    archive.finish();
+  }
+  return records;
+}
+
+}  // namespace stoker::checkpoint

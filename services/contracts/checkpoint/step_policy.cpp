@@ -1,0 +1,299 @@
+#include "services/contracts/checkpoint/step_policy.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <tuple>
+
+namespace stoker::checkpoint {
+namespace {
+
+constexpr size_t kStepsNamed = 10;
+
+using Identity = std::tuple<int64_t, std::string, std::string, uint64_t>;
+
+/// Ranks may reach one directory by different paths, so only the folder's name is part of it.
+Identity identity_of(const Step& step) {
+  return {step.save.step, step.path.filename(), step.save.attempt, step.save.sequence};
+}
+
+bool is_foreign(const Step& step) { return step.status == StepStatus::kForeign; }
+
+/// When the step was saved or last rewound to. Stock DCP's steps have a date only in that case.
+std::optional<uint64_t> date_of(const Step& step, std::span<const Rewind> rewinds) {
+  if (!step.readable() && !is_foreign(step)) {
+    return std::nullopt;
+  }
+  const uint64_t saved_at = is_foreign(step) ? step.modified_at : step.save.saved_at;
+  std::optional<uint64_t> date = is_foreign(step) ? std::nullopt : std::optional(saved_at);
+  for (const Rewind& rewind : rewinds) {
+    if (rewind.step == step.save.step && rewind.at >= date.value_or(saved_at)) {
+      date = rewind.at;
+    }
+  }
+  return date;
+}
+
+/// The steps in order of worth: first the line of history that leads to the newest, then those
+/// that the job left behind by rewinding or by saving a lower step, then incomplete ones.
+std::vector<const Step*> best_first(const Listing& listing) {
+  std::vector<const Step*> history;
+  std::vector<const Step*> rest;
+  int64_t lowest = INT64_MAX;
+  for (const Step& step : listing.steps) {
+    const bool is_left_behind = step.save.step > lowest || is_abandoned(step, listing.rewinds);
+    (is_left_behind || step.status == StepStatus::kIncomplete ? rest : history).push_back(&step);
+    if (!is_left_behind && date_of(step, listing.rewinds)) {
+      lowest = step.save.step;
+    }
+  }
+  history.insert(history.end(), rest.begin(), rest.end());
+  return history;
+}
+
+/// Copying a directory renews the times of its files, and so makes stock steps look new. But a
+/// copy changes both steps' files at about one time, long after Stoker's was saved.
+bool was_written_after(const Step& stock, const Step& ours) {
+  return ours.modified_at != 0 && stock.modified_at > ours.modified_at &&
+         stock.modified_at - ours.modified_at >
+             ours.modified_at - std::min(ours.modified_at, ours.save.saved_at);
+}
+
+/// Fails if stock DCP wrote a lower step after the newest of Stoker's. Either may be the one meant.
+Status check_stock_order(const Path& directory, const Listing& listing) {
+  const auto ours = std::ranges::find_if(listing.steps, &Step::readable);
+  for (auto other = ours; other != listing.steps.end(); ++other) {
+    if (is_foreign(*other) && was_written_after(*other, *ours) &&
+        other->modified_at > latest_change(listing)) {
+      return fail(Code::kInvalidArgument,
+                  "stock DCP wrote {} after {} was saved, and its step is no higher; pass step= to "
+                  "choose, or run `stoker checkpoint rewind {} STEP`",
+                  other->path, ours->path, directory);
+    }
+  }
+  return {};
+}
+
+/// Every step that any rank listed, and for each the first rank that cannot read it.
+struct Union {
+  Listing listing;
+  std::map<Identity, uint32_t> missed_by;
+};
+
+Union unite(std::span<const Listing> views) {
+  std::map<Identity, std::pair<Step, std::set<uint32_t>>> found;
+  for (uint32_t rank = 0; rank < views.size(); ++rank) {
+    for (const Step& step : views[rank].steps) {
+      auto& [first, ranks] =
+          found.try_emplace(identity_of(step), step, std::set<uint32_t>()).first->second;
+      if (step.status != StepStatus::kIncomplete) {
+        ranks.insert(rank);
+      }
+      // One rank's trouble is every rank's.
+      if (first.status == StepStatus::kIncomplete || step.status == StepStatus::kUnreadable) {
+        first = step;
+      }
+    }
+  }
+  Union all{.listing = {.rewinds = views.front().rewinds}};
+  for (auto& [identity, seen] : found) {
+    uint32_t rank = 0;
+    while (seen.second.contains(rank)) {
+      ++rank;
+    }
+    if (rank < views.size()) {
+      all.missed_by[identity] = rank;
+    }
+    all.listing.steps.push_back(std::move(seen.first));
+  }
+  sort_newest_first(all.listing);
+  return all;
+}
+
+std::optional<Error> problem_of(const Step& step, const Union& all, bool is_wanted) {
+  if (step.status == StepStatus::kIncomplete) {
+    return step.problem.value_or(fail(Code::kNotFound, "{} was never completed", step.path));
+  }
+  if (step.problem) {
+    return step.problem;
+  }
+  if (const auto missed = all.missed_by.find(identity_of(step)); missed != all.missed_by.end()) {
+    return fail(Code::kCorrupt, "rank {} cannot see {}; all ranks must share the directory",
+                missed->second, step.path);
+  }
+  const std::vector<Rewind>& rewinds = all.listing.rewinds;
+  const bool was_chosen = !rewinds.empty() && rewinds.back().step == step.save.step &&
+                          rewinds.back().at > step.save.saved_at;
+  if (step.nans.has_diverged && !is_wanted && !was_chosen) {
+    return fail(Code::kCorrupt,
+                "{} has diverged: most of an optimizer's parameters have NaNs; to restore it all "
+                "the same, pass step={}",
+                step.path, step.save.step);
+  }
+  return std::nullopt;
+}
+
+Error no_such_step(const Path& directory, const Listing& listing, int64_t wanted) {
+  std::set<int64_t> numbers;
+  for (const Step& step : listing.steps) {
+    if (step.status != StepStatus::kIncomplete) {
+      numbers.insert(step.save.step);
+    }
+  }
+  while (numbers.size() > kStepsNamed) {
+    numbers.erase(numbers.begin());
+  }
+  return fail(Code::kNotFound, "{} has no complete step {}; it has {}", directory, wanted,
+              numbers.empty() ? "none" : fmt::to_string(fmt::join(numbers, ", ")));
+}
+
+/// Of `steps`, best first, those that a job would go back to after NaNs: for each key that has them
+/// in the best step, the best step in which it has none, and likewise for having any and for having
+/// diverged.
+std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
+  std::set<const Step*> kept;
+  std::optional<std::vector<uint32_t>> keys_in_all;
+  bool has_sound = false;
+  bool has_clean = false;
+  for (const Step* step : steps) {
+    if (step->is_known_damaged) {
+      continue;
+    }
+    const NanSummary& nans = step->nans;
+    std::vector<uint32_t> still;
+    std::ranges::set_intersection(keys_in_all.value_or(nans.keys), nans.keys,
+                                  std::back_inserter(still));
+    if (still != keys_in_all || (!has_sound && !nans.has_diverged) ||
+        (!has_clean && nans.keys.empty())) {
+      kept.insert(step);
+    }
+    // Neither can be relied on, since another run may prune the one and the other may have NaNs.
+    if (step->is_link || !nans.is_known) {
+      continue;
+    }
+    keys_in_all = std::move(still);
+    has_sound = has_sound || !nans.has_diverged;
+    has_clean = has_clean || nans.keys.empty();
+  }
+  return kept;
+}
+
+}  // namespace
+
+void sort_newest_first(Listing& listing) {
+  std::vector<Step>& steps = listing.steps;
+  const auto date = [&](const Step& step) { return date_of(step, listing.rewinds); };
+  std::ranges::sort(steps, std::greater(), [&](const Step& step) {
+    return std::tuple(date(step), step.status != StepStatus::kIncomplete, step.save.step,
+                      step.save.saved_at, std::cref(step.path.native()).get());
+  });
+  auto place = steps.begin();
+  for (auto undated = steps.begin(); undated != steps.end(); ++undated) {
+    if (!date(*undated) && undated->status != StepStatus::kIncomplete) {
+      place = std::find_if(place, undated, [&](const Step& step) {
+        const bool is_older = undated->modified_at != 0 && undated->modified_at < date(step);
+        return step.save.step < undated->save.step && !is_older;
+      });
+      std::rotate(place, undated, undated + 1);
+    }
+  }
+}
+
+bool is_abandoned(const Step& step, std::span<const Rewind> rewinds) {
+  const std::optional<uint64_t> date = date_of(step, rewinds);
+  return (date || is_foreign(step)) && std::ranges::any_of(rewinds, [&](const Rewind& rewind) {
+           return step.save.step > rewind.step && date.value_or(step.modified_at) <= rewind.at;
+         });
+}
+
+uint64_t latest_change(const Listing& listing, std::string_view except) {
+  uint64_t latest = 0;
+  for (const Step& step : listing.steps) {
+    latest = step.save.attempt == except ? latest : std::max(latest, step.save.saved_at);
+  }
+  for (const Rewind& rewind : listing.rewinds) {
+    latest = rewind.attempt == except ? latest : std::max(latest, rewind.at);
+  }
+  return latest;
+}
+
+bool agree_on_storage(std::span<const Listing> views) {
+  const auto stored = [](const Listing& view) {
+    std::set<Identity> identities;
+    for (const Step& step : view.steps) {
+      if (step.status == StepStatus::kCommitted || step.status == StepStatus::kWritten) {
+        identities.insert(identity_of(step));
+      }
+    }
+    return identities;
+  };
+  const std::set<Identity> first = stored(views.front());
+  return std::ranges::all_of(views.subspan(1), [&](const Listing& view) {
+    return stored(view) == first && view.rewinds == views.front().rewinds;
+  });
+}
+
+Result<std::vector<Candidate>> steps_to_try(const Path& directory, std::span<const Listing> views,
+                                            uint32_t rank, std::optional<int64_t> wanted) {
+  const Union all = unite(views);
+  std::map<Identity, const Step*> own;
+  for (const Step& step : views[rank].steps) {
+    own[identity_of(step)] = &step;
+  }
+  std::vector<Candidate> candidates;
+  for (const Step* step : best_first(all.listing)) {
+    if (wanted ? step->save.step != *wanted || step->status == StepStatus::kIncomplete
+               : is_abandoned(*step, all.listing.rewinds)) {
+      continue;
+    }
+    // Its date is not known, so it may be the newest. A job that went on from another step could
+    // overwrite it.
+    if (step->status == StepStatus::kUnreadable) {
+      return within(fmt::format("cannot tell what step {} holds", step->save.step), *step->problem);
+    }
+    if (step->problem && step->problem->code == Code::kUnsupported) {
+      return *step->problem;
+    }
+    const auto as_listed = own.find(identity_of(*step));
+    candidates.push_back({as_listed == own.end() ? *step : *as_listed->second,
+                          problem_of(*step, all, wanted.has_value())});
+  }
+  if (wanted && candidates.empty()) {
+    return no_such_step(directory, all.listing, *wanted);
+  }
+  if (!wanted) {
+    STOKER_TRY(check_stock_order(directory, all.listing));
+  }
+  if (candidates.empty() && !all.listing.steps.empty()) {
+    return fail(Code::kCorrupt,
+                "a rewind has abandoned every step that {} still holds; pass step= to restore one",
+                directory);
+  }
+  return candidates;
+}
+
+std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy) {
+  std::vector<const Step*> steps = best_first(listing);
+  std::erase_if(steps, [&](const Step* step) {
+    return step->status != StepStatus::kCommitted ||
+           (step->save.attempt != policy.attempt && step->save.saved_at > policy.seen_until);
+  });
+  const std::set<const Step*> protected_steps = last_before_nans(steps);
+  std::vector<Step> pruned;
+  uint64_t better = 0;
+  for (const Step* step : steps) {
+    const bool is_milestone =
+        policy.keep_every != 0 && static_cast<uint64_t>(step->save.step) % policy.keep_every == 0;
+    if (policy.keep != 0 && better >= policy.keep && !is_milestone &&
+        !protected_steps.contains(step)) {
+      pruned.push_back(*step);
+    }
+    // A link's files are another run's, which may prune them at any time.
+    better += step->is_link || step->is_known_damaged ? 0 : 1;
+  }
+  return pruned;
+}
+
+}  // namespace stoker::checkpoint

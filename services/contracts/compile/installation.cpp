@@ -1,0 +1,71 @@
+#include "services/contracts/compile/installation.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+
+Result<std::string> ask(Launcher& launcher, Command command) {
+  const std::string line = join(command.arguments, " ");
+  command.own_session = true;
+  STOKER_ASSIGN(const Output output, capture(launcher, std::move(command), Deadline::after(60s)));
+  if (!output.status.success()) {
+    return fail(Code::kUnsupported, "`{}` ended with {}", line, output.status.describe());
+  }
+  return output.out + output.err;
+}
+
+Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
+                                              const std::string& plugin) {
+  // A static program ignores the variable, and prints its version.
+  Command command{.arguments = {program, "--version"},
+                  .environment = Environment{{"LD_TRACE_LOADED_OBJECTS", "1"}}};
+  if (!plugin.empty()) {  // LD_PRELOAD is split at spaces.
+    command.directory = Path(plugin).parent_path();
+    (*command.environment)["LD_PRELOAD"] = "./" + Path(plugin).filename().native();
+  }
+  STOKER_ASSIGN(const std::string listing, ask(launcher, std::move(command)));
+  std::vector<std::string> libraries;
+  for (const std::string_view line : split(listing, '\n')) {
+    const std::size_t start = line.find('/');
+    const std::size_t end = line.rfind(" (0x");
+    if (start < end && end != std::string_view::npos && !trim(line).starts_with("./")) {
+      libraries.emplace_back(line.substr(start, end - start));
+    }
+  }
+  return libraries;
+}
+
+Result<Installation> recall_installation(
+    const Memo& memo, Installation installation,
+    const std::function<Status(Installation&, Evidence&)>& survey) {
+  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+    Installation found = installation;
+    evidence.watch("/etc/ld.so.cache");
+    STOKER_TRY(survey(found, evidence));
+    Memo::Answer answer{found.name.digest.hex()};
+    for (const auto* paths : {&found.files, &found.directories, &found.include_directories}) {
+      append(answer, *paths);
+      answer.emplace_back();
+    }
+    return answer;
+  };
+  const ToolchainName& name = installation.name;
+  std::vector<std::string> question{"installation 2", name.kind, name.program, name.search_path,
+                                    installation.driver};
+  append(question, name.components);
+  STOKER_ASSIGN(const Memo::Answer answer, memo.recall(question, work_out));
+  installation.name.digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
+  auto start = answer.begin() + 1;
+  for (auto* paths :
+       {&installation.files, &installation.directories, &installation.include_directories}) {
+    const auto gap = std::find(start, answer.end(), "");
+    paths->assign(start, gap);
+    start = gap + 1;
+  }
+  return installation;
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "services/contracts/compile/job.h"
+#include "services/schema/compile.capnp.h"
+
+namespace stoker::compile {
+
+/// `InvalidArgument` unless each has a digest's length.
+Result<std::vector<Digest>> read_digests(capnp::List<capnp::Data>::Reader list);
+/// `list` must be as long as `digests`.
+void write_digests(const std::vector<Digest>& digests, capnp::List<capnp::Data>::Builder list);
+
+void write_toolchain(const ToolchainName& name, schema::CompileToolchain::Builder message);
+Result<ToolchainName> read_toolchain(schema::CompileToolchain::Reader message);
+
+void write_job(const Job& job, schema::CompileJob::Builder message);
+/// `InvalidArgument` unless the job is safe to lay out on disk.
+Result<Job> read_job(schema::CompileJob::Reader message);
+
+}  // namespace stoker::compile

@@ -1,0 +1,159 @@
+#include "services/contracts/compile/memo.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "common/clock.h"
+#include "common/random.h"
+#include "services/contracts/compile/record.h"
+
+namespace stoker::compile {
+namespace {
+
+constexpr std::string_view kTag = "memo 1";
+constexpr std::size_t kMostEntries = 1024;
+constexpr std::size_t kDigestSize = sizeof(Digest::bytes);
+
+/// A file changed twice within its file system's tick keeps its stamp, so young ones prove nothing.
+constexpr Duration kSettlingTime = 2s;
+
+std::int64_t nanoseconds(const statx_timestamp& time) {
+  return Duration(std::chrono::seconds(time.tv_sec)).count() + time.tv_nsec;
+}
+
+std::string_view raw(const Stamp& stamp) { return text_of(std::as_bytes(std::span(&stamp, 1))); }
+
+/// An entry is a record and its digest. The record's fields are stamps, each followed by its path;
+/// an empty field; and the answer.
+std::optional<Memo::Answer> load(const Path& file) {
+  const auto entry = read_file(local_file_system(), file, mebibytes(64));
+  if (!entry || entry->size() < kDigestSize) {
+    return std::nullopt;
+  }
+  const std::string_view record = std::string_view(*entry).substr(0, entry->size() - kDigestSize);
+  if (!entry->ends_with(text_of(Digest::of(record).bytes))) {
+    return std::nullopt;
+  }
+  const auto fields = unpack_record(kTag, record);
+  if (!fields) {
+    return std::nullopt;
+  }
+  for (auto field = fields->begin(); field != fields->end(); ++field) {
+    if (field->size() < sizeof(Stamp)) {
+      return Memo::Answer(field + 1, fields->end());
+    }
+    if (!field->starts_with(raw(Stamp::of(std::string(field->substr(sizeof(Stamp))))))) {
+      break;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool is_installed(std::string_view path) {
+  return path.starts_with("/usr/") || path.find("-packages/") != std::string_view::npos;
+}
+
+Stamp Stamp::of(const std::string& path) {
+  // NFS would answer from its attribute cache, and miss an edit just made on another host. Asking
+  // the server about each of PyTorch's thousands of headers would cost more than a hit saves.
+  const int freshness = is_installed(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
+  struct statx status{};
+  if (::statx(AT_FDCWD, path.c_str(), freshness, STATX_BASIC_STATS, &status) != 0) {
+    return {};
+  }
+  return {.device = makedev(status.stx_dev_major, status.stx_dev_minor),
+          .inode = status.stx_ino,
+          .mode = status.stx_mode,
+          .size = status.stx_size,
+          .modified = nanoseconds(status.stx_mtime),
+          .changed = nanoseconds(status.stx_ctime)};
+}
+
+bool Stamp::is_file() const { return S_ISREG(mode); }
+bool Stamp::is_directory() const { return S_ISDIR(mode); }
+
+const Stamp& Evidence::watch(const std::string& path) {
+  const auto [entry, added] = stamps_.try_emplace(path);
+  if (added) {
+    entry->second = Stamp::of(path);
+  }
+  return entry->second;
+}
+
+Result<Memo::Answer> Memo::recall(const std::vector<std::string>& question,
+                                  const std::function<Result<Answer>(Evidence&)>& work_out) const {
+  Evidence evidence;
+  if (directory_.empty()) {
+    return work_out(evidence);
+  }
+  const Path file = directory_ / Digest::of(pack_record(kTag, question)).hex();
+  if (auto answer = load(file)) {
+    return *std::move(answer);
+  }
+
+  const Duration settled = SystemClock().wall().time_since_epoch() - kSettlingTime;
+  STOKER_ASSIGN(Answer answer, work_out(evidence));
+  if (!evidence.spoiled_ && std::ranges::all_of(evidence.stamps_, [&](const auto& entry) {
+        return entry.second.changed < settled.count();
+      })) {
+    store(file, evidence, answer);
+  }
+  return answer;
+}
+
+void Memo::store(const Path& file, const Evidence& evidence, const Answer& answer) const {
+  std::vector<std::string> fields;
+  fields.reserve(evidence.stamps_.size() + 1 + answer.size());
+  for (const auto& [path, stamp] : evidence.stamps_) {
+    fields.push_back(std::string(raw(stamp)) + path);
+  }
+  fields.emplace_back();
+  fields.insert(fields.end(), answer.begin(), answer.end());
+  std::string entry = pack_record(kTag, fields);
+  entry += text_of(Digest::of(entry).bytes);
+  FileSystem& files = local_file_system();
+  if (files.make_directories(directory_) &&
+      files.replace(file, bytes_of(entry), Durability::kUnsynced) && random_u64() % 64 == 0) {
+    prune();
+  }
+}
+
+void Memo::prune() const {
+  const auto names = local_file_system().list(directory_);
+  if (!names || names->size() <= kMostEntries) {
+    return;
+  }
+  std::multimap<std::int64_t, Path, std::greater<>> newest_first;
+  for (const std::string& name : *names) {
+    newest_first.emplace(Stamp::of(directory_ / name).changed, directory_ / name);
+  }
+  for (auto old = std::next(newest_first.begin(), kMostEntries / 2); old != newest_first.end();
+       ++old) {
+    std::ignore = local_file_system().remove(old->second);
+  }
+}
+
+Result<Digest> Memo::digest_of_file(const Path& path) const {
+  const auto work_out = [&](Evidence& evidence) -> Result<Answer> {
+    evidence.watch(path);
+    STOKER_ASSIGN(const auto file,
+                  local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
+    Hasher hasher;
+    std::vector<std::byte> chunk(kibibytes(256).count);
+    for (std::uint64_t offset = 0, count = chunk.size(); count == chunk.size(); offset += count) {
+      STOKER_ASSIGN(count, file->read_at(offset, chunk));
+      hasher.update(std::span(chunk).first(count));
+    }
+    return Answer{hasher.finish().hex()};
+  };
+  STOKER_ASSIGN(const Answer answer, recall({"digest", path}, work_out));
+  return Digest::from_hex(answer.at(0)).value_or(Digest{});
+}
+
+}  // namespace stoker::compile

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/digest.h"
+#include "common/files/file_system.h"
+#include "common/result.h"
+
+namespace stoker::compile {
+
+/// What `stat` says of a path, following links. All zero if there is nothing there.
+struct Stamp {
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+  std::uint64_t mode = 0;
+  std::uint64_t size = 0;
+  std::int64_t modified = 0;  ///< Nanoseconds since 1970.
+  std::int64_t changed = 0;   ///< Likewise; unlike `modified`, no program can set it back.
+
+  static Stamp of(const std::string& path);
+  bool is_file() const;
+  bool is_directory() const;
+  bool same_file(const Stamp& other) const {
+    return inode != 0 && inode == other.inode && device == other.device;
+  }
+  bool operator==(const Stamp&) const = default;
+};
+
+/// Whether a path is a package manager's, and so not one that people edit.
+bool is_installed(std::string_view path);
+
+/// The paths that an answer depends on.
+class Evidence {
+ public:
+  /// Call before reading the path. A directory stands for the names in it.
+  const Stamp& watch(const std::string& path);
+  /// The answer depends on something that `stat` cannot see.
+  void spoil() { spoiled_ = true; }
+
+ private:
+  friend class Memo;
+  std::map<std::string, Stamp> stamps_;
+  bool spoiled_ = false;
+};
+
+/// Remembers answers worked out from this host's files, for as long as `stat` shows those files
+/// unchanged. Any number of threads and processes may share a directory, and losing or damaging
+/// it costs only time.
+class Memo {
+ public:
+  using Answer = std::vector<std::string>;
+
+  /// With an empty path, remembers nothing.
+  explicit Memo(Path directory) : directory_(std::move(directory)) {}
+
+  /// `question` must hold everything but files that `work_out` depends on.
+  Result<Answer> recall(const std::vector<std::string>& question,
+                        const std::function<Result<Answer>(Evidence&)>& work_out) const;
+
+  Result<Digest> digest_of_file(const Path& path) const;
+
+ private:
+  void store(const Path& file, const Evidence& evidence, const Answer& answer) const;
+  void prune() const;
+
+  Path directory_;
+};
+
+}  // namespace stoker::compile

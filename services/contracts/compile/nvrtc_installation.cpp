@@ -1,0 +1,94 @@
+#include "services/contracts/compile/nvrtc_installation.h"
+
+#include <glob.h>
+
+#include <optional>
+
+#include "services/contracts/compile/normal_path.h"
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+/// The last in sorted order, which of versioned names is the newest. `base` is taken literally.
+std::optional<Path> last_match(const Path& base, std::string_view pattern) {
+  std::string escaped;
+  for (const char c : base.native()) {
+    escaped.append(c == '/' ? "" : "\\").push_back(c);
+  }
+  glob_t found{};
+  std::optional<Path> match;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): only tilde expansion is unsafe.
+  if (::glob(fmt::format("{}/{}", escaped, pattern).c_str(), 0, nullptr, &found) == 0) {
+    match = found.gl_pathv[found.gl_pathc - 1];
+  }
+  ::globfree(&found);
+  return match;
+}
+
+}  // namespace
+
+Result<Installation> survey_nvrtc(Launcher& launcher, const Memo& memo, const Path& runner,
+                                  const Path& library) {
+  Installation nvrtc;
+  nvrtc.name = {.kind = "nvrtc", .digest = {}, .program = library, .search_path = ""};
+  nvrtc.driver = runner;
+  return recall_installation(memo, nvrtc, [&](Installation& found, Evidence& evidence) -> Status {
+    const Path directory = library.parent_path();
+    evidence.watch(directory);
+    Hasher hasher;
+    for (const Path& file :
+         {library, last_match(directory, "libnvrtc-builtins.so.*").value_or(library)}) {
+      evidence.watch(file);
+      STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+      hasher.field(digest);
+      found.files.push_back(file);
+    }
+    found.name.digest = hasher.finish();
+    evidence.watch(runner);
+    STOKER_ASSIGN(const auto libraries, libraries_of(launcher, runner, library));
+    append(found.files, libraries);
+    found.files.push_back(runner);
+    for (const char* place : {"../include", "../include/cccl", "../../cuda_runtime/include",
+                              "../../cuda_cccl/include"}) {
+      if (evidence.watch(directory / place).is_directory()) {
+        found.include_directories.push_back(normalise("/", directory / place));
+      }
+    }
+    return {};
+  });
+}
+
+Result<Path> find_nvrtc_library(const Requester& requester, const Path& programs) {
+  if (const std::string named = requester.variable("STOKER_NVRTC"); !named.empty()) {
+    return requester.directory / named;
+  }
+  constexpr std::string_view kToolkit = "lib64/libnvrtc.so.[0-9][0-9]";
+  constexpr std::string_view kWheel = "lib/python3*/*-packages/nvidia/*/lib/libnvrtc.so.[0-9][0-9]";
+  const std::initializer_list<std::pair<Path, std::string_view>> places{
+      {requester.variable("CUDA_HOME"), kToolkit},
+      {requester.variable("CUDA_PATH"), kToolkit},
+      {"/usr/local/cuda", kToolkit},
+      {"/usr/lib", "*-linux-gnu/libnvrtc.so.[0-9][0-9]"},
+      {programs.parent_path(), kWheel},
+      {programs.parent_path().parent_path(), "nvidia/*/lib/libnvrtc.so.[0-9][0-9]"},
+      {requester.variable("VIRTUAL_ENV"), kWheel},
+      {requester.variable("CONDA_PREFIX"), kWheel}};
+  for (const auto& [base, pattern] : places) {
+    if (const auto match = base.empty() ? std::nullopt : last_match(base, pattern)) {
+      return *match;
+    }
+  }
+  return fail(Code::kNotFound,
+              "cannot find NVRTC; install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set "
+              "STOKER_NVRTC to the path of libnvrtc.so");
+}
+
+Result<Installation> find_nvrtc(const Requester& requester, const Path& programs) {
+  const std::string search = fmt::format("{}:{}", programs, requester.variable("PATH"));
+  STOKER_ASSIGN(const Path runner, find_program("stoker-nvrtc", search));
+  STOKER_ASSIGN(const Path library, find_nvrtc_library(requester, runner.parent_path()));
+  return survey_nvrtc(requester.launcher, requester.memo, requester.directory / runner, library);
+}
+
+}  // namespace stoker::compile

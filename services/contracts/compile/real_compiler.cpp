@@ -1,0 +1,153 @@
+#include "services/contracts/compile/real_compiler.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "services/contracts/compile/gcc_installation.h"
+#include "services/contracts/compile/words.h"
+
+namespace stoker::compile {
+namespace {
+
+std::vector<std::string> trivial_command() {
+  return {"-S", "-x", "c++", "/dev/null", "-o", "/dev/null"};
+}
+
+Result<Path> on_path(const Requester& requester, const std::string& name) {
+  const std::string path = requester.variable("PATH");
+  STOKER_ASSIGN(const Path found, find_program(name, path.empty() ? "/usr/bin:/bin" : path));
+  return requester.directory / found;
+}
+
+/// The commands that a compiler would run, with the random names of temporary files blanked.
+Result<std::string> dry_run(const Requester& requester, std::vector<std::string> command,
+                            std::span<const std::string> arguments) {
+  command.emplace_back("-###");
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  STOKER_ASSIGN(std::string plan, ask(requester.launcher, {.arguments = std::move(command),
+                                                           .environment = requester.environment,
+                                                           .directory = requester.directory}));
+  constexpr std::string_view kBlank = "/ccXXXXXX.";
+  for (auto at = plan.find("/cc"); at != std::string::npos; at = plan.find("/cc", at + 1)) {
+    if (plan.find('.', at) == at + kBlank.size() - 1) {
+      plan.replace(at, kBlank.size(), kBlank);
+    }
+  }
+  return plan;
+}
+
+/// Where a compiler looks for headers, which a wrapper can change without changing the command.
+Result<std::string> include_path(const Requester& requester, std::vector<std::string> command) {
+  append(command, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"});
+  return ask(requester.launcher, {.arguments = std::move(command),
+                                  .environment = requester.environment,
+                                  .directory = requester.directory});
+}
+
+/// What GCC's driver was called, or nothing if this is not GCC's dry run.
+std::string driver_in(std::string_view plan) {
+  constexpr std::string_view kStart = "COLLECT_GCC=";
+  for (const std::string_view line : split(plan, '\n')) {
+    if (line.starts_with(kStart)) {
+      return std::string(line.substr(kStart.size()));
+    }
+  }
+  return "";
+}
+
+Result<bool> is_gcc_driver(const Requester& requester, const std::string& program) {
+  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+    evidence.watch(program);
+    STOKER_ASSIGN(const std::string plan, dry_run(requester, {program}, trivial_command()));
+    return Memo::Answer{driver_in(plan)};
+  };
+  STOKER_ASSIGN(const auto answer, requester.memo.recall({"driver 1", program}, work_out));
+  return answer.at(0) == program;
+}
+
+/// The first entries of PATH that hold the assembler and the linker, in their order.
+std::string binutils_path(const Requester& requester) {
+  const std::string path = requester.variable("PATH") + ":/usr/bin";
+  std::vector<std::string> wanted{"as", "ld"};
+  std::vector<std::string> directories;
+  for (const std::string_view entry : split(path, ':')) {
+    const Path directory = requester.directory / entry;
+    if (std::erase_if(wanted, [&](auto& name) { return Stamp::of(directory / name).is_file(); })) {
+      directories.push_back(directory);
+    }
+  }
+  return join(directories, ":");
+}
+
+}  // namespace
+
+Result<std::vector<std::string>> real_compiler(const Requester& requester) {
+  std::string setting(trim(requester.variable("STOKER_CXX")));
+  if (setting.empty() || Path(setting).filename() == "stoker-c++") {
+    setting = "g++";
+  }
+  std::vector<std::string> command{setting};
+  if (!Stamp::of(requester.directory / setting).is_file()) {  // As in "ccache g++".
+    const auto words = split(setting, ' ');
+    command.assign(words.begin(), words.end());
+    std::erase(command, "");
+  }
+  const auto program = on_path(requester, command.front());
+  if (!program || !Stamp::of(*program).is_file()) {
+    return fail(Code::kNotFound,
+                "cannot find the C++ compiler {}; install it, or name another in STOKER_CXX",
+                setting);
+  }
+  command.front() = *program;
+  return command;
+}
+
+Result<Installation> find_gcc(const Requester& requester, std::span<const std::string> arguments) {
+  STOKER_ASSIGN(const auto command, real_compiler(requester));
+  Path driver = command.front();
+  bool direct = false;
+  if (command.size() == 1) {
+    STOKER_ASSIGN(direct, is_gcc_driver(requester, driver));
+  }
+  if (!direct) {
+    STOKER_ASSIGN(const std::string wrapped, dry_run(requester, command, arguments));
+    const std::string name = driver_in(wrapped);
+    if (name.empty()) {
+      return fail(Code::kUnsupported, "{} is not GCC", driver);
+    }
+    STOKER_ASSIGN(const std::string bare, dry_run(requester, {name}, arguments));
+    STOKER_ASSIGN(driver, on_path(requester, name));
+    STOKER_ASSIGN(direct, is_gcc_driver(requester, driver));
+    STOKER_ASSIGN(const std::string wrapped_path, include_path(requester, command));
+    STOKER_ASSIGN(const std::string bare_path, include_path(requester, {name}));
+    if (!direct || bare != wrapped || bare_path != wrapped_path) {
+      return fail(Code::kUnsupported, "{} changes the compiler's command", join(command, " "));
+    }
+  }
+  std::error_code error;
+  const Path real = std::filesystem::canonical(driver, error);
+  if (error) {
+    return system_error(error.value(), driver.native());
+  }
+  return survey_gcc(requester.launcher, requester.memo, real, binutils_path(requester));
+}
+
+Result<Digest> toolchain_digest(const Requester& requester) {
+  if (const auto gcc = find_gcc(requester, trivial_command())) {
+    return gcc->name.digest;
+  }
+  STOKER_ASSIGN(const auto command, real_compiler(requester));
+  STOKER_ASSIGN(const Digest program, requester.memo.digest_of_file(command.front()));
+  Requester anywhere = requester;
+  anywhere.directory = "/";  // Clang prints its working directory.
+  const auto plan = dry_run(anywhere, command, trivial_command());
+  const auto path = include_path(anywhere, command);
+  return Hasher()
+      .field(program)
+      .field(join(command, " "))
+      .field(plan ? *plan : "")
+      .field(path ? *path : "")
+      .finish();
+}
+
+}  // namespace stoker::compile

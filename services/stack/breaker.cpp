@@ -1,0 +1,62 @@
+#include "services/stack/breaker.h"
+
+#include <algorithm>
+
+#include "services/contracts/cache/packing.h"
+
+namespace stoker::cache {
+
+Breaker::Breaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock)
+    : path_(endpoint.directory / (endpoint.name + ".breaker")), files_(files), clock_(clock) {}
+
+Breaker::Verdict Breaker::admit() {
+  const auto pause = load();
+  if (!pause) {
+    return Verdict::kCall;
+  }
+  // The clock restarts at boot, so a time too far ahead is one from an earlier boot.
+  const Instant now = clock_.now();
+  if (now < pause->until && pause->until <= now + kLongestPause) {
+    return Verdict::kSkip;
+  }
+  pause_for(2 * std::clamp(pause->length, kFirstPause, kLongestPause / 2));
+  return Verdict::kProbe;
+}
+
+void Breaker::trip() {
+  if (!load()) {
+    pause_for(kFirstPause);
+  }
+}
+
+void Breaker::reset() {
+  unshared_length_ = Duration::zero();
+  // A file that stays costs only further probes.
+  (void)files_.remove(path_);
+}
+
+std::optional<Breaker::Pause> Breaker::load() const {
+  if (const Duration length = unshared_length_; length != Duration::zero()) {
+    return Pause{unshared_until_, length};
+  }
+  const auto contents = read_file(files_, path_, Bytes{64});
+  if (!contents) {
+    return std::nullopt;
+  }
+  Unpacker in(*contents);
+  return Pause{Instant(Duration(in.number<std::uint64_t>())), Duration(in.number<std::uint64_t>())};
+}
+
+void Breaker::pause_for(Duration length) {
+  const Instant until = clock_.now() + length;
+  const std::string contents =
+      Packer()
+          .number(static_cast<std::uint64_t>(until.time_since_epoch().count()))
+          .number(static_cast<std::uint64_t>(length.count()))
+          .take();
+  const bool shared = files_.replace(path_, bytes_of(contents), Durability::kUnsynced).ok();
+  unshared_until_ = until;
+  unshared_length_ = shared ? Duration::zero() : length;
+}
+
+}  // namespace stoker::cache
