@@ -6,7 +6,7 @@
 #include <atomic>
 #include <new>
 
-#include "cache_service/leases/lease_desk.h"
+#include "cache_service/leases/lease_requests.h"
 #include "cache_service/requests/requests.h"
 #include "cache_service/store/rocksdb_memory.h"
 #include "common/catching.h"
@@ -15,7 +15,7 @@
 #include "services/host/log.h"
 #include "services/host/trace.h"
 #include "services/object_store/url.h"
-#include "services/stack/breaker.h"
+#include "services/stack/circuit_breaker.h"
 #include "services/stack/connect.h"
 
 namespace stoker::cache {

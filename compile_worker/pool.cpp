@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "services/contracts/cache/keys.h"
-#include "services/contracts/compile/job_message.h"
+#include "services/contracts/cache/cache_key.h"
+#include "services/contracts/compile/build_messages.h"
 
 namespace stoker::compile {
 namespace {

@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-#include "compile_worker/remote/borrower.h"
-#include "compile_worker/remote/lender.h"
+#include "compile_worker/remote/joined_hosts.h"
+#include "compile_worker/remote/joined_pool.h"
 #include "services/host/service.h"
 
 namespace stoker::compile {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cache_service/meters.h"
+#include "cache_service/cache_metrics.h"
 #include "cache_service/requests/miss_log.h"
-#include "cache_service/store/store_keeper.h"
+#include "cache_service/store/store_manager.h"
 #include "cache_service/tiers/tiers.h"
 #include "services/contracts/cache/wire.h"
 #include "services/rpc/call.h"

@@ -11,7 +11,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "cache_service/store/relocation.h"
+#include "cache_service/store/blob_relocation.h"
 #include "cache_service/store/rocksdb_memory.h"
 
 namespace stoker::cache {

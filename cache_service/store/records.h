@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "services/contracts/cache/keys.h"
+#include "services/contracts/cache/cache_key.h"
 
 /// The store's records and their encodings, as docs/formats.md gives them.
 namespace stoker::cache {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "cache_service/store/store_keeper.h"
+#include "cache_service/store/store_manager.h"
 #include "services/host/metrics.h"
 
 namespace stoker::cache {

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "cache_service/tiers/read_through.h"
-#include "cache_service/tiers/upstream.h"
+#include "cache_service/tiers/upstream_tier.h"
 #include "cache_service/tiers/write_behind.h"
 #include "services/host/service.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/files/temporary_directory.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 
 namespace stoker::compile {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/event_loop.h"
-#include "compile_worker/queue/job_queue.h"
+#include "compile_worker/queue/build_queue.h"
 #include "compile_worker/queue/worker.h"
 #include "services/rpc/call.h"
 

@@ -1,6 +1,6 @@
 #include "compile_worker/queue/worker.h"
 
-#include "services/client/cache/repeating_client.h"
+#include "services/client/cache/uncounted_misses.h"
 #include "services/host/log.h"
 #include "services/rpc/await.h"
 

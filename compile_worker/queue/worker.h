@@ -6,7 +6,7 @@
 #include <stop_token>
 #include <string>
 
-#include "compile_worker/toolchains/toolchains.h"
+#include "compile_worker/toolchains/toolchain_registry.h"
 #include "stoker/cache.h"
 
 namespace stoker::compile {

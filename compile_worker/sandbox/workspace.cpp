@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <csignal>
 
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "stoker/compiler.h"
 
 namespace stoker::compile {

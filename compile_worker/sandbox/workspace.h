@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "compile_worker/sandbox/sandbox.h"
-#include "services/contracts/compile/supervise.h"
+#include "services/contracts/compile/run_compiler.h"
 
 namespace stoker::compile {
 

@@ -5,7 +5,7 @@
 
 #include "services/contracts/compile/depfile.h"
 #include "services/contracts/compile/record.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

@@ -1,6 +1,6 @@
 #include "compile_worker/toolchains/toolchain.h"
 
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 

@@ -6,8 +6,8 @@
 
 #include "common/catching.h"
 #include "common/fd.h"
+#include "services/contracts/compile/string_list.h"
 #include "services/contracts/compile/triton_installation.h"
-#include "services/contracts/compile/words.h"
 
 namespace stoker::compile {
 namespace {

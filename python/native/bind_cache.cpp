@@ -5,7 +5,7 @@
 
 #include "common/clock.h"
 #include "python/native/text.h"
-#include "services/client/cache/spare_value.h"
+#include "services/client/cache/value_memory.h"
 #include "stoker/cache.h"
 
 namespace stoker::python {

@@ -14,7 +14,7 @@
 #include "common/fd.h"
 #include "common/random.h"
 #include "common/text.h"
-#include "services/contracts/cache/keys.h"
+#include "services/contracts/cache/cache_key.h"
 
 namespace stoker {
 namespace {

@@ -1,6 +1,6 @@
 // The cache's stored formats.
 #include "cache_service/store/records.h"
-#include "services/client/cache/bundle.h"
+#include "services/client/cache/export_bundle.h"
 #include "services/contracts/cache/compression.h"
 #include "tests/fuzz/target.h"
 

@@ -11,10 +11,10 @@
 #include "services/client/compile/linker_view.h"
 #include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/depfile.h"
 #include "services/contracts/compile/record.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "stoker/compiler.h"
 #include "tests/fuzz/target.h"
 

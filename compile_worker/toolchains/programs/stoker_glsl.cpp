@@ -15,10 +15,10 @@
 
 #include "common/files/file_system.h"
 #include "common/text.h"
+#include "services/contracts/compile/build_spec.h"
 #include "services/contracts/compile/glsl_options.h"
-#include "services/contracts/compile/job.h"
 #include "services/contracts/compile/memo.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

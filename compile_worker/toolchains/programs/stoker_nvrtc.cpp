@@ -11,8 +11,8 @@
 
 #include "common/files/file_system.h"
 #include "common/text.h"
-#include "services/contracts/compile/bundle.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
+#include "services/contracts/compile/cuda_bundle.h"
 
 namespace stoker::compile {
 namespace {

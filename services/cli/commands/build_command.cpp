@@ -9,7 +9,7 @@
 #include "services/cli/readings.h"
 #include "services/cli/sarif.h"
 #include "services/client/compile/output_file.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/memo.h"
 #include "services/stack/pool_files.h"
 #include "stoker/compiler.h"

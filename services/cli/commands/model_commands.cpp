@@ -8,7 +8,7 @@
 #include "services/cli/progress.h"
 #include "services/client/model/archive.h"
 #include "services/client/model/npy.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "stoker/device.h"
 
 namespace stoker::cli {

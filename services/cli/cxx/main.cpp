@@ -15,7 +15,7 @@
 #include "services/client/compile/output_file.h"
 #include "services/client/compile/run_log.h"
 #include "services/contracts/compile/real_compiler.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

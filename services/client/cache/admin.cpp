@@ -1,7 +1,7 @@
 #include "services/client/cache/admin.h"
 
 #include "common/random.h"
-#include "services/client/cache/bundle.h"
+#include "services/client/cache/export_bundle.h"
 #include "services/stack/connect.h"
 
 namespace stoker::cache {

@@ -4,8 +4,8 @@
 #include <deque>
 
 #include "services/client/cache/held_lease.h"
-#include "services/client/cache/repeating_client.h"
 #include "services/client/cache/transfer.h"
+#include "services/client/cache/uncounted_misses.h"
 #include "services/stack/connect.h"
 #include "stoker/cache.h"
 

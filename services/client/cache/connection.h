@@ -5,7 +5,7 @@
 
 #include "services/client/cache/transfer_buffer.h"
 #include "services/rpc/channel.h"
-#include "services/stack/breaker.h"
+#include "services/stack/circuit_breaker.h"
 
 namespace stoker::cache {
 

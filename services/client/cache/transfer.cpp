@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "services/client/cache/spare_value.h"
+#include "services/client/cache/value_memory.h"
 
 namespace stoker::cache {
 namespace {

@@ -8,9 +8,9 @@
 #include "services/client/compile/cxx_plan.h"
 #include "services/client/compile/glsl_plan.h"
 #include "services/client/compile/nvrtc_plan.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/real_compiler.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker {
 namespace compile {

@@ -7,7 +7,7 @@
 
 #include "services/client/compile/directives.h"
 #include "services/contracts/compile/depfile.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

@@ -7,7 +7,7 @@
 #include "services/contracts/compile/gcc_installation.h"
 #include "services/contracts/compile/normal_path.h"
 #include "services/contracts/compile/real_compiler.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

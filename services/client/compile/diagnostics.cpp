@@ -3,7 +3,7 @@
 #include <charconv>
 #include <optional>
 
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "stoker/compiler.h"
 
 namespace stoker {

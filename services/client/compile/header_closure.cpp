@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "services/contracts/compile/normal_path.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "services/client/compile/directives.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 #include "services/contracts/compile/memo.h"
 
 namespace stoker::compile {

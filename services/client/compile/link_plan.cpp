@@ -5,7 +5,7 @@
 
 #include "services/client/compile/linker_view.h"
 #include "services/contracts/compile/gcc_installation.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

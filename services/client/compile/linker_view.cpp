@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 
 namespace stoker::compile {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "services/client/compile/directives.h"
 #include "services/client/compile/header_closure.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 
 namespace stoker::compile {
 

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "common/random.h"
-#include "services/contracts/cache/keys.h"
-#include "services/contracts/compile/job_message.h"
+#include "services/contracts/cache/cache_key.h"
+#include "services/contracts/compile/build_messages.h"
 #include "services/schema/rpc.capnp.h"
 #include "services/stack/connect.h"
 #include "services/stack/pool_files.h"

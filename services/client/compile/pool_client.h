@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "services/client/compile/plan.h"
-#include "services/contracts/compile/supervise.h"
+#include "services/contracts/compile/run_compiler.h"
 #include "stoker/compiler.h"
 
 namespace stoker::rpc {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 
 namespace stoker::agent {
 namespace {

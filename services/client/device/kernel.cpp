@@ -7,7 +7,7 @@
 #include "services/client/device/cuda_image.h"
 #include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "stoker/compiler.h"
 
 namespace stoker {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "services/contracts/cache/keys.h"
+#include "services/contracts/cache/cache_key.h"
 #include "services/rpc/message.h"
 #include "services/schema/cache.capnp.h"
 

@@ -7,7 +7,7 @@
 #include "common/files/temporary_directory.h"
 #include "common/text.h"
 #include "services/contracts/compile/normal_path.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

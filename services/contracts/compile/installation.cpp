@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/text.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/process/subprocess.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 #include "services/contracts/compile/memo.h"
 
 namespace stoker::compile {

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "services/contracts/compile/normal_path.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

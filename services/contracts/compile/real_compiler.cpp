@@ -4,7 +4,7 @@
 
 #include "common/text.h"
 #include "services/contracts/compile/gcc_installation.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

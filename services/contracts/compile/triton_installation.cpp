@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "common/process/subprocess.h"
 #include "services/client/device/agent_session.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/device/cuda_driver.h"
 #include "services/schema/daemon.capnp.h"
 #include "services/stack/keys.h"

@@ -1,10 +1,9 @@
-#include "services/stack/breaker.h"
-
 #include <atomic>
 #include <csignal>
 
 #include "services/rpc/server.h"
 #include "services/schema/cache.capnp.h"
+#include "services/stack/circuit_breaker.h"
 #include "stoker/cache.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"

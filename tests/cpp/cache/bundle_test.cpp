@@ -1,5 +1,4 @@
-#include "services/client/cache/bundle.h"
-
+#include "services/client/cache/export_bundle.h"
 #include "tests/cpp/cache/samples.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"

@@ -4,10 +4,10 @@
 #include <atomic>
 #include <map>
 
-#include "cache_service/store/store_keeper.h"
+#include "cache_service/store/store_manager.h"
 #include "common/process/subprocess.h"
 #include "services/client/cache/admin.h"
-#include "services/client/cache/bundle.h"
+#include "services/client/cache/export_bundle.h"
 #include "tests/cpp/cache/samples.h"
 #include "tests/cpp/disk/simulated_disk.h"
 #include "tests/cpp/disk/turn.h"

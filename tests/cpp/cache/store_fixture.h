@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "cache_service/store/store_keeper.h"
+#include "cache_service/store/store_manager.h"
 #include "tests/cpp/cache/faulty_volume.h"
 #include "tests/cpp/cache/samples.h"
 #include "tests/cpp/support/expect.h"

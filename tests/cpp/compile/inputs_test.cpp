@@ -2,9 +2,9 @@
 #include <atomic>
 #include <latch>
 
-#include "compile_worker/queue/intake.h"
+#include "compile_worker/queue/build_preparer.h"
 #include "services/client/compile/cxx_plan.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "tests/cpp/support/expect.h"
 #include "tests/cpp/support/test_stack.h"
 

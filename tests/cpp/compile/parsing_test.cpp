@@ -1,9 +1,9 @@
 #include "compile_worker/toolchains/precompiled_headers.h"
 #include "services/client/compile/cxx_command.h"
 #include "services/client/compile/directives.h"
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/depfile.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "stoker/compiler.h"
 #include "tests/cpp/support/expect.h"
 

@@ -1,7 +1,7 @@
 // The builds that each release stored, which tests/python/formats/make_release.py makes.
 
 #include "common/files/file_system.h"
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 #include "stoker/compiler.h"
 #include "tests/cpp/support/expect.h"
 

@@ -32,7 +32,7 @@ def check(tmp_path):
     [
         ("common/a.cpp", '"stoker/result.h"'),
         ("services/client/model/a.cpp", '"services/schema/agent.capnp.h"'),
-        ("compile_worker/a.cpp", '"services/client/cache/repeating_client.h"'),
+        ("compile_worker/a.cpp", '"services/client/cache/uncounted_misses.h"'),
         ("cache_service/a.cpp", "<rocksdb/db.h>"),
         ("device_agent/vulkan/a.cpp", '"stoker/backend.h"'),
         ("device_agent/torch/a.cpp", "<ATen/ATen.h>"),
@@ -51,7 +51,7 @@ def test_an_include_that_the_table_allows_passes(check, name, header):
         ("services/client/a.cpp", "<rocksdb/db.h>", "<rocksdb/>"),
         ("services/client/include/stoker/a.h", '"common/text.h"', "common/"),
         ("compile_worker/a.cpp", '"checkpoint_stager/commit.h"', "checkpoint_stager/"),
-        ("cache_service/a.cpp", '"services/client/cache/repeating_client.h"', "services/client/"),
+        ("cache_service/a.cpp", '"services/client/cache/uncounted_misses.h"', "services/client/"),
         ("compile_worker/a.cpp", '"services/client/compile/plan.h"', "services/client/"),
         ("services/contracts/a.cpp", '"services/client/cache/admin.h"', "services/client/"),
         ("device_agent/a.cpp", "<torch/script.h>", "<torch/>"),

@@ -1,4 +1,4 @@
-#include "cache_service/leases/lease_desk.h"
+#include "cache_service/leases/lease_requests.h"
 
 namespace stoker::cache {
 namespace {

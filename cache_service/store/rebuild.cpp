@@ -1,4 +1,4 @@
-#include "cache_service/store/salvage.h"
+#include "cache_service/store/rebuild.h"
 
 namespace stoker::cache {
 

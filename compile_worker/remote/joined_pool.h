@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "compile_worker/queue/intake.h"
+#include "compile_worker/queue/build_preparer.h"
 #include "compile_worker/queue/scheduler.h"
 #include "services/rpc/channel.h"
 #include "services/schema/compile.capnp.h"

@@ -1,4 +1,4 @@
-#include "compile_worker/toolchains/toolchains.h"
+#include "compile_worker/toolchains/toolchain_registry.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "compile_worker/queue/intake.h"
+#include "compile_worker/queue/build_preparer.h"
 
 #include "common/catching.h"
 #include "services/rpc/message.h"

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "common/thread_pool.h"
-#include "compile_worker/toolchains/toolchains.h"
+#include "compile_worker/toolchains/toolchain_registry.h"
 
 namespace stoker::compile {
 

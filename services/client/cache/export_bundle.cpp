@@ -1,4 +1,4 @@
-#include "services/client/cache/bundle.h"
+#include "services/client/cache/export_bundle.h"
 
 #include "services/contracts/cache/compression.h"
 

@@ -1,11 +1,11 @@
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 
 #include <algorithm>
 #include <charconv>
 
 #include "services/contracts/compile/memo.h"
 #include "services/contracts/compile/record.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {

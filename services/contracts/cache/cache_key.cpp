@@ -1,4 +1,4 @@
-#include "services/contracts/cache/keys.h"
+#include "services/contracts/cache/cache_key.h"
 
 #include <algorithm>
 

@@ -1,10 +1,10 @@
-#include "compile_worker/remote/lender.h"
+#include "compile_worker/remote/joined_hosts.h"
 
 #include <algorithm>
 #include <unordered_map>
 
 #include "common/random.h"
-#include "services/contracts/compile/job_message.h"
+#include "services/contracts/compile/build_messages.h"
 #include "services/host/log.h"
 
 namespace stoker::compile {

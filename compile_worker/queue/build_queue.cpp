@@ -1,4 +1,4 @@
-#include "compile_worker/queue/job_queue.h"
+#include "compile_worker/queue/build_queue.h"
 
 #include <algorithm>
 #include <tuple>

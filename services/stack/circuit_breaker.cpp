@@ -1,4 +1,4 @@
-#include "services/stack/breaker.h"
+#include "services/stack/circuit_breaker.h"
 
 #include <algorithm>
 

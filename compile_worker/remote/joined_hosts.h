@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "compile_worker/queue/intake.h"
+#include "compile_worker/queue/build_preparer.h"
 #include "compile_worker/queue/scheduler.h"
 #include "services/rpc/server.h"
 #include "services/schema/compile.capnp.h"

@@ -1,8 +1,8 @@
-#include "cache_service/store/store_keeper.h"
+#include "cache_service/store/store_manager.h"
 
 #include <algorithm>
 
-#include "cache_service/store/salvage.h"
+#include "cache_service/store/rebuild.h"
 #include "common/catching.h"
 #include "common/files/sync_parents.h"
 #include "common/random.h"

@@ -1,4 +1,4 @@
-#include "cache_service/tiers/upstream.h"
+#include "cache_service/tiers/upstream_tier.h"
 
 #include <numeric>
 

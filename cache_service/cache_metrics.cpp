@@ -1,4 +1,4 @@
-#include "cache_service/meters.h"
+#include "cache_service/cache_metrics.h"
 
 namespace stoker::cache {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "cache_service/leases/leases.h"
+#include "cache_service/leases/lease_table.h"
 #include "cache_service/requests/requests.h"
 
 namespace stoker::cache {

@@ -1,4 +1,4 @@
-#include "services/contracts/compile/job_message.h"
+#include "services/contracts/compile/build_messages.h"
 
 #include "services/rpc/message.h"
 

@@ -1,4 +1,4 @@
-#include "services/contracts/compile/bundle.h"
+#include "services/contracts/compile/cuda_bundle.h"
 
 #include <zstd.h>
 
@@ -8,7 +8,7 @@
 
 #include "common/digest.h"
 #include "services/contracts/compile/record.h"
-#include "services/contracts/compile/words.h"
+#include "services/contracts/compile/string_list.h"
 #include "stoker/compiler.h"
 
 namespace stoker {

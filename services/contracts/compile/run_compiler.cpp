@@ -1,4 +1,4 @@
-#include "services/contracts/compile/supervise.h"
+#include "services/contracts/compile/run_compiler.h"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "cache_service/leases/leases.h"
+#include "cache_service/leases/lease_table.h"
 
 namespace stoker::cache {
 

@@ -1,4 +1,4 @@
-#include "cache_service/store/relocation.h"
+#include "cache_service/store/blob_relocation.h"
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "services/contracts/compile/job.h"
+#include "services/contracts/compile/build_spec.h"
 #include "services/schema/compile.capnp.h"
 
 namespace stoker::compile {

@@ -1,9 +1,9 @@
-#include "compile_worker/remote/borrower.h"
+#include "compile_worker/remote/joined_pool.h"
 
 #include <algorithm>
 
 #include "common/catching.h"
-#include "services/contracts/compile/job_message.h"
+#include "services/contracts/compile/build_messages.h"
 #include "services/host/log.h"
 
 namespace stoker::compile {
