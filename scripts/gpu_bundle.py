@@ -20,13 +20,15 @@ SOURCES = [
     "bench/gpu.py",
     "examples/kernels/*.*",
     "examples/kernels/vulkan/*.*",
-    "tests/python/*.py",
-    "tests/python/vulkan/conftest.py",
-    "tests/python/vulkan/test_vulkan_examples.py",
-    "tests/python/vulkan/test_vulkan_kernels.py",
-    "tests/python/gpu/*.*",
-    "tests/python/checkpoint/exactness.py",
-    "tests/python/checkpoint/test_cuda_staging.py",
+    "tests/python/conftest.py",
+    "tests/python/support/**/*.py",
+    "tests/python/support/device/kernels.cu",
+    "tests/python/device_agent/conftest.py",
+    "tests/python/device_agent/vulkan/conftest.py",
+    "tests/python/device_agent/vulkan/test_vulkan_examples.py",
+    "tests/python/device_agent/vulkan/test_vulkan_kernels.py",
+    "tests/python/device_agent/gpu/*.py",
+    "tests/python/checkpoint/save/test_cuda_staging.py",
 ]
 
 

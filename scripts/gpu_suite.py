@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 BUNDLE = Path(__file__).resolve().parent
 PYTHON = BUNDLE / "bin/python"
 LOGS = BUNDLE / "logs"
-GPU_TESTS = BUNDLE / "tests/python/gpu"
+GPU_TESTS = BUNDLE / "tests/python/device_agent/gpu"
 VALIDATION_LAYER = "vulkan/explicit_layer.d/VkLayer_khronos_validation.json"
 PART_SECONDS = 300
 
@@ -73,7 +73,7 @@ def conformance(part: Part) -> None:
 
 
 def staging(part: Part) -> None:
-    part.pytest(BUNDLE / "tests/python/checkpoint/test_cuda_staging.py")
+    part.pytest(BUNDLE / "tests/python/checkpoint/save/test_cuda_staging.py")
 
 
 def triton(part: Part) -> None:
@@ -107,7 +107,7 @@ def vulkan(part: Part) -> None:
 
 def shaders(part: Part) -> None:
     if has_vulkan(part):
-        part.pytest(BUNDLE / "tests/python/vulkan")
+        part.pytest(BUNDLE / "tests/python/device_agent/vulkan")
 
 
 def speed(part: Part) -> None:

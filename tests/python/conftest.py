@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from private_stack import PrivateStack
+from support.private_stack import PrivateStack
 
 
 def pytest_addoption(parser):

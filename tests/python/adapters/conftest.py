@@ -1,5 +1,5 @@
 import pytest
-from faulty_storage import Storage
+from support.faults.faulty_storage import Storage
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checkpoint.exactness import assert_same
-from checkpoint.jobs import KILLED, die, run_job
+from support.checkpoint.exactness import assert_same
+from support.checkpoint.jobs import KILLED, die, run_job
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save

@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from private_stack import eventually
+from support.private_stack import eventually
 from test_lightning_plugin import SCORES, Model, batches, make_trainer
 
 import stoker

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 import transformers
-from checkpoint.exactness import assert_same
-from checkpoint.jobs import KILLED, die, run_job
+from support.checkpoint.exactness import assert_same
+from support.checkpoint.jobs import KILLED, die, run_job
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 import stoker

@@ -3,9 +3,9 @@ import os
 import lightning
 import pytest
 import torch
-from checkpoint.exactness import assert_same
-from checkpoint.jobs import KILLED, die, run_job
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from support.checkpoint.exactness import assert_same
+from support.checkpoint.jobs import KILLED, die, run_job
 
 import stoker
 from stoker.lightning import CheckpointIO

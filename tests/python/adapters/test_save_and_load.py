@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checkpoint.exactness import assert_same
-from checkpoint.jobs import KILLED, die, run_job
-from private_stack import eventually
+from support.checkpoint.exactness import assert_same
+from support.checkpoint.jobs import KILLED, die, run_job
+from support.private_stack import eventually
 
 import stoker
 

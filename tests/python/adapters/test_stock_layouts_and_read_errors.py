@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoint.jobs import run_job
-from read_faults import fail_reads
+from support.checkpoint.jobs import run_job
+from support.faults.read_faults import fail_reads
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import stoker

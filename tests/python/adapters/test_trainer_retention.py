@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from read_faults import fail_reads
+from support.faults.read_faults import fail_reads
 from test_huggingface_trainer import WORST, flip, make_trainer
 
 import stoker

@@ -9,7 +9,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoint import fuzzing
+from support.faults import fuzzing
 from torch.distributed.checkpoint import CheckpointException
 
 import stoker

@@ -1,8 +1,8 @@
 import contextlib
 
 import pytest
-from network import Network
-from seaweed import Gate, Seaweed
+from support.hosts.network import Network
+from support.stores.seaweed import Gate, Seaweed
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from private_stack import eventually
+from support.private_stack import eventually
 
 from stoker._native import cache
 

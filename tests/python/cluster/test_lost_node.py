@@ -2,12 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
-from compiled_trainer import LOST_AT
-from private_stack import REPOSITORY, eventually
+from support.private_stack import REPOSITORY, eventually
+from support.programs import PROGRAMS
+from support.programs.compiled_trainer import LOST_AT
 
-TRAINER = Path(__file__).with_name("compiled_trainer.py")
+TRAINER = PROGRAMS / "compiled_trainer.py"
 
 
 def test_a_fresh_node_resumes_from_the_peers_memory_exactly_and_compiles_nothing(network, tmp_path):

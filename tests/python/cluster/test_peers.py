@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from private_stack import eventually
+from support.private_stack import eventually
 
 import stoker
 

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from private_stack import descendants, eventually
+from support.private_stack import descendants, eventually
 
 LAUNCH = """
 import sys, numpy, stoker

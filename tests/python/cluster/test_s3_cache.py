@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from private_stack import eventually
+from support.private_stack import eventually
 
 from stoker._native import cache
 

@@ -6,13 +6,12 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from private_stack import eventually
-from seaweed import KEY_ID, READER_ID, SECRET
+from support.private_stack import REPOSITORY, eventually
+from support.stores.seaweed import KEY_ID, READER_ID, SECRET
 
 import stoker
 
@@ -152,7 +151,7 @@ def test_training_goes_on_while_the_store_is_dead_and_its_newest_step_follows(ga
 
 
 def test_a_cxx_trainer_is_warned_of_the_steps_that_storage_missed(gate, stack):
-    example = Path(__file__).parents[3] / "build/release/bin/checkpoint-example"
+    example = REPOSITORY / "build/release/bin/checkpoint-example"
     gate.fault = lambda method, path: method == "PUT" and path.endswith(".distcp") and 503
     with subprocess.Popen([example, gate.url, "6"], stderr=subprocess.PIPE, text=True) as job:
         warned = any("storage could not take it in time" in line for line in job.stderr)

@@ -4,12 +4,12 @@ import contextlib
 import subprocess
 import sys
 import uuid
-from pathlib import Path
 
 import pytest
-from private_stack import PrivateStack, eventually
+from support.private_stack import PrivateStack, eventually
+from support.programs import PROGRAMS
 
-RANK = Path(__file__).with_name("obedient_rank.py")
+RANK = PROGRAMS / "obedient_rank.py"
 OUTAGES = "stoker_stager_storage_outages"
 
 

@@ -4,8 +4,8 @@ import os
 import subprocess
 
 import pytest
-from mock_store import serve_over_tls
-from private_stack import REPOSITORY
+from support.private_stack import REPOSITORY
+from support.stores.mock_store import serve_over_tls
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import kubernetes_validate
 import pytest
 import tomllib
 import yaml
-from private_stack import BIN, REPOSITORY
+from support.private_stack import BIN, REPOSITORY
 
 FOLDER = REPOSITORY / "deploy/kubernetes"
 MANIFESTS = sorted(FOLDER.glob("*.yaml"))

@@ -4,9 +4,9 @@ import json
 import shlex
 
 import pytest
-from private_stack import BIN, REPOSITORY, eventually
-from recipe_run import RANKS, RecipeRun, paused_step_status
-from slurm_cluster import SlurmCluster, why_slurm_cannot_run
+from support.hosts.slurm_cluster import SlurmCluster, why_slurm_cannot_run
+from support.private_stack import BIN, REPOSITORY, eventually
+from support.recipe_run import RANKS, RecipeRun, paused_step_status
 
 pytestmark = pytest.mark.full
 

@@ -7,8 +7,8 @@ import socket
 import subprocess
 
 import pytest
-from private_stack import REPOSITORY, PrivateStack, eventually
-from recipe_run import RecipeRun, paused_step_status
+from support.private_stack import REPOSITORY, PrivateStack, eventually
+from support.recipe_run import RecipeRun, paused_step_status
 
 pytestmark = pytest.mark.full
 

@@ -7,26 +7,29 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from checkpoint.jobs import run_job
-from manual import PAGES, examples_of
-from private_stack import BIN
-from surroundings import SCENES
+from support.checkpoint.jobs import run_job
+from support.docs.manual import PAGES, examples_of
+from support.docs.surroundings import SCENES
+from support.private_stack import BIN
 
 #: Examples that need more than a folder and a stack, by their place and how they start. Beside
 #: each is what runs the same steps. Here only their syntax is checked.
 ELSEWHERE = {
     ("CONTRIBUTING.md", ""): "scripts/setup, the conformance suite and test_links.py",
-    ("README.md", "./scripts/demo"): "stack/test_demo.py",
+    ("README.md", "./scripts/demo"): "examples/test_demo.py",
     ("docs/backends.md", ""): "packaging/test_plugin.py",
     ("docs/checkpoints.md#object-storage", ""): "cluster/test_s3_checkpoints.py",
     ("docs/gpu.md", ""): "gpu/ and gpu_on_host/",
-    ("docs/kernels.md#another-host", ""): "agent/test_remote.py",
+    ("docs/kernels.md#another-host", ""): "device_agent/test_remote.py",
     ("docs/operations.md#systemd", ""): "systemd/",
     ("docs/operations.md#the-c-client", ""): "packaging/test_find_package.py",
     ("docs/operations.md#the-wheel", ""): "packaging/test_wheel.py",
-    ("docs/operations/cluster.md#workers-on-other-hosts", ""): "compile/test_joined_hosts.py",
+    (
+        "docs/operations/cluster.md#workers-on-other-hosts",
+        "",
+    ): "compile_worker/test_joined_hosts.py",
     ("docs/operations/schedulers.md", ""): "deploy/, except for Docker and kubectl",
-    ("docs/performance.md", ""): "stack/test_crash_campaign.py; the rest are run by hand",
+    ("docs/performance.md", ""): "campaign/test_crash_campaign.py; the rest are run by hand",
 }
 SLOW = {"docs/checkpoints/adapters.md", "docs/compiling.md", "docs/kernels.md", "docs/models.md"}
 

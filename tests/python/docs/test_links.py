@@ -3,8 +3,8 @@ import re
 import subprocess
 
 import pytest
-from manual import PAGES, anchors_in, examples_of, links_in, text_of
-from private_stack import REPOSITORY
+from support.docs.manual import PAGES, anchors_in, examples_of, links_in, text_of
+from support.private_stack import REPOSITORY
 
 FOLDERS = "|".join(
     path.name for path in REPOSITORY.glob("[a-z]*/") if path.name not in ("build", "dist")

@@ -4,8 +4,8 @@ import re
 import runpy
 
 import pytest
-from manual import PAGES, text_of
-from private_stack import REPOSITORY
+from support.docs.manual import PAGES, text_of
+from support.private_stack import REPOSITORY
 
 reference = runpy.run_path(str(REPOSITORY / "scripts/reference.py"))
 DAEMONS = [f"stoker-{daemon}" for daemon in reference["DAEMONS"]]

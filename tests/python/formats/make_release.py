@@ -1,7 +1,6 @@
 """Stores this release's formats for later ones to open. Files that exist are left alone.
 
-export PYTHONPATH=tests/python:tests/python/checkpoint
-.venv/bin/python tests/python/formats/make_release.py
+PYTHONPATH=tests/python .venv/bin/python tests/python/formats/make_release.py
 """
 
 import io
@@ -14,10 +13,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import release_contents as contents
 import test_stored_formats as checkpoints
 import tomllib
-from private_stack import BIN, REPOSITORY, PrivateStack
+from support import release_contents as contents
+from support.private_stack import BIN, REPOSITORY, PrivateStack
 
 import stoker
 from stoker._adapters import trainer_folders

@@ -5,9 +5,9 @@ import shutil
 import tarfile
 
 import pytest
-import release_contents as contents
 import tomllib
-from private_stack import BIN
+from support import release_contents as contents
+from support.private_stack import BIN
 
 import stoker
 from stoker._native import cache

@@ -2,9 +2,9 @@ import contextlib
 import os
 
 import pytest
-from memory_cap import capped
-from private_stack import PrivateStack
-from scripted_store import ScriptedStore
+from support.faults.memory_cap import capped
+from support.private_stack import PrivateStack
+from support.stores.scripted_store import ScriptedStore
 
 
 @pytest.fixture(scope="module")

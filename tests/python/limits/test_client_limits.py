@@ -4,8 +4,8 @@ import resource
 import sys
 
 import pytest
-from memory_cap import capped
-from private_stack import eventually
+from support.faults.memory_cap import capped
+from support.private_stack import eventually
 
 import stoker
 from stoker._native import cache

@@ -4,7 +4,7 @@ import hashlib
 import struct
 
 import pytest
-from memory_cap import MIB, refusal, run_capped, write_hollow
+from support.faults.memory_cap import MIB, refusal, run_capped, write_hollow
 
 import stoker
 

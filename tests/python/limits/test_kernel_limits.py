@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from memory_cap import MIB, write_hollow
+from support.faults.memory_cap import MIB, write_hollow
 
 import stoker
 

@@ -11,8 +11,8 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
-from memory_cap import MIB, capped
-from private_stack import BIN, PrivateStack, eventually
+from support.faults.memory_cap import MIB, capped
+from support.private_stack import BIN, PrivateStack, eventually
 
 import stoker
 from stoker._native import cache

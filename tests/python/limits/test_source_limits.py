@@ -1,7 +1,7 @@
 """Sources past what the pool takes go to the real compiler, whose answer stands."""
 
 import pytest
-from memory_cap import MIB, refusal, run_capped, write_hollow
+from support.faults.memory_cap import MIB, refusal, run_capped, write_hollow
 
 
 def why_not_cached(stack, folder):

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from memory_cap import capped, write_hollow
+from support.faults.memory_cap import capped, write_hollow
 
 import stoker
 

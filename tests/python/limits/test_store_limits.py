@@ -3,8 +3,8 @@
 import itertools
 
 import pytest
-from memory_cap import MIB, refusal, write_hollow
-from scripted_store import listing
+from support.faults.memory_cap import MIB, refusal, write_hollow
+from support.stores.scripted_store import listing
 
 LS = ["stoker", "checkpoint", "ls", "s3://bucket/run"]
 

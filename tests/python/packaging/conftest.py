@@ -2,8 +2,8 @@ import subprocess
 import sys
 
 import pytest
-from private_stack import REPOSITORY
-from virtual_environment import VirtualEnvironment
+from support.hosts.virtual_environment import VirtualEnvironment
+from support.private_stack import REPOSITORY
 
 
 @pytest.fixture(scope="session")

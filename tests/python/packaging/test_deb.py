@@ -1,4 +1,4 @@
-"""Real dpkg, on a scratch root. tests/python/systemd runs the units themselves."""
+"""Real dpkg, on a scratch root. tests/python/deploy/systemd runs the units themselves."""
 
 import functools
 import json
@@ -6,9 +6,9 @@ import re
 import subprocess
 
 import pytest
-from first_run import build_and_run_the_cxx_example, train_kill_and_resume
-from private_stack import BIN, eventually
-from scratch_root import ScratchRoot
+from support.first_run import build_and_run_the_cxx_example, train_kill_and_resume
+from support.hosts.scratch_root import ScratchRoot
+from support.private_stack import BIN, eventually
 
 pytestmark = pytest.mark.full
 

@@ -2,9 +2,9 @@ import re
 import subprocess
 
 import pytest
-from first_run import build_and_run_the_cxx_example
-from private_stack import REPOSITORY
-from virtual_environment import InstalledStack
+from support.first_run import build_and_run_the_cxx_example
+from support.hosts.virtual_environment import InstalledStack
+from support.private_stack import REPOSITORY
 
 pytestmark = pytest.mark.full
 

@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from first_run import train_kill_and_resume
-from private_stack import REPOSITORY
-from virtual_environment import InstalledStack, VirtualEnvironment
+from support.first_run import train_kill_and_resume
+from support.hosts.virtual_environment import InstalledStack, VirtualEnvironment
+from support.private_stack import REPOSITORY
 
 # With a cold ccache, this is a whole build.
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]

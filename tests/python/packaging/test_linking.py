@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from private_stack import BIN
+from support.private_stack import BIN
 
 from stoker import _native
 

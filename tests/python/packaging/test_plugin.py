@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from private_stack import BIN, REPOSITORY
+from support.private_stack import BIN, REPOSITORY
 
 import stoker
 

@@ -8,9 +8,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from first_run import train_kill_and_resume
-from private_stack import BIN, REPOSITORY
-from virtual_environment import InstalledStack, VirtualEnvironment
+from support.first_run import train_kill_and_resume
+from support.hosts.virtual_environment import InstalledStack, VirtualEnvironment
+from support.private_stack import BIN, REPOSITORY
 
 pytestmark = pytest.mark.full
 

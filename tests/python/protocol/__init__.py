@@ -3,9 +3,3 @@
 `rules` draws the operations, `world` carries them out, and `model` says what must be true after
 each. The rest is scenery: `jobs`, `stagers`, `stores`, and the `contents` of each save.
 """
-
-import sys
-from pathlib import Path
-
-# The failing disk is shared with the crash campaign.
-sys.path.append(str(Path(__file__).parents[2]))

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from campaign import failing_disk
+from support.faults import failing_disk
 
 from .failing_s3 import FailingS3
 from .jobs import Launcher

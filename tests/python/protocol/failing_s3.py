@@ -3,7 +3,7 @@
 import collections
 import threading
 
-from mock_store import MockStore
+from support.stores.mock_store import MockStore
 
 
 class FailingS3(MockStore):

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from support.programs import WITH_SUPPORT
 
 PATIENCE = 60
 
@@ -29,7 +30,7 @@ class Launcher:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.job_process"],
-                env={**environment, "PYTHONPATH": str(Path(__file__).parents[1])},
+                env={**environment, **WITH_SUPPORT},
                 stdin=theirs,
                 stderr=log,
             )

@@ -6,9 +6,9 @@ gives the same operations. How they interleave with the stagers' work is up to t
 
 import functools
 
-from campaign.failing_disk import FOREVER
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from support.faults.failing_disk import FOREVER
 
 from . import contents
 from .world import World

@@ -6,8 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
-from campaign import failing_disk
-from private_stack import BIN, eventually
+from support.faults import failing_disk
+from support.private_stack import BIN, eventually
 
 from .jobs import PATIENCE
 

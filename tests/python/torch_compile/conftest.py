@@ -1,6 +1,6 @@
 import pytest
-from nodes import PARTS, misses, under_stoker
-from private_stack import PrivateStack
+from support.compile.nodes import PARTS, misses, under_stoker
+from support.private_stack import PrivateStack
 
 
 @pytest.fixture(scope="session")

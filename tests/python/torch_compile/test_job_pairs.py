@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from differing_facts import FACTS
-from nodes import HERE
+from support.compile.differing_facts import FACTS
+from support.programs import PROGRAMS, WITH_SUPPORT
 
 # The only switches that may leave a hit a hit. Even then the result is compared.
 MAY_HIT = re.compile(
@@ -50,8 +50,8 @@ def jobs(warm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
     settings = {"TMPDIR": str(folder), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     with subprocess.Popen(
-        [sys.executable, "-W", "ignore", HERE / "forking_jobs.py"],
-        env=warm.env | settings | {"STOKER_TORCH_COMPILE": "1"},
+        [sys.executable, "-W", "ignore", PROGRAMS / "forking_jobs.py"],
+        env=warm.env | WITH_SUPPORT | settings | {"STOKER_TORCH_COMPILE": "1"},
         cwd=folder,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

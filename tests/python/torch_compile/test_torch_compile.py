@@ -8,7 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from nodes import HERE, PARTS, SCRIPT, STOOD_DOWN, builds, keys, misses, on_node, under_stoker
+from support.compile.nodes import (
+    PARTS,
+    SCRIPT,
+    STOOD_DOWN,
+    builds,
+    keys,
+    misses,
+    on_node,
+    under_stoker,
+)
+from support.programs import PROGRAMS
 
 from stoker._native import cache
 
@@ -83,7 +93,7 @@ def test_ranks_build_each_kernel_once_and_finish_though_only_one_is_warm(warm, t
     def rank(number):
         arguments = [number, tmp_path / "rendezvous"]
         node = tmp_path / str(number)
-        under_stoker(warm, *arguments, script=HERE / "two_ranks_script.py", node=node)
+        under_stoker(warm, *arguments, script=PROGRAMS / "two_ranks_script.py", node=node)
         return {kernel.name for kernel in node.glob("*/*.main.so")}
 
     before = builds(warm)
@@ -94,7 +104,7 @@ def test_ranks_build_each_kernel_once_and_finish_though_only_one_is_warm(warm, t
 
 
 def test_the_first_autotune_winner_is_everyones_now_and_later(stack, tmp_path):
-    results, _ = under_stoker(stack, tmp_path, script=HERE / "tuning_script.py")
+    results, _ = under_stoker(stack, tmp_path, script=PROGRAMS / "tuning_script.py")
     assert set(results["plain"]) in ({32}, {64})
     # Coordinate descent starts from one of those two, which must not be taken for its result.
     assert set(results["descent"]) in ({8}, {256})

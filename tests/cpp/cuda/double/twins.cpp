@@ -111,7 +111,7 @@ Twin twin_of(void (*kernel)(Parameters...)) {
 #undef assert
 #define assert(condition) assert_on_device(condition, "Assertion `" #condition "` failed.\n")
 #define printf(text) outbox(stdout).add(text)
-#include "tests/python/gpu/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#include "tests/python/support/device/kernels.cu"  // NOLINT(bugprone-suspicious-include)
 
 void flush_prints() { outbox(stdout).flush(stdout); }
 void flush_assertions() { outbox(stderr).flush(stderr); }

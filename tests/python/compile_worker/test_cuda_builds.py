@@ -1,0 +1,93 @@
+"""NVRTC needs no GPU, so these run wherever PyPI's torch is installed."""
+
+import json
+import platform
+import struct
+
+import pytest
+from support.compile.cxx_project import Project
+from support.private_stack import BIN
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="torch's wheel may lack it")
+
+KERNEL = """#include <cuda_fp16.h>
+#include <factor.h>
+template <class T> __global__ void scale(T* x) { x[threadIdx.x] *= T(FACTOR * SIGN); }
+"""
+
+
+@pytest.fixture
+def project(shared_stack, tmp_path):
+    files = {"k.cu": KERNEL, "inc/factor.h": "#define FACTOR 2"}
+    return Project(shared_stack, tmp_path / "my pröject", files)
+
+
+def build(project, target, check=True):
+    command = ["build", "k.cu", "--target", target, "-I", "inc", "-D", "SIGN=-1", "-o", "out"]
+    result = project.run(BIN / "stoker", *command, "--name", "scale<__half>", "--json", check=check)
+    return json.loads(result.stdout)
+
+
+def architecture_of(cubin):
+    assert struct.unpack_from("<H", cubin, 18) == (190,)  # EM_CUDA
+    (flags,) = struct.unpack_from("<I", cubin, 48)
+    return (flags >> 8 if cubin[8] >= 8 else flags) & 0xFF
+
+
+def test_a_second_process_hits_until_a_header_or_the_target_changes(project):
+    first = build(project, "sm_90")
+    cubin = (project.folder / "out").read_bytes()
+    assert first["origin"] == "pool", first
+    assert architecture_of(cubin) == 90
+    assert first["lowered_names"]["scale<__half>"].encode() in cubin
+
+    second = build(project, "SM_90")
+    assert second["cached"]
+    assert second["lowered_names"] == first["lowered_names"]
+    assert (project.folder / "out").read_bytes() == cubin
+
+    project.write({"inc/factor.h": "#define FACTOR 3"})
+    assert not build(project, "sm_90")["cached"]
+    assert (project.folder / "out").read_bytes() != cubin
+    assert not build(project, "sm_80")["cached"]
+    assert architecture_of((project.folder / "out").read_bytes()) == 80
+
+
+def test_a_local_build_gives_the_same_ptx(project, tmp_path):
+    assert build(project, "compute_80")["origin"] == "pool"
+    ptx = (project.folder / "out").read_text()
+    assert ".target sm_80" in ptx
+    project.env |= {"STOKER_HOME": str(tmp_path / "empty"), "STOKER_AUTOSTART": "0"}
+    assert build(project, "compute_80")["origin"] == "local"
+    assert (project.folder / "out").read_text() == ptx
+
+
+def test_a_build_does_not_look_for_the_gpu_driver(project, tmp_path):
+    project.env |= {"STOKER_HOME": str(tmp_path / "empty"), "STOKER_AUTOSTART": "0"}
+    project.env |= {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loaded")}
+    assert build(project, "sm_90")["origin"] == "local"
+    loaded = "".join(log.read_text(errors="replace") for log in tmp_path.glob("loaded.*"))
+    assert "libnvrtc.so" in loaded
+    assert "libcuda.so" not in loaded
+
+
+def test_errors_have_their_place(project):
+    project.write({"inc/factor.h": "\nint broken = nope;\n#define FACTOR 2"})
+    first = build(project, "sm_90", check=False)["diagnostics"][0]
+    assert (first["severity"], first["file"], first["line"]) == ("error", "inc/factor.h", 2)
+
+
+def test_an_architecture_that_nvrtc_lacks_is_named(project):
+    result = project.run(
+        BIN / "stoker", "build", "k.cu", "--target", "sm_11", "-o", "x", check=False
+    )
+    assert result.returncode == 1
+    assert "sm_11" in result.stderr
+
+
+def test_a_source_with_a_byte_order_mark_and_the_toolkits_templates_is_cached(project):
+    source = "\ufeff#include <cuda/std/type_traits>\r\n#include <factor.h>\r\n"
+    project.write({"k.cu": source + "__global__ void k(int* x) { *x = FACTOR; }\r\n"})
+    command = ["build", "k.cu", "--target", "sm_90", "-o", "out", "--json", "--", "-I", "inc"]
+    report = json.loads(project.run(BIN / "stoker", *command).stdout)
+    assert report["origin"] == "pool", report

@@ -1,0 +1,99 @@
+"""A name that users can reach must work in every later release, so none is added by accident."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.private_stack import REPOSITORY
+
+import stoker
+
+ERRORS = """AlreadyExists Cancelled CompileError Corrupt DeviceLost Error Internal InvalidArgument
+KernelFault NotFound OutOfMemory Overloaded PermissionDenied StorageError Timeout Unavailable
+Unsupported Outage"""
+FUNCTIONS = "custom_op device enable_compile_cache load save tune"
+HEADERS = [
+    *REPOSITORY.glob("common/include/stoker/*"),
+    *REPOSITORY.glob("services/client/include/stoker/*"),
+]
+
+
+def public(value, besides=()):
+    inherited = {name for base in besides for name in dir(base)}
+    return " ".join(name for name in dir(value) if name[0] != "_" and name not in inherited)
+
+
+def test_the_package():
+    assert public(stoker).split() == sorted(f"{ERRORS} {FUNCTIONS} Checkpointer RngState".split())
+    modules = sorted(path.stem for path in (REPOSITORY / "python/stoker").glob("[!_]*"))
+    assert modules == ["dcp", "huggingface", "lightning", "py"]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("dcp", "StorageReader StorageWriter"),
+        ("huggingface", "Trainer get_last_checkpoint"),
+        ("lightning", "CheckpointIO"),
+    ],
+)
+def test_the_adapters(module, names):
+    assert public(getattr(stoker, module)) == names
+
+
+def test_the_adapters_classes_add_next_to_nothing_to_their_bases():
+    classes = [stoker.dcp.StorageReader, stoker.dcp.StorageWriter]
+    classes += [stoker.huggingface.Trainer, stoker.lightning.CheckpointIO]
+    added = [public(each, besides=each.__bases__) for each in classes]
+    assert added == ["exists", "checkpoint_id", "", ""]
+
+
+def test_checkpoints(tmp_path):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        assert public(checkpoints) == "close missing restore restored_from save"
+        assert public(checkpoints.save(0, {})) == "done skipped step wait"
+    assert public(stoker.RngState()) == "load_state_dict state_dict"
+    handle = stoker.save({}, tmp_path / "file.pt")
+    handle.wait()
+    assert public(handle) == "done path skipped wait"
+
+
+def test_kernels():
+    with stoker.device("cpu") as device:
+        assert public(device) == (
+            "attach attach_all close default_stream empty empty_cache exclusive graph kernel "
+            "load_model memory_stats model name passed_over publish query stream synchronize "
+            "target tensor unpublish uuid zeros"
+        )
+        assert public(device.empty(1)) == (
+            "copy_from dtype load_state_dict nbytes read_only shape state_dict view zero"
+        )
+        assert public(device.kernel('extern "C" void f() {}', "f")) == "name parameters"
+        assert public(device.default_stream) == "query record synchronize wait"
+        assert public(device.default_stream.record()) == "elapsed_since query synchronize"
+        assert public(device.graph()) == "add instantiate launch set_argument temporary"
+
+
+def functions_in(library, *options):
+    """By qualified name, each once, without those that the compiler may emit anywhere."""
+    command = ["nm", "--demangle", "--defined-only", *options, library]
+    listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return set(re.findall(r" T (stoker::[^(\[]+)", listing))
+
+
+def test_the_shared_library_exports_just_what_the_public_headers_declare():
+    classes, functions = set(), set()
+    for header in HEADERS:
+        text = header.read_text()
+        space = re.search(r"^namespace (\S+) \{", text, re.M)[1]
+        classes |= {f"{space}::{n}" for n in re.findall(r"^(?:class|struct) (\w+) \{", text, re.M)}
+        functions |= {f"{space}::{n}" for n in re.findall(r"^\w[^=(\n]* (\w+)\(", text, re.M)}
+
+    built = functions_in(REPOSITORY / "build/release/services/client/libstoker_client.a")
+    built |= functions_in(REPOSITORY / "build/release/services/contracts/libstoker_contracts.a")
+    built |= functions_in(REPOSITORY / "build/release/common/libstoker_common.a")
+    declared = {name for name in built if name in functions or name.rpartition("::")[0] in classes}
+    assert "stoker::Device::open" in declared
+    assert functions_in(Path(sys.prefix, "lib/libstoker.so"), "--dynamic") == declared

@@ -1,0 +1,100 @@
+"""A folder of sources that stoker-c++ builds, and what it reported doing."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import uuid
+from pathlib import Path
+
+from support.private_stack import BIN, descendants
+
+SHARED = ["-shared", "-fPIC"]
+
+
+def returning(expression, before=""):
+    return f'{before}\nextern "C" long value() {{ return {expression}; }}\n'
+
+
+def doubling(leaf, levels):
+    """Macros of which the last expands to 2**levels leaves."""
+    lines = [f"#define M{i + 1} M{i} M{i}" for i in range(levels)]
+    return "\n".join([f"#define M0 {leaf}", *lines, f"M{levels}", ""])
+
+
+LEAN = "-ftrack-macro-expansion=0"
+ENDLESS = doubling("", 60)
+SLOW = returning(1, doubling("", 23))
+
+
+def metric(stack, name):
+    return stack.metrics("compile")[f"stoker_compile_{name}"]
+
+
+def value_of(library):
+    copy = shutil.copy(library, f"{library}.{uuid.uuid4().hex}")  # dlopen remembers names.
+    function = ctypes.CDLL(copy).value
+    function.restype = ctypes.c_long
+    return function()
+
+
+def python_workers(stack):
+    return [pid for pid, name in descendants(stack.pid("compile")).items() if "python" in name]
+
+
+class Project:
+    def __init__(self, stack, folder, files=None):
+        self.stack = stack
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.run_log = self.folder / "run.log"
+        self.env = {"STOKER_RUN_LOG": str(self.run_log)}
+        self.write(files or {})
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(text.encode())
+
+    def run(self, *command, **options):
+        return self.stack.run(*command, cwd=self.folder, env=self.env, **options)
+
+    def cxx(self, *arguments, **options):
+        return self.run(BIN / "stoker-c++", *arguments, **options)
+
+    def start(self, name, *flags):
+        return subprocess.Popen(
+            [BIN / "stoker-c++", *SHARED, name, "-o", f"{name}.so", *flags],
+            cwd=self.folder,
+            env=self.stack.env | self.env,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def build(self, *flags, source="k.cpp"):
+        """How the source was built, and what its value() returns."""
+        self.cxx(*SHARED, source, *flags, "-o", "k.so")
+        return self.results()[-1], value_of(self.folder / "k.so")
+
+    def script(self, name, text):
+        self.write({name: f"#!/bin/sh\n{text}\n"})
+        os.chmod(self.folder / name, 0o755)
+        return str(self.folder / name)
+
+    def patched_compiler(self, name):
+        """A GCC that differs from the system's by a few bytes."""
+        driver = self.folder / name / "bin/g++"
+        driver.parent.mkdir(parents=True)
+        for part in ("lib", "libexec", "include"):
+            (self.folder / name / part).symlink_to(f"/usr/{part}")
+        driver.write_bytes(Path(shutil.which("g++")).read_bytes() + b"patched")
+        driver.chmod(0o755)
+        return driver
+
+    def records(self, kind="cxx"):
+        lines = self.run_log.read_text().splitlines() if self.run_log.exists() else []
+        return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+    def results(self, kind="cxx"):
+        return [record["result"] for record in self.records(kind)]

@@ -1,0 +1,1 @@
+"""The manual's pages, and what their examples need in order to run."""

@@ -1,0 +1,48 @@
+import subprocess
+
+from support.private_stack import REPOSITORY, eventually
+
+
+class Storage:
+    """The real stager, over a file system that stalls or fails on request."""
+
+    def __init__(self, stack):
+        self._stack = stack
+        self._fault = stack.home / "fault"
+        self._held = stack.home / "held"
+        self._process = subprocess.Popen(
+            [REPOSITORY / "build/release/bin/faulty/stoker-stager"],
+            env=stack.env,
+            stderr=subprocess.DEVNULL,
+        )
+        eventually(lambda: stack.status()["stager"]["healthy"])
+
+    def __getstate__(self):
+        return {"_fault": self._fault, "_held": self._held}
+
+    def _inject(self, text):
+        self._held.unlink(missing_ok=True)
+        (draft := self._fault.with_suffix(".new")).write_text(text)
+        draft.replace(self._fault)
+
+    def hold(self, name):
+        """Stalls each file whose path has `name`, just before it appears."""
+        self._inject(f"hold rename {name}")
+
+    def hold_creation(self, name):
+        """Stalls each such file before any byte has been taken for it."""
+        self._inject(f"hold create {name}")
+
+    def fail(self, name):
+        self._inject(f"fail rename {name}")
+
+    def await_fault(self):
+        eventually(self._held.exists)
+
+    def release(self):
+        self._fault.unlink(missing_ok=True)
+
+    def crash(self):
+        self._process.kill()
+        self._process.wait()
+        self.release()

@@ -1,0 +1,1 @@
+"""Throw-away networks, machines, environments and servers to run Stoker in."""

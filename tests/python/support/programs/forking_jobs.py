@@ -1,0 +1,93 @@
+"""Runs jobs on one cache, each in a forked child with empty local caches, as on a new node.
+
+Importing Inductor and compiling a first graph take seconds, and this process pays for them once.
+It reads a request from each line of its input, and prints the outcome as a line of JSON.
+"""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import traceback
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.utils import counters
+
+from support.compile import torch_switches
+from support.compile.differing_facts import FACTS
+
+SWITCHES = {}
+
+
+def reference_job():
+    """The job that each switch is flipped under. A backward pass would not survive a fork."""
+    y = torch.compile(lambda x: -x)(torch.arange(4.0))
+    return [str(y.dtype), y.tolist()]
+
+
+class StopAtMiss(logging.Handler):
+    """From its first miss of generated code, a job is its own cold compile, and need not go on."""
+
+    def emit(self, record):
+        if record.getMessage().startswith(("fx graph cache miss", "Bypassing FX Graph Cache")):
+            answer(result="missed")
+
+
+def send(message):
+    os.write(ANSWERS, f"{json.dumps(message)}\n".encode())
+
+
+def answer(**outcome):
+    outcome["autograd_hits"] = counters["aot_autograd"]["autograd_cache_hit"]
+    outcome["code_hits"] = counters["inductor"]["fxgraph_cache_hit"]
+    send(outcome)
+    os._exit(0)
+
+
+def run(fact=None, second=False, switch=None, choice=0, cold=False):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+    counters.clear()
+    if cold:
+        torch._inductor.config.fx_graph_cache = False
+        torch._inductor.config.fx_graph_remote_cache = False
+    if fact:
+        torch._inductor.decomposition.fast_random_decomps.cache_clear()  # A copy of the table.
+        return FACTS[fact](second)
+    if switch:
+        SWITCHES[switch][choice]()
+        logger = logging.getLogger("torch._inductor.codecache")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(StopAtMiss())
+    return reference_job()
+
+
+def serve():
+    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
+    run()
+    torch._dynamo.reset()
+    SWITCHES.update(torch_switches.find())
+    gc.freeze()  # Or each child would copy the whole heap as it collects.
+    send({name: len(choices) for name, choices in SWITCHES.items()})
+    for line in sys.stdin:
+        if (child := os.fork()) == 0:
+            os.setpgid(0, 0)
+            try:
+                answer(result=run(**json.loads(line)))
+            except BaseException as error:
+                answer(result=f"raised {type(error).__name__}", traceback=traceback.format_exc())
+        if status := os.waitpid(child, 0)[1]:
+            send({"result": f"died with status {status}"})
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)  # Some switches start workers.
+
+
+if __name__ == "__main__":  # Those workers import this file.
+    ANSWERS = os.dup(1)
+    os.dup2(2, 1)  # Some switches make PyTorch print.
+    serve()
