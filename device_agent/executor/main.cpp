@@ -11,8 +11,8 @@
 #include "common/catching.h"
 #include "common/shared_memory.h"
 #include "device_agent/executor/confinement.h"
-#include "device_agent/executor/forking.h"
-#include "device_agent/executor/last_words.h"
+#include "device_agent/executor/fatal_errors.h"
+#include "device_agent/executor/fork_server_loop.h"
 #include "device_agent/executor/stream_runner.h"
 #include "device_agent/executor/torch_loader.h"
 

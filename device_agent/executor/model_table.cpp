@@ -4,7 +4,7 @@
 #include <cstring>
 #include <functional>
 
-#include "device_agent/executor/scratch.h"
+#include "device_agent/executor/model_heap.h"
 #include "device_agent/executor/torch_loader.h"
 
 namespace stoker::agent {

@@ -4,9 +4,9 @@
 #include <thread>
 #include <vector>
 
-#include "device_agent/executor/canary.h"
-#include "device_agent/executor/last_words.h"
-#include "device_agent/executor/scratch.h"
+#include "device_agent/executor/fatal_errors.h"
+#include "device_agent/executor/model_heap.h"
+#include "device_agent/executor/redzones.h"
 
 namespace stoker::agent {
 namespace {

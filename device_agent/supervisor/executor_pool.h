@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device_agent/supervisor/executor_process.h"
-#include "device_agent/supervisor/executor_template.h"
+#include "device_agent/supervisor/fork_server.h"
 
 namespace stoker::agent {
 

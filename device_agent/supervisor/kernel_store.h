@@ -5,7 +5,7 @@
 #include <string>
 
 #include "device_agent/executor/control.h"
-#include "device_agent/models/held_model.h"
+#include "device_agent/models/stored_model.h"
 #include "device_agent/supervisor/handle.h"
 #include "services/schema/agent.capnp.h"
 

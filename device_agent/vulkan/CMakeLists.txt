@@ -8,7 +8,7 @@ target_include_directories(stoker_spirv PUBLIC ../include "${STOKER_SPIRV_HEADER
 
 add_library(stoker_vulkan MODULE
   adapter.cpp api.cpp device.cpp imported_memory.cpp kernel.cpp plugin.cpp shader_features.cpp
-  stream.cpp survey.cpp)
+  stream.cpp device_listing.cpp)
 target_include_directories(stoker_vulkan PRIVATE "${STOKER_VULKAN_HEADERS}")
 target_link_libraries(stoker_vulkan PRIVATE stoker_spirv ${CMAKE_DL_LIBS})
 

@@ -4,9 +4,9 @@
 
 #include <cstring>
 
+#include "device_listing.h"
 #include "failure.h"
 #include "stream.h"
-#include "survey.h"
 
 struct StokerDevice {
   explicit StokerDevice(uint32_t ordinal) : device(ordinal) {}

@@ -13,8 +13,8 @@ import torch
 import stoker
 
 if TYPE_CHECKING:
-    from stoker._device._device import Device
-    from stoker._device._tune import Tuning
+    from stoker._device.device import Device
+    from stoker._device.tune import Tuning
 
 HERE = Path(__file__).parent
 

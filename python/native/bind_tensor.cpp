@@ -49,7 +49,7 @@ nb::object export_tensor(const Tensor& tensor, nb::handle /*stream*/,
                       versioned);
 }
 
-nb::module_ state_module() { return nb::module_::import_("stoker._device._state"); }
+nb::module_ state_module() { return nb::module_::import_("stoker._device.tensor_state"); }
 
 }  // namespace
 
@@ -74,7 +74,7 @@ void bind_tensor(nb::module_& module) {
           "copy_from",
           [](const Tensor& self, nb::handle source) {
             const BorrowedTensor from =
-                consume_capsule(nb::module_::import_("stoker._device._dlpack")
+                consume_capsule(nb::module_::import_("stoker._device.dlpack")
                                     .attr("capsule_of")(source, device_of(self).first == 1));
             blocking([&] { return self.copy_from(*from.tensor, from.flags); });
           },

@@ -28,9 +28,9 @@ if _TYPE_CHECKING:
     from stoker._adapters.files import load, save
     from stoker._checkpoint import Checkpointer, RngState
     from stoker._compile import enable_compile_cache
-    from stoker._device import device
-    from stoker._device._custom_op import custom_op
-    from stoker._device._tune import tune
+    from stoker._device.custom_op import custom_op
+    from stoker._device.device import device
+    from stoker._device.tune import tune
     from stoker._native import __version__
 
 # Loaded at first use: `import stoker` does not import torch, and `import torch`, which imports
@@ -42,9 +42,9 @@ _LAZY = {
     "RngState": "stoker._checkpoint",
     "load": "stoker._adapters.files",
     "save": "stoker._adapters.files",
-    "device": "stoker._device",
-    "custom_op": "stoker._device._custom_op",
-    "tune": "stoker._device._tune",
+    "device": "stoker._device.device",
+    "custom_op": "stoker._device.custom_op",
+    "tune": "stoker._device.tune",
 }
 _IN_ADAPTERS = {
     "CheckpointIO": "lightning",

@@ -4,8 +4,8 @@ add_library(stoker_fuzz_targets OBJECT
   cache_targets.cpp call_script.cpp checkpoint_targets.cpp compile_targets.cpp config_targets.cpp
   daemon_targets.cpp inert_launcher.cpp object_store_targets.cpp ring_target.cpp target.cpp
   absent_torch.cpp model_targets.cpp vulkan_targets.cpp
-  "${executor}/canary.cpp" "${executor}/model_table.cpp"
-  "${executor}/resource_table.cpp" "${executor}/scratch.cpp" "${executor}/stream_runner.cpp")
+  "${executor}/redzones.cpp" "${executor}/model_table.cpp"
+  "${executor}/resource_table.cpp" "${executor}/model_heap.cpp" "${executor}/stream_runner.cpp")
 target_link_libraries(stoker_fuzz_targets PUBLIC
   stoker_agent stoker_cache_service stoker_compile stoker_spirv stoker_stager
   CapnProto::capnpc cppzmq PkgConfig::libzip PkgConfig::libzstd)

@@ -1,10 +1,10 @@
 // The launch ring, as an executor runs it and as the supervisor reads what is left. The back end
-// runs nothing, and this file stands in for last_words.cpp, so that dying only throws.
+// runs nothing, and this file stands in for fatal_errors.cpp, so that dying only throws.
 #include <cstring>
 
 #include "common/shared_memory.h"
 #include "common/text.h"
-#include "device_agent/executor/last_words.h"
+#include "device_agent/executor/fatal_errors.h"
 #include "device_agent/executor/stream_runner.h"
 #include "device_agent/supervisor/fault_report.h"
 #include "services/contracts/cache/packing.h"

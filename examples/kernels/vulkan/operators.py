@@ -15,7 +15,7 @@ from torch.nn import functional
 import stoker
 
 if TYPE_CHECKING:
-    from stoker._device._device import Device
+    from stoker._device.device import Device
 
 Pair = tuple[int, int]
 

@@ -1,5 +1,1 @@
-"""Kernels, tensors and tuning on the device agent. Importing this does not import torch."""
-
-from stoker._device._device import device
-
-__all__ = ["device"]
+"""Kernels, tensors and tuning on the device agent. Opening a device does not import torch."""

@@ -77,7 +77,7 @@ Result<int> devices(const ListOptions& options) {
 
 /// Comparing results of every data type is PyTorch's job, so the tuner is in the Python package.
 Result<int> tune(std::vector<std::string> arguments) {
-  return become_python("tune", "stoker._device._tune_command", std::move(arguments));
+  return become_python("tune", "stoker._device.tune_command", std::move(arguments));
 }
 
 }  // namespace

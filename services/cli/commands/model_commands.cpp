@@ -158,7 +158,7 @@ Result<int> build(const Options& options) {
                 R"(a model's --target is "cpu" or a GPU such as "sm_90", and not "{}")",
                 printable(target));
   }
-  return become_python("model build", "stoker._model._build_command",
+  return become_python("model build", "stoker._model.build_command",
                        {options.file, target, options.output});
 }
 

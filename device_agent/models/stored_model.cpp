@@ -1,4 +1,4 @@
-#include "device_agent/models/held_model.h"
+#include "device_agent/models/stored_model.h"
 
 #include "common/text.h"
 

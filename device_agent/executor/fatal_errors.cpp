@@ -1,4 +1,4 @@
-#include "device_agent/executor/last_words.h"
+#include "device_agent/executor/fatal_errors.h"
 
 #include <unistd.h>
 

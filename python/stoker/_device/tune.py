@@ -15,8 +15,8 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from stoker._device._device import Device, Source, read_source
-from stoker._device._trial import Judge, Trial, Variant, is_tensor
+from stoker._device.device import Device, Source, read_source
+from stoker._device.variant_runner import Judge, Trial, Variant, is_tensor
 from stoker._errors import Error, InvalidArgument
 from stoker._native import cache
 from stoker._native.device import Kernel

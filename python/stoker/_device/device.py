@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stoker._device._dlpack import capsule_of
+from stoker._device.dlpack import capsule_of
 from stoker._errors import Error, InvalidArgument, NotFound
 from stoker._limited_read import read_limited
-from stoker._model._model import Model
+from stoker._model.model import Model
 from stoker._native import device as native
 from stoker._native import model as native_model
 

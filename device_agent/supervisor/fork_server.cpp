@@ -1,4 +1,4 @@
-#include "device_agent/supervisor/executor_template.h"
+#include "device_agent/supervisor/fork_server.h"
 
 #include <sys/prctl.h>
 #include <sys/socket.h>

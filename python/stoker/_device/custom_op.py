@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stoker._device._dlpack import capsule_of
+from stoker._device.dlpack import capsule_of
 from stoker._errors import InvalidArgument
 from stoker._native.device import Kernel, Tensor
 

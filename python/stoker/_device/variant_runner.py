@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from stoker._device._device import Device, device
-from stoker._device._dlpack import CPU
+from stoker._device.device import Device, device
+from stoker._device.dlpack import CPU
 from stoker._errors import CompileError, InvalidArgument, KernelFault, Timeout
 from stoker._native.device import Kernel, Tensor
 

@@ -15,7 +15,7 @@ import numpy as np
 import stoker
 
 if TYPE_CHECKING:  # It imports PyTorch, which help and mistakes should not wait for.
-    from stoker._device._trial import Variant
+    from stoker._device.variant_runner import Variant
 
 
 def _number(text: str) -> int | float | str:

@@ -14,7 +14,8 @@ import torch
 
 from stoker._compile import _graph_key, _seams
 from stoker._errors import Unsupported
-from stoker._model import _conditions, _program
+from stoker._model.conditions import conditions
+from stoker._model.program import arguments, folder_of
 from stoker._native import __version__
 
 _NOTES_VERSION = 1
@@ -46,7 +47,7 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
     notes: dict[str, object] = {
         "version": _NOTES_VERSION,
         "torch": torch.__version__,
-        "conditions": _conditions.conditions(program),
+        "conditions": conditions(program),
     }
     options = _options()
     with _convolutions_for_any_batch():
@@ -57,11 +58,11 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
         if writes.buffers_to_mutate:
             # That pass takes a buffer whose elements start out equal for a constant.
             options["joint_graph_constant_folding"] = False
-        notes["arguments"] = _program.arguments(program, writes.user_inputs_to_mutate.values())
+        notes["arguments"] = arguments(program, writes.user_inputs_to_mutate.values())
         program = move_to_device_pass(program, device)
         aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
     with zipfile.ZipFile(package, "a") as archive:
-        archive.writestr(_program.folder_of(archive) + "extra/stoker.json", json.dumps(notes))
+        archive.writestr(folder_of(archive) + "extra/stoker.json", json.dumps(notes))
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-#include "device_agent/executor/canary.h"
+#include "device_agent/executor/redzones.h"
 
 #include <algorithm>
 
-#include "device_agent/executor/last_words.h"
+#include "device_agent/executor/fatal_errors.h"
 
 namespace stoker::agent {
 namespace {

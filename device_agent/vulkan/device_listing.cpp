@@ -1,4 +1,4 @@
-#include "survey.h"
+#include "device_listing.h"
 
 #include <poll.h>
 #include <sys/socket.h>

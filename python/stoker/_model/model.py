@@ -4,9 +4,9 @@ import json
 import sys
 from typing import Any
 
-from stoker._device._dlpack import capsule_as_it_lies
+from stoker._device.dlpack import capsule_as_it_lies
 from stoker._errors import Corrupt, InvalidArgument
-from stoker._model._nesting import Nesting
+from stoker._model.tree_spec import Nesting
 from stoker._native import model as native
 from stoker._native.device import Tensor
 

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 import stoker
-from stoker._model import _compiling, _program
-from stoker._model._package_cache import CachedPackage
+from stoker._model import aot_compile, program
+from stoker._model.package_cache import CachedPackage
 
 
 def _say(text: str) -> None:
@@ -27,15 +27,15 @@ def build(source: Path, target: str, output: Path) -> None:
         tempfile.TemporaryDirectory(dir=output.parent, prefix=".stoker-") as folder,
     ):
         _say(f"Looking in the cache for {source.name} on {target}")
-        digest = _program.digest(zipfile.ZipFile(file))
-        cached = CachedPackage([("program", digest), *_compiling.facts(target)])
+        digest = program.digest(zipfile.ZipFile(file))
+        cached = CachedPackage([("program", digest), *aot_compile.facts(target)])
         package = Path(folder).absolute() / "model.pt2"
         with cached.fetch_or_lease(package) as found:
             if not found:
                 _say("Compiling it, which takes from half a minute")
                 start = time.monotonic()
-                _compiling.compile_package(_program.load(file), target, package)
-                if _program.digest(zipfile.ZipFile(file)) != digest:
+                aot_compile.compile_package(program.load(file), target, package)
+                if program.digest(zipfile.ZipFile(file)) != digest:
                     raise stoker.InvalidArgument("it was rewritten during the build")
                 try:
                     cached.store(package, time.monotonic() - start)

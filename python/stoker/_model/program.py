@@ -16,7 +16,7 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from stoker._errors import Unsupported
-from stoker._model._nesting import Nesting
+from stoker._model.tree_spec import Nesting
 
 
 def digest(archive: zipfile.ZipFile) -> str:

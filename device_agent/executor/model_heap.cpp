@@ -1,4 +1,4 @@
-#include "device_agent/executor/scratch.h"
+#include "device_agent/executor/model_heap.h"
 
 #include <dlfcn.h>
 #include <malloc.h>

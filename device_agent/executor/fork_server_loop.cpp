@@ -1,4 +1,4 @@
-#include "device_agent/executor/forking.h"
+#include "device_agent/executor/fork_server_loop.h"
 
 #include <sched.h>
 #include <sys/prctl.h>
