@@ -4,41 +4,18 @@
 #include <set>
 
 #include "services/client/model/json_member.h"
-#include "stoker/device.h"
+#include "services/contracts/dtype.h"
 
 namespace stoker::model {
 namespace {
 
-/// By the numbers of the export schema, which are not those of ATen.
 Result<dlpack::DataType> data_type_numbered(int number) {
-  static constexpr auto kNames =
-      std::to_array<std::pair<int, const char*>>({{1, "uint8"},
-                                                  {2, "int8"},
-                                                  {3, "int16"},
-                                                  {4, "int32"},
-                                                  {5, "int64"},
-                                                  {6, "float16"},
-                                                  {7, "float32"},
-                                                  {8, "float64"},
-                                                  {9, "complex32"},
-                                                  {10, "complex64"},
-                                                  {11, "complex128"},
-                                                  {12, "bool"},
-                                                  {13, "bfloat16"},
-                                                  {28, "uint16"},
-                                                  {29, "float8_e4m3fn"},
-                                                  {30, "float8_e5m2"},
-                                                  {31, "float8_e4m3fnuz"},
-                                                  {32, "float8_e5m2fnuz"},
-                                                  {33, "float8_e8m0fnu"},
-                                                  {34, "uint32"},
-                                                  {35, "uint64"}});
-  const auto* const found = std::ranges::find(kNames, number, &std::pair<int, const char*>::first);
-  if (found == kNames.end()) {
+  const Dtype* const found = find_exported_dtype(number);
+  if (found == nullptr || !found->dlpack) {
     return fail(Code::kUnsupported, "an input has data type {}, which Stoker does not know",
                 number);
   }
-  return parse_data_type(found->second);
+  return *found->dlpack;
 }
 
 Dimension read_dimension(const Json& size, const Json& ranges) {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/result.h"
-#include "services/contracts/checkpoint/dtype.h"
+#include "services/contracts/dtype.h"
 
 namespace stoker::checkpoint {
 
