@@ -6,15 +6,11 @@ Usage: python examples/kernels/tune.py [DEVICE]. A second run takes the winners 
 import sys
 from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 import stoker
-
-if TYPE_CHECKING:
-    from stoker._device.device import Device
-    from stoker._device.tune import Tuning
 
 HERE = Path(__file__).parent
 
@@ -59,13 +55,13 @@ def int4_matmul_case(m: int, n: int, k: int) -> dict[str, Any]:
     }
 
 
-def tune_matmul(device: "Device", m: int, n: int, k: int) -> "Tuning":
+def tune_matmul(device: stoker.Device, m: int, n: int, k: int) -> stoker.Tuning:
     variants = matmul_variants(device.target != "cpu", m, n)
     case = matmul_case(m, n, k)
     return stoker.tune(device, name="matmul", **variants, **case, rtol=1e-4, atol=1e-3)
 
 
-def tune_int4_matmul(device: "Device", m: int, n: int, k: int) -> "Tuning":
+def tune_int4_matmul(device: stoker.Device, m: int, n: int, k: int) -> stoker.Tuning:
     variants = int4_matmul_variants(device.target != "cpu", m, n)
     case = int4_matmul_case(m, n, k)
     return stoker.tune(device, name="int4_matmul", **variants, **case, rtol=1e-4, atol=1e-3)

@@ -26,15 +26,22 @@ from stoker._errors import (
 
 if _TYPE_CHECKING:
     from stoker._adapters.files import load, save
+    from stoker._adapters.pending import FileSaveHandle
     from stoker._checkpoint import Checkpointer, RngState
+    from stoker._checkpoint.handle import SaveHandle
     from stoker._compile import enable_compile_cache
     from stoker._device.custom_op import custom_op
-    from stoker._device.device import device
-    from stoker._device.tune import tune
+    from stoker._device.device import Device, device
+    from stoker._device.memory_stats import MemoryStats
+    from stoker._device.tune import Tuning, tune
+    from stoker._device.variant_runner import Trial
+    from stoker._model.model import Model
     from stoker._native import __version__
+    from stoker._native.device import Event, Graph, Kernel, Stream, Temporary, Tensor
 
-# Loaded at first use: `import stoker` does not import torch, and `import torch`, which imports
-# this package, loads no native code of ours.
+# Each of these names is imported from its module at first use. That keeps `import stoker` from
+# importing torch, and keeps `import torch`, which imports this package through its entry point,
+# from loading our native code. Type checkers read the imports above instead.
 _LAZY = {
     "__version__": "stoker._native",
     "enable_compile_cache": "stoker._compile",
@@ -45,7 +52,22 @@ _LAZY = {
     "device": "stoker._device.device",
     "custom_op": "stoker._device.custom_op",
     "tune": "stoker._device.tune",
+    # The types that those calls return.
+    "FileSaveHandle": "stoker._adapters.pending",
+    "SaveHandle": "stoker._checkpoint.handle",
+    "Device": "stoker._device.device",
+    "MemoryStats": "stoker._device.memory_stats",
+    "Trial": "stoker._device.variant_runner",
+    "Tuning": "stoker._device.tune",
+    "Model": "stoker._model.model",
+    "Event": "stoker._native.device",
+    "Graph": "stoker._native.device",
+    "Kernel": "stoker._native.device",
+    "Stream": "stoker._native.device",
+    "Temporary": "stoker._native.device",
+    "Tensor": "stoker._native.device",
 }
+# Names that users look for here by mistake, each with the module that the error points them to.
 _IN_ADAPTERS = {
     "CheckpointIO": "lightning",
     "StorageReader": "dcp",
@@ -60,19 +82,32 @@ __all__ = [
     "Checkpointer",
     "CompileError",
     "Corrupt",
+    "Device",
     "DeviceLost",
     "Error",
+    "Event",
+    "FileSaveHandle",
+    "Graph",
     "Internal",
     "InvalidArgument",
+    "Kernel",
     "KernelFault",
+    "MemoryStats",
+    "Model",
     "NotFound",
     "OutOfMemory",
     "Outage",
     "Overloaded",
     "PermissionDenied",
     "RngState",
+    "SaveHandle",
     "StorageError",
+    "Stream",
+    "Temporary",
+    "Tensor",
     "Timeout",
+    "Trial",
+    "Tuning",
     "Unavailable",
     "Unsupported",
     "__version__",

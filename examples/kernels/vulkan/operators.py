@@ -6,7 +6,6 @@ Usage: python operators.py [DEVICE]
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,14 +13,11 @@ from torch.nn import functional
 
 import stoker
 
-if TYPE_CHECKING:
-    from stoker._device.device import Device
-
 Pair = tuple[int, int]
 
 
 class Operators:
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: stoker.Device) -> None:
         self._device = device
         shaders = Path(__file__).parent.glob("*.comp")
         self._kernels = {file.stem: device.kernel(file, file.stem) for file in shaders}

@@ -15,7 +15,7 @@ from stoker._native import checkpoint as native
 
 from . import archive
 from .paths import AnyPath, NoSuchPath, local, replacing, sync
-from .pending import FileHandle, pending
+from .pending import FileSaveHandle, pending
 
 
 def save(
@@ -28,7 +28,7 @@ def save(
     *,
     wait: bool = True,
     path: AnyPath | IO[bytes] | None = None,
-) -> FileHandle:
+) -> FileSaveHandle:
     """Like `torch.save`, but returns once the file is durable, and replaces it whole or not at all.
 
     An earlier save's failure that nobody waited for is raised here, after this one has been made
@@ -51,7 +51,7 @@ def save(
         stock_save(file)
         if wait:
             _sync_stream(file)
-        return FileHandle()
+        return FileSaveHandle()
     if isinstance(obj, str | os.PathLike) and not isinstance(file, str | bytes | os.PathLike):
         raise InvalidArgument("the object comes first, as in stoker.save(obj, path)")
     target = local(file)
@@ -59,7 +59,7 @@ def save(
         raise InvalidArgument(f"cannot save to {target}, which names a directory")
     if os.path.exists(file) and not os.path.isfile(file):  # A pipe or a device.
         stock_save(os.fsdecode(file))
-        return FileHandle()
+        return FileSaveHandle()
     _check_writable(target)
     if _use_new_zipfile_serialization:
         records = archive.records(obj, pickle_module, pickle_protocol)
@@ -85,7 +85,7 @@ def _sync_stream(stream: IO[bytes]) -> None:
         os.fsync(descriptor)
 
 
-def _save_without_stager(target: str, write: Callable[[str], None]) -> FileHandle:
+def _save_without_stager(target: str, write: Callable[[str], None]) -> FileSaveHandle:
     """For PyTorch's old format, which is not an archive."""
     native.settle(target)  # An earlier save must not land on top of this one.
     with replacing(target) as draft:
@@ -93,7 +93,7 @@ def _save_without_stager(target: str, write: Callable[[str], None]) -> FileHandl
         with contextlib.suppress(FileNotFoundError):
             os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
         sync(draft)
-    return FileHandle(target)
+    return FileSaveHandle(target)
 
 
 def _check_writable(path: str) -> None:

@@ -14,7 +14,7 @@ from stoker._native import checkpoint as native
 from .path_writer import PathWriter
 
 
-class FileHandle:
+class FileSaveHandle:
     """One file on its way to storage, with the methods of a `Checkpointer`'s handle."""
 
     skipped = False
@@ -56,7 +56,7 @@ class PendingFiles:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._writer: PathWriter | None = None
-        self._handles: dict[FileHandle, None] = {}
+        self._handles: dict[FileSaveHandle, None] = {}
 
     def writer(self) -> PathWriter:
         with signals.Hold(), self._lock:
@@ -65,9 +65,11 @@ class PendingFiles:
                 exit_status.wait_at_exit(self._exit)
             return self._writer
 
-    def stage(self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor]) -> FileHandle:
+    def stage(
+        self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor]
+    ) -> FileSaveHandle:
         """Call `raise_failure` afterwards, so that an old failure does not cost this save too."""
-        handle = FileHandle(path)
+        handle = FileSaveHandle(path)
 
         def list_as_pending(save: native.Save) -> None:
             handle._save = save
@@ -89,7 +91,7 @@ class PendingFiles:
             if handle._state == "failed":
                 handle.wait()
 
-    def _open(self) -> list[FileHandle]:
+    def _open(self) -> list[FileSaveHandle]:
         # Each step is atomic, since another thread or a signal handler may be adding a handle.
         for handle in list(self._handles):
             if handle._state == "durable" or handle._reported:
@@ -119,7 +121,7 @@ class PendingFiles:
 class Batch:
     """The saves that were pending at one moment."""
 
-    def __init__(self, handles: list[FileHandle]) -> None:
+    def __init__(self, handles: list[FileSaveHandle]) -> None:
         self._handles = handles
 
     def __bool__(self) -> bool:

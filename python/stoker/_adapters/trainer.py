@@ -23,7 +23,7 @@ from stoker._native import checkpoint as native
 
 from . import files, trainer_folders
 from .paths import local
-from .pending import FileHandle, pending
+from .pending import FileSaveHandle, pending
 
 _SEAMS = (
     *("_finalize_training", "_get_output_dir", "_load_best_model", "_push_from_checkpoint"),
@@ -39,7 +39,9 @@ if _missing := [name for name in _SEAMS if not hasattr(transformers.Trainer, nam
 class _Completion(threading.Thread):
     """Waits for a folder's staged files, then commits it and prunes, or discards it."""
 
-    def __init__(self, folder: Path, handles: list[FileHandle], prune: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, handles: list[FileSaveHandle], prune: Callable[[], None]
+    ) -> None:
         super().__init__(name="stoker-trainer")
         self._folder = folder
         self._handles = handles

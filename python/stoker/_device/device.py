@@ -6,17 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stoker._device.dlpack import capsule_of
+from stoker._device.memory_stats import MemoryStats
 from stoker._errors import Error, InvalidArgument, NotFound
 from stoker._limited_read import read_limited
 from stoker._model.model import Model
 from stoker._native import device as native
 from stoker._native import model as native_model
-
-if TYPE_CHECKING:
-    from stoker._native.device import _MemoryStats
 
 Source = str | bytes | os.PathLike[str]
 _LARGEST_FILE_MIB = 64
@@ -195,7 +192,7 @@ class Device:
             raise
         self._native.release()
 
-    def memory_stats(self) -> _MemoryStats:
+    def memory_stats(self) -> MemoryStats:
         """Sizes and counts, and under "history" the latest allocations. It can be saved as JSON."""
         return self._native.memory_stats()
 

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
+
+from stoker._device.memory_stats import MemoryStats
 
 _Extents: TypeAlias = int | Sequence[int]
 _Argument: TypeAlias = Tensor | Temporary | int | float | None
@@ -80,23 +82,6 @@ class Graph:
     def set_argument(self, node: int, index: int, value: _Argument) -> None: ...
     def launch(self, stream: Stream | None = None) -> None: ...
 
-class _Record(TypedDict):
-    action: str
-    bytes: int
-    buffer: int
-    label: str
-    seconds: float
-
-class _MemoryStats(TypedDict):
-    allocated_bytes: int
-    peak_allocated_bytes: int
-    reserved_bytes: int
-    quota_bytes: int
-    buffers: int
-    allocations: int
-    cache_hits: int
-    history: list[_Record]
-
 class Device:
     @property
     def name(self) -> str: ...
@@ -122,7 +107,7 @@ class Device:
     def publish(self, name: str, capsule: object, /) -> None: ...
     def attach(self, names: list[str], /) -> list[Tensor]: ...
     def unpublish(self, name: str, /) -> None: ...
-    def memory_stats(self) -> _MemoryStats: ...
+    def memory_stats(self) -> MemoryStats: ...
     def empty_cache(self) -> None: ...
     def default_stream(self) -> Stream: ...
     def stream(self) -> Stream: ...

@@ -33,6 +33,7 @@ def tune(device, ways, size=5, source=DOUBLE, **options):
 
 def test_bad_variants_are_reported_and_the_fastest_right_one_wins(cpu):
     tuning = tune(cpu, [0, 2, 3, 4, 5, 6, 1], timeout=1)
+    assert (type(tuning), type(tuning.trials[0])) == (stoker.Tuning, stoker.Trial)
     outcomes = [trial.outcome for trial in tuning.trials]
     assert outcomes == ["ok", "wrong", "crashed", "hung", "crashed", "not built", "ok"]
     assert tuning.parameters == {"HOW": 1}

@@ -16,6 +16,7 @@ import stoker
 
 @pytest.mark.parametrize("batch", [1, 2, 16])
 def test_a_package_matches_eager_across_its_range(model, batch):
+    assert type(model) is stoker.Model
     check(model, batch)
 
 

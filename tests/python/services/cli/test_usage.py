@@ -66,7 +66,10 @@ def test_listing_the_wrong_directory_says_so(shared_stack, tmp_path):
     assert "holds no step" in shared_stack.cli("checkpoint", "ls", tmp_path).stderr
 
 
-@pytest.mark.parametrize("name", ["demo", "test", "setup", "lint", "fuzz", "test-torch-versions"])
+@pytest.mark.parametrize(
+    "name",
+    ["demo", "test", "setup", "lint", "fuzz", "test-torch-versions", "test-adapter-versions"],
+)
 def test_a_script_gives_help_without_setting_up(name):
     text = subprocess.check_output([REPOSITORY / "scripts" / name, "--help"], text=True)
     assert f"\nUsage: scripts/{name} " in text

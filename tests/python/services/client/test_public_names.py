@@ -1,5 +1,6 @@
 """A name that users can reach must work in every later release, so none is added by accident."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -14,6 +15,8 @@ ERRORS = """AlreadyExists Cancelled CompileError Corrupt DeviceLost Error Intern
 KernelFault NotFound OutOfMemory Overloaded PermissionDenied StorageError Timeout Unavailable
 Unsupported Outage"""
 FUNCTIONS = "custom_op device enable_compile_cache load save tune"
+TYPES = "Checkpointer FileSaveHandle RngState SaveHandle Trial Tuning"
+TYPES_WITHOUT_TORCH = "Device Event Graph Kernel MemoryStats Model Stream Temporary Tensor"
 HEADERS = [
     *REPOSITORY.glob("common/include/stoker/*"),
     *REPOSITORY.glob("services/client/include/stoker/*"),
@@ -26,9 +29,46 @@ def public(value, besides=()):
 
 
 def test_the_package():
-    assert public(stoker).split() == sorted(f"{ERRORS} {FUNCTIONS} Checkpointer RngState".split())
+    names = f"{ERRORS} {FUNCTIONS} {TYPES} {TYPES_WITHOUT_TORCH}".split()
+    assert public(stoker).split() == sorted(names)
     modules = sorted(path.stem for path in (REPOSITORY / "python/stoker").glob("[!_]*"))
     assert modules == ["dcp", "huggingface", "lightning", "py"]
+
+
+def test_type_checkers_are_shown_the_objects_that_are_loaded_at_first_use():
+    source = ast.parse(Path(stoker.__file__).read_text())
+    (for_type_checkers,) = [node for node in source.body if isinstance(node, ast.If)]
+    shown = {}
+    exec(ast.unparse(for_type_checkers.body), {}, shown)
+    assert shown == {n: getattr(stoker, n) for n in stoker.__all__ if n not in ERRORS.split()}
+
+
+def test_the_import_is_light_and_the_devices_types_need_no_torch(shared_stack):
+    script = f"""
+import sys, stoker
+assert not {{"torch", "numpy", "stoker._native"}} & set(sys.modules)
+from stoker import {", ".join(TYPES_WITHOUT_TORCH.split())}
+assert "torch" not in sys.modules
+"""
+    shared_stack.run(sys.executable, "-c", script)
+
+
+def test_calls_return_the_exported_types(tmp_path):
+    with stoker.Checkpointer(tmp_path / "run") as checkpoints:
+        assert type(checkpoints.save(0, {})) is stoker.SaveHandle
+    assert type(stoker.save({}, tmp_path / "file.pt")) is stoker.FileSaveHandle
+    with stoker.device("cpu") as device:
+        assert type(device) is stoker.Device
+        assert type(device.kernel('extern "C" void f() {}', "f")) is stoker.Kernel
+        assert type(device.empty(1)) is stoker.Tensor
+        assert type(device.stream()) is stoker.Stream
+        assert type(device.stream().record()) is stoker.Event
+        assert type(device.graph()) is stoker.Graph
+        assert type(device.graph().temporary(1)) is stoker.Temporary
+        stats = device.memory_stats()
+    assert stats.keys() == stoker.MemoryStats.__required_keys__
+    (event_type,) = stoker.MemoryStats.__annotations__["history"].__args__
+    assert stats["history"][0].keys() == event_type.__required_keys__
 
 
 @pytest.mark.parametrize(
