@@ -13,11 +13,11 @@ Error.__module__ = "stoker"
 
 
 class Internal(Error):
-    """A bug in Stoker."""
+    """Stoker has a bug."""
 
 
 class InvalidArgument(Error, ValueError):
-    """The same call will fail again."""
+    """The call is wrong as it stands, so repeating it will fail again."""
 
 
 class NotFound(Error):
@@ -29,11 +29,11 @@ class AlreadyExists(Error):
 
 
 class PermissionDenied(Error):
-    """This user may not."""
+    """This user or key lacks the right to do that."""
 
 
 class Unsupported(Error):
-    """Valid, but not for this version or machine."""
+    """The request is valid, but this release or this machine cannot carry it out."""
 
 
 class Overloaded(Error):
@@ -45,7 +45,7 @@ class OutOfMemory(Error):
 
 
 class Timeout(Error):
-    """No answer in time; the work may still happen."""
+    """No answer came in time. The work may still happen."""
 
 
 class Unavailable(Error):
@@ -69,12 +69,12 @@ class CompileError(Error):
 
 
 class KernelFault(Error):
-    """A kernel crashed; the device is fine."""
+    """A kernel crashed. The device and its tensors can still be used."""
 
 
 class DeviceLost(Error):
-    """The device is broken."""
+    """The device is broken, or the agent that owned it has ended."""
 
 
 class Outage(Overloaded):
-    """An object store is away; the same call may work later."""
+    """An object store cannot be reached for now. The same call may work later."""

@@ -8,7 +8,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 def read_limited(path: str | os.PathLike[str], mebibytes: int) -> bytes:
-    """Raises `InvalidArgument` past the limit, also for a pipe or a device, which has no size."""
+    """Returns the file's contents, or raises `InvalidArgument` if they pass the limit.
+
+    A pipe or a device reports no size, so the limit is also checked while reading.
+    """
     limit = mebibytes << 20
     chunks: list[bytes] = []
     with open(path, "rb") as file:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def directory() -> bytes:
-    """The `bin` of the prefix that holds this package, or empty to search PATH."""
+    """Returns the `bin` folder of the prefix that holds this package. Empty means: search PATH."""
     for prefix in Path(__file__).parents:
         if (prefix / "bin" / "stoker-cache").is_file():
             return os.fsencode(prefix / "bin")

@@ -1,4 +1,8 @@
-"""The `.pt` format: the records that an object makes, and the check of a file's checksums."""
+"""The `.pt` format of `torch.save`, which is a zip archive whose members are called records.
+
+This module turns an object into records for the stager to write, and checks the checksums of a file
+that is about to be loaded.
+"""
 
 import errno
 import io
@@ -19,8 +23,11 @@ _ZIP_MAGIC = b"PK\3\4"
 _PICKLE_MAGIC = b"\x80"
 
 
-class _Storages:
-    """Numbers storages as `torch.save` does, which would itself copy a GPU's to new memory."""
+class _StorageCollector:
+    """Collects the storages of an object as it is pickled, and numbers them as `torch.save` does.
+
+    `torch.save` itself is not used, because it would copy each GPU storage to new host memory.
+    """
 
     def __init__(self) -> None:
         self.found: list[torch.UntypedStorage] = []
@@ -49,8 +56,11 @@ class _Storages:
 
 
 def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.Tensor]:
-    """The bytes of each record, by name. Those of tensors are their live memory."""
-    storages = _Storages()
+    """Returns the bytes of each record of `obj`, by name.
+
+    A tensor's record shares the tensor's memory, so it must be copied before the tensor changes.
+    """
+    storages = _StorageCollector()
 
     class Pickler(pickle_module.Pickler):  # type: ignore[misc]
         persistent_id = staticmethod(storages.persistent_id)
@@ -63,7 +73,9 @@ def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.T
             empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
             found[f"data/{key}"] = empty.set_(storage)
     finally:
-        storages.found.clear()  # The class above lives on until a garbage collection.
+        # The Pickler class lives until the next garbage collection, and would keep the storages
+        # alive with it.
+        storages.found.clear()
     for name, text in (("byteorder", sys.byteorder), ("version", "3\n")):
         found[name] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
     return found
@@ -77,7 +89,7 @@ class _ReadFailed(Exception):
 
 
 class _Reader:
-    """The methods of a file that `zipfile` uses, with errors in reading told apart from damage."""
+    """Wraps a file for `zipfile`, so that a failure to read it is not mistaken for damage."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -102,10 +114,10 @@ class _Reader:
 
 
 def verify(file: IO[bytes], name: str) -> bool:
-    """Raises `Corrupt` unless every record has its CRC-32, which `torch.load` never checks.
+    """Raises `Corrupt` unless every record matches its CRC-32, which `torch.load` never checks.
 
-    False for a file in some other format, which has nothing to check. An error in reading is
-    raised as the `OSError` that it is.
+    Returns False for a file that is not an archive, and so has no checksums. A failure to read the
+    file is raised as the original `OSError`.
     """
     try:
         return _verify(_Reader(file), name)
@@ -136,12 +148,13 @@ def _verify(file: Any, name: str) -> bool:
 
 
 def _verify_record(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
-    # PyTorch would read nothing from it, and return uninitialised memory.
+    # PyTorch would read nothing from such a record, and leave the tensor's memory uninitialised.
     if member.file_size and (
         member.external_attr & _DIRECTORY_ATTRIBUTE or not member.compress_size
     ):
         raise ValueError("it is marked as having no contents")
-    # `torch.serialization.set_crc32_options(False)` writes zeros.
+    # A CRC of zero is not checked, since `torch.serialization.set_crc32_options(False)` writes
+    # that. Otherwise `zipfile` checks it once the record has been read to its end.
     with archive.open(member) as record:
         while member.CRC and record.read(_CHUNK_BYTES):
             pass

@@ -9,7 +9,11 @@ from stoker._checkpoint import exit_status
 
 
 class _WatchedFuture(Future[Any]):
-    """Every way of learning a future's outcome reads `_exception`, even a wait that has begun."""
+    """A future whose failure is reported at exit, unless the script has looked at it.
+
+    Every way of learning a future's outcome reads `_exception`, including a wait that began before
+    the future was given this class. So a read of that attribute counts as the script having looked.
+    """
 
     @property
     def _exception(self) -> BaseException | None:
@@ -24,8 +28,8 @@ class _WatchedFuture(Future[Any]):
             exit_status.note(self, failure)
 
 
-def _of_this_thread() -> Future[Any] | None:
-    """DCP does not show a writer the future of its save, so it is found on the thread's stack."""
+def _future_of_this_thread() -> Future[Any] | None:
+    """Finds the save's future on this thread's stack, since DCP does not show it to a writer."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _WorkItem.run.__code__:
         frame = frame.f_back
@@ -33,12 +37,12 @@ def _of_this_thread() -> Future[Any] | None:
 
 
 def watch() -> None:
-    """Call it on the thread that saves. It does nothing if no future waits for that thread."""
-    if type(future := _of_this_thread()) is Future:
+    """Watches the future of the save that this thread is making, if it has one."""
+    if type(future := _future_of_this_thread()) is Future:
         future.__class__ = _WatchedFuture
 
 
 def unwatch() -> None:
-    """For a save whose caller was told by an exception, and never got the future."""
-    if isinstance(future := _of_this_thread(), _WatchedFuture):
+    """Stops watching, for a save whose caller got an exception and so never got the future."""
+    if isinstance(future := _future_of_this_thread(), _WatchedFuture):
         future.__class__ = Future  # type: ignore[assignment]

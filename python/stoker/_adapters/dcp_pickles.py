@@ -1,4 +1,4 @@
-"""Holds the pickles of a DCP checkpoint to the rule of `Checkpointer.restore`."""
+"""Unpickles a DCP checkpoint as `Checkpointer.restore` would: only types known to be safe."""
 
 import io
 import os
@@ -28,7 +28,12 @@ _METADATA_PARTS = {
 
 
 class _SafeTypes(Trust):
-    """No state can vouch for a class here: DCP drops its objects before a reader sees it."""
+    """Trusts only PyTorch's safe types.
+
+    A `Checkpointer` also trusts the classes of the objects in the state that it restores. That
+    cannot be done here, because DCP replaces those objects with their state dicts before a reader
+    sees them.
+    """
 
     remedy = "is not one of PyTorch's safe types; give it to torch.serialization.add_safe_globals"
 

@@ -40,7 +40,7 @@ class StorageReader(FileSystemReader):
 
     Args:
         path: The checkpoint's directory. It may be given as `checkpoint_id` instead.
-        weights_only: Unpickle only safe types and the classes found in the state being loaded.
+        weights_only: Unpickle only PyTorch's safe types, and those given to `add_safe_globals`.
     """
 
     def __init__(self, path: AnyPath | None = None, *, weights_only: bool = True) -> None:
@@ -50,7 +50,8 @@ class StorageReader(FileSystemReader):
         self._step: native.Step | None = None
         self._entries: dict[str, tuple[int, native.Entry]] = {}
         self._failure: Exception | None = None
-        # In a checkpoint that was written without collectives: the rank whose files are read.
+        # A checkpoint written with `use_collectives=False` has separate files for each rank. For
+        # such a checkpoint this is the rank whose files are read.
         self._own_rank: int | None = None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -127,7 +128,8 @@ class StorageReader(FileSystemReader):
             return self._read_stock_metadata(found=step is not None)
         self._step, self._entries = step, {}
         with contextlib.closing(native.Snapshot(step, memory=False)) as snapshot:
-            # As for stock DCP, a value that a Checkpointer saved by rank is its lowest holder's.
+            # A Checkpointer may have saved a different value on each rank. Like stock DCP, this
+            # reader takes the value of the lowest rank that has one.
             for rank in range(snapshot.world_size):
                 for entry in snapshot.entries(rank):
                     self._entries.setdefault(entry.key, (rank, entry))
@@ -171,6 +173,7 @@ class StorageReader(FileSystemReader):
         return done
 
     def _verify_stock(self, items: Sequence[ReadItem]) -> None:
+        """Verifies the records that are about to be read from a checkpoint of stock DCP."""
         for index in dict.fromkeys(item.storage_index for item in items):
             record = self.storage_data[index]
             if not record.transform_descriptors:
@@ -193,10 +196,12 @@ class StorageReader(FileSystemReader):
                 keys = [item.storage_index.fqn for item in values]
                 for item, key, data in zip(values, keys, snapshot.values(keys, rank), strict=True):
                     is_pickle = self._entries[key][1].kind == "pickle"
-                    planner.load_bytes(item, _framed(data) if is_pickle else io.BytesIO(data))
+                    planner.load_bytes(
+                        item, _as_torch_archive(data) if is_pickle else io.BytesIO(data)
+                    )
                 dense = [item for item in own if item.type is not LoadItemType.BYTE_IO]
                 for batch in self._batches(dense, planner):
-                    snapshot.read([_request(item, into) for item, into, _ in batch], rank)
+                    snapshot.read([_read_request(item, into) for item, into, _ in batch], rank)
                     for item, into, target in batch:
                         if into is target:
                             torch.autograd.graph.increment_version(target)
@@ -209,9 +214,13 @@ class StorageReader(FileSystemReader):
     def _batches(
         self, items: Sequence[ReadItem], planner: LoadPlanner
     ) -> Iterator[list[tuple[ReadItem, torch.Tensor, torch.Tensor]]]:
-        """Each item with the memory to read into and its target, in groups to read at once."""
-        # Another planner may lend the same buffer again once it has been committed.
-        together = all(
+        """Yields lists of (item, memory to read into, target). Each list is read in one call.
+
+        The memory is the target itself where it can be filled directly, and otherwise a temporary.
+        """
+        # A custom planner may hand out the same buffer again once it has been committed, so its
+        # tensors are read one at a time.
+        can_read_together = all(
             getattr(getattr(planner, name), "__func__", None) is getattr(DefaultLoadPlanner, name)
             for name in ("resolve_tensor", "commit_tensor")
         )
@@ -226,7 +235,7 @@ class StorageReader(FileSystemReader):
                 )
             if not _is_plain_memory(target, dtype):
                 yield [(item, torch.empty(item.lengths, dtype=dtype, device="cpu"), target)]
-            elif together:
+            elif can_read_together:
                 direct.append((item, target, target))
             else:
                 yield [(item, target, target)]
@@ -243,7 +252,7 @@ def _is_plain_memory(target: torch.Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def _request(item: ReadItem, into: torch.Tensor) -> Any:
+def _read_request(item: ReadItem, into: torch.Tensor) -> Any:
     strides = None if into.is_contiguous() else into.stride()
     return item.storage_index.fqn, into.data_ptr(), item.storage_offsets, item.lengths, strides
 
@@ -257,11 +266,11 @@ def _describe(entry: native.Entry) -> TensorStorageMetadata | BytesStorageMetada
     return TensorStorageMetadata(TensorProperties(tensors.dtype_named(entry.dtype)), shape, [whole])
 
 
-def _framed(pickled: bytes) -> io.BytesIO:
-    """A Checkpointer's value, as the `torch.save` archive that a planner expects."""
+def _as_torch_archive(pickled: bytes) -> io.BytesIO:
+    """Wraps a value that a Checkpointer pickled in the `torch.save` archive that planners read."""
     stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as framing:
-        framing.writestr("archive/data.pkl", pickled)
-        framing.writestr("archive/version", "3\n")
+    with zipfile.ZipFile(stream, "w") as zipped:
+        zipped.writestr("archive/data.pkl", pickled)
+        zipped.writestr("archive/version", "3\n")
     stream.seek(0)
     return stream

@@ -21,8 +21,8 @@ from stoker._checkpoint.ranks import world
 from stoker._native import checkpoint as native
 
 from . import dcp_future
-from .dcp_handover import Handover
-from .dcp_team import teams
+from .dcp_copy_barrier import CopyBarrier
+from .dcp_groups import groups
 from .paths import AnyPath, local
 
 
@@ -39,7 +39,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     """
 
     _synchronize_after_execute = True
-    _last_handover: ClassVar[Handover | None] = None
+    _last_barrier: ClassVar[CopyBarrier | None] = None
 
     def __init__(
         self, path: AnyPath | None = None, *, overwrite: bool = True, timeout: float = 600.0
@@ -49,14 +49,19 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         self._path = None if path is None else local(path)
         self._overwrite = overwrite
         self._timeout = timeout
-        self._handover: Handover | None = None
-        # What belongs to one save, which an earlier one's thread must not see change.
+        self._barrier: CopyBarrier | None = None
+        # The path and barrier of each save are kept by thread, because a new save may begin while
+        # an earlier one's thread is still using its own.
         self._saving = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """DCP's process-based executor sends the writer to a child, and waits for the end."""
-        self._claim_handover()
-        return _rebuild, (type(self), self._path, self._overwrite, self._timeout)
+        """DCP's process-based executor pickles the writer to send it to a child process.
+
+        The pickling thread becomes the barrier's worker, so the caller waits until the whole save
+        ends.
+        """
+        self._claim_barrier()
+        return _unpickle_writer, (type(self), self._path, self._overwrite, self._timeout)
 
     @property
     def checkpoint_id(self) -> str | None:
@@ -67,40 +72,46 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         return "://" not in os.fspath(checkpoint_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        # The last save's closing collectives must not cross this one's first.
-        last = StorageWriter._last_handover
+        """Copies nothing: DCP's thread copies the live tensors while the caller waits for it."""
+        # The previous save ends with collectives on its own thread. Wait for it, or ranks could run
+        # those and this save's first collectives in different orders.
+        last = StorageWriter._last_barrier
         if last is not None and last.worker is not None:
             signals.join(last.worker)
         if torch.cuda.is_initialized():
             for gpu in set(_gpus_of(state_dict)):
-                torch.cuda.synchronize(gpu)  # The copy is ordered after another thread's stream.
-        StorageWriter._last_handover = self._handover = Handover()
+                # The copy is made on DCP's thread, whose CUDA stream does not wait for the
+                # caller's.
+                torch.cuda.synchronize(gpu)
+        StorageWriter._last_barrier = self._barrier = CopyBarrier()
         return state_dict
 
     def synchronize_staging(self) -> None:
-        if (handover := self._handover) is not None:
-            handover.hold()
-            if self._handover is handover:
-                self._handover = None
+        if (barrier := self._barrier) is not None:
+            barrier.wait_for_copy()
+            if self._barrier is barrier:
+                self._barrier = None
 
     def close(self) -> None:
-        """Slots belong to the process, so that a new writer for each save costs nothing."""
+        """Does nothing. Slots belong to the process, so that a new writer for each save is free."""
 
-    def _claim_handover(self) -> Handover | None:
+    def _claim_barrier(self) -> CopyBarrier | None:
+        """Returns the barrier if this thread is its worker. The first to ask becomes the worker."""
         dcp_future.watch()
-        handover = self._handover
-        # A signal handler's own save, on the caller's thread, is not the one being handed over.
-        if handover and handover.worker is None and handover.caller != threading.get_ident():
-            handover.worker = threading.current_thread()
-        return handover if handover and handover.worker is threading.current_thread() else None
+        barrier = self._barrier
+        # A save on the caller's own thread is a signal handler's, and not the one for which the
+        # caller is waiting.
+        if barrier and barrier.worker is None and barrier.caller != threading.get_ident():
+            barrier.worker = threading.current_thread()
+        return barrier if barrier and barrier.worker is threading.current_thread() else None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._claim_handover()
+        self._claim_barrier()
         if checkpoint_id:
             self._path = local(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta:
-        self._saving.handover = self._claim_handover()
+        self._saving.barrier = self._claim_barrier()
         self._saving.path = self._path
         return StorageMeta(checkpoint_id=self._path)
 
@@ -118,30 +129,32 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
                 raise AlreadyExists(f"{path} holds a checkpoint already, and overwrite is False")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        teams.inbox.ticket = None
-        return dataclasses.replace(plan, storage_data=teams.name)
+        groups.received.assignment = None
+        return dataclasses.replace(plan, storage_data=groups.process_id)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        tickets = teams.issue([plan.storage_data for plan in plans])
-        return [dataclasses.replace(p, storage_data=t) for p, t in zip(plans, tickets, strict=True)]
+        assignments = groups.assign([plan.storage_data for plan in plans])
+        return [
+            dataclasses.replace(p, storage_data=a) for p, a in zip(plans, assignments, strict=True)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        writer, handover = teams.writer(self._timeout), self._saving.handover
+        writer, barrier = groups.writer(self._timeout), self._saving.barrier
         path = self._saving.path
         try:
-            if handover is not None:
-                handover.check_held()
+            if barrier is not None:
+                barrier.check_caller_waits()
             data = [planner.resolve_data(item) for item in plan.items]
             values = [d.getvalue() for d in data if isinstance(d, io.BytesIO)]
-            data = [_dense(d, item) for d, item in zip(data, plan.items, strict=True)]
+            data = [_dense_data(d, item) for d, item in zip(data, plan.items, strict=True)]
             paths = plan.planner_data or getattr(planner, "mappings", None)
-            items = [_item(i, d, paths) for i, d in zip(plan.items, data, strict=True)]
+            items = [_native_item(i, d, paths) for i, d in zip(plan.items, data, strict=True)]
             layout = native.Plan(items)
         except BaseException as error:
             writer.abandon(path, str(error) or type(error).__name__)
             raise
         dense = [d for d in data if isinstance(d, torch.Tensor)]
-        before_copy = handover.begin_copy if handover is not None else lambda: None
+        before_copy = barrier.begin_copy if barrier is not None else lambda: None
         with signals.Hold() as hold:
             save = writer.stage(hold, path, layout, dense, values, before_copy=before_copy)
         results = [
@@ -149,8 +162,8 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             for item, d in zip(plan.items, data, strict=True)
         ]
         del data, dense, values
-        if handover is not None:
-            handover.copied.set()
+        if barrier is not None:
+            barrier.copied.set()
         # Every rank waits, since each must resubmit its own part if its stager dies.
         if (failure := signals.outcome_of(save, None)) is not None:
             raise failure
@@ -160,10 +173,12 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """The stagers have committed the checkpoint already."""
-        teams.confirm()
+        groups.confirm()
 
 
-def _rebuild(cls: type[StorageWriter], path: str, overwrite: bool, timeout: float) -> StorageWriter:
+def _unpickle_writer(
+    cls: type[StorageWriter], path: str, overwrite: bool, timeout: float
+) -> StorageWriter:
     return cls(path, overwrite=overwrite, timeout=timeout)
 
 
@@ -177,7 +192,7 @@ def _gpus_of(value: Any) -> Iterator[torch.device]:
             yield from _gpus_of(each)
 
 
-def _dense(data: Any, item: WriteItem) -> Any:
+def _dense_data(data: Any, item: WriteItem) -> Any:
     if isinstance(data, io.BytesIO):
         return data
     tensor = data if tensors.is_dense(data) else tensors.own_memory(data)
@@ -189,22 +204,22 @@ def _dense(data: Any, item: WriteItem) -> Any:
     return tensor
 
 
-def _item(item: WriteItem, data: Any, paths: Any) -> native.Item:
+def _native_item(item: WriteItem, data: Any, paths: Any) -> native.Item:
     key = item.index.fqn
     path = paths.get(key, ()) if isinstance(paths, dict) else ()
     if not (isinstance(path, tuple) and all(type(part) in (str, int) for part in path)):
         path = ()
     if isinstance(data, io.BytesIO):
         return native.Item(key, "bytes", path=path)
-    about = item.tensor_data
-    if about is None or tuple(about.chunk.sizes) != tuple(data.shape):
+    tensor_data = item.tensor_data
+    if tensor_data is None or tuple(tensor_data.chunk.sizes) != tuple(data.shape):
         raise InvalidArgument(f"the planner gave {key} a shape other than the one that it planned")
     return native.Item(
         key,
         dtype=tensors.dtype_name(data.dtype),
-        shape=about.size,
-        offsets=about.chunk.offsets,
-        sizes=about.chunk.sizes,
+        shape=tensor_data.size,
+        offsets=tensor_data.chunk.offsets,
+        sizes=tensor_data.chunk.sizes,
         device=str(data.device),
         path=path,
     )

@@ -1,4 +1,4 @@
-"""`stoker.save` and `stoker.load`."""
+"""`stoker.save` and `stoker.load`, which stand in for `torch.save` and `torch.load`."""
 
 import contextlib
 import os
@@ -31,8 +31,8 @@ def save(
 ) -> FileSaveHandle:
     """Like `torch.save`, but returns once the file is durable, and replaces it whole or not at all.
 
-    An earlier save's failure that nobody waited for is raised here, after this one has been made
-    all the same.
+    If an earlier save failed and nobody waited for it, this call makes its own save and then
+    raises that failure.
 
     Args:
         wait: With False, it returns once the stager has a copy, and the file appears later. The
@@ -57,7 +57,8 @@ def save(
     target = local(file)
     if os.path.isdir(file) or os.fsdecode(file).endswith("/"):
         raise InvalidArgument(f"cannot save to {target}, which names a directory")
-    if os.path.exists(file) and not os.path.isfile(file):  # A pipe or a device.
+    # A pipe or a device cannot be replaced by a rename, so it is written in place.
+    if os.path.exists(file) and not os.path.isfile(file):
         stock_save(os.fsdecode(file))
         return FileSaveHandle()
     _check_writable(target)
@@ -86,8 +87,9 @@ def _sync_stream(stream: IO[bytes]) -> None:
 
 
 def _save_without_stager(target: str, write: Callable[[str], None]) -> FileSaveHandle:
-    """For PyTorch's old format, which is not an archive."""
-    native.settle(target)  # An earlier save must not land on top of this one.
+    """Writes PyTorch's old format in this process, since the stager writes only archives."""
+    # Wait for the stager's earlier saves of this path, which would otherwise overwrite this one.
+    native.settle(target)
     with replacing(target) as draft:
         write(draft)
         with contextlib.suppress(FileNotFoundError):
@@ -97,7 +99,11 @@ def _save_without_stager(target: str, write: Callable[[str], None]) -> FileSaveH
 
 
 def _check_writable(path: str) -> None:
-    """Raises at the call what the stager would find later, or would replace regardless."""
+    """Raises now if `torch.save` would fail on `path`.
+
+    The stager would find a missing folder only after the call had returned. It would also replace a
+    read-only file, because it renames a new file into place.
+    """
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise NoSuchPath(folder)
@@ -145,6 +151,7 @@ def load(
             "stoker.Checkpointer(directory).restore(state) a directory of steps"
         ) from None
     with file:
-        # By descriptor, so that what is loaded is what was checked even if a save replaces it.
+        # The file is loaded through its descriptor, so that it is the one that was checked even if
+        # a save has replaced it since.
         checked = f"/proc/self/fd/{file.fileno()}" if is_archive else stream
         return torch.load(checked, map_location, pickle_module, **options)

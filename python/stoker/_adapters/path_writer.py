@@ -1,4 +1,4 @@
-"""Stages saves that each name their own path."""
+"""Stages saves that each go to a path of their own, and not to a numbered step of one directory."""
 
 import contextlib
 import functools
@@ -16,9 +16,10 @@ from stoker._native import checkpoint as native
 
 
 class PathWriter:
-    """One rank's slots, reused from save to save. Threads and signal handlers may share it.
+    """One rank's session with the stager, whose slots are reused from save to save.
 
-    Every rank of an attempt must call `stage` or `abandon` for each save.
+    Threads and signal handlers may share it. The stager matches the ranks' saves by counting them,
+    so every rank of an attempt must call either `stage` or `abandon` for each save.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class PathWriter:
         before_copy: Callable[[], None] = lambda: None,
         after_seal: Callable[[native.Save], None] = lambda _: None,
     ) -> native.Save:
-        """On return the save survives this process. If `before_copy` raises, it is given up.
+        """Copies the data to the stager. Once this returns, the save survives this process.
 
-        `after_seal` is called even if a signal handler completes the save and never returns.
+        If `before_copy` raises, the save is given up. `after_seal` is called as soon as the copy is
+        complete, even if a signal handler completes it and then never returns to this call.
         """
 
         def fill(save: native.Save) -> None:
@@ -60,19 +62,20 @@ class PathWriter:
         return save
 
     def abandon(self, path: str, reason: str) -> None:
-        """In place of `stage`: the other ranks' saves fail with `reason`."""
-        # Not `Writer.abandon`, which has no path through which to tell other nodes.
+        """Gives up this rank's part of a save. The other ranks' parts fail with `reason`."""
+        # A save is begun and aborted, because `Writer.abandon` does not know the path, and other
+        # nodes learn of the failure only through that path.
         begin = functools.partial(self._writer.begin, 0, native.Plan([]), path=path)
         with Hold() as hold, self._order.turn(hold), contextlib.suppress(Error):
             self._order.run(hold, begin, lambda save: save.abort(reason))
 
     def close(self) -> None:
-        """Waits for what is pending, frees the slots, and raises what no wait has raised."""
+        """Waits for pending saves, frees the slots, and raises any failure not yet raised."""
         with Hold() as hold, self._order.turn(hold):
             hold.wait(self._writer.close)
 
     def close_quietly(self) -> None:
-        """For when nobody is left to raise a failure to, which then fails the process."""
+        """Closes when there is no caller to raise to. A failure makes the exit status 1."""
         try:
             self.close()
         except Error as error:

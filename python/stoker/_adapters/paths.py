@@ -24,7 +24,7 @@ class NoSuchPath(NotFound, FileNotFoundError):
 
 
 def local(path: AnyPath) -> str:
-    """The absolute path with links followed, so that a save replaces a link's target."""
+    """Returns the absolute path with links followed, so that a save replaces a link's target."""
     text = path_text(path)
     if "://" in text:
         raise Unsupported(f"{text} is a URL; give a path in a mounted file system")
@@ -42,7 +42,10 @@ def sync(path: AnyPath) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Gives a name beside `path` for a durable file, which takes its place if the block ends."""
+    """Yields a temporary name beside `path`, and renames that file to `path` if the block succeeds.
+
+    The block must make the file's contents durable. The rename is made durable here.
+    """
     folder = os.path.dirname(path)
     draft = os.path.join(folder, f".stoker-{secrets.token_hex(8)}")
     try:

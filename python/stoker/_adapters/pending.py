@@ -1,4 +1,4 @@
-"""The files that this process has staged and not yet seen written, and the wait at exit."""
+"""Tracks the files that this process has staged until they are durable, and waits at exit."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from .path_writer import PathWriter
 
 
 class FileSaveHandle:
-    """One file on its way to storage, with the methods of a `Checkpointer`'s handle."""
+    """What `stoker.save` returns: one file on its way to storage. Use it like a `SaveHandle`."""
 
     skipped = False
 
@@ -42,7 +42,7 @@ class FileSaveHandle:
             raise failure
 
     def _outcome(self, timeout: float | None = None) -> Error | None:
-        """Waits, and leaves a failure for someone else to hear of."""
+        """Waits, and returns the failure, if any, without counting it as raised to the script."""
         return None if self._save is None else signals.outcome_of(self._save, timeout)
 
     @property
@@ -51,7 +51,10 @@ class FileSaveHandle:
 
 
 class PendingFiles:
-    """Thread-safe. Each failure is raised once, unless its handle's `wait` has raised it."""
+    """This process's saves of single files, and the writer that they share. Thread-safe.
+
+    Each failure is raised to the script once: by its handle's `wait`, or else by a later call here.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -62,13 +65,17 @@ class PendingFiles:
         with signals.Hold(), self._lock:
             if self._writer is None:
                 self._writer = PathWriter()
-                exit_status.wait_at_exit(self._exit)
+                exit_status.wait_at_exit(self._wait_at_exit)
             return self._writer
 
     def stage(
         self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor]
     ) -> FileSaveHandle:
-        """Call `raise_failure` afterwards, so that an old failure does not cost this save too."""
+        """Copies a file's contents to the stager.
+
+        The caller should call `raise_failure` afterwards, and not before, so that an earlier save's
+        failure does not cost this save too.
+        """
         handle = FileSaveHandle(path)
 
         def list_as_pending(save: native.Save) -> None:
@@ -77,7 +84,8 @@ class PendingFiles:
 
         with contextlib.ExitStack() as cleanup, signals.Hold() as hold:
             writer = self.writer()
-            # After the main thread, the wait at exit may have been and gone.
+            # Once the main thread has ended, the wait at exit may already be over. This save then
+            # gets a writer of its own, which waits for it on being closed.
             if exit_status.has_waited() or not threading.main_thread().is_alive():
                 writer = cleanup.enter_context(contextlib.closing(PathWriter()))
                 # Pinning a slot takes a thread, which cannot be started at exit.
@@ -87,12 +95,14 @@ class PendingFiles:
 
     def raise_failure(self) -> None:
         """Raises the oldest failure that is known by now."""
-        for handle in self._open():
+        for handle in self._outstanding():
             if handle._state == "failed":
                 handle.wait()
 
-    def _open(self) -> list[FileSaveHandle]:
-        # Each step is atomic, since another thread or a signal handler may be adding a handle.
+    def _outstanding(self) -> list[FileSaveHandle]:
+        """Returns the saves that are not yet durable and whose failure has not been raised."""
+        # There is no lock here, because a signal handler may be adding a handle. Each operation on
+        # the dictionary is atomic.
         for handle in list(self._handles):
             if handle._state == "durable" or handle._reported:
                 self._handles.pop(handle, None)
@@ -100,15 +110,15 @@ class PendingFiles:
 
     def wait(self, path: str | None = None) -> None:
         """Waits for the saves to `path`, or for all, and raises the oldest failure."""
-        handles = [handle for handle in self._open() if path in (None, handle.path)]
+        handles = [handle for handle in self._outstanding() if path in (None, handle.path)]
         for handle in [handle for handle in handles if handle._outcome()]:
             handle.wait()
 
-    def snapshot(self) -> "Batch":
-        return Batch(self._open())
+    def current_batch(self) -> "SaveBatch":
+        return SaveBatch(self._outstanding())
 
-    def _exit(self) -> None:
-        for handle in self._open():
+    def _wait_at_exit(self) -> None:
+        for handle in self._outstanding():
             if (failure := handle._outcome()) is not None:
                 exit_status.note(handle, failure)
             self._handles.pop(handle, None)
@@ -118,7 +128,7 @@ class PendingFiles:
             writer.close_quietly()
 
 
-class Batch:
+class SaveBatch:
     """The saves that were pending at one moment."""
 
     def __init__(self, handles: list[FileSaveHandle]) -> None:
@@ -128,7 +138,10 @@ class Batch:
         return bool(self._handles)
 
     def succeeds(self) -> bool:
-        """Waits for them all. A failure is still raised by the next save, or at exit."""
+        """Waits for every save, and returns whether all are durable.
+
+        A failure is not consumed here: the next save still raises it, or it is reported at exit.
+        """
         return not any(handle._outcome() for handle in self._handles)
 
 

@@ -11,14 +11,19 @@ from .pending import pending
 
 
 class Removals:
-    """A removal that a failed save or this process's death cancels leaves a checkpoint too many."""
+    """The removals that are waiting for saves, each on a thread of its own.
+
+    If a save fails or this process dies, the removal does not happen. That leaves one checkpoint
+    too many, which is safer than one too few.
+    """
 
     def __init__(self) -> None:
         self._threads: dict[str, threading.Thread] = {}
 
     def request(self, path: str, remove: Callable[[], None]) -> None:
+        """Calls `remove` once every save that is pending now is durable, and never if one fails."""
         self.wait(path)
-        saves = pending.snapshot()
+        saves = pending.current_batch()
         if not saves:
             remove()
             return
@@ -35,9 +40,9 @@ class Removals:
         self._threads = {p: t for p, t in self._threads.items() if t.is_alive()} | {path: thread}
 
     def wait(self, path: str | None = None) -> None:
-        """Until the removal of `path`, or every removal, has happened or been cancelled."""
-        for doomed, thread in self._threads.items():
-            if path in (None, doomed):
+        """Waits until the removal of `path`, or every removal, has happened or been cancelled."""
+        for removed_path, thread in self._threads.items():
+            if path in (None, removed_path):
                 signals.join(thread)
 
 

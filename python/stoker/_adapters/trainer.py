@@ -25,18 +25,18 @@ from . import files, trainer_folders
 from .paths import local
 from .pending import FileSaveHandle, pending
 
-_SEAMS = (
+_PRIVATE_METHODS_USED = (
     *("_finalize_training", "_get_output_dir", "_load_best_model", "_push_from_checkpoint"),
     *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler"),
 )
-if _missing := [name for name in _SEAMS if not hasattr(transformers.Trainer, name)]:
+if _missing := [name for name in _PRIVATE_METHODS_USED if not hasattr(transformers.Trainer, name)]:
     raise Unsupported(
         f"the Trainer of transformers {transformers.__version__} has no {_missing[0]}, which "
         "stoker.huggingface needs; use transformers.Trainer, or the version in Stoker's docs"
     )
 
 
-class _Completion(threading.Thread):
+class _CommitThread(threading.Thread):
     """Waits for a folder's staged files, then commits it and prunes, or discards it."""
 
     def __init__(
@@ -49,11 +49,11 @@ class _Completion(threading.Thread):
         self.failure: Exception | None = None
 
     def run(self) -> None:
-        self.failure = self._complete()
+        self.failure = self._commit()
         if self.failure is not None:
             exit_status.note(self, self.failure)
 
-    def _complete(self) -> Exception | None:
+    def _commit(self) -> Exception | None:
         failures = []
         for handle in self._handles:
             try:
@@ -79,46 +79,52 @@ class Trainer(transformers.Trainer):
     Training goes on once a checkpoint survives the process. The folders are the usual ones.
     """
 
-    # While a checkpoint is being made: what is to be staged, by file name.
+    # While a checkpoint is being made, this collects the state dicts that the stager is to write,
+    # by file name. At other times it is None.
     _to_stage: dict[str, Any] | None = None
-    _completion: _Completion | None = None
-    # By output directory: the checkpoints that this run found there or wrote, and so may prune.
-    _seen: dict[Path, set[str]] | None = None
+    _commit_thread: _CommitThread | None = None
+    # For each output directory, this has the checkpoints that this run found there or wrote. Only
+    # those may be pruned, since any other may belong to another run.
+    _prunable: dict[Path, set[str]] | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock method, but it resumes only from a checkpoint that is whole and intact."""
         resume = self._choose_checkpoint(resume_from_checkpoint)
-        self._seen = None
-        self._on_saving_ranks(lambda: len(self._seen_in(Path(str(self.args.output_dir)))))
+        self._prunable = None
+        self._on_saving_ranks(lambda: len(self._prunable_in(Path(str(self.args.output_dir)))))
         try:
             return super().train(resume, *args, **kwargs)
         except BaseException:
-            # The trainer's own exception is the one to see, so a failure is left for the exit.
+            # The script should see the trainer's own exception. A checkpoint's failure is only
+            # warned of here, and is reported again at exit.
             if (failure := self._checkpoint_failure()) is not None:
                 warnings.warn(f"a checkpoint failed too: {failure}", RuntimeWarning, stacklevel=2)
             raise
 
-    def _seen_in(self, output_dir: Path) -> set[str]:
-        self._seen = self._seen or {}
-        if output_dir not in self._seen:
-            self._seen[output_dir] = trainer_folders.names_in(output_dir)
-        return self._seen[output_dir]
+    def _prunable_in(self, output_dir: Path) -> set[str]:
+        self._prunable = self._prunable or {}
+        if output_dir not in self._prunable:
+            self._prunable[output_dir] = trainer_folders.names_in(output_dir)
+        return self._prunable[output_dir]
 
     def _choose_checkpoint(self, wanted: Any) -> str | None:
         output_dir = str(self.args.output_dir)
-        if self.args.should_save:  # A dead trainer's files must not land in this run's folders.
+        # The stager may still be writing a dead trainer's files. Wait for them, or they would
+        # appear in this run's folders.
+        if self.args.should_save:
             native.settle(local(output_dir))
         if wanted is None or wanted is False:
             return None
         if wanted is not True:
             self._on_saving_ranks(lambda: _verify_named(Path(os.fsdecode(wanted))))
             return os.fsdecode(wanted)
-        # With `save_on_each_node`, every node must have the one that is taken.
-        found = trainer_folders.intact(output_dir)
+        # With `save_on_each_node`, nodes may have different checkpoints. The ceiling is lowered to
+        # the oldest of their choices until every node has the same step.
+        found = trainer_folders.intact_checkpoints(output_dir)
         own: Path | None = None
         ceiling: int | None = None
 
-        def look() -> int | None:
+        def newest_step_within_ceiling() -> int | None:
             nonlocal own
             while own is None or (ceiling is not None and _step(own) > ceiling):
                 if (own := next(found, None)) is None:
@@ -129,13 +135,16 @@ class Trainer(transformers.Trainer):
                     )
             return _step(own)
 
-        while len(steps := set(self._on_saving_ranks(look))) > 1:
+        while len(steps := set(self._on_saving_ranks(newest_step_within_ceiling))) > 1:
             ceiling = min(steps)
         first = self._on_saving_ranks(lambda: str(own))[0]
         return str(own or first)
 
     def _on_saving_ranks(self, action: Callable[[], Any]) -> list[Any]:
-        """What `action` returns on the ranks that save. If it raises on one, it raises on all."""
+        """Runs `action` on the ranks that save, and returns their results to every rank.
+
+        If it raises on one rank, it raises on all, so that none is left waiting in a collective.
+        """
         outcomes: list[Any] = []
         try:
             outcomes = [action()] if self.args.should_save else []
@@ -149,40 +158,44 @@ class Trainer(transformers.Trainer):
         return outcomes
 
     def _checkpoint_failure(self) -> Exception | None:
-        if (completion := self._completion) is None:
+        """Waits for the checkpoint in progress, and returns its failure without raising it."""
+        if (thread := self._commit_thread) is None:
             return None
-        signals.join(completion)
-        self._completion = None
-        return completion.failure
+        signals.join(thread)
+        self._commit_thread = None
+        return thread.failure
 
     def _wait_for_checkpoint(self) -> None:
-        completion = self._completion
+        thread = self._commit_thread
         if (failure := self._checkpoint_failure()) is not None:
-            exit_status.forget(completion)
+            exit_status.forget(thread)
             raise failure
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         folder = Path(self._get_output_dir(trial=trial), name)
 
-        def make_way() -> None:
+        def prepare_folder() -> None:
             self._wait_for_checkpoint()
-            self._seen_in(folder.parent).add(name)
-            trainer_folders.make_way(folder)
+            self._prunable_in(folder.parent).add(name)
+            trainer_folders.clear_earlier_save(folder)
 
-        self._on_saving_ranks(make_way)
+        self._on_saving_ranks(prepare_folder)
         before: dict[str, int] = {}
-        self._on_saving_ranks(lambda: before.update(trainer_folders.begin(folder)))
+        self._on_saving_ranks(lambda: before.update(trainer_folders.mark_unfinished(folder)))
         try:
             with self._staging() as to_stage:
                 super()._save_checkpoint(model, trial, *args, **kwargs)
             if self.args.should_save and (folder / TRAINING_ARGS_NAME).exists():
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)  # With its real limit.
-            self.accelerator.wait_for_everyone()  # Each rank has written its generators' state.
+                # The stock method saved the arguments while `_staging` had hidden
+                # `save_total_limit`.
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+            # Every rank must have written its random state before the folder's files are listed.
+            self.accelerator.wait_for_everyone()
             if self.args.should_save:
                 self._stage(folder, before, to_stage)
         except BaseException:
-            if self.args.should_save and self._completion is None:
+            if self.args.should_save and self._commit_thread is None:
                 for staged in (OPTIMIZER_NAME, WEIGHTS_NAME):
                     with contextlib.suppress(Error):
                         pending.wait(local(folder / staged))
@@ -198,7 +211,7 @@ class Trainer(transformers.Trainer):
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[dict[str, Any]]:
-        """Keeps the stock method from writing the large files, pushing and pruning."""
+        """Keeps the stock method from writing the large files, pushing to the Hub and pruning."""
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         self._to_stage = {}
         try:
@@ -207,21 +220,23 @@ class Trainer(transformers.Trainer):
             self.args.save_total_limit, self._to_stage = limit, None
 
     def _stage(self, folder: Path, before: dict[str, int], to_stage: dict[str, Any]) -> None:
-        trainer_folders.finish(folder, before, list(to_stage))
-        # The weights go last: without them no Trainer resumes, but a stock one would start a
-        # fresh optimizer in silence.
+        trainer_folders.write_file_list(folder, before, list(to_stage))
+        # The weights are written last. No Trainer resumes from a folder without them, whereas a
+        # stock one would resume from a folder without `optimizer.pt`, and silently start a fresh
+        # optimizer.
         names = sorted(to_stage, key=WEIGHTS_NAME.__eq__)
         handles = [files.save(to_stage[name], folder / name, wait=False) for name in names]
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
         kept = [folder] if best is None else [folder, Path(best)]
-        seen = frozenset(self._seen_in(folder.parent))
+        prunable = frozenset(self._prunable_in(folder.parent))
         with signals.Hold():
-            self._completion = _Completion(
-                folder, handles, lambda: trainer_folders.prune(folder.parent, limit, kept, seen)
+            self._commit_thread = _CommitThread(
+                folder, handles, lambda: trainer_folders.prune(folder.parent, limit, kept, prunable)
             )
-            self._completion.start()
+            self._commit_thread.start()
 
     def _has_plain_state(self) -> bool:
+        """Whether the state is ordinary tensors, and not sharded or held by another runtime."""
         return not (
             self.is_deepspeed_enabled
             or self.is_fsdp_enabled
@@ -231,7 +246,7 @@ class Trainer(transformers.Trainer):
         )
 
     def _has_plain_weights(self) -> bool:
-        """Whether the stock method would write the model's state dict and nothing cleverer."""
+        """Whether the stock method would do nothing but write the model's state dict."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         stock_saver = transformers.PreTrainedModel.save_pretrained
         offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
@@ -277,8 +292,8 @@ class Trainer(transformers.Trainer):
         if limit == 1 and best is not None:
             # The stock method would remove every other folder, even if the best one is damaged.
             parent = Path(best).parent
-            seen = (self._seen or {}).get(parent, ())
-            self._on_saving_ranks(lambda: trainer_folders.prune(parent, limit, [best], seen))
+            prunable = (self._prunable or {}).get(parent, ())
+            self._on_saving_ranks(lambda: trainer_folders.prune(parent, limit, [best], prunable))
             self.args.save_total_limit = None
         try:
             return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -287,6 +302,7 @@ class Trainer(transformers.Trainer):
 
 
 def _verify_named(folder: Path) -> None:
+    """Verifies a checkpoint that the script named, which may be an output directory by mistake."""
     try:
         trainer_folders.verify(folder)
     except stoker.Corrupt:

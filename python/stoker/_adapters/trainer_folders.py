@@ -1,7 +1,8 @@
-"""A `Trainer`'s `checkpoint-<step>` folders: which are whole, which to resume, which to remove.
+"""A `Trainer`'s `checkpoint-<step>` folders: which to resume from, and which to remove.
 
-A folder that Stoker wrote lists its files in `stoker-files.json`, and is whole once all are there.
-So the stager completes it with its last file, whether or not the trainer lives.
+A folder is *whole* if all its files are there at their full size, and *intact* if their checksums
+match too. A folder that Stoker wrote lists its files in `stoker-files.json` before the stager has
+written them. It therefore becomes whole with the stager's last file, even if the trainer is dead.
 """
 
 import contextlib
@@ -30,29 +31,30 @@ _LIST_VERSION = 1
 _LARGEST_LIST_MIB = 64
 _LONGEST_NAME = 1024
 _STATE_NAME = "trainer_state.json"
-_REPLACED = "replaced-"
-_FOLDER = re.compile(rf"({_REPLACED})?checkpoint-([0-9]+)")
-# A larger file that the library wrote itself is listed by size alone, or every rank would wait
-# while one read it back.
-_LARGEST_SUMMED = 256 << 20
+_REPLACED_PREFIX = "replaced-"
+_FOLDER_NAME = re.compile(rf"({_REPLACED_PREFIX})?checkpoint-([0-9]+)")
+# A file that transformers wrote itself gets a checksum only up to this size, since every rank waits
+# while one reads it back. A larger one is listed by its size alone.
+_LARGEST_CHECKSUMMED_BYTES = 256 << 20
 _ARCHIVE_SUFFIXES = (".pt", ".pth", ".bin")
 
 # The folders that this process has written or verified, and has not since found damaged.
-_sound: set[str] = set()
+_known_intact: set[str] = set()
 
 
-def make_way(folder: Path) -> None:
+def clear_earlier_save(folder: Path) -> None:
     """Clears an earlier save of the same step. A whole one is kept aside until `commit`."""
-    reading.retrying(folder, lambda: _make_way(folder))
+    reading.retrying(folder, lambda: _clear_earlier_save(folder))
 
 
-def _make_way(folder: Path) -> None:
-    aside = folder.with_name(_REPLACED + folder.name)
-    # A link is moved whatever it leads to, so that nothing is written through it.
+def _clear_earlier_save(folder: Path) -> None:
+    aside = folder.with_name(_REPLACED_PREFIX + folder.name)
+    # A symbolic link is moved aside even if it leads to no checkpoint, so that the new save is not
+    # written through it.
     if not (folder.is_symlink() or any((folder / n).exists() for n in (_LIST_NAME, _STATE_NAME))):
         return
     try:
-        # Of two saves of one step, a damaged one must not push out the other.
+        # If an even earlier save is aside already, this one takes its place only if it is intact.
         (verify if aside.exists() else _check_whole)(folder)
     except (Corrupt, NoSuchPath):
         _remove(folder)
@@ -60,52 +62,55 @@ def _make_way(folder: Path) -> None:
     except Unsupported:
         pass  # A later release wrote it, and it may well be whole.
     _remove(aside)
-    with contextlib.suppress(FileNotFoundError):  # Another node that shares it was first.
+    # Another node that shares the directory may have moved it first.
+    with contextlib.suppress(FileNotFoundError):
         folder.rename(aside)
 
 
 def _remove(folder: Path) -> None:
-    """Of a link, it removes only the link."""
+    """Removes a folder. If it is a symbolic link, only the link is removed."""
     with contextlib.suppress(OSError):
-        # The state goes first, so that a folder that is half removed is not taken for a whole one.
+        # The state file is removed first, so that a half-removed folder is not taken for whole.
         (folder if folder.is_symlink() else folder / _STATE_NAME).unlink()
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def begin(folder: Path) -> dict[str, int]:
-    """Marks the folder as unfinished, and returns what `finish` needs to know of it."""
-    _sound.discard(local(folder))
+def mark_unfinished(folder: Path) -> dict[str, int]:
+    """Marks the folder as unfinished. Returns its files' times, for `write_file_list`."""
+    _known_intact.discard(local(folder))
     folder.mkdir(parents=True, exist_ok=True)
     _write_list(folder, None)
-    return _modified(folder)
+    return _modification_times(folder)
 
 
-def finish(folder: Path, before: Mapping[str, int], staged: list[str]) -> None:
-    """Lists what has been written since `begin`, and the archives that the stager will add."""
+def write_file_list(folder: Path, before: Mapping[str, int], staged: list[str]) -> None:
+    """Lists the files written since `mark_unfinished`, and those that the stager will add."""
     listed: dict[str, dict[str, int]] = {name: {} for name in staged}
-    for name, modified in _modified(folder).items():
+    for name, modified in _modification_times(folder).items():
         if before.get(name) != modified and name != _LIST_NAME:
             size = (folder / name).stat().st_size
-            summed = {"crc32": _crc32(folder / name)} if size <= _LARGEST_SUMMED else {}
-            listed[name] = {"size": size, **summed}
+            checksum = (
+                {"crc32": _crc32(folder / name)} if size <= _LARGEST_CHECKSUMMED_BYTES else {}
+            )
+            listed[name] = {"size": size, **checksum}
     _write_list(folder, listed)
 
 
 def commit(folder: Path) -> None:
-    """Once the stager's files are durable, makes the rest so too."""
+    """Makes the trainer's own files durable. Call it once the stager's files are durable."""
     names = reading.retrying(folder, lambda: _read_list(folder)) or ()
     listed = [folder / name for name in (*names, _LIST_NAME)]
     for path in (*listed, *{path.parent for path in listed}, folder.parent):
         sync(path)
-    _sound.add(local(folder))
-    _remove(folder.with_name(_REPLACED + folder.name))
+    _known_intact.add(local(folder))
+    _remove(folder.with_name(_REPLACED_PREFIX + folder.name))
 
 
 def discard(folder: Path) -> None:
     """Removes a folder whose save failed, and puts back the one that it was to replace."""
     _remove(folder)
     with contextlib.suppress(OSError):
-        folder.with_name(_REPLACED + folder.name).rename(folder)
+        folder.with_name(_REPLACED_PREFIX + folder.name).rename(folder)
 
 
 def names_in(output_dir: Path) -> set[str]:
@@ -114,26 +119,26 @@ def names_in(output_dir: Path) -> set[str]:
         names = reading.retrying(output_dir, lambda: os.listdir(output_dir))
     except reading.ABSENT:
         return set()
-    return set(filter(_FOLDER.fullmatch, names))
+    return set(filter(_FOLDER_NAME.fullmatch, names))
 
 
 def prune(
-    output_dir: Path, limit: int | None, kept: Collection[AnyPath], seen: Collection[str]
+    output_dir: Path, limit: int | None, kept: Collection[AnyPath], prunable: Collection[str]
 ) -> None:
-    """`save_total_limit`, except that all of `kept` stay and only intact folders count.
+    """Applies `save_total_limit`, except that all of `kept` stay and only intact folders count.
 
-    It neither counts nor removes a link, or a folder whose name is not in `seen`, since those may
-    be another run's.
+    It neither counts nor removes a link, or a folder whose name is not in `prunable`, since those
+    may be another run's.
     """
     if limit is None or limit <= 0:
         return
     spared = {local(path) for path in kept}
     newest_first = reversed(sort_checkpoints(str(output_dir), use_mtime=True))
-    found = (*map(Path, newest_first), *output_dir.glob(f"{_REPLACED}checkpoint-*"))
+    found = (*map(Path, newest_first), *output_dir.glob(f"{_REPLACED_PREFIX}checkpoint-*"))
     others = [
         folder
         for folder in found
-        if folder.name in seen and not folder.is_symlink() and local(folder) not in spared
+        if folder.name in prunable and not folder.is_symlink() and local(folder) not in spared
     ]
     if len(others) + len(spared) <= limit:
         return
@@ -146,9 +151,12 @@ def prune(
 
 
 def _is_intact(folder: Path) -> bool:
-    """False also if it cannot be read. Only a folder of an earlier process is read through."""
+    """Whether the folder is intact. One that cannot be read is taken not to be.
+
+    Checksums are read only for a folder that this process has neither written nor verified before.
+    """
     try:
-        (_check_whole if local(folder) in _sound else verify)(folder)
+        (_check_whole if local(folder) in _known_intact else verify)(folder)
     except (Error, OSError):
         return False
     return True
@@ -163,30 +171,30 @@ def verify(folder: AnyPath) -> None:
     native.settle(str(path))
     if not reading.retrying(path, path.is_dir):
         raise NoSuchPath(os.fsdecode(folder))
-    _sound.discard(str(path))
+    _known_intact.discard(str(path))
     reading.retrying(path, lambda: _check_contents(path))
-    _sound.add(str(path))
+    _known_intact.add(str(path))
 
 
 def _check_contents(path: Path) -> None:
-    for name, about in _check_whole(path).items():
-        if "crc32" in about:
-            if _crc32(path / name) != about["crc32"]:
-                raise Corrupt(f"{path / name} is damaged or was edited{_advice(path)}")
+    for name, facts in _check_whole(path).items():
+        if "crc32" in facts:
+            if _crc32(path / name) != facts["crc32"]:
+                raise Corrupt(f"{path / name} is damaged or was edited{_edit_hint(path)}")
         elif name.endswith(_ARCHIVE_SUFFIXES):
             with open(path / name, "rb") as file:
-                if not archive.verify(file, str(path / name)) and not about:
+                if not archive.verify(file, str(path / name)) and not facts:
                     raise Corrupt(f"{path / name} is damaged: it is not an archive")
 
 
-def intact(output_dir: AnyPath) -> Iterator[Path]:
+def intact_checkpoints(output_dir: AnyPath) -> Iterator[Path]:
     """The checkpoints that pass `verify`, highest step first. Warns of those that it passes over.
 
     Raises `Corrupt` at the end if some were completed and none is intact.
     """
     native.settle(local(output_dir))
     root = Path(os.fsdecode(output_dir))
-    names = map(_FOLDER.fullmatch, names_in(root))
+    names = map(_FOLDER_NAME.fullmatch, names_in(root))
     found = sorted((int(name[2]), not name[1], root / name[0]) for name in names if name)
     damage: list[str] = []
     for _, _, folder in reversed(found):
@@ -209,7 +217,7 @@ def get_last_checkpoint(output_dir: AnyPath) -> str | None:
     It waits for what a dead trainer left with the stager, and warns of the checkpoints that it
     passes over. If some were completed and none is intact, it raises `stoker.Corrupt`.
     """
-    return next(map(str, intact(output_dir)), None)
+    return next(map(str, intact_checkpoints(output_dir)), None)
 
 
 class _Unfinished(Corrupt):
@@ -217,27 +225,33 @@ class _Unfinished(Corrupt):
 
 
 def _check_whole(folder: Path) -> dict[str, dict[str, int]]:
-    """The folder's files, each with what is known of it. Reads none of the large ones."""
+    """Raises `Corrupt` unless the folder is whole. It reads none of the large files.
+
+    Returns each file's name, with its size and checksum where those are known.
+    """
     if not (folder / _LIST_NAME).exists():
-        # The stock Trainer writes its state last.
+        # Stoker did not write this folder. The stock Trainer writes its state file last, so a valid
+        # one shows that the save ended.
         try:
             json.loads((folder / _STATE_NAME).read_bytes())
         except (FileNotFoundError, ValueError, RecursionError):
             raise _Unfinished(f"{folder} has no whole {_STATE_NAME}") from None
-        return {name: {"size": (folder / name).stat().st_size} for name in _modified(folder)}
+        return {
+            name: {"size": (folder / name).stat().st_size} for name in _modification_times(folder)
+        }
     listed = _read_list(folder)
     if listed is None:
         raise _Unfinished(f"{folder} was never completed")
-    for name, about in listed.items():
+    for name, facts in listed.items():
         if not (folder / name).is_file():
-            kind = Corrupt if about else _Unfinished
-            raise kind(f"{folder} lacks {name}{_advice(folder)}")
-        if "size" in about and (folder / name).stat().st_size != about["size"]:
-            raise Corrupt(f"{folder / name} is damaged or was edited{_advice(folder)}")
+            kind = Corrupt if facts else _Unfinished
+            raise kind(f"{folder} lacks {name}{_edit_hint(folder)}")
+        if "size" in facts and (folder / name).stat().st_size != facts["size"]:
+            raise Corrupt(f"{folder / name} is damaged or was edited{_edit_hint(folder)}")
     return listed
 
 
-def _advice(folder: Path) -> str:
+def _edit_hint(folder: Path) -> str:
     return f"; if that is your doing, delete {folder.name}/{_LIST_NAME} to use it as it is"
 
 
@@ -251,20 +265,20 @@ def _read_list(folder: Path) -> dict[str, dict[str, int]] | None:
                 f"{_LIST_VERSION}; upgrade Stoker"
             )
         listed = stored["files"]
-        for name, about in () if listed is None else listed.items():
-            _check_entry(name, about)
+        for name, facts in () if listed is None else listed.items():
+            _check_entry(name, facts)
         return None if listed is None else dict(listed)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Corrupt(f"{path} is damaged: {error!r}") from error
 
 
-def _check_entry(name: str, about: Any) -> None:
+def _check_entry(name: str, facts: Any) -> None:
     """Raises `ValueError` unless it describes a file that the folder could hold."""
     parts = os.fsencode(name).split(b"/")
     is_inside = all(0 < len(part) < 256 and part != b".." and 0 not in part for part in parts)
     if not is_inside or len(name) > _LONGEST_NAME:
         raise ValueError(f"{name[:80]!r} is not the name of a file in the folder")
-    if any(type(about[field]) is not int for field in about.keys() & {"size", "crc32"}):
+    if any(type(facts[field]) is not int for field in facts.keys() & {"size", "crc32"}):
         raise ValueError(f"the size or the checksum of {name!r} is not a number")
 
 
@@ -274,7 +288,7 @@ def _write_list(folder: Path, listed: Any) -> None:
     draft.replace(folder / _LIST_NAME)
 
 
-def _modified(folder: Path) -> dict[str, int]:
+def _modification_times(folder: Path) -> dict[str, int]:
     paths = (path for path in folder.rglob("*") if path.name[0] != "." and path.is_file())
     return {str(path.relative_to(folder)): path.stat().st_mtime_ns for path in paths}
 

@@ -15,7 +15,7 @@ from support.private_stack import eventually
 from test_lightning_plugin import SCORES, Model, batches, make_trainer
 
 import stoker
-from stoker._adapters import dcp_handover
+from stoker._adapters import dcp_copy_barrier
 from stoker._adapters.pending import pending
 from stoker._checkpoint.staging import Staging
 from stoker.dcp import StorageWriter
@@ -83,14 +83,16 @@ def test_a_handler_saves_after_the_copy_that_it_interrupted(tmp_path, monkeypatc
 def test_an_async_save_that_is_interrupted_before_its_copy_stores_nothing(
     tmp_path, storage, monkeypatch
 ):
-    monkeypatch.setattr(dcp_handover, "_GRACE_POLLS", 1)
+    monkeypatch.setattr(dcp_copy_barrier, "_POLLS_BEFORE_HANDLERS", 1)
     storage.hold("held")
     for name in ("held1", "held2"):
         stoker.save(name, tmp_path / name, wait=False)
     state, writer = {"w": torch.ones(4)}, StorageWriter(tmp_path / "run")
 
     def interrupt():
-        eventually(lambda: pending.writer()._order._waiting and writer._handover._holding.is_set())
+        eventually(
+            lambda: pending.writer()._order._waiting and writer._barrier._caller_waits.is_set()
+        )
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt).start()
@@ -98,7 +100,7 @@ def test_an_async_save_that_is_interrupted_before_its_copy_stores_nothing(
         dcp.async_save(state, storage_writer=writer)
     state["w"] += 1
     storage.release()
-    writer._handover.worker.join()
+    writer._barrier.worker.join()
     assert not (tmp_path / "run/.metadata").exists()
     dcp.async_save(state, storage_writer=writer).result()
     dcp.load(loaded := {"w": torch.zeros(4)}, checkpoint_id=tmp_path / "run")

@@ -44,7 +44,7 @@ def test_an_unreadable_checkpoint_is_not_passed_over(run, monkeypatch, name):
 def test_an_unreadable_checkpoint_is_not_removed_to_make_way(run, monkeypatch):
     fail_reads(monkeypatch, "checkpoint-4/stoker-files.json", times=99)
     with pytest.raises(stoker.StorageError):
-        trainer_folders.make_way(run / "checkpoint-4")
+        trainer_folders.clear_earlier_save(run / "checkpoint-4")
     assert (run / "checkpoint-4/optimizer.pt").exists()
 
 

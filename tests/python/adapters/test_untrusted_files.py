@@ -84,12 +84,12 @@ def test_a_torchscript_program_is_not_taken_for_a_value(tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     folder = tmp_path / "checkpoint-1"
-    before = trainer_folders.begin(folder)
+    before = trainer_folders.mark_unfinished(folder)
     (folder / "trainer_state.json").write_text("{}")
     (folder / "part").mkdir()
     (folder / "part/config.json").write_text("[]")
     torch.save({}, folder / "optimizer.pt")
-    trainer_folders.finish(folder, before, [])
+    trainer_folders.write_file_list(folder, before, [])
     assert trainer_folders.get_last_checkpoint(tmp_path) == str(folder)
     return folder
 

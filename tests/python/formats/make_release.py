@@ -158,9 +158,9 @@ def make_tuning(stack, path):
 
 
 def make_trainer_folder(_, path):
-    before = trainer_folders.begin(folder := path / "checkpoint-7")
+    before = trainer_folders.mark_unfinished(folder := path / "checkpoint-7")
     (folder / "trainer_state.json").write_text('{"global_step": 7}\n')
-    trainer_folders.finish(folder, before, ["optimizer.pt"])
+    trainer_folders.write_file_list(folder, before, ["optimizer.pt"])
     stoker.save(contents.saved_state(), folder / "optimizer.pt").wait()
 
 
