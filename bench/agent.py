@@ -36,7 +36,7 @@ def seconds(step: Callable[[], object]) -> float:
 
 
 def medians(rounds: int, *steps: Callable[[], object], burst: int = 1) -> list[float]:
-    """The steps take turns, `burst` calls at a time, so that all meet the same noise."""
+    """Returns each step's median time. They take turns, `burst` calls each, to share any noise."""
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):
         for step, taken in zip(steps, samples, strict=True):
@@ -55,7 +55,7 @@ def at_most(what: str, ours: float, peer: str, theirs: float, limit: float | Non
     return report.at_most(what, [ours], peer, [theirs], limit)
 
 
-def library(folder: Path) -> Path:
+def build_library(folder: Path) -> Path:
     (folder / "kernels.cpp").write_text(KERNELS)
     command = [str(STOKER), "build", "kernels.cpp", "--target", "cpu", "-o", "kernels.so"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
@@ -63,6 +63,7 @@ def library(folder: Path) -> Path:
 
 
 def crash(folder: Path) -> Checks:
+    """Times a crash and the next result, beside restarting a process that runs the kernel."""
     device = stoker.device("cpu")
     store, x = device.kernel(KERNELS, "store"), device.zeros(1, "int32")
 
@@ -79,7 +80,7 @@ def crash(folder: Path) -> Checks:
         "import ctypes, os, sys, torch; x = torch.zeros(1, dtype=torch.int32)\n"
         "ctypes.CDLL(sys.argv[1]).store(ctypes.c_void_p(x.data_ptr()), 7); os._exit(int(x) - 7)"
     )
-    command = [sys.executable, "-c", script, str(library(folder))]
+    command = [sys.executable, "-c", script, str(build_library(folder))]
     subprocess.run(command, check=True)
     (fresh,) = medians(3, lambda: subprocess.run(command, check=True))
     (ours,) = medians(200, recover)
@@ -94,14 +95,17 @@ def launch(_: Path) -> Checks:
 
 
 def idle(_: Path) -> Checks:
+    """Measures the processor time that the agent and its executors use while nothing runs."""
     device = stoker.device("cpu")
     device.kernel(KERNELS, "store")(device.zeros(1, "int32"), 1)
     status = subprocess.run([STOKER, "status", "--json"], capture_output=True, check=False)
     agent = json.loads(status.stdout)["daemons"]["agent"]["pid"]
-    family = [agent, *Path(f"/proc/{agent}/task/{agent}/children").read_text().split()]
+    processes = [agent, *Path(f"/proc/{agent}/task/{agent}/children").read_text().split()]
 
     def used() -> float:
-        threads = [file for pid in family for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+        threads = [
+            file for pid in processes for file in Path(f"/proc/{pid}/task").glob("*/schedstat")
+        ]
         return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
 
     before = used()
@@ -111,9 +115,10 @@ def idle(_: Path) -> Checks:
 
 
 def python(folder: Path) -> Checks:
+    """Times a kernel of about 1 ms through the agent, beside calling it in this process."""
     device = stoker.device("cpu")
     work, x = device.kernel(KERNELS, "work"), device.zeros(1)
-    direct = ctypes.CDLL(str(library(folder))).work
+    direct = ctypes.CDLL(str(build_library(folder))).work
     direct.argtypes = [ctypes.c_void_p, ctypes.c_long]
     value = ctypes.byref(ctypes.c_float())
     steps = int(1e6 * 1e-3 / medians(20, lambda: direct(value, 10**6))[0])
@@ -124,6 +129,8 @@ def python(folder: Path) -> Checks:
 
     ours, theirs = medians(20, through_agent, lambda: direct(value, steps), burst=25)
     yield at_most("A 1 ms kernel from Python, in a loop", ours, "in process", theirs, 1.05)
+    # With no burst the two take turns, so the executor is idle for 1 ms between launches. The third
+    # step in the next measurement makes that 5 ms.
     ours, theirs = medians(300, through_agent, lambda: direct(value, steps))
     yield at_most("The same, with 1 ms between launches", ours, "in process", theirs, 1.05)
     ours, theirs, _ = medians(
@@ -133,6 +140,7 @@ def python(folder: Path) -> Checks:
 
 
 def attach(folder: Path) -> Checks:
+    """Times attaching published weights, beside loading them from a cached safetensors file."""
     device = stoker.device("cpu")
     weights = {f"layer{i}": torch.ones(1 << 22) for i in range(64)}
     file = folder / "weights.safetensors"

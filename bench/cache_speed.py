@@ -62,7 +62,7 @@ def interleaved(cases: dict[str, Callable[[], float]]) -> dict[str, list[float]]
     return samples
 
 
-def per_read(get: Callable[[Any], object], expected: list[tuple[Any, object]]) -> float:
+def seconds_per_read(get: Callable[[Any], object], expected: list[tuple[Any, object]]) -> float:
     """The mean time of a read. Each result is checked, outside the timing."""
     total = 0.0
     for key, value in expected:
@@ -75,7 +75,7 @@ def per_read(get: Callable[[Any], object], expected: list[tuple[Any, object]]) -
 
 
 def machine_code(count: int) -> list[bytes]:
-    """Slices of libtorch, which compress as built kernels do."""
+    """Returns slices of libtorch, which compress about as well as built kernels do."""
     torch = importlib.util.find_spec("torch")
     assert torch is not None and torch.origin is not None
     with (Path(torch.origin).parent / "lib/libtorch_cpu.so").open("rb") as library:
@@ -105,45 +105,50 @@ def reads() -> list[report.Check]:
         for items in pairs.values():
             stack.client.put_many(items)
             peer.mset(dict(items))
-        # After a restart the values are read from the store's files, as they are in use.
+        # Restart the cache, so that it reads the values from its files as it would in real use.
         stack.home.stoker("down")
         os.sync()
 
         batches: list[tuple[Any, object]] = [([k for k, _ in pairs["small"]], groups["small"])] * 10
         cases: dict[str, Callable[[], float]] = {
-            "100 keys, Stoker batch": partial(per_read, stack.get_many, batches),
-            "100 keys, Redis GETs": partial(per_read, lambda k: list(map(peer.get, k)), batches),
-            "100 keys, Redis MGET": partial(per_read, peer.mget, batches),
+            "100 keys, Stoker batch": partial(seconds_per_read, stack.get_many, batches),
+            "100 keys, Redis GETs": partial(
+                seconds_per_read, lambda k: list(map(peer.get, k)), batches
+            ),
+            "100 keys, Redis MGET": partial(seconds_per_read, peer.mget, batches),
         }
         for group in ["random", "code"]:
-            cases[f"4 MiB {group}, Stoker"] = partial(per_read, stack.get, pairs[group])
-            cases[f"4 MiB {group}, Redis"] = partial(per_read, peer.get, pairs[group])
+            cases[f"4 MiB {group}, Stoker"] = partial(seconds_per_read, stack.get, pairs[group])
+            cases[f"4 MiB {group}, Redis"] = partial(seconds_per_read, peer.get, pairs[group])
         cases["4 MiB random, Redis's C client"] = partial(redis_benchmark, port, "random/0")
         times = interleaved(cases)
 
-    def beside(what: str, case: str, peer: str, limit: float | None) -> report.Check:
+    def compare(what: str, case: str, peer: str, limit: float | None) -> report.Check:
         ours = next(found for name, found in times.items() if name.startswith(f"{case}, Stoker"))
         return report.at_most(what, ours, peer, times[f"{case}, {peer}"], limit)
 
     return [
-        beside("100 values of 1 KiB, in one batch", "100 keys", "Redis GETs", 1),
-        beside("The same", "100 keys", "Redis MGET", None),
-        beside("4 MiB of random bytes", "4 MiB random", "Redis", 2),
-        beside("The same", "4 MiB random", "Redis's C client", None),
-        beside("4 MiB of machine code, which is stored compressed", "4 MiB code", "Redis", 2),
+        compare("100 values of 1 KiB, in one batch", "100 keys", "Redis GETs", 1),
+        compare("The same", "100 keys", "Redis MGET", None),
+        compare("4 MiB of random bytes", "4 MiB random", "Redis", 2),
+        compare("The same", "4 MiB random", "Redis's C client", None),
+        compare("4 MiB of machine code, which is stored compressed", "4 MiB code", "Redis", 2),
     ]
 
 
 def entry(number: int) -> tuple[str, bytes]:
+    """Returns the key and the value of an entry, which follow from its number alone."""
     stream = hashlib.shake_128(number.to_bytes(8, "big")).digest(32 + SMALL)
     return f"kernel/{stream[:32].hex()}", stream[32:]
 
 
 def random_reads(stack: Stack, size: int, batch: int) -> float:
     if batch == 1:
-        return per_read(stack.get, [entry(random.randrange(size)) for _ in range(1000)])
+        return seconds_per_read(stack.get, [entry(random.randrange(size)) for _ in range(1000)])
     groups = [[entry(random.randrange(size)) for _ in range(batch)] for _ in range(100)]
-    return per_read(stack.get_many, [([k for k, _ in g], [v for _, v in g]) for g in groups])
+    return seconds_per_read(
+        stack.get_many, [([k for k, _ in g], [v for _, v in g]) for g in groups]
+    )
 
 
 def scale() -> list[report.Check]:

@@ -26,7 +26,7 @@ class Load:
     name: str
     verb: str
     size: int
-    #: Of each client.
+    #: How many requests each client sends.
     requests: int
 
 
@@ -44,6 +44,7 @@ def processor_seconds(pid: int) -> float:
 
 
 def drive_stoker(node: Home, load: Load, clients: int) -> dict[str, Any]:
+    """Puts the load on a new cluster cache, from clients that have `node`'s key."""
     with private_home('[cache]\nlisten = "127.0.0.1:0"\n') as hub:
         hub.stoker("keys", "allow", node.stoker("keys", "show").strip(), "nodes", "read,write")
         hub.stoker("up")
@@ -62,7 +63,7 @@ def drive_stoker(node: Home, load: Load, clients: int) -> dict[str, Any]:
 
 
 def drive_redis(load: Load, clients: int) -> float:
-    """Requests a second."""
+    """Puts the same load on Redis, and returns the requests that it served each second."""
     with redis_server() as port:
         command = ["redis-benchmark", "-h", "127.0.0.1", "-p", port, "--csv", "-d", load.size]
         subprocess.check_output(list(map(str, [*command, "-t", "set", "-n", 1, "-c", 1])))

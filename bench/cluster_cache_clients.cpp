@@ -16,8 +16,8 @@
 namespace stoker::cache {
 namespace {
 
-constexpr Duration kPatience = 2min;
-/// The keys that readers choose among, as the nodes of one job do.
+constexpr Duration kRequestTimeout = 2min;
+/// Readers share this many keys, as the nodes of one job ask for the same kernels.
 constexpr unsigned kSharedKeys = 256;
 
 struct Load {
@@ -34,7 +34,8 @@ struct Tally {
   unsigned lost = 0;
 };
 
-/// Bytes that do not compress. A value is a window on them, at a place that its number gives.
+/// Incompressible values. Each is a window on one buffer of noise, at an offset that its number
+/// gives, so that a reply can be checked without keeping a copy.
 class Values {
  public:
   explicit Values(std::size_t size) : size_(size), noise_(size + kPlaces, '\0') {
@@ -50,7 +51,7 @@ class Values {
   std::string noise_;
 };
 
-rpc::Request<schema::CachePut> put_of(const Values& values, unsigned number) {
+rpc::Request<schema::CachePut> put_request(const Values& values, unsigned number) {
   rpc::Request<schema::CachePut> request;
   auto item = request->initItems(1)[0];
   write_key({"default", values.name(number)}, item.initKey());
@@ -58,7 +59,7 @@ rpc::Request<schema::CachePut> put_of(const Values& values, unsigned number) {
   return request;
 }
 
-/// Sends its next request when the last has been answered.
+/// One simulated node, which sends its next request as soon as the last has been answered.
 struct Client {
   const Load& load;
   const Values& values;
@@ -81,7 +82,7 @@ struct Client {
   template <class Method, class Check>
   void send(rpc::Request<Method>& request, Check is_right) {
     const Instant began = std::chrono::steady_clock::now();
-    channel.send<Method>(request, Deadline::after(kPatience), [=, this](const auto& reply) {
+    channel.send<Method>(request, Deadline::after(kRequestTimeout), [=, this](const auto& reply) {
       const bool wrong = reply && !is_right(reply->get());
       {
         const std::scoped_lock lock(tally.mutex);
@@ -94,7 +95,7 @@ struct Client {
   }
 
   void put(unsigned entry) {
-    auto request = put_of(values, entry);
+    auto request = put_request(values, entry);
     send<schema::CachePut>(request, [this](auto reply) { return reply.getOutcomes().size() == 1; });
   }
 
@@ -112,7 +113,7 @@ struct Client {
 
 Status run(const std::string& address, const Load& load) {
   STOKER_ASSIGN(rpc::ChannelOptions options, channel_options({}, Daemon::kCache, address));
-  options.patience = kPatience;
+  options.patience = kRequestTimeout;
   const Values values(load.value_size);
   Tally tally;
   std::latch finished(load.clients);
@@ -120,12 +121,13 @@ Status run(const std::string& address, const Load& load) {
   for (unsigned number = 0; number < load.clients; ++number) {
     rpc::Channel& channel =
         clients.emplace_back(load, values, tally, finished, number, options).channel;
-    auto request = put_of(values, number % kSharedKeys);
-    STOKER_TRY(channel.call<schema::CachePut>(request, Deadline::after(kPatience)));
+    auto request = put_request(values, number % kSharedKeys);
+    STOKER_TRY(channel.call<schema::CachePut>(request, Deadline::after(kRequestTimeout)));
   }
   for (unsigned number = load.clients; number < kSharedKeys; ++number) {
-    auto request = put_of(values, number);
-    STOKER_TRY(clients.front().channel.call<schema::CachePut>(request, Deadline::after(kPatience)));
+    auto request = put_request(values, number);
+    STOKER_TRY(
+        clients.front().channel.call<schema::CachePut>(request, Deadline::after(kRequestTimeout)));
   }
 
   fmt::print("connected\n");

@@ -35,7 +35,8 @@ from redis_peer import as_remote_cache, redis_server
 STEP = Path(__file__).with_name("compile_step.py")
 MODELS = ["gpt2-small", "distilgpt2", "resnet18"]
 ROWS = ["new", "cold", "peers", "changed", "ranks"]
-#: The two cases, and the range in which the first over the second should lie.
+#: Each ratio names its numerator's and denominator's cases, and then its lowest and highest
+#: acceptable values.
 RATIOS = {
     "New node over warm node; target at most 1.25": ("Stoker, new node", "Stock, warm", 0, 1.25),
     "Redis over new node; target 8 on the first": ("Redis, new node", "Stoker, new node", 0, inf),
@@ -50,12 +51,13 @@ RATIOS = {
 
 
 def builds(stack: Home) -> int:
+    """Returns how many builds the stack's pool has run."""
     url = stack.daemons()["compile"]["metrics_url"]
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
         return int(float(page.read().split(b"\nstoker_compile_builds_total ")[1].split()[0]))
 
 
-class Trial:
+class ModelRun:
     """One model's measurements. Each step's loss and gradients must equal the first one's."""
 
     def __init__(self, model: str, scratch: Path) -> None:
@@ -71,7 +73,11 @@ class Trial:
     def step(
         self, case: str | None, node: Path, *options: str, stack: Home | None = None, **extra: str
     ) -> dict[str, Any]:
-        """Adds its time to `case`, and under Stoker counts the compilers that ran."""
+        """Runs the first step in a new process on `node`, under Stoker if there is a `stack`.
+
+        Its time, and under Stoker the number of compilers that ran, are recorded as `case`. With no
+        `case` nothing is recorded.
+        """
         command = [sys.executable, str(STEP), self.model, *options]
         if stack:
             command = [str(STOKER), "run", "--json", "--", *command]
@@ -127,7 +133,8 @@ class Trial:
         stock, stack = folder / self.model, Home(folder / "home")
         stock.mkdir(parents=True, exist_ok=True)
         try:
-            self.step(None, stock)  # These two fill the caches with whatever they lack.
+            # These two untimed steps add whatever the kept caches lack.
+            self.step(None, stock)
             self.step(None, self.node(), stack=stack)
             self.new_beside_warm(stock, stack, repeats)
         finally:
@@ -136,7 +143,8 @@ class Trial:
     def with_redis(self, warm: Path) -> None:
         with redis_server() as port:
             remote = as_remote_cache(port)
-            # The node that fills Redis keeps its kernels, to spare one more cold build.
+            # Redis is filled by a node that has its kernels but not its graphs. It compiles the
+            # graphs again and stores them, which is much quicker than another cold build.
             graphs = [warm / "inductor" / name for name in ("fxgraph", "aotautograd")]
             aside = [Path(shutil.move(folder, self.node())) for folder in graphs]
             self.step(None, warm, stack=None, **remote)
@@ -174,13 +182,13 @@ def main() -> None:
     results = {}
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
-            trial = Trial(model, Path(scratch))
+            run = ModelRun(model, Path(scratch))
             for _ in range(arguments.rounds):
                 if arguments.keep:
-                    trial.from_kept_caches(arguments.keep.absolute(), arguments.repeats)
+                    run.from_kept_caches(arguments.keep.absolute(), arguments.repeats)
                 else:
-                    trial.round(arguments.rows, arguments.repeats)
-        results[model] = trial.figures()
+                    run.round(arguments.rows, arguments.repeats)
+        results[model] = run.figures()
     rows = [[name, *(found[name] for found in results.values())] for name in results[model]]
     print(report.table(["", *results], rows))
 

@@ -1,6 +1,7 @@
-"""Times a model's first forward and backward under torch.compile. Knows nothing of Stoker.
+"""Times a model's first forward and backward pass under torch.compile. It does not use Stoker.
 
-Prints the seconds, what missed, and a digest of the loss and every gradient, as JSON.
+Prints, as JSON, the seconds, how many graphs missed each cache, and a digest of the loss and of
+every gradient.
 """
 
 import argparse
@@ -16,7 +17,8 @@ import transformers
 
 
 def build(name: str, edited: bool) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The model and a batch. The edit, to activation and batch size, changes most kernels."""
+    """Returns the model and a batch. `edited` changes the activation and the batch size."""
+    # The edit is chosen so that most of the model's kernels change.
     size = 3 if edited else 2
     if name == "resnet18":
         resnet = transformers.ResNetConfig(
@@ -34,7 +36,8 @@ def build(name: str, edited: bool) -> tuple[Any, dict[str, torch.Tensor]]:
         settings |= {"n_layer": 2, "n_head": 4, "n_embd": 128, "vocab_size": 1000}
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
     model.config.use_cache = False
-    model.loss_type = "ForCausalLM"  # Or it logs a warning, which breaks the graph.
+    # Without this the model logs a warning, which breaks the compiled graph in two.
+    model.loss_type = "ForCausalLM"
     tokens = torch.randint(1000, (size, 32))
     return model, {"input_ids": tokens, "labels": tokens}
 

@@ -1,4 +1,4 @@
-"""What the daemons cost unused: `stoker up` beside `import torch`, and idle memory."""
+"""Measures what Stoker costs before any work: `stoker up`, and the idle daemons' memory."""
 
 import argparse
 import subprocess

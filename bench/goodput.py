@@ -18,13 +18,14 @@ from pathlib import Path
 
 import goodput_chart
 import report
-from goodput_ledger import CAUSES, Life, SaveCost, time_lost, wall_time
+from goodput_accounting import CAUSES, Attempt, SaveCost, time_lost, wall_time
 from private_home import private_home
 from redis_peer import as_remote_cache, redis_server
 
 JOB = Path(__file__).with_name("goodput_job.py")
 STEPS = 180
-#: As each ends, the first time. They are `sorted(random.Random(0).sample(range(10, 180), 4))`.
+#: The job is killed the first time that it finishes each of these steps. They were drawn as
+#: `sorted(random.Random(0).sample(range(10, 180), 4))`.
 KILLS = (20, 76, 108, 117)
 TRIAL_STEPS, TRIAL_INTERVAL = 39, 10
 
@@ -33,47 +34,51 @@ TRIAL_STEPS, TRIAL_INTERVAL = 39, 10
 class Setup:
     saver: str
     environment: dict[str, str]
-    #: Local caches that have seen the job.
+    #: This folder holds PyTorch's local caches, already filled by a short run of the job.
     warm_node: Path
     interval: int = STEPS
     keeps_node: bool = False
 
 
-def live(command: list[str], environment: dict[str, str], began: float, kill: int | None) -> Life:
-    life = Life(began)
+def run_attempt(
+    command: list[str], environment: dict[str, str], began: float, kill: int | None
+) -> Attempt:
+    """Runs the job until it has finished the step `kill`, or has given its result, and kills it."""
+    attempt = Attempt(began)
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, start_new_session=True
     ) as job:
         assert job.stdout is not None
         try:
             for line in job.stdout:
-                life.events.append(event := json.loads(line))
+                attempt.events.append(event := json.loads(line))
                 if event["event"] == "result" or (event["event"], event.get("step")) == (
                     "step",
                     kill,
                 ):
-                    return life
+                    return attempt
         finally:
             os.killpg(job.pid, signal.SIGKILL)
     sys.exit("the job failed")
 
 
-def train(setup: Setup, scratch: Path, steps: int, kills: Sequence[int] = ()) -> list[Life]:
+def train(setup: Setup, scratch: Path, steps: int, kills: Sequence[int] = ()) -> list[Attempt]:
+    """Runs the job through its kills. Each restart is on a new node, unless `keeps_node` is set."""
     print(f"{setup.saver}: {steps} steps, saving every {setup.interval}", file=sys.stderr)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     words = [sys.executable, JOB, setup.saver, folder / "checkpoints", steps, setup.interval]
-    lives: list[Life] = []
+    attempts: list[Attempt] = []
     os.sync()
     for kill in [*kills, None]:
-        is_warm = setup.keeps_node or not lives
+        is_warm = setup.keeps_node or not attempts
         node = setup.warm_node if is_warm else Path(tempfile.mkdtemp(dir=folder))
         local = {"TMPDIR": str(node), "TORCHINDUCTOR_CACHE_DIR": str(node / "inductor")}
-        began = lives[-1].events[-1]["at"] if lives else time.monotonic()
-        lives.append(live(list(map(str, words)), setup.environment | local, began, kill))
+        began = attempts[-1].events[-1]["at"] if attempts else time.monotonic()
+        attempts.append(run_attempt(list(map(str, words)), setup.environment | local, began, kill))
     shutil.rmtree(folder)
-    if kills and lives[-1].events[-1]["graphs_compiled"]:
+    if kills and attempts[-1].events[-1]["graphs_compiled"]:
         sys.exit("a graph missed in the remote cache")
-    return lives
+    return attempts
 
 
 def cost_of_saving(setup: Setup, scratch: Path, step: float) -> SaveCost:
@@ -84,6 +89,7 @@ def cost_of_saving(setup: Setup, scratch: Path, step: float) -> SaveCost:
 
 
 def best_of_stock(stock: Setup, scratch: Path, step: float) -> Setup:
+    """Chooses the mode and interval that would lose stock PyTorch least, knowing the kills."""
     choices = []
     for mode in ("thread", "process"):
         cost = cost_of_saving(replace(stock, saver=mode), scratch, step)
@@ -96,10 +102,10 @@ def best_of_stock(stock: Setup, scratch: Path, step: float) -> Setup:
 def compare(stock: Setup, ours: Setup, scratch: Path, chart: Path | None) -> None:
     for setup in (stock, ours):
         train(setup, scratch, steps=2)
-    (ideal,) = train(stock, scratch, STEPS)
-    stock = best_of_stock(stock, scratch, ideal.mean_step())
+    (uninterrupted,) = train(stock, scratch, STEPS)
+    stock = best_of_stock(stock, scratch, uninterrupted.mean_step_seconds())
     ours = replace(ours, saver="stoker")
-    cost = cost_of_saving(ours, scratch, ideal.mean_step())
+    cost = cost_of_saving(ours, scratch, uninterrupted.mean_step_seconds())
     contenders = {
         "Stoker": replace(ours, interval=cost.interval_by_young(STEPS, KILLS)),
         "Stock": stock,
@@ -107,12 +113,12 @@ def compare(stock: Setup, ours: Setup, scratch: Path, chart: Path | None) -> Non
     }
     losses, rows = {}, []
     for name, setup in contenders.items():
-        lives = train(setup, scratch, STEPS, KILLS)
-        if lives[-1].events[-1]["digest"] != ideal.events[-1]["digest"]:
+        attempts = train(setup, scratch, STEPS, KILLS)
+        if attempts[-1].events[-1]["digest"] != uninterrupted.events[-1]["digest"]:
             sys.exit(f"{name} ended with other weights")
-        lost = losses[name] = time_lost(lives, ideal)
+        lost = losses[name] = time_lost(attempts, uninterrupted)
         seconds = [f"{part:.1f}" for part in (*lost.values(), sum(lost.values()))]
-        goodput = wall_time([ideal]) / wall_time(lives)
+        goodput = wall_time([uninterrupted]) / wall_time(attempts)
         rows.append([name, str(setup.interval), *seconds, f"{goodput:.0%}"])
 
     print(report.table(["Seconds lost", "Steps per save", *CAUSES, "In all", "Goodput"], rows))
@@ -120,8 +126,8 @@ def compare(stock: Setup, ours: Setup, scratch: Path, chart: Path | None) -> Non
     print(
         f"\nStoker loses {report.marked(f'{mine / theirs:.2f}', 3 * mine <= theirs)} of what stock "
         f"does (target: at most a third), and {mine / kept:.2f} of what stock does with its local "
-        f"caches kept. Uninterrupted, the {STEPS} steps take {wall_time([ideal]):.0f} s. Stock's "
-        f"better mode of `dcp.async_save` was a {stock.saver}."
+        f"caches kept. Uninterrupted, the {STEPS} steps take {wall_time([uninterrupted]):.0f} s. "
+        f"Stock's better mode of `dcp.async_save` was a {stock.saver}."
     )
     if chart:
         title = f"Seconds lost to {len(KILLS)} kills while fine-tuning distilgpt2"

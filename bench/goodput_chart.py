@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import matplotlib as mpl
-from goodput_ledger import CAUSES
+from goodput_accounting import CAUSES
 from matplotlib.figure import Figure
 
 COLOURS = ["#999999", "#e69f00", "#0072b2", "#56b4e9", "#009e73"]

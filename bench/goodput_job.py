@@ -14,7 +14,7 @@ import transformers
 from compile_step import build
 
 
-def tell(event: str, **details: object) -> None:
+def emit(event: str, **details: object) -> None:
     os.write(1, json.dumps({"event": event, "at": time.monotonic(), **details}).encode() + b"\n")
 
 
@@ -41,14 +41,17 @@ class StokerCheckpoints:
 
     def save(self, step: int) -> None:
         self._checkpoints.save(step, self._state)
-        tell("safe", step=step)
+        emit("safe", step=step)
 
     def close(self) -> None:
         self._checkpoints.close()
 
 
 class DcpCheckpoints:
-    """Reuses its staging memory and plans, stores tied weights once, and restores in place."""
+    """Stock DCP at its best.
+
+    It reuses its staging memory and plans, stores tied weights once, and restores in place.
+    """
 
     def __init__(self, folder: Path, model: torch.nn.Module, optimizer: Any, mode: str) -> None:
         import torch.distributed.checkpoint as dcp
@@ -74,11 +77,11 @@ class DcpCheckpoints:
         parameters = self._model.named_parameters()
         return {name: {"value": p.detach(), **self._optimizer.state[p]} for name, p in parameters}
 
-    def _complete(self) -> list[int]:
+    def _complete_steps(self) -> list[int]:
         return sorted(int(found.parent.name) for found in self._folder.glob("*/.metadata"))
 
     def restore(self) -> int | None:
-        if not (steps := self._complete()):
+        if not (steps := self._complete_steps()):
             return None
         for parameter in self._model.parameters():
             moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -95,11 +98,11 @@ class DcpCheckpoints:
             async_stager=self._stager,
             async_checkpointer_type=self._mode,
         )
-        self._pending.add_done_callback(lambda _: self._committed(step))
+        self._pending.add_done_callback(lambda _: self._on_committed(step))
 
-    def _committed(self, step: int) -> None:
-        tell("safe", step=step)
-        for old in self._complete()[:-2]:
+    def _on_committed(self, step: int) -> None:
+        emit("safe", step=step)
+        for old in self._complete_steps()[:-2]:
             shutil.rmtree(self._folder / str(old))
 
     def close(self) -> None:
@@ -127,9 +130,9 @@ def main() -> None:
         checkpoints = StokerCheckpoints(arguments.folder, model, optimizer)
     elif arguments.saver != "none":
         checkpoints = DcpCheckpoints(arguments.folder, model, optimizer, arguments.saver)
-    tell("started")
+    emit("started")
     last = checkpoints.restore() or 0
-    tell("restored")
+    emit("restored")
 
     for step in range(last + 1, arguments.steps + 1):
         torch.manual_seed(step)
@@ -137,18 +140,18 @@ def main() -> None:
         compiled(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        tell("step", step=step)
+        emit("step", step=step)
         if step % arguments.interval == 0 and step < arguments.steps:
             checkpoints.save(step)
-            tell("unblocked", step=step)
+            emit("unblocked", step=step)
     checkpoints.close()
-    tell("finished")
+    emit("finished")
 
     digest = hashlib.sha256()
     for parameter in model.parameters():
         digest.update(parameter.detach().numpy())
     misses = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"]
-    tell("result", digest=digest.hexdigest(), graphs_compiled=misses)
+    emit("result", digest=digest.hexdigest(), graphs_compiled=misses)
 
 
 if __name__ == "__main__":

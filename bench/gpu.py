@@ -37,7 +37,7 @@ def seconds(step: Callable[[], object]) -> float:
 
 
 def medians(rounds: int, *steps: Callable[[], float]) -> list[float]:
-    """The steps, which return their own time, take turns. The first three rounds only warm up."""
+    """Returns the median of each step's own timing. They take turns, after 3 rounds to warm up."""
     samples = [[step() for step in steps] for _ in range(rounds + 3)]
     return [statistics.median(column) for column in zip(*samples[3:], strict=True)]
 

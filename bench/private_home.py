@@ -22,7 +22,8 @@ class Home:
         return subprocess.check_output([STOKER, *arguments], env=self.environment, text=True)
 
     def daemons(self) -> dict[str, Any]:
-        command = [str(STOKER), "status", "--json"]  # It fails unless all four are running.
+        # The exit status is ignored, since it is 1 unless all four daemons are running.
+        command = [str(STOKER), "status", "--json"]
         status = subprocess.run(command, env=self.environment, stdout=subprocess.PIPE, check=False)
         daemons: dict[str, Any] = json.loads(status.stdout)["daemons"]
         return daemons
@@ -40,6 +41,6 @@ def private_home(config: str = "") -> Iterator[Home]:
 
 
 def memory_mib(pid: int, measure: str) -> float:
-    """`measure` is a line of /proc/PID/status, such as VmRSS."""
+    """Returns one figure of /proc/PID/status, such as VmRSS, in MiB."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split(f"{measure}:")[1].split()[0]) / 1024

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def redis_server() -> Iterator[int]:
-    """Gives its port."""
+    """Starts a server on a free port, and yields that port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
@@ -23,7 +23,7 @@ def redis_server() -> Iterator[int]:
 
 
 def as_remote_cache(port: int) -> dict[str, str]:
-    """The variables that put all of torch.compile's remote caches there."""
+    """Returns the variables that point all of torch.compile's remote caches at that port."""
     return {
         "TORCHINDUCTOR_REDIS_URL": f"redis://127.0.0.1:{port}",
         "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "1",

@@ -1,4 +1,4 @@
-"""Samples, targets, and their Markdown."""
+"""Compares the benchmarks' samples with their targets, and formats the results as Markdown."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,12 +19,14 @@ class Check(NamedTuple):
 
 
 class Section(NamedTuple):
+    """What a part of a benchmark found: a table of its samples, and its rows of the summary."""
+
     details: str
     checks: list[Check]
 
 
 def interleaved(contenders: Sequence[_T], rounds: int) -> Iterator[_T]:
-    """Every contender once a round, and each round starts with another."""
+    """Yields each contender once a round. The order rotates, so that none is always first."""
     for number in range(rounds):
         first = number % len(contenders)
         yield from (*contenders[first:], *contenders[:first])
@@ -43,8 +45,11 @@ def spread(samples: Sequence[float]) -> str:
 def at_most(
     what: str, ours: Sequence[float], peer: str, theirs: Sequence[float], limit: float | None
 ) -> Check:
+    """Checks that our median time is at most `limit` times the peer's. None sets no target."""
     mine, other = statistics.median(ours), statistics.median(theirs)
-    check = Check(what, duration(mine), f"{duration(other)}, {peer}", f"{mine / other:#.3g} of it")
+    check = Check(
+        what, duration(mine), f"{duration(other)}, {peer}", f"{mine / other:#.3g}x as long"
+    )
     if limit is None:
         return check
     return check._replace(target=f"at most {limit:g}", holds=mine <= limit * other)
@@ -53,6 +58,7 @@ def at_most(
 def faster(
     what: str, ours: Sequence[float], peer: str, theirs: Sequence[float], least: float | None
 ) -> Check:
+    """Checks that we are at least `least` times as fast as the peer. None sets no target."""
     mine, other = statistics.median(ours), statistics.median(theirs)
     check = Check(
         what, duration(mine), f"{duration(other)}, {peer}", f"{other / mine:.3g}x as fast"
@@ -72,7 +78,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def marked(figure: str, holds: bool | None) -> str:
-    """In bold if it misses its target."""
+    """Returns the figure, in bold if it misses its target."""
     return f"**{figure}**" if holds is False else figure
 
 

@@ -102,7 +102,7 @@ def announce(text: str) -> None:
 
 
 def fetch(model: str) -> None:
-    """Downloads ahead, so that no download is timed."""
+    """Downloads the model first, so that no download is timed."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     AutoTokenizer.from_pretrained(model)
@@ -110,7 +110,7 @@ def fetch(model: str) -> None:
 
 
 def report(cold: Run, restarted: Run, reference: Run) -> bool:
-    """Prints the table, and returns whether the killed run matched the other."""
+    """Prints the table, and returns whether every loss equals the uninterrupted run's."""
     runs = (cold, restarted)
     saves = [[s["save_seconds"] for s in run.steps if "save_seconds" in s] for run in runs]
     rows = [

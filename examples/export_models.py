@@ -11,7 +11,7 @@ import transformers
 
 
 class Logits(torch.nn.Module):
-    """One tensor in and one out, which is all that run_model.cpp passes."""
+    """Gives a model one tensor in and one out, which is all that run_model.cpp can pass."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()

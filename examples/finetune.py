@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stoker
 
-# Runs in the device agent, where a bug in it raises stoker.KernelFault and cannot kill the job.
+# This kernel runs in the device agent. A bug in it raises stoker.KernelFault, and cannot crash the
+# job.
 COUNT_CORRECT = """
 #include <algorithm>
 

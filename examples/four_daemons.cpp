@@ -44,7 +44,7 @@ T or_exit(stoker::Result<T>&& result) {
   }
 }
 
-/// Pairs of floats near y = 3x - 1. It stands for any input that is costly to prepare.
+/// Makes points near the line y = 3x - 1. They stand for any input that is costly to prepare.
 std::string make_points() {
   std::mt19937 random(kPoints);  // NOLINT(bugprone-random-generator-seed): runs must agree.
   std::normal_distribution<float> normal;
@@ -56,7 +56,8 @@ std::string make_points() {
   return {reinterpret_cast<const char*>(points.data()), points.size() * sizeof(float)};
 }
 
-/// Of any number of processes that start together, one makes the points and the rest wait.
+/// Gets the points through the cache. If several processes start together, one makes the points and
+/// the rest wait for it.
 std::string cached_points(const stoker::Stack& stack) {
   auto cache = or_exit(stoker::cache::Client::open(stack));
   const auto key = stoker::cache::Key::from_fields("points", {{"count", std::to_string(kPoints)}});
@@ -80,14 +81,15 @@ int main(int argc, char** argv) {
   }
   const stoker::Stack stack;
 
-  // The pool builds while the cache is asked.
+  // The build is started first, so that the pool works on it while the cache is asked.
   auto building = stoker::Compiler(stack).build_async({.path = "descend.cpp", .source = kDescend});
   std::string data = cached_points(stack);
   const stoker::Artifact built = or_exit(building.get());
   std::cout << "kernel: "
             << (built.origin == stoker::BuildOrigin::kCache ? "from the cache" : "built") << '\n';
 
-  // The agent holds the tensors and runs the kernel. `device.kernel` would build and load in one.
+  // The agent holds the tensors and runs the kernel. The build above is only there to show the
+  // pool: `device.kernel` would build and load a kernel in one call.
   const auto device = or_exit(stoker::Device::open("cpu", {.stack = stack}));
   const auto descend =
       or_exit(device.load(built.bytes, "descend", "float*, const float*, long, float"));

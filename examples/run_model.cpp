@@ -24,7 +24,8 @@ stoker::Status serve(const char* package, const char* type, const std::vector<in
   if (!model) {
     return model.error();
   }
-  // On a CPU the agent's tensors are mapped here, so the model reads this one where it lies.
+  // On a CPU the agent's tensors are mapped into this process, so the input is read straight into
+  // the memory that the model uses.
   const auto tensor = device->empty(*dtype, shape);
   if (!tensor) {
     return tensor.error();

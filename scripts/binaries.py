@@ -10,11 +10,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/release"
-# From the prefix, whose `bin` has the programs.
+# The plug-ins' folder is given relative to the prefix, whose `bin` has the programs.
 PLUGINS = "libexec/stoker"
-# The host's own are as new as ours, and PyTorch needs them.
+# These are not bundled: the host's own are at least as new, and PyTorch loads them anyway.
 SYSTEM_LIBRARY = re.compile(r"(libc|libm|libdl|librt|libpthread|libresolv|libgcc_s|libstdc\+\+)\.")
-# The executor loads the user's own before the plug-in that needs them.
+# These are not bundled either. The executor loads them from the user's PyTorch before it loads the
+# plug-in that needs them.
 TORCH_LIBRARIES = {"libtorch_cpu.so", "libc10.so"}
 
 
@@ -33,23 +34,23 @@ def install(prefix: Path) -> tuple[Path, Path]:
 
 
 def move_plugins(prefix: Path, new_prefix: Path) -> list[Path]:
-    """The back ends, and the runtime of models if it was built. Returns where they now are."""
+    """Moves the back ends, and the models' runtime if it was built. Returns their new paths."""
     (new_prefix / PLUGINS).parent.mkdir(parents=True)
     return sorted((prefix / PLUGINS).rename(new_prefix / PLUGINS).rglob("*.so"))
 
 
 def _unique_name(library: Path) -> str:
-    """A process loads one library of each name, and PyTorch may bring another build of it."""
+    """Adds a digest to the name, so that it cannot clash with a build that PyTorch brings."""
     stem, suffix, version = library.name.partition(".so")
     return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:8]}{suffix}{version}"
 
 
 def bundle_libraries(binaries: dict[Path, list[str]], folder: Path) -> list[Path]:
-    """Copies what the binaries need into a folder, and returns the originals.
+    """Copies the libraries that the binaries need into `folder`, and returns the originals.
 
-    Each binary comes with the relative paths at which it is to look for that folder.
+    `binaries` maps each binary to the paths, relative to itself, at which it should look for them.
     """
-    # The caller's search path might lead to libtorch, and to all that it needs.
+    # LD_LIBRARY_PATH is cleared, or `ldd` might find libtorch and list all that it needs.
     listing = run("ldd", *binaries, env=os.environ | {"LD_LIBRARY_PATH": ""})
     if (
         missing := set(re.findall(r"^\t(\S+) => not found", listing, re.MULTILINE))
@@ -69,7 +70,7 @@ def bundle_libraries(binaries: dict[Path, list[str]], folder: Path) -> list[Path
     for name, path in originals.items():
         shutil.copyfile(path, folder / names[name])
         run("patchelf", "--set-soname", names[name], folder / names[name])
-    # One change a call, since patchelf 0.14 garbles several.
+    # patchelf is run once for each kind of change, since version 0.14 garbles a mixture.
     for binary, paths in (binaries | {folder / name: ["."] for name in names.values()}).items():
         run("patchelf", *renames, binary)
         search = ":".join(f"$ORIGIN/{path}".removesuffix("/.") for path in paths)

@@ -58,7 +58,8 @@ def add_python(bundle: Path, version: str) -> None:
         (record / name).write_text(installed.read_text(name) or "")
     if version == sysconfig.get_python_version():
         return
-    # A module on the stable ABI needs no other Python here. nanobind's own part is a wheel.
+    # For another version of Python, the module is built for the stable ABI, so that Python need not
+    # be installed here. The part of nanobind that depends on the version comes as a wheel.
     build("stoker_native_abi3")
     next(bundle.glob("python/stoker/_native.*.so")).unlink()
     shutil.copy(BUILD / "python/_native.abi3.so", bundle / "python/stoker")
@@ -72,7 +73,7 @@ def is_elf(file: Path) -> bool:
 
 
 def add_libraries(bundle: Path) -> None:
-    """Binaries find them by a relative path, so the host's own programs never do."""
+    """Bundles the libraries under a relative search path, which the host's programs never use."""
     libraries = bundle / "libraries"
     ours = [*filter(is_elf, bundle.glob("bin/*")), *bundle.glob("python/stoker/*.so")]
     ours += (bundle / PLUGINS).rglob("*.so")

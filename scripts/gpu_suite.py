@@ -26,6 +26,8 @@ PART_SECONDS = 300
 
 @dataclass
 class Part:
+    """One part of the suite, with the counts and messages that the report gives for it."""
+
     name: str
     passed: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -34,7 +36,10 @@ class Part:
     seconds: float = 0
 
     def run(self, *command: str | Path) -> str:
-        """Its output, which is also kept in the logs. Nothing else may explain a bad ending."""
+        """Runs a command under the time limit, logs its output and returns it.
+
+        A bad exit status counts as a failure, unless a failed test already explains it.
+        """
         log = LOGS / f"{self.name}.log"
         with log.open("w") as output:
             limited = ["timeout", "--kill-after=10", str(PART_SECONDS), *command]
@@ -61,7 +66,7 @@ class Part:
 
 
 def agent(part: Part) -> None:
-    # Whether memory outlives an executor is the first thing to learn.
+    # The back end depends on memory outliving an executor, so that is tested first.
     first = GPU_TESTS / "test_cuda_isolation.py"
     others = set(GPU_TESTS.glob("test_*.py")) - {first, *GPU_TESTS.glob("test_triton*.py")}
     part.pytest(first, *sorted(others))
@@ -81,7 +86,7 @@ def triton(part: Part) -> None:
 
 
 def has_vulkan(part: Part) -> bool:
-    """Counts a skip if not. Otherwise the report names the device, which may be only lavapipe."""
+    """Whether there is a Vulkan device. Notes a skip, or the device, which may be only lavapipe."""
     stoker = BUNDLE / "bin/stoker"
     found = json.loads(subprocess.check_output([stoker, "devices", "--json"]))
     subprocess.run([stoker, "down"], capture_output=True, check=False)
@@ -127,7 +132,7 @@ PARTS: dict[str, Callable[[Part], None]] = {
 
 
 def prepare(double: bool, scratch: str) -> None:
-    """Makes the bundle an environment that has Stoker, and then all of this Python's packages."""
+    """Turns the bundle into a virtual environment with Stoker, and then this Python's packages."""
     venv.create(BUNDLE, symlinks=True)
     packages = [str(BUNDLE / "python"), *(each for each in sys.path if each.endswith("-packages"))]
     site = BUNDLE / f"lib/python{sysconfig.get_python_version()}/site-packages"
@@ -140,7 +145,7 @@ def prepare(double: bool, scratch: str) -> None:
             del os.environ[name]
     os.environ["STOKER_HOME"] = scratch
     os.environ["PATH"] = f"{BUNDLE / 'bin'}:{os.environ['PATH']}"
-    # Where NVRTC is, if there is no toolkit.
+    # With no CUDA toolkit, Stoker looks for NVRTC among this environment's packages.
     os.environ["VIRTUAL_ENV"] = sys.prefix
     if double:
         search = [str(BUNDLE / "cuda-double"), os.environ.get("LD_LIBRARY_PATH")]
@@ -198,7 +203,7 @@ def main() -> int:
             start = time.monotonic()
             PARTS[part.name](part)
             part.seconds = time.monotonic() - start
-            # In case the whole run is cut short.
+            # Each result is also printed at once, in case the run is cut short before its report.
             print(f"{part.name}: {part.passed} passed", *part.failures, sep="\n", file=sys.stderr)
     report(host, parts)
     return 1 if any(part.failures for part in parts) else 0

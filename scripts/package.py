@@ -9,11 +9,12 @@ from pathlib import Path
 
 from binaries import BUILD, ROOT, bundle_libraries, install, move_plugins, run
 
-# The libraries are the wheel's data, which lands in the prefix, so they are one step from `bin`
-# wherever site-packages is. `pip install --target` would drop a folder named `lib`.
+# The libraries are packed as the wheel's data, which pip puts in the prefix, so their path from
+# `bin` is the same wherever site-packages is. The folder is not named `lib`, because `pip install
+# --target` would drop it.
 LIBRARIES = "libexec/stoker"
-# From the Python package to the prefix: after `pip install --target`, and as usual. In this order
-# the loader never looks outside the prefix.
+# These lead from the Python package to the prefix: the first after `pip install --target`, and the
+# second after an ordinary install. In this order the loader never looks outside the prefix.
 PREFIXES = ["..", "../../../.."]
 
 
@@ -27,7 +28,7 @@ def copy_licenses(libraries: list[Path], folder: Path) -> None:
     owners = run("dpkg-query", "--search", *(f"*/{library.name}" for library in libraries))
     for package in {line.partition(":")[0] for line in owners.splitlines()}:
         shutil.copyfile(f"/usr/share/doc/{package}/copyright", folder / package)
-    # Those name the common licenses without quoting them.
+    # Debian's copyright files refer to the common licenses without quoting them.
     shutil.copytree("/usr/share/common-licenses", folder / "common-licenses")
 
 

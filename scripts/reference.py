@@ -18,9 +18,9 @@ PAGES = Path(__file__).parents[1] / "docs/reference"
 PROGRAMS = Path(sys.executable).parent
 MARKER = "<!-- scripts/reference.py writes the rest of this page. -->\n"
 DAEMONS = ("cache", "compile", "stager", "agent")
-#: Keys whose default depends on the host, as their help says.
+#: These keys' defaults depend on the host, so the page leaves them to the keys' descriptions.
 HOST_DEFAULTS = {"memory_budget"}
-#: Labels whose values depend on the host or the release.
+#: These labels' values depend on the host or the release, so the page does not list them.
 OPEN_LABELS = {"device", "method", "version"}
 
 Row = tuple[str, ...]
@@ -34,7 +34,7 @@ def output_of(home: Path, program: str, *arguments: str) -> str:
 
 
 def helps(home: Path, command: Sequence[str] = ("stoker",)) -> Iterator[tuple[str, str]]:
-    """The name and help of a command, and of each beneath it."""
+    """Yields the name and the help of a command, and of each of its subcommands."""
     text = output_of(home, *command, "--help")
     yield " ".join(command), text
     if listed := re.search(r"^Commands:\n((?:  .*\n)+)", text, re.MULTILINE):
@@ -51,12 +51,12 @@ def cli(home: Path) -> str:
     return "\n".join(sections)
 
 
-def sentence(text: str) -> str:
+def table_cell(text: str) -> str:
     return text.rstrip(".").replace("|", "\\|")
 
 
 def tables(header: Row, rows: dict[str, list[Row]]) -> str:
-    """One of the rows that every daemon has, and then one of each daemon's own."""
+    """Returns one table of the rows that every daemon has, and then one for each daemon's own."""
     shared = [row for row in rows[DAEMONS[0]] if all(row in each for each in rows.values())]
     groups = {"Every daemon": shared}
     groups |= {daemon: [row for row in each if row not in shared] for daemon, each in rows.items()}
@@ -71,7 +71,7 @@ def config(home: Path) -> str:
     def keys(daemon: str) -> list[Row]:
         text = output_of(home, f"stoker-{daemon}", "--print-config")
         return [
-            (f"`{key}`", "" if key in HOST_DEFAULTS else f"`{value}`", sentence(meaning))
+            (f"`{key}`", "" if key in HOST_DEFAULTS else f"`{value}`", table_cell(meaning))
             for meaning, key, value in re.findall(r"^# (.*)\n(\w+) = (.*)$", text, re.MULTILINE)
         ]
 
@@ -95,7 +95,7 @@ def metrics(home: Path) -> str:
             text = page.read().decode()
         found = re.findall(r"^# HELP (\w+) (.*)\n# TYPE \w+ (\w+)$", text, re.MULTILINE)
         return [
-            (f"`{name}`", kind, labels_of(name, text), sentence(meaning))
+            (f"`{name}`", kind, labels_of(name, text), table_cell(meaning))
             for name, meaning, kind in sorted(found)
         ]
 
@@ -108,7 +108,7 @@ def metrics(home: Path) -> str:
 
 
 def pages() -> dict[Path, str]:
-    """Each page as it should be."""
+    """Returns the text that each page should have."""
     texts = {}
     with tempfile.TemporaryDirectory(prefix="stoker-reference-") as home:
         for describe in (cli, config, metrics):

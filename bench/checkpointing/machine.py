@@ -1,4 +1,4 @@
-"""New processes, the stager's process, the page cache, and what this machine is."""
+"""Controls what a measurement runs in: new processes, the stager, malloc and the page cache."""
 
 import ctypes
 import json
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-# Imports are timed for nobody, so they are made once, in a process that does nothing else.
+# No measurement includes imports, so they are made once, in the process that forks the others.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch._dynamo", "torch.distributed.checkpoint.state_dict", "stoker._checkpoint"]
@@ -23,9 +23,12 @@ _context.set_forkserver_preload(
 
 
 def in_new_process(function: Callable[..., _T], *arguments: Any, then_kill: bool = False) -> _T:
-    """With `then_kill`, the process ends by SIGKILL, with the result and its objects alive."""
+    """Calls the function in a new process, and returns its result.
+
+    With `then_kill` the process ends by SIGKILL, as a crashed trainer would, so nothing is closed.
+    """
     reader, writer = _context.Pipe(duplex=False)
-    process = _context.Process(target=_answer, args=(writer, function, arguments, then_kill))
+    process = _context.Process(target=_call_and_send, args=(writer, function, arguments, then_kill))
     process.start()
     writer.close()
     try:
@@ -37,18 +40,18 @@ def in_new_process(function: Callable[..., _T], *arguments: Any, then_kill: bool
     return result
 
 
-# What must not be closed before its process is killed.
-keep_until_death: list[object] = []
+# Objects are put here so that garbage collection does not close them before the kill.
+kept_until_killed: list[object] = []
 
 
-def _answer(writer: Connection, function: Any, arguments: Any, then_kill: bool) -> None:
+def _call_and_send(writer: Connection, function: Any, arguments: Any, then_kill: bool) -> None:
     writer.send(function(*arguments))
     if then_kill:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def keep_freed_memory() -> None:
-    """Has malloc reuse memory, whose first touch would otherwise swamp the timing of a step."""
+    """Has malloc keep freed memory. Page faults on new memory would swamp the timing of a step."""
     trim_threshold, mmap_max = -1, -4
     ctypes.CDLL(None).mallopt(trim_threshold, -1)
     ctypes.CDLL(None).mallopt(mmap_max, 0)
@@ -64,7 +67,7 @@ def stager_pid() -> int:
 
 
 def await_idle(pid: int) -> None:
-    """Returns once the process stops computing, so that its work is not charged to the next."""
+    """Waits until the process stops computing, so that it does not slow the next measurement."""
 
     def ticks() -> list[str]:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]

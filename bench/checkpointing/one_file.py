@@ -1,4 +1,4 @@
-"""The whole state in one durable `.pt` file: the first call of a process, and later ones."""
+"""Times saving the whole state to one durable `.pt` file, on a process's first call and later."""
 
 import collections
 import os
@@ -36,7 +36,7 @@ def _save_repeatedly(folder: Path, name: str) -> list[float]:
 
 
 def durable_file(folder: Path, rounds: int) -> report.Section:
-    """A first call also starts the stager and makes a slot."""
+    """The first call is reported apart, because it also starts the stager and makes a slot."""
     times: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
     for name in report.interleaved([OURS, PEER], rounds):
         first, *later = machine.in_new_process(_save_repeatedly, folder, name)

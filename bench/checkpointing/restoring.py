@@ -33,7 +33,7 @@ class Case(NamedTuple):
         return "stock" if self.stock else "closed" if self.cold else "killed"
 
 
-# A cold read leaves DCP's files in the page cache, so the rounds keep this order.
+# The order matters: DCP's cold read fills the page cache for its warm reads.
 CASES = [
     Case(stock=False, cold=True, fresh=False),
     Case(stock=True, cold=True, fresh=False),
@@ -45,6 +45,7 @@ CASES = [
 
 
 def _save_all(folder: Path) -> list[int]:
+    """Saves with DCP, with a Checkpointer that is closed, and with one that is to be killed."""
     warnings.simplefilter("ignore")
     job = Job.trained()
     fingerprint = job.fingerprint()
@@ -53,7 +54,7 @@ def _save_all(folder: Path) -> list[int]:
     with stoker.Checkpointer(folder / "closed") as closed:
         closed.save(1, job.state)
     killed = stoker.Checkpointer(folder / "killed")
-    machine.keep_until_death.append(killed)
+    machine.kept_until_killed.append(killed)
     killed.save(1, job.state).wait()
     return fingerprint
 
@@ -75,13 +76,13 @@ def _load_stoker(folder: Path, job: Job, case: Case) -> float:
     checkpoints = stoker.Checkpointer(folder)
     checkpoints.restore(job.state)
     seconds = time.perf_counter() - start
-    machine.keep_until_death.append(checkpoints)
+    machine.kept_until_killed.append(checkpoints)
     assert checkpoints.restored_from == ("storage" if case.cold else "memory")
     return seconds
 
 
 def _load_stock(folder: Path, job: Job, case: Case) -> float:
-    """Only a fresh optimizer is charged for the calls around `dcp.load`, which make its state."""
+    """Times `dcp.load`. The calls around it count only for a fresh optimizer, which needs them."""
     start = time.perf_counter()
     model, optim = get_state_dict(job.model, job.optimizer)
     if not case.fresh:

@@ -1,4 +1,8 @@
-"""Each way to save a job. `save` blocks as a trainer would, and returns a wait for durability."""
+"""The ways to save a job that are compared.
+
+Each `save` blocks for as long as it would block a trainer, and returns a function that waits until
+the save is durable.
+"""
 
 import mmap
 import os
@@ -22,7 +26,8 @@ Wait = Callable[[], object]
 
 class Saver(Protocol):
     name: str
-    # Whether training is run beside the wait. If not, the wait is taken to cost training nothing.
+    # Whether training steps are run during the wait. If not, the wait is assumed to cost training
+    # nothing, which favours that saver.
     in_background: bool
 
     def save(self, job: Job, step: int, target: Path) -> Wait: ...
@@ -52,7 +57,7 @@ class DcpSave:
 
 
 class DcpAsyncSave:
-    """With the settings that favour it: staging memory and plans are kept between saves."""
+    """`dcp.async_save` at its best: staging memory and plans are kept between saves."""
 
     in_background = True
 
@@ -69,7 +74,7 @@ class DcpAsyncSave:
         )
 
     def save(self, job: Job, step: int, target: Path) -> Wait:
-        # The stager reuses its memory only for storages that are still alive.
+        # DCP's stager reuses its memory only for storages that are still alive, so they are kept.
         self._state = job.state_dict()
         future: Any = dcp.state_dict_saver.async_save(
             self._state,
@@ -94,7 +99,7 @@ class Stoker:
 
 
 class CopyThenWrite:
-    """The floor: an all-core copy into reused memory, then direct writes, with nothing beside."""
+    """A lower bound: one copy on all cores into reused memory, and then direct writes."""
 
     name = "a copy, then a direct write"
     in_background = False

@@ -20,7 +20,7 @@ from . import machine
 SMALL_COUNT, SMALL_FLOATS = 10_000, 1024
 LARGE_FLOATS, BASE_BYTES = 4 << 20, 1_490_000_000
 # Growth counts as linear while a tensor costs at most this much more in the larger state.
-LINEAR = 1.5
+LINEAR_TOLERANCE = 1.5
 STAGES = ("blocked", "durable", "restore")
 
 
@@ -29,7 +29,7 @@ def _state(count: int, floats: int) -> dict[str, torch.Tensor]:
     return {f"layer{index}.weight": pattern + index for index in range(count)}
 
 
-def _small(folder: Path, rounds: int) -> dict[str, list[float]]:
+def _time_small_tensors(folder: Path, rounds: int) -> dict[str, list[float]]:
     warnings.simplefilter("ignore")
     state = _state(SMALL_COUNT, SMALL_FLOATS)
     times = collections.defaultdict(list)
@@ -52,7 +52,7 @@ def _small(folder: Path, rounds: int) -> dict[str, list[float]]:
 
 
 def small_tensors(folder: Path, rounds: int) -> report.Section:
-    times = machine.in_new_process(_small, folder, rounds)
+    times = machine.in_new_process(_time_small_tensors, folder, rounds)
     what, peer = f"{SMALL_COUNT:,} small tensors, blocked", "`torch.save`"
     return report.Section(
         report.table(
@@ -63,7 +63,7 @@ def small_tensors(folder: Path, rounds: int) -> report.Section:
     )
 
 
-def _grow(
+def _time_two_sizes(
     folder: Path, rounds: int, counts: tuple[int, int], floats: int
 ) -> dict[tuple[int, str], list[float]]:
     warnings.simplefilter("ignore")
@@ -71,7 +71,8 @@ def _grow(
     states = {count: dict(list(whole.items())[:count]) for count in counts}
     checkpointers = {count: stoker.Checkpointer(folder / str(count)) for count in counts}
     times = collections.defaultdict(list)
-    warm_up = 2  # One save for each slot.
+    # The first save into each of the two slots also allocates it, so those are not timed.
+    warm_up = 2
     for step, count in enumerate(report.interleaved(counts, warm_up + rounds)):
         state, checkpoints = states[count], checkpointers[count]
         start = time.perf_counter()
@@ -92,10 +93,10 @@ def _grow(
     return times
 
 
-def _growth(
+def _growth_section(
     folder: Path, rounds: int, counts: tuple[int, int], floats: int, names: list[str]
 ) -> report.Section:
-    times = machine.in_new_process(_grow, folder, rounds, counts, floats)
+    times = machine.in_new_process(_time_two_sizes, folder, rounds, counts, floats)
     factor, checks = counts[1] / counts[0], []
     for stage in STAGES:
         less, more = (statistics.median(times[count, stage]) for count in counts)
@@ -105,8 +106,8 @@ def _growth(
                 f"{more:.3f} s",
                 f"{less:.3f} s for {names[0]}",
                 f"{more / less:.1f}x for {factor:.1f}x",
-                f"at most {LINEAR * factor:.1f}x",
-                more / less <= LINEAR * factor,
+                f"at most {LINEAR_TOLERANCE * factor:.1f}x",
+                more / less <= LINEAR_TOLERANCE * factor,
             )
         )
     rows = [
@@ -119,15 +120,15 @@ def _growth(
 
 def more_tensors(folder: Path, rounds: int) -> report.Section:
     counts = SMALL_COUNT, 10 * SMALL_COUNT
-    return _growth(folder, rounds, counts, SMALL_FLOATS, [f"{n:,} tensors" for n in counts])
+    return _growth_section(folder, rounds, counts, SMALL_FLOATS, [f"{n:,} tensors" for n in counts])
 
 
 def more_bytes(folder: Path, rounds: int) -> report.Section:
-    """Up to the state whose two slots, and the smaller state's, fill the default budget."""
+    """Compares a 1.49 GB state with the largest whose slots fit beside it in the default budget."""
     budget = machine.sizes("/proc/meminfo")["MemTotal"] // 2
     largest = int(0.98 * budget / 2) - BASE_BYTES
     if largest <= BASE_BYTES:
         raise SystemExit("this machine has too little memory for the section more-bytes")
     counts = round(BASE_BYTES / (4 * LARGE_FLOATS)), largest // (4 * LARGE_FLOATS)
     names = [f"{count * 4 * LARGE_FLOATS / 1e9:.2f} GB" for count in counts]
-    return _growth(folder, rounds, counts, LARGE_FLOATS, names)
+    return _growth_section(folder, rounds, counts, LARGE_FLOATS, names)

@@ -43,14 +43,14 @@ class Times(NamedTuple):
 class _Loop:
     def __init__(self, folder: Path) -> None:
         self.job = Job.trained()
-        self.quiet_steps: list[float] = []
+        self.steps_without_save: list[float] = []
         self._folder = folder
         self._saves = 0
 
-    def quiet_step(self) -> None:
+    def step_without_save(self) -> None:
         start = time.perf_counter()
         self.job.step()
-        self.quiet_steps.append(time.perf_counter() - start)
+        self.steps_without_save.append(time.perf_counter() - start)
 
     def measure(self, saver: savers.Saver, train: bool) -> Sample:
         self._saves += 1
@@ -71,8 +71,10 @@ class _Loop:
             elapsed = time.perf_counter() - start
         sample = Sample(blocked, blocked, durable.result())
         if train:
-            self.quiet_step()
-            sample = sample._replace(lost=elapsed - steps * statistics.mean(self.quiet_steps[-2:]))
+            self.step_without_save()
+            sample = sample._replace(
+                lost=elapsed - steps * statistics.mean(self.steps_without_save[-2:])
+            )
         self._remove_saved()
         return sample
 
@@ -99,10 +101,11 @@ def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], flo
     if threads == 1:
         reusing.append(savers.CopyThenWrite(loop.job))
         others.append(savers.DcpSave())
-    for saver in [*reusing, *ours]:  # Stoker has two slots to touch.
+    # These untimed saves allocate the memory that is reused. Stoker needs two, one for each slot.
+    for saver in [*reusing, *ours]:
         loop.measure(saver, train=False)
     machine.await_idle(machine.stager_pid())
-    loop.quiet_step()
+    loop.step_without_save()
 
     samples = collections.defaultdict(list)
     for saver in report.interleaved([*reusing, *others], rounds):
@@ -110,12 +113,12 @@ def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], flo
     for own in ours:
         own.checkpoints.close()
     times = {name: Times(*zip(*rows, strict=True)) for name, rows in samples.items()}
-    return times, statistics.median(loop.quiet_steps)
+    return times, statistics.median(loop.steps_without_save)
 
 
-def _section(folder: Path, rounds: int, threads: int, judged: bool) -> report.Section:
+def _section(folder: Path, rounds: int, threads: int, has_targets: bool) -> report.Section:
     times, step = machine.in_new_process(_run, folder, rounds, threads)
-    loop = "one-thread loop" if judged else "all-core loop"
+    loop = "one-thread loop" if has_targets else "all-core loop"
     details = report.table(
         [f"Seconds; {loop} of {step:.2f} s steps", "Blocked", "Training lost", "Durable"],
         [[name, *map(report.spread, columns)] for name, columns in times.items()],
@@ -128,24 +131,26 @@ def _section(folder: Path, rounds: int, threads: int, judged: bool) -> report.Se
     )
 
     def lost(what: str, name: str, limit: float) -> report.Check:
-        target = limit if judged else None
+        target = limit if has_targets else None
         return report.at_most(f"{what}, {loop}", times[name].lost, best, times[best].lost, target)
 
     what, durable = f"Time to durable, {loop}", times[PLAIN].durable
     checks = [
         lost("Training lost", PLAIN, 1 / 2),
         lost("Training lost with overlap", OVERLAP, 1 / 4),
-        report.faster(what, durable, quickest, times[quickest].durable, 2.5 if judged else None),
+        report.faster(
+            what, durable, quickest, times[quickest].durable, 2.5 if has_targets else None
+        ),
     ]
-    if judged:
+    if has_targets:
         floor = savers.CopyThenWrite.name
         checks.append(report.at_most(what, durable, floor, times[floor].durable, 1.5))
     return report.Section(details, checks)
 
 
 def one_thread(folder: Path, rounds: int) -> report.Section:
-    return _section(folder, rounds, 1, judged=True)
+    return _section(folder, rounds, 1, has_targets=True)
 
 
 def all_core(folder: Path, rounds: int) -> report.Section:
-    return _section(folder, rounds, machine.cores(), judged=False)
+    return _section(folder, rounds, machine.cores(), has_targets=False)

@@ -25,7 +25,7 @@ class Block(nn.Module):
 
 
 class Gpt2(nn.Module):
-    """The tied output matrix has no name of its own, as DCP would write it a second time."""
+    """The output layer uses `tokens` directly. DCP would write a tied parameter twice."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Gpt2(nn.Module):
 
 
 class Job:
-    """A model of zeros and a fresh optimizer."""
+    """A model and its optimizer. The weights are zero until `trained` or a restore fills them."""
 
     def __init__(self) -> None:
         with torch.device("meta"):

@@ -15,7 +15,7 @@ using Integers = int __attribute__((vector_size(LANES * 4)));
 
 extern "C" void int4_matmul(const float* x, const unsigned char* w, const float* scales, float* y,
                             long m, long n, long k) {
-  // Even and odd inputs apart, to line up with the low and high halves of the bytes.
+  // The even and odd inputs are separated, to line up with the low and high halves of the bytes.
   auto* const split = new float[m * k];
   for (long i = 0; i < m * k; ++i) {
     split[i / k * k + i % 2 * (k / 2) + i % k / 2] = x[i];

@@ -18,8 +18,8 @@ constexpr int kThreads = kSide * kSide;
 constexpr int kFetches = TILE * DEPTH / kThreads;
 static_assert(WORK % 4 == 0 && TILE % WORK == 0 && TILE * DEPTH % kThreads == 0);
 
-/// A thread's rows or columns come in fours, with its neighbours' between, so that a warp reads
-/// consecutive banks.
+/// Returns the place in the tile of a thread's row or column `i`. Threads take turns in runs of
+/// four, so that a warp reads consecutive banks of shared memory.
 __device__ inline int place(int thread, int i) { return (i / 4 * kSide + thread) * 4 + i % 4; }
 
 __device__ inline void read_share(const float* line, int thread, float (&share)[WORK]) {
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       a_tile[side][at % DEPTH][at / DEPTH] = a_next[i];
       b_tile[side][at / TILE][at % TILE] = b_next[i];
     }
-    // One barrier is enough: the other side was last read before it.
+    // One barrier a step is enough: the buffer that the next step fills was last read before it.
     __syncthreads();
     fetch(start + DEPTH);
 #pragma unroll

@@ -27,14 +27,14 @@ static StokerStatus fail(StokerStatus status, StokerError* error, const char* re
   return status;
 }
 
-/* In the supervisor. */
+/* The agent's supervisor calls the functions from here on. */
 
 static StokerStatus count_devices(uint32_t* count, StokerError* error) {
   *count = 1;
   return STOKER_OK;
 }
 
-/* Member by member, since the agent's structure may be shorter than this header's. */
+/* Sets one member at a time, since an older agent's structure may be shorter than this one. */
 static StokerStatus describe_device(uint32_t ordinal, StokerDeviceInfo* info, StokerError* error) {
   strcpy(info->model, "Demonstration device");
   strcpy(info->target, "demo");
@@ -57,7 +57,7 @@ static StokerStatus allocate(uint32_t ordinal, uint64_t size, int* fd, StokerErr
   return fail(STOKER_OUT_OF_MEMORY, error, strerror(cause));
 }
 
-/* In an executor, which is replaced after any failure but that of `load_kernel`. */
+/* An executor calls the rest. It is replaced if any of them fails, except `load_kernel`. */
 
 static StokerStatus open_device(uint32_t ordinal, StokerDevice** device, StokerError* error) {
   *device = NULL;
@@ -66,7 +66,7 @@ static StokerStatus open_device(uint32_t ordinal, StokerDevice** device, StokerE
 
 static StokerStatus import_memory(StokerDevice* device, int fd, uint64_t size, int read_only,
                                   StokerMemory** memory, uint64_t* address, StokerError* error) {
-  /* A page on each side faults. */
+  /* An inaccessible page on each side turns an overrun into a fault. */
   const size_t page = getpagesize();
   const size_t bytes = size + 2 * page;
   char* reserved = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -112,7 +112,8 @@ static StokerStatus load_kernel(StokerDevice* device, const StokerKernelSource* 
   if (kernel == NULL) {
     return fail(STOKER_OUT_OF_MEMORY, error, strerror(errno));
   }
-  /* The loader knows a library by its path, so the descriptor must stay taken. */
+  /* The loader knows a library by its path, which has this descriptor's number in it. The
+   * descriptor stays open, so that no other kernel gets the same path. */
   kernel->binary = fcntl(source->binary_fd, F_DUPFD_CLOEXEC, 0);
   char path[32];
   snprintf(path, sizeof path, "/proc/self/fd/%d", kernel->binary);

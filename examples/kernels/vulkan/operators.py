@@ -83,7 +83,7 @@ class Operators:
 
 
 def _require(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-    """A launch checks only types, and a shader that reads out of bounds does not fault."""
+    """Checks a shape. A launch checks only types, and a shader can read out of bounds unnoticed."""
     if tensor is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, and has {tuple(tensor.shape)}")
 

@@ -1,4 +1,4 @@
-"""Where the time of a job that was killed and restarted went, and how often it should save."""
+"""Works out where a killed and restarted job's time went, and how often it should save."""
 
 import math
 import statistics
@@ -10,8 +10,8 @@ CAUSES = ["Start-up", "Compiling", "Saving", "Restoring", "Repeated steps"]
 
 
 @dataclass
-class Life:
-    """One process of a job. It began when the one before it was killed."""
+class Attempt:
+    """One process of a job, with the events that it printed. It began when the last was killed."""
 
     began: float
     events: list[dict[str, Any]] = field(default_factory=list)
@@ -19,17 +19,17 @@ class Life:
     def times(self, kind: str) -> list[float]:
         return [event["at"] for event in self.events if event["event"] == kind]
 
-    def starting(self) -> float:
+    def startup_seconds(self) -> float:
         return self.times("started")[0] - self.began
 
-    def restoring(self) -> float:
+    def restore_seconds(self) -> float:
         return self.times("restored")[0] - self.times("started")[0]
 
-    def first_step(self) -> float:
+    def first_step_seconds(self) -> float:
         return self.times("step")[0] - self.times("restored")[0]
 
-    def mean_step(self) -> float:
-        """Of those after the first, with all that happened between and after them."""
+    def mean_step_seconds(self) -> float:
+        """The mean over the steps after the first, including the saves between and after them."""
         steps = self.times("step")
         return (self.times("finished")[0] - steps[0]) / (len(steps) - 1)
 
@@ -43,48 +43,58 @@ class Life:
         return float(statistics.mean(save["at"] - ends[save["step"]] for save in saves))
 
 
-def wall_time(lives: Sequence[Life]) -> float:
-    return lives[-1].times("finished")[0] - lives[0].began
+def wall_time(attempts: Sequence[Attempt]) -> float:
+    return attempts[-1].times("finished")[0] - attempts[0].began
 
 
-def time_lost(lives: Sequence[Life], ideal: Life) -> dict[str, float]:
-    """By cause. Saving also slows steps down, so it is whatever the other causes leave."""
-    step, kills = ideal.mean_step(), len(lives) - 1
+def time_lost(attempts: Sequence[Attempt], uninterrupted: Attempt) -> dict[str, float]:
+    """Returns the seconds lost to each cause, compared with the uninterrupted run.
+
+    Saving also slows the steps that run beside it, so its share is what the other causes leave.
+    """
+    step, kills = uninterrupted.mean_step_seconds(), len(attempts) - 1
     lost = dict.fromkeys(CAUSES, 0.0)
-    lost["Start-up"] = sum(life.starting() for life in lives) - ideal.starting()
-    lost["Compiling"] = sum(life.first_step() for life in lives) - ideal.first_step() - kills * step
-    lost["Restoring"] = sum(life.restoring() for life in lives)
-    steps = sum(len(life.times("step")) for life in lives)
-    lost["Repeated steps"] = (steps - len(ideal.times("step"))) * step
-    lost["Saving"] = wall_time(lives) - wall_time([ideal]) - sum(lost.values())
+    lost["Start-up"] = (
+        sum(attempt.startup_seconds() for attempt in attempts) - uninterrupted.startup_seconds()
+    )
+    lost["Compiling"] = (
+        sum(attempt.first_step_seconds() for attempt in attempts)
+        - uninterrupted.first_step_seconds()
+        - kills * step
+    )
+    lost["Restoring"] = sum(attempt.restore_seconds() for attempt in attempts)
+    steps = sum(len(attempt.times("step")) for attempt in attempts)
+    lost["Repeated steps"] = (steps - len(uninterrupted.times("step"))) * step
+    lost["Saving"] = wall_time(attempts) - wall_time([uninterrupted]) - sum(lost.values())
     return lost
 
 
 @dataclass
 class SaveCost:
-    """Both are in steps."""
+    """The training that a save loses, and the time until it would survive a kill, in steps."""
 
     lost: float
     until_safe: float
 
     @classmethod
-    def measured(cls, trial: Life, step: float) -> "SaveCost":
-        """From a run that saved, and the seconds that a step takes in one that does not."""
-        slower = (trial.mean_step() - step) * (len(trial.times("step")) - 1)
+    def measured(cls, trial: Attempt, step: float) -> "SaveCost":
+        """Compares a run that saved with `step`, the seconds of a step in a run that did not."""
+        slower = (trial.mean_step_seconds() - step) * (len(trial.times("step")) - 1)
         # Noise between two runs can hide the slowing, but not the time for which a save blocks.
         lost = max(slower / len(trial.times("safe")), trial.time_until("unblocked"))
         return cls(lost / step, trial.time_until("safe") / step)
 
     def predicted_loss(self, interval: int, steps: int, kills: Sequence[int]) -> float:
+        """Returns the steps lost to saving and to repeating work, at this interval."""
         lag = math.ceil(self.until_safe)
         repeated = sum(kill - max(0, kill - lag) // interval * interval for kill in kills)
         return repeated + (steps - 1) // interval * self.lost
 
     def interval_in_hindsight(self, steps: int, kills: Sequence[int]) -> int:
-        """The best for one who knows when the kills will come."""
+        """Returns the best interval for someone who knows exactly when the kills will come."""
         possible = range(math.ceil(self.until_safe), steps)
         return min(possible, key=lambda interval: self.predicted_loss(interval, steps, kills))
 
     def interval_by_young(self, steps: int, kills: Sequence[int]) -> int:
-        """The best for one who knows only how often they come."""
+        """Returns the best interval given only the rate of kills, by Young's formula."""
         return max(1, round(math.sqrt(2 * self.lost * steps / len(kills))))
