@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from support.faults.faulty_storage import Storage
 from support.private_stack import PrivateStack
 
 
@@ -36,3 +37,11 @@ def shared_stack(tmp_path_factory):
 def stack(tmp_path_factory):
     """A stack for this test alone, in STOKER_HOME. Its daemons start on demand."""
     yield from _stack_in(tmp_path_factory.mktemp("stack"))
+
+
+@pytest.fixture
+def storage(stack):
+    """Gives `stack` a stager whose file system stalls or fails on request."""
+    storage = Storage(stack)
+    yield storage
+    storage.crash()

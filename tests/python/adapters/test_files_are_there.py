@@ -11,8 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from support.adapters.lightning_runs import SCORES, Model, batches, make_trainer
 from support.private_stack import eventually
-from test_lightning_plugin import SCORES, Model, batches, make_trainer
 
 import stoker
 from stoker._adapters import dcp_copy_barrier

@@ -5,48 +5,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from support.adapters.huggingface_runs import WORST, flip, gpt2, make_trainer
 from support.checkpoint.exactness import assert_same
 from support.checkpoint.jobs import KILLED, die, run_job
-from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+from transformers import GPT2LMHeadModel, TrainerCallback
 
 import stoker
 from stoker.huggingface import Trainer, get_last_checkpoint
-
-TOKENS = torch.randint(16, (12, 6), generator=torch.Generator().manual_seed(0))
-DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
-
-
-def gpt2():
-    sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-
-
-class Steps(TrainerCallback):
-    """Notes the steps that run, and acts at the start of some."""
-
-    def __init__(self, actions):
-        self.actions = actions
-        self.seen = []
-
-    def on_step_begin(self, args, state, control, **_):
-        self.seen.append(state.global_step + 1)
-        self.actions.get(state.global_step + 1, lambda: None)()
-
-
-def make_trainer(folder, actions=None, cls=Trainer, model=gpt2, **options):
-    transformers.set_seed(0)
-    arguments = {"max_steps": 8, "save_steps": 2, "learning_rate": 0.01} | options
-    trainer = cls(
-        model(),
-        TrainingArguments(
-            str(folder), per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **arguments
-        ),
-        train_dataset=DATA,
-        eval_dataset=DATA[:2],
-        callbacks=[steps := Steps(actions or {})],
-    )
-    trainer.steps = steps.seen
-    return trainer
 
 
 def train(rank, folder, storage=None, size=1, cls=Trainer):
@@ -119,12 +84,6 @@ def test_stock_transformers_reads_the_folders_and_the_reverse(tmp_path, uninterr
     assert_same(resumed, uninterrupted)
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[data.index(b"ZZ") + 100 if path.suffix == ".bin" else len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
 def test_damaged_checkpoints_are_passed_over_or_refused(tmp_path, uninterrupted):
     make_trainer(tmp_path).train()
     flip(tmp_path / "checkpoint-8/pytorch_model.bin")
@@ -173,8 +132,6 @@ def test_a_checkpoint_whose_replacement_was_lost_is_still_found(tmp_path):
     assert os.listdir(tmp_path) == ["checkpoint-8"]
 
 
-BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
-WORST = BEST | {"metric_for_best_model": "loss", "greater_is_better": True}
 OPTIONS = {
     "best": WORST | {"save_total_limit": 2},
     "only the best": WORST | {"save_total_limit": 1},

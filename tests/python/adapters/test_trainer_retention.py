@@ -4,8 +4,8 @@ import os
 import shutil
 
 import pytest
+from support.adapters.huggingface_runs import WORST, flip, make_trainer
 from support.faults.read_faults import fail_reads
-from test_huggingface_trainer import WORST, flip, make_trainer
 
 import stoker
 from stoker._adapters import trainer_folders

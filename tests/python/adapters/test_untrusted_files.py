@@ -21,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def ran():
-    yield fuzzing.RAN
-    fuzzing.RAN.clear()
+    yield fuzzing.CALLS
+    fuzzing.CALLS.clear()
 
 
 def save_with_checkpointer(state, path):
@@ -40,11 +40,13 @@ WRITERS = {
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_the_reader_runs_a_values_code_only_on_request(tmp_path, ran, write):
     path = tmp_path / "step-1"
-    write({"hook": fuzzing.CallsTrip(), "options": argparse.Namespace(rate=1)}, path)
+    write({"hook": fuzzing.CallsOnUnpickling(), "options": argparse.Namespace(rate=1)}, path)
     with torch.serialization.safe_globals([argparse.Namespace]):
         dcp.load(state := {"options": None}, storage_reader=StorageReader(path))
     assert state["options"].rate == 1
-    with pytest.raises(CheckpointException, match=r"hook: it needs .*trip.*weights_only=False"):
+    with pytest.raises(
+        CheckpointException, match=r"hook: it needs .*record_call.*weights_only=False"
+    ):
         dcp.load({"hook": None}, storage_reader=StorageReader(path))
     assert not ran
     dcp.load({"hook": None}, storage_reader=StorageReader(path, weights_only=False))
@@ -54,9 +56,11 @@ def test_the_reader_runs_a_values_code_only_on_request(tmp_path, ran, write):
 def test_the_reader_runs_the_metadatas_code_only_on_request(tmp_path, ran):
     dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path)
     metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
-    metadata.planner_data["w"] = fuzzing.CallsTrip()
+    metadata.planner_data["w"] = fuzzing.CallsOnUnpickling()
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
-    with pytest.raises(stoker.InvalidArgument, match=r"\.metadata .*trip.*weights_only=False"):
+    with pytest.raises(
+        stoker.InvalidArgument, match=r"\.metadata .*record_call.*weights_only=False"
+    ):
         StorageReader(tmp_path).read_metadata()
     assert not ran
     StorageReader(tmp_path, weights_only=False).read_metadata()

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 from support.hosts.network import Network
-from support.stores.seaweed import Gate, Seaweed
+from support.stores.seaweed import FaultyProxy, Seaweed
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def seaweed(tmp_path_factory):
 
 
 @pytest.fixture
-def gate(seaweed, monkeypatch, tmp_path):
+def proxy(seaweed, monkeypatch, tmp_path):
     """SeaweedFS behind a proxy that can fail, as the only store that the AWS variables name."""
-    with contextlib.closing(Gate(seaweed)) as gate:
-        gate.become_the_account(monkeypatch, tmp_path)
-        yield gate
+    with FaultyProxy(seaweed) as proxy:
+        proxy.use_as_only_store(monkeypatch, tmp_path)
+        yield proxy

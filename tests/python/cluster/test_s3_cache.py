@@ -11,8 +11,8 @@ DOWN = 'stoker_cache_tier_down{tier="object_store"}'
 
 
 @pytest.fixture
-def client(gate, stack):
-    stack.configure(f'[cache]\nobject_store = "{gate.url}"\n')
+def client(proxy, stack):
+    stack.configure(f'[cache]\nobject_store = "{proxy.url}"\n')
     return cache.Client(timeout=30)
 
 
@@ -43,26 +43,26 @@ def test_the_first_value_in_the_store_is_everyones(client, stack):
     "harm", [lambda own, _: own[:-1] + b"?", lambda *_: b"", lambda _, other: other]
 )
 def test_a_damaged_or_misplaced_object_is_a_miss_and_its_rebuild_repairs_it(
-    client, stack, gate, harm
+    client, stack, proxy, harm
 ):
     client.put_many([("k/a", b"a" * 99), ("k/b", b"b" * 99)])
     forget_all(stack)
-    keys = gate.seaweed.keys(gate.prefix)
-    first, second = map(gate.seaweed.get, keys)
-    gate.seaweed.put(keys[0], harm(first, second))
-    gate.seaweed.put(keys[1], harm(second, first))
+    keys = proxy.seaweed.keys(proxy.prefix)
+    first, second = map(proxy.seaweed.get, keys)
+    proxy.seaweed.put(keys[0], harm(first, second))
+    proxy.seaweed.put(keys[1], harm(second, first))
     assert {found.outcome for found in client.get_many(["k/a", "k/b"])} == {cache.Outcome.MISS}
     client.put("k/a", b"rebuilt")
     forget_all(stack)
     assert client.get("k/a").value == b"rebuilt"
 
 
-def test_a_dead_store_is_a_miss_that_shows_and_heals(client, stack, gate):
-    gate.fault = lambda *_: "hang up"
+def test_a_dead_store_is_a_miss_that_shows_and_heals(client, stack, proxy):
+    proxy.fault = lambda *_: "hang up"
     assert client.get("k/1").outcome == cache.Outcome.MISS
     client.put("k/1", b"during")
     eventually(lambda: stack.metrics("cache")[DOWN])
     assert client.get("k/1").value == b"during"
-    gate.fault = lambda *_: None
-    eventually(lambda: gate.seaweed.keys(gate.prefix))
+    proxy.fault = lambda *_: None
+    eventually(lambda: proxy.seaweed.keys(proxy.prefix))
     assert not stack.metrics("cache")[DOWN]

@@ -8,6 +8,7 @@ import signal
 import subprocess
 
 import pytest
+from support.compile import triton_project
 from support.compile.cxx_project import ENDLESS, LEAN, SLOW, Project, metric, returning, value_of
 from support.private_stack import BIN, PrivateStack, descendants, eventually
 
@@ -72,13 +73,11 @@ def test_a_joined_host_builds_for_the_pools_cache(cluster):
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 @pytest.mark.full
 def test_a_joined_host_builds_cuda_and_triton(cluster):
-    from test_triton import build, project_in
-
     host = cluster.join("node7")
-    project = project_in(cluster.stack, cluster.project.folder / "gpu", 2.0)
+    project = triton_project.project_in(cluster.stack, cluster.project.folder / "gpu", 2.0)
     project.write({"k.cu": 'extern "C" __global__ void k(int* x) { *x = 1; }'})
     project.run(BIN / "stoker", "build", "k.cu", "--target", "sm_90", "-o", "k.cubin")
-    assert build(project, "scale")[0] == ["built"]
+    assert triton_project.build(project, "scale")[0] == ["built"]
     assert (metric(host, "builds_total"), metric(cluster.stack, "retries_total")) == (2, 0)
 
 

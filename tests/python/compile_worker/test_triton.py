@@ -6,10 +6,10 @@ import os
 import signal
 import subprocess
 import sys
-import uuid
 
 import pytest
 from support.compile.cxx_project import Project, metric, python_workers
+from support.compile.triton_project import build, new_node, project_in, run
 from support.private_stack import BIN, descendants, eventually
 from support.programs import PROGRAMS
 
@@ -24,36 +24,6 @@ print(files.get_file("seen.autotune.json") is not None)
 files.put("", "seen.autotune.json")
 print(open(files.put(sys.argv[1], "k.autotune.json", binary=False)).read())
 """
-
-
-def project_in(stack, folder, factor):
-    kernels = (PROGRAMS / "triton_kernels.py").read_text()
-    settings = f"import triton.language as tl\nFACTOR = tl.constexpr({factor})\n"
-    return Project(stack, folder, {"kernels.py": kernels, "settings.py": settings})
-
-
-def new_node(project, **variables):
-    """Triton and Inductor have nothing cached there."""
-    project.run_log.write_text("")
-    node = project.folder / uuid.uuid4().hex
-    return project.env | {
-        "STOKER_TORCH_COMPILE": "1",
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "TRITON_CACHE_DIR": str(node / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(node / "inductor"),
-        **variables,
-    }
-
-
-def run(project, *command, **variables):
-    environment = new_node(project, **variables)
-    return project.stack.run(sys.executable, *command, cwd=project.folder, env=environment).stdout
-
-
-def build(project, *names, **variables):
-    """How each kernel was built, and what came of it."""
-    kernels = json.loads(run(project, "kernels.py", *names, **variables).splitlines()[-1])
-    return project.results("triton"), kernels
 
 
 def test_the_pool_builds_stock_tritons_code_once_for_every_node(shared_stack, tmp_path):

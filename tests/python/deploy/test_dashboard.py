@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 from support.hosts.prometheus_server import scraping
+from support.monitored_job import build_command, driver_double, running_job
 from support.private_stack import REPOSITORY, PrivateStack, eventually
-from support.watched import build_command, driver_double, running_job
 
 pytestmark = pytest.mark.full
 

@@ -6,12 +6,11 @@ import kubernetes_validate
 import pytest
 import tomllib
 import yaml
-from support.private_stack import BIN, REPOSITORY
+from support.private_stack import BIN, DAEMONS, REPOSITORY
 
 FOLDER = REPOSITORY / "deploy/kubernetes"
 MANIFESTS = sorted(FOLDER.glob("*.yaml"))
 VERSIONS = ["1.31", "1.36"]
-DAEMONS = ["cache", "compile", "stager", "agent"]
 CONFIG_MAPS = ["stoker-node", "stoker-cluster"]
 DAEMON_CONTAINERS = [("DaemonSet", daemon) for daemon in DAEMONS] + [("StatefulSet", "cache")]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.checkpoint.jobs import run_job
 from support.docs.manual import PAGES, examples_of
-from support.docs.surroundings import SCENES
+from support.docs.page_setups import SETUPS
 from support.private_stack import BIN
 
 #: Examples that need more than a folder and a stack, by their place and how they start. Beside
@@ -81,12 +81,12 @@ RUNNERS = {"python": run_python, "sh": run_shell, "toml": check_config, "cpp": r
 def follow(_rank, page, folder, path):
     os.chdir(folder)
     os.environ["PATH"] = path
-    scene = SCENES[page]()
-    names = next(scene)
+    setup = SETUPS[page]()
+    names = next(setup)
     for example in filter(runs_here, examples_of(page)):
         RUNNERS[example.language](example, names)
     with contextlib.suppress(StopIteration):
-        scene.send(names)
+        setup.send(names)
     return "followed"
 
 
@@ -99,7 +99,7 @@ def follow(_rank, page, folder, path):
     ],
 )
 def test_a_page_can_be_followed(page, stack, tmp_path):
-    assert page in SCENES, "give the page a scene in surroundings.py"
+    assert page in SETUPS, "give the page a setup in page_setups.py"
     assert run_job(1, follow, page, tmp_path, stack.env["PATH"]) == ["followed"]
 
 

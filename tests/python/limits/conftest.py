@@ -40,4 +40,3 @@ def store(monkeypatch, tmp_path):
             "[default]\naws_access_key_id = ID\naws_secret_access_key = secret\n"
         )
         yield server
-        server.shutdown()

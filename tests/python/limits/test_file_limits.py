@@ -4,7 +4,7 @@ import hashlib
 import struct
 
 import pytest
-from support.faults.memory_cap import MIB, refusal, run_capped, write_hollow
+from support.faults.memory_cap import MIB, refusal, run_capped, write_sparse_file
 
 import stoker
 
@@ -22,7 +22,7 @@ DOTTED = "a." * 255 + "a"
     ids=["config", "allowed_keys", "identity"],
 )
 def test_a_huge_file_in_the_home_is_refused_unread(stack, name, command, limit):
-    file = write_hollow(stack.home / name, 8 << 30)
+    file = write_sparse_file(stack.home / name, 8 << 30)
     assert f"{file} is 8 GiB, over the limit of {limit}" in refusal(stack, *command)
 
 
@@ -71,7 +71,7 @@ def test_a_huge_file_of_a_checkpoint_is_named(shared_stack, tmp_path, pattern, s
     with stoker.Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(0, {"epoch": 0})
     (file,) = tmp_path.glob(f"step-0/{pattern}")
-    write_hollow(file, size)
+    write_sparse_file(file, size)
     assert f"{file} {expected}" in refusal(shared_stack, "stoker", "checkpoint", "verify", tmp_path)
 
 

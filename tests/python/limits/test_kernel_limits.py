@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.faults.memory_cap import MIB, write_hollow
+from support.faults.memory_cap import MIB, write_sparse_file
 
 import stoker
 
@@ -30,7 +30,7 @@ def binary(capped_stack, tmp_path):
 
 @pytest.mark.parametrize("signature", [None, "int*, int"], ids=["source", "binary"])
 def test_a_huge_or_endless_file_is_refused(cpu, tmp_path, signature):
-    for file in (write_hollow(tmp_path / "huge", 8 << 30), Path("/dev/zero")):
+    for file in (write_sparse_file(tmp_path / "huge", 8 << 30), Path("/dev/zero")):
         with pytest.raises(stoker.InvalidArgument, match=f"{file} is over the limit of 64 MiB"):
             cpu.kernel(file, "store", signature=signature)
 

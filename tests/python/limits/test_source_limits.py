@@ -1,7 +1,7 @@
 """Sources past what the pool takes go to the real compiler, whose answer stands."""
 
 import pytest
-from support.faults.memory_cap import MIB, refusal, run_capped, write_hollow
+from support.faults.memory_cap import MIB, refusal, run_capped, write_sparse_file
 
 
 def why_not_cached(stack, folder):
@@ -12,7 +12,7 @@ def why_not_cached(stack, folder):
 @pytest.mark.parametrize("huge", ["k.cpp", "table.h"])
 def test_a_huge_input_is_left_unread(capped_stack, tmp_path, huge):
     (tmp_path / "k.cpp").write_text('#include "table.h"\n')
-    write_hollow(tmp_path / huge, 8 << 30)
+    write_sparse_file(tmp_path / huge, 8 << 30)
     assert f"{huge} is 8 GiB, over the limit of 48 MiB" in why_not_cached(capped_stack, tmp_path)
 
 

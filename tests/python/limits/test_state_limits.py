@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support.faults.memory_cap import capped, write_hollow
+from support.faults.memory_cap import capped, write_sparse_file
 
 import stoker
 
@@ -114,6 +114,6 @@ def test_a_stock_checkpoint_that_is_too_deep_or_too_large_is_refused(capped_stac
     with stoker.Checkpointer(tmp_path) as checkpoints:
         with pytest.raises(stoker.Unsupported, match="nested more than 100 levels"):
             checkpoints.restore({})
-        write_hollow(file, 8 << 30)
+        write_sparse_file(file, 8 << 30)
         with pytest.raises(stoker.Corrupt, match=r"\.metadata is over the limit of 4096 MiB"):
             checkpoints.restore({})

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from support.faults.memory_cap import MIB, refusal, write_hollow
+from support.faults.memory_cap import MIB, refusal, write_sparse_file
 from support.stores.scripted_store import listing
 
 LS = ["stoker", "checkpoint", "ls", "s3://bucket/run"]
@@ -11,7 +11,7 @@ LS = ["stoker", "checkpoint", "ls", "s3://bucket/run"]
 
 @pytest.mark.parametrize("name", ["config", "credentials"])
 def test_a_huge_aws_file_is_refused_unread(shared_stack, store, tmp_path, name):
-    file = write_hollow(tmp_path / name, 8 << 30)
+    file = write_sparse_file(tmp_path / name, 8 << 30)
     assert f"{file} is 8 GiB, over the limit of 1 MiB" in refusal(shared_stack, *LS)
     assert store.signature is None
 

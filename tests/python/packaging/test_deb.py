@@ -6,8 +6,8 @@ import re
 import subprocess
 
 import pytest
-from support.first_run import build_and_run_the_cxx_example, train_kill_and_resume
 from support.hosts.scratch_root import ScratchRoot
+from support.install_checks import build_and_run_the_cxx_example, train_kill_and_resume
 from support.private_stack import BIN, eventually
 
 pytestmark = pytest.mark.full

@@ -2,8 +2,8 @@ import re
 import subprocess
 
 import pytest
-from support.first_run import build_and_run_the_cxx_example
 from support.hosts.virtual_environment import InstalledStack
+from support.install_checks import build_and_run_the_cxx_example
 from support.private_stack import REPOSITORY
 
 pytestmark = pytest.mark.full

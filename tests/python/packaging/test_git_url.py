@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from support.first_run import train_kill_and_resume
 from support.hosts.virtual_environment import InstalledStack, VirtualEnvironment
+from support.install_checks import train_kill_and_resume
 from support.private_stack import REPOSITORY
 
 # With a cold ccache, this is a whole build.

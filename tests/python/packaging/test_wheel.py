@@ -8,15 +8,14 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.first_run import train_kill_and_resume
 from support.hosts.virtual_environment import InstalledStack, VirtualEnvironment
-from support.private_stack import BIN, REPOSITORY
+from support.install_checks import train_kill_and_resume
+from support.private_stack import BIN, DAEMONS, REPOSITORY
 
 pytestmark = pytest.mark.full
 
 # glibc, and GCC's runtimes.
 BASE = {"ld-linux-x86-64", "libc", "libm", "libpthread", "libresolv", "libgcc_s", "libstdc++"}
-DAEMONS = ["cache", "compile", "stager", "agent"]
 
 
 @pytest.fixture

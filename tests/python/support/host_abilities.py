@@ -1,5 +1,7 @@
-"""What this machine lets a test do. Each `require_` function skips the test, with the reason, on a
-machine that lacks something. They ask only the system, so a fault of Stoker's never causes a skip.
+"""What this machine lets a test do.
+
+Each `require_` function skips the test, with the reason, on a machine that lacks something. They
+ask only the system, so a fault of Stoker's never causes a skip.
 """
 
 import os
@@ -43,7 +45,7 @@ def require_network_namespaces():
 
 
 def require_user_ids(first, count):
-    """A container may have been given only a few ids."""
+    """Skips unless these user ids exist here. A container may have been given only a few."""
     ranges = [map(int, row.split()) for row in Path("/proc/self/uid_map").read_text().splitlines()]
     if not any(start <= first and first + count <= start + size for start, _, size in ranges):
         pytest.skip(f"this machine has no user ids from {first} on")

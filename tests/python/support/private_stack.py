@@ -12,9 +12,11 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parents[3]
+DAEMONS = ["cache", "compile", "stager", "agent"]
 
 
 def eventually(condition, seconds=60):
+    """Polls the condition until it returns something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -40,11 +42,20 @@ def descendants(pid):
 
 
 def http_get(url):
+    """Fetches a page directly, whatever proxy the environment names."""
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as page:
         return page.read().decode()
 
 
+def parse_metrics(page):
+    """Returns each value by its series, such as 'stoker_cache_lookups_total{result="hit"}'."""
+    pairs = (line.rsplit(" ", 1) for line in page.splitlines() if line and line[0] != "#")
+    return {series: float(value) for series, value in pairs}
+
+
 class PrivateStack:
+    """The daemons of one STOKER_HOME. They start on demand, and stop when the `with` block ends."""
+
     def __init__(self, home):
         self.home = Path(home)
         self.home.mkdir(parents=True, exist_ok=True)
@@ -86,7 +97,7 @@ class PrivateStack:
         return self.status()[daemon]["pid"]
 
     def kill(self, daemon):
-        """SIGKILL, and waits."""
+        """Kills a daemon with SIGKILL, and waits until it is gone."""
         process = os.pidfd_open(self.pid(daemon))
         signal.pidfd_send_signal(process, signal.SIGKILL)
         select.select([process], [], [])
@@ -96,10 +107,7 @@ class PrivateStack:
         return http_get(url)
 
     def metrics(self, daemon):
-        """By series, such as 'stoker_cache_lookups_total{result="hit"}'."""
-        lines = self.fetch(self.status()[daemon]["metrics_url"]).splitlines()
-        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-        return {series: float(value) for series, value in pairs}
+        return parse_metrics(self.fetch(self.status()[daemon]["metrics_url"]))
 
     def log(self, daemon):
         return next(self.home.glob(f"hosts/*/log/{daemon}.log")).read_text()

@@ -36,5 +36,5 @@ class RecipeRun:
 
 
 def paused_step_status(listing):
-    """In the output of `stoker checkpoint ls --json`."""
+    """Returns the paused step's status, from the output of `stoker checkpoint ls --json`."""
     return {step["step"]: step["status"] for step in json.loads(listing)["steps"]}.get(PAUSED_STEP)

@@ -9,7 +9,7 @@ import pytest
 
 import stoker
 from support.private_stack import REPOSITORY
-from support.stores.seaweed import Gate, Seaweed
+from support.stores.seaweed import FaultyProxy, Seaweed
 
 RELEASES = REPOSITORY / "tests/python/formats/releases"
 DAEMONS = ("cache", "compile", "stager", "agent")
@@ -24,7 +24,8 @@ class Entry(NamedTuple):
 
 NOISE = random.Random(1).randbytes(700)
 
-#: By namespace and key: values in the entry, and in blobs of each codec, of which one is shared.
+#: The cache's entries, by namespace and key. They cover a value small enough to be kept in its
+#: entry, a blob of each codec, and a blob that two entries share.
 ENTRIES = {
     ("default", "embedded/empty"): Entry(b""),
     ("default", "embedded/é"): Entry(b"small", cost=0.25),
@@ -63,15 +64,15 @@ def tune():
 
 @contextlib.contextmanager
 def object_store(stack, folder):
-    """SeaweedFS, as the last tier of the stack's cache."""
+    """Runs SeaweedFS as the last tier of the stack's cache, and yields the proxy before it."""
     with (
         pytest.MonkeyPatch.context() as patch,
         contextlib.closing(Seaweed(folder)) as seaweed,
-        contextlib.closing(Gate(seaweed)) as gate,
+        FaultyProxy(seaweed) as proxy,
     ):
-        gate.become_the_account(patch, folder)
-        stack.configure(f'[cache]\nobject_store = "{gate.url}"\n')
+        proxy.use_as_only_store(patch, folder)
+        stack.configure(f'[cache]\nobject_store = "{proxy.url}"\n')
         try:
-            yield gate
+            yield proxy
         finally:
             stack.cli("down")

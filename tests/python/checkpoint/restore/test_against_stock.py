@@ -6,8 +6,15 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from support.checkpoint.generated_runs import (
+    LAYERS,
+    OPTIMIZERS,
+    PARALLELISMS,
+    SCHEDULERS,
+    Recipe,
+    Run,
+)
 from support.checkpoint.jobs import run_job
-from support.checkpoint.real_parts import LAYERS, OPTIMIZERS, PARALLELISMS, SCHEDULERS, Recipe, Run
 
 import stoker
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support.checkpoint.exactness import assert_same, flip_byte_of, plain_dtypes, random_bits
 from support.checkpoint.training import new_run, train
+from support.faults.unsafe_pickle import MakesDirectory
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import stoker
@@ -111,14 +112,6 @@ def test_a_flipped_bit_that_stock_dcp_would_load_is_found(tmp_path):
         os.truncate(file, 100)
         with pytest.raises(stoker.Corrupt, match=file.name):
             checkpoints.restore(state, step=2)
-
-
-class MakesDirectory:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_code_in_a_stock_checkpoint_does_not_run(tmp_path):

@@ -5,17 +5,9 @@ import copy
 import pytest
 import torch
 from support.checkpoint.exactness import assert_same
-from support.faults.faulty_storage import Storage
 from torch import nn
 
 import stoker
-
-
-@pytest.fixture
-def storage(stack):
-    storage = Storage(stack)
-    yield storage
-    storage.crash()
 
 
 def new_state():

@@ -10,20 +10,12 @@ import pytest
 import torch
 from support.checkpoint.jobs import run_job
 from support.checkpoint.page_watching import needs_page_watch
-from support.faults.faulty_storage import Storage
 from support.private_stack import eventually
 
 import stoker
 from stoker._checkpoint import signals
 from stoker._checkpoint.restoration import Restoration
 from stoker._checkpoint.staging import Staging
-
-
-@pytest.fixture
-def storage(stack):
-    storage = Storage(stack)
-    yield storage
-    storage.crash()
 
 
 def weights(step):

@@ -5,7 +5,6 @@ import collections
 import dataclasses
 import enum
 import fractions
-import os
 import pathlib
 import pickle
 import random
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoint.exactness import assert_same, round_trip
+from support.faults.unsafe_pickle import MakesDirectory
 
 import stoker
 from stoker._checkpoint.pickling import Trust
@@ -49,14 +49,6 @@ class Slotted:
 
 class Settings(dict):
     __getattr__ = dict.__getitem__
-
-
-class MakesDirectory:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_plain_data_needs_no_template(tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.device.cuda_library import KERNELS, Producer, SideStream, described_by, values
+from support.device.cuda_library import KERNELS, Producer, SideStream, tensor_in_capsule, values
 
 import stoker
 
@@ -45,7 +45,7 @@ def test_strided_arrays_on_the_host_arrive_dense(gpu):
 def test_a_launch_waits_for_what_a_borrower_has_queued(gpu, keeps_the_view):
     scale, x = gpu.kernel(KERNELS, "scale"), gpu.zeros(SIZE // 4)
     capsule = x.__dlpack__()
-    view = described_by(capsule)
+    view = tensor_in_capsule(capsule)
     assert tuple(view.device) == (2, 0)
     SideStream().fill(view.data, SIZE, 1)
     if not keeps_the_view:
@@ -58,7 +58,7 @@ def test_memory_is_not_unmapped_under_a_borrowers_queued_work(gpu):
     stream = SideStream()
     for byte in range(3):
         capsule = gpu.empty(4 * SIZE, "uint8").__dlpack__()
-        stream.fill(described_by(capsule).data, 4 * SIZE, byte)
+        stream.fill(tensor_in_capsule(capsule).data, 4 * SIZE, byte)
         del capsule
         gpu.empty_cache()
         assert gpu.memory_stats()["reserved_bytes"] == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_vulkan_kernels import SCALE
+from support.device.shaders import SCALE
 
 import stoker
 

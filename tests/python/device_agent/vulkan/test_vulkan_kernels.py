@@ -4,15 +4,10 @@ import struct
 
 import pytest
 import torch
+from support.device.shaders import SCALE
 
 import stoker
 
-SCALE = """#version 450
-layout(local_size_x = 64) in;
-layout(binding = 0) buffer X { float x[]; };
-layout(push_constant) uniform P { float a; uint n; };
-void main() { if (gl_GlobalInvocationID.x < n) x[gl_GlobalInvocationID.x] *= a; }
-"""
 COUNT = """#version 450
 layout(binding = 0) buffer X { int x[]; };
 layout(push_constant) uniform P { int n; };

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support.checkpoint.exactness import assert_same, flip_byte_of, random_bits
 from support.checkpoint.jobs import run_job
+from support.faults.unsafe_pickle import MakesDirectory
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -82,21 +83,15 @@ def test_what_is_no_checkpoint_fails_and_wrong_usage_is_told_apart(tmp_path, run
     assert command("export", run, check=False).returncode == 2
 
 
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
 def test_export_writes_what_safetensors_reads_and_runs_no_pickle(tmp_path, command):
     dtypes = [torch.bool, torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.complex64]
     model = {str(dtype): random_bits((3, 5), dtype) for dtype in dtypes}
     model |= {"empty": torch.ones(0, 2), "é": torch.tensor(3), "t": torch.randn(2, 3).t()}
     model["tied"] = model["t"]
     with stoker.Checkpointer(tmp_path / "run") as checkpoints, pytest.warns(UserWarning):
-        checkpoints.save(5, {"model": model, "other": weights(0), "trap": Trap(tmp_path / "ran")})
+        checkpoints.save(
+            5, {"model": model, "other": weights(0), "trap": MakesDirectory(tmp_path / "ran")}
+        )
 
     arguments = ["run", "--prefix", "model.", "-o", "out.safetensors", "--json"]
     report = json.loads(command("export", *arguments, cwd=tmp_path).stdout)

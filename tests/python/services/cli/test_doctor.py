@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.monitored_job import driver_double
 from support.private_stack import BIN, eventually
-from support.watched import driver_double
 
 pytestmark = pytest.mark.full
 

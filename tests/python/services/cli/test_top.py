@@ -8,8 +8,8 @@ import subprocess
 import termios
 
 import pytest
+from support.monitored_job import build_command, driver_double, running_job
 from support.private_stack import BIN, eventually
-from support.watched import build_command, driver_double, running_job
 
 ENTER, LEAVE, CLEAR = "\x1b[?1049h\x1b[?7l", "\x1b[?7h\x1b[?1049l", "\x1b[H\x1b[J"
 DAEMONS = ["stager", "compile", "cache", "agent"]

@@ -5,8 +5,8 @@ from collections import defaultdict
 from itertools import pairwise
 
 import pytest
+from support.monitored_job import JOB, build_command
 from support.private_stack import BIN
-from support.watched import JOB, build_command
 
 
 class Trace:

@@ -12,9 +12,7 @@ from pathlib import Path
 
 import pytest
 import tomllib
-from support.private_stack import BIN, PrivateStack, eventually, http_get
-
-DAEMONS = ["cache", "compile", "stager", "agent"]
+from support.private_stack import BIN, DAEMONS, PrivateStack, eventually, http_get
 
 
 def settings(stack, daemon, *flags, **options):

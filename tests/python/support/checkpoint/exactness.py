@@ -1,4 +1,4 @@
-"""What it means for a restored value to be the saved one."""
+"""Compares restored values with saved ones bit for bit, and makes or damages such values."""
 
 import collections
 import dataclasses
@@ -11,6 +11,7 @@ import stoker
 
 
 def round_trip(directory, saved, template, **options):
+    """Saves `saved`, restores it into `template` with a new Checkpointer, and returns that."""
     with stoker.Checkpointer(directory, overwrite=True) as checkpoints:
         checkpoints.save(0, saved)
     with stoker.Checkpointer(directory) as checkpoints:
@@ -19,6 +20,7 @@ def round_trip(directory, saved, template, **options):
 
 
 def bits(tensor):
+    """Views a tensor as integers, so that NaNs and signed zeros are compared exactly."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
@@ -72,7 +74,7 @@ def _assert_same_tensor(actual, expected, path):
 
 
 def random_bits(shape, dtype, generator=None):
-    """Any bit pattern, NaNs with payloads included."""
+    """Returns a tensor of random bit patterns, which may include NaNs with payloads."""
     count = math.prod(shape) * dtype.itemsize
     high = 2 if dtype is torch.bool else 256
     raw = torch.randint(high, (count + 16,), dtype=torch.uint8, generator=generator)

@@ -21,6 +21,7 @@ def save_steps(directory, steps, **options):
 
 
 def restored(directory, **options):
+    """Restores, checks that the state is that of the step returned, and returns the step."""
     with stoker.Checkpointer(directory) as checkpoints:
         step = checkpoints.restore(state := state_of(-1), **options)
     assert torch.equal(state["w"], state_of(-1 if step is None else step)["w"])
@@ -28,7 +29,7 @@ def restored(directory, **options):
 
 
 def listed(stack, directory):
-    """Each step's status, newest first."""
+    """Returns each step's status as `stoker checkpoint ls` gives it, newest first."""
     steps = json.loads(stack.cli("checkpoint", "ls", directory, "--json").stdout)["steps"]
     return {step["step"]: step["status"] for step in steps}
 

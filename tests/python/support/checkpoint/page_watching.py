@@ -1,3 +1,5 @@
+"""A mark for tests that need the kernel to report which pages of host memory were written."""
+
 import pytest
 
 from stoker._checkpoint.page_watch import PageWatch

@@ -1,4 +1,4 @@
-"""A folder of sources that stoker-c++ builds, and what it reported doing."""
+"""A folder of sources for stoker-c++ to build, and readers of what it reports doing."""
 
 import ctypes
 import json
@@ -14,15 +14,18 @@ SHARED = ["-shared", "-fPIC"]
 
 
 def returning(expression, before=""):
+    """Returns the source of a function `value()` that returns the expression."""
     return f'{before}\nextern "C" long value() {{ return {expression}; }}\n'
 
 
 def doubling(leaf, levels):
-    """Macros of which the last expands to 2**levels leaves."""
+    """Returns macros that each use the one before twice, and so expand to 2**levels leaves."""
     lines = [f"#define M{i + 1} M{i} M{i}" for i in range(levels)]
     return "\n".join([f"#define M0 {leaf}", *lines, f"M{levels}", ""])
 
 
+# With LEAN the compiler uses little memory on these sources. ENDLESS never finishes, and SLOW takes
+# long enough for a test to act while it builds.
 LEAN = "-ftrack-macro-expansion=0"
 ENDLESS = doubling("", 60)
 SLOW = returning(1, doubling("", 23))
@@ -33,7 +36,8 @@ def metric(stack, name):
 
 
 def value_of(library):
-    copy = shutil.copy(library, f"{library}.{uuid.uuid4().hex}")  # dlopen remembers names.
+    # A copy is loaded, because dlopen would return the old library for a path that it has seen.
+    copy = shutil.copy(library, f"{library}.{uuid.uuid4().hex}")
     function = ctypes.CDLL(copy).value
     function.restype = ctypes.c_long
     return function()
@@ -73,7 +77,7 @@ class Project:
         )
 
     def build(self, *flags, source="k.cpp"):
-        """How the source was built, and what its value() returns."""
+        """Builds the source. Returns how it was built, and what its `value()` returns."""
         self.cxx(*SHARED, source, *flags, "-o", "k.so")
         return self.results()[-1], value_of(self.folder / "k.so")
 
@@ -83,7 +87,7 @@ class Project:
         return str(self.folder / name)
 
     def patched_compiler(self, name):
-        """A GCC that differs from the system's by a few bytes."""
+        """Makes a GCC that differs from the system's by a few bytes, and returns its driver."""
         driver = self.folder / name / "bin/g++"
         driver.parent.mkdir(parents=True)
         for part in ("lib", "libexec", "include"):

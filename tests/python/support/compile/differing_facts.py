@@ -1,6 +1,7 @@
-"""Pairs of jobs that differ in one fact. Each function is the first job, or else the second.
+"""Pairs of jobs that differ in one fact, which a graph's key must therefore cover.
 
-Most come down to negating four floats or taking their absolute values, so that they share kernels.
+Each function runs the first job of its pair, or the second if its argument is true. Most jobs only
+negate four floats or take their absolute values, so that they share kernels and build quickly.
 """
 
 import torch
@@ -60,7 +61,7 @@ def scaled_loss(x, scale):
 
 
 def scaled_floor(x, scale):
-    """Likewise, but that shows only once the graph has been looked up and traced."""
+    """Like `scaled_loss`, but the need shows only once the graph has been looked up and traced."""
     return (x * scale).clamp(min=scale)
 
 

@@ -18,7 +18,7 @@ def on_node(stack, *command, node=None, **environment):
 
 
 def under_stoker(stack, *parts, script=SCRIPT, **settings):
-    """The script's results, and the report of `stoker run`."""
+    """Runs the script under `stoker run`. Returns its results, and the command's report."""
     command = ["stoker", "run", "--json", "--", sys.executable, script, *parts]
     result = on_node(stack, *command, **settings)
     assert STOOD_DOWN not in result.stderr
@@ -35,6 +35,9 @@ def keys(stack, prefix):
 
 
 def misses(stack, prefix):
-    """For each, newest first, the parts of its key that differed from the nearest entry's."""
+    """Returns, for each miss, the parts of its key that differed from the nearest entry's.
+
+    The newest miss is first.
+    """
     explained = json.loads(stack.cli("cache", "explain", prefix, "--json").stdout)["misses"]
     return [{part["field"]: part["wanted"] for part in miss["differences"]} for miss in explained]

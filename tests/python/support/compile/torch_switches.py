@@ -1,7 +1,7 @@
 """Finds the global switches of the installed torch, and ways to flip each.
 
-It shares nothing with Stoker's own walk, which reads getters and loaded modules. This one reads
-torch's source files, and looks for what can be set.
+It searches in a different way from Stoker, so that it can find what Stoker overlooks. Stoker reads
+getters and loaded modules. This reads torch's source files, and looks for what can be set.
 """
 
 import functools
@@ -17,7 +17,7 @@ PRECISIONS = ["ieee", "tf32", "bf16"]
 
 
 def find():
-    """By name, functions that each give the switch a value. At most one leaves it as it was."""
+    """Maps each switch to functions that each set it. At most one of them leaves it unchanged."""
     switches = {}
     for name in config_modules():
         module = importlib.import_module(name)
@@ -52,8 +52,8 @@ def add_back_end(switches, path, owner):
         value = getattr(owner, name, None)
         if isinstance(value, bool | int | str):
             add_attribute(switches, f"{path}.{name}", owner, name)
-        elif inspect.ismodule(value) or callable(value) or "cufft" in name:  # That needs a GPU.
-            continue
+        elif inspect.ismodule(value) or callable(value) or "cufft" in name:
+            continue  # Reading cuFFT's plan cache would need a GPU.
         elif type(value).__module__.startswith("torch.backends"):
             add_back_end(switches, f"{path}.{name}", value)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 SCALE = 'extern "C" void scale(float* x, float a, long n) { while (n--) x[n] *= a; }'
 STORE = "void store(volatile int* x, int value) { *x = value; }"
-# Sets x[1] on starting, then waits for x[0].
+# This kernel sets x[1] to show that it has started, and then runs until the test sets x[0].
 GATED = "void gated(volatile int* x) { x[1] = 1; while (!x[0]) {} }"
 
 
@@ -22,7 +22,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def own_heap_kib():
-    """What is in use. Resident size also grows as the free space of other tests is touched."""
+    """Returns this process's allocated heap. Resident size would also count touched free space."""
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _MallocInfo

@@ -1,4 +1,7 @@
-"""Another CUDA library in the client's process, on the driver or its double, with no PyTorch."""
+"""Plays another CUDA library in the client's process, by calling the driver through ctypes.
+
+It needs no PyTorch, so it works on the driver's test double as well as on a real GPU.
+"""
 
 import ctypes
 import os
@@ -26,7 +29,7 @@ def call(function, *arguments):
     assert getattr(driver(), function)(*arguments) == 0, function
 
 
-def made_by(function, *arguments):
+def call_for_handle(function, *arguments):
     handle = c_void_p()
     call(function, byref(handle), *arguments)
     return handle
@@ -60,28 +63,28 @@ class DLTensor(ctypes.Structure):
     )
 
 
-def described_by(capsule):
+def tensor_in_capsule(capsule):
     pointer = ctypes.PYFUNCTYPE(POINTER(DLTensor), ctypes.py_object, ctypes.c_char_p)
     return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor").contents
 
 
 class SideStream:
-    """A stream that the legacy one does not wait for. Its context is current within `with`."""
+    """A stream that CUDA's default stream does not wait for. `with` makes its context current."""
 
     def __init__(self, ordinal=0):
         self.ordinal = ordinal
-        self._context = made_by("cuDevicePrimaryCtxRetain", ordinal)
+        self._context = call_for_handle("cuDevicePrimaryCtxRetain", ordinal)
         with self:
-            self.handle = made_by("cuStreamCreate", 1)
+            self.handle = call_for_handle("cuStreamCreate", 1)
 
     def __enter__(self):
         call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *_):
-        made_by("cuCtxPopCurrent_v2")
+        call_for_handle("cuCtxPopCurrent_v2")
 
     def fill(self, address, size, byte):
-        """Queued behind enough work that a reader which does not wait sees something else."""
+        """Queues a fill behind other fills, so that a reader that does not wait is caught."""
         with self:
             for value in [byte ^ 0xFF] * 200 + [byte]:
                 call("cuMemsetD8Async", c_void_p(address), value, c_size_t(size), self.handle)
@@ -93,7 +96,7 @@ class Producer:
     def __init__(self, size, ordinal=0):
         self.stream = SideStream(ordinal)
         with self.stream:
-            self.address = made_by("cuMemAlloc_v2", c_size_t(size)).value
+            self.address = call_for_handle("cuMemAlloc_v2", c_size_t(size)).value
         self.view(size)
 
     def view(self, count, offset=0, stride=1):
@@ -107,7 +110,7 @@ class Producer:
 
     def __dlpack__(self, *, stream):
         with self.stream:
-            written = made_by("cuEventCreate", 2)
+            written = call_for_handle("cuEventCreate", 2)
             call("cuEventRecord", written, self.stream.handle)
             call("cuStreamWaitEvent", c_void_p(stream), written, 0)
         return self.capsule()

@@ -7,8 +7,11 @@ import torch
 
 
 class Net(torch.nn.Module):
-    """36 channels, a weight large enough for a buffer of its own, and an operator that only ATen
-    has."""
+    """A model with the features that exporting finds hard.
+
+    It has 36 channels, a weight large enough for a buffer of its own, and an operator that
+    AOTInductor leaves to ATen.
+    """
 
     def __init__(self):
         super().__init__()
@@ -43,7 +46,7 @@ def check(model, batch=2):
 
 
 def rewritten(source, target, ending="", change=None, add=None):
-    """A copy, with `change` applied to the members whose names have that ending."""
+    """Copies an archive, applying `change` to the members whose names have that ending."""
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():
             data = old.read(name)

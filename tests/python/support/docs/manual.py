@@ -25,7 +25,7 @@ def text_of(page):
 
 
 def anchors_in(text):
-    """As GitHub names them, in order."""
+    """Returns the anchor of each heading, in order, as GitHub would name it."""
     anchors, seen = [], []
     for heading in _HEADING.findall(_FENCED.sub("", text)):
         name = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")

@@ -1,5 +1,5 @@
 // For LD_PRELOAD. Fails reads or writes beneath the folder $FAILING_DISK_ROOT with EIO, as the
-// shared file $FAILING_DISK_ORDERS says. failing_disk.py writes that file.
+// shared file $FAILING_DISK_CONTROL says. failing_disk.py writes that file.
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -18,27 +18,27 @@ namespace {
 
 enum Kind : std::uint8_t { kRead = 1, kWrite = 2, kHoldData = 3 };
 
-struct Orders {
-  std::atomic<int> kind;    ///< Zero while all is well.
-  std::atomic<int> spared;  ///< How many calls of that kind succeed first.
-  std::atomic<int> failed;  ///< How many then fail.
-  std::atomic<int> struck;  ///< How many have failed or been held so far.
-  std::atomic<int> giver;   ///< The process that gives the orders, whose own calls never fail.
+struct Control {
+  std::atomic<int> kind;        ///< Zero while all is well.
+  std::atomic<int> spared;      ///< How many calls of that kind succeed first.
+  std::atomic<int> failed;      ///< How many then fail.
+  std::atomic<int> struck;      ///< How many have failed or been held so far.
+  std::atomic<int> controller;  ///< The process that sets these. Its own calls never fail.
 };
 
-Orders* orders = nullptr;
+Control* control = nullptr;
 const char* root = nullptr;
 
-[[gnu::constructor]] void map_orders() {
+[[gnu::constructor]] void map_control() {
   // NOLINTBEGIN(concurrency-mt-unsafe): no thread has started yet.
   root = std::getenv("FAILING_DISK_ROOT");
-  const int file = ::open(std::getenv("FAILING_DISK_ORDERS"), O_RDWR);
+  const int file = ::open(std::getenv("FAILING_DISK_CONTROL"), O_RDWR);
   // NOLINTEND(concurrency-mt-unsafe)
   if (file < 0) {
     return;  // A sandbox may hide it.
   }
-  orders = static_cast<Orders*>(
-      ::mmap(nullptr, sizeof(Orders), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  control = static_cast<Control*>(
+      ::mmap(nullptr, sizeof(Control), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   ::close(file);
 }
 
@@ -55,27 +55,27 @@ std::string resolve(int descriptor) {
 
 template <class File>
 bool fails(Kind kind, File file) {
-  const int ordered = orders == nullptr ? 0 : orders->kind.load();
+  const int ordered = control == nullptr ? 0 : control->kind.load();
   if (ordered != kind && (ordered != kHoldData || kind != kWrite)) {
     return false;
   }
   const std::string path = resolve(file);
-  if (!path.starts_with(root) || orders->giver == ::getpid()) {
+  if (!path.starts_with(root) || control->controller == ::getpid()) {
     return false;
   }
   if (ordered == kHoldData) {
     if (path.find(".distcp") != std::string::npos) {
-      ++orders->struck;
-      while (orders->kind == kHoldData) {
+      ++control->struck;
+      while (control->kind == kHoldData) {
         ::usleep(1000);
       }
     }
     return false;
   }
-  if (orders->spared-- > 0 || orders->failed-- <= 0) {
+  if (control->spared-- > 0 || control->failed-- <= 0) {
     return false;
   }
-  ++orders->struck;
+  ++control->struck;
   errno = EIO;
   return true;
 }

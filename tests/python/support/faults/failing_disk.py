@@ -7,7 +7,7 @@ from pathlib import Path
 
 FOREVER = 1 << 30
 _KINDS = {"read": 1, "write": 2, "hold": 3}
-_KIND, _SPARED, _FAILED, _STRUCK, _GIVER = range(5)
+_KIND, _SPARED, _FAILED, _STRUCK, _CONTROLLER = range(5)
 
 
 def build_library(folder):
@@ -17,35 +17,37 @@ def build_library(folder):
     return library
 
 
-def environment(library, root, orders):
-    """For a process whose files beneath `root` are to obey `FailingDisk(orders)`."""
-    orders.write_bytes(bytes(20))
+def environment(library, root, control):
+    """Returns the variables under which a process's files in `root` obey `FailingDisk(control)`."""
+    control.write_bytes(bytes(20))
     return {
         "LD_PRELOAD": str(library),
         "FAILING_DISK_ROOT": str(root),
-        "FAILING_DISK_ORDERS": str(orders),
+        "FAILING_DISK_CONTROL": str(control),
     }
 
 
 class FailingDisk:
-    def __init__(self, orders):
-        with open(orders, "r+b") as file:
-            self._orders = memoryview(mmap.mmap(file.fileno(), 0)).cast("i")
-        self._orders[_GIVER] = os.getpid()
+    """Sets the faults through `control`, a small file that every affected process has mapped."""
+
+    def __init__(self, control):
+        with open(control, "r+b") as file:
+            self._control = memoryview(mmap.mmap(file.fileno(), 0)).cast("i")
+        self._control[_CONTROLLER] = os.getpid()
 
     @property
     def struck(self):
-        """How many calls have failed or been held since the last order."""
-        return self._orders[_STRUCK]
+        """How many calls have failed or been held since the fault was last set."""
+        return self._control[_STRUCK]
 
     def fail(self, kind, spared, failed):
         """Of the next calls that "read" or "write", `spared` succeed and then `failed` fail."""
-        self._orders[_SPARED], self._orders[_FAILED], self._orders[_STRUCK] = spared, failed, 0
-        self._orders[_KIND] = _KINDS[kind]
+        self._control[_SPARED], self._control[_FAILED], self._control[_STRUCK] = spared, failed, 0
+        self._control[_KIND] = _KINDS[kind]
 
     def hold_data(self):
         """Stalls whoever writes a step's data file."""
         self.fail("hold", 0, 0)
 
     def heal(self):
-        self._orders[_KIND] = 0
+        self._control[_KIND] = 0

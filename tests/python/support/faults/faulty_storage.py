@@ -1,10 +1,12 @@
+"""A stager for tests of slow and failing storage."""
+
 import subprocess
 
 from support.private_stack import REPOSITORY, eventually
 
 
 class Storage:
-    """The real stager, over a file system that stalls or fails on request."""
+    """Runs the real stager over a file system that stalls or fails on request."""
 
     def __init__(self, stack):
         self._stack = stack
@@ -26,17 +28,19 @@ class Storage:
         draft.replace(self._fault)
 
     def hold(self, name):
-        """Stalls each file whose path has `name`, just before it appears."""
+        """Stalls the rename that would make a file appear, for each file whose path has `name`."""
         self._inject(f"hold rename {name}")
 
     def hold_creation(self, name):
-        """Stalls each such file before any byte has been taken for it."""
+        """Stalls each file whose path has `name` earlier, before any of its bytes are read."""
         self._inject(f"hold create {name}")
 
     def fail(self, name):
+        """Fails the rename that would make a file appear, for each file whose path has `name`."""
         self._inject(f"fail rename {name}")
 
     def await_fault(self):
+        """Waits until the stager has met the fault that was last injected."""
         eventually(self._held.exists)
 
     def release(self):

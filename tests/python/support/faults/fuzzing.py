@@ -9,30 +9,31 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-# What the code that a damaged document names has recorded. It must stay empty.
-RAN = []
+# Damaged documents name the function and the class below, which record here that they were called.
+# A loader must never call them, so this list must stay empty.
+CALLS = []
 
 
-def trip(*arguments):
-    RAN.append(arguments)
+def record_call(*arguments):
+    CALLS.append(arguments)
 
 
-class Trap(dict):
+class RecordsConstruction(dict):
     def __new__(cls, *arguments):
-        trip(cls)
+        record_call(cls)
         return super().__new__(cls)
 
 
-class CallsTrip:
+class CallsOnUnpickling:
     def __reduce__(self):
-        return trip, ("unpickled",)
+        return record_call, ("unpickled",)
 
 
 EXAMPLES = [100, pytest.param(3000, marks=pytest.mark.full)]
 
 
 def fuzz(examples, strategy, check):
-    """Calls `check` with the same `examples` values at every run."""
+    """Calls `check` with `examples` values of the strategy, which are the same at every run."""
 
     @hypothesis.settings(
         max_examples=examples,
@@ -45,7 +46,7 @@ def fuzz(examples, strategy, check):
     @hypothesis.given(strategy)
     def run(value):
         check(value)
-        assert not RAN
+        assert not CALLS
 
     run()
 
@@ -54,7 +55,12 @@ _SCALARS = st.sampled_from(
     [
         *(None, True, False, -1, 0, 1, 2, 3, 7, 2**31, 2**45, 2**64, 0.5, float("nan")),
         *("", ".", "..", "../x", "/", "\0", "\ud800", "x" * 5000, "meta", "cuda:9", "qint8"),
-        *(f"{__name__}:trip", f"{__name__}:Trap", "builtins:eval", "builtins:object"),
+        *(
+            f"{__name__}:record_call",
+            f"{__name__}:RecordsConstruction",
+            "builtins:eval",
+            "builtins:object",
+        ),
     ]
 )
 _VALUES = st.recursive(
@@ -127,7 +133,7 @@ def _edited_pickle(draw, data):
             _fragment(choose.choice([0, 1, 2, 3, 5])),
             pieces[choose.choice(pushes)][1],
             pieces[choose.choice(pushes)][1],
-            _fragment(CallsTrip()) + pickle.POP + pieces[at][1],
+            _fragment(CallsOnUnpickling()) + pickle.POP + pieces[at][1],
             pieces[at][1] + pickle.LONG_BINPUT + b"\xff\xff\xff\x7f",
             pickle.BYTEARRAY8 + (1 << 40).to_bytes(8, "little"),
         ]

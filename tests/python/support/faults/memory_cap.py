@@ -1,4 +1,4 @@
-"""Caps on memory, under which a refusal that first swallowed its input would crash."""
+"""Caps on memory, under which a program would crash if it read a huge input before refusing it."""
 
 import contextlib
 import os
@@ -29,14 +29,14 @@ def run_capped(stack, program, *arguments, cap=256 * MIB, **options):
 
 
 def refusal(stack, program, *arguments, **options):
-    """What a capped command prints as it fails in the ordinary way."""
+    """Runs a command under the cap, checks that it exits with 1, and returns what it printed."""
     result = run_capped(stack, program, *arguments, check=False, **options)
     assert result.returncode == 1, result.stdout + result.stderr
     return result.stdout + result.stderr
 
 
-def write_hollow(path, size):
-    """A file of zeros that takes no disk."""
+def write_sparse_file(path, size):
+    """Writes a file of zeros that takes no space on disk."""
     with open(path, "wb") as file:
         file.truncate(size)
     return path

@@ -1,3 +1,5 @@
+"""Makes this process's reads of chosen files fail, as a bad disk would."""
+
 import builtins
 import errno
 import io
@@ -5,9 +7,9 @@ import os
 
 
 def fail_reads(monkeypatch, name, times, number=errno.EIO, after=0):
-    """Has `times` opens of the files whose path has `name` give a file that fails to be read.
+    """Makes reads fail for the next `times` opens of a file whose path has `name`.
 
-    The first `after` reads of each succeed.
+    The first `after` reads of each such open succeed.
     """
     real_open, left = builtins.open, [times]
 

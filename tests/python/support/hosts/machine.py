@@ -15,10 +15,11 @@ import tempfile
 from pathlib import Path
 
 from support.host_abilities import require_nested_systemd, require_own_cgroup, require_user_ids
-from support.private_stack import BIN, REPOSITORY, eventually
+from support.private_stack import BIN, REPOSITORY, eventually, parse_metrics
 from support.programs import PROGRAMS
 
-FIRST_ID = 1_879_048_192  # Above the ranges that useradd and systemd hand out.
+# The machine's user ids start here, above the ranges that useradd and systemd hand out.
+FIRST_ID = 1_879_048_192
 DEPLOY = REPOSITORY / "deploy/systemd"
 PATH = "/usr/sbin:/usr/bin"
 PYTHON = [sys.executable, "-u"]
@@ -28,10 +29,10 @@ FILES = {
     "etc/group": "root:x:0:\nnogroup:x:65534:\n",
     "etc/hosts": "127.0.0.1 localhost\n",
     "etc/machine-id": "5" * 32 + "\n",
-    # Below what this host allows, so that a unit's own limit shows.
+    # The default limit is set low, so that a test can tell whether a unit raises it.
     "etc/systemd/system.conf": "[Manager]\nDefaultLimitMEMLOCK=64K\n",
     "etc/systemd/system/machine.target": "[Unit]\nWants=systemd-journald.service\n",
-    # It would set up hardware, and the kernel.
+    # The real sysinit.target would set up hardware and the kernel, so an empty one replaces it.
     "etc/systemd/system/sysinit.target": "[Unit]\nDefaultDependencies=no\n",
 }
 LEND = """
@@ -45,7 +46,7 @@ exec "$@"
 
 
 def lay_out(files):
-    """What the package holds, where it puts it, and the little else that systemd needs."""
+    """Puts in `files` what the .deb would install, and the little else that systemd needs."""
     copies = {
         "usr/lib/sysusers.d/stoker.conf": DEPLOY / "stoker.sysusers",
         "usr/lib/tmpfiles.d/stoker.conf": DEPLOY / "stoker.tmpfiles",
@@ -129,7 +130,7 @@ class Machine:
         self.run("systemctl", "is-system-running", "--wait", check=False)
 
     def path(self, inside):
-        """For reading from outside."""
+        """Returns the path by which a process outside the machine can read a file inside it."""
         return Path(f"/proc/{self.init}/root{inside}")
 
     def _enter(self, command, user):
@@ -190,5 +191,4 @@ class Machine:
     def metrics(self, daemon, user):
         fetch = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
         page = self.run(*PYTHON, "-ISc", fetch, self.status(user)[daemon]["metrics_url"]).stdout
-        pairs = (line.rsplit(" ", 1) for line in page.splitlines() if line and line[0] != "#")
-        return {series: float(value) for series, value in pairs}
+        return parse_metrics(page)

@@ -1,5 +1,7 @@
-"""Hosts that are network namespaces, joined by veth to one switch. This machine's own network is
-not touched, and no privilege is needed beyond user namespaces."""
+"""Simulated hosts, each a network namespace, joined by veth pairs to one bridge.
+
+This machine's own network is not touched, and no privilege is needed beyond user namespaces.
+"""
 
 import contextlib
 import os
@@ -48,7 +50,8 @@ class Namespace:
 
     def close(self):
         if self.holder.returncode is None:
-            # While it is open, no other namespace can get its number.
+            # The namespace is held open meanwhile, so that no other namespace can be given its
+            # number and have its processes killed by mistake.
             with open(f"/proc/{self.holder.pid}/ns/net"):
                 eventually(lambda: not self._kill_all())
             self.holder.communicate()
@@ -96,7 +99,7 @@ class Node(PrivateStack):
         return f"{self.key}@{self.ip}:{PORTS[daemon]}"
 
     def set_up(self, **sections):
-        """Each daemon listens, and has the lines given for it. Running daemons reload."""
+        """Starts or reloads every daemon, listening, and with the config lines given for it."""
         self.configure(
             "".join(
                 f'[{daemon}]\nlisten = "0.0.0.0:{port}"\n{sections.get(daemon, "")}\n'
@@ -124,14 +127,14 @@ class Node(PrivateStack):
             return cache.Client(**{"timeout": 30} | options)
 
     def cut_off(self):
-        """The switch drops its packets, and tells nobody."""
+        """Silently drops the node's packets, as a failed cable would."""
         self.switch.configure(f"ip link set {self.port} nomaster")
 
     def reconnect(self):
         self.switch.configure(f"ip link set {self.port} master switch")
 
     def slow_down(self, rate):
-        """What is sent to it."""
+        """Limits the rate at which the node receives."""
         self.switch.configure(
             f"tc qdisc replace dev {self.port} root tbf rate {rate} burst 128k latency 200ms"
         )

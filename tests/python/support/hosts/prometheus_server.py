@@ -22,7 +22,7 @@ class Prometheus:
         return json.loads(http_get(f"http://{self.address}/api/v1/{path}?{query}"))["data"]
 
     def series(self, expression):
-        """The labels and value of each."""
+        """Evaluates the expression, and returns the labels and the value of each series."""
         found = self.ask("query", query=expression)["result"]
         return [(series["metric"], float(series["value"][1])) for series in found]
 

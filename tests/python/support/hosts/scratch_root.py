@@ -1,4 +1,4 @@
-"""This host's root under a layer in memory, with processes and a network of its own."""
+"""A throw-away copy of this host: an overlay in memory, with its own processes and network."""
 
 import os
 import subprocess
@@ -85,5 +85,5 @@ class ScratchRoot:
         return result
 
     def start(self, *command, user):
-        """It runs until the root is closed."""
+        """Starts a command that runs until the root is closed."""
         self.started.append(subprocess.Popen(self._enter(command, user), env={"PATH": PATH}))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from support.host_abilities import TOOLS
 from support.private_stack import eventually
 
 NAMESPACES = ["--net", "--mount", "--uts", "--pid"]
@@ -58,7 +59,7 @@ echo started
 read -r
 """
 
-PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+PATH = TOOLS["PATH"]
 
 
 def why_slurm_cannot_run():
@@ -118,6 +119,6 @@ class SlurmCluster:
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", job)))
 
     def ended(self, job):
-        """The job's fields once it has left the queue for good, and until then None."""
+        """Returns the job's fields if it has left the queue for good, and otherwise None."""
         fields = self.job(job)
         return None if fields["JobState"] in ("PENDING", "RUNNING", "COMPLETING") else fields

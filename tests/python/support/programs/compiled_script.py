@@ -45,7 +45,7 @@ def two_sets_of_guards():
 
 
 def changing_shapes():
-    """How often it was compiled. A profile says at once that the size varies."""
+    """Returns how often it was compiled: once, if a cached profile says that the size varies."""
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(0) or graph)
     for size in (2, 3):
@@ -54,7 +54,7 @@ def changing_shapes():
 
 
 def many_kernels():
-    """How many kernels had been submitted when the last was written, and how many there are."""
+    """Returns how many kernels had been submitted when the last was written, and their total."""
     from torch._inductor.codecache import CppPythonBindingsCodeCache
     from torch._inductor.graph import GraphLowering
 

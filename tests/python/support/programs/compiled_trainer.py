@@ -52,7 +52,8 @@ def main(shared):
     compiled = torch.compile(model)
     state = {"model": model, "rng": stoker.RngState()}
     with stoker.Checkpointer(shared / "run", storage_every=100) as checkpoints:
-        start(state, seed=100)  # So that only what was restored can give the right result.
+        # This seed is wrong on purpose, so that only a restore can give the right result.
+        start(state, seed=100)
         last = checkpoints.restore(state)
         if last is None:
             start(state, seed=0)

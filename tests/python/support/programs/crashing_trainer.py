@@ -30,7 +30,7 @@ def train_one_step(state):
 
 def main(stager):
     with stoker.Checkpointer("run", storage_every=100) as checkpoints:
-        # Another seed, so that only what was restored can give the right weights.
+        # This seed is wrong on purpose, so that only a restore can give the right result.
         last = checkpoints.restore(state := start(100))
         if last is None:
             state = start(0)

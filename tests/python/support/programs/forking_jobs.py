@@ -32,7 +32,7 @@ def reference_job():
 
 
 class StopAtMiss(logging.Handler):
-    """From its first miss of generated code, a job is its own cold compile, and need not go on."""
+    """Ends a job at its first miss of generated code, since it would then compile for itself."""
 
     def emit(self, record):
         if record.getMessage().startswith(("fx graph cache miss", "Bypassing FX Graph Cache")):
@@ -57,7 +57,8 @@ def run(fact=None, second=False, switch=None, choice=0, cold=False):
         torch._inductor.config.fx_graph_cache = False
         torch._inductor.config.fx_graph_remote_cache = False
     if fact:
-        torch._inductor.decomposition.fast_random_decomps.cache_clear()  # A copy of the table.
+        # This cache holds a copy of the decomposition table, which some facts change.
+        torch._inductor.decomposition.fast_random_decomps.cache_clear()
         return FACTS[fact](second)
     if switch:
         SWITCHES[switch][choice]()
@@ -72,7 +73,8 @@ def serve():
     run()
     torch._dynamo.reset()
     SWITCHES.update(torch_switches.find())
-    gc.freeze()  # Or each child would copy the whole heap as it collects.
+    # Without this, each child would copy the whole heap when it collects garbage.
+    gc.freeze()
     send({name: len(choices) for name, choices in SWITCHES.items()})
     for line in sys.stdin:
         if (child := os.fork()) == 0:
@@ -87,7 +89,8 @@ def serve():
             os.killpg(child, signal.SIGKILL)  # Some switches start workers.
 
 
-if __name__ == "__main__":  # Those workers import this file.
+# Inductor's compile workers import this file, and must not serve.
+if __name__ == "__main__":
     ANSWERS = os.dup(1)
     os.dup2(2, 1)  # Some switches make PyTorch print.
     serve()

@@ -49,7 +49,8 @@ report = {
 }
 
 with stoker.Checkpointer("run", storage_every=100) as checkpoints:
-    state = fresh_state(seed=1)  # So that only what was restored can give the right losses.
+    # This seed is wrong on purpose, so that only a restore can give the right losses.
+    state = fresh_state(seed=1)
     last = checkpoints.restore(state)
     if last is None:
         state = fresh_state(seed=0)

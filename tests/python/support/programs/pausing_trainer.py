@@ -24,7 +24,7 @@ def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     with stoker.Checkpointer(folder / "checkpoints", storage_every=100) as checkpoints:
-        # Another seed, so that only what was restored can give the right losses.
+        # This seed is wrong on purpose, so that only a restore can give the right result.
         last = checkpoints.restore(state := ddp_run(100))
         if last is None:
             state = ddp_run(0)

@@ -40,7 +40,7 @@ class Saver:
         self.save.seal()
 
     def wait(self):
-        """Why it failed, if it did."""
+        """Returns why the save failed, if it did."""
         try:
             return self.save.wait()
         except stoker.Error as error:
@@ -53,7 +53,7 @@ class Saver:
         return {step.step: step.status for step in native.list_steps(self.directory)}
 
     def restore(self, number, memory):
-        """Where it came from, and whether every byte is right."""
+        """Returns where the step came from, and whether every byte is right."""
         step = next(step for step in native.list_steps(self.directory) if step.step == number)
         snapshot = native.Snapshot(step, memory)
         weights = ctypes.create_string_buffer(SIZE)

@@ -44,7 +44,7 @@ def bad_assembly(x, BLOCK: tl.constexpr):
 
 
 def machine_code(cubin):
-    """The executable sections. The others name the source's folder."""
+    """Returns only the executable sections, because the others name the source's folder."""
     (table,) = struct.unpack_from("<Q", cubin, 40)
     (count,) = struct.unpack_from("<H", cubin, 60)
     sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + 64 * i) for i in range(count))

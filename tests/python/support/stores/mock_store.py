@@ -1,11 +1,12 @@
 """A small S3 store on loopback, in the test's own process, for injecting faults on any machine.
-It checks Content-MD5 but no signature. tests/python/cluster has a real store."""
+
+It checks Content-MD5 but no signature. `seaweed` runs a real store.
+"""
 
 import base64
 import dataclasses
 import email.message
 import hashlib
-import http.server
 import os
 import re
 import ssl
@@ -15,9 +16,11 @@ import urllib.parse
 import uuid
 from xml.sax.saxutils import escape
 
+from support.stores.loopback_server import Handler, LoopbackServer, s3_error
+
 
 def serve_over_tls(server, folder):
-    """Call it before the server has a client. Returns the certificate, for AWS_CA_BUNDLE."""
+    """Switches a server that has no client yet to TLS. Returns the path for AWS_CA_BUNDLE."""
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=store"]
     command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
@@ -29,7 +32,7 @@ def serve_over_tls(server, folder):
 
 
 def use_endpoint(monkeypatch, folder, endpoint, key_id="ID", secret="secret"):
-    """Makes it the only store that this process, and those that it starts, know of."""
+    """Makes `endpoint` the only store that this process, and those that it starts, know of."""
     for name in list(os.environ):
         if name.startswith("AWS_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
@@ -52,30 +55,21 @@ class Request:
     proxied: bool
 
 
-class MockStore(http.server.ThreadingHTTPServer):
-    """`fault(request)` sees each request first. It may wait, may change the body, and may return a
-    status and S3's name for an error, to answer with."""
+class MockStore(LoopbackServer):
+    """The store. A test sets `fault` to a function that sees each request first.
+
+    That function may wait, or change the request's body. To refuse the request, it returns a status
+    and S3's name for an error.
+    """
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.fault = lambda request: None
         self.requests, self.objects, self.uploads = [], {}, {}
         self.lock = threading.Lock()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01]).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, *_):
-        """Clients hang up on it, as they should."""
-
     def answer(self, request):
-        """The status, the body and the headers."""
+        """Returns the status, the body and the headers of the reply."""
         if (digest := request.headers["Content-MD5"]) and (
             base64.b64decode(digest) != hashlib.md5(request.body).digest()
         ):
@@ -143,13 +137,10 @@ def _result(name, inside):
 
 
 def _error(status, name):
-    return status, f"<Error><Code>{name}</Code></Error>".encode(), {}
+    return *s3_error(status, name), {}
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Handler(Handler):
     def serve(self):
         store, url = self.server, urllib.parse.urlsplit(self.path)
         request = Request(
@@ -157,20 +148,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             urllib.parse.unquote(url.path[1:]),
             dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True)),
             self.headers,
-            self.rfile.read(int(self.headers.get("Content-Length", 0))),
+            self.read_body(),
             proxied=bool(url.netloc),
         )
         store.requests.append(request)
         fault = store.fault(request)
         with store.lock:
             status, body, headers = _error(*fault) if fault else store.answer(request)
-        self.send_response_only(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
+        self.reply(status, body, headers.items())
 
     do_GET = do_PUT = do_POST = do_DELETE = serve
-
-    def log_message(self, *_):
-        pass

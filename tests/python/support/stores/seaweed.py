@@ -2,17 +2,16 @@
 
 import contextlib
 import http.client
-import http.server
 import json
 import os
 import socket
 import subprocess
-import threading
 import urllib.parse
 import uuid
 
 from support.host_abilities import require_programs
 from support.private_stack import REPOSITORY, eventually
+from support.stores.loopback_server import Handler, LoopbackServer, s3_error
 from support.stores.mock_store import use_endpoint
 
 WEED = REPOSITORY / "build/seaweedfs/bin/weed"
@@ -35,7 +34,7 @@ def exchange(port, method, path, body=None, headers=()):
 
 
 class Seaweed:
-    """Its methods reach objects through the filer, so that they owe nothing to Stoker's S3 code."""
+    """The store. Its methods use SeaweedFS's own API, and so do not depend on Stoker's S3 code."""
 
     def __init__(self, folder):
         require_programs(WEED, remedy="./scripts/setup --tests needs micromamba, mamba or conda")
@@ -85,7 +84,7 @@ class Seaweed:
         self._filer("DELETE", key, query="?recursive=true")
 
     def keys(self, prefix):
-        """Of every object beneath it."""
+        """Returns the key of every object under the prefix."""
         reply, listing = self._filer("GET", f"{prefix}/", query="?limit=100000")
         found = []
         for entry in (json.loads(listing)["Entries"] or []) if reply.status == 200 else []:
@@ -94,46 +93,36 @@ class Seaweed:
         return found
 
 
-class Gate(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` may wait, and may return a status to answer with, a status and S3's
-    name for an error, "hang up", "lose the reply", or "flip a bit" of the body."""
+class FaultyProxy(LoopbackServer):
+    """Relays requests to the store. A test sets `fault(method, path)`, which sees each first.
+
+    That function may wait. It returns None to relay the request, or one of these:
+    - a status, or a status and S3's name for an error, to answer with;
+    - "hang up", to close the connection without relaying;
+    - "lose the reply", to relay the request and then close the connection;
+    - "flip a bit", to damage the request's body.
+    """
 
     def __init__(self, seaweed):
-        super().__init__(("127.0.0.1", 0), _Relay)
+        super().__init__(_Relay)
         self.seaweed, self.served = seaweed, []
         self.fault = lambda method, path: None
         self.prefix = f"{uuid.uuid4().hex[:8]}/an éxperiment+1"
         self.url = f"s3://{BUCKET}/{self.prefix}"
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=[0.01]).start()
 
-    def become_the_account(self, monkeypatch, folder):
+    def use_as_only_store(self, monkeypatch, folder):
         use_endpoint(monkeypatch, folder, self.endpoint, KEY_ID, SECRET)
 
-    def handle_error(self, *_):
-        """Clients hang up on it, as they should."""
 
-    def close(self):
-        self.shutdown()
-        self.server_close()
-
-
-class _Relay(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Relay(Handler):
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.read_body()
         fault = self.server.fault(self.command, self.path)
         if type(fault) is int:
             self.send_error(fault)
             return
         if isinstance(fault, tuple):
-            error = f"<Error><Code>{fault[1]}</Code></Error>".encode()
-            self.send_response_only(fault[0])
-            self.send_header("Content-Length", len(error))
-            self.end_headers()
-            self.wfile.write(error)
+            self.reply(*s3_error(*fault))
             return
         if fault == "flip a bit":
             body, fault = body[:-1] + bytes([body[-1] ^ 1]), None
@@ -145,15 +134,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         if fault:
             self.close_connection = True
             return
-        self.send_response_only(reply.status)
-        for name, value in reply.getheaders():
-            if name not in ("Content-Length", "Transfer-Encoding"):
-                self.send_header(name, value)
-        self.send_header("Content-Length", len(contents))
-        self.end_headers()
-        self.wfile.write(contents)
+        framing = ("Content-Length", "Transfer-Encoding")
+        self.reply(reply.status, contents, [h for h in reply.getheaders() if h[0] not in framing])
 
     do_GET = do_PUT = do_POST = do_DELETE = relay
-
-    def log_message(self, *_):
-        pass

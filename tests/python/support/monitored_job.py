@@ -7,12 +7,12 @@ import sys
 from support.private_stack import BIN, REPOSITORY
 from support.programs import PROGRAMS
 
-JOB = [sys.executable, PROGRAMS / "obedient_job.py"]
+JOB = [sys.executable, PROGRAMS / "interactive_job.py"]
 
 
 @contextlib.contextmanager
 def running_job(stack, folder):
-    """Gives a function that has the job do one thing, and returns the seconds that it took."""
+    """Starts a job. Yields a function that has it do one action, and returns the seconds taken."""
     with subprocess.Popen(
         [BIN / "stoker", "run", "--", *JOB, folder / "steps"],
         env={**stack.env, "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")},
@@ -44,5 +44,6 @@ def driver_double(folder):
         "LD_LIBRARY_PATH": str(libraries),
         "CUDA_VISIBLE_DEVICES": "0,1",
         "CUDA_DOUBLE_FOLDER": str(folder),
-        "VK_DRIVER_FILES": "/no/such.json",  # And no other.
+        # This hides the Vulkan devices, so that the two GPUs are the only ones.
+        "VK_DRIVER_FILES": "/no/such.json",
     }

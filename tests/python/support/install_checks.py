@@ -1,4 +1,8 @@
-"""What every way of installing must be able to do. `run` takes a command and `check`."""
+"""Checks that Stoker works after each way of installing it.
+
+Each takes `run`, a function that runs a command where Stoker was installed, as `PrivateStack.run`
+does.
+"""
 
 import json
 import signal

@@ -1,6 +1,7 @@
-"""Ways for a script to end. Each runs in a fork of this process, and so shares its imports.
+"""Runs each way for a script to end, and prints its exit status and standard error as JSON.
 
-Prints each one's exit status and standard error, as JSON.
+Each runs in a fork of this process, so that PyTorch is imported only once. A failure is *heard* if
+some call has raised it to the script.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ STATE = {"w": torch.ones(4)}
 kept = []
 
 
-def doomed():
+def failing_checkpointer():
     """A checkpointer whose step 1 fails in the stager, where a file is in its way."""
     os.mkdir("run")
     Path("run/step-1").touch()
@@ -29,12 +30,12 @@ def doomed():
 
 
 def no_close():
-    kept.append(checkpoints := doomed())
+    kept.append(checkpoints := failing_checkpointer())
     checkpoints.save(1, STATE)
 
 
 def exit_in_block(*status):
-    with doomed() as checkpoints:
+    with failing_checkpointer() as checkpoints:
         checkpoints.save(1, STATE)
         sys.exit(*status)
 
@@ -45,23 +46,23 @@ def exit_without_close(status):
 
 
 def caught_exception_in_block():
-    with contextlib.suppress(ZeroDivisionError), doomed() as checkpoints:
+    with contextlib.suppress(ZeroDivisionError), failing_checkpointer() as checkpoints:
         checkpoints.save(1, STATE)
         raise ZeroDivisionError
 
 
 def dropped():
-    return doomed().save(1, STATE)
+    return failing_checkpointer().save(1, STATE)
 
 
 def heard_from_wait():
-    kept.append(checkpoints := doomed())
+    kept.append(checkpoints := failing_checkpointer())
     with contextlib.suppress(stoker.Error):
         checkpoints.save(1, STATE).wait()
 
 
 def heard_from_close():
-    with contextlib.suppress(stoker.Error), doomed() as checkpoints:
+    with contextlib.suppress(stoker.Error), failing_checkpointer() as checkpoints:
         checkpoints.save(1, STATE)
 
 
@@ -102,6 +103,7 @@ def save_heard():
         dcp.save(STATE, storage_writer=StorageWriter("bad"))
 
 
+# Each row has the expected exit status, and then the function to call and its arguments.
 ENDINGS = {
     "no close": (1, no_close),
     "exit() in the block": (1, exit_in_block),
@@ -138,7 +140,8 @@ def main():
         if (child := os.fork()) == 0:
             os.chdir(folder)
             os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
-            gc.freeze()  # Or most of the time would go on collecting torch at exit.
+            # Without this, most of the time would go on collecting torch's objects at exit.
+            gc.freeze()
             function(*arguments)
             return
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,7 +1,7 @@
-"""What each page's examples take as given, and what must be so after them.
+"""What each page's examples take as given, and what must be true after they have run.
 
-A scene is a generator. It makes files in the current folder, and yields the names that the Python
-examples use. Once they have run, it is sent all the names that they then have.
+A page's setup is a generator. It makes files in the current folder, and yields the variables that
+the page's Python examples use. When the examples have run it is sent their variables, to check.
 """
 
 import json
@@ -162,7 +162,7 @@ def cluster():
     assert cli("keys", "ls") == []
 
 
-SCENES = {
+SETUPS = {
     "README.md": readme,
     "docs/checkpoints.md": checkpoints,
     "docs/checkpoints/adapters.md": adapters,

@@ -1,4 +1,8 @@
-"""Training runs that a seed puts together from PyTorch's own parts and those of its libraries."""
+"""Training runs that are generated from a seed, out of the real classes of PyTorch and PEFT.
+
+A seed chooses a `Recipe`: an optimizer, a scheduler, a layer, a data source and when to save. A
+`Run` builds that recipe and trains it.
+"""
 
 import dataclasses
 import inspect
@@ -122,7 +126,7 @@ PARALLELISMS = (
 
 @dataclasses.dataclass
 class Recipe:
-    """All that a seed decides. Consecutive seeds go through every choice of the first fields."""
+    """The choices that a seed makes. Consecutive seeds cycle through the first four fields."""
 
     parallelism: str | None
     optimizer: str
@@ -154,7 +158,9 @@ class Recipe:
         moment = choose.choice(MOMENTS)
         data = choose.choice(DATA)
         if parallelism in ("ddp with PowerSGD", "post-local SGD"):
-            data = choose.choice(DATA[:2])  # Neither these nor a loader resume exactly in stock.
+            # Stock PyTorch resumes neither these modes nor a loader exactly, so the two are never
+            # combined.
+            data = choose.choice(DATA[:2])
         middle = moment == "mid-accumulation"
         return cls(
             parallelism,
@@ -196,7 +202,7 @@ class Progress:
 
 
 class Run:
-    """A recipe's objects. `seed` gives them their first values, and none of their form."""
+    """A recipe's objects. `seed` decides their initial values, and the recipe all the rest."""
 
     def __init__(self, recipe, seed):
         import torchmetrics
@@ -298,7 +304,7 @@ class Run:
         return loss
 
     def _train_on(self, tokens):
-        """Two batches make a step."""
+        """Accumulates one batch's gradients, and steps the optimizer after every second batch."""
         if self.recipe.parallelism == "local steps":
             with self.model.no_sync():
                 loss = self._backward(tokens).item()
@@ -320,7 +326,7 @@ class Run:
         return loss, *seen, average
 
     def train(self, save=None):
-        """The loss and the metrics of each batch that is left. `save` is given the state."""
+        """Trains to the end and returns each batch's results. It calls `save(state)` once."""
         results, batches = [], self._batches()
         resumed_at = self.progress.batch
         while self.progress.batch < BATCHES:

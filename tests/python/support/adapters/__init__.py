@@ -1,0 +1,1 @@
+"""Small training runs under the libraries that Stoker has adapters for."""
