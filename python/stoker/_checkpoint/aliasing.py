@@ -1,13 +1,22 @@
 """Which tensors share memory, in the state being filled and in the checkpoint."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .objects import Path, show
+from .objects import Path
 from .tensors import dtype_named
 from .tree import Read, SavedTensor
+
+
+class Firmness(enum.IntEnum):
+    """Which tensor keeps the memory that two share in the state, but not in the checkpoint."""
+
+    LOOSE = 0  # In a plain container. It gives way to any other, and is replaced.
+    STATE_DICT = 1  # It gives way to a module, but nothing says which of two state dicts is live.
+    FIRM = 2  # A module's, or one that the script would not see replaced.
 
 
 class Claim(NamedTuple):
@@ -17,6 +26,7 @@ class Claim(NamedTuple):
     offsets: tuple[int, ...] | None
     memory: torch.Tensor
     path: Path
+    firmness: Firmness = Firmness.FIRM
 
 
 def storage_start(tensor: torch.Tensor) -> int:
@@ -45,6 +55,15 @@ def view_of(saved: SavedTensor) -> Any:
     about = saved.about
     strides = tuple(about.get("strides", ()))
     return saved.rank, about["storage"], about.get("offset"), saved.dtype, saved.shape, strides
+
+
+def lies_as_saved(saved: SavedTensor, tensor: torch.Tensor) -> bool:
+    """Whether `tensor` covers the same bytes of its storage as `saved` did, in the same order."""
+    return (
+        saved.about.get("offset") == tensor.storage_offset() * tensor.itemsize
+        and tuple(saved.about["strides"]) == tensor.stride()
+        and dtype_named(saved.dtype) is tensor.dtype
+    )
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
@@ -77,7 +96,7 @@ def distinct(claims: list[Claim]) -> list[Claim]:
     return list(views.values())
 
 
-def overlaps(claims: list[Claim]) -> list[str]:
+def overlaps(claims: list[Claim]) -> list[tuple[Claim, Claim]]:
     """Finds tensors of one storage that overlap in the state as they did not when saved."""
     found = []
     last, end = claims[0], 0
@@ -88,14 +107,27 @@ def overlaps(claims: list[Claim]) -> list[str]:
         solid = extent <= memory.numel()
         collides = start < end and (solid or start == last.memory.data_ptr())
         if collides and claim is not last and not saved_together(last, claim):
-            found.append(
-                f"{show(last.path)} and {show(claim.path)}: share memory in the state, but not "
-                "in the checkpoint"
-            )
+            found.append((last, claim))
         stop = start + (extent if solid else 1) * memory.itemsize
         if stop > end:
             last, end = claim, stop
     return found
+
+
+def giving_way(claims: list[Claim]) -> set[int]:
+    """The identities of the claims on one storage that must go, for the rest to be filled."""
+    gone: set[int] = set()
+    while len(claims := [claim for claim in claims if id(claim) not in gone]) > 1:
+        losers = {
+            id(claim)
+            for pair in overlaps(claims)
+            for claim, rival in (pair, pair[::-1])
+            if claim.firmness is Firmness.LOOSE or claim.firmness < rival.firmness
+        }
+        if not losers:
+            break
+        gone |= losers
+    return gone
 
 
 def saved_together(a: Claim, b: Claim) -> bool:

@@ -42,15 +42,13 @@ class _BlankPickler(Pickler):
         return NotImplemented
 
 
-def dumps(module: nn.Module, state: Any) -> bytes | None:
-    """The pickle of `module` with the weights in `state` on the meta device, if it can be made."""
+def dumps(module: nn.Module, state: Any) -> tuple[bytes, dict[str, Any]]:
+    """As `pickling.dumps`, with the weights that are in `state` on the meta device."""
     stream = io.BytesIO()
-    try:
-        weights = set(map(id, registered(module).values())) & set(map(id, state.values()))
-        _BlankPickler(stream, weights).dump(module)
-    except Exception:  # It can still be loaded into a module that its owner has made.
-        return None
-    return stream.getvalue()
+    weights = set(map(id, registered(module).values())) & set(map(id, state.values()))
+    pickler = _BlankPickler(stream, weights)
+    pickler.dump(module)
+    return stream.getvalue(), pickler.named
 
 
 def allocate(module: nn.Module, device: torch.device) -> None:

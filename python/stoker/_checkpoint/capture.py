@@ -7,7 +7,7 @@ docs/formats.md lists its nodes.
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,7 @@ class Capture:
     `places` has the tensors that are not this rank's alone, by index.
     `deferrable` has the indices of the tensors that only the optimizers in `overlap` change.
     `statefuls` has each object that gave a state dict, with its path and what it gave.
+    `added` has those of them for which `is_added` says that a restart's state will have none.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Capture:
         world_size: int = 1,
         shards: ShardFinder | None = None,
         overlap: Sequence[Optimizer] = (),
+        is_added: Callable[[Path], bool] = lambda _: False,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.tensor_paths: list[Path] = []
@@ -89,7 +91,9 @@ class Capture:
         self.needs: list[Needs] = []
         self.deferrable: set[int] = set()
         self.statefuls: list[tuple[Path, Any, Any]] = []
+        self.added: list[tuple[Path, Any]] = []
         self._state = state
+        self._is_added = is_added
         self._world_size = world_size
         self._shards = shards or ShardFinder()
         self._state_dicts = modules.StateDicts()
@@ -171,8 +175,15 @@ class Capture:
 
     def _compound(self, value: Any, path: Path) -> Any:
         if type(value) not in _BUILT_IN and is_stateful(value):
+            # A second name for an object needs nothing of its own.
+            added = (
+                not self._statefuls and self._seen[id(value)][0] == path and self._is_added(path)
+            )
+            if added:
+                self.added.append((path, value))
             with self._inside_stateful(notes_sharing=not isinstance(value, nn.Module | Optimizer)):
-                return self._stateful(value, path)
+                node = self._stateful(value, path, added)
+            return ("added", node) if added else node
         if isinstance(value, dict):
             return self._dict(value, path)
         # As in DCP, a list is one value unless there is a tensor or a dict in it.
@@ -349,7 +360,7 @@ class Capture:
             self._statefuls -= 1
             self._seen, self._notes_sharing = outer
 
-    def _stateful(self, value: Any, path: Path) -> Any:
+    def _stateful(self, value: Any, path: Path, added: bool) -> Any:
         with asking_for_state(value, path):
             if isinstance(value, nn.Module):
                 state = self._state_dicts.take(value)
@@ -360,8 +371,8 @@ class Capture:
         self.statefuls.append((path, value, state))
         if isinstance(value, nn.Module):
             module = "module", self._module(value, state, path)
-            if self._statefuls > 1 and (blank := blank_modules.dumps(value, state)) is not None:
-                return *module, self._pickled(blank, beside(path, "blank"))[1]
+            if added or self._statefuls > 1:
+                return *module, *self._blank(value, state, path, added)
             return module
         if isinstance(value, Optimizer) and optimizers.can_be_named(value, state):
             return self._optimizer(value, state, path)
@@ -369,6 +380,22 @@ class Capture:
         if loaders.is_loader(value):
             return *node, self._dict(loaders.generator_states(value), beside(path, "generators"))
         return node
+
+    def _blank(self, module: nn.Module, state: Any, path: Path, required: bool) -> list[int]:
+        """The number of the pickle from which `module` can be made again, if there can be one."""
+        try:
+            data, named = blank_modules.dumps(module, state)
+        except Exception as error:
+            if not required:  # It can still be loaded into a module that its owner has made.
+                return []
+            raise InvalidArgument(
+                f"{show(path)} was not in the state at the start, so a restore would have to make "
+                f"it, but it cannot be pickled: {error}; put it there before restore, or put its "
+                "state_dict() there instead"
+            ) from error
+        if required:
+            self.needs.append(Needs(path, named, in_stateful=False))
+        return [self._pickled(data, beside(path, "blank"))[1]]
 
     def _optimizer(self, value: Optimizer, state: dict[str, Any], path: Path) -> Any:
         prefix, groups = naming = self.index.name(value)

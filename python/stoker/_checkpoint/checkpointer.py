@@ -5,6 +5,7 @@ import functools
 import operator
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Iterable
 from types import TracebackType
@@ -19,6 +20,7 @@ from . import arguments, candidates, exit_status, slips, unclosed
 from .capture import check_root
 from .handle import SaveHandle
 from .merging import PerRank
+from .origins import Origins, is_temporary
 from .ranks import Ranks, world
 from .restoration import Restoration
 from .saver import Saver, collector_paused
@@ -188,6 +190,7 @@ class Checkpointer:
             Corrupt: No step that was tried is intact. Tensors may be partly overwritten.
             NotFound: There is no such `step`.
         """
+        is_named = not is_temporary(sys.getrefcount(state))
         self._check_usable()
         if not self._saver.has_saved:
             self._cleanup.close_dropped_rivals()
@@ -196,7 +199,9 @@ class Checkpointer:
         try:
             with Hold() as hold, self._saver.order.turn(hold):
                 try:
-                    restored, notes = self._restore(hold, state, step, rewind, per_rank, options)
+                    restored, notes = self._restore(
+                        hold, state, is_named, step, rewind, per_rank, options
+                    )
                 except BaseException as error:
                     interrupted |= isinstance(error, Cancelled) or not isinstance(error, Exception)
                     raise
@@ -216,6 +221,7 @@ class Checkpointer:
         self,
         hold: Hold,
         state: Any,
+        is_named: bool,
         step: int | None,
         rewind: bool,
         per_rank: PerRank,
@@ -223,20 +229,20 @@ class Checkpointer:
     ) -> tuple[int | None, list[str]]:
         """Returns the step and the warnings."""
 
-        def start() -> tuple[int | None, Survey]:
+        def start() -> tuple[int | None, Origins, Survey]:
             check_root(state)
             arguments.choice("per_rank", per_rank, (None, "first", "skip"))
             wanted = None if step is None else arguments.integer("step", step, 0)
-            return wanted, Survey(state)
+            return wanted, Origins(state, from_restore=True, is_named=is_named), Survey(state)
 
         def fill(candidate: native.Step) -> None:
-            sources = []
+            sources, restorations = [], []
 
             def prepare() -> Restoration:
                 sources.append(candidates.open_step(candidate, self._ranks, per_rank))
-                restoration = Restoration(sources[0], state, **options)
-                restoration.prepare(candidate.path)
-                return restoration
+                restorations.append(Restoration(sources[0], state, origins, **options))
+                restorations[0].prepare(candidate.path)
+                return restorations[0]
 
             try:
                 restoration = self._ranks.together(prepare)
@@ -251,6 +257,8 @@ class Checkpointer:
                 self._ranks.together(restoration.apply)
                 self._restored_from, self._missing = sources[0].origin, restoration.missing
             finally:
+                for restoration in restorations:
+                    restoration.close()
                 for source in sources:
                     source.close()
 
@@ -259,13 +267,15 @@ class Checkpointer:
         self._restored_from, self._missing = None, []
         with collector_paused():
             with slips.explaining_a_wait("restore", self._ranks.size):
-                wanted, survey = self._ranks.together(start)
+                wanted, origins, survey = self._ranks.together(start)
             # Ranks that are in a collective must not be left there by one that a signal has ended.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
                 restored, notes = self._saver.writer.restore(
                     wanted, rewind, self._ranks.gather, fill
                 )
             self._saver.restorable = survey.classes
+            if self._saver.origins is None:
+                self._saver.origins = origins
             self._schedule.resume_from(restored)
             self._due_in_storage = None
             # A process that restores no optimizer is unlikely to save.

@@ -12,9 +12,12 @@ from stoker import OutOfMemory
 
 from .aliasing import (
     Claim,
+    Firmness,
     distinct,
+    giving_way,
     is_allocated,
     is_expanded,
+    lies_as_saved,
     overlaps,
     saved_alike,
     saved_together,
@@ -59,7 +62,9 @@ class Destinations:
         self._shards = shards
         self._storages: dict[int, list[Claim]] = {}
         self._requests: list[Request] = []
+        self._fallbacks: list[tuple[Claim, Request]] = []
         self._views: dict[Any, Any] = {}
+        self._filled_storages: dict[Any, torch.UntypedStorage] = {}
         self._templates: list[torch.Tensor] = []
 
     def _pieces(self, tensor: Any, path: Path) -> Sequence[tuple[Any, torch.Tensor]]:
@@ -75,12 +80,47 @@ class Destinations:
             self._templates.append(memory)
         if is_dtensor(tensor):
             self._templates.append(tensor)
-        if "storage" in saved.about:
-            self._views.setdefault((view_of(saved), private), tensor)
+        self._note_view(saved, tensor, private)
+
+    def _note_view(self, saved: SavedTensor, tensor: Any, private: bool) -> None:
+        """Remembers `tensor`, so that what shared its storage when saved can do so again."""
+        if "storage" not in saved.about:
+            return
+        self._views.setdefault((view_of(saved), private), tensor)
+        if is_dense(tensor) and lies_as_saved(saved, tensor):
+            key = saved.rank, saved.about["storage"], tensor.device, private
+            self._filled_storages.setdefault(key, tensor.untyped_storage())
 
     def request(self, request: Request) -> Callable[[], Any]:
         self._requests.append(request)
         return request
+
+    def claim_or_replace(
+        self, fallback: Request, tensor: torch.Tensor, firmness: Firmness
+    ) -> Callable[[], Any]:
+        """As `claim`, but `fallback` gets new memory if another tensor needs that of `tensor`."""
+        fallback.result = tensor
+        claim = Claim(fallback.saved, None, tensor, fallback.path, firmness)
+        self._fallbacks.append((claim, fallback))
+        if tensor.numel():
+            self._storages.setdefault(storage_start(tensor), []).append(claim)
+        return fallback
+
+    def settle_shared_memory(self) -> set[Path]:
+        """Decides which tensors given to `claim_or_replace` are replaced, and returns those."""
+        losers: set[int] = set()
+        for claims in self._storages.values():
+            if len(claims) > 1 and self._source.exact:
+                losers |= giving_way(claims)
+                claims[:] = [claim for claim in claims if id(claim) not in losers]
+        self._storages = {start: claims for start, claims in self._storages.items() if claims}
+        for claim, fallback in self._fallbacks:
+            if id(claim) in losers:
+                self._requests.append(fallback)
+            else:
+                self._templates.append(claim.memory)
+                self._note_view(claim.saved, claim.memory, private=False)
+        return {claim.path for claim, _ in self._fallbacks if id(claim) in losers}
 
     def conflicts(self) -> list[str]:
         """Where the template's memory cannot hold what was saved."""
@@ -95,13 +135,17 @@ class Destinations:
                         "memory, but not in the checkpoint"
                     )
             if len(claims) > 1 and self._source.exact:
-                found += overlaps(claims)
+                found += [
+                    f"{show(first.path)} and {show(second.path)}: share memory in the state, but "
+                    "not in the checkpoint"
+                    for first, second in overlaps(claims)
+                ]
         return found
 
     def check(self) -> None:
         """Reads what is bound for the state's own tensors, and writes none of them."""
         claims = [claim for claims in self._storages.values() for claim in claims]
-        reads = [Read(saved, offsets, memory) for saved, offsets, memory, _ in claims]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in claims]
         for request in self._requests:
             if request.offered is not None:
                 pieces = self._pieces(request.offered, request.path)
@@ -117,7 +161,7 @@ class Destinations:
         direct: list[Read] = []
         bounced: list[Read] = []
         for claims in self._storages.values():
-            for saved, offsets, memory, _ in claims if len(claims) == 1 else distinct(claims):
+            for saved, offsets, memory, *_ in claims if len(claims) == 1 else distinct(claims):
                 read = Read(saved, offsets, memory)
                 plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
                 same = plain and memory.dtype is dtype_named(saved.dtype)
@@ -163,8 +207,8 @@ class Destinations:
                 sharing.setdefault(key, []).append(request)
             else:
                 self._adopt(request, _new_tensor(request))
-        for requests in sharing.values():
-            self._allocate_together(requests)
+        for key, requests in sharing.items():
+            self._allocate_together(requests, self._filled_storages.get(key))
 
     def _is_free(self, request: Request) -> bool:
         for offsets, memory in self._pieces(request.offered, request.path):
@@ -177,11 +221,14 @@ class Destinations:
                 return False
         return True
 
-    def _allocate_together(self, requests: list[Request]) -> None:
-        """Gives views of one saved storage one new storage."""
+    def _allocate_together(
+        self, requests: list[Request], storage: torch.UntypedStorage | None
+    ) -> None:
+        """Gives views of one saved storage one storage: the state's own, if it has room."""
         spans = [span_of(request.saved) for request in requests]
-        low = min(start for start, _ in spans) // 16 * 16
-        storage = None
+        low = 0
+        if storage is None or storage.nbytes() < max(end for _, end in spans):
+            low, storage = min(start for start, _ in spans) // 16 * 16, None
         for request in requests:
             saved = request.saved
             twin = self._views.get((view_of(saved), request.private))

@@ -13,6 +13,7 @@ from stoker._native import checkpoint as native
 
 from . import optimizers
 from .capture import Capture, Place
+from .changes import Changes
 from .objects import Path, show
 from .tensors import dtype_name, kind_of
 
@@ -170,7 +171,15 @@ class Layout:
             ],
             "values": value_keys,
         }
-        self.structure = json.dumps(described, separators=(",", ":")).encode()
+        self._described = _json(described)
+
+    def structure(self, changes: Changes) -> bytes:
+        """The state tree to store. Only `changes` differs among the saves of one layout."""
+        return b'%s,"changes":%s}' % (self._described.removesuffix(b"}"), _json(changes._asdict()))
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 class _Keys:

@@ -13,12 +13,13 @@ from .objects import (
     holds_live_state,
     holds_stateful,
     is_frozen,
+    is_module_state_dict,
     is_stateful,
     object_state,
     set_object_state,
     show,
 )
-from .tree import Branch, Node
+from .tree import Branch, Node, holds_object
 
 NOTHING_FILLED = "none of its weights is in the checkpoint under the name that it has in the state"
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque}
@@ -62,6 +63,24 @@ def check_keys(m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], pa
             m.problem((*path, str(key)), "in the checkpoint, but not in the state")
 
 
+def _with_keys_of_the_run(
+    m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
+) -> dict[Any, Any]:
+    """`own` with a blank for each key that the run added, and without those that it dropped."""
+    may_gain = not (m.partial or is_module_state_dict(own)) and m.reuse.may_gain_keys(path)
+    added = {
+        key: MISSING
+        for key, child in saved.items()
+        if key not in own
+        and (m.reuse.is_optional((*path, str(key))) or (may_gain and not holds_object(child)))
+    }
+    return added | {
+        key: value
+        for key, value in own.items()
+        if key in saved or not m.reuse.is_optional((*path, str(key)))
+    }
+
+
 def _leaves_no_key(value: Any) -> bool:
     """Whether DCP would have written nothing for it."""
     value = get_state(value) if is_stateful(value) else value
@@ -71,7 +90,7 @@ def _leaves_no_key(value: Any) -> bool:
 def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     own = template if isinstance(template, dict) else {}
     saved = saved_items(m, node, own, path)
-    if isinstance(own, collections.OrderedDict) and "_metadata" in vars(own):
+    if is_module_state_dict(own):
         # A module's state dict is as strict as a module, unless loading code is to judge it.
         scope = scope._replace(strict=not scope.private)
         fixed = bool(own) and (not scope.private or m.partial or not m.source.exact)
@@ -84,6 +103,8 @@ def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -
     else:
         # Other dicts may gain and lose keys as a run goes on, unless they lay out live state.
         fixed = bool(own) and scope.in_place and (not path or holds_live_state(own))
+    if fixed and scope.in_place and saved.keys() != own.keys():
+        own = _with_keys_of_the_run(m, saved, own, path)
     if fixed:
         check_keys(m, saved, own, path)
     builds = {
@@ -95,8 +116,9 @@ def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -
         kept = (key for key in own if key not in builds and (fixed or _leaves_no_key(own[key])))
         builds |= {key: m.keep(own[key], scope) for key in kept}
 
+    own = template if isinstance(template, dict) else {}
     alike = own is template and (not m.source.exact or node.cls in (None, class_name(type(own))))
-    in_place = own is template and (fixed or alike or not path) and m.may_refill(own, scope)
+    in_place = own is template and (fixed or alike or not path) and m.may_refill(own, path, scope)
     cls: Any = dict
     if own is template and (in_place or not m.source.exact):
         cls = type(own)
@@ -139,7 +161,9 @@ def _empty_dict(cls: Any, template: Any) -> Any:
 def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     is_sequence = isinstance(template, list | tuple | collections.deque)
     own = list(template) if is_sequence else []
-    if len(own) != len(node.children) and holds_stateful(own) and not m.partial:
+    if scope.in_place and m.reuse.is_optional((*path, min(len(own), len(node.children)))):
+        del own[len(node.children) :]  # The run itself changed the length.
+    elif len(own) != len(node.children) and holds_stateful(own) and not m.partial:
         m.problem(
             path, f"{len(node.children)} items in the checkpoint, but {len(own)} in the state"
         )
@@ -159,7 +183,7 @@ def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
         and not isinstance(template, tuple)
         and (type(template) is cls or not path)
         and getattr(template, "maxlen", None) == node.about
-        and m.may_refill(template, scope)
+        and m.may_refill(template, path, scope)
     )
 
     extras = constant({})
@@ -208,7 +232,7 @@ def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Sco
     in_place = (
         type(template) is cls
         and (not path or not is_frozen(template))
-        and m.may_refill(template, scope)
+        and m.may_refill(template, path, scope)
     )
     if type(own) is dict:
         own = _Attributes(own)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from . import blank_modules, loaders
 from .match_tensors import device_for
-from .matcher import PRIVATE, Build, Matcher, constant
+from .matcher import PRIVATE, Build, Matcher, Scope, constant
 from .objects import MISSING, Path, beside, get_state, loading_state, set_state
 from .rng import RngState
 from .tree import Branch, Node, SavedTensor, SavedValue, Unmapped, holds_object, leaves
@@ -73,8 +73,13 @@ def _needs_guide(m: Matcher, node: Node, is_loader: bool) -> bool:
     )
 
 
+def was_added(node: Node, scope: Scope) -> bool:
+    """Whether the run put this object in a plain container, and saved what it takes to make one."""
+    return scope.in_place and isinstance(node, Branch) and node.about == "added"
+
+
 def new_object(m: Matcher, node: Node, path: Path) -> Build:
-    """A stateful object inside a saved state dict, where its owner has none to load it into."""
+    """Makes a module or a generator, where the state has none to load what was saved into."""
     if isinstance(node, Branch) and node.cls == "Generator":
         return other(m, node.children[0], None, torch.Generator(), path)
     if isinstance(node, Branch) and isinstance(node.extras, SavedValue):

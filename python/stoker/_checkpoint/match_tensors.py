@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from . import tensors
+from .aliasing import Firmness
 from .destinations import Request
 from .matcher import Build, Matcher, Owner, Scope, constant
 from .objects import MISSING, Path, beside, class_name
@@ -16,11 +17,16 @@ from .tree import Branch, SavedTensor
 def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
     dtype = tensors.dtype_named(saved.dtype)
     usable = tensors.is_dense(template)
-    if usable and scope.in_place and _is_placeholder(m, saved, template):
-        scope = scope._replace(strict=False)
     if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
+        if scope.in_place and (firmness := m.reuse.firmness(path)) is not Firmness.FIRM:
+            fallback = Request(saved, path, template.device, dtype, detached=scope.detached)
+            return m.destinations.claim_or_replace(fallback, template, firmness)
         m.destinations.claim(saved, template, path)
         return constant(template)
+    if usable and scope.in_place and m.reuse.may_have_outgrown(path, saved, template):
+        return m.destinations.request(Request(saved, path, template.device, dtype))
+    if usable and scope.strict and not scope.in_place and _is_retyped(m, saved, template):
+        return _retyped_buffer(m, saved, template, path)
 
     request = Request(saved, path, device_for(saved.device, template, scope), dtype)
     request.detached, request.private = scope.detached, scope.private
@@ -54,17 +60,32 @@ def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scop
     return m.destinations.request(request)
 
 
-def _is_placeholder(m: Matcher, saved: SavedTensor, template: torch.Tensor) -> bool:
-    """Whether a tensor in a plain container only stands where the run will put another.
+def _is_retyped(m: Matcher, saved: SavedTensor, buffer: torch.Tensor) -> bool:
+    """Whether a module's buffer is one that arithmetic may have given a wider dtype.
 
-    It does if it is empty, or if the state has it under two names whose values came apart.
+    A count that starts as `tensor(0)` does that. Any other difference in dtype is the model's.
     """
-    if template.requires_grad or type(template) is torch.nn.Parameter:
+    if type(buffer) is torch.nn.Parameter or buffer.requires_grad or buffer.shape != saved.shape:
         return False
-    first = m.first_use.setdefault(id(template), saved)
-    if first is not saved and not ("storage" in saved.about and first.about == saved.about):
-        return m.source.exact
-    return not template.numel() and template.shape != saved.shape
+    if not torch.can_cast(tensors.dtype_named(saved.dtype), buffer.dtype):
+        return True
+    return buffer.ndim == 0 and not m.cast
+
+
+def _retyped_buffer(m: Matcher, saved: SavedTensor, buffer: torch.Tensor, path: Path) -> Build:
+    """Converts the value as `load_state_dict` does, unless that would change it."""
+    request = Request(saved, path, buffer.device, tensors.dtype_named(saved.dtype))
+    request.detached = request.private = True
+    loaded = m.destinations.request(request)
+
+    def build() -> Any:
+        value = loaded()
+        if not value.is_complex() and torch.equal(value.to(buffer.dtype).to(value.dtype), value):
+            return buffer.copy_(value)
+        buffer.data = value
+        return buffer
+
+    return build
 
 
 def _is_meta(template: Any) -> bool:
@@ -93,10 +114,12 @@ def _agrees(m: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bo
         m.problem(
             path, f"shape {list(shape)} in the checkpoint, but {list(template.shape)} in the state"
         )
-    if dtype != (wanted := tensors.dtype_name(template.dtype)) and not m.cast:
-        m.problem(
-            path, f"{dtype} in the checkpoint, but {wanted} in the state; cast=True converts it"
-        )
+    if dtype != (wanted := tensors.dtype_name(template.dtype)):
+        text = f"{dtype} in the checkpoint, but {wanted} in the state"
+        if not torch.can_cast(tensors.dtype_named(dtype), template.dtype):
+            m.problem(path, f"{text}, which would truncate it; give it the saved dtype")
+        elif not m.cast:
+            m.problem(path, f"{text}; cast=True converts it")
     return len(m.problems) == before
 
 

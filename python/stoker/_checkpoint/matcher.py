@@ -21,10 +21,12 @@ from .module_code import own_code, registered
 from .modules import StateDicts
 from .objects import MISSING, Path, class_name, show
 from .optimizers import ParameterIndex
+from .origins import Origins
 from .pickling import Trust, UntrustedError
 from .refilling import Refiller
+from .reuse import Reuse
 from .shards import ShardFinder, is_dtensor, sharded_dimensions
-from .tree import Branch, Node, SavedTensor, SavedValue, Source
+from .tree import Branch, Node, SavedTensor, SavedValue, Source, entries_of
 
 Build: TypeAlias = Callable[[], Any]
 
@@ -58,7 +60,14 @@ class Matcher(abc.ABC):
     """One attempt to fill one state from one checkpoint."""
 
     def __init__(
-        self, source: Source, state: Any, *, weights_only: bool, cast: bool, partial: bool
+        self,
+        source: Source,
+        state: Any,
+        origins: Origins,
+        *,
+        weights_only: bool,
+        cast: bool,
+        partial: bool,
     ) -> None:
         self.source = source
         self.state = state
@@ -70,11 +79,15 @@ class Matcher(abc.ABC):
         self.problems: list[str] = []
         self.missing: list[str] = []  # The keys of the state that are left as they were.
         self.filled_modules = 0
-        self.first_use: dict[int, SavedTensor] = {}  # By the identity of a tensor of the state.
         self.state_dicts = StateDicts()
         self.last: list[Build] = []  # To run after everything else.
         self._refilled: dict[int, Any] = {}
-        self.refiller = Refiller(self._refilled)
+        self.root = source.root(self.trust)
+        saved_keys: set[Path] = {(str(key),) for key in entries_of(self.root)}
+        self.reuse = Reuse(
+            origins, source.changes, saved_keys - origins.root.steps if partial else set()
+        )
+        self.refiller = Refiller(self._refilled, self.reuse)
 
     @abc.abstractmethod
     def match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
@@ -172,9 +185,9 @@ class Matcher(abc.ABC):
             return None
         return found
 
-    def may_refill(self, template: Any, scope: Scope) -> bool:
+    def may_refill(self, template: Any, path: Path, scope: Scope) -> bool:
         """Whether `template` may be changed in place. That holds once for each object."""
-        if not scope.in_place or id(template) in self._refilled:
+        if not scope.in_place or id(template) in self._refilled or self.reuse.replaces(path):
             return False
         self._refilled[id(template)] = template
         return True

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from .changes import Changes
 from .tree import (
     Branch,
     Group,
@@ -95,6 +96,13 @@ class Merger:
             nodes[0].cls,
             nodes[0].sharded,
         )
+
+
+def join_changes(ranks: Sequence[Changes]) -> Changes:
+    """What any of the saving ranks had replaced is replaced on every rank."""
+    lists: Any = zip(*(changes[1:] for changes in ranks), strict=True)
+    joined = ([item for items in column for item in items] for column in lists)
+    return Changes(all(changes.from_restore for changes in ranks), *joined)
 
 
 def _columns(rows: Sequence[dict[Any, Node]]) -> dict[Any, list[Node]]:

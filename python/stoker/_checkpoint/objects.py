@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -57,6 +57,22 @@ def is_stateful(value: object) -> bool:
         and callable(getattr(owner, "state_dict", None))
         and callable(getattr(owner, "load_state_dict", None))
     )
+
+
+def has_state_dict(value: object) -> bool:
+    """As `is_stateful`, but by its class alone, so that no `__getattr__` of the object runs."""
+    cls = type(value)
+    return cls is torch.Generator or (
+        hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+    )
+
+
+def is_module_state_dict(value: object) -> bool:
+    return isinstance(value, OrderedDict) and "_metadata" in vars(value)
+
+
+def is_array(value: object) -> bool:
+    return is_instance(value, "numpy", "ndarray")
 
 
 def get_state(stateful: Any) -> Any:

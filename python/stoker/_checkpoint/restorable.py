@@ -16,8 +16,12 @@ from .objects import show
 
 
 def check(capture: Capture) -> None:
+    added = {path for path, _ in capture.added}
     for path, stateful, state in capture.statefuls:
-        if reason := _why_not(stateful, state):
+        reason = _why_not(stateful, state)
+        if reason is None and path in added:
+            reason = _why_not_made(stateful, capture)
+        if reason is not None:
             raise InvalidArgument(
                 f"{show(path)} ({type(stateful).__qualname__}) could not be restored, so it was "
                 f"not saved: {reason}"
@@ -35,6 +39,24 @@ def _why_not(stateful: Any, state: Any) -> str | None:
     if isinstance(stateful, nn.Module) and isinstance(state, dict):
         return _has_entry_that_nothing_loads(stateful, state)
     return None
+
+
+def _why_not_made(stateful: Any, capture: Capture) -> str | None:
+    """For an object that a restart's state will lack, so that a restore would have to make it."""
+    if isinstance(stateful, torch.Generator) and stateful.device.type == "cpu":
+        return None
+    obstacle = "only a module can be made anew"
+    if isinstance(stateful, nn.Module):
+        others = [module for _, module in capture.index.modules if module is not stateful]
+        in_use = {id(param) for module in others for param in module.parameters()}
+        in_use |= {id(p) for each in capture.index.optimizers for p in optimizers.parameters(each)}
+        if in_use.isdisjoint(map(id, stateful.parameters())):
+            return None
+        obstacle = "a new one would not share its parameters with the rest of the state"
+    return (
+        f"it was not in the state at the start, and {obstacle}; put it there before restore, or "
+        "put its state_dict() there instead"
+    )
 
 
 def _needs_other_arguments(load: Any) -> str | None:

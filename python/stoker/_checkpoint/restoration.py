@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from stoker import Error, InvalidArgument
 
 from . import match_containers, match_module, match_optimizer, match_stateful, match_tensors
-from .matcher import Build, Matcher, Scope, constant, describe
+from .matcher import PRIVATE, Build, Matcher, Scope, constant, describe
 from .objects import (
     MISSING,
     SCALARS,
@@ -22,6 +22,7 @@ from .objects import (
     is_stateful,
     show,
 )
+from .shards import is_sharded
 from .tree import Branch, Node, SavedOptimizer, SavedTensor, SavedValue, Unmapped
 
 _BRANCHES = {
@@ -46,8 +47,8 @@ class Restoration(Matcher):
     def prepare(self, name: str) -> None:
         """Raises `InvalidArgument` with every way in which the checkpoint `name` does not fit."""
         self._matched: dict[Path, tuple[Any, Build]] = {}
-        root = self.source.root(self.trust)
-        self._build = self.match(root, self.state, (), Scope())
+        self._build = self.match(self.root, self.state, (), Scope())
+        self.problems += self.reuse.refusals(self.destinations.settle_shared_memory())
         if self.partial and not self.problems:
             self._check_something_is_filled()
         if problems := self.problems + self.destinations.conflicts():
@@ -77,7 +78,25 @@ class Restoration(Matcher):
             for build in self.last:
                 build()
 
+    def close(self) -> None:
+        """Lets go of the state at once. Its values would look used until a garbage collection."""
+        vars(self).clear()
+
     def match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
+        if not scope.in_place or isinstance(node, Unmapped):
+            return self._match(node, template, path, scope)
+        if self.reuse.copies(path) and not (isinstance(node, Branch) and node.kind == "same"):
+            fill = self._match(node, template, path, scope)
+            copy = self._match(node, template if is_sharded(template) else MISSING, path, PRIVATE)
+            return lambda: (fill(), copy())[1]
+        if self.reuse.replaces(path):
+            if is_sharded(template):  # It still says how the new tensor is to be sharded.
+                scope = PRIVATE
+            elif isinstance(template, torch.Tensor | nn.Module) or not _same_kind(node, template):
+                template = MISSING
+        return self._match(node, template, path, scope)
+
+    def _match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
         if isinstance(node, SavedTensor) and isinstance(template, torch.Tensor):
             return match_tensors.dense(self, node, template, path, scope)
         if isinstance(node, Unmapped):
@@ -104,7 +123,7 @@ class Restoration(Matcher):
         return build
 
     def _stateful(self, node: Node, target: Any, path: Path, scope: Scope) -> Build:
-        if scope.in_place and not self.may_refill(target, scope) and self.source.exact:
+        if scope.in_place and not self.may_refill(target, path, scope) and self.source.exact:
             return self.problem(path, "stands twice in the state, but not in the checkpoint")
         wrapped = isinstance(node, Branch) and node.kind in ("module", "stateful")
         inner = node.children[0] if wrapped and isinstance(node, Branch) else node
@@ -134,7 +153,8 @@ class Restoration(Matcher):
         is_object = isinstance(node, SavedOptimizer) or (
             isinstance(node, Branch) and node.kind in ("module", "stateful")
         )
-        if is_object and scope.private and not isinstance(template, dict):
+        can_be_made = scope.private or (is_object and match_stateful.was_added(node, scope))
+        if is_object and can_be_made and not isinstance(template, dict):
             return match_stateful.new_object(self, node, path)
         # An object with no counterpart in the state comes back as its state dict.
         if isinstance(node, SavedOptimizer):
@@ -151,15 +171,11 @@ class Restoration(Matcher):
     @staticmethod
     def _can_stand_for(node: SavedTensor | Branch, template: Any, path: Path, scope: Scope) -> bool:
         """Whether a node may take the place of `template`: a placeholder yields to anything."""
-        kind = "tensor" if isinstance(node, SavedTensor) else _NOUNS.get(node.kind, node.kind)
+        fits = _same_kind(node, template)
         if isinstance(template, torch.Tensor):
-            return kind == "tensor" or not scope.strict
-        if isinstance(template, dict):
-            fits = kind == "dict"
-        elif isinstance(template, list | tuple | collections.deque):
-            fits = kind in ("list", "tuple", "deque")
-        else:
-            fits = kind == "plain object" and (bool(path) or _is_class(node, template))
+            return fits or not scope.strict
+        if not (path or isinstance(template, dict | list)):
+            return fits and _is_class(node, template)
         return fits or (bool(path) and not (scope.in_place and holds_live_state(template)))
 
     def _value(self, node: SavedValue, template: Any, path: Path, scope: Scope) -> Build:
@@ -172,7 +188,7 @@ class Restoration(Matcher):
                 path, f"{describe(value)} in the checkpoint, but {describe(template)} in the state"
             )
         if scope.in_place:
-            return lambda: self.refiller.refill(template, value)
+            return lambda: self.refiller.refill(template, value, path)
         return constant(value)
 
     def _mismatch(self, node: Node, template: Any, path: Path) -> Build:
@@ -184,6 +200,21 @@ class Restoration(Matcher):
         return self.problem(
             path, f"{saved} in the checkpoint, but {describe(template)} in the state"
         )
+
+
+def _same_kind(node: Node, template: Any) -> bool:
+    """Whether `node` has parts that could be matched with those of `template`."""
+    if not isinstance(node, Branch):
+        return isinstance(node, SavedValue) or isinstance(template, torch.Tensor)
+    if node.kind == "same":
+        return _same_kind(node.children[0], template)
+    if isinstance(template, torch.Tensor):
+        return _NOUNS.get(node.kind) == "tensor"
+    if isinstance(template, dict):
+        return node.kind == "dict"
+    if isinstance(template, list | tuple | collections.deque):
+        return node.kind in ("list", "tuple", "deque")
+    return node.kind == "object"
 
 
 def _naming_errors(build: Build, path: Path) -> Build:

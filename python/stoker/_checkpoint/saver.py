@@ -16,9 +16,11 @@ from stoker._native import checkpoint as native
 
 from . import exit_status, pickling, restorable, sizing
 from .capture import Capture
+from .changes import find_changes, is_added
 from .handle import SaveHandle
 from .layout import Layout, measure
-from .objects import show
+from .objects import Path, show
+from .origins import Origins
 from .replicas import ReplicaCheck
 from .save_order import SaveOrder
 from .shards import ShardFinder
@@ -56,6 +58,8 @@ class Saver:
         self.is_closed = False
         # The classes that a restart's state will have, once one such state has been seen.
         self.restorable: set[str] | None = None
+        # What the state was made of at the first `restore`, or failing that at the first save.
+        self.origins: Origins | None = None
         self._new_writer = new_writer
         self._rank = rank
         self._world_size = world_size
@@ -96,7 +100,11 @@ class Saver:
         self._replicas.begin_save(step)
         with collector_paused():
             try:
-                capture, layout, addresses = self._capture(state)
+                if self.origins is None:
+                    self.origins = Origins(state, from_restore=False)
+                changes = find_changes(self.origins, state)
+                is_new = functools.partial(is_added, self.origins, changes, state)
+                capture, layout, addresses = self._capture(state, is_new)
             except BaseException as error:
                 self._replicas.end_save()
                 self.writer.abandon(step, str(error) or type(error).__name__)
@@ -114,8 +122,9 @@ class Saver:
             handles.append(self._newest)
 
         hold.disturbed = False
+        structure = layout.structure(changes)
         begin = functools.partial(
-            self.writer.begin, step, layout.plan, capture.values, layout.structure, durable=durable
+            self.writer.begin, step, layout.plan, capture.values, structure, durable=durable
         )
         try:
             save = self.order.run(hold, begin, fill)
@@ -126,9 +135,15 @@ class Saver:
         self._warn_of_pickles(capture)
         return handles[0] if handles else SaveHandle(save, self.staging)
 
-    def _capture(self, state: Any) -> tuple[Capture, Layout, list[int]]:
+    def _capture(
+        self, state: Any, is_new: Callable[[Path], bool]
+    ) -> tuple[Capture, Layout, list[int]]:
         capture = Capture(
-            state, world_size=self._world_size, shards=self._shards, overlap=self._overlap
+            state,
+            world_size=self._world_size,
+            shards=self._shards,
+            overlap=self._overlap,
+            is_added=is_new,
         )
         form, addresses = measure(capture)
         if self._layout is not None and self._layout.form == form:

@@ -13,7 +13,8 @@ import torch
 from stoker import Corrupt
 from stoker._native import checkpoint as native
 
-from .merging import Merger, PerRank
+from .changes import Changes
+from .merging import Merger, PerRank, join_changes
 from .pickling import Trust
 from .tensors import dtype_named
 from .tree import Node, Read, SavedTensor, SavedValue, from_paths, leaves, own_piece_reads
@@ -40,10 +41,17 @@ class SnapshotSource:
         except Corrupt as damage:
             self._snapshot = self._from_storage(damage)
         self.exact = True
+        self._changes: dict[int, Changes] = {}
 
     @property
     def origin(self) -> str:
         return self._snapshot.source
+
+    @property
+    def changes(self) -> Changes | None:
+        if self._snapshot.world_size == self._world_size:
+            return self._changes.get(self._rank)
+        return join_changes(list(self._changes.values())) if self._changes else None
 
     def _from_storage(self, damage: Corrupt) -> native.Snapshot:
         if not self._may_fall_back:
@@ -89,7 +97,10 @@ class SnapshotSource:
     def _tree(self, rank: int) -> Node:
         structure = self._call(lambda snapshot: snapshot.structure(rank))
         if structure:
-            return parse(structure, rank, self._tensor, self._step.path)
+            tree, changes = parse(structure, rank, self._tensor, self._step.path)
+            if changes is not None:
+                self._changes[rank] = changes
+            return tree
         self.exact = False
         return from_paths(
             [

@@ -107,6 +107,7 @@ class StockSource:
 
     origin = "storage"
     exact = False
+    changes = None
 
     def __init__(self, directory: str) -> None:
         self._directory = pathlib.Path(directory)

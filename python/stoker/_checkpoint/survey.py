@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from . import modules, optimizers, pickling
-from .objects import SCALARS, class_name, is_instance
+from .objects import SCALARS, class_name, has_state_dict, is_array
 from .shards import is_sharded
 from .tensors import is_dense
 
@@ -66,12 +66,11 @@ class Survey:
                     others.append(item)
             return others, True
         if str(cls.__module__).startswith("numpy"):
-            is_array = is_instance(value, "numpy", "ndarray")
-            self.value_bytes += value.nbytes if is_array and is_saved else 0
-            if not (is_array and value.dtype.hasobject):
+            self.value_bytes += value.nbytes if is_array(value) and is_saved else 0
+            if not (is_array(value) and value.dtype.hasobject):
                 self.classes.update(pickling.classes_in([value]))
             return [], False
-        if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+        if has_state_dict(value):
             return [], False
         if cls in (bytes, bytearray) and is_saved:
             self.value_bytes += len(value)

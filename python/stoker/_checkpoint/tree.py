@@ -9,6 +9,7 @@ import torch
 
 from stoker import Corrupt, Unsupported
 
+from .changes import Changes
 from .objects import MAX_DEPTH, Path, show
 from .pickling import Trust
 
@@ -94,6 +95,10 @@ class Source(Protocol):
     @property
     def exact(self) -> bool:
         """False if types, empty dicts and sharing were not recorded, and all keys are strings."""
+
+    @property
+    def changes(self) -> Changes | None:
+        """What the saving run had replaced, if that was recorded. Call `root` first."""
 
     def root(self, trust: Trust) -> Node: ...
     def load(self, saved: SavedValue, trust: Trust) -> Any: ...

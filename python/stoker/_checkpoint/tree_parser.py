@@ -8,6 +8,7 @@ import torch
 
 from stoker import Corrupt, Unsupported
 
+from .changes import Changes
 from .layout import TREE_VERSION
 from .tree import Branch, Group, Node, SavedOptimizer, SavedTensor, SavedValue, entries_of
 
@@ -77,7 +78,7 @@ _SPECIAL_TENSOR_FIELDS: dict[str, _Check] = {
 
 def parse(
     structure: bytes, rank: int, describe: Callable[[str, int], SavedTensor], where: str
-) -> Node:
+) -> tuple[Node, Changes | None]:
     """`describe` looks a tensor up by its key and rank. `where` names the checkpoint."""
     try:
         stored = json.loads(structure)
@@ -87,7 +88,8 @@ def parse(
                 f"{where} has a state tree of version {stored['version']}, and this Stoker reads "
                 f"up to {TREE_VERSION}; upgrade Stoker"
             )
-        return _Parser(stored, rank, describe).node(stored["tree"])
+        changes = _changes(stored["changes"]) if "changes" in stored else None
+        return _Parser(stored, rank, describe).node(stored["tree"]), changes
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise Corrupt(f"the state tree of rank {rank} in {where} is damaged: {error!r}") from error
 
@@ -95,6 +97,17 @@ def parse(
 def _require(holds: object, what: str, value: Any) -> None:
     if not holds:
         raise ValueError(f"bad {what}: {str(value)[:80]}")
+
+
+def _changes(stored: Any) -> Changes:
+    is_path = _list_of(_is_name)
+    lists = [stored[field] for field in ("replaced", "copied", "doubtful", "optional")]
+    _require(_list_of(_list_of(is_path))(lists), "changes", stored)
+    _require(_is_flag(stored["from_restore"]), "changes", stored)
+    _require(_list_of(_row(is_path, _is_count))(stored["views"]), "views", stored)
+    replaced, copied, doubtful, optional = (list(map(tuple, paths)) for paths in lists)
+    views = [(tuple(path), offset) for path, offset in stored["views"]]
+    return Changes(stored["from_restore"], replaced, copied, doubtful, optional, views)
 
 
 class _Parser:
@@ -170,6 +183,11 @@ class _Parser:
             case ["stateful", inner, str(cls), *generators]:
                 extras = self._dict_node(generators[0]) if generators else None
                 return Branch("stateful", [self.node(inner)], cls, extras=extras)
+            case ["added", ["module" | "stateful", *_] as inner]:
+                added = self.node(inner)
+                assert isinstance(added, Branch)
+                added.about = "added"
+                return added
             case ["object", str(cls), inner]:
                 return Branch("object", [self.node(inner)], cls)
             case ["same", path, inner] if _list_of(_is_name)(path):

@@ -11,6 +11,7 @@ from support.faults.read_faults import fail_reads
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import stoker
+from stoker._checkpoint.origins import Origins
 from stoker._checkpoint.restoration import Restoration
 from stoker._checkpoint.stock import StockSource
 from stoker.dcp import StorageReader, StorageWriter
@@ -20,8 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 def through_source(path):
     state = {"w": torch.zeros(8), "epoch": 0}
+    origins = Origins(state, from_restore=True)
     restoration = Restoration(
-        StockSource(str(path)), state, weights_only=True, cast=False, partial=False
+        StockSource(str(path)), state, origins, weights_only=True, cast=False, partial=False
     )
     restoration.prepare(str(path))
     restoration.read()

@@ -2,6 +2,7 @@
 
 import io
 import math
+import pickle
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from support.checkpoint.generated_runs import (
     Run,
 )
 from support.checkpoint.jobs import run_job
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import stoker
 
@@ -95,3 +98,53 @@ def test_one_process_resumes_as_through_stock(tmp_path, seed):
 @pytest.mark.parametrize("first", seeds([0], range(8, 128, 8)))
 def test_a_job_resumes_as_through_stock(tmp_path, first):
     run_job(2, compare_in_a_job, tmp_path, range(first, first + len(PARALLELISMS)))
+
+
+def resume_with_power_sgd(rank, directory):
+    """PyTorch's recipe pickles the hook's state, and registers the copy with the new model."""
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False))
+        model = nn.parallel.DistributedDataParallel(model)
+        hook = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}, hook
+
+    def train(state, steps):
+        for step in steps:
+            inputs = torch.rand(4, 16, generator=torch.Generator().manual_seed(2 * step + rank))
+            state["model"](inputs).square().mean().backward()
+            state["optim"].step()
+            state["optim"].zero_grad()
+        return [param.tolist() for param in state["model"].parameters()]
+
+    def resumed(load):
+        state, hook = build()
+        state["model"].register_comm_hook(load(state, hook), powerSGD_hook.powerSGD_hook)
+        return train(state, range(5, 9))
+
+    def through_stock(state, _):
+        stock_load(state, stock_file)
+        return pickle.loads(hook_file)
+
+    def through_stoker(state, hook):
+        with stoker.Checkpointer(directory) as checkpoints:
+            assert checkpoints.restore(state | {"hook": hook}) == 0
+        return hook
+
+    def without_the_hooks_state(state, hook):
+        stock_load(state, stock_file)
+        return hook
+
+    state, hook = build()
+    state["model"].register_comm_hook(hook, powerSGD_hook.powerSGD_hook)
+    with stoker.Checkpointer(directory) as checkpoints:
+        checkpoints.restore(state | {"hook": hook})
+        train(state, range(5))
+        checkpoints.save(0, state | {"hook": hook})
+    stock_file, hook_file = stock_save(state), pickle.dumps(hook)
+    assert resumed(through_stoker) == resumed(through_stock) != resumed(without_the_hooks_state)
+
+
+def test_power_sgd_resumes_with_its_state_as_through_stock(tmp_path):
+    run_job(2, resume_with_power_sgd, tmp_path)

@@ -103,7 +103,10 @@ def test_an_optimizer_over_other_parameters_is_a_mismatch(tmp_path):
 def test_separate_tensors_are_not_restored_into_one_memory(tmp_path, second):
     base = torch.zeros(6)
     saved = {"a": torch.ones(4), "b": torch.full((4,), 2.0)}
-    assert problems(tmp_path, saved, {"a": base[:4], "b": base[second]}) == [
+    assert_same(round_trip(tmp_path, saved, {"a": base[:4], "b": base[second]}), saved)
+    assert not base.any()
+    weights = {"a": nn.Parameter(base[:4]), "b": nn.Parameter(base[second])}
+    assert problems(tmp_path, saved, weights) == [
         "a and b: share memory in the state, but not in the checkpoint"
     ]
 

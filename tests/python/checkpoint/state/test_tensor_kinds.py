@@ -54,7 +54,9 @@ def test_a_template_keeps_its_own_strides(tmp_path):
 def test_restoring_into_a_column_leaves_its_neighbours(tmp_path):
     matrix = torch.zeros(3, 3)
     saved = {"a": torch.ones(3), "b": torch.full((3,), 2.0)}
-    round_trip(tmp_path, saved, {"a": matrix[:, 0], "b": matrix[:, 2]})
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(0, saved).wait()
+        checkpoints.restore({"a": matrix[:, 0], "b": matrix[:, 2]})
     assert matrix.tolist() == [[1, 0, 2]] * 3
 
 
