@@ -28,7 +28,7 @@ if _TYPE_CHECKING:
     from stoker._adapters.files import load, save
     from stoker._adapters.pending import FileSaveHandle
     from stoker._checkpoint import Checkpointer, RngState
-    from stoker._checkpoint.handle import SaveHandle
+    from stoker._checkpoint.save.handle import SaveHandle
     from stoker._compile import enable_compile_cache
     from stoker._device.custom_op import custom_op
     from stoker._device.device import Device, device
@@ -54,7 +54,7 @@ _LAZY = {
     "tune": "stoker._device.tune",
     # The types that those calls return.
     "FileSaveHandle": "stoker._adapters.pending",
-    "SaveHandle": "stoker._checkpoint.handle",
+    "SaveHandle": "stoker._checkpoint.save.handle",
     "Device": "stoker._device.device",
     "MemoryStats": "stoker._device.memory_stats",
     "Trial": "stoker._device.variant_runner",

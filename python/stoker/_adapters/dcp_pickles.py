@@ -10,10 +10,10 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from stoker import Corrupt, InvalidArgument
-from stoker._checkpoint import stock_metadata
-from stoker._checkpoint.objects import class_name
-from stoker._checkpoint.pickling import Trust, UntrustedError, restricted_loads
-from stoker._checkpoint.stock import LARGEST_METADATA_MIB
+from stoker._checkpoint.restore.sources import stock_metadata
+from stoker._checkpoint.restore.sources.stock import LARGEST_METADATA_MIB
+from stoker._checkpoint.state.objects import class_name
+from stoker._checkpoint.state.pickling import Trust, UntrustedError, restricted_loads
 from stoker._limited_read import read_limited
 
 _METADATA_PARTS = {

@@ -25,8 +25,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from stoker import Corrupt, InvalidArgument, NotFound, Unavailable, Unsupported
-from stoker._checkpoint import reading, stock, tensors
+from stoker._checkpoint import read_retries
 from stoker._checkpoint.ranks import world
+from stoker._checkpoint.restore.sources import stock
+from stoker._checkpoint.state import tensors
 from stoker._native import checkpoint as native
 
 from . import archive, dcp_pickles
@@ -94,8 +96,8 @@ class StorageReader(FileSystemReader):
             )
         self._own_rank = rank if ranks else None
         try:
-            metadata = reading.retrying(path, self._unpickle_metadata)
-        except reading.ABSENT:
+            metadata = read_retries.retrying(path, self._unpickle_metadata)
+        except read_retries.ABSENT:
             state = "was never completed" if found else "holds no checkpoint"
             raise NotFound(f"{path} {state}") from None
         if ranks == 1:
@@ -160,7 +162,9 @@ class StorageReader(FileSystemReader):
             planner = cast(LoadPlanner, dcp_pickles.CheckedPlanner(planner))
         if (step := self._step) is None:
             self._verify_stock(plan.items)
-            return reading.retrying(self.path, functools.partial(super().read_data, plan, planner))
+            return read_retries.retrying(
+                self.path, functools.partial(super().read_data, plan, planner)
+            )
         try:
             self._read(step, True, plan.items, planner)
         except Corrupt as damage:
@@ -180,7 +184,7 @@ class StorageReader(FileSystemReader):
                 path = os.path.join(self.path, record.relative_path)
                 try:
                     data = stock.read_range(path, record.offset, record.length)
-                except (*reading.ABSENT, EOFError) as error:
+                except (*read_retries.ABSENT, EOFError) as error:
                     raise Corrupt(f"{path} is damaged at {index.fqn}: {error}") from error
                 archive.verify(io.BytesIO(data), f"{index.fqn} in {path}")
 

@@ -16,8 +16,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from stoker import AlreadyExists, InvalidArgument, Unsupported
-from stoker._checkpoint import signals, tensors
+from stoker._checkpoint import signals
 from stoker._checkpoint.ranks import world
+from stoker._checkpoint.state import tensors
 from stoker._native import checkpoint as native
 
 from . import dcp_future

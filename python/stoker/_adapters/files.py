@@ -10,7 +10,7 @@ from typing import IO, Any
 import torch
 
 from stoker import InvalidArgument, PermissionDenied
-from stoker._checkpoint import reading
+from stoker._checkpoint import read_retries
 from stoker._native import checkpoint as native
 
 from . import archive
@@ -142,7 +142,7 @@ def load(
         return file, is_archive
 
     try:
-        file, is_archive = reading.retrying(target, open_and_verify)
+        file, is_archive = read_retries.retrying(target, open_and_verify)
     except FileNotFoundError:
         raise NoSuchPath(os.fsdecode(stream)) from None
     except IsADirectoryError:

@@ -9,9 +9,9 @@ import torch
 
 from stoker import Error
 from stoker._checkpoint import exit_status
-from stoker._checkpoint.save_order import SaveOrder
+from stoker._checkpoint.save.save_order import SaveOrder
+from stoker._checkpoint.save.staging import Staging, filling
 from stoker._checkpoint.signals import Hold
-from stoker._checkpoint.staging import Staging, filling
 from stoker._native import checkpoint as native
 
 

@@ -19,7 +19,7 @@ from typing import Any
 from transformers.trainer_utils import sort_checkpoints
 
 from stoker import Corrupt, Error, Unsupported
-from stoker._checkpoint import reading
+from stoker._checkpoint import read_retries
 from stoker._limited_read import read_limited
 from stoker._native import checkpoint as native
 
@@ -44,7 +44,7 @@ _known_intact: set[str] = set()
 
 def clear_earlier_save(folder: Path) -> None:
     """Clears an earlier save of the same step. A whole one is kept aside until `commit`."""
-    reading.retrying(folder, lambda: _clear_earlier_save(folder))
+    read_retries.retrying(folder, lambda: _clear_earlier_save(folder))
 
 
 def _clear_earlier_save(folder: Path) -> None:
@@ -98,7 +98,7 @@ def write_file_list(folder: Path, before: Mapping[str, int], staged: list[str]) 
 
 def commit(folder: Path) -> None:
     """Makes the trainer's own files durable. Call it once the stager's files are durable."""
-    names = reading.retrying(folder, lambda: _read_list(folder)) or ()
+    names = read_retries.retrying(folder, lambda: _read_list(folder)) or ()
     listed = [folder / name for name in (*names, _LIST_NAME)]
     for path in (*listed, *{path.parent for path in listed}, folder.parent):
         sync(path)
@@ -116,8 +116,8 @@ def discard(folder: Path) -> None:
 def names_in(output_dir: Path) -> set[str]:
     """The names of the checkpoints that are there now, whole or not."""
     try:
-        names = reading.retrying(output_dir, lambda: os.listdir(output_dir))
-    except reading.ABSENT:
+        names = read_retries.retrying(output_dir, lambda: os.listdir(output_dir))
+    except read_retries.ABSENT:
         return set()
     return set(filter(_FOLDER_NAME.fullmatch, names))
 
@@ -169,10 +169,10 @@ def verify(folder: AnyPath) -> None:
     """
     path = Path(local(folder))
     native.settle(str(path))
-    if not reading.retrying(path, path.is_dir):
+    if not read_retries.retrying(path, path.is_dir):
         raise NoSuchPath(os.fsdecode(folder))
     _known_intact.discard(str(path))
-    reading.retrying(path, lambda: _check_contents(path))
+    read_retries.retrying(path, lambda: _check_contents(path))
     _known_intact.add(str(path))
 
 

@@ -8,8 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stoker import InvalidArgument, Unsupported
-
-from . import optimizers
+from stoker._checkpoint.state import optimizers
 
 
 def path_text(path: Any) -> str:

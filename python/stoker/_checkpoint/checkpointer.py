@@ -14,18 +14,20 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from stoker import Cancelled, InvalidArgument
+from stoker._checkpoint.restore.restoration import Restoration
+from stoker._checkpoint.restore.sources import opening
+from stoker._checkpoint.restore.sources.merging import PerRank
+from stoker._checkpoint.save import auto_close
+from stoker._checkpoint.save.capture import check_root
+from stoker._checkpoint.save.handle import SaveHandle
+from stoker._checkpoint.save.saver import Saver, collector_paused
+from stoker._checkpoint.state.origins import Origins, is_temporary
+from stoker._checkpoint.state.survey import Survey
 from stoker._native import checkpoint as native
 
-from . import arguments, candidates, exit_status, slips, unclosed
-from .capture import check_root
-from .handle import SaveHandle
-from .merging import PerRank
-from .origins import Origins, is_temporary
+from . import arguments, exit_status, usage_checks
 from .ranks import Ranks, world
-from .restoration import Restoration
-from .saver import Saver, collector_paused
 from .signals import Hold, letting_through
-from .survey import Survey
 
 
 class Checkpointer:
@@ -69,8 +71,8 @@ class Checkpointer:
         overlapped = arguments.overlapped(overlap)
 
         self._schedule = native.StorageSchedule(storage_every, keep_every)
-        self._check_state = slips.StateCheck()
-        with slips.explaining_a_wait("Checkpointer()", world()[1]):
+        self._check_state = usage_checks.StateCheck()
+        with usage_checks.explaining_a_wait("Checkpointer()", world()[1]):
             self._ranks = Ranks()
             attempt = self._ranks.gather(native.new_attempt())[0]
             rank, size, slots = self._ranks.rank, self._ranks.size, self._schedule.slots
@@ -106,7 +108,7 @@ class Checkpointer:
         self._half_restored = False
         # While the handlers that a restore held back are running: the step that it took.
         self._step_being_returned: int | None = None
-        self._cleanup = unclosed.Cleanup(self, self._saver, self._directory, size)
+        self._cleanup = auto_close.Cleanup(self, self._saver, self._directory, size)
 
     @property
     def restored_from(self) -> str | None:
@@ -134,7 +136,7 @@ class Checkpointer:
             self._cleanup.close_dropped_rivals()
         with (
             Hold() as hold,
-            slips.explaining_a_wait("save", self._ranks.size),
+            usage_checks.explaining_a_wait("save", self._ranks.size),
             self._saver.order.turn(hold),
         ):
             self._cleanup.arm()
@@ -214,7 +216,7 @@ class Checkpointer:
         for note in notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         if restored is None and self._ranks.rank == 0:
-            slips.warn_of_other_formats(self._directory)
+            usage_checks.warn_of_other_formats(self._directory)
         return restored
 
     def _restore(
@@ -239,7 +241,7 @@ class Checkpointer:
             sources, restorations = [], []
 
             def prepare() -> Restoration:
-                sources.append(candidates.open_step(candidate, self._ranks, per_rank))
+                sources.append(opening.open_step(candidate, self._ranks, per_rank))
                 restorations.append(Restoration(sources[0], state, origins, **options))
                 restorations[0].prepare(candidate.path)
                 return restorations[0]
@@ -266,7 +268,7 @@ class Checkpointer:
         hold.is_harmless = lambda _: True
         self._restored_from, self._missing = None, []
         with collector_paused():
-            with slips.explaining_a_wait("restore", self._ranks.size):
+            with usage_checks.explaining_a_wait("restore", self._ranks.size):
                 wanted, origins, survey = self._ranks.together(start)
             # Ranks that are in a collective must not be left there by one that a signal has ended.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
@@ -290,7 +292,7 @@ class Checkpointer:
         it has failed, it raises the same error again.
         """
         if not self._closed and os.getpid() == self._pid:
-            with slips.explaining_a_wait("close", self._ranks.size):
+            with usage_checks.explaining_a_wait("close", self._ranks.size):
                 failure = self._cleanup.close(keep_snapshot=False)
             self._closed, self._close_failure = True, failure
             self._saver.report()

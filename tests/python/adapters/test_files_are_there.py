@@ -17,7 +17,7 @@ from support.private_stack import eventually
 import stoker
 from stoker._adapters import dcp_copy_barrier
 from stoker._adapters.pending import pending
-from stoker._checkpoint.staging import Staging
+from stoker._checkpoint.save.staging import Staging
 from stoker.dcp import StorageWriter
 from stoker.lightning import CheckpointIO
 

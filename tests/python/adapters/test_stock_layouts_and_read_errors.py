@@ -11,9 +11,9 @@ from support.faults.read_faults import fail_reads
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import stoker
-from stoker._checkpoint.origins import Origins
-from stoker._checkpoint.restoration import Restoration
-from stoker._checkpoint.stock import StockSource
+from stoker._checkpoint.restore.restoration import Restoration
+from stoker._checkpoint.restore.sources.stock import StockSource
+from stoker._checkpoint.state.origins import Origins
 from stoker.dcp import StorageReader, StorageWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

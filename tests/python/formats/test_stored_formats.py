@@ -12,7 +12,7 @@ from support.checkpoint.exactness import assert_same, round_trip
 from support.private_stack import REPOSITORY
 
 import stoker
-from stoker._checkpoint import layout
+from stoker._checkpoint.save import layout
 
 RELEASES = Path(__file__).with_name("checkpoints")
 

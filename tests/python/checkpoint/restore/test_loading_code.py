@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
-from stoker._checkpoint import destinations
+from stoker._checkpoint.restore import destinations
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:'set_vital")
 

@@ -18,7 +18,8 @@ from support.checkpoint.training import new_run, train
 from support.private_stack import eventually
 
 import stoker
-from stoker._checkpoint import candidates, saver
+from stoker._checkpoint.restore.sources import opening
+from stoker._checkpoint.save import saver
 
 # Without its capabilities, root is held to permissions and limits like anyone else.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
@@ -267,14 +268,14 @@ def test_a_reader_always_finds_a_step_while_a_writer_prunes(tmp_path):
 
 def test_a_step_pruned_between_listing_and_opening_gives_way_to_the_next(tmp_path, monkeypatch):
     save_steps(tmp_path, [1])
-    open_candidate = candidates.open_step
+    open_candidate = opening.open_step
 
     def prune_then_open(candidate, *arguments):
         if candidate.step == 1:
             save_steps(tmp_path, [2], keep=1)
         return open_candidate(candidate, *arguments)
 
-    monkeypatch.setattr(candidates, "open_step", prune_then_open)
+    monkeypatch.setattr(opening, "open_step", prune_then_open)
     assert restored(tmp_path) == 2
 
 

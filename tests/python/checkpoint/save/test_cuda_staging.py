@@ -8,7 +8,7 @@ from support.checkpoint.exactness import assert_same, plain_dtypes, random_bits,
 from torch import nn
 
 import stoker
-from stoker._checkpoint import cuda
+from stoker._checkpoint.save import cuda
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,7 +8,7 @@ from support.checkpoint.jobs import run_job
 from support.private_stack import eventually
 
 import stoker
-from stoker._checkpoint import unclosed
+from stoker._checkpoint.save import auto_close
 
 STATE = {"w": torch.ones(4)}
 
@@ -59,7 +59,7 @@ def test_a_second_live_checkpointer_is_refused(tmp_path):
 
 
 def drop_before_the_other_rank_saves(rank, directory):
-    unclosed._GRACE_SECONDS = 0.1
+    auto_close._GRACE_SECONDS = 0.1
     checkpoints = stoker.Checkpointer(directory / "run")
     if rank == 1:
         eventually((directory / "dropped").exists)

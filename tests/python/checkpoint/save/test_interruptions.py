@@ -14,8 +14,8 @@ from support.private_stack import eventually
 
 import stoker
 from stoker._checkpoint import signals
-from stoker._checkpoint.restoration import Restoration
-from stoker._checkpoint.staging import Staging
+from stoker._checkpoint.restore.restoration import Restoration
+from stoker._checkpoint.save.staging import Staging
 
 
 def weights(step):

@@ -21,7 +21,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 import stoker
-from stoker._checkpoint import replicas
+from stoker._checkpoint.save import replicas
 
 
 def parallel_run(how, seed):

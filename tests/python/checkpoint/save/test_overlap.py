@@ -12,7 +12,7 @@ from support.checkpoint.training import new_run, train
 from torch import nn
 
 import stoker
-from stoker._checkpoint.staging import Staging
+from stoker._checkpoint.save.staging import Staging
 
 
 def large_run(seed):

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import stoker
-from stoker._checkpoint import replicas
-from stoker._checkpoint.save_order import SaveOrder
+from stoker._checkpoint.save import replicas
+from stoker._checkpoint.save.save_order import SaveOrder
 
 
 def replicated(seed, rows=8):

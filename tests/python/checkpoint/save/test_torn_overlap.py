@@ -9,9 +9,9 @@ import torch
 from support.checkpoint.page_watching import needs_page_watch
 
 import stoker
-from stoker._checkpoint import device_digest, overlap
-from stoker._checkpoint.layout import Transfer
-from stoker._checkpoint.staging import Staging
+from stoker._checkpoint.save import device_digest, overlap
+from stoker._checkpoint.save.layout import Transfer
+from stoker._checkpoint.save.staging import Staging
 
 SIZE = 100_003
 

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
 import stoker.dcp
-from stoker._checkpoint import snapshot
+from stoker._checkpoint.restore.sources import snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

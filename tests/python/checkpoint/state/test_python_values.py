@@ -18,7 +18,7 @@ from support.checkpoint.exactness import assert_same, round_trip
 from support.faults.unsafe_pickle import MakesDirectory
 
 import stoker
-from stoker._checkpoint.pickling import Trust
+from stoker._checkpoint.state.pickling import Trust
 
 Pair = collections.namedtuple("Pair", "left right")
 

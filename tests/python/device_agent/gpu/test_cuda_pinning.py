@@ -14,7 +14,7 @@ import torch
 from support.device.cuda_library import KERNELS, ONE, SideStream, driver, needs_double, values
 
 import stoker
-from stoker._checkpoint import cuda
+from stoker._checkpoint.save import cuda
 
 pytestmark = needs_double
 

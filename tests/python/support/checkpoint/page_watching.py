@@ -2,7 +2,7 @@
 
 import pytest
 
-from stoker._checkpoint.page_watch import PageWatch
+from stoker._checkpoint.save.page_watch import PageWatch
 
 
 def _can_watch_pages():

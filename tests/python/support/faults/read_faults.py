@@ -37,4 +37,4 @@ def fail_reads(monkeypatch, name, times, number=errno.EIO, after=0):
 
     monkeypatch.setattr(builtins, "open", faulty_open)
     monkeypatch.setattr(io, "open", faulty_open)
-    monkeypatch.setattr("stoker._checkpoint.reading._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("stoker._checkpoint.read_retries._PAUSES", (0, 0, 0))

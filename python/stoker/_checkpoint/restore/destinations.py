@@ -1,0 +1,301 @@
+"""The memory that saved tensors are read into: the template's where it can be, otherwise new."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stoker import OutOfMemory
+from stoker._checkpoint.state.objects import Path, show
+from stoker._checkpoint.state.shards import (
+    ShardFinder,
+    empty_beside,
+    empty_sharded_tensor,
+    is_dtensor,
+    is_sharded,
+)
+from stoker._checkpoint.state.tensors import copy_bits, dtype_named, is_dense
+
+from .aliasing import (
+    Claim,
+    Firmness,
+    distinct,
+    giving_way,
+    is_allocated,
+    is_expanded,
+    lies_as_saved,
+    overlaps,
+    saved_alike,
+    saved_together,
+    span_of,
+    storage_start,
+    unexpanded,
+    view_of,
+)
+from .tree import Read, SavedTensor, Source
+
+# Reads for devices, and casts, pass through a buffer of this size, or of the largest tensor's.
+_BOUNCE_BYTES = 64 << 20
+_HUGE_PAGE = 2 << 20
+
+
+@dataclass(slots=True)
+class Request:
+    """A tensor whose memory is chosen once all claims are known. Calling it gives the tensor."""
+
+    saved: SavedTensor
+    path: Path
+    device: torch.device
+    dtype: torch.dtype
+    offered: Any = None  # A tensor to use if nothing else needs its memory.
+    like: Any = None  # A tensor whose sharding, and strides if the shapes agree, a new one takes.
+    detached: bool = False
+    private: bool = False  # It may share memory with other private copies, never with the state.
+    result: Any = None
+
+    def __call__(self) -> Any:
+        return self.result
+
+
+class Destinations:
+    """Gathers every read of one restore. No tensor is written before `read`."""
+
+    def __init__(self, source: Source, shards: ShardFinder) -> None:
+        self._source = source
+        self._shards = shards
+        self._storages: dict[int, list[Claim]] = {}
+        self._requests: list[Request] = []
+        self._fallbacks: list[tuple[Claim, Request]] = []
+        self._views: dict[Any, Any] = {}
+        self._filled_storages: dict[Any, torch.UntypedStorage] = {}
+        self._templates: list[torch.Tensor] = []
+
+    def _pieces(self, tensor: Any, path: Path) -> Sequence[tuple[Any, torch.Tensor]]:
+        if is_dense(tensor):
+            return [(None, tensor)] if tensor.numel() else []
+        return self._shards.find(tensor, path).pieces
+
+    def claim(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
+        """Has `saved` read into a dense or sharded `tensor` of its shape."""
+        for offsets, memory in self._pieces(tensor, path):
+            claim = Claim(saved, offsets, memory, path)
+            self._storages.setdefault(storage_start(memory), []).append(claim)
+            self._templates.append(memory)
+        if is_dtensor(tensor):
+            self._templates.append(tensor)
+        self._note_view(saved, tensor, private)
+
+    def _note_view(self, saved: SavedTensor, tensor: Any, private: bool) -> None:
+        """Remembers `tensor`, so that what shared its storage when saved can do so again."""
+        if "storage" not in saved.about:
+            return
+        self._views.setdefault((view_of(saved), private), tensor)
+        if is_dense(tensor) and lies_as_saved(saved, tensor):
+            key = saved.rank, saved.about["storage"], tensor.device, private
+            self._filled_storages.setdefault(key, tensor.untyped_storage())
+
+    def request(self, request: Request) -> Callable[[], Any]:
+        self._requests.append(request)
+        return request
+
+    def claim_or_replace(
+        self, fallback: Request, tensor: torch.Tensor, firmness: Firmness
+    ) -> Callable[[], Any]:
+        """As `claim`, but `fallback` gets new memory if another tensor needs that of `tensor`."""
+        fallback.result = tensor
+        claim = Claim(fallback.saved, None, tensor, fallback.path, firmness)
+        self._fallbacks.append((claim, fallback))
+        if tensor.numel():
+            self._storages.setdefault(storage_start(tensor), []).append(claim)
+        return fallback
+
+    def settle_shared_memory(self) -> set[Path]:
+        """Decides which tensors given to `claim_or_replace` are replaced, and returns those."""
+        losers: set[int] = set()
+        for claims in self._storages.values():
+            if len(claims) > 1 and self._source.exact:
+                losers |= giving_way(claims)
+                claims[:] = [claim for claim in claims if id(claim) not in losers]
+        self._storages = {start: claims for start, claims in self._storages.items() if claims}
+        for claim, fallback in self._fallbacks:
+            if id(claim) in losers:
+                self._requests.append(fallback)
+            else:
+                self._templates.append(claim.memory)
+                self._note_view(claim.saved, claim.memory, private=False)
+        return {claim.path for claim, _ in self._fallbacks if id(claim) in losers}
+
+    def conflicts(self) -> list[str]:
+        """Where the template's memory cannot hold what was saved."""
+        found = []
+        for start, claims in self._storages.items():
+            for claim in claims:
+                if start <= 0 or (claim.memory.is_cpu and not is_allocated(claim.memory)):
+                    found.append(f"{show(claim.path)}: its memory in the state has been freed")
+                elif is_expanded(claim.memory) and not saved_alike(claim):
+                    found.append(
+                        f"{show(claim.path)}: expanded in the state, so that its elements share "
+                        "memory, but not in the checkpoint"
+                    )
+            if len(claims) > 1 and self._source.exact:
+                found += [
+                    f"{show(first.path)} and {show(second.path)}: share memory in the state, but "
+                    "not in the checkpoint"
+                    for first, second in overlaps(claims)
+                ]
+        return found
+
+    def check(self) -> None:
+        """Reads what is bound for the state's own tensors, and writes none of them."""
+        claims = [claim for claims in self._storages.values() for claim in claims]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in claims]
+        for request in self._requests:
+            if request.offered is not None:
+                pieces = self._pieces(request.offered, request.path)
+                reads += [Read(request.saved, offsets, memory) for offsets, memory in pieces]
+        if reads:
+            self._read_through_buffer(reads, deliver=False)
+
+    def read(self) -> None:
+        try:
+            self._allocate()
+        except RuntimeError as error:
+            raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
+        direct: list[Read] = []
+        bounced: list[Read] = []
+        for claims in self._storages.values():
+            for saved, offsets, memory, *_ in claims if len(claims) == 1 else distinct(claims):
+                read = Read(saved, offsets, memory)
+                plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
+                same = plain and memory.dtype is dtype_named(saved.dtype)
+                (direct if same else bounced).append(unexpanded(read))
+        self._source.read(direct)
+        if bounced:
+            self._read_through_buffer(bounced)
+        torch.autograd.graph.increment_version(self._templates)
+
+    def _read_through_buffer(self, reads: list[Read], deliver: bool = True) -> None:
+        sizes = [read.target.numel() * dtype_named(read.saved.dtype).itemsize for read in reads]
+        buffer = _empty(max(*sizes, min(_BOUNCE_BYTES, sum(sizes))), torch.device("cpu"))
+        batch: list[tuple[Read, torch.Tensor]] = []
+        used = 0
+
+        def flush() -> None:
+            self._source.read([read for read, _ in batch])
+            for read, target in batch if deliver else ():
+                if target.dtype is read.target.dtype:
+                    copy_bits(target, read.target)
+                else:
+                    target.detach().copy_(read.target)
+            batch.clear()
+
+        for read, size in zip(reads, sizes, strict=True):
+            if used + size > len(buffer):
+                flush()
+                used = 0
+            part = buffer[used : used + size].view(dtype_named(read.saved.dtype))
+            batch.append((read._replace(target=part.view(read.target.shape)), read.target))
+            used += -(-size // 64) * 64
+        flush()
+
+    def _allocate(self) -> None:
+        sharing: dict[Any, list[Request]] = {}
+        for request in self._requests:
+            saved = request.saved
+            if request.offered is not None and self._is_free(request):
+                request.result = request.offered
+                self.claim(saved, request.result, request.path)
+            elif "offset" in saved.about and not is_sharded(request.like) and not _casts(request):
+                key = saved.rank, saved.about["storage"], request.device, request.private
+                sharing.setdefault(key, []).append(request)
+            else:
+                self._adopt(request, _new_tensor(request))
+        for key, requests in sharing.items():
+            self._allocate_together(requests, self._filled_storages.get(key))
+
+    def _is_free(self, request: Request) -> bool:
+        for offsets, memory in self._pieces(request.offered, request.path):
+            claim = Claim(request.saved, offsets, memory, request.path)
+            start = storage_start(memory)
+            if start <= 0 or (is_expanded(memory) and not saved_alike(claim)):
+                return False
+            # A storage may be shared only as it was when saved, or one value would hide another.
+            if start in self._storages and not saved_together(self._storages[start][0], claim):
+                return False
+        return True
+
+    def _allocate_together(
+        self, requests: list[Request], storage: torch.UntypedStorage | None
+    ) -> None:
+        """Gives views of one saved storage one storage: the state's own, if it has room."""
+        spans = [span_of(request.saved) for request in requests]
+        low = 0
+        if storage is None or storage.nbytes() < max(end for _, end in spans):
+            low, storage = min(start for start, _ in spans) // 16 * 16, None
+        for request in requests:
+            saved = request.saved
+            twin = self._views.get((view_of(saved), request.private))
+            if twin is not None and is_dense(twin) and twin.device == request.device:
+                same = (type(twin) is torch.nn.Parameter, twin.requires_grad) == _flags(request)
+                request.result = twin if same else _with_flags(twin.detach(), request)
+                continue
+            if storage is None:
+                size = max(end for _, end in spans) - low
+                storage = _empty(size, request.device).untyped_storage()
+            offset = (saved.about["offset"] - low) // request.dtype.itemsize
+            tensor = torch.empty(0, dtype=request.dtype, device=request.device)
+            self._adopt(request, tensor.set_(storage, offset, saved.shape, saved.about["strides"]))
+
+    def _adopt(self, request: Request, tensor: Any) -> None:
+        request.result = _with_flags(tensor, request)
+        self.claim(request.saved, request.result, request.path, request.private)
+
+
+def _casts(request: Request) -> bool:
+    return request.dtype is not dtype_named(request.saved.dtype)
+
+
+def _flags(request: Request) -> tuple[bool, bool]:
+    about = {} if request.detached else request.saved.about
+    return "parameter" in about, "requires_grad" in about
+
+
+def _with_flags(tensor: Any, request: Request) -> Any:
+    parameter, requires_grad = _flags(request)
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _new_tensor(request: Request) -> Any:
+    saved, like = request.saved, request.like
+    if is_dtensor(like):
+        return empty_beside(like, saved.shape, request.dtype, saved.about.get("sharded"))
+    if is_sharded(like) and tuple(like.shape) == saved.shape:
+        return empty_sharded_tensor(like, request.dtype)
+    if like is not None and is_dense(like) and like.shape == saved.shape:
+        tensor = torch.empty_like(like, dtype=request.dtype, device=request.device)
+    elif "strides" in saved.about:
+        strides = saved.about["strides"]
+        tensor = torch.empty_strided(
+            saved.shape, strides, dtype=request.dtype, device=request.device
+        )
+    else:
+        tensor = torch.empty(saved.shape, dtype=request.dtype, device=request.device)
+    return _on_huge_pages(tensor)
+
+
+def _empty(size: int, device: torch.device) -> torch.Tensor:
+    return _on_huge_pages(torch.empty(size, dtype=torch.uint8, device=device))
+
+
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """First touch is most of the cost of reading into new memory, and huge pages cut it."""
+    if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,0 +1,229 @@
+"""Matches a module: in place where loading would only copy, and elsewhere by its own code."""
+
+import collections
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker import InvalidArgument
+from stoker._checkpoint.state import modules
+from stoker._checkpoint.state.module_code import OwnCode, own_code, registered
+from stoker._checkpoint.state.objects import MISSING, Path, loading_state, show
+from stoker._checkpoint.state.tensors import dtype_name, dtype_named
+
+from .match_containers import NOTHING_FILLED, check_keys, saved_items
+from .matcher import PRIVATE, Build, Matcher, Scope, constant
+from .tree import Branch, Node, SavedTensor
+
+_ON_META = "on the meta device; call to_empty() before restoring"
+_IN_PLACE = Scope(in_place=False, strict=True, detached=True)
+_COPY = PRIVATE._replace(detached=True)
+
+
+def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
+    code = own_code(target)
+    if (live := _live_state(m, target)) is None:
+        code = OwnCode(saving=("",), loading=("",), hooked=True)
+    knows_its_keys, live = live is not None, live or {}
+    m.trust.vouch(live)
+    raw_names = dict(zip(modules.unwrapped_names(target, list(live)), live, strict=True))
+    own = {name: live[raw] for name, raw in raw_names.items()}
+    saved, prefix = _saved_entries(m, node, target, own, path)
+
+    # The entries that the module's own code will judge; the rest must fit as they are.
+    theirs: dict[str, Node] = {}
+    plain_saved, plain_own = saved, own
+    if code.saving or code.loading:
+        theirs = {name: child for name, child in saved.items() if code.covers(name)}
+        plain_saved = {name: child for name, child in saved.items() if name not in theirs}
+        plain_own = {name: value for name, value in own.items() if not code.covers(name)}
+    if plain_saved.keys() != plain_own.keys():
+        check_keys(m, plain_saved, _required(plain_own, saved, node), path)
+    if theirs or not plain_own.keys().isdisjoint(plain_saved):
+        m.filled_modules += 1
+    elif m.partial and own:
+        m.problem(path, NOTHING_FILLED)
+
+    builds: dict[str, Build] = {}
+    for name, value in plain_own.items():
+        if (child := saved.get(name)) is None:
+            continue
+        if not isinstance(value, torch.Tensor):
+            builds[raw_names[name]] = m.match(child, value, (*path, name), PRIVATE)
+        elif value.device.type == "meta" and getattr(child, "kind", None) != "composite":
+            m.problem((*path, name), _ON_META)
+        else:
+            builds[raw_names[name]] = m.match(child, value, (*path, name), _IN_PLACE)
+    if unknown := [name for name in theirs if name not in own]:
+        raw_names |= zip(unknown, modules.wrapped_names(target, unknown), strict=True)
+    for name, child in theirs.items():
+        value = own.get(name, MISSING)
+        _check_dtype(m, child, value, (*path, name))
+        scope = _COPY if isinstance(child, SavedTensor) and "_extra_state" not in name else PRIVATE
+        builds[raw_names[name]] = m.match(child, value, (*path, name), scope)
+    versions = _versions(m, node, target, live, prefix, path)
+
+    def build() -> Any:
+        built = {raw: value for raw, make in builds.items() if (value := make()) is not MISSING}
+        if not code.hooked and all(value is live[raw] for raw, value in built.items()):
+            # `load_state_dict` would copy each tensor onto itself, in a time that grows with the
+            # square of the number of layers.
+            return target
+        order = (raw_names[name] for name in saved if name in raw_names)
+        state = collections.OrderedDict((raw, built[raw]) for raw in order if raw in built)
+        state.update((raw_names[name], own[name]) for name in plain_own if name not in saved)
+        if (metadata := versions()) is not None:
+            vars(state)["_metadata"] = metadata
+        lacking = [name for name in own if name not in saved and name not in plain_own]
+        with loading_state(path):
+            report = _load(target, state, lenient=m.partial, whole=knows_its_keys and not lacking)
+        if m.partial:
+            _note_unfilled(m, target, own, saved, lacking, report, path)
+        _check_left_meta(target, own, theirs, path)
+        return target
+
+    return build
+
+
+def _live_state(m: Matcher, target: nn.Module) -> Any:
+    """The module's own state dict, or None if it has none to give before it is loaded."""
+    try:
+        live = m.state_dicts.take(target)
+    except Exception:
+        return None
+    return live if isinstance(live, dict) else None
+
+
+def _saved_entries(
+    m: Matcher, node: Branch, target: nn.Module, own: Mapping[str, Any], path: Path
+) -> tuple[dict[str, Node], str]:
+    """The saved entries by unwrapped name, and the prefix that all of them had beyond that."""
+    saved = saved_items(m, node, {}, path)
+    if not own.keys().isdisjoint(saved) and set(map(type, saved)) == {str}:
+        return saved, ""
+    # They were saved through `state_dict()`, wrappers and all.
+    unwrapped = modules.unwrapped_names(target, [str(name) for name in saved])
+    saved = dict(zip(unwrapped, saved.values(), strict=True))
+    bare = {name.removeprefix("module."): child for name, child in saved.items()}
+    if own.keys().isdisjoint(saved) and not own.keys().isdisjoint(bare):
+        return bare, "module."
+    return saved, ""
+
+
+def _required(own: dict[str, Any], saved: Mapping[str, Node], node: Branch) -> dict[str, Any]:
+    """`own` without the counters that BatchNorm does not expect of an early or unknown version."""
+    versions = node.about or {}
+    return {
+        name: value
+        for name, value in own.items()
+        if name in saved
+        or name.rpartition(".")[2] != "num_batches_tracked"
+        or versions.get(name.rpartition(".")[0], 1) >= 2
+    }
+
+
+def _check_dtype(m: Matcher, saved: Node, own: Any, path: Path) -> None:
+    """Loading code would round a weight in silence, where a plain layer asks for `cast=True`."""
+    if m.cast or not (isinstance(saved, SavedTensor) and type(own) is nn.Parameter):
+        return
+    dtype = dtype_named(saved.dtype)
+    both_float = dtype.is_floating_point and own.dtype.is_floating_point
+    if both_float and dtype is not own.dtype and own.shape == saved.shape:
+        m.problem(
+            path,
+            f"{saved.dtype} in the checkpoint, but {dtype_name(own.dtype)} in the state; "
+            "cast=True converts it",
+        )
+
+
+def _versions(
+    m: Matcher, node: Branch, target: nn.Module, live: Any, prefix: str, path: Path
+) -> Build:
+    """The saved `_metadata`, under the names that the layers have now."""
+    if not m.source.exact:  # Stock DCP saves none, and loads with the module's own.
+        return constant(getattr(live, "_metadata", None))
+    attributes = constant({})
+    if node.extras is not None:
+        attributes = m.match(node.extras, MISSING, (*path, "__dict__"), PRIVATE)
+
+    def build() -> Any:
+        saved = attributes().get("_metadata")
+        if node.about is not None:
+            saved = {layer: {"version": version} for layer, version in node.about.items()}
+        if not isinstance(saved, dict):
+            return None
+        names = (f"{name}.".removeprefix(prefix)[:-1] for name in saved)
+        by_name = dict(zip(names, saved.values(), strict=True))
+        layers = modules.unwrapped_layers(target)
+        # A state dict that was saved as it is has its layers under their wrapped names.
+        if not by_name.keys() <= layers.keys() or by_name.keys() <= set(layers.values()):
+            by_name |= {layer: by_name[name] for layer, name in layers.items() if name in by_name}
+        return collections.OrderedDict(by_name)
+
+    return build
+
+
+def _load(target: nn.Module, state: Any, *, lenient: bool, whole: bool) -> tuple[Any, Any] | None:
+    """Calls `load_state_dict`, and returns the missing and unexpected keys if PyTorch listed them.
+
+    `whole` says that `state` has every key that the module itself saves. Any other that is missing
+    is then one that the module leaves out on purpose, such as a frozen weight.
+    """
+    report = None
+
+    # A hook, because a module's own `load_state_dict` need not take `strict` or return the keys.
+    def forgive(_: nn.Module, keys: Any) -> None:
+        nonlocal report
+        report = list(keys.missing_keys), list(keys.unexpected_keys)
+        if lenient or whole:
+            keys.missing_keys.clear()
+        if lenient:
+            keys.unexpected_keys.clear()
+
+    options = {}
+    if lenient and "strict" in inspect.signature(target.load_state_dict).parameters:
+        options["strict"] = False
+    with nn.Module.register_load_state_dict_post_hook(target, forgive):
+        target.load_state_dict(state, **options)
+    return report
+
+
+def _note_unfilled(
+    m: Matcher,
+    target: nn.Module,
+    own: Mapping[str, Any],
+    saved: Mapping[str, Node],
+    lacking: list[str],
+    report: tuple[Any, Any] | None,
+    path: Path,
+) -> None:
+    """`lacking` are the entries that only the module's own code could have filled from others."""
+    if report is not None:
+        missing, unexpected = (set(modules.unwrapped_names(target, keys)) for keys in report)
+        if saved.keys() - own.keys() - unexpected:
+            lacking = [name for name in lacking if name in missing]
+    m.missing += [show((*path, name)) for name in lacking]
+    if own and own.keys().isdisjoint(saved) and {show((*path, n)) for n in own} <= set(m.missing):
+        raise InvalidArgument(
+            f"{show(path)}: {NOTHING_FILLED}, so the state is only partly restored"
+        )
+
+
+def _check_left_meta(
+    target: nn.Module, before: Mapping[str, Any], saved: Mapping[str, Node], path: Path
+) -> None:
+    """Copying into a meta tensor does nothing, so only loading code that assigns can fill one."""
+    names = [
+        name
+        for name, child in saved.items()
+        if isinstance(child, SavedTensor) and getattr(before.get(name), "is_meta", False)
+    ]
+    after = registered(target) if names else {}
+    for name in names:
+        if name in after and after[name].is_meta:
+            raise InvalidArgument(
+                f"{show((*path, name))}: {_ON_META}; the state is only partly restored"
+            )

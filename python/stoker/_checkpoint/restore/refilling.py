@@ -1,0 +1,142 @@
+"""Gives the state's own objects the values of unpickled copies, so references to them hold."""
+
+import copy
+import pickle
+import random
+from collections import deque
+from collections.abc import Container
+from typing import Any
+
+from stoker._checkpoint.state.objects import (
+    MISSING,
+    SCALARS,
+    Path,
+    is_frozen,
+    is_instance,
+    object_state,
+    set_object_state,
+)
+
+from .fill_policy import Reuse
+
+# Their objects are hashed and shared as values, though pickle fills them like any other.
+_IMMUTABLE_MODULES = frozenset({"uuid", "torch"})
+
+
+class Refiller:
+    """The refills of one restore. `taken` has the identities of objects that others will fill."""
+
+    def __init__(self, taken: Container[int], reuse: Reuse) -> None:
+        self._taken = taken
+        self._reuse = reuse
+        self._filled: dict[int, Any] = {}
+        self._shared: set[int] = set()
+
+    def refill(self, target: Any, value: Any, path: Path) -> Any:
+        """Makes `target` equal to `value` and returns it, or returns `value` if it cannot."""
+        self._shared = _met_twice(value) if type(target) is type(value) else set()
+        return self._refill(target, value, path)
+
+    def _refill(self, target: Any, value: Any, path: Path) -> Any:
+        if type(target) is not type(value) or type(value) in SCALARS or target is value:
+            return value
+        # What the copy refers to twice must stay one object.
+        if id(value) in self._shared or id(target) in self._taken:
+            return value
+        if type(value) is tuple:
+            return tuple(self._items(target, value, path))
+        if self._reuse.replaces(path):
+            # What the run carried over from the old value into the new one is still filled.
+            if type(value) in (list, deque, dict) or _has_only_attributes(value):
+                self._change(value, target, value, path)
+            return value
+        if id(target) in self._filled:
+            return target if _pickles_alike(target, value) else value
+        if not self._change(target, target, value, path):
+            return value
+        self._filled[id(target)] = target
+        return copy.deepcopy(target) if self._reuse.copies(path) else target
+
+    def _items(self, own: Any, values: Any, path: Path) -> list[Any]:
+        if SCALARS.issuperset(map(type, own)):
+            return list(values)
+        pairs = enumerate(zip(own, values, strict=False))
+        items = [self._refill(old, new, (*path, at)) for at, (old, new) in pairs]
+        return items + list(values)[len(items) :]
+
+    def _entries(self, own: Any, values: dict[Any, Any], path: Path) -> dict[Any, Any]:
+        return {
+            key: self._refill(own.get(key), item, (*path, str(key))) for key, item in values.items()
+        }
+
+    def _change(self, target: Any, own: Any, value: Any, path: Path) -> bool:
+        """Gives `target` the contents of `value`, in the objects that `own` holds where it can."""
+        if type(target) is list or (type(target) is deque and target.maxlen == value.maxlen):
+            items = self._items(own, value, path)
+            target.clear()
+            target.extend(items)
+        elif type(target) in (dict, set):
+            entries = self._entries(own, value, path) if type(target) is dict else value
+            target.clear()
+            target.update(entries)
+        elif type(target) is bytearray:
+            target[:] = value
+        elif type(target) is random.Random:
+            target.setstate(value.getstate())
+        elif type(target).__module__.startswith("numpy"):
+            return _change_numpy(target, value)
+        elif is_frozen(target) or type(target).__module__.partition(".")[0] in _IMMUTABLE_MODULES:
+            return False
+        elif (state := object_state(value)) is not MISSING:
+            if type(state) is dict and type(attributes := object_state(own)) is dict:
+                state = self._entries(attributes, state, path)
+            set_object_state(target, state)
+        else:
+            return False
+        return True
+
+
+def _has_only_attributes(value: Any) -> bool:
+    return not hasattr(type(value), "__setstate__") and type(object_state(value)) is dict
+
+
+def _change_numpy(target: Any, value: Any) -> bool:
+    if is_instance(target, "numpy.random", "Generator"):
+        if type(target.bit_generator) is not type(value.bit_generator):
+            return False
+        target.bit_generator.__setstate__(value.bit_generator.__getstate__())
+    elif is_instance(target, "numpy.random", "RandomState"):
+        target.set_state(value.get_state(legacy=False))
+    elif is_instance(target, "numpy", "ndarray"):
+        if (target.shape, target.dtype) != (value.shape, value.dtype) or not target.flags.writeable:
+            return False
+        target[...] = value
+    else:
+        return False
+    return True
+
+
+def _met_twice(root: Any) -> set[int]:
+    seen: dict[int, Any] = {}
+    twice = set()
+    pending = [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            twice.add(id(value))
+            continue
+        seen[id(value)] = value
+        if isinstance(value, dict):
+            inner = [*value, *value.values()]
+        elif isinstance(value, list | tuple | deque | set | frozenset):
+            inner = list(value)
+        else:
+            inner = [] if (state := object_state(value)) is MISSING else [state]
+        pending.extend(item for item in inner if type(item) not in SCALARS)
+    return twice
+
+
+def _pickles_alike(a: Any, b: Any) -> bool:
+    try:
+        return pickle.dumps(a) == pickle.dumps(b)
+    except Exception:  # It has kept something that was never saved.
+        return False

@@ -1,0 +1,1 @@
+"""Copies a state into the stager's memory. `saver` has one save from top to bottom."""

@@ -1,0 +1,82 @@
+"""Closes the checkpointers that a script does not: once they are dropped, or else at exit."""
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+import warnings
+import weakref
+
+from stoker._checkpoint import exit_status, usage_checks
+
+from .saver import Saver
+from .staging import COPY_THREAD
+
+# How long a checkpointer that was dropped waits for the other ranks' parts.
+_GRACE_SECONDS = 5.0
+
+_open: dict["Cleanup", None] = {}
+os.register_at_fork(after_in_child=_open.clear)
+
+
+class Cleanup:
+    """Owns the saver of a checkpointer, and outlives that until the saver has been closed."""
+
+    def __init__(self, owner: object, saver: Saver, directory: str, ranks: int) -> None:
+        self._saver = saver
+        self._place = directory if "://" in directory else os.path.realpath(directory)
+        self._ranks = ranks
+        self._owner = weakref.ref(owner, self._dropped)
+        self.arm()
+
+    def arm(self) -> None:
+        """Sees to it that what is saved from now on is waited for."""
+        _open[self] = None
+        exit_status.wait_at_exit(_close_all)
+
+    def close(self, keep_snapshot: bool) -> Exception | None:
+        while True:
+            failure = self._saver.close(keep_snapshot)
+            _open.pop(self, None)
+            if self._saver.is_closed:  # Or else a signal handler has just saved again.
+                return failure
+            self.arm()
+
+    def close_and_warn(self, keep_snapshot: bool) -> None:
+        """For when a failure cannot be raised, or would hide the script's own exception."""
+        if (failure := self.close(keep_snapshot)) is not None:
+            warnings.warn(f"a checkpoint failed: {failure}", RuntimeWarning, stacklevel=3)
+
+    def _dropped(self, _: object) -> None:
+        if self not in _open:
+            return
+        if threading.current_thread().name == COPY_THREAD:
+            # The garbage collector has run inside the very copy that closing would wait for.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._dropped, args=(None,)).start()
+        # To give up on a rank that is only slow would fail the job, so that wait is left to exit.
+        elif self._ranks == 1 or self._saver.await_newest(_GRACE_SECONDS):
+            self.close_and_warn(keep_snapshot=False)
+
+    def close_dropped_rivals(self) -> None:
+        """Has the directory let go of by this process's checkpointers that nothing can reach."""
+        rivals = [each for each in list(_open) if each is not self and each._place == self._place]
+        if any(rival._saver.has_saved and rival._owner() is not None for rival in rivals):
+            gc.collect()
+        for rival in rivals:
+            if rival._owner() is None and rival in _open:
+                rival.close_and_warn(keep_snapshot=rival._ranks > 1)
+
+    def close_at_exit(self) -> None:
+        # After an exception the other ranks may be stuck, waiting for this one.
+        if self._ranks > 1 and not hasattr(sys, "last_value"):
+            with usage_checks.explaining_a_wait("the last save", self._ranks):
+                self._saver.await_newest(None)
+        self.close(keep_snapshot=True)
+
+
+def _close_all() -> None:
+    """A scheduler may end the stager with the job, and a failure must not go unheard."""
+    for cleanup in list(_open):
+        cleanup.close_at_exit()

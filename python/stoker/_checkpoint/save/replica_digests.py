@@ -1,0 +1,62 @@
+"""Digests of the whole of a rank's replicas, which cost one read of them and no copy."""
+
+import hashlib
+
+import torch
+
+from stoker._checkpoint.restore.aliasing import reach
+from stoker._native import checkpoint as native
+
+from . import device_digest
+from .layout import Form, Ranks, originals
+
+
+class Replicas:
+    """The tensors that some ranks have in common, in an order on which equal ranks agree."""
+
+    def __init__(self, form: Form, indices: list[int], same_as: dict[int, int]) -> None:
+        def name(index: int) -> str:
+            return repr((form.tensor_paths[index], form.places[index].offsets))
+
+        self._outline = hashlib.sha256()
+        self._solid: list[int] = []  # Those that each fill one run of host memory.
+        self._solid_sizes: list[int] = []
+        self._others: list[int] = []
+        lazy = set(form.lazy)
+        for index in sorted(indices, key=name):
+            shape, strides, dtype = form.shapes[index], form.strides[index], form.dtypes[index]
+            described = name(index), name(same_as.get(index, index)), shape, strides, dtype
+            self._outline.update(repr(described).encode(errors="backslashreplace"))
+            if index in same_as or not (count := shape.numel()):
+                continue
+            is_solid = reach(shape, strides) == count and 0 not in strides
+            if is_solid and form.devices[index].type == "cpu" and index not in lazy:
+                self._solid.append(index)
+                self._solid_sizes.append(count * dtype.itemsize)
+            else:
+                self._others.append(index)
+
+    def digest(self, tensors: list[torch.Tensor]) -> bytes:
+        addresses = [tensors[index].data_ptr() for index in self._solid]
+        digest = self._outline.copy()
+        digest.update(b"%d" % native.checksum_memory(addresses, self._solid_sizes))
+        sums: dict[torch.device, list[torch.Tensor]] = {}
+        for index in self._others:
+            tensor = tensors[index].detach()
+            tensor = tensor if device_digest.works_on(tensor.device) else tensor.cpu()
+            for piece in device_digest.pieces(tensor):
+                sums.setdefault(piece.device, []).extend(device_digest.grid_digest(piece))
+        for parts in sums.values():
+            joined = torch.cat(parts).cpu()
+            digest.update(b" %d" % native.checksum_memory([joined.data_ptr()], [joined.nbytes]))
+        return digest.hexdigest().encode()
+
+
+def replica_sets(form: Form) -> dict[Ranks, Replicas]:
+    """This rank's replicas, by the ranks with which it has them in common."""
+    indices: dict[Ranks, list[int]] = {}
+    for index, place in form.places.items():
+        if len(place.replicas) > 1:
+            indices.setdefault(place.replicas, []).append(index)
+    same_as = originals(form) if indices else {}
+    return {ranks: Replicas(form, members, same_as) for ranks, members in indices.items()}

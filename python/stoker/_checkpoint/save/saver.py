@@ -1,0 +1,281 @@
+"""One rank's saves: captures a state, reuses or remakes its layout, and stages it."""
+
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from stoker import Error, InvalidArgument
+from stoker._checkpoint import exit_status
+from stoker._checkpoint.signals import Hold, Interrupted
+from stoker._checkpoint.state import pickling
+from stoker._checkpoint.state.changes import find_changes, is_added
+from stoker._checkpoint.state.objects import Path, show
+from stoker._checkpoint.state.origins import Origins
+from stoker._checkpoint.state.shards import ShardFinder
+from stoker._checkpoint.state.survey import Survey
+from stoker._native import checkpoint as native
+
+from . import restorable, slot_sizing
+from .capture import Capture
+from .handle import SaveHandle
+from .layout import Layout, measure
+from .replicas import ReplicaCheck
+from .save_order import SaveOrder
+from .staging import Staging, filling
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A walk makes enough short-lived tuples to set off a full collection, which outlasts it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Saver:
+    """Drives a `native.Writer`, and sees that each failure is raised once or fails the process."""
+
+    def __init__(
+        self,
+        new_writer: Callable[[], native.Writer],
+        rank: int,
+        world_size: int,
+        overlap: Sequence[Optimizer],
+        attempt: str,
+    ) -> None:
+        self.writer = new_writer()
+        self.staging = Staging(self.writer)
+        self.order = SaveOrder()
+        self.is_closed = False
+        # The classes that a restart's state will have, once one such state has been seen.
+        self.restorable: set[str] | None = None
+        # What the state was made of at the first `restore`, or failing that at the first save.
+        self.origins: Origins | None = None
+        self._new_writer = new_writer
+        self._rank = rank
+        self._world_size = world_size
+        self._overlap = overlap
+        self._shards = ShardFinder()
+        self._layout: Layout | None = None
+        self._replicas = ReplicaCheck(attempt, rank, world_size)
+        self._warned_of_pickle = False
+        self._stepping: set[int] = set()
+        self._hooks = [hook for optimizer in overlap for hook in self._hook_into(optimizer)]
+        self._newest: SaveHandle | None = None
+        # The saves that are pending, or whose failure the script has not been told of.
+        self._unsettled: list[SaveHandle] = []
+        self._writer_failure: Error | None = None
+
+    def _hook_into(self, optimizer: Optimizer) -> list[RemovableHandle]:
+        def before_step(stepped: Optimizer, *_: object) -> None:
+            self._stepping.add(id(stepped))
+            self.staging.fence()
+
+        def after_step(stepped: Optimizer, *_: object) -> None:
+            self._stepping.discard(id(stepped))
+
+        return [
+            optimizer.register_step_pre_hook(torch.compiler.disable(before_step)),
+            optimizer.register_step_post_hook(torch.compiler.disable(after_step)),
+        ]
+
+    @property
+    def has_saved(self) -> bool:
+        return self._newest is not None
+
+    def save(self, hold: Hold, step: int, state: Any, *, durable: bool) -> SaveHandle:
+        """Stages a step, in a turn of `order`. Call `report` once the hold has ended."""
+        self.staging.fence()
+        if self.is_closed:
+            self._reopen()
+        self._replicas.begin_save(step)
+        with collector_paused():
+            try:
+                if self.origins is None:
+                    self.origins = Origins(state, from_restore=False)
+                changes = find_changes(self.origins, state)
+                is_new = functools.partial(is_added, self.origins, changes, state)
+                capture, layout, addresses = self._capture(state, is_new)
+            except BaseException as error:
+                self._replicas.end_save()
+                self.writer.abandon(step, str(error) or type(error).__name__)
+                raise
+        handles = []
+
+        def fill(save: native.Save) -> None:
+            self._replicas.end_save()
+            with collector_paused(), filling(save):
+                current = _measure_again(capture, layout) if hold.disturbed else addresses
+                # An optimizer that a handler has interrupted goes on without passing the fence.
+                self.staging.stage(save, layout, capture, current, overlap=not self._stepping)
+            self._newest = SaveHandle(save, self.staging)
+            self._unsettled.append(self._newest)
+            handles.append(self._newest)
+
+        hold.disturbed = False
+        structure = layout.structure(changes)
+        begin = functools.partial(
+            self.writer.begin, step, layout.plan, capture.values, structure, durable=durable
+        )
+        try:
+            save = self.order.run(hold, begin, fill)
+        except Error:
+            self._replicas.end_save()
+            raise
+        self._replicas.end_save()
+        self._warn_of_pickles(capture)
+        return handles[0] if handles else SaveHandle(save, self.staging)
+
+    def _capture(
+        self, state: Any, is_new: Callable[[Path], bool]
+    ) -> tuple[Capture, Layout, list[int]]:
+        capture = Capture(
+            state,
+            world_size=self._world_size,
+            shards=self._shards,
+            overlap=self._overlap,
+            is_added=is_new,
+        )
+        form, addresses = measure(capture)
+        if self._layout is not None and self._layout.form == form:
+            form = self._layout.form
+        else:
+            restorable.check(capture)
+        shares = self._replicas.shares(capture, form)
+        if self._layout is None or self._layout.form is not form or self._layout.shares != shares:
+            self._layout = Layout(capture, form, self._rank, shares)
+        return capture, self._layout, addresses
+
+    def _reopen(self) -> None:
+        """For a handler whose signal came when `close` had gone too far to stop."""
+        self.writer = self._new_writer()
+        if self.has_saved:
+            self.writer.allow_overwrite()
+        self.staging = Staging(self.writer)
+        self.is_closed = False
+
+    def report(self, *, but: SaveHandle | None = None) -> None:
+        """Gives the writer's warnings, and raises the failures that the script has not heard of.
+
+        `but` is the save that has just been made, whose failure is left for its handle.
+        """
+        for warning in self.writer.take_warnings():
+            warnings.warn(warning, RuntimeWarning, stacklevel=3)
+        failures = self._unheard(but)
+        for key in failures:
+            if isinstance(key, SaveHandle):
+                key._reported = True
+            exit_status.forget(key)
+        self._writer_failure = None
+        if failures:
+            raise _joined(list(failures.values()))
+
+    def _unheard(self, but: SaveHandle | None = None) -> dict[object, Exception]:
+        """Each failure that has not been raised, under its key in `exit_status`."""
+        try:
+            self.writer.check()
+        except Error as error:
+            self._writer_failure = error
+        self._unsettled = [
+            handle
+            for handle in self._unsettled
+            if not handle._reported and handle._save.state not in ("durable", "skipped")
+        ]
+        failed = [h for h in self._unsettled if h._save.state == "failed"]
+        if any(handle._save not in handle._staging.failures for handle in failed):
+            self._writer_failure = None  # The handles tell of the same, one save at a time.
+        failures: dict[object, Exception | None] = {self: self._writer_failure}
+        failures |= {handle: handle._outcome(0) for handle in failed if handle is not but}
+        return {key: failure for key, failure in failures.items() if failure is not None}
+
+    def await_newest(self, timeout: float | None) -> bool:
+        """Whether the newest save has ended in time, well or not."""
+        self.staging.fence()
+        if self._newest is not None:
+            self._newest._outcome(timeout)
+        return self._newest is None or self._newest._save.state != "staged"
+
+    def close(self, keep_snapshot: bool) -> Exception | None:
+        """Waits for what is pending, and for what signal handlers save meanwhile.
+
+        Returns the unheard failures, which fail the process unless they are raised after all.
+        """
+        with Hold() as hold, self.order.turn(hold):
+            while not self.is_closed:
+                self.staging.fence()
+                with contextlib.suppress(Interrupted):
+                    self._close_writer(hold, keep_snapshot)
+                hold.run_handlers()
+            for hook in self._hooks:
+                hook.remove()
+            failures = self._unheard()
+        return _joined(list(failures.values())) if failures else None
+
+    def _close_writer(self, hold: Hold, keep_snapshot: bool) -> None:
+        try:
+            hold.attempt(self.writer.close, keep_snapshot)
+        except Error as error:
+            self._writer_failure = error
+        self.is_closed = True
+        self.staging.close()
+        # Before any handler runs, since one may well end the process.
+        for key, failure in self._unheard().items():
+            exit_status.note(key, failure)
+
+    def _warn_of_pickles(self, capture: Capture) -> None:
+        if self._warned_of_pickle:
+            return
+        for path, named, in_stateful in capture.needs:
+            for name, value in named.items():
+                expected = self.restorable is None or in_stateful or name in self.restorable
+                if expected and pickling.vouches_for_itself(name, value):
+                    continue
+                if pickling.safe_global(name) is None:
+                    self._warned_of_pickle = True
+                    warnings.warn(
+                        f"{show(path)} needs {name.replace(':', '.')}, so restoring it will take "
+                        "weights_only=False; to avoid that, save plain data, or classes that the "
+                        "state given to restore also has",
+                        UserWarning,
+                        stacklevel=4,
+                    )
+                    return
+
+    def reserve(self, survey: Survey) -> None:
+        """Has slots made in the background for a state like this one, a few steps on."""
+        try:
+            least, likely = slot_sizing.estimate(survey, self._rank, self._world_size, self._shards)
+            plan = native.Plan([native.Item("tensors", dtype="uint8", shape=[least])])
+        except Exception:  # The save itself will say what is wrong with this state.
+            return
+        self.writer.reserve(plan, max(0, likely - least))
+
+
+def _measure_again(capture: Capture, layout: Layout) -> list[int]:
+    """A signal handler that ran while a save waited may have given its tensors other memory."""
+    form, addresses = measure(capture)
+    if form != layout.form:
+        raise InvalidArgument(
+            "a signal handler changed the shapes or types in the state while it was being saved; "
+            "save it again"
+        )
+    return addresses
+
+
+def _joined(failures: Sequence[Exception]) -> Exception:
+    first = failures[0]
+    if len(failures) == 1:
+        return first
+    kind = type(first) if isinstance(first, Error) else Error
+    return kind("\nand ".join(map(str, failures)))
