@@ -14,8 +14,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from stoker import Cancelled, InvalidArgument
-from stoker._checkpoint.restore.restoration import Restoration
-from stoker._checkpoint.restore.sources import opening
+from stoker._checkpoint.restore import restoration
 from stoker._checkpoint.restore.sources.merging import PerRank
 from stoker._checkpoint.save import auto_close
 from stoker._checkpoint.save.capture import check_root
@@ -102,8 +101,7 @@ class Checkpointer:
         self._closed = False
         self._close_failure: Exception | None = None
         self._due_in_storage: int | None = None
-        self._restored_from: str | None = None
-        self._missing: list[str] = []
+        self._outcome = restoration.Outcome(None, [])  # Of the last restore.
         # Whether a restore has begun to overwrite the state, and has not finished.
         self._half_restored = False
         # While the handlers that a restore held back are running: the step that it took.
@@ -113,12 +111,12 @@ class Checkpointer:
     @property
     def restored_from(self) -> str | None:
         """Where the last `restore` read this rank's state: "memory", "peer" or "storage"."""
-        return self._restored_from
+        return self._outcome.restored_from
 
     @property
     def missing(self) -> list[str]:
         """The keys of this rank's state that the last `restore` left as they were."""
-        return list(self._missing)
+        return list(self._outcome.missing)
 
     def save(self, step: int, state: Any) -> SaveHandle:
         """Copies `state` to the stager. On return it survives this process, and may change.
@@ -196,14 +194,12 @@ class Checkpointer:
         self._check_usable()
         if not self._saver.has_saved:
             self._cleanup.close_dropped_rivals()
-        options = {"weights_only": weights_only, "cast": cast, "partial": partial}
+        options = restoration.Options(weights_only, per_rank, cast, partial)
         interrupted = self._half_restored
         try:
             with Hold() as hold, self._saver.order.turn(hold):
                 try:
-                    restored, notes = self._restore(
-                        hold, state, is_named, step, rewind, per_rank, options
-                    )
+                    restored, notes = self._restore(hold, state, is_named, step, rewind, options)
                 except BaseException as error:
                     interrupted |= isinstance(error, Cancelled) or not isinstance(error, Exception)
                     raise
@@ -226,64 +222,48 @@ class Checkpointer:
         is_named: bool,
         step: int | None,
         rewind: bool,
-        per_rank: PerRank,
-        options: dict[str, bool],
+        options: restoration.Options,
     ) -> tuple[int | None, list[str]]:
-        """Returns the step and the warnings."""
+        """Returns the step and the warnings. The client library chooses the steps to try."""
 
-        def start() -> tuple[int | None, Origins, Survey]:
+        def check_arguments() -> tuple[int | None, Origins, Survey]:
             check_root(state)
-            arguments.choice("per_rank", per_rank, (None, "first", "skip"))
+            arguments.choice("per_rank", options.per_rank, (None, "first", "skip"))
             wanted = None if step is None else arguments.integer("step", step, 0)
             return wanted, Origins(state, from_restore=True, is_named=is_named), Survey(state)
 
-        def fill(candidate: native.Step) -> None:
-            sources, restorations = [], []
-
-            def prepare() -> Restoration:
-                sources.append(opening.open_step(candidate, self._ranks, per_rank))
-                restorations.append(Restoration(sources[0], state, origins, **options))
-                restorations[0].prepare(candidate.path)
-                return restorations[0]
-
-            try:
-                restoration = self._ranks.together(prepare)
-                if options["partial"] or per_rank == "skip":
-                    # The next step tried might not overwrite all that a damaged one had.
-                    self._ranks.together(restoration.destinations.check)
-                # From here on only Ctrl-C's own handler may run, since any other might save.
-                hold.is_harmless = functools.partial(operator.is_, signal.default_int_handler)
-                self._saver.staging.fence()  # A handler may have saved since the last one.
-                self._half_restored = True
-                self._ranks.together(restoration.read)
-                self._ranks.together(restoration.apply)
-                self._restored_from, self._missing = sources[0].origin, restoration.missing
-            finally:
-                for restoration in restorations:
-                    restoration.close()
-                for source in sources:
-                    source.close()
+        def try_step(candidate: native.Step) -> None:
+            before_overwriting = functools.partial(self._begin_overwriting, hold)
+            self._outcome = restoration.restore_step(
+                candidate, state, origins, options, self._ranks, before_overwriting
+            )
 
         self._saver.staging.fence()
         hold.is_harmless = lambda _: True
-        self._restored_from, self._missing = None, []
+        self._outcome = restoration.Outcome(None, [])
         with collector_paused():
             with usage_checks.explaining_a_wait("restore", self._ranks.size):
-                wanted, origins, survey = self._ranks.together(start)
-            # Ranks that are in a collective must not be left there by one that a signal has ended.
+                wanted, origins, survey = self._ranks.together(check_arguments)
+            # With several ranks, signals wait for `together`. A handler that ended this rank
+            # anywhere else would leave the others stuck in a collective.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
                 restored, notes = self._saver.writer.restore(
-                    wanted, rewind, self._ranks.gather, fill
+                    wanted, rewind, self._ranks.gather, try_step
                 )
-            self._saver.restorable = survey.classes
-            if self._saver.origins is None:
-                self._saver.origins = origins
+            self._saver.note_restore(origins, survey)
             self._schedule.resume_from(restored)
             self._due_in_storage = None
-            # A process that restores no optimizer is unlikely to save.
+            # Slots are made ahead only for a process that is likely to save, which one that has
+            # restored no optimizer is not.
             if restored is None or survey.optimizers:
                 self._saver.reserve(survey if restored is None else Survey(state))
         return restored, notes + self._saver.writer.take_warnings()
+
+    def _begin_overwriting(self, hold: Hold) -> None:
+        # From here on only Ctrl-C's own handler may run, since any other might save half a state.
+        hold.is_harmless = functools.partial(operator.is_, signal.default_int_handler)
+        self._saver.staging.fence()  # A handler may have begun an overlapped copy since the last.
+        self._half_restored = True
 
     def close(self) -> None:
         """Waits until the newest step and all pending ones are durable, or raises why not.

@@ -11,7 +11,7 @@ from support.faults.read_faults import fail_reads
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import stoker
-from stoker._checkpoint.restore.restoration import Restoration
+from stoker._checkpoint.restore.restoration import Options, Restoration
 from stoker._checkpoint.restore.sources.stock import StockSource
 from stoker._checkpoint.state.origins import Origins
 from stoker.dcp import StorageReader, StorageWriter
@@ -22,10 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def through_source(path):
     state = {"w": torch.zeros(8), "epoch": 0}
     origins = Origins(state, from_restore=True)
-    restoration = Restoration(
-        StockSource(str(path)), state, origins, weights_only=True, cast=False, partial=False
-    )
-    restoration.prepare(str(path))
+    restoration = Restoration(StockSource(str(path)), state, origins, Options())
+    restoration.match(str(path))
     restoration.read()
     restoration.apply()
     return state

@@ -1,13 +1,12 @@
 """Which tensors share memory, in the state being filled and in the checkpoint."""
 
 import enum
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from stoker._checkpoint.state.objects import Path
-from stoker._checkpoint.state.tensors import dtype_named
+from stoker._checkpoint.state.tensors import dtype_named, reach
 
 from .tree import Read, SavedTensor
 
@@ -32,11 +31,6 @@ class Claim(NamedTuple):
 
 def storage_start(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
-
-
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first of a tensor to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def is_allocated(tensor: torch.Tensor) -> bool:

@@ -1,8 +1,10 @@
 """Matches saved dicts, sequences and plain objects."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker._checkpoint.state.objects import (
     MISSING,
@@ -19,8 +21,11 @@ from stoker._checkpoint.state.objects import (
     show,
 )
 
-from .matcher import PRIVATE, Build, Matcher, Scope, constant
+from .scope import PRIVATE, Build, Scope, constant
 from .tree import Branch, Node, holds_object
+
+if TYPE_CHECKING:
+    from .matcher import Matcher
 
 NOTHING_FILLED = "none of its weights is in the checkpoint under the name that it has in the state"
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collections.deque}
@@ -30,11 +35,13 @@ class _Attributes(dict[str, Any]):
     """A copy of an object's attributes."""
 
 
-def saved_items(m: Matcher, node: Branch, own: Mapping[Any, Any], path: Path) -> dict[Any, Node]:
+def saved_items(
+    matcher: Matcher, node: Branch, own: Mapping[Any, Any], path: Path
+) -> dict[Any, Node]:
     """A saved dict's children. Where only dotted strings were recorded, `own` gives the keys."""
-    keys = m.keys(node, path)
+    keys = matcher.keys(node, path)
     items = {} if keys is None else dict(zip(keys, node.children, strict=True))
-    if m.source.exact:
+    if matcher.source.exact:
         return items
     labels = {str(key): key for key in own}
     regrouped: dict[Any, Node] = {}
@@ -50,35 +57,39 @@ def saved_items(m: Matcher, node: Branch, own: Mapping[Any, Any], path: Path) ->
     return regrouped
 
 
-def check_keys(m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path) -> None:
+def check_keys(
+    matcher: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
+) -> None:
     if saved.keys() == own.keys():
         return
     for key, value in own.items():
-        if key not in saved and (m.source.exact or not _leaves_no_key(value)):
-            if m.partial:
-                m.missing.append(show((*path, str(key))))
+        if key not in saved and (matcher.source.exact or not _leaves_no_key(value)):
+            if matcher.partial:
+                matcher.missing.append(show((*path, str(key))))
             else:
-                m.problem((*path, str(key)), "in the state, but not in the checkpoint")
-    for key in () if m.partial else saved:
+                matcher.problem((*path, str(key)), "in the state, but not in the checkpoint")
+    for key in () if matcher.partial else saved:
         if key not in own:
-            m.problem((*path, str(key)), "in the checkpoint, but not in the state")
+            matcher.problem((*path, str(key)), "in the checkpoint, but not in the state")
 
 
 def _with_keys_of_the_run(
-    m: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
+    matcher: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
 ) -> dict[Any, Any]:
     """`own` with a blank for each key that the run added, and without those that it dropped."""
-    may_gain = not (m.partial or is_module_state_dict(own)) and m.reuse.may_gain_keys(path)
+    may_gain = not (matcher.partial or is_module_state_dict(own)) and matcher.reuse.may_gain_keys(
+        path
+    )
     added = {
         key: MISSING
         for key, child in saved.items()
         if key not in own
-        and (m.reuse.is_optional((*path, str(key))) or (may_gain and not holds_object(child)))
+        and (matcher.reuse.is_optional((*path, str(key))) or (may_gain and not holds_object(child)))
     }
     return added | {
         key: value
         for key, value in own.items()
-        if key in saved or not m.reuse.is_optional((*path, str(key)))
+        if key in saved or not matcher.reuse.is_optional((*path, str(key)))
     }
 
 
@@ -88,16 +99,16 @@ def _leaves_no_key(value: Any) -> bool:
     return isinstance(value, dict) and all(map(_leaves_no_key, value.values()))
 
 
-def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def mapping(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     own = template if isinstance(template, dict) else {}
-    saved = saved_items(m, node, own, path)
+    saved = saved_items(matcher, node, own, path)
     if is_module_state_dict(own):
         # A module's state dict is as strict as a module, unless loading code is to judge it.
         scope = scope._replace(strict=not scope.private)
-        fixed = bool(own) and (not scope.private or m.partial or not m.source.exact)
-        if m.partial and own and own.keys().isdisjoint(saved):
-            m.problem(path, NOTHING_FILLED)
-        m.filled_modules += 1
+        fixed = bool(own) and (not scope.private or matcher.partial or not matcher.source.exact)
+        if matcher.partial and own and own.keys().isdisjoint(saved):
+            matcher.problem(path, NOTHING_FILLED)
+        matcher.filled_modules += 1
     elif type(own) is _Attributes:
         # An object may set an attribute only when it first needs it.
         fixed = scope.in_place and holds_stateful(own)
@@ -105,29 +116,33 @@ def mapping(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -
         # Other dicts may gain and lose keys as a run goes on, unless they lay out live state.
         fixed = bool(own) and scope.in_place and (not path or holds_live_state(own))
     if fixed and scope.in_place and saved.keys() != own.keys():
-        own = _with_keys_of_the_run(m, saved, own, path)
+        own = _with_keys_of_the_run(matcher, saved, own, path)
     if fixed:
-        check_keys(m, saved, own, path)
+        check_keys(matcher, saved, own, path)
     builds = {
-        key: m.match(child, own.get(key, MISSING), (*path, str(key)), scope)
+        key: matcher.match(child, own.get(key, MISSING), (*path, str(key)), scope)
         for key, child in saved.items()
         if key in own or not fixed
     }
-    if fixed or not m.source.exact:
+    if fixed or not matcher.source.exact:
         kept = (key for key in own if key not in builds and (fixed or _leaves_no_key(own[key])))
-        builds |= {key: m.keep(own[key], scope) for key in kept}
+        builds |= {key: matcher.keep(own[key], scope) for key in kept}
 
     own = template if isinstance(template, dict) else {}
-    alike = own is template and (not m.source.exact or node.cls in (None, class_name(type(own))))
-    in_place = own is template and (fixed or alike or not path) and m.may_refill(own, path, scope)
+    alike = own is template and (
+        not matcher.source.exact or node.cls in (None, class_name(type(own)))
+    )
+    in_place = (
+        own is template and (fixed or alike or not path) and matcher.may_refill(own, path, scope)
+    )
     cls: Any = dict
-    if own is template and (in_place or not m.source.exact):
+    if own is template and (in_place or not matcher.source.exact):
         cls = type(own)
     elif node.cls is not None:
-        cls = m.find_class(node.cls, template, dict, path)
+        cls = matcher.find_class(node.cls, template, dict, path)
     extras = constant({})
     if node.extras is not None and class_name(cls or dict) == node.cls:
-        extras = m.match(node.extras, MISSING, (*path, "__dict__"), scope)
+        extras = matcher.match(node.extras, MISSING, (*path, "__dict__"), scope)
 
     def build() -> Any:
         values = [(key, value) for key, make in builds.items() if (value := make()) is not MISSING]
@@ -159,37 +174,39 @@ def _empty_dict(cls: Any, template: Any) -> Any:
     return result
 
 
-def sequence(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def sequence(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     is_sequence = isinstance(template, list | tuple | collections.deque)
     own = list(template) if is_sequence else []
-    if scope.in_place and m.reuse.is_optional((*path, min(len(own), len(node.children)))):
+    if scope.in_place and matcher.reuse.is_optional((*path, min(len(own), len(node.children)))):
         del own[len(node.children) :]  # The run itself changed the length.
-    elif len(own) != len(node.children) and holds_stateful(own) and not m.partial:
-        m.problem(
+    elif len(own) != len(node.children) and holds_stateful(own) and not matcher.partial:
+        matcher.problem(
             path, f"{len(node.children)} items in the checkpoint, but {len(own)} in the state"
         )
-    surplus = own[len(node.children) :] if m.partial and holds_stateful(own) else []
+    surplus = own[len(node.children) :] if matcher.partial and holds_stateful(own) else []
     own += [MISSING] * (len(node.children) - len(own))
-    builds = [m.match(child, own[at], (*path, at), scope) for at, child in enumerate(node.children)]
+    builds = [
+        matcher.match(child, own[at], (*path, at), scope) for at, child in enumerate(node.children)
+    ]
     for item in surplus:
-        m.missing.append(show((*path, len(builds))))
-        builds.append(m.keep(item, scope))
+        matcher.missing.append(show((*path, len(builds))))
+        builds.append(matcher.keep(item, scope))
 
     base = _SEQUENCES[node.kind]
-    cls: Any = base if node.cls is None else m.find_class(node.cls, template, base, path)
-    if is_sequence and not m.source.exact:
+    cls: Any = base if node.cls is None else matcher.find_class(node.cls, template, base, path)
+    if is_sequence and not matcher.source.exact:
         cls = type(template)
     in_place = (
         is_sequence
         and not isinstance(template, tuple)
         and (type(template) is cls or not path)
         and getattr(template, "maxlen", None) == node.about
-        and m.may_refill(template, path, scope)
+        and matcher.may_refill(template, path, scope)
     )
 
     extras = constant({})
     if node.extras is not None and class_name(cls or base) == node.cls:
-        extras = m.match(node.extras, MISSING, (*path, "__dict__"), scope)
+        extras = matcher.match(node.extras, MISSING, (*path, "__dict__"), scope)
 
     def build() -> Any:
         values = [None if (value := make()) is MISSING else value for make in builds]
@@ -223,17 +240,19 @@ def _refill_sequence(target: Any, values: list[Any], maxlen: int | None) -> None
         collections.deque.__init__(target, values, maxlen)
 
 
-def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def plain_object(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     assert node.cls is not None
-    cls = m.find_class(node.cls, template, object, path)
+    cls = matcher.find_class(node.cls, template, object, path)
     own = object_state(template) if type(template) is cls else MISSING
     if own is MISSING and holds_stateful(template):
         own_class = type(template).__qualname__
-        return m.problem(path, f"a {node.cls} in the checkpoint, but a {own_class} in the state")
+        return matcher.problem(
+            path, f"a {node.cls} in the checkpoint, but a {own_class} in the state"
+        )
     in_place = (
         type(template) is cls
         and (not path or not is_frozen(template))
-        and m.may_refill(template, path, scope)
+        and matcher.may_refill(template, path, scope)
     )
     if type(own) is dict:
         own = _Attributes(own)
@@ -241,7 +260,7 @@ def plain_object(m: Matcher, node: Branch, template: Any, path: Path, scope: Sco
         own = tuple(part and _Attributes(part) for part in own)
     if hasattr(cls, "__setstate__") and not holds_stateful(own):
         scope = PRIVATE  # That method is loading code, and expects what pickle would give it.
-    state = m.match(node.children[0], own, path, scope)
+    state = matcher.match(node.children[0], own, path, scope)
 
     def build() -> Any:
         result = template if in_place else cls.__new__(cls)

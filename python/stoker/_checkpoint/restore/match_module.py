@@ -1,9 +1,11 @@
 """Matches a module: in place where loading would only copy, and elsewhere by its own code."""
 
+from __future__ import annotations
+
 import collections
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,23 +17,26 @@ from stoker._checkpoint.state.objects import MISSING, Path, loading_state, show
 from stoker._checkpoint.state.tensors import dtype_name, dtype_named
 
 from .match_containers import NOTHING_FILLED, check_keys, saved_items
-from .matcher import PRIVATE, Build, Matcher, Scope, constant
+from .scope import PRIVATE, Build, Scope, constant
 from .tree import Branch, Node, SavedTensor
+
+if TYPE_CHECKING:
+    from .matcher import Matcher
 
 _ON_META = "on the meta device; call to_empty() before restoring"
 _IN_PLACE = Scope(in_place=False, strict=True, detached=True)
 _COPY = PRIVATE._replace(detached=True)
 
 
-def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
+def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
     code = own_code(target)
-    if (live := _live_state(m, target)) is None:
+    if (live := _live_state(matcher, target)) is None:
         code = OwnCode(saving=("",), loading=("",), hooked=True)
     knows_its_keys, live = live is not None, live or {}
-    m.trust.vouch(live)
+    matcher.trust.vouch(live)
     raw_names = dict(zip(modules.unwrapped_names(target, list(live)), live, strict=True))
     own = {name: live[raw] for name, raw in raw_names.items()}
-    saved, prefix = _saved_entries(m, node, target, own, path)
+    saved, prefix = _saved_entries(matcher, node, target, own, path)
 
     # The entries that the module's own code will judge; the rest must fit as they are.
     theirs: dict[str, Node] = {}
@@ -41,30 +46,30 @@ def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
         plain_saved = {name: child for name, child in saved.items() if name not in theirs}
         plain_own = {name: value for name, value in own.items() if not code.covers(name)}
     if plain_saved.keys() != plain_own.keys():
-        check_keys(m, plain_saved, _required(plain_own, saved, node), path)
+        check_keys(matcher, plain_saved, _required(plain_own, saved, node), path)
     if theirs or not plain_own.keys().isdisjoint(plain_saved):
-        m.filled_modules += 1
-    elif m.partial and own:
-        m.problem(path, NOTHING_FILLED)
+        matcher.filled_modules += 1
+    elif matcher.partial and own:
+        matcher.problem(path, NOTHING_FILLED)
 
     builds: dict[str, Build] = {}
     for name, value in plain_own.items():
         if (child := saved.get(name)) is None:
             continue
         if not isinstance(value, torch.Tensor):
-            builds[raw_names[name]] = m.match(child, value, (*path, name), PRIVATE)
+            builds[raw_names[name]] = matcher.match(child, value, (*path, name), PRIVATE)
         elif value.device.type == "meta" and getattr(child, "kind", None) != "composite":
-            m.problem((*path, name), _ON_META)
+            matcher.problem((*path, name), _ON_META)
         else:
-            builds[raw_names[name]] = m.match(child, value, (*path, name), _IN_PLACE)
+            builds[raw_names[name]] = matcher.match(child, value, (*path, name), _IN_PLACE)
     if unknown := [name for name in theirs if name not in own]:
         raw_names |= zip(unknown, modules.wrapped_names(target, unknown), strict=True)
     for name, child in theirs.items():
         value = own.get(name, MISSING)
-        _check_dtype(m, child, value, (*path, name))
+        _check_dtype(matcher, child, value, (*path, name))
         scope = _COPY if isinstance(child, SavedTensor) and "_extra_state" not in name else PRIVATE
-        builds[raw_names[name]] = m.match(child, value, (*path, name), scope)
-    versions = _versions(m, node, target, live, prefix, path)
+        builds[raw_names[name]] = matcher.match(child, value, (*path, name), scope)
+    versions = _versions(matcher, node, target, live, prefix, path)
 
     def build() -> Any:
         built = {raw: value for raw, make in builds.items() if (value := make()) is not MISSING}
@@ -79,29 +84,31 @@ def module(m: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
             vars(state)["_metadata"] = metadata
         lacking = [name for name in own if name not in saved and name not in plain_own]
         with loading_state(path):
-            report = _load(target, state, lenient=m.partial, whole=knows_its_keys and not lacking)
-        if m.partial:
-            _note_unfilled(m, target, own, saved, lacking, report, path)
+            report = _load(
+                target, state, lenient=matcher.partial, whole=knows_its_keys and not lacking
+            )
+        if matcher.partial:
+            _note_unfilled(matcher, target, own, saved, lacking, report, path)
         _check_left_meta(target, own, theirs, path)
         return target
 
     return build
 
 
-def _live_state(m: Matcher, target: nn.Module) -> Any:
+def _live_state(matcher: Matcher, target: nn.Module) -> Any:
     """The module's own state dict, or None if it has none to give before it is loaded."""
     try:
-        live = m.state_dicts.take(target)
+        live = matcher.state_dicts.take(target)
     except Exception:
         return None
     return live if isinstance(live, dict) else None
 
 
 def _saved_entries(
-    m: Matcher, node: Branch, target: nn.Module, own: Mapping[str, Any], path: Path
+    matcher: Matcher, node: Branch, target: nn.Module, own: Mapping[str, Any], path: Path
 ) -> tuple[dict[str, Node], str]:
     """The saved entries by unwrapped name, and the prefix that all of them had beyond that."""
-    saved = saved_items(m, node, {}, path)
+    saved = saved_items(matcher, node, {}, path)
     if not own.keys().isdisjoint(saved) and set(map(type, saved)) == {str}:
         return saved, ""
     # They were saved through `state_dict()`, wrappers and all.
@@ -125,14 +132,14 @@ def _required(own: dict[str, Any], saved: Mapping[str, Node], node: Branch) -> d
     }
 
 
-def _check_dtype(m: Matcher, saved: Node, own: Any, path: Path) -> None:
+def _check_dtype(matcher: Matcher, saved: Node, own: Any, path: Path) -> None:
     """Loading code would round a weight in silence, where a plain layer asks for `cast=True`."""
-    if m.cast or not (isinstance(saved, SavedTensor) and type(own) is nn.Parameter):
+    if matcher.cast or not (isinstance(saved, SavedTensor) and type(own) is nn.Parameter):
         return
     dtype = dtype_named(saved.dtype)
     both_float = dtype.is_floating_point and own.dtype.is_floating_point
     if both_float and dtype is not own.dtype and own.shape == saved.shape:
-        m.problem(
+        matcher.problem(
             path,
             f"{saved.dtype} in the checkpoint, but {dtype_name(own.dtype)} in the state; "
             "cast=True converts it",
@@ -140,14 +147,14 @@ def _check_dtype(m: Matcher, saved: Node, own: Any, path: Path) -> None:
 
 
 def _versions(
-    m: Matcher, node: Branch, target: nn.Module, live: Any, prefix: str, path: Path
+    matcher: Matcher, node: Branch, target: nn.Module, live: Any, prefix: str, path: Path
 ) -> Build:
     """The saved `_metadata`, under the names that the layers have now."""
-    if not m.source.exact:  # Stock DCP saves none, and loads with the module's own.
+    if not matcher.source.exact:  # Stock DCP saves none, and loads with the module's own.
         return constant(getattr(live, "_metadata", None))
     attributes = constant({})
     if node.extras is not None:
-        attributes = m.match(node.extras, MISSING, (*path, "__dict__"), PRIVATE)
+        attributes = matcher.match(node.extras, MISSING, (*path, "__dict__"), PRIVATE)
 
     def build() -> Any:
         saved = attributes().get("_metadata")
@@ -192,7 +199,7 @@ def _load(target: nn.Module, state: Any, *, lenient: bool, whole: bool) -> tuple
 
 
 def _note_unfilled(
-    m: Matcher,
+    matcher: Matcher,
     target: nn.Module,
     own: Mapping[str, Any],
     saved: Mapping[str, Node],
@@ -205,8 +212,12 @@ def _note_unfilled(
         missing, unexpected = (set(modules.unwrapped_names(target, keys)) for keys in report)
         if saved.keys() - own.keys() - unexpected:
             lacking = [name for name in lacking if name in missing]
-    m.missing += [show((*path, name)) for name in lacking]
-    if own and own.keys().isdisjoint(saved) and {show((*path, n)) for n in own} <= set(m.missing):
+    matcher.missing += [show((*path, name)) for name in lacking]
+    if (
+        own
+        and own.keys().isdisjoint(saved)
+        and {show((*path, n)) for n in own} <= set(matcher.missing)
+    ):
         raise InvalidArgument(
             f"{show(path)}: {NOTHING_FILLED}, so the state is only partly restored"
         )

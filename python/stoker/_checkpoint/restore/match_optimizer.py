@@ -1,7 +1,9 @@
 """Matches an optimizer, whether or not it has taken a step."""
 
+from __future__ import annotations
+
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
@@ -19,7 +21,7 @@ from stoker._checkpoint.state.objects import (
 from stoker._checkpoint.state.shards import is_sharded
 from stoker._checkpoint.state.tensors import dtype_name
 
-from .matcher import PRIVATE, Build, Matcher, Owner, Scope, constant
+from .scope import PRIVATE, Build, Owner, Scope, constant
 from .tree import (
     Branch,
     Group,
@@ -30,6 +32,9 @@ from .tree import (
     entries_of,
     holds_object,
 )
+
+if TYPE_CHECKING:
+    from .matcher import Matcher
 
 _INSIDE = Scope(in_place=False, strict=False)
 # What schedulers and `named_parameters()` add to a group.
@@ -50,7 +55,7 @@ _LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def optimizer(
-    m: Matcher, node: Node, wrapper: Optimizer, path: Path, verbatim: bool
+    matcher: Matcher, node: Node, wrapper: Optimizer, path: Path, verbatim: bool
 ) -> Build | None:
     """None if the optimizer is to be treated as any other object with a state dict.
 
@@ -60,18 +65,18 @@ def optimizer(
     plain = optimizers.is_plain(target)
     if verbatim and not plain:
         return None
-    saved = node if isinstance(node, SavedOptimizer) else _from_state_dict(m, node, path)
+    saved = node if isinstance(node, SavedOptimizer) else _from_state_dict(matcher, node, path)
     if saved is None:
         text = "an optimizer in the state, but not in the checkpoint"
-        return m.problem(path, text) if plain else None
-    prefix, groups = m.index.name(target)
+        return matcher.problem(path, text) if plain else None
+    prefix, groups = matcher.index.name(target)
     prefix = prefix if saved is node else ""
     labels = [name for group in groups for name in group]
     own_names = [prefix + name if isinstance(name, str) else name for name in labels]
     if plain:
-        load = _by_name(m, saved, target, labels, own_names, path)
+        load = _by_name(matcher, saved, target, labels, own_names, path)
     else:
-        load = _as_saved(m, saved, target, own_names, path)
+        load = _as_saved(matcher, saved, target, own_names, path)
 
     def build() -> Any:
         with loading_state(path):
@@ -82,16 +87,16 @@ def optimizer(
 
 
 def _as_saved(
-    m: Matcher, saved: SavedOptimizer, target: Optimizer, own_names: list[Any], path: Path
+    matcher: Matcher, saved: SavedOptimizer, target: Optimizer, own_names: list[Any], path: Path
 ) -> Build:
     """Hands an optimizer with code of its own a copy of its state dict, numbered as it was."""
-    m.trust.vouch_if_needed(lambda: _own_state(target))
+    matcher.trust.vouch_if_needed(lambda: _own_state(target))
     theirs = [name for group in saved.groups for name in group.names]
     params: dict[Any, torch.Tensor] = {}
     if len(theirs) == len(own_names):  # Otherwise it is for its own code to adapt, or to refuse.
-        names = _saved_names(m, saved, own_names, path)
-        if names != theirs and not m.problems:
-            m.problem(path, _NEEDS_ORDER)
+        names = _saved_names(matcher, saved, own_names, path)
+        if names != theirs and not matcher.problems:
+            matcher.problem(path, _NEEDS_ORDER)
         params = dict(zip(theirs, optimizers.parameters(target), strict=True))
     numbers: list[Any] = list(range(len(theirs)))
     own: dict[str, Any] = {}
@@ -105,19 +110,19 @@ def _as_saved(
     settings = []
     for at, group in enumerate(saved.groups):
         here = (*path, "param_groups", at)
-        settings.append(m.match(group.settings, MISSING, here, PRIVATE))
-        on_device = _keeps_step_on_device(m, [group.settings], {}, here)
+        settings.append(matcher.match(group.settings, MISSING, here, PRIVATE))
+        on_device = _keeps_step_on_device(matcher, [group.settings], {}, here)
         for name in group.names:
             where, scope = (*path, "state", str(name)), PRIVATE
             if name in params:
                 scope = scope._replace(owner=_placement(saved, name, params[name], on_device))
             if name in saved.state:
-                state[number_of[name]] = m.match(saved.state[name], MISSING, where, scope)
+                state[number_of[name]] = matcher.match(saved.state[name], MISSING, where, scope)
     for name, child in saved.state.items():
         if name not in number_of:
-            state[name] = m.match(child, MISSING, (*path, "state", str(name)), PRIVATE)
+            state[name] = matcher.match(child, MISSING, (*path, "state", str(name)), PRIVATE)
     rest = {
-        key: m.match(child, own.get(key, MISSING), (*path, key), PRIVATE)
+        key: matcher.match(child, own.get(key, MISSING), (*path, key), PRIVATE)
         for key, child in entries_of(saved.body).items()
         if key not in ("state", "param_groups")
     }
@@ -140,7 +145,7 @@ def _own_state(target: Optimizer) -> dict[str, Any]:
 
 
 def _by_name(
-    m: Matcher,
+    matcher: Matcher,
     saved: SavedOptimizer,
     target: Optimizer,
     labels: list[Any],
@@ -149,8 +154,8 @@ def _by_name(
 ) -> Build:
     """Gives each parameter of a plain optimizer its state, in the tensors that it already has."""
     own = target.state_dict()
-    m.trust.vouch(own)
-    names = _saved_names(m, saved, own_names, path)
+    matcher.trust.vouch(own)
+    names = _saved_names(matcher, saved, own_names, path)
     if names is None:
         return constant(MISSING)
 
@@ -161,7 +166,7 @@ def _by_name(
     # L-BFGS keeps one vector for all its parameters, and so may state that is no parameter's.
     is_flat = isinstance(target, torch.optim.LBFGS) or saved.state.keys() - group_of.keys()
     if is_flat and names != list(group_of) and set(names) == group_of.keys():
-        m.problem(path, _NEEDS_ORDER)
+        matcher.problem(path, _NEEDS_ORDER)
     start = 0
     for at, group in enumerate(own["param_groups"]):
         members = range(start, start := start + len(group["params"]))
@@ -171,29 +176,29 @@ def _by_name(
         candidates = [saved.groups[source].settings for source in sources]
         here = (*path, "param_groups", at)
         moved = [saved.groups[s].position for s in sources if saved.groups[s].position != at]
-        if moved and _may_be_scheduled(m, candidates):
-            m.problem(
+        if moved and _may_be_scheduled(matcher, candidates):
+            matcher.problem(
                 here,
                 f"its parameters were in group {moved[0]}, and a scheduler keeps its rates by "
                 "position; build the groups in the order that they were saved in",
             )
-        settings.append(_settings(m, candidates, group, target.defaults, here))
-        on_device = _keeps_step_on_device(m, candidates, group, here)
+        settings.append(_settings(matcher, candidates, group, target.defaults, here))
+        on_device = _keeps_step_on_device(matcher, candidates, group, here)
         for i in members:
             name, where = names[i], (*path, "state", str(labels[i]))
             old = own["state"].get(numbers[i], MISSING)
             if name in group_of:
-                owner = _owner(m, saved, name, params[i], on_device, where)
+                owner = _owner(matcher, saved, name, params[i], on_device, where)
                 if name in saved.state:
                     scope = _INSIDE._replace(owner=owner)
-                    state[numbers[i]] = m.match(saved.state[name], old, where, scope)
+                    state[numbers[i]] = matcher.match(saved.state[name], old, where, scope)
             else:
-                m.missing.append(show(where))
+                matcher.missing.append(show(where))
                 state[numbers[i]] = constant(old)
     for name, child in saved.state.items():
         if name not in group_of:  # State of the optimizer as a whole.
             old = own["state"].get(name, MISSING)
-            state[name] = m.match(child, old, (*path, "state", str(name)), _INSIDE)
+            state[name] = matcher.match(child, old, (*path, "state", str(name)), _INSIDE)
 
     def load() -> None:
         restored = {"state": _built(state), "param_groups": [make() for make in settings]}
@@ -202,19 +207,19 @@ def _by_name(
     return load
 
 
-def _may_be_scheduled(m: Matcher, groups: list[Node]) -> bool:
+def _may_be_scheduled(matcher: Matcher, groups: list[Node]) -> bool:
     """Whether anything that is being restored may list the optimizer's groups by position."""
-    if not m.partial and any("initial_lr" in entries_of(group) for group in groups):
+    if not matcher.partial and any("initial_lr" in entries_of(group) for group in groups):
         return True
     unrelated = torch.nn.Module | Optimizer | RngState | torch.Generator | torch.amp.GradScaler
-    return any(is_stateful(v) and not isinstance(v, unrelated) for _, v in contents(m.state))
+    return any(is_stateful(v) and not isinstance(v, unrelated) for _, v in contents(matcher.state))
 
 
 def _built(builds: dict[Any, Build]) -> dict[Any, Any]:
     return {key: value for key, make in builds.items() if (value := make()) is not MISSING}
 
 
-def _from_state_dict(m: Matcher, node: Node, path: Path) -> SavedOptimizer | None:
+def _from_state_dict(matcher: Matcher, node: Node, path: Path) -> SavedOptimizer | None:
     """An optimizer that was saved as a dict, by `state_dict()` or by DCP's `get_state_dict`."""
     parts = entries_of(node)
     listed = parts.get("param_groups")
@@ -223,7 +228,7 @@ def _from_state_dict(m: Matcher, node: Node, path: Path) -> SavedOptimizer | Non
     groups = []
     for at, settings in enumerate(listed.children):
         params = entries_of(settings).get("params")
-        if not isinstance(params, SavedValue) or (names := m.load(params, path)) is MISSING:
+        if not isinstance(params, SavedValue) or (names := matcher.load(params, path)) is MISSING:
             return None
         if not isinstance(names, list | tuple) or not all(type(n) in (str, int) for n in names):
             return None
@@ -235,7 +240,9 @@ def _from_state_dict(m: Matcher, node: Node, path: Path) -> SavedOptimizer | Non
     return SavedOptimizer(node, state, groups, {})
 
 
-def _saved_names(m: Matcher, saved: SavedOptimizer, own: list[Any], path: Path) -> list[Any] | None:
+def _saved_names(
+    matcher: Matcher, saved: SavedOptimizer, own: list[Any], path: Path
+) -> list[Any] | None:
     """What each of the target's parameters is called in the checkpoint."""
     theirs = [name for group in saved.groups for name in group.names]
     if all(any(isinstance(name, str) for name in names) for names in (own, theirs)):
@@ -248,15 +255,17 @@ def _saved_names(m: Matcher, saved: SavedOptimizer, own: list[Any], path: Path) 
                 else new
                 for new, old in zip(own, theirs, strict=True)
             ]
-        if not m.partial:
+        if not matcher.partial:
             for name in sorted(set(own) - set(theirs), key=str):
-                m.problem(path, f"optimizes {name} in the state, but not in the checkpoint")
+                matcher.problem(path, f"optimizes {name} in the state, but not in the checkpoint")
             for name in sorted(set(theirs) - set(own), key=str):
-                m.problem(path, f"optimizes {name} in the checkpoint, but not in the state")
+                matcher.problem(path, f"optimizes {name} in the checkpoint, but not in the state")
         return own
     if len(own) == len(theirs):
         return theirs
-    m.problem(path, f"{len(theirs)} parameters in the checkpoint, but {len(own)} in the state")
+    matcher.problem(
+        path, f"{len(theirs)} parameters in the checkpoint, but {len(own)} in the state"
+    )
     return None
 
 
@@ -268,7 +277,12 @@ def _placement(saved: SavedOptimizer, name: Any, param: torch.Tensor, on_device:
 
 
 def _owner(
-    m: Matcher, saved: SavedOptimizer, name: Any, param: torch.Tensor, on_device: bool, path: Path
+    matcher: Matcher,
+    saved: SavedOptimizer,
+    name: Any,
+    param: torch.Tensor,
+    on_device: bool,
+    path: Path,
 ) -> Owner:
     """As `_placement`, after checking that the parameter is like the one that was saved."""
     shape, dtype, _ = saved.params.get(name, (None, None, None))
@@ -278,24 +292,24 @@ def _owner(
         kept = entries_of(saved.state.get(name))
         alike = [kept[key] for key in _LIKE_THE_PARAMETER if key in kept]
         shape = next((list(t.shape) for t in alike if isinstance(t, SavedTensor)), None)
-    if shape is not None and shape != list(param.shape) and id(param) not in m.reshapable:
-        m.problem(
+    if shape is not None and shape != list(param.shape) and id(param) not in matcher.reshapable:
+        matcher.problem(
             path, f"for a shape of {shape} in the checkpoint, but {list(param.shape)} in the state"
         )
-    if dtype not in (None, dtype_name(param.dtype)) and not m.cast:
-        m.problem(
+    if dtype not in (None, dtype_name(param.dtype)) and not matcher.cast:
+        matcher.problem(
             path, f"for {dtype} in the checkpoint, but {dtype_name(param.dtype)} in the state"
         )
     return _placement(saved, name, param, on_device)
 
 
 def _keeps_step_on_device(
-    m: Matcher, candidates: list[Node], own: dict[str, Any], path: Path
+    matcher: Matcher, candidates: list[Node], own: dict[str, Any], path: Path
 ) -> bool:
     """By the saved settings, which replace the group's own. Compiling a step sets `capturable`."""
     saved = entries_of(candidates[0]) if candidates else {}
     return any(
-        m.load(flag, path) is True
+        matcher.load(flag, path) is True
         if isinstance(flag := saved.get(key), SavedValue)
         else own.get(key)
         for key in ("fused", "capturable")
@@ -303,26 +317,32 @@ def _keeps_step_on_device(
 
 
 def _settings(
-    m: Matcher, candidates: list[Node], own: dict[str, Any], defaults: dict[str, Any], path: Path
+    matcher: Matcher,
+    candidates: list[Node],
+    own: dict[str, Any],
+    defaults: dict[str, Any],
+    path: Path,
 ) -> Build:
     """A group's settings, from the saved groups that its parameters were in."""
     if not candidates:
         return constant(own)
     saved = entries_of(candidates[0])
     if not saved:
-        return m.match(candidates[0], own, path, _INSIDE)
+        return matcher.match(candidates[0], own, path, _INSIDE)
     for other in map(entries_of, candidates[1:]):
         for key in sorted((saved.keys() | other.keys()) - {"params", "param_names"}, key=str):
-            if not _equal(m, saved.get(key), other.get(key), path):
-                m.problem((*path, key), "differed among these parameters; group them as they were")
+            if not _equal(matcher, saved.get(key), other.get(key), path):
+                matcher.problem(
+                    (*path, key), "differed among these parameters; group them as they were"
+                )
     lacking, unknown = defaults.keys() - saved.keys(), saved.keys() - own.keys() - _ADDED
     if lacking - {"differentiable"} and unknown:
         has, lacks = (", ".join(sorted(map(str, keys))) for keys in (unknown, lacking))
-        return m.problem(
+        return matcher.problem(
             path, f"saved by another kind of optimizer, which has {has} and lacks {lacks}"
         )
     builds = {
-        key: m.match(child, own.get(key, MISSING), (*path, key), _INSIDE)
+        key: matcher.match(child, own.get(key, MISSING), (*path, key), _INSIDE)
         for key, child in saved.items()
         if key not in ("params", "param_names")
     }
@@ -331,7 +351,7 @@ def _settings(
     return lambda: skipped | _built(builds) | unsaved
 
 
-def _equal(m: Matcher, a: Node | None, b: Node | None, path: Path) -> bool:
+def _equal(matcher: Matcher, a: Node | None, b: Node | None, path: Path) -> bool:
     if isinstance(a, SavedValue) and isinstance(b, SavedValue):
-        return bool(m.load(a, path) == m.load(b, path))
+        return bool(matcher.load(a, path) == matcher.load(b, path))
     return a == b

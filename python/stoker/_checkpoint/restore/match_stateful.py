@@ -1,7 +1,9 @@
 """Matches objects with `state_dict` and `load_state_dict`, other than modules and optimizers."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -18,22 +20,27 @@ from stoker._checkpoint.state.objects import (
 )
 
 from .match_tensors import device_for
-from .matcher import PRIVATE, Build, Matcher, Scope, constant
+from .scope import PRIVATE, Build, Scope, constant
 from .tree import Branch, Node, SavedTensor, SavedValue, Unmapped, holds_object, leaves
 
+if TYPE_CHECKING:
+    from .matcher import Matcher
 
-def other(m: Matcher, node: Node, generators: Node | None, target: Any, path: Path) -> Build:
+
+def other(matcher: Matcher, node: Node, generators: Node | None, target: Any, path: Path) -> Build:
     """Hands the object a copy of what was saved, whatever form its own state dict has now.
 
     `generators` is what was saved beside a data loader.
     """
     own = functools.cache(lambda: _own_state(target))
-    m.trust.vouch_if_needed(own)
+    matcher.trust.vouch_if_needed(own)
     is_loader = loaders.is_loader(target)
-    state = m.match(node, own() if _needs_guide(m, node, is_loader) else MISSING, path, PRIVATE)
+    state = matcher.match(
+        node, own() if _needs_guide(matcher, node, is_loader) else MISSING, path, PRIVATE
+    )
     positions = constant({})
     if generators is not None:
-        positions = m.match(generators, MISSING, beside(path, "generators"), PRIVATE)
+        positions = matcher.match(generators, MISSING, beside(path, "generators"), PRIVATE)
 
     def load() -> Any:
         saved = state()
@@ -47,7 +54,7 @@ def other(m: Matcher, node: Node, generators: Node | None, target: Any, path: Pa
     def build() -> Any:
         if not isinstance(target, RngState):
             return load()
-        m.last.append(load)
+        matcher.last.append(load)
         return target
 
     return build
@@ -63,12 +70,12 @@ def _own_state(target: Any) -> Any:
         torch.set_rng_state(before)
 
 
-def _needs_guide(m: Matcher, node: Node, is_loader: bool) -> bool:
+def _needs_guide(matcher: Matcher, node: Node, is_loader: bool) -> bool:
     """Whether to ask the object for its own state dict, which stock PyTorch would not do.
 
     That alone says which shards, device and dtype its tensors have now, and which objects it holds.
     """
-    if not m.source.exact or holds_object(node):
+    if not matcher.source.exact or holds_object(node):
         return True
     if is_loader:
         return False
@@ -77,7 +84,7 @@ def _needs_guide(m: Matcher, node: Node, is_loader: bool) -> bool:
         return True
     distributed = dist.is_available() and dist.is_initialized()
     return SavedTensor in kinds and (
-        m.partial or m.cast or distributed or torch.accelerator.is_available()
+        matcher.partial or matcher.cast or distributed or torch.accelerator.is_available()
     )
 
 
@@ -86,18 +93,18 @@ def was_added(node: Node, scope: Scope) -> bool:
     return scope.in_place and isinstance(node, Branch) and node.about == "added"
 
 
-def new_object(m: Matcher, node: Node, path: Path) -> Build:
+def new_object(matcher: Matcher, node: Node, path: Path) -> Build:
     """Makes a module or a generator, where the state has none to load what was saved into."""
     if isinstance(node, Branch) and node.cls == "Generator":
-        return other(m, node.children[0], None, torch.Generator(), path)
+        return other(matcher, node.children[0], None, torch.Generator(), path)
     if isinstance(node, Branch) and isinstance(node.extras, SavedValue):
-        if (blank := m.load(node.extras, path)) is MISSING:
+        if (blank := matcher.load(node.extras, path)) is MISSING:
             return constant(MISSING)
         if isinstance(blank, torch.nn.Module):
             devices = (leaf.device for leaf in leaves(node) if isinstance(leaf, SavedTensor))
             blank_modules.allocate(blank, device_for(next(devices, "cpu"), MISSING, PRIVATE))
-            return m.match(node, blank, path, PRIVATE)
-    return m.problem(
+            return matcher.match(node, blank, path, PRIVATE)
+    return matcher.problem(
         path,
         "an object with a state dict in the checkpoint, but none in the state; make one before "
         "restoring, or have its owner save its state_dict()",

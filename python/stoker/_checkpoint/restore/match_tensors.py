@@ -1,6 +1,8 @@
 """Matches saved tensors of every kind."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,57 +13,62 @@ from stoker._checkpoint.state.shards import is_dtensor, is_sharded
 
 from .aliasing import Firmness
 from .destinations import Request
-from .matcher import Build, Matcher, Owner, Scope, constant
+from .scope import Build, Owner, Scope, constant
 from .tree import Branch, SavedTensor
 
+if TYPE_CHECKING:
+    from .matcher import Matcher
 
-def dense(m: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
+
+def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
     dtype = tensors.dtype_named(saved.dtype)
     usable = tensors.is_dense(template)
     if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
-        if scope.in_place and (firmness := m.reuse.firmness(path)) is not Firmness.FIRM:
+        if scope.in_place and (firmness := matcher.reuse.firmness(path)) is not Firmness.FIRM:
             fallback = Request(saved, path, template.device, dtype, detached=scope.detached)
-            return m.destinations.claim_or_replace(fallback, template, firmness)
-        m.destinations.claim(saved, template, path)
+            return matcher.destinations.claim_or_replace(fallback, template, firmness)
+        matcher.destinations.claim(saved, template, path)
         return constant(template)
-    if usable and scope.in_place and m.reuse.may_have_outgrown(path, saved, template):
-        return m.destinations.request(Request(saved, path, template.device, dtype))
-    if usable and scope.strict and not scope.in_place and _is_retyped(m, saved, template):
-        return _retyped_buffer(m, saved, template, path)
+    if usable and scope.in_place and matcher.reuse.may_have_outgrown(path, saved, template):
+        return matcher.destinations.request(Request(saved, path, template.device, dtype))
+    if usable and scope.strict and not scope.in_place and _is_retyped(matcher, saved, template):
+        return _retyped_buffer(matcher, saved, template, path)
 
     request = Request(saved, path, device_for(saved.device, template, scope), dtype)
     request.detached, request.private = scope.detached, scope.private
     if scope.owner is not None:
-        _follow_parameter(m, request, scope.owner)
+        _follow_parameter(matcher, request, scope.owner)
     elif scope.private:
-        _follow_template(m, request, template)
+        _follow_template(matcher, request, template)
     if scope.private:
-        return m.destinations.request(request)
+        return matcher.destinations.request(request)
     if not isinstance(template, torch.Tensor) or torch.nn.parameter.is_lazy(template):
-        return m.destinations.request(request)
+        return matcher.destinations.request(request)
     if not is_sharded(template) and template.is_nested:
-        return m.problem(path, "a dense tensor in the checkpoint, but a nested one in the state")
+        return matcher.problem(
+            path, "a dense tensor in the checkpoint, but a nested one in the state"
+        )
 
     fits = tuple(template.shape) == saved.shape
     # An object's counter may start as tensor(0), and its history as tensor([]).
     is_placeholder = len(template.shape) == 0 or 0 in template.shape
     if scope.strict or (fits and scope.owner is None and not is_placeholder):
-        if not _agrees(m, saved.shape, saved.dtype, template, path):
+        if not _agrees(matcher, saved.shape, saved.dtype, template, path):
             return constant(MISSING)
         request.dtype = template.dtype
     memory = template if usable or is_sharded(template) else _memory_of(template)
     if memory is not None and scope.strict:
-        m.destinations.claim(saved, memory, path)
+        matcher.destinations.claim(saved, memory, path)
         return constant(template)
     if memory is template and fits and template.dtype is request.dtype:
         request.offered = template
         request.like = template
     elif scope.strict and not _is_meta(template):
-        return _into_wrapper(m, request, template, path)
-    return m.destinations.request(request)
+        return _into_wrapper(matcher, request, template, path)
+    return matcher.destinations.request(request)
 
 
-def _is_retyped(m: Matcher, saved: SavedTensor, buffer: torch.Tensor) -> bool:
+def _is_retyped(matcher: Matcher, saved: SavedTensor, buffer: torch.Tensor) -> bool:
     """Whether a module's buffer is one that arithmetic may have given a wider dtype.
 
     A count that starts as `tensor(0)` does that. Any other difference in dtype is the model's.
@@ -70,14 +77,16 @@ def _is_retyped(m: Matcher, saved: SavedTensor, buffer: torch.Tensor) -> bool:
         return False
     if not torch.can_cast(tensors.dtype_named(saved.dtype), buffer.dtype):
         return True
-    return buffer.ndim == 0 and not m.cast
+    return buffer.ndim == 0 and not matcher.cast
 
 
-def _retyped_buffer(m: Matcher, saved: SavedTensor, buffer: torch.Tensor, path: Path) -> Build:
+def _retyped_buffer(
+    matcher: Matcher, saved: SavedTensor, buffer: torch.Tensor, path: Path
+) -> Build:
     """Converts the value as `load_state_dict` does, unless that would change it."""
     request = Request(saved, path, buffer.device, tensors.dtype_named(saved.dtype))
     request.detached = request.private = True
-    loaded = m.destinations.request(request)
+    loaded = matcher.destinations.request(request)
 
     def build() -> Any:
         value = loaded()
@@ -100,28 +109,28 @@ def _memory_of(template: Any) -> torch.Tensor | None:
     return memory if tensors.is_dense(memory) else None
 
 
-def _into_wrapper(m: Matcher, request: Request, template: Any, path: Path) -> Build:
+def _into_wrapper(matcher: Matcher, request: Request, template: Any, path: Path) -> Build:
     kind = tensors.kind_of(template)
     if kind != "subclass":
-        return m.problem(path, f"a dense tensor in the checkpoint, but {kind} in the state")
+        return matcher.problem(path, f"a dense tensor in the checkpoint, but {kind} in the state")
     request.detached = True
-    loaded = m.destinations.request(request)
+    loaded = matcher.destinations.request(request)
     return lambda: template.copy_(loaded())
 
 
-def _agrees(m: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bool:
-    before = len(m.problems)
+def _agrees(matcher: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bool:
+    before = len(matcher.problems)
     if shape is not None and tuple(shape) != tuple(template.shape):
-        m.problem(
+        matcher.problem(
             path, f"shape {list(shape)} in the checkpoint, but {list(template.shape)} in the state"
         )
     if dtype != (wanted := tensors.dtype_name(template.dtype)):
         text = f"{dtype} in the checkpoint, but {wanted} in the state"
         if not torch.can_cast(tensors.dtype_named(dtype), template.dtype):
-            m.problem(path, f"{text}, which would truncate it; give it the saved dtype")
-        elif not m.cast:
-            m.problem(path, f"{text}; cast=True converts it")
-    return len(m.problems) == before
+            matcher.problem(path, f"{text}, which would truncate it; give it the saved dtype")
+        elif not matcher.cast:
+            matcher.problem(path, f"{text}; cast=True converts it")
+    return len(matcher.problems) == before
 
 
 def device_for(recorded: str, template: Any, scope: Scope) -> torch.device:
@@ -146,20 +155,20 @@ def device_for(recorded: str, template: Any, scope: Scope) -> torch.device:
     return device
 
 
-def _follow_template(m: Matcher, request: Request, template: Any) -> None:
+def _follow_template(matcher: Matcher, request: Request, template: Any) -> None:
     """Shards a private copy as the object's own tensor is sharded, and casts it if asked to."""
     is_tensor = isinstance(template, torch.Tensor) and not torch.nn.parameter.is_lazy(template)
     if not is_tensor or (not is_sharded(template) and template.is_nested):
-        request.like = m.sharded_like(request.saved)
+        request.like = matcher.sharded_like(request.saved)
     elif tuple(template.shape) == request.saved.shape:
         request.like = template if is_sharded(template) else None
-        if m.cast and request.dtype.is_floating_point and template.dtype.is_floating_point:
+        if matcher.cast and request.dtype.is_floating_point and template.dtype.is_floating_point:
             request.dtype = template.dtype
     elif "sharded" in request.saved.about:
-        request.like = template if is_dtensor(template) else m.sharded_like(request.saved)
+        request.like = template if is_dtensor(template) else matcher.sharded_like(request.saved)
 
 
-def _follow_parameter(m: Matcher, request: Request, owner: Owner) -> None:
+def _follow_parameter(matcher: Matcher, request: Request, owner: Owner) -> None:
     """Places optimizer state as the optimizer would have: mostly, like its parameter."""
     saved, param = request.saved, owner.param
     if request.path[-1] == "step" and not saved.shape and "sharded" not in saved.about:
@@ -174,24 +183,28 @@ def _follow_parameter(m: Matcher, request: Request, owner: Owner) -> None:
     # A plain tensor that was kept for a sharded parameter is this rank's own, and stays plain.
     if "sharded" in saved.about or (len(saved.shape) == param.ndim and not owner.was_sharded):
         request.like = param
-    if m.cast and request.dtype.is_floating_point and owner.saved_dtype in (None, saved.dtype):
+    if (
+        matcher.cast
+        and request.dtype.is_floating_point
+        and owner.saved_dtype in (None, saved.dtype)
+    ):
         request.dtype = param.dtype
 
 
-def composite(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def composite(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     """A sparse, quantized, nested, MKL-DNN or meta tensor."""
     about, kind = node.about, node.about["kind"]
     in_place = isinstance(template, torch.Tensor) and scope.strict and not _is_meta(template)
     if in_place and (own := tensors.kind_of(template)) != kind:
         own = "dense" if own == "strided" else own
-        return m.problem(path, f"{kind} in the checkpoint, but {own} in the state")
-    if in_place and not _agrees(m, about["shape"], about["dtype"], template, path):
+        return matcher.problem(path, f"{kind} in the checkpoint, but {own} in the state")
+    if in_place and not _agrees(matcher, about["shape"], about["dtype"], template, path):
         return constant(MISSING)
     if kind == "meta" and _is_meta(template):
         return constant(template)
     device = device_for(about["device"], template, scope)
     inner = Scope(in_place=False, strict=False, detached=True, device=device, private=scope.private)
-    parts = m.match(node.children[0], MISSING, path, inner)
+    parts = matcher.match(node.children[0], MISSING, path, inner)
 
     def build() -> Any:
         tensor = tensors.put_together(about, parts(), None, device)
@@ -205,27 +218,29 @@ def composite(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope)
     return build
 
 
-def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def subclass(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     about = node.about
     attributes, *data = node.children
     is_tensor = isinstance(template, torch.Tensor)
     same = is_tensor and class_name(type(template)) == node.cls and not _is_meta(template)
     if is_tensor and not same and data and not scope.private:
-        return m.match(data[0], template, path, scope)
+        return matcher.match(data[0], template, path, scope)
     if is_tensor and scope.strict:
         if not same and not _is_meta(template):
             own = type(template).__qualname__
-            return m.problem(path, f"a {node.cls} in the checkpoint, but a {own} in the state")
-        if not _agrees(m, about["shape"], about["dtype"], template, path):
+            return matcher.problem(
+                path, f"a {node.cls} in the checkpoint, but a {own} in the state"
+            )
+        if not _agrees(matcher, about["shape"], about["dtype"], template, path):
             return constant(MISSING)
     in_place = same and not scope.private and tuple(template.shape) == tuple(about["shape"])
-    cls = m.find_class(about["class"], template, torch.Tensor, path)
+    cls = matcher.find_class(about["class"], template, torch.Tensor, path)
     device = device_for(about["device"], template, scope)
     inner = Scope(in_place=False, strict=scope.strict, device=device, private=scope.private)
     old = tensors.subclass_attributes(template) if in_place else MISSING
-    new = m.match(attributes, old, path, inner._replace(strict=False))
+    new = matcher.match(attributes, old, path, inner._replace(strict=False))
     memory = tensors.own_memory(template) if in_place and data else MISSING
-    own_data = m.match(data[0], memory, path, inner) if data else constant(None)
+    own_data = matcher.match(data[0], memory, path, inner) if data else constant(None)
 
     def build() -> Any:
         parts = {"data": own_data(), "attributes": new()}
@@ -238,14 +253,14 @@ def subclass(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) 
     return build
 
 
-def attributed(m: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+def attributed(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     """A plain tensor with Python attributes. Those that only the template has stay."""
-    tensor = m.match(node.children[0], template, path, scope)
+    tensor = matcher.match(node.children[0], template, path, scope)
     if scope.detached and not scope.private:  # A module copies only the values.
         return tensor
     own = dict(vars(template)) if isinstance(template, torch.Tensor) else MISSING
     inner = Scope(in_place=False, strict=False, private=scope.private)
-    attributes = m.match(node.children[1], own, beside(path, "attributes"), inner)
+    attributes = matcher.match(node.children[1], own, beside(path, "attributes"), inner)
 
     def build() -> Any:
         if isinstance(result := tensor(), torch.Tensor):

@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from stoker._checkpoint.restore.aliasing import reach
+from stoker._checkpoint.state.tensors import reach
 from stoker._native import checkpoint as native
 
 from . import device_digest

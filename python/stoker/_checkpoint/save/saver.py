@@ -59,9 +59,9 @@ class Saver:
         self.order = SaveOrder()
         self.is_closed = False
         # The classes that a restart's state will have, once one such state has been seen.
-        self.restorable: set[str] | None = None
+        self._restart_classes: set[str] | None = None
         # What the state was made of at the first `restore`, or failing that at the first save.
-        self.origins: Origins | None = None
+        self._origins: Origins | None = None
         self._new_writer = new_writer
         self._rank = rank
         self._world_size = world_size
@@ -94,6 +94,12 @@ class Saver:
     def has_saved(self) -> bool:
         return self._newest is not None
 
+    def note_restore(self, origins: Origins, survey: Survey) -> None:
+        """Takes the state that `restore` was given for the one that a restart will begin with."""
+        self._restart_classes = survey.classes
+        if self._origins is None:
+            self._origins = origins
+
     def save(self, hold: Hold, step: int, state: Any, *, durable: bool) -> SaveHandle:
         """Stages a step, in a turn of `order`. Call `report` once the hold has ended."""
         self.staging.fence()
@@ -102,10 +108,10 @@ class Saver:
         self._replicas.begin_save(step)
         with collector_paused():
             try:
-                if self.origins is None:
-                    self.origins = Origins(state, from_restore=False)
-                changes = find_changes(self.origins, state)
-                is_new = functools.partial(is_added, self.origins, changes, state)
+                if self._origins is None:
+                    self._origins = Origins(state, from_restore=False)
+                changes = find_changes(self._origins, state)
+                is_new = functools.partial(is_added, self._origins, changes, state)
                 capture, layout, addresses = self._capture(state, is_new)
             except BaseException as error:
                 self._replicas.end_save()
@@ -238,7 +244,9 @@ class Saver:
             return
         for path, named, in_stateful in capture.needs:
             for name, value in named.items():
-                expected = self.restorable is None or in_stateful or name in self.restorable
+                expected = (
+                    self._restart_classes is None or in_stateful or name in self._restart_classes
+                )
                 if expected and pickling.vouches_for_itself(name, value):
                     continue
                 if pickling.safe_global(name) is None:

@@ -1,6 +1,7 @@
 """Takes the tensors that are not one block of strided memory apart, and puts them together."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ def is_dense(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first of a tensor to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
