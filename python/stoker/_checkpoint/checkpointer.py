@@ -1,4 +1,4 @@
-"""The public face of checkpoints."""
+"""`stoker.Checkpointer`: checks each call, and hands it to the saver or to a restoration."""
 
 import contextlib
 import functools
@@ -106,7 +106,7 @@ class Checkpointer:
         self._half_restored = False
         # While the handlers that a restore held back are running: the step that it took.
         self._step_being_returned: int | None = None
-        self._cleanup = auto_close.Cleanup(self, self._saver, self._directory, size)
+        self._closer = auto_close.AutoCloser(self, self._saver, self._directory, size)
 
     @property
     def restored_from(self) -> str | None:
@@ -131,20 +131,21 @@ class Checkpointer:
         self._check_state(state)
         self._check_restore_is_over(step)
         if not self._saver.has_saved:
-            self._cleanup.close_dropped_rivals()
+            self._closer.close_dropped_in_same_directory()
         with (
             Hold() as hold,
             usage_checks.explaining_a_wait("save", self._ranks.size),
             self._saver.order.turn(hold),
         ):
-            self._cleanup.arm()
+            self._closer.arm()
             # A save that was interrupted and is made again must still go to storage.
             if self._schedule.advance_to(step):
                 self._due_in_storage = step
             handle = self._saver.save(hold, step, state, durable=step == self._due_in_storage)
         if exit_status.has_waited():  # An exit handler is saving, and nothing else would wait.
-            self._cleanup.close(keep_snapshot=True)
-        # Only now, so that an old failure costs no new step and all ranks' saves stay in line.
+            self._closer.close(keep_snapshot=True)
+        # Earlier failures are raised only now. To raise them first would lose this step, and leave
+        # this rank a save behind the others.
         self._saver.report(but=handle)
         return handle
 
@@ -193,7 +194,7 @@ class Checkpointer:
         is_named = not is_temporary(sys.getrefcount(state))
         self._check_usable()
         if not self._saver.has_saved:
-            self._cleanup.close_dropped_rivals()
+            self._closer.close_dropped_in_same_directory()
         options = restoration.Options(weights_only, per_rank, cast, partial)
         interrupted = self._half_restored
         try:
@@ -207,7 +208,8 @@ class Checkpointer:
                 self._step_being_returned = restored
         finally:
             self._step_being_returned = None
-            # A script that was told of an error knows what its state is worth.
+            # After an ordinary error the script has been told that its state is partly restored,
+            # and may save it if it likes. After an interruption it may not know.
             self._half_restored &= interrupted
         for note in notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
@@ -273,7 +275,7 @@ class Checkpointer:
         """
         if not self._closed and os.getpid() == self._pid:
             with usage_checks.explaining_a_wait("close", self._ranks.size):
-                failure = self._cleanup.close(keep_snapshot=False)
+                failure = self._closer.close(keep_snapshot=False)
             self._closed, self._close_failure = True, failure
             self._saver.report()
         elif self._close_failure is not None:
@@ -294,11 +296,12 @@ class Checkpointer:
             self.close()
         elif os.getpid() == self._pid:
             # The job may well be restarted, and then finds its last step in memory.
-            self._cleanup.close_and_warn(keep_snapshot=True)
+            self._closer.close_and_warn(keep_snapshot=True)
             self._closed = True
 
     def _check_usable(self) -> None:
-        # Other ranks could not know that this one had opened another writer for a handler's save.
+        # A lone rank can open a new writer for a signal handler that saves during `close`. One of
+        # several cannot, since the others would not know of it.
         if self._closed or (self._saver.is_closed and self._ranks.size > 1):
             raise InvalidArgument(f"the Checkpointer of {self._directory} is closed")
         if os.getpid() != self._pid:

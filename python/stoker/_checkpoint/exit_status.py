@@ -1,4 +1,4 @@
-"""The waits at a process's end, and its exit status, which is not 0 if a save failed unheard."""
+"""Waits for pending saves at exit, and fails the process if a save's error was never raised."""
 
 import multiprocessing
 import multiprocessing.util
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from stoker._native import checkpoint as native
 
-# After every finalizer of `multiprocessing` itself, on which other threads may be waiting.
+# This priority runs after the finalizers of `multiprocessing`, which other threads may wait for.
 _LAST = -1000
 
 
@@ -18,7 +18,7 @@ class _Exit:
 
     def __init__(self) -> None:
         self.waits: dict[Callable[[], None], None] = {}
-        self.unheard: dict[object, str] = {}
+        self.unreported: dict[object, str] = {}
         self.finalizer: multiprocessing.util.Finalize | None = None
         self.is_running = False
         self.has_run = False
@@ -40,17 +40,17 @@ class _Exit:
             while self.waits:
                 self.waits.popitem()[0]()
         except BaseException as error:
-            self.unheard[self] = f"the wait for the last saves was cut short by {error!r}"
+            self.unreported[self] = f"the wait for the last saves was cut short by {error!r}"
         self.is_running, self.has_run = False, True
         self.report()
 
     def report(self) -> None:
-        if not self.unheard:
+        if not self.unreported:
             return
         _fail()
-        for message in dict.fromkeys(self.unheard.values()):
+        for message in dict.fromkeys(self.unreported.values()):
             print(f"stoker: {message}", file=sys.stderr, flush=True)
-        self.unheard.clear()
+        self.unreported.clear()
 
 
 def _fail() -> None:
@@ -79,12 +79,12 @@ def has_waited() -> bool:
 
 def note(key: object, failure: BaseException) -> None:
     """Has `failure` printed at exit and the process fail, unless `key` is forgotten by then."""
-    _exit.unheard[key] = str(failure)
+    _exit.unreported[key] = str(failure)
     _exit.register()
     if _exit.has_run:
         _exit.report()
 
 
 def forget(key: object) -> None:
-    """For a failure that is being raised to the script, which then decides what it means."""
-    _exit.unheard.pop(key, None)
+    """Undoes `note` for a failure that is being raised, since the script can now deal with it."""
+    _exit.unreported.pop(key, None)

@@ -1,4 +1,4 @@
-"""How the ranks of a job agree: when opening and restoring, never when saving."""
+"""Collectives by which the ranks of a job agree when they open and restore. A save uses none."""
 
 import weakref
 from collections.abc import Callable
@@ -11,9 +11,10 @@ import stoker
 from . import signals
 
 _T = TypeVar("_T")
+# When ranks fail differently, all raise the error that is lowest here. Any other counts as 0.
 _MILDNESS = {"NotFound": 1, "Corrupt": 2}
 
-# One group for each default group, so that checkpointers share its sockets.
+# There is one gloo group for each default group, so that all checkpointers share its sockets.
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -76,6 +77,7 @@ class Ranks:
         return result
 
     def _worst(self, own: tuple[str, str] | None) -> Exception | None:
+        """Gathers each rank's failure, if it has one, and returns the gravest."""
         failures = [(rank, *failure) for rank, failure in enumerate(self.gather(own)) if failure]
         if not failures:
             return None

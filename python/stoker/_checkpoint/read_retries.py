@@ -1,4 +1,8 @@
-"""An error in reading a file is not damage: the same read may work later, or for another user."""
+"""Retries reads that fail.
+
+An error in reading a file does not mean that the file is damaged: the same read may work later, or
+for another user.
+"""
 
 import os
 import time
@@ -9,7 +13,7 @@ from stoker import StorageError
 
 _T = TypeVar("_T")
 
-# What these say of a checkpoint's files will be as true at the next try.
+# These errors say that a file is not there, which another try would not change.
 ABSENT = FileNotFoundError, NotADirectoryError, IsADirectoryError
 _PAUSES = 0.05, 0.2, 0.5
 

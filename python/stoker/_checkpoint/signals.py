@@ -26,8 +26,9 @@ _Handler = Callable[[int, FrameType | None], Any]
 _NUMBERS = sorted(map(int, signal.valid_signals()))
 _SIGACTION_BYTES = 256
 _JOIN_SECONDS = 0.05
-# A launcher passes on the Ctrl-C that the terminal has also sent, so two may come together.
-_INSISTENCE_SECONDS = 2.0
+# A second Ctrl-C breaks a hold only this long after the first. A launcher passes on the Ctrl-C that
+# the terminal has also sent, so two may come together from one key press.
+_SECOND_CTRL_C_SECONDS = 2.0
 
 _sigaction = ctypes.PyDLL(None).sigaction
 
@@ -37,7 +38,11 @@ class Interrupted(BaseException):
 
 
 class _StandIn:
-    """Takes a handler's place. Outside a hold it calls that handler, should anyone have kept it."""
+    """Takes a handler's place during a hold.
+
+    A library may keep it from `signal.getsignal` and call it later, so outside a hold it calls the
+    real handler.
+    """
 
     def __init__(self, handler: _Handler) -> None:
         self.handler = handler
@@ -69,12 +74,12 @@ class Hold:
     def __init__(self) -> None:
         # Whether a handler has run in the block, and so may have changed anything.
         self.disturbed = False
-        # Which handlers `letting_through` lets run.
+        # Says which handlers may run at once inside `letting_through`.
         self.is_harmless: Callable[[_Handler], bool] = lambda _: False
         self._stand_ins: dict[int, _StandIn] = {}
         self._due: dict[int, tuple[_Handler, FrameType | None, float]] = {}
         self._lenient = False
-        # During `attempt`: a list that is empty until its call has returned.
+        # Only during `attempt` is this a list, which is empty until the call has returned.
         self._results: list[Any] | None = None
 
     def __enter__(self) -> "Hold":
@@ -118,7 +123,7 @@ class Hold:
             raise Interrupted
         if self._lenient and self.is_harmless(handler):
             self.run_handlers(self.is_harmless)
-        elif number == signal.SIGINT and time.monotonic() - since > _INSISTENCE_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - since > _SECOND_CTRL_C_SECONDS:
             self._due.pop(number, None)
             raise KeyboardInterrupt
 
@@ -155,7 +160,10 @@ class Hold:
             self.run_handlers()
 
     def join(self, thread: threading.Thread) -> None:
-        """An interrupted `Thread.join` can take the thread for ended, and never wait again."""
+        """Waits for `thread`, and runs handlers only between short waits.
+
+        A `Thread.join` that a handler interrupts can mark the thread as ended while it still runs.
+        """
         while thread.is_alive():
             self.run_handlers()
             thread.join(_JOIN_SECONDS)
@@ -184,7 +192,7 @@ def join(thread: threading.Thread) -> None:
 
 
 def outcome_of(save: native.Save, timeout: float | None) -> Error | None:
-    """What `save.wait` raises. Handlers run outside that call, where they are free to save."""
+    """Returns what `save.wait` raises. Handlers run outside that call, so that they may save."""
     deadline = None if timeout is None else time.monotonic() + timeout
     with Hold() as hold:
         while True:

@@ -1,4 +1,4 @@
-"""Tells of slips in a training script that would otherwise lose work, or hang, in silence."""
+"""Reports mistakes in a training script that would otherwise lose work, or hang, in silence."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ from stoker import InvalidArgument
 
 from .rng import RngState
 
-_PATIENCE_SECONDS = 60.0
+_WARN_AFTER_SECONDS = 60.0
 _OTHER_FORMATS = {
     "checkpoint-*/trainer_state.json": "stoker.huggingface.Trainer",
     "*.ckpt": "Lightning",
@@ -21,7 +21,7 @@ _OTHER_FORMATS = {
 
 
 class StateCheck:
-    """Looks at the top level of each state that is saved."""
+    """Checks the top level of each state that is saved for two common mistakes."""
 
     def __init__(self) -> None:
         self._last_groups: dict[Any, object] = {}
@@ -44,7 +44,7 @@ class StateCheck:
 
 
 def warn_of_other_formats(directory: str) -> None:
-    """For a restore that found nothing, in a directory that may hold the run all the same."""
+    """Warns if a directory in which `restore` found nothing has checkpoints of another format."""
     for pattern, reader in () if directory.startswith("s3://") else _OTHER_FORMATS.items():
         if found := next(Path(directory).glob(pattern), None):
             warnings.warn(
@@ -62,10 +62,10 @@ def explaining_a_wait(call: str, ranks: int) -> Iterator[None]:
         yield
         return
     text = (
-        f"{call} has waited {_PATIENCE_SECONDS:.0f} s. Unless storage or a rank is that slow, "
+        f"{call} has waited {_WARN_AFTER_SECONDS:.0f} s. Unless storage or a rank is that slow, "
         "check that every rank makes the same Checkpointer calls, on the same shared directory"
     )
-    timer = threading.Timer(_PATIENCE_SECONDS, warnings.warn, (text, RuntimeWarning))
+    timer = threading.Timer(_WARN_AFTER_SECONDS, warnings.warn, (text, RuntimeWarning))
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
         timer.start()

@@ -34,6 +34,7 @@ def storage_start(tensor: torch.Tensor) -> int:
 
 
 def is_allocated(tensor: torch.Tensor) -> bool:
+    """Whether its storage still reaches to its last element. FSDP shrinks storages to free them."""
     if not tensor.storage_offset():
         return True
     end = (tensor.storage_offset() + reach(tensor.shape, tensor.stride())) * tensor.itemsize
@@ -41,12 +42,14 @@ def is_allocated(tensor: torch.Tensor) -> bool:
 
 
 def span_of(saved: SavedTensor) -> tuple[int, int]:
+    """The first byte that `saved` covered in its storage, and the one after its last."""
     start = saved.about["offset"]
     extent = reach(saved.shape, saved.about["strides"]) if all(saved.shape) else 0
     return start, start + extent * dtype_named(saved.dtype).itemsize
 
 
 def view_of(saved: SavedTensor) -> Any:
+    """A key that is equal for tensors that were the very same view when they were saved."""
     about = saved.about
     strides = tuple(about.get("strides", ()))
     return saved.rank, about["storage"], about.get("offset"), saved.dtype, saved.shape, strides
@@ -68,6 +71,7 @@ def is_expanded(tensor: torch.Tensor) -> bool:
 
 
 def saved_alike(claim: Claim) -> bool:
+    """Whether the saved tensor was expanded along the same dimensions as the claimed one is."""
     strides = claim.saved.about.get("strides")
     return strides is not None and [not s for s in strides] == [
         not s for s in claim.memory.stride()
@@ -75,6 +79,7 @@ def saved_alike(claim: Claim) -> bool:
 
 
 def unexpanded(read: Read) -> Read:
+    """Narrows a read into an expanded tensor, so that each element of memory is written once."""
     target = read.target
     if not is_expanded(target):
         return read
@@ -84,6 +89,7 @@ def unexpanded(read: Read) -> Read:
 
 
 def distinct(claims: list[Claim]) -> list[Claim]:
+    """Drops the claims that repeat an earlier one's view."""
     views: dict[Any, Claim] = {}
     for claim in claims:
         memory = claim.memory
@@ -126,6 +132,7 @@ def giving_way(claims: list[Claim]) -> set[int]:
 
 
 def saved_together(a: Claim, b: Claim) -> bool:
+    """Whether two claims lay in one storage when saved, and in the same relation as now."""
     first, second = a.saved.about, b.saved.about
     if "storage" not in first or first["storage"] != second.get("storage"):
         return False

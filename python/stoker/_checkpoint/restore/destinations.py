@@ -1,4 +1,8 @@
-"""The memory that saved tensors are read into: the template's where it can be, otherwise new."""
+"""Chooses the memory that each saved tensor is read into, and reads them.
+
+A *claim* asks for a tensor of the state to be filled. A *request* asks for a tensor whose memory is
+chosen later, once all claims are known, so that it can share memory as it did when saved.
+"""
 
 import ctypes
 import mmap
@@ -129,7 +133,7 @@ class Destinations:
         return {claim.path for claim, _ in self._fallbacks if id(claim) in losers}
 
     def conflicts(self) -> list[str]:
-        """Where the template's memory cannot hold what was saved."""
+        """A message for each claim on memory that cannot hold what was saved."""
         found = []
         for start, claims in self._storages.items():
             for claim in claims:
@@ -149,7 +153,7 @@ class Destinations:
         return found
 
     def check(self) -> None:
-        """Reads what is bound for the state's own tensors, and writes none of them."""
+        """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
         claims = [claim for claims in self._storages.values() for claim in claims]
         reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in claims]
         for request in self._requests:
@@ -160,6 +164,7 @@ class Destinations:
             self._read_through_buffer(reads, deliver=False)
 
     def read(self) -> None:
+        """Gives memory to the requests, and then reads every tensor."""
         try:
             self._allocate()
         except RuntimeError as error:
@@ -217,6 +222,7 @@ class Destinations:
             self._allocate_together(requests, self._filled_storages.get(key))
 
     def _is_free(self, request: Request) -> bool:
+        """Whether the tensor that `request` offers can be filled without spoiling another."""
         for offsets, memory in self._pieces(request.offered, request.path):
             claim = Claim(request.saved, offsets, memory, request.path)
             start = storage_start(memory)
@@ -293,7 +299,7 @@ def _empty(size: int, device: torch.device) -> torch.Tensor:
 
 
 def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """First touch is most of the cost of reading into new memory, and huge pages cut it."""
+    """Asks for huge pages. Page faults are most of the cost of reading into new memory."""
     if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         length = ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)

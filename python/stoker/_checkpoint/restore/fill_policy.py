@@ -15,8 +15,8 @@ _WAY_OUT = (
 )
 
 
-class Reuse:
-    """`changes` is what the checkpoint says of its run, and `origins` describes the new state.
+class FillPolicy:
+    """Joins `changes`, which the checkpoint records of its run, with the new state's `origins`.
 
     A value is replaced only where the script can see that. In `restore({"w": w})` it cannot, so
     there `w` is filled whatever the run did.

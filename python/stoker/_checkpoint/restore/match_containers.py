@@ -32,13 +32,17 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "deque": collection
 
 
 class _Attributes(dict[str, Any]):
-    """A copy of an object's attributes."""
+    """A copy of an object's attributes, whose type tells `mapping` that they may come and go."""
 
 
 def saved_items(
     matcher: Matcher, node: Branch, own: Mapping[Any, Any], path: Path
 ) -> dict[Any, Node]:
-    """A saved dict's children. Where only dotted strings were recorded, `own` gives the keys."""
+    """A saved dict's children by key.
+
+    Stock DCP and the C++ client record only dotted strings. Those are grouped, and given their
+    types, by the keys of `own`.
+    """
     keys = matcher.keys(node, path)
     items = {} if keys is None else dict(zip(keys, node.children, strict=True))
     if matcher.source.exact:
@@ -60,6 +64,7 @@ def saved_items(
 def check_keys(
     matcher: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
 ) -> None:
+    """Records a problem for each key that only one side has, unless the restore is partial."""
     if saved.keys() == own.keys():
         return
     for key, value in own.items():
@@ -77,19 +82,21 @@ def _with_keys_of_the_run(
     matcher: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
 ) -> dict[Any, Any]:
     """`own` with a blank for each key that the run added, and without those that it dropped."""
-    may_gain = not (matcher.partial or is_module_state_dict(own)) and matcher.reuse.may_gain_keys(
+    may_gain = not (matcher.partial or is_module_state_dict(own)) and matcher.policy.may_gain_keys(
         path
     )
     added = {
         key: MISSING
         for key, child in saved.items()
         if key not in own
-        and (matcher.reuse.is_optional((*path, str(key))) or (may_gain and not holds_object(child)))
+        and (
+            matcher.policy.is_optional((*path, str(key))) or (may_gain and not holds_object(child))
+        )
     }
     return added | {
         key: value
         for key, value in own.items()
-        if key in saved or not matcher.reuse.is_optional((*path, str(key)))
+        if key in saved or not matcher.policy.is_optional((*path, str(key)))
     }
 
 
@@ -100,6 +107,7 @@ def _leaves_no_key(value: Any) -> bool:
 
 
 def mapping(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """Matches a saved dict. Its keys must be the template's if `fixed`, and else replace them."""
     own = template if isinstance(template, dict) else {}
     saved = saved_items(matcher, node, own, path)
     if is_module_state_dict(own):
@@ -175,9 +183,10 @@ def _empty_dict(cls: Any, template: Any) -> Any:
 
 
 def sequence(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """Matches a saved list, tuple or deque, item by item."""
     is_sequence = isinstance(template, list | tuple | collections.deque)
     own = list(template) if is_sequence else []
-    if scope.in_place and matcher.reuse.is_optional((*path, min(len(own), len(node.children)))):
+    if scope.in_place and matcher.policy.is_optional((*path, min(len(own), len(node.children)))):
         del own[len(node.children) :]  # The run itself changed the length.
     elif len(own) != len(node.children) and holds_stateful(own) and not matcher.partial:
         matcher.problem(
@@ -223,7 +232,7 @@ def sequence(matcher: Matcher, node: Branch, template: Any, path: Path, scope: S
 
 
 def _new_sequence(cls: Any, values: list[Any], maxlen: int | None) -> Any:
-    """Avoids a subclass's constructor, which may take anything."""
+    """Makes a `cls` without calling a subclass's constructor, whose arguments are unknown."""
     if hasattr(cls, "n_sequence_fields"):  # A tuple that is defined in C, as torch.max returns.
         return cls(values)
     if issubclass(cls, tuple):
@@ -241,6 +250,7 @@ def _refill_sequence(target: Any, values: list[Any], maxlen: int | None) -> None
 
 
 def plain_object(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """Matches an object that holds tensors, and was saved as the state that pickle would store."""
     assert node.cls is not None
     cls = matcher.find_class(node.cls, template, object, path)
     own = object_state(template) if type(template) is cls else MISSING

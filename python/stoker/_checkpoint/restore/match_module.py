@@ -29,6 +29,7 @@ _COPY = PRIVATE._replace(detached=True)
 
 
 def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Build:
+    """Reads plain layers straight into their tensors. Others load a copy by their own code."""
     code = own_code(target)
     if (live := _live_state(matcher, target)) is None:
         code = OwnCode(saving=("",), loading=("",), hooked=True)
@@ -39,15 +40,15 @@ def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Bui
     saved, prefix = _saved_entries(matcher, node, target, own, path)
 
     # The entries that the module's own code will judge; the rest must fit as they are.
-    theirs: dict[str, Node] = {}
+    for_own_code: dict[str, Node] = {}
     plain_saved, plain_own = saved, own
     if code.saving or code.loading:
-        theirs = {name: child for name, child in saved.items() if code.covers(name)}
-        plain_saved = {name: child for name, child in saved.items() if name not in theirs}
+        for_own_code = {name: child for name, child in saved.items() if code.covers(name)}
+        plain_saved = {name: child for name, child in saved.items() if name not in for_own_code}
         plain_own = {name: value for name, value in own.items() if not code.covers(name)}
     if plain_saved.keys() != plain_own.keys():
         check_keys(matcher, plain_saved, _required(plain_own, saved, node), path)
-    if theirs or not plain_own.keys().isdisjoint(plain_saved):
+    if for_own_code or not plain_own.keys().isdisjoint(plain_saved):
         matcher.filled_modules += 1
     elif matcher.partial and own:
         matcher.problem(path, NOTHING_FILLED)
@@ -62,9 +63,9 @@ def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Bui
             matcher.problem((*path, name), _ON_META)
         else:
             builds[raw_names[name]] = matcher.match(child, value, (*path, name), _IN_PLACE)
-    if unknown := [name for name in theirs if name not in own]:
+    if unknown := [name for name in for_own_code if name not in own]:
         raw_names |= zip(unknown, modules.wrapped_names(target, unknown), strict=True)
-    for name, child in theirs.items():
+    for name, child in for_own_code.items():
         value = own.get(name, MISSING)
         _check_dtype(matcher, child, value, (*path, name))
         scope = _COPY if isinstance(child, SavedTensor) and "_extra_state" not in name else PRIVATE
@@ -89,7 +90,7 @@ def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Bui
             )
         if matcher.partial:
             _note_unfilled(matcher, target, own, saved, lacking, report, path)
-        _check_left_meta(target, own, theirs, path)
+        _check_left_meta(target, own, for_own_code, path)
         return target
 
     return build
@@ -111,7 +112,7 @@ def _saved_entries(
     saved = saved_items(matcher, node, {}, path)
     if not own.keys().isdisjoint(saved) and set(map(type, saved)) == {str}:
         return saved, ""
-    # They were saved through `state_dict()`, wrappers and all.
+    # No name fits, so the script probably saved `state_dict()` itself, with the wrappers' prefixes.
     unwrapped = modules.unwrapped_names(target, [str(name) for name in saved])
     saved = dict(zip(unwrapped, saved.values(), strict=True))
     bare = {name.removeprefix("module."): child for name, child in saved.items()}
@@ -133,7 +134,7 @@ def _required(own: dict[str, Any], saved: Mapping[str, Node], node: Branch) -> d
 
 
 def _check_dtype(matcher: Matcher, saved: Node, own: Any, path: Path) -> None:
-    """Loading code would round a weight in silence, where a plain layer asks for `cast=True`."""
+    """Asks for `cast=True` as a plain layer does, where loading code would round in silence."""
     if matcher.cast or not (isinstance(saved, SavedTensor) and type(own) is nn.Parameter):
         return
     dtype = dtype_named(saved.dtype)
@@ -181,8 +182,9 @@ def _load(target: nn.Module, state: Any, *, lenient: bool, whole: bool) -> tuple
     """
     report = None
 
-    # A hook, because a module's own `load_state_dict` need not take `strict` or return the keys.
-    def forgive(_: nn.Module, keys: Any) -> None:
+    # This is a hook because a module's own `load_state_dict` need not take `strict`
+    # or return the keys.
+    def excuse_keys(_: nn.Module, keys: Any) -> None:
         nonlocal report
         report = list(keys.missing_keys), list(keys.unexpected_keys)
         if lenient or whole:
@@ -193,7 +195,7 @@ def _load(target: nn.Module, state: Any, *, lenient: bool, whole: bool) -> tuple
     options = {}
     if lenient and "strict" in inspect.signature(target.load_state_dict).parameters:
         options["strict"] = False
-    with nn.Module.register_load_state_dict_post_hook(target, forgive):
+    with nn.Module.register_load_state_dict_post_hook(target, excuse_keys):
         target.load_state_dict(state, **options)
     return report
 
@@ -207,7 +209,11 @@ def _note_unfilled(
     report: tuple[Any, Any] | None,
     path: Path,
 ) -> None:
-    """`lacking` are the entries that only the module's own code could have filled from others."""
+    """Adds to `matcher.missing` what a partial restore has left unfilled in this module.
+
+    `lacking` are the entries that were not saved under their names, but that the module's own code
+    may have filled from others. `report` is what `_load` returned.
+    """
     if report is not None:
         missing, unexpected = (set(modules.unwrapped_names(target, keys)) for keys in report)
         if saved.keys() - own.keys() - unexpected:
@@ -226,7 +232,7 @@ def _note_unfilled(
 def _check_left_meta(
     target: nn.Module, before: Mapping[str, Any], saved: Mapping[str, Node], path: Path
 ) -> None:
-    """Copying into a meta tensor does nothing, so only loading code that assigns can fill one."""
+    """Raises if a saved weight is still on the meta device, where copying into it does nothing."""
     names = [
         name
         for name, child in saved.items()

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .matcher import Matcher
 
 _INSIDE = Scope(in_place=False, strict=False)
-# What schedulers and `named_parameters()` add to a group.
+# Schedulers and `named_parameters()` add these keys to a group, whatever the optimizer's class.
 _ADDED = {
     "initial_lr",
     "max_lr",
@@ -51,15 +51,17 @@ _NEEDS_ORDER = (
     "has its parameters in another order than when it was saved, and may keep state by position; "
     "give them in the order that they were saved in"
 )
+# State under these keys has the parameter's shape, which a bare state dict does not record.
 _LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def optimizer(
     matcher: Matcher, node: Node, wrapper: Optimizer, path: Path, verbatim: bool
 ) -> Build | None:
-    """None if the optimizer is to be treated as any other object with a state dict.
+    """Matches an optimizer, or returns None if it must be loaded as any other stateful object.
 
-    `verbatim` says that an object gave `node`, and that it was saved as it was given.
+    `verbatim` says that `node` is a state dict that was saved just as its object gave it, and not
+    keyed by parameter name.
     """
     target = optimizers.innermost(wrapper)
     plain = optimizers.is_plain(target)
@@ -91,20 +93,22 @@ def _as_saved(
 ) -> Build:
     """Hands an optimizer with code of its own a copy of its state dict, numbered as it was."""
     matcher.trust.vouch_if_needed(lambda: _own_state(target))
-    theirs = [name for group in saved.groups for name in group.names]
+    saved_names = [name for group in saved.groups for name in group.names]
     params: dict[Any, torch.Tensor] = {}
-    if len(theirs) == len(own_names):  # Otherwise it is for its own code to adapt, or to refuse.
+    if len(saved_names) == len(
+        own_names
+    ):  # Otherwise it is for its own code to adapt, or to refuse.
         names = _saved_names(matcher, saved, own_names, path)
-        if names != theirs and not matcher.problems:
+        if names != saved_names and not matcher.problems:
             matcher.problem(path, _NEEDS_ORDER)
-        params = dict(zip(theirs, optimizers.parameters(target), strict=True))
-    numbers: list[Any] = list(range(len(theirs)))
+        params = dict(zip(saved_names, optimizers.parameters(target), strict=True))
+    numbers: list[Any] = list(range(len(saved_names)))
     own: dict[str, Any] = {}
     if saved.cls is None or any(map(holds_object, saved.body.children)):
         own = _own_state(target)
         if params and optimizers.has_usual_form(target, own):
             numbers = optimizers.numbers(own)
-    number_of = dict(zip(theirs, numbers, strict=True))
+    number_of = dict(zip(saved_names, numbers, strict=True))
 
     state: dict[Any, Build] = {}
     settings = []
@@ -163,7 +167,8 @@ def _by_name(
     params, numbers = optimizers.parameters(target), optimizers.numbers(own)
     settings: list[Build] = []
     state: dict[Any, Build] = {}
-    # L-BFGS keeps one vector for all its parameters, and so may state that is no parameter's.
+    # L-BFGS keeps one flat vector for all its parameters, which depends on their order. So may any
+    # state that belongs to no single parameter.
     is_flat = isinstance(target, torch.optim.LBFGS) or saved.state.keys() - group_of.keys()
     if is_flat and names != list(group_of) and set(names) == group_of.keys():
         matcher.problem(path, _NEEDS_ORDER)
@@ -244,32 +249,33 @@ def _saved_names(
     matcher: Matcher, saved: SavedOptimizer, own: list[Any], path: Path
 ) -> list[Any] | None:
     """What each of the target's parameters is called in the checkpoint."""
-    theirs = [name for group in saved.groups for name in group.names]
-    if all(any(isinstance(name, str) for name in names) for names in (own, theirs)):
-        if len(own) == len(theirs):
+    saved_names = [name for group in saved.groups for name in group.names]
+    if all(any(isinstance(name, str) for name in names) for names in (own, saved_names)):
+        if len(own) == len(saved_names):
             # A parameter that no module held, then or now, is known only by its position.
-            known, wanted = set(theirs), set(own)
+            known, wanted = set(saved_names), set(own)
             own = [
                 old
                 if new not in known and old not in wanted and int in map(type, (old, new))
                 else new
-                for new, old in zip(own, theirs, strict=True)
+                for new, old in zip(own, saved_names, strict=True)
             ]
         if not matcher.partial:
-            for name in sorted(set(own) - set(theirs), key=str):
+            for name in sorted(set(own) - set(saved_names), key=str):
                 matcher.problem(path, f"optimizes {name} in the state, but not in the checkpoint")
-            for name in sorted(set(theirs) - set(own), key=str):
+            for name in sorted(set(saved_names) - set(own), key=str):
                 matcher.problem(path, f"optimizes {name} in the checkpoint, but not in the state")
         return own
-    if len(own) == len(theirs):
-        return theirs
+    if len(own) == len(saved_names):
+        return saved_names
     matcher.problem(
-        path, f"{len(theirs)} parameters in the checkpoint, but {len(own)} in the state"
+        path, f"{len(saved_names)} parameters in the checkpoint, but {len(own)} in the state"
     )
     return None
 
 
 def _placement(saved: SavedOptimizer, name: Any, param: torch.Tensor, on_device: bool) -> Owner:
+    """What `match_tensors` needs to know in order to place the state of `param`."""
     _, dtype, device = saved.params.get(name, (None, None, None))
     if torch.nn.parameter.is_lazy(param):
         param = torch.empty(0, dtype=param.dtype, device=param.device)
@@ -306,7 +312,11 @@ def _owner(
 def _keeps_step_on_device(
     matcher: Matcher, candidates: list[Node], own: dict[str, Any], path: Path
 ) -> bool:
-    """By the saved settings, which replace the group's own. Compiling a step sets `capturable`."""
+    """Whether the group keeps its count of steps on the parameter's device.
+
+    The saved settings decide, since they replace the group's own and may differ from them:
+    compiling a step sets `capturable`.
+    """
     saved = entries_of(candidates[0]) if candidates else {}
     return any(
         matcher.load(flag, path) is True

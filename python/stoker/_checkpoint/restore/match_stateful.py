@@ -21,7 +21,7 @@ from stoker._checkpoint.state.objects import (
 
 from .match_tensors import device_for
 from .scope import PRIVATE, Build, Scope, constant
-from .tree import Branch, Node, SavedTensor, SavedValue, Unmapped, holds_object, leaves
+from .tree import Branch, Node, NotSaved, SavedTensor, SavedValue, holds_object, leaves
 
 if TYPE_CHECKING:
     from .matcher import Matcher
@@ -36,7 +36,7 @@ def other(matcher: Matcher, node: Node, generators: Node | None, target: Any, pa
     matcher.trust.vouch_if_needed(own)
     is_loader = loaders.is_loader(target)
     state = matcher.match(
-        node, own() if _needs_guide(matcher, node, is_loader) else MISSING, path, PRIVATE
+        node, own() if _needs_own_state(matcher, node, is_loader) else MISSING, path, PRIVATE
     )
     positions = constant({})
     if generators is not None:
@@ -61,6 +61,7 @@ def other(matcher: Matcher, node: Node, generators: Node | None, target: Any, pa
 
 
 def _own_state(target: Any) -> Any:
+    """The object's state dict, or MISSING. To ask for it must not move the random generator."""
     before = torch.get_rng_state()
     try:
         return get_state(target)
@@ -70,17 +71,17 @@ def _own_state(target: Any) -> Any:
         torch.set_rng_state(before)
 
 
-def _needs_guide(matcher: Matcher, node: Node, is_loader: bool) -> bool:
+def _needs_own_state(matcher: Matcher, node: Node, is_loader: bool) -> bool:
     """Whether to ask the object for its own state dict, which stock PyTorch would not do.
 
-    That alone says which shards, device and dtype its tensors have now, and which objects it holds.
+    Nothing else says which shards, device and dtype its tensors have now, or what objects it holds.
     """
     if not matcher.source.exact or holds_object(node):
         return True
     if is_loader:
         return False
     kinds = set(map(type, leaves(node)))
-    if Unmapped in kinds:
+    if NotSaved in kinds:
         return True
     distributed = dist.is_available() and dist.is_initialized()
     return SavedTensor in kinds and (

@@ -21,15 +21,16 @@ if TYPE_CHECKING:
 
 
 def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
+    """Matches an ordinary tensor. It is read into the template if that fits, or into new memory."""
     dtype = tensors.dtype_named(saved.dtype)
     usable = tensors.is_dense(template)
     if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
-        if scope.in_place and (firmness := matcher.reuse.firmness(path)) is not Firmness.FIRM:
+        if scope.in_place and (firmness := matcher.policy.firmness(path)) is not Firmness.FIRM:
             fallback = Request(saved, path, template.device, dtype, detached=scope.detached)
             return matcher.destinations.claim_or_replace(fallback, template, firmness)
         matcher.destinations.claim(saved, template, path)
         return constant(template)
-    if usable and scope.in_place and matcher.reuse.may_have_outgrown(path, saved, template):
+    if usable and scope.in_place and matcher.policy.may_have_outgrown(path, saved, template):
         return matcher.destinations.request(Request(saved, path, template.device, dtype))
     if usable and scope.strict and not scope.in_place and _is_retyped(matcher, saved, template):
         return _retyped_buffer(matcher, saved, template, path)
@@ -110,6 +111,7 @@ def _memory_of(template: Any) -> torch.Tensor | None:
 
 
 def _into_wrapper(matcher: Matcher, request: Request, template: Any, path: Path) -> Build:
+    """Copies a dense tensor into a subclass that has no memory of its own to read into."""
     kind = tensors.kind_of(template)
     if kind != "subclass":
         return matcher.problem(path, f"a dense tensor in the checkpoint, but {kind} in the state")
@@ -119,6 +121,7 @@ def _into_wrapper(matcher: Matcher, request: Request, template: Any, path: Path)
 
 
 def _agrees(matcher: Matcher, shape: Any, dtype: str, template: Any, path: Path) -> bool:
+    """Whether `template` can take this shape and dtype. If not, a problem is recorded."""
     before = len(matcher.problems)
     if shape is not None and tuple(shape) != tuple(template.shape):
         matcher.problem(
@@ -192,7 +195,7 @@ def _follow_parameter(matcher: Matcher, request: Request, owner: Owner) -> None:
 
 
 def composite(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
-    """A sparse, quantized, nested, MKL-DNN or meta tensor."""
+    """Matches a sparse, quantized, nested, MKL-DNN or meta tensor, which was saved in parts."""
     about, kind = node.about, node.about["kind"]
     in_place = isinstance(template, torch.Tensor) and scope.strict and not _is_meta(template)
     if in_place and (own := tensors.kind_of(template)) != kind:
@@ -219,6 +222,7 @@ def composite(matcher: Matcher, node: Branch, template: Any, path: Path, scope: 
 
 
 def subclass(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
+    """Matches a tensor subclass, which was saved as its attributes and any memory of its own."""
     about = node.about
     attributes, *data = node.children
     is_tensor = isinstance(template, torch.Tensor)
@@ -254,7 +258,7 @@ def subclass(matcher: Matcher, node: Branch, template: Any, path: Path, scope: S
 
 
 def attributed(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
-    """A plain tensor with Python attributes. Those that only the template has stay."""
+    """Matches a plain tensor with Python attributes. Those that only the template has stay."""
     tensor = matcher.match(node.children[0], template, path, scope)
     if scope.detached and not scope.private:  # A module copies only the values.
         return tensor

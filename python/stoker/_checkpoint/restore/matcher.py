@@ -36,17 +36,17 @@ from stoker._checkpoint.state.shards import ShardFinder, is_dtensor, is_sharded,
 
 from . import match_containers, match_module, match_optimizer, match_stateful, match_tensors
 from .destinations import Destinations
-from .fill_policy import Reuse
+from .fill_policy import FillPolicy
 from .refilling import Refiller
 from .scope import PRIVATE, Build, Scope, constant
 from .tree import (
     Branch,
     Node,
+    NotSaved,
     SavedOptimizer,
     SavedTensor,
     SavedValue,
     Source,
-    Unmapped,
     entries_of,
 )
 
@@ -95,22 +95,22 @@ class Matcher:
         self._refilled: dict[int, Any] = {}
         self.root = source.root(self.trust)
         saved_keys: set[Path] = {(str(key),) for key in entries_of(self.root)}
-        self.reuse = Reuse(
+        self.policy = FillPolicy(
             origins, source.changes, saved_keys - origins.root.steps if partial else set()
         )
-        self.refiller = Refiller(self._refilled, self.reuse)
+        self.refiller = Refiller(self._refilled, self.policy)
 
     def match_state(self) -> Build:
         """Matches the whole state. Whatever does not fit is then listed in `problems`."""
         build = self.match(self.root, self.state, (), Scope())
-        self.problems += self.reuse.refusals(self.destinations.settle_shared_memory())
+        self.problems += self.policy.refusals(self.destinations.settle_shared_memory())
         if self.partial and not self.problems:
             self._check_something_is_filled()
         self.problems += self.destinations.conflicts()
         return build
 
     def _check_something_is_filled(self) -> None:
-        """A partial restore that only matched a counter or two would pass for a success."""
+        """Refuses a partial restore that matched no weights, which would pass for a success."""
         if not self.filled_modules:
             for path, module in self.index.modules:
                 if next(module.parameters(), None) is not None:
@@ -121,13 +121,13 @@ class Matcher:
 
     def match(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
         """Matches any node, once the fill policy has said whether `template` may be reused."""
-        if not scope.in_place or isinstance(node, Unmapped):
+        if not scope.in_place or isinstance(node, NotSaved):
             return self._match(node, template, path, scope)
-        if self.reuse.copies(path) and not (isinstance(node, Branch) and node.kind == "same"):
+        if self.policy.copies(path) and not (isinstance(node, Branch) and node.kind == "same"):
             fill = self._match(node, template, path, scope)
             copy = self._match(node, template if is_sharded(template) else MISSING, path, PRIVATE)
             return lambda: (fill(), copy())[1]
-        if self.reuse.replaces(path):
+        if self.policy.replaces(path):
             if is_sharded(template):  # It still says how the new tensor is to be sharded.
                 scope = PRIVATE
             elif isinstance(template, torch.Tensor | nn.Module) or not _same_kind(node, template):
@@ -138,13 +138,15 @@ class Matcher:
         """Chooses by the template: a stateful object is loaded, and all else is plain data."""
         if isinstance(node, SavedTensor) and isinstance(template, torch.Tensor):
             return match_tensors.dense(self, node, template, path, scope)
-        if isinstance(node, Unmapped):
+        if isinstance(node, NotSaved):
             if node.reason:
                 return self.problem(path, node.reason)
             if self.source.exact and template is not MISSING:
                 self.missing.append(show(path))
             return self.keep(template, scope)
         if isinstance(node, Branch) and node.kind == "same":
+            # The saved state had this object at an earlier path too. It stays one object, unless
+            # the state has a different one here, which is then filled by itself.
             first, build = self._matched.get(node.about, (MISSING, None))
             is_free = template is MISSING or template is None
             is_copy = scope.private and not is_stateful(template)
@@ -162,11 +164,12 @@ class Matcher:
         return build
 
     def _stateful(self, node: Node, target: Any, path: Path, scope: Scope) -> Build:
+        """Matches a node with a module, an optimizer or another object that loads a state dict."""
         if scope.in_place and not self.may_refill(target, path, scope) and self.source.exact:
             return self.problem(path, "stands twice in the state, but not in the checkpoint")
         wrapped = isinstance(node, Branch) and node.kind in ("module", "stateful")
         inner = node.children[0] if wrapped and isinstance(node, Branch) else node
-        if isinstance(inner, Unmapped):
+        if isinstance(inner, NotSaved):
             return self.match(inner, target, path, Scope())
         kind = getattr(node, "cls", None) if wrapped or isinstance(node, SavedOptimizer) else None
         if not self._check_kind(kind, target, path):
@@ -185,9 +188,10 @@ class Matcher:
         return match_stateful.other(self, inner, generators, target, path)
 
     def _plain(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
+        """Matches a node with anything else: a container, a tensor, a scalar or nothing."""
         if isinstance(node, SavedValue):
             return self._value(node, template, path, scope)
-        if isinstance(node, Unmapped):
+        if isinstance(node, NotSaved):
             return self.match(node, template, path, scope)
         is_object = isinstance(node, SavedOptimizer) or (
             isinstance(node, Branch) and node.kind in ("module", "stateful")
@@ -209,7 +213,7 @@ class Matcher:
 
     @staticmethod
     def _can_stand_for(node: SavedTensor | Branch, template: Any, path: Path, scope: Scope) -> bool:
-        """Whether a node may take the place of `template`: a placeholder yields to anything."""
+        """Whether `node` may take the place of `template`. One with nothing live always yields."""
         fits = _same_kind(node, template)
         if isinstance(template, torch.Tensor):
             return fits or not scope.strict
@@ -260,11 +264,12 @@ class Matcher:
         return ParameterIndex(self.state, self.state_dicts)
 
     def problem(self, path: Path, text: str) -> Build:
+        """Records a mismatch. Matching goes on, so that one error can list them all."""
         self.problems.append(f"{show(path)}: {text}")
         return constant(MISSING)
 
     def keep(self, template: Any, scope: Scope) -> Build:
-        """For a part of the template that the checkpoint has nothing for."""
+        """Leaves a part of the template as it is, since the checkpoint has nothing for it."""
         if scope.private:
             template = tree_map_only(torch.Tensor, lambda own: own.detach().clone(), template)
         return constant(template)
@@ -298,7 +303,7 @@ class Matcher:
         return self._sharded_parameters.get(len(dimensions)) if alike is None else alike
 
     def load(self, saved: SavedValue, path: Path) -> Any:
-        """The value, or MISSING and a problem."""
+        """Unpickles a value. If it cannot, this records a problem and returns MISSING."""
         try:
             return self.source.load(saved, self.trust)
         except Error:
@@ -309,7 +314,7 @@ class Matcher:
             return self.problem(path, f"cannot be unpickled: {error!r}")()
 
     def keys(self, node: Branch, path: Path) -> list[Any] | None:
-        """A dict's keys, or None and a problem."""
+        """A saved dict's keys. If they do not load, this records a problem and returns None."""
         if not isinstance(node.keys, SavedValue):
             return node.keys
         keys = self.load(node.keys, path)
@@ -322,7 +327,7 @@ class Matcher:
         return None
 
     def find_class(self, name: str, template: Any, base: type, path: Path) -> Any:
-        """The class called `name`, or None and a problem."""
+        """The class called `name`. If it is refused, this records a problem and returns None."""
         if class_name(type(template)) == name:
             return type(template)
         try:
@@ -336,8 +341,8 @@ class Matcher:
         return found
 
     def may_refill(self, template: Any, path: Path, scope: Scope) -> bool:
-        """Whether `template` may be changed in place. That holds once for each object."""
-        if not scope.in_place or id(template) in self._refilled or self.reuse.replaces(path):
+        """Whether `template` may be changed in place. An object at two paths is filled once."""
+        if not scope.in_place or id(template) in self._refilled or self.policy.replaces(path):
             return False
         self._refilled[id(template)] = template
         return True
@@ -363,7 +368,7 @@ def _same_kind(node: Node, template: Any) -> bool:
 
 
 def _naming_errors(build: Build, path: Path) -> Build:
-    """A class's own methods, or torch's constructors, may refuse the parts that were saved."""
+    """Adds the path to what a class's own methods or torch's constructors raise in `build`."""
 
     def named() -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Gives the state's own objects the values of unpickled copies, so references to them hold."""
+"""Copies unpickled values into the state's own objects, so that references to those stay valid."""
 
 import copy
 import pickle
@@ -17,18 +17,18 @@ from stoker._checkpoint.state.objects import (
     set_object_state,
 )
 
-from .fill_policy import Reuse
+from .fill_policy import FillPolicy
 
-# Their objects are hashed and shared as values, though pickle fills them like any other.
+# Objects of these packages look mutable to pickle, but are hashed and shared as values.
 _IMMUTABLE_MODULES = frozenset({"uuid", "torch"})
 
 
 class Refiller:
     """The refills of one restore. `taken` has the identities of objects that others will fill."""
 
-    def __init__(self, taken: Container[int], reuse: Reuse) -> None:
+    def __init__(self, taken: Container[int], policy: FillPolicy) -> None:
         self._taken = taken
-        self._reuse = reuse
+        self._policy = policy
         self._filled: dict[int, Any] = {}
         self._shared: set[int] = set()
 
@@ -45,7 +45,7 @@ class Refiller:
             return value
         if type(value) is tuple:
             return tuple(self._items(target, value, path))
-        if self._reuse.replaces(path):
+        if self._policy.replaces(path):
             # What the run carried over from the old value into the new one is still filled.
             if type(value) in (list, deque, dict) or _has_only_attributes(value):
                 self._change(value, target, value, path)
@@ -55,7 +55,7 @@ class Refiller:
         if not self._change(target, target, value, path):
             return value
         self._filled[id(target)] = target
-        return copy.deepcopy(target) if self._reuse.copies(path) else target
+        return copy.deepcopy(target) if self._policy.copies(path) else target
 
     def _items(self, own: Any, values: Any, path: Path) -> list[Any]:
         if SCALARS.issuperset(map(type, own)):
@@ -117,6 +117,7 @@ def _change_numpy(target: Any, value: Any) -> bool:
 
 
 def _met_twice(root: Any) -> set[int]:
+    """The identities of the objects that `root` refers to by more than one path."""
     seen: dict[int, Any] = {}
     twice = set()
     pending = [root]

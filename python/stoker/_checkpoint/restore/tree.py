@@ -1,4 +1,4 @@
-"""A saved state as a tree of nodes, whoever wrote it."""
+"""The nodes of a saved state, and `Source`, the interface of every kind of checkpoint."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,12 +24,15 @@ class SavedTensor:
     device: str = "cpu"
     per_rank: bool = False
     about: Mapping[str, Any] = field(default_factory=dict)  # As `layout` describes a tensor.
-    # Pieces, with their offsets, in which the saving rank differed from what is under `key`.
+    # Where the saving rank differed from its replicas, it stored pieces of its own. They are listed
+    # with their offsets, and are read over what is under `key`.
     own_pieces: Sequence[tuple["SavedTensor", tuple[int, ...]]] = ()
 
 
 @dataclass(slots=True)
 class SavedValue:
+    """A pickle. `rank` is the saving rank through which it is read."""
+
     key: str
     rank: int
 
@@ -56,24 +59,24 @@ class Group(NamedTuple):
 
 @dataclass(slots=True)
 class SavedOptimizer:
-    """Parameters are named from the root of the state, or numbered."""
+    """An optimizer whose parameters are named from the top of the state, or else numbered."""
 
     body: Branch  # Its state dict.
     state: dict[Any, "Node"]
     groups: list[Group]
     params: dict[str | int, tuple[list[int], str, str]]  # Shape, dtype and device type.
-    cls: str | None = None  # As `kinds.kind_of` gives it, if that was recorded.
-    sharded: bool = False  # Whether any of its parameters was.
+    cls: str | None = None  # As `class_labels.kind_of` gives it, if that was recorded.
+    sharded: bool = False  # Whether any of its parameters was sharded.
 
 
 @dataclass(slots=True)
-class Unmapped:
-    """Stands where there is nothing to restore. With a `reason`, to need it is an error."""
+class NotSaved:
+    """Stands where there is nothing to restore. If it has a `reason`, to match it is an error."""
 
     reason: str = ""
 
 
-Node: TypeAlias = SavedTensor | SavedValue | Branch | SavedOptimizer | Unmapped
+Node: TypeAlias = SavedTensor | SavedValue | Branch | SavedOptimizer | NotSaved
 
 
 class Read(NamedTuple):
@@ -161,5 +164,5 @@ def from_paths(items: Sequence[tuple[Path, Node]]) -> Node:
     children = {step: from_paths(inner) for step, inner in below.items()}
     places = [step for step in children if isinstance(step, int)]
     if places and len(places) == len(children) and max(places) < len(items) + 2**16:
-        return Branch("list", [children.get(at, Unmapped()) for at in range(max(places) + 1)])
+        return Branch("list", [children.get(at, NotSaved()) for at in range(max(places) + 1)])
     return Branch("dict", list(children.values()), keys=list(children))

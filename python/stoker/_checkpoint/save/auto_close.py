@@ -16,22 +16,22 @@ from .staging import COPY_THREAD
 # How long a checkpointer that was dropped waits for the other ranks' parts.
 _GRACE_SECONDS = 5.0
 
-_open: dict["Cleanup", None] = {}
+_open: dict["AutoCloser", None] = {}
 os.register_at_fork(after_in_child=_open.clear)
 
 
-class Cleanup:
-    """Owns the saver of a checkpointer, and outlives that until the saver has been closed."""
+class AutoCloser:
+    """Owns a checkpointer's saver, and outlives the checkpointer until the saver is closed."""
 
     def __init__(self, owner: object, saver: Saver, directory: str, ranks: int) -> None:
         self._saver = saver
-        self._place = directory if "://" in directory else os.path.realpath(directory)
+        self._directory = directory if "://" in directory else os.path.realpath(directory)
         self._ranks = ranks
         self._owner = weakref.ref(owner, self._dropped)
         self.arm()
 
     def arm(self) -> None:
-        """Sees to it that what is saved from now on is waited for."""
+        """Makes sure that the process waits at exit for what is saved from now on."""
         _open[self] = None
         exit_status.wait_at_exit(_close_all)
 
@@ -44,7 +44,7 @@ class Cleanup:
             self.arm()
 
     def close_and_warn(self, keep_snapshot: bool) -> None:
-        """For when a failure cannot be raised, or would hide the script's own exception."""
+        """Closes where a failure cannot be raised, or would hide the script's own exception."""
         if (failure := self.close(keep_snapshot)) is not None:
             warnings.warn(f"a checkpoint failed: {failure}", RuntimeWarning, stacklevel=3)
 
@@ -59,14 +59,16 @@ class Cleanup:
         elif self._ranks == 1 or self._saver.await_newest(_GRACE_SECONDS):
             self.close_and_warn(keep_snapshot=False)
 
-    def close_dropped_rivals(self) -> None:
-        """Has the directory let go of by this process's checkpointers that nothing can reach."""
-        rivals = [each for each in list(_open) if each is not self and each._place == self._place]
-        if any(rival._saver.has_saved and rival._owner() is not None for rival in rivals):
+    def close_dropped_in_same_directory(self) -> None:
+        """Closes this process's dropped checkpointers, which would keep the directory claimed."""
+        others = [
+            each for each in list(_open) if each is not self and each._directory == self._directory
+        ]
+        if any(other._saver.has_saved and other._owner() is not None for other in others):
             gc.collect()
-        for rival in rivals:
-            if rival._owner() is None and rival in _open:
-                rival.close_and_warn(keep_snapshot=rival._ranks > 1)
+        for other in others:
+            if other._owner() is None and other in _open:
+                other.close_and_warn(keep_snapshot=other._ranks > 1)
 
     def close_at_exit(self) -> None:
         # After an exception the other ranks may be stuck, waiting for this one.
@@ -78,5 +80,5 @@ class Cleanup:
 
 def _close_all() -> None:
     """A scheduler may end the stager with the job, and a failure must not go unheard."""
-    for cleanup in list(_open):
-        cleanup.close_at_exit()
+    for closer in list(_open):
+        closer.close_at_exit()

@@ -41,10 +41,12 @@ from stoker._checkpoint.state.shards import (
 
 from . import tensor_roles
 
-# Keys of other types are pickled. True equals 1, so trees with either would compare equal.
+# Keys of other types are pickled. That includes bool: True equals 1, so a tree with one of them
+# would be taken for an unchanged tree with the other.
 _KEY_TYPES = frozenset({str, int, type(None)})
 _BUILT_IN = (dict, list, tuple)
-# A container is walked once for each place where it stands, so a small state can be a huge tree.
+# A container is walked once for each place where it stands, so even a small state can make a tree
+# that would fill the memory.
 _MOST_NODES = 500_000
 
 
@@ -55,10 +57,10 @@ class Place(NamedTuple):
     holder: int | None = None  # The lowest rank of its mesh, if that is not the whole job.
     shape: tuple[int, ...] | None = None  # Of the whole, if this is a piece.
     offsets: tuple[int, ...] | None = None
-    continues: bool = False  # Whether the tensor before it is a piece of the same whole.
+    continues: bool = False  # Whether the previous tensor is a piece of the same whole.
 
 
-class Needs(NamedTuple):
+class NeededClasses(NamedTuple):
     """The classes and functions without which a value cannot be restored."""
 
     path: Path
@@ -94,7 +96,7 @@ class Capture:
         self.places: dict[int, Place] = {}
         self.values: list[bytes] = []
         self.value_paths: list[Path] = []
-        self.needs: list[Needs] = []
+        self.needs: list[NeededClasses] = []
         self.deferrable: set[int] = set()
         self.statefuls: list[tuple[Path, Any, Any]] = []
         self.added: list[tuple[Path, Any]] = []
@@ -130,6 +132,7 @@ class Capture:
             )
 
     def _node(self, value: Any, path: Path) -> Any:
+        """The node for any value. One that contains itself is walked again, as a single pickle."""
         if type(value) in SCALARS:
             return self._value(value, path)
         if isinstance(value, torch.Tensor):
@@ -163,6 +166,7 @@ class Capture:
         return node if first is None else ("same", first, node)
 
     def _first_seen(self, value: Any, path: Path) -> Path | None:
+        """The path at which `value` was met before, or None if this is the first."""
         if isinstance(value, tuple | bytes):
             return None
         if id(value) in self._seen:
@@ -171,6 +175,7 @@ class Capture:
         return None
 
     def _forget_since(self, tensor_count: int, values: int, needs: int, seen: int) -> None:
+        """Undoes the walk back to the point at which the lists had these lengths."""
         for index in range(tensor_count, len(self.tensors)):
             self.places.pop(index, None)
             self.deferrable.discard(index)
@@ -181,7 +186,7 @@ class Capture:
 
     def _compound(self, value: Any, path: Path) -> Any:
         if type(value) not in _BUILT_IN and is_stateful(value):
-            # A second name for an object needs nothing of its own.
+            # Only the first path to an object can be added. A later one refers back to it.
             added = (
                 not self._statefuls and self._seen[id(value)][0] == path and self._is_added(path)
             )
@@ -208,7 +213,7 @@ class Capture:
         return self._value(value, path)
 
     def _parts(self, state: Any, path: Path) -> Any:
-        """The inside of an object, which stands at the object's own path."""
+        """The node for an object's attributes, which have the object's own path as their prefix."""
         return self._dict(state, path) if type(state) is dict else self._node(state, path)
 
     def _class(self, value: Any, path: Path) -> str | None:
@@ -216,7 +221,7 @@ class Capture:
             return None
         name = class_name(type(value))
         if type(value) is not collections.OrderedDict:
-            self.needs.append(Needs(path, {name: type(value)}, self._statefuls > 0))
+            self.needs.append(NeededClasses(path, {name: type(value)}, self._statefuls > 0))
         return name
 
     def _dict(self, mapping: Any, path: Path, names: Sequence[Any] | None = None) -> Any:
@@ -275,7 +280,7 @@ class Capture:
                 "out of the state, or give it state_dict and load_state_dict methods"
             ) from error
         if named:
-            self.needs.append(Needs(path, named, self._statefuls > 0))
+            self.needs.append(NeededClasses(path, named, self._statefuls > 0))
         return self._pickled(data, path)
 
     def _pickled(self, data: bytes, path: Path) -> tuple[str, int]:
@@ -321,7 +326,7 @@ class Capture:
         if about["kind"] == "subclass":
             self._class(tensor, path)
             if parts["data"] is not None:
-                # Under the tensor's own key, where DCP looks for it.
+                # The data goes under the tensor's own key, where stock DCP looks for it.
                 data = self._node(parts["data"], path)
             elif holds_live_state(parts["attributes"]):
                 data = None
@@ -340,7 +345,8 @@ class Capture:
         shape, dtype, pieces, replicas, members = self._shards.find(tensor, path)
         holder = None if len(members) == self._world_size else members[0]
         if not pieces:
-            # The key is still needed. A tensor with no elements at all is staged like a replica.
+            # This rank holds no piece, but its tree still needs the key. A tensor that is empty on
+            # every rank is written once, as a replica is.
             empty = 0 in shape
             nothing = torch.empty(shape if empty else 0, dtype=dtype, device="cpu")
             pieces = [((0,) * len(shape), nothing)]
@@ -356,7 +362,10 @@ class Capture:
 
     @contextlib.contextmanager
     def _inside_stateful(self, notes_sharing: bool = False) -> Iterator[None]:
-        """A state dict is restored apart from the rest, so it shares containers only within."""
+        """Starts a new record of what has been seen, for the length of a state dict.
+
+        A state dict is restored as a private copy, so it can share containers only within itself.
+        """
         outer = self._seen, self._notes_sharing
         self._seen, self._notes_sharing = {}, notes_sharing
         self._statefuls += 1
@@ -400,7 +409,7 @@ class Capture:
                 "state_dict() there instead"
             ) from error
         if required:
-            self.needs.append(Needs(path, named, in_stateful=False))
+            self.needs.append(NeededClasses(path, named, in_stateful=False))
         return [self._pickled(data, beside(path, "blank"))[1]]
 
     def _optimizer(self, value: Optimizer, state: dict[str, Any], path: Path) -> Any:

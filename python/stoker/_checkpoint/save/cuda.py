@@ -1,4 +1,4 @@
-"""Copies from CUDA tensors into a slot: registered as pinned, on a side stream."""
+"""Copies CUDA tensors on a side stream, into a slot that it registers as pinned memory."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from stoker._native import checkpoint as native
 _PORTABLE = 1
 
 
-def _aside(device: torch.device, call: Callable[[Any], Any]) -> str:
+def _call_runtime(device: torch.device, call: Callable[[Any], Any]) -> str:
     """Makes a runtime call, and returns its error or an empty string.
 
     The runtime keeps the last error of each thread, and torch would report it as the failure of
@@ -45,7 +45,7 @@ class _Registration:
     """Keeps a slot mapped for as long as it is registered."""
 
     def __init__(self, slot: native.Slot, device: torch.device) -> None:
-        self.refusal = _aside(
+        self.refusal = _call_runtime(
             device, lambda runtime: runtime.cudaHostRegister(slot.address, slot.size, _PORTABLE)
         )
         self._finalizer = weakref.finalize(self, _unregister, slot, device, os.getpid())
@@ -60,7 +60,7 @@ class _Registration:
 def _unregister(slot: native.Slot, device: torch.device, pid: int) -> None:
     # A forked child cannot use CUDA. After a failure the context is gone, with what it pinned.
     if os.getpid() == pid:
-        _aside(device, lambda runtime: runtime.cudaHostUnregister(slot.address))
+        _call_runtime(device, lambda runtime: runtime.cudaHostUnregister(slot.address))
 
 
 class CudaCopier:
@@ -102,7 +102,7 @@ class CudaCopier:
         if device not in self._streams:
             yield
             return
-        # Alone, the stream's exit would make a context on this thread's default GPU.
+        # Without the device guard, leaving the stream would make a context on the default GPU.
         with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
             yield
 
@@ -112,7 +112,8 @@ class CudaCopier:
             with self.side_stream(device):
                 for target, source in copies:
                     if source.device == device:
-                        # Between devices, torch resolves a lazy sign on the host, too early.
+                        # torch would apply a conjugate or negative flag on the host, before the
+                        # asynchronous copy had arrived, so it is applied on the device first.
                         copy_bits(target, source.resolve_conj().resolve_neg(), non_blocking=True)
 
     def finish(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-# An odd count, so that adding the same amount to each word of a row always changes the row's sum.
+# The count is odd, so that adding the same amount to each word of a row changes the row's sum.
 _ROW_WORDS = 1021
 _ROW_BYTES = 8 * _ROW_WORDS
 # This bounds the device memory that a checked copy needs.

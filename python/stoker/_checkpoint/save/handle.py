@@ -1,4 +1,4 @@
-"""What a save returns."""
+"""`stoker.SaveHandle`, by which a script waits for one save."""
 
 from stoker._checkpoint import exit_status, signals
 from stoker._native import checkpoint as native

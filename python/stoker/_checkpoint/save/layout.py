@@ -1,4 +1,4 @@
-"""Decides what this rank stages and under which keys, once while a state keeps its form."""
+"""Decides what this rank writes and under which keys, once for each form that a state takes."""
 
 import collections
 import json
@@ -20,18 +20,18 @@ from .capture import Capture, Place
 TREE_VERSION = 2
 
 
-Ranks: TypeAlias = tuple[int, ...]
+RankSet: TypeAlias = tuple[int, ...]
 
 
-class Share(NamedTuple):
+class ReplicaWriters(NamedTuple):
     """How the replicas that some ranks have in common are written at one save."""
 
-    writers: Ranks  # They spread the tensors among themselves.
+    writers: RankSet  # These ranks divide the tensors among themselves.
     differs: bool  # Whether this rank's may not equal theirs, so that it writes its own too.
 
 
 class Form(NamedTuple):
-    """All that a layout depends on. Addresses and contents are not part of it."""
+    """All that a layout depends on: a state's structure, but not its addresses or contents."""
 
     tree: Any
     tensor_paths: list[Path]
@@ -44,14 +44,16 @@ class Form(NamedTuple):
     strides: list[tuple[int, ...]]
     devices: list[torch.device]
     requires_grad: list[bool]
-    lazy: list[int]  # Conjugated or negated by a flag: their memory does not hold their values.
-    shared: dict[int, tuple[int, int]]  # The first tensor of its storage, and its offset in bytes.
+    # The tensors that a flag conjugates or negates, whose memory does not hold their values.
+    lazy: list[int]
+    # For each tensor that shares its storage: the first tensor on it, and its own offset in bytes.
+    shared: dict[int, tuple[int, int]]
 
 
 def measure(capture: Capture) -> tuple[Form, list[int]]:
     """The form of a captured state, and its tensors' addresses.
 
-    This runs at every save, so it goes a column at a time, which keeps the loops in C.
+    This runs at every save, so it maps one attribute over all tensors at a time, in a loop in C.
     """
     found, tensor = capture.tensors, torch.Tensor
 
@@ -82,6 +84,7 @@ def measure(capture: Capture) -> tuple[Form, list[int]]:
 def _shared_storages(
     capture: Capture, addresses: list[int], dtypes: list[torch.dtype], devices: list[torch.device]
 ) -> dict[int, tuple[int, int]]:
+    """Gives `Form.shared`, and refuses a tensor whose storage has been freed."""
     offsets: list[Any] = list(map(torch.Tensor.storage_offset, capture.tensors))
     starts = addresses
     if any(offsets):
@@ -116,7 +119,9 @@ class Transfer(NamedTuple):
 class Layout:
     """The native plan for one form of a state, and the copies that fill a slot. Immutable."""
 
-    def __init__(self, capture: Capture, form: Form, rank: int, shares: dict[Ranks, Share]) -> None:
+    def __init__(
+        self, capture: Capture, form: Form, rank: int, shares: dict[RankSet, ReplicaWriters]
+    ) -> None:
         self.form = form
         self.shares = shares
         keys = _Keys()
@@ -133,18 +138,19 @@ class Layout:
             if place.replicas in differing
         }
 
-        same_as = originals(form)
-        stagers = _spread(capture, same_as, tensor_keys, shares) | dict.fromkeys(own_keys, rank)
+        same_as = identical_views(form)
+        writer_of = _choose_writers(capture, same_as, tensor_keys, shares)
+        writer_of |= dict.fromkeys(own_keys, rank)
         eager = {same_as.get(i, i) for i in range(len(tensor_keys)) if i not in form.deferrable}
         self.now: list[Transfer] = []
         self.later: list[Transfer] = []
         items: list[native.Item] = []
         staged: dict[int, int] = {}
         lazy = set(form.lazy)
-        trainers = _trainers(capture)
+        optimizer_of = _optimizer_numbers(capture)
         for index, tensor in enumerate(capture.tensors):
             original = same_as.get(index, index)
-            if stagers.get(original, rank) != rank:
+            if writer_of.get(original, rank) != rank:
                 continue
             if original == index:
                 staged[index] = len(items)
@@ -153,10 +159,12 @@ class Layout:
                 if tensor.numel():
                     transfers.append(Transfer(index, len(items), direct))
             alias_of = None if original == index else staged[original]
-            trainer = trainers.get((tensor.data_ptr(), tensor.device)) if alias_of is None else None
+            optimizer = (
+                optimizer_of.get((tensor.data_ptr(), tensor.device)) if alias_of is None else None
+            )
             key = own_keys.get(index, tensor_keys[index])
             place = None if index in own_keys else form.places.get(index)
-            items.append(_item(form, index, key, place, alias_of, trainer))
+            items.append(_item(form, index, key, place, alias_of, optimizer))
         items += [
             native.Item(key, "pickle", per_rank=True, path=_dcp_path(path, key))
             for key, path in zip(value_keys, form.value_paths, strict=True)
@@ -207,8 +215,8 @@ def _dcp_path(path: Path, key: str) -> Path:
     return path if path and type(path[0]) is str and ".".join(map(str, path)) == key else (key,)
 
 
-def originals(form: Form) -> dict[int, int]:
-    """For each tensor that is the very same view as an earlier one, the earlier one."""
+def identical_views(form: Form) -> dict[int, int]:
+    """Maps each tensor that is the very same view as an earlier one to the earlier one."""
     firsts: dict[Any, int] = {}
     found = {}
     for index, where in form.shared.items():
@@ -220,8 +228,11 @@ def originals(form: Form) -> dict[int, int]:
     return found
 
 
-def _spread(
-    capture: Capture, same_as: dict[int, int], keys: list[str], shares: dict[Ranks, Share]
+def _choose_writers(
+    capture: Capture,
+    same_as: dict[int, int],
+    keys: list[str],
+    shares: dict[RankSet, ReplicaWriters],
 ) -> dict[int, int]:
     """The rank that stages each replica. Ranks with the same replicas reach the same answer."""
     order = sorted(
@@ -236,9 +247,9 @@ def _spread(
     return dict(zip((index for _, _, index in order), spread(work), strict=True))
 
 
-def spread(work: Sequence[tuple[int, Ranks]]) -> list[int]:
+def spread(work: Sequence[tuple[int, RankSet]]) -> list[int]:
     """Gives each size, in order, to the least loaded of its ranks, or to -1 if it has none."""
-    loads: dict[Ranks, dict[int, int]] = {}
+    loads: dict[RankSet, dict[int, int]] = {}
     chosen = []
     for size, ranks in work:
         if ranks not in loads:
@@ -250,20 +261,20 @@ def spread(work: Sequence[tuple[int, Ranks]]) -> list[int]:
     return chosen
 
 
-def _trainers(capture: Capture) -> dict[tuple[int, torch.device], int]:
+def _optimizer_numbers(capture: Capture) -> dict[tuple[int, torch.device], int]:
     """By address, which of the state's optimizers trains each parameter.
 
     The stager calls a step diverged when most of one optimizer's parameters have NaNs. Frozen ones
     are left out, since they stay finite whatever happens.
     """
-    trainers: dict[tuple[int, torch.device], int] = {}
+    optimizer_of: dict[tuple[int, torch.device], int] = {}
     for number, optimizer in enumerate(capture.index.optimizers):
         for param in optimizers.parameters(optimizer):
             local = getattr(param, "_local_tensor", param)
             is_plain = kind_of(local) == "strided" and local.numel() > 0
             if is_plain and param.requires_grad:
-                trainers.setdefault((local.data_ptr(), local.device), number)
-    return trainers
+                optimizer_of.setdefault((local.data_ptr(), local.device), number)
+    return optimizer_of
 
 
 def _item(

@@ -34,7 +34,8 @@ class OverlapGuard:
         # An alias keeps the memory alive even if the parameter is given other memory.
         self._sources = {each.tensor: tensors[each.tensor].detach() for each in transfers}
         self._pages: PageWatch | None = None
-        # Of each host tensor: its whole pages, and the bytes that it had before and after those.
+        # Only a host tensor's whole pages can be watched. The bytes before and after those are kept
+        # here, to be compared with the copy.
         self._watched: dict[int, tuple[range, bytes, bytes]] = {}
         self._digests: dict[int, list[torch.Tensor]] = {}
         self._copied_digests: dict[int, list[torch.Tensor]] = {}
@@ -98,7 +99,7 @@ class OverlapGuard:
                 del private
 
     def changed_on(self, device: torch.device) -> int | None:
-        """After `copy_from_device`, on the same stream: the index of a tensor that was changed."""
+        """The index of a tensor that changed, or None. Call it on `copy_from_device`'s stream."""
 
         def differ(indices: Sequence[int]) -> bool:
             before, copied = (
@@ -111,7 +112,7 @@ class OverlapGuard:
         return next(index for index in there if differ([index])) if differ(there) else None
 
     def changed_on_host(self, slot: int, offsets: Sequence[int]) -> int | None:
-        """After the copy to the address `slot`: the index of a tensor that was changed."""
+        """The index of a tensor that changed before its copy to the address `slot`, or None."""
         for index, item, _ in self.host:
             assert self._pages is not None
             pages, head, tail = self._watched[index]

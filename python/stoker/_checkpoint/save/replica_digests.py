@@ -1,4 +1,4 @@
-"""Digests of the whole of a rank's replicas, which cost one read of them and no copy."""
+"""Digests all of a rank's replicas, at the cost of reading them once and copying nothing."""
 
 import hashlib
 
@@ -8,18 +8,18 @@ from stoker._checkpoint.state.tensors import reach
 from stoker._native import checkpoint as native
 
 from . import device_digest
-from .layout import Form, Ranks, originals
+from .layout import Form, RankSet, identical_views
 
 
 class Replicas:
-    """The tensors that some ranks have in common, in an order on which equal ranks agree."""
+    """The tensors that some ranks have in common, sorted by name so that all digest them alike."""
 
     def __init__(self, form: Form, indices: list[int], same_as: dict[int, int]) -> None:
         def name(index: int) -> str:
             return repr((form.tensor_paths[index], form.places[index].offsets))
 
         self._outline = hashlib.sha256()
-        self._solid: list[int] = []  # Those that each fill one run of host memory.
+        self._solid: list[int] = []  # The tensors in host memory that have no gaps.
         self._solid_sizes: list[int] = []
         self._others: list[int] = []
         lazy = set(form.lazy)
@@ -52,11 +52,11 @@ class Replicas:
         return digest.hexdigest().encode()
 
 
-def replica_sets(form: Form) -> dict[Ranks, Replicas]:
+def replica_sets(form: Form) -> dict[RankSet, Replicas]:
     """This rank's replicas, by the ranks with which it has them in common."""
-    indices: dict[Ranks, list[int]] = {}
+    indices: dict[RankSet, list[int]] = {}
     for index, place in form.places.items():
         if len(place.replicas) > 1:
             indices.setdefault(place.replicas, []).append(index)
-    same_as = originals(form) if indices else {}
+    same_as = identical_views(form) if indices else {}
     return {ranks: Replicas(form, members, same_as) for ranks, members in indices.items()}

@@ -26,23 +26,23 @@ import torch.distributed as dist
 from stoker import InvalidArgument, Unavailable
 
 from .capture import Capture
-from .layout import Form, Ranks, Share
+from .layout import Form, RankSet, ReplicaWriters
 from .replica_digests import Replicas, replica_sets
 
 WAIT_SECONDS = 1.0
-# After a save at which the writing was not shared, the next is unlikely to be worth a long wait.
+# If the ranks did not share the writing at the last save, they probably will not at this one.
 SHORT_WAIT_SECONDS = 0.05
 # How long the store may take to answer, beyond the wait for other ranks.
 STORE_SECONDS = 3.0
 _LONGEST_POLL_SECONDS = 0.005
 _EVERYONE, _NOBODY = b"all", b"none"
-_OWN_COPY = Share(writers=(), differs=True)
+_OWN_COPY = ReplicaWriters(writers=(), differs=True)
 
 
 class _Comparison:
     """One rank's part in comparing one set of replicas at one save. Making it posts the digest."""
 
-    def __init__(self, store: Any, prefix: str, ranks: Ranks, rank: int, digest: bytes) -> None:
+    def __init__(self, store: Any, prefix: str, ranks: RankSet, rank: int, digest: bytes) -> None:
         self._store = store
         self._ranks = ranks
         self._rank = rank
@@ -55,17 +55,18 @@ class _Comparison:
         self._verdict: bytes | None = None
 
     def join(self) -> None:
-        """From here on, other ranks may rely on this one."""
+        """Confirms this rank's digest. From here on, other ranks may rely on it to write."""
         if int(self._reference) == self._rank:
             self._store.set(self._confirmed, "")
         if not self._differs and self._store.add(self._equal, 1) == len(self._ranks):
             self._decide(_EVERYONE)
 
     def _decide(self, writers: bytes) -> None:
-        """Only the first rank to decide has its way."""
+        """Proposes who writes. The first proposal that reaches the store holds for every rank."""
         self._verdict = self._store.compare_set(self._writers, "", writers)
 
-    def outcome(self, deadline: float) -> Share:
+    def outcome(self, deadline: float) -> ReplicaWriters:
+        """Waits for the other ranks until `deadline`, and returns who writes."""
         pause = _LONGEST_POLL_SECONDS / 100
         while self._verdict is None:
             awaited = self._confirmed if self._differs else self._writers
@@ -81,9 +82,10 @@ class _Comparison:
         if self._verdict == _NOBODY:
             return _OWN_COPY
         writers = self._ranks if self._verdict == _EVERYONE else (int(self._verdict),)
-        return Share(writers, self._differs)
+        return ReplicaWriters(writers, self._differs)
 
     def leave(self) -> None:
+        """Says that this rank is done. The last to leave deletes the keys from the store."""
         if self._store.add(self._left, 1) == len(self._ranks):
             for key in self._keys:
                 self._store.delete_key(key)
@@ -93,7 +95,7 @@ class _Exchange(threading.Thread):
     """All the comparisons of one save, on a thread, since a call to a lost store may never end."""
 
     def __init__(
-        self, store: Any, prefix: str, rank: int, digests: dict[Ranks, bytes], wait: float
+        self, store: Any, prefix: str, rank: int, digests: dict[RankSet, bytes], wait: float
     ) -> None:
         super().__init__(name="stoker-replicas", daemon=True)
         self._store = store
@@ -101,9 +103,10 @@ class _Exchange(threading.Thread):
         self._rank = rank
         self.digests = digests
         self._wait = wait
-        # Whoever takes it first settles whether this rank joins the others or goes it alone.
+        # If this thread takes the lock first, the rank joins the others. If the saving thread has
+        # given up and taken it, the rank writes its own copy.
         self._choice = threading.Lock()
-        self._shares: dict[Ranks, Share] | None = None
+        self._shares: dict[RankSet, ReplicaWriters] | None = None
         self._trouble = "it did not answer in time"
 
     def run(self) -> None:
@@ -122,11 +125,11 @@ class _Exchange(threading.Thread):
         except RuntimeError as error:
             self._trouble = str(error)
 
-    def _prefix_of(self, ranks: Ranks) -> str:
+    def _prefix_of(self, ranks: RankSet) -> str:
         return f"{self._prefix}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
 
-    def result(self) -> dict[Ranks, Share]:
-        """It may be called again. If the thread was never started, this rank goes it alone."""
+    def result(self) -> dict[RankSet, ReplicaWriters]:
+        """Waits for the thread. If that never started, this rank writes its own copy."""
         if self.ident is not None:
             self.join(self._wait + STORE_SECONDS)
         if self._choice.acquire(blocking=False):
@@ -147,7 +150,7 @@ class ReplicaCheck:
         self._rank = rank
         self._store = dist.distributed_c10d._get_default_store() if world_size > 1 else None
         self._form: Form | None = None
-        self._sets: dict[Ranks, Replicas] = {}
+        self._sets: dict[RankSet, Replicas] = {}
         self._exchange: _Exchange | None = None  # Of the present save.
         self._last_started: _Exchange | None = None
         self._was_shared = True
@@ -161,10 +164,10 @@ class ReplicaCheck:
         self._unfinished_step = step
 
     def end_save(self) -> None:
-        """The writer has taken the save, or failed it."""
+        """Notes that the writer has taken the save or failed it, so it cannot be made again."""
         self._unfinished_step = None
 
-    def shares(self, capture: Capture, form: Form) -> dict[Ranks, Share]:
+    def shares(self, capture: Capture, form: Form) -> dict[RankSet, ReplicaWriters]:
         """Who writes each set of replicas at this save."""
         if form is not self._form:
             self._form, self._sets = form, replica_sets(form)
@@ -183,11 +186,12 @@ class ReplicaCheck:
         self._was_shared = all(share.writers == ranks for ranks, share in shares.items())
         return shares
 
-    def _start_exchange(self, digests: dict[Ranks, bytes]) -> _Exchange:
+    def _start_exchange(self, digests: dict[RankSet, bytes]) -> _Exchange:
         prefix = f"stoker/{self._attempt}/replicas/{self._saves}/{self._unfinished_step}"
         wait = WAIT_SECONDS if self._was_shared else SHORT_WAIT_SECONDS
         exchange = _Exchange(self._store, prefix, self._rank, digests, wait)
-        # While an earlier one is still waiting for the store, so would this one.
+        # If an earlier exchange is still stuck on the store, this one would be too, so it is not
+        # started and this rank writes its own copy.
         if self._last_started is None or not self._last_started.is_alive():
             with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
                 exchange.start()

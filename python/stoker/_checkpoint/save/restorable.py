@@ -1,4 +1,4 @@
-"""Refuses, when a state is first saved, the objects whose saved state could never be loaded."""
+"""Refuses, when a state is first saved, the objects that no restore could bring back."""
 
 import contextlib
 import inspect
@@ -29,6 +29,7 @@ def check(capture: Capture) -> None:
 
 
 def _why_not(stateful: Any, state: Any) -> str | None:
+    """Why `stateful` could not load `state`, which it has just given, or None."""
     if isinstance(stateful, torch.Generator):
         return None
     inner = optimizers.innermost(stateful)
@@ -42,7 +43,7 @@ def _why_not(stateful: Any, state: Any) -> str | None:
 
 
 def _why_not_made(stateful: Any, capture: Capture) -> str | None:
-    """For an object that a restart's state will lack, so that a restore would have to make it."""
+    """Why a restore could not make this object, which a restart's state will lack, or None."""
     if isinstance(stateful, torch.Generator) and stateful.device.type == "cpu":
         return None
     obstacle = "only a module can be made anew"

@@ -1,4 +1,4 @@
-"""One rank's saves: captures a state, reuses or remakes its layout, and stages it."""
+"""Makes one rank's saves: walks a state, reuses or remakes its layout, and copies it to a slot."""
 
 import contextlib
 import functools
@@ -33,7 +33,11 @@ from .staging import Staging, filling
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A walk makes enough short-lived tuples to set off a full collection, which outlasts it."""
+    """Pauses Python's garbage collector.
+
+    A walk of a state makes enough short-lived tuples to set off a full collection, which would take
+    longer than the walk.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,7 +48,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class Saver:
-    """Drives a `native.Writer`, and sees that each failure is raised once or fails the process."""
+    """Drives a `native.Writer`. Each failure is raised once, or fails the process at exit."""
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Saver:
         self.staging = Staging(self.writer)
         self.order = SaveOrder()
         self.is_closed = False
-        # The classes that a restart's state will have, once one such state has been seen.
+        # The classes that a restart's state will have. They are unknown until `restore` is called.
         self._restart_classes: set[str] | None = None
         # What the state was made of at the first `restore`, or failing that at the first save.
         self._origins: Origins | None = None
@@ -78,6 +82,8 @@ class Saver:
         self._writer_failure: Error | None = None
 
     def _hook_into(self, optimizer: Optimizer) -> list[RemovableHandle]:
+        """Makes the optimizer's `step` wait for an overlapped copy of its tensors to end."""
+
         def before_step(stepped: Optimizer, *_: object) -> None:
             self._stepping.add(id(stepped))
             self.staging.fence()
@@ -101,11 +107,12 @@ class Saver:
             self._origins = origins
 
     def save(self, hold: Hold, step: int, state: Any, *, durable: bool) -> SaveHandle:
-        """Stages a step, in a turn of `order`. Call `report` once the hold has ended."""
+        """Stages a step. The caller has its turn in `order`, and calls `report` after the hold."""
         self.staging.fence()
         if self.is_closed:
             self._reopen()
         self._replicas.begin_save(step)
+        # First the state is walked, and the ranks agree on who writes the replicas.
         with collector_paused():
             try:
                 if self._origins is None:
@@ -117,13 +124,16 @@ class Saver:
                 self._replicas.end_save()
                 self.writer.abandon(step, str(error) or type(error).__name__)
                 raise
+        # Then the writer waits for a slot, and `fill` copies the tensors into it. It is a callback
+        # because a signal handler that saves during the wait has to complete this save first.
         handles = []
 
         def fill(save: native.Save) -> None:
             self._replicas.end_save()
             with collector_paused(), filling(save):
                 current = _measure_again(capture, layout) if hold.disturbed else addresses
-                # An optimizer that a handler has interrupted goes on without passing the fence.
+                # If a handler is saving from inside `optimizer.step`, the rest of that step would
+                # not wait for an overlapped copy, so everything is copied now.
                 self.staging.stage(save, layout, capture, current, overlap=not self._stepping)
             self._newest = SaveHandle(save, self.staging)
             self._unsettled.append(self._newest)
@@ -164,7 +174,7 @@ class Saver:
         return capture, self._layout, addresses
 
     def _reopen(self) -> None:
-        """For a handler whose signal came when `close` had gone too far to stop."""
+        """Opens a new writer, for a signal handler that saves after `close` has closed the old."""
         self.writer = self._new_writer()
         if self.has_saved:
             self.writer.allow_overwrite()
@@ -172,13 +182,13 @@ class Saver:
         self.is_closed = False
 
     def report(self, *, but: SaveHandle | None = None) -> None:
-        """Gives the writer's warnings, and raises the failures that the script has not heard of.
+        """Gives the writer's warnings, and raises the failures that have not been raised yet.
 
         `but` is the save that has just been made, whose failure is left for its handle.
         """
         for warning in self.writer.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
-        failures = self._unheard(but)
+        failures = self._unreported(but)
         for key in failures:
             if isinstance(key, SaveHandle):
                 key._reported = True
@@ -187,7 +197,7 @@ class Saver:
         if failures:
             raise _joined(list(failures.values()))
 
-    def _unheard(self, but: SaveHandle | None = None) -> dict[object, Exception]:
+    def _unreported(self, but: SaveHandle | None = None) -> dict[object, Exception]:
         """Each failure that has not been raised, under its key in `exit_status`."""
         try:
             self.writer.check()
@@ -200,7 +210,7 @@ class Saver:
         ]
         failed = [h for h in self._unsettled if h._save.state == "failed"]
         if any(handle._save not in handle._staging.failures for handle in failed):
-            self._writer_failure = None  # The handles tell of the same, one save at a time.
+            self._writer_failure = None  # The handles report the same failure, with its step.
         failures: dict[object, Exception | None] = {self: self._writer_failure}
         failures |= {handle: handle._outcome(0) for handle in failed if handle is not but}
         return {key: failure for key, failure in failures.items() if failure is not None}
@@ -215,7 +225,7 @@ class Saver:
     def close(self, keep_snapshot: bool) -> Exception | None:
         """Waits for what is pending, and for what signal handlers save meanwhile.
 
-        Returns the unheard failures, which fail the process unless they are raised after all.
+        Returns the unreported failures, which fail the process unless they are raised after all.
         """
         with Hold() as hold, self.order.turn(hold):
             while not self.is_closed:
@@ -225,7 +235,7 @@ class Saver:
                 hold.run_handlers()
             for hook in self._hooks:
                 hook.remove()
-            failures = self._unheard()
+            failures = self._unreported()
         return _joined(list(failures.values())) if failures else None
 
     def _close_writer(self, hold: Hold, keep_snapshot: bool) -> None:
@@ -235,11 +245,12 @@ class Saver:
             self._writer_failure = error
         self.is_closed = True
         self.staging.close()
-        # Before any handler runs, since one may well end the process.
-        for key, failure in self._unheard().items():
+        # The failures are noted before any signal handler runs, since one may end the process.
+        for key, failure in self._unreported().items():
             exit_status.note(key, failure)
 
     def _warn_of_pickles(self, capture: Capture) -> None:
+        """Warns once of a class or function that a restore would refuse to unpickle."""
         if self._warned_of_pickle:
             return
         for path, named, in_stateful in capture.needs:
@@ -271,7 +282,7 @@ class Saver:
 
 
 def _measure_again(capture: Capture, layout: Layout) -> list[int]:
-    """A signal handler that ran while a save waited may have given its tensors other memory."""
+    """The tensors' addresses, which a signal handler may have changed while the save waited."""
     form, addresses = measure(capture)
     if form != layout.form:
         raise InvalidArgument(

@@ -1,4 +1,4 @@
-"""Guesses how large a state's saves will be a few steps on, so that slots can be made early."""
+"""Estimates how large a state's saves will be after a few steps, so that slots are made early."""
 
 from stoker._checkpoint.state import optimizers
 from stoker._checkpoint.state.shards import ShardFinder
@@ -6,9 +6,10 @@ from stoker._checkpoint.state.survey import Survey
 from stoker._checkpoint.state.tensors import is_dense
 
 from . import tensor_roles
-from .layout import Ranks, spread
+from .layout import RankSet, spread
 
-# Room for the objects that are not looked into, and for one tensor's framing and description.
+# The first is for the objects that a survey does not look into. The second is for the framing and
+# description of each tensor.
 _HEADROOM = 1 << 18
 _RECORD_BYTES = 2048
 
@@ -24,7 +25,7 @@ def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) ->
 
     least, total = 0, survey.value_bytes + _HEADROOM
     everyone = tuple(range(world_size))
-    shared: list[tuple[int, Ranks]] = []
+    shared: list[tuple[int, RankSet]] = []
     for identity, tensor in survey.tensors.items():
         if is_dense(tensor):
             size, holders = tensor.nbytes, everyone if identity in replicas else (rank,)
@@ -32,7 +33,7 @@ def estimate(survey: Survey, rank: int, world_size: int, shards: ShardFinder) ->
             found = shards.find(tensor, ())
             size, holders = sum(piece.nbytes for _, piece in found.pieces), found.replicas
         least += size // max(1, len(holders))
-        # A parameter is joined by tensors of its size, and by a count of steps.
+        # A new optimizer will add tensors of the parameter's size, and a count of steps.
         sizes = [size] * (1 + copies[identity]) + [0] if identity in copies else [size]
         if len(holders) > 1:
             shared += ((each, holders) for each in sizes)

@@ -78,9 +78,10 @@ class Staging:
         *,
         overlap: bool,
     ) -> None:
-        """Seals `save`: before returning, or before `fence` does if some copies wait.
+        """Copies the state into the slot of `save`, and seals it. Call it inside `filling`.
 
-        Call it inside `filling`.
+        With `overlap`, the tensors that only an optimizer changes are copied on a thread, which
+        then seals the save. `fence` waits for that thread.
         """
         slot = save.slot
         if slot is None:
@@ -116,7 +117,7 @@ class Staging:
     def stage_tensors(
         self, save: native.Save, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
     ) -> None:
-        """Copies one dense tensor to each of a plan's `offsets` and seals `save`, in `filling`."""
+        """As `stage`, for an adapter's dense tensors, one for each of a plan's `offsets`."""
         slot = save.slot
         if slot is None:
             write_through(save, dict(enumerate(tensors)))
@@ -144,7 +145,7 @@ class Staging:
             for target, source in batch.other:
                 copy_bits(target, source)
         finally:
-            # Also after a failure: a copy still in flight would land in a slot's next save.
+            # This waits even after a failure, or a copy in flight would land in the next save.
             if batch.cuda:
                 self._cuda.finish()
 
@@ -156,6 +157,7 @@ class Staging:
         offsets: Sequence[int],
         paths: Sequence[Path],
     ) -> None:
+        """Makes the overlapped copies, and seals `save` unless a tensor changed meanwhile."""
         try:
             if (changed := self._copy_later(save, batch, guard, offsets)) is not None:
                 raise InvalidArgument(

@@ -1,6 +1,6 @@
-"""Which of a state's tensors may be the same on every rank, and which may be copied late.
+"""Finds the tensors that may be equal on every rank, and those that may be copied late.
 
-Each function gives identities. To leave a tensor out is always safe.
+Both allow a faster save, so it is always safe to leave a tensor out. They are given by `id`.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ _SLICE_BYTES = 4 << 20
 
 
 def write_through(save: native.Save, tensors: Mapping[int, torch.Tensor]) -> None:
-    """`tensors` has each one that holds bytes, by its index among the plan's."""
+    """`tensors` has the tensors that are not empty, by their positions in the plan."""
     slices: Iterator[torch.Tensor] = iter(())
     current = torch.empty(0)
 

@@ -1,7 +1,7 @@
-"""A module without its weights, from which one that an object saved as a whole can be made again.
+"""Pickles a module without its weights, so that a restore can make one where the state has none.
 
-An object may put a module itself in its state dict, such as a copy of the best model so far, and
-have none when it is new.
+A run may add a module to its state, or an object may put one in its state dict, such as a copy of
+the best model so far. The pickle is called a *blank*. The weights are saved as ordinary tensors.
 """
 
 import io
@@ -16,7 +16,8 @@ from .modules import submodules
 from .pickling import Pickler
 from .tensors import is_dense
 
-# Any other tensor is pickled with its values at every save, so a module with many has no blank.
+# Tensors that are not in the state dict are pickled with their values at every save, which is slow.
+# A module with more of them than this gets no blank.
 _MOST_BYTES = 16 << 20
 
 

@@ -1,4 +1,4 @@
-"""Says what kind of object gave a state dict, so that another kind is not given it by mistake."""
+"""Names the class that gave a state dict, so that another class is not given it by mistake."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ def _loader_class() -> Any:
 
 
 def is_loader(value: Any) -> bool:
-    # By `type`, because Accelerate's wrapper claims the class of the loader inside it.
+    # `isinstance` would not do: Accelerate's wrapper claims the class of the loader inside it.
     return (cls := _loader_class()) is not None and issubclass(type(value), cls)
 
 
@@ -31,7 +31,7 @@ def generator_states(loader: Any) -> dict[str, torch.Tensor]:
 
 
 def state_dict(loader: Any) -> Any:
-    """`state_dict()`, without starting an iterator where its generators say all there is."""
+    """`state_dict()`, except that a loader that has not begun is not made to start an iterator."""
     if loader._iterator is None and type(loader).state_dict is _loader_class().state_dict:
         if loader.next_iter_state is not None:
             return loader.next_iter_state

@@ -22,14 +22,17 @@ _WRAPPER_PACKAGES = (
 
 
 class OwnCode(NamedTuple):
-    """Layers are given by unwrapped prefixes, which end in a dot unless they are empty."""
+    """The layers that have saving code and loading code of their own.
+
+    Each is given by the prefix of its unwrapped keys, which ends in a dot unless it is empty.
+    """
 
     saving: tuple[str, ...]
     loading: tuple[str, ...]
     hooked: bool  # Whether any layer has a hook, be it only a wrapper's.
 
     def covers(self, name: Any) -> bool:
-        """Whether such code sees, or made, the entry `name`."""
+        """Whether the entry `name` of the state dict is made or loaded by such code."""
         return str(name).startswith(self.loading) or str(name).startswith(self.saving)
 
 
@@ -67,7 +70,7 @@ def _has_own_hook(tables: tuple[Any, ...]) -> bool:
 
 
 def _comes_from(function: Any, packages: tuple[str, ...]) -> bool:
-    """By the globals that it runs in, since `functools.wraps` copies `__module__`."""
+    """Whether one of `packages` defined it. `functools.wraps` would make `__module__` lie."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(packages)
 
 

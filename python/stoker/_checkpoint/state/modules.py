@@ -26,6 +26,7 @@ class StateDicts:
         self._waiting: dict[int, Any] = {}
 
     def call_early(self, module: nn.Module) -> None:
+        """Calls `state_dict()` now, for its side effects, and keeps the result for `take`."""
         if id(module) not in self._called:
             with contextlib.suppress(Exception):  # `take` raises it again, where the key is known.
                 self._waiting[id(module)] = self.take(module)
@@ -42,7 +43,7 @@ class StateDicts:
 
 
 def submodules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module under each of its prefixes, which end in a dot."""
+    """Yields each layer with the prefix of its keys. A layer that stands twice is given twice."""
     stack = [("", module)]
     while stack:
         prefix, current = stack.pop()

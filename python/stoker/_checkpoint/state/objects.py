@@ -1,4 +1,4 @@
-"""How Python objects are told apart, taken to pieces and refilled."""
+"""Tells the kinds of value in a state apart, and takes plain objects to pieces as pickle does."""
 
 import contextlib
 import copyreg
@@ -33,7 +33,7 @@ def show(path: Path) -> str:
 
 
 def beside(path: Path, label: str) -> Path:
-    """The path of something that is saved with the value at `path`, and is no part of it."""
+    """The path of something that is saved along with the value at `path`, but is not part of it."""
     return (*path[:-1], f"{path[-1] if path else ''}:{label}")
 
 
@@ -120,7 +120,7 @@ def object_state(value: Any) -> Any:
         return vars(value)
     try:
         reduced = value.__reduce_ex__(2)
-    except Exception:  # Pickling the object reports this, with its key.
+    except Exception:  # The error comes again, and is reported, when it is pickled.
         return MISSING
     if isinstance(reduced, str) or reduced[:2] != (_NEW_OBJECT, (type(value),)):
         return MISSING
@@ -155,7 +155,10 @@ def is_frozen(value: Any) -> bool:
 
 
 def contents(root: Any) -> Iterator[tuple[Path, Any]]:
-    """Everything in `root` but scalars, in order and once each. Stops at tensors and statefuls."""
+    """Yields each value in `root` once, with its path.
+
+    It leaves out scalars, and does not look inside tensors or stateful objects.
+    """
     seen: dict[int, Any] = {}
     stack: list[tuple[Path, Any]] = [((), root)]
     while stack:

@@ -19,7 +19,7 @@ class Naming(NamedTuple):
 
 
 class ParameterIndex:
-    """The modules and optimizers of a state."""
+    """The modules and optimizers of a state, and the names that the modules give to parameters."""
 
     def __init__(self, state: Any, state_dicts: StateDicts) -> None:
         self.modules: list[tuple[Path, nn.Module]] = []
@@ -40,6 +40,10 @@ class ParameterIndex:
         return {identity for _, names in self._names for identity in names}
 
     def name(self, optimizer: Optimizer) -> Naming:
+        """Names the optimizer's parameters after the module that holds most of them.
+
+        If they are spread over several modules, each name starts with its module's path instead.
+        """
         wanted = {id(param) for param in parameters(optimizer)}
         owners = sorted(self._names, key=lambda owner: -len(wanted & owner[1].keys()))
         prefix, names = owners[0] if owners else ("", {})
@@ -128,10 +132,12 @@ def can_be_named(optimizer: Optimizer, state: Any) -> bool:
 
 
 def numbers(state: dict[str, Any]) -> list[Any]:
+    """The numbers by which an optimizer's state dict refers to its parameters, in order."""
     return [number for group in state["param_groups"] for number in group["params"]]
 
 
 def with_names(state: dict[str, Any], naming: Naming) -> dict[str, Any]:
+    """The state dict with each parameter's name in place of its number."""
     names = dict(zip(numbers(state), (n for group in naming.groups for n in group), strict=True))
     return state | {
         "state": {names.get(number, number): item for number, item in state["state"].items()},
@@ -163,7 +169,8 @@ def load_plain(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 def load_by_its_own_code(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Calls `load_state_dict`, and undoes PyTorch's rounding of state to the parameter's dtype."""
-    # With saving code of its own, a saved dtype need not be the one that the optimizer works in.
+    # An optimizer with saving code of its own may have narrowed its state on purpose, so the dtype
+    # that was saved is put back only for the others.
     kept = _by_parameter(optimizer, state) if _is_stock(optimizer, "state_dict") else {}
     unrounded = [
         (param, key, value)

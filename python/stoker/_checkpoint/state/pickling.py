@@ -124,7 +124,7 @@ def safe_global(name: str) -> Any:
 
 
 def vouches_for_itself(name: str, value: Any) -> bool:
-    """Whether finding `value` in the state being filled is enough to allow it."""
+    """Whether a class or function may be loaded just because it is found in the state."""
     if isinstance(value, type):
         return value.__module__ != "builtins" or issubclass(value, BaseException)
     # NumPy's classes are rebuilt through private functions.
@@ -159,8 +159,8 @@ class _Discard(io.BytesIO):
         return len(data)
 
 
-class _Surveyor(Pickler):
-    """Finds what any pickler would name for a value, stock DCP's included."""
+class _ClassFinder(Pickler):
+    """Finds the classes that any pickler would name for a value, stock DCP's included."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value).__module__ != "numpy" or isinstance(value, type):
@@ -174,16 +174,19 @@ class _Surveyor(Pickler):
 
 
 def _named_by(value: Any) -> dict[str, Any]:
-    surveyor = _Surveyor(_Discard())
+    finder = _ClassFinder(_Discard())
     try:
-        surveyor.dump(value)
-    except Exception:  # An unpicklable value still vouches for what was met before it.
-        return surveyor.named
-    return surveyor.named
+        finder.dump(value)
+    except Exception:  # The classes that were met before the failure still count.
+        return finder.named
+    return finder.named
 
 
 class Trust:
-    """Decides which classes one restore may load. The state is surveyed only if need be."""
+    """Decides which classes one restore may unpickle.
+
+    To search the state for classes is slow, so that is put off until a pickle names one.
+    """
 
     remedy = (
         "is neither one of PyTorch's safe types nor a class found in the state; put an instance in "
@@ -192,20 +195,21 @@ class Trust:
 
     def __init__(self, weights_only: bool) -> None:
         self.weights_only = weights_only
-        self._unsurveyed: list[Any] = []
+        self._unsearched: list[Any] = []
         self._unasked: list[Callable[[], Any]] = []
         self._classes: dict[str, Any] = {}
 
     def vouch(self, template: Any) -> None:
-        self._unsurveyed.append(template)
+        """Allows the classes that are found in `template`."""
+        self._unsearched.append(template)
 
     def vouch_if_needed(self, get_template: Callable[[], Any]) -> None:
-        """As `vouch`, for a template that only the user's code can give."""
+        """As `vouch`, but calls `get_template`, which runs the user's code, only if need be."""
         self._unasked.append(get_template)
 
     def classes(self) -> dict[str, Any]:
-        self._classes.update(classes_in(self._unsurveyed))
-        self._unsurveyed.clear()
+        self._classes.update(classes_in(self._unsearched))
+        self._unsearched.clear()
         return self._classes
 
     def _in_state(self, name: str) -> Any:
@@ -270,9 +274,10 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class _GuardedUnpickler(pickle._Unpickler):
-    """Slower than the C unpickler, which cannot be kept from doing what a file says.
+    """Python's own unpickler, with the instructions that a hostile file could misuse replaced.
 
-    That one would set attributes of an allowed class, and clear gigabytes for one damaged index.
+    The faster C unpickler cannot be guarded so. It would set attributes of an allowed class, and
+    clear gigabytes of memory for one damaged index.
     """
 
     find: Callable[[str], Any]

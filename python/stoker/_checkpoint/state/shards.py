@@ -11,7 +11,7 @@ from stoker import InvalidArgument
 
 from .objects import Path, is_instance, show
 
-# Stretches of one dimension, as (start, length), in the order that a rank stores them.
+# The stretches of one dimension that a rank holds, as (start, length), in the order it stores them.
 _Runs: TypeAlias = list[tuple[int, int]]
 # A piece's offsets in the whole tensor, its offsets in the local tensor, and its sizes.
 _Box: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -108,6 +108,7 @@ def _sharded_tensor(tensor: Any) -> Shards:
 
 
 def _geometry(mesh: Any, placements: Any, shape: tuple[int, ...], path: Path) -> _Geometry:
+    """Works out which boxes of a DTensor this rank holds, by applying each placement in turn."""
     ranks = mesh.mesh
     members = tuple(sorted(ranks.flatten().tolist()))
     coordinate = mesh.get_coordinate()
@@ -142,7 +143,7 @@ def _geometry(mesh: Any, placements: Any, shape: tuple[int, ...], path: Path) ->
 
 
 def _chunk(runs: _Runs, count: int, index: int) -> _Runs:
-    """Chunk number `index`, as `torch.chunk` cuts them."""
+    """Cuts `runs` into `count` chunks as `torch.chunk` would, and returns number `index`."""
     size = -(-sum(length for _, length in runs) // count)
     skip, chunk = size * index, []
     for start, length in runs:

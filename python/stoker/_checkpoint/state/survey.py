@@ -1,6 +1,7 @@
-"""Looks over a state without running any of its code, for a restore that may find nothing to load.
+"""Looks over a state to size its slots, without running any of its code.
 
-`state_dict`, its hooks and `__getstate__` can all change a run, so this reads only attributes.
+A restore that finds no checkpoint must change nothing. `state_dict`, its hooks and `__getstate__`
+can all change a run, so this reads only attributes.
 """
 
 import collections
@@ -25,9 +26,9 @@ _PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class Survey:
-    """What a save of the state is likely to hold. It errs in sizes and warnings, and nothing else.
+    """What a save of the state is likely to hold. An error here affects only sizes and warnings.
 
-    `classes` has the names of the classes that the state vouches for when it is restored.
+    `classes` names the classes that a restore into this state would be allowed to unpickle.
     """
 
     def __init__(self, state: Any) -> None:
@@ -74,11 +75,13 @@ class Survey:
             return [], False
         if cls in (bytes, bytearray) and is_saved:
             self.value_bytes += len(value)
-        chooses = not issubclass(cls, _CONTAINERS) and any(
+        picks_its_state = not issubclass(cls, _CONTAINERS) and any(
             getattr(cls, name, None) is not getattr(object, name, None)
             for name in _PICKLING_METHODS
         )
-        return gc.get_referents(value), is_saved and (cls is types.SimpleNamespace or not chooses)
+        return gc.get_referents(value), is_saved and (
+            cls is types.SimpleNamespace or not picks_its_state
+        )
 
     def _tensors_of(self, value: Any) -> list[Any]:
         if isinstance(value, nn.Module):

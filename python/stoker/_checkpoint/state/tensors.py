@@ -46,7 +46,7 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values in a dtype for which torch has every kernel."""
+    """A view of its values as integers, since torch lacks kernels for some dtypes."""
     tensor = tensor.resolve_conj().resolve_neg()
     return tensor if tensor.is_complex() else tensor.view(_SAME_SIZE[tensor.element_size()])
 
@@ -61,6 +61,7 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = F
 
 
 def kind_of(tensor: Any) -> str:
+    """The name under which the state tree records how `tensor` is laid out."""
     if tensor.is_nested:
         return "jagged" if tensor.layout is torch.jagged else "nested"
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):

@@ -316,13 +316,13 @@ def test_a_hold_leaves_handlers_and_their_flags_as_they_were():
 
 
 def test_a_later_ctrl_c_breaks_a_hold(monkeypatch):
-    monkeypatch.setattr(signals, "_INSISTENCE_SECONDS", 3600)
+    monkeypatch.setattr(signals, "_SECOND_CTRL_C_SECONDS", 3600)
     reached = []
     with pytest.raises(KeyboardInterrupt), signals.Hold():
         for _ in range(2):
             signal.raise_signal(signal.SIGINT)
         reached.append("two at once")
-        monkeypatch.setattr(signals, "_INSISTENCE_SECONDS", 0)
+        monkeypatch.setattr(signals, "_SECOND_CTRL_C_SECONDS", 0)
         signal.raise_signal(signal.SIGINT)
         reached.append("a later one")
     assert reached == ["two at once"]

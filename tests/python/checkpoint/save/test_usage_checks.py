@@ -48,7 +48,7 @@ def test_loading_a_directory_as_a_file_names_the_right_call(tmp_path):
 
 def rank_zero_goes_first(rank, directory):
     """Rank 1 makes each call only once rank 0 has been told that it is waiting."""
-    usage_checks._PATIENCE_SECONDS = 0.2
+    usage_checks._WARN_AFTER_SECONDS = 0.2
     heard = queue.SimpleQueue()
     warnings.simplefilter("always")
 

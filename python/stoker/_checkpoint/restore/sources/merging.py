@@ -8,10 +8,10 @@ from stoker._checkpoint.restore.tree import (
     Branch,
     Group,
     Node,
+    NotSaved,
     SavedOptimizer,
     SavedTensor,
     SavedValue,
-    Unmapped,
     entries_of,
     leaves,
 )
@@ -21,9 +21,9 @@ PerRank: TypeAlias = Literal["first", "skip"] | None
 
 
 class Merger:
-    """What is equal on all the ranks that have it is kept, and the rest is left to `per_rank`.
+    """Keeps what is equal on all the ranks that have it, and treats the rest as `per_rank` says.
 
-    `equal` compares the contents of two leaves of one kind.
+    `equal` compares the contents of two leaves of one kind. `reason` is the error for what differs.
     """
 
     def __init__(self, equal: Callable[[Any, Any], bool], per_rank: PerRank, reason: str) -> None:
@@ -33,7 +33,10 @@ class Merger:
         self._differences = 0
 
     def merge(self, nodes: Sequence[Node], unite: bool = True) -> Node:
-        """With `unite`, dicts may have different keys, as the stages of a pipeline do."""
+        """Joins the ranks' nodes for one path.
+
+        With `unite`, dicts may have different keys, as the stages of a pipeline do.
+        """
         first = nodes[0]
         if len(nodes) == 1:
             return first
@@ -49,7 +52,7 @@ class Merger:
         self._differences += 1
         if self._per_rank == "first":
             return first
-        return Unmapped(self._reason if self._per_rank is None else "")
+        return NotSaved(self._reason if self._per_rank is None else "")
 
     def _branch(self, nodes: Sequence[Branch], unite: bool) -> Node:
         first = nodes[0]
@@ -61,8 +64,8 @@ class Merger:
         columns = zip(*(node.children for node in nodes), strict=True)
         children = [self.merge(column, first.kind == "module") for column in columns]
         if first.kind == "stateful" and first.extras is not None:
-            self.merge([node.extras or Unmapped() for node in nodes], unite=False)
-        # Half of one loader's state with half of another's would be neither.
+            self.merge([node.extras or NotSaved() for node in nodes], unite=False)
+        # An object is taken or left as a whole. A mix of two ranks' data loaders would be neither.
         whole = first.kind in ("stateful", "object", "composite", "subclass")
         if whole and self._differences > before and not _has_shared_tensor(first):
             return self._differs(first)

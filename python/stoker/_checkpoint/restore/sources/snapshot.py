@@ -1,4 +1,4 @@
-"""A checkpoint that Stoker wrote, in the stager's memory or in storage."""
+"""Reads a checkpoint that Stoker wrote, from the stager's memory or from storage."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 
 class SnapshotSource:
-    """A `Source` for one restoring rank. Damage in memory sends it to storage, if it can."""
+    """One rank's `Source`. If a step in memory is damaged, it reads the one in storage."""
 
     def __init__(
         self, step: native.Step, rank: int = 0, world_size: int = 1, per_rank: PerRank = None
@@ -121,6 +121,7 @@ class SnapshotSource:
         )
 
     def _equal(self, a: SavedTensor | SavedValue, b: Any, trust: Trust) -> bool:
+        """Whether two ranks saved the same thing, by checksum wherever that is enough to tell."""
         if isinstance(a, SavedTensor):
             if a.own_pieces or b.own_pieces or a.per_rank != b.per_rank:
                 return self._bytes_of(a) == self._bytes_of(b)
@@ -151,7 +152,7 @@ class SnapshotSource:
         return found
 
     def _rest_of(self, saved: SavedTensor) -> SavedTensor:
-        """`saved` with other ranks' own pieces in place of those that it has."""
+        """`saved`, with the pieces that other ranks stored for the parts that it does not cover."""
         pieces = self._own_pieces.get((saved.key, saved.about.get("holder")), {})
         if sum(math.prod(piece.shape) for piece in pieces.values()) != math.prod(saved.shape):
             raise Corrupt(f"{self._step.path} lacks a part of {saved.key}")

@@ -1,4 +1,4 @@
-"""A checkpoint that stock DCP wrote, read without importing DCP or running its pickles."""
+"""Reads a checkpoint that stock DCP wrote, without importing DCP or running its pickles."""
 
 import contextlib
 import io
@@ -87,7 +87,10 @@ def check_one_rank_is_whole(directory: str, items: Mapping[str, Any]) -> None:
 
 
 def read_range(path: str | os.PathLike[str], start: int, length: int) -> memoryview:
-    """Raises `EOFError` if the file is too short. An I/O error in a mapping would be fatal."""
+    """Reads a part of a file, and raises `EOFError` if the file is too short.
+
+    It does not map the file, since an I/O error in a mapping would kill the process.
+    """
 
     def read() -> memoryview:
         with open(path, "rb") as file:
@@ -129,6 +132,7 @@ class StockSource:
 
     @contextlib.contextmanager
     def _reading(self, file: str, what: str) -> Iterator[None]:
+        """Turns the errors that a damaged file can cause into `Corrupt`."""
         path = self._directory / file
         try:
             yield
