@@ -103,7 +103,7 @@ class Saver:
     def note_restore(self, origins: Origins, survey: Survey) -> None:
         """Takes the state that `restore` was given for the one that a restart will begin with."""
         self._restart_classes = survey.classes
-        if self._origins is None:
+        if self._origins is None or not (self._origins.from_restore or self.has_saved):
             self._origins = origins
 
     def save(self, hold: Hold, step: int, state: Any, *, durable: bool) -> SaveHandle:

@@ -46,6 +46,8 @@ def _compare_children(
     changes: Changes, parent: Origin, value: Any, path: Path, in_kept: bool, parent_replaced: bool
 ) -> None:
     """`in_kept` says that `value` is inside a container that the run has had from the start."""
+    if parent.has_same_tensors(value):
+        return
     kept = parent.is_still(value)
     in_kept |= kept
     left_behind = set() if kept else _left_behind(parent, parent_replaced)

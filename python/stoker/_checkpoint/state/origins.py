@@ -9,14 +9,15 @@ import collections
 import contextlib
 import copyreg
 import enum
+import operator
 import sys
 import types
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from .objects import MAX_DEPTH, SCALARS, Path, has_state_dict, is_array, is_module_state_dict
 from .shards import is_dtensor, is_sharded
@@ -80,16 +81,20 @@ def is_alias(value: Any, siblings: int = 1) -> bool:
         return value.base is not None and (
             not is_array(value.base) or count_holders([value.base])[0] > siblings
         )
-    if (memory := local_memory(value)) is None:
-        return False
+    memory = local_memory(value)
+    return memory is not None and _count_users(memory, memory.untyped_storage()) > siblings
+
+
+def _count_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
+    """How many tensors are in use on `storage`, which is that of `tensor`."""
     # The storage's Python object is counted as one of its users.
-    users = torch._C._storage_Use_Count(memory.untyped_storage()._cdata) - 1
-    if memory._base is not None:
-        # A view keeps its base alive, as in `torch.zeros(4).view(2, 2)`. That alone is no use.
-        unused = torch.empty(1, device="cpu")[:]
-        own, expected = count_holders([memory._base, unused._base])
-        users -= own <= expected
-    return bool(users > siblings)
+    users: int = torch._C._storage_Use_Count(storage._cdata) - 1
+    if users == 1 or tensor._base is None:
+        return users
+    # A view keeps its base alive, as in `torch.zeros(4).view(2, 2)`, but that is no use of it.
+    unused = torch.empty(1, device="cpu")[:]
+    own, expected = count_holders([tensor._base, unused._base])
+    return users - (own <= expected)
 
 
 class _Region(NamedTuple):
@@ -101,63 +106,96 @@ class _Region(NamedTuple):
     size: int
 
 
-def _region(value: Any) -> _Region | None:
-    if is_dense(value):
-        storage = value.untyped_storage()
-        offset = value.storage_offset() * value.itemsize
-        return _Region(storage._cdata, storage.nbytes(), offset, value.nbytes)
-    if not is_array(value):
-        return None
-    owner = value
+def _array_region(array: Any) -> _Region:
+    owner = array
     while is_array(owner.base):
         owner = owner.base
-    return _Region(id(owner), owner.nbytes, value.ctypes.data - owner.ctypes.data, value.nbytes)
+    return _Region(id(owner), owner.nbytes, array.ctypes.data - owner.ctypes.data, array.nbytes)
 
 
 class Origin:
-    """One value of a state, as it was when the state was first seen."""
+    """One value of a state, as it was when the state was first seen.
 
-    def __init__(self, value: Any, *, is_held: bool, is_readable: bool) -> None:
+    A state may have many thousands of tensors, so what is usual is left to the class's defaults.
+    """
+
+    is_alias = False  # Whether something outside the state used its memory.
+    siblings = 1  # How many of the state's values were this one, or shared its memory.
+    has_state_dict = is_state_dict = is_tensor = is_sharded = is_trained = False
+    is_live = False  # Whether it is a tensor or a stateful object, or holds one.
+    region: _Region | None = None
+    children: Mapping[Path, "Origin"] = types.MappingProxyType({})
+    steps: frozenset[Path] = frozenset()  # To all its children, scalars included.
+    _kept: list[Any] | None = None  # The value, if it cannot be held weakly.
+    _weak: Any = None
+    _parameter: int | None = None  # The identity of a parameter, which is not held at all.
+    _storage: Any = None  # A weak reference, for a tensor that has dense memory.
+    # For a dict of only tensors and scalars: its keys, its tensors' keys, and weak references.
+    _flat: tuple[list[Any], list[Any], list[Any]] | None = None
+
+    def __init__(self, value: Any, is_held: bool, is_readable: bool) -> None:
         self.is_held = is_held  # Whether anything but its container referred to it.
         self.is_readable = is_readable  # Whether the script would see a value put in its place.
-        self.is_alias = False  # Whether something outside the state used its memory.
-        self.siblings = 1  # How many of the state's values were this one, or shared its memory.
-        self.children: dict[Path, Origin] = {}
-        self.steps: frozenset[Path] = frozenset()  # To all its children, scalars included.
-        self.has_state_dict = has_state_dict(value)
-        self.is_tensor = isinstance(value, torch.Tensor)
-        self.is_live = self.is_tensor or self.has_state_dict  # Or holds such a value.
-        self.is_sharded = is_sharded(value)
+        if isinstance(value, torch.Tensor):
+            self._note_tensor(value)
+            return
+        self.is_live = self.has_state_dict = has_state_dict(value)
         self.is_state_dict = is_module_state_dict(value)
-        self.is_trained = self.is_tensor and (value.requires_grad or type(value) is nn.Parameter)
-        self.region = _region(value)
-        self._storage: StorageWeakRef | None = None
-        if (memory := local_memory(value)) is not None:
-            self._storage = StorageWeakRef(memory.untyped_storage())
-            self._view = memory.storage_offset(), memory.shape, memory.stride()
-            self._storage_bytes = memory.untyped_storage().nbytes() or sys.maxsize
-            self._dtype, self._device = memory.dtype, memory.device
-        self._kept: list[Any] = []
-        self._weak: Any = None
-        self._parameter: int | None = None
-        if isinstance(value, nn.Parameter):
-            # `Module.to` may call `swap_tensors`, which refuses a tensor that is held weakly.
-            self._parameter = id(value)
-        elif is_array(value) and value.base is not None:
-            self._kept.append(value)  # A view may be dropped while its memory is still in use.
-        else:
-            try:
+        if is_array(value):
+            self.region = _array_region(value)
+        # A view of an array may be dropped while its memory is still in use.
+        if self.region is None or value.base is None:
+            with contextlib.suppress(TypeError):
                 self._weak = weakref.ref(value)
-            except TypeError:
-                self._kept.append(value)
+        if self._weak is None:
+            self._kept = [value]
+
+    def _note_tensor(self, tensor: torch.Tensor) -> None:
+        self.is_tensor = self.is_live = True
+        if isinstance(tensor, nn.Parameter):
+            # `Module.to` may call `swap_tensors`, which refuses a tensor that is held weakly.
+            self._parameter, self.is_trained = id(tensor), True
+        else:
+            self._weak, self.is_trained = weakref.ref(tensor), tensor.requires_grad
+        memory = tensor if is_dense(tensor) else local_memory(tensor)
+        self.is_sharded = memory is not tensor and is_sharded(tensor)
+        if memory is None:
+            return
+        storage, offset = memory.untyped_storage(), int(memory.storage_offset())
+        self._storage, self._dtype = weakref.ref(storage), memory.dtype
+        self._view = offset, memory.shape, memory.stride()
+        self._users = _count_users(memory, storage)
+        self.region = _Region(
+            id(storage), storage.nbytes(), offset * memory.itemsize, memory.nbytes
+        )
+
+    def set_children(self, value: Any, children: dict[Path, "Origin"]) -> None:
+        self.children = children
+        if isinstance(value, dict) and all(c.is_tensor and c._weak for c in children.values()):
+            keys = [key for key, item in dict.items(value) if isinstance(item, torch.Tensor)]
+            if len(keys) == len(children):
+                self._flat = list(value), keys, [child._weak for child in children.values()]
+
+    def has_same_tensors(self, value: Any) -> bool:
+        """A quick proof that `value` is a dict of just the tensors and keys that this one had."""
+        if self._flat is None or not isinstance(value, dict):
+            return False
+        keys, tensor_keys, references = self._flat
+        return list(value) == keys and all(
+            map(operator.is_, map(value.get, tensor_keys), map(weakref.ref.__call__, references))
+        )
+
+    def note_siblings(self, value: Any, siblings: int) -> None:
+        self.siblings = siblings
+        self.is_alias = self._users > siblings if self._storage else is_alias(value, siblings)
 
     @property
     def own_references(self) -> int:
-        return len(self._kept)
+        return len(self._kept or ())
 
     def release_if_unused(self) -> None:
         if self._kept and count_holders(self._kept) == [0] and not is_alias(self._kept[0]):
-            self._kept.clear()
+            self._kept = None
 
     def get(self) -> Any:
         """The object, or None if it is gone."""
@@ -170,22 +208,22 @@ class Origin:
         if self._parameter == id(value) and isinstance(value, nn.Parameter):
             return True
         if self._storage is None:
-            return bool(self._kept) and self.region is not None and self.region == _region(value)
+            return bool(self._kept) and is_array(value) and self.region == _array_region(value)
         return (
             (memory := local_memory(value)) is not None
-            and memory.untyped_storage()._cdata == self._storage.cdata
+            and memory.untyped_storage() is self._storage()
             and (memory.storage_offset(), memory.shape, memory.stride()) == self._view
         )
 
     def contents(self) -> Any:
         """What it holds now, or None if it is gone. A tensor lasts as long as its storage."""
-        if self._storage is None:
+        if self._storage is None or self.region is None:
             return self.get()
-        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        storage = self._storage()
         # FSDP frees a storage by resizing it, and `set_` would allocate it again.
-        if storage is None or storage.nbytes() < self._storage_bytes:
+        if storage is None or not 0 < self.region.block_size <= storage.nbytes():
             return None
-        return torch.empty(0, dtype=self._dtype, device=self._device).set_(storage, *self._view)
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._view)
 
     def could_take(self, value: Any) -> bool:
         """False for a dense tensor whose shape or dtype `value` does not have."""
@@ -204,7 +242,8 @@ class Origins:
         self.root = Origin(state, is_held=is_named, is_readable=False)
         self.by_path: dict[Path, Origin] = {(): self.root}  # A container precedes its items.
         self._count_sharing(self._walk(state))
-        for origin in reversed(self.by_path.values()):
+        self._containers = [each for each in self.by_path.values() if not each.is_tensor]
+        for origin in reversed(self._containers):
             origin.is_live |= any(child.is_live for child in origin.children.values())
         self.views = self._find_views()
 
@@ -214,45 +253,47 @@ class Origins:
         seen = {id(state)}
         while pending and len(self.by_path) < _MOST_VALUES:
             path, value = pending.popleft()
-            parent = self.by_path[path]
+            parent, children = self.by_path[path], {}
             parent.steps, steps, items = _fillable_children(value)
             # A tuple cannot be changed, so to hold one is no way to see a new item.
             readable = parent.is_readable or (parent.is_held and not isinstance(value, tuple))
             for step, holders, item in zip(steps, count_holders(items), items, strict=True):
                 origin = Origin(item, is_held=holders > 1, is_readable=readable)
-                parent.children[step] = self.by_path[path + step] = origin
+                children[step] = self.by_path[path + step] = origin
                 found.append((origin, item))
-                if id(item) not in seen and not origin.is_live and len(path) < MAX_DEPTH:
+                if not origin.is_live and id(item) not in seen and len(path) < MAX_DEPTH:
                     seen.add(id(item))
                     pending.append((path + step, item))
+            parent.set_children(value, children)
         return found
 
     @staticmethod
     def _count_sharing(found: list[tuple[Origin, Any]]) -> None:
-        on_block: dict[int, set[int]] = collections.defaultdict(set)
-        for origin, value in found:
-            if origin.region is not None:
-                on_block[origin.region.block].add(id(value))
         places = collections.Counter(id(value) for _, value in found)
+        blocks = {id(value): origin.region.block for origin, value in found if origin.region}
+        on_block = collections.Counter(blocks.values())
         for origin, value in found:
             region = origin.region
-            origin.siblings = places[id(value)] if region is None else len(on_block[region.block])
-            origin.is_alias = is_alias(value, origin.siblings)
+            origin.note_siblings(value, on_block[region.block] if region else places[id(value)])
 
     def _find_views(self) -> dict[Path, int]:
         """The offsets of the values that show part of a block whose rest is not in the state."""
-        regions = {path: each.region for path, each in self.by_path.items() if each.region}
+        regions = {
+            path: each.region
+            for path, each in self.by_path.items()
+            if each.is_alias and each.region and not each.is_sharded
+        }
         covered: collections.Counter[int] = collections.Counter()
         for region in set(regions.values()):
             covered[region.block] += region.size
         return {
             path: region.offset
             for path, region in regions.items()
-            if covered[region.block] < region.block_size and self.by_path[path].is_alias
+            if covered[region.block] < region.block_size
         }
 
     def release_unused(self) -> None:
-        for origin in self.by_path.values():
+        for origin in self._containers:
             origin.release_if_unused()
 
 

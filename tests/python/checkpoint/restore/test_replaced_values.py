@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoint.exactness import assert_same, round_trip
+from support.checkpoint.jobs import run_job
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import stoker
 
@@ -308,6 +310,26 @@ def test_a_script_resumes_as_the_unbroken_run(tmp_path, script):
 @pytest.mark.parametrize("script", WHATEVER_THE_START)
 def test_a_script_resumes_though_its_first_start_called_no_restore(tmp_path, script, stop):
     resumes(tmp_path, script, stops=[stop], first_restores=False)
+
+
+def sharded_starting_point(run):
+    mesh = init_device_mesh("cpu", (2,))
+    x0 = distribute_tensor(torch.arange(5.0), mesh, [Shard(0)])
+    state = {"x": x0, "total": x0.clone()}
+    total = state["total"]
+    for step in run.after(run.restore(state)):
+        state["x"] = state["x"] * 2 + x0
+        total += state["x"]
+        run.save(step, state)
+    return x0, state["x"], total
+
+
+def resume_on_one_rank(_, directory):
+    resumes(directory, sharded_starting_point)
+
+
+def test_a_replaced_dtensor_keeps_its_sharding(tmp_path):
+    run_job(2, resume_on_one_rank, tmp_path)
 
 
 def test_a_value_in_use_is_not_overwritten_on_a_guess(tmp_path):
