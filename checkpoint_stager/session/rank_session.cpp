@@ -235,7 +235,9 @@ Result<bool> RankSession::decide(const AcquireCall& call, AcquireReply& reply) {
       context_.metrics.skipped.Increment();
       return true;
     }
-    SlotPool::Offer offered = pool_.acquire(ring_, {request.getSize()}, options_.slots);
+    SlotPool::Offer offered = request.getWritesThrough()
+                                  ? SlotPool::Offer{Kind::kNoRoom}
+                                  : pool_.acquire(ring_, {request.getSize()}, options_.slots);
     if (offered.kind == Kind::kFlushFirst) {
       if (offered.save->info.attempt == options_.attempt) {
         attempt_->flush(offered.save->info.sequence);
@@ -326,11 +328,13 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
   bool is_inherited = false;
   if (seal.getWritesThrough()) {
     STOKER_ASSIGN(const Plan::Tail tail, plan_->place(read_sizes(seal)));
-    if (descriptors.size() != 1) {
-      return fail(Code::kOverloaded, "the stager could not take the save's socket");
+    if (descriptors.size() != 2) {
+      return fail(Code::kOverloaded, "the stager could not take the save's socket and buffer");
     }
-    auto stream = std::make_shared<PartStream>(std::move(descriptors[0]), Bytes{tail.file_size},
-                                               options_.commit_timeout, watch_for_nans());
+    STOKER_ASSIGN(
+        std::shared_ptr<PartStream> stream,
+        PartStream::open(std::move(descriptors[0]), std::move(descriptors[1]),
+                         Bytes{tail.file_size}, options_.commit_timeout, watch_for_nans()));
     stream_ = stream;
     save->take_stream(std::move(stream));
   } else {

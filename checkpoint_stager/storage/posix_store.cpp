@@ -13,7 +13,6 @@ namespace {
 
 constexpr uint64_t kWriteSize = mebibytes(8).count;
 constexpr unsigned kWritesInFlight = 4;
-constexpr uint64_t kStreamBufferSize = mebibytes(2).count;
 constexpr std::string_view kTrashPrefix = "trash-";
 
 /// The name under which a file is written until it is whole.
@@ -37,16 +36,9 @@ Status write_image(File& file, const Image& image, uint64_t padded) {
 }
 
 Status write_stream(File& file, PartStream& stream, uint64_t padded) {
-  struct alignas(kDirectAlignment) Buffer {
-    std::array<std::byte, kStreamBufferSize> bytes;
-  };
-  const auto buffer = std::make_unique<Buffer>();
-  const std::span<std::byte> bytes = buffer->bytes;
-  for (uint64_t offset = 0; offset < padded; offset += bytes.size()) {
-    STOKER_TRY(stream.read(bytes.first(std::min(bytes.size(), stream.size().count - offset))));
-    STOKER_TRY(file.write_at(offset, bytes.first(std::min(bytes.size(), padded - offset))));
-  }
-  return {};
+  return stream.drain(file.direct() ? kWritesInFlight : 1, [&](uint64_t offset, ByteView cell) {
+    return file.write_at(offset, cell.first(std::min(cell.size(), padded - offset)));
+  });
 }
 
 Status write_data(File& file, const PartSource& source) {

@@ -179,10 +179,11 @@ std::shared_ptr<Writer> new_writer(nb::handle directory, std::string attempt, ui
 
 std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan& plan,
                                  const std::vector<nb::bytes>& values, const nb::bytes& structure,
-                                 bool durable, nb::handle path) {
+                                 bool durable, nb::handle path, bool awaited) {
   std::vector<std::string_view> views(values.size());
   std::ranges::transform(values, views.begin(), view_of);
   SaveRequest request{step, plan.plan, views, view_of(structure), durable};
+  request.is_awaited = awaited;
   if (!path.is_none()) {
     request.target = plan.plan->container() == Container::kArchive
                          ? Target(FileTarget{to_path(path)})
@@ -230,7 +231,8 @@ void bind_writer(nb::module_& module) {
           },
           "plan"_a, "value_bytes"_a = 0)
       .def("begin", begin_save, "step"_a, "plan"_a, "values"_a = nb::tuple(),
-           "structure"_a = nb::bytes(""), nb::kw_only(), "durable"_a = true, "path"_a = nb::none())
+           "structure"_a = nb::bytes(""), nb::kw_only(), "durable"_a = true, "path"_a = nb::none(),
+           "awaited"_a = false)
       .def(
           "abandon",
           [](Writer& self, int64_t step, const std::string& reason) {

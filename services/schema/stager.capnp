@@ -168,6 +168,8 @@ struct StagerAcquire {
     belowPeak @5 :UInt64;
     account @6 :List(StagerOpen.Variable);
     # The job's credentials for its object store, as they are now.
+    writesThrough @7 :Bool;
+    # The client wants no slot.
   }
   struct Reply {
     union {
@@ -175,7 +177,7 @@ struct StagerAcquire {
       skipped @1 :Text;
       slot @2 :StagerSlot;
       writeThrough @5 :Text;
-      # Why there is no slot. The client sends its file through a socket instead.
+      # Why there is no slot. The client sends its file through a small buffer instead.
     }
     heldSlots @3 :List(UInt64);
     outcomes @4 :List(StagerOutcome);
@@ -207,8 +209,7 @@ struct StagerSeal {
     stamp @13 :UInt64;
     # What a resubmitted slot must still be stamped with.
     writesThrough @14 :Bool;
-    # A socket is attached in place of a slot. It brings the file, and unless that is an archive,
-    # the index. The stager sends one byte back once the part is durable.
+    # A socket and a buffer are attached in place of a slot, as stream_buffer.h describes.
   }
   struct Reply {}
 }

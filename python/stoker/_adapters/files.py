@@ -67,7 +67,7 @@ def save(
         if _disable_byteorder_record:
             del records["byteorder"]
         plan = native.Plan.archive([(name, data.numel()) for name, data in records.items()])
-        handle = pending.stage(target, plan, list(records.values()))
+        handle = pending.stage(target, plan, list(records.values()), awaited=wait)
     else:
         handle = _save_without_stager(target, stock_save)
     if wait:

@@ -39,6 +39,7 @@ class PathWriter:
         tensors: Sequence[torch.Tensor],
         values: Sequence[bytes] = (),
         *,
+        awaited: bool = False,
         before_copy: Callable[[], None] = lambda: None,
         after_seal: Callable[[native.Save], None] = lambda _: None,
     ) -> native.Save:
@@ -55,7 +56,7 @@ class PathWriter:
             after_seal(save)
 
         with self._order.turn(hold):
-            begin = functools.partial(self._writer.begin, 0, plan, values, path=path)
+            begin = functools.partial(self._writer.begin, 0, plan, values, path=path, awaited=awaited)
             save = self._order.run(hold, begin, fill)
         for warning in self._writer.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=4)

@@ -69,7 +69,7 @@ class PendingFiles:
             return self._writer
 
     def stage(
-        self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor]
+        self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor], *, awaited: bool
     ) -> FileSaveHandle:
         """Copies a file's contents to the stager.
 
@@ -90,7 +90,7 @@ class PendingFiles:
                 writer = cleanup.enter_context(contextlib.closing(PathWriter()))
                 # Pinning a slot takes a thread, which cannot be started at exit.
                 tensors = [tensor.cpu() for tensor in tensors]
-            writer.stage(hold, path, plan, tensors, after_seal=list_as_pending)
+            writer.stage(hold, path, plan, tensors, awaited=awaited, after_seal=list_as_pending)
         return handle
 
     def raise_failure(self) -> None:

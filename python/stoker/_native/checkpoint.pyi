@@ -210,6 +210,7 @@ class Writer:
         *,
         durable: bool = True,
         path: str | None = None,
+        awaited: bool = False,
     ) -> Save:
         """Takes a slot, and copies `values` and `structure` into it.
 
@@ -218,6 +219,7 @@ class Writer:
         durable: False keeps the step in memory only, until a wait, `close` or this process's death.
         path: for a writer without a directory: the checkpoint directory to write, or the file if
             the plan is a `Plan.archive`. Either is replaced atomically.
+        awaited: the caller will do nothing until the save is durable, so no large slot is made.
 
         The first call refuses a second live writer, and a directory with steps that this job has
         not seen. If it is interrupted, calling it again for the same step continues the same save.

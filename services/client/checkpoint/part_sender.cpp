@@ -7,12 +7,14 @@
 
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/nans.h"
+#include "services/contracts/checkpoint/stream_buffer.h"
 #include "services/rpc/await.h"
 
 namespace stoker::checkpoint {
 namespace {
 
-constexpr size_t kBufferSize = kibibytes(256).count;
+/// So much is copied at a time, and then checksummed while it is still in the processor's cache.
+constexpr size_t kChunkSize = kibibytes(32).count;
 
 /// Waits until the socket is ready or closed. Only an interruption fails it.
 Status await_socket(int socket, short events) {
@@ -23,44 +25,114 @@ Status await_socket(int socket, short events) {
   return {};
 }
 
-/// Takes a walk of the plan to the socket. After the first trouble it does nothing more.
-class Sender final : public ImageSink {
+/// Passes bytes to the stager through the cells of the buffer. After the first trouble, and once
+/// the stager has given its last answer, it does nothing more.
+class CellWriter {
  public:
-  Sender(int socket, const Plan& plan, const TensorSource& tensors,
-         std::span<const std::string> tail)
-      : socket_(socket), items_(plan.items()), tensors_(tensors), tail_(tail) {}
-
-  void append(std::string_view bytes) {
-    buffer_ += bytes;
-    if (buffer_.size() >= kBufferSize) {
-      flush();
+  CellWriter(int socket, std::span<std::byte> buffer) : socket_(socket), buffer_(buffer) {
+    for (uint8_t cell = stream_buffer::kCells; cell-- > 0;) {
+      free_cells_.push_back(cell);
     }
   }
 
-  void flush() {
-    for (std::string_view rest = buffer_; !rest.empty() && goes_on();) {
-      const ssize_t sent = ::send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  [[nodiscard]] bool is_open() const { return status && !is_durable_ && !is_hung_up_; }
+
+  /// Returns the CRC-32 of `bytes`, continued from `crc`. It is taken of the copy, so it fits even
+  /// if another thread is changing the source.
+  uint32_t append(ByteView bytes, uint32_t crc) {
+    while (!bytes.empty() && (!room_.empty() || take_cell())) {
+      const size_t count = std::min(bytes.size(), room_.size());
+      std::ranges::copy(bytes.first(count), room_.begin());
+      crc = crc32(room_.first(count), crc);
+      bytes = bytes.subspan(count);
+      room_ = room_.subspan(count);
+      if (room_.empty()) {
+        send(std::as_bytes(std::span(&cell_, 1)));
+      }
+    }
+    return crc;
+  }
+
+  /// Hands over the last cell, if it is partly filled.
+  void end_file() {
+    if (!std::exchange(room_, {}).empty()) {
+      send(std::as_bytes(std::span(&cell_, 1)));
+    }
+  }
+
+  void send(ByteView bytes) {
+    while (!bytes.empty() && is_open()) {
+      const ssize_t sent = ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
       if (sent >= 0) {
-        rest.remove_prefix(sent);
+        bytes = bytes.subspan(sent);
       } else if (errno == EAGAIN || errno == EINTR) {
         status = await_socket(socket_, POLLOUT);
       } else {
         is_hung_up_ = true;
       }
     }
-    buffer_.clear();
+  }
+
+  /// Waits for the stager's last answer, and returns whether the part is durable.
+  bool await_outcome() {
+    is_hung_up_ = false;  // A stager that has closed its end may have answered first.
+    while (is_open()) {
+      receive();
+    }
+    return is_durable_;
   }
 
   Status status;
+
+ private:
+  bool take_cell() {
+    while (free_cells_.empty() && is_open()) {
+      receive();
+    }
+    if (!is_open()) {
+      return false;
+    }
+    cell_ = free_cells_.back();
+    free_cells_.pop_back();
+    room_ = buffer_.subspan(cell_ * stream_buffer::kCellSize, stream_buffer::kCellSize);
+    return true;
+  }
+
+  void receive() {
+    status = await_socket(socket_, POLLIN);
+    uint8_t message = 0;
+    if (!status || ::recv(socket_, &message, 1, MSG_DONTWAIT) != 1) {
+      is_hung_up_ = true;
+    } else if (message < stream_buffer::kCells) {
+      free_cells_.push_back(message);
+    } else {
+      is_durable_ = message == stream_buffer::kDurable;
+    }
+  }
+
+  const int socket_;
+  const std::span<std::byte> buffer_;
+  std::vector<uint8_t> free_cells_;
+  /// The cell that is being filled, and the part of it that is still empty.
+  uint8_t cell_ = 0;
+  std::span<std::byte> room_;
+  bool is_hung_up_ = false;
+  bool is_durable_ = false;
+};
+
+/// Turns a walk of the plan into the bytes of the file, and notes their checksum and their NaNs.
+class Sender final : public ImageSink {
+ public:
+  Sender(CellWriter& out, const Plan& plan, const TensorSource& tensors,
+         std::span<const std::string> tail)
+      : out_(out), items_(plan.items()), tensors_(tensors), tail_(tail) {}
+
   uint32_t file_crc = 0;
   std::vector<size_t> items_with_nans;
 
  private:
-  [[nodiscard]] bool goes_on() const { return status && !is_hung_up_; }
-
   void on_framing(uint64_t /*offset*/, std::string_view bytes) override {
-    file_crc = crc32(bytes, file_crc);
-    append(bytes);
+    file_crc = out_.append(bytes_of(bytes), file_crc);
   }
 
   // A walk passes the tensors in order, but for aliases, and then the tail.
@@ -74,8 +146,7 @@ class Sender final : public ImageSink {
       ++item_;
       ++tensor_;
     } else {
-      crc = crc32(tail_.front());
-      append(tail_.front());
+      crc = out_.append(bytes_of(tail_.front()), 0);
       tail_ = tail_.subspan(1);
     }
     file_crc = crc32_join(file_crc, crc, size);
@@ -87,25 +158,21 @@ class Sender final : public ImageSink {
     uint32_t crc = 0;
     bool found_nan = false;
     ByteView rest;
-    for (uint64_t done = 0; done < size && goes_on();) {
+    for (uint64_t done = 0; done < size && out_.is_open();) {
       if (rest.empty()) {
         const Result<ByteView> more = tensors_(tensor_, done);
         if (!more || more->empty() || more->size() > size - done) {
-          status = more ? fail(Code::kInvalidArgument, "'{}' has changed its size", item.key)
-                        : more.error();
+          out_.status = more ? fail(Code::kInvalidArgument, "'{}' has changed its size", item.key)
+                             : more.error();
           break;
         }
         rest = *more;
       }
-      // The checksum is of the copy, so it fits even if another thread is changing the source.
-      const size_t count = std::min(rest.size(), kBufferSize);
-      buffer_ += text_of(rest.first(count));
-      const ByteView copy = bytes_of(buffer_).last(count);
-      crc = crc32(copy, crc);
-      found_nan = found_nan || has_nan(*item.dtype, copy);
-      append("");
-      rest = rest.subspan(count);
-      done += count;
+      const ByteView chunk = rest.first(std::min(rest.size(), kChunkSize));
+      crc = out_.append(chunk, crc);
+      found_nan = found_nan || has_nan(*item.dtype, chunk);
+      rest = rest.subspan(chunk.size());
+      done += chunk.size();
     }
     if (found_nan) {
       items_with_nans.push_back(item_);
@@ -113,35 +180,34 @@ class Sender final : public ImageSink {
     return crc;
   }
 
-  const int socket_;
+  CellWriter& out_;
   const std::vector<Item>& items_;
   const TensorSource& tensors_;
   std::span<const std::string> tail_;
   size_t item_ = 0;
   size_t tensor_ = 0;
-  std::string buffer_;
-  bool is_hung_up_ = false;
 };
 
 }  // namespace
 
-Result<bool> send_part(int socket, const Submission& save, const SaveInfo& name, uint32_t rank,
-                       const TensorSource& tensors, std::span<const std::string> tail) {
+Result<bool> send_part(int socket, std::span<std::byte> buffer, const Submission& save,
+                       const SaveInfo& name, uint32_t rank, const TensorSource& tensors,
+                       std::span<const std::string> tail) {
   const Plan& plan = *save.plan;
-  Sender sender(socket, plan, tensors, tail);
+  CellWriter out(socket, buffer);
+  Sender sender(out, plan, tensors, tail);
   Layout layout = plan.walk(save.sizes, sender);
+  out.end_file();
   if (plan.container() == Container::kRecords) {
     mark_nans(plan.items(), sender.items_with_nans, layout);
     const std::string index = encode_index(name, rank, plan.items(), layout, sender.file_crc);
     const uint64_t size = index.size();
-    sender.append(text_of(std::as_bytes(std::span(&size, 1))));
-    sender.append(index);
+    out.send(std::as_bytes(std::span(&size, 1)));
+    out.send(bytes_of(index));
   }
-  sender.flush();
-  STOKER_TRY(sender.status);
+  STOKER_TRY(out.status);
   // The stager has it all now, so an interruption only ends the wait.
-  char answer = 0;
-  return await_socket(socket, POLLIN) && ::recv(socket, &answer, 1, 0) == 1;
+  return out.await_outcome();
 }
 
 }  // namespace stoker::checkpoint

@@ -4,6 +4,11 @@
 #include "services/client/checkpoint/writer_session.h"
 
 namespace stoker::checkpoint {
+namespace {
+
+constexpr int kMostStagersTried = 3;
+
+}  // namespace
 
 Save::Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step)
     : writer_(std::move(writer)), name_{.sequence = sequence, .step = step} {}
@@ -71,12 +76,23 @@ Status Save::write_through(const TensorSource& tensors) {
   const WriterOptions& writer = writer_->options_;
   Submission submission = entry_->submission;
   submission.saved_at = session->next_saved_at();
+  const SaveInfo info{writer.attempt, name_.sequence, step(), writer.world_size,
+                      submission.saved_at};
+  const std::vector<std::string> tail = std::exchange(tail_, {});
+  // If the stager dies in mid-stream, the tensors are still here to be sent to the next one.
   const Result<bool> is_written = [&]() -> Result<bool> {
-    STOKER_ASSIGN(const Fd socket, session->open_stream(submission));
-    const SaveInfo info{writer.attempt, name_.sequence, step(), writer.world_size,
-                        submission.saved_at};
-    return send_part(socket.get(), submission, info, writer.rank, tensors,
-                     std::exchange(tail_, {}));
+    for (int stagers = 1;; ++stagers) {
+      STOKER_ASSIGN(const WriterSession::Stream stream, session->open_stream(submission));
+      STOKER_ASSIGN(const bool is_durable, send_part(stream.socket.get(), stream.buffer.bytes(),
+                                                     submission, info, writer.rank, tensors, tail));
+      if (is_durable || stagers == kMostStagersTried) {
+        return is_durable;
+      }
+      STOKER_ASSIGN(const bool has_lost_stager, session->has_lost(stream.session));
+      if (!has_lost_stager) {
+        return false;
+      }
+    }
   }();
   if (!is_written) {
     abort(is_written.error().message);

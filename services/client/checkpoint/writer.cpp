@@ -19,6 +19,8 @@ namespace {
 
 constexpr Duration kTimeToAsk = 250ms;
 constexpr Duration kGraceForOtherRanks = 5s;
+/// A slot up to this size is made in a few milliseconds.
+constexpr Bytes kCheapSlot = mebibytes(32);
 
 }  // namespace
 
@@ -176,7 +178,10 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   if (!open) {
     return fail(Code::kCancelled, "the checkpointer was closed during a save");
   }
-  STOKER_ASSIGN(WriterSession::Grant grant, open->acquire(submission, size));
+  const auto fits = [&](const auto& slot) { return slot->memory.size() >= size; };
+  const bool wants_slot =
+      !request.is_awaited || size <= kCheapSlot || std::ranges::any_of(slots(), fits);
+  STOKER_ASSIGN(WriterSession::Grant grant, open->acquire(submission, size, wants_slot));
   save.plan_ = request.plan;
   save.granted_in_ = grant.session;
   switch (grant.kind) {
@@ -186,7 +191,9 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
       filling_ = false;
       return {};
     case WriterSession::Grant::Kind::kWriteThrough:
-      warn_of_memory(grant.reason);
+      if (!request.is_awaited) {
+        warn_of_memory(grant.reason);
+      }
       save.tail_.assign(request.values.begin(), request.values.end());
       save.tail_.emplace_back(request.structure);
       save.entry_->submission = std::move(submission);

@@ -27,6 +27,9 @@ struct SaveRequest {
   bool durable = true;
   /// A writer with a directory saves only its steps, and one without saves only folders and files.
   Target target = StepTarget{};
+  /// The caller will do nothing until the save is durable. A large save then gains nothing from a
+  /// new slot, and is written through unless one that fits has been made already.
+  bool is_awaited = false;
 };
 
 /// How a job ends its saves.

@@ -11,6 +11,7 @@
 #include "common/resources.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/contracts/checkpoint/exit_status.h"
+#include "services/contracts/checkpoint/stream_buffer.h"
 #include "services/contracts/checkpoint/wire.h"
 #include "services/object_store/url.h"
 
@@ -285,7 +286,7 @@ Status WriterSession::reserve(Bytes size) {
   return {};
 }
 
-Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size) {
+Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size, bool wants_slot) {
   using Reply = rpc::Reply<schema::StagerAcquire>;
   const bool is_step = std::holds_alternative<StepTarget>(save.target);
   Grant grant;
@@ -295,6 +296,7 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
     request->setSequence(save.sequence);
     request->setStep(save.step);
     request->setSize(size.count);
+    request->setWritesThrough(!wants_slot);
     request->setLabel(rpc::data(save_label(save.step, save.target)));
     request->setPending(array(ledger_.pending_sequences()));
     request->setBelowPeak(process_usage().below_peak.count);
@@ -362,22 +364,31 @@ Status WriterSession::seal(const Submission& save, uint64_t granted_in) {
   });
 }
 
-Result<Fd> WriterSession::open_stream(const Submission& save) {
-  return persist([&]() -> Result<Fd> {
+Result<WriterSession::Stream> WriterSession::open_stream(const Submission& save) {
+  return persist([&]() -> Result<Stream> {
     std::array<int, 2> ends{};
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       return fail_errno("cannot make a socket for {}", save_label(save.step, save.target));
     }
-    Fd own(ends[0]);
-    Fd stagers(ends[1]);
+    Stream stream{.socket = Fd(ends[0])};
+    std::vector<Fd> for_stager;
+    for_stager.emplace_back(ends[1]);
+    STOKER_ASSIGN(stream.buffer, SharedMemory::create("stoker-stream", stream_buffer::kSize));
+    STOKER_ASSIGN(for_stager.emplace_back(), duplicate(stream.buffer.descriptor()));
     const std::scoped_lock lock(mutex_);
     STOKER_TRY(resume_claim());
-    STOKER_TRY(submit(save, false, std::move(stagers)));
-    return own;
+    STOKER_TRY(submit(save, false, std::move(for_stager)));
+    stream.session = session_;
+    return stream;
   });
 }
 
-Status WriterSession::submit(const Submission& save, bool resubmitted, Fd stream) {
+Result<bool> WriterSession::has_lost(uint64_t session) {
+  STOKER_TRY(wait(0, Deadline::never()));
+  return session_ != session;
+}
+
+Status WriterSession::submit(const Submission& save, bool resubmitted, std::vector<Fd> stream) {
   rpc::Request<schema::StagerSeal> request;
   STOKER_TRY(send_target(save.target, save.directory, request));
   request->setSequence(save.sequence);
@@ -401,9 +412,9 @@ Status WriterSession::submit(const Submission& save, bool resubmitted, Fd stream
     STOKER_ASSIGN(Fd descriptor, duplicate(save.slot->memory.descriptor()));
     request.attach(std::move(descriptor));
   }
-  if (stream) {
-    request->setWritesThrough(true);
-    request.attach(std::move(stream));
+  request->setWritesThrough(!stream.empty());
+  for (Fd& descriptor : stream) {
+    request.attach(std::move(descriptor));
   }
   STOKER_TRY(channel_->call<schema::StagerSeal>(request, Deadline::never()));
   stagers_plan_ = save.plan;

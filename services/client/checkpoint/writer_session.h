@@ -40,11 +40,20 @@ class WriterSession {
     uint64_t session = 0;
   };
   /// Claims the directory if need be, and notes in `save` where it goes.
-  Result<Grant> acquire(Submission& save, Bytes size);
+  Result<Grant> acquire(Submission& save, Bytes size, bool wants_slot);
   /// `save` is pending in the ledger already. `granted_in` is its grant's session.
   Status seal(const Submission& save, uint64_t granted_in);
-  /// Seals a save that has no slot, and returns the socket that takes its file.
-  Result<Fd> open_stream(const Submission& save);
+
+  /// The client's end of a save that has no slot.
+  struct Stream {
+    Fd socket;
+    SharedMemory buffer = {};
+    uint64_t session = 0;
+  };
+  /// Seals a save that has no slot, and returns the stream that takes its file.
+  Result<Stream> open_stream(const Submission& save);
+  /// Whether the stager of that session has gone. If so, another has been reached.
+  Result<bool> has_lost(uint64_t session);
   /// Does not wait, and does nothing if no stager is connected.
   void abort(const Submission& save, const std::string& reason);
 
@@ -73,7 +82,7 @@ class WriterSession {
   /// Has a new stager claim the directory that the saves under way were made for.
   Status resume_claim();
   Status resubmit_pending();
-  Status submit(const Submission& save, bool resubmitted, Fd stream = {});
+  Status submit(const Submission& save, bool resubmitted, std::vector<Fd> stream = {});
   Result<std::pair<std::shared_ptr<const Slot>, bool>> map(uint64_t id, std::string lock_refusal,
                                                            Fd descriptor);
 
