@@ -7,6 +7,7 @@
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/step_policy.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -73,22 +74,34 @@ struct Entry {
   bool replaces_a_step = false;
 };
 
-/// Says why a diverged step may not take the place of the one in `folder`, if it may not.
-std::optional<CommitStatus> refuse_diverged(StepStore& store, const Path& folder,
-                                            const Manifest& manifest) {
-  const Result<Manifest> old = read_manifest(store.files(), folder);
-  if (!old) {
-    return stopped(kUncertain, old.error());
+/// Gives the save in `from` a folder of its own, in which it is a committed step like any other.
+Status copy_step(StepStore& store, const Path& from, const Path& to, const PartName& by,
+                 Manifest manifest) {
+  STOKER_ASSIGN(const Contents contents, Contents::read(store.files(), from, manifest.save));
+  for (uint32_t rank = 0; rank < manifest.save.world_size; ++rank) {
+    STOKER_TRY(store.copy_part(from, to, {manifest.save, rank, by.author}));
   }
-  if (old->nans.has_diverged) {
-    return std::nullopt;
+  // The old folder's own metadata may have been replaced by now.
+  const std::string metadata = encode_dcp_metadata(contents);
+  manifest.metadata_crc = crc32(metadata);
+  const std::optional<PublishError> failure =
+      store.publish(to, {manifest.save, by.rank, by.author}, manifest, metadata);
+  return failure ? failure->error : Status();
+}
+
+/// Keeps the save in `folder` if the one that is about to replace it adds NaNs, since it may be the
+/// last step without them. Pruning removes it once it is not.
+Status keep_save_before_nans(StepStore& store, const Path& folder, const PartName& by,
+                             const NanSummary& nans) {
+  STOKER_ASSIGN(const std::optional<Step> old, find_stored_step(store.files(), folder));
+  if (!old || old->status != StepStatus::kCommitted || old->is_known_damaged ||
+      !adds_nans(old->nans, nans)) {
+    return {};
   }
-  return CommitStatus{
-      .state = kRefused,
-      .refusal = {fail(Code::kCorrupt,
-                       "step {} has diverged, so it did not replace the earlier save of that step",
-                       manifest.save.step),
-                  true}};
+  const Status copied = copy_step(store, folder, store.path() / before_nans_name(old->save), by,
+                                  {.save = old->save, .size = old->size.count, .nans = old->nans});
+  // Its files are gone if another stager has done all this first, and has then replaced it.
+  return copied || is_damage(copied.error()) ? Status() : copied;
 }
 
 CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, const Entry& entry) {
@@ -101,9 +114,11 @@ CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, c
   Manifest manifest = contents->manifest();
   manifest.save.saved_at = std::max(manifest.save.saved_at, entry.not_before);
   manifest.nans.is_known = entry.is_step;
-  if (entry.replaces_a_step && manifest.nans.has_diverged) {
-    if (std::optional<CommitStatus> refused = refuse_diverged(store, folder, manifest)) {
-      return *std::move(refused);
+  if (entry.replaces_a_step && !manifest.nans.keys.empty()) {
+    if (const Status kept = keep_save_before_nans(store, folder, by, manifest.nans); !kept) {
+      return stopped(
+          kFailed,
+          within("cannot keep the earlier save of that step, which has fewer NaNs", kept.error()));
     }
   }
   manifest.metadata_crc = crc32(metadata);

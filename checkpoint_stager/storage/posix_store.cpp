@@ -148,6 +148,35 @@ Status PosixStore::write_part(const Path& folder, const PartName& part, const Pa
   return written;
 }
 
+Status PosixStore::copy_part(const Path& from, const Path& to, const PartName& part) {
+  STOKER_TRY(make_step_folder(to, part.save.step));
+  for (const std::string_view suffix : {kDataSuffix, kIndexSuffix}) {
+    const std::string name = part_file_name(part.save, part.rank, suffix);
+    // Some file systems have no hard links.
+    if (const Status linked = files_.link(from / name, to / name);
+        !linked && linked.error().code != Code::kAlreadyExists) {
+      const Path draft = to / draft_name(part, fmt::format("{}-{}", suffix, random_hex(4)));
+      const Status copied = copy_file(from / name, draft, to / name);
+      (void)files_.remove(draft);
+      STOKER_TRY(copied);
+    }
+  }
+  return {};
+}
+
+Status PosixStore::copy_file(const Path& from, const Path& draft, const Path& to) {
+  STOKER_ASSIGN(const auto source, files_.open(from, OpenMode::kRead, Caching::kBuffered));
+  STOKER_ASSIGN(const auto copy, files_.create_replacement(draft, from, Caching::kBuffered));
+  std::vector<std::byte> piece(kWriteSize);
+  for (uint64_t offset = 0; piece.size() == kWriteSize; offset += kWriteSize) {
+    STOKER_ASSIGN(const size_t count, source->read_at(offset, piece));
+    piece.resize(count);
+    STOKER_TRY(copy->write_at(offset, piece));
+  }
+  STOKER_TRY(copy->sync());
+  return files_.rename(draft, to);
+}
+
 void PosixStore::remove_drafts(const Path& folder, const PartName& part) {
   for (const std::string_view kind : {kIndexSuffix, kDataSuffix}) {
     (void)files_.remove(folder / draft_name(part, kind));

@@ -93,6 +93,9 @@ std::string note_on(const Step& step, const Listing& listing) {
   if (step.is_known_damaged) {
     return "found damaged";
   }
+  if (step.path.filename() == before_nans_name(step.save)) {
+    return fmt::format("saved before the NaNs; in {}", step.path.filename());
+  }
   return step.in_memory ? "in memory" : step.nans.keys.empty() ? "" : "has NaNs";
 }
 

@@ -12,6 +12,7 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr size_t kAttemptDigits = 16;
+constexpr std::string_view kBeforeNansPrefix = "before-nans-";
 
 /// Takes "-<digits>" off the front of `text`.
 template <class T>
@@ -22,6 +23,18 @@ bool take_number(std::string_view& text, T& number) {
   const auto [end, problem] = std::from_chars(text.begin() + 1, text.end(), number);
   text = {end, text.end()};
   return problem == std::errc();
+}
+
+bool is_before_nans_name(std::string_view name, int64_t step) {
+  if (!name.starts_with(kBeforeNansPrefix)) {
+    return false;
+  }
+  name.remove_prefix(kBeforeNansPrefix.size());
+  const std::string_view attempt = name.substr(0, kAttemptDigits);
+  name.remove_prefix(attempt.size());
+  uint64_t sequence = 0;
+  return is_attempt(attempt) && take_number(name, sequence) &&
+         name == "-" + step_directory_name(step);
 }
 
 }  // namespace
@@ -37,6 +50,11 @@ std::string step_directory_name(int64_t step) { return fmt::format("step-{}", st
 
 std::string replaced_link_name(int64_t step) { return "replaced-" + step_directory_name(step); }
 
+std::string before_nans_name(const SaveInfo& save) {
+  return fmt::format("{}{}-{}-{}", kBeforeNansPrefix, save.attempt, save.sequence,
+                     step_directory_name(save.step));
+}
+
 std::optional<NumberedName> parse_numbered_name(std::string_view name) {
   using enum NumberedName::Style;
   const size_t digits_at = name.find_last_not_of("0123456789") + 1;
@@ -44,7 +62,8 @@ std::optional<NumberedName> parse_numbered_name(std::string_view name) {
   if (std::from_chars(name.begin() + digits_at, name.end(), parsed.step).ec != std::errc()) {
     return std::nullopt;
   }
-  if (name == step_directory_name(parsed.step) || name == replaced_link_name(parsed.step)) {
+  if (name == step_directory_name(parsed.step) || name == replaced_link_name(parsed.step) ||
+      is_before_nans_name(name, parsed.step)) {
     return parsed;
   }
   std::string word = lower_case(name.substr(0, digits_at));

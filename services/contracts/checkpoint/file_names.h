@@ -22,11 +22,13 @@ bool is_attempt(std::string_view text);
 std::string step_directory_name(int64_t step);
 /// Where a step that was a symbolic link waits while it is being saved again.
 std::string replaced_link_name(int64_t step);
+/// Where a save is kept once its step has been saved again with NaNs that it did not have.
+std::string before_nans_name(const SaveInfo& save);
 
 /// A folder's name that gives a step's number.
 struct NumberedName {
   enum class Style : uint8_t {
-    kOwn,        ///< One of the two above.
+    kOwn,        ///< One of the three above.
     kPlain,      ///< Such as "checkpoint_12", "iter12" or "12".
     kDecorated,  ///< Such as "gpt2-step-12".
   };

@@ -274,6 +274,11 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory, std::span<con
   return candidates;
 }
 
+bool adds_nans(const NanSummary& earlier, const NanSummary& later) {
+  return !std::ranges::includes(earlier.keys, later.keys) ||
+         (later.has_diverged && !earlier.has_diverged);
+}
+
 std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy) {
   std::vector<const Step*> steps = best_first(listing);
   std::erase_if(steps, [&](const Step* step) {
@@ -282,16 +287,23 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
   });
   const std::set<const Step*> protected_steps = last_before_nans(steps);
   std::vector<Step> pruned;
-  uint64_t better = 0;
+  std::set<int64_t> better;
+  const Step* previous = nullptr;
   for (const Step* step : steps) {
+    // A save is in two folders just before its step is replaced, and the copy must outlast that.
+    const bool is_copy = previous != nullptr && previous->save.step == step->save.step &&
+                         previous->save.same_save(step->save);
+    previous = step;
     const bool is_milestone =
         policy.keep_every != 0 && static_cast<uint64_t>(step->save.step) % policy.keep_every == 0;
-    if (policy.keep != 0 && better >= policy.keep && !is_milestone &&
+    if (policy.keep != 0 && better.size() >= policy.keep && !is_milestone && !is_copy &&
         !protected_steps.contains(step)) {
       pruned.push_back(*step);
     }
     // A link's files are another run's, which may prune them at any time.
-    better += step->is_link || step->is_known_damaged ? 0 : 1;
+    if (!step->is_link && !step->is_known_damaged) {
+      better.insert(step->save.step);
+    }
   }
   return pruned;
 }

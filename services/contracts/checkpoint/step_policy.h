@@ -36,6 +36,9 @@ bool agree_on_storage(std::span<const Listing> views);
 Result<std::vector<Candidate>> steps_to_try(const Path& directory, std::span<const Listing> views,
                                             uint32_t rank, std::optional<int64_t> wanted);
 
+/// Whether the later save has NaNs that the earlier one lacks, and so is no substitute for it.
+bool adds_nans(const NanSummary& earlier, const NanSummary& later);
+
 /// What a job may remove.
 struct Retention {
   uint64_t keep = 0;        ///< How many steps to keep; 0 keeps all.
