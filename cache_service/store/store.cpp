@@ -7,6 +7,7 @@
 
 #include "cache_service/store/rocksdb_memory.h"
 #include "common/text.h"
+#include "common/vector_registers.h"
 #include "services/contracts/cache/compression.h"
 
 namespace stoker::cache {
@@ -18,7 +19,10 @@ constexpr std::size_t kTidyStep = 2048;
 constexpr Bytes kLargestDigestedOnRead = kibibytes(64);
 
 std::uint64_t checksum_of(std::string_view value) {
-  return crc64_ecma_refl(0, reinterpret_cast<const unsigned char*>(value.data()), value.size());
+  const std::uint64_t crc =
+      crc64_ecma_refl(0, reinterpret_cast<const unsigned char*>(value.data()), value.size());
+  clear_upper_vector_registers();
+  return crc;
 }
 
 /// Reading a large value is mostly decoding it.

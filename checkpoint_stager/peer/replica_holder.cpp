@@ -136,7 +136,7 @@ void ReplicaHolder::serve(const rpc::Call<schema::StagerAppend>& call) {
     call.fail(fail(Code::kInvalidArgument, "a piece of a replica is out of place"));
     return;
   }
-  std::ranges::copy(bytes, image->slot().memory.data() + arrival.received);
+  std::copy_n(bytes.data(), bytes.size(), image->slot().memory.data() + arrival.received);
   arrival.received += bytes.size();
   found->second.heard = context_.clock.now();
   if (!arrival.is_whole()) {

@@ -85,7 +85,7 @@ Status PartStream::read(std::span<std::byte> into) {
       unread_ = cell_of(current_);
     }
     const size_t count = std::min(into.size(), unread_.size());
-    std::ranges::copy(unread_.first(count), into.begin());
+    std::copy_n(unread_.data(), count, into.data());
     into = into.subspan(count);
     unread_ = unread_.subspan(count);
     if (unread_.empty()) {

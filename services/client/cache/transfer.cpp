@@ -153,7 +153,7 @@ Status upload_batch(Connection& connection, std::span<const Offer> offers, const
     value.setSize(offer.value.size());
     if (buffer) {
       value.setOffset(offset);
-      std::ranges::copy(bytes_of(offer.value), buffer->memory.data() + offset);
+      std::copy_n(bytes_of(offer.value).data(), offer.value.size(), buffer->memory.data() + offset);
       offset += offer.value.size();
     } else {
       value.setBytes(rpc::data(offer.value));

@@ -47,10 +47,13 @@ void stream(std::byte* to, const std::byte* from, size_t size, std::byte* echo) 
   };
 #ifdef __SSE2__
   constexpr size_t kLine = 64;
+  constexpr size_t kPrefetchDistance = 4096;
   constexpr size_t kWorthAFence = 16 << 10;
   if (size >= kWorthAFence) {
     copy_plainly(-reinterpret_cast<uintptr_t>(to) % kLine);
     for (const size_t end = done + ((size - done) / kLine * kLine); done < end; done += kLine) {
+      // The processor's own prefetching stops at each page.
+      __builtin_prefetch(from + done + kPrefetchDistance);
 #pragma GCC unroll 4
       for (size_t i = 0; i < kLine / sizeof(__m128i); ++i) {
         const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i);

@@ -42,7 +42,7 @@ class CellWriter {
   uint32_t append(ByteView bytes, uint32_t crc) {
     while (!bytes.empty() && (!room_.empty() || take_cell())) {
       const size_t count = std::min(bytes.size(), room_.size());
-      std::ranges::copy(bytes.first(count), room_.begin());
+      std::copy_n(bytes.data(), count, room_.data());
       crc = crc32(room_.first(count), crc);
       bytes = bytes.subspan(count);
       room_ = room_.subspan(count);

@@ -40,7 +40,7 @@ Status PeerPart::read(uint64_t offset, std::span<std::byte> into) const {
     return fail(Code::kCorrupt, "the peer's copy of step {} is shorter than its index says",
                 save_.step);
   }
-  std::ranges::copy(bytes_of(rpc::view(reply->getBytes())), into.begin());
+  std::copy_n(bytes_of(rpc::view(reply->getBytes())).data(), into.size(), into.data());
   return {};
 }
 

@@ -211,9 +211,11 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   }
   std::byte* const image = grant.slot->memory.data();
   for (size_t i = 0; i < request.values.size(); ++i) {
-    std::ranges::copy(bytes_of(request.values[i]), image + tail.value_offsets[i]);
+    std::copy_n(bytes_of(request.values[i]).data(), request.values[i].size(),
+                image + tail.value_offsets[i]);
   }
-  std::ranges::copy(bytes_of(request.structure), image + tail.structure_offset);
+  std::copy_n(bytes_of(request.structure).data(), request.structure.size(),
+              image + tail.structure_offset);
   submission.slot = std::move(grant.slot);
   save.entry_->submission = std::move(submission);
   if (grant.is_new && options_.directory) {

@@ -62,7 +62,7 @@ class RemoteMemoryPort final : public MemoryPort {
           if (data.size() != bytes) {
             return fail(Code::kInternal, "the agent sent {} bytes for {}", data.size(), bytes);
           }
-          std::ranges::copy(data, host.data() + done);
+          std::copy_n(data.data(), data.size(), host.data() + done);
           return {};
         });
   }

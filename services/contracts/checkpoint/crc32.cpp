@@ -2,6 +2,8 @@
 
 #include <isa-l/crc.h>
 
+#include "common/vector_registers.h"
+
 namespace stoker::checkpoint {
 namespace {
 
@@ -21,8 +23,10 @@ uint32_t multiply(uint32_t a, uint32_t b) {
 }  // namespace
 
 uint32_t crc32(std::span<const std::byte> bytes, uint32_t previous) {
-  return crc32_gzip_refl(previous, reinterpret_cast<const unsigned char*>(bytes.data()),
-                         bytes.size());
+  const uint32_t crc =
+      crc32_gzip_refl(previous, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+  clear_upper_vector_registers();
+  return crc;
 }
 
 uint32_t crc32(std::string_view text, uint32_t previous) {

@@ -19,16 +19,24 @@ constexpr size_t kMostKeysNamed = 4096;
 template <class Bits>
 [[gnu::always_inline]] inline bool any_above(ByteView elements, Bits largest) {
   constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() / 2;
-  constexpr size_t kBlock = 1024;
+  constexpr size_t kBlock = 512;
+  constexpr size_t kCacheLine = 64;
+  constexpr size_t kPrefetchDistance = 4096;
   const auto is_above = [&](size_t offset) {
     Bits bits = 0;
     std::memcpy(&bits, elements.data() + offset, sizeof bits);
-    return static_cast<Bits>(static_cast<Bits>(bits & kMagnitude) > largest);
+    // SSE compares only signed numbers, and neither of these has its top bit set.
+    using Signed = std::make_signed_t<Bits>;
+    return static_cast<Bits>(static_cast<Signed>(bits & kMagnitude) > static_cast<Signed>(largest));
   };
   Bits found = 0;
   size_t at = 0;
   // The inner loop has a fixed length and no exit, so that the compiler vectorizes it.
   for (; found == 0 && at + kBlock <= elements.size(); at += kBlock) {
+    // The processor's own prefetching stops at each page. The hint also spares the trainer's cache.
+    for (size_t line = 0; line < kBlock; line += kCacheLine) {
+      __builtin_prefetch(elements.data() + at + line + kPrefetchDistance, 0, 0);
+    }
     for (size_t i = 0; i < kBlock / sizeof(Bits); ++i) {
       found |= is_above(at + (i * sizeof(Bits)));
     }
