@@ -56,7 +56,9 @@ class PathWriter:
             after_seal(save)
 
         with self._order.turn(hold):
-            begin = functools.partial(self._writer.begin, 0, plan, values, path=path, awaited=awaited)
+            begin = functools.partial(
+                self._writer.begin, 0, plan, values, path=path, awaited=awaited
+            )
             save = self._order.run(hold, begin, fill)
         for warning in self._writer.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=4)

@@ -101,7 +101,10 @@ class FaultyFileSystem final : public FileSystem {
     STOKER_TRY(meet_fault("rename", to));
     return real_.rename(from, to);
   }
-  Status link(const Path& from, const Path& to) override { return real_.link(from, to); }
+  Status link(const Path& from, const Path& to) override {
+    STOKER_TRY(meet_fault("link", to));
+    return real_.link(from, to);
+  }
   Status remove(const Path& path) override {
     STOKER_TRY(meet_fault("remove", path));
     return real_.remove(path);

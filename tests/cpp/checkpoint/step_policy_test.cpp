@@ -22,6 +22,13 @@ class History {
     }
     return *this;
   }
+  /// The last save appears in a second folder too.
+  History& copied() {
+    Step copy = listing_.steps.back();
+    copy.path = "/run/before-nans";
+    listing_.steps.push_back(copy);
+    return *this;
+  }
   History& rewound(int64_t number) {
     listing_.rewinds.push_back({number, ++now_, "a"});
     return *this;
@@ -148,6 +155,14 @@ TEST(StepsToPrune, CountNoStepThatCannotBeReliedOn) {
 TEST(StepsToPrune, NeverIncludeOrCountAStepThatTheJobHasNotSeen) {
   EXPECT_EQ(History().saved({1, 2, 3, 4}).pruned({.keep = 1, .attempt = "b", .seen_until = 2}),
             Numbers{1});
+}
+
+TEST(StepsToPrune, CountTwoSavesOfOneStepOnce) {
+  EXPECT_EQ(History().saved({1, 2, 3, 3}).pruned({.keep = 2}), Numbers({1}));
+}
+
+TEST(StepsToPrune, SpareTheCopyOfASaveThatIsAboutToBeReplaced) {
+  EXPECT_EQ(History().saved({1, 2}).copied().pruned({.keep = 1}), Numbers({1}));
 }
 
 TEST(StepsToPrune, SpareTheLastStepBeforeEachNanThatLasts) {

@@ -1,6 +1,7 @@
 """A step goes only when a better one is durable."""
 
 import contextlib
+import json
 import shutil
 import warnings
 
@@ -12,6 +13,7 @@ from support.checkpoint.jobs import run_job
 from support.checkpoint.numbered_steps import listed, restored, save_steps, state_of
 from support.faults.faulty_storage import Storage
 from support.private_stack import REPOSITORY
+from support.stores.mock_store import MockStore, use_endpoint
 from torch.distributed.fsdp import fully_shard
 
 import stoker
@@ -82,17 +84,57 @@ def test_diverged_steps_never_push_out_the_last_finite_one(tmp_path, stack, budg
 
 
 @pytest.mark.filterwarnings("ignore:step 0 has")
-def test_a_diverged_save_does_not_replace_a_sound_one_of_its_number(tmp_path, stack):
-    checkpoints = stoker.Checkpointer(tmp_path)
-    train(state := new_training(), checkpoints, [0])
-    train(state, checkpoints, [0], bad_batch=0)
-    for _ in range(2):
-        with pytest.raises(stoker.Corrupt, match="diverged, so it did not replace"):
-            checkpoints.close()
-    assert listed(stack, tmp_path) == {0: "committed"}
+def test_a_diverged_save_leaves_the_sound_one_of_its_number_to_be_restored(tmp_path):
+    with stoker.Checkpointer(tmp_path, keep=1) as checkpoints:
+        train(state := new_training(), checkpoints, [0])
+        sound = state["model"][0].weight.clone()
+        train(state, checkpoints, [0], bad_batch=0)
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        assert checkpoints.restore(state) == 0
-    assert state["model"][0].weight.isfinite().all()
+        with pytest.warns(RuntimeWarning, match="skipped step 0: .* diverged"):
+            assert checkpoints.restore(state) == 0
+        assert torch.equal(state["model"][0].weight, sound)
+        checkpoints.restore(state, step=0)
+        assert state["model"][0].weight.isnan().all()
+
+
+@pytest.fixture(params=["hard links", "no hard links", "s3"])
+def run(request, stack, tmp_path, monkeypatch):
+    """A run's directory, in each kind of store that has its own way to copy a step."""
+    with contextlib.ExitStack() as cleanup:
+        if request.param == "s3":
+            use_endpoint(monkeypatch, tmp_path, cleanup.enter_context(MockStore()).endpoint)
+            cleanup.callback(stack.cli, "down")
+        elif request.param == "no hard links":
+            cleanup.callback((storage := Storage(stack)).crash)
+            storage.refuse_links()
+        yield "s3://bucket/run" if request.param == "s3" else str(tmp_path / "run")
+
+
+@pytest.mark.filterwarnings("ignore:step . has NaNs")
+def test_a_step_saved_again_with_a_stray_nan_keeps_both_saves_until_a_clean_one(stack, run):
+    def saves():
+        steps = json.loads(stack.cli("checkpoint", "ls", run, "--json").stdout)["steps"]
+        return [(step["step"], step["path"]) for step in steps]
+
+    def value_in(directory):
+        stoker.Checkpointer(directory).restore(state := {"w": None})
+        return state["w"]
+
+    clean = torch.arange(5e6)
+    stray = clean.where(clean != 7, torch.nan)
+    with stoker.Checkpointer(run, keep=1) as checkpoints:
+        for step, value in [(1, -clean), (2, clean), (2, stray)]:
+            checkpoints.save(step, {"w": value}).wait()
+        newest, earlier = saves()
+        assert (newest[0], earlier[0]) == (2, 2)
+        assert value_in(run)[7].isnan() and torch.equal(value_in(earlier[1]), clean)
+        assert "before the NaNs" in stack.cli("checkpoint", "ls", run).stdout
+        stack.cli("checkpoint", "verify", run)
+
+        checkpoints.save(3, {"w": stray}).wait()
+        assert saves()[1:] == [earlier]
+        checkpoints.save(4, {"w": clean}).wait()
+    assert [step for step, _ in saves()] == [4]
 
 
 @pytest.mark.filterwarnings("ignore:step . has NaNs")

@@ -47,7 +47,8 @@ class Model:
         """`count` is called with the name of each situation that was put to the test."""
         self.jobs = []
         self.saves = {}
-        # The committed steps, by their numbers, as they were last seen.
+        # The committed saves as they were last seen, and the newest of them for each step.
+        self.stored = set()
         self.steps = {}
         self.tick = itertools.count(1).__next__
         self._rewinds = []
@@ -56,12 +57,13 @@ class Model:
     # What the store holds.
 
     def observe(self, numbers):
-        """Takes the number of the save in each committed step. Returns the newly stored saves."""
-        for step, number in numbers.items():
+        """Takes each committed step with its save's number. Returns the newly stored saves."""
+        for step, number in numbers:
             require(number in self.saves, TRUE_SUCCESS, f"step {step} is committed without data")
             require(self.saves[number].step == step, OWN_STEPS, f"step {step} holds #{number}")
-        before, now = set(self.steps.values()), {self.saves[number] for number in numbers.values()}
-        self.steps = {save.step: save for save in now}
+        before, now = self.stored, {self.saves[number] for _, number in numbers}
+        self.stored = now
+        self.steps = {save.step: save for save in sorted(now, key=lambda s: s.number)}
         new, time = sorted((s for s in now if not s.is_stored), key=lambda s: s.date), self.tick()
         for save in new:
             save.stored_at = time
@@ -100,6 +102,14 @@ class Model:
     def _check_removal(self, gone, before, now):
         again = [s for s in self.saves.values() if s.step == gone.step and s is not gone]
         if any((gone.is_link or s in now) and not gone.is_newer_than(s) for s in again):
+            # A link's files are another run's, so nothing can be done to keep them.
+            newer = [s for s in again if s in now]
+            lost = [_flaw_that_only_it_lacks(gone, s, now) for s in newer if not gone.is_link]
+            require(
+                gone.is_damaged or not any(lost),
+                BETTER_FIRST,
+                f"{gone} was replaced, though it is the last step without {lost}",
+            )
             self._count("step saved again")
             return
         # Pruning follows a commit, and several commits may have come since the last look.
@@ -174,20 +184,11 @@ class Model:
         number = self.tick()
         self.saves[number] = Save(number, step, job, frozenset(nans), job.sight, date=number)
         job.saves.append(self.saves[number])
-        if self._would_replace_a_sound_save(self.saves[number]):
-            job.excuses.add("Corrupt")
         return self.saves[number]
-
-    def _would_replace_a_sound_save(self, save):
-        """Stoker skips a diverged save that would."""
-        same_step = (other for other in self.saves.values() if other.step == save.step)
-        return save.has_diverged and not all(other.has_diverged for other in same_step)
 
     def end_save(self, save, outcome):
         job = save.job
         save.is_owed = job.is_current and not outcome.error
-        if self._would_replace_a_sound_save(save):
-            self.forgive([job])
         # A save that raises an earlier one's failure has been staged all the same.
         if outcome.error != "AlreadyExists" or job.may_write:
             job.may_write = True
@@ -299,6 +300,10 @@ class Model:
         self.forgive(self.jobs)
         if target:
             require(target.stored_at != NEVER, TRUE_SUCCESS, f"rewound to {target}, not stored")
+            # A rewind names a step, and so renews every save of it that is kept.
+            for twin in self.stored:
+                if twin.step == step:
+                    twin.date = twin.stored_at = time
             target.date = target.stored_at = time
             target.may_be_abandoned = False
             self._rewinds.append((time, job))
@@ -320,12 +325,17 @@ def _reason_to_stay(save, newest, present, uncommitted):
     ]
     if len(better) < job.keep:
         return f"{job} keeps {job.keep}, and only {better} are better"
+    flaw = None if save.is_link else _flaw_that_only_it_lacks(save, newest, better)
+    return flaw and f"it is the last step without {flaw}"
+
+
+def _flaw_that_only_it_lacks(save, newest, others):
     virtues = {
         "NaNs": lambda s: not s.nans,
         "divergence": lambda s: not s.has_diverged,
         **{f"NaNs in {key}": lambda s, key=key: key not in s.nans for key in newest.nans},
     }
     for flaw, is_free in virtues.items():
-        if is_free(save) and not save.is_link and not any(map(is_free, better)):
-            return f"it is the last step without {flaw}"
+        if is_free(save) and not any(map(is_free, others)):
+            return flaw
     return None

@@ -12,7 +12,7 @@ import stat
 
 from . import contents
 
-_STEP = re.compile(r"step-(\d+)")
+_STEP = re.compile(r"(?:before-nans-\w+-\d+-)?step-(\d+)")
 
 
 class Store:
@@ -21,7 +21,7 @@ class Store:
         self._known = {}
 
     def look(self):
-        """The number of the save in each committed step, or None if its data is missing."""
+        """Each committed step with the number of its save, which is None if its data is missing."""
         # The stagers go on working, so only two equal readings in a row are the state at a moment.
         last = None
         while (reading := self._read_steps()) != last:
@@ -29,11 +29,11 @@ class Store:
         return reading
 
     def _read_steps(self):
-        found = {}
+        found = set()
         for name in self._names():
             step = _STEP.fullmatch(name)
             if step and (manifest := self._read(f"{name}/stoker.json")):
-                found[int(step[1])] = self._identify(name, manifest)
+                found.add((int(step[1]), self._identify(name, manifest)))
         return found
 
     def _identify(self, name, manifest):

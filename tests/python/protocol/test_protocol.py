@@ -53,6 +53,18 @@ def test_link_does_not_stand_in_for_the_last_step_without_nans(world):
     assert sorted(world.model.steps) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("world", ["directory", "s3"], indirect=True)
+def test_step_saved_again_with_a_nan_does_not_replace_the_last_without_one(world):
+    job = world.start(0, keep=1, storage_every=3)
+    world.save(job)
+    world.wait(job)
+    world.save(job)
+    world.restore(job, step=1)
+    world.save(job, nans={"a"})
+    world.close(job)
+    assert sorted(bool(save.nans) for save in world.model.stored) == [False, True]
+
+
 @pytest.mark.parametrize("world", ["s3"], indirect=True)
 def test_restart_gets_the_step_of_a_job_whose_token_expired_before_its_first_save(world):
     first = world.start(0)

@@ -63,12 +63,10 @@ class World:
             self.cluster.operations[operation] += 1
 
     def look(self):
-        before = self.model.steps
         numbers = self._store.look()
-        if numbers != {step: save.number for step, save in before.items()}:
-            self._note(
-                f"    committed: {', '.join(f'{s}#{n}' for s, n in sorted(numbers.items()))}"
-            )
+        if numbers != {(save.step, save.number) for save in self.model.stored}:
+            shown = sorted(numbers, key=lambda pair: pair[0])
+            self._note(f"    committed: {', '.join(f'{step}#{number}' for step, number in shown)}")
         for save in self.model.observe(numbers):
             excess = 0 if save.is_link else self._store.permissions(save.step) & self._umask
             require(not excess, PRIVACY, f"{save} has the mode bits {excess:o}")
@@ -200,7 +198,7 @@ class World:
     def _note_damage_found(self, report, before):
         for step, save in before.items():
             is_still_there = self.model.steps.get(step) is save
-            if save.is_damaged and is_still_there and f"step-{step}/" in report:
+            if save.is_damaged and is_still_there and f"/step-{step}/" in report:
                 self.model.found_damaged(save)
 
     def _jobs_on(self, node):

@@ -39,6 +39,9 @@ class Storage:
         """Fails the rename that would make a file appear, for each file whose path has `name`."""
         self._inject(f"fail rename {name}")
 
+    def refuse_links(self):
+        self._inject("fail link /")
+
     def await_fault(self):
         """Waits until the stager has met the fault that was last injected."""
         eventually(self._held.exists)
