@@ -1,5 +1,6 @@
 #include "common/bytes.h"
 
+#include <algorithm>
 #include <array>
 
 #include "common/quantity.h"
@@ -44,3 +45,9 @@ Result<Bytes> parse_bytes(std::string_view text) {
 }
 
 }  // namespace stoker
+
+fmt::appender fmt::formatter<stoker::Bytes>::format(stoker::Bytes size,
+                                                    fmt::format_context& context) const {
+  const std::string text = stoker::to_string(size);
+  return std::copy(text.begin(), text.end(), context.out());
+}

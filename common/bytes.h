@@ -48,8 +48,5 @@ inline std::string_view text_of(ByteView bytes) {
 
 template <>
 struct fmt::formatter<stoker::Bytes> : fmt::formatter<fmt::string_view> {
-  template <class Context>
-  auto format(stoker::Bytes size, Context& context) const {
-    return fmt::format_to(context.out(), "{}", stoker::to_string(size));
-  }
+  fmt::appender format(stoker::Bytes size, fmt::format_context& context) const;
 };

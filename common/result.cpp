@@ -87,6 +87,10 @@ std::string_view name_of(Code code) {
   return "Internal";
 }
 
+Error detail::format_error(Code code, fmt::string_view format, fmt::format_args args) {
+  return {code, fmt::vformat(format, args)};
+}
+
 Error system_error(int number, std::string_view what) {
   return fail(code_of(number), "{}: {}", what, std::generic_category().message(number));
 }

@@ -12,13 +12,18 @@ namespace stoker {
 
 inline constexpr Code kLastCode = Code::kOutage;
 
+namespace detail {
+// Being cold, this has the compiler keep every error path small and out of the way.
+[[gnu::cold]] Error format_error(Code code, fmt::string_view format, fmt::format_args args);
+}  // namespace detail
+
 template <class... Args>
 Error fail(Code code, fmt::format_string<Args...> format, Args&&... args) {
-  return {code, fmt::format(format, std::forward<Args>(args)...)};
+  return detail::format_error(code, format, fmt::make_format_args(std::forward<Args>(args)...));
 }
 
 /// "<what>: <the system's text>", with the code that fits the error number.
-Error system_error(int number, std::string_view what);
+[[gnu::cold]] Error system_error(int number, std::string_view what);
 
 /// `system_error` for the current `errno`.
 template <class... Args>
@@ -28,7 +33,7 @@ Error fail_errno(fmt::format_string<Args...> format, Args&&... args) {
 }
 
 /// The same error with "<context>: " in front.
-Error within(std::string_view context, const Error& error);
+[[gnu::cold]] Error within(std::string_view context, const Error& error);
 
 }  // namespace stoker
 

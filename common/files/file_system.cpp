@@ -1,5 +1,6 @@
 #include "common/files/file_system.h"
 
+#include <algorithm>
 #include <new>
 
 #include "common/random.h"
@@ -50,3 +51,8 @@ Status FileSystem::replace(const Path& path, ByteView contents, Durability durab
 }
 
 }  // namespace stoker
+
+fmt::appender fmt::formatter<stoker::Path>::format(const stoker::Path& path,
+                                                   fmt::format_context& context) const {
+  return std::copy(path.native().begin(), path.native().end(), context.out());
+}

@@ -92,8 +92,5 @@ Result<std::string> read_file(FileSystem& files, const Path& path, Bytes limit);
 
 template <>
 struct fmt::formatter<std::filesystem::path> : fmt::formatter<fmt::string_view> {
-  template <class Context>
-  auto format(const std::filesystem::path& path, Context& context) const {
-    return fmt::format_to(context.out(), "{}", path.native());
-  }
+  fmt::appender format(const std::filesystem::path& path, fmt::format_context& context) const;
 };

@@ -57,7 +57,10 @@ class [[nodiscard]] Result {
     requires(std::is_convertible_v<U, T> && !std::is_same_v<std::remove_cvref_t<U>, Error> &&
              !std::is_same_v<std::remove_cvref_t<U>, Result>)
   Result(U&& value) : state_(std::in_place_index<0>, std::forward<U>(value)) {}
-  Result(Error error) : state_(std::in_place_index<1>, std::move(error)) {}
+  // Errors are rare, so the code that passes one on is kept out of each caller.
+  [[gnu::cold, gnu::noinline]] Result(const Error& error) : state_(std::in_place_index<1>, error) {}
+  [[gnu::cold, gnu::noinline]] Result(Error&& error)
+      : state_(std::in_place_index<1>, std::move(error)) {}
 
   bool ok() const { return state_.index() == 0; }
   explicit operator bool() const { return ok(); }
@@ -85,7 +88,8 @@ template <>
 class [[nodiscard]] Result<void> {
  public:
   Result() = default;
-  Result(Error error) : error_(std::move(error)) {}
+  [[gnu::cold, gnu::noinline]] Result(const Error& error) : error_(error) {}
+  [[gnu::cold, gnu::noinline]] Result(Error&& error) : error_(std::move(error)) {}
 
   bool ok() const { return !error_.has_value(); }
   explicit operator bool() const { return ok(); }
