@@ -16,3 +16,11 @@ add_compile_options(
   -Wno-restrict -Wno-maybe-uninitialized)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(-Wl,--as-needed)
+
+# Links programs with GNU ld, whatever the presets choose. mold 1.10 also takes batches from an
+# archive that nothing calls, so these would load libcurl and its dependencies at every start.
+function(stoker_link_only_what_is_used)
+  foreach(program IN LISTS ARGN)
+    target_link_options(${program} PRIVATE -fuse-ld=bfd)
+  endforeach()
+endfunction()

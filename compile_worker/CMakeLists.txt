@@ -14,4 +14,5 @@ add_executable(stoker-compile main.cpp)
 target_link_libraries(stoker-compile PRIVATE stoker_compile)
 add_dependencies(stoker-compile stoker-glsl stoker-nvrtc)
 
+stoker_link_only_what_is_used(stoker-compile stoker-glsl stoker-nvrtc)
 install(TARGETS stoker-compile stoker-glsl stoker-nvrtc)

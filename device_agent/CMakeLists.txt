@@ -1,7 +1,7 @@
 # What the supervisor and the executor both hold.
 set(both executor/control.cpp executor/torch_loader.cpp)
 add_library(stoker_backends STATIC ${both})
-stoker_sources(stoker_backends backends backends/cuda)
+stoker_sources(stoker_backends backends backends/cpu backends/cuda)
 target_include_directories(stoker_backends PUBLIC include)
 target_include_directories(stoker_backends PRIVATE ../services/client/include)
 target_link_libraries(stoker_backends PUBLIC stoker_common stoker_device_base ${CMAKE_DL_LIBS})
@@ -21,4 +21,5 @@ add_dependencies(stoker-agent stoker-executor)
 add_subdirectory(torch)
 add_subdirectory(vulkan)
 
+stoker_link_only_what_is_used(stoker-agent)
 install(TARGETS stoker-agent stoker-executor)

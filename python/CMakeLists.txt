@@ -3,8 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(stoker_native NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(stoker_native NB_SUPPRESS_WARNINGS)
+stoker_sources(stoker_native native)
 target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(stoker_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(stoker_native PRIVATE stoker_client)
@@ -24,8 +24,8 @@ endif()
 
 # For a host with another Python. scripts/gpu-bundle builds it.
 nanobind_add_module(stoker_native_abi3 NB_SUPPRESS_WARNINGS
-  BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION "${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}"
-  ${sources})
+  BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION "${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+stoker_sources(stoker_native_abi3 native)
 set_target_properties(stoker_native_abi3 PROPERTIES
   OUTPUT_NAME _native SUFFIX .abi3.so EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(stoker_native_abi3 PRIVATE stoker_client)

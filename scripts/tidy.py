@@ -1,11 +1,18 @@
-"""Runs clang-tidy on the given sources, skipping each whose inputs have passed before."""
+"""Runs clang-tidy on the given sources, and checks that each compiles without its batch.
+
+clang-tidy reads a source together with the rest of its batch (cmake/Sources.cmake), as the build
+does, so it parses their headers once. A unit is skipped if the same inputs have passed before.
+"""
 
 import hashlib
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -17,10 +24,31 @@ TIDY = [
     "clang-tidy-22",
     "--quiet",
     f"-p={BUILD}",
+    f"--config-file={ROOT / '.clang-tidy'}",
     "--extra-arg=-w",
     "--extra-arg=-Wno-unknown-warning-option",
     f"--extra-arg=-include{PRELUDE}",
 ]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What one run of the compiler builds: a batch of sources, or a single one."""
+
+    file: Path
+    command: str
+
+    def sources(self) -> list[Path]:
+        if not self.file.name.endswith(".batch.cpp"):
+            return [self.file]
+        return [ROOT / name for name in re.findall(r'#include "(.+)"', self.file.read_text())]
+
+    def checks(self) -> list[list[str]]:
+        """The commands that must all succeed."""
+        words = shlex.split(self.command)
+        compiler = [*words[: words.index("-o")], "-fsyntax-only"]
+        alone = [[*compiler, str(source)] for source in self.sources() if source != self.file]
+        return [[*TIDY, str(self.file)], *alone]
 
 
 def output_of(*command: str) -> str:
@@ -33,8 +61,8 @@ def digest_of(path: str) -> bytes:
     return hashlib.blake2b(file.read_bytes() if file.exists() else b"").digest()
 
 
-def inputs_by_source() -> dict[Path, list[str]]:
-    """Every file that the last build read for each source, the source first."""
+def inputs_by_unit() -> dict[Path, list[str]]:
+    """Every file that the last build read for each unit, its own file first."""
     inputs = {}
     for block in output_of("ninja", "-C", str(BUILD), "-t", "deps").split("\n\n"):
         if paths := [line.strip() for line in block.splitlines()[1:]]:
@@ -42,32 +70,44 @@ def inputs_by_source() -> dict[Path, list[str]]:
     return inputs
 
 
-def main(files: list[str]) -> int:
+def units_with(files: list[str]) -> list[Unit]:
+    """The units that build these files. Headers are checked through the sources that use them."""
+    wanted = {Path(file).resolve() for file in files}
     database = json.loads((BUILD / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
-    inputs = inputs_by_source()
+    units = {
+        entry["file"]: Unit(Path(entry["file"]).resolve(), entry["command"]) for entry in database
+    }
+    return [unit for unit in units.values() if wanted.intersection(unit.sources())]
+
+
+def main(files: list[str]) -> int:
+    inputs = inputs_by_unit()
     settings = output_of(TIDY[0], "--version") + (ROOT / ".clang-tidy").read_text()
 
-    def stamp(source: Path) -> Path:
+    def stamp(unit: Unit) -> Path | None:
+        """The file that records a pass, or None for a unit that has not been built yet."""
+        if unit.file not in inputs:
+            return None
         key = hashlib.blake2b(digest_size=20)
-        key.update(f"{settings} {TIDY} {commands[source]}".replace(str(ROOT), "").encode())
-        for path in [str(PRELUDE), *inputs[source]]:
+        key.update(f"{settings} {unit.checks()}".replace(str(ROOT), "").encode())
+        for path in [str(PRELUDE), *inputs[unit.file]]:
             key.update(digest_of(path))
         return PASSED / key.hexdigest()
 
-    def check(source: Path) -> bool:
-        passed = stamp(source) if source in inputs else None
-        result = subprocess.run([*TIDY, source], check=False, capture_output=True, text=True)
-        report = result.stdout + result.stderr if result.returncode else ""
-        print(f"  {source.relative_to(ROOT)}\n{report}", end="", flush=True)
-        if passed and result.returncode == 0:
+    def check(unit: Unit) -> bool:
+        results = [
+            subprocess.run(command, cwd=BUILD, check=False, capture_output=True, text=True)
+            for command in unit.checks()
+        ]
+        failures = [result.stdout + result.stderr for result in results if result.returncode]
+        print(f"  {unit.file.relative_to(ROOT)}\n{''.join(failures)}", end="", flush=True)
+        if not failures and (passed := stamp(unit)):
             passed.touch()
-        return result.returncode == 0
+        return not failures
 
-    # Headers are checked through the sources that include them.
-    sources = [path for file in files if (path := Path(file).resolve()) in commands]
-    changed = [source for source in sources if source not in inputs or not stamp(source).exists()]
-    print(f"{len(changed)} of {len(sources)} sources have changed since they passed", flush=True)
+    units = units_with(files)
+    changed = [unit for unit in units if not ((passed := stamp(unit)) and passed.exists())]
+    print(f"{len(changed)} of {len(units)} units have changed since they passed", flush=True)
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return 0 if all(list(pool.map(check, changed))) else 1

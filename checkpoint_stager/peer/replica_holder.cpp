@@ -14,7 +14,7 @@ namespace stoker::checkpoint {
 namespace {
 
 /// A host speaks every second.
-constexpr Duration kSilenceAllowed = 5s;
+constexpr Duration kSenderSilenceAllowed = 5s;
 constexpr Duration kTendPeriod = 500ms;
 
 bool is_ahead_of_storage(const Place& place) {
@@ -220,7 +220,7 @@ void ReplicaHolder::settle(const Path& directory, std::function<void()> done) {
 void ReplicaHolder::tend() {
   std::vector<std::shared_ptr<StagedSave>> stranded;
   for (auto& [key, source] : sources_) {
-    const bool is_lost = context_.clock.now() - source.heard > kSilenceAllowed;
+    const bool is_lost = context_.clock.now() - source.heard > kSenderSilenceAllowed;
     for (const Place& place : source.ring->places) {
       if (is_lost && is_ahead_of_storage(place)) {
         stranded.push_back(place.save);

@@ -37,7 +37,7 @@ Status PartStream::receive(std::span<std::byte> into) const {
     } else if (count == 0 || (errno != EAGAIN && errno != EINTR)) {
       return fail(Code::kCancelled, "the trainer stopped before it had sent all of it");
     } else if (!wait_readable(socket_.get(), Deadline::after(timeout_))) {
-      return fail(Code::kTimeout, "the trainer sent nothing for {}", to_string(timeout_));
+      return fail(Code::kTimeout, "the trainer sent nothing for {}", stoker::to_string(timeout_));
     }
   }
   return {};

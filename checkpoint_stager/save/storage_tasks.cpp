@@ -10,8 +10,6 @@
 namespace stoker::checkpoint {
 namespace {
 
-using enum CommitStatus::State;
-
 Error store_is_away() { return {Code::kOutage, "the store is away"}; }
 
 /// The commit of one rank's part and what follows it, on a queue's thread.
@@ -31,11 +29,11 @@ struct CommitTask {
     const trace::Span span("commit");
     const CommitStatus status = attempt_commit(may_commit);
     const std::shared_ptr<Claim> claim = destination.claim();
-    const bool tidies_directory = status.state == kCommittedNow && claim;
-    if (status.state == kSuperseded) {
+    const bool tidies_directory = status.state == CommitStatus::State::kCommittedNow && claim;
+    if (status.state == CommitStatus::State::kSuperseded) {
       destination.store().discard_part(destination.path(), part);
     }
-    if (status.state == kCommittedNow) {
+    if (status.state == CommitStatus::State::kCommittedNow) {
       clean(
           [&] { return remove_replaced(destination, part.save, status.replaced, flags->is_live); });
     }
@@ -64,9 +62,11 @@ struct CommitTask {
       return try_commit(destination, part, may_commit);
     });
     CommitStatus status =
-        tried ? *tried : CommitStatus{.state = kUncertain, .refusal = {tried.error()}};
+        tried ? *tried
+              : CommitStatus{.state = CommitStatus::State::kUncertain, .refusal = {tried.error()}};
     // A refusal may be another node's notice, which says nothing of the store as seen from here.
-    if (status.state != kRefused && status.refusal.error.code == Code::kOutage) {
+    if (status.state != CommitStatus::State::kRefused &&
+        status.refusal.error.code == Code::kOutage) {
       flags->is_store_away = true;
     }
     return status;
@@ -80,7 +80,7 @@ struct CommitTask {
   }
 };
 
-Status write(const CommitTask& task, const PartSource& source) {
+Status write_own_part(const CommitTask& task, const PartSource& source) {
   STOKER_TRY(write_part(task.destination, task.part, source));
   if (const auto* stream = std::get_if<std::shared_ptr<PartStream>>(&source)) {
     (*stream)->acknowledge();
@@ -124,6 +124,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
   if (claim) {
     claim->begin_write();
   }
+  using enum CommitStatus::State;
   context.queues.submit(save.destination.store().queue(), [task, claim, source = save.start_write(),
                                                            request = save.sealed_by,
                                                            on_written = std::move(
@@ -135,7 +136,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
         return store_is_away();
       }
       update_lease_of_departed(claim);
-      return source ? write(task, *source) : Status();
+      return source ? write_own_part(task, *source) : Status();
     });
     source.reset();
     if (!written && written.error().code == Code::kOutage) {

@@ -6,9 +6,9 @@
 namespace stoker::checkpoint {
 namespace {
 
-constexpr std::string_view kFailed = ".failed";
-constexpr std::string_view kSkipped = ".skipped";
-constexpr std::string_view kGone = ".gone";
+constexpr std::string_view kFailedSuffix = ".failed";
+constexpr std::string_view kSkippedSuffix = ".skipped";
+constexpr std::string_view kGoneSuffix = ".gone";
 constexpr uint64_t kSavesToOutlast = 256;
 constexpr Bytes kMaxNoticeSize = kibibytes(64);
 
@@ -22,8 +22,8 @@ std::vector<Notice> list_notices(FileSystem& files, const Path& directory) {
   if (const Result<std::vector<std::string>> names = files.list(directory)) {
     for (const std::string& name : *names) {
       const std::optional<PartFileName> parsed = parse_part_file_name(name);
-      if (parsed &&
-          (parsed->suffix == kFailed || parsed->suffix == kSkipped || parsed->suffix == kGone)) {
+      if (parsed && (parsed->suffix == kFailedSuffix || parsed->suffix == kSkippedSuffix ||
+                     parsed->suffix == kGoneSuffix)) {
         notices.push_back({directory / name, *parsed});
       }
     }
@@ -58,18 +58,19 @@ Refusal departure_of(uint32_t rank) {
 
 void post_refusal(FileSystem& files, const Path& notices, const SaveInfo& save, uint32_t rank,
                   const Refusal& refusal) {
-  post(files, notices / part_file_name(save, rank, refusal.skipped ? kSkipped : kFailed),
+  post(files,
+       notices / part_file_name(save, rank, refusal.skipped ? kSkippedSuffix : kFailedSuffix),
        fmt::format("{} {}", name_of(refusal.error.code), refusal.error.message));
 }
 
 void post_departure(FileSystem& files, const Path& notices, const SaveInfo& save, uint32_t rank) {
-  post(files, notices / part_file_name(save, rank, kGone), "");
+  post(files, notices / part_file_name(save, rank, kGoneSuffix), "");
 }
 
 void withdraw_departure(FileSystem& files, const Path& notices, const std::string& attempt,
                         uint32_t rank) {
   for (const auto& [path, name] : list_notices(files, notices)) {
-    if (name.suffix == kGone && name.attempt == attempt && name.rank == rank) {
+    if (name.suffix == kGoneSuffix && name.attempt == attempt && name.rank == rank) {
       (void)files.remove(path);
     }
   }
@@ -79,10 +80,11 @@ std::optional<Refusal> find_refusal(FileSystem& files, const Path& notices, cons
   std::optional<Refusal> departure;
   for (const Notice& notice : list_notices(files, notices)) {
     const PartFileName& name = notice.name;
-    if (name.suffix != kGone && name.of(save)) {
-      return Refusal{read_error(files, notice), name.suffix == kSkipped};
+    if (name.suffix != kGoneSuffix && name.of(save)) {
+      return Refusal{read_error(files, notice), name.suffix == kSkippedSuffix};
     }
-    if (name.suffix == kGone && name.attempt == save.attempt && name.sequence <= save.sequence) {
+    if (name.suffix == kGoneSuffix && name.attempt == save.attempt &&
+        name.sequence <= save.sequence) {
       departure = departure_of(name.rank);
     }
   }

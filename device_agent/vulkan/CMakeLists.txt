@@ -3,12 +3,13 @@ find_path(STOKER_VULKAN_HEADERS vulkan/vulkan_core.h REQUIRED)
 find_path(STOKER_SPIRV_HEADERS spirv/unified1/spirv.hpp REQUIRED)
 
 # Apart, for the fuzzer.
-add_library(stoker_spirv STATIC loop_guard.cpp reflection.cpp spirv_module.cpp)
+set(spirv loop_guard.cpp reflection.cpp spirv_module.cpp)
+add_library(stoker_spirv STATIC)
+stoker_batch(stoker_spirv spirv ${spirv})
 target_include_directories(stoker_spirv PUBLIC ../include "${STOKER_SPIRV_HEADERS}")
 
-add_library(stoker_vulkan MODULE
-  adapter.cpp api.cpp device.cpp imported_memory.cpp kernel.cpp plugin.cpp shader_features.cpp
-  stream.cpp device_listing.cpp)
+add_library(stoker_vulkan MODULE)
+stoker_sources(stoker_vulkan . EXCEPT ${spirv})
 target_include_directories(stoker_vulkan PRIVATE "${STOKER_VULKAN_HEADERS}")
 target_link_libraries(stoker_vulkan PRIVATE stoker_spirv ${CMAKE_DL_LIBS})
 

@@ -33,7 +33,7 @@ struct PythonLookup {
 
 /// `blocking`, for the calls that cannot fail.
 template <class Call>
-auto waiting(const Call& call) {
+auto wait_for_cache(const Call& call) {
   return blocking([&] { return Result<decltype(call())>(call()); });
 }
 
@@ -69,7 +69,7 @@ void open_client(Client* self, std::string space, double timeout) {
 
 PythonLookup get(Client& client, std::string name, Fields fields) {
   const cache::Key key = key_of(std::move(name), std::move(fields));
-  cache::Lookup lookup = waiting([&] { return client.get(key); });
+  cache::Lookup lookup = wait_for_cache([&] { return client.get(key); });
   PythonLookup result(lookup);
   cache::recycle(std::move(lookup.value));
   return result;
@@ -81,14 +81,14 @@ std::vector<PythonLookup> get_many(Client& client, std::vector<std::string> name
   for (std::string& name : names) {
     keys.push_back({std::move(name)});
   }
-  const auto lookups = waiting([&] { return client.get(keys); });
+  const auto lookups = wait_for_cache([&] { return client.get(keys); });
   return std::vector<PythonLookup>(lookups.begin(), lookups.end());
 }
 
 nb::tuple get_or_lease(Client& client, std::string name, Fields fields, double patience) {
   const cache::Key key = key_of(std::move(name), std::move(fields));
   const auto wait = milliseconds_of(patience, "patience");
-  cache::Claim claim = waiting([&] { return client.get_or_lease(key, wait); });
+  cache::Claim claim = wait_for_cache([&] { return client.get_or_lease(key, wait); });
   return nb::make_tuple(PythonLookup(claim.lookup),
                         claim.lease ? nb::cast(std::move(claim.lease)) : nb::none());
 }

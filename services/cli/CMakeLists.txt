@@ -7,4 +7,5 @@ target_compile_options(stoker PRIVATE -Og)
 add_executable(stoker-c++ cxx/main.cpp)
 target_link_libraries(stoker-c++ PRIVATE stoker_client)
 
+stoker_link_only_what_is_used(stoker-c++)
 install(TARGETS stoker stoker-c++)

@@ -1,13 +1,11 @@
 #include "services/cli/cache_reports.h"
 
-#include <nlohmann/json.hpp>
-
 #include "common/text.h"
+#include "services/cli/json.h"
 
 namespace stoker::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using Cause = schema::CacheExplain::Cause;
 using Difference = schema::CacheExplain::Difference::Reader;
 using Miss = schema::CacheExplain::Miss::Reader;

@@ -8,11 +8,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
-
 #include "common/text.h"
 #include "common/version.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/cli/readings.h"
 #include "services/contracts/compile/nvrtc_installation.h"
@@ -20,8 +19,6 @@
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct Finding {
   std::string name;

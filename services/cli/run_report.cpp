@@ -1,14 +1,12 @@
 #include "services/cli/run_report.h"
 
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "common/clock.h"
+#include "services/cli/json.h"
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct Totals {
   /// By result.

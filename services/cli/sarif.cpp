@@ -3,14 +3,12 @@
 #include <fmt/core.h>
 
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "common/version.h"
+#include "services/cli/json.h"
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 std::string uri_of(const std::string& path) {
   constexpr std::string_view kPlain =

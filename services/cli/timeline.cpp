@@ -1,14 +1,12 @@
 #include "services/cli/timeline.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "services/cli/json.h"
 #include "services/rpc/message.h"
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr std::size_t kMostSpans = 1'000'000;
 /// Above any that Linux gives a thread.

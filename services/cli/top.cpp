@@ -6,10 +6,9 @@
 #include <termios.h>
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
-
 #include "common/text.h"
 #include "services/cli/foreground.h"
+#include "services/cli/json.h"
 #include "services/cli/readings.h"
 
 namespace stoker::cli {
@@ -31,7 +30,6 @@ struct Row {
   Unit unit;
 };
 
-using Json = nlohmann::ordered_json;
 using enum Daemon;
 using enum Unit;
 

@@ -1,5 +1,5 @@
-add_library(stoker_host STATIC)
-stoker_sources(stoker_host .)
+add_library(stoker_host STATIC command_line.cpp)
+stoker_sources(stoker_host . EXCEPT command_line.cpp)
 target_link_libraries(stoker_host
   PUBLIC stoker_stack prometheus-cpp::core
   PRIVATE civetweb::civetweb CLI11::CLI11 PkgConfig::systemd spdlog::spdlog

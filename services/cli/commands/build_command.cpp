@@ -1,10 +1,10 @@
 #include <CLI/CLI.hpp>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "common/clock.h"
 #include "common/text.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/cli/readings.h"
 #include "services/cli/sarif.h"
@@ -16,8 +16,6 @@
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct BuildOptions {
   BuildRequest request;
@@ -44,8 +42,8 @@ BuildRequest request_for(const BuildOptions& options) {
   return request;
 }
 
-void print_json(const BuildOptions& options, const Result<Artifact>& built,
-                const std::vector<Diagnostic>& diagnostics) {
+void print_build_as_json(const BuildOptions& options, const Result<Artifact>& built,
+                         const std::vector<Diagnostic>& diagnostics) {
   Json report{{"ok", built.ok()}, {"cached", built && built->origin == BuildOrigin::kCache}};
   if (built) {
     constexpr std::array kOrigins{"cache", "pool", "local", "unkeyed"};
@@ -101,7 +99,7 @@ Result<Artifact> build_showing_progress(const BuildRequest& request) {
   return Compiler().build(request);
 }
 
-Result<int> build(const BuildOptions& options) {
+Result<int> build_source(const BuildOptions& options) {
   for (const std::string& written : {options.output, options.sarif}) {
     if (compile::Stamp::of(written).same_file(compile::Stamp::of(options.request.path))) {
       return fail(Code::kInvalidArgument, "{} is the source; name another file to write", written);
@@ -113,7 +111,7 @@ Result<int> build(const BuildOptions& options) {
   }
   if (!built && built.error().code != Code::kCompileError) {
     if (options.json) {
-      print_json(options, built, {});
+      print_build_as_json(options, built, {});
     }
     return built.error();
   }
@@ -128,7 +126,7 @@ Result<int> build(const BuildOptions& options) {
     STOKER_TRY(compile::write_output(options.sarif, format_sarif(diagnostics, built.ok()), false));
   }
   if (options.json) {
-    print_json(options, built, diagnostics);
+    print_build_as_json(options, built, diagnostics);
   } else if (built) {
     print_summary(options, *built);
   }
@@ -141,7 +139,7 @@ void add_build_command(Commands& commands) {
   const auto options = std::make_shared<BuildOptions>();
   CLI::App& command = commands.add("build", "Build a kernel through the pool and the cache",
                                    "stoker build scale.cpp --target cpu -o scale.so -- -O3",
-                                   [options] { return build(*options); });
+                                   [options] { return build_source(*options); });
   command.add_option("FILE", options->request.path, "The source")->required();
   command.add_option("FLAGS", options->request.options, "More compiler flags, after --");
   command

@@ -10,7 +10,7 @@ namespace {
 
 using cache::Admin;
 
-struct Arguments {
+struct CacheArguments {
   bool json = false;
   Admin::Scope scope;
   std::string file;
@@ -32,7 +32,7 @@ std::invoke_result_t<Work, Admin&> showing_progress(const std::string& task, con
   return work(admin);
 }
 
-Result<Admin::Swept> sweep(const std::string& task, const Arguments& arguments,
+Result<Admin::Swept> sweep(const std::string& task, const CacheArguments& arguments,
                            Admin::Action action) {
   return showing_progress(task, [&](Admin& admin) { return admin.sweep(arguments.scope, action); });
 }
@@ -42,14 +42,14 @@ std::string namespace_problem(const std::string& space) {
   return valid ? "" : valid.error().message;
 }
 
-Result<int> stats(const Arguments& arguments) {
+Result<int> stats(const CacheArguments& arguments) {
   STOKER_ASSIGN(Admin admin, Admin::open({}));
   STOKER_ASSIGN(const auto reply, admin.stats());
   print_stats(reply.get(), arguments.format());
   return 0;
 }
 
-Result<int> list(const Arguments& arguments) {
+Result<int> list_entries(const CacheArguments& arguments) {
   STOKER_ASSIGN(Admin admin, Admin::open({}));
   EntryPrinter printer(arguments.format());
   STOKER_TRY(admin.list(arguments.scope, false, [&](Admin::Entries entries) {
@@ -62,20 +62,20 @@ Result<int> list(const Arguments& arguments) {
   return 0;
 }
 
-Result<int> explain(const Arguments& arguments) {
+Result<int> explain(const CacheArguments& arguments) {
   const auto ask = [&](Admin& admin) { return admin.explain(arguments.scope, arguments.limit); };
   STOKER_ASSIGN(const auto reply, showing_progress("comparing keys", ask));
   print_misses(reply->getMisses(), arguments.format());
   return 0;
 }
 
-Result<int> verify(const Arguments& arguments) {
+Result<int> verify_entries(const CacheArguments& arguments) {
   STOKER_ASSIGN(const auto swept, sweep("verifying", arguments, Admin::Action::VERIFY));
   print_verified(swept, arguments.format());
   return swept.damaged.empty() ? 0 : 1;
 }
 
-Result<int> pin(const Arguments& arguments) {
+Result<int> pin(const CacheArguments& arguments) {
   STOKER_ASSIGN(const auto swept, arguments.undo
                                       ? sweep("unpinning", arguments, Admin::Action::UNPIN)
                                       : sweep("pinning", arguments, Admin::Action::PIN));
@@ -87,14 +87,14 @@ Result<int> pin(const Arguments& arguments) {
   return 0;
 }
 
-Result<int> clear(const Arguments& arguments) {
+Result<int> clear(const CacheArguments& arguments) {
   const auto action = arguments.pinned ? Admin::Action::CLEAR_PINNED_TOO : Admin::Action::CLEAR;
   STOKER_ASSIGN(const auto swept, sweep("clearing", arguments, action));
   print_swept("cleared", swept, arguments.format());
   return 0;
 }
 
-Result<int> export_bundle(const Arguments& arguments) {
+Result<int> export_bundle(const CacheArguments& arguments) {
   const auto write = [&](Admin& admin) {
     return admin.export_to(local_file_system(), arguments.file, arguments.scope);
   };
@@ -103,7 +103,7 @@ Result<int> export_bundle(const Arguments& arguments) {
   return 0;
 }
 
-Result<int> import_bundle(const Arguments& arguments) {
+Result<int> import_bundle(const CacheArguments& arguments) {
   const auto read = [&](Admin& admin) {
     return admin.import_from(local_file_system(), arguments.file, arguments.scope.space);
   };
@@ -116,10 +116,10 @@ Result<int> import_bundle(const Arguments& arguments) {
 struct Group {
   Commands& commands;
   CLI::App& parent;
-  std::shared_ptr<Arguments> arguments = std::make_shared<Arguments>();
+  std::shared_ptr<CacheArguments> arguments = std::make_shared<CacheArguments>();
 
   CLI::App& add(const std::string& name, const std::string& purpose, const std::string& example,
-                Result<int> (*run)(const Arguments&)) const {
+                Result<int> (*run)(const CacheArguments&)) const {
     const auto action = [run, given = arguments]() -> Result<int> {
       if (given->scope.space.empty()) {
         STOKER_ASSIGN(given->scope.space, cache::namespace_from_environment(""));
@@ -147,17 +147,17 @@ struct Group {
 void add_cache_commands(Commands& commands) {
   const Group group{commands, commands.group("cache", "Inspect, move and trim the cache",
                                              "stoker cache explain torch/")};
-  Arguments& arguments = *group.arguments;
+  CacheArguments& arguments = *group.arguments;
 
   group.add("stats", "Show the cache's size, hits and misses", "stats", stats);
-  group.scoped(group.add("ls", "List entries", "ls --json", list));
+  group.scoped(group.add("ls", "List entries", "ls --json", list_entries));
   group.scoped(group.add("explain", "Say why recent lookups missed", "explain -n 5", explain))
       .add_option("-n,--limit", arguments.limit, "How many misses, newest first")
       ->type_name("N")
       ->check(CLI::Range(1, 1000).description(""))
       ->capture_default_str();
   group.scoped(group.add("verify", "Remove entries that fail their digests; exits with 1 if any do",
-                         "verify", verify));
+                         "verify", verify_entries));
   group
       .scoped(group.add("pin", "Keep the present entries from eviction and from `clear`",
                         "pin --namespace release-3", pin))

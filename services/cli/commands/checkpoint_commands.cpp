@@ -1,10 +1,10 @@
 #include <fmt/chrono.h>
 
 #include <CLI/CLI.hpp>
-#include <nlohmann/json.hpp>
 
 #include "common/text.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/restore.h"
@@ -18,9 +18,8 @@ namespace stoker::cli {
 namespace {
 
 using namespace checkpoint;
-using Json = nlohmann::ordered_json;
 
-struct Arguments {
+struct CheckpointArguments {
   std::string directory;
   std::optional<int64_t> step;
   bool json = false;
@@ -44,13 +43,13 @@ auto read_showing_progress(std::string_view doing, const Step& step, const Read&
   });
 }
 
-Status wait_for_stager(const Arguments& arguments) {
+Status wait_for_stager(const CheckpointArguments& arguments) {
   const ProgressLine line("waiting for the stager's pending writes");
   return settle(Stack(), arguments.directory);
 }
 
 /// The steps of a directory, or the one checkpoint that it is.
-Result<Listing> find_steps(const Arguments& arguments) {
+Result<Listing> find_steps(const CheckpointArguments& arguments) {
   FileSystem& files = s3::process_storage();
   STOKER_TRY(with_retries([&] { return files.list(arguments.directory); }));
   STOKER_ASSIGN(Listing listing, list_steps({}, files, arguments.directory));
@@ -71,7 +70,7 @@ std::string saved_at(const Step& step) {
   return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(seconds));
 }
 
-Json describe(const Step& step, const Listing& listing) {
+Json step_as_json(const Step& step, const Listing& listing) {
   return {{"step", step.save.step},
           {"status", status_name(step)},
           {"path", step.path.native()},
@@ -99,13 +98,13 @@ std::string note_on(const Step& step, const Listing& listing) {
   return step.in_memory ? "in memory" : step.nans.keys.empty() ? "" : "has NaNs";
 }
 
-Result<int> list(const Arguments& arguments) {
+Result<int> list_checkpoints(const CheckpointArguments& arguments) {
   STOKER_ASSIGN(const Listing listing, find_steps(arguments));
   const std::vector<Step>& steps = listing.steps;
   if (arguments.json) {
     Json described = Json::array();
     for (const Step& step : steps) {
-      described.push_back(describe(step, listing));
+      described.push_back(step_as_json(step, listing));
     }
     print({{"steps", described}});
     return 0;
@@ -148,7 +147,7 @@ Result<std::optional<std::vector<Error>>> examine(const Step& step) {
   return problems;
 }
 
-Result<int> verify(const Arguments& arguments) {
+Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
   STOKER_ASSIGN(const Listing listing, find_steps(arguments));
   Json verdicts = Json::array();
@@ -190,7 +189,7 @@ Result<int> verify(const Arguments& arguments) {
   return any_damaged ? 1 : 0;
 }
 
-Result<int> export_step(const Arguments& arguments) {
+Result<int> export_step(const CheckpointArguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
   STOKER_ASSIGN(const Listing listing, find_steps(arguments));
   STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
@@ -226,7 +225,7 @@ Result<int> export_step(const Arguments& arguments) {
   return 0;
 }
 
-Result<int> rewind(const Arguments& arguments) {
+Result<int> rewind(const CheckpointArguments& arguments) {
   STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
   const auto check = [](const Step& step) -> Status {
     STOKER_ASSIGN(const auto problems, examine(step));
@@ -241,7 +240,7 @@ Result<int> rewind(const Arguments& arguments) {
 }  // namespace
 
 void add_checkpoint_commands(Commands& commands) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<CheckpointArguments>();
   CLI::App& group = commands.group("checkpoint", "List, verify, export and rewind checkpoints",
                                    "stoker checkpoint ls runs/gpt2");
   const auto add = [&](const std::string& name, const std::string& purpose,
@@ -254,9 +253,10 @@ void add_checkpoint_commands(Commands& commands) {
     command.add_flag("--json", arguments->json, "Report as JSON");
     return command;
   };
-  add("ls", "List steps, most recently saved first", "stoker checkpoint ls runs/gpt2", list);
+  add("ls", "List steps, most recently saved first", "stoker checkpoint ls runs/gpt2",
+      list_checkpoints);
   add("verify", "Check every stored byte against its checksum; exits with 1 on damage",
-      "stoker checkpoint verify runs/gpt2 --step 1200", verify);
+      "stoker checkpoint verify runs/gpt2 --step 1200", verify_checkpoints);
   CLI::App& exporter =
       add("export", "Write the newest step's tensors as one safetensors file",
           "stoker checkpoint export runs/gpt2 --prefix model. -o model.safetensors", export_step);

@@ -1,21 +1,17 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <nlohmann/json.hpp>
 
 #include "common/bytes.h"
 #include "common/process/subprocess.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "stoker/device.h"
 
 namespace stoker::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
-
-void print_json(const DeviceList& list) {
+void print_devices_as_json(const DeviceList& list) {
   Json report{{"devices", Json::array()}, {"absent", list.absent}, {"published", Json::array()}};
   for (const DeviceInfo& device : list.devices) {
     report["devices"].push_back({{"name", device.name},
@@ -41,7 +37,7 @@ void print_json(const DeviceList& list) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void print_text(const DeviceList& list) {
+void print_devices(const DeviceList& list) {
   for (const DeviceInfo& device : list.devices) {
     fmt::print("{:<8} {}, {} compute units, {}\n", device.name.substr(0, device.name.find('@')),
                device.model, device.compute_units, Bytes{device.memory_bytes});
@@ -71,7 +67,7 @@ struct ListOptions {
 
 Result<int> devices(const ListOptions& options) {
   STOKER_ASSIGN(const DeviceList list, list_devices({}, options.address));
-  options.as_json ? print_json(list) : print_text(list);
+  options.as_json ? print_devices_as_json(list) : print_devices(list);
   return 0;
 }
 

@@ -3,15 +3,15 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
-#include <nlohmann/json.hpp>
 
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/stack/keys.h"
 
 namespace stoker::cli {
 namespace {
 
-struct Options {
+struct KeyOptions {
   std::string key;
   std::string name;
   std::string rights;
@@ -23,7 +23,7 @@ struct Options {
   KeyOwner owner() const { return stager ? KeyOwner::kStager : KeyOwner::kStack; }
 };
 
-Result<Home> home_of(const Options& options) {
+Result<Home> home_of(const KeyOptions& options) {
   if (options.system) {
     ::umask(0027);  // The daemons read these files through their group.
   }
@@ -52,14 +52,14 @@ Status edit_and_reload(const Home& home, KeyOwner owner, const std::string& key,
   return {};
 }
 
-Result<int> show(const Options& options) {
+Result<int> show(const KeyOptions& options) {
   STOKER_ASSIGN(const Home home, home_of(options));
   STOKER_ASSIGN(const rpc::Identity identity, identity_of(home, options.owner()));
   fmt::print("{}\n", identity.public_key);
   return 0;
 }
 
-Result<int> allow(const Options& options) {
+Result<int> allow(const KeyOptions& options) {
   STOKER_ASSIGN(const Home home, home_of(options));
   STOKER_TRY(read_allow_list(home, options.owner()));
   if (options.name.find_first_of("# \t\r\n") != std::string::npos) {
@@ -71,7 +71,7 @@ Result<int> allow(const Options& options) {
   return 0;
 }
 
-Result<int> revoke(const Options& options) {
+Result<int> revoke(const KeyOptions& options) {
   STOKER_ASSIGN(const Home home, home_of(options));
   STOKER_ASSIGN(rpc::AllowList keys, read_allow_list(home, options.owner()));
   std::erase_if(keys, [&](const auto& entry) {
@@ -87,10 +87,10 @@ Result<int> revoke(const Options& options) {
   return 0;
 }
 
-Result<int> list(const Options& options) {
+Result<int> list_keys(const KeyOptions& options) {
   STOKER_ASSIGN(const Home home, home_of(options));
   STOKER_ASSIGN(const rpc::AllowList keys, read_allow_list(home, options.owner()));
-  auto entries = nlohmann::ordered_json::array();
+  auto entries = Json::array();
   for (const auto& [key, grant] : keys) {
     if (!options.as_json) {
       fmt::print("{}\n", format_grant(key, grant));
@@ -103,7 +103,7 @@ Result<int> list(const Options& options) {
     }
   }
   if (options.as_json) {
-    fmt::print("{}\n", entries.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+    fmt::print("{}\n", entries.dump(2, ' ', false, Json::error_handler_t::replace));
   }
   return 0;
 }
@@ -111,7 +111,7 @@ Result<int> list(const Options& options) {
 }  // namespace
 
 void add_key_commands(Commands& commands) {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<KeyOptions>();
   CLI::App* keys =
       &commands.group("keys", "Say which other hosts may use these daemons", "stoker keys ls");
   commands.add(
@@ -138,7 +138,7 @@ void add_key_commands(Commands& commands) {
   commands
       .add(
           "ls", "List the keys that are let in", "stoker keys ls",
-          [options] { return list(*options); }, keys)
+          [options] { return list_keys(*options); }, keys)
       .add_flag("--json", options->as_json, "Report as JSON");
   for (CLI::App* command : keys->get_subcommands({})) {
     command->add_flag("--system", options->system,

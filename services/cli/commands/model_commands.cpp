@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <nlohmann/json.hpp>
 
 #include "common/text.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/client/model/archive.h"
 #include "services/client/model/npy.h"
@@ -14,11 +14,9 @@
 namespace stoker::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr Bytes kLargestInput = gibibytes(16);
 
-struct Options {
+struct ModelArguments {
   std::string file;
   bool as_json = false;
   std::string device = "cpu";
@@ -27,7 +25,7 @@ struct Options {
   std::string output;
 };
 
-Result<model::Description> describe(const std::string& file) {
+Result<model::Description> describe_archive(const std::string& file) {
   Result<model::Archive> archive = model::open_archive(file);
   if (!archive) {
     return within("cannot read " + printable(file), archive.error());
@@ -35,9 +33,7 @@ Result<model::Description> describe(const std::string& file) {
   return std::move(archive->description);
 }
 
-Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
-
-void print_json(const model::Description& model) {
+void print_model_as_json(const model::Description& model) {
   Json inputs = Json::array();
   for (const model::Input& input : model.inputs) {
     Json shape = Json::array();
@@ -65,7 +61,7 @@ void print_json(const model::Description& model) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-void print_text(const model::Description& model) {
+void print_model(const model::Description& model) {
   const auto row = [](std::string_view name, std::string_view value) {
     fmt::print("{:<9}{}\n", name, value);
   };
@@ -85,9 +81,9 @@ void print_text(const model::Description& model) {
                   model.embeds_weights ? ", in its library: each client has a copy" : ""));
 }
 
-Result<int> inspect(const Options& options) {
-  STOKER_ASSIGN(const auto model, describe(options.file));
-  options.as_json ? print_json(model) : print_text(model);
+Result<int> inspect(const ModelArguments& options) {
+  STOKER_ASSIGN(const auto model, describe_archive(options.file));
+  options.as_json ? print_model_as_json(model) : print_model(model);
   return 0;
 }
 
@@ -108,7 +104,7 @@ Status write_output(const Tensor& tensor, const Path& file) {
   return local_file_system().replace(file, bytes_of(bytes), Durability::kUnsynced);
 }
 
-Result<std::vector<Tensor>> load_and_call(const Options& options) {
+Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   std::vector<model::Array> arrays;
   for (const std::string& file : options.inputs) {
     STOKER_ASSIGN(arrays.emplace_back(), read_input(file));
@@ -127,7 +123,7 @@ Result<std::vector<Tensor>> load_and_call(const Options& options) {
   return model.run(inputs);
 }
 
-Result<int> run(const Options& options) {
+Result<int> run_model(const ModelArguments& options) {
   STOKER_ASSIGN(const auto outputs, load_and_call(options));
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& output = outputs[i];
@@ -145,8 +141,8 @@ Result<int> run(const Options& options) {
 }
 
 /// Only PyTorch can compile a program. The archive is checked here first, as for any other use.
-Result<int> build(const Options& options) {
-  STOKER_ASSIGN(const auto model, describe(options.file));
+Result<int> build_model(const ModelArguments& options) {
+  STOKER_ASSIGN(const auto model, describe_archive(options.file));
   if (model.is_package) {
     return fail(Code::kInvalidArgument,
                 "{} is a package already; build from what torch.export.save wrote",
@@ -165,12 +161,12 @@ Result<int> build(const Options& options) {
 }  // namespace
 
 void add_model_commands(Commands& commands) {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<ModelArguments>();
   CLI::App& group =
       commands.group("model", "Inspect, build and run the .pt2 archives of torch.export",
                      "stoker model inspect net.pt2");
   const auto add = [&](const char* name, const char* purpose, const char* example,
-                       Result<int> (*action)(const Options&)) -> CLI::App& {
+                       Result<int> (*action)(const ModelArguments&)) -> CLI::App& {
     CLI::App& command = commands.add(
         name, purpose, example, [options, action] { return action(*options); }, &group);
     command.add_option("FILE", options->file, "The .pt2 archive")->required();
@@ -183,7 +179,7 @@ void add_model_commands(Commands& commands) {
 
   CLI::App& building =
       add("build", "Compile an exported program into a package, once for a cluster",
-          "stoker model build net.pt2 -o net-cpu.pt2", build);
+          "stoker model build net.pt2 -o net-cpu.pt2", build_model);
   building.add_option("--target", options->target,
                       "cpu, or a GPU such as sm_90; a program exported on a CPU needs none");
   building.add_option("-o,--output", options->output, "Where to write the package")
@@ -191,7 +187,7 @@ void add_model_commands(Commands& commands) {
       ->type_name("FILE");
 
   CLI::App& running = add("run", "Call a model once on the agent",
-                          "stoker model run net-cpu.pt2 --input x.npy -o results", run);
+                          "stoker model run net-cpu.pt2 --input x.npy -o results", run_model);
   running.add_option("--input", options->inputs, "Each input in turn, as numpy.save writes it")
       ->type_name("FILE")
       ->allow_extra_args(false);

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::string_view kWrapper = "stoker-c++";
 
-struct Options {
+struct RunOptions {
   std::vector<std::string> command;
   int restarts = 0;
   bool as_json = false;
@@ -49,7 +49,7 @@ void start_daemons() {
   }
 }
 
-Result<int> run(const Options& options) {
+Result<int> run_job(const RunOptions& options) {
   STOKER_ASSIGN(const Home home, Home::find());
   Command command{.arguments = options.command,
                   .environment = caching_environment(home),
@@ -79,10 +79,10 @@ Result<int> run(const Options& options) {
 }  // namespace
 
 void add_run_command(Commands& commands) {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<RunOptions>();
   CLI::App& command = commands.add("run", "Run the command after -- with compile caching on",
                                    "stoker run --restarts 3 -- python train.py",
-                                   [options] { return run(*options); });
+                                   [options] { return run_job(*options); });
   command.add_option("--restarts", options->restarts, "Start it again if it fails, up to N times")
       ->type_name("N")
       ->check(CLI::Range(0, 1'000'000).description(""));

@@ -3,10 +3,10 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <future>
-#include <nlohmann/json.hpp>
 #include <ranges>
 
 #include "services/cli/commands/commands.h"
+#include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/cli/readings.h"
 #include "services/schema/daemon.capnp.h"
@@ -17,8 +17,6 @@
 
 namespace stoker::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr Duration kStatusWait = 2s;
 constexpr Duration kLongestStop = 10min;

@@ -11,7 +11,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-constexpr Duration kConnectTime = 10s;
+constexpr Duration kCatalogConnectTime = 10s;
 
 /// A stager that has died holds nothing, and storage still serves. One that hangs is an error,
 /// since going on would pass over newer steps in silence.
@@ -91,7 +91,7 @@ std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack) {
     return nullptr;
   }
   auto channel = std::make_shared<rpc::Channel>(*std::move(options));
-  const Result<uint64_t> session = channel->connect(Deadline::after(kConnectTime));
+  const Result<uint64_t> session = channel->connect(Deadline::after(kCatalogConnectTime));
   return session || session.error().code == Code::kTimeout ? std::move(channel) : nullptr;
 }
 

@@ -21,7 +21,7 @@ std::optional<std::string> value_of(const std::string& flag, std::string_view br
 }
 
 /// Options that read or write files of their own.
-bool has_side_effects(std::string_view flag) {
+bool touches_other_files(std::string_view flag) {
   if (flag.starts_with("--name=")) {
     return false;
   }
@@ -72,7 +72,7 @@ Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
       query.search_directories.push_back(normalise(requester.directory, *directory));
       STOKER_ASSIGN(const std::string place, job_path(query.search_directories.back()));
       plan.job.flags.push_back("-I" + place);
-    } else if (has_side_effects(flag)) {
+    } else if (touches_other_files(flag)) {
       return fail(Code::kUnsupported, "the option {}", flag);
     } else {
       plan.job.flags.push_back(flag);

@@ -16,5 +16,5 @@ stoker_add_test(checkpoint_test
 add_executable(checkpoint-example "${PROJECT_SOURCE_DIR}/examples/checkpoint.cpp")
 target_link_libraries(checkpoint-example PRIVATE stoker_client)
 
-set_source_files_properties(transitions_test.cpp PROPERTIES
-  COMPILE_DEFINITIONS "STOKER_INTERNALS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/checkpoints/internals.md\"")
+target_compile_definitions(checkpoint_test PRIVATE
+  "STOKER_INTERNALS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/checkpoints/internals.md\"")

@@ -1,4 +1,4 @@
-#include "device_agent/backends/native_call.h"
+#include "device_agent/backends/cpu/native_call.h"
 
 #include <array>
 #include <bit>

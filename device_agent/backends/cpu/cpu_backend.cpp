@@ -15,7 +15,7 @@
 #include "common/resources.h"
 #include "common/text.h"
 #include "device_agent/backends/backend.h"
-#include "device_agent/backends/native_call.h"
+#include "device_agent/backends/cpu/native_call.h"
 
 namespace stoker::agent {
 namespace {
