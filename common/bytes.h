@@ -32,11 +32,12 @@ constexpr Bytes kibibytes(std::uint64_t count) { return {count << 10U}; }
 constexpr Bytes mebibytes(std::uint64_t count) { return {count << 20U}; }
 constexpr Bytes gibibytes(std::uint64_t count) { return {count << 30U}; }
 
-/// Rounded, for people: "11.2 GiB".
+/// Formats a size for people, rounded: "11.2 GiB".
 std::string to_string(Bytes size);
 /// Reads "4096", "512 MiB", "1.5gb" and the like. GB is 10^9; G and GiB are 2^30.
 Result<Bytes> parse_bytes(std::string_view text);
 
+/// Bytes that belong to someone else, who must keep them alive while the view is used.
 using ByteView = std::span<const std::byte>;
 
 inline ByteView bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }

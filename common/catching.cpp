@@ -20,7 +20,7 @@ Error error_of_exception(const std::exception& thrown) {
     }
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is reported below.
   }
-  // A string holds a text this short without allocating.
+  // This message fits in a string's inline buffer, so making it allocates nothing.
   return {Code::kOutOfMemory, "out of memory"};
 }
 

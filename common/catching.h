@@ -11,7 +11,8 @@
 /// a thread. These functions keep such a refusal from ending the process.
 namespace stoker {
 
-/// `OutOfMemory` for a refused allocation, and `Overloaded` for a refused thread or descriptor.
+/// Turns an exception into an error: `OutOfMemory` for a refused allocation, `Overloaded` for a
+/// refused thread or descriptor, and `Internal` for one that is not the system's.
 Error error_of_exception(const std::exception& thrown);
 
 /// Calls `work`, which returns nothing or a `Result`, and returns what it throws as an error. A
@@ -28,7 +29,7 @@ auto catching(const Work& work) {
       return work();
     }
   } catch (const std::future_error& abandoned) {
-    // The task that was to keep the promise has itself been refused something.
+    // The task that should have fulfilled the promise was itself ended by a refusal.
     return Outcome(error_of_exception(abandoned));
   } catch (const std::logic_error&) {
     throw;
@@ -40,8 +41,8 @@ auto catching(const Work& work) {
 /// Says on standard error, which is a daemon's log, that a task ended early. Allocates nothing.
 void report_abandoned_task(const Error& why);
 
-/// `catching`, for a task that has no caller to return an error to. A request that the task held
-/// fails when the task is destroyed.
+/// Runs a task that has no caller to return an error to, and logs what it throws. A request that
+/// the task held fails when the task is destroyed.
 template <class Task>
 void run_or_report(const Task& task) {
   if (const Status ran = catching(task); !ran) {

@@ -11,13 +11,13 @@
 
 namespace stoker {
 
-/// BLAKE2b-256.
+/// A BLAKE2b-256 hash, which is strong enough to stand for the identity of the bytes.
 struct Digest {
   std::array<std::byte, 32> bytes{};
 
   static Digest of(ByteView data);
   static Digest of(std::string_view text) { return of(bytes_of(text)); }
-  /// Empty unless `raw` has a digest's length.
+  /// These parse a digest, and return nothing unless given 32 bytes or 64 hexadecimal digits.
   static std::optional<Digest> from_bytes(ByteView raw);
   static std::optional<Digest> from_hex(std::string_view text);
 
@@ -33,7 +33,7 @@ class Hasher {
   /// Adds the length and then the text, so that no two lists of fields give the same digest.
   Hasher& field(std::string_view text);
   Hasher& field(const Digest& digest) { return field(text_of(digest.bytes)); }
-  /// Call once.
+  /// Returns the digest. The hasher must not be used afterwards.
   Digest finish();
 
  private:

@@ -34,7 +34,8 @@ Status EventLoop::watch(int descriptor, Task task) {
 void EventLoop::unwatch(int descriptor) {
   if (const auto serial = serials_.extract(descriptor)) {
     ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
-    // Extracted first, because what the task holds may unwatch more as it is destroyed.
+    // The task is taken out of the map before it is destroyed, because the destructors of what it
+    // holds may call `unwatch` again.
     const auto watcher = watchers_.extract(serial.mapped());
   }
 }

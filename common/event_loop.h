@@ -19,6 +19,7 @@ namespace stoker {
 class EventLoop {
  public:
   using Task = std::function<void()>;
+  /// Names a timer, so that it can be cancelled.
   using Timer = std::pair<Deadline, std::uint64_t>;
 
   static Result<std::unique_ptr<EventLoop>> create();
@@ -28,17 +29,20 @@ class EventLoop {
   Status watch(int descriptor, Task task);
   void unwatch(int descriptor);
 
+  /// Calls `task` once, when `wait` has passed.
   Timer after(Duration wait, Task task);
   /// Does nothing if the timer has fired.
   void cancel(const Timer& timer) { timers_.erase(timer); }
   /// Calls `task` once per period for the life of the loop.
   void every(Duration period, Task task);
 
-  /// Tasks run in the order posted.
+  /// Has the loop's thread run `task`. Tasks run in the order posted.
   void post(Task task);
 
+  /// Runs callbacks until `stop`. One that throws for want of memory or threads is logged, and the
+  /// loop goes on.
   void run();
-  /// `run` returns after the tasks posted so far.
+  /// Makes `run` return, once the tasks posted so far have run.
   void stop();
 
  private:

@@ -38,8 +38,9 @@ struct Pipe {
 };
 Result<Pipe> make_pipe();
 
-/// False if the deadline came first.
+/// Waits until the descriptor is readable or hung up. Returns false if the deadline came first.
 bool wait_readable(int descriptor, Deadline deadline);
+/// Writes every byte, continuing after short writes and signals.
 Status write_all(int descriptor, ByteView bytes);
 
 }  // namespace stoker

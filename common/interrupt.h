@@ -24,10 +24,10 @@ class InterruptScope {
 /// How often a waiting thread should call `check_interrupt`.
 inline constexpr Duration kInterruptPeriod = 100ms;
 
-/// `Cancelled` if this thread's scope says to give up.
+/// Returns `Cancelled` if this thread's innermost `InterruptScope` says to give up.
 Status check_interrupt();
 
-/// Sleeps for `wait`, unless interrupted.
+/// Sleeps for `wait`, or returns `Cancelled` early if this thread is interrupted.
 Status sleep_unless_interrupted(Duration wait);
 
 }  // namespace stoker

@@ -50,13 +50,14 @@ Status run_parallel(size_t count, unsigned threads,
   std::vector<std::jthread> helpers;
   for (unsigned thread = 1; thread < std::min<size_t>(threads, count); ++thread) {
     if (!catching([&] { helpers.emplace_back(help, thread); })) {
-      break;  // At the limit on threads, those that started do it all.
+      break;  // No more threads can start, so those that did will share all the tasks.
     }
   }
   work(0);
 
-  // Only this thread can learn of an interrupt. It asks only for tasks that expect one, since
-  // asking may run the program's signal handlers.
+  // Only the calling thread has the caller's `InterruptScope`, so it polls for the helpers. It does
+  // so only once one of their tasks has checked for an interrupt, because polling may run the
+  // program's signal handlers.
   std::unique_lock lock(mutex);
   while (!helper_ended.wait_for(lock, kInterruptPeriod, [&] { return ended == helpers.size(); })) {
     lock.unlock();

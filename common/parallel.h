@@ -8,10 +8,12 @@
 
 namespace stoker {
 
-/// Runs `task(index, thread)` for each index below `count`, in rising order of starting, on this
-/// thread and up to `threads - 1` new ones. Starts no task after one has failed, and returns the
-/// failure of the lowest index. No thread outlives the call, so a process may fork between calls.
-/// An interrupt of this thread reaches the tasks on the others that check for one.
+/// Runs `task(index, thread)` for each index below `count`, on this thread and up to `threads - 1`
+/// new ones. Tasks start in the order of their indices. None starts after one has failed, and the
+/// failure with the lowest index is returned.
+///
+/// No thread outlives the call, so a process may fork between calls. If this thread is interrupted,
+/// `check_interrupt` also fails in the tasks on the other threads.
 Status run_parallel(size_t count, unsigned threads,
                     const std::function<Status(size_t index, unsigned thread)>& task);
 

@@ -6,8 +6,9 @@
 
 namespace stoker {
 
+/// A suffix that a number may have, such as "ms", and what it multiplies the number by.
 struct Unit {
-  /// In lower case. An empty name accepts a bare number.
+  /// The suffix, in lower case. An empty one accepts a bare number.
   std::string_view name;
   double factor;
 };

@@ -6,9 +6,9 @@
 
 namespace stoker {
 
-/// From the kernel's generator, so forked processes never repeat each other.
+/// Returns a number from the kernel's generator, so that forked processes never repeat each other.
 std::uint64_t random_u64();
-/// `bytes` random bytes, as twice as many hexadecimal digits.
+/// Returns `bytes` random bytes, written as twice as many hexadecimal digits.
 std::string random_hex(std::size_t bytes);
 
 }  // namespace stoker

@@ -33,7 +33,7 @@ std::vector<Path> cgroups(const Path& root, const std::string& controller) {
   return folders;
 }
 
-/// The first word after each name, in a file with one name on a line.
+/// Reads a file of lines like "MemAvailable: 1024 kB", and maps each first word to the second.
 std::map<std::string, std::string> read_fields(const Path& path) {
   std::map<std::string, std::string> fields;
   std::ifstream file(path);

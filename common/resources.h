@@ -9,10 +9,10 @@
 
 namespace stoker {
 
-/// The CPUs that this process can keep busy: its affinity, capped by its cgroup's quota. Tests
-/// give another `root` for /proc and /sys.
+/// Returns how many CPUs this process can keep busy: its affinity, capped by its cgroup's quota.
+/// Here and below, tests pass a `root` that holds their own proc/ and sys/ folders.
 std::size_t usable_cpus(const Path& root = "/");
-/// The host's memory, capped by this process's cgroup.
+/// Returns the host's memory, capped by the limit of this process's cgroup.
 Bytes usable_memory(const Path& root = "/");
 /// How much more this process could allocate before it or its cgroup ran out. Cached files count
 /// as free, since the kernel drops them first.
@@ -20,7 +20,8 @@ Bytes free_memory(const Path& root = "/");
 
 /// What /proc/self/status tells of this process.
 struct ProcessUsage {
-  /// Reading it here is safe beside other threads, which calling umask(2) twice is not.
+  /// The umask. Reading it from /proc is safe beside other threads, unlike setting it and setting
+  /// it back with umask(2).
   mode_t umask = 077;
   /// How far its resident memory is now below its peak.
   Bytes below_peak;

@@ -81,7 +81,7 @@ std::string_view name_of(Code code) {
       return "KernelFault";
     case Code::kDeviceLost:
       return "DeviceLost";
-    case Code::kOutage:  // A code after this one moves `kLastCode` too.
+    case Code::kOutage:  // When you add a code, update `kLastCode` too.
       return "Outage";
   }
   return "Internal";

@@ -10,29 +10,31 @@
 
 namespace stoker {
 
+/// A higher number on the wire is from a later release, and is reported as `Internal`.
 inline constexpr Code kLastCode = Code::kOutage;
 
 namespace detail {
-// Being cold, this has the compiler keep every error path small and out of the way.
+// Marking this cold has the compiler keep every error path small, which shortens the build.
 [[gnu::cold]] Error format_error(Code code, fmt::string_view format, fmt::format_args args);
 }  // namespace detail
 
+/// Makes an error with a formatted message: `return fail(Code::kNotFound, "there is no {}", name);`
 template <class... Args>
 Error fail(Code code, fmt::format_string<Args...> format, Args&&... args) {
   return detail::format_error(code, format, fmt::make_format_args(std::forward<Args>(args)...));
 }
 
-/// "<what>: <the system's text>", with the code that fits the error number.
+/// Makes the error "<what>: <the system's text>", with the code that fits the error number.
 [[gnu::cold]] Error system_error(int number, std::string_view what);
 
-/// `system_error` for the current `errno`.
+/// Makes a `system_error` from the current `errno`, so call it straight after the call that failed.
 template <class... Args>
 Error fail_errno(fmt::format_string<Args...> format, Args&&... args) {
   const int number = errno;
   return system_error(number, fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// The same error with "<context>: " in front.
+/// Returns the same error with "<context>: " in front of its message.
 [[gnu::cold]] Error within(std::string_view context, const Error& error);
 
 }  // namespace stoker

@@ -60,7 +60,8 @@ SharedMemory::~SharedMemory() {
 }
 
 Status SharedMemory::populate() const {
-  // In pieces, because the call holds a lock that stalls every mmap elsewhere in the process.
+  // This works in pieces, because madvise holds a lock that stalls every mmap elsewhere in the
+  // process.
   constexpr std::size_t kPiece = mebibytes(16).count;
   const int advice = access_ == Access::kRead ? MADV_POPULATE_READ : MADV_POPULATE_WRITE;
   for (std::size_t done = 0; done < mapping_.size(); done += kPiece) {

@@ -9,14 +9,14 @@
 
 namespace stoker {
 
-/// A mapped memfd whose size is sealed, so that no peer can shrink it and cause SIGBUS here. The
-/// memory lives until its last descriptor and mapping are gone. Pages come on first touch, which
-/// is slow: `populate` ahead of use.
+/// Owns a mapped memfd whose size is sealed, so that no peer can shrink it and cause SIGBUS here.
+/// The memory lives until its last descriptor and mapping, in any process, are gone. The kernel
+/// allocates each page when it is first touched, which is slow, so call `populate` ahead of use.
 class SharedMemory {
  public:
   enum class Access : std::uint8_t { kRead, kReadWrite };
 
-  /// `name` shows in /proc. The size may be zero.
+  /// Makes zeroed, writable memory, whose size may be zero. `name` shows in /proc.
   static Result<SharedMemory> create(const char* name, Bytes size);
   /// Maps all of a peer's memfd. `InvalidArgument` unless its size is sealed.
   static Result<SharedMemory> map(Fd fd, Access access);
@@ -30,7 +30,8 @@ class SharedMemory {
   std::span<std::byte> bytes() const { return mapping_; }
   Bytes size() const { return {mapping_.size()}; }
   int descriptor() const { return fd_.get(); }
-  /// Keeps the mapping, for a holder that will never pass the memory on.
+  /// Closes the descriptor and keeps the mapping. It suits a holder that will never pass the memory
+  /// on.
   void close_descriptor() { fd_.reset(); }
 
   /// Allocates every page and enters it in this process's page tables. Contents do not change.

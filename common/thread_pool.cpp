@@ -8,7 +8,7 @@ ThreadPool::ThreadPool(std::size_t threads) {
   threads_.reserve(threads);
   const auto add_thread = [this] { threads_.emplace_back([this] { work(); }); };
   add_thread();
-  // At the limit on threads, those that started do it all.
+  // If the system refuses a thread, the pool makes do with those that it has.
   while (threads_.size() < threads && catching(add_thread)) {
   }
 }

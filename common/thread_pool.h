@@ -13,9 +13,12 @@ namespace stoker {
 /// destructor finishes what is queued.
 class ThreadPool {
  public:
+  /// Starts fewer threads if the system refuses some, and throws if it refuses the first.
   explicit ThreadPool(std::size_t threads);
   ~ThreadPool();
 
+  /// Queues a task. If it throws for want of memory or threads, that is logged and the pool goes
+  /// on.
   void submit(std::function<void()> task);
 
  private:

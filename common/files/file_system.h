@@ -45,9 +45,10 @@ enum class Caching : std::uint8_t {
   kDirect,  ///< Where the file system allows; see `File::direct`.
 };
 
+/// Whether a write must survive a power cut by the time that the call returns.
 enum class Durability : std::uint8_t { kSynced, kUnsynced };
 
-/// Of a symbolic link, all but `is_link` describe what it points to.
+/// What is at a path. For a symbolic link, every field but `is_link` describes the link's target.
 struct FileInfo {
   bool is_directory = false;
   Bytes size;
@@ -63,18 +64,20 @@ class FileSystem {
   virtual ~FileSystem() = default;
   virtual Result<std::unique_ptr<File>> open(const Path& path, OpenMode mode, Caching caching) = 0;
   virtual Result<FileInfo> info(const Path& path) = 0;
-  /// The names in a directory, sorted.
+  /// Returns the names in a directory, sorted.
   virtual Result<std::vector<std::string>> list(const Path& directory) = 0;
   /// Makes the missing parents too, and succeeds if the directory exists.
   virtual Status make_directories(const Path& path) = 0;
-  /// Atomic; replaces a file at `to`.
+  /// Renames atomically, replacing any file at `to`.
   virtual Status rename(const Path& from, const Path& to) = 0;
   /// Gives a file a second name. Atomic, on NFS too; `AlreadyExists` if `to` is taken.
   virtual Status link(const Path& from, const Path& to) = 0;
   /// Removes a file or a whole tree, and succeeds if there is none.
   virtual Status remove(const Path& path) = 0;
-  /// Succeeds too if the directory is missing or holds something. It never follows a link.
+  /// Removes an empty directory. It is no error if the directory is missing or holds something. A
+  /// symbolic link is never followed.
   virtual Status remove_if_empty(const Path& directory) = 0;
+  /// Makes the directory's entries durable: the files made, renamed or removed in it.
   virtual Status sync_directory(const Path& directory) = 0;
 
   /// Gives a file new contents, so that readers see the old or the new. Unless overridden, it
@@ -82,10 +85,11 @@ class FileSystem {
   virtual Status replace(const Path& path, ByteView contents, Durability durability);
 };
 
-/// The real one. It holds no state.
+/// Returns the operating system's file system. It holds no state, and lives until the process ends.
 FileSystem& local_file_system();
 
-/// `InvalidArgument`, before anything is read, if the file is larger than `limit`.
+/// Reads a whole file. If it is larger than `limit`, nothing is read and the error is
+/// `InvalidArgument`.
 Result<std::string> read_file(FileSystem& files, const Path& path, Bytes limit);
 
 }  // namespace stoker

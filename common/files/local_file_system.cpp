@@ -74,7 +74,7 @@ class LocalFile final : public File {
     if (::fstat(fd_.get(), &status) != 0) {
       return fail_errno("cannot inspect {}", path_);
     }
-    // Its size of 0 would have it read as an empty file.
+    // A pipe reports a size of 0, so without this check it would pass for an empty file.
     if (S_ISFIFO(status.st_mode)) {
       return fail(Code::kInvalidArgument, "{} is a pipe; save its contents to a file", path_);
     }

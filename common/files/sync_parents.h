@@ -4,8 +4,8 @@
 
 namespace stoker {
 
-/// Makes durable every name that leads to an absolute path, since any of them may have just been
-/// made, here or by another process. Passes over the directories that this user cannot sync.
+/// Syncs every directory above an absolute path, since this process or another may just have made
+/// any of them. Directories that this user cannot sync are skipped.
 Status sync_parents(FileSystem& files, const Path& path);
 
 }  // namespace stoker

@@ -8,7 +8,7 @@ Result<TemporaryDirectory> TemporaryDirectory::create(const Path& parent) {
   std::error_code unusable;
   Path base = parent.empty() ? std::filesystem::temp_directory_path(unusable) : parent;
   if (unusable) {
-    base = "/tmp";  // As compilers do when TMPDIR has gone.
+    base = "/tmp";  // TMPDIR names a missing folder. Compilers fall back to /tmp too.
   }
   std::string path = std::filesystem::absolute(base, unusable) / "stoker-XXXXXX";
   if (::mkdtemp(path.data()) == nullptr) {

@@ -10,7 +10,7 @@ namespace stoker::compile {
 /// Owns a new directory, open to this user alone, and removes it with all that it holds.
 class TemporaryDirectory {
  public:
-  /// In the system's temporary directory if `parent` is empty.
+  /// Makes the directory in `parent`, or in the system's temporary directory if that is empty.
   static Result<TemporaryDirectory> create(const Path& parent = {});
 
   TemporaryDirectory(TemporaryDirectory&& other) noexcept : path_(std::exchange(other.path_, {})) {}

@@ -4,8 +4,8 @@
 
 namespace stoker {
 
-/// Takes charge of a child of this process that leads a process group, and that no `Launcher`
-/// started. On failure it has been killed.
+/// Takes ownership of a child of this process that no `Launcher` started. The child must lead its
+/// process group, to which signals then go. If this fails, the child is killed.
 Result<std::unique_ptr<Process>> adopt_group_leader(pid_t pid);
 
 }  // namespace stoker

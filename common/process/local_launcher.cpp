@@ -52,7 +52,8 @@ class LocalProcess final : public Process {
     if (!status_) {
       int raw = 0;
       if (TEMP_FAILURE_RETRY(::waitpid(pid_, &raw, 0)) < 0) {
-        // Someone else reaped it. An unknown end must not pass for success.
+        // Other code in this process has reaped the child, so its status is unknown. That must not
+        // pass for success.
         raw = W_EXITCODE(255, 0);
       }
       status_ = WIFSIGNALED(raw) ? ExitStatus{0, WTERMSIG(raw)} : ExitStatus{WEXITSTATUS(raw), 0};

@@ -7,8 +7,8 @@
 
 namespace stoker {
 
-/// A descriptor that becomes readable when the process ends, whoever its parent is. `NotFound` if
-/// it is gone already.
+/// Returns a descriptor that becomes readable when the process ends, whoever its parent is. The
+/// error is `NotFound` if the process has already gone.
 Result<Fd> watch_process(pid_t pid);
 
 }  // namespace stoker

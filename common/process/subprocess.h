@@ -17,17 +17,20 @@ namespace stoker {
 
 using Environment = std::map<std::string, std::string>;
 
+/// A program to start, and the state that it starts in.
 struct Command {
-  /// No shell reads these. The first is looked up on this process's PATH unless it has a slash.
+  /// The program and its arguments, which no shell interprets. The program is looked up on this
+  /// process's PATH unless its name has a slash.
   std::vector<std::string> arguments{};
-  /// This process's, if absent.
+  /// If this is absent, the child inherits this process's environment.
   std::optional<Environment> environment{};
-  /// This process's, if empty.
+  /// The child's working directory. If this is empty, it inherits this process's.
   Path directory{};
-  /// The child's descriptor numbers, and the ones here to put there. 0, 1 and 2 are /dev/null
-  /// unless given, and the child has no others.
+  /// Maps each of the child's descriptor numbers to the descriptor of this process that it gets,
+  /// which the caller still owns. 0, 1 and 2 are /dev/null unless given, and the child has no
+  /// others.
   std::map<int, int> descriptors{};
-  /// RLIMIT_* resources and their limits.
+  /// Maps RLIMIT_* resources to the limits, both soft and hard, that the child gets.
   std::map<int, std::uint64_t> limits{};
   /// Gives the child a session of its own. Signals then go to its whole process group.
   bool own_session = false;
@@ -43,9 +46,9 @@ struct ExitStatus {
   int signal = 0;
 
   bool success() const { return code == 0 && signal == 0; }
-  /// As a shell reports it.
+  /// Returns the status as a shell reports it in `$?`.
   int shell_code() const { return signal != 0 ? 128 + signal : code; }
-  /// "exit status 1", "SIGSEGV (Segmentation fault)".
+  /// Returns a text such as "exit status 1" or "SIGSEGV (Segmentation fault)".
   std::string describe() const;
 };
 
@@ -55,11 +58,13 @@ class Process {
  public:
   virtual ~Process() = default;
   virtual pid_t pid() const = 0;
-  /// Becomes readable when the process ends.
+  /// Returns a descriptor, still owned by this object, that becomes readable when the process ends.
   virtual int exit_descriptor() const = 0;
-  /// Does nothing once the process has been reaped.
+  /// Sends a signal. It does nothing once the process has been reaped, so it never hits a reused
+  /// pid.
   virtual void signal(int number) = 0;
-  /// `Timeout` if it still runs at the deadline. May be called again.
+  /// Waits for the process to end, and reaps it. The error is `Timeout` if it still runs at the
+  /// deadline. It may be called again, whatever it returned.
   virtual Result<ExitStatus> wait(Deadline deadline) = 0;
 };
 
@@ -70,7 +75,8 @@ class Launcher {
   virtual Result<std::unique_ptr<Process>> start(const Command& command) = 0;
 };
 
-/// The real one. It holds no state.
+/// Returns the launcher that starts real processes. It holds no state, and lives until this process
+/// ends.
 Launcher& local_launcher();
 
 struct Output {
@@ -85,9 +91,9 @@ Result<Output> capture(Launcher& launcher, Command command, Deadline deadline,
                        Bytes limit = mebibytes(16));
 
 Environment current_environment();
-/// Empty if the variable is unset or empty.
+/// Returns the variable's value, or nothing if it is unset or empty.
 std::optional<std::string> environment_variable(const char* name);
-/// Where a shell would find the program, given the value of PATH.
+/// Finds a program as a shell would, given the value of PATH.
 Result<Path> find_program(const std::string& name, std::string_view search_path);
 /// The folder that holds this process's executable.
 Path program_directory();

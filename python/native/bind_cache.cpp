@@ -31,7 +31,7 @@ struct PythonLookup {
   nb::object error;
 };
 
-/// `blocking`, for the calls that cannot fail.
+/// Runs a cache call that returns no `Result`, in the same way as `blocking`.
 template <class Call>
 auto wait_for_cache(const Call& call) {
   return blocking([&] { return Result<decltype(call())>(call()); });

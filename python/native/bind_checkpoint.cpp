@@ -34,7 +34,7 @@ struct PythonSlot {
   std::shared_ptr<const Slot> slot;
 };
 
-/// A warning may name a path that is not UTF-8.
+/// Converts warnings leniently, because one may name a path that is not UTF-8.
 nb::list texts_from(const std::vector<std::string>& texts) {
   nb::list converted;
   for (const std::string& text : texts) {

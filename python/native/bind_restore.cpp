@@ -26,7 +26,8 @@ struct Entry {
   std::optional<uint32_t> checksum;
 };
 
-/// A function of a path that asks the default stack's stager.
+/// Wraps `function(stack, path)` as a Python function of the path alone, which uses the default
+/// stack and releases the GIL.
 template <class Function>
 auto with_stack(Function function) {
   return [function](nb::handle path) {

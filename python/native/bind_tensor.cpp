@@ -17,7 +17,8 @@ bool is_remote(const Tensor& tensor) {
   return tensor.describe().device.device_type == dlpack::DeviceType::kExtension;
 }
 
-/// Where its exports are.
+/// Returns the DLPack device on which the tensor's exports lie. For a tensor on another host that
+/// is the CPU, since it is exported as a copy.
 Pair device_of(const Tensor& tensor) {
   const dlpack::Device device = is_remote(tensor) ? dlpack::Device{} : tensor.describe().device;
   return {static_cast<int>(device.device_type), device.device_id};
@@ -87,7 +88,7 @@ void bind_tensor(nb::module_& module) {
             state_module().attr("load_state_dict")(self, state);
           },
           "state"_a)
-      // Or NumPy would take a tensor for one object, in silence.
+      // Without `__array__`, NumPy would silently make an array with the tensor as its one object.
       .def(
           "__array__",
           [](nb::handle self, nb::handle dtype, nb::handle copy) {

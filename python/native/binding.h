@@ -15,7 +15,7 @@ namespace nb = nanobind;
 /// Raises the `stoker.Error` subclass that is named for the code. Needs the GIL.
 [[noreturn]] void raise(const Error& error);
 
-/// The value, or `raise`.
+/// Returns the result's value, or raises its error in Python.
 template <class T>
 T unwrap(Result<T> result) {  // NOLINT(performance-unnecessary-value-param): it is moved from.
   if (!result) {
@@ -52,14 +52,14 @@ auto waiting(Result<Value> (Class::*method)() const) {
 /// The default stack, with the daemons that were installed beside this package. Needs the GIL.
 Stack default_stack();
 
-// Each adds a submodule.
+// Each of these adds a submodule to `stoker._native`.
 void bind_cache(nb::module_& parent);
 void bind_checkpoint(nb::module_& parent);
 void bind_compile(nb::module_& parent);
 void bind_device(nb::module_& parent);
 void bind_model(nb::module_& parent);
 
-// Each adds to one of those: the first to `checkpoint`, the second to `device`.
+// These add to a submodule: `bind_restore` to `checkpoint`, and `bind_tensor` to `device`.
 void bind_restore(nb::module_& module);
 void bind_tensor(nb::module_& module);
 

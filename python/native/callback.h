@@ -26,8 +26,8 @@ class Callbacks {
     }
   }
 
-  /// As `blocking`. If the client passes on a callback's error unchanged, the callback's own
-  /// exception is raised, with its cause and its traceback.
+  /// Runs a client call as `blocking` does. If the client passes on a callback's error unchanged,
+  /// the callback's own exception is raised, with its cause and its traceback.
   template <class Call>
   auto run(const Call& client_call) {
     std::optional<decltype(client_call())> result;
@@ -46,7 +46,8 @@ class Callbacks {
   Error keep(nb::python_error raised) {
     error_ = {Code::kCancelled, "interrupted"};
     const nb::module_ errors = nb::module_::import_("stoker._errors");
-    // Later codes win, since an `Outage` is also `Overloaded`.
+    // The last match wins, because the class `Outage` derives from `Overloaded` and has the higher
+    // code.
     for (auto number = uint16_t{1}; number <= static_cast<uint16_t>(kLastCode); ++number) {
       const auto code = static_cast<Code>(number);
       if (raised.matches(errors.attr(std::string(name_of(code)).c_str()))) {

@@ -14,7 +14,7 @@ constexpr const char* kUsedName =
 
 template <class Managed>
 void give_back(Managed* managed) {
-  // A deleter may run Python code while an exception is on its way.
+  // A deleter may run Python code, so any exception that is being raised is set aside meanwhile.
   const nb::error_scope pending;
   if (managed->deleter != nullptr) {
     managed->deleter(managed);

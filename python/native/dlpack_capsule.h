@@ -14,13 +14,16 @@ struct BorrowedTensor {
   std::uint64_t flags = 0;
 };
 
-/// Marks the capsule as used. Raises `InvalidArgument` if it is not one, or has been used already.
+/// Takes the tensor out of a capsule, and marks the capsule as used. It raises `InvalidArgument` if
+/// this is not a DLPack capsule, or has been used already.
 BorrowedTensor consume_capsule(nb::handle capsule);
 
-/// Where its tensor lies, or the CPU if `consume_capsule` would refuse it.
+/// Returns the device of the capsule's tensor without consuming it, or the CPU if `consume_capsule`
+/// would refuse it.
 dlpack::Device device_in_capsule(nb::handle capsule);
 
-/// Takes over `tensor`. If nobody consumes the capsule, its destructor calls the deleter.
+/// Wraps `tensor` in a capsule, which owns it. If nobody consumes the capsule, its destructor calls
+/// the deleter.
 nb::object make_capsule(dlpack::ManagedTensorVersioned* tensor, bool versioned);
 
 }  // namespace stoker::python

@@ -75,7 +75,7 @@ Argument to_argument(nb::handle value, std::size_t index) {
     refuse("argument {} is a {}; copy it to the device with device.tensor(), or pass its item()",
            index, nb::inst_name(value).c_str());
   }
-  // NumPy's scalars.
+  // NumPy's scalars give their value through `item`.
   if (const nb::object item = nb::hasattr(value, "item") ? value.attr("item")() : nb::none();
       PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr())) {
     return to_argument(item, index);

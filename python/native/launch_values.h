@@ -5,19 +5,19 @@
 #include "python/native/binding.h"
 #include "stoker/device.h"
 
-/// Python's values as those of stoker/device.h. Each raises `InvalidArgument` for what does not
-/// fit.
+/// These functions convert Python's values to those of stoker/device.h. Each needs the GIL, and
+/// raises `InvalidArgument` for a value that does not fit.
 namespace stoker::python {
 
 Argument to_argument(nb::handle value, std::size_t index);
 std::vector<Argument> to_arguments(const nb::args& values);
-/// From the keywords grid, block, shared_bytes, timeout and stream.
+/// Reads the keywords grid, block, shared_bytes, timeout and stream.
 LaunchOptions to_launch_options(const nb::kwargs& keywords);
-/// From an integer or a sequence of them.
+/// Takes an integer, or a tuple or list of them.
 std::vector<std::int64_t> to_shape(nb::handle shape);
-/// From a name, or a type of PyTorch or NumPy.
+/// Takes a name such as "float32", or a type of PyTorch or NumPy.
 dlpack::DataType to_data_type(nb::handle dtype);
-/// From seconds.
+/// Takes a number of seconds above zero.
 std::chrono::milliseconds to_timeout(nb::handle value);
 
 }  // namespace stoker::python

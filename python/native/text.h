@@ -13,13 +13,14 @@ inline nb::bytes bytes_from(std::string_view bytes) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-/// For messages, which may quote bytes that are not UTF-8.
+/// Decodes a message. It may quote bytes that are not UTF-8, and those are replaced.
 inline nb::object text_from(std::string_view text) {
   return nb::steal(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
-/// As `os.fsencode`, so that any name that the file system allows will do.
+/// Converts a path as `os.fsencode` does, so that any name that the file system allows will do.
+/// None gives an empty path, and an empty string gives ".".
 inline Path to_path(nb::handle path) {
   PyObject* encoded = nullptr;
   if (path.is_none()) {

@@ -12,7 +12,7 @@ enum class Format : std::uint8_t { kText, kJson };
 
 void print_stats(schema::CacheStats::Reply::Reader stats, Format format);
 void print_misses(capnp::List<schema::CacheExplain::Miss>::Reader misses, Format format);
-/// `done` is "pinned", "cleared" or the like.
+/// Prints how many entries a sweep acted on. `done` is the verb, such as "pinned" or "cleared".
 void print_swept(std::string_view done, const cache::Admin::Swept& swept, Format format);
 void print_verified(const cache::Admin::Swept& swept, Format format);
 void print_exported(const cache::Admin::Moved& moved, Format format);

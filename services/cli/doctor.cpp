@@ -23,7 +23,7 @@ namespace {
 struct Finding {
   std::string name;
   std::string detail;
-  /// Empty if all is well.
+  /// What the user should do. It is empty if all is well.
   std::string mend{};
 };
 
@@ -57,7 +57,8 @@ Result<Bytes> budget_of(const Reading& stager) {
   return parse_bytes(config.substr(0, config.find('"')));
 }
 
-/// The capability counts only in the first user namespace, so not in a rootless container.
+/// Whether the process has CAP_IPC_LOCK, which lifts the memlock limit. The capability counts only
+/// in the initial user namespace, and so not in a rootless container.
 bool may_lock_anything(pid_t pid) {
   constexpr ino_t kFirstUserNamespace = 0xEFFFFFFD;
   struct stat space{};
@@ -69,13 +70,15 @@ bool may_lock_anything(pid_t pid) {
          space.st_ino == kFirstUserNamespace;
 }
 
-/// Of the stager that is running, or else of one that this process would start.
+/// Checks the memlock limit of the stager that is running, or else of one that this process would
+/// start.
 Finding check_memlock(const Home& home, const Reading& stager) {
   const Result<Bytes> budget = budget_of(stager);
   if (!budget) {
     return {"memlock", "not checked, since the stager cannot start"};
   }
-  // The lock's holder is numbered as this process sees it, unlike the pid that the stager reports.
+  // The pid comes from the lock, because that is numbered as this process sees it. The one that the
+  // stager reports may be from another pid namespace.
   const pid_t pid = home.endpoint(Daemon::kStager).holder().value_or(::getpid());
   rlimit limit{};
   if (pid <= 0 || ::prlimit(pid, RLIMIT_MEMLOCK, nullptr, &limit) != 0) {
@@ -105,7 +108,7 @@ Status try_bubblewrap() {
   return {};
 }
 
-/// Of the pool that is running, or else of one that this process would start.
+/// Checks the sandbox of the pool that is running, or else of one that this process would start.
 Finding check_sandbox(const Home& home, const Reading& pool) {
   const bool is_running = !pool.metrics.empty();
   const Status trial = try_bubblewrap();
@@ -123,7 +126,7 @@ Finding check_sandbox(const Home& home, const Reading& pool) {
                               restart)};
 }
 
-/// As the driver numbers its own.
+/// Returns NVRTC's version in the form that the CUDA driver uses for its own: 12040 for 12.4.
 Result<int> find_nvrtc_version() {
   const compile::Requester self{local_launcher(), compile::Memo({}), current_environment(),
                                 std::filesystem::current_path()};
@@ -175,7 +178,7 @@ std::vector<Finding> check_torch() {
   const ProgressLine progress("trying PyTorch's compiler");
   Command command{.arguments = {python_program(), "-m", "stoker._doctor"},
                   .environment = current_environment()};
-  // Or a torch.py in this folder would be run in PyTorch's place.
+  // Without this, a torch.py in the current folder would be imported in PyTorch's place.
   (*command.environment)["PYTHONSAFEPATH"] = "1";
   const auto run = capture(local_launcher(), command, Deadline::after(5min));
   const Json report = Json::parse(run ? last_line(run->out) : "", nullptr, false);

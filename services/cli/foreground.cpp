@@ -14,7 +14,7 @@ Foreground::Foreground() {
   sigset_t passed;
   ::sigemptyset(&passed);
   for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
-    // One that is ignored, as under nohup, stays so here and in the command.
+    // A signal that is ignored, as under nohup, stays ignored here and in the command.
     if (struct sigaction now{};
         ::sigaction(number, nullptr, &now) == 0 && now.sa_handler != SIG_IGN) {
       ::sigaddset(&passed, number);
@@ -23,7 +23,7 @@ Foreground::Foreground() {
   signals_ = Fd(::signalfd(-1, &passed, SFD_CLOEXEC | SFD_NONBLOCK));
   ::sigaddset(&passed, SIGPIPE);
   ::pthread_sigmask(SIG_BLOCK, &passed, nullptr);
-  // Were it ignored, the kernel would discard the command's exit status.
+  // If SIGCHLD were ignored, the kernel would discard the command's exit status.
   (void)std::signal(SIGCHLD, SIG_DFL);
 }
 
@@ -36,7 +36,7 @@ Result<ExitStatus> Foreground::run(const Command& command) {
     for (signalfd_siginfo signal{}; ::read(signals_.get(), &signal, sizeof signal) > 0;) {
       const auto number = static_cast<int>(signal.ssi_signo);
       told_to_stop_ = told_to_stop_ || (number != SIGUSR1 && number != SIGUSR2);
-      // A terminal sends its keys to the command as well.
+      // A signal from the terminal's keys has reached the command already, so it is not passed on.
       if (signal.ssi_code != SI_KERNEL || number == SIGHUP) {
         child->signal(number);
       } else if (number == SIGINT) {

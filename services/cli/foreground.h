@@ -14,11 +14,15 @@ class Foreground {
   Foreground();
 
   Result<ExitStatus> run(const Command& command);
-  /// With no command running, it becomes readable at the first signal.
+  /// Returns a descriptor that becomes readable when a signal arrives. Watch it only while no
+  /// command runs.
   int signals() const { return signals_.get(); }
 
+  /// Whether a signal has asked this process to stop, in which case the command should not be
+  /// restarted.
   bool told_to_stop() const { return told_to_stop_; }
-  /// A shell leaves a loop at Ctrl-C only if its command died of it.
+  /// If Ctrl-C killed the command, this dies of SIGINT too. A shell leaves a loop at Ctrl-C only if
+  /// its own child died of that signal.
   void die_if_interrupted(const ExitStatus& status) const;
 
  private:
@@ -27,10 +31,12 @@ class Foreground {
   bool interrupted_ = false;
 };
 
-/// To standard error, where a full disk or a closed pipe must not cost the command's exit status.
+/// Prints to standard error and ignores any failure, since a full disk or a closed pipe must not
+/// change the command's exit status.
 void say(const std::string& text);
 
-/// Launchers such as MPI's, and the shell's `<(…)`, hand a command more than three descriptors.
+/// Returns the descriptors that this process inherited, for `Command::descriptors`. Launchers such
+/// as MPI's, and the shell's `<(…)`, hand a command more than the usual three.
 Result<std::map<int, int>> inherited_descriptors();
 
 }  // namespace stoker::cli

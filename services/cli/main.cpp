@@ -30,7 +30,7 @@ Error become_python(std::string_view command, const std::string& module,
   arguments.insert(arguments.begin(), {python, "-m", module});
   std::vector<char*> words(arguments.size() + 1);
   std::ranges::transform(arguments, words.begin(), [](std::string& word) { return word.data(); });
-  // Or a torch.py in this folder would be run in PyTorch's place.
+  // Without this, a torch.py in the current folder would be imported in PyTorch's place.
   ::setenv("PYTHONSAFEPATH", "1", 1);
   ::execvp(words[0], words.data());
   return fail_errno("`stoker {}` needs Python with the stoker package, and cannot run {}", command,

@@ -16,14 +16,14 @@ constexpr Duration kTerminalPeriod = 500ms;
 constexpr Duration kLogPeriod = 10s;
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 
-/// A line that wrapped could not be erased.
+/// Cuts a line to the terminal's width, because one that wrapped could not be erased.
 std::string fit_terminal(std::string line) {
   winsize size{};
   if (::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 &&
       line.size() >= size.ws_col) {
     std::size_t end = size.ws_col - 1U;
     while (end > 0 && (static_cast<unsigned char>(line[end]) & 0xC0U) == 0x80U) {
-      --end;  // Within a UTF-8 sequence.
+      --end;  // Do not cut inside a UTF-8 sequence.
     }
     line.resize(end);
   }

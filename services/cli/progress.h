@@ -12,7 +12,8 @@ namespace stoker::cli {
 /// nothing else meanwhile. A log gets a line every ten seconds. Thread-safe.
 class ProgressLine {
  public:
-  /// Gives what to add after the text, or nothing. Called on another thread, for each line shown.
+  /// Returns what to add after the text, which may be empty. It is called on another thread, for
+  /// each line shown.
   using Detail = std::function<std::string()>;
 
   explicit ProgressLine(std::string doing, Detail detail = nullptr);

@@ -10,29 +10,31 @@ namespace stoker::cli {
 
 /// One daemon's state at one moment.
 struct Reading {
-  /// Zero if it is not running.
+  /// The daemon's pid, or zero if it is not running.
   pid_t pid = 0;
   std::string version{};
-  /// Empty if it is healthy.
+  /// Why the daemon is unhealthy. It is empty if all is well.
   std::string problem{};
   /// Why its last reload kept the old config or keys, if it did.
   std::string reload_problem{};
-  /// Such as "listen, upstream".
+  /// The config keys, such as "listen, upstream", whose new values take a restart.
   std::string keys_awaiting_restart{};
-  /// By series, such as `stoker_cache_lookups_total{result="hit"}`.
+  /// The value of each series, such as `stoker_cache_lookups_total{result="hit"}`.
   std::map<std::string, double, std::less<>> metrics{};
 
-  /// Of the series that have this name, whatever their labels; or of the one that is this text.
+  /// Adds up the series that have this name, whatever their labels. A name with labels selects just
+  /// that series.
   double sum(std::string_view name) const;
 };
 
-/// What a healthy daemon is making do without.
+/// Lists the trouble that a daemon is working around, such as an upstream cache that is down.
 std::vector<std::string> warnings_of(const Reading& reading);
 
-/// Refuses another user's home, where running daemons would look like none.
+/// Finds the home, and refuses one that is another user's, since its running daemons would look
+/// stopped from here.
 Result<Home> own_home();
 
-/// Starts no daemon.
+/// Asks a daemon for its status and metrics. It never starts one.
 Reading read_daemon(const Home& home, Daemon daemon, Duration patience = 2s);
 
 }  // namespace stoker::cli

@@ -9,7 +9,7 @@ namespace stoker::cli {
 namespace {
 
 struct Totals {
-  /// By result.
+  /// These count lookups by their result, such as "hit" or "built".
   std::map<std::string, int> graphs;
   std::map<std::string, int> kernels;
   double saved_seconds = 0;

@@ -9,7 +9,7 @@ namespace stoker::cli {
 namespace {
 
 constexpr std::size_t kMostSpans = 1'000'000;
-/// Above any that Linux gives a thread.
+/// Extra rows get made-up thread ids from here on, which is above any that Linux gives a thread.
 constexpr int kFirstExtraThread = 5'000'000;
 
 /// A row of the timeline, whose spans must nest.
@@ -65,7 +65,8 @@ std::string Timeline::to_json() {
     first_and_last.try_emplace(span.request, &span, &span).first->second.second = &span;
   }
 
-  // Requests in progress overlap, as do the calls that one thread has in flight.
+  // A thread may need several rows, because requests in progress overlap, as do the calls that one
+  // thread has in flight.
   std::map<std::pair<int, int>, std::vector<Track>> tracks;
   int extra = kFirstExtraThread;
   for (const Span& span : spans_) {

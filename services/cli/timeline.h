@@ -15,7 +15,8 @@ class Timeline {
 
   std::size_t size() const { return spans_.size(); }
   std::uint64_t dropped() const { return dropped_; }
-  /// In the Trace Event Format, which Perfetto reads. Arrows join the spans of each request.
+  /// Returns the spans in the Trace Event Format, which Perfetto reads. Arrows join the spans of
+  /// each request.
   std::string to_json();
 
  private:

@@ -157,7 +157,7 @@ class Terminal {
     (void)std::fflush(stdout);
   }
 
-  /// False at q, Ctrl-C or a signal.
+  /// Waits until the deadline. Returns false if q, Ctrl-C or a signal came first.
   bool wait(Deadline deadline) const {
     std::array<pollfd, 2> events{{{foreground_.signals(), POLLIN, 0}, {STDIN_FILENO, POLLIN, 0}}};
     while (::poll(events.data(), events.size(), deadline.poll_timeout()) > 0) {

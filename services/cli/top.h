@@ -11,7 +11,8 @@ struct TopOptions {
   bool as_json = false;
 };
 
-/// Redraws a terminal until q or Ctrl-C. Anything else gets one screen.
+/// Shows the daemons' figures. A terminal is redrawn until q or Ctrl-C, and any other output gets
+/// one screen.
 Result<int> top(const TopOptions& options);
 
 }  // namespace stoker::cli

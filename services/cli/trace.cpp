@@ -26,7 +26,8 @@ Status collect(rpc::Channel& daemon, Timeline& timeline) {
   return {};
 }
 
-/// Starts those that are not running, since the job would, and has them record.
+/// Has every daemon start recording. Those that are not running are started first, since the job
+/// would start them.
 Status begin(std::list<rpc::Channel>& daemons, Timeline& timeline) {
   for (const Daemon daemon : kDaemons) {
     STOKER_ASSIGN(rpc::ChannelOptions options, channel_options({}, daemon));
@@ -70,14 +71,14 @@ Result<int> record(const TraceOptions& options, const Fd& output) {
       is_last = std::condition_variable_any().wait_for(lock, stop, kCollectPeriod,
                                                        [&] { return stop.stop_requested(); });
       for (rpc::Channel& daemon : daemons) {
-        (void)collect(daemon, timeline);  // One that has stopped may come back.
+        (void)collect(daemon, timeline);  // A daemon that has stopped may come back.
       }
     }
   });
   STOKER_ASSIGN(const ExitStatus status, watch(foreground, options));
   collector = {};
 
-  // A pipe or a device cannot be emptied.
+  // EINVAL means that the output is a pipe or a device, which needs no emptying.
   if (::ftruncate(output.get(), 0) != 0 && errno != EINVAL) {
     return fail_errno("cannot write {}", options.output);
   }
@@ -97,7 +98,8 @@ Result<int> record(const TraceOptions& options, const Fd& output) {
 Result<int> trace(const TraceOptions& options) {
   struct stat before{};
   const bool is_new = ::lstat(options.output.c_str(), &before) != 0;
-  // Opened now, to fail before an hour of recording; emptied only when there is a trace for it.
+  // The file is opened now, so that a bad path fails before an hour of recording. It is emptied
+  // only once there is a trace to put in it.
   const Fd output(::open(options.output.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
   if (!output) {
     return fail_errno("cannot write {}", options.output);

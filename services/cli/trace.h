@@ -14,8 +14,8 @@ struct TraceOptions {
   std::vector<std::string> command;
 };
 
-/// Records while the command runs, and gives its exit status. With none, it records for `seconds`
-/// or until Ctrl-C.
+/// Records while the command runs, and returns its exit status. With no command, it records for
+/// `seconds` or until Ctrl-C.
 Result<int> trace(const TraceOptions& options);
 
 }  // namespace stoker::cli

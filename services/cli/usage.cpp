@@ -10,7 +10,8 @@
 namespace stoker::cli {
 namespace {
 
-/// "FILE TEXT REQUIRED" says no more than the usage line's "FILE".
+/// Shortens CLI11's help, which would list an argument as "FILE TEXT REQUIRED" where "FILE" is
+/// enough.
 class Formatter final : public CLI::Formatter {
  public:
   Formatter() {
@@ -19,7 +20,7 @@ class Formatter final : public CLI::Formatter {
     label("REQUIRED", "(required)");
   }
 
-  /// CLI11 is never shown what follows the dashes of these two.
+  /// Adds the command after "--" to the usage of `run` and `trace`. CLI11 never sees that part.
   std::string make_usage(const CLI::App* command, std::string name) const override {
     const std::string_view rest = name == "stoker run"     ? " -- COMMAND..."
                                   : name == "stoker trace" ? " [-- COMMAND...]"
@@ -66,7 +67,8 @@ std::vector<std::string> flags_of(const CLI::App& command) {
   return flags;
 }
 
-/// By meaning before spelling, since "stop" is spelt more like "top" than like "down".
+/// Suggests a known word. Synonyms come before near spellings, since "stop" is spelt more like
+/// "top" than like "down".
 std::optional<std::string> suggestion_for(const std::string& word,
                                           const std::vector<std::string>& known) {
   constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>(
@@ -79,7 +81,7 @@ std::optional<std::string> suggestion_for(const std::string& word,
   return nearest(word, known);
 }
 
-/// For a first word that is no command, and whose meaning is clear all the same.
+/// Returns advice for a first word that is not a command, but whose meaning is clear.
 std::optional<std::string> advice_for(const CLI::App& root, const std::string& word) {
   constexpr auto kAdvice = std::to_array<std::pair<std::string_view, std::string_view>>(
       {{"config", "`stoker-cache --print-config` shows a daemon's, and `stoker up` applies edits"},

@@ -14,7 +14,7 @@ struct Help {
   const char* example;
 };
 
-/// By `Daemon`.
+/// The entries are in the order of `Daemon`.
 constexpr auto kHelp = std::to_array<Help>({
     {"Keeps compiled kernels and graphs.", "--size-cap 50GiB"},
     {"Builds each kernel once.", "--workers 8"},

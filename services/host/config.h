@@ -14,22 +14,23 @@ struct ConfigSources {
   Path file{};
   /// Whether it is an error for the file to be missing.
   bool file_required = false;
-  /// By key.
+  /// The values given as flags, under their config keys.
   std::map<std::string, std::string> flags{};
 };
 
-/// Puts every value in effect, or none. An error names the file, line and key, or the flag or
-/// variable. Other daemons' sections are left for them to check.
+/// Reads the settings and puts them all in effect, or none if any is wrong. An error names the
+/// file, line and key, or the flag or variable. Other daemons' sections are left for them to check.
 Status load_config(const Settings& settings, const ConfigSources& sources);
 
-/// A warning for each variable that is nearly a setting's. Such a one is no error, since others
-/// share the prefix: Kubernetes sets STOKER_CACHE_PORT for a service of that name.
+/// Returns a warning for each environment variable whose name is close to a setting's. It is only a
+/// warning because others use the same prefix: Kubernetes sets STOKER_CACHE_PORT for a service of
+/// that name.
 std::vector<std::string> misspelt_variables(const Settings& settings, Daemon daemon);
 
-/// The values in effect, as a config file.
+/// Returns the values in effect, written as a config file.
 std::string print_config(const Settings& settings, Daemon daemon);
 
-/// "--size-cap" for `size_cap`.
+/// Returns a key's flag, such as "--size-cap" for `size_cap`.
 std::string flag_of(std::string key);
 
 }  // namespace stoker::host

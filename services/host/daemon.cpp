@@ -13,8 +13,8 @@
 #include "services/host/shell.h"
 #include "services/stack/private_daemon.h"
 
-/// Stands in for the C library's, in daemons only. ZeroMQ's ipc listener aborts the process on
-/// EMFILE, but tries again on ENFILE.
+/// Replaces the C library's `accept4`, in daemons only. ZeroMQ's ipc listener aborts the process on
+/// EMFILE but tries again on ENFILE, so this reports the one as the other.
 extern "C" [[gnu::visibility("default")]] int accept4(int fd, sockaddr* addr, socklen_t* addr_len,
                                                       int flags) {
   const auto accepted = static_cast<int>(::syscall(SYS_accept4, fd, addr, addr_len, flags));
@@ -25,7 +25,8 @@ extern "C" [[gnu::visibility("default")]] int accept4(int fd, sockaddr* addr, so
   return accepted;
 }
 
-/// Likewise for civetweb, which would otherwise spin on a connection that it cannot take.
+/// Replaces `accept` for civetweb, which would otherwise spin on a connection for which there is no
+/// descriptor.
 extern "C" [[gnu::visibility("default")]] int accept(int fd, sockaddr* addr, socklen_t* addr_len) {
   const auto accepted = static_cast<int>(::syscall(SYS_accept4, fd, addr, addr_len, 0));
   if (accepted < 0 && (errno == EMFILE || errno == ENFILE)) {
@@ -37,7 +38,8 @@ extern "C" [[gnu::visibility("default")]] int accept(int fd, sockaddr* addr, soc
 namespace stoker::host {
 namespace {
 
-/// Leaves the starter with a child that ends at once, and this process with no terminal.
+/// Continues in a child, in a new session. The client that started the daemon sees its own child
+/// exit at once, and no terminal's signals reach the daemon.
 Status detach() {
   const pid_t child = ::fork();
   if (child > 0) {

@@ -6,8 +6,9 @@
 
 namespace stoker::host {
 
-/// The whole of a daemon's `main`: flags, config, log, lock, signals, metrics and readiness around
-/// a service. Returns the exit status. A test's daemon passes a file system that injects faults.
+/// Runs a service as a daemon, and returns the exit status for `main`. It sees to the flags,
+/// config, log, lock, signals, metrics and readiness. A test's daemon passes a file system that
+/// injects faults.
 int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char** argv,
                FileSystem& files = local_file_system(), Launcher& launcher = local_launcher());
 

@@ -26,7 +26,8 @@ class HttpEndpoint {
 
   const std::string& metrics_url() const { return metrics_url_; }
   void set_ready(bool ready) { ready_ = ready; }
-  /// A daemon that stops calling this is reported as stuck.
+  /// Sets what /-/healthy answers. A daemon that has not called this for 30 seconds is reported as
+  /// stuck.
   void report_health(Status health);
 
  private:

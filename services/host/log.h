@@ -12,8 +12,9 @@ namespace stoker::log {
 
 enum class Level : std::uint8_t { kDebug, kInfo, kWarning, kError };
 
+/// Sets up the log, with `program` in each entry. Call it once, before anything is logged.
 void start(const std::string& program);
-/// "debug", "info", "warning" or "error".
+/// Drops entries below a level: "debug", "info", "warning" or "error".
 void set_level(const std::string& name);
 void write(Level level, fmt::string_view format, fmt::format_args args);
 

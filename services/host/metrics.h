@@ -20,9 +20,10 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 using prometheus::Labels;
 
-/// A daemon's metrics. Thread-safe, as is what it returns, which lives as long as it does. Asking
-/// again with the same name and labels gives the same metric. Ask at start-up, so that every
-/// series is there at zero, and never put a user's text in a label.
+/// A daemon's metrics. The counters, gauges and histograms that it returns live as long as it does,
+/// and all are thread-safe. Asking again with the same name and labels gives the same one. Ask at
+/// start-up, so that every series is exported from zero. Never put a user's text in a label, since
+/// each value makes a series.
 class Metrics {
  public:
   Metrics();
@@ -30,10 +31,10 @@ class Metrics {
 
   Counter& counter(const std::string& name, const std::string& help, const Labels& labels = {});
   Gauge& gauge(const std::string& name, const std::string& help, const Labels& labels = {});
-  /// For seconds, with buckets from 100 µs to 10 minutes.
+  /// Returns a histogram of seconds, with buckets from 100 µs to 10 minutes.
   Histogram& histogram(const std::string& name, const std::string& help, const Labels& labels = {});
 
-  /// In Prometheus's text format.
+  /// Returns every metric in Prometheus's text format.
   std::string render() const;
 
  private:

@@ -14,7 +14,7 @@
 
 namespace stoker::host {
 
-/// What the shell lends a service. All that it refers to outlives the service.
+/// What the shell provides to a service. All that it refers to outlives the service.
 struct Context {
   EventLoop& loop;
   rpc::Server& server;
@@ -23,9 +23,9 @@ struct Context {
   Launcher& launcher;
   const Clock& clock;
   Home home;
-  /// For reaching the other daemons.
+  /// The stack through which this daemon reaches the others.
   Stack stack;
-  /// Started by a client or `stoker up`, and not by an operator.
+  /// Whether a client or `stoker up` started this daemon, as opposed to an operator or systemd.
   bool is_private = false;
 };
 
@@ -38,14 +38,15 @@ class Service {
   virtual void declare(Settings& settings) = 0;
   /// Opens what it needs and registers its handlers. Clients are let in once this succeeds.
   virtual Status start(const Context& context) = 0;
-  /// SIGHUP has put new values in the declared variables.
+  /// Called after SIGHUP, once the declared variables hold their new values.
   virtual void reload() {}
-  /// SIGTERM: finish or flush what is under way, then call `done` from any thread. Requests keep
-  /// coming meanwhile.
+  /// Called at SIGTERM, and when an idle private daemon exits. It should finish or flush what is
+  /// under way and then call `done`, from any thread. Requests keep coming meanwhile.
   virtual void drain(const std::function<void()>& done) { done(); }
   /// Whether work is under way that should keep a private daemon with no clients alive.
   virtual bool busy() const { return false; }
-  /// Why the daemon cannot do its job, if so. Asked every second, so it must be quick.
+  /// Returns why the daemon cannot do its job, or success if it can. It is called every second, so
+  /// it must be quick.
   virtual Status health() const { return {}; }
 };
 

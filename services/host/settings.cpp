@@ -31,7 +31,8 @@ std::string toml_string(const std::string& text) {
   return out.str();
 }
 
-/// The rounded form if it reads back as the same value, else the exact one.
+/// Prints a value in its rounded form if that reads back as the same value, and otherwise as
+/// `exact`.
 template <class T, class Parse>
 std::string lossless(T value, Parse parse, const std::string& exact) {
   const Result<T> again = parse(to_string(value));

@@ -31,7 +31,8 @@ bool is_unlinked(const Fd& file) {
   return ::fstat(file.get(), &status) == 0 && status.st_nlink == 0;
 }
 
-/// A daemon that does not listen has no use for them, so a mistake there need not trouble it.
+/// Reads the allow-list, but only for a daemon that serves other hosts. A mistake in the file
+/// should not trouble one that has no use for it.
 Result<rpc::AllowList> read_keys(const Home& home, Daemon daemon, bool listens) {
   return listens ? keys_admitted_by(home, daemon) : rpc::AllowList();
 }
@@ -77,7 +78,7 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
   // The stager writes files as its user, so it serves no other.
   const bool is_shared = home_.is_system() && daemon_ != Daemon::kStager;
   if (is_shared) {
-    ::umask(0007);  // Its group must be able to use its sockets.
+    ::umask(0007);  // The daemon's group must be able to use its sockets.
   }
   STOKER_TRY(home_.create_for(daemon_));
   STOKER_ASSIGN(lock_, home_.endpoint(daemon_).lock());
@@ -105,7 +106,8 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
 
 void Shell::run() {
   loop_->run();
-  // A ping arms the watchdog even during a stop, and none follows while stores and memory close.
+  // Turn off systemd's watchdog. Any ping arms it, even during a stop, and no more are sent while
+  // the stores and memory are being closed, which can take long.
   ::sd_notify(0, "WATCHDOG_USEC=0");
   log::info("stopped");
 }
@@ -113,7 +115,7 @@ void Shell::run() {
 Status Shell::watch_signals() {
   const sigset_t signals = handled_signals();
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  // These two then arrive as the errors of the writes that caused them.
+  // With these two signals ignored, the write that would have raised one returns an error instead.
   (void)std::signal(SIGPIPE, SIG_IGN);
   (void)std::signal(SIGXFSZ, SIG_IGN);
   signals_ = Fd(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
@@ -202,7 +204,8 @@ void Shell::observe_requests() {
 }
 
 void Shell::reload() {
-  // Apart from the config, so that a slip there cannot keep a revoked key alive.
+  // The keys are reloaded separately, so that a mistake in the config cannot keep a revoked key
+  // working.
   const auto keys = read_keys(home_, daemon_, !address_.empty());
   if (keys) {
     server_->allow(*keys);

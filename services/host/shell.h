@@ -11,17 +11,18 @@
 
 namespace stoker::host {
 
-/// The life of one daemon around its service: config, lock, signals, metrics, health, and the exit
-/// of an idle private daemon. Make it before the process has other threads.
+/// Runs one service as a daemon, from start to exit: config, lock, signals, metrics, health, and
+/// the exit of an idle private daemon. Call `configure`, `start` and `run` in turn. It blocks
+/// signals, so start it before the process has other threads.
 class Shell {
  public:
   Shell(Daemon daemon, std::unique_ptr<Service> service);
 
   const Settings& settings() const { return settings_; }
   Status configure(CommandLine line);
-  /// Clients can connect when this returns.
+  /// Takes the lock and starts the service. Clients can connect once this returns.
   Status start(FileSystem& files, Launcher& launcher);
-  /// Returns once the service has drained.
+  /// Serves until told to stop, and returns once the service has drained.
   void run();
 
  private:
@@ -51,7 +52,7 @@ class Shell {
   CommandLine line_;
   Home home_;
 
-  // In this order, because each outlives those below it.
+  // These members are in this order because each must outlive those below it.
   Fd lock_;
   Fd signals_;
   SystemClock clock_;
@@ -62,7 +63,7 @@ class Shell {
   std::unique_ptr<Context> context_;
   std::unique_ptr<Service> service_;
 
-  /// Empty unless it serves other hosts.
+  /// The daemon's KEY@HOST:PORT, which is empty unless it serves other hosts.
   std::string address_;
   Instant last_active_ = clock_.now();
   bool draining_ = false;

@@ -28,7 +28,8 @@ struct Record {
 /// The spans that have not been taken yet.
 struct Recording {
   std::vector<Record> records;
-  /// Looked up at once, since a client may be gone by the time that its spans are taken.
+  /// The name of each process. It is read when the span is recorded, since a client may be gone by
+  /// the time that its spans are taken.
   std::map<pid_t, std::string> processes;
   std::uint64_t dropped = 0;
 };

@@ -5,16 +5,19 @@
 
 #include "services/rpc/server.h"
 
-/// What a daemon records for `stoker trace`. Thread-safe. While nobody traces, it costs one load.
+/// What a daemon records for `stoker trace`. Thread-safe. While nobody traces, each call costs one
+/// atomic load.
 namespace stoker::trace {
 
-/// Answers `DaemonTrace`.
+/// Registers the handler of `DaemonTrace`.
 void serve(rpc::Server& server);
 
-/// Records a request's time here, and in the client's threads that it came through.
+/// Records the time that a request spent in this daemon, and in the client's threads that it came
+/// through.
 void note(const rpc::Served& served);
 
-/// Records this thread's work until it is destroyed. `name` is a literal.
+/// Records a span of this thread's work, from now until it is destroyed. `name` is not copied, so
+/// it must be a literal.
 class Span {
  public:
   explicit Span(std::string_view name, rpc::RequestId request = {}, std::string_view detail = {});

@@ -9,7 +9,8 @@
 namespace stoker::s3 {
 namespace {
 
-/// Those that libcurl would read. It leaves out HTTP_PROXY, which a web server sets from a header.
+/// The proxy variables that libcurl reads. Like libcurl, this leaves out HTTP_PROXY, which a CGI
+/// server sets from a request's header.
 constexpr std::array<std::string_view, 7> kProxyVariables{
     "http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY"};
 
@@ -115,7 +116,8 @@ Result<Account> find_account(const Environment& variables) {
   const bool has_keys = !first_of(variables, {"AWS_ACCESS_KEY_ID"}).empty();
   const auto read = [&](const Path& path) -> Result<ConfigFile> {
     Result<ConfigFile> file = read_aws_config(path);
-    // A daemon that was given keys may well be kept out of its home.
+    // A daemon that gets its keys from variables may have no access to its home, and does not need
+    // the files.
     if (!file && has_keys && file.error().code == Code::kPermissionDenied) {
       return ConfigFile();
     }
@@ -151,7 +153,7 @@ Result<Account> find_account(const Environment& variables) {
   }
   STOKER_ASSIGN(account.endpoint, find_endpoint(values, config));
   if (account.endpoint.empty()) {
-    // The profile that is missing may be what names another store.
+    // The missing profile may be the one that names another store, so do not fall back to Amazon's.
     if (!has_profile && name != "default") {
       return fail(Code::kInvalidArgument,
                   "there is no AWS profile {} in {} or {}; add it, or unset AWS_PROFILE",

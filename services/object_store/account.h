@@ -6,18 +6,18 @@
 
 namespace stoker::s3 {
 
-/// Where a store is, and who to be there.
+/// Where an S3 store is, how to reach it, and the credentials to use there.
 struct Account {
-  /// Empty for Amazon's own.
+  /// The store's URL. It is empty for Amazon's own S3.
   std::string endpoint;
-  /// Where Amazon's own is, such as "s3.us-east-1.amazonaws.com".
+  /// The host to use if `endpoint` is empty, such as "s3.us-east-1.amazonaws.com".
   std::string amazon_host;
   std::string region;
   std::string key_id;
   std::string secret;
   std::string session_token;
   std::string ca_bundle;
-  /// Empty for none.
+  /// The proxy's URL, or empty for a direct connection.
   std::string proxy;
   /// The hosts that are reached without the proxy, as `no_proxy` lists them.
   std::string unproxied_hosts;
@@ -27,8 +27,8 @@ struct Account {
 /// and those that name a proxy. Its paths are made absolute, so that another process can use it.
 Environment account_variables();
 
-/// From the variables, then the credentials file, then the config file, as the AWS tools have it.
-/// The files are read at each call, so keys may be rotated under a running job.
+/// Works out the account as the AWS tools do: from the variables, then the credentials file, then
+/// the config file. The files are read at each call, so keys may be rotated under a running job.
 Result<Account> find_account(const Environment& variables);
 
 }  // namespace stoker::s3

@@ -48,7 +48,7 @@ Result<ConfigFile> read_aws_config(const Path& file) {
     const bool is_heading = !is_nested && words.starts_with('[');
     const std::size_t end = is_heading ? words.rfind(']') : words.find_first_of("=:");
     if (end == kNone && is_nested) {
-      continue;  // The line before goes on.
+      continue;  // This line continues the value of the one before.
     }
     if (end == kNone) {
       return fail(Code::kInvalidArgument, "{}:{}: expected [PROFILE] or KEY = VALUE", file, number);
@@ -62,7 +62,8 @@ Result<ConfigFile> read_aws_config(const Path& file) {
     section->emplace(is_nested ? fmt::format("{}.{}", outer_key, key) : key,
                      trim(words.substr(end + 1)));
     if (!is_nested) {
-      // No key that is read is long, and each nested key would repeat a long one.
+      // Every nested key repeats the outer one, so a long outer key is cut. No key that Stoker
+      // reads is that long.
       outer_key = key.substr(0, kLongestOuterKey);
       outer_indent = indent;
     }

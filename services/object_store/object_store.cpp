@@ -16,7 +16,8 @@ constexpr int kMostPages = 10'000;
 constexpr Bytes kLargestListing = mebibytes(128);
 constexpr unsigned kPartsInFlight = 8;
 constexpr Bytes kUploadBuffer = mebibytes(8);
-/// A store joins the parts before it answers.
+/// A store joins an upload's parts before it answers the completion, so that may be silent for
+/// longer.
 constexpr Duration kCompletionPatience = 1min;
 
 Result<pugi::xml_node> parse_reply(pugi::xml_document& document, const Response& response,
@@ -118,7 +119,8 @@ Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
 
   Status uploaded = send_and_join(url, parts, upload);
   if (!uploaded) {
-    // The store would keep, and charge for, the parts. So this is sent even after an interrupt.
+    // Abort the upload, even after an interrupt, or the store would keep its parts and charge for
+    // them.
     const InterruptScope uninterrupted([] { return false; });
     Request abort = request("DELETE", url);
     abort.query = {{"uploadId", upload}};
@@ -152,7 +154,8 @@ Status ObjectStore::send_and_join(const Url& url, const Parts& parts, const std:
 
 Result<Response> ObjectStore::send_for_upload(const Request& request) {
   Result<Response> response = transport_.send(request);
-  // The store has lost the upload, or completed it and lost its answer. Another will do no harm.
+  // The store has lost the upload, or completed it and its answer was lost. Either way it is safe
+  // to upload again, which is what `Outage` tells the caller.
   if (!response && response.error().code == Code::kNotFound) {
     return Error{Code::kOutage, response.error().message};
   }

@@ -10,7 +10,8 @@ namespace stoker::s3 {
 class ObjectStore {
  public:
   struct Options {
-    /// Parts grow beyond this for an object that would have too many.
+    /// The size of an upload's parts. It is raised for an object that would have more parts than S3
+    /// allows.
     Bytes part_size = mebibytes(16);
     Duration patience = 10s;
     int attempts = 5;
@@ -22,24 +23,27 @@ class ObjectStore {
   const Environment& variables() const { return transport_.variables(); }
 
   Result<Response> get(const Url& url, Bytes limit);
-  /// As much of the range as there is. `NotFound` unless it still has `etag`, if that is given.
+  /// Reads as much of the range as the object has. If `etag` is given and the object has since been
+  /// replaced, the error is `NotFound`.
   Result<Response> get_range(const Url& url, std::uint64_t offset, Bytes size,
                              const std::string& etag);
 
-  /// The object appears whole or not at all. A large one goes in parts, several at a time.
+  /// Stores an object, which appears whole or not at all. A large one is sent in parts, several at
+  /// a time.
   Status put(const Url& url, ByteView contents);
-  /// The same for `size` bytes that `fill` supplies in order, on this thread, into one small
-  /// buffer. It is asked for each piece once. Its error ends the upload, and is returned as it is.
+  /// Like `put`, for `size` bytes that are not all in memory. `fill` supplies them in order, on
+  /// this thread, into one small buffer, and is asked for each piece once. An error from it ends
+  /// the upload, and is returned unchanged.
   Status upload(const Url& url, Bytes size,
                 const std::function<Status(std::span<std::byte> piece)>& fill);
-  /// In one piece. `AlreadyExists` if there is such an object.
+  /// Stores an object in one request, unless it exists (`AlreadyExists`).
   Status put_new(const Url& url, ByteView contents);
 
-  /// Succeeds if there is none.
+  /// Removes an object. It is no error if there is none.
   Status remove(const Url& url);
 
   enum class Pages : std::uint8_t { kFirst, kAll };
-  /// The names of the objects and prefixes directly beneath, sorted.
+  /// Returns the sorted names of the objects and prefixes directly beneath `prefix`.
   Result<std::vector<std::string>> list(const Url& prefix, Pages pages);
 
  private:
@@ -48,7 +52,8 @@ class ObjectStore {
     Bytes total;
     /// The length of every part but the last.
     Bytes each;
-    /// With 1, `read` is called in order, and its bytes are sent before the next call.
+    /// How many parts are sent at once. With 1, `read` is called in order, and its bytes are sent
+    /// before the next call.
     unsigned in_flight;
     std::function<Result<ByteView>(std::uint64_t offset, std::size_t length)> read;
   };

@@ -17,7 +17,7 @@ const unsigned char* letters(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-/// By OpenSSL, which unlike libsodium uses the processor's instructions for SHA-256.
+/// Hashes with OpenSSL, which unlike libsodium uses the processor's instructions for SHA-256.
 Result<std::string> hash(const EVP_MD* kind, ByteView bytes) {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned size = 0;
@@ -67,7 +67,8 @@ Result<std::vector<std::string>> signed_headers(const Account& account, std::str
   const std::string_view path = take_until(address, "?");
   const std::string_view query = address.substr(address.empty() ? 0 : 1);
 
-  // Under TLS nobody can change the body on its way, so it is spared a second hash.
+  // Under TLS nobody can change the body on its way, so the signature need not cover it. That saves
+  // hashing it a second time.
   std::string payload = "UNSIGNED-PAYLOAD";
   if (!is_tls || body.empty()) {
     STOKER_ASSIGN(payload, sha256_hex(body));

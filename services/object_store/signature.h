@@ -8,12 +8,13 @@
 
 namespace stoker::s3 {
 
-/// The header lines that authorise a request, by AWS Signature Version 4. `address` must be
-/// escaped, with its query sorted and every "=" present. libcurl's own signing is wrong for a "+"
-/// in the query from 8.14 to 8.18.
+/// Returns the header lines that authorise a request, by AWS Signature Version 4. `address` must be
+/// escaped, with its query sorted and every "=" present. libcurl can sign too, but from 8.14 to
+/// 8.18 it gets a "+" in the query wrong.
 ///
-/// Those of a PUT also have the store check the body, by Content-MD5. That is the one checksum
-/// which every store takes, and a bucket with Object Lock refuses an upload with none.
+/// The headers of a PUT include Content-MD5, so that the store checks the body. That is the one
+/// checksum that every store accepts, and a bucket with Object Lock refuses an upload that has
+/// none.
 Result<std::vector<std::string>> signed_headers(const Account& account, std::string_view method,
                                                 std::string_view address, ByteView body);
 

@@ -9,7 +9,8 @@
 namespace stoker::s3 {
 namespace {
 
-/// Fetched on opening, so that a manifest or an index takes one request and cannot be torn.
+/// This much of an object is fetched when it is opened, so that a manifest or an index takes one
+/// request and cannot be torn.
 constexpr Bytes kHeadSize = kibibytes(256);
 
 Error unsupported(std::string_view what, const Path& path) {

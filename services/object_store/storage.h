@@ -20,7 +20,8 @@ class Storage final : public FileSystem {
  public:
   explicit Storage(FileSystem& files = local_file_system()) : files_(files) {}
 
-  /// Reaches what is under `prefix` by a client's `account_variables`, and not by this process's.
+  /// Has requests for anything under `prefix` use a client's `account_variables` instead of this
+  /// process's own.
   void use_account(const Path& prefix, const Environment& variables);
 
   Result<std::unique_ptr<File>> open(const Path& path, OpenMode mode, Caching caching) override;
@@ -29,7 +30,7 @@ class Storage final : public FileSystem {
   Status make_directories(const Path& path) override;
   Status rename(const Path& from, const Path& to) override;
   Status link(const Path& from, const Path& to) override;
-  /// Of objects, only the one of that name.
+  /// For a URL, this removes only the object of that name, and nothing beneath it.
   Status remove(const Path& path) override;
   Status remove_if_empty(const Path& directory) override;
   Status sync_directory(const Path& directory) override;
@@ -46,11 +47,12 @@ class Storage final : public FileSystem {
 
   FileSystem& files_;
   std::mutex mutex_;
-  /// By prefix. The empty one has this process's own account.
+  /// The store to use under each prefix. The empty prefix has this process's own account.
   std::map<Path, std::shared_ptr<ObjectStore>> stores_;
 };
 
-/// A client's. It is never destroyed, and a forked child gets one of its own.
+/// Returns the storage that a client process uses. It is never destroyed, and a forked child gets
+/// one of its own.
 Storage& process_storage();
 
 }  // namespace stoker::s3

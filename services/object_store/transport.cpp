@@ -21,7 +21,7 @@ constexpr Duration kLongestPause = 4s;
 constexpr Duration kLongestConnect = 5s;
 constexpr int kMostSilences = 2;
 constexpr Bytes kLongestError = kibibytes(64);
-/// What stores call an upload that arrived changed or cut short.
+/// The error codes with which stores report an upload that arrived changed or cut short.
 constexpr std::array<std::string_view, 4> kDamagedUpload{
     "BadDigest", "InvalidDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"};
 
@@ -31,12 +31,13 @@ struct Streams {
   std::string received;
   Bytes limit;
   Duration patience;
-  /// While a store joins an upload's parts, which can take minutes, it sends only an odd space.
-  /// Such an exchange has no lowest speed, and is ended by `silence_ends`.
+  /// While a store joins an upload's parts, which can take minutes, it sends only an occasional
+  /// space. Such an exchange has no minimum speed, and times out only at `silence_ends`.
   bool may_trickle;
   Deadline silence_ends = Deadline::after(patience);
   Deadline next_interrupt_check = Deadline::after(kInterruptPeriod);
-  /// An error once a callback has ended the exchange, because it was interrupted or out of memory.
+  /// This becomes an error when a callback ends the exchange, because it was interrupted or ran out
+  /// of memory.
   Status going_on{};
 };
 
@@ -52,7 +53,8 @@ std::string address_of(const Account& account, const Request& request) {
   const std::string& amazon = account.amazon_host;
   std::string address = fmt::format("{}/{}", account.endpoint, bucket);
   if (account.endpoint.empty()) {
-    // Amazon's certificate does not cover a host name with more dots.
+    // Amazon's wildcard certificate does not cover a bucket with a dot in its name, so such a
+    // bucket goes in the path and not in the host name.
     address = bucket.find('.') == std::string::npos ? fmt::format("https://{}.{}", bucket, amazon)
                                                     : fmt::format("https://{}/{}", amazon, bucket);
   }
@@ -163,10 +165,10 @@ Error refusal(const Account& account, long status, const std::string& body, bool
   pugi::xml_document document;
   document.load_buffer(body.data(), body.size());
   const std::string name = document.child("Error").child_value("Code");
-  // MinIO adds "Read" or "Write" to the name. R2 and GCS answer 429, as to a second write of one
-  // key within a second.
+  // MinIO says "SlowDownRead" or "SlowDownWrite". R2 and GCS answer 429, for example to a second
+  // write of one key within a second.
   throttled = status == 429 || (status == 503 && name.starts_with("SlowDown"));
-  // The second is how MinIO says it.
+  // MinIO reports an expired session token as "InvalidAccessKeyId".
   const bool has_expired =
       name == "ExpiredToken" || (name == "InvalidAccessKeyId" && !account.session_token.empty());
   Code code = Code::kStorageError;
@@ -176,7 +178,8 @@ Error refusal(const Account& account, long status, const std::string& body, bool
   } else if (name == "NoSuchKey" || name == "NoSuchUpload") {
     code = Code::kNotFound;
   } else if (status == 404) {
-    // A proxy with no store behind it answers so, which must not pass for an empty run.
+    // A proxy with no store behind it answers a bare 404, which must not be taken to mean that a
+    // run has no checkpoints.
     code = name == "NoSuchBucket" ? Code::kInvalidArgument : Code::kOutage;
   } else if (status == 401 || status == 403) {
     code = Code::kPermissionDenied;
@@ -190,7 +193,8 @@ Error refusal(const Account& account, long status, const std::string& body, bool
               status == 301 ? "; set AWS_REGION to the bucket's" : "");
 }
 
-/// The completion of an upload can fail, or be cut short, after its status has been sent.
+/// Whether the body reports success. The completion of an upload can fail, or be cut short, after
+/// its status of 200 has been sent.
 bool is_result(const std::string& body) {
   pugi::xml_document document;
   return document.load_buffer(body.data(), body.size()) &&

@@ -12,12 +12,12 @@ namespace stoker::s3 {
 struct Request {
   const char* method = "GET";
   Url url;
-  /// Sorted, as the signature needs it.
+  /// The query's parameters. A map keeps them sorted, which the signature requires.
   std::map<std::string, std::string> query{};
   std::vector<std::string> headers{};
   ByteView body{};
   Bytes longest_reply = mebibytes(16);
-  /// How long the store may say nothing.
+  /// An attempt times out once the store has been silent for this long.
   Duration patience = 10s;
   int attempts = 5;
 };
@@ -25,7 +25,7 @@ struct Request {
 struct Response {
   std::string body;
   std::string etag;
-  /// Of the whole object, though only a range or the headers were asked for.
+  /// The size of the whole object, even if only a range or the headers were asked for.
   Bytes size;
 };
 
@@ -37,23 +37,28 @@ struct Response {
 /// thread was interrupted. The store checks the body of every PUT, and a damaged one is sent again.
 class Transport {
  public:
-  /// `variables` are for `find_account`.
+  /// The account is found from `variables`, by `find_account`.
   explicit Transport(Environment variables);
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport();
 
   const Environment& variables() const { return variables_; }
+  /// Sends a request and waits for its reply. One that meets an outage is tried up to `attempts`
+  /// times, and one that times out is tried twice. A throttled one is retried for twice
+  /// `silence_limit`.
   Result<Response> send(const Request& request);
 
  private:
-  /// Keeps to the last account while its files cannot be read, as when they are being rewritten.
+  /// Reads the account afresh. While its files cannot be read, as when they are being rewritten, it
+  /// returns the last good one.
   Result<Account> current_account();
   /// Sets `throttled` if the store asks its clients to slow down.
   Result<Response> attempt(const Account& account, const Request& request, bool& throttled);
 
   const Environment variables_;
   std::mutex mutex_;
+  /// libcurl handles that are not in use. Each keeps its connection open.
   std::vector<void*> idle_;
   std::optional<Account> account_;
 };

@@ -10,15 +10,16 @@ namespace stoker::s3 {
 /// `Path` makes of a URL.
 bool is_url(const Path& path);
 
+/// Names an object, or a prefix, in a bucket.
 struct Url {
   std::string bucket;
-  /// With no slash at either end. Empty for the whole bucket.
+  /// The key has no slash at either end, and is empty for the whole bucket.
   std::string key;
 
   static Result<Url> parse(std::string_view text);
 
   Url operator/(std::string_view name) const;
-  /// s3://BUCKET/KEY
+  /// Returns s3://BUCKET/KEY.
   std::string text() const;
 };
 

@@ -14,10 +14,11 @@ namespace stoker::rpc {
 /// One connection of one client process. Never reused while the daemon lives.
 enum class SessionId : std::uint64_t {};
 
-/// One request, among all that this host's daemons get. Zero is none.
+/// Identifies a request in traces, among all that this host's daemons get. Zero stands for no
+/// request.
 enum class RequestId : std::uint64_t {};
 
-/// A thread of a client, and when a request passed through it.
+/// The thread of a client that handled a request at some stage, and when it did. Traces show it.
 struct Passage {
   pid_t thread = 0;
   Instant at{};
@@ -32,7 +33,8 @@ struct Peer {
   std::shared_ptr<const Grant> grant{};
 
   bool remote() const { return grant != nullptr; }
-  /// `PermissionDenied` unless the peer has the right in that cache namespace.
+  /// Fails with `PermissionDenied` if the peer is on another host and lacks the right in that cache
+  /// namespace.
   Status may(Right right, std::string_view space) const {
     if (remote() && !grant->allows(right, space)) {
       return fail(Code::kPermissionDenied, "the key {} may not {} in namespace {}", grant->name,
@@ -42,8 +44,8 @@ struct Peer {
   }
 };
 
-/// The way back to one caller. Thread-safe. The first answer counts; with none, the caller gets
-/// `Unavailable` when this is destroyed.
+/// Carries the answer to one request back to its caller. Only the first answer is sent. If this is
+/// destroyed unanswered, the caller gets `Unavailable`. Thread-safe.
 class Responder {
  public:
   virtual ~Responder() = default;

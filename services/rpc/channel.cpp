@@ -23,7 +23,7 @@ class Channel::Impl {
  public:
   explicit Impl(std::unique_ptr<EventLoop> loop)
       : loop_(std::move(loop)), thread_([this] {
-          // The program's signals belong to the program's threads.
+          // Block every signal here, so that the program's own threads get them.
           sigset_t all;
           ::sigfillset(&all);
           ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
@@ -52,7 +52,8 @@ class Channel::Impl {
 
   Result<std::shared_ptr<Link>> connect(const ChannelOptions& options, Deadline deadline) {
     Result<std::shared_ptr<Link>> link = dial(options);
-    // With no lock held, so that no other caller waits past its own deadline for this one.
+    // No lock is held while the daemon starts, so no other caller waits past its own deadline for
+    // it.
     if (!link && nothing_listens(link.error()) && options.start_daemon) {
       STOKER_TRY(options.start_daemon(deadline));
       link = dial(options);
@@ -89,7 +90,8 @@ class Channel::Impl {
   std::atomic<bool> closing_ = false;
   std::mutex mutex_;
   std::shared_ptr<Link> link_;
-  /// The current link, and earlier ones that still wait for last replies. For the loop's thread.
+  /// The current link, and earlier ones that still wait for their last replies. Only the loop's
+  /// thread may use this.
   std::vector<std::weak_ptr<Link>> links_;
   std::jthread thread_;
 };

@@ -21,12 +21,13 @@ using Reply = Incoming<typename Method::Reply>;
 
 struct ChannelOptions {
   Endpoint endpoint{};
-  /// Called when nothing listens at the endpoint, to put a daemon there.
+  /// If set, this is called when nothing listens at the endpoint, and should start the daemon.
   std::function<Status(Deadline)> start_daemon{};
-  /// Waiting calls get `Timeout`, whatever their deadlines, once the daemon has answered no ping
-  /// for this long.
+  /// While calls wait, the channel pings the daemon. Once it has been silent for this long, they
+  /// all get `Timeout`, whatever their deadlines.
   Duration patience = 20s;
-  /// If given, the daemon is there and not at the endpoint, and no descriptor can be passed.
+  /// If set, the channel goes to this other host instead of the endpoint, and cannot pass
+  /// descriptors.
   std::optional<Remote> remote{};
 };
 
@@ -35,18 +36,21 @@ inline ChannelOptions with_patience(ChannelOptions options, Duration patience) {
   return options;
 }
 
-/// A client's way to one daemon. Thread-safe. It connects at the first call, and again at the
-/// first call after the daemon has gone; calls in flight at that moment get `Unavailable` and are
-/// never resent. The daemon sees requests in the order sent. A forked child gets a session of its
-/// own and leaves its parent's alone.
+/// A client's connection to one daemon. Thread-safe.
+///
+/// It connects at the first call, and again at the first call after the daemon has gone. Calls in
+/// flight at that moment get `Unavailable` and are never resent, so the daemon may or may not have
+/// done them. The daemon sees requests in the order sent. A forked child gets a session of its own
+/// and leaves its parent's alone.
 class Channel {
  public:
   explicit Channel(ChannelOptions options);
   /// Ends the session. Calls in flight get `Cancelled`.
   ~Channel();
 
-  /// Calls `done` exactly once with a `Result<Reply<Method>>`: on this thread if nothing could be
-  /// sent, else on the channel's own, where it must not block. Connecting happens on this thread.
+  /// Sends a request, and calls `done` exactly once with a `Result<Reply<Method>>`. If nothing
+  /// could be sent, `done` runs on this thread. Otherwise it runs on the channel's own thread,
+  /// where it must not block. If the channel has to connect first, this call blocks while it does.
   template <class Method, class Done>
   void send(Request<Method>& request, Deadline deadline, Done done) {
     exchange(capnp::typeId<Method>(), request.pack(), deadline,
@@ -66,6 +70,8 @@ class Channel {
     return future;
   }
 
+  /// Sends a request and waits for its reply. An interrupt of this thread ends the wait with
+  /// `Cancelled`.
   template <class Method>
   Result<Reply<Method>> call(Request<Method>& request, Deadline deadline) {
     return await(send<Method>(request, deadline));
@@ -74,7 +80,7 @@ class Channel {
   bool remote() const { return options_.remote.has_value(); }
   /// Connects now, if not connected, and returns `session()`.
   Result<std::uint64_t> connect(Deadline deadline);
-  /// A number that differs for every connection, or 0 while there is none. When it changes,
+  /// Returns a number that differs for every connection, or 0 while there is none. When it changes,
   /// whatever the daemon held for the earlier session is gone.
   std::uint64_t session() const;
 
@@ -86,7 +92,8 @@ class Channel {
   Result<Impl*> impl();
 
   const ChannelOptions options_;
-  /// Replaced, never destroyed, in a forked child: its threads and locks are the parent's.
+  /// A forked child replaces this without destroying it, because its thread and locks are the
+  /// parent's.
   std::atomic<Impl*> impl_ = nullptr;
 };
 

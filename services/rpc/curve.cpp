@@ -12,12 +12,13 @@ namespace {
 
 constexpr const char* kMonitorAddress = "inproc://monitor";
 
-/// A key has a digest's length.
+/// Decodes a hexadecimal key. It is 32 bytes long, like a digest, so that parser serves.
 std::string raw_key(const std::string& hex) {
   return std::string(text_of(Digest::from_hex(hex).value_or(Digest()).bytes));
 }
 
-/// Ends a connection across a partition, or one whose peer never finishes its handshake.
+/// Sets the limits that end a connection when the network is partitioned, or when the peer never
+/// finishes its handshake.
 void set_timeouts(zmq::socket_t& socket, const std::string& address) {
   socket.set(zmq::sockopt::heartbeat_ivl, 5'000);
   socket.set(zmq::sockopt::heartbeat_timeout, 30'000);

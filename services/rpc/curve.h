@@ -9,7 +9,8 @@
 /// ZeroMQ over TCP, which is always encrypted and authenticated both ways.
 namespace stoker::rpc {
 
-/// A ROUTER that admits only listed keys. For the loop's thread only.
+/// Listens on TCP with a ZeroMQ ROUTER socket, and admits only the keys in an allow-list. Only the
+/// event loop's thread may use it.
 class CurveListener {
  public:
   /// Gets each message with its sender's public key.
@@ -21,7 +22,7 @@ class CurveListener {
                                                      const AllowList& allowed, Receiver receiver);
 
   FrameSocket& socket() { return *socket_; }
-  /// HOST:PORT, with the port that was really taken.
+  /// Returns HOST:PORT with the port that is in use, which matters if port 0 was asked for.
   const std::string& address() const { return address_; }
 
  private:
@@ -31,13 +32,15 @@ class CurveListener {
   std::string address_;
 };
 
-/// A DEALER to another host, and what tells of its end.
+/// A ZeroMQ DEALER socket connected to another host, and the monitor socket that reports when the
+/// connection fails.
 struct CurveConnection {
   std::unique_ptr<FrameSocket> monitor;
   std::unique_ptr<FrameSocket> socket;
 };
 
-/// `lost` is called, perhaps more than once, when the connection fails or ends.
+/// Starts to connect, without waiting. `lost` is called on the loop's thread, perhaps more than
+/// once, when the connection fails or ends.
 Result<CurveConnection> connect_curve(EventLoop& loop, const Remote& remote,
                                       const std::string& routing_id, FrameSocket::Receiver receiver,
                                       std::function<void(const Error&)> lost);

@@ -5,7 +5,8 @@
 namespace stoker::rpc {
 namespace {
 
-// POSIX record locks, because they name their holder and children do not inherit them.
+// The lock is a POSIX record lock, because that kind names its holder and children do not inherit
+// it.
 constexpr struct flock kWholeFile{
     .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = 0, .l_len = 0, .l_pid = 0};
 

@@ -19,7 +19,8 @@ struct Endpoint {
   /// Claims the endpoint for this process until the descriptor closes, since a second ZeroMQ bind
   /// would silently steal the path. `AlreadyExists`, naming the holder, if it is taken.
   Result<Fd> lock() const;
-  /// The process that holds the lock. The holder itself must not ask: that would release it.
+  /// Returns the process that holds the lock, if any. The holder itself must not call this, because
+  /// closing any descriptor of the file releases a POSIX lock.
   std::optional<pid_t> holder() const;
 };
 

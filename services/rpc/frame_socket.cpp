@@ -14,16 +14,17 @@
 namespace stoker::rpc {
 namespace {
 
-/// ZeroMQ hangs up on a larger frame without a word, so a request that is merely too large must
-/// fit, to be told so.
+/// ZeroMQ silently hangs up on a frame above its limit. The limit is twice ours, so that a request
+/// which is somewhat too large still arrives and gets an error.
 constexpr Bytes kMaxFrameSize{2 * kMaxBodySize.count};
 constexpr std::size_t kMaxFrames = 8;
-/// Messages taken before the loop's other work gets a turn.
+/// How many messages are read before the loop's other work gets a turn.
 constexpr int kBurst = 64;
 
 std::shared_ptr<zmq::context_t> make_context() {
-  // ZeroMQ starts OpenPGM with its first context and stops it with its last, and does not keep
-  // two threads from doing both at once. This one, which has no thread, is first and never ends.
+  // ZeroMQ starts OpenPGM with its first context and stops it with its last, and two threads can
+  // race to do both. A context that is made first and never destroyed prevents that. It starts no
+  // thread.
   [[maybe_unused]] static const auto* const first = new zmq::context_t;
   return std::make_shared<zmq::context_t>(1, 8);
 }
@@ -77,13 +78,13 @@ FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiv
   socket_.set(zmq::sockopt::sndhwm, 0);
   socket_.set(zmq::sockopt::rcvhwm, kBurst);
   socket_.set(zmq::sockopt::linger, 0);
-  // A peer that is stopped for a while is not a dead one.
+  // The handshake has no time limit, because a peer under SIGSTOP or a debugger is not dead.
   socket_.set(zmq::sockopt::handshake_ivl, 0);
   socket_.set(zmq::sockopt::reconnect_ivl, -1);
   if (type == zmq::socket_type::router) {
     socket_.set(zmq::sockopt::router_mandatory, true);
     socket_.set(zmq::sockopt::backlog, 4096);
-    // Lets the last replies leave when the daemon stops.
+    // This gives the last replies time to leave when the daemon stops.
     socket_.set(zmq::sockopt::linger, 500);
   }
 }
@@ -117,7 +118,7 @@ void FrameSocket::close_without_waiting(std::unique_ptr<FrameSocket> socket) {
   if (socket) {
     auto context = socket->context_;
     socket.reset();
-    // With no thread to be had, the context ends on this one after all.
+    // If no thread can be started, the context is destroyed on this one.
     (void)catching([&] { std::thread([last = std::move(context)] {}).detach(); });
   }
 }

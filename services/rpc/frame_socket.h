@@ -17,21 +17,22 @@ using Frames = std::vector<zmq::message_t>;
 /// and never drops, so whoever sends must bound what is in flight.
 class FrameSocket {
  public:
-  /// A message's frames beyond the eighth are dropped: no valid one has so many. The receiver must
-  /// not destroy the socket.
+  /// Gets each incoming message, and must not destroy the socket. Frames beyond the eighth are
+  /// dropped, since no valid message has so many.
   using Receiver = std::function<void(Frames)>;
 
-  /// `attach` binds or connects. A ROUTER's messages begin with their peer's routing id. A DEALER
-  /// stays with one daemon, and does not follow the address to the next. A socket can reach its
-  /// `sibling` by inproc.
+  /// Makes a socket, and calls `attach` to bind or connect it. A ROUTER's messages begin with their
+  /// peer's routing id. A DEALER never reconnects, so it cannot silently reach a restarted daemon.
+  /// A socket shares its ZeroMQ context with its `sibling`, so the two can talk over inproc.
   static Result<std::unique_ptr<FrameSocket>> open(
       EventLoop& loop, zmq::socket_type type, Receiver receiver,
       const std::function<void(zmq::socket_t&)>& attach, const FrameSocket* sibling = nullptr);
   ~FrameSocket();
-  /// Destroying the last of some siblings waits for ZeroMQ's thread, which may be resolving a name.
+  /// Closes a socket, and leaves its context to be destroyed on another thread. Destroying a
+  /// context waits for ZeroMQ's thread, which may be stuck resolving a host name.
   static void close_without_waiting(std::unique_ptr<FrameSocket> socket);
 
-  /// False if the peer is gone.
+  /// Queues a message. Returns false if the peer has gone.
   bool send(Frames frames);
 
  private:
@@ -48,9 +49,11 @@ class FrameSocket {
   std::optional<EventLoop::Timer> resume_;
 };
 
-/// A frame over a payload's words, with no copy. `token` is released once it has been sent.
+/// Wraps a payload in a frame without copying it. `token` is released once ZeroMQ has sent the
+/// frame.
 zmq::message_t to_frame(const Payload& payload, std::shared_ptr<void> token = nullptr);
-/// `InvalidArgument` if the frame is too large or is not whole words.
+/// Takes a frame's bytes as a payload. The error is `InvalidArgument` if the frame is too large, or
+/// is not a whole number of Cap'n Proto words.
 Result<Payload> to_payload(zmq::message_t frame);
 
 template <class Root>

@@ -10,10 +10,11 @@ namespace stoker::rpc {
 namespace {
 
 constexpr std::size_t kMaxPending = 4096;
-/// Silence is counted in pulses, not read off a clock, so that a client which was itself stopped
-/// does not wake up and blame the daemon.
+/// Silence is measured in unanswered pings and not on a clock, so that a client which was itself
+/// suspended does not wake up and blame the daemon.
 constexpr int kPulsesPerPatience = 5;
-/// Replies travel on another socket than the hang-up, and may be just behind it.
+/// How long calls still wait after a hang-up. Replies come on another socket than the hang-up does,
+/// and may be just behind it.
 constexpr Duration kLastReplies = 100ms;
 
 Error error_in(schema::ReplyHeader::Reader header) {
@@ -207,7 +208,7 @@ void Link::check_pulse() {
     fail_all(fail(Code::kTimeout, "{} has not answered for {}; see `stoker status`", program_,
                   to_string(patience_)));
     if (!has_answered_) {
-      hung_up(stopped());  // ZeroMQ may have failed to connect, and does not say or try again.
+      hung_up(stopped());  // ZeroMQ neither reports nor retries some failures to connect.
     }
   } else {
     (void)transmit(capnp::typeId<schema::Ping>(), *Outgoing<schema::Ping::Request>().pack(),

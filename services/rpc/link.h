@@ -13,23 +13,26 @@
 
 namespace stoker::rpc {
 
-/// This thread, now.
+/// Returns the calling thread's id and the current time.
 Passage passing();
 
-/// One session of a channel, from connection until the daemon hangs up, and its calls in flight.
-/// `dial`, `alive` and `session` are for any thread; the rest is for the loop's.
+/// One connection of a `Channel`, which lasts until either side hangs up, and the calls in flight
+/// on it. Any thread may call `dial`, `alive` and `session`. Only the loop's thread may call the
+/// rest.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   using Completion = std::function<void(Result<Payload>)>;
 
-  /// Does not wait for the daemon. `NotFound` or `Unavailable` if nothing listens.
+  /// Starts to connect, without waiting for the daemon to answer. The error is `NotFound` or
+  /// `Unavailable` if nothing listens on this host.
   static Result<std::shared_ptr<Link>> dial(EventLoop& loop, const ChannelOptions& options);
 
   bool alive() const { return alive_; }
   std::uint64_t session() const { return session_; }
 
-  /// Joins the loop, which keeps the link until it is closed.
+  /// Starts to receive on the loop. The link then keeps itself alive until it is closed.
   void open();
+  /// Sends a request, and calls `done` exactly once with its reply or an error.
   void exchange(std::uint64_t method, const Payload& payload, Deadline deadline, Passage called,
                 Completion done);
   /// Ends the session, and fails every call in flight with `reason`.
@@ -63,13 +66,13 @@ class Link : public std::enable_shared_from_this<Link> {
   std::optional<SideSocket> side_;
   std::unique_ptr<FrameSocket> monitor_;
   std::unique_ptr<FrameSocket> socket_;
-  /// Keeps the link from `open` until `close`.
+  /// This keeps the link alive from `open` until `close`.
   std::shared_ptr<Link> self_;
   std::uint64_t last_id_ = 0;
   std::map<std::uint64_t, Pending> pending_;
   std::optional<EventLoop::Timer> pulse_;
   int silent_pulses_ = 0;
-  /// Calls arrive after the link has tried to open, and are told why it could not.
+  /// Why `open` failed. It is kept for the calls that were queued behind it.
   std::optional<Error> failure_to_open_;
   bool has_answered_ = false;
 };

@@ -19,13 +19,13 @@ inline constexpr std::size_t kMaxDescriptors = 64;
 
 /// A serialized body and the descriptors that travel with it.
 struct Payload {
-  /// Keeps `words` alive.
+  /// This owns the memory that `words` points to.
   std::shared_ptr<const void> owner;
   kj::ArrayPtr<const capnp::word> words;
   std::vector<Fd> descriptors;
 };
 
-/// Serializes a message. `InvalidArgument` past the limits above.
+/// Serializes a message. The error is `InvalidArgument` if it exceeds the limits above.
 Result<Payload> pack(capnp::MessageBuilder& message, std::vector<Fd> descriptors = {});
 
 /// Reads every field that `schema` knows, so that no later read can throw. `InvalidArgument` if
@@ -41,7 +41,8 @@ class Outgoing {
   /// Passes a descriptor along. They arrive in the order attached.
   void attach(Fd descriptor) { descriptors_.push_back(std::move(descriptor)); }
 
-  /// The descriptors move into the payload; the fields can be sent again.
+  /// Serializes the message. The attached descriptors move into the payload, so a second call gives
+  /// the same fields without them.
   Result<Payload> pack() { return rpc::pack(*message_, std::exchange(descriptors_, {})); }
 
  private:
@@ -63,7 +64,8 @@ class Incoming {
 
   typename Root::Reader get() const { return state_->root; }
   const typename Root::Reader* operator->() const { return &state_->root; }
-  /// The first caller gets them. A peer may send any number, so check how many.
+  /// Takes the descriptors that came with the message, so a second call gets none. A peer may send
+  /// any number, so check how many there are.
   std::vector<Fd> take_descriptors() const {
     return std::exchange(state_->payload.descriptors, {});
   }
@@ -83,7 +85,7 @@ class Incoming {
   std::shared_ptr<State> state_;
 };
 
-/// Views between Cap'n Proto's blobs and the standard library's.
+/// These convert between Cap'n Proto's blobs and the standard library's views, without copying.
 inline std::string_view view(capnp::Text::Reader text) { return {text.cStr(), text.size()}; }
 inline std::string_view view(capnp::Data::Reader data) {
   return {reinterpret_cast<const char*>(data.begin()), data.size()};

@@ -14,13 +14,14 @@ namespace stoker::rpc {
 namespace {
 
 constexpr std::size_t kMaxCallsPerSession = 8192;
-/// Past this much in unread replies a client's requests are refused; past twice this, it is cut
-/// off.
+/// Once a client has this much in unread replies, its requests are refused. At twice this, its
+/// session is ended.
 constexpr Bytes kMaxUnsent = mebibytes(512);
 /// What a queued reply costs beyond its body.
 constexpr std::uint64_t kReplyOverhead = 1024;
 constexpr std::size_t kMaxErrorLength = mebibytes(1).count;
-/// A ROUTER learns that a peer has gone only by failing to send to it.
+/// How often an empty message is sent to each remote client. A ROUTER learns that a peer has gone
+/// only by failing to send to it.
 constexpr Duration kProbePeriod = 1s;
 
 /// Where an answer goes.
@@ -115,7 +116,8 @@ class Server::Impl {
   struct Method {
     std::string name;
     Dispatch dispatch;
-    /// What a client on another host needs. If absent, none may call.
+    /// The right that a client on another host needs. If it is absent, only this host may call the
+    /// method.
     std::optional<Right> right{};
   };
 
@@ -140,7 +142,7 @@ class Server::Impl {
                                              [this](zmq::socket_t& socket) {
                                                socket.bind(paths_.rpc_address());
                                              }));
-    // Last, since clients take it to mean that the daemon is ready.
+    // The side socket is opened last, since clients take it to mean that the daemon is ready.
     return sessions_.listen(paths_.side_path());
   }
 
@@ -292,8 +294,8 @@ class Server::Impl {
     transmit(address, outcome, load, session == nullptr);
   }
 
-  /// Tells a remote client that its session has ended, or with no error tells it nothing. False if
-  /// it has gone.
+  /// Sends a remote client a message that answers no request. An error tells it that its session
+  /// has ended, and success is only a probe. Returns false if the client has gone.
   bool notify(const Session& session, const Status& news) {
     return transmit({.routing_name = session.routing_name, .remote = true},
                     news ? Result<Payload>(Payload()) : news.error(), session.load, !news);
@@ -322,7 +324,7 @@ class Server::Impl {
 
   EventLoop& loop_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
-  /// Replies to all peers that have no session.
+  /// The replies to all peers that have no session are counted together here.
   std::shared_ptr<SessionLoad> strangers_ = std::make_shared<SessionLoad>();
   SocketPaths paths_;
   // The socket closes first, so that its last replies leave before clients see the hang-up.

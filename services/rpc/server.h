@@ -11,14 +11,15 @@
 
 namespace stoker::rpc {
 
-/// A request that has been answered.
+/// What metrics and traces record of a request that has been answered.
 struct Served {
-  /// "unknown" for a request that named none of ours.
+  /// The method's name, or "unknown" if the request named none that the server has.
   std::string_view method = "unknown";
   std::optional<Code> error{};
   Instant received = std::chrono::steady_clock::now();
   RequestId id{};
-  /// Zero for a client on another host or in another container, whose passages mean nothing here.
+  /// The client's pid. It is zero for a client on another host or in another container, whose
+  /// thread ids mean nothing here.
   pid_t client = 0;
   Passage called{};
   Passage sent{};
@@ -32,7 +33,8 @@ class Server {
   explicit Server(EventLoop& loop);
   ~Server();
 
-  /// `handler` takes a `Call<Method>` whose request is known to be well formed.
+  /// Registers the handler of a method. It is given a `Call<Method>` whose request is known to be
+  /// well formed.
   template <class Method, class Handler>
   void handle(Handler handler) {
     add_method(capnp::Schema::from<Method>(),
@@ -57,19 +59,21 @@ class Server {
   /// its socket. No request of that session is handled afterwards.
   void on_session_end(std::function<void(const Peer&)> callback);
 
-  /// Told of every answer.
+  /// A callback that is told of every answer, failures included.
   using Observer = std::function<void(const Served&)>;
   void observe(Observer observer);
 
   /// Serves every user whom the permissions of the endpoint's directory let in.
   void admit_other_users();
 
-  /// Replaces whatever sockets are at the endpoint, so the caller must hold its lock.
+  /// Starts to serve this host. It replaces whatever sockets are at the endpoint, so the caller
+  /// must hold the endpoint's lock.
   Status listen(const Endpoint& endpoint);
 
-  /// Also serves HOST:PORT, and returns it with the port that was really taken.
+  /// Starts to serve other hosts at HOST:PORT. Returns the address with the port that is in use,
+  /// which matters if port 0 was asked for.
   Result<std::string> listen_tcp(const std::string& address, const Identity& identity);
-  /// Replaces the list. The sessions of a key whose grant has changed or gone end at once.
+  /// Replaces the allow-list. The sessions of a key whose grant has changed or gone end at once.
   void allow(AllowList keys);
 
   std::size_t session_count() const;

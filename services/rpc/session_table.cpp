@@ -24,7 +24,8 @@ Status SessionTable::listen(const std::string& path) {
 
 Session* SessionTable::find(const std::string& routing_name, bool remote) {
   if (!remote && !by_name_.contains({routing_name, remote})) {
-    // A client introduces itself before it sends a request, so that is waiting to be read.
+    // A client sends its routing id on the side socket before its first request, so that packet is
+    // already waiting to be read.
     accept_waiting();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       if (const auto current = next++; current->second.routing_name.empty()) {
@@ -61,7 +62,7 @@ void SessionTable::end(SessionId id) {
 }
 
 std::size_t SessionTable::descriptors() const {
-  // Each has its ZeroMQ connection; a local one, also its side socket and its process.
+  // Every session has a ZeroMQ connection. A local one also has a side socket and a pidfd.
   std::size_t count = 0;
   for (const auto& [id, session] : sessions_) {
     count += session.peer.remote() ? 1 : 3;
@@ -84,7 +85,8 @@ void SessionTable::accept_waiting() {
     } else if (side.error().code == Code::kNotFound) {
       return;
     } else {
-      // Out of descriptors. The listener stays readable, so rest instead of spinning.
+      // The process is out of descriptors. The listener stays readable, so pause instead of
+      // spinning.
       loop_.unwatch(listener_.get());
       resume_ = loop_.after(100ms, [this] {
         resume_.reset();
@@ -101,7 +103,8 @@ void SessionTable::admit(SideSocket side) {
       sessions_.emplace(id, Session{{id, credentials.uid, credentials.pid}, std::move(side)})
           .first->second;
   Status watched = loop_.watch(session.side->descriptor(), [this, id] { receive(id); });
-  // The pid is 0 for a client in a namespace that this one cannot see. Its socket must do then.
+  // The pid is 0 for a client in a pid namespace that this one cannot see. Its session then ends
+  // only when its socket closes.
   if (watched && credentials.pid != 0) {
     watched = [&]() -> Status {
       STOKER_ASSIGN(session.process, watch_process(credentials.pid));

@@ -12,34 +12,38 @@
 
 namespace stoker::rpc {
 
-/// What a session has in flight. Answers under way keep it after the session has ended.
+/// Counts what a session has in flight. It is shared with unfinished answers, so it outlives the
+/// session.
 struct SessionLoad {
   std::atomic<bool> ended = false;
   std::atomic<std::size_t> calls = 0;
   std::atomic<std::uint64_t> unsent_bytes = 0;
 };
 
+/// One connected client, as the server sees it.
 struct Session {
   Peer peer;
-  /// Absent for a client on another host.
+  /// The side socket, which a client on another host does not have.
   std::optional<SideSocket> side{};
-  /// Of a client on another host.
+  /// The public key of a client on another host. It is empty for a local one.
   std::string key{};
+  /// This becomes readable when a local client's process ends.
   Fd process{};
   std::string routing_name{};
   std::shared_ptr<SessionLoad> load = std::make_shared<SessionLoad>();
 };
 
-/// A server's clients. A session lasts from its side socket's connection until that closes or its
-/// process ends; a remote one, from its first request until the server ends it. For the loop's
-/// thread only.
+/// The clients of a server. A local session lasts from when its side socket connects until that
+/// closes or its process ends. A remote one lasts from its first request until the server ends it.
+/// Only the loop's thread may use this.
 class SessionTable {
  public:
   SessionTable(EventLoop& loop, std::function<void(const Peer&)> on_end);
   ~SessionTable();
 
   Status listen(const std::string& path);
-  /// Null if there is none. Valid until the loop's next turn.
+  /// Returns the session with that ZeroMQ routing id, or null. Do not keep the pointer past the
+  /// current callback.
   Session* find(const std::string& routing_name, bool remote);
   Session& admit_remote(const std::string& routing_name, const std::string& key,
                         const Grant& grant);
@@ -61,7 +65,7 @@ class SessionTable {
   std::optional<EventLoop::Timer> resume_;
   std::uint64_t admitted_ = 0;
   std::map<SessionId, Session> sessions_;
-  /// By routing name, and whether remote.
+  /// Finds a session by its routing name and by whether it is remote.
   std::map<std::pair<std::string, bool>, SessionId> by_name_;
 };
 

@@ -19,7 +19,7 @@ namespace stoker::rpc {
 class SideSocket {
  public:
   static Result<Fd> listen(const std::string& path);
-  /// `NotFound` when nobody is waiting.
+  /// Accepts a client. The error is `NotFound` when none is waiting.
   static Result<SideSocket> accept(const Fd& listener);
   static Result<SideSocket> connect(const std::string& path, std::uint64_t routing_id);
 
@@ -30,13 +30,16 @@ class SideSocket {
 
   int descriptor() const { return fd_.get(); }
   ucred peer() const;
-  /// On an accepted socket, known once `receive` has seen the first packet.
+  /// The client's ZeroMQ routing id. An accepted socket knows it once `receive` has read the first
+  /// packet.
   std::optional<std::uint64_t> routing_id() const { return routing_id_; }
 
   Status send(std::uint64_t tag, const std::vector<Fd>& descriptors);
-  /// Takes in what has arrived. False once the peer has hung up or broken the protocol.
+  /// Reads the packets that have arrived, and keeps their descriptors for `claim`. Returns false
+  /// once the peer has hung up or broken the protocol.
   bool receive();
-  /// The descriptors that were sent ahead of a call or its reply, which says there are `count`.
+  /// Takes the descriptors that were sent ahead of a request or reply, whose header says that there
+  /// are `count` of them.
   Result<std::vector<Fd>> claim(std::uint64_t tag, std::size_t count);
 
  private:
@@ -47,7 +50,8 @@ class SideSocket {
   std::map<std::uint64_t, std::vector<Fd>> unclaimed_;
 };
 
-/// `send` and `claim` for a connection that has no side socket if it crosses hosts.
+/// These are `send` and `claim` for a connection that may have no side socket, because it crosses
+/// hosts. Passing any descriptor is then `Unsupported`.
 Status send_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
                   const std::vector<Fd>& descriptors);
 Result<std::vector<Fd>> claim(std::optional<SideSocket>& side, std::uint64_t tag,

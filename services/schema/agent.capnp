@@ -1,9 +1,10 @@
 @0xb3a726fe60a1f5c4;
-# The device agent. A session opens one device, and all that it holds there ends with it. Launches
-# do not come this way, but through the shared memory of services/contracts/device/launch_queue.h.
+# The device agent. A session opens one device, and all that it holds there is freed when it ends.
+# Launches are not requests. They go through the shared memory that
+# services/contracts/device/launch_queue.h describes.
 #
-# Buffers and kernels are named by handles, which carry the generation of the `AgentOpen` that
-# made them and are never reused. A freed or foreign handle is `InvalidArgument`.
+# Buffers and kernels are named by handles, which carry the generation of the `AgentOpen` that made
+# them and are never reused. A handle that was freed, or is another session's, is `InvalidArgument`.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
@@ -27,7 +28,7 @@ struct AgentDevice {
   faults @15 :UInt64;
   lastFault @16 :Text;
   instructionSet @17 :Text;
-  # Of the agent's host, as -march names it.
+  # The instruction set of the agent's host, as -march names it.
   emulated @18 :Bool;
 
   enum MemoryKind {
@@ -37,7 +38,7 @@ struct AgentDevice {
 }
 
 struct AgentLayout {
-  # Of a dense row-major tensor. The type is DLPack's.
+  # The element type, in DLPack's terms, and the shape of a dense row-major tensor.
   code @0 :UInt8;
   bits @1 :UInt8;
   lanes @2 :UInt16;
@@ -101,7 +102,7 @@ struct AgentAllocate {
 }
 
 struct AgentFree {
-  # No queued launch may use what is freed.
+  # Frees buffers and kernels. The client must first make sure that no queued launch uses them.
   struct Request {
     buffers @0 :List(UInt64);
     kernels @1 :List(UInt64);
@@ -164,8 +165,8 @@ struct AgentStartStream {
 }
 
 struct AgentRecover {
-  # Answers the queue's `faulted` flag: drops every queued command and binds a new executor. The
-  # client submits nothing meanwhile.
+  # The client sends this when it sees the queue's `faulted` flag, and submits nothing until the
+  # reply. The agent drops every queued command and binds a new executor.
   struct Request {}
   struct Reply {
     code @0 :UInt16;
@@ -181,7 +182,8 @@ struct AgentStage {
     name @0 :Text;
     layout @1 :AgentLayout;
     weights @2 :Bool;
-    # For `AgentModelWeights` alone to find. The name is then the digest of the bytes, in hex.
+    # Whether these are a model's weights, which only `AgentModelWeights` can find. The name is then
+    # the digest of the bytes, in hexadecimal.
   }
   struct Reply {
     segmentBytes @0 :UInt64;
@@ -195,10 +197,10 @@ struct AgentPublish {
 }
 
 struct AgentAttach {
-  # All or none.
+  # Maps published tensors into this session. If any name fails, none is attached.
   struct Request {
     names @0 :List(Text);
-    # At most as many as a reply can carry descriptors.
+    # There may be no more names than a reply can carry descriptors.
   }
   struct Reply {
     tensors @0 :List(Attached);
@@ -217,8 +219,8 @@ struct AgentUnpublish {
 }
 
 struct AgentOpenModel {
-  # Makes an empty model, which is freed as a kernel is. The next two fill it, and then the launch
-  # queue runs it.
+  # Makes an empty model, which `AgentFree` frees as it does a kernel. `AgentModelFile` and
+  # `AgentModelWeights` fill it, and then it is run through the launch queue.
   struct Request {
     name @0 :Text;
   }
@@ -247,12 +249,13 @@ struct AgentModelWeights {
   }
   struct Reply {
     segments @0 :List(UInt64);
-    # 0 for each that it lacks.
+    # For each name, the segment that holds those weights, or 0 if the device lacks them.
   }
 }
 
 struct AgentHold {
-  # Answered once no other session's kernel runs on the device.
+  # Takes the device for this session alone, until `AgentRelease`. It is answered once no other
+  # session's kernel runs there.
   struct Request {}
   struct Reply {}
 }
@@ -262,7 +265,8 @@ struct AgentRelease {
   struct Reply {}
 }
 
-# A client on another host gets no descriptors. These three stand in for its shared memory.
+# A client on another host gets no descriptors. `AgentRelay`, `AgentWrite` and `AgentRead` stand in
+# for its shared memory.
 
 struct AgentRelay {
   # Appends to the launch queue. Answered once a stream has got further than the client knows, the
@@ -274,7 +278,7 @@ struct AgentRelay {
     completed @0 :List(UInt64);
     faulted @1 :Bool;
     events @2 :List(Event);
-    # Those recorded by the newly completed commands.
+    # The events that the newly completed commands recorded.
     loadError @3 :Text;
     # This and the rest are the outcome of a newly completed load.
     loadBlockThreads @4 :UInt32;
@@ -289,7 +293,8 @@ struct AgentRelay {
     completed @0 :UInt64;
     submitted @1 :UInt64;
     commands @2 :List(Data);
-    # The last of those submitted, each as it lies in a queue of `AgentOpen`'s version.
+    # The newest of the submitted commands, each as the bytes that it has in a launch queue of the
+    # version given to `AgentOpen`.
   }
   struct Event {
     slot @0 :UInt32;
@@ -299,7 +304,7 @@ struct AgentRelay {
 
 struct AgentRange {
   segment @0 :UInt64;
-  # 0 for what is staged for publishing.
+  # Segment 0 means the memory that `AgentStage` made for publishing.
   offset @1 :UInt64;
   bytes @2 :UInt64;
 }
@@ -308,7 +313,7 @@ struct AgentWrite {
   struct Request {
     range @0 :AgentRange;
     data @1 :Data;
-    # Empty for zeros.
+    # If this is empty, the range is filled with zeros.
   }
   struct Reply {}
 }

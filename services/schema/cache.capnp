@@ -11,7 +11,7 @@ struct CacheKey {
   space @0 :Data;
   name @1 :Data;
   fields @2 :Data;
-  # As docs/formats.md encodes them.
+  # The key's named fields, encoded as docs/formats.md describes.
 }
 
 struct CacheValue {
@@ -19,7 +19,7 @@ struct CacheValue {
   union {
     bytes @1 :Data;
     offset @2 :UInt64;
-    # In the memfd.
+    # Where the value starts in the request's memfd.
   }
 }
 
@@ -29,7 +29,8 @@ struct CacheFound {
     miss @1 :Void;
     value @2 :CacheValue;
     needsRoom @3 :UInt64;
-    # The size of a value that did not fit. Nothing was counted; ask again.
+    # The size of a value that did not fit in the reply or the memfd. The lookup was not counted,
+    # and the client should ask again with more room.
     error @4 :Text;
   }
 }
@@ -38,17 +39,18 @@ struct CacheGet {
   enum Counting {
     all @0;
     hits @1;
-    # The client will ask again after a miss.
+    # Count only hits, because the client will ask again after a miss.
     none @2;
-    # Not a use of the entry either.
+    # Count nothing, and do not mark the entry as recently used.
   }
   struct Request {
     keys @0 :List(CacheKey);
     counting @1 :Counting;
     room @2 :UInt64;
-    # The bytes of values that the reply itself may hold, if more than usual.
+    # How many bytes of values the reply itself may hold, if that is more than usual.
     origin @3 :UInt64;
-    # A random number of the cache that asks, so that one can tell if it is its own upstream.
+    # A random number that identifies the cache which asks, so that a cache can tell when it has
+    # been made its own upstream.
   }
   struct Reply {
     found @0 :List(CacheFound);
@@ -88,6 +90,8 @@ struct CachePut {
 }
 
 struct CacheLease {
+  # Asks for the sole right to build a missing key, so that other clients wait for the value instead
+  # of building it too.
   enum Outcome {
     granted @0;
     again @1;
@@ -98,7 +102,7 @@ struct CacheLease {
   struct Request {
     key @0 :CacheKey;
     token @1 :UInt64;
-    # Random, and the same for each request about one lease.
+    # A random number that the client picks, and repeats in every request about this lease.
     waitMillis @2 :UInt32;
   }
   struct Reply {
@@ -120,7 +124,8 @@ struct CacheRelease {
     key @0 :CacheKey;
     token @1 :UInt64;
     built @2 :Bool;
-    # The value was built but will not come, so waiters should all build, and not in turn.
+    # The value was built but could not be stored, so the waiters should all build at once instead
+    # of taking the lease in turn.
   }
   struct Reply {}
 }
@@ -149,10 +154,11 @@ struct CacheStats {
 
 struct CacheSelection {
   space @0 :Data;
-  # Empty for all.
+  # An empty namespace selects all of them.
   prefix @1 :Data;
   cursor @2 :Data;
-  # Empty for the first page, then the last reply's `next`, until that is empty.
+  # This is empty for the first page. For each later one it is the previous reply's `next`, which is
+  # empty after the last page.
 }
 
 struct CacheList {

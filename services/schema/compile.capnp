@@ -37,7 +37,8 @@ struct CompileSubmit {
     priority @1 :UInt8;
     # A `stoker::BuildPriority`.
     share @2 :Text;
-    # One user's requests with the same share count as one client's when turns are dealt.
+    # The pool takes turns among a user's clients. Requests with the same share count as one
+    # client's.
     ticket @3 :UInt64;
     # Names this request, within its session, to `CompileCancel`.
     space @4 :Text;
@@ -48,7 +49,7 @@ struct CompileSubmit {
       missing @0 :List(Data);
       # Upload the inputs with these digests, then submit again.
       product @1 :Data;
-      # As stored in the cache.
+      # The build's output, packed as it is stored in the cache.
       failure @2 :Data;
       # What the compiler printed, or which limit stopped it.
     }
@@ -73,15 +74,17 @@ struct CompileCancel {
   struct Reply {}
 }
 
-# The rest is for a host that has joined the pool. It borrows one job at a time for each of its
-# free workers, and a loan is good only within the session that took it.
+# The remaining methods are for a host that has joined the pool. It takes one job at a time for each
+# of its free workers. Each job that it takes is a loan, which is valid only within the session that
+# took it.
 
 struct CompileBorrow {
-  # Answered when there is something to say. A newer one from the same session replaces it.
+  # Asks for a job. The pool holds the request until it has a job or a question about a toolchain. A
+  # newer request from the same session replaces this one.
   struct Request {
     have @0 :List(Data);
     lack @1 :List(Data);
-    # The digests of the toolchains that the host has looked for.
+    # The digests of the toolchains that the host has looked for, and found or not found.
     prompt @2 :Bool;
     # Answer `nothing` at once, so that the host knows that it has been let in.
   }
@@ -107,12 +110,12 @@ struct CompileFetch {
   }
   struct Reply {
     contents @0 :List(Data);
-    # Of as many of the first as fit.
+    # The contents of the first few digests, as many as fit in one reply.
   }
 }
 
 struct CompileRenew {
-  # Sent every second. A job whose loan is not renewed goes back in the queue.
+  # The host sends this every second. A job whose loan is not renewed goes back in the queue.
   struct Request {
     loans @0 :List(UInt64);
   }

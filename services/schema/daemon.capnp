@@ -1,5 +1,5 @@
 @0xa97c3e5d1f60b284;
-# What every daemon answers.
+# The methods that every daemon has.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
@@ -17,7 +17,8 @@ struct DaemonStatus {
     reloadProblem @5 :Text;
     # Why the last reload kept the old config or keys. Empty if it did not.
     keysAwaitingRestart @6 :Text;
-    # Such as "listen, upstream": changed by a reload, but read only at start.
+    # The config keys, such as "listen, upstream", that a reload changed but that the daemon reads
+    # only when it starts.
   }
 }
 
@@ -25,7 +26,7 @@ struct DaemonMetrics {
   struct Request {}
   struct Reply {
     text @0 :Data;
-    # As /metrics gives it.
+    # The metrics in Prometheus's text format, as /metrics serves them.
   }
 }
 
@@ -44,7 +45,7 @@ struct DaemonTrace {
     # 0 for a request in progress, which belongs to no thread.
     beginNanos @4 :UInt64;
     endNanos @5 :UInt64;
-    # By the host's monotonic clock.
+    # Both times are on the host's monotonic clock.
     request @6 :UInt64;
     # The same in all the spans of one request. 0 if it served none.
     process @7 :Data;

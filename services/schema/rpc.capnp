@@ -12,17 +12,20 @@ const protocolVersion :UInt16 = 1;
 struct RequestHeader {
   version @0 :UInt16;
   id @1 :UInt64;
-  # From 1. Over TCP, where there is no side socket, request 1 opens the session.
+  # Requests are numbered from 1. Over TCP, where there is no side socket, request 1 opens the
+  # session.
   method @2 :UInt64;
   timeoutNanos @3 :UInt64;
-  # How long the caller will wait, or 0 for no limit. Hosts' clocks differ, so it is not a time.
+  # How long the caller will wait, or 0 for no limit. It is a duration and not a deadline, because
+  # hosts' clocks differ.
   descriptors @4 :UInt16;
-  # How many were sent ahead on the side socket under this id.
+  # How many descriptors were sent ahead on the side socket, tagged with this id.
   callerThread @5 :UInt32;
   calledAtNanos @6 :UInt64;
   senderThread @7 :UInt32;
   sentAtNanos @8 :UInt64;
-  # For traces: the thread that made the call and the one that sent it, by the monotonic clock.
+  # These four are for traces. They give the thread that made the call and the thread that sent it,
+  # and when each did so on the monotonic clock.
 }
 
 struct ReplyHeader {

@@ -35,7 +35,7 @@ struct StagerPlan {
 }
 
 struct StagerSlot {
-  # Its memfd rides on the same message.
+  # A slot of the stager's memory. Its memfd is attached to the same message.
   id @0 :UInt64;
   lockRefusal @1 :Text;
 }
@@ -45,7 +45,7 @@ struct StagerDirectory {
   path @0 :Data;
   key @1 :Text;
   hasDescriptor @2 :Bool;
-  # If so, it is the first that rides on the message.
+  # If this is set, the directory's descriptor is the first one attached to the message.
   umask @3 :Int32 = 63;
   # -1 if the directory's default access list decides.
   group @4 :Int64 = -1;
@@ -68,14 +68,14 @@ struct StagerOutcome {
   # How a save ended.
   sequence @0 :UInt64;
   code @1 :UInt16;
-  # An error's, or 0 if the save is durable.
+  # A `stoker::Code`, or 0 if the save is durable.
   message @2 :Text;
   skipped @3 :Bool;
-  # Left out by policy, which is no failure.
+  # The save was left out by policy, which is not a failure.
 }
 
 struct StagerOpen {
-  # Says who this session is. Touches no storage.
+  # Tells the stager which job and rank this session is. It touches no storage.
   struct Request {
     directory @0 :Data;
     # The directory of steps. It is absent if each save names a folder or a file.
@@ -89,7 +89,7 @@ struct StagerOpen {
     commitTimeoutSeconds @8 :Float64;
     retired9 @9 :List(Variable);
     protocol @10 :UInt32;
-    # Each side refuses any number but its own.
+    # The version of this protocol. Each side refuses any version but its own.
   }
   struct Variable {
     name @0 :Data;
@@ -123,11 +123,12 @@ struct StagerClaim {
 }
 
 struct StagerRewind {
-  # Makes a stored step the newest for good. The session must have a claim.
+  # Makes a stored step the one that later restores take, even though higher ones exist. The session
+  # must have claimed the directory.
   struct Request {
     step @0 :Int64;
     notBefore @1 :UInt64;
-    # Later than any save of the job that is still on its way.
+    # A time that is later than every save of the job that is still being written.
   }
   struct Reply {
     at @0 :UInt64;
@@ -149,7 +150,8 @@ struct StagerReserve {
     directoryKey @1 :Text;
     # If the directory exists, the slots that a dead job left for it are taken over.
     belowPeak @2 :UInt64;
-    # How much more memory the job has held than it holds now. The stager leaves it that much.
+    # How far the job's memory is now below its peak. The stager leaves that much free, since the
+    # job will need it again.
   }
   struct Reply {
     slots @0 :List(StagerSlot);
@@ -157,6 +159,7 @@ struct StagerReserve {
 }
 
 struct StagerAcquire {
+  # Asks for a slot to copy one save into.
   struct Request {
     sequence @0 :UInt64;
     step @1 :Int64;
@@ -188,6 +191,7 @@ struct StagerAcquire {
 }
 
 struct StagerSeal {
+  # Says that the slot is filled. From here on the save survives the trainer's death.
   struct Request {
     sequence @0 :UInt64;
     step @1 :Int64;
@@ -196,7 +200,7 @@ struct StagerSeal {
     retired4 @4 :Data;
     durable @5 :Bool;
     plan @6 :StagerPlan;
-    # Absent if it is this session's last.
+    # The plan is left out if it is the same as in this session's previous save.
     valueSizes @7 :List(UInt64);
     structureSize @8 :UInt64;
     slot @9 :UInt64;
@@ -207,7 +211,7 @@ struct StagerSeal {
     # The CRC-32 of each of the plan's tensors, or -1 where the client has not worked it out.
     target @12 :StagerTarget;
     stamp @13 :UInt64;
-    # What a resubmitted slot must still be stamped with.
+    # The stamp that a resubmitted slot must still carry, which shows that it has not been reused.
     writesThrough @14 :Bool;
     # A socket and a buffer are attached in place of a slot, as stream_buffer.h describes.
   }
@@ -222,7 +226,7 @@ struct StagerAbort {
     retired2 @2 :Data;
     reason @3 :Text;
     target @4 :StagerTarget;
-    # Absent if its directory does not exist.
+    # The target is left out if its directory does not exist.
   }
   struct Reply {}
 }
@@ -254,7 +258,7 @@ struct StagerSettle {
     path @0 :Data;
     directoryKey @1 :Text;
     account @2 :List(StagerOpen.Variable);
-    # For the steps of a dead job whose own credentials no longer work.
+    # Credentials to write the steps of a dead job with, if its own no longer work.
   }
   struct Reply {}
 }
@@ -264,7 +268,8 @@ struct StagerFlush {
   # is still only in memory.
   struct Request {
     isFinal @0 :Bool;
-    # The stager is about to be stopped whatever the answer, and need not try so long again.
+    # The stager will be stopped whatever the answer is, so when it stops it need not spend as long
+    # on a second try.
   }
   struct Reply {}
 }
@@ -290,14 +295,15 @@ struct StagerList {
     # Neither it nor a later save has been committed.
     rank @7 :UInt32;
     atPeer @8 :Bool;
-    # It is in the memory of this stager's peer, for Read.
+    # The part is in the memory of this stager's peer, and `StagerRead` fetches it.
     directoryId @9 :Text;
     hasDiverged @10 :Bool;
   }
 }
 
 struct StagerBorrow {
-  # Lends a part's memfd. It is not written again until Return, or the end of the session.
+  # Gives the client the memfd that holds a part. The stager does not reuse that slot until
+  # `StagerReturn`, or the end of the session.
   struct Request {
     attempt @0 :Text;
     sequence @1 :UInt64;
@@ -305,7 +311,7 @@ struct StagerBorrow {
   }
   struct Reply {
     index @0 :Data;
-    # As it is in storage.
+    # The part's index, in the same form as in storage.
   }
 }
 
@@ -318,14 +324,15 @@ struct StagerReturn {
 }
 
 struct StagerRead {
-  # Copies from a part in memory. A client on this host is answered by this stager's peer.
+  # Copies bytes from a part in memory. When a client on this host asks, the stager forwards the
+  # request to its peer.
   struct Request {
     attempt @0 :Text;
     sequence @1 :UInt64;
     rank @2 :UInt32;
     offset @3 :UInt64;
     size @4 :UInt32;
-    # 0 asks for the index, which must come first.
+    # A size of 0 asks for the part's index, which must be read before any of its bytes.
   }
   struct Reply {
     bytes @0 :Data;
@@ -338,13 +345,14 @@ struct StagerSnapshot {
   save @1 :StagerSeal.Request;
   retired2 @2 :UInt64;
   pid @3 :Int32;
-  # The trainer, for a stager's successor on the same host.
+  # The trainer's pid, which the next stager on the same host needs after a handover.
   seenUntil @4 :Int64 = -1;
   firstStep @5 :Int64 = -1;
   # These are the terms of the job's claim.
 }
 
-# The rest is for a stager that keeps replicas of its snapshots with this one.
+# The remaining methods are sent by another stager, which keeps replicas of its snapshots in this
+# one's memory.
 
 struct StagerReplicate {
   struct Request {
@@ -354,12 +362,14 @@ struct StagerReplicate {
   }
   struct Reply {
     ticket @0 :UInt64;
-    # 0 while memory is being made; ask again.
+    # This is 0 while memory for the replica is still being allocated, and the sender should ask
+    # again.
   }
 }
 
 struct StagerAppend {
-  # The last is answered once the replica has passed its checksum.
+  # Sends the next bytes of a replica. The last such request is answered once the replica has passed
+  # its checksum.
   struct Request {
     ticket @0 :UInt64;
     offset @1 :UInt64;
@@ -369,10 +379,12 @@ struct StagerAppend {
 }
 
 struct StagerSync {
-  # Sent every second. The replicas of this session that it leaves out are dropped.
+  # The sender repeats this every second. Any replicas of its session that it no longer lists are
+  # dropped.
   struct Request {
     origin @0 :UInt64;
-    # A random number of the sender, so that one can tell if it is its own peer.
+    # A random number that identifies the sender, so that a stager can tell when it has been made
+    # its own peer.
     rings @1 :List(Ring);
   }
   struct Reply {

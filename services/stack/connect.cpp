@@ -18,7 +18,7 @@ constexpr Duration kLongestRestart = 10s;
 Status await_restart(const rpc::Endpoint& endpoint, Deadline deadline) {
   deadline = std::min(deadline, Deadline::after(kLongestRestart));
   while (!is_listening(endpoint)) {
-    // The folder goes when the daemon is stopped for good.
+    // systemd removes the folder when the daemon is stopped for good, and keeps it over a restart.
     if (deadline.expired() || ::access(endpoint.directory.c_str(), F_OK) != 0) {
       return fail(Code::kUnavailable,
                   "this host's stoker-{0} is not running; see `systemctl status 'stoker-{0}*'`",

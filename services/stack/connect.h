@@ -6,14 +6,15 @@
 
 namespace stoker {
 
-/// How to reach one daemon of a stack, starting it if the stack allows. Talks to nothing yet.
+/// Returns the options for a channel to one daemon of a stack. It contacts nothing. The channel
+/// starts the daemon at its first call, if the stack allows that.
 Result<rpc::ChannelOptions> channel_options(const Stack& stack, Daemon daemon);
 
-/// Whether the text is KEY@HOST:PORT.
+/// Fails with `InvalidArgument` unless the text is KEY@HOST:PORT.
 Status check_remote_address(std::string_view address);
 
-/// How to reach a daemon on another host, as the stack's own key. `address` is KEY@HOST:PORT, which
-/// `stoker status` shows there.
+/// Returns the options for a channel to a daemon on another host, which will see this stack's key.
+/// `address` is KEY@HOST:PORT, as `stoker status` shows it on that host.
 Result<rpc::ChannelOptions> channel_options(const Stack& stack, Daemon daemon,
                                             std::string_view address);
 

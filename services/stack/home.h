@@ -12,43 +12,53 @@ namespace stoker {
 
 enum class Daemon : std::uint8_t { kCache, kCompile, kStager, kAgent };
 
-/// Each one depends only on those before it.
+/// The daemons in the order in which they can start: each depends only on those before it.
 inline constexpr std::array kDaemons{Daemon::kCache, Daemon::kCompile, Daemon::kStager,
                                      Daemon::kAgent};
 
-/// "cache", "compile", "stager" or "agent": its config section, and its program after "stoker-".
+/// Returns "cache", "compile", "stager" or "agent". That is the daemon's config section, and its
+/// program's name after "stoker-".
 std::string_view name_of(Daemon daemon);
 
 /// The home of the daemons that an operator runs for a whole host.
 inline constexpr const char* kSystemHome = "/etc/stoker";
 
-/// The folder of a stack. All but the config and the keys is kept per host, since homes are often
-/// on NFS. The system's keeps the rest under /run/stoker and /var/lib/stoker.
+/// Says where the files of a stack, which is one set of the four daemons, are kept.
+///
+/// A private stack keeps all of them under its home folder. Only the config and the keys are shared
+/// among hosts. The rest is in a subfolder for each host, since homes are often on NFS. The
+/// system's stack has its config and keys in /etc/stoker, and the rest in /run/stoker and
+/// /var/lib/stoker.
 class Home {
  public:
-  /// The default, as `Stack::home` describes, if `root` is empty. Creates nothing.
+  /// Returns the home at `root`. If that is empty, it returns the default that `Stack::home`
+  /// describes. It creates nothing.
   static Result<Home> find(const Path& root = {});
 
-  /// Makes this host's folders, for their owner alone.
+  /// Makes this host's folders, which only their owner may enter.
   Status create() const;
   /// Makes what a daemon needs in order to listen.
   Status create_for(Daemon daemon) const;
 
   bool is_system() const { return root_.lexically_normal() / "" == Path(kSystemHome) / ""; }
-  /// Whether clients are sent to the system's daemon. Those of the default home are, wherever its
-  /// folder is open to them. The folder outlasts a restart, so that none starts a private one then.
+  /// Whether this home's clients use the system's daemon instead of a private one. Clients of the
+  /// default home do if they may enter its folder in /run/stoker. That folder stays while the
+  /// daemon restarts, so no client starts a private daemon meanwhile.
   bool uses_system(Daemon daemon) const;
 
-  /// Absolute.
+  /// Returns the home folder, as an absolute path.
   const Path& root() const { return root_; }
   Path config_file() const { return root_ / "stoker.toml"; }
   Path identity_file() const { return root_ / "identity"; }
-  /// Where a daemon, or its clients, keep what lasts. Whoever uses it creates it.
+  /// Returns the folder in which a daemon or its clients keep lasting data. Whoever uses it creates
+  /// it.
   Path data_directory(Daemon daemon) const;
   Path log_file(Daemon daemon) const;
-  /// Its directory also holds other small files that mean nothing after a reboot.
+  /// Returns where the daemon listens. That directory also holds other small files, which mean
+  /// nothing after a reboot.
   rpc::Endpoint endpoint(Daemon daemon) const;
-  /// Of every daemon that may be reading this home's config, each user's stager included.
+  /// Returns the endpoint of every daemon that may be using this home's config, each user's stager
+  /// included.
   std::vector<rpc::Endpoint> readers() const;
 
  private:

@@ -47,7 +47,8 @@ Status create_identity(const Path& path, mode_t mode) {
   return linked || linked.error().code == Code::kAlreadyExists ? Status() : linked;
 }
 
-/// Calls `visit` with each line, less its ending, and gives an error the line's place.
+/// Calls `visit` with each line, without its line ending. An error gets the file's name and the
+/// line's number in front.
 Status for_each_line(const Path& file, const std::function<Status(const std::string&)>& visit) {
   const auto contents = read_file(local_file_system(), file, kMaxFileSize);
   if (!contents) {
@@ -83,7 +84,8 @@ Path identity_file(const Home& home, KeyOwner owner) {
 Result<rpc::Identity> identity_of(const Home& home, KeyOwner owner) {
   const Path path = identity_file(home, owner);
   if (!local_file_system().info(path)) {
-    // The system's other daemons are several users of one group.
+    // The system's daemons, apart from the stagers, run as different users of one group and share
+    // this key.
     STOKER_TRY(create_identity(path, home.is_system() && owner == KeyOwner::kStack ? 0640 : 0600));
   }
   STOKER_ASSIGN(const std::string text, read_file(local_file_system(), path, kibibytes(1)));

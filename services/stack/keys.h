@@ -21,10 +21,11 @@ inline KeyOwner key_owner(Daemon daemon) {
 }
 
 Path identity_file(const Home& home, KeyOwner owner);
-/// Makes the key if there is none. Any number of processes and hosts may do so at once.
+/// Reads the stack's key pair, and first makes one if there is none. Any number of processes and
+/// hosts may do so at once, and all get the same.
 Result<rpc::Identity> identity_of(const Home& home, KeyOwner owner = KeyOwner::kStack);
 
-/// In lower case; empty unless the text is 64 hexadecimal digits.
+/// Returns the key in lower case, or nothing unless the text is 64 hexadecimal digits.
 std::optional<std::string> parse_key(std::string_view text);
 
 /// A line of `allowed_keys` is `KEY NAME RIGHT[,RIGHT…] [NAMESPACE[,NAMESPACE…]]`.
@@ -32,7 +33,7 @@ Result<std::pair<std::string, rpc::Grant>> parse_grant(const std::string& line);
 std::string format_grant(const std::string& key, const rpc::Grant& grant);
 
 Path allow_list_file(const Home& home, KeyOwner owner = KeyOwner::kStack);
-/// Empty if there is no file. An error names the line.
+/// Reads `allowed_keys`. A missing file gives an empty list, and an error names the faulty line.
 Result<rpc::AllowList> read_allow_list(const Home& home, KeyOwner owner = KeyOwner::kStack);
 /// Sets or removes one key's line, and keeps the others and the comments.
 Status edit_allow_list(const Home& home, const std::string& key,

@@ -51,7 +51,7 @@ Status launch(const Home& home, Daemon daemon, const Path& programs, Deadline de
   STOKER_ASSIGN(Pipe report, make_pipe());
   Environment environment = current_environment();
   environment["STOKER_HOME"] = home.root();
-  // If the job is a service, systemd would take what the daemon tells it to be about the job.
+  // If the job is a systemd service, systemd would take the daemon's notifications for the job's.
   environment.erase("NOTIFY_SOCKET");
   STOKER_ASSIGN(const auto starter,
                 local_launcher().start({.arguments = {program, "--private"},

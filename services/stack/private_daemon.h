@@ -12,6 +12,7 @@ namespace stoker {
 inline constexpr int kReportDescriptor = 3;
 inline constexpr std::string_view kReadyReport = "ready";
 
+/// Whether a daemon takes clients at the endpoint now.
 bool is_listening(const rpc::Endpoint& endpoint);
 
 /// Returns once the daemon takes clients, starting it if no process holds its lock. Any number of

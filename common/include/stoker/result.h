@@ -38,7 +38,7 @@ std::string_view name_of(Code code);
 
 struct Error {
   Code code = Code::kInternal;
-  /// For a person: what happened, to what, and what to do.
+  /// The text for a person: what happened, to what, and what to do.
   std::string message;
 };
 

@@ -124,8 +124,8 @@ Result<int> list_checkpoints(const CheckpointArguments& arguments) {
   return 0;
 }
 
-/// What is wrong with a step in storage. Absent if it has no checksums to go by, or has gone. An
-/// error in reading says nothing of the step, so it fails the command.
+/// Returns what is wrong with a step in storage, or nothing if it has no checksums to go by or has
+/// been removed. A failure to read says nothing about the step, so it is returned as an error.
 Result<std::optional<std::vector<Error>>> examine(const Step& step) {
   if (!is_stored(step) && !step.problem) {
     return std::nullopt;
@@ -198,7 +198,7 @@ Result<int> export_step(const CheckpointArguments& arguments) {
   if (candidates.empty()) {
     return fail(Code::kNotFound, "{} holds no checkpoint", arguments.directory);
   }
-  // Nobody may be reading its warnings, so it never falls back to an older step.
+  // An export never falls back to an older step, because in a script nobody would read the warning.
   if (const std::optional<Error>& problem = candidates.front().problem) {
     return *problem;
   }

@@ -31,7 +31,7 @@ class Commands {
   /// What follows `stoker run … --` or `stoker trace … --`. CLI11 never sees it, since it would
   /// split "[a,b]" in two.
   const std::vector<std::string>& trailing() const { return trailing_; }
-  /// After parsing.
+  /// Returns the action of the subcommand that was named. Call it after parsing.
   const Action& chosen() const { return chosen_; }
 
  private:
@@ -50,9 +50,11 @@ void add_device_commands(Commands& commands);
 void add_model_commands(Commands& commands);
 void add_watch_commands(Commands& commands);
 
-/// The Python that has the stoker package, as far as can be told.
+/// Returns the Python that most likely has the stoker package: the one beside this program, or else
+/// python3.
 std::string python_program();
-/// Hands `stoker COMMAND` over to a module of that Python. Returns only if there is none.
+/// Replaces this process with that Python running `module`, to carry out `stoker COMMAND`. It
+/// returns only if Python cannot be started.
 Error become_python(std::string_view command, const std::string& module,
                     std::vector<std::string> arguments);
 

@@ -31,7 +31,8 @@ Result<Home> home_of(const KeyOptions& options) {
   if (!options.stager || !home.uses_system(Daemon::kStager)) {
     return home;
   }
-  // Made here, the folder would belong to nobody's stager, or be open to others.
+  // The stager's unit must have made this folder. If this command made it, it could have the wrong
+  // owner or be open to other users.
   const Path folder = identity_file(home, KeyOwner::kStager).parent_path();
   if (::access(folder.c_str(), W_OK) != 0) {
     return fail(Code::kNotFound,

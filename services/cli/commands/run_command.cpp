@@ -28,7 +28,8 @@ Environment caching_environment(const Home& home) {
       !compiler.empty() && Path(compiler).filename() != kWrapper) {
     environment["STOKER_CXX"] = compiler;
   }
-  // The bare name, because PyTorch puts this value in its graph keys.
+  // This is the bare name and not a path, because PyTorch puts the value in its graph keys, which
+  // should match across installations.
   environment["CXX"] = kWrapper;
   environment["PATH"] = fmt::format("{}:{}", environment_variable("PATH").value_or("/usr/bin:/bin"),
                                     program_directory());
@@ -38,7 +39,8 @@ Environment caching_environment(const Home& home) {
   return environment;
 }
 
-/// Here a daemon that cannot start gets to say why. The job runs all the same.
+/// Starts the cache and the pool before the job does, so that the user sees why one cannot start.
+/// The job runs all the same.
 void start_daemons() {
   for (const Daemon daemon : {Daemon::kCache, Daemon::kCompile}) {
     if (const auto options = channel_options({}, daemon); options && options->start_daemon) {

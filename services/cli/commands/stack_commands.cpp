@@ -71,7 +71,8 @@ bool report_status(const Home& home, bool as_json) {
   return all_healthy;
 }
 
-/// Says each once, since all four read one file. Returns whether every private daemon took it.
+/// Prints the daemons' warnings. One that several share is printed once, since all four read the
+/// same config. Returns whether every private daemon accepted that config.
 bool report_warnings(const Home& home) {
   fmt::print(stderr, "{}", compile::sandbox_warning(home));
   std::map<std::string, std::vector<std::string>> programs_by_warning;
@@ -156,7 +157,8 @@ std::optional<Error> flush_stager(const Home& home, bool is_final, Deadline dead
 Result<int> down(bool force) {
   STOKER_ASSIGN(const Home home, own_home());
   std::optional<Error> unwritten;
-  // Users first, since a private daemon starts again those that it depends on.
+  // Stop the dependent daemons first, since a private daemon would restart those that it depends
+  // on.
   for (const Daemon daemon : kDaemons | std::views::reverse) {
     if (home.uses_system(daemon)) {
       fmt::print(stderr, "stoker: stoker-{} is this host's own, and is left running\n",

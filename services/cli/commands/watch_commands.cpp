@@ -8,7 +8,7 @@
 namespace stoker::cli {
 namespace {
 
-/// CLI::Range lets NaN through.
+/// Checks a number of seconds. `CLI::Range` would let NaN through.
 std::string check_seconds(const std::string& text) {
   const double seconds = std::strtod(text.c_str(), nullptr);
   return seconds >= 0.1 && seconds <= 86400 ? "" : "give seconds, from 0.1 to 86400";

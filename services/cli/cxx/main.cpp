@@ -23,7 +23,7 @@ namespace {
 /// Set for the real compiler, so that one which leads back here is an error and not a loop.
 constexpr const char* kNested = "STOKER_CXX_NESTED";
 
-/// Goes before the real compiler's own help.
+/// This is printed before the real compiler's own help.
 constexpr std::string_view kHelp =
     R"(stoker-c++ takes GCC's command line, and builds through Stoker's cache and pool.
 The real compiler is $STOKER_CXX, or g++. With --stoker-key as the first argument, it
@@ -53,7 +53,7 @@ class Invocation {
     requester_.environment[kNested] = "1";
   }
 
-  /// The exit status.
+  /// Carries out the command line, and returns the exit status.
   Result<int> run() {
     const std::string first = arguments_.empty() ? "" : arguments_.front();
     // This and --stoker-precompile are private to the Python package of the same release.
@@ -145,7 +145,8 @@ class Invocation {
     return streams;
   }
 
-  /// One line in one write, so that the lines of parallel compiles do not mix.
+  /// Appends this compile's line in a single write, so that the lines of parallel compiles do not
+  /// mix.
   void append_to_run_log(bool succeeded) const {
     const Fd log =
         open_run_log(requester_.variable("STOKER_RUN_LOG"), requester_.variable("STOKER_RUN_ID"));

@@ -33,7 +33,7 @@ struct Key {
   std::string name;
   std::vector<Field> fields = {};
 
-  /// `KIND/<digest of the fields, in order>`.
+  /// Makes a key whose name is `KIND/<digest of the fields, in order>`.
   static Key from_fields(std::string_view kind, std::vector<Field> fields);
 };
 
@@ -67,14 +67,17 @@ struct Item {
   std::chrono::milliseconds cost{0};
 };
 
+/// What became of a value that was put.
 struct Stored {
-  /// The value that the key already had, if that differs from the one offered. Use it instead.
+  /// The value that the key already had, if that differs from the one offered. Use it instead of
+  /// your own, so that every client runs the same code.
   std::optional<std::string> winner;
 };
 
-/// The duty to build one key while other clients wait. It ends when the key is put, when it is
-/// released or destroyed, and when this process dies or is stopped; a waiter then takes over.
-/// A forked child's copy is inert. It may outlive its client.
+/// The sole right to build one key, while other clients wait for its value. It ends when the key is
+/// put, when the lease is released or destroyed, and when this process dies or is stopped. If no
+/// value was put, a waiter then takes over. A forked child's copy does nothing. A lease may outlive
+/// its client.
 class Lease {
  public:
   Lease();
@@ -100,7 +103,7 @@ struct Claim {
 struct Options {
   /// The namespace. Empty means `STOKER_CACHE_NAMESPACE`, or `default`.
   std::string space = {};
-  /// The deadline of a call. Large values get more, in proportion to their size.
+  /// How long a call may take. Large values get longer, in proportion to their size.
   std::chrono::milliseconds timeout{2000};
 };
 
@@ -119,27 +122,29 @@ struct Counters {
 /// A stored value survives a crash of the daemon; a power cut may lose the latest ones.
 class Client {
  public:
-  /// Does not wait for the daemon, so it fails only on bad options or configuration.
+  /// Makes a client. It does not wait for the daemon, so it fails only on bad options or
+  /// configuration.
   static Result<Client> open(const Stack& stack = {}, Options options = {});
 
   Lookup get(const Key& key);
-  /// One answer for each key, in order.
+  /// Returns one answer for each key, in order.
   std::vector<Lookup> get(std::span<const Key> keys);
-  /// As with `std::async`, destroying the future waits for it.
+  /// Looks keys up in the background. As with `std::async`, destroying the future waits for it.
   std::future<std::vector<Lookup>> get_async(std::vector<Key> keys);
 
-  /// Which keys have entries. Moves no values and counts no lookups, but defers eviction.
+  /// Says which keys have entries. It transfers no values and counts no lookups, but it does mark
+  /// the entries as used, which defers their eviction.
   Result<std::vector<bool>> contains(std::span<const Key> keys);
 
-  /// Storing a key ends its lease and wakes its waiters.
+  /// Stores a value. That ends the key's lease and wakes its waiters.
   Result<Stored> put(const Item& item);
-  /// One answer for each item, in order. After an error, some items may have been stored.
+  /// Returns one answer for each item, in order. After an error, some items may have been stored.
   Result<std::vector<Stored>> put(std::span<const Item> items);
-  /// Copies the values before it returns.
+  /// Stores values in the background. It copies them before it returns.
   std::future<Result<std::vector<Stored>>> put_async(std::span<const Item> items);
 
-  /// A hit, or a miss with the lease to build the key. While a live client holds that lease,
-  /// waits for its value, for at most `patience`. Counts as one lookup. Leases are not
+  /// Returns a hit, or a miss with the lease to build the key. If another live client holds that
+  /// lease, this waits up to `patience` for its value. It counts as one lookup. Leases are not
   /// reentrant: asking again for a key that you hold waits like anyone else.
   Claim get_or_lease(const Key& key, std::chrono::milliseconds patience = std::chrono::minutes(10));
 

@@ -25,20 +25,23 @@ struct NamedTensor {
 
 struct Options {
   std::uint64_t keep = 0;        ///< How many committed steps to keep; 0 keeps all.
-  std::uint64_t keep_every = 0;  ///< Steps that are multiples of this are kept besides.
-  /// One step in this many goes straight to storage. Another stays in the stager's
-  /// memory, and is written if it is waited for, or is the newest at `close` or at a crash.
+  std::uint64_t keep_every = 0;  ///< Steps that are multiples of this are also kept.
+  /// Only one step in this many goes straight to storage. The others stay in the stager's memory.
+  /// One of those is written if it is waited for, or if it is the newest at `close` or at a crash.
   std::uint64_t storage_every = 1;
-  /// Skip a save, where it would have waited for storage to finish with earlier ones.
+  /// Whether to skip a save that would otherwise wait for storage to finish with earlier ones.
   bool skip_when_behind = false;
-  /// Let the first save be at or below an existing step, though `restore` was not called.
+  /// Whether the first save may be at or below an existing step even though `restore` was not
+  /// called.
   bool overwrite = false;
-  /// Called from `save`, `restore` and `close` with trouble that is no failure: a missed or damaged
-  /// step, NaNs, or memory that is short or not locked. If empty, that goes to standard error.
+  /// Called from `save`, `restore` and `close` with trouble that is not a failure: a missed or
+  /// damaged step, NaNs, or memory that is short or not locked. If this is empty, warnings go to
+  /// standard error.
   std::function<void(const std::string&)> warn = {};
 };
 
-/// One save. Copies share it. Thread-safe, and it may outlive its checkpointer.
+/// A handle to one save, which its copies share. It is thread-safe, and may outlive its
+/// checkpointer.
 class SaveHandle {
  public:
   std::int64_t step() const;
@@ -75,20 +78,22 @@ class Checkpointer {
 
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;
-  /// Closes it if it is open, as does a call of `exit`. A failure then goes to standard error, and
-  /// turns the process's exit status from 0 into 1.
+  /// Closes the checkpointer if it is still open, and so does a call of `exit`. A failure then goes
+  /// to standard error, and turns the process's exit status from 0 into 1.
   ~Checkpointer();
 
-  /// Has memory for saves of such tensors made in the background, so that the first is quick too.
+  /// Has the stager allocate, in the background, the memory for saves of tensors like these, so
+  /// that the first save is as quick as later ones.
   Status reserve(std::span<const NamedTensor> tensors);
 
-  /// On success the step survives this process, and the tensors may change. An earlier save's
-  /// failure that nobody waited for is returned here, after this step has been staged.
+  /// Copies the tensors into the stager's memory. On success the step survives this process, and
+  /// the tensors may change. If an earlier save failed and nobody waited for it, that failure is
+  /// returned here, after this step has been staged.
   Result<SaveHandle> save(std::int64_t step, std::span<const NamedTensor> tensors);
 
-  /// Fills the tensors from `step`, or else from the newest intact step; empty if there is no
-  /// checkpoint. Names, dtypes and shapes are checked before anything is overwritten, and every
-  /// byte against its checksum. The checkpoint may hold other names too.
+  /// Fills the tensors from `step`, or else from the newest intact step. It returns nothing if
+  /// there is no checkpoint. Names, dtypes and shapes are checked before anything is overwritten,
+  /// and every byte is checked against its checksum. The checkpoint may hold other names too.
   Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
                                           std::optional<std::int64_t> step = {});
 

@@ -24,7 +24,8 @@ class Builder;
 enum class BuildPriority : std::uint8_t { kLow, kNormal, kHigh };
 
 struct BuildRequest {
-  /// The source file, or with `source` only its name in diagnostics (such as "scale.cpp").
+  /// The source file. If `source` is given, this is only its name in diagnostics, such as
+  /// "scale.cpp".
   std::string path = "kernel.cpp";
   /// Source text. When absent, `path` is read.
   std::optional<std::string> source{};
@@ -40,12 +41,14 @@ struct BuildRequest {
   /// CUDA only: expressions such as "scale<float>" to instantiate; see `Artifact::lowered_names`.
   std::vector<std::string> name_expressions{};
   BuildPriority priority = BuildPriority::kNormal;
-  /// Covers waiting and building. `Timeout` once it passes.
+  /// The limit for queueing and building together. Once it has passed, the call fails with
+  /// `Timeout`.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   /// A stop request ends the call with `Cancelled`, and the job too unless others wait for it.
   std::stop_token stop{};
 };
 
+/// One message of a compiler or linker.
 struct Diagnostic {
   enum class Severity : std::uint8_t { kNote, kWarning, kError };
 
@@ -57,6 +60,7 @@ struct Diagnostic {
   std::string option;  ///< The flag or number that controls it, such as "-Wunused-variable".
 };
 
+/// Where a build's output came from.
 enum class BuildOrigin : std::uint8_t {
   kCache,    ///< No compiler ran for this request.
   kPool,     ///< Built by the pool, and now cached.
@@ -64,6 +68,7 @@ enum class BuildOrigin : std::uint8_t {
   kUnkeyed,  ///< Built by this process's child because it cannot be cached soundly.
 };
 
+/// A build's output, in `bytes`, and how it came about.
 struct Artifact {
   std::string bytes;
   BuildOrigin origin = BuildOrigin::kCache;
@@ -76,11 +81,11 @@ struct Artifact {
   std::uint32_t queue_depth = 0;  ///< Jobs waiting when this one was queued, itself included.
 };
 
-/// Builds through the cache and the compile pool of a stack. Trouble
-/// with either costs a few seconds at most, then the build runs locally. Connects on first use.
-/// Thread-safe; copies share their connections, and futures keep them alive.
+/// Builds through the cache and the compile pool of a stack, to which it connects on first use.
+/// Trouble with either costs a few seconds at most, and then the build runs locally. It is
+/// thread-safe. Copies share their connections, and futures keep those alive.
 ///
-/// The C++ compiler is $STOKER_CXX (default g++), as it is at each call.
+/// The C++ compiler is $STOKER_CXX, or g++ by default. The variable is read at each call.
 class Compiler {
  public:
   explicit Compiler(const Stack& stack = {});
@@ -93,10 +98,10 @@ class Compiler {
   std::shared_ptr<compile::Builder> builder_;
 };
 
-/// The messages in the output of GCC, Clang, their linkers or NVRTC.
+/// Finds the messages in the output of GCC, Clang, their linkers or NVRTC.
 std::vector<Diagnostic> parse_diagnostics(std::string_view log);
 
-/// From a bundle, the best cubin for a device of that compute capability (90 for 9.0), or else
+/// Picks from a bundle the best cubin for a device of that compute capability (90 for 9.0), or else
 /// PTX that its driver can compile. `driver_version` is what `cuDriverGetVersion` gives. When
 /// nothing fits, the error names what the bundle holds, and both versions if they are the cause.
 Result<std::string> select_image(std::string_view bundle, int compute_capability,

@@ -42,6 +42,7 @@ struct DeviceInfo {
   std::string last_fault;
 };
 
+/// A tensor that `Device::publish` has left in the agent.
 struct PublishedInfo {
   std::string name;
   std::string device;
@@ -56,40 +57,44 @@ struct DeviceList {
   std::vector<PublishedInfo> published;
 };
 
-/// `address` is KEY@HOST:PORT for the agent of another host.
+/// Lists the devices of this stack's agent, or of the agent of another host if `address` gives its
+/// KEY@HOST:PORT.
 Result<DeviceList> list_devices(const Stack& stack = {},
                                 std::optional<std::string_view> address = {});
 
-/// "float32", "bfloat16", "uint4", "float4_e2m1fn_x2"...
+/// These convert between data types and names such as "float32", "bfloat16", "uint4" and
+/// "float4_e2m1fn_x2".
 std::string data_type_name(dlpack::DataType dtype);
 Result<dlpack::DataType> parse_data_type(std::string_view name);
 
 /// A dense row-major array in the agent's memory. It survives the crash of any kernel.
 class Tensor {
  public:
+  /// What `to_dlpack` hands out: this memory, a copy on the same device, or a copy on the host.
   enum class Export : uint8_t { kSame, kCopy, kCopyOnHost };
 
   [[nodiscard]] dlpack::DataType dtype() const;
   [[nodiscard]] std::span<const int64_t> shape() const;
   [[nodiscard]] uint64_t size_bytes() const;
   [[nodiscard]] bool read_only() const;
-  /// The tensor as mapped in this process, valid while it lives. Does not wait for launches.
-  /// That of another host is of the device type `kExtension`, which only its own `Device` can read.
+  /// Describes the tensor as it is mapped in this process. The result is valid while the tensor
+  /// lives, and this does not wait for launches. A tensor on another host has the device type
+  /// `kExtension`, and only its own `Device` can read it.
   [[nodiscard]] dlpack::Tensor describe() const;
 
-  /// Part of the same memory, under another type and shape.
+  /// Returns part of the same memory, under another type and shape.
   [[nodiscard]] Result<Tensor> view(dlpack::DataType dtype, std::vector<int64_t> shape,
                                     uint64_t byte_offset = 0) const;
 
-  // These four first do `Device::synchronize`.
+  // `copy_from`, `copy_to`, `zero` and `to_dlpack` each begin with `Device::synchronize`.
 
-  /// Takes the values of any view of the same type and shape.
+  /// Copies in the values of any view that has the same type and shape.
   Status copy_from(const dlpack::Tensor& source, uint64_t dlpack_flags = 0) const;
-  /// `destination` is host memory of exactly `size_bytes()`.
+  /// Copies the values to `destination`, which is host memory of exactly `size_bytes()`.
   Status copy_to(std::span<std::byte> destination) const;
   Status zero() const;
-  /// Lends the memory, or a copy of it, until the result's `deleter` is called. From another host
-  /// it is always a copy on this one.
+  /// Exports the memory, or a copy of it, until the result's `deleter` is called. A tensor on
+  /// another host is always exported as a copy on this one.
   [[nodiscard]] Result<dlpack::ManagedTensorVersioned*> to_dlpack(
       Export what = Export::kSame) const;
 
@@ -128,7 +133,7 @@ class Event {
   /// Whether the stream has reached it.
   [[nodiscard]] Result<bool> query() const;
   Status synchronize() const;
-  /// Waits for both events.
+  /// Waits for both events, and returns the time from `start` to this one.
   [[nodiscard]] Result<std::chrono::nanoseconds> elapsed_since(const Event& start) const;
 
   struct Impl;
@@ -158,12 +163,12 @@ class Stream {
 };
 
 struct LaunchOptions {
-  /// Required on a GPU, and refused on a CPU.
+  /// `grid` and `block` are required on a GPU, and refused on a CPU.
   std::optional<std::array<uint32_t, 3>> grid{};
   std::optional<std::array<uint32_t, 3>> block{};
   uint32_t shared_bytes = 0;
-  /// Counted from when the kernel starts. The default is the agent's `launch_timeout`, and
-  /// `milliseconds::max()` is no limit.
+  /// How long the kernel may run, counted from when it starts. The default is the agent's
+  /// `launch_timeout`, and `milliseconds::max()` means no limit.
   std::optional<std::chrono::milliseconds> timeout{};
   std::optional<Stream> stream{};
 };
@@ -172,26 +177,29 @@ struct Parameter {
   enum class Kind : uint8_t { kScalar, kPointer, kConstPointer };
 
   Kind kind = Kind::kScalar;
-  /// Of the scalar or of what is pointed to. `kOpaqueHandle` accepts a tensor of any type.
+  /// The type of the scalar, or of what is pointed to. `kOpaqueHandle` accepts a tensor of any
+  /// type.
   dlpack::DataType dtype;
 };
 
-/// "const float32*", "int64", "void*".
+/// Returns a text such as "const float32*", "int64" or "void*".
 std::string to_string(const Parameter& parameter);
 
 class Device;
 
+/// A compiled function that is loaded on a device.
 class Kernel {
  public:
   [[nodiscard]] Device device() const;
   [[nodiscard]] const std::string& name() const;
   [[nodiscard]] std::span<const Parameter> parameters() const;
 
-  /// Checks the arguments and queues the launch; blocks only while 1,024 others are queued.
+  /// Checks the arguments and queues the launch. It blocks only while 1,024 others are queued.
   ///
   /// A kernel that crashes (`KernelFault`) or overruns its time (`Timeout`) discards all the work
-  /// that this `Device` had queued. The next call on each stream that lost work returns the error
-  /// and does nothing else, as does each thread's whose work it was. Then the stream works again.
+  /// that this `Device` had queued. The next call on each stream that lost work returns that error
+  /// and does nothing else, and so does the next call of each thread that had queued the work.
+  /// After that the stream works again.
   Status launch(std::span<const Argument> arguments, const LaunchOptions& options = {}) const;
 
   template <typename... Values>
@@ -210,17 +218,18 @@ class Kernel {
 /// Launches that are checked once and then queued together, in order, any number of times.
 class Graph {
  public:
-  /// Its contents last from the first node that takes it to the last. Temporaries whose lives do
-  /// not overlap share memory.
+  /// Adds scratch memory, whose contents last from the first node that takes it to the last.
+  /// Temporaries whose lives do not overlap share memory.
   Result<Temporary> temporary(dlpack::DataType dtype, std::vector<int64_t> shape);
-  /// Returns the node's index. `options.stream` must be unset.
+  /// Adds a launch as the next node, and returns its index. `options.stream` must be unset.
   Result<size_t> add(const Kernel& kernel, std::vector<Argument> arguments,
                      const LaunchOptions& options = {});
   /// Allocates the temporaries, and returns the bytes that they take. No more can be added.
   Result<uint64_t> instantiate();
   /// Replaces a tensor or scalar, for later launches only.
   Status set_argument(size_t node, size_t index, Argument value);
-  /// Instantiates first if need be. Launches of one graph never overlap.
+  /// Queues every node, and first instantiates the graph if need be. Launches of one graph never
+  /// overlap.
   Status launch(const std::optional<Stream>& stream = {});
 
   struct Impl;
@@ -252,7 +261,7 @@ class Model {
 };
 
 struct ModelOptions {
-  /// For each call, as in `LaunchOptions`.
+  /// The time limit of each call, as in `LaunchOptions`.
   std::optional<std::chrono::milliseconds> timeout{};
 };
 
@@ -284,21 +293,22 @@ struct MemoryStats {
 };
 
 struct DeviceOptions {
-  /// No caching, and a launch that writes outside a buffer fails and names it.
+  /// In debug mode freed memory is not cached for reuse, and a launch that writes outside a buffer
+  /// fails with an error that names the buffer.
   bool debug = false;
   /// Lowers the agent's quota for this client.
   std::optional<uint64_t> memory_quota{};
   Stack stack{};
 };
 
-/// One client of one device, with its own executor process, memory and streams. What belongs to
-/// one `open` is refused by another; `publish` shares.
+/// One client of one device, with its own executor process, memory and streams. The tensors and
+/// kernels of one `open` are refused by another. Use `publish` to share a tensor.
 class Device {
  public:
   /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...". For the
   /// agent of another host, "@KEY@HOST:PORT" follows.
   static Result<Device> open(std::string_view name, const DeviceOptions& options = {});
-  /// The first that works. If none does, the error gives the reason for each.
+  /// Opens the first of the devices that works. If none does, the error gives the reason for each.
   static Result<Device> open_first(std::span<const std::string> names,
                                    const DeviceOptions& options = {});
 
@@ -317,13 +327,15 @@ class Device {
   [[nodiscard]] Result<Model> load_model(const std::string& path,
                                          const ModelOptions& options = {}) const;
 
-  /// Uninitialised. `label` names the buffer in faults and in the history of allocations.
+  /// Allocates an uninitialised tensor. `label` names the buffer in faults and in the history of
+  /// allocations.
   [[nodiscard]] Result<Tensor> empty(dlpack::DataType dtype, std::vector<int64_t> shape,
                                      std::string_view label = {}) const;
-  /// A copy of any view, whose producer must have finished writing it.
+  /// Allocates a copy of any view. The view's producer must have finished writing it.
   [[nodiscard]] Result<Tensor> tensor(const dlpack::Tensor& source, uint64_t dlpack_flags = 0,
                                       std::string_view label = {}) const;
-  /// The same memory with no copy, if the view is a dense part of one of this device's tensors.
+  /// Returns a tensor over the view's own memory, if the view is a dense part of one of this
+  /// device's tensors.
   [[nodiscard]] std::optional<Tensor> find(const dlpack::Tensor& view) const;
 
   /// Synchronizes, then keeps an unchangeable copy in the agent for other processes,
@@ -332,12 +344,12 @@ class Device {
                  uint64_t dlpack_flags = 0) const;
   /// Maps a published tensor read-only. It stays valid whatever then becomes of the name.
   [[nodiscard]] Result<Tensor> attach(std::string_view name) const;
-  /// The same for many, in far fewer round trips.
+  /// Like `attach` for many tensors, in far fewer round trips.
   [[nodiscard]] Result<std::vector<Tensor>> attach_all(std::span<const std::string> names) const;
   Status unpublish(std::string_view name) const;
 
   [[nodiscard]] Stream default_stream() const;
-  /// There can be 16 at a time.
+  /// Makes a stream. There can be 16 at a time.
   [[nodiscard]] Result<Stream> stream() const;
   [[nodiscard]] Graph graph() const;
   /// Whether every stream's work has ended.
@@ -345,16 +357,18 @@ class Device {
   /// Waits for every stream. A failed launch is reported here at the latest.
   Status synchronize() const;
 
-  /// Waits for other clients' running kernels, then starts none of theirs until `release` or the
-  /// agent's `hold_limit`. For timing. `Overloaded` if the wait alone takes that long.
+  /// Takes the device for this client alone, for timing kernels. It waits for other clients'
+  /// running kernels, and none of theirs then starts until `release` or the agent's `hold_limit`.
+  /// The error is `Overloaded` if the wait alone takes that long.
   Status hold() const;
-  /// `Timeout` if the hold had run out, so that what was timed may have been disturbed.
+  /// Ends a `hold`. The error is `Timeout` if the hold had already run out, in which case what was
+  /// timed may have been disturbed.
   Status release() const;
 
   [[nodiscard]] Result<MemoryStats> memory_stats() const;
   /// Returns cached memory to the system.
   Status empty_cache() const;
-  /// Ends the executor and frees everything now. Memory that was lent out stays mapped.
+  /// Ends the executor and frees everything now. Memory that `to_dlpack` has exported stays mapped.
   void close() const;
 
   struct Impl;
