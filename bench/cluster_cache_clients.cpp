@@ -113,7 +113,7 @@ struct Client {
 
 Status run(const std::string& address, const Load& load) {
   STOKER_ASSIGN(rpc::ChannelOptions options, channel_options({}, Daemon::kCache, address));
-  options.patience = kRequestTimeout;
+  options.silence_limit = kRequestTimeout;
   const Values values(load.value_size);
   Tally tally;
   std::latch finished(load.clients);

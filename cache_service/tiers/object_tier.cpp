@@ -47,7 +47,7 @@ ObjectTier::ObjectTier(const s3::Url& prefix, TierMeters meters)
     : Tier("the object store", meters),
       root_(prefix / kFolder),
       store_(s3::account_variables(),
-             {.part_size = kLargestObject, .patience = 3s, .attempts = 3}) {}
+             {.part_size = kLargestObject, .silence_limit = 3s, .attempts = 3}) {}
 
 s3::Url ObjectTier::url_of(std::string_view address) const {
   return root_ / fmt::format("{}-{}", key_at(address).space, Digest::of(address).hex());

@@ -18,7 +18,7 @@ Error malformed_reply() { return fail(Code::kInternal, "it sent a malformed repl
 Upstream::Upstream(const rpc::ChannelOptions& options, TierMeters meters)
     : Tier("the upstream cache", meters),
       lookups_(options),
-      uploads_(with_patience(options, kUploadTime)) {}
+      uploads_(with_silence_limit(options, kUploadTime)) {}
 
 Result<std::vector<bool>> Upstream::fetch(std::span<Parcel> parcels) {
   std::vector<bool> present(parcels.size());

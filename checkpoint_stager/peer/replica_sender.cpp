@@ -59,7 +59,8 @@ void ReplicaSender::set_peer(const std::optional<rpc::ChannelOptions>& peer) {
       }
     }
   }
-  queries_ = peer ? std::make_unique<rpc::Channel>(with_patience(*peer, kSilenceAllowed)) : nullptr;
+  queries_ =
+      peer ? std::make_unique<rpc::Channel>(with_silence_limit(*peer, kSilenceAllowed)) : nullptr;
   copies_ = peer ? std::make_unique<rpc::Channel>(*peer) : nullptr;
   note_peer({});
   sync();

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-namespace stoker::compile {
+namespace stoker {
 
 Result<TemporaryDirectory> TemporaryDirectory::create(const Path& parent) {
   std::error_code unusable;
@@ -31,4 +31,4 @@ Status TemporaryDirectory::write(const Path& name, std::string_view contents) co
   return file->write_at(0, bytes_of(contents));
 }
 
-}  // namespace stoker::compile
+}  // namespace stoker

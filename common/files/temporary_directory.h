@@ -5,7 +5,7 @@
 #include "common/files/file_system.h"
 #include "common/result.h"
 
-namespace stoker::compile {
+namespace stoker {
 
 /// Owns a new directory, open to this user alone, and removes it with all that it holds.
 class TemporaryDirectory {
@@ -26,4 +26,4 @@ class TemporaryDirectory {
   Path path_;
 };
 
-}  // namespace stoker::compile
+}  // namespace stoker

@@ -23,7 +23,7 @@ Borrower::Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& sched
       scheduler_(scheduler),
       intake_(intake),
       address_(lender.remote.value_or(rpc::Remote{}).address),
-      channel_(with_patience(std::move(lender), kSilenceAllowed)) {}
+      channel_(with_silence_limit(std::move(lender), kSilenceAllowed)) {}
 
 template <class Method, class Done>
 void Borrower::send(rpc::Request<Method>& request, const Done& done) {

@@ -16,7 +16,7 @@ class HeldModel {
   /// Of all of one client's models.
   static constexpr Bytes kMaxSize = gibibytes(4);
 
-  explicit HeldModel(compile::TemporaryDirectory folder) : folder_(std::move(folder)) {}
+  explicit HeldModel(TemporaryDirectory folder) : folder_(std::move(folder)) {}
 
   Status append(std::string_view file, ByteView bytes);
   Bytes size() const { return size_; }
@@ -25,7 +25,7 @@ class HeldModel {
   std::map<std::string, uint64_t, std::less<>> weights;
 
  private:
-  compile::TemporaryDirectory folder_;
+  TemporaryDirectory folder_;
   std::size_t files_ = 0;
   Bytes size_;
   /// A file's parts come in a row.

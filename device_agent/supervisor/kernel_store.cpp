@@ -59,7 +59,7 @@ Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
     return fail(Code::kOverloaded, "a client can hold {} kernels and models; drop some",
                 kMaxKernels);
   }
-  STOKER_ASSIGN(auto folder, compile::TemporaryDirectory::create(parent));
+  STOKER_ASSIGN(auto folder, TemporaryDirectory::create(parent));
   Order order{.kind = Order::Kind::kAddModel, .id = handles_.next()};
   folder.path().native().copy(order.entry.data(), order.entry.size() - 1);
   return &(kernels_[order.id] = {printable(name.substr(0, order.entry.size())), order, nullptr,

@@ -26,8 +26,8 @@ std::vector<std::string> parameters_of(const Kernel& kernel) {
 
 void bind_work(nb::module_& module) {
   nb::class_<Event>(module, "Event")
-      .def("query", waiting(&Event::query))
-      .def("synchronize", waiting(&Event::synchronize))
+      .def("query", blocking_method(&Event::query))
+      .def("synchronize", blocking_method(&Event::synchronize))
       .def(
           "elapsed_since",
           [](const Event& self, const Event& start) {
@@ -35,9 +35,9 @@ void bind_work(nb::module_& module) {
           },
           "start"_a);
   nb::class_<Stream>(module, "Stream")
-      .def("record", waiting(&Stream::record))
-      .def("query", waiting(&Stream::query))
-      .def("synchronize", waiting(&Stream::synchronize))
+      .def("record", blocking_method(&Stream::record))
+      .def("query", blocking_method(&Stream::query))
+      .def("synchronize", blocking_method(&Stream::synchronize))
       .def(
           "wait",
           [](const Stream& self, const Event& event) {
@@ -174,7 +174,7 @@ void bind_memory_methods(nb::class_<Device>& device) {
              blocking([&] { return self.unpublish(name); });
            })
       .def("memory_stats", memory_stats)
-      .def("empty_cache", waiting(&Device::empty_cache));
+      .def("empty_cache", blocking_method(&Device::empty_cache));
 }
 
 }  // namespace
@@ -210,12 +210,12 @@ void bind_device(nb::module_& parent) {
              return blocking([&] { return self.load(view_of(binary), name, signature); });
            })
       .def("default_stream", &Device::default_stream)
-      .def("stream", waiting(&Device::stream))
+      .def("stream", blocking_method(&Device::stream))
       .def("graph", [](const Device& self) { return SharedGraph{self.graph()}; })
-      .def("query", waiting(&Device::query))
-      .def("synchronize", waiting(&Device::synchronize))
-      .def("hold", waiting(&Device::hold))
-      .def("release", waiting(&Device::release))
+      .def("query", blocking_method(&Device::query))
+      .def("synchronize", blocking_method(&Device::synchronize))
+      .def("hold", blocking_method(&Device::hold))
+      .def("release", blocking_method(&Device::release))
       .def("close", &Device::close, nb::call_guard<nb::gil_scoped_release>());
   module.def("await_producer", [](nb::handle capsule) {
     blocking([where = device_in_capsule(capsule)] { return agent::await_gpu_work(where); });

@@ -80,7 +80,7 @@ void bind_tensor(nb::module_& module) {
             blocking([&] { return self.copy_from(*from.tensor, from.flags); });
           },
           "source"_a)
-      .def("zero", waiting(&Tensor::zero))
+      .def("zero", blocking_method(&Tensor::zero))
       .def("state_dict", [](nb::handle self) { return state_module().attr("state_dict")(self); })
       .def(
           "load_state_dict",

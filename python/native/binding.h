@@ -45,7 +45,7 @@ auto blocking(const Call& call) {
 
 /// Binds a method that may wait and takes no argument.
 template <class Class, class Value>
-auto waiting(Result<Value> (Class::*method)() const) {
+auto blocking_method(Result<Value> (Class::*method)() const) {
   return [method](const Class& self) { return blocking([&] { return (self.*method)(); }); };
 }
 

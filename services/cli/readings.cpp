@@ -49,10 +49,10 @@ Result<Home> own_home() {
   return home;
 }
 
-Reading read_daemon(const Home& home, Daemon daemon, Duration patience) {
+Reading read_daemon(const Home& home, Daemon daemon, Duration timeout) {
   rpc::Channel channel({.endpoint = home.endpoint(daemon)});
   rpc::Request<schema::DaemonStatus> ask_status;
-  const auto status = channel.call<schema::DaemonStatus>(ask_status, Deadline::after(patience));
+  const auto status = channel.call<schema::DaemonStatus>(ask_status, Deadline::after(timeout));
   if (!status) {
     const pid_t pid = home.endpoint(daemon).holder().value_or(0);
     return {.pid = pid, .problem = pid != 0 ? status.error().message : "not running"};
@@ -61,7 +61,7 @@ Reading read_daemon(const Home& home, Daemon daemon, Duration patience) {
                   (*status)->getReloadProblem(), (*status)->getKeysAwaitingRestart()};
   rpc::Request<schema::DaemonMetrics> ask_metrics;
   if (const auto reply =
-          channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(patience))) {
+          channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(timeout))) {
     std::istringstream lines{std::string(rpc::view((*reply)->getText()))};
     for (std::string line; std::getline(lines, line);) {
       if (const std::size_t space = line.rfind(' '); !line.starts_with('#') && space != line.npos) {

@@ -35,6 +35,6 @@ std::vector<std::string> warnings_of(const Reading& reading);
 Result<Home> own_home();
 
 /// Asks a daemon for its status and metrics. It never starts one.
-Reading read_daemon(const Home& home, Daemon daemon, Duration patience = 2s);
+Reading read_daemon(const Home& home, Daemon daemon, Duration timeout = 2s);
 
 }  // namespace stoker::cli

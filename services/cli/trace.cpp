@@ -16,12 +16,12 @@ namespace stoker::cli {
 namespace {
 
 constexpr Duration kCollectPeriod = 200ms;
-constexpr Duration kPatience = 5s;
+constexpr Duration kCollectTimeout = 5s;
 
 Status collect(rpc::Channel& daemon, Timeline& timeline) {
   rpc::Request<schema::DaemonTrace> request;
   STOKER_ASSIGN(const auto recorded,
-                daemon.call<schema::DaemonTrace>(request, Deadline::after(kPatience)));
+                daemon.call<schema::DaemonTrace>(request, Deadline::after(kCollectTimeout)));
   timeline.add(recorded.get());
   return {};
 }

@@ -190,13 +190,13 @@ void Shell::observe_requests() {
         Series{metrics_.histogram("stoker_rpc_seconds", "Time from request to answer", labels),
                metrics_.counter("stoker_rpc_errors_total", "Requests that got an error", labels)});
   }
-  server_->observe([this, by_method = std::move(by_method)](const rpc::Served& served) {
+  server_->observe([this, by_method = std::move(by_method)](const rpc::AnsweredRequest& answered) {
     last_active_ = clock_.now();
-    if (const auto series = by_method.find(served.method); series != by_method.end()) {
-      series->second.seconds.Observe(to_seconds(last_active_ - served.received));
-      series->second.errors.Increment(served.error ? 1 : 0);
+    if (const auto series = by_method.find(answered.method); series != by_method.end()) {
+      series->second.seconds.Observe(to_seconds(last_active_ - answered.received));
+      series->second.errors.Increment(answered.error ? 1 : 0);
     }
-    trace::note(served);
+    trace::record_request(answered);
   });
   note_reload("");
   note_restart_needed();

@@ -94,19 +94,19 @@ void serve(rpc::Server& server) {
   });
 }
 
-void note(const rpc::Served& served) {
-  if (!is_on() || served.method == "Ping" || served.method.starts_with("Daemon")) {
+void record_request(const rpc::AnsweredRequest& answered) {
+  if (!is_on() || answered.method == "Ping" || answered.method.starts_with("Daemon")) {
     return;
   }
   const Instant now = std::chrono::steady_clock::now();
-  const std::string error(served.error ? name_of(*served.error) : "");
-  const auto& [called, sent] = std::tie(served.called, served.sent);
-  if (served.client != 0 && called.thread != 0 && called.at <= sent.at &&
-      sent.at <= served.received) {
-    add({served.method, error, served.client, called.thread, called.at, now, served.id});
-    add({"send", "", served.client, sent.thread, sent.at, served.received, served.id});
+  const std::string error(answered.error ? name_of(*answered.error) : "");
+  const auto& [called, sent] = std::tie(answered.called, answered.sent);
+  if (answered.client != 0 && called.thread != 0 && called.at <= sent.at &&
+      sent.at <= answered.received) {
+    add({answered.method, error, answered.client, called.thread, called.at, now, answered.id});
+    add({"send", "", answered.client, sent.thread, sent.at, answered.received, answered.id});
   }
-  add({served.method, error, ::getpid(), 0, served.received, now, served.id});
+  add({answered.method, error, ::getpid(), 0, answered.received, now, answered.id});
 }
 
 Span::Span(std::string_view name, rpc::RequestId request, std::string_view detail)

@@ -14,7 +14,7 @@ void serve(rpc::Server& server);
 
 /// Records the time that a request spent in this daemon, and in the client's threads that it came
 /// through.
-void note(const rpc::Served& served);
+void record_request(const rpc::AnsweredRequest& answered);
 
 /// Records a span of this thread's work, from now until it is destroyed. `name` is not copied, so
 /// it must be a literal.

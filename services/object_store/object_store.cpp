@@ -18,7 +18,7 @@ constexpr unsigned kPartsInFlight = 8;
 constexpr Bytes kUploadBuffer = mebibytes(8);
 /// A store joins an upload's parts before it answers the completion, so that may be silent for
 /// longer.
-constexpr Duration kCompletionPatience = 1min;
+constexpr Duration kCompletionSilenceLimit = 1min;
 
 Result<pugi::xml_node> parse_reply(pugi::xml_document& document, const Response& response,
                                    const char* root, const Url& url) {
@@ -49,8 +49,10 @@ std::string completion_of(const std::vector<std::string>& etags) {
 }  // namespace
 
 Request ObjectStore::request(const char* method, const Url& url) const {
-  return {
-      .method = method, .url = url, .patience = options_.patience, .attempts = options_.attempts};
+  return {.method = method,
+          .url = url,
+          .silence_limit = options_.silence_limit,
+          .attempts = options_.attempts};
 }
 
 Result<Response> ObjectStore::get(const Url& url, Bytes limit) {
@@ -125,7 +127,7 @@ Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
     Request abort = request("DELETE", url);
     abort.query = {{"uploadId", upload}};
     abort.attempts = 1;
-    abort.patience = 2s;
+    abort.silence_limit = 2s;
     (void)transport_.send(abort);
   }
   return uploaded;
@@ -147,7 +149,7 @@ Status ObjectStore::send_and_join(const Url& url, const Parts& parts, const std:
   Request complete = request("POST", url);
   complete.query = {{"uploadId", upload}};
   complete.body = bytes_of(list);
-  complete.patience = kCompletionPatience;
+  complete.silence_limit = kCompletionSilenceLimit;
   STOKER_TRY(send_for_upload(complete));
   return {};
 }

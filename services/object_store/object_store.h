@@ -13,7 +13,7 @@ class ObjectStore {
     /// The size of an upload's parts. It is raised for an object that would have more parts than S3
     /// allows.
     Bytes part_size = mebibytes(16);
-    Duration patience = 10s;
+    Duration silence_limit = 10s;
     int attempts = 5;
   };
 

@@ -13,7 +13,7 @@
 namespace stoker::s3 {
 namespace {
 
-const unsigned char* letters(std::string_view text) {
+const unsigned char* as_unsigned(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
@@ -37,15 +37,15 @@ Result<std::string> md5_base64(ByteView bytes) {
   STOKER_ASSIGN(const std::string digest, hash(EVP_md5(), bytes));
   std::array<char, sodium_base64_ENCODED_LEN(EVP_MAX_MD_SIZE, sodium_base64_VARIANT_ORIGINAL)>
       text{};
-  return std::string(sodium_bin2base64(text.data(), text.size(), letters(digest), digest.size(),
+  return std::string(sodium_bin2base64(text.data(), text.size(), as_unsigned(digest), digest.size(),
                                        sodium_base64_VARIANT_ORIGINAL));
 }
 
 std::string hmac(std::string_view key, std::string_view text) {
   std::array<unsigned char, crypto_auth_hmacsha256_BYTES> code{};
   crypto_auth_hmacsha256_state state;
-  crypto_auth_hmacsha256_init(&state, letters(key), key.size());
-  crypto_auth_hmacsha256_update(&state, letters(text), text.size());
+  crypto_auth_hmacsha256_init(&state, as_unsigned(key), key.size());
+  crypto_auth_hmacsha256_update(&state, as_unsigned(text), text.size());
   crypto_auth_hmacsha256_final(&state, code.data());
   return {code.begin(), code.end()};
 }

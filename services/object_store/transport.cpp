@@ -30,15 +30,15 @@ struct Streams {
   ByteView unsent;
   std::string received;
   Bytes limit;
-  Duration patience;
+  Duration silence_limit;
   /// While a store joins an upload's parts, which can take minutes, it sends only an occasional
   /// space. Such an exchange has no minimum speed, and times out only at `silence_ends`.
   bool may_trickle;
-  Deadline silence_ends = Deadline::after(patience);
+  Deadline silence_ends = Deadline::after(silence_limit);
   Deadline next_interrupt_check = Deadline::after(kInterruptPeriod);
   /// This becomes an error when a callback ends the exchange, because it was interrupted or ran out
   /// of memory.
-  Status going_on{};
+  Status callback_status{};
 };
 
 std::string escape(std::string_view text) {
@@ -77,9 +77,9 @@ void connect_streams(CURL* curl, Streams& streams) {
   };
   const curl_write_callback write = [](char* bytes, size_t, size_t count, void* user) {
     auto& state = *static_cast<Streams*>(user);
-    state.going_on = catching([&] { state.received.append(bytes, count); });
-    state.silence_ends = Deadline::after(state.patience);
-    return state.going_on && state.received.size() <= state.limit.count ? count : 0;
+    state.callback_status = catching([&] { state.received.append(bytes, count); });
+    state.silence_ends = Deadline::after(state.silence_limit);
+    return state.callback_status && state.received.size() <= state.limit.count ? count : 0;
   };
   curl_easy_setopt(curl, CURLOPT_READFUNCTION, read);
   curl_easy_setopt(curl, CURLOPT_READDATA, &streams);
@@ -92,11 +92,11 @@ void watch_progress(CURL* curl, Streams& streams) {
   const curl_xferinfo_callback gives_up = [](void* user, curl_off_t, curl_off_t, curl_off_t,
                                              curl_off_t) {
     auto& state = *static_cast<Streams*>(user);
-    if (state.going_on && state.next_interrupt_check.expired()) {
-      state.going_on = check_interrupt();
+    if (state.callback_status && state.next_interrupt_check.expired()) {
+      state.callback_status = check_interrupt();
       state.next_interrupt_check = Deadline::after(kInterruptPeriod);
     }
-    return !state.going_on || (state.may_trickle && state.silence_ends.expired()) ? 1 : 0;
+    return !state.callback_status || (state.may_trickle && state.silence_ends.expired()) ? 1 : 0;
   };
   if (streams.may_trickle) {
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 0L);
@@ -124,11 +124,12 @@ void set_options(CURL* curl, const Account& account, const Request& request) {
   curl_easy_setopt(curl, CURLOPT_PATH_AS_IS, 1L);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, 1L << 20);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT,
-                   ceil<std::chrono::seconds>(std::min(request.patience, kLongestConnect)).count());
+  curl_easy_setopt(
+      curl, CURLOPT_CONNECTTIMEOUT,
+      ceil<std::chrono::seconds>(std::min(request.silence_limit, kLongestConnect)).count());
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1024L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME,
-                   ceil<std::chrono::seconds>(request.patience).count());
+                   ceil<std::chrono::seconds>(request.silence_limit).count());
 }
 
 std::string header_of(CURL* curl, const char* name) {
@@ -161,7 +162,8 @@ Code code_of(CURLcode outcome) {
   }
 }
 
-Error refusal(const Account& account, long status, const std::string& body, bool& throttled) {
+Error error_of_reply(const Account& account, long status, const std::string& body,
+                     bool& throttled) {
   pugi::xml_document document;
   document.load_buffer(body.data(), body.size());
   const std::string name = document.child("Error").child_value("Code");
@@ -212,8 +214,11 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
     headers.reset(curl_slist_append(headers.release(), line.c_str()));
   }
   const bool is_post = std::string_view(request.method) == "POST";
-  Streams streams{
-      request.body, {}, std::max(request.longest_reply, kLongestError), request.patience, is_post};
+  Streams streams{request.body,
+                  {},
+                  std::max(request.longest_reply, kLongestError),
+                  request.silence_limit,
+                  is_post};
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, address.c_str());
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
@@ -222,7 +227,7 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
   watch_progress(curl, streams);
 
   const CURLcode outcome = curl_easy_perform(curl);
-  STOKER_TRY(streams.going_on);
+  STOKER_TRY(streams.callback_status);
   if (outcome != CURLE_OK) {
     return fail(code_of(outcome), "{}: {}", address.substr(0, address.find('/', 8)),
                 outcome == CURLE_WRITE_ERROR
@@ -232,7 +237,7 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
   if (status / 100 != 2 || (is_post && !is_result(streams.received))) {
-    return refusal(account, status, streams.received, throttled);
+    return error_of_reply(account, status, streams.received, throttled);
   }
   return Response{std::move(streams.received), header_of(curl, "ETag"), object_size(curl)};
 }
@@ -261,7 +266,7 @@ Result<Response> Transport::send(const Request& request) {
   int silences = 0;
   Duration pause = kFirstPause;
   // Amazon throttles a burst, such as many ranks restoring, for the seconds that it takes to scale.
-  const Deadline throttling_ends = Deadline::after(kMostSilences * request.patience);
+  const Deadline throttling_ends = Deadline::after(kMostSilences * request.silence_limit);
   for (int attempts = 1;; ++attempts, pause = std::min(2 * pause, kLongestPause)) {
     bool throttled = false;
     Result<Response> response = attempt(account, request, throttled);
@@ -270,9 +275,10 @@ Result<Response> Transport::send(const Request& request) {
     }
     const Code code = response.error().code;
     silences += code == Code::kTimeout ? 1 : 0;
-    const bool sits_out = throttled && request.attempts > 1 && !throttling_ends.expired();
+    const bool waits_out_throttling =
+        throttled && request.attempts > 1 && !throttling_ends.expired();
     if ((code != Code::kTimeout && code != Code::kOutage) ||
-        (attempts >= request.attempts && !sits_out) || silences == kMostSilences) {
+        (attempts >= request.attempts && !waits_out_throttling) || silences == kMostSilences) {
       return fail(code == Code::kTimeout ? Code::kOutage : code, "{}: {}",
                   printable(request.url.text()), response.error().message);
     }

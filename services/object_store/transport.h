@@ -18,7 +18,7 @@ struct Request {
   ByteView body{};
   Bytes longest_reply = mebibytes(16);
   /// An attempt times out once the store has been silent for this long.
-  Duration patience = 10s;
+  Duration silence_limit = 10s;
   int attempts = 5;
 };
 

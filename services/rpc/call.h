@@ -19,7 +19,7 @@ enum class SessionId : std::uint64_t {};
 enum class RequestId : std::uint64_t {};
 
 /// The thread of a client that handled a request at some stage, and when it did. Traces show it.
-struct Passage {
+struct ThreadTime {
   pid_t thread = 0;
   Instant at{};
 };

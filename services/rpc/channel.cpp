@@ -129,7 +129,7 @@ std::uint64_t Channel::session() const {
 
 void Channel::exchange(std::uint64_t method, Result<Payload> payload, Deadline deadline,
                        Completion done) {
-  const Passage called = passing();
+  const ThreadTime called = this_thread_now();
   const Status queued = [&]() -> Status {
     STOKER_TRY(payload);
     STOKER_ASSIGN(Impl * state, impl());

@@ -25,14 +25,14 @@ struct ChannelOptions {
   std::function<Status(Deadline)> start_daemon{};
   /// While calls wait, the channel pings the daemon. Once it has been silent for this long, they
   /// all get `Timeout`, whatever their deadlines.
-  Duration patience = 20s;
+  Duration silence_limit = 20s;
   /// If set, the channel goes to this other host instead of the endpoint, and cannot pass
   /// descriptors.
   std::optional<Remote> remote{};
 };
 
-inline ChannelOptions with_patience(ChannelOptions options, Duration patience) {
-  options.patience = patience;
+inline ChannelOptions with_silence_limit(ChannelOptions options, Duration silence_limit) {
+  options.silence_limit = silence_limit;
   return options;
 }
 

@@ -45,7 +45,7 @@ std::string with_name_resolved(const std::string& address) {
 }
 
 /// The answer to a request of ZeroMQ's authentication protocol (RFC 27).
-Frames judge(const Frames& request, const AllowList& allowed) {
+Frames authenticate(const Frames& request, const AllowList& allowed) {
   const std::string key = request.size() == 7 && request[5].to_string_view() == "CURVE"
                               ? to_hex(bytes_of(request[6].to_string_view()))
                               : "";
@@ -58,7 +58,7 @@ Frames judge(const Frames& request, const AllowList& allowed) {
   return reply;
 }
 
-Error explain(const zmq::message_t& report, const Remote& remote) {
+Error connection_error(const zmq::message_t& report, const Remote& remote) {
   std::uint16_t event = 0;
   std::memcpy(&event, report.data(), sizeof event);
   switch (event) {
@@ -84,11 +84,11 @@ Result<std::unique_ptr<CurveListener>> CurveListener::bind(EventLoop& loop,
                                                            const AllowList& allowed,
                                                            Receiver receiver) {
   auto listener = std::make_unique<CurveListener>();
-  STOKER_ASSIGN(listener->gatekeeper_,
+  STOKER_ASSIGN(listener->authenticator_,
                 FrameSocket::open(
                     loop, zmq::socket_type::rep,
                     [self = listener.get(), &allowed](const Frames& request) {
-                      self->gatekeeper_->send(judge(request, allowed));
+                      self->authenticator_->send(authenticate(request, allowed));
                     },
                     [](zmq::socket_t& socket) { socket.bind("inproc://zeromq.zap.01"); }));
   STOKER_ASSIGN(listener->socket_,
@@ -107,7 +107,7 @@ Result<std::unique_ptr<CurveListener>> CurveListener::bind(EventLoop& loop,
                       listener->address_ =
                           socket.get(zmq::sockopt::last_endpoint).substr(std::strlen("tcp://"));
                     },
-                    listener->gatekeeper_.get()));
+                    listener->authenticator_.get()));
   return listener;
 }
 
@@ -119,7 +119,7 @@ Result<CurveConnection> connect_curve(EventLoop& loop, const Remote& remote,
                 FrameSocket::open(
                     loop, zmq::socket_type::pair,
                     [remote, lost = std::move(lost)](const Frames& report) {
-                      lost(explain(report[0], remote));
+                      lost(connection_error(report[0], remote));
                     },
                     [](zmq::socket_t& socket) { socket.connect(kMonitorAddress); }));
   STOKER_ASSIGN(

@@ -27,7 +27,7 @@ class CurveListener {
 
  private:
   // Without this handler, CURVE would admit any key.
-  std::unique_ptr<FrameSocket> gatekeeper_;
+  std::unique_ptr<FrameSocket> authenticator_;
   std::unique_ptr<FrameSocket> socket_;
   std::string address_;
 };

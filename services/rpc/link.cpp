@@ -12,10 +12,10 @@ namespace {
 constexpr std::size_t kMaxPending = 4096;
 /// Silence is measured in unanswered pings and not on a clock, so that a client which was itself
 /// suspended does not wake up and blame the daemon.
-constexpr int kPulsesPerPatience = 5;
+constexpr int kPingsPerSilenceLimit = 5;
 /// How long calls still wait after a hang-up. Replies come on another socket than the hang-up does,
 /// and may be just behind it.
-constexpr Duration kLastReplies = 100ms;
+constexpr Duration kWaitForLastReplies = 100ms;
 
 Error error_in(schema::ReplyHeader::Reader header) {
   const auto code = static_cast<Code>(header.getErrorCode());
@@ -24,13 +24,13 @@ Error error_in(schema::ReplyHeader::Reader header) {
 
 }  // namespace
 
-Passage passing() { return {::gettid(), std::chrono::steady_clock::now()}; }
+ThreadTime this_thread_now() { return {::gettid(), std::chrono::steady_clock::now()}; }
 
 Link::Link(EventLoop& loop, const ChannelOptions& options)
     : loop_(loop),
       program_(fmt::format("stoker-{}{}", options.endpoint.name,
                            options.remote ? " at " + options.remote->address : "")),
-      patience_(options.patience),
+      silence_limit_(options.silence_limit),
       remote_(options.remote),
       session_(random_u64() | 1U) {}
 
@@ -74,7 +74,7 @@ Status Link::open_remote(const Remote& remote) {
   monitor_ = std::move(connection.monitor);
   socket_ = std::move(connection.socket);
   // ZeroMQ says nothing of a name that does not resolve, and never tries it again.
-  loop_.after(patience_, [weak = weak_from_this()] {
+  loop_.after(silence_limit_, [weak = weak_from_this()] {
     if (const auto self = weak.lock(); self && !self->has_answered_) {
       self->hung_up(
           fail(Code::kUnavailable, "{} is not reachable; is its name right?", self->program_));
@@ -83,8 +83,8 @@ Status Link::open_remote(const Remote& remote) {
   return {};
 }
 
-void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadline, Passage called,
-                    Completion done) {
+void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadline,
+                    ThreadTime called, Completion done) {
   if (pending_.size() >= kMaxPending) {
     done(fail(Code::kOverloaded, "{} calls to {} are waiting already", kMaxPending, program_));
     return;
@@ -99,11 +99,11 @@ void Link::exchange(std::uint64_t method, const Payload& payload, Deadline deadl
     complete(id, fail(Code::kTimeout, "{} did not answer within {}", program_, to_string(wait)));
   });
   pending_.emplace(id, Pending{std::move(done), expiry});
-  keep_checking_pulse();
+  schedule_ping();
 }
 
 Status Link::transmit(std::uint64_t method, const Payload& payload, Deadline deadline,
-                      Passage called) {
+                      ThreadTime called) {
   if (alive_) {
     Outgoing<schema::RequestHeader> header;
     header->setVersion(schema::PROTOCOL_VERSION);
@@ -111,7 +111,7 @@ Status Link::transmit(std::uint64_t method, const Payload& payload, Deadline dea
     header->setMethod(method);
     header->setTimeoutNanos(deadline.is_never() ? 0 : std::max(deadline.remaining(), 1ns).count());
     header->setDescriptors(static_cast<std::uint16_t>(payload.descriptors.size()));
-    const Passage sent = passing();
+    const ThreadTime sent = this_thread_now();
     header->setCallerThread(called.thread);
     header->setCalledAtNanos(called.at.time_since_epoch().count());
     header->setSenderThread(sent.thread);
@@ -131,7 +131,7 @@ Status Link::transmit(std::uint64_t method, const Payload& payload, Deadline dea
 
 void Link::receive(Frames frames) {
   has_answered_ = true;
-  silent_pulses_ = 0;
+  unanswered_pings_ = 0;
   const auto parsed = parse_frame<schema::ReplyHeader>(std::move(frames[0]));
   if (!parsed || frames.size() != 2) {
     fail_all(fail(Code::kInternal, "{} sent a malformed reply", program_));
@@ -172,7 +172,7 @@ Error Link::stopped() const {
 void Link::hung_up(const Error& reason) {
   if (alive_.exchange(false)) {
     loop_.unwatch(side_ ? side_->descriptor() : -1);
-    loop_.after(pending_.empty() ? 0s : kLastReplies,
+    loop_.after(pending_.empty() ? 0s : kWaitForLastReplies,
                 [self = shared_from_this(), reason] { self->close(reason); });
   }
 }
@@ -181,8 +181,8 @@ void Link::close(const Error& reason) {
   alive_ = false;
   const std::shared_ptr<Link> self = std::move(self_);
   loop_.unwatch(side_ ? side_->descriptor() : -1);
-  if (pulse_) {
-    loop_.cancel(*pulse_);
+  if (ping_timer_) {
+    loop_.cancel(*ping_timer_);
   }
   socket_.reset();
   if (!has_answered_) {
@@ -193,27 +193,28 @@ void Link::close(const Error& reason) {
   fail_all(reason);
 }
 
-void Link::keep_checking_pulse() {
-  if (!pulse_) {
-    pulse_ = loop_.after(patience_ / kPulsesPerPatience, [this] { check_pulse(); });
+void Link::schedule_ping() {
+  if (!ping_timer_) {
+    ping_timer_ =
+        loop_.after(silence_limit_ / kPingsPerSilenceLimit, [this] { ping_or_give_up(); });
   }
 }
 
-void Link::check_pulse() {
-  pulse_.reset();
+void Link::ping_or_give_up() {
+  ping_timer_.reset();
   if (pending_.empty()) {
-    silent_pulses_ = 0;
-  } else if (++silent_pulses_ > kPulsesPerPatience) {
-    silent_pulses_ = 0;
+    unanswered_pings_ = 0;
+  } else if (++unanswered_pings_ > kPingsPerSilenceLimit) {
+    unanswered_pings_ = 0;
     fail_all(fail(Code::kTimeout, "{} has not answered for {}; see `stoker status`", program_,
-                  to_string(patience_)));
+                  to_string(silence_limit_)));
     if (!has_answered_) {
       hung_up(stopped());  // ZeroMQ neither reports nor retries some failures to connect.
     }
   } else {
     (void)transmit(capnp::typeId<schema::Ping>(), *Outgoing<schema::Ping::Request>().pack(),
-                   Deadline::never(), passing());
-    keep_checking_pulse();
+                   Deadline::never(), this_thread_now());
+    schedule_ping();
   }
 }
 

@@ -29,7 +29,7 @@ struct ReturnAddress {
   std::string routing_name;
   bool remote = false;
   std::uint64_t id = 0;
-  Served served{};
+  AnsweredRequest answered{};
 };
 
 /// Carries answers from any thread to the server's, for as long as there is a server.
@@ -81,7 +81,7 @@ class PendingAnswer final : public Responder {
  private:
   std::shared_ptr<Mailbox> mailbox_;
   ReturnAddress address_;
-  RequestId id_ = address_.served.id;
+  RequestId id_ = address_.answered.id;
   Peer peer_;
   std::shared_ptr<SessionLoad> load_;
   Deadline deadline_;
@@ -93,14 +93,15 @@ Deadline deadline_of(schema::RequestHeader::Reader header) {
   return wait <= 0 ? Deadline::never() : Deadline::after(Duration(wait));
 }
 
-void note_origin(schema::RequestHeader::Reader header, const Session& session, Served& served) {
-  const auto passage = [](std::uint32_t thread, std::uint64_t nanos) {
-    return Passage{static_cast<pid_t>(thread), Instant(Duration(nanos))};
+void note_origin(schema::RequestHeader::Reader header, const Session& session,
+                 AnsweredRequest& answered) {
+  const auto thread_time = [](std::uint32_t thread, std::uint64_t nanos) {
+    return ThreadTime{static_cast<pid_t>(thread), Instant(Duration(nanos))};
   };
-  served.id = RequestId{std::hash<std::string>()(session.routing_name) + header.getId()};
-  served.client = session.peer.pid;
-  served.called = passage(header.getCallerThread(), header.getCalledAtNanos());
-  served.sent = passage(header.getSenderThread(), header.getSentAtNanos());
+  answered.id = RequestId{std::hash<std::string>()(session.routing_name) + header.getId()};
+  answered.client = session.peer.pid;
+  answered.called = thread_time(header.getCallerThread(), header.getCalledAtNanos());
+  answered.sent = thread_time(header.getSenderThread(), header.getSentAtNanos());
 }
 
 /// Counts a reply against its session until ZeroMQ has let go of it.
@@ -200,7 +201,7 @@ class Server::Impl {
   }
 
   /// Turns a new client away while the daemon still has descriptors for its own files.
-  Status make_room_for(const Session& newcomer) {
+  Status check_room_for(const Session& newcomer) {
     const std::size_t others = sessions_.size() - 1;
     rlimit files{};
     if (::getrlimit(RLIMIT_NOFILE, &files) != 0 ||
@@ -242,7 +243,7 @@ class Server::Impl {
     }
     STOKER_ASSIGN(Session * session, session_of(address, key));
     if (address.id == 1) {
-      STOKER_TRY(make_room_for(*session));
+      STOKER_TRY(check_room_for(*session));
     }
     STOKER_ASSIGN(auto descriptors, claim(session->side, address.id, header->getDescriptors()));
     const auto method = methods.find(header->getMethod());
@@ -250,8 +251,8 @@ class Server::Impl {
       return fail(Code::kUnsupported, "the daemon has no method {:#x}; upgrade and restart it",
                   header->getMethod());
     }
-    address.served.method = method->second.name;
-    note_origin(header.get(), *session, address.served);
+    address.answered.method = method->second.name;
+    note_origin(header.get(), *session, address.answered);
     STOKER_TRY(authorize(session->peer, method->second));
     if (frames.size() != 3) {
       return fail(Code::kInvalidArgument, "malformed request: it must be a header and a body");
@@ -280,11 +281,12 @@ class Server::Impl {
       }
     }
     if (observer) {
-      Served served = address.served;
-      served.error = outcome ? std::nullopt : std::optional(outcome.error().code);
-      observer(served);
+      AnsweredRequest answered = address.answered;
+      answered.error = outcome ? std::nullopt : std::optional(outcome.error().code);
+      observer(answered);
     }
-    const std::shared_ptr<SessionLoad>& load = session != nullptr ? session->load : strangers_;
+    const std::shared_ptr<SessionLoad>& load =
+        session != nullptr ? session->load : sessionless_load_;
     if (load->unsent_bytes > 2 * kMaxUnsent.count) {
       if (session != nullptr) {
         sessions_.end(session->peer.session);
@@ -325,7 +327,7 @@ class Server::Impl {
   EventLoop& loop_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   /// The replies to all peers that have no session are counted together here.
-  std::shared_ptr<SessionLoad> strangers_ = std::make_shared<SessionLoad>();
+  std::shared_ptr<SessionLoad> sessionless_load_ = std::make_shared<SessionLoad>();
   SocketPaths paths_;
   // The socket closes first, so that its last replies leave before clients see the hang-up.
   SessionTable sessions_;
@@ -372,7 +374,7 @@ Status Server::listen(const Endpoint& endpoint) {
 std::size_t Server::session_count() const { return impl_->session_count(); }
 
 std::vector<std::string> Server::method_names() const {
-  std::vector<std::string> names{std::string(Served().method)};
+  std::vector<std::string> names{std::string(AnsweredRequest().method)};
   for (const auto& [id, method] : impl_->methods) {
     names.push_back(method.name);
   }

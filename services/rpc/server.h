@@ -12,7 +12,7 @@
 namespace stoker::rpc {
 
 /// What metrics and traces record of a request that has been answered.
-struct Served {
+struct AnsweredRequest {
   /// The method's name, or "unknown" if the request named none that the server has.
   std::string_view method = "unknown";
   std::optional<Code> error{};
@@ -21,8 +21,8 @@ struct Served {
   /// The client's pid. It is zero for a client on another host or in another container, whose
   /// thread ids mean nothing here.
   pid_t client = 0;
-  Passage called{};
-  Passage sent{};
+  ThreadTime called{};
+  ThreadTime sent{};
 };
 
 /// Serves one endpoint to this process's own user, and exposed methods to listed keys. It lives on
@@ -60,7 +60,7 @@ class Server {
   void on_session_end(std::function<void(const Peer&)> callback);
 
   /// A callback that is told of every answer, failures included.
-  using Observer = std::function<void(const Served&)>;
+  using Observer = std::function<void(const AnsweredRequest&)>;
   void observe(Observer observer);
 
   /// Serves every user whom the permissions of the endpoint's directory let in.

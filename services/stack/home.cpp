@@ -99,7 +99,7 @@ bool Home::uses_system(Daemon daemon) const {
                          ::access(system_directory(daemon).c_str(), X_OK) == 0);
 }
 
-std::vector<rpc::Endpoint> Home::readers() const {
+std::vector<rpc::Endpoint> Home::config_readers() const {
   std::vector<rpc::Endpoint> endpoints;
   if (!is_system()) {
     for (const Daemon daemon : kDaemons) {

@@ -59,7 +59,7 @@ class Home {
   rpc::Endpoint endpoint(Daemon daemon) const;
   /// Returns the endpoint of every daemon that may be using this home's config, each user's stager
   /// included.
-  std::vector<rpc::Endpoint> readers() const;
+  std::vector<rpc::Endpoint> config_readers() const;
 
  private:
   Path root_;

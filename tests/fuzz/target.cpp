@@ -18,8 +18,8 @@ std::vector<Target> all_targets() {
 }
 
 const Path& scratch() {
-  static const compile::TemporaryDirectory folder = [] {
-    auto made = must(compile::TemporaryDirectory::create());
+  static const TemporaryDirectory folder = [] {
+    auto made = must(TemporaryDirectory::create());
     std::filesystem::current_path(made.path());
     ::clearenv();
     for (const char* name : {"HOME", "PATH", "TMPDIR"}) {

@@ -45,7 +45,7 @@ Result<Home> home_of(const KeyOptions& options) {
 Status edit_and_reload(const Home& home, KeyOwner owner, const std::string& key,
                        const std::optional<rpc::Grant>& grant) {
   STOKER_TRY(edit_allow_list(home, key, grant, owner));
-  for (const rpc::Endpoint& reader : home.readers()) {
+  for (const rpc::Endpoint& reader : home.config_readers()) {
     if (const pid_t pid = reader.holder().value_or(0); pid > 0) {
       ::kill(pid, SIGHUP);
     }

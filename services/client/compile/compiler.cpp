@@ -182,7 +182,7 @@ class Build {
 Compiler::Compiler(const Stack& stack) : builder_(std::make_shared<compile::Builder>(stack)) {}
 
 Result<Artifact> Compiler::build(const BuildRequest& request) const {
-  STOKER_ASSIGN(auto scratch, compile::TemporaryDirectory::create());
+  STOKER_ASSIGN(auto scratch, TemporaryDirectory::create());
   return compile::Build(*builder_, request, std::move(scratch)).run();
 }
 

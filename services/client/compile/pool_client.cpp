@@ -39,7 +39,7 @@ std::string share() {
 Result<std::unique_ptr<PoolClient>> PoolClient::open(const Stack& stack) {
   STOKER_ASSIGN(const Home home, Home::find(stack.home));
   STOKER_ASSIGN(rpc::ChannelOptions options, channel_options(stack, Daemon::kCompile));
-  options.patience = kSilenceAllowed;
+  options.silence_limit = kSilenceAllowed;
   STOKER_ASSIGN(std::string space, cache::namespace_from_environment("default"));
   return std::make_unique<PoolClient>(std::make_unique<rpc::Channel>(std::move(options)),
                                       home.endpoint(Daemon::kCompile).directory / kTroubleFile,

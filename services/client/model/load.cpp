@@ -58,7 +58,7 @@ Result<Archive> open_package(const Path& path, const Device::Impl& device) {
     return archive;
   }
   // The open file outlasts its folder.
-  STOKER_ASSIGN(const auto folder, compile::TemporaryDirectory::create());
+  STOKER_ASSIGN(const auto folder, TemporaryDirectory::create());
   STOKER_TRY(build(path, folder.path() / "package.pt2", device));
   return model::open_archive(folder.path() / "package.pt2");
 }

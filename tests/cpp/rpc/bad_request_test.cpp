@@ -133,7 +133,7 @@ TEST_F(BadRequestTest, AClientThatLeavesItsRepliesUnreadIsRefusedUntilItReadsThe
   const auto answered = std::make_shared<std::atomic<int>>();
   std::promise<void> observing;
   server.loop().post([&] {
-    server.server().observe([answered](const rpc::Served&) { ++*answered; });
+    server.server().observe([answered](const rpc::AnsweredRequest&) { ++*answered; });
     observing.set_value();
   });
   observing.get_future().wait();

@@ -92,14 +92,14 @@ TEST_F(ChannelTest, ADeadDaemonFailsCallsAndItsSuccessorIsFound) {
 TEST_F(ChannelTest, AStuckDaemonFailsEvenCallsWithNoDeadline) {
   std::promise<void> release;
   server->loop().post([stuck = release.get_future().share()] { stuck.wait(); });
-  rpc::Channel impatient({.endpoint = endpoint, .patience = 100ms});
+  rpc::Channel impatient({.endpoint = endpoint, .silence_limit = 100ms});
   EXPECT_TRUE(
       fails(send_held(impatient, Deadline::never()).get(), Code::kTimeout, "has not answered"));
   release.set_value();
 }
 
-TEST_F(ChannelTest, ASlowCallToALiveDaemonOutlastsThePatience) {
-  rpc::Channel impatient({.endpoint = endpoint, .patience = 1s});
+TEST_F(ChannelTest, ASlowCallToALiveDaemonOutlastsTheSilenceLimit) {
+  rpc::Channel impatient({.endpoint = endpoint, .silence_limit = 1s});
   EXPECT_TRUE(fails(send_held(impatient, Deadline::after(2s)).get(), Code::kTimeout, "within"));
 }
 
