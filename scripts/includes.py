@@ -15,10 +15,12 @@ class Layers:
     """The folders of the table, and the folders and `<libraries/>` that each may include."""
 
     def __init__(self, page: str) -> None:
-        table = page[page.index("| Folder | Holds | May include |") :].split("\n\n")[0]
+        table = page[page.index("| Folder | May include |") :].split("\n\n")[0]
+        shared = page[page.index("*Shared code* is") :].split("\n\n")[0]
         cells: dict[str, str] = {}
         for row in table.splitlines()[2:]:
-            folders, _, allowed = row.strip("|").split("|")
+            folders, allowed = row.strip("|").split("|")
+            allowed = allowed.replace("Shared code", shared)
             cells |= dict.fromkeys(QUOTED.findall(folders), allowed)
         self._allowed = {folder: set(QUOTED.findall(cell)) for folder, cell in cells.items()}
         for folder, cell in cells.items():
