@@ -20,6 +20,6 @@ def activate() -> None:
 
 def watch_triton() -> None:
     """Called by `stoker.pth` under `stoker run`, since Triton has no such entry point."""
-    from stoker._compile import _triton
+    from stoker._compile import triton_hook
 
-    _triton.watch()
+    triton_hook.watch()

@@ -24,12 +24,12 @@ def check_torch() -> list[Finding]:
 
 
 def check_seams(version: str) -> Finding:
-    from stoker._compile import _seams, enable_compile_cache
+    from stoker._compile import enable_compile_cache, seams
 
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         enable_compile_cache()
-        for module, _ in _seams.changes():
+        for module, _ in seams.changes():
             importlib.import_module(module)
     for warning in heard:
         if str(warning.message).startswith("Stoker"):

@@ -6,7 +6,7 @@ import shutil
 
 from stoker import _programs
 from stoker._autoload import SWITCH
-from stoker._compile import _triton
+from stoker._compile import triton_hook
 from stoker._errors import NotFound
 
 
@@ -17,12 +17,12 @@ def enable_compile_cache() -> None:
     Call it before the first `torch.compile`. Calling it again does nothing.
     """
     # It imports torch, and `stoker.pth` imports this package as Python starts.
-    from stoker._compile import _seams
+    from stoker._compile import seams
 
-    _route_compiler(_seams.WRAPPER)
+    _route_compiler(seams.WRAPPER)
     os.environ[SWITCH] = "1"
-    _seams.attach()
-    _triton.watch()
+    seams.attach()
+    triton_hook.watch()
 
 
 def _route_compiler(wrapper: str) -> None:

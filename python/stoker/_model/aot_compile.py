@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from stoker._compile import _graph_key, _seams
+from stoker._compile import graph_key, seams
 from stoker._errors import Unsupported
 from stoker._model.conditions import conditions
 from stoker._model.program import arguments, folder_of
@@ -26,7 +26,7 @@ _VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|C
 
 def facts(target: str) -> list[tuple[str, str]]:
     """All that a package depends on besides its program."""
-    processor = _graph_key.processor(_seams.vector_isa)
+    processor = graph_key.processor(seams.vector_isa)
     del processor["threads"]  # The agent chooses them.
     return [
         ("target", target),
@@ -110,7 +110,7 @@ def _options() -> dict[str, object]:
     }
     if os.uname().machine == "x86_64":
         # A package records only its vector extensions, so it must not need more, as `native` may.
-        isa = _seams.vector_isa()
+        isa = seams.vector_isa()
         level = "-v4" if "avx512" in isa else "-v3" if "avx2" in isa else ""
         options["cpp.march"] = f"x86-64{level}"
     return options

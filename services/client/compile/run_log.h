@@ -10,7 +10,7 @@
 /// That of `stoker run` has no name, so that nothing is left behind however the run ends. It is
 /// reached as /proc/PID/fd/N. On another node, or once the pid is reused, that path is a stranger's
 /// file. So the file is labelled with a random STOKER_RUN_ID, which every writer checks, here and
-/// in python/stoker/_compile/_run_log.py.
+/// in python/stoker/_compile/run_log.py.
 namespace stoker::compile {
 
 /// Makes the log of a run, and adds the variables by which the run's processes find it.

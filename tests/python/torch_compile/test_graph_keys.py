@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch._inductor.compile_fx
 
-from stoker._compile import _graph_key
+from stoker._compile import graph_key
 
 
 def key(*inputs, function=lambda x: x + 1, for_autograd=True):
     graph = torch.fx.symbolic_trace(function)
     inputs = inputs or [torch.ones(1)]
-    return _graph_key.GraphKey(graph, inputs, lambda: "avx2", for_autograd=for_autograd)
+    return graph_key.GraphKey(graph, inputs, lambda: "avx2", for_autograd=for_autograd)
 
 
 def test_the_choice_of_attention_kernel_and_autocast_change_the_key():
@@ -97,7 +97,7 @@ def test_the_values_of_a_constant_are_in_the_key_but_not_those_of_a_buffer():
         module = torch.fx.GraphModule({"shift": torch.full([2], value)}, graph)
         if not is_buffer:
             vars(module)["shift"] = module._buffers.pop("shift")
-        return _graph_key.GraphKey(module, [], lambda: "avx2", for_autograd=True).digest()
+        return graph_key.GraphKey(module, [], lambda: "avx2", for_autograd=True).digest()
 
     assert digest(1, is_buffer=False) != digest(2, is_buffer=False)
     assert digest(1, is_buffer=True) == digest(2, is_buffer=True)

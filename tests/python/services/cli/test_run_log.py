@@ -11,7 +11,7 @@ WRITERS = {
     "python": [
         sys.executable,
         "-c",
-        "from stoker._compile._run_log import record; record(kind='cxx', result='passed')",
+        "from stoker._compile.run_log import record; record(kind='cxx', result='passed')",
     ],
 }
 

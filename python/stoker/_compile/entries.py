@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from stoker._compile._run_log import record
+from stoker._compile.run_log import record
 from stoker._errors import Error
 
 if TYPE_CHECKING:

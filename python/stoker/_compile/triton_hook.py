@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from stoker._compile._import_hook import after_import
+from stoker._compile.import_hook import after_import
 
 
 @functools.cache
@@ -13,10 +13,10 @@ def watch() -> None:
 
 def _attach() -> None:
     try:
-        from stoker._compile import _triton_files, _triton_stages
+        from stoker._compile import triton_files, triton_stages
 
-        _triton_stages.attach()
-        _triton_files.attach()
+        triton_stages.attach()
+        triton_files.attach()
     except Exception as difference:  # Anything raised here would break `import triton`.
         warnings.warn(
             f"Stoker does not cache kernels on this version of Triton ({difference!r})",

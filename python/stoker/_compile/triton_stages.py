@@ -22,7 +22,7 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 
-from stoker._compile._run_log import record
+from stoker._compile.run_log import record
 from stoker._errors import CompileError
 from stoker._native import compile as pool
 
@@ -99,7 +99,7 @@ class _Pipeline:
             self._flags(variables),
             [os.fsencode(path) for _, path in self._options.extern_libs],
             python=_real(sys.executable),
-            worker=_real(Path(__file__).with_name("_triton_worker.py")),
+            worker=_real(Path(__file__).with_name("triton_worker.py")),
             package=_real(Path(triton.__file__).parent),
             ptxas=_real(get_ptxas(self._backend.target.arch).path),
         )

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from stoker._compile import _code
+from stoker._compile import code_identity
 
 Found = TypeVar("Found")
 
@@ -84,7 +84,7 @@ def foreign(decompositions: Mapping[Any, object] | None) -> list[Patch]:
         patches.append(Patch(f"torch.library {name}", None))
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     modes += torch.overrides._get_current_function_mode_stack()
-    return patches + [Patch("mode", type(m)) for m in modes if _code.foreign_parts(type(m))]
+    return patches + [Patch("mode", type(m)) for m in modes if code_identity.foreign_parts(type(m))]
 
 
 def arrangement(decompositions: Mapping[Any, object] | None) -> dict[str, str]:
@@ -104,14 +104,16 @@ def arrangement(decompositions: Mapping[Any, object] | None) -> dict[str, str]:
 @_Remembered
 def _digest(_place: str, table: Mapping[Any, object]) -> str:
     """Inductor adds a fallback when it first meets an operator, so those count as absent."""
-    signature = functools.cache(_code.signature)  # An operator's overloads share one function.
+    signature = functools.cache(
+        code_identity.signature
+    )  # An operator's overloads share one function.
     entries = [
         f"{key} {signature(value)}"
         for key, value in table.items()
         if callable(value) and not getattr(value, "_is_fallback_handler", False)
         if isinstance(key, str) or str(key).startswith(("aten.", "prims."))
     ]
-    return _code.digest("\n".join(sorted(entries)))
+    return code_identity.digest("\n".join(sorted(entries)))
 
 
 Places = list[tuple[str, Mapping[Any, object]]]
@@ -132,7 +134,7 @@ def _search(place: str, table: Mapping[Any, object]) -> tuple[list[Patch], Place
             if value.__module__ == place:
                 classes.append((f"{place}.{key}", vars(value)))
         elif callable(value) or type(value) in (classmethod, property, tuple):
-            if _code.foreign_parts(value):
+            if code_identity.foreign_parts(value):
                 if not _HARMLESS.fullmatch(f"{place}.{key}") and not _is_foreign_operator(key):
                     patches.append(Patch(f"{place}.{key}", value))
             elif type(value) is types.FunctionType:
@@ -142,11 +144,14 @@ def _search(place: str, table: Mapping[Any, object]) -> tuple[list[Patch], Place
 
 def _is_foreign_operator(key: object) -> bool:
     """Code for such an operator matters only to graphs that call it, which skip a cache anyway."""
-    return isinstance(key, _code.OPERATORS) and _code.foreign_operator_name(key) is not None
+    return (
+        isinstance(key, code_identity.OPERATORS)
+        and code_identity.foreign_operator_name(key) is not None
+    )
 
 
 def _is_by_operator(table: Mapping[Any, object]) -> bool:
-    return isinstance(next(iter(table), None), _code.OPERATORS)
+    return isinstance(next(iter(table), None), code_identity.OPERATORS)
 
 
 @functools.lru_cache(maxsize=1)

@@ -14,7 +14,7 @@ import subprocess
 import threading
 from typing import Any
 
-from stoker._compile import _graph_key
+from stoker._compile import graph_key
 
 # A smaller graph may have one kernel, which builds sooner without a precompiled header.
 _FEWEST_NODES = 32
@@ -27,7 +27,7 @@ def expect_kernels(graph: Any) -> None:
         from torch._inductor import config
 
         large = len(graph.graph.nodes) >= _FEWEST_NODES
-        if large and not config.cpp_wrapper and _graph_key.devices(graph, []) == {"cpu"}:
+        if large and not config.cpp_wrapper and graph_key.devices(graph, []) == {"cpu"}:
             _precompile_header()
 
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 import torch
 
-from stoker._compile import _graph_key
+from stoker._compile import graph_key
 
 # Stoker's part of the key says the same as these, and more.
 _REPEATED = ("stoker", "example_inputs", "inductor_config", "autograd_config")
 
 
-def fields(parts: Mapping[str, object], key: _graph_key.GraphKey) -> list[tuple[str, str]]:
+def fields(parts: Mapping[str, object], key: graph_key.GraphKey) -> list[tuple[str, str]]:
     """`parts` are PyTorch's."""
     described = []
     for name, part in parts.items():

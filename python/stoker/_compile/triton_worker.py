@@ -1,4 +1,4 @@
-"""A warm worker of the compile pool: PYTHON -I -S _triton_worker.py TRITON PTXAS [--survey]
+"""A warm worker of the compile pool: PYTHON -I -S triton_worker.py TRITON PTXAS [--survey]
 
 It loads Triton once, and forks for each job, whose folder is named by a line of its input. It runs
 in the pool's sandbox, where Stoker cannot be imported. This file is part of every Triton key, so

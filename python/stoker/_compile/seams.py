@@ -25,9 +25,9 @@ from typing import Any
 
 import torch
 
-from stoker._compile import _explanation, _graph_key, _head_start
-from stoker._compile._entries import Entries, Graphs
-from stoker._compile._import_hook import after_import
+from stoker._compile import early_builds, explanation, graph_key
+from stoker._compile.entries import Entries, Graphs
+from stoker._compile.import_hook import after_import
 
 WRAPPER = "stoker-c++"
 
@@ -55,7 +55,7 @@ _stood_down = False
 # PyTorch's and Stoker's parts of the key that this thread made last, until its lookup takes them.
 _latest = threading.local()
 # By key, for the graphs that have any. A backward graph is stored long after its lookup.
-_assumptions: dict[str, _graph_key.Assumptions] = {}
+_assumptions: dict[str, graph_key.Assumptions] = {}
 
 
 class _Differs(Exception):
@@ -77,7 +77,7 @@ def changes() -> list[tuple[str, Callable[[Any], None]]]:
         ("torch._functorch.partitioners", _partition_without_deadlock),
         ("torch._inductor.codecache", _offer_every_variant),
         ("torch._inductor.codecache", _share_template_timings),
-        ("torch._inductor.codegen.wrapper", _head_start.build_kernels_as_written),
+        ("torch._inductor.codegen.wrapper", early_builds.build_kernels_as_written),
         ("torch._inductor.runtime.autotune_cache", _keep_winner_locally),
         ("torch._inductor.runtime.triton_heuristics", _run_winner),
     ]
@@ -188,7 +188,7 @@ def _name_kernels_by_real_compiler(codecache: Any) -> None:
         content: Any, extension: str, extra: str = "", *rest: Any, **named: Any
     ) -> Any:
         if WRAPPER in extra:
-            extra += _graph_key.toolchain()
+            extra += graph_key.toolchain()
         return write(content, extension, extra, *rest, **named)
 
     codecache.write = write_for_compiler
@@ -296,7 +296,7 @@ def _complete_graph_keys(codecache: Any) -> None:
             reason = _add_to_key(self, gm, example_inputs, for_autograd)
         if reason:
             if not for_autograd:
-                _head_start.expect_kernels(gm)
+                early_builds.expect_kernels(gm)
             raise bypass(reason)
 
     details.__init__ = gather_more
@@ -308,7 +308,7 @@ def _add_to_key(details: Any, graph: Any, inputs: Any, for_autograd: bool) -> st
         return "ranks compile this graph together"
     decompositions = details.aot_config.decompositions if for_autograd else None
     try:
-        key = _graph_key.GraphKey(
+        key = graph_key.GraphKey(
             graph, inputs, vector_isa, for_autograd=for_autograd, decompositions=decompositions
         )
     except (RuntimeError, ValueError) as error:  # An unusual tensor may refuse any question.
@@ -375,13 +375,13 @@ def _offer_every_variant(codecache: Any) -> None:
         variants: Iterator[bytes] = iter(())
         with _or_stand_down():
             if not _stood_down:
-                fields = _explanation.fields(parts, ours) if ours else []
+                fields = explanation.fields(parts, ours) if ours else []
                 variants = graphs.variants(remote_cache._get_key(key), fields)
         for data in variants:
             # PyTorch's own code unpickles it, and passes over one that will not load.
             entry = types.SimpleNamespace(get=lambda _, data=data: remote_cache.serde.decode(data))
             yield from load(cls, False, entry, key)
-        _head_start.expect_kernels(parts.get("gm"))
+        early_builds.expect_kernels(parts.get("gm"))
 
     guarded.iterate_over_candidates = classmethod(candidates)
 
@@ -432,7 +432,7 @@ def _template_fields(
         ("precision", torch.get_float32_matmul_precision()),
         ("device", json.dumps(cache.system)),
         ("tag", torch.compiler.config.cache_key_tag),
-        *(_graph_key.processor(vector_isa).items() if "cpu" in inputs else ()),
+        *(graph_key.processor(vector_isa).items() if "cpu" in inputs else ()),
         *(("choice", choice.hash_key()) for choice in choices),
     ]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from stoker._compile import _code
+from stoker._compile import code_identity
 
 _PLAIN = frozenset([bool, int, float, complex, str, bytes, range, type(None), type(...)])
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, enum.Enum)
@@ -111,7 +111,7 @@ class Describer:
     def contents(self, tensor: torch.Tensor) -> str:
         """Of a real tensor, even while a graph is being traced."""
         with torch.utils._python_dispatch._disable_current_modes():
-            return _code.digest(repr(tensor.tolist()))
+            return code_identity.digest(repr(tensor.tolist()))
 
     def _distributed(self, value: Any) -> str | None:
         distributed = torch.distributed
@@ -141,13 +141,15 @@ class Describer:
             return self(value.real_obj)
         if isinstance(value, torch.Generator):  # Its state is read only when the graph runs.
             return f"generator on {value.device}"
-        if hasattr(kind, "__members__") or isinstance(value, _code.OPERATORS):  # pybind11's enums.
+        if hasattr(kind, "__members__") or isinstance(
+            value, code_identity.OPERATORS
+        ):  # pybind11's enums.
             return str(value)
         if callable(getattr(kind, "uuid", None)):  # PyTorch's protocol for custom passes.
             return self._give_up(value) if (uuid := value.uuid()) is None else self(uuid)
         if callable(value):
-            self.foreign_code += _code.foreign_parts(value)
-            return _code.signature(value)
+            self.foreign_code += code_identity.foreign_parts(value)
+            return code_identity.signature(value)
         if dataclasses.is_dataclass(value):
             names = [field.name for field in dataclasses.fields(value)]
             return f"{self(kind)}{self({name: getattr(value, name) for name in names})}"

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from stoker._compile import _code, _patches
-from stoker._compile._description import Describer
-from stoker._compile._switches import switches
+from stoker._compile import code_identity, foreign_patches
+from stoker._compile.description import Describer
+from stoker._compile.switches import switches
 
 # Triton reads these. Inductor sets the excepted ones itself, and checks libdevice on a hit.
 _TRITON_VARIABLE = re.compile(
@@ -73,7 +73,7 @@ class GraphKey:
         self.facts["assumptions"] = self.assumptions.at_lookup
 
     def digest(self) -> str:
-        return _code.digest(repr([self.inputs, self.facts]))
+        return code_identity.digest(repr([self.inputs, self.facts]))
 
     def why_unsound(self) -> str | None:
         """None if every graph with this key compiles to the same code."""
@@ -93,12 +93,12 @@ class GraphKey:
             self.facts[name] = describe(value)
 
     def _add_patches(self, decompositions: Mapping[Any, object] | None) -> None:
-        self.facts |= _patches.arrangement(decompositions)
-        for patch in _patches.foreign(decompositions):
+        self.facts |= foreign_patches.arrangement(decompositions)
+        for patch in foreign_patches.foreign(decompositions):
             describe = self._lowering if patch.is_in_inductor else self._tracing
             describe.foreign_code.append(patch.place)
             name = f"patch of {patch.place}"
-            self.facts[name] = self.facts.get(name, "") + _code.signature(patch.code)
+            self.facts[name] = self.facts.get(name, "") + code_identity.signature(patch.code)
 
     def _add_nodes(self, graph: torch.fx.GraphModule) -> None:
         """PyTorch's key has the graph as Python code, which names things and has no notes."""
@@ -106,14 +106,14 @@ class GraphKey:
         for number, node in enumerate(nodes(graph)):
             for candidate in (node.target, *node.args[:1]):
                 # An operator that writes to its arguments is itself an argument, for Inductor.
-                if name := _code.foreign_operator_name(candidate):
+                if name := code_identity.foreign_operator_name(candidate):
                     self.facts[f"call {number} of {name}"] = self._foreign_call(node, candidate)
             if self._for_autograd:
                 notes = {k: v for k, v in node.meta.items() if k not in _IRRELEVANT_NOTES}
                 hidden.append(self._named_by(node, graph) + self._tracing(notes))
             else:
                 hidden.append(self._lowering(node.meta.get("custom")))
-        self.facts["constants and notes"] = _code.digest(repr(hidden))
+        self.facts["constants and notes"] = code_identity.digest(repr(hidden))
 
     def _foreign_call(self, node: torch.fx.Node, operator: Any) -> str:
         """The generated code is laid out for what such an operator says that it returns."""
@@ -130,7 +130,7 @@ class GraphKey:
         describe = self._tracing
         if node.op == "call_function":
             if not _is_vouched_for(node):
-                describe.foreign_code += _code.foreign_parts(node.target)
+                describe.foreign_code += code_identity.foreign_parts(node.target)
                 if node.graph is not graph.graph and not _is_cacheable_call(node):
                     describe.foreign_code.append(str(node.target))
             return ""
@@ -225,7 +225,9 @@ def _is_collective(node: torch.fx.Node) -> bool:
         return False
     # An operator that writes to its arguments is itself an argument, for Inductor.
     names = [
-        str(each) for each in (node.target, *node.args[:1]) if isinstance(each, _code.OPERATORS)
+        str(each)
+        for each in (node.target, *node.args[:1])
+        if isinstance(each, code_identity.OPERATORS)
     ]
     return any(map(_COLLECTIVE.match, names or [f"{getattr(node.target, '__module__', '')}."]))
 
