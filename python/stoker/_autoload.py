@@ -1,4 +1,4 @@
-"""What turns Stoker on in a script that does not mention it."""
+"""Turns Stoker on in a script that does not mention it, as under `stoker run`."""
 
 import os
 import warnings
@@ -20,6 +20,6 @@ def activate() -> None:
 
 def watch_triton() -> None:
     """Called by `stoker.pth` under `stoker run`, since Triton has no such entry point."""
-    from stoker._compile import triton_hook
+    from stoker import _patches
 
-    triton_hook.watch()
+    _patches.watch(_patches.TRITON)

@@ -1,14 +1,14 @@
 """The checks of `stoker doctor` that need PyTorch. Prints them as a line of JSON."""
 
-import importlib
 import json
 import os
 import tempfile
 import warnings
+from importlib.util import find_spec
 
 import torch
 
-# The name, what was found, and how to mend it, which is empty if all is well.
+# The check's name, what was found, and how to mend it. The last is empty if all is well.
 Finding = tuple[str, str, str]
 
 OLDEST = (2, 11)
@@ -16,25 +16,31 @@ OLDEST = (2, 11)
 
 def check_torch() -> list[Finding]:
     version = str(torch.__version__)
-    # Not by PEP 440, in which NVIDIA's 2.11.0a0 is older than 2.11.
+    # Only the first two numbers count, since by PEP 440 NVIDIA's 2.11.0a0 is older than 2.11.
     if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
         mend = f"install torch {OLDEST[0]}.{OLDEST[1]} or later"
         return [("torch", f"{version} is older than Stoker supports", mend)]
-    return [check_seams(version), check_vector_code()]
+    return [("torch", f"{version} is supported", ""), *check_patches(), check_vector_code()]
 
 
-def check_seams(version: str) -> Finding:
-    from stoker._compile import enable_compile_cache, seams
+def check_patches() -> list[Finding]:
+    """Tries every patch whose library is installed, and lists those that stood down."""
+    from stoker import _patches, enable_compile_cache
 
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The findings say the same.
+        patches = _patches.load(_patches.TORCH_COMPILE + _patches.TRITON + _patches.ON_DEMAND)
+        patches = [patch for patch in patches if all(map(find_spec, patch.libraries))]
         enable_compile_cache()
-        for module, _ in seams.changes():
-            importlib.import_module(module)
-    for warning in heard:
-        if str(warning.message).startswith("Stoker"):
-            return "torch", str(warning.message), "upgrade Stoker, or use an older torch"
-    return "torch", f"{version} is supported", ""
+        return [
+            (
+                f"patch {patch.name}",
+                str(patch.failure),
+                f"upgrade Stoker, or use {patch.tested_with}",
+            )
+            for patch in patches
+            if not patch.is_on()
+        ]
 
 
 def check_vector_code() -> Finding:
@@ -55,7 +61,8 @@ def check_vector_code() -> Finding:
 
 
 if __name__ == "__main__":
-    # Or Inductor's probes would start daemons, or tell the next job that the cache is away.
+    # Inductor's probes are built through `stoker-c++`. In the user's own home they would start
+    # daemons, or leave a note that makes the next job pass over an unreachable cache.
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(STOKER_HOME=home, STOKER_AUTOSTART="0")
         print(json.dumps(check_torch()))

@@ -6,8 +6,7 @@ import torch
 
 from stoker import Cancelled, Unsupported
 from stoker._checkpoint.signals import Hold
-
-from . import dcp_future
+from stoker._patches import dcp_future
 
 _POLL_SECONDS = 0.02
 _CALLER_ARRIVAL_SECONDS = 60.0

@@ -20,8 +20,8 @@ from stoker._checkpoint import signals
 from stoker._checkpoint.ranks import world
 from stoker._checkpoint.state import tensors
 from stoker._native import checkpoint as native
+from stoker._patches import dcp_future
 
-from . import dcp_future
 from .dcp_copy_barrier import CopyBarrier
 from .dcp_groups import groups
 from .paths import AnyPath, local

@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,8 @@ from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
-from stoker import Unsupported
 from stoker._native import checkpoint as native
+from stoker._patches import lightning_callback
 
 from . import files
 from .paths import local, replacing
@@ -82,32 +81,7 @@ class CheckpointIO(TorchCheckpointIO):
         pending.wait()
 
 
-def _around(name: str) -> Callable[[Callable[..., Any]], None]:
-    """Wraps a method of `ModelCheckpoint`, for trainers that have the plugin and no others.
-
-    The wrapper gets the original call, and its arguments by name.
-    """
-    if not hasattr(ModelCheckpoint, name):
-        raise Unsupported(
-            f"this Lightning's ModelCheckpoint has no {name}, which stoker.lightning needs; use "
-            "the version in Stoker's docs"
-        )
-    original = getattr(ModelCheckpoint, name)
-    is_static = isinstance(inspect.getattr_static(ModelCheckpoint, name), staticmethod)
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        signature = inspect.signature(original)
-
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            call = functools.partial(original, *args, **kwargs)
-            given = signature.bind(*args, **kwargs).arguments
-            plugin = getattr(getattr(given["trainer"], "strategy", None), "_checkpoint_io", None)
-            return wrapper(call, **given) if isinstance(plugin, CheckpointIO) else call()
-
-        setattr(ModelCheckpoint, name, staticmethod(method) if is_static else method)
-
-    return install
+_around = functools.partial(lightning_callback.around, CheckpointIO)
 
 
 @_around("_save_checkpoint")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from stoker._native import checkpoint as native
+from stoker._patches import os_exit
 
 # This priority runs after the finalizers of `multiprocessing`, which other threads may wait for.
 _LAST = -1000
@@ -57,9 +58,7 @@ def _fail() -> None:
     """Turns an exit status of 0 into 1, which Python lets no exit handler do."""
     native.fail_at_exit()
     if multiprocessing.parent_process() is not None:
-        # A forked child of `multiprocessing` ends with this call, which runs no handler.
-        leave = os._exit
-        os._exit = lambda status: leave(status or 1)
+        os_exit.turn_success_into_failure()
 
 
 _exit = _Exit()

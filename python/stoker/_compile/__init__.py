@@ -4,9 +4,8 @@ import functools
 import os
 import shutil
 
-from stoker import _programs
+from stoker import _patches, _programs
 from stoker._autoload import SWITCH
-from stoker._compile import triton_hook
 from stoker._errors import NotFound
 
 
@@ -16,16 +15,17 @@ def enable_compile_cache() -> None:
 
     Call it before the first `torch.compile`. Calling it again does nothing.
     """
-    # It imports torch, and `stoker.pth` imports this package as Python starts.
-    from stoker._compile import seams
+    # These import torch, which a process that uses only Triton does not need.
+    from stoker._compile import constants, toolchain
 
-    _route_compiler(seams.WRAPPER)
+    _route_compiler(toolchain.WRAPPER)
     os.environ[SWITCH] = "1"
-    seams.attach()
-    triton_hook.watch()
+    constants.watch()
+    _patches.watch(_patches.TORCH_COMPILE + _patches.TRITON)
 
 
 def _route_compiler(wrapper: str) -> None:
+    """Sets `CXX` to the wrapper, and moves the compiler that it named to `STOKER_CXX`."""
     if shutil.which(wrapper) is None:
         programs = os.fsdecode(_programs.directory())
         if shutil.which(wrapper, path=programs) is None:
@@ -34,7 +34,7 @@ def _route_compiler(wrapper: str) -> None:
     compiler = os.environ.get("CXX")
     if compiler and os.path.basename(compiler) != wrapper:
         os.environ["STOKER_CXX"] = compiler
-    # The bare name, because PyTorch puts this value in its graph keys.
+    # PyTorch puts this value in its graph keys, where a path would differ from node to node.
     os.environ["CXX"] = wrapper
     # The pool keeps precompiled headers of its own.
     os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"

@@ -1,9 +1,14 @@
-"""Tells torch's code, which its version covers, from anyone else's, and gives code a name."""
+"""Tells torch's own code from foreign code, and names code in a way that every process agrees on.
+
+A graph's key has torch's version, which stands for all of torch's code. Foreign code is anyone
+else's. A key can name it, but cannot see everything that it reads.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -13,13 +18,26 @@ import torch
 
 OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 
-# Torch, what its compiler imports, and this package.
+# The modules that run between Dynamo's graph and the generated code. A change to Dynamo itself, or
+# to what it traces through (layers, optimizers), needs no key of its own, since the graph shows it.
+COMPILER_MODULE = re.compile(
+    r"""torch(\.(
+        _decomp | _functorch | _higher_order_ops | _inductor | _meta_registrations | _prims
+        | _prims_common | _refs | _subclasses | _tensor | amp | fft | functional | fx | linalg
+        | nested | special | nn\.functional | nn\.attention | distributed\.tensor
+        | distributed\._functional_collectives
+    )(?!\.runtime\.compile_tasks\.)(\..*)?)?""",
+    re.VERBOSE,
+)
+
+# Code is not foreign if it is from torch, a package that torch's compiler uses, or Stoker.
 _OWN_PACKAGES = sys.stdlib_module_names | {
     *("torch", "torchgen", "functorch", "pybind11_builtins", "stoker"),
     *("filelock", "jinja2", "mpmath", "networkx", "numpy", "optree", "sympy", "tabulate", "tqdm"),
     *("ck4inductor", "cutlass", "cutlass_cppgen", "cutlass_library", "triton", "typing_extensions"),
 }
-# Torch and the standard library write some methods as text, and run that outside any module.
+# Torch and the standard library generate some methods from text, such as a dataclass's `__init__`.
+# Those belong to no module, and are counted under this name.
 _GENERATED = "builtins"
 
 # Operators whose definitions ship with PyTorch, and so are covered by its version.
@@ -54,8 +72,8 @@ def digest(text: str) -> str:
 
 
 def foreign_parts(value: object) -> list[str]:
-    """The names of the functions and classes from outside torch that it is, wraps or holds."""
-    # Tens of thousands of torch's own come this way, so those that hold nothing go quickly.
+    """Names the foreign functions and classes that the value is, wraps or holds."""
+    # This is asked of tens of thousands of torch's functions, so the common case skips the search.
     holds_nothing = type(value) not in _HOLDERS or getattr(value, "__closure__", True) is None
     if holds_nothing and not _is_foreign(value):
         return []
@@ -63,21 +81,21 @@ def foreign_parts(value: object) -> list[str]:
 
 
 def foreign_operator_name(candidate: object) -> str | None:
-    """None unless it is an operator that torch does not define."""
+    """Returns the name of a custom operator, and None for torch's own or for any other value."""
     packet = getattr(candidate, "overloadpacket", candidate)
     name: str | None = getattr(packet, "_qualified_op_name", None)
     return None if name is None or name.partition("::")[0] in _OWN_NAMESPACES else name
 
 
 def signature(value: object) -> str:
-    """Names it and all that it holds. Foreign functions add their instructions."""
+    """Names a callable and all that it holds, with a digest of each foreign function's bytecode."""
     return " ".join(map(_name, _parts(value)))
 
 
 def _is_foreign(code: Any) -> bool:
     if type(code) is types.FunctionType:
         return _is_foreign_module(code.__globals__.get("__name__", _GENERATED))
-    # A mock is of the standard library, but does what its user says.
+    # A mock's class is in the standard library, but the user decides what it does.
     return _is_foreign_module(_module_of(code)) or type(code).__module__ == "unittest.mock"
 
 
@@ -120,7 +138,7 @@ def _instructions(code: types.CodeType) -> str:
 
 
 def _parts(value: object) -> list[Any]:
-    """It, then the code and the constants that it holds, however deeply."""
+    """Lists the value itself, and then every callable and constant that it holds at any depth."""
     parts: list[Any] = []
     seen = set()
     pending = [value]
@@ -139,7 +157,7 @@ def _parts(value: object) -> list[Any]:
 def _held_by_function(function: types.FunctionType) -> list[object]:
     held = []
     for cell in function.__closure__ or ():
-        try:  # noqa: SIM105 (`suppress` would take most of the time.)
+        try:  # noqa: SIM105 (`contextlib.suppress` is too slow for this loop.)
             held.append(cell.cell_contents)
         except ValueError:  # The cell is empty.
             pass
@@ -149,6 +167,7 @@ def _held_by_function(function: types.FunctionType) -> list[object]:
     return held
 
 
+# For each type that can wrap other code, how to get at what it wraps.
 _HOLDERS: dict[type, Callable[[Any], Iterable[object]]] = {
     types.FunctionType: _held_by_function,
     types.MethodType: lambda method: [method.__func__],

@@ -1,4 +1,4 @@
-"""Puts values into words that are the same in every process, and notes what words cannot cover."""
+"""Describes values as text that is the same in every process, for the key of a graph."""
 
 from __future__ import annotations
 
@@ -20,27 +20,30 @@ _DEEPEST = 16
 
 
 class Describer:
-    """Describes the values of one key. Two that tracing could tell apart get different words,
-    unless `unknown` or `foreign_code` says that the words fall short.
+    """Describes the values of one key. Call it with each value in turn.
+
+    Two values that tracing could tell apart get different text. Where that cannot be promised, the
+    value is noted in `unknown` or `foreign_code`, and the graph must skip the cache.
     """
 
     def __init__(self) -> None:
         self.unknown: list[str] = []
         """The types of the values that could not be described."""
         self.foreign_code: list[str] = []
-        """The functions and classes from outside torch, which the words only name."""
+        """The functions and classes from outside torch, of which the text has only names."""
         self.symbols: set[Any] = set()
         """Every symbol in a size, a stride, an offset or a number."""
         self.names_ranks = False
         """Whether any value was a mesh or a process group."""
-        # Each tensor and storage by the order in which it came. Holding it keeps its id unique.
+        # Tensors and storages are numbered as they come, so that the text shows which inputs share
+        # memory. Each is held here, which keeps its id from being reused.
         self._seen: dict[int, tuple[int, object]] = {}
         self._depth = 0
 
     def __call__(self, value: Any) -> str:
         if type(value) in _PLAIN or isinstance(value, _NAMED):
             return repr(value)
-        if self._depth == _DEEPEST:  # It refers to itself, most likely.
+        if self._depth == _DEEPEST:  # A value that is this deep most likely contains itself.
             return self._give_up(value)
         self._depth += 1
         try:
@@ -67,7 +70,7 @@ class Describer:
         return None
 
     def _earlier(self, value: object) -> int | None:
-        """Its number, if it has been described before."""
+        """Returns its number if it has been described before, and otherwise gives it one."""
         if id(value) in self._seen:
             return self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value
@@ -109,7 +112,7 @@ class Describer:
         return words if tensor._base is None else f"{words}, a view of ({self(tensor._base)})"
 
     def contents(self, tensor: torch.Tensor) -> str:
-        """Of a real tensor, even while a graph is being traced."""
+        """Returns a digest of a real tensor's elements, even while a graph is being traced."""
         with torch.utils._python_dispatch._disable_current_modes():
             return code_identity.digest(repr(tensor.tolist()))
 
@@ -141,11 +144,10 @@ class Describer:
             return self(value.real_obj)
         if isinstance(value, torch.Generator):  # Its state is read only when the graph runs.
             return f"generator on {value.device}"
-        if hasattr(kind, "__members__") or isinstance(
-            value, code_identity.OPERATORS
-        ):  # pybind11's enums.
+        is_native_enum = hasattr(kind, "__members__")  # pybind11's enums are no `enum.Enum`.
+        if is_native_enum or isinstance(value, code_identity.OPERATORS):
             return str(value)
-        if callable(getattr(kind, "uuid", None)):  # PyTorch's protocol for custom passes.
+        if callable(getattr(kind, "uuid", None)):  # A custom pass identifies itself by this.
             return self._give_up(value) if (uuid := value.uuid()) is None else self(uuid)
         if callable(value):
             self.foreign_code += code_identity.foreign_parts(value)

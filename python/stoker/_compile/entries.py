@@ -1,4 +1,7 @@
-"""How PyTorch's entries lie in Stoker's cache. Cache trouble is counted and never raised."""
+"""Reads and writes PyTorch's cache entries in Stoker's cache.
+
+Trouble with the cache is counted in the run's report and never raised: the job compiles instead.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _MOST_VARIANTS = 8
 
 
 class Entries:
-    """JSON by key, for one kind of entry. A key's first value stays, unless they are `mutable`.
+    """Holds one kind of entry, as JSON by key. A key keeps its first value, unless `mutable`.
 
     `fields` say what a key was made of, for `stoker cache explain`.
     """
@@ -34,7 +37,7 @@ class Entries:
         self._kind = kind
         self._mutable = mutable
         self.winner: bytes | None = None
-        """The value that beat the latest one put, if any did."""
+        """If the last `put` lost to a value that was there already, that value."""
 
     def get(self, key: str, fields: Fields | None = None) -> bytes | None:
         found = _fetch(self._kind, key, [("key", key)] if fields is None else fields)
@@ -52,7 +55,7 @@ class Entries:
 
 
 class Graphs:
-    """Compiled graphs. A key has one variant for each set of shape guards that it was built for.
+    """Holds compiled graphs. A key has one variant for each set of shape guards.
 
     PyTorch's remote caches keep only the latest, so a run that needs two would never hit both.
     """
@@ -63,7 +66,7 @@ class Graphs:
         self._places: dict[str, _Place] = {}
 
     def variants(self, key: str, fields: Fields) -> Iterator[bytes]:
-        """Stopping before the end makes it a hit."""
+        """Yields each variant. The caller stops at one that fits, and that counts as a hit."""
         for number in range(_MOST_VARIANTS):
             found = _fetch(self._kind, f"{key}/{number}", _with_variant(fields, number))
             self._places[key] = _Place(number, fields, taken=found.value is not None)
@@ -81,9 +84,12 @@ class Graphs:
         return next(self.variants(key, []), None)
 
     def put(self, key: str, data: bytes) -> None:
-        """Goes where the key's last lookup ended: in a free place, or over what proved useless."""
+        """Stores a variant where the key's last lookup ended.
+
+        That is the first free place, or else the place of a variant that proved to be of no use.
+        """
         place = self._places.get(key, _Place(0, [], taken=False))
-        # Not the time that PyTorch gives, which includes kernels: those count for themselves.
+        # PyTorch's own figure includes the builds of kernels, which report their savings apart.
         cost = max(time.thread_time() - place.since, 0.0) if self._counts_time else 0.0
         fields = _with_variant(place.fields, place.number)
         _store(self._kind, f"{key}/{place.number}", data, fields, replace=place.taken, cost=cost)
@@ -93,6 +99,8 @@ class Graphs:
 
 @dataclass
 class _Place:
+    """The variant at which a key's last lookup ended, and the CPU time at which it did."""
+
     number: int
     fields: Fields
     taken: bool

@@ -9,12 +9,12 @@ import torch
 
 from stoker._compile import graph_key
 
-# Stoker's part of the key says the same as these, and more.
+# These parts of PyTorch's key are left out, since Stoker's part says the same and more.
 _REPEATED = ("stoker", "example_inputs", "inductor_config", "autograd_config")
 
 
 def fields(parts: Mapping[str, object], key: graph_key.GraphKey) -> list[tuple[str, str]]:
-    """`parts` are PyTorch's."""
+    """Describes each of PyTorch's `parts` of a key, and then each of Stoker's."""
     described = []
     for name, part in parts.items():
         if isinstance(part, torch.fx.GraphModule):
@@ -28,7 +28,7 @@ def fields(parts: Mapping[str, object], key: graph_key.GraphKey) -> list[tuple[s
         else:
             described.append((name, _describe(part)))
     described += key.facts.items()
-    # Each kind once, since a model has hundreds of parameters.
+    # Inputs that are alike are listed once, since a model has hundreds of parameters.
     described += [("input", text) for text in dict.fromkeys(key.inputs)]
     return [(name, text.encode(errors="backslashreplace").decode()) for name, text in described]
 

@@ -21,28 +21,17 @@ from stoker._compile import code_identity
 
 Found = TypeVar("Found")
 
-# What runs between Dynamo's graph and the generated code. Dynamo itself, and all that it traces
-# through (modules, optimizers), show in the graph.
-_COMPILER_MODULE = re.compile(
-    r"""torch(\.(
-        _decomp | _functorch | _higher_order_ops | _inductor | _meta_registrations | _prims
-        | _prims_common | _refs | _subclasses | _tensor | amp | fft | functional | fx | linalg
-        | nested | special | nn\.functional | nn\.attention | distributed\.tensor
-        | distributed\._functional_collectives
-    )(?!\.runtime\.compile_tasks\.)(\..*)?)?""",
-    re.VERBOSE,
-)
-# Often wrapped, and never called while a graph is compiled.
+# Libraries often wrap these functions, which are never called while a graph is compiled.
 _HARMLESS = re.compile(r"torch\.(load|save|compile|manual_seed|Tensor\.(backward|__repr__))")
 # A kernel under one of these dispatch keys is traced into the graph.
 _TRACED_KERNEL = re.compile(r"aten/.*/(Autograd|Autocast|Composite|Functionalize|ADInplace)\w*")
 
-# The functions that have been found to hold nothing foreign, by id. Most are met many times.
+# Most functions are met many times, so those that hold nothing foreign are remembered here by id.
 _torchs_own: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
-class Patch:
+class ForeignPatch:
     """Code from outside torch, in a place where the compiler would run it."""
 
     place: str
@@ -54,7 +43,7 @@ class Patch:
 
 
 class _Remembered(Generic[Found]):
-    """What `examine` finds in some values, which it examines again only once they have changed."""
+    """Remembers what `examine` found in a table, and examines it again only once it has changed."""
 
     def __init__(self, examine: Callable[[str, Mapping[Any, object]], Found]) -> None:
         self._examine = examine
@@ -68,8 +57,11 @@ class _Remembered(Generic[Found]):
         return known[1]
 
 
-def foreign(decompositions: Mapping[Any, object] | None) -> list[Patch]:
-    """`decompositions` are those that autograd has been given, if not Inductor's own."""
+def foreign(decompositions: Mapping[Any, object] | None) -> list[ForeignPatch]:
+    """Lists the foreign code that compiling a graph could run.
+
+    `decompositions` is the table that autograd has been given, or None for Inductor's own.
+    """
     patches = []
     places = [*_modules(len(sys.modules)), *_registries(), ("decompositions", decompositions or {})]
     seen: set[int] = set()  # Modules import each other's tables.
@@ -81,14 +73,16 @@ def foreign(decompositions: Mapping[Any, object] | None) -> list[Patch]:
             places += classes
             places += [(name, each) for name, each in tables if _is_by_operator(each)]
     for name in sorted(filter(_TRACED_KERNEL.fullmatch, torch.library._impls)):
-        patches.append(Patch(f"torch.library {name}", None))
+        patches.append(ForeignPatch(f"torch.library {name}", None))
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     modes += torch.overrides._get_current_function_mode_stack()
-    return patches + [Patch("mode", type(m)) for m in modes if code_identity.foreign_parts(type(m))]
+    return patches + [
+        ForeignPatch("mode", type(m)) for m in modes if code_identity.foreign_parts(type(m))
+    ]
 
 
 def arrangement(decompositions: Mapping[Any, object] | None) -> dict[str, str]:
-    """A digest of each table that can be changed with no foreign code, as by deleting an entry."""
+    """Digests the tables that a job can change with no foreign code, as by deleting an entry."""
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.lowering import lowerings
 
@@ -104,9 +98,8 @@ def arrangement(decompositions: Mapping[Any, object] | None) -> dict[str, str]:
 @_Remembered
 def _digest(_place: str, table: Mapping[Any, object]) -> str:
     """Inductor adds a fallback when it first meets an operator, so those count as absent."""
-    signature = functools.cache(
-        code_identity.signature
-    )  # An operator's overloads share one function.
+    # An operator's overloads share one function, which need be named only once.
+    signature = functools.cache(code_identity.signature)
     entries = [
         f"{key} {signature(value)}"
         for key, value in table.items()
@@ -120,9 +113,9 @@ Places = list[tuple[str, Mapping[Any, object]]]
 
 
 @_Remembered
-def _search(place: str, table: Mapping[Any, object]) -> tuple[list[Patch], Places, Places]:
-    """The patches in a module, class or table, and the classes and dicts to search next."""
-    patches: list[Patch] = []
+def _search(place: str, table: Mapping[Any, object]) -> tuple[list[ForeignPatch], Places, Places]:
+    """Returns the patches in a module, class or table, and the classes and dicts to search next."""
+    patches: list[ForeignPatch] = []
     classes: Places = []
     tables: Places = []
     for key, value in table.items():
@@ -136,7 +129,7 @@ def _search(place: str, table: Mapping[Any, object]) -> tuple[list[Patch], Place
         elif callable(value) or type(value) in (classmethod, property, tuple):
             if code_identity.foreign_parts(value):
                 if not _HARMLESS.fullmatch(f"{place}.{key}") and not _is_foreign_operator(key):
-                    patches.append(Patch(f"{place}.{key}", value))
+                    patches.append(ForeignPatch(f"{place}.{key}", value))
             elif type(value) is types.FunctionType:
                 _torchs_own[id(value)] = value
     return patches, classes, tables
@@ -156,16 +149,16 @@ def _is_by_operator(table: Mapping[Any, object]) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _modules(_count: int) -> Places:
-    """They are looked for again once more has been imported."""
+    """Lists the compiler's modules. `_count` is the number imported, and renews the cached list."""
     return [
         (name, vars(module))
         for name, module in sorted(sys.modules.copy().items())
-        if _COMPILER_MODULE.fullmatch(name) and isinstance(module, types.ModuleType)
+        if code_identity.COMPILER_MODULE.fullmatch(name) and isinstance(module, types.ModuleType)
     ]
 
 
 def _registries() -> Iterator[tuple[str, Mapping[Any, object]]]:
-    """Where code can be registered, besides the tables that modules hold by operator."""
+    """Yields the places where code can be registered, besides modules' tables of operators."""
     from torch._inductor.codegen.common import device_codegens
     from torch._inductor.virtualized import V
 

@@ -1,6 +1,6 @@
 """What a compiled graph depends on beyond PyTorch's own key, and when no key can cover it.
 
-The key fails closed: a graph that has anything which cannot be put into words skips the cache.
+The key fails closed: a graph that has anything which cannot be described skips the cache.
 """
 
 from __future__ import annotations
@@ -9,24 +9,24 @@ import functools
 import inspect
 import os
 import re
-import subprocess
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from stoker._compile import code_identity, foreign_patches
+from stoker._compile import code_identity, constants, foreign_patches, toolchain
 from stoker._compile.description import Describer
 from stoker._compile.switches import switches
 
-# Triton reads these. Inductor sets the excepted ones itself, and checks libdevice on a hit.
+# These variables change what Triton builds. Those that name its cache, home and libdevice are left
+# out, since Inductor sets them itself and checks libdevice on a hit.
 _TRITON_VARIABLE = re.compile(
     r"TRITON_(?!.*CACHE|HOME$|LIBDEVICE_PATH$).*|DISABLE_.*_OPT|PTXAS_OPTIONS"
 )
 _COLLECTIVE = re.compile(r"_?(c10d|dtensor|symm_mem|fsdp)\w*\.|torch\.distributed\.")
 
-# Notes on Dynamo's nodes that say where a node came from, or repeat what the key has already.
+# A node's notes are its `meta`. These only say where it came from, or repeat what the key has.
 _IRRELEVANT_NOTES = frozenset(
     [
         "creation_timestamp",
@@ -47,7 +47,8 @@ _IRRELEVANT_NOTES = frozenset(
 class GraphKey:
     """Stoker's part of the key of one graph, for the autograd cache or else the FX graph cache.
 
-    `decompositions` are those that autograd has been given.
+    `inputs` and `facts` are what the key is made of. `decompositions` is the table that autograd
+    has been given.
     """
 
     def __init__(
@@ -60,8 +61,8 @@ class GraphKey:
         decompositions: Mapping[Any, object] | None = None,
     ) -> None:
         self._for_autograd = for_autograd
-        # What only tracing can act on is no reason to skip the FX graph cache, whose graph is the
-        # outcome of tracing.
+        # The FX graph cache is given the outcome of tracing. So a value that only tracing acts on
+        # goes through `_tracing`, and if it cannot be described only the autograd cache is skipped.
         self._tracing, self._lowering = Describer(), Describer()
         self.inputs = [self._tracing(value) for value in inputs]
         self.facts = _host(graph, inputs, vector_isa)
@@ -76,7 +77,7 @@ class GraphKey:
         return code_identity.digest(repr([self.inputs, self.facts]))
 
     def why_unsound(self) -> str | None:
-        """None if every graph with this key compiles to the same code."""
+        """Says why two graphs with this key might compile differently. None if they cannot."""
         for describer in (
             [self._lowering, self._tracing] if self._for_autograd else [self._lowering]
         ):
@@ -93,7 +94,7 @@ class GraphKey:
             self.facts[name] = describe(value)
 
     def _add_patches(self, decompositions: Mapping[Any, object] | None) -> None:
-        self.facts |= foreign_patches.arrangement(decompositions)
+        self.facts |= constants.facts() | foreign_patches.arrangement(decompositions)
         for patch in foreign_patches.foreign(decompositions):
             describe = self._lowering if patch.is_in_inductor else self._tracing
             describe.foreign_code.append(patch.place)
@@ -101,11 +102,14 @@ class GraphKey:
             self.facts[name] = self.facts.get(name, "") + code_identity.signature(patch.code)
 
     def _add_nodes(self, graph: torch.fx.GraphModule) -> None:
-        """PyTorch's key has the graph as Python code, which names things and has no notes."""
+        """Adds what PyTorch's key misses by having the graph only as Python code.
+
+        That code has the names of constants and operators but not their contents, and has no notes.
+        """
         hidden = []
         for number, node in enumerate(nodes(graph)):
             for candidate in (node.target, *node.args[:1]):
-                # An operator that writes to its arguments is itself an argument, for Inductor.
+                # Inductor wraps an operator that writes to its inputs, and makes it an argument.
                 if name := code_identity.foreign_operator_name(candidate):
                     self.facts[f"call {number} of {name}"] = self._foreign_call(node, candidate)
             if self._for_autograd:
@@ -116,7 +120,7 @@ class GraphKey:
         self.facts["constants and notes"] = code_identity.digest(repr(hidden))
 
     def _foreign_call(self, node: torch.fx.Node, operator: Any) -> str:
-        """The generated code is laid out for what such an operator says that it returns."""
+        """Describes a call of a custom operator. The code depends on what it says it returns."""
         from torch._inductor.lowering import fallbacks, lowerings
 
         self._tracing.foreign_code.append(str(operator))
@@ -126,7 +130,7 @@ class GraphKey:
         return f"{declared}: {Describer()(list(_tensors([_value(node)])))}"
 
     def _named_by(self, node: torch.fx.Node, graph: torch.fx.GraphModule) -> str:
-        """The function, module or constant that one of Dynamo's nodes refers to."""
+        """Describes the function, module or constant that one of Dynamo's nodes refers to."""
         describe = self._tracing
         if node.op == "call_function":
             if not _is_vouched_for(node):
@@ -142,7 +146,7 @@ class GraphKey:
             return ""  # Autograd makes it an input.
         value = getattr(owner, name)
         if isinstance(value, torch.fx.GraphModule):
-            return ""  # Its nodes have their turn.
+            return ""  # `nodes` visits nested graphs too.
         if isinstance(value, torch.nn.Module):  # Its settings and hooks are not in the graph.
             describe.unknown.append(type(value).__qualname__)
             return ""
@@ -201,6 +205,17 @@ class Assumptions:
         return "; ".join(sorted([*known, *guards]))
 
 
+def present_settings() -> dict[str, str]:
+    """Describes the settings that a job may change between a graph's forward and its backward."""
+    describe = Describer()
+    return {
+        **{name: describe(value) for name, value in switches()},
+        **_triton_variables(),
+        "default dtype": str(torch.get_default_dtype()),
+        "threads": str(torch.get_num_threads()),
+    }
+
+
 def _is_vouched_for(node: torch.fx.Node) -> bool:
     """Whether the user has given PyTorch a hash of the function that the node calls."""
     name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}"
@@ -209,7 +224,7 @@ def _is_vouched_for(node: torch.fx.Node) -> bool:
 
 
 def _is_cacheable_call(node: torch.fx.Node) -> bool:
-    """PyTorch asks this only of the outermost graph."""
+    """Applies PyTorch's own check of a call, which it makes only in the outermost graph."""
     from torch._functorch._aot_autograd import autograd_cache
 
     try:
@@ -223,7 +238,7 @@ def _is_cacheable_call(node: torch.fx.Node) -> bool:
 def _is_collective(node: torch.fx.Node) -> bool:
     if node.op != "call_function":
         return False
-    # An operator that writes to its arguments is itself an argument, for Inductor.
+    # Inductor wraps an operator that writes to its inputs, and makes it an argument.
     names = [
         str(each)
         for each in (node.target, *node.args[:1])
@@ -248,7 +263,7 @@ def _host(
     kinds = devices(graph, inputs)
     if "cpu" in kinds:
         facts |= processor(vector_isa)
-    if kinds - {"cpu"}:  # Such an entry carries built kernels.
+    if kinds - {"cpu"}:  # The entry of a GPU graph carries kernels that Triton has built.
         facts |= _triton_variables()
     return facts
 
@@ -259,11 +274,11 @@ def devices(graph: torch.nn.Module, inputs: Sequence[object]) -> set[str]:
 
 
 def processor(vector_isa: Callable[[], str]) -> dict[str, str]:
-    """What C++ kernels are generated for."""
+    """Describes what C++ kernels are generated for."""
     return {
         "vector ISA": vector_isa(),
         "threads": str(torch.get_num_threads()),
-        "toolchain": toolchain(),
+        "toolchain": toolchain.digest(),
     }
 
 
@@ -278,7 +293,7 @@ def _triton_variables() -> dict[str, str]:
 
 
 def nodes(graph: torch.nn.Module) -> Iterator[torch.fx.Node]:
-    """Those of nested graphs too."""
+    """Yields the nodes of a graph and of the graphs that are nested in it."""
     for module in graph.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
@@ -294,10 +309,3 @@ def _tensors(values: Sequence[object]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _tensors(value)
-
-
-@functools.cache
-def toolchain() -> str:
-    """Empty where there is no compiler, as on a node that runs only Triton kernels."""
-    command = ["stoker-c++", "--stoker-toolchain-digest"]
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()

@@ -9,8 +9,9 @@ import re
 def _open_log(path: str) -> int:
     """Opens the log for appending, as services/client/compile/run_log.h describes.
 
-    On another node, or once the pid is reused, /proc/PID/fd/N is a stranger's file. So it is held,
-    without being opened, until it has shown this run's label.
+    The path is usually /proc/PID/fd/N. On another node, or once the pid is reused, that names some
+    other process's file. So it is first taken with O_PATH, which opens nothing, and is opened only
+    if it has this run's label.
     """
     if not re.match("/proc/[0-9]", path):
         return os.open(path, os.O_WRONLY | os.O_APPEND)
@@ -27,7 +28,8 @@ def _open_log(path: str) -> int:
 
 def record(**event: object) -> None:
     if path := os.environ.get("STOKER_RUN_LOG"):
-        # One appending write, since every rank shares the file. It is gone if the run has ended.
+        # Every rank shares the file, so an event is one appending write. The file is gone if the
+        # run has ended.
         with contextlib.suppress(OSError):
             log = _open_log(path)
             try:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils._config_module import ConfigModule
 
-# Switches that cannot change a compiled graph, and that differ between runs of one job or cannot be
-# put into words. Inductor's config module lists its own.
+# These switches cannot change a compiled graph, and are left out because they differ between runs
+# of one job or cannot be described. Inductor's config module has such a list of its own.
 _IRRELEVANT = re.compile(
     r"""
     torch\.(compiler|_dynamo)\.config\.(
@@ -43,7 +43,7 @@ _VARIABLE = re.compile(r"(TORCHINDUCTOR|INDUCTOR|TORCHDYNAMO)_\w+|TENSORIFY_\w+|
 
 
 def switches() -> Iterator[tuple[str, object]]:
-    """The name and present value of each."""
+    """Yields the name and present value of each switch."""
     modules = _loaded_modules(len(sys.modules))
     for module in modules:
         if isinstance(module, ConfigModule):
@@ -61,7 +61,7 @@ def switches() -> Iterator[tuple[str, object]]:
     # `torch.backends.python_native` keeps its switches here, behind methods that import compilers.
     registry = sys.modules.get("torch._native.registry")
     yield "torch.backends.python_native", getattr(registry, "_filter_state", None)
-    # Constants are folded with this thread's arithmetic, and `set_flush_denormal` has no getter.
+    # `set_flush_denormal` changes how constants are folded. It has no getter, so this tries it.
     yield "denormals", sys.float_info.min / 2 != 0
 
 
@@ -72,7 +72,7 @@ def _matters(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _loaded_modules(_count: int) -> list[types.ModuleType]:
-    """The config modules and back ends. They are looked for again once more has been imported."""
+    """Lists config modules and back ends. `_count` is the number imported, and renews the list."""
     found = {
         name: module
         for name, module in sys.modules.copy().items()
@@ -83,16 +83,16 @@ def _loaded_modules(_count: int) -> list[types.ModuleType]:
 
 
 def _settings(module: Any) -> Iterator[tuple[str, object]]:
-    # Not `save_config_portable`, which misses a list or dict that has been changed in place.
+    # `save_config_portable` would miss a list or dict that has been changed in place.
     ignored = list(getattr(module, "_cache_config_ignore_prefix", []))
-    ignored += getattr(module, "_cache_config_factory_keys", [])  # PyTorch keys what they make.
+    ignored += getattr(module, "_cache_config_factory_keys", [])  # PyTorch keys these itself.
     names = [name for name in module._config if not _matters(f"{module.__name__}.{name}")]
     for name, value in module._get_dict(ignored_keys=names, ignored_prefixes=ignored).items():
         yield f"{module.__name__}.{name}", value
 
 
 def _attributes(path: str, owner: object) -> Iterator[tuple[str, object]]:
-    """Those of a back end, and of its parts such as `torch.backends.mkldnn.matmul`."""
+    """Yields the switches of a back end, and of parts such as `torch.backends.mkldnn.matmul`."""
     # Many back ends are wrappers with properties, around the real module `m`. Some of their parts
     # have `fp32_precision` only through `__getattr__`.
     names = {*vars(type(owner)), *vars(getattr(owner, "m", owner)), "fp32_precision"}
@@ -103,7 +103,7 @@ def _attributes(path: str, owner: object) -> Iterator[tuple[str, object]]:
         if isinstance(value, bool | int | float | str):
             yield f"{path}.{name}", value
         elif isinstance(value, types.ModuleType) or callable(value):
-            continue  # Each module has its own turn.
+            continue  # `switches` visits each module by itself.
         elif type(value).__module__.startswith("torch.backends"):
             yield from _attributes(f"{path}.{name}", value)
 

@@ -1,4 +1,4 @@
-"""Triton's cache folder, backed by Stoker."""
+"""Backs Triton's cache folder with Stoker's cache."""
 
 import contextlib
 import functools
@@ -13,7 +13,6 @@ import uuid
 from pathlib import Path
 
 import triton
-from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
 from stoker._errors import Error
@@ -22,16 +21,11 @@ from stoker._native import cache
 _VISIBLE_WITHIN_SECONDS = 5
 
 
-def attach() -> None:
-    """Leaves a user's own manager alone. A variable would reach Pythons that lack Stoker."""
-    if "TRITON_CACHE_MANAGER" not in os.environ and knobs.cache.manager_class is None:
-        knobs.cache.manager_class = SharedFiles
-
-
 class SharedFiles(FileCacheManager):  # type: ignore[misc]
     """Shares the files that stand alone: compiled launchers and autotuning results.
 
-    A kernel's files are a group, and are shared by the pool under a sounder key than this one.
+    A kernel's own files come as a group, and are not shared here. The pool shares them, under a key
+    that covers more than Triton's does.
     """
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
@@ -56,13 +50,14 @@ class SharedFiles(FileCacheManager):  # type: ignore[misc]
         value = data if isinstance(data, bytes) else str(data).encode()
         if self._shared:
             name, fields = self._key(filename)
-            # The first autotune winner is everyone's. A launcher is rebuilt if it did not load.
+            # The first autotuning result stays, and becomes this process's too. A launcher replaces
+            # the one before, since Triton builds one only if that was missing or did not load.
             with contextlib.suppress(Error):
                 value = _client().put(name, value, fields=fields, replace=filename.endswith(".so"))
         return self._write(filename, value)
 
     def _write(self, filename: str, value: bytes) -> str:
-        """Unlike Triton's, leaves nothing to clean up, which on NFS can fail."""
+        """Writes a file whole. Triton's own way removes a folder after, which can fail on NFS."""
         path = Path(self.cache_dir, filename)
         draft = path.with_name(f"tmp.{uuid.uuid4().hex}")
         draft.write_bytes(value)

@@ -20,13 +20,13 @@ _DONE = b"\0done\n"
 def _load_triton(package: Path, ptxas: str) -> None:
     os.environ["TRITON_BACKENDS_IN_TREE"] = "1"
     os.environ["TRITON_PTXAS_PATH"] = os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = ptxas
-    # Last, so that nothing beside it hides the standard library.
+    # Triton's folder goes last, so that no package beside it can hide the standard library.
     sys.path.append(str(package.parent))
     importlib.import_module("triton")
 
 
 def _tuples(value: Any) -> Any:
-    """Triton hashes its options."""
+    """Turns JSON's lists back into tuples, since Triton hashes its options."""
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
@@ -72,7 +72,7 @@ def _lower() -> None:
 
 
 def _run_job(folder: str) -> int:
-    """Its exit status, as a shell gives it."""
+    """Runs the job in a child, and returns the child's exit status as a shell would give it."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return status if status >= 0 else 128 - status
@@ -82,7 +82,7 @@ def _run_job(folder: str) -> int:
         _lower()
         status = 0
     except Exception as error:
-        # A ptxas that was killed is for the pool to retry.
+        # If ptxas was killed, pass its signal on, so that the pool tries the job again.
         if getattr(error.__context__, "returncode", 0) < 0:
             status = 128 - error.__context__.returncode  # type: ignore[union-attr]
         print(*traceback.format_exception_only(error), file=sys.stderr)

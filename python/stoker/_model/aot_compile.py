@@ -4,29 +4,26 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from stoker._compile import graph_key, seams
+from stoker._compile import graph_key, toolchain
 from stoker._errors import Unsupported
-from stoker._model.conditions import conditions
+from stoker._model.conditions import CompilerAssumptions, assumed_by_export
 from stoker._model.program import arguments, folder_of
 from stoker._native import __version__
+from stoker._patches import convolution_guards
 
 _NOTES_VERSION = 1
 # Raise it when the same program would be built differently.
-_RECIPE = 2
+_RECIPE = 3
 _VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|COMPILE_THREADS$).*")
 
 
 def facts(target: str) -> list[tuple[str, str]]:
     """All that a package depends on besides its program."""
-    processor = graph_key.processor(seams.vector_isa)
+    processor = graph_key.processor(toolchain.vector_isa)
     del processor["threads"]  # The agent chooses them.
     return [
         ("target", target),
@@ -44,13 +41,10 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
     from torch.export.passes import move_to_device_pass
 
     device = _device_for(target)
-    notes: dict[str, object] = {
-        "version": _NOTES_VERSION,
-        "torch": torch.__version__,
-        "conditions": conditions(program),
-    }
+    assumed = assumed_by_export(program)
+    assumed_by_compiler = CompilerAssumptions(program)
     options = _options()
-    with _convolutions_for_any_batch():
+    with convolution_guards.suppressed():
         # Only a graph with its writes taken out says what they are.
         writes = program.run_decompositions({}).graph_signature
         if parameters := list(writes.parameters_to_mutate.values()):
@@ -58,29 +52,17 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
         if writes.buffers_to_mutate:
             # That pass takes a buffer whose elements start out equal for a constant.
             options["joint_graph_constant_folding"] = False
-        notes["arguments"] = arguments(program, writes.user_inputs_to_mutate.values())
+        leaves = arguments(program, writes.user_inputs_to_mutate.values())
         program = move_to_device_pass(program, device)
         aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+    notes = {
+        "version": _NOTES_VERSION,
+        "torch": torch.__version__,
+        "conditions": assumed + assumed_by_compiler.conditions(),
+        "arguments": leaves,
+    }
     with zipfile.ZipFile(package, "a") as archive:
         archive.writestr(folder_of(archive) + "extra/stoker.json", json.dumps(notes))
-
-
-@contextmanager
-def _convolutions_for_any_batch() -> Iterator[None]:
-    """To learn a convolution's layout, the compiler asks which library would run it. That asks
-    whether the batch is under 16, and the model's range would be cut to the example's side. On a
-    CPU, in one or two dimensions, the layout is the same on both sides.
-    """
-    select = torch._C._select_conv_backend
-
-    def select_freely(x: torch.Tensor, weight: torch.Tensor, **options: Any) -> object:
-        sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
-        free = x.device.type == "cpu" and weight.ndim <= 4
-        with sizes.suppress_guards() if sizes and free else nullcontext():
-            return select(x, weight, **options)
-
-    with patch.object(torch._C, "_select_conv_backend", select_freely):
-        yield
 
 
 def _device_for(target: str) -> str:
@@ -110,7 +92,7 @@ def _options() -> dict[str, object]:
     }
     if os.uname().machine == "x86_64":
         # A package records only its vector extensions, so it must not need more, as `native` may.
-        isa = seams.vector_isa()
+        isa = toolchain.vector_isa()
         level = "-v4" if "avx512" in isa else "-v3" if "avx2" in isa else ""
         options["cpp.march"] = f"x86-64{level}"
     return options

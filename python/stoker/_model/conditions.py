@@ -1,21 +1,23 @@
-"""What export assumed of the inputs' sizes, such as that one is a multiple of 4.
+"""What export and the compiler assumed of the inputs' sizes, such as that one is a multiple of 4.
 
-An exported module checks these, but AOTInductor drops them, and its code then gives a wrong result
-for other sizes. So each goes in the package's notes, for the client to check. Its `steps` are in
-postfix order: a number, a pair that names a tensor and an axis, or an operator on two values.
+AOTInductor checks only each size's range, and its code can give a wrong result for other sizes. So
+each assumption goes in the package's notes as a condition, for the client to check. A condition's
+`steps` are in postfix order: a number, a pair that names a tensor and an axis, or an operator on
+two values.
 """
 
 import ast
 import re
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.export import _unlift
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
 
 from stoker._errors import Unsupported
+from stoker._patches import export_guards
 
+Condition = dict[str, object]
 Steps = list[object]
 
 _OPERATORS = {
@@ -37,34 +39,70 @@ _OPERATORS = {
 }
 
 
-def conditions(program: torch.export.ExportedProgram) -> list[dict[str, object]]:
+def assumed_by_export(program: torch.export.ExportedProgram) -> list[Condition]:
     if not program._guards_code:
         return []
-    # PyTorch works out which input each guard means only as it makes the module.
-    convert = _unlift._convert_guards_code_to_fn
-    with patch.object(_unlift, convert.__name__, side_effect=convert) as converted:
-        module = program.module()
-    if not converted.called:
-        raise Unsupported("it has conditions on its sizes, but no example inputs; export it again")
-    guards, paths = converted.call_args.args
+    module, guards, paths = export_guards.module_and_guards(program)
     leaves = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     tensors = [
         f"L{pytree.keystr(path)}"
         for path, leaf in zip(paths, leaves, strict=True)
         if isinstance(leaf, torch.Tensor)
     ]
-    found: list[dict[str, object]] = []
-    for guard in guards[-len(program._guards_code) :]:  # Before these come the sizes' ranges.
-        text = re.sub(r"L\['(\w+)'\]", r"\1", guard)
-        try:
-            found.append(
-                {"text": text, "steps": _steps(ast.parse(guard, mode="eval").body, tensors)}
-            )
-        except (LookupError, ValueError):
-            raise Unsupported(
-                f"export assumed that {text}, which Stoker cannot check; make those sizes static"
-            ) from None
-    return found
+    # The guards before these give the sizes' ranges, which the package has already.
+    return [_condition(guard, tensors, "export") for guard in guards[-len(program._guards_code) :]]
+
+
+class CompilerAssumptions:
+    """Collects the guards that compiling adds to a program's sizes. Make it before compiling."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        placeholders = program.graph.find_nodes(op="placeholder")
+        inputs = {
+            node.name: node.meta["val"]
+            for node in placeholders
+            if node.name in program.graph_signature.user_inputs
+            and isinstance(node.meta.get("val"), torch.Tensor)
+        }
+        self._tensors = [f"L[{name!r}]" for name in inputs]
+        self._shapes: Any = None
+        # Each symbol of the guards, as Python text that computes it from an input's size.
+        self._symbols: dict[str, str] = {}
+        for tensor, example in zip(self._tensors, inputs.values(), strict=True):
+            for axis, size in enumerate(example.shape):
+                if isinstance(size, torch.SymInt):
+                    self._shapes = size.node.shape_env
+                    self._solve(size.node.expr, f"{tensor}.size()[{axis}]")
+        self._guards_before = len(self._shapes.guards) if self._shapes else 0
+
+    def _solve(self, expression: Any, size: str) -> None:
+        """Export lets a size be a symbol, or a multiple of one plus a number."""
+        addend, term = expression.as_coeff_Add()
+        factor, symbol = term.as_coeff_Mul()
+        if expression.is_Symbol:
+            self._symbols[symbol.name] = size
+        elif symbol.is_Symbol:
+            self._symbols.setdefault(symbol.name, f"(({size} - {addend}) // {factor})")
+
+    def conditions(self) -> list[Condition]:
+        guards = self._shapes.guards[self._guards_before :] if self._shapes else []
+        texts = dict.fromkeys(self._in_sizes(guard.expr) for guard in guards)
+        return [_condition(text, self._tensors, "the compiler") for text in texts]
+
+    def _in_sizes(self, expression: object) -> str:
+        text = PythonPrinter().doprint(expression)
+        return re.sub(r"\w+", lambda word: self._symbols.get(word[0], word[0]), text)
+
+
+def _condition(guard: str, tensors: list[str], assumed_by: str) -> Condition:
+    """`guard` is Python text, and `tensors` are its names for the tensors among the inputs."""
+    text = re.sub(r"L\['(\w+)'\]", r"\1", guard)
+    try:
+        return {"text": text, "steps": _steps(ast.parse(guard, mode="eval").body, tensors)}
+    except (LookupError, ValueError):
+        raise Unsupported(
+            f"{assumed_by} assumed that {text}, which Stoker cannot check; make those sizes static"
+        ) from None
 
 
 def _steps(node: Any, tensors: list[str]) -> Steps:

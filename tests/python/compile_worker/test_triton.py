@@ -100,7 +100,7 @@ def test_the_first_autotune_result_is_everyones(shared_stack, tmp_path):
     assert run(project, "files.py", "second").split() == ["True", "first"]
 
 
-def test_a_triton_whose_seams_differ_gets_one_warning(shared_stack, tmp_path):
+def test_a_triton_that_the_patches_do_not_fit_is_imported_with_a_warning(shared_stack, tmp_path):
     project = Project(shared_stack, tmp_path, {"triton/__init__.py": ""})
     result = project.run(BIN / "stoker", "run", "--", sys.executable, "-c", "import triton")
     assert result.stderr.count("Stoker does not cache kernels") == 1

@@ -128,7 +128,7 @@ def test_it_builds_a_shader_and_runs_it_on_vulkan(installed, wheel_venv):
 
 
 def test_stoker_run_reaches_a_script_that_imports_only_triton(installed, wheel_venv):
-    script = "import sys; print('stoker._compile.triton_hook' in sys.modules)"
+    script = "import sys; print('stoker._patches.triton_stages' in sys.modules)"
     assert installed.run(wheel_venv.python, "-c", script).stdout == "False\n"
     assert installed.cli("run", "--", wheel_venv.python, "-c", script).stdout == "True\n"
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch._inductor.compile_fx
 
-from stoker._compile import graph_key
+from stoker._compile import constants, graph_key
+
+constants.watch()
 
 
 def key(*inputs, function=lambda x: x + 1, for_autograd=True):
@@ -37,6 +39,32 @@ def test_a_variable_of_inductors_changes_the_key_unless_it_names_a_place(monkeyp
     assert key().digest() == before
     monkeypatch.setenv("TORCHINDUCTOR_FROM_A_LATER_VERSION", "1")
     assert key().digest() != before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(torch._subclasses.fake_tensor, "CONSTANT_NUMEL_LIMIT", 8),
+        lambda patch: patch.setattr(torch._subclasses.FakeTensorMode, "in_kernel_invocation", True),
+        lambda patch: patch.setitem(
+            torch._prims_common._computation_dtype_map, torch.float16, torch.float64
+        ),
+    ],
+    ids=["of a module", "of a class", "in place"],
+)
+def test_a_changed_constant_changes_the_key(monkeypatch, change):
+    before = key().digest()
+    change(monkeypatch)
+    assert key().digest() != before
+    monkeypatch.undo()
+    assert key().digest() == before
+
+
+def test_what_torch_itself_counts_leaves_the_key_alone(monkeypatch):
+    before = key().digest()
+    monkeypatch.setattr(torch._inductor.metrics, "generated_kernel_count", 1000)
+    monkeypatch.setattr(torch._subclasses.FakeTensorMode, "cache_hits", -1)
+    assert key().digest() == before
 
 
 def test_a_graph_off_the_cpu_is_keyed_by_tritons_variables_and_not_by_the_isa(monkeypatch):

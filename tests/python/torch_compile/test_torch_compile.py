@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,6 @@ import pytest
 from support.compile.nodes import (
     PARTS,
     SCRIPT,
-    STOOD_DOWN,
     builds,
     keys,
     misses,
@@ -54,14 +54,34 @@ def test_an_edited_gradient_is_served_by_neither_the_local_cache_nor_stoker(warm
     assert results["custom_gradient"] == 2
 
 
-def test_one_call_does_the_same_even_after_inductor_is_imported(warm):
+def test_one_call_does_the_same(warm):
     before = builds(warm)
-    code = "import torch._inductor.codecache, stoker; stoker.enable_compile_cache();" + RUN_TRAINING
+    code = "import stoker, torch; stoker.enable_compile_cache();" + RUN_TRAINING
     hits = warm.metrics("cache")['stoker_cache_lookups_total{result="hit"}']
     results = json.loads(on_node(warm, sys.executable, "-c", code).stdout)
     assert results == {"training": warm.results["training"], **HIT}
     assert warm.metrics("cache")['stoker_cache_lookups_total{result="hit"}'] > hits + 3
     assert builds(warm) == before
+
+
+@pytest.mark.full
+def test_a_call_after_inductor_is_imported_hits_unless_a_constant_was_changed_before_it(warm):
+    def run(change=""):
+        code = f"import torch._inductor.codecache as c, stoker; {change}"
+        code += "stoker.enable_compile_cache();" + RUN_TRAINING
+        return json.loads(on_node(warm, sys.executable, "-c", code).stdout)
+
+    before = builds(warm)
+    run()
+    assert run() == {"training": warm.results["training"], **HIT}
+    assert run("c.LOCK_TIMEOUT += 1;")["autograd_hits"] == 0
+    assert builds(warm) == before
+
+
+def test_a_cached_backward_follows_a_switch_that_is_set_after_the_forward(warm):
+    results, _ = under_stoker(warm, "switch_before_backward")
+    assert results["switch_before_backward"] == [[0, 1, 0], [1, 0, 1]]
+    assert results["autograd_hits"] == 4
 
 
 @pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2")
@@ -111,16 +131,52 @@ def test_the_first_autotune_winner_is_everyones_now_and_later(stack, tmp_path):
     assert results["templates"] in (["a"] * 3, ["b"] * 3)
 
 
-def test_a_torch_with_other_seams_gets_one_warning_and_right_results(warm):
-    code = (
-        "import torch._inductor.remote_cache as a, torch._inductor.codecache as b, stoker;"
-        "del a.RemoteDynamoPGOCache, b.PersistentCache.lookup; stoker.enable_compile_cache();"
+OTHER_SIGNATURE = """
+import stoker, torch
+from stoker._patches.import_hook import after_import
+
+def change(module):
+    original = module.{function}
+    module.{function} = {bind}(lambda *arguments, **named: original(*arguments, **named))
+
+after_import("{module}", change)
+stoker.enable_compile_cache()
+"""
+
+
+def run_training_with_changed(warm, module, function, bind=""):
+    """Returns its results, and the patches that stood down since a function's signature differs."""
+    code = OTHER_SIGNATURE.format(module=module, function=function, bind=bind)
+    # The lambda must pass for torch's own code, or the graph would skip the cache for that reason.
+    code = f"exec({code!r}, {{'__name__': 'torch'}});" + RUN_TRAINING
+    result = on_node(warm, sys.executable, "-W", "always::UserWarning", "-c", code)
+    return json.loads(result.stdout), re.findall(r"UserWarning: .* patch (\S+),", result.stderr)
+
+
+def test_an_optional_patch_stands_down_alone(warm):
+    changed = "torch._inductor.codecache", "PersistentCache.lookup"
+    results, stood_down = run_training_with_changed(warm, *changed)
+    assert stood_down == ["autotune.template_timings"]
+    assert results == {"training": warm.results["training"], **HIT}
+
+
+def test_no_graph_is_shared_without_a_patch_that_keeps_hits_right(warm):
+    before = keys(warm, "torch/")
+    changed = "torch._inductor.codecache", "FxGraphCache._save_graph", "staticmethod"
+    results, stood_down = run_training_with_changed(warm, *changed)
+    assert stood_down == ["graphs.stores"]
+    assert (results["training"], results["graphs_compiled"]) == (warm.results["training"], 2)
+    assert sorted(keys(warm, "torch/")) == sorted(before)
+
+
+def test_inductor_gets_the_real_compiler_without_a_patch_that_keeps_kernels_right(shared_stack):
+    code = OTHER_SIGNATURE.format(module="torch._inductor.codecache", function="write", bind="")
+    code += (
+        "import torch._inductor.codecache; print(torch._inductor.cpp_builder.get_cpp_compiler())"
     )
-    result = on_node(warm, sys.executable, "-W", "always::UserWarning", "-c", code + RUN_TRAINING)
-    assert result.stderr.count(STOOD_DOWN) == 1
-    results = json.loads(result.stdout)
-    assert results["training"] == warm.results["training"]
-    assert results["graphs_compiled"] == 2
+    result = shared_stack.run(sys.executable, "-c", code, env={"CXX": "g++"})
+    assert result.stdout == "g++\n"
+    assert "does not cache Inductor's C++ kernels" in result.stderr
 
 
 def test_one_variable_turns_it_on_and_importing_torch_loads_nothing_heavy(shared_stack):

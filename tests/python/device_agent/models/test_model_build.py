@@ -65,6 +65,25 @@ def test_a_package_that_aotinductor_made_by_itself_runs_and_is_checked(cpu, shar
     torch.testing.assert_close(model(*given, scale=None), expected, rtol=1e-4, atol=1e-4)
 
 
+class Diagonal(torch.nn.Module):
+    """The compiler, and not export, assumes that the example's shorter side is always shorter."""
+
+    def forward(self, x):
+        return x.diagonal() * 2
+
+
+@pytest.mark.full
+def test_sizes_that_the_compiler_assumed_away_are_refused(cpu, tmp_path):
+    both = dict.fromkeys([0, 1], torch.export.Dim.AUTO)
+    program = torch.export.export(Diagonal(), (torch.ones(8, 12),), dynamic_shapes=[both])
+    assert not program._guards_code
+    torch.export.save(program, tmp_path / "diagonal.pt2")
+    model, wide = cpu.load_model(tmp_path / "diagonal.pt2"), torch.randn(3, 5)
+    assert torch.equal(model(wide), Diagonal()(wide))
+    with pytest.raises(stoker.InvalidArgument, match=r"x.size\(\)\[0\] <= x.size\(\)\[1\]"):
+        model(torch.randn(5, 3))
+
+
 class Counts(NamedTuple):
     up: torch.Tensor
     down: torch.Tensor

@@ -112,7 +112,7 @@ def test_a_condition_means_what_it_does_in_python(cpu, stateful, tmp_path, guard
     program = export(Stateful(), inputs())
     names = {name: f"L['{name}'].size()[0]" for name in ("doubled", "rows")}
     program._guards_code = [guard.format(**names)]
-    edited = with_notes(stateful, tmp_path, conditions=conditions.conditions(program))
+    edited = with_notes(stateful, tmp_path, conditions=conditions.assumed_by_export(program))
     model, eager, outcomes = cpu.load_model(edited), program.module(), set()
     for sizes in [(doubled, rows) for doubled in range(2, 8) for rows in (8, 12, 16)]:
         outcomes.add(accepted := accepts(eager, sizes, AssertionError))
@@ -132,7 +132,7 @@ def test_a_condition_of_an_unknown_kind_stops_the_build():
     program = export(Stateful(), inputs())
     program._guards_code = ["math.sqrt(L['rows'].size()[0]) > 2"]
     with pytest.raises(stoker.Unsupported, match="which Stoker cannot check"):
-        conditions.conditions(program)
+        conditions.assumed_by_export(program)
 
 
 @pytest.mark.parametrize("steps", [[], [1, "+"], [1, 2], [[2, 0]], [[0, 1]], [1, 2, "^"], [None]])

@@ -127,7 +127,10 @@ def test_a_variable_that_does_so_and_a_torch_whose_compiler_has_changed(examine,
     )
     checks = examine(PYTHONPATH=str(tmp_path), ATEN_CPU_CAPABILITY="default")
     assert_problem(checks["inductor"], "scalar", "unset ATEN_CPU_CAPABILITY")
-    assert_problem(checks["torch"], "does not cache graphs", "upgrade Stoker")
+    stood_down = "does not share profiles.*graphs.remote_profiles.*RemoteDynamoPGOCache"
+    assert [name for name in checks if name.startswith("patch")] == ["patch graphs.remote_profiles"]
+    assert_problem(checks["patch graphs.remote_profiles"], stood_down, "or use torch 2.14")
+    assert checks["torch"]["ok"]
 
 
 def test_a_torch_that_is_too_old(examine):

@@ -220,3 +220,10 @@ def overridden_operator(second):
     library = torch.library.Library("aten", "IMPL")
     library.impl("cosh", lambda x: x.neg() if second else x.abs(), "AutogradCPU")
     return compiled(lambda x: x.cosh())
+
+
+@fact
+def patched_constant(second):
+    if not second:
+        torch.inf = 1.0  # The decomposition of `entr` reads it.
+    return compiled(lambda x: torch.special.entr(-x))

@@ -34,6 +34,21 @@ def custom_gradient():
     return x.grad.item()
 
 
+def switch_before_backward():
+    """Jobs that set a switch after the forward, or do not. With it, log1p(0) is 1."""
+
+    def gradient(size, switch):
+        torch._dynamo.reset()
+        x = torch.ones(size, requires_grad=True)
+        y = torch.compile(torch.special.xlog1py)(x, torch.zeros(size))
+        with torch._inductor.config.patch({"cpp.inject_log1p_bug_TESTING_ONLY": switch}):
+            y.backward(torch.ones(size))
+        return x.grad[0].item()
+
+    orders = {2: [None, "accuracy", None], 3: ["accuracy", None, "accuracy"]}
+    return [[gradient(size, switch) for switch in order] for size, order in orders.items()]
+
+
 def two_sets_of_guards():
     """One graph under one key, built once for long inputs and once for short."""
 

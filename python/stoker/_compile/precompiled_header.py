@@ -1,12 +1,11 @@
-"""Gives the pool work while Inductor is still tracing and generating code on one core.
+"""Has the pool precompile Inductor's header while a graph is still being traced.
 
 Only time depends on this, so its errors are dropped: a torch that differs goes without, and a real
-fault comes again when Inductor does the work itself.
+fault is raised again when Inductor builds a kernel itself.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import shlex
@@ -35,7 +34,8 @@ def expect_kernels(graph: Any) -> None:
 def _precompile_header() -> None:
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-    # Inductor hands over the build of an empty kernel, which has the flags of those to come.
+    # The header must be built with the flags of the kernels to come. To learn them, have Inductor
+    # prepare the build of an empty kernel, and take that build in place of running it.
     builds: list[Any] = []
     CppPythonBindingsCodeCache.load_pybinding_async([], _EMPTY_KERNEL, submit_fn=builds.append)
     _, (builder,) = builds[0].args
@@ -47,26 +47,3 @@ def _precompile_header() -> None:
 def _run(command: list[str]) -> None:
     with contextlib.suppress(OSError):
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-
-
-def build_kernels_as_written(wrapper: Any) -> None:
-    """Inductor would submit a graph's kernels only once it has written the last of them."""
-    with contextlib.suppress(AttributeError):
-        define = wrapper.PythonWrapperCodegen.define_kernel
-
-        @functools.wraps(define)
-        def define_and_build(self: Any, *arguments: Any, **named: Any) -> Any:
-            with contextlib.suppress(Exception):
-                _build(arguments[1])
-            return define(self, *arguments, **named)
-
-        wrapper.PythonWrapperCodegen.define_kernel = define_and_build
-
-
-def _build(definition: str) -> None:
-    """The graph's module makes the same call later, and finds this build by its source."""
-    from torch._inductor.async_compile import AsyncCompile, get_compile_threads
-
-    if definition.startswith("async_compile.cpp_pybinding(") and get_compile_threads() > 1:
-        call: Any = ast.parse(definition, mode="eval").body
-        AsyncCompile().cpp_pybinding(*map(ast.literal_eval, call.args))

@@ -1,11 +1,26 @@
-"""Fails the process if an `async_save` failed and the script never looked at its future."""
+"""Fails the process if an `async_save` failed and the script never looked at its future.
+
+PyTorch makes that future, so Stoker can learn whether the script looked only by changing its class.
+"""
 
 import inspect
-from concurrent.futures import Future
-from concurrent.futures.thread import _WorkItem
+from concurrent.futures import Future, thread
 from typing import Any
 
 from stoker._checkpoint import exit_status
+from stoker._patches.patch import Mismatch, Patch
+
+PATCH = Patch(
+    __name__,
+    tested_with="Python 3.11",
+    without_it="reports the failure of an `async_save` only through its future",
+)
+
+
+@PATCH.installer("concurrent.futures.thread")
+def check(module: Any) -> None:
+    if "future" not in module._WorkItem.run.__code__.co_names or "_exception" not in vars(Future()):
+        raise Mismatch("a thread pool keeps its futures, or their failures, elsewhere")
 
 
 class _WatchedFuture(Future[Any]):
@@ -30,8 +45,8 @@ class _WatchedFuture(Future[Any]):
 
 def _future_of_this_thread() -> Future[Any] | None:
     """Finds the save's future on this thread's stack, since DCP does not show it to a writer."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _WorkItem.run.__code__:
+    frame = inspect.currentframe() if PATCH.is_on() else None
+    while frame is not None and frame.f_code is not thread._WorkItem.run.__code__:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"].future
 

@@ -25,14 +25,17 @@ from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 from stoker._compile.run_log import record
 from stoker._errors import CompileError
 from stoker._native import compile as pool
+from stoker._patches import triton_stages
 
 _Metadata = dict[str, Any]
 _Stage = Callable[[Any, _Metadata], Any]
 
-# Variables that make a build report on itself, or that name files.
+# A variable with such a name makes a build report on itself or names a file, so the build must run
+# in this process.
 _FOR_THIS_PROCESS = re.compile(
     "DUMP|DEBUG|TIMING|DIAGNOSTICS|STACKTRACE|PATH|PLUGIN|IR_LOC|OVERRIDE$"
 )
+# Triton reads these too, but leaves them out of the variables that it puts in its own key.
 _ALSO_READ = (
     "DISABLE_PTXAS_OPT",
     "LLVM_EXTRACT_DI_LOCAL_VARIABLES",
@@ -45,28 +48,15 @@ _ALSO_READ = (
     "TRITON_REPRODUCER_PATH",
     "USE_IR_LOC",
 )
-# Without it, the same kernel hits from any directory.
+# This is cut from the IR's line information, so that the same kernel hits from any directory.
 _DIRECTORY_OF_A_LOCATION = re.compile(r'(?<=")[^"\n]*/(?=[^"/\n]*":\d+:\d+)')
 
 
-def attach() -> None:
-    add_stages = CUDABackend.add_stages
-    if list(inspect.signature(add_stages).parameters) != ["self", "stages", "options", "language"]:
-        raise TypeError("add_stages has other parameters")
+class Pipeline:
+    """Stands in for the stages of one build.
 
-    @functools.wraps(add_stages)
-    def add_pooled_stages(
-        self: Any, stages: dict[str, _Stage], options: Any, language: Any
-    ) -> None:
-        add_stages(self, stages, options, language)
-        pipeline = _Pipeline(self, dict(stages), options, language)
-        stages.update({name: functools.partial(pipeline.run, name) for name in stages})
-
-    CUDABackend.add_stages = add_pooled_stages
-
-
-class _Pipeline:
-    """One build. Its first stage fetches the output of them all, or else each runs here."""
+    The first stage asks the pool for the output of them all. If it gets none, each stage runs here.
+    """
 
     def __init__(
         self, backend: Any, stages: dict[str, _Stage], options: Any, language: Any
@@ -121,7 +111,7 @@ class _Pipeline:
         )
 
     def _why_here(self, variables: dict[str, str]) -> str | None:
-        """What a worker would do differently from this process, if anything."""
+        """Says why a worker might build it differently from this process. None if it would not."""
         options = self._options
         for name, value in variables.items():
             if _FOR_THIS_PROCESS.search(name) and value.lower() not in ("", "0", "false", "off"):
@@ -141,7 +131,7 @@ class _Pipeline:
         return None
 
     def _flags(self, variables: dict[str, str]) -> list[str]:
-        """One for each setting, so that `stoker cache explain` can name the one that differs."""
+        """Makes a flag of each setting, so that `stoker cache explain` names any that differs."""
         options = vars(self._options) | {
             "extern_libs": [name for name, _ in self._options.extern_libs]
         }
@@ -161,8 +151,8 @@ def _variables() -> dict[str, str]:
 
 
 def _is_patched() -> bool:
-    """Whether the back end has a method from a file that is neither Triton's nor this."""
-    own = (inspect.getfile(CUDABackend), __file__)
+    """Whether the back end has a method from a file that is neither Triton's nor Stoker's."""
+    own = (inspect.getfile(CUDABackend), triton_stages.__file__)
     methods = (getattr(member, "__func__", member) for member in vars(CUDABackend).values())
     return any(inspect.isfunction(m) and m.__code__.co_filename not in own for m in methods)
 

@@ -1,0 +1,1 @@
+"""Patches of the caches that hold traced graphs and generated code."""

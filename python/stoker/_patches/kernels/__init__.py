@@ -1,0 +1,1 @@
+"""Patches that send the C++ builds of Inductor and of extensions through `stoker-c++`."""
