@@ -6,7 +6,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
+#include <cstdlib>
+#include <ctime>
 #include <set>
 
 #include "common/files/file_system.h"
@@ -19,6 +22,14 @@ namespace {
 
 /// From here on NVRTC starts the GPU driver to use its cache, and a hit there loses ptxas's output.
 constexpr int kFirstWithCache = 12090;
+
+/// A source can hide `__TIME__` or `__DATE__` from the client's scan by pasting tokens, and its
+/// product would then be cached with a stale time. NVRTC lets neither macro be redefined, but cuts
+/// their text out of what `ctime` returns, which this program replaces. With this in the place of
+/// the date, each macro expands to an unfinished call of `kClockMacro`, which is always an error.
+constexpr std::string_view kFailingClock = "Thu \" __Z( \" __Z( \"    \"\n";
+constexpr const char* kClockMacro = "-D__Z()=";
+bool clock_fails = false;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
 /// Calls a function of the library, each of which returns an `nvrtcResult`.
 class Nvrtc {
@@ -91,10 +102,14 @@ Result<std::string> compile(const Nvrtc& nvrtc, Task& task, const std::string& t
   for (const std::string& option : task.options) {
     options.push_back(option.c_str());
   }
+  if (clock_fails) {
+    options.push_back(kClockMacro);
+  }
   const Status compiled =
       nvrtc.call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
   STOKER_ASSIGN(const std::string log, nvrtc.get("ProgramLog", program));
-  if (task.logs_printed.insert(log).second) {
+  // An error may be the failing clock's doing, so `compile_for_cache` reports the real ones.
+  if ((compiled || !clock_fails) && task.logs_printed.insert(log).second) {
     fmt::print(stderr, "{}", log);
   }
   if (!compiled) {
@@ -108,6 +123,20 @@ Result<std::string> compile(const Nvrtc& nvrtc, Task& task, const std::string& t
   STOKER_ASSIGN(std::string image, nvrtc.get(target.starts_with("sm_") ? "CUBIN" : "PTX", program));
   STOKER_TRY(nvrtc.call("nvrtcDestroyProgram", &program));
   return image;
+}
+
+/// Fails for a source that reads the clock. The pool takes an error that names SOURCE_DATE_EPOCH
+/// for no fault of the source, and so has the client build it uncached.
+Result<std::string> compile_for_cache(const Nvrtc& nvrtc, Task& task, const std::string& target,
+                                      Product& product) {
+  clock_fails = true;
+  Result<std::string> image = compile(nvrtc, task, target, product);
+  clock_fails = false;
+  if (image) {
+    return image;
+  }
+  STOKER_TRY(compile(nvrtc, task, target, product));
+  return fail(Code::kUnsupported, "it uses __TIME__ or __DATE__, which SOURCE_DATE_EPOCH forbids");
 }
 
 /// A bundle with no PTX of its own gets that of its oldest architecture, for the devices to come.
@@ -156,10 +185,14 @@ Status run(const std::vector<std::string>& arguments) {
   if (version >= kFirstWithCache) {
     task.options.emplace_back("--no-cache");
   }
+  // The pool's sandbox sets this, to forbid every compiler to read the clock.
+  const char* const epoch = std::getenv("SOURCE_DATE_EPOCH");  // NOLINT(concurrency-mt-unsafe)
+  const auto build =
+      epoch != nullptr && std::string_view(epoch) == "none" ? compile_for_cache : compile;
   Product product;
   std::map<std::string, std::string> images;
   for (const std::string& target : task.targets) {
-    STOKER_ASSIGN(product.bytes, compile(nvrtc, task, target, product));
+    STOKER_ASSIGN(product.bytes, build(nvrtc, task, target, product));
     images[target] = product.bytes;
   }
   if (bundled) {
@@ -171,6 +204,17 @@ Status run(const std::vector<std::string>& arguments) {
 
 }  // namespace
 }  // namespace stoker::compile
+
+/// Takes the place of the C library's for NVRTC. See `kFailingClock`.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" [[gnu::visibility("default")]] char* ctime(const std::time_t* now) noexcept {
+  static std::array<char, 26> text{};  // The size that `ctime_r` asks for.
+  if (!stoker::compile::clock_fails) {
+    return ::ctime_r(now, text.data());
+  }
+  stoker::compile::kFailingClock.copy(text.data(), text.size() - 1);
+  return text.data();
+}
 
 int main(int argc, char** argv) {
   const stoker::Status status = stoker::compile::run({argv + 1, argv + argc});

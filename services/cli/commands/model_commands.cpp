@@ -19,6 +19,7 @@ constexpr Bytes kLargestInput = gibibytes(16);
 struct ModelArguments {
   std::string file;
   bool as_json = false;
+  bool trust_sizes = false;
   std::string device = "cpu";
   std::vector<std::string> inputs;
   std::string target;
@@ -113,7 +114,8 @@ Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   std::ranges::transform(arrays, inputs.begin(), &model::Array::view);
   ProgressLine progress("loading the model, and building it if it is an exported program");
   STOKER_ASSIGN(const Device device, Device::open(options.device));
-  STOKER_ASSIGN(const Model model, device.load_model(options.file));
+  STOKER_ASSIGN(const Model model,
+                device.load_model(options.file, {.trust_sizes = options.trust_sizes}));
   progress.set("running the model");
   std::vector<Tensor> placed;
   for (std::size_t i = 0; i < inputs.size() && device.info().target != "cpu"; ++i) {
@@ -192,6 +194,8 @@ void add_model_commands(Commands& commands) {
       ->type_name("FILE")
       ->allow_extra_args(false);
   running.add_option("--device", options->device, "Such as cuda:0")->capture_default_str();
+  running.add_flag("--trust-sizes", options->trust_sizes,
+                   "Run a package that does not record which sizes its code is right for");
   running
       .add_option("-o,--output", options->output,
                   "A folder for the outputs, as 0.npy, 1.npy and so on")

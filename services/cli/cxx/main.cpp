@@ -37,14 +37,24 @@ void print(int descriptor, std::string_view text) {
   std::ignore = write_all(descriptor, bytes_of(text));
 }
 
-/// ccache knows a compiler by its file, which here is the same whatever the real compiler is, so it
-/// would serve one compiler's objects for another. When its preprocessing step fails, it stores
-/// nothing and runs the command as it was given, which Stoker then caches under the right key.
-bool is_preprocessing_for_ccache(const std::vector<std::string>& arguments) {
+/// ccache and sccache know a compiler by its file, which here is the same whatever the real
+/// compiler is, so they would serve one compiler's objects for another. They must get nothing to
+/// store.
+///
+/// By default ccache preprocesses first. When that fails it replaces itself with the command as it
+/// was given, which Stoker then caches under the right key. In its depend mode, and with sccache,
+/// the build stops with this error.
+Status check_parent_is_no_cache() {
   std::error_code unknown;
-  return std::ranges::count(arguments, "-E") != 0 &&
-         std::filesystem::read_symlink(fmt::format("/proc/{}/exe", ::getppid()), unknown)
-                 .filename() == "ccache";
+  const std::string parent =
+      std::filesystem::read_symlink(fmt::format("/proc/{}/exe", ::getppid()), unknown).filename();
+  if (parent == "ccache" || parent == "sccache") {
+    return fail(Code::kUnsupported,
+                "{0} cannot tell which compiler stoker-c++ stands for, and could serve another "
+                "one's objects; take {0} out of the command, which Stoker caches by itself",
+                parent);
+  }
+  return {};
 }
 
 class Invocation {
@@ -179,9 +189,7 @@ Result<int> run(std::vector<std::string> arguments) {
     return fail(Code::kInvalidArgument,
                 "the real compiler leads back to stoker-c++; set STOKER_CXX to the path of g++");
   }
-  if (is_preprocessing_for_ccache(arguments)) {
-    return fail(Code::kUnsupported, "ccache cannot tell which compiler this stands for");
-  }
+  STOKER_TRY(check_parent_is_no_cache());
   return Invocation(std::move(arguments)).run();
 }
 

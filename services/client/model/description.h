@@ -48,8 +48,10 @@ struct Description {
   /// A JSON list of the leaves of `input_tree`, with the value of each that is not a tensor. Empty
   /// unless `stoker model build` made the package.
   std::string arguments;
-  /// Empty likewise.
+  /// What the code assumes of the inputs' sizes besides their ranges.
   std::vector<Condition> conditions;
+  /// False for a package of AOTInductor's own or of Stoker 0.1, whose conditions are unknown.
+  bool records_conditions = false;
   /// Whether the library holds the weights itself. If not, `constants` and `blob` do.
   bool embeds_weights = false;
   std::vector<Constant> constants;

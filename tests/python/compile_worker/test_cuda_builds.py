@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import struct
 
 import pytest
@@ -60,6 +61,17 @@ def test_a_local_build_gives_the_same_ptx(project, tmp_path):
     project.env |= {"STOKER_HOME": str(tmp_path / "empty"), "STOKER_AUTOSTART": "0"}
     assert build(project, "compute_80")["origin"] == "local"
     assert (project.folder / "out").read_text() == ptx
+
+
+@pytest.mark.parametrize(
+    "expression", ["PASTE(__TI, ME__)", "PASTE(__DA, TE__)", "TEXT(PASTE(__TI, ME__))"]
+)
+def test_a_time_made_by_pasting_is_never_cached(project, expression):
+    macros = "#define PASTE(a, b) a##b\n#define QUOTE(x) #x\n#define TEXT(x) QUOTE(x)\n"
+    project.write({"k.cu": f"{macros}__device__ char now[] = {expression};\n{KERNEL}"})
+    assert [build(project, "compute_80")["origin"] for _ in range(2)] == ["local", "local"]
+    values = re.search(r"now\[\d+\] = \{(.*)\}", (project.folder / "out").read_text())[1]
+    assert re.search(rb"\d\d:\d\d:\d\d|\d \d{4}", bytes(map(int, values.split(","))))
 
 
 def test_a_build_does_not_look_for_the_gpu_driver(project, tmp_path):

@@ -86,6 +86,28 @@ def test_ccache_in_front_does_not_serve_another_compilers_object(project):
         assert value_of(project.folder / "k.so") == who
 
 
+@pytest.mark.skipif(not shutil.which("ccache"), reason="needs ccache")
+def test_ccache_in_depend_mode_is_refused_since_it_would_store_the_object(project):
+    project.write({"k.cpp": returning(1)})
+    project.env |= {"CCACHE_DIR": str(project.folder / "ccache"), "CCACHE_DEPEND": "1"}
+    result = project.run("ccache", "stoker-c++", "-MD", "-c", "k.cpp", "-o", "k.o", check=False)
+    assert result.returncode == 1
+    assert "take ccache out of the command" in result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("sccache"), reason="needs sccache")
+def test_sccache_in_front_is_refused(project):
+    project.write({"k.cpp": returning(1)})
+    project.env["SCCACHE_DIR"] = str(project.folder / "sccache")
+    project.env["SCCACHE_SERVER_UDS"] = f"\\x00stoker-test-{os.getpid()}"
+    try:
+        result = project.run("sccache", "stoker-c++", "-c", "k.cpp", "-o", "k.o", check=False)
+    finally:
+        project.run("sccache", "--stop-server", check=False)
+    assert result.returncode != 0
+    assert "take sccache out of the command" in result.stderr
+
+
 BOTH_LOCAL_CACHES = """
 import ctypes
 from torch._inductor.codecache import CppCodeCache
