@@ -26,7 +26,7 @@ struct StagerContext {
   /// These make and free slots.
   ThreadPool allocators;
   /// These checksum sealed slots and look for NaNs in them.
-  ThreadPool examiners;
+  ThreadPool scanners;
   WorkQueues queues{};
 };
 

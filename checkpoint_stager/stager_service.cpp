@@ -62,7 +62,7 @@ class StagerService final : public host::Service {
                                      .descriptor_store = descriptor_store_,
                                      .lease_time = lease_time_,
                                      .allocators = ThreadPool(workers),
-                                     .examiners = ThreadPool(workers)});
+                                     .scanners = ThreadPool(workers)});
     stack_ = host.stack;
     local_copies_ = host.home.data_directory(Daemon::kStager) / "unwritten";
     pool_ = std::make_unique<SlotPool>(*context_);
@@ -98,7 +98,7 @@ class StagerService final : public host::Service {
 
   void drain(const std::function<void()>& done) override {
     is_draining_ = true;
-    const Deadline deadline = Deadline::after(has_given_up_ ? Duration() : stop_timeout_);
+    const Deadline deadline = Deadline::after(has_done_final_flush_ ? Duration() : stop_timeout_);
     flush_everything(*context_, *pool_, *attempts_, deadline, [this, done](const Unwritten& left) {
       // A trainer that lives on claims its directory again through the next stager.
       for (const auto& [id, session] : sessions_) {
@@ -156,7 +156,7 @@ class StagerService final : public host::Service {
       const auto found = sessions_.find(call.peer().session);
       if (is_draining_ && policy == WhileDraining::kHold) {
         // It stays unanswered until this stager exits, and the client then takes it to the next.
-        held_.push_back(std::make_shared<rpc::Call<Method>>(call));
+        unanswered_.push_back(std::make_shared<rpc::Call<Method>>(call));
       } else if (found == sessions_.end()) {
         call.fail(fail(Code::kUnavailable, "the stager does not know this writer"));
       } else {
@@ -213,13 +213,13 @@ class StagerService final : public host::Service {
 
   void flush(const rpc::Call<schema::StagerFlush>& call) {
     const auto answer = [this, call](const Unwritten& left) {
-      has_given_up_ = call.request().getIsFinal();
+      has_done_final_flush_ = call.request().getIsFinal();
       if (left.empty()) {
         call.reply();
         return;
       }
       call.fail(fail(Code::kStorageError, "storage would not take {}{}", describe(left),
-                     has_given_up_
+                     has_done_final_flush_
                          ? fmt::format("; the stager is putting a copy under {}", local_copies_)
                          : ""));
     };
@@ -261,8 +261,8 @@ class StagerService final : public host::Service {
   std::unique_ptr<RestoreRequests> restores_;
   std::map<rpc::SessionId, std::shared_ptr<RankSession>> sessions_;
   bool is_draining_ = false;
-  bool has_given_up_ = false;  ///< A final flush has tried for `stop_timeout` already.
-  std::vector<std::shared_ptr<void>> held_;
+  bool has_done_final_flush_ = false;  ///< A final flush has tried for `stop_timeout` already.
+  std::vector<std::shared_ptr<void>> unanswered_;
   /// It is last, so that its threads have ended before anything else goes.
   std::unique_ptr<StagerContext> context_;
 };

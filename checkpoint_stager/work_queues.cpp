@@ -8,7 +8,7 @@
 
 namespace stoker::checkpoint {
 
-QueueName QueueName::unique() { return {.key = random_hex(8)}; }
+QueueName QueueName::unique() { return {.identity = random_hex(8)}; }
 
 WorkQueues::~WorkQueues() {
   std::unique_lock lock(mutex_);
@@ -29,11 +29,11 @@ void WorkQueues::submit(const QueueName& name, Task task) {
 }
 
 void WorkQueues::after(const std::function<bool(const QueueName&)>& chosen, Task done) {
-  const std::shared_ptr<void> last_out(nullptr, [done = std::move(done)](void*) { done(); });
+  const std::shared_ptr<void> when_all_done(nullptr, [done = std::move(done)](void*) { done(); });
   const std::scoped_lock lock(mutex_);
   for (auto& [name, queue] : queues_) {
     if (chosen(name)) {
-      queue.tasks.emplace_back([last_out] {});
+      queue.tasks.emplace_back([when_all_done] {});
     }
   }
 }

@@ -18,7 +18,7 @@ struct QueueName {
   /// not write checkpoints.
   Path directory;
   /// Tells apart directories that have one name in different containers, and all other queues.
-  std::string key;
+  std::string identity;
 
   /// A queue that nothing else uses.
   static QueueName unique();

@@ -17,7 +17,7 @@ namespace {
 // The version of the records is in their names.
 std::string slot_name(uint64_t slot) { return fmt::format("slot-{}", slot); }
 std::string record_name(uint64_t slot) { return fmt::format("save2-{}", slot); }
-std::string directory_name(const std::string& key) { return "directory-" + key; }
+std::string directory_name(const std::string& identity) { return "directory-" + identity; }
 
 void withdraw(const std::string& name) {
   ::sd_notify(0, fmt::format("FDSTOREREMOVE=1\nFDNAME={}", name).c_str());
@@ -78,13 +78,13 @@ std::vector<DescriptorStore::Kept> DescriptorStore::open() {
     if (!snapshot) {
       continue;
     }
-    const std::string key = (*snapshot)->getSave().getTarget().getDirectory().getKey();
-    if (const auto found = descriptors.find(directory_name(key)); found != descriptors.end()) {
-      directories.try_emplace(key, std::make_shared<Fd>(std::move(found->second)));
+    const std::string identity = (*snapshot)->getSave().getTarget().getDirectory().getKey();
+    if (const auto found = descriptors.find(directory_name(identity)); found != descriptors.end()) {
+      directories.try_emplace(identity, std::make_shared<Fd>(std::move(found->second)));
     }
-    kept.push_back({slot, std::move(memory->second), *std::move(snapshot), directories[key]});
-    slots_[slot] = key;
-    in_use.insert({name, slot_name(slot), directory_name(key)});
+    kept.push_back({slot, std::move(memory->second), *std::move(snapshot), directories[identity]});
+    slots_[slot] = identity;
+    in_use.insert({name, slot_name(slot), directory_name(identity)});
   }
   for (const std::string& name : descriptors | std::views::keys) {
     if (!in_use.contains(name)) {
@@ -113,11 +113,11 @@ void DescriptorStore::keep(const StagedSave& save, const WriterOptions& writer, 
   snapshot->setPid(trainer);
 
   const bool is_new_slot = !slots_.contains(slot.id);
-  const bool is_new_directory = directory.descriptor && !has_directory(directory.key);
-  release_directory(std::exchange(slots_[slot.id], directory.key));
+  const bool is_new_directory = directory.descriptor && !has_directory(directory.identity);
+  release_directory(std::exchange(slots_[slot.id], directory.identity));
   const Status kept = [&]() -> Status {
     if (is_new_directory) {
-      STOKER_TRY(deposit(directory_name(directory.key), directory.descriptor->get()));
+      STOKER_TRY(deposit(directory_name(directory.identity), directory.descriptor->get()));
     }
     STOKER_TRY(deposit_record(slot.id, snapshot));
     return is_new_slot ? deposit(slot_name(slot.id), slot.memory.descriptor()) : Status();
@@ -136,13 +136,13 @@ void DescriptorStore::forget(uint64_t slot) {
   }
 }
 
-bool DescriptorStore::has_directory(const std::string& key) const {
-  return std::ranges::count(slots_ | std::views::values, key) != 0;
+bool DescriptorStore::has_directory(const std::string& identity) const {
+  return std::ranges::count(slots_ | std::views::values, identity) != 0;
 }
 
-void DescriptorStore::release_directory(const std::string& key) {
-  if (!key.empty() && !has_directory(key)) {
-    withdraw(directory_name(key));
+void DescriptorStore::release_directory(const std::string& identity) {
+  if (!identity.empty() && !has_directory(identity)) {
+    withdraw(directory_name(identity));
   }
 }
 

@@ -28,8 +28,8 @@ class DescriptorStore {
   void forget(uint64_t slot);
 
  private:
-  [[nodiscard]] bool has_directory(const std::string& key) const;
-  void release_directory(const std::string& key);
+  [[nodiscard]] bool has_directory(const std::string& identity) const;
+  void release_directory(const std::string& identity);
 
   bool is_open_ = false;
   /// The key of each kept slot's directory. Slots share a directory's descriptor, since systemd

@@ -18,7 +18,7 @@ Takeover::Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempt
       STOKER_ASSIGN(const WriterOptions writer, read_options(kept.snapshot->getWriter()));
       const std::shared_ptr<Attempt> attempt = attempts.find(writer);
       trainers.emplace(kept.snapshot->getPid(), attempt);
-      return take_up(kept, *attempt);
+      return adopt_save(kept, *attempt);
     }();
     if (!taken) {
       log::info("dropped a slot of the last stager: {}", taken.error().message);
@@ -31,7 +31,7 @@ Takeover::Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempt
   }
 }
 
-Status Takeover::take_up(DescriptorStore::Kept& kept, Attempt& attempt) {
+Status Takeover::adopt_save(DescriptorStore::Kept& kept, Attempt& attempt) {
   const auto seal = kept.snapshot->getSave();
   std::vector<Fd> none;
   STOKER_ASSIGN(DirectoryView directory, read_view(seal.getTarget().getDirectory(), none));
@@ -46,13 +46,13 @@ Status Takeover::take_up(DescriptorStore::Kept& kept, Attempt& attempt) {
     return fail(Code::kNotFound, "step {} was being overwritten", save->info.step);
   }
 
-  SlotPool::Ring& ring = rings_[{directory.key, save->rank}];
+  SlotPool::Ring& ring = rings_[{directory.identity, save->rank}];
   if (!ring) {
     ring = pool_.add_ring(save->rank, SlotRing::Holder::kNobody);
   }
   pool_.adopt(*ring, slot).save = save;
   save->take_image(std::move(image));
-  save->examine();
+  save->frame_and_scan();
   if (const std::shared_ptr<Claim> claim = save->destination.claim()) {
     keep_lease(context_, claim);
   }

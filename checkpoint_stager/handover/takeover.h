@@ -16,7 +16,7 @@ class Takeover {
   Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempts);
 
  private:
-  Status take_up(DescriptorStore::Kept& kept, Attempt& attempt);
+  Status adopt_save(DescriptorStore::Kept& kept, Attempt& attempt);
   void flush_at_death(pid_t trainer, const std::shared_ptr<Attempt>& attempt);
 
   StagerContext& context_;

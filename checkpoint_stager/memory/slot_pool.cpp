@@ -18,7 +18,7 @@ namespace {
 
 using Holder = SlotRing::Holder;
 using State = StagedSave::State;
-using Worth = SlotRing::Worth;
+using OverwriteCost = SlotRing::OverwriteCost;
 
 /// Each slot holds a descriptor, so small ones must be bounded by more than the budget.
 constexpr size_t kMaxOrphanedRings = 64;
@@ -37,9 +37,9 @@ Bytes safety_margin() {
 }
 
 /// Takes the place's save away from it.
-void vacate(SlotRing& ring, Place& place) {
+void vacate(SlotRing& ring, RingEntry& entry) {
   ring.note_commits();
-  if (const std::shared_ptr<StagedSave> save = std::exchange(place.save, nullptr)) {
+  if (const std::shared_ptr<StagedSave> save = std::exchange(entry.save, nullptr)) {
     save->release_slot();
   }
 }
@@ -65,13 +65,13 @@ SlotPool::Ring SlotPool::add_ring(uint32_t rank, Holder holder) {
   return ring;
 }
 
-void SlotPool::inherit(SlotRing& ring, const std::string& directory_key) {
+void SlotPool::inherit(SlotRing& ring, const std::string& directory_identity) {
   for (const Ring& other : rings_) {
     const StagedSave* const save = other->newest();
     if (other->holder == Holder::kNobody && other->rank == ring.rank && save != nullptr &&
-        save->destination.claim() && save->destination.store().key() == directory_key) {
-      drop_if(*other, [](const Place& place) { return !place.slot; });
-      std::ranges::move(std::exchange(other->places, {}), std::back_inserter(ring.places));
+        save->destination.claim() && save->destination.store().identity() == directory_identity) {
+      drop_if(*other, [](const RingEntry& entry) { return !entry.slot; });
+      std::ranges::move(std::exchange(other->entries, {}), std::back_inserter(ring.entries));
       ring.committed_at = std::max(ring.committed_at, other->committed_at);
     }
   }
@@ -81,8 +81,8 @@ void SlotPool::inherit(SlotRing& ring, const std::string& directory_key) {
 Bytes SlotPool::used() const {
   Bytes total;
   for (const Ring& ring : rings_) {
-    for (const Place& place : ring->places) {
-      total += place.capacity;
+    for (const RingEntry& entry : ring->entries) {
+      total += entry.capacity;
     }
   }
   return total;
@@ -98,12 +98,12 @@ Bytes SlotPool::capacity_for(Bytes size) const {
 // room for another of its size, and one that is made ahead must leave room for two, since the job
 // has yet to allocate its gradients and its optimizer's state.
 Bytes SlotPool::shortfall(Bytes capacity, Need need) const {
-  const uint64_t slots = need == Need::kFirst ? 1 : need == Need::kAnother ? 2 : 3;
+  const uint64_t slots = need == Need::kFirstSlot ? 1 : need == Need::kAnotherSlot ? 2 : 3;
   Bytes wanted = Bytes{slots * capacity.count} + safety_margin();
   for (const Ring& ring : rings_) {
     wanted += ring->holder == Holder::kSession ? ring->below_peak : Bytes{};
-    for (const Place& place : ring->places) {
-      wanted += place.slot ? Bytes{} : place.capacity;
+    for (const RingEntry& entry : ring->entries) {
+      wanted += entry.slot ? Bytes{} : entry.capacity;
     }
   }
   return std::max(excess(used() + capacity, budget_), excess(wanted, free_memory()));
@@ -111,34 +111,35 @@ Bytes SlotPool::shortfall(Bytes capacity, Need need) const {
 
 // Cheapest first. A dead job's slots give way to anyone, and a replica to any save. A live rank
 // gives up all but one, and only to a rank that has none.
-std::vector<SlotPool::Victim> SlotPool::spare_slots(const SlotRing* asker, Need need) const {
-  std::vector<std::tuple<bool, Worth, Instant, SlotRing*, const Place*>> candidates;
+std::vector<SlotPool::Victim> SlotPool::spare_slots(const SlotRing* requester, Need need) const {
+  std::vector<std::tuple<bool, OverwriteCost, Instant, SlotRing*, const RingEntry*>> candidates;
   for (const Ring& ring : rings_) {
     const bool is_live = ring->holder == Holder::kSession;
-    const bool yields =
-        is_live ? need == Need::kFirst : ring->holder == Holder::kNobody || need != Need::kAhead;
-    for (const Place& place : ring->places) {
-      if (yields && ring.get() != asker && !place.is_busy() && !ring->is_only_copy(place)) {
-        candidates.emplace_back(is_live, ring->worth(place), ring->idle_since, ring.get(), &place);
+    const bool yields = is_live ? need == Need::kFirstSlot
+                                : ring->holder == Holder::kNobody || need != Need::kAheadOfUse;
+    for (const RingEntry& entry : ring->entries) {
+      if (yields && ring.get() != requester && !entry.is_busy() && !ring->is_only_copy(entry)) {
+        candidates.emplace_back(is_live, ring->overwrite_cost(entry), ring->idle_since, ring.get(),
+                                &entry);
       }
     }
   }
   std::ranges::sort(candidates);
   std::vector<Victim> victims;
-  for (const auto& [is_live, worth, since, ring, place] : candidates) {
+  for (const auto& [is_live, overwrite_cost, since, ring, entry] : candidates) {
     const auto taken = static_cast<size_t>(std::ranges::count(victims, ring, &Victim::ring));
-    if (!is_live || asker == nullptr || taken + 1 < ring->places.size()) {
-      victims.push_back({ring, place->id, place->capacity});
+    if (!is_live || requester == nullptr || taken + 1 < ring->entries.size()) {
+      victims.push_back({ring, entry->id, entry->capacity});
     }
   }
   return victims;
 }
 
-std::optional<std::vector<SlotPool::Victim>> SlotPool::find_room(const SlotRing& asker,
+std::optional<std::vector<SlotPool::Victim>> SlotPool::find_room(const SlotRing& requester,
                                                                  Bytes capacity, Need need) const {
   Bytes missing = shortfall(capacity, need);
   std::vector<Victim> victims;
-  for (const Victim& victim : spare_slots(&asker, need)) {
+  for (const Victim& victim : spare_slots(&requester, need)) {
     if (missing > Bytes{}) {
       victims.push_back(victim);
       missing = excess(missing, victim.capacity);
@@ -170,7 +171,8 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
   for (;;) {
     std::optional<std::vector<Victim>> room;
     const SlotRing::Move move = ring->next_move(size, limit, [&] {
-      room = find_room(*ring, capacity, ring->places.empty() ? Need::kFirst : Need::kAnother);
+      room =
+          find_room(*ring, capacity, ring->entries.empty() ? Need::kFirstSlot : Need::kAnotherSlot);
       return room && !ring->growth_failure;
     });
     switch (move.kind) {
@@ -179,7 +181,7 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
         return {Offer::Kind::kWait};
       case Move::kFlush:
         return {.kind = Offer::Kind::kFlushFirst,
-                .save = ring->places[move.place].save,
+                .save = ring->entries[move.index].save,
                 .reason = "every slot that there is room for holds a step that is not stored yet"};
       case Move::kWait:
         return {Offer::Kind::kWait};
@@ -192,16 +194,16 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
       case Move::kTake:
         break;
     }
-    Place& place = ring->places[move.place];
-    if (place.capacity >= size && (!place.save || place.save->borrowers == 0)) {
-      vacate(*ring, place);
-      place.is_filling = true;
-      place.slot->set_stamp(0);
+    RingEntry& entry = ring->entries[move.index];
+    if (entry.capacity >= size && (!entry.save || entry.save->loan_count == 0)) {
+      vacate(*ring, entry);
+      entry.is_filling = true;
+      entry.slot->set_stamp(0);
       ring->growth_failure.reset();
-      return {Offer::Kind::kSlot, place.slot};
+      return {Offer::Kind::kSlot, entry.slot};
     }
     // A reader keeps its own mapping, so a slot that is lent is replaced and not waited for.
-    drop(*ring, place.id);
+    drop(*ring, entry.id);
   }
 }
 
@@ -209,23 +211,25 @@ Result<std::shared_ptr<const Slot>> SlotPool::acquire_for_replica(const Ring& ri
   if (ring->growth_failure) {
     return *std::exchange(ring->growth_failure, std::nullopt);
   }
-  const auto age = [](const Place& place) { return place.save ? place.save->info.saved_at : 0; };
-  while (
-      std::ranges::all_of(ring->places, [](const Place& place) { return place.slot != nullptr; })) {
-    const auto oldest = std::ranges::min_element(ring->places, {}, age);
+  const auto age = [](const RingEntry& entry) {
+    return entry.save ? entry.save->info.saved_at : 0;
+  };
+  while (std::ranges::all_of(ring->entries,
+                             [](const RingEntry& entry) { return entry.slot != nullptr; })) {
+    const auto oldest = std::ranges::min_element(ring->entries, {}, age);
     const bool wants_another =
-        ring->places.empty() || (oldest->save && ring->places.size() < kReplicaSlots);
+        ring->entries.empty() || (oldest->save && ring->entries.size() < kReplicaSlots);
     const auto room = wants_another && size <= budget_
-                          ? find_room(*ring, capacity_for(size), Need::kAhead)
+                          ? find_room(*ring, capacity_for(size), Need::kAheadOfUse)
                           : std::nullopt;
     if (room) {
       grow(ring, capacity_for(size), *room);
-    } else if (ring->places.empty()) {
+    } else if (ring->entries.empty()) {
       return fail(Code::kOutOfMemory, "the peer has no room for a replica: {}",
                   why_no_room(*ring, size));
     } else if (oldest->save && oldest->save->is_busy()) {
       break;
-    } else if (oldest->capacity >= size && (!oldest->save || oldest->save->borrowers == 0)) {
+    } else if (oldest->capacity >= size && (!oldest->save || oldest->save->loan_count == 0)) {
       vacate(*ring, *oldest);
       return oldest->slot;
     } else {
@@ -239,12 +243,12 @@ void SlotPool::reserve(const Ring& ring, Bytes size, size_t limit) {
   if (size > budget_) {
     return;
   }
-  drop_if(*ring, [&](const Place& place) {
-    return !place.is_busy() && place.capacity < size && !place.save;
+  drop_if(*ring, [&](const RingEntry& entry) {
+    return !entry.is_busy() && entry.capacity < size && !entry.save;
   });
   const Bytes capacity = capacity_for(size);
-  while (ring->places.size() < limit) {
-    const auto room = find_room(*ring, capacity, Need::kAhead);
+  while (ring->entries.size() < limit) {
+    const auto room = find_room(*ring, capacity, Need::kAheadOfUse);
     if (!room) {
       break;
     }
@@ -257,7 +261,7 @@ void SlotPool::grow(const Ring& ring, Bytes capacity, const std::vector<Victim>&
     drop(*victim.ring, victim.id);
   }
   const uint64_t id = random_u64();
-  ring->places.push_back({id, capacity});
+  ring->entries.push_back({id, capacity});
   make_when_freed(ring, id, capacity);
 }
 
@@ -269,33 +273,33 @@ void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
   }
   context_.allocators.submit([this, &loop = context_.loop, ring, id, capacity] {
     const auto take = [this, ring, id, slot = catching([&] { return make_slot(id, capacity); })] {
-      if (Place* place = ring->find(id); place != nullptr && slot) {
-        place->slot = *slot;
+      if (RingEntry* entry = ring->find(id); entry != nullptr && slot) {
+        entry->slot = *slot;
         context_.metrics.slots_made.Increment();
         publish_gauges();
-      } else if (place != nullptr) {
+      } else if (entry != nullptr) {
         log::warning("cannot make a slot: {}", slot.error().message);
         ring->growth_failure = slot.error();
         drop(*ring, id);
       }
       context_.slots_changed.notify();
     };
-    insist([&] { loop.post(take); });
+    retry_on_exhaustion([&] { loop.post(take); });
   });
 }
 
-Place& SlotPool::adopt(SlotRing& ring, std::shared_ptr<const Slot> slot) {
-  ring.places.push_back({slot->id, slot->memory.size(), std::move(slot)});
+RingEntry& SlotPool::adopt(SlotRing& ring, std::shared_ptr<const Slot> slot) {
+  ring.entries.push_back({slot->id, slot->memory.size(), std::move(slot)});
   publish_gauges();
-  return ring.places.back();
+  return ring.entries.back();
 }
 
-Place* SlotPool::move_into(SlotRing& ring, uint64_t id) {
+RingEntry* SlotPool::move_into(SlotRing& ring, uint64_t id) {
   for (const Ring& other : rings_) {
-    const auto place = std::ranges::find(other->places, id, &Place::id);
-    if (other->holder == Holder::kNobody && place != other->places.end() && place->slot) {
-      ring.places.push_back(std::move(*place));
-      other->places.erase(place);
+    const auto entry = std::ranges::find(other->entries, id, &RingEntry::id);
+    if (other->holder == Holder::kNobody && entry != other->entries.end() && entry->slot) {
+      ring.entries.push_back(std::move(*entry));
+      other->entries.erase(entry);
       publish_gauges();
     }
   }
@@ -303,41 +307,41 @@ Place* SlotPool::move_into(SlotRing& ring, uint64_t id) {
 }
 
 void SlotPool::drop(SlotRing& ring, uint64_t id) {
-  drop_if(ring, [id](const Place& place) { return place.id == id; });
+  drop_if(ring, [id](const RingEntry& entry) { return entry.id == id; });
 }
 
-void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const Place&)>& doomed) {
+void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const RingEntry&)>& should_drop) {
   // They are chosen first, since dropping one changes what the others are worth.
   std::vector<uint64_t> ids;
-  for (const Place& place : ring.places) {
-    if (doomed(place)) {
-      ids.push_back(place.id);
+  for (const RingEntry& entry : ring.entries) {
+    if (should_drop(entry)) {
+      ids.push_back(entry.id);
     }
   }
   for (const uint64_t id : ids) {
-    Place& place = *ring.find(id);
+    RingEntry& entry = *ring.find(id);
     // A trainer that has lost only its connection may still be filling it, and will bring it back.
-    if (place.slot && !place.is_filling) {
-      if (!place.save || place.save->state() != State::kCommitted) {
-        place.slot->set_stamp(0);  // Its client must not take what is left for its save.
+    if (entry.slot && !entry.is_filling) {
+      if (!entry.save || entry.save->state() != State::kCommitted) {
+        entry.slot->set_stamp(0);  // Its client must not take what is left for its save.
       }
-      free_when_unused(place.slot);
+      free_when_unused(entry.slot);
     }
-    vacate(ring, place);
+    vacate(ring, entry);
     context_.descriptor_store.forget(id);
     // Freeing gigabytes takes long enough to be felt by every other rank's save.
-    being_freed_ += place.capacity;
-    context_.allocators.submit([this, &loop = context_.loop, slot = std::move(place.slot),
-                                size = place.capacity]() mutable {
+    being_freed_ += entry.capacity;
+    context_.allocators.submit([this, &loop = context_.loop, slot = std::move(entry.slot),
+                                size = entry.capacity]() mutable {
       slot = nullptr;
-      insist([&] {
+      retry_on_exhaustion([&] {
         loop.post([this, size] {
           being_freed_ -= size;
           context_.slots_changed.notify();
         });
       });
     });
-    std::erase_if(ring.places, [id](const Place& other) { return other.id == id; });
+    std::erase_if(ring.entries, [id](const RingEntry& other) { return other.id == id; });
   }
   if (!ids.empty()) {
     publish_gauges();
@@ -351,9 +355,9 @@ void SlotPool::orphan(SlotRing& ring) {
   const StagedSave* const newest = ring.newest();
   ring.is_unwanted =
       ring.is_unwanted || newest == nullptr || newest->destination.as<FileDestination>() != nullptr;
-  drop_if(ring, [&](const Place& place) {
-    const bool is_needed = (place.save && place.save->is_busy()) || ring.is_only_copy(place);
-    return place.is_filling || (ring.is_unwanted && !is_needed);
+  drop_if(ring, [&](const RingEntry& entry) {
+    const bool is_needed = (entry.save && entry.save->is_busy()) || ring.is_only_copy(entry);
+    return entry.is_filling || (ring.is_unwanted && !is_needed);
   });
   publish_gauges();
 }
@@ -371,12 +375,13 @@ void SlotPool::reclaim(Duration lifetime) {
     if (ring->is_unwanted || has_succeeded(*ring) ||
         context_.clock.now() - ring->idle_since >= lifetime ||
         (ring->holder == Holder::kNobody && orphans > kMaxOrphanedRings)) {
-      drop_if(*ring,
-              [&](const Place& place) { return !place.is_busy() && !ring->is_only_copy(place); });
+      drop_if(*ring, [&](const RingEntry& entry) {
+        return !entry.is_busy() && !ring->is_only_copy(entry);
+      });
     }
   }
   std::erase_if(rings_,
-                [](const Ring& ring) { return ring->places.empty() && ring.use_count() == 1; });
+                [](const Ring& ring) { return ring->entries.empty() && ring.use_count() == 1; });
   relieve_pressure();
 }
 
@@ -405,7 +410,7 @@ void SlotPool::relieve_pressure() {
   if (free >= Bytes{margin.count / 2}) {
     return;
   }
-  for (const Victim& victim : spare_slots(nullptr, Need::kFirst)) {
+  for (const Victim& victim : spare_slots(nullptr, Need::kFirstSlot)) {
     if (free + being_freed_ < margin) {
       log::warning("freeing a slot of {}, since only {} of memory is free", victim.capacity, free);
       drop(*victim.ring, victim.id);
@@ -416,15 +421,15 @@ void SlotPool::relieve_pressure() {
 std::vector<std::shared_ptr<StagedSave>> SlotPool::unwritten() const {
   std::vector<std::shared_ptr<StagedSave>> saves;
   for (const Ring& ring : rings_) {
-    for (const Place& place : ring->places) {
-      if (!place.save || !place.save->is_due) {
+    for (const RingEntry& entry : ring->entries) {
+      if (!entry.save || !entry.save->is_due) {
         continue;
       }
-      const bool failed_unheard = ring->holder == Holder::kSession &&
-                                  place.save->state() == State::kFailed &&
-                                  !place.save->was_reported && ring->newest() == place.save.get();
-      if (ring->is_only_copy(place) || failed_unheard) {
-        saves.push_back(place.save);
+      const bool failed_unreported =
+          ring->holder == Holder::kSession && entry.save->state() == State::kFailed &&
+          !entry.save->was_reported && ring->newest() == entry.save.get();
+      if (ring->is_only_copy(entry) || failed_unreported) {
+        saves.push_back(entry.save);
       }
     }
   }
@@ -437,9 +442,9 @@ void SlotPool::publish_gauges() {
   double orphaned = 0;
   double replicas = 0;
   for (const Ring& ring : rings_) {
-    for (const Place& place : ring->places) {
-      const double size = place.slot ? static_cast<double>(place.capacity.count) : 0;
-      (place.slot && place.slot->lock_refusal.empty() ? locked : unlocked) += size;
+    for (const RingEntry& entry : ring->entries) {
+      const double size = entry.slot ? static_cast<double>(entry.capacity.count) : 0;
+      (entry.slot && entry.slot->lock_refusal.empty() ? locked : unlocked) += size;
       orphaned += ring->holder == Holder::kNobody ? size : 0;
       replicas += ring->holder == Holder::kOtherHost ? size : 0;
     }

@@ -22,7 +22,7 @@ class SlotPool {
   Ring add_ring(uint32_t rank, SlotRing::Holder holder);
   [[nodiscard]] const std::list<Ring>& rings() const { return rings_; }
   /// Moves into `ring` the slots that dead jobs left for its rank in the directory with that key.
-  void inherit(SlotRing& ring, const std::string& directory_key);
+  void inherit(SlotRing& ring, const std::string& directory_identity);
 
   struct Offer {
     enum class Kind : uint8_t {
@@ -45,12 +45,12 @@ class SlotPool {
   /// Brings the ring up to `limit` slots of `size`, as far as there is plenty of room.
   void reserve(const Ring& ring, Bytes size, size_t limit);
   /// Takes in an earlier stager's slot, whatever the budget: the memory exists already.
-  Place& adopt(SlotRing& ring, std::shared_ptr<const Slot> slot);
+  RingEntry& adopt(SlotRing& ring, std::shared_ptr<const Slot> slot);
   /// Moves the slot with that id into `ring`, from whichever ring has it. Null if none does.
-  Place* move_into(SlotRing& ring, uint64_t id);
+  RingEntry* move_into(SlotRing& ring, uint64_t id);
 
   /// Frees those slots. Work that is under way on one runs to its end first.
-  void drop_if(SlotRing& ring, const std::function<bool(const Place&)>& doomed);
+  void drop_if(SlotRing& ring, const std::function<bool(const RingEntry&)>& should_drop);
   /// Keeps the ring's saves for a restart, and frees the rest.
   void orphan(SlotRing& ring);
   /// Frees the rings that no restart will want, and those that have been idle for `lifetime`. If
@@ -63,7 +63,7 @@ class SlotPool {
 
  private:
   /// How much a ring's wish for memory counts.
-  enum class Need : uint8_t { kAhead, kAnother, kFirst };
+  enum class Need : uint8_t { kAheadOfUse, kAnotherSlot, kFirstSlot };
   struct Victim {
     SlotRing* ring;
     uint64_t id;
@@ -73,9 +73,9 @@ class SlotPool {
   [[nodiscard]] Bytes used() const;
   [[nodiscard]] Bytes capacity_for(Bytes size) const;
   [[nodiscard]] Bytes shortfall(Bytes capacity, Need need) const;
-  [[nodiscard]] std::vector<Victim> spare_slots(const SlotRing* asker, Need need) const;
-  [[nodiscard]] std::optional<std::vector<Victim>> find_room(const SlotRing& asker, Bytes capacity,
-                                                             Need need) const;
+  [[nodiscard]] std::vector<Victim> spare_slots(const SlotRing* requester, Need need) const;
+  [[nodiscard]] std::optional<std::vector<Victim>> find_room(const SlotRing& requester,
+                                                             Bytes capacity, Need need) const;
   [[nodiscard]] std::string why_no_room(SlotRing& ring, Bytes size) const;
   void grow(const Ring& ring, Bytes capacity, const std::vector<Victim>& victims);
   void make_when_freed(const Ring& ring, uint64_t id, Bytes capacity);

@@ -9,19 +9,19 @@ namespace {
 using Replica = StagedSave::Replica;
 using State = StagedSave::State;
 
-bool is_writing(const Place& place) { return place.save && place.save->is_queued(); }
+bool is_writing(const RingEntry& entry) { return entry.save && entry.save->is_queued(); }
 
 }  // namespace
 
-SlotRing::Worth SlotRing::worth(const Place& place) const {
-  if (!place.save) {
-    return Worth::kEmpty;
+SlotRing::OverwriteCost SlotRing::overwrite_cost(const RingEntry& entry) const {
+  if (!entry.save) {
+    return OverwriteCost::kEmpty;
   }
-  const StagedSave& save = *place.save;
+  const StagedSave& save = *entry.save;
   bool is_newest = true;
   bool has_complete_successor = false;
   bool has_replicated_successor = false;
-  for (const Place& other : places) {
+  for (const RingEntry& other : entries) {
     if (other.save && other.save->info.saved_at > save.info.saved_at) {
       is_newest = false;
       has_replicated_successor = has_replicated_successor || other.save->replica == Replica::kSent;
@@ -31,64 +31,66 @@ SlotRing::Worth SlotRing::worth(const Place& place) const {
     }
   }
   if (save.state() == State::kHeld && save.is_due && save.is_milestone()) {
-    return Worth::kLast;
+    return OverwriteCost::kEssential;
   }
   if (has_complete_successor && !save.is_stored() && save.replica == Replica::kSending) {
-    return Worth::kReplicated;
+    return OverwriteCost::kReplicated;
   }
   if (has_complete_successor || (!is_newest && (save.is_stored() || save.has_ended())) ||
       (save.has_ended() && save.destination.as<FileDestination>() != nullptr)) {
-    return Worth::kSpare;
+    return OverwriteCost::kSpare;
   }
   if (is_newest || save.is_complete) {
-    return Worth::kLast;
+    return OverwriteCost::kEssential;
   }
-  return save.replica == Replica::kNone || has_replicated_successor ? Worth::kUnproven
-                                                                    : Worth::kReplicated;
+  return save.replica == Replica::kNone || has_replicated_successor ? OverwriteCost::kUnproven
+                                                                    : OverwriteCost::kReplicated;
 }
 
-bool SlotRing::is_only_copy(const Place& place) const {
+bool SlotRing::is_only_copy(const RingEntry& entry) const {
   // A replica becomes due when its host is lost.
-  return place.save && place.save->state() == State::kHeld && worth(place) > Worth::kSpare &&
-         (holder != Holder::kOtherHost || place.save->is_due);
+  return entry.save && entry.save->state() == State::kHeld &&
+         overwrite_cost(entry) > OverwriteCost::kSpare &&
+         (holder != Holder::kOtherHost || entry.save->is_due);
 }
 
 SlotRing::Move SlotRing::next_move(Bytes size, size_t limit,
                                    const std::function<bool()>& can_grow) const {
   using enum Move::Kind;
-  const auto cost = [&](const Place& place) {
-    const Worth lost = worth(place);
-    const bool is_held = place.save && place.save->state() == State::kHeld;
-    return std::tuple(place.is_busy(), std::max(lost, Worth::kSpare),
-                      lost == Worth::kLast && is_held, place.capacity < size, lost,
-                      place.save ? place.save->info.saved_at : 0);
+  const auto cost = [&](const RingEntry& entry) {
+    const OverwriteCost lost = overwrite_cost(entry);
+    const bool is_held = entry.save && entry.save->state() == State::kHeld;
+    return std::tuple(entry.is_busy(), std::max(lost, OverwriteCost::kSpare),
+                      lost == OverwriteCost::kEssential && is_held, entry.capacity < size, lost,
+                      entry.save ? entry.save->info.saved_at : 0);
   };
-  const auto cheapest = std::ranges::min_element(places, {}, cost);
-  const auto index = static_cast<size_t>(cheapest - places.begin());
-  const bool any_idle = cheapest != places.end() && !cheapest->is_busy();
-  const Worth lost = any_idle ? worth(*cheapest) : Worth::kLast;
+  const auto cheapest = std::ranges::min_element(entries, {}, cost);
+  const auto index = static_cast<size_t>(cheapest - entries.begin());
+  const bool any_idle = cheapest != entries.end() && !cheapest->is_busy();
+  const OverwriteCost lost = any_idle ? overwrite_cost(*cheapest) : OverwriteCost::kEssential;
 
-  if (lost <= Worth::kSpare) {
+  if (lost <= OverwriteCost::kSpare) {
     return {kTake, index};
   }
-  if (std::ranges::any_of(places, [](const Place& place) { return !place.slot; })) {
+  if (std::ranges::any_of(entries, [](const RingEntry& entry) { return !entry.slot; })) {
     return {kWait};
   }
   // A slow peer may cost one more slot, but never a wait.
-  if (places.size() < limit + (lost == Worth::kReplicated ? 1 : 0) && can_grow()) {
+  if (entries.size() < limit + (lost == OverwriteCost::kReplicated ? 1 : 0) && can_grow()) {
     return {kGrow};
   }
-  if (lost <= Worth::kReplicated) {
+  if (lost <= OverwriteCost::kReplicated) {
     return {kTake, index};
   }
-  if (std::ranges::any_of(places, &Place::is_busy)) {
-    const bool only_storage = std::ranges::none_of(places, [&](const Place& place) {
-      return place.is_busy() && !is_writing(place) && worth(place) != Worth::kLast;
+  if (std::ranges::any_of(entries, &RingEntry::is_busy)) {
+    const bool only_storage = std::ranges::none_of(entries, [&](const RingEntry& entry) {
+      return entry.is_busy() && !is_writing(entry) &&
+             overwrite_cost(entry) != OverwriteCost::kEssential;
     });
-    return {only_storage && std::ranges::any_of(places, is_writing) ? kWaitForStorage : kWait};
+    return {only_storage && std::ranges::any_of(entries, is_writing) ? kWaitForStorage : kWait};
   }
   // This rank has run ahead of the others. Waiting for them could deadlock the job.
-  if (limit > 1 && places.size() == limit && can_grow()) {
+  if (limit > 1 && entries.size() == limit && can_grow()) {
     return {kGrow};
   }
   if (!any_idle) {
@@ -97,25 +99,25 @@ SlotRing::Move SlotRing::next_move(Bytes size, size_t limit,
   return {cheapest->save->state() == State::kHeld ? kFlush : kTake, index};
 }
 
-Place* SlotRing::find(uint64_t id) {
-  const auto found = std::ranges::find(places, id, &Place::id);
-  return found == places.end() ? nullptr : &*found;
+RingEntry* SlotRing::find(uint64_t id) {
+  const auto found = std::ranges::find(entries, id, &RingEntry::id);
+  return found == entries.end() ? nullptr : &*found;
 }
 
 const StagedSave* SlotRing::newest() const {
   const StagedSave* found = nullptr;
-  for (const Place& place : places) {
-    if (place.save && (found == nullptr || place.save->info.saved_at > found->info.saved_at)) {
-      found = place.save.get();
+  for (const RingEntry& entry : entries) {
+    if (entry.save && (found == nullptr || entry.save->info.saved_at > found->info.saved_at)) {
+      found = entry.save.get();
     }
   }
   return found;
 }
 
 void SlotRing::note_commits() {
-  for (const Place& place : places) {
-    if (place.save && place.save->state() == State::kCommitted) {
-      committed_at = std::max(committed_at, place.save->info.saved_at);
+  for (const RingEntry& entry : entries) {
+    if (entry.save && entry.save->state() == State::kCommitted) {
+      committed_at = std::max(committed_at, entry.save->info.saved_at);
     }
   }
 }

@@ -10,7 +10,7 @@
 namespace stoker::checkpoint {
 
 /// One slot of a ring, and what it is used for.
-struct Place {
+struct RingEntry {
   uint64_t id = 0;
   Bytes capacity;
   std::shared_ptr<const Slot> slot = {};  ///< Null while it is being made.
@@ -24,12 +24,12 @@ struct Place {
 /// which to give up next, so that a kill in mid-copy costs nothing. Not thread-safe.
 struct SlotRing {
   /// What is lost by overwriting a place.
-  enum class Worth : uint8_t {
+  enum class OverwriteCost : uint8_t {
     kEmpty,
     kSpare,       ///< A newer save or storage makes it needless.
     kUnproven,    ///< It is in memory only, and other ranks may have nothing newer.
     kReplicated,  ///< It is on its way to the peer, or the last there, which others may need.
-    kLast,        ///< It is the newest, the newest that every rank has, or an unwritten milestone.
+    kEssential,   ///< It is the newest, the newest that every rank has, or an unwritten milestone.
   };
 
   struct Move {
@@ -42,7 +42,7 @@ struct SlotRing {
       kNoRoom,
     };
     Kind kind = Kind::kNoRoom;
-    size_t place = 0;
+    size_t index = 0;
   };
 
   enum class Holder : uint8_t {
@@ -51,20 +51,20 @@ struct SlotRing {
     kOtherHost,  ///< It holds replicas.
   };
 
-  [[nodiscard]] Worth worth(const Place& place) const;
+  [[nodiscard]] OverwriteCost overwrite_cost(const RingEntry& entry) const;
   /// Whether freeing the place would lose a step that storage lacks and nothing has replaced.
-  [[nodiscard]] bool is_only_copy(const Place& place) const;
+  [[nodiscard]] bool is_only_copy(const RingEntry& entry) const;
   /// The next thing to do for a save of `size`, in a ring that should have `limit` places at most.
   /// `can_grow` is asked only if that matters.
   [[nodiscard]] Move next_move(Bytes size, size_t limit,
                                const std::function<bool()>& can_grow) const;
-  Place* find(uint64_t id);
+  RingEntry* find(uint64_t id);
   /// Null if it holds no save.
   [[nodiscard]] const StagedSave* newest() const;
   /// Brings `committed_at` up to date.
   void note_commits();
 
-  std::vector<Place> places;
+  std::vector<RingEntry> entries;
   uint32_t rank = 0;
   Holder holder = Holder::kSession;
   /// When its job went, or its host was last heard from.

@@ -15,15 +15,15 @@ namespace {
 
 /// A host speaks every second.
 constexpr Duration kSenderSilenceAllowed = 5s;
-constexpr Duration kTendPeriod = 500ms;
+constexpr Duration kHostCheckPeriod = 500ms;
 
-bool is_ahead_of_storage(const Place& place) {
-  return place.save && place.save->state() == StagedSave::State::kHeld;
+bool is_ahead_of_storage(const RingEntry& entry) {
+  return entry.save && entry.save->state() == StagedSave::State::kHeld;
 }
 
 /// Returns whether storage now has that save, or a later one.
-Result<bool> write_for_its_host(const Destination& destination, const PartName& part,
-                                const PartSource& source, host::Counter& written) {
+Result<bool> store_replica(const Destination& destination, const PartName& part,
+                           const PartSource& source, host::Counter& written) {
   StepStore& store = destination.store();
   STOKER_ASSIGN(const Listing listing,
                 list_directory(store.files(), store.path(), StepNames::kOwn));
@@ -44,7 +44,7 @@ Result<bool> write_for_its_host(const Destination& destination, const PartName& 
   return status.state != CommitStatus::State::kWaiting;
 }
 
-void conclude_rescue(StagedSave& save, const Result<bool>& stored) {
+void finish_replica_write(StagedSave& save, const Result<bool>& stored) {
   if (stored) {
     save.finish_write();
     if (*stored) {
@@ -69,7 +69,7 @@ void conclude_rescue(StagedSave& save, const Result<bool>& stored) {
 
 ReplicaHolder::ReplicaHolder(StagerContext& context, SlotPool& pool, uint64_t origin)
     : context_(context), pool_(pool), origin_(origin) {
-  context.loop.every(kTendPeriod, [this] { tend(); });
+  context.loop.every(kHostCheckPeriod, [this] { check_hosts(); });
 }
 
 void ReplicaHolder::serve(const rpc::Call<schema::StagerReplicate>& call) {
@@ -93,19 +93,19 @@ Result<uint64_t> ReplicaHolder::receive(const rpc::Call<schema::StagerReplicate>
   std::vector<Fd> none;
   STOKER_ASSIGN(DirectoryView directory, read_view(seal.getTarget().getDirectory(), none));
   // The other host's key means nothing here, and the peer uses credentials of its own.
-  directory = {.path = directory.path, .key = "replica", .modes = directory.modes};
+  directory = {.path = directory.path, .identity = "replica", .modes = directory.modes};
   STOKER_ASSIGN(auto save, read_snapshot(context_, call.request().getSnapshot(), directory,
                                          Claim::Holder::kPeer));
-  Source& source = sources_[{directory.path, seal.getDirectoryId(), save->rank}];
-  if (!source.ring) {
-    source.ring = pool_.add_ring(save->rank, SlotRing::Holder::kOtherHost);
+  RemoteRing& remote = remote_rings_[{directory.path, seal.getDirectoryId(), save->rank}];
+  if (!remote.ring) {
+    remote.ring = pool_.add_ring(save->rank, SlotRing::Holder::kOtherHost);
   }
-  hear(source, call.peer().session);
-  if (source.arrival && source.arrival->is_whole()) {
+  note_contact(remote, call.peer().session);
+  if (remote.incoming && remote.incoming->is_whole()) {
     return 0U;  // Its slot is being checked.
   }
-  source.arrival.reset();
-  STOKER_ASSIGN(auto slot, pool_.acquire_for_replica(source.ring, size + Slot::kStampSize));
+  remote.incoming.reset();
+  STOKER_ASSIGN(auto slot, pool_.acquire_for_replica(remote.ring, size + Slot::kStampSize));
   if (!slot) {
     return 0U;
   }
@@ -116,46 +116,46 @@ Result<uint64_t> ReplicaHolder::receive(const rpc::Call<schema::StagerReplicate>
     return fail(Code::kInvalidArgument, "a replica of {} has a plan for {}", size,
                 save->image()->size());
   }
-  source.arrival = {random_u64() | 1U, std::move(save), call.request().getFileChecksum()};
-  return source.arrival->ticket;
+  remote.incoming = {random_u64() | 1U, std::move(save), call.request().getFileChecksum()};
+  return remote.incoming->ticket;
 }
 
 void ReplicaHolder::serve(const rpc::Call<schema::StagerAppend>& call) {
-  const auto found = std::ranges::find_if(sources_, [&](const auto& entry) {
-    return entry.second.arrival && entry.second.arrival->ticket == call.request().getTicket();
+  const auto found = std::ranges::find_if(remote_rings_, [&](const auto& entry) {
+    return entry.second.incoming && entry.second.incoming->ticket == call.request().getTicket();
   });
-  if (found == sources_.end()) {
+  if (found == remote_rings_.end()) {
     call.fail(fail(Code::kNotFound, "the peer has given that replica up"));
     return;
   }
-  Arrival& arrival = *found->second.arrival;
-  const std::shared_ptr<Image> image = arrival.save->image();
+  IncomingReplica& incoming = *found->second.incoming;
+  const std::shared_ptr<Image> image = incoming.save->image();
   const ByteView bytes = bytes_of(rpc::view(call.request().getBytes()));
-  if (bytes.empty() || call.request().getOffset() != arrival.received ||
-      bytes.size() > image->size().count - arrival.received) {
+  if (bytes.empty() || call.request().getOffset() != incoming.received ||
+      bytes.size() > image->size().count - incoming.received) {
     call.fail(fail(Code::kInvalidArgument, "a piece of a replica is out of place"));
     return;
   }
-  std::copy_n(bytes.data(), bytes.size(), image->slot().memory.data() + arrival.received);
-  arrival.received += bytes.size();
-  found->second.heard = context_.clock.now();
-  if (!arrival.is_whole()) {
+  std::copy_n(bytes.data(), bytes.size(), image->slot().memory.data() + incoming.received);
+  incoming.received += bytes.size();
+  found->second.last_contact = context_.clock.now();
+  if (!incoming.is_whole()) {
     call.reply();
     return;
   }
-  arrival.save->examine([this, key = found->first, call] { accept(key, call); });
+  incoming.save->frame_and_scan([this, ring_id = found->first, call] { accept(ring_id, call); });
 }
 
-void ReplicaHolder::accept(const Key& key, const rpc::Call<schema::StagerAppend>& call) {
-  Source& source = sources_.at(key);
-  const Arrival arrival = *std::exchange(source.arrival, std::nullopt);
-  Place* const place = source.ring->find(arrival.save->image()->slot().id);
-  if (place == nullptr) {
+void ReplicaHolder::accept(const RingId& ring_id, const rpc::Call<schema::StagerAppend>& call) {
+  RemoteRing& remote = remote_rings_.at(ring_id);
+  const IncomingReplica incoming = *std::exchange(remote.incoming, std::nullopt);
+  RingEntry* const entry = remote.ring->find(incoming.save->image()->slot().id);
+  if (entry == nullptr) {
     call.fail(fail(Code::kOutOfMemory, "the peer needed the replica's memory"));
-  } else if (arrival.save->image()->file_crc() != arrival.file_crc) {
+  } else if (incoming.save->image()->file_crc() != incoming.file_crc) {
     call.fail(fail(Code::kCorrupt, "the replica failed its checksum"));
   } else {
-    place->save = arrival.save;
+    entry->save = incoming.save;
     call.reply();
   }
 }
@@ -169,94 +169,96 @@ void ReplicaHolder::serve(const rpc::Call<schema::StagerSync>& call) {
   rpc::Outgoing<schema::StagerSync::Reply> reply;
   auto newest = reply->initNewest(rings.size());
   for (unsigned i = 0; i < rings.size(); ++i) {
-    const auto found = sources_.find(
+    const auto found = remote_rings_.find(
         {rpc::view(rings[i].getDirectory()), rings[i].getDirectoryId(), rings[i].getRank()});
-    if (found == sources_.end()) {
+    if (found == remote_rings_.end()) {
       continue;
     }
-    Source& source = found->second;
-    hear(source, call.peer().session);
-    source.kept_for = call.peer().session;
-    source.listed_in = call.id();
-    for (const Place& place : source.ring->places) {
-      if (place.save) {
-        newest.set(i, std::max(newest[i], place.save->info.saved_at));
+    RemoteRing& remote = found->second;
+    note_contact(remote, call.peer().session);
+    remote.kept_for = call.peer().session;
+    remote.listed_in = call.id();
+    for (const RingEntry& entry : remote.ring->entries) {
+      if (entry.save) {
+        newest.set(i, std::max(newest[i], entry.save->info.saved_at));
       }
-      if (is_ahead_of_storage(place) && place.save->info.saved_at <= rings[i].getCommittedAt()) {
-        place.save->find_committed();
+      if (is_ahead_of_storage(entry) && entry.save->info.saved_at <= rings[i].getCommittedAt()) {
+        entry.save->find_committed();
       }
     }
   }
   // A host that has replaced a lost one speaks in another session, and drops nothing of that one's.
-  for (auto& [key, source] : sources_) {
-    if (source.kept_for == call.peer().session && source.listed_in != call.id()) {
-      source.kept_for = {};
-      pool_.drop_if(*source.ring, [](const Place&) { return true; });
+  for (auto& [ring_id, remote] : remote_rings_) {
+    if (remote.kept_for == call.peer().session && remote.listed_in != call.id()) {
+      remote.kept_for = {};
+      pool_.drop_if(*remote.ring, [](const RingEntry&) { return true; });
     }
   }
   call.reply(std::move(reply));
-  tend();
+  check_hosts();
 }
 
-void ReplicaHolder::hear(Source& source, rpc::SessionId session) {
-  source.session = session;
-  source.heard = source.ring->idle_since = context_.clock.now();
+void ReplicaHolder::note_contact(RemoteRing& remote, rpc::SessionId session) {
+  remote.session = session;
+  remote.last_contact = remote.ring->idle_since = context_.clock.now();
 }
 
 void ReplicaHolder::end_session(rpc::SessionId session) {
-  for (auto& [key, source] : sources_) {
-    if (source.session == session) {
-      source.heard = {};
+  for (auto& [ring_id, remote] : remote_rings_) {
+    if (remote.session == session) {
+      remote.last_contact = {};
     }
   }
-  tend();
+  check_hosts();
 }
 
-void ReplicaHolder::settle(const Path& directory, std::function<void()> done) {
-  settling_.push_back({directory, context_.clock.now(), std::move(done)});
-  tend();
+void ReplicaHolder::await_hosts(const Path& directory, std::function<void()> done) {
+  waiters_.push_back({directory, context_.clock.now(), std::move(done)});
+  check_hosts();
 }
 
-void ReplicaHolder::tend() {
+void ReplicaHolder::check_hosts() {
   std::vector<std::shared_ptr<StagedSave>> stranded;
-  for (auto& [key, source] : sources_) {
-    const bool is_lost = context_.clock.now() - source.heard > kSenderSilenceAllowed;
-    for (const Place& place : source.ring->places) {
-      if (is_lost && is_ahead_of_storage(place)) {
-        stranded.push_back(place.save);
+  for (auto& [ring_id, remote] : remote_rings_) {
+    const bool is_lost = context_.clock.now() - remote.last_contact > kSenderSilenceAllowed;
+    for (const RingEntry& entry : remote.ring->entries) {
+      if (is_lost && is_ahead_of_storage(entry)) {
+        stranded.push_back(entry.save);
       }
     }
   }
   // Newest first, since the others are not needed if that commits.
   std::ranges::sort(stranded, std::greater(), [](const auto& save) { return save->info.saved_at; });
   for (const auto& save : stranded) {
-    rescue(save);
+    write_for_lost_host(save);
   }
-  std::erase_if(sources_, [](const auto& entry) {
-    const Source& source = entry.second;
-    return source.ring->places.empty() && !(source.arrival && source.arrival->is_whole()) &&
-           !source.ring->growth_failure;
+  std::erase_if(remote_rings_, [](const auto& entry) {
+    const RemoteRing& remote = entry.second;
+    return remote.ring->entries.empty() && !(remote.incoming && remote.incoming->is_whole()) &&
+           !remote.ring->growth_failure;
   });
 
-  for (Settling& waiting : std::exchange(settling_, {})) {
-    const bool is_in_doubt = std::ranges::any_of(sources_, [&](const auto& entry) {
-      return entry.first.directory == waiting.directory && entry.second.heard < waiting.since &&
-             std::ranges::any_of(entry.second.ring->places, is_ahead_of_storage);
+  for (Waiter& waiting : std::exchange(waiters_, {})) {
+    const bool is_in_doubt = std::ranges::any_of(remote_rings_, [&](const auto& entry) {
+      return entry.first.directory == waiting.directory &&
+             entry.second.last_contact < waiting.since &&
+             std::ranges::any_of(entry.second.ring->entries, is_ahead_of_storage);
     });
-    is_in_doubt ? settling_.push_back(std::move(waiting)) : waiting.done();
+    is_in_doubt ? waiters_.push_back(std::move(waiting)) : waiting.done();
   }
 }
 
-void ReplicaHolder::rescue(const std::shared_ptr<StagedSave>& save) {
+void ReplicaHolder::write_for_lost_host(const std::shared_ptr<StagedSave>& save) {
   save->is_due = true;
   context_.queues.submit(
       save->destination.store().queue(),
       [&context = context_, save, source = *save->start_write(), destination = save->destination,
        part = save->part(Author::kPeer)] {
         const Result<bool> stored = catching([&] {
-          return write_for_its_host(destination, part, source, context.metrics.replicas_rescued);
+          return store_replica(destination, part, source, context.metrics.replicas_rescued);
         });
-        insist([&] { context.loop.post([save, stored] { conclude_rescue(*save, stored); }); });
+        retry_on_exhaustion(
+            [&] { context.loop.post([save, stored] { finish_replica_write(*save, stored); }); });
       });
 }
 

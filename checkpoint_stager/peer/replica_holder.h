@@ -22,17 +22,17 @@ class ReplicaHolder {
 
   /// Calls `done` once each host with replicas for the directory that are ahead of storage has
   /// been heard from, or else their writes have been queued.
-  void settle(const Path& directory, std::function<void()> done);
+  void await_hosts(const Path& directory, std::function<void()> done);
 
  private:
-  struct Key {
+  struct RingId {
     Path directory;
     std::string directory_id;
     uint32_t rank = 0;
 
-    auto operator<=>(const Key&) const = default;
+    auto operator<=>(const RingId&) const = default;
   };
-  struct Arrival {
+  struct IncomingReplica {
     uint64_t ticket = 0;
     std::shared_ptr<StagedSave> save;
     uint32_t file_crc = 0;
@@ -41,32 +41,32 @@ class ReplicaHolder {
     [[nodiscard]] bool is_whole() const { return received == save->image()->size().count; }
   };
   /// Where one ring's replicas come from.
-  struct Source {
+  struct RemoteRing {
     SlotPool::Ring ring;
     rpc::SessionId session{};
-    Instant heard;
+    Instant last_contact;
     /// The session whose syncs decide whether it stays, and the last of them to list it.
     rpc::SessionId kept_for{};
     rpc::RequestId listed_in{};
-    std::optional<Arrival> arrival = {};
+    std::optional<IncomingReplica> incoming = {};
   };
-  struct Settling {
+  struct Waiter {
     Path directory;
     Instant since;
     std::function<void()> done;
   };
 
   Result<uint64_t> receive(const rpc::Call<schema::StagerReplicate>& call);
-  void accept(const Key& key, const rpc::Call<schema::StagerAppend>& call);
-  void hear(Source& source, rpc::SessionId session);
-  void tend();
-  void rescue(const std::shared_ptr<StagedSave>& save);
+  void accept(const RingId& ring_id, const rpc::Call<schema::StagerAppend>& call);
+  void note_contact(RemoteRing& remote, rpc::SessionId session);
+  void check_hosts();
+  void write_for_lost_host(const std::shared_ptr<StagedSave>& save);
 
   StagerContext& context_;
   SlotPool& pool_;
   const uint64_t origin_;
-  std::map<Key, Source> sources_;
-  std::vector<Settling> settling_;
+  std::map<RingId, RemoteRing> remote_rings_;
+  std::vector<Waiter> waiters_;
 };
 
 }  // namespace stoker::checkpoint

@@ -53,9 +53,9 @@ void ReplicaSender::set_peer(const std::optional<rpc::ChannelOptions>& peer) {
   }
   for (const SlotPool::Ring& ring : pool_.rings()) {
     ring->replicated_at = 0;
-    for (const Place& place : ring->places) {
-      if (place.save) {
-        place.save->replica = Replica::kNone;
+    for (const RingEntry& entry : ring->entries) {
+      if (entry.save) {
+        entry.save->replica = Replica::kNone;
       }
     }
   }
@@ -81,51 +81,51 @@ void ReplicaSender::advance() {
   }
   std::map<std::string, std::vector<std::pair<SlotPool::Ring, std::shared_ptr<StagedSave>>>> held;
   for (const SlotPool::Ring& ring : pool_.rings()) {
-    for (const Place& place : ring->places) {
-      if (place.save && !directory_id_of(*ring, *place.save).empty()) {
-        held[place.save->destination.store().key()].emplace_back(ring, place.save);
+    for (const RingEntry& entry : ring->entries) {
+      if (entry.save && !directory_id_of(*ring, *entry.save).empty()) {
+        held[entry.save->destination.store().identity()].emplace_back(ring, entry.save);
       }
     }
   }
-  std::erase_if(streams_, [&](const auto& stream) { return !held.contains(stream.first); });
+  std::erase_if(schedules_, [&](const auto& schedule) { return !held.contains(schedule.first); });
   for (const auto& [directory, saves] : held) {
-    advance(streams_[directory], saves);
+    advance(schedules_[directory], saves);
   }
 }
 
 void ReplicaSender::advance(
-    Stream& stream,
+    Schedule& schedule,
     const std::vector<std::pair<SlotPool::Ring, std::shared_ptr<StagedSave>>>& held) {
   const Instant now = context_.clock.now();
-  if (now < stream.not_before) {
+  if (now < schedule.not_before) {
     return;
   }
-  const auto is_due = [&](const auto& one) {
-    return one.second->info.same_save(stream.round) && one.second->replica != Replica::kSent;
+  const auto is_unsent = [&](const auto& one) {
+    return one.second->info.same_save(schedule.round) && one.second->replica != Replica::kSent;
   };
-  if (std::ranges::none_of(held, is_due)) {
+  if (std::ranges::none_of(held, is_unsent)) {
     const StagedSave& newest = *std::ranges::max(held, {}, [](const auto& one) {
                                   return one.second->info.saved_at;
                                 }).second;
-    const bool same_attempt = newest.info.attempt == stream.round.attempt;
-    if (std::exchange(stream.is_sending, false)) {
+    const bool same_attempt = newest.info.attempt == schedule.round.attempt;
+    if (std::exchange(schedule.is_sending, false)) {
       const uint64_t behind =
-          newest.info.sequence - std::min(newest.info.sequence, stream.round.sequence);
-      stream.took = now - stream.began;
-      stream.stride = same_attempt ? std::bit_ceil(behind + 1) : 1;
+          newest.info.sequence - std::min(newest.info.sequence, schedule.round.sequence);
+      schedule.took = now - schedule.began;
+      schedule.stride = same_attempt ? std::bit_ceil(behind + 1) : 1;
     }
     // Once saves have paused, there is time for the newest whatever its number.
-    const bool has_paused = now - newest.sealed_at > std::max<Duration>(2 * stream.took, 1s);
-    if (newest.info.same_save(stream.round) ||
-        (same_attempt && newest.info.sequence % stream.stride != 0 && !has_paused)) {
+    const bool has_paused = now - newest.sealed_at > std::max<Duration>(2 * schedule.took, 1s);
+    if (newest.info.same_save(schedule.round) ||
+        (same_attempt && newest.info.sequence % schedule.stride != 0 && !has_paused)) {
       return;
     }
-    stream.round = newest.info;
+    schedule.round = newest.info;
   }
   for (const auto& [ring, save] : held) {
-    if (save->info.same_save(stream.round) && save->replica == Replica::kNone &&
-        save->image()->is_examined()) {
-      stream.began = std::exchange(stream.is_sending, true) ? stream.began : now;
+    if (save->info.same_save(schedule.round) && save->replica == Replica::kNone &&
+        save->image()->is_scanned()) {
+      schedule.began = std::exchange(schedule.is_sending, true) ? schedule.began : now;
       save->replica = Replica::kSending;
       ring->replicated_as = {save->destination.store().path(), directory_id_of(*ring, *save)};
       offer(transfers_.emplace_back(
@@ -150,12 +150,12 @@ void ReplicaSender::offer(const std::shared_ptr<Transfer>& transfer) {
     } else if (transfer->ticket = (*reply)->getTicket(); transfer->ticket == 0) {
       context_.loop.after(kAskAgain, [this, transfer] { offer(transfer); });
     } else {
-      pump();
+      send_pieces();
     }
   });
 }
 
-void ReplicaSender::pump() {
+void ReplicaSender::send_pieces() {
   while (pieces_in_flight_ < kPiecesInFlight && !is_pausing_) {
     const auto next = std::ranges::find_if(transfers_, [](const auto& transfer) {
       return transfer->ticket != 0 && transfer->sent < transfer->size;
@@ -167,7 +167,7 @@ void ReplicaSender::pump() {
       is_pausing_ = true;
       context_.loop.after(next_piece_ - now, [this] {
         is_pausing_ = false;
-        pump();
+        send_pieces();
       });
     } else {
       send_piece(std::shared_ptr(*next));
@@ -200,7 +200,7 @@ void ReplicaSender::send_piece(const std::shared_ptr<Transfer>& transfer) {
         if (!reply || is_last) {
           finish(transfer, reply ? Status() : reply.error());
         }
-        pump();
+        send_pieces();
       });
 }
 
@@ -220,7 +220,8 @@ void ReplicaSender::finish(const std::shared_ptr<Transfer>& transfer, const Stat
   }
   if (!outcome) {
     // Start again from what is newest by then.
-    streams_[save.destination.store().key()] = {.not_before = context_.clock.now() + kAfterFailure};
+    schedules_[save.destination.store().identity()] = {.not_before =
+                                                           context_.clock.now() + kAfterFailure};
     if (std::exchange(last_failure_, outcome.error().message) != outcome.error().message) {
       log::warning("{} was not replicated: {}", save.destination.path(), outcome.error().message);
     }
@@ -237,7 +238,7 @@ void ReplicaSender::sync() {
     if (const StagedSave* newest = ring->newest()) {
       ring->replicated_as = {newest->destination.store().path(), directory_id_of(*ring, *newest)};
     }
-    return !ring->places.empty() && !ring->replicated_as.directory_id.empty();
+    return !ring->entries.empty() && !ring->replicated_as.directory_id.empty();
   });
   rpc::Request<schema::StagerSync> request;
   request->setOrigin(origin_);
@@ -266,10 +267,10 @@ void ReplicaSender::sync() {
         continue;  // A copy has arrived since this was asked.
       }
       ring.replicated_at = newest;
-      for (const Place& place : ring.places) {
-        if (is_known && place.save && place.save->replica == Replica::kSent &&
-            place.save->info.saved_at > newest) {
-          place.save->replica =
+      for (const RingEntry& entry : ring.entries) {
+        if (is_known && entry.save && entry.save->replica == Replica::kSent &&
+            entry.save->info.saved_at > newest) {
+          entry.save->replica =
               Replica::kNone;  // The peer has been restarted, or needed the memory.
         }
       }

@@ -31,7 +31,7 @@ class ReplicaSender {
 
  private:
   /// The copies of one directory's saves.
-  struct Stream {
+  struct Schedule {
     SaveInfo round;
     uint64_t stride = 1;
     bool is_sending = false;
@@ -50,10 +50,10 @@ class ReplicaSender {
   void follow_slots();
   /// Starts what can now be started.
   void advance();
-  void advance(Stream& stream,
+  void advance(Schedule& schedule,
                const std::vector<std::pair<SlotPool::Ring, std::shared_ptr<StagedSave>>>& held);
   void offer(const std::shared_ptr<Transfer>& transfer);
-  void pump();
+  void send_pieces();
   void send_piece(const std::shared_ptr<Transfer>& transfer);
   void finish(const std::shared_ptr<Transfer>& transfer, const Status& outcome);
   void sync();
@@ -66,7 +66,7 @@ class ReplicaSender {
   SlotPool& pool_;
   const uint64_t origin_;
   Bytes rate_;
-  std::map<std::string, Stream> streams_;
+  std::map<std::string, Schedule> schedules_;
   std::list<std::shared_ptr<Transfer>> transfers_;
   unsigned pieces_in_flight_ = 0;
   Instant next_piece_;

@@ -56,13 +56,13 @@ void Attempt::leave(uint32_t rank, uint64_t next_sequence, bool has_died,
                            });
   }
   if (has_lost_a_rank_ && !is_live() && is_all_here()) {
-    retry_unheard_failure();
+    retry_unreported_failure();
   }
   flush_all();
 }
 
 // A job that has died will save nothing newer, so its last whole save is the only copy there is.
-void Attempt::retry_unheard_failure() {
+void Attempt::retry_unreported_failure() {
   const auto last = std::ranges::find_if(rounds_ | std::views::reverse, [](const auto& entry) {
     return !entry.second.saves.empty() && entry.second.saves.front()->is_complete;
   });
@@ -72,7 +72,7 @@ void Attempt::retry_unheard_failure() {
   Round& round = last->second;
   const auto can_retry = [&](const auto& save) {
     return save->state() == State::kFailed && save->image() && !save->is_queued() &&
-           may_pass(save->destination, round.refusal->error);
+           is_retryable(save->destination, round.refusal->error);
   };
   if (round.refusal && std::ranges::all_of(round.saves, can_retry)) {
     round.refusal.reset();
@@ -165,7 +165,7 @@ void Attempt::flush(uint64_t sequence) {
       behind_since_ = context_.clock.now();
     }
   }
-  if (storage_wait_.is_on()) {
+  if (storage_wait_.is_active()) {
     return;
   }
   for (const auto& save : round.saves) {
@@ -204,7 +204,7 @@ void Attempt::flush_all() {
 }
 
 void Attempt::retry_now() {
-  if (storage_wait_.is_on()) {
+  if (storage_wait_.is_active()) {
     storage_wait_.end();
     resume();
   }
@@ -214,7 +214,7 @@ bool Attempt::refresh_stores(const DirectoryView& view) {
   std::set<StepStore*> stores;
   for (const auto& [sequence, round] : rounds_) {
     for (const auto& save : round.saves) {
-      if (!save->has_ended() && save->destination.store().key() == view.key) {
+      if (!save->has_ended() && save->destination.store().identity() == view.identity) {
         stores.insert(&save->destination.store());
       }
     }
@@ -235,12 +235,12 @@ bool Attempt::has_unfinished_save() const {
 }
 
 bool Attempt::is_in_outage() const {
-  return storage_wait_.is_on() && storage_wait_.cause().code == Code::kOutage &&
+  return storage_wait_.is_active() && storage_wait_.cause().code == Code::kOutage &&
          has_unfinished_save();
 }
 
 std::optional<Error> Attempt::obstacle() const {
-  if (storage_wait_.is_on()) {
+  if (storage_wait_.is_active()) {
     return storage_wait_.cause();
   }
   if (!lagging_ranks_.empty()) {
@@ -261,7 +261,7 @@ std::optional<Error> Attempt::overdue() const {
 
 // A live job is told of a failed write, and can act on it. Nobody is left to tell once it has gone,
 // so its step is kept for as long as writing it could still succeed.
-bool Attempt::may_pass(const Destination& destination, const Error& error) const {
+bool Attempt::is_retryable(const Destination& destination, const Error& error) const {
   const std::shared_ptr<Claim> claim = destination.claim();
   if (!claim || claim->is_superseded()) {
     return false;
@@ -283,7 +283,7 @@ bool Attempt::may_pass(const Destination& destination, const Error& error) const
 
 void Attempt::wait_for_storage(const Destination& destination, const Error& error) {
   const auto keeps_waiting = [this, destination](const Error& latest) {
-    return (is_live() || has_unfinished_save()) && may_pass(destination, latest);
+    return (is_live() || has_unfinished_save()) && is_retryable(destination, latest);
   };
   storage_wait_.begin(destination.claim(), error,
                       {keeps_waiting, [self = shared_from_this()] { self->resume(); }});
@@ -329,7 +329,7 @@ void Attempt::on_written(const std::shared_ptr<StagedSave>& save, const Status& 
     storage_wait_.note_success();
     return;
   }
-  const bool waits = may_pass(save->destination, status.error());
+  const bool waits = is_retryable(save->destination, status.error());
   if (waits) {
     wait_for_storage(save->destination, status.error());
   }
@@ -372,7 +372,7 @@ void Attempt::on_commit_tried(const Destination& destination, uint64_t sequence,
       break;
     case kFailed:
     case kUncertain:
-      if (may_pass(destination, status.refusal.error)) {
+      if (is_retryable(destination, status.refusal.error)) {
         wait_for_storage(destination, status.refusal.error);
       } else {
         end_round(round, status.refusal, status.state == kFailed && is_all_here());
@@ -393,14 +393,14 @@ void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<ui
     return;
   }
   // Another node may be sitting out an outage of its own, which must not fail this one's job.
-  const bool is_patient = round.saves.front()->destination.store().has_outages() && is_live();
-  if (is_patient && round.is_requested && sequence > committed_sequence_) {
+  const bool tolerates_delay = round.saves.front()->destination.store().has_outages() && is_live();
+  if (tolerates_delay && round.is_requested && sequence > committed_sequence_) {
     lagging_ranks_ = missing;
   }
   const Duration waited = context_.clock.now() - round.written_at;
   const bool has_successor = std::any_of(rounds_.upper_bound(sequence), rounds_.end(),
                                          [](const auto& later) { return later.second.is_due; });
-  if (waited >= options_.commit_timeout && (!is_patient || has_successor)) {
+  if (waited >= options_.commit_timeout && (!tolerates_delay || has_successor)) {
     // The parts stay: another stager may be committing them at this moment.
     const std::string limit = stoker::to_string(options_.commit_timeout);
     end_round(round,
@@ -409,7 +409,7 @@ void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<ui
                                       "no part came from {} within {}; every rank must save the "
                                       "same steps, to one directory",
                                       name_ranks(missing), limit),
-               is_patient || !round.is_requested},
+               tolerates_delay || !round.is_requested},
               false);
     return;
   }

@@ -52,7 +52,7 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   /// has none.
   bool refresh_stores(const DirectoryView& view);
 
-  [[nodiscard]] bool waits_for_storage() const { return storage_wait_.is_on(); }
+  [[nodiscard]] bool waits_for_storage() const { return storage_wait_.is_active(); }
   /// Whether it has a step that only waits for an object store to come back.
   [[nodiscard]] bool is_in_outage() const;
   /// What keeps its saves from committing, if that is something that they wait for without limit.
@@ -82,10 +82,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   void poll(uint64_t sequence);
 
   [[nodiscard]] bool has_unfinished_save() const;
-  [[nodiscard]] bool may_pass(const Destination& destination, const Error& error) const;
+  [[nodiscard]] bool is_retryable(const Destination& destination, const Error& error) const;
   void wait_for_storage(const Destination& destination, const Error& error);
   void resume();
-  void retry_unheard_failure();
+  void retry_unreported_failure();
 
   void commit(StagedSave& save);
   void end_round(Round& round, const Refusal& refusal, bool discards_parts);

@@ -102,16 +102,16 @@ void Image::find_nans() {
   }
 }
 
-void Image::examine(bool looks_for_nans) {
+void Image::frame_and_scan(bool looks_for_nans) {
   framed_ = catching([this] { frame(); });
   advance_to(kFramed);
-  searched_ = catching([&]() -> Status {
+  scanned_ = catching([&]() -> Status {
     if (framed_ && looks_for_nans) {
       find_nans();
     }
     return framed_;
   });
-  advance_to(kExamined);
+  advance_to(kScanned);
 }
 
 void Image::advance_to(uint64_t progress) {
@@ -131,8 +131,8 @@ void Image::await(uint64_t size) const {
 }
 
 Result<std::string> Image::index(const SaveInfo& save, uint32_t rank) const {
-  await(kExamined);
-  STOKER_TRY(searched_);
+  await(kScanned);
+  STOKER_TRY(scanned_);
   return encode_index(save, rank, plan_->items(), layout_, file_crc_);
 }
 

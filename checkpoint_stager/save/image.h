@@ -8,9 +8,9 @@
 
 namespace stoker::checkpoint {
 
-/// A sealed slot, as it becomes a file. The client has put the payloads in place. `examine` frames
-/// them, which is to fill in what lies between them and checksum what the client has not, while a
-/// writer follows behind. It then looks for NaNs. Thread-safe.
+/// A sealed slot, as it becomes a file. The client has put the payloads in place. `frame_and_scan`
+/// frames them, which is to fill in what lies between them and checksum what the client has not,
+/// while a writer follows behind. It then looks for NaNs. Thread-safe.
 class Image {
  public:
   /// Fails unless the file fits the slot.
@@ -19,13 +19,13 @@ class Image {
                                              Checksums checksums);
 
   /// Call it once. It is slow.
-  void examine(bool looks_for_nans);
-  [[nodiscard]] bool is_examined() const { return progress_ == kExamined; }
+  void frame_and_scan(bool looks_for_nans);
+  [[nodiscard]] bool is_scanned() const { return progress_ == kScanned; }
   /// Waits until the first `size` bytes are final.
   void await(uint64_t size) const;
   /// Waits for the framing, which can fail only for want of memory.
   [[nodiscard]] Status framing_outcome() const;
-  /// Waits for `examine`.
+  /// Waits for `frame_and_scan`.
   [[nodiscard]] Result<std::string> index(const SaveInfo& save, uint32_t rank) const;
 
   [[nodiscard]] const Slot& slot() const { return *slot_; }
@@ -44,8 +44,8 @@ class Image {
   [[nodiscard]] bool has_diverged() const { return has_diverged_; }
 
  private:
-  static constexpr uint64_t kExamined = UINT64_MAX;
-  static constexpr uint64_t kFramed = kExamined - 1;
+  static constexpr uint64_t kScanned = UINT64_MAX;
+  static constexpr uint64_t kFramed = kScanned - 1;
 
   Image() = default;
   void frame();
@@ -59,7 +59,7 @@ class Image {
   Bytes size_;
   std::atomic<uint64_t> progress_ = 0;
   Status framed_;
-  Status searched_;
+  Status scanned_;
   Layout layout_;
   uint32_t file_crc_ = 0;
   std::vector<size_t> items_with_nans_;

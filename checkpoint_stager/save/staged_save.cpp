@@ -114,11 +114,11 @@ void StagedSave::refuse(const Refusal& refusal) {
 
 void StagedSave::retry() { apply(kRetry); }
 
-void StagedSave::examine(EventLoop::Task done) const {
-  context_.examiners.submit([&context = context_, image = image_, done = std::move(done),
-                             is_step = destination.claim() != nullptr] {
-    image->examine(is_step);
-    insist([&] {
+void StagedSave::frame_and_scan(EventLoop::Task done) const {
+  context_.scanners.submit([&context = context_, image = image_, done = std::move(done),
+                            is_step = destination.claim() != nullptr] {
+    image->frame_and_scan(is_step);
+    retry_on_exhaustion([&] {
       context.loop.post([&context, done] {
         if (done) {
           done();

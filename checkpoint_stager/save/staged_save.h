@@ -70,12 +70,12 @@ class StagedSave {
   void take_stream(std::shared_ptr<PartStream> stream) { stream_ = std::move(stream); }
   [[nodiscard]] bool has_stream() const { return stream_ != nullptr; }
   /// Has the image examined in the background, and then calls `done` on the loop.
-  void examine(EventLoop::Task done = {}) const;
+  void frame_and_scan(EventLoop::Task done = {}) const;
   /// Gives up its slot. If it was only held, it is skipped.
   void release_slot();
   [[nodiscard]] bool is_queued() const { return is_queued_; }
   /// Whether another thread is using its slot.
-  [[nodiscard]] bool is_busy() const { return image_ && (is_queued_ || !image_->is_examined()); }
+  [[nodiscard]] bool is_busy() const { return image_ && (is_queued_ || !image_->is_scanned()); }
 
   [[nodiscard]] PartName part(Author author = Author::kOwnStager) const {
     return {info, rank, author};
@@ -94,7 +94,7 @@ class StagedSave {
   bool is_due = false;        ///< It is meant for storage, and not only for memory.
   bool is_complete = false;   ///< Every rank is known to have sealed it.
   bool was_reported = false;  ///< Its job has been told how it ended.
-  unsigned borrowers = 0;     ///< How many restores are reading its slot.
+  unsigned loan_count = 0;    ///< How many restores are reading its slot.
   enum class Replica : uint8_t { kNone, kSending, kSent };
   Replica replica = Replica::kNone;
 

@@ -22,7 +22,7 @@ struct CommitTask {
 
   /// Every step of a commit may be repeated.
   void run(bool may_commit) const {
-    insist([&] { commit_and_tidy(may_commit); });
+    retry_on_exhaustion([&] { commit_and_tidy(may_commit); });
   }
 
   void commit_and_tidy(bool may_commit) const {
@@ -43,7 +43,7 @@ struct CommitTask {
     if (tidies_directory && flags->is_live && !flags->has_swept.exchange(true)) {
       clean([&] { return remove_incomplete(*claim); });
     }
-    insist([&] { context.loop.post([report = report, status] { report(status); }); });
+    retry_on_exhaustion([&] { context.loop.post([report = report, status] { report(status); }); });
     if (tidies_directory) {
       run_or_report([&] { clean([&] { return destination.store().empty_trash(); }); });
     }
@@ -100,11 +100,11 @@ void update_lease_of_departed(const std::shared_ptr<Claim>& claim) {
 void renew_later(StagerContext& context, const std::weak_ptr<Claim>& weak, Duration period) {
   context.loop.after(period, [&context, weak, period] {
     const std::shared_ptr<Claim> claim = weak.lock();
-    if (claim && claim->has_lease_to_tend()) {
+    if (claim && claim->needs_lease_updates()) {
       // It has a queue of its own, so that a long write cannot make the lease lapse.
       context.queues.submit(QueueName::unique(), [&context, claim, weak, period] {
         (void)catching([&] { return claim->update_lease(); });
-        insist([&] {
+        retry_on_exhaustion([&] {
           context.loop.post([&context, weak, period] { renew_later(context, weak, period); });
         });
       });
@@ -130,7 +130,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
                                                            on_written = std::move(
                                                                reports.on_written)]() mutable {
     std::optional<trace::Span> span;
-    insist([&] { span.emplace("write", request, task.destination.path().native()); });
+    retry_on_exhaustion([&] { span.emplace("write", request, task.destination.path().native()); });
     const Status written = catching([&]() -> Status {
       if (task.flags->is_store_away) {
         return store_is_away();
@@ -142,9 +142,11 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
     if (!written && written.error().code == Code::kOutage) {
       task.flags->is_store_away = true;
     }
-    insist([&] { task.context.loop.post([on_written, written] { on_written(written); }); });
+    retry_on_exhaustion(
+        [&] { task.context.loop.post([on_written, written] { on_written(written); }); });
     if (written && task.destination.as<FileDestination>() != nullptr) {
-      insist([&] { task.context.loop.post([report = task.report] { report({kCommittedNow}); }); });
+      retry_on_exhaustion(
+          [&] { task.context.loop.post([report = task.report] { report({kCommittedNow}); }); });
     } else if (written) {
       task.run(true);
     }
@@ -172,7 +174,7 @@ void keep_lease(StagerContext& context, const std::shared_ptr<Claim>& claim) {
 
 void release_claim(StagerContext& context, const std::shared_ptr<Claim>& claim) {
   claim->release();
-  if (claim->has_lease_to_tend()) {
+  if (claim->needs_lease_updates()) {
     const auto update = [claim] { (void)claim->update_lease(); };
     context.queues.submit(QueueName::unique(), update);
     // Whoever waits for the directory's queue must find the lease gone.

@@ -16,28 +16,28 @@ class StorageWait {
       : context_(context), flags_(std::move(flags)) {}
 
   /// These must keep the wait alive for as long as they are held.
-  struct Owner {
+  struct Callbacks {
     /// Whether a probe that failed so is a reason to go on waiting.
     std::function<bool(const Error&)> keeps_waiting;
     std::function<void()> resume;
   };
 
-  [[nodiscard]] bool is_on() const { return is_on_; }
+  [[nodiscard]] bool is_active() const { return is_active_; }
   [[nodiscard]] const Error& cause() const { return cause_; }
 
-  /// Calls `owner.resume` once a probe succeeds, or the owner no longer wants to wait.
-  void begin(const std::shared_ptr<Claim>& claim, const Error& cause, const Owner& owner);
+  /// Calls `callbacks.resume` once a probe succeeds, or the owner no longer wants to wait.
+  void begin(const std::shared_ptr<Claim>& claim, const Error& cause, const Callbacks& callbacks);
   /// Lets writes be tried now, as for a restart that must not wait for the next probe.
   void end();
   /// A write has succeeded, so the next wait starts with short pauses again.
   void note_success() { pause_ = {}; }
 
  private:
-  void probe_later(const std::shared_ptr<Claim>& claim, const Owner& owner);
+  void probe_later(const std::shared_ptr<Claim>& claim, const Callbacks& callbacks);
 
   StagerContext& context_;
   const std::shared_ptr<AttemptFlags> flags_;
-  bool is_on_ = false;
+  bool is_active_ = false;
   uint64_t serial_ = 0;  ///< Counts the waits, so that a probe of an earlier one is ignored.
   Error cause_;
   Duration pause_{};

@@ -56,7 +56,7 @@ void RankSession::serve(const rpc::Call<schema::StagerClaim>& call) {
     call.fail(view ? fail(Code::kInvalidArgument, "there is no directory to claim") : view.error());
     return;
   }
-  if (!store_ || store_->key() != view->key) {
+  if (!store_ || store_->identity() != view->identity) {
     store_ = StepStore::open(context_.files, *view);
   }
   store_->refresh(*view);
@@ -96,7 +96,7 @@ Result<rpc::Outgoing<schema::StagerClaim::Reply>> RankSession::accept(
   const ClaimTerms terms = claim->terms();
   const Claim::Findings findings = claim->findings();
   was_claim_deferred_ = !claim->is_granted();
-  pool_.inherit(*ring_, claim->store().key());
+  pool_.inherit(*ring_, claim->store().identity());
   if (findings.nan_keys) {
     nans_.start_from(*findings.nan_keys);
   }
@@ -155,20 +155,20 @@ void RankSession::answer_reserve(const rpc::Call<schema::StagerReserve>& call) {
     call.fail(closed());
     return;
   }
-  if (std::ranges::any_of(ring_->places, [](const Place& place) { return !place.slot; })) {
+  if (std::ranges::any_of(ring_->entries, [](const RingEntry& entry) { return !entry.slot; })) {
     context_.slots_changed.await([self = shared_from_this(), call] { self->answer_reserve(call); });
     return;
   }
   rpc::Outgoing<schema::StagerReserve::Reply> reply;
-  auto slots = reply->initSlots(static_cast<unsigned>(ring_->places.size()));
+  auto slots = reply->initSlots(static_cast<unsigned>(ring_->entries.size()));
   Status offered;
   for (unsigned i = 0; i < slots.size() && offered; ++i) {
-    offered = offer(*ring_->places[i].slot, slots[i], reply);
+    offered = offer(*ring_->entries[i].slot, slots[i], reply);
   }
   offered ? call.reply(std::move(reply)) : call.fail(offered.error());
 }
 
-void RankSession::take_account(Variables::Reader variables) {
+void RankSession::update_account(Variables::Reader variables) {
   if (store_ && variables.size() != 0 && store_->refresh({.account = read_account(variables)})) {
     attempt_->retry_now();
   }
@@ -181,7 +181,7 @@ void RankSession::serve(const AcquireCall& call) {
   }
   std::erase_if(saves_, [&](const auto& save) { return !pending.contains(save.first); });
   ring_->below_peak = {call.request().getBelowPeak()};
-  take_account(call.request().getAccount());
+  update_account(call.request().getAccount());
   stop_filling();
   acquiring_ = call;
   acquiring_since_ = context_.clock.now();
@@ -193,7 +193,7 @@ void RankSession::answer_acquire() {
     return;
   }
   AcquireReply reply;
-  const Result<bool> decided = decide(*acquiring_, reply);
+  const Result<bool> decided = try_grant(*acquiring_, reply);
   if (decided && !*decided) {
     if (!std::exchange(is_awaiting_slots_, true)) {
       context_.slots_changed.await([self = shared_from_this()] {
@@ -209,18 +209,18 @@ void RankSession::answer_acquire() {
                      decided.error()));
     return;
   }
-  auto held = reply->initHeldSlots(static_cast<unsigned>(ring_->places.size()));
+  auto held = reply->initHeldSlots(static_cast<unsigned>(ring_->entries.size()));
   for (unsigned i = 0; i < held.size(); ++i) {
-    held.set(i, ring_->places[i].id);
+    held.set(i, ring_->entries[i].id);
   }
   if (const std::optional<Error> overdue = attempt_->overdue(); overdue && !reply->isClaimFirst()) {
     write_error(*overdue, reply->initOverdue());
   }
-  tell_news(call.request().getPending(), reply.get());
+  write_outcomes_and_warnings(call.request().getPending(), reply.get());
   call.reply(std::move(reply));
 }
 
-Result<bool> RankSession::decide(const AcquireCall& call, AcquireReply& reply) {
+Result<bool> RankSession::try_grant(const AcquireCall& call, AcquireReply& reply) {
   using Kind = SlotPool::Offer::Kind;
   const auto request = call.request();
   const uint64_t sequence = request.getSequence();
@@ -229,7 +229,7 @@ Result<bool> RankSession::decide(const AcquireCall& call, AcquireReply& reply) {
     reply->setClaimFirst();
     return true;
   }
-  while (small_saves_unexamined_ == 0) {
+  while (small_saves_unscanned_ == 0) {
     if (const Refusal* skipped = attempt_->skipped(sequence)) {
       reply->setSkipped(skipped->error.message);
       context_.metrics.skipped.Increment();
@@ -295,8 +295,8 @@ void RankSession::stop_filling() {
     acquiring_->fail(fail(Code::kCancelled, "the save was given up"));
     acquiring_.reset();
   }
-  for (Place& place : ring_->places) {
-    place.is_filling = false;
+  for (RingEntry& entry : ring_->entries) {
+    entry.is_filling = false;
   }
 }
 
@@ -316,7 +316,7 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
   }
   std::vector<Fd> descriptors = call.take_descriptors();
   STOKER_ASSIGN(const DirectoryView view, read_view(seal.getTarget().getDirectory(), descriptors));
-  if (claim_ && claim_->store().key() != view.key) {
+  if (claim_ && claim_->store().identity() != view.identity) {
     return fail(Code::kNotFound, "{} was deleted or replaced", view.path);
   }
   if (claim_ && view.descriptor) {
@@ -338,18 +338,18 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
     stream_ = stream;
     save->take_stream(std::move(stream));
   } else {
-    STOKER_ASSIGN(Place* const place, find_place(seal, std::move(descriptors)));
+    STOKER_ASSIGN(RingEntry* const entry, find_entry(seal, std::move(descriptors)));
     // This stager may have inherited the very slot, and be writing from it.
-    is_inherited = place != nullptr && place->save && place->save->info.same_save(save->info) &&
-                   place->save->state() <= State::kCommitted;
+    is_inherited = entry != nullptr && entry->save && entry->save->info.same_save(save->info) &&
+                   entry->save->state() <= State::kCommitted;
     if (is_inherited) {
-      save = place->save;
-    } else if (place != nullptr) {
-      STOKER_ASSIGN(auto image, read_image(place->slot, plan_, seal));
+      save = entry->save;
+    } else if (entry != nullptr) {
+      STOKER_ASSIGN(auto image, read_image(entry->slot, plan_, seal));
       save->take_image(std::move(image));
-      place->is_filling = false;
-      place->save = save;
-      examine(save);
+      entry->is_filling = false;
+      entry->save = save;
+      frame_and_scan(save);
       context_.descriptor_store.keep(*save, options_, call.peer().pid, seal.getDurable());
     } else if (!seal.getDurable()) {
       save->release_slot();
@@ -373,35 +373,35 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
 }
 
 // Null for a resubmitted save whose slot has gone, since its part may have been written.
-Result<Place*> RankSession::find_place(SealReader seal, std::vector<Fd> descriptors) {
+Result<RingEntry*> RankSession::find_entry(SealReader seal, std::vector<Fd> descriptors) {
   if (!seal.getResubmitted()) {
-    Place* const place = ring_->find(seal.getSlot());
-    if (place == nullptr || !place->is_filling) {
+    RingEntry* const entry = ring_->find(seal.getSlot());
+    if (entry == nullptr || !entry->is_filling) {
       return fail(Code::kNotFound, "step {} was sealed in a slot that it had not acquired",
                   seal.getStep());
     }
-    return place;
+    return entry;
   }
-  Place* place = pool_.move_into(*ring_, seal.getSlot());
-  if (place == nullptr && descriptors.size() == 1) {
+  RingEntry* entry = pool_.move_into(*ring_, seal.getSlot());
+  if (entry == nullptr && descriptors.size() == 1) {
     STOKER_ASSIGN(auto slot, adopt_slot(seal.getSlot(), std::move(descriptors[0])));
-    place = &pool_.adopt(*ring_, std::move(slot));
+    entry = &pool_.adopt(*ring_, std::move(slot));
   }
-  const bool is_intact = place != nullptr && place->slot &&
-                         (place->slot->stamp() == seal.getStamp() ||
-                          (place->save && place->slot->stamp() == ~seal.getStamp()));
+  const bool is_intact = entry != nullptr && entry->slot &&
+                         (entry->slot->stamp() == seal.getStamp() ||
+                          (entry->save && entry->slot->stamp() == ~seal.getStamp()));
   if (!is_intact && seal.getTarget().isFile()) {
     return fail(Code::kNotFound, "its slot has been freed");
   }
-  return is_intact ? place : nullptr;
+  return is_intact ? entry : nullptr;
 }
 
-void RankSession::examine(const std::shared_ptr<StagedSave>& save) {
+void RankSession::frame_and_scan(const std::shared_ptr<StagedSave>& save) {
   const unsigned small = save->image()->size() <= kSmallSave ? 1 : 0;
-  small_saves_unexamined_ += small;
-  save->examine([self = shared_from_this(), info = save->info, image = save->image(), small,
-                 previous = last_sequence_] {
-    self->small_saves_unexamined_ -= small;
+  small_saves_unscanned_ += small;
+  save->frame_and_scan([self = shared_from_this(), info = save->info, image = save->image(), small,
+                        previous = last_sequence_] {
+    self->small_saves_unscanned_ -= small;
     if (std::optional<std::string> warning = self->nans_.compare(info, *image)) {
       self->warnings_.push_back(*std::move(warning));
       // The last step without them may be in memory only. Other nodes might see no NaNs.
@@ -426,7 +426,7 @@ PartStream::IndexWatcher RankSession::watch_for_nans() {
 }
 
 std::optional<std::array<Duration, 3>> RankSession::at_risk() const {
-  if (!claim_ && (!options_.directory || ring_->places.empty())) {
+  if (!claim_ && (!options_.directory || ring_->entries.empty())) {
     return std::nullopt;
   }
   const auto since = [this](uint64_t saved_at) {
@@ -477,7 +477,7 @@ void RankSession::serve(const WaitCall& call) {
     call.fail(fail(Code::kNotFound, "the stager never received that save"));
     return;
   }
-  take_account(call.request().getAccount());
+  update_account(call.request().getAccount());
   attempt_->request(until);
   const uint64_t serial = ++waits_begun_;
   waiting_.emplace(serial, Waiter{call});
@@ -500,7 +500,7 @@ void RankSession::answer_wait(uint64_t serial) {
       context_.loop.cancel(*waiter.mapped().timer);
     }
     rpc::Outgoing<schema::StagerWait::Reply> reply;
-    tell_news(call.request().getPending(), reply.get());
+    write_outcomes_and_warnings(call.request().getPending(), reply.get());
     call.reply(std::move(reply));
   }
 }
@@ -526,7 +526,7 @@ void RankSession::check_wait_later(uint64_t serial, Duration wait) {
 }
 
 template <class Reply>
-void RankSession::tell_news(capnp::List<uint64_t>::Reader pending, Reply reply) {
+void RankSession::write_outcomes_and_warnings(capnp::List<uint64_t>::Reader pending, Reply reply) {
   std::vector<StagedSave*> ended;
   for (const uint64_t sequence : pending) {
     if (const auto save = saves_.find(sequence);

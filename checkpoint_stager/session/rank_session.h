@@ -47,22 +47,23 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
 
   Result<rpc::Outgoing<schema::StagerClaim::Reply>> accept(const std::shared_ptr<Claim>& claim);
   void answer_reserve(const rpc::Call<schema::StagerReserve>& call);
-  void take_account(capnp::List<schema::StagerOpen::Variable>::Reader variables);
+  void update_account(capnp::List<schema::StagerOpen::Variable>::Reader variables);
 
   void answer_acquire();
   /// False if the request must wait.
-  Result<bool> decide(const AcquireCall& call, AcquireReply& reply);
+  Result<bool> try_grant(const AcquireCall& call, AcquireReply& reply);
   void stop_filling();
 
   Status stage(const rpc::Call<schema::StagerSeal>& call);
-  Result<Place*> find_place(schema::StagerSeal::Request::Reader seal, std::vector<Fd> descriptors);
-  void examine(const std::shared_ptr<StagedSave>& save);
+  Result<RingEntry*> find_entry(schema::StagerSeal::Request::Reader seal,
+                                std::vector<Fd> descriptors);
+  void frame_and_scan(const std::shared_ptr<StagedSave>& save);
   PartStream::IndexWatcher watch_for_nans();
 
   void answer_wait(uint64_t serial);
   void check_wait_later(uint64_t serial, Duration wait);
   template <class Reply>
-  void tell_news(capnp::List<uint64_t>::Reader pending, Reply reply);
+  void write_outcomes_and_warnings(capnp::List<uint64_t>::Reader pending, Reply reply);
 
   StagerContext& context_;
   SlotPool& pool_;
@@ -85,7 +86,7 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
   std::weak_ptr<PartStream> stream_;
 
   NanWarnings nans_;
-  unsigned small_saves_unexamined_ = 0;
+  unsigned small_saves_unscanned_ = 0;
   std::vector<std::string> warnings_;
 
   std::optional<AcquireCall> acquiring_;

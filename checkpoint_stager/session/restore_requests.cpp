@@ -51,34 +51,35 @@ bool RestoreRequests::asks_peer(const rpc::Peer& caller) const {
 
 void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
   const Path path = rpc::view(call.request().getPath());
-  const std::string key = call.peer().remote() ? "" : call.request().getDirectoryKey().cStr();
-  const auto flush = [this, key, account = read_account(call.request().getAccount())] {
-    if (!key.empty()) {
-      attempts_.flush_departed({.key = key, .account = account});
+  const std::string identity = call.peer().remote() ? "" : call.request().getDirectoryKey().cStr();
+  const auto flush = [this, identity, account = read_account(call.request().getAccount())] {
+    if (!identity.empty()) {
+      attempts_.flush_departed({.identity = identity, .account = account});
     }
   };
-  const auto is_chosen = [path, key](const QueueName& queue) {
-    return !queue.directory.empty() && (queue.key == key || is_within(queue.directory, path) ||
-                                        queue.directory == path.parent_path());
+  const auto is_chosen = [path, identity](const QueueName& queue) {
+    return !queue.directory.empty() &&
+           (queue.identity == identity || is_within(queue.directory, path) ||
+            queue.directory == path.parent_path());
   };
   flush();
   // The reply goes through the loop, behind the news of those writes.
-  const std::shared_ptr<void> last_out(
+  const std::shared_ptr<void> when_all_done(
       nullptr, [&loop = context_.loop, call](void*) { loop.post([call] { call.reply(); }); });
   // A write that was already under way can still fail of the old credentials, or of an outage that
   // has since ended. It gets another try, or the restart would pass over a dead job's last step.
-  const auto flush_again = [this, flush, is_chosen, last_out] {
+  const auto flush_again = [this, flush, is_chosen, when_all_done] {
     flush();
-    context_.queues.after(is_chosen, [last_out] {});
+    context_.queues.after(is_chosen, [when_all_done] {});
   };
-  replicas_.settle(path, [this, is_chosen, flush_again] {
+  replicas_.await_hosts(path, [this, is_chosen, flush_again] {
     context_.queues.after(is_chosen,
                           [&loop = context_.loop, flush_again] { loop.post(flush_again); });
   });
   if (asks_peer(call.peer())) {
     auto request = about_path(call);
     peer_.queries().send<schema::StagerSettle>(request, Deadline::after(kPeerSettleTime),
-                                               [last_out](const auto&) {});
+                                               [when_all_done](const auto&) {});
   }
 }
 
@@ -99,29 +100,29 @@ void RestoreRequests::serve(const List& call) {
 
 void RestoreRequests::answer_list(const List& call, const PeerList& at_peer, Instant asked_at) {
   const Path path = rpc::view(call.request().getPath());
-  const std::string_view key = rpc::view(call.request().getDirectoryKey());
+  const std::string_view identity = rpc::view(call.request().getDirectoryKey());
   std::vector<std::pair<const StagedSave*, const SlotRing*>> here;
   for (const SlotPool::Ring& ring : pool_.rings()) {
     ring->note_commits();
     const bool goes_by_path = call.peer().remote() || ring->holder == SlotRing::Holder::kOtherHost;
-    for (const Place& place : ring->places) {
-      if (!place.save || place.save->destination.as<FileDestination>() != nullptr) {
+    for (const RingEntry& entry : ring->entries) {
+      if (!entry.save || entry.save->destination.as<FileDestination>() != nullptr) {
         continue;
       }
-      const StepStore& store = place.save->destination.store();
-      if (goes_by_path ? store.path() != path : store.key() != key) {
+      const StepStore& store = entry.save->destination.store();
+      if (goes_by_path ? store.path() != path : store.identity() != identity) {
         continue;
       }
       // Whether it has diverged is not known yet. A writer that saves without pause always has such
       // a save, so only the saves of this moment are waited for.
-      if (!place.save->image()->is_examined()) {
-        if (place.save->sealed_at <= asked_at) {
+      if (!entry.save->image()->is_scanned()) {
+        if (entry.save->sealed_at <= asked_at) {
           context_.slots_changed.await([=, this] { answer_list(call, at_peer, asked_at); });
           return;
         }
         continue;
       }
-      here.emplace_back(place.save.get(), ring.get());
+      here.emplace_back(entry.save.get(), ring.get());
     }
   }
   std::vector<schema::StagerList::Part::Reader> there;
@@ -148,9 +149,9 @@ void RestoreRequests::answer_list(const List& call, const PeerList& at_peer, Ins
 Result<std::shared_ptr<StagedSave>> RestoreRequests::find(const SaveInfo& save,
                                                           uint32_t rank) const {
   for (const SlotPool::Ring& ring : pool_.rings()) {
-    for (const Place& place : ring->places) {
-      if (place.save && place.save->info.same_save(save) && place.save->rank == rank) {
-        return place.save;
+    for (const RingEntry& entry : ring->entries) {
+      if (entry.save && entry.save->info.same_save(save) && entry.save->rank == rank) {
+        return entry.save;
       }
     }
   }
@@ -165,11 +166,11 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerBorrow>& call) {
     return;
   }
   const std::shared_ptr<StagedSave>& save = *found;
-  ++save->borrowers;
+  ++save->loan_count;
   loans_.emplace(call.peer().session, Loan{save, save->image()});
   context_.metrics.parts_lent.Increment();
   // This is queued behind the image's own examination, which it waits for.
-  context_.examiners.submit([call, image = save->image(), part = save->part()] {
+  context_.scanners.submit([call, image = save->image(), part = save->part()] {
     call.finish([&]() -> Result<rpc::Outgoing<schema::StagerBorrow::Reply>> {
       STOKER_ASSIGN(Fd memory, duplicate(image->slot().memory.descriptor()));
       STOKER_ASSIGN(const std::string index, image->index(part.save, part.rank));
@@ -212,11 +213,11 @@ Status RestoreRequests::read(const rpc::Call<schema::StagerRead>& call) {
   const ByteView bytes = save->image()->bytes();
   if (request.getSize() == 0) {
     context_.metrics.parts_lent.Increment();
-    context_.examiners.submit([call, reply_with, image = save->image(), part = save->part()] {
+    context_.scanners.submit([call, reply_with, image = save->image(), part = save->part()] {
       const Result<std::string> index = image->index(part.save, part.rank);
       index ? reply_with(*index) : call.fail(index.error());
     });
-  } else if (save->image()->is_examined() && request.getSize() <= kLargestRead.count &&
+  } else if (save->image()->is_scanned() && request.getSize() <= kLargestRead.count &&
              request.getOffset() <= bytes.size() &&
              request.getSize() <= bytes.size() - request.getOffset()) {
     // It is copied on this thread, so that the slot cannot be handed out meanwhile.
@@ -231,23 +232,23 @@ Status RestoreRequests::read(const rpc::Call<schema::StagerRead>& call) {
 
 void RestoreRequests::serve(const rpc::Call<schema::StagerReturn>& call) {
   const SaveInfo returned{call.request().getAttempt(), call.request().getSequence()};
-  take_back(call.peer().session,
+  end_loans(call.peer().session,
             [&](const StagedSave& save) { return save.info.same_save(returned); });
   call.reply();
 }
 
 void RestoreRequests::end_session(rpc::SessionId session) {
-  take_back(session, [](const StagedSave&) { return true; });
+  end_loans(session, [](const StagedSave&) { return true; });
 }
 
-void RestoreRequests::take_back(rpc::SessionId session,
+void RestoreRequests::end_loans(rpc::SessionId session,
                                 const std::function<bool(const StagedSave&)>& chosen) {
   for (auto [loan, last] = loans_.equal_range(session); loan != last;) {
     if (!chosen(*loan->second.save)) {
       ++loan;
       continue;
     }
-    --loan->second.save->borrowers;
+    --loan->second.save->loan_count;
     // This may be the last use of a dropped slot, which is slow to free.
     context_.allocators.submit([image = std::move(loan->second.image)] {});
     loan = loans_.erase(loan);

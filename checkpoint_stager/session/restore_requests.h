@@ -39,7 +39,7 @@ class RestoreRequests {
   void answer_list(const List& call, const PeerList& at_peer, Instant asked_at);
   Result<std::shared_ptr<StagedSave>> find(const SaveInfo& save, uint32_t rank) const;
   Status read(const rpc::Call<schema::StagerRead>& call);
-  void take_back(rpc::SessionId session, const std::function<bool(const StagedSave&)>& chosen);
+  void end_loans(rpc::SessionId session, const std::function<bool(const StagedSave&)>& chosen);
 
   StagerContext& context_;
   SlotPool& pool_;

@@ -67,15 +67,15 @@ HeldLease::Purpose Claim::lease_purpose() const {
   return writes_ > 0 ? kFinishing : kNone;
 }
 
-bool Claim::has_lease_to_tend() const {
-  return lease_.is_shown() || lease_purpose() != HeldLease::Purpose::kNone;
+bool Claim::needs_lease_updates() const {
+  return lease_.is_held() || lease_purpose() != HeldLease::Purpose::kNone;
 }
 
 Status Claim::update_lease() {
   return lease_.update([this] { return lease_purpose(); });
 }
 
-Status Claim::note(Status outcome) {
+Status Claim::track_loss(Status outcome) {
   const Code code = outcome ? Code::kInternal : outcome.error().code;
   if (outcome || code == Code::kAlreadyExists || code == Code::kNotFound) {
     is_lost_ = !outcome;
@@ -84,7 +84,7 @@ Status Claim::note(Status outcome) {
 }
 
 // Rank 0 speaks for the job. The others only make sure that they do not write into another's run.
-Status Claim::acquire() { return take(writer_.rank == 0); }
+Status Claim::acquire() { return take_directory(writer_.rank == 0); }
 
 Status Claim::check_id() {
   STOKER_ASSIGN(const std::string id, read_directory_id(store_->files(), store_->path()));
@@ -96,23 +96,23 @@ Status Claim::check(bool is_commit) {
     STOKER_TRY(acquire());
   }
   if (const Status same = check_id(); !same) {
-    return note(same);
+    return track_loss(same);
   }
   STOKER_ASSIGN(const std::string owner, read_owner(store_->files(), store_->path()));
   if (owner == writer_.attempt) {
-    return note({});
+    return track_loss({});
   }
   if (holder_ == Holder::kPeer) {
-    return note(fail(Code::kAlreadyExists, "another job has taken over {}", store_->path()));
+    return track_loss(fail(Code::kAlreadyExists, "another job has taken over {}", store_->path()));
   }
   const bool speaks_for_job = is_commit || writer_.rank == 0;
   if (const std::scoped_lock lock(mutex_); !speaks_for_job && owner == owner_when_granted_) {
     return {};  // Rank 0 has yet to make its claim.
   }
-  return take(speaks_for_job);
+  return take_directory(speaks_for_job);
 }
 
-Status Claim::take(bool becomes_owner) {
+Status Claim::take_directory(bool becomes_owner) {
   const std::scoped_lock taking(taking_);
   FileSystem& files = store_->files();
   const Status outcome = [&]() -> Status {
@@ -126,7 +126,7 @@ Status Claim::take(bool becomes_owner) {
     STOKER_TRY(wait_for_rivals(becomes_owner));
     STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
     STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
-    STOKER_TRY(look_at_steps(listing));
+    STOKER_TRY(check_steps(listing));
     if (becomes_owner && owner != writer_.attempt) {
       // Once the owner has changed, the last one's uncommitted steps count as abandoned.
       STOKER_TRY(commit_written_steps(*store_, listing));
@@ -138,7 +138,7 @@ Status Claim::take(bool becomes_owner) {
     is_granted_ = true;
     return {};
   }();
-  const Status noted = note(outcome);
+  const Status noted = track_loss(outcome);
   is_contending_ = false;
   (void)update_lease();  // The next renewal tries again.
   return noted;
@@ -146,7 +146,7 @@ Status Claim::take(bool becomes_owner) {
 
 // A job shows its own lease and then looks for others', so two can never both get in. If two show
 // theirs at once, the one with the higher attempt id withdraws.
-Status Claim::wait_for_rivals(bool shows_lease) {
+Status Claim::wait_for_rivals(bool takes_lease) {
   FileSystem& files = store_->files();
   LeaseWatch watch(files, store_->path(), writer_.attempt);
   const Instant began = SystemClock().now();
@@ -155,10 +155,10 @@ Status Claim::wait_for_rivals(bool shows_lease) {
     if (owner == writer_.attempt) {
       return {};
     }
-    STOKER_ASSIGN(auto rivals, watch.look());
+    STOKER_ASSIGN(auto rivals, watch.observe());
     const Duration waited = SystemClock().now() - began;
     for (const auto& [path, lease, verdict] : rivals) {
-      if (verdict == Verdict::kLapsed && shows_lease) {
+      if (verdict == Verdict::kLapsed && takes_lease) {
         STOKER_TRY(files.remove(path));
       }
       if (verdict == Verdict::kLapsed && waited >= lease.term) {
@@ -173,7 +173,7 @@ Status Claim::wait_for_rivals(bool shows_lease) {
       }
     }
     std::erase_if(rivals, [](const auto& rival) { return rival.verdict == Verdict::kLapsed; });
-    if (rivals.empty() && (is_contending_ || !shows_lease)) {
+    if (rivals.empty() && (is_contending_ || !takes_lease)) {
       return {};
     }
     if (rivals.empty() || rivals.front().path.filename() < writer_.attempt) {
@@ -186,7 +186,7 @@ Status Claim::wait_for_rivals(bool shows_lease) {
   }
 }
 
-Status Claim::look_at_steps(const Listing& listing) {
+Status Claim::check_steps(const Listing& listing) {
   const std::scoped_lock lock(mutex_);
   const uint64_t latest = latest_change(listing, writer_.attempt);
   for (const Step& step : listing.steps) {

@@ -65,7 +65,7 @@ class Claim {
   void begin_write() { ++writes_; }
   void end_write() { --writes_; }
   [[nodiscard]] bool has_rank() const { return has_rank_; }
-  [[nodiscard]] bool has_lease_to_tend() const;
+  [[nodiscard]] bool needs_lease_updates() const;
 
   [[nodiscard]] StepStore& store() const { return *store_; }
   [[nodiscard]] const WriterOptions& writer() const { return writer_; }
@@ -90,10 +90,10 @@ class Claim {
  private:
   Status check(bool is_commit);
   Status check_id();
-  Status take(bool becomes_owner);
-  Status wait_for_rivals(bool shows_lease);
-  Status look_at_steps(const Listing& listing);
-  Status note(Status outcome);
+  Status take_directory(bool becomes_owner);
+  Status wait_for_rivals(bool takes_lease);
+  Status check_steps(const Listing& listing);
+  Status track_loss(Status outcome);
   [[nodiscard]] HeldLease::Purpose lease_purpose() const;
 
   const std::shared_ptr<StepStore> store_;
@@ -109,7 +109,7 @@ class Claim {
   std::atomic<bool> is_lost_ = false;
   std::atomic<bool> is_superseded_ = false;
 
-  std::mutex taking_;  ///< Held for the whole of `take`.
+  std::mutex taking_;  ///< Held for the whole of `take_directory`.
   mutable std::mutex mutex_;
   ClaimTerms terms_;
   std::string owner_when_granted_;

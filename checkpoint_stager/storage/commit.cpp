@@ -52,7 +52,7 @@ Result<std::vector<uint32_t>> missing_ranks(const Destination& destination, cons
 
 /// No stager removes a live attempt's part for another unless its step was committed, and has been
 /// overwritten or pruned since. If so, a later save of the attempt is there to show it.
-bool has_been_succeeded(const Destination& destination, const SaveInfo& save) {
+bool has_commit_since(const Destination& destination, const SaveInfo& save) {
   const auto is_later = [&](const SaveInfo& other) {
     return other.attempt == save.attempt && other.sequence >= save.sequence;
   };
@@ -68,7 +68,7 @@ bool has_been_succeeded(const Destination& destination, const SaveInfo& save) {
 }
 
 /// How a save enters its directory.
-struct Entry {
+struct CommitOptions {
   uint64_t not_before = 0;  ///< The earliest time that it may count as.
   bool is_step = true;
   bool replaces_a_step = false;
@@ -104,7 +104,8 @@ Status keep_save_before_nans(StepStore& store, const Path& folder, const PartNam
   return copied || is_damage(copied.error()) ? Status() : copied;
 }
 
-CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, const Entry& entry) {
+CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
+                     const CommitOptions& options) {
   const Result<Contents> contents = Contents::read(store.files(), folder, by.save);
   if (!contents) {
     const bool ranks_disagree = contents.error().code == Code::kInvalidArgument;
@@ -112,9 +113,9 @@ CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, c
   }
   const std::string metadata = encode_dcp_metadata(*contents);
   Manifest manifest = contents->manifest();
-  manifest.save.saved_at = std::max(manifest.save.saved_at, entry.not_before);
-  manifest.nans.is_known = entry.is_step;
-  if (entry.replaces_a_step && !manifest.nans.keys.empty()) {
+  manifest.save.saved_at = std::max(manifest.save.saved_at, options.not_before);
+  manifest.nans.is_known = options.is_step;
+  if (options.replaces_a_step && !manifest.nans.keys.empty()) {
     if (const Status kept = keep_save_before_nans(store, folder, by, manifest.nans); !kept) {
       return stopped(
           kFailed,
@@ -135,7 +136,7 @@ CommitStatus commit(const Destination& destination, const PartName& part,
     return stopped(code == Code::kNotFound || code == Code::kAlreadyExists ? kRefused : kUncertain,
                    allowed.error());
   }
-  Entry entry{.is_step = false};
+  CommitOptions options{.is_step = false};
   if (const std::shared_ptr<Claim> claim = destination.claim()) {
     const uint64_t seen_until = claim->retention().seen_until;
     if (existing && existing->attempt != part.save.attempt && existing->saved_at > seen_until) {
@@ -143,10 +144,10 @@ CommitStatus commit(const Destination& destination, const PartName& part,
                                     "another job has saved that step since this one last looked"));
     }
     // A job that began during an outage could not raise its times above those that were there.
-    entry = {.not_before = seen_until + part.save.sequence,
-             .replaces_a_step = existing.has_value()};
+    options = {.not_before = seen_until + part.save.sequence,
+               .replaces_a_step = existing.has_value()};
   }
-  CommitStatus status = publish(destination.store(), destination.path(), part, entry);
+  CommitStatus status = publish(destination.store(), destination.path(), part, options);
   status.replaced = existing;
   return status;
 }
@@ -189,7 +190,7 @@ CommitStatus try_commit(const Destination& destination, const PartName& part, bo
   if (missing->empty() && may_commit) {
     CommitStatus status = commit(destination, part, existing);
     const bool lost_a_race =
-        status.refusal.error.code == Code::kNotFound && has_been_succeeded(destination, save);
+        status.refusal.error.code == Code::kNotFound && has_commit_since(destination, save);
     return lost_a_race ? CommitStatus{kCommitted} : status;
   }
   if (!missing->empty()) {
@@ -201,7 +202,7 @@ CommitStatus try_commit(const Destination& destination, const PartName& part, bo
   if (!std::ranges::binary_search(*missing, part.rank)) {
     return {kWaiting, *std::move(missing)};
   }
-  if (has_been_succeeded(destination, save)) {
+  if (has_commit_since(destination, save)) {
     return {kCommitted};
   }
   return stopped(kUncertain,

@@ -31,7 +31,7 @@ Path Destination::notice_folder() const {
 
 bool Destination::is_same_as(const Destination& other) const {
   // Ranks in containers of their own may have different paths for one directory.
-  return store().key() == other.store().key() &&
+  return store().identity() == other.store().identity() &&
          (as<FolderDestination>() != nullptr || path().filename() == other.path().filename());
 }
 

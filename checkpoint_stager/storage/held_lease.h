@@ -19,7 +19,7 @@ class HeldLease {
   /// Writes, renews or removes the lease, to suit what `wanted` says once it is this call's turn.
   /// It blocks.
   Status update(const std::function<Purpose()>& wanted);
-  [[nodiscard]] bool is_shown() const { return purpose_ != Purpose::kNone; }
+  [[nodiscard]] bool is_held() const { return purpose_ != Purpose::kNone; }
 
  private:
   StepStore& store_;

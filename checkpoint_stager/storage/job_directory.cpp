@@ -33,7 +33,7 @@ void change_mode(const Path& path, mode_t mode, std::filesystem::perm_options ho
 }  // namespace
 
 template <class T>
-Result<T> JobDirectory::shown(Result<T> result) const {
+Result<T> JobDirectory::with_job_paths(Result<T> result) const {
   if (result || root_ == path_) {
     return result;
   }
@@ -46,19 +46,19 @@ Result<T> JobDirectory::shown(Result<T> result) const {
 }
 
 /// An open file whose errors name the job's path.
-class JobDirectory::RenamingFile final : public File {
+class JobDirectory::FileWithJobPaths final : public File {
  public:
-  RenamingFile(const JobDirectory& directory, std::unique_ptr<File> file)
+  FileWithJobPaths(const JobDirectory& directory, std::unique_ptr<File> file)
       : directory_(directory), file_(std::move(file)) {}
 
   Result<size_t> read_at(uint64_t offset, std::span<std::byte> into) override {
-    return directory_.shown(file_->read_at(offset, into));
+    return directory_.with_job_paths(file_->read_at(offset, into));
   }
   Status write_at(uint64_t offset, ByteView bytes) override {
-    return directory_.shown(file_->write_at(offset, bytes));
+    return directory_.with_job_paths(file_->write_at(offset, bytes));
   }
   Status reserve(Bytes size) override {
-    const Status reserved = directory_.shown(file_->reserve(size));
+    const Status reserved = directory_.with_job_paths(file_->reserve(size));
     if (reserved) {
       return {};
     }
@@ -69,9 +69,9 @@ class JobDirectory::RenamingFile final : public File {
                    : fail(reserved.error().code, "{} ({} available)", reserved.error().message,
                           available);
   }
-  Status truncate(Bytes size) override { return directory_.shown(file_->truncate(size)); }
-  Status sync() override { return directory_.shown(file_->sync()); }
-  Result<Bytes> size() override { return directory_.shown(file_->size()); }
+  Status truncate(Bytes size) override { return directory_.with_job_paths(file_->truncate(size)); }
+  Status sync() override { return directory_.with_job_paths(file_->sync()); }
+  Result<Bytes> size() override { return directory_.with_job_paths(file_->size()); }
   [[nodiscard]] bool direct() const override { return file_->direct(); }
 
  private:
@@ -92,7 +92,7 @@ void JobDirectory::set_modes(const FileModes& modes) {
   view_.modes = modes;
 }
 
-Path JobDirectory::real(const Path& path) const {
+Path JobDirectory::local_path(const Path& path) const {
   return path == path_ ? root_ : root_ / path.lexically_relative(path_);
 }
 
@@ -100,18 +100,18 @@ void JobDirectory::give_job_modes(const Path& path, mode_t widest) const {
   const FileModes modes = view().modes;
   mode_t mode = widest & ~modes.umask.value_or(0);
   if (modes.group) {
-    mode = join_group(real(path), *modes.group, mode);
+    mode = join_group(local_path(path), *modes.group, mode);
   }
   // Under a default access list, the kernel has ignored the umask and given it its mode already.
   if (modes.umask && (mode & (S_IRWXG | S_IRWXO)) != 0) {
-    change_mode(real(path), mode, std::filesystem::perm_options::add);
+    change_mode(local_path(path), mode, std::filesystem::perm_options::add);
   }
 }
 
 Result<std::unique_ptr<File>> JobDirectory::open_privately(const Path& path, OpenMode mode,
                                                            Caching caching) {
-  STOKER_ASSIGN(auto file, shown(files_.open(real(path), mode, caching)));
-  return std::make_unique<RenamingFile>(*this, std::move(file));
+  STOKER_ASSIGN(auto file, with_job_paths(files_.open(local_path(path), mode, caching)));
+  return std::make_unique<FileWithJobPaths>(*this, std::move(file));
 }
 
 Result<std::unique_ptr<File>> JobDirectory::open(const Path& path, OpenMode mode, Caching caching) {
@@ -126,7 +126,7 @@ Result<std::unique_ptr<File>> JobDirectory::create_replacement(const Path& path,
                                                                const Path& original,
                                                                Caching caching) {
   struct stat status{};
-  if (::stat(real(original).c_str(), &status) != 0) {
+  if (::stat(local_path(original).c_str(), &status) != 0) {
     if (errno != ENOENT) {
       return fail_errno("cannot inspect {}", original);
     }
@@ -134,21 +134,24 @@ Result<std::unique_ptr<File>> JobDirectory::create_replacement(const Path& path,
   }
   Result<std::unique_ptr<File>> file = open_privately(path, OpenMode::kCreate, caching);
   if (file) {
-    const mode_t mode = join_group(real(path), status.st_gid, status.st_mode & ACCESSPERMS);
+    const mode_t mode = join_group(local_path(path), status.st_gid, status.st_mode & ACCESSPERMS);
     // With an access list, the group's bits of the mode stand for the list, not for the group.
     std::string list(kibibytes(64).count, '\0');
-    const ssize_t size = ::getxattr(real(original).c_str(), kAccessList, list.data(), list.size());
-    size > 0 ? ::setxattr(real(path).c_str(), kAccessList, list.data(), size, 0)
-             : ::removexattr(real(path).c_str(), kAccessList);
-    change_mode(real(path), mode, std::filesystem::perm_options::replace);
+    const ssize_t size =
+        ::getxattr(local_path(original).c_str(), kAccessList, list.data(), list.size());
+    size > 0 ? ::setxattr(local_path(path).c_str(), kAccessList, list.data(), size, 0)
+             : ::removexattr(local_path(path).c_str(), kAccessList);
+    change_mode(local_path(path), mode, std::filesystem::perm_options::replace);
   }
   return file;
 }
 
-Result<FileInfo> JobDirectory::info(const Path& path) { return shown(files_.info(real(path))); }
+Result<FileInfo> JobDirectory::info(const Path& path) {
+  return with_job_paths(files_.info(local_path(path)));
+}
 
 Result<std::vector<std::string>> JobDirectory::list(const Path& directory) {
-  return shown(files_.list(real(directory)));
+  return with_job_paths(files_.list(local_path(directory)));
 }
 
 Status JobDirectory::make_directories(const Path& path) {
@@ -156,42 +159,44 @@ Status JobDirectory::make_directories(const Path& path) {
     return {};
   }
   STOKER_TRY(info(path.parent_path()));  // What someone has deleted is never made again.
-  STOKER_TRY(shown(files_.make_directories(real(path))));
+  STOKER_TRY(with_job_paths(files_.make_directories(local_path(path))));
   give_job_modes(path, ACCESSPERMS);
   return {};
 }
 
 Status JobDirectory::rename(const Path& from, const Path& to) {
-  return shown(files_.rename(real(from), real(to)));
+  return with_job_paths(files_.rename(local_path(from), local_path(to)));
 }
 
 Status JobDirectory::link(const Path& from, const Path& to) {
-  return shown(files_.link(real(from), real(to)));
+  return with_job_paths(files_.link(local_path(from), local_path(to)));
 }
 
-Status JobDirectory::remove(const Path& path) { return shown(files_.remove(real(path))); }
+Status JobDirectory::remove(const Path& path) {
+  return with_job_paths(files_.remove(local_path(path)));
+}
 
 Status JobDirectory::remove_if_empty(const Path& directory) {
-  return shown(files_.remove_if_empty(real(directory)));
+  return with_job_paths(files_.remove_if_empty(local_path(directory)));
 }
 
 Status JobDirectory::sync_directory(const Path& directory) {
-  return shown(files_.sync_directory(real(directory)));
+  return with_job_paths(files_.sync_directory(local_path(directory)));
 }
 
 bool JobDirectory::is_link(const Path& path) const {
   std::error_code missing;
-  return std::filesystem::is_symlink(real(path), missing);
+  return std::filesystem::is_symlink(local_path(path), missing);
 }
 
 bool JobDirectory::is_mount_point(const Path& path) const {
   struct statx status{};
-  return ::statx(AT_FDCWD, real(path).c_str(), AT_SYMLINK_NOFOLLOW, 0, &status) == 0 &&
+  return ::statx(AT_FDCWD, local_path(path).c_str(), AT_SYMLINK_NOFOLLOW, 0, &status) == 0 &&
          (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
 Status JobDirectory::remove_link(const Path& path) {
-  if (::unlink(real(path).c_str()) != 0 && errno != ENOENT && errno != EISDIR) {
+  if (::unlink(local_path(path).c_str()) != 0 && errno != ENOENT && errno != EISDIR) {
     return fail_errno("cannot remove {}", path);
   }
   return {};
@@ -204,7 +209,8 @@ Status JobDirectory::sync_ancestors() {
     const Status synced = files_.sync_directory(ancestor);
     // A folder that this user may not open was not made by the job.
     if (!synced && synced.error().code == Code::kStorageError) {
-      return within(fmt::format("cannot sync {}", name.parent_path()), shown(synced).error());
+      return within(fmt::format("cannot sync {}", name.parent_path()),
+                    with_job_paths(synced).error());
     }
   }
   return {};

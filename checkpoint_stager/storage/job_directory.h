@@ -43,11 +43,11 @@ class JobDirectory final : public FileSystem {
   [[nodiscard]] bool is_deleted() const;
 
  private:
-  class RenamingFile;
+  class FileWithJobPaths;
 
-  [[nodiscard]] Path real(const Path& path) const;
+  [[nodiscard]] Path local_path(const Path& path) const;
   template <class T>
-  Result<T> shown(Result<T> result) const;
+  Result<T> with_job_paths(Result<T> result) const;
   Result<std::unique_ptr<File>> open_privately(const Path& path, OpenMode mode, Caching caching);
   void give_job_modes(const Path& path, mode_t widest) const;
 

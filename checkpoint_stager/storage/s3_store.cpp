@@ -13,7 +13,7 @@ S3Store::S3Store(const DirectoryView& view)
       objects_(view.path, view.account.empty() ? s3::account_variables() : view.account) {}
 
 DirectoryView S3Store::view() const {
-  return {.path = path(), .key = key(), .account = objects_.newest()};
+  return {.path = path(), .identity = identity(), .account = objects_.newest()};
 }
 
 Status S3Store::put(const Path& url, std::string_view contents) {

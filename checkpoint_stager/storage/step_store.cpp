@@ -46,10 +46,10 @@ Status StepStore::remove_step(const Step& step) {
 }
 
 Status remove_matching(FileSystem& files, const Path& folder,
-                       const std::function<bool(const std::string&)>& doomed) {
+                       const std::function<bool(const std::string&)>& should_remove) {
   STOKER_ASSIGN(const std::vector<std::string> names, files.list(folder));
   for (const std::string& name : names) {
-    if (doomed(name)) {
+    if (should_remove(name)) {
       STOKER_TRY(files.remove(folder / name));
     }
   }

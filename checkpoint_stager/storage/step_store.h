@@ -47,7 +47,7 @@ class StepStore {
   virtual ~StepStore() = default;
 
   [[nodiscard]] const Path& path() const { return queue_.directory; }
-  [[nodiscard]] const std::string& key() const { return queue_.key; }
+  [[nodiscard]] const std::string& identity() const { return queue_.identity; }
   /// The queue in which changes to it take turns.
   [[nodiscard]] const QueueName& queue() const { return queue_; }
   [[nodiscard]] Path control_folder() const;
@@ -88,7 +88,7 @@ class StepStore {
   virtual Status empty_trash() = 0;
 
  protected:
-  explicit StepStore(const DirectoryView& view) : queue_{view.path, view.key} {}
+  explicit StepStore(const DirectoryView& view) : queue_{view.path, view.identity} {}
 
   /// Removes a folder that holds nothing but one step, at a stroke. False if it cannot.
   virtual bool move_to_trash(const Path& folder) = 0;
@@ -97,8 +97,8 @@ class StepStore {
   const QueueName queue_;
 };
 
-/// Removes the names in a folder that `doomed` picks.
+/// Removes the names in a folder that `should_remove` picks.
 Status remove_matching(FileSystem& files, const Path& folder,
-                       const std::function<bool(const std::string&)>& doomed);
+                       const std::function<bool(const std::string&)>& should_remove);
 
 }  // namespace stoker::checkpoint

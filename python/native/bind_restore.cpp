@@ -63,8 +63,9 @@ void bind_steps(nb::module_& module) {
         return crc;
       },
       "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
-  module.def("settle",
-             with_stack([](const Stack& stack, const Path& path) { return settle(stack, path); }),
+  module.def("settle", with_stack([](const Stack& stack, const Path& path) {
+               return await_queued_writes(stack, path);
+             }),
              "path"_a);
   module.def("list_steps",
              with_stack([](const Stack& stack, const Path& directory) -> Result<std::vector<Step>> {

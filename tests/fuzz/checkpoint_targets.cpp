@@ -74,7 +74,7 @@ const Image& sample_image() {
     items[3].holder = 1;
     items.push_back({.key = "epoch", .kind = Kind::kPickle, .path = {"state", 0}});
     auto made = must(Image::make(empty_slot(), must(Plan::make(items)), {{8}, 16}, {}));
-    made->examine(true);
+    made->frame_and_scan(true);
     return made;
   }();
   return *image;
@@ -131,7 +131,7 @@ bool slot_image(std::string_view input) {
     return false;
   }
   Image& image = **made;
-  image.examine(true);
+  image.frame_and_scan(true);
   Part part = must(decode_index(must(image.index(sample_save(), 0))));
   expect(part.layout.size == image.size().count, "an index covers its whole file");
   expect(seal->hasChecksums() || part.file_crc == crc32(image.bytes()),

@@ -45,7 +45,7 @@ auto read_showing_progress(std::string_view doing, const Step& step, const Read&
 
 Status wait_for_stager(const CheckpointArguments& arguments) {
   const ProgressLine line("waiting for the stager's pending writes");
-  return settle(Stack(), arguments.directory);
+  return await_queued_writes(Stack(), arguments.directory);
 }
 
 /// The steps of a directory, or the one checkpoint that it is.

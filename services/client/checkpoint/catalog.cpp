@@ -18,7 +18,7 @@ constexpr Duration kCatalogConnectTime = 10s;
 bool is_gone(const Error& error) { return error.code == Code::kUnavailable; }
 
 /// The parts of one save that are in memory.
-struct Held {
+struct SaveInMemory {
   Step step;
   std::string directory_id;
   std::set<uint32_t> ranks = {};
@@ -26,23 +26,23 @@ struct Held {
   bool is_behind_storage = false;
 };
 
-Result<std::vector<Held>> list_held(rpc::Channel* stager, const Path& path) {
-  std::vector<Held> held;
+Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Path& path) {
+  std::vector<SaveInMemory> held;
   const Result<DirectoryView> view = view_directory(path);
   if (stager == nullptr || !view) {
     return held;  // Whatever is wrong with the directory shows when it is listed.
   }
   rpc::Request<schema::StagerList> request;
   request->setPath(rpc::data(path.native()));
-  request->setDirectoryKey(view->key);
+  request->setDirectoryKey(view->identity);
   const auto reply = stager->call<schema::StagerList>(request, Deadline::never());
   if (!reply) {
-    return is_gone(reply.error()) ? Result<std::vector<Held>>(held) : reply.error();
+    return is_gone(reply.error()) ? Result<std::vector<SaveInMemory>>(held) : reply.error();
   }
   for (const auto part : reply->get().getParts()) {
     const SaveInfo save{part.getAttempt(), part.getSequence(), part.getStep(), part.getWorldSize()};
     // Ranks that have fallen out of step give one number to saves of different steps.
-    auto found = std::ranges::find_if(held, [&](const Held& other) {
+    auto found = std::ranges::find_if(held, [&](const SaveInMemory& other) {
       return other.step.save.same_save(save) && other.step.save.step == save.step;
     });
     if (found == held.end()) {
@@ -67,7 +67,7 @@ Result<std::vector<Held>> list_held(rpc::Channel* stager, const Path& path) {
 }
 
 /// A save that was committed is offered only while storage has it, so deleting a step works.
-void merge(const Held& held, bool may_be_staged, std::vector<Step>& steps) {
+void merge(const SaveInMemory& held, bool may_be_staged, std::vector<Step>& steps) {
   const auto stored = std::ranges::find_if(
       steps, [&](const Step& step) { return step.save.same_save(held.step.save); });
   if (stored != steps.end()) {
@@ -95,19 +95,19 @@ std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack) {
   return session || session.error().code == Code::kTimeout ? std::move(channel) : nullptr;
 }
 
-Status settle(const Stack& stack, const Path& path) {
+Status await_queued_writes(const Stack& stack, const Path& path) {
   STOKER_ASSIGN(const Path resolved, canonical_path(path));
-  return settle(reach_running_stager(stack).get(), resolved);
+  return await_queued_writes(reach_running_stager(stack).get(), resolved);
 }
 
-Status settle(rpc::Channel* stager, const Path& path) {
+Status await_queued_writes(rpc::Channel* stager, const Path& path) {
   if (stager == nullptr) {
     return {};
   }
   rpc::Request<schema::StagerSettle> request;
   request->setPath(rpc::data(path.native()));
   if (const Result<DirectoryView> view = view_directory(path)) {
-    request->setDirectoryKey(view->key);
+    request->setDirectoryKey(view->identity);
     write_account(view->account, request->initAccount(static_cast<unsigned>(view->account.size())));
   }
   const auto reply = stager->call<schema::StagerSettle>(request, Deadline::never());
@@ -122,7 +122,7 @@ Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& di
 Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
                            const Path& directory, std::string_view attempt) {
   // Memory comes first: a save that commits in between is then seen twice, and not missed.
-  STOKER_ASSIGN(const std::vector<Held> held, list_held(stager.get(), directory));
+  STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager.get(), directory));
   STOKER_ASSIGN(Listing listing, list_directory(files, directory, StepNames::kAny));
   if (held.empty()) {
     return listing;
@@ -132,7 +132,7 @@ Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSyst
   const uint64_t latest_of_others = latest_change(listing, attempt);
   const bool is_overtaken = !owner.empty() && owner != attempt && latest_of_others != 0 &&
                             latest_of_others == latest_change(listing);
-  for (const Held& save : held) {
+  for (const SaveInMemory& save : held) {
     // What is only in memory counts if it was saved for this very directory, by a job that has not
     // lost it to another since. A job's own saves have no id if the store was away from the start.
     const bool is_for_here = save.directory_id == id;
@@ -151,12 +151,12 @@ Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSyst
 
 Result<std::optional<Step>> find_step(const Stack& stack, FileSystem& files, const Path& path) {
   STOKER_ASSIGN(const Path resolved, canonical_path(path));
-  STOKER_ASSIGN(const std::vector<Held> held,
-                list_held(reach_running_stager(stack).get(), resolved));
+  STOKER_ASSIGN(const std::vector<SaveInMemory> held,
+                list_in_memory(reach_running_stager(stack).get(), resolved));
   STOKER_ASSIGN(std::optional<Step> step, find_stored_step(files, resolved));
   if (step) {
     step->in_memory = std::ranges::any_of(
-        held, [&](const Held& save) { return save.step.save.same_save(step->save); });
+        held, [&](const SaveInMemory& save) { return save.step.save.same_save(step->save); });
   }
   return step;
 }

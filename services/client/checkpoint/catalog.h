@@ -16,9 +16,9 @@ namespace stoker::checkpoint {
 std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack);
 
 /// Waits until the stager has written what it has queued at or under `path`.
-Status settle(const Stack& stack, const Path& path);
+Status await_queued_writes(const Stack& stack, const Path& path);
 /// The same through a connection that may be null. The path is canonical.
-Status settle(rpc::Channel* stager, const Path& path);
+Status await_queued_writes(rpc::Channel* stager, const Path& path);
 
 /// Every step that a restore could take. A number appears twice if a newer save of it is only
 /// staged.

@@ -20,14 +20,14 @@ namespace {
 constexpr uint64_t kSliceSize = mebibytes(4).count;
 
 /// Tensors as a plan and a restore want them.
-struct Described {
+struct DescribedTensors {
   std::vector<Item> items;
-  std::vector<ReadRequest> places;  ///< With strides only where they are not dense.
+  std::vector<ReadRequest> requests;  ///< With strides only where they are not dense.
 };
 
-Result<Described> describe(std::span<const NamedTensor> tensors) {
+Result<DescribedTensors> describe(std::span<const NamedTensor> tensors) {
   using enum dlpack::DeviceType;
-  Described described;
+  DescribedTensors described;
   for (const auto& [name, tensor] : tensors) {
     const dlpack::DeviceType device = tensor.device.device_type;
     if (device != kCpu && device != kCudaHost) {
@@ -46,14 +46,14 @@ Result<Described> describe(std::span<const NamedTensor> tensors) {
                                .shape = shape,
                                .piece = Box::whole(shape)});
     auto* const data = static_cast<std::byte*>(tensor.data);
-    described.places.push_back({name, data == nullptr ? nullptr : data + tensor.byte_offset});
+    described.requests.push_back({name, data == nullptr ? nullptr : data + tensor.byte_offset});
   }
   STOKER_TRY(validate(described.items));
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Shape& shape = described.items[i].shape;
     if (const int64_t* given = tensors[i].tensor.strides) {
       if (Shape strides(given, given + shape.size()); strides != dense_strides(shape)) {
-        described.places[i].strides = std::move(strides);
+        described.requests[i].strides = std::move(strides);
       }
     }
   }
@@ -79,12 +79,12 @@ Status check_match(const Contents& contents, const std::vector<Item>& wanted, co
   return {};
 }
 
-Result<Source> read_step(const Step& step, const Described& into,
+Result<Source> read_step(const Step& step, const DescribedTensors& into,
                          const std::optional<Stack>& memory) {
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(s3::process_storage(), step, memory));
   Status read = check_match(snapshot->contents(), into.items, step.path);
   if (read) {
-    read = snapshot->read(into.places, 0);
+    read = snapshot->read(into.requests, 0);
   }
   snapshot->close();
   if (!read && read.error().code == Code::kCorrupt && memory && step.in_memory &&
@@ -95,45 +95,45 @@ Result<Source> read_step(const Step& step, const Described& into,
   return snapshot->source();
 }
 
-Status copy_and_seal(Save& save, const Plan& plan, const Described& tensors) {
-  std::vector<const std::byte*> dense(tensors.places.size());
+Status copy_and_seal(Save& save, const Plan& plan, const DescribedTensors& tensors) {
+  std::vector<const std::byte*> dense(tensors.requests.size());
   for (size_t i = 0; i < dense.size(); ++i) {
     const Item& item = plan.items()[i];
-    if (const ReadRequest& place = tensors.places[i]; place.strides) {
-      gather(save.slot()->memory.data() + plan.tensors()[i].offset, place.to, item.shape,
-             *place.strides, item.dtype->size);
+    if (const ReadRequest& request = tensors.requests[i]; request.strides) {
+      gather(save.slot()->memory.data() + plan.tensors()[i].offset, request.to, item.shape,
+             *request.strides, item.dtype->size);
     } else {
-      dense[i] = place.to;
+      dense[i] = request.to;
     }
   }
   STOKER_TRY(save.copy(dense, 0));
   return save.seal();
 }
 
-Status write_through(Save& save, const Plan& plan, const Described& tensors) {
+Status write_through(Save& save, const Plan& plan, const DescribedTensors& tensors) {
   std::vector<std::byte> packed;
   return save.write_through([&](size_t index, uint64_t offset) {
     const Item& item = plan.items()[index];
-    const ReadRequest& place = tensors.places[index];
-    if (!place.strides) {
-      return ByteView(place.to, item.tensor_bytes()).subspan(offset);
+    const ReadRequest& request = tensors.requests[index];
+    if (!request.strides) {
+      return ByteView(request.to, item.tensor_bytes()).subspan(offset);
     }
     // A slice is some positions of the outermost axis that is fine enough.
     const int64_t element = item.dtype->size;
     const Shape dense = dense_strides(item.shape);
     Shape slice = item.shape;
-    const std::byte* from = place.to;
+    const std::byte* from = request.to;
     for (size_t axis = 0; axis < slice.size(); ++axis) {
       const auto step = static_cast<uint64_t>(dense[axis] * element);
       const auto position = static_cast<int64_t>(offset / step) % item.shape[axis];
-      from += position * (*place.strides)[axis] * element;
+      from += position * (*request.strides)[axis] * element;
       slice[axis] = std::clamp<int64_t>(kSliceSize / step, 1, item.shape[axis] - position);
       if (step <= kSliceSize) {
         break;
       }
     }
     packed.resize(element_count(slice) * element);
-    gather(packed.data(), from, slice, *place.strides, item.dtype->size);
+    gather(packed.data(), from, slice, *request.strides, item.dtype->size);
     return ByteView(packed);
   });
 }
@@ -168,7 +168,7 @@ struct Checkpointer::State {
 
   Result<std::optional<Restored>> restore(std::span<const NamedTensor> tensors,
                                           const RestoreOptions& wanted) {
-    STOKER_ASSIGN(const Described described, describe(tensors));
+    STOKER_ASSIGN(const DescribedTensors described, describe(tensors));
     Source source = Source::kStorage;
     const auto fill = [&](const Step& step) -> Status {
       STOKER_ASSIGN(source, read_step(step, described, stack));
@@ -237,7 +237,7 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
 }
 
 Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
-  STOKER_ASSIGN(Described described, describe(tensors));
+  STOKER_ASSIGN(DescribedTensors described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   state_->writer->reserve(*state_->plan, {});
   state_->pass_on_warnings();
@@ -245,7 +245,7 @@ Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
 }
 
 Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor> tensors) {
-  STOKER_ASSIGN(Described described, describe(tensors));
+  STOKER_ASSIGN(DescribedTensors described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   const Plan& plan = *state_->plan;
   const bool durable = state_->schedule.advance_to(static_cast<uint64_t>(step));

@@ -10,7 +10,7 @@ namespace stoker::checkpoint {
 namespace {
 
 /// Lets go of the plan and the slot, since a caller may keep its handles for ever.
-void end(Ledger::Entry& entry, SaveState state, Status outcome) {
+void end(SaveTracker::Entry& entry, SaveState state, Status outcome) {
   entry.state = state;
   entry.outcome = std::move(outcome);
   entry.submission = {};
@@ -24,23 +24,23 @@ std::string_view to_string(SaveState state) {
   return kNames.at(static_cast<size_t>(state));
 }
 
-SaveState Ledger::state(const Entry& entry) const {
+SaveState SaveTracker::state(const Entry& entry) const {
   const std::scoped_lock lock(mutex_);
   return entry.state;
 }
 
-std::shared_ptr<const Slot> Ledger::slot(const Entry& entry) const {
+std::shared_ptr<const Slot> SaveTracker::slot(const Entry& entry) const {
   const std::scoped_lock lock(mutex_);
   return entry.state == SaveState::kFilling ? entry.submission.slot : nullptr;
 }
 
-Status Ledger::report(Entry& entry) {
+Status SaveTracker::report(Entry& entry) {
   const std::scoped_lock lock(mutex_);
   entry.reported = true;
   return entry.outcome;
 }
 
-Status Ledger::unreported_failure() {
+Status SaveTracker::unreported_failure() {
   const std::scoped_lock lock(mutex_);
   std::optional<Error> all = std::exchange(overdue_, std::nullopt);
   for (const std::shared_ptr<Entry>& entry : std::exchange(failures_, {})) {
@@ -56,12 +56,12 @@ Status Ledger::unreported_failure() {
   return all ? Status(*all) : Status();
 }
 
-void Ledger::note_overdue(Error why) {
+void SaveTracker::note_overdue(Error why) {
   const std::scoped_lock lock(mutex_);
   overdue_ = std::move(why);
 }
 
-Status Ledger::check_newest() {
+Status SaveTracker::check_newest() {
   const std::scoped_lock lock(mutex_);
   if (newest_ && newest_->state == SaveState::kSkipped && !std::exchange(newest_->reported, true)) {
     return within("the newest step is not in storage", newest_->outcome.error());
@@ -69,12 +69,12 @@ Status Ledger::check_newest() {
   return {};
 }
 
-void Ledger::warn(std::string warning) {
+void SaveTracker::warn(std::string warning) {
   const std::scoped_lock lock(mutex_);
   warnings_.push_back(std::move(warning));
 }
 
-std::vector<std::string> Ledger::take_warnings() {
+std::vector<std::string> SaveTracker::take_warnings() {
   const std::scoped_lock lock(mutex_);
   if (std::optional<std::string> warning = std::exchange(passed_over_, std::nullopt)) {
     warnings_.push_back(*std::move(warning));
@@ -82,8 +82,8 @@ std::vector<std::string> Ledger::take_warnings() {
   return std::exchange(warnings_, {});
 }
 
-void Ledger::note_checksums(Entry& entry, std::span<const size_t> tensors,
-                            std::span<const uint32_t> crcs) {
+void SaveTracker::note_checksums(Entry& entry, std::span<const size_t> tensors,
+                                 std::span<const uint32_t> crcs) {
   const std::scoped_lock lock(mutex_);
   if (entry.state == SaveState::kFilling) {
     Checksums& checksums = entry.submission.checksums;
@@ -94,7 +94,7 @@ void Ledger::note_checksums(Entry& entry, std::span<const size_t> tensors,
   }
 }
 
-Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at) {
+Result<Submission> SaveTracker::stage(const std::shared_ptr<Entry>& entry, uint64_t saved_at) {
   const std::scoped_lock lock(mutex_);
   if (entry->state != SaveState::kFilling) {
     return fail(Code::kInvalidArgument, "a save that is {} cannot be sealed",
@@ -112,7 +112,7 @@ Result<Submission> Ledger::stage(const std::shared_ptr<Entry>& entry, uint64_t s
   return submission;
 }
 
-bool Ledger::give_up(Entry& entry, SaveState state, Error why) {
+bool SaveTracker::give_up(Entry& entry, SaveState state, Error why) {
   const std::scoped_lock lock(mutex_);
   if (entry.state != SaveState::kFilling) {
     return false;
@@ -121,7 +121,7 @@ bool Ledger::give_up(Entry& entry, SaveState state, Error why) {
   return true;
 }
 
-void Ledger::finish(uint64_t sequence, SaveState state, Status outcome) {
+void SaveTracker::finish(uint64_t sequence, SaveState state, Status outcome) {
   const std::scoped_lock lock(mutex_);
   if (const auto node = pending_.extract(sequence)) {
     if (state == SaveState::kSkipped && node.mapped()->submission.durable) {
@@ -138,14 +138,14 @@ void Ledger::finish(uint64_t sequence, SaveState state, Status outcome) {
   }
 }
 
-void Ledger::make_durable(uint64_t sequence) {
+void SaveTracker::make_durable(uint64_t sequence) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = pending_.find(sequence); found != pending_.end()) {
     found->second->submission.durable = true;
   }
 }
 
-std::vector<uint64_t> Ledger::pending_sequences() const {
+std::vector<uint64_t> SaveTracker::pending_sequences() const {
   const std::scoped_lock lock(mutex_);
   std::vector<uint64_t> sequences;
   sequences.reserve(pending_.size());
@@ -155,7 +155,7 @@ std::vector<uint64_t> Ledger::pending_sequences() const {
   return sequences;
 }
 
-std::vector<Submission> Ledger::pending() const {
+std::vector<Submission> SaveTracker::pending() const {
   const std::scoped_lock lock(mutex_);
   std::vector<Submission> submissions;
   submissions.reserve(pending_.size());
@@ -165,7 +165,7 @@ std::vector<Submission> Ledger::pending() const {
   return submissions;
 }
 
-std::vector<std::shared_ptr<const Slot>> Ledger::slots() const {
+std::vector<std::shared_ptr<const Slot>> SaveTracker::slots() const {
   const std::scoped_lock lock(mutex_);
   std::vector<std::shared_ptr<const Slot>> slots;
   slots.reserve(slots_.size());
@@ -175,19 +175,19 @@ std::vector<std::shared_ptr<const Slot>> Ledger::slots() const {
   return slots;
 }
 
-std::shared_ptr<const Slot> Ledger::find_slot(uint64_t id) const {
+std::shared_ptr<const Slot> SaveTracker::find_slot(uint64_t id) const {
   const std::scoped_lock lock(mutex_);
   const auto found = slots_.find(id);
   return found == slots_.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<const Slot> Ledger::add_slot(std::shared_ptr<const Slot> slot) {
+std::shared_ptr<const Slot> SaveTracker::add_slot(std::shared_ptr<const Slot> slot) {
   const std::scoped_lock lock(mutex_);
   const uint64_t id = slot->id;
   return slots_.emplace(id, std::move(slot)).first->second;
 }
 
-void Ledger::keep_slots(const std::vector<uint64_t>& ids) {
+void SaveTracker::keep_slots(const std::vector<uint64_t>& ids) {
   const std::scoped_lock lock(mutex_);
   const auto dropped = [&](uint64_t id) { return std::ranges::count(ids, id) == 0; };
   std::erase_if(slots_, [&](const auto& known) { return dropped(known.first); });

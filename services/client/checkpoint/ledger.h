@@ -35,7 +35,7 @@ struct Submission {
 };
 
 /// What a writer knows of its saves, and which slots it has mapped. Thread-safe; it never waits.
-class Ledger {
+class SaveTracker {
  public:
   /// One save's place in the ledger. Only the ledger reads or writes it.
   struct Entry {

@@ -21,11 +21,11 @@ constexpr std::string_view kPartlyOverwritten = "; the state's tensors may be pa
 Status await_finishing_writers(const WriterOptions& writer) {
   LeaseWatch watch(s3::process_storage(), *writer.directory, writer.attempt);
   for (const Deadline limit = Deadline::after(writer.commit_timeout); !limit.expired();) {
-    STOKER_ASSIGN(const auto sightings, watch.look());
-    const auto finishing = std::ranges::find_if(sightings, [](const auto& seen) {
+    STOKER_ASSIGN(const auto observations, watch.observe());
+    const auto finishing = std::ranges::find_if(observations, [](const auto& seen) {
       return seen.lease.is_finishing && seen.verdict != LeaseWatch::Verdict::kLapsed;
     });
-    if (finishing == sightings.end()) {
+    if (finishing == observations.end()) {
       break;
     }
     STOKER_TRY(rpc::check_interrupt());
@@ -42,11 +42,11 @@ class Restore {
 
   Result<RestoreOutcome> run() {
     // Every node must have written what a dead job left before any node looks.
-    Status settled = writer_.prepare_restore();
-    if (settled && rank() == 0) {
-      settled = await_finishing_writers(writer_.options());
+    Status prepared = writer_.prepare_restore();
+    if (prepared && rank() == 0) {
+      prepared = await_finishing_writers(writer_.options());
     }
-    STOKER_TRY(on_all_ranks(settled));
+    STOKER_TRY(on_all_ranks(prepared));
     Result<std::optional<Step>> taken = take_best();
     // A job that is saving may prune a step between its listing and its reading.
     for (int tries = 1;
@@ -75,15 +75,15 @@ class Restore {
       return std::vector{std::move(listing)};
     }
     STOKER_ASSIGN(const auto texts, hooks_.gather(encode_listing(own)));
-    std::vector<Listing> views;
+    std::vector<Listing> listings;
     for (const std::string& text : texts) {
-      Result<Listing> view = views.size() == rank() ? own : decode_listing(text);
-      if (!view) {
-        return within(fmt::format("on rank {}", views.size()), view.error());
+      Result<Listing> listing = listings.size() == rank() ? own : decode_listing(text);
+      if (!listing) {
+        return within(fmt::format("on rank {}", listings.size()), listing.error());
       }
-      views.push_back(*std::move(view));
+      listings.push_back(*std::move(listing));
     }
-    return views;
+    return listings;
   }
 
   Status on_all_ranks(const Status& own) const {
@@ -93,20 +93,20 @@ class Restore {
 
   Result<std::vector<Listing>> list() const {
     for (int tries = 1;; ++tries) {
-      STOKER_ASSIGN(std::vector<Listing> views, share(writer_.list()));
-      if (tries == kMostListings || agree_on_storage(views)) {
-        return views;
+      STOKER_ASSIGN(std::vector<Listing> listings, share(writer_.list()));
+      if (tries == kMostListings || agree_on_storage(listings)) {
+        return listings;
       }
     }
   }
 
   Result<std::optional<Step>> take_best() {
-    STOKER_ASSIGN(const std::vector<Listing> views, list());
-    for (const Listing& view : views) {
-      seen_until_ = std::max(seen_until_, latest_change(view));
+    STOKER_ASSIGN(const std::vector<Listing> listings, list());
+    for (const Listing& listing : listings) {
+      seen_until_ = std::max(seen_until_, latest_change(listing));
     }
     STOKER_ASSIGN(std::vector<Candidate> candidates,
-                  steps_to_try(directory(), views, rank(), options_.step));
+                  steps_to_try(directory(), listings, rank(), options_.step));
     skipped_.clear();
     for (auto next = candidates.begin(); next != candidates.end(); ++next) {
       if (!next->problem) {
@@ -130,7 +130,7 @@ class Restore {
     if (std::ranges::any_of(skipped_, [](const Candidate& candidate) {
           return candidate.problem->code == Code::kCorrupt;
         })) {
-      return nothing_intact(views[rank()]);
+      return nothing_intact(listings[rank()]);
     }
     return std::nullopt;
   }

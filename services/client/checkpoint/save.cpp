@@ -36,7 +36,7 @@ Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) c
       copied.push_back(i);
     }
   }
-  writer_->ledger_.note_checksums(*entry_, copied, copy_all(tasks, threads));
+  writer_->tracker_.note_checksums(*entry_, copied, copy_all(tasks, threads));
   return {};
 }
 
@@ -48,22 +48,22 @@ Status Save::seal() {
   if (state() == SaveState::kFilling && !slot()) {
     return fail(Code::kInvalidArgument, "{} has no slot to seal", label());
   }
-  Ledger& ledger = writer_->ledger_;
-  STOKER_ASSIGN(const Submission submission, ledger.stage(entry_, session->next_saved_at()));
+  SaveTracker& tracker = writer_->tracker_;
+  STOKER_ASSIGN(const Submission submission, tracker.stage(entry_, session->next_saved_at()));
   writer_->newest_sealed_ = name_.sequence;
   Status sealed = session->seal(submission, granted_in_);
   writer_->filling_ = false;
   if (sealed && state() == SaveState::kFailed) {
-    return ledger.report(*entry_);
+    return tracker.report(*entry_);
   }
   if (sealed && reserve_after_seal_ != Bytes{}) {
     writer_->reserve_in_background(reserve_after_seal_);
   }
   // After these two the stager may have it or yet get it, so it stays pending.
   if (!sealed && sealed.error().code != Code::kCancelled && sealed.error().code != Code::kTimeout) {
-    ledger.finish(name_.sequence, SaveState::kFailed, sealed);
+    tracker.finish(name_.sequence, SaveState::kFailed, sealed);
     session->abort(name_, sealed.error().message);
-    return ledger.report(*entry_);
+    return tracker.report(*entry_);
   }
   return sealed;
 }
@@ -98,20 +98,20 @@ Status Save::write_through(const TensorSource& tensors) {
     abort(is_written.error().message);
     return is_written.error();
   }
-  STOKER_TRY(writer_->ledger_.stage(entry_, submission.saved_at));
+  STOKER_TRY(writer_->tracker_.stage(entry_, submission.saved_at));
   writer_->newest_sealed_ = name_.sequence;
   writer_->filling_ = false;
   // A file's outcome is fetched now, since no later stager could tell it.
   if (!*is_written || std::holds_alternative<FileTarget>(name_.target)) {
-    STOKER_TRY(ask(name_.sequence, Deadline::never()));
+    STOKER_TRY(fetch_outcomes(name_.sequence, Deadline::never()));
   }
-  return state() == SaveState::kFailed ? writer_->ledger_.report(*entry_) : Status();
+  return state() == SaveState::kFailed ? writer_->tracker_.report(*entry_) : Status();
 }
 
 void Save::abort(const std::string& reason) {
   if (!writer_->in_forked_child() &&
-      writer_->ledger_.give_up(*entry_, SaveState::kFailed,
-                               fail(Code::kCancelled, "{} was not saved: {}", label(), reason))) {
+      writer_->tracker_.give_up(*entry_, SaveState::kFailed,
+                                fail(Code::kCancelled, "{} was not saved: {}", label(), reason))) {
     if (const auto session = writer_->session()) {
       session->abort(name_, reason);
     }
@@ -119,7 +119,7 @@ void Save::abort(const std::string& reason) {
   }
 }
 
-Status Save::ask(uint64_t until, Deadline deadline) {
+Status Save::fetch_outcomes(uint64_t until, Deadline deadline) {
   if (writer_->in_forked_child()) {
     return fail(Code::kInvalidArgument, "{} belongs to the process that forked this one", label());
   }
@@ -127,19 +127,20 @@ Status Save::ask(uint64_t until, Deadline deadline) {
   if (!session || state() != SaveState::kStaged) {
     return {};
   }
-  writer_->ledger_.make_durable(until);
+  writer_->tracker_.make_durable(until);
   return session->wait(until, deadline);
 }
 
 Result<bool> Save::done() {
-  STOKER_TRY(ask(0, Deadline::never()));
+  STOKER_TRY(fetch_outcomes(0, Deadline::never()));
   return state() != SaveState::kFilling && state() != SaveState::kStaged;
 }
 
 Status Save::wait(Deadline deadline) {
-  Status asked = ask(name_.sequence, deadline);
+  Status asked = fetch_outcomes(name_.sequence, deadline);
   if (!asked && asked.error().code == Code::kTimeout && deadline.expired()) {
-    asked = ask(0, Deadline::never());  // A short wait must not miss a save that has ended.
+    asked =
+        fetch_outcomes(0, Deadline::never());  // A short wait must not miss a save that has ended.
   }
   STOKER_TRY(asked);
   if (state() == SaveState::kFilling) {
@@ -148,7 +149,7 @@ Status Save::wait(Deadline deadline) {
   if (state() == SaveState::kStaged) {
     return fail(Code::kTimeout, "{} is not durable yet", label());
   }
-  return writer_->ledger_.report(*entry_);
+  return writer_->tracker_.report(*entry_);
 }
 
 }  // namespace stoker::checkpoint

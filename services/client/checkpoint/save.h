@@ -20,9 +20,9 @@ class Save {
 
   [[nodiscard]] int64_t step() const { return name_.step; }
   /// As last heard from the stager.
-  [[nodiscard]] SaveState state() const { return writer_->ledger_.state(*entry_); }
+  [[nodiscard]] SaveState state() const { return writer_->tracker_.state(*entry_); }
   /// Null unless it is being filled, and memory was found for it.
-  [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->ledger_.slot(*entry_); }
+  [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->tracker_.slot(*entry_); }
 
   /// `sources` has the dense bytes of each of the plan's tensors; a null one is left as it is.
   /// What this copies is checksummed, so nothing else may then write over it.
@@ -43,10 +43,10 @@ class Save {
 
   Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step);
   [[nodiscard]] std::string label() const;
-  Status ask(uint64_t until, Deadline deadline);
+  Status fetch_outcomes(uint64_t until, Deadline deadline);
 
   std::shared_ptr<Writer> writer_;
-  std::shared_ptr<Ledger::Entry> entry_ = std::make_shared<Ledger::Entry>();
+  std::shared_ptr<SaveTracker::Entry> entry_ = std::make_shared<SaveTracker::Entry>();
   Submission name_;                 ///< Only its sequence, step and target.
   std::weak_ptr<const Plan> plan_;  ///< The ledger keeps it until the save ends.
   std::vector<std::string> tail_;   ///< The values and the structure, if there is no slot.

@@ -41,9 +41,9 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
   }
   std::unique_ptr<Snapshot> snapshot(new Snapshot(files, step));
   if (memory && step.in_memory) {
-    snapshot->lender_ = step.stager.lock();
-    if (!snapshot->lender_) {
-      snapshot->lender_ = reach_running_stager(*memory);
+    snapshot->stager_ = step.stager.lock();
+    if (!snapshot->stager_) {
+      snapshot->stager_ = reach_running_stager(*memory);
     }
   }
   std::vector<Part> parts;
@@ -70,14 +70,14 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
 }
 
 Result<Part> Snapshot::borrow(uint32_t rank) {
-  if (!lender_) {
+  if (!stager_) {
     return fail(Code::kNotFound, "step {} is no longer in memory", step_.save.step);
   }
   rpc::Request<schema::StagerBorrow> request;
   request->setAttempt(step_.save.attempt);
   request->setSequence(step_.save.sequence);
   request->setRank(rank);
-  STOKER_ASSIGN(const auto reply, lender_->call<schema::StagerBorrow>(request, Deadline::never()));
+  STOKER_ASSIGN(const auto reply, stager_->call<schema::StagerBorrow>(request, Deadline::never()));
   std::vector<Fd> descriptors = reply.take_descriptors();
   if (descriptors.size() != 1) {
     return fail(Code::kInternal, "the stager lent a part without its memory");
@@ -91,7 +91,7 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
 }
 
 Result<Part> Snapshot::open_at_peer(uint32_t rank) {
-  Result<Part> part = PeerPart(*lender_, step_.save, rank).index();
+  Result<Part> part = PeerPart(*stager_, step_.save, rank).index();
   if (!part) {
     step_.at_peer.clear();  // So that a peer that has fallen silent is waited for only once.
   }
@@ -102,7 +102,7 @@ Source Snapshot::source_of(uint32_t rank) const {
   if (borrowed_[rank]) {
     return Source::kMemory;
   }
-  return lender_ && step_.at_peer.contains(rank) ? Source::kPeer : Source::kStorage;
+  return stager_ && step_.at_peer.contains(rank) ? Source::kPeer : Source::kStorage;
 }
 
 Result<Part> Snapshot::open_stored(uint32_t rank) {
@@ -145,7 +145,7 @@ Result<std::string> Snapshot::structure(uint32_t rank) {
 Result<std::vector<std::string>> Snapshot::values(std::span<const std::string> keys,
                                                   uint32_t rank) {
   std::vector<std::string> values(keys.size());
-  std::vector<Want> wants;
+  std::vector<WantedPayload> wants;
   for (size_t i = 0; i < keys.size(); ++i) {
     const std::span<const Contents::Piece> pieces = contents_->find(keys[i], rank);
     if (pieces.empty() || contents_->item(pieces[0]).is_tensor()) {
@@ -159,7 +159,7 @@ Result<std::vector<std::string>> Snapshot::values(std::span<const std::string> k
 }
 
 Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
-  std::vector<Want> wants;
+  std::vector<WantedPayload> wants;
   for (const ReadRequest& request : requests) {
     const std::span<const Contents::Piece> pieces = contents_->find(request.key, rank);
     if (pieces.empty() || !contents_->item(pieces[0]).is_tensor()) {
@@ -188,7 +188,7 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
     }
   }
   std::set<uint32_t> ranks;
-  std::ranges::transform(wants, std::inserter(ranks, ranks.end()), &Want::rank);
+  std::ranges::transform(wants, std::inserter(ranks, ranks.end()), &WantedPayload::rank);
   Status fetched = fetch(std::move(wants));
   for (const uint32_t read_from : ranks) {
     source_ = std::max(source_, source_of(read_from));
@@ -196,17 +196,17 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
   return fetched;
 }
 
-Status Snapshot::fetch(std::vector<Want> wants) {
-  const auto place = [](const Want& want) {
+Status Snapshot::fetch(std::vector<WantedPayload> wants) {
+  const auto location = [](const WantedPayload& want) {
     return std::tuple(want.rank, want.payload.offset, want.payload.size);
   };
-  std::ranges::stable_sort(wants, {}, place);
+  std::ranges::stable_sort(wants, {}, location);
   for (auto want = wants.begin(); want != wants.end();) {
     const uint32_t rank = want->rank;
     std::vector<Extent> extents;
-    std::vector<const Want*> firsts;
+    std::vector<const WantedPayload*> firsts;
     for (; want != wants.end() && want->rank == rank; ++want) {
-      if (firsts.empty() || place(*firsts.back()) != place(*want)) {
+      if (firsts.empty() || location(*firsts.back()) != location(*want)) {
         firsts.push_back(&*want);
         extents.push_back({want->payload.offset, want->payload.size});
       }
@@ -227,7 +227,7 @@ Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progr
     return read_extents(memory->bytes(), extents, progress);
   }
   if (source_of(rank) == Source::kPeer) {
-    Status read = read_extents(PeerPart(*lender_, step_.save, rank), extents, progress);
+    Status read = read_extents(PeerPart(*stager_, step_.save, rank), extents, progress);
     if (read || read.error().code == Code::kCancelled || step_.status == StepStatus::kStaged) {
       return read;
     }
@@ -302,14 +302,14 @@ void Snapshot::close() {
   for (std::optional<SharedMemory>& memory : borrowed_) {
     memory.reset();
   }
-  if (lender_ && lender_->session() != 0) {
+  if (stager_ && stager_->session() != 0) {
     // Ending the session returns the memory too, but perhaps not before the next save wants it.
     rpc::Request<schema::StagerReturn> request;
     request->setAttempt(step_.save.attempt);
     request->setSequence(step_.save.sequence);
-    (void)lender_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
+    (void)stager_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
   }
-  lender_.reset();
+  stager_.reset();
   std::ranges::fill(data_files_, nullptr);
 }
 

@@ -50,7 +50,7 @@ class Snapshot {
 
  private:
   /// A payload to check, and a place that wants it.
-  struct Want {
+  struct WantedPayload {
     uint32_t rank;
     Payload payload;
     std::string_view key;  ///< Empty for the structure.
@@ -62,7 +62,7 @@ class Snapshot {
   Result<Part> open_at_peer(uint32_t rank);
   Result<Part> open_stored(uint32_t rank);
   [[nodiscard]] Source source_of(uint32_t rank) const;
-  Status fetch(std::vector<Want> wants);
+  Status fetch(std::vector<WantedPayload> wants);
   Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
   void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
   [[nodiscard]] Error explain_missing(const Error& error) const;
@@ -72,7 +72,7 @@ class Snapshot {
 
   FileSystem& files_;
   Step step_;
-  std::shared_ptr<rpc::Channel> lender_;
+  std::shared_ptr<rpc::Channel> stager_;
   std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank, as is the next.
   /// Held open, up to a limit, so that a job that prunes the step meanwhile does no harm.
   std::vector<std::shared_ptr<File>> data_files_;

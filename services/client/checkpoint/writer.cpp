@@ -36,13 +36,13 @@ Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions
   STOKER_TRY(validate(options));
   STOKER_ASSIGN(rpc::ChannelOptions channel, channel_options(stack, Daemon::kStager));
   // A forked child must not destroy it: its threads and locks are the parent's.
-  std::shared_ptr<Writer> writer(new Writer(options), [](Writer* doomed) {
-    if (!doomed->in_forked_child()) {
-      delete doomed;
+  std::shared_ptr<Writer> writer(new Writer(options), [](Writer* self) {
+    if (!self->in_forked_child()) {
+      delete self;
     }
   });
   writer->session_ =
-      std::make_shared<WriterSession>(std::move(options), std::move(channel), writer->ledger_);
+      std::make_shared<WriterSession>(std::move(options), std::move(channel), writer->tracker_);
   return writer;
 }
 
@@ -78,8 +78,8 @@ void Writer::reserve(const Plan& plan, Bytes value_size) {
 
 void Writer::warn_of_memory(std::string_view reason) {
   if (!warned_of_memory_.exchange(true)) {
-    ledger_.warn(fmt::format("saves are written straight to storage while training waits, since {}",
-                             reason));
+    tracker_.warn(fmt::format(
+        "saves are written straight to storage while training waits, since {}", reason));
   }
 }
 
@@ -132,7 +132,7 @@ Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
     return save;
   }
   if (filled.error().code == Code::kCancelled) {
-    ledger_.give_up(*save->entry_, SaveState::kFailed, filled.error());
+    tracker_.give_up(*save->entry_, SaveState::kFailed, filled.error());
     const std::scoped_lock lock(mutex_);
     interrupted_ = save->name_;
     filling_ = false;
@@ -186,8 +186,8 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   save.granted_in_ = grant.session;
   switch (grant.kind) {
     case WriterSession::Grant::Kind::kSkipped:
-      ledger_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.reason});
-      ledger_.warn(std::move(grant.reason));
+      tracker_.give_up(*save.entry_, SaveState::kSkipped, {Code::kOverloaded, grant.reason});
+      tracker_.warn(std::move(grant.reason));
       filling_ = false;
       return {};
     case WriterSession::Grant::Kind::kWriteThrough:
@@ -204,7 +204,7 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   // Only steps stay in memory for long.
   if (options_.directory && !grant.slot->lock_refusal.empty() &&
       !warned_of_locking_.exchange(true)) {
-    ledger_.warn(fmt::format(
+    tracker_.warn(fmt::format(
         "the stager {}. Checkpoints work as usual, but staged steps can be swapped out; to lock "
         "them, raise the limit and restart the stager",
         grant.slot->lock_refusal));
@@ -242,12 +242,12 @@ Status Writer::prepare_restore() {
     if (opened.error().code == Code::kCancelled || opened.error().code == Code::kTimeout) {
       return opened;
     }
-    ledger_.warn(fmt::format("restoring works, but no save will: {}", opened.error().message));
+    tracker_.warn(fmt::format("restoring works, but no save will: {}", opened.error().message));
   }
-  if (has_stager_ && !ledger_.pending_sequences().empty()) {
+  if (has_stager_ && !tracker_.pending_sequences().empty()) {
     STOKER_TRY(open->wait(0, Deadline::never()));
   }
-  return settle(has_stager_ ? open->channel().get() : nullptr, *options_.directory);
+  return await_queued_writes(has_stager_ ? open->channel().get() : nullptr, *options_.directory);
 }
 
 Result<Listing> Writer::list() {
@@ -267,7 +267,7 @@ Status Writer::store_staged(const SaveInfo& save) {
   if (!open || save.attempt != options_.attempt) {
     return {};
   }
-  ledger_.make_durable(save.sequence);
+  tracker_.make_durable(save.sequence);
   return open->wait(save.sequence, Deadline::never());
 }
 
@@ -284,7 +284,7 @@ void Writer::finish_commits() {
 }
 
 std::vector<std::string> Writer::take_warnings() {
-  return in_forked_child() ? std::vector<std::string>() : ledger_.take_warnings();
+  return in_forked_child() ? std::vector<std::string>() : tracker_.take_warnings();
 }
 
 Status Writer::close(Ending ending) {
@@ -300,48 +300,49 @@ Status Writer::close(Ending ending) {
   reserver = {};  // This stops and joins it, so that it cannot open a session after the close.
   reserving_ = false;
   const bool keep_snapshot = ending == Ending::kAbrupt;
-  const bool patient = !keep_snapshot || options_.world_size == 1 || !options_.directory;
-  Status settled = await_pending(*open, patient);
-  if (!settled && settled.error().code == Code::kCancelled) {
-    return settled;
+  const bool waits_for_all_ranks =
+      !keep_snapshot || options_.world_size == 1 || !options_.directory;
+  Status waited = await_pending(*open, waits_for_all_ranks);
+  if (!waited && waited.error().code == Code::kCancelled) {
+    return waited;
   }
   // What is left is in memory only and superseded, unless the wait failed.
-  for (const Submission& save : ledger_.pending()) {
-    if (settled || !save.durable) {
-      ledger_.finish(save.sequence, SaveState::kSkipped,
-                     fail(Code::kOverloaded, "step {} was kept in memory only", save.step));
+  for (const Submission& save : tracker_.pending()) {
+    if (waited || !save.durable) {
+      tracker_.finish(save.sequence, SaveState::kSkipped,
+                      fail(Code::kOverloaded, "step {} was kept in memory only", save.step));
     } else {
-      ledger_.finish(save.sequence, SaveState::kFailed,
-                     within(fmt::format("{} may not be saved", save_label(save.step, save.target)),
-                            settled.error()));
+      tracker_.finish(save.sequence, SaveState::kFailed,
+                      within(fmt::format("{} may not be saved", save_label(save.step, save.target)),
+                             waited.error()));
     }
   }
-  STOKER_TRY(open->close(keep_snapshot || !settled));
-  ledger_.keep_slots({});
+  STOKER_TRY(open->close(keep_snapshot || !waited));
+  tracker_.keep_slots({});
   {
     const std::scoped_lock lock(mutex_);
     session_ = nullptr;
   }
   STOKER_TRY(check());
   // A job that asked for skips has been warned of each.
-  return options_.skip_when_behind ? Status() : ledger_.check_newest();
+  return options_.skip_when_behind ? Status() : tracker_.check_newest();
 }
 
-Status Writer::await_pending(WriterSession& session, bool patient) {
-  ledger_.make_durable(newest_sealed_);
+Status Writer::await_pending(WriterSession& session, bool waits_for_all_ranks) {
+  tracker_.make_durable(newest_sealed_);
   std::vector<uint64_t> durable;
-  for (const Submission& save : ledger_.pending()) {
+  for (const Submission& save : tracker_.pending()) {
     if (save.durable) {
       durable.push_back(save.sequence);
     }
   }
   Deadline deadline = Deadline::never();
-  if (!patient && !durable.empty()) {
+  if (!waits_for_all_ranks && !durable.empty()) {
     if (const Status asked = session.wait(durable.back(), Deadline::after(kTimeToAsk));
         !asked && asked.error().code != Code::kTimeout) {
       return asked;
     }
-    STOKER_TRY(settle(session.channel().get(), *options_.directory));
+    STOKER_TRY(await_queued_writes(session.channel().get(), *options_.directory));
     deadline = Deadline::after(kGraceForOtherRanks);
   }
   // Newest first, since only the wait sends a memory-only step on its way.
@@ -353,7 +354,7 @@ Status Writer::await_pending(WriterSession& session, bool patient) {
       STOKER_TRY(waited);
     }
     // At the deadline the stager may answer, with no outcome, before the call times out.
-    const std::vector<uint64_t> pending = ledger_.pending_sequences();
+    const std::vector<uint64_t> pending = tracker_.pending_sequences();
     if (std::ranges::binary_search(pending, sequence)) {
       return fail(Code::kTimeout, "rank {} ended before the others had written their parts",
                   options_.rank);

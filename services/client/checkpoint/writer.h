@@ -61,10 +61,10 @@ class Writer : public std::enable_shared_from_this<Writer> {
   /// In place of `begin`: makes the other ranks' saves fail.
   void abandon(int64_t step, const std::string& reason);
   /// Returns, once and as one error, the failures that no wait has returned.
-  Status check() { return in_forked_child() ? Status() : ledger_.unreported_failure(); }
+  Status check() { return in_forked_child() ? Status() : tracker_.unreported_failure(); }
   /// Returns, once, the trouble that is no failure, such as skipped steps and NaNs.
   std::vector<std::string> take_warnings();
-  [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return ledger_.slots(); }
+  [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return tracker_.slots(); }
   /// Sends the newest step to storage, waits for what is pending, and does `check`. It fails unless
   /// the newest step is durable or the caller has been told why not. If it is interrupted, it may
   /// be called again.
@@ -100,11 +100,11 @@ class Writer : public std::enable_shared_from_this<Writer> {
   Status fill(const SaveRequest& request, Save& save);
   void warn_of_memory(std::string_view reason);
   void reserve_in_background(Bytes size);
-  Status await_pending(WriterSession& session, bool patient);
+  Status await_pending(WriterSession& session, bool waits_for_all_ranks);
 
   const WriterOptions options_;
   const pid_t pid_;
-  Ledger ledger_;
+  SaveTracker tracker_;
   std::atomic<uint64_t> newest_sealed_ = 0;
   std::atomic<bool> filling_ = false;
   std::atomic<bool> has_stager_ = false;

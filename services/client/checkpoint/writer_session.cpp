@@ -29,18 +29,18 @@ Error error_of(schema::StagerOutcome::Reader outcome) {
 }
 
 template <class Reply>
-void take_news(Reply reply, Ledger& ledger) {
+void record_outcomes_and_warnings(Reply reply, SaveTracker& tracker) {
   for (const auto outcome : reply.getOutcomes()) {
     if (outcome.getCode() == 0) {
-      ledger.finish(outcome.getSequence(), SaveState::kDurable, {});
+      tracker.finish(outcome.getSequence(), SaveState::kDurable, {});
     } else {
-      ledger.finish(outcome.getSequence(),
-                    outcome.getSkipped() ? SaveState::kSkipped : SaveState::kFailed,
-                    error_of(outcome));
+      tracker.finish(outcome.getSequence(),
+                     outcome.getSkipped() ? SaveState::kSkipped : SaveState::kFailed,
+                     error_of(outcome));
     }
   }
   for (const auto warning : reply.getWarnings()) {
-    ledger.warn(warning);
+    tracker.warn(warning);
   }
 }
 
@@ -82,9 +82,10 @@ std::string local_id(const DirectoryView& view) {
 
 }  // namespace
 
-WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel, Ledger& ledger)
+WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel,
+                             SaveTracker& tracker)
     : options_(std::move(options)),
-      ledger_(ledger),
+      tracker_(tracker),
       channel_(std::make_shared<rpc::Channel>(std::move(channel))) {
   // A writer stays with the store that the variables name now, whatever they name later.
   if (options_.directory && s3::is_url(*options_.directory)) {
@@ -94,18 +95,18 @@ WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel,
 
 // A stager answers `Unavailable` to a session that it does not know, so that covers a reconnection
 // between two calls as well as a death during one.
-template <class Attempt>
-auto WriterSession::persist(const Attempt& attempt) -> decltype(attempt()) {
-  std::optional<Deadline> patience;
+template <class Operation>
+auto WriterSession::with_reconnects(const Operation& operation) -> decltype(operation()) {
+  std::optional<Deadline> give_up_at;
   for (;;) {
     const Status connected = connect();
-    decltype(attempt()) result = connected ? attempt() : connected.error();
+    decltype(operation()) result = connected ? operation() : connected.error();
     if (result || result.error().code != Code::kUnavailable || !ever_connected_) {
       return result;
     }
-    if (!patience) {
-      patience = Deadline::after(kRestartTime);
-    } else if (patience->expired()) {
+    if (!give_up_at) {
+      give_up_at = Deadline::after(kRestartTime);
+    } else if (give_up_at->expired()) {
       return result;
     }
     std::this_thread::sleep_for(kRetryPause);
@@ -114,7 +115,7 @@ auto WriterSession::persist(const Attempt& attempt) -> decltype(attempt()) {
 }
 
 Status WriterSession::open() {
-  return persist([] { return Status(); });
+  return with_reconnects([] { return Status(); });
 }
 
 Status WriterSession::connect() {
@@ -141,12 +142,12 @@ Status WriterSession::resubmit_pending() {
     return !status && status.error().code != Code::kUnavailable &&
            status.error().code != Code::kTimeout && status.error().code != Code::kCancelled;
   };
-  for (const Submission& save : ledger_.pending()) {
+  for (const Submission& save : tracker_.pending()) {
     if (save.slot && save.slot->stamp() == ~save.stamp) {
-      ledger_.finish(save.sequence, SaveState::kDurable, {});
+      tracker_.finish(save.sequence, SaveState::kDurable, {});
     }
   }
-  std::vector<Submission> pending = ledger_.pending();
+  std::vector<Submission> pending = tracker_.pending();
   const Status claimed = pending.empty() ? Status() : resume_claim();
   if (!is_final(claimed)) {
     STOKER_TRY(claimed);
@@ -157,7 +158,7 @@ Status WriterSession::resubmit_pending() {
     }
     const Status submitted = claimed ? submit(save, true) : claimed;
     if (is_final(submitted)) {
-      ledger_.finish(
+      tracker_.finish(
           save.sequence, SaveState::kFailed,
           within(fmt::format("{} was lost with its stager", save_label(save.step, save.target)),
                  submitted.error()));
@@ -180,7 +181,7 @@ Result<DirectoryView> WriterSession::locate(const Target& target) {
     return *directory_;
   }
   STOKER_ASSIGN(DirectoryView view, make_and_view_directory(path));
-  is_claim_current_ = is_claim_current_ && view.key == directory_->key;
+  is_claim_current_ = is_claim_current_ && view.identity == directory_->identity;
   directory_ = view;
   return view;
 }
@@ -191,13 +192,13 @@ Environment WriterSession::fresh_account() {
     return {};
   }
   const Result<DirectoryView> now = view_directory(directory_->path);
-  return now && now->key == directory_->key ? now->account : Environment();
+  return now && now->identity == directory_->identity ? now->account : Environment();
 }
 
 void WriterSession::note_restore(uint64_t seen_until) {
   const Result<DirectoryView> view = view_directory(*options_.directory);
   const std::scoped_lock lock(mutex_);
-  seen_ = {view ? view->key : "", view ? local_id(*view) : "", seen_until};
+  seen_ = {view ? view->identity : "", view ? local_id(*view) : "", seen_until};
   latest_saved_at_ = std::max(latest_saved_at_, seen_until);
   is_claim_current_ = false;
 }
@@ -206,7 +207,7 @@ Status WriterSession::claim(std::optional<int64_t> first_step, const std::string
   const std::scoped_lock lock(mutex_);
   // A remount changes a directory's key, and deleting its control folder changes its id. When both
   // have changed it is another directory, of which the job has seen nothing.
-  if (seen_ && seen_->key != directory_->key &&
+  if (seen_ && seen_->identity != directory_->identity &&
       (seen_->directory_id.empty() || seen_->directory_id != local_id(*directory_))) {
     seen_->until = 0;
   }
@@ -224,12 +225,12 @@ Status WriterSession::claim(std::optional<int64_t> first_step, const std::string
   directory_id_ = reply->getDirectoryId();
   unchecked_first_step_ = first_step;
   if (const auto until = unless_negative<uint64_t>(reply->getSeenUntil())) {
-    seen_ = {directory_->key, directory_id_, *until};
+    seen_ = {directory_->identity, directory_id_, *until};
     latest_saved_at_ = std::max(latest_saved_at_, *until);
     unchecked_first_step_.reset();
   }
   if (reply->hasWarning()) {
-    ledger_.warn(reply->getWarning());
+    tracker_.warn(reply->getWarning());
   }
   return {};
 }
@@ -248,7 +249,7 @@ uint64_t WriterSession::next_saved_at() {
 Result<std::pair<std::shared_ptr<const Slot>, bool>> WriterSession::map(uint64_t id,
                                                                         std::string lock_refusal,
                                                                         Fd descriptor) {
-  if (std::shared_ptr<const Slot> known = ledger_.find_slot(id)) {
+  if (std::shared_ptr<const Slot> known = tracker_.find_slot(id)) {
     return std::pair(std::move(known), false);
   }
   STOKER_ASSIGN(SharedMemory memory,
@@ -262,7 +263,7 @@ Result<std::pair<std::shared_ptr<const Slot>, bool>> WriterSession::map(uint64_t
     }
   };
   std::shared_ptr<const Slot> slot =
-      ledger_.add_slot({new Slot{id, std::move(memory), std::move(lock_refusal)}, unmap});
+      tracker_.add_slot({new Slot{id, std::move(memory), std::move(lock_refusal)}, unmap});
   STOKER_TRY(slot->memory.populate());
   return std::pair(std::move(slot), true);
 }
@@ -273,7 +274,7 @@ Status WriterSession::reserve(Bytes size) {
   request->setSize(size.count);
   request->setBelowPeak(process_usage().below_peak.count);
   if (const auto view = view_directory(directory_of(StepTarget{}, options_))) {
-    request->setDirectoryKey(view->key);
+    request->setDirectoryKey(view->identity);
   }
   STOKER_ASSIGN(const auto reply,
                 channel_->call<schema::StagerReserve>(request, Deadline::never()));
@@ -298,12 +299,12 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
     request->setSize(size.count);
     request->setWritesThrough(!wants_slot);
     request->setLabel(rpc::data(save_label(save.step, save.target)));
-    request->setPending(array(ledger_.pending_sequences()));
+    request->setPending(array(tracker_.pending_sequences()));
     request->setBelowPeak(process_usage().below_peak.count);
     offer_account(fresh_account(), request.get());
     return channel_->call<schema::StagerAcquire>(request, Deadline::never());
   };
-  const Result<Reply> answered = persist([&]() -> Result<Reply> {
+  const Result<Reply> answered = with_reconnects([&]() -> Result<Reply> {
     for (;;) {
       std::unique_lock lock(mutex_);
       STOKER_ASSIGN(save.directory, locate(save.target));
@@ -313,7 +314,7 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
       save.directory_id = directory_id_;
       lock.unlock();
       STOKER_ASSIGN(Reply answer, ask());
-      take_news(answer.get(), ledger_);
+      record_outcomes_and_warnings(answer.get(), tracker_);
       if (!answer->isClaimFirst()) {
         return answer;
       }
@@ -323,13 +324,13 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
   });
   STOKER_ASSIGN(const Reply reply, answered);
   if (reply->hasOverdue()) {
-    ledger_.note_overdue(error_of(reply->getOverdue()));
+    tracker_.note_overdue(error_of(reply->getOverdue()));
   }
   std::vector<uint64_t> held;
   for (const uint64_t id : reply->getHeldSlots()) {
     held.push_back(id);
   }
-  ledger_.keep_slots(held);
+  tracker_.keep_slots(held);
   if (!reply->isSlot()) {
     grant.kind = reply->isSkipped() ? Grant::Kind::kSkipped : Grant::Kind::kWriteThrough;
     grant.reason = reply->isSkipped() ? reply->getSkipped() : reply->getWriteThrough();
@@ -349,14 +350,14 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
 }
 
 Status WriterSession::seal(const Submission& save, uint64_t granted_in) {
-  return persist([&]() -> Status {
+  return with_reconnects([&]() -> Status {
     const std::scoped_lock lock(mutex_);
     if (session_ == granted_in) {
       return submit(save, false);
     }
     // The new session has resubmitted it if it was pending by then. A stager ignores a save that it
     // has already.
-    if (!std::ranges::binary_search(ledger_.pending_sequences(), save.sequence)) {
+    if (!std::ranges::binary_search(tracker_.pending_sequences(), save.sequence)) {
       return {};
     }
     STOKER_TRY(resume_claim());
@@ -365,7 +366,7 @@ Status WriterSession::seal(const Submission& save, uint64_t granted_in) {
 }
 
 Result<WriterSession::Stream> WriterSession::open_stream(const Submission& save) {
-  return persist([&]() -> Result<Stream> {
+  return with_reconnects([&]() -> Result<Stream> {
     std::array<int, 2> ends{};
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       return fail_errno("cannot make a socket for {}", save_label(save.step, save.target));
@@ -439,20 +440,20 @@ void WriterSession::abort(const Submission& save, const std::string& reason) {
 }
 
 Status WriterSession::wait(uint64_t until, Deadline deadline) {
-  return persist([&]() -> Status {
-    const std::vector<uint64_t> pending = ledger_.pending_sequences();
+  return with_reconnects([&]() -> Status {
+    const std::vector<uint64_t> pending = tracker_.pending_sequences();
     rpc::Request<schema::StagerWait> request;
     request->setPending(array(pending));
     request->setUntil(std::ranges::binary_search(pending, until) ? until : 0);
     offer_account(fresh_account(), request.get());
     STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerWait>(request, deadline));
-    take_news(reply.get(), ledger_);
+    record_outcomes_and_warnings(reply.get(), tracker_);
     return {};
   });
 }
 
 Status WriterSession::rewind(int64_t step) {
-  return persist([&]() -> Status {
+  return with_reconnects([&]() -> Status {
     const std::scoped_lock lock(mutex_);
     STOKER_TRY(locate(StepTarget{}));
     STOKER_TRY(claim(std::nullopt));

@@ -15,7 +15,7 @@ namespace stoker::checkpoint {
 /// another and resubmits what the ledger has pending. Outcomes go into the ledger. Thread-safe.
 class WriterSession {
  public:
-  WriterSession(WriterOptions options, rpc::ChannelOptions channel, Ledger& ledger);
+  WriterSession(WriterOptions options, rpc::ChannelOptions channel, SaveTracker& tracker);
 
   [[nodiscard]] const std::shared_ptr<rpc::Channel>& channel() const { return channel_; }
   /// Connects, and starts a stager if need be.
@@ -67,13 +67,13 @@ class WriterSession {
  private:
   /// Which directory the job has looked at, and the newest change that it found there.
   struct Seen {
-    std::string key;
+    std::string identity;
     std::string directory_id;
     uint64_t until = 0;
   };
 
-  template <class Attempt>
-  auto persist(const Attempt& attempt) -> decltype(attempt());
+  template <class Operation>
+  auto with_reconnects(const Operation& operation) -> decltype(operation());
   Status connect();
   Result<DirectoryView> locate(const Target& target);
   Environment fresh_account();
@@ -87,7 +87,7 @@ class WriterSession {
                                                            Fd descriptor);
 
   const WriterOptions options_;
-  Ledger& ledger_;
+  SaveTracker& tracker_;
   const std::shared_ptr<rpc::Channel> channel_;
   std::atomic<bool> may_overwrite_ = false;
   std::atomic<Bytes> memory_budget_ = Bytes{UINT64_MAX};

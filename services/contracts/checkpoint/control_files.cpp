@@ -110,13 +110,13 @@ std::string Lease::holder() const {
                   : fmt::format("the stager with process id {} on {}", pid, printable(host));
 }
 
-Result<std::vector<LeaseWatch::Sighting>> LeaseWatch::look() {
+Result<std::vector<LeaseWatch::Observation>> LeaseWatch::observe() {
   // A lease changes its name when its job ends, so one that has just gone calls for a new listing.
   for (;;) {
-    std::vector<Sighting> sightings;
+    std::vector<Observation> observations;
     const auto names = with_retries([&] { return files_.list(directory_ / kControlName); });
     if (!names) {
-      return names.error().code == Code::kNotFound ? Result<std::vector<Sighting>>(sightings)
+      return names.error().code == Code::kNotFound ? Result<std::vector<Observation>>(observations)
                                                    : names.error();
     }
     bool one_went = false;
@@ -127,13 +127,14 @@ Result<std::vector<LeaseWatch::Sighting>> LeaseWatch::look() {
       STOKER_ASSIGN(const auto text, read_if_there(files_, directory_, name));
       if (text) {
         const Lease lease = Lease::decode(*text);
-        sightings.push_back({directory_ / kControlName / name, lease, judge(name, *text, lease)});
+        observations.push_back(
+            {directory_ / kControlName / name, lease, judge(name, *text, lease)});
       } else if (gone_.insert(name).second) {
         one_went = true;
       }
     }
     if (!one_went) {
-      return sightings;
+      return observations;
     }
   }
 }

@@ -52,14 +52,14 @@ class LeaseWatch {
       : files_(files), directory_(std::move(directory)), attempt_(std::move(attempt)) {}
 
   enum class Verdict : uint8_t { kUndecided, kLive, kLapsed };
-  struct Sighting {
+  struct Observation {
     Path path;
     Lease lease;
     Verdict verdict = Verdict::kUndecided;
   };
 
   /// The leases that are there now.
-  Result<std::vector<Sighting>> look();
+  Result<std::vector<Observation>> observe();
   /// Sleeps until another look is worthwhile.
   static void pause(const Lease& lease);
 

@@ -18,7 +18,7 @@ namespace {
 Result<DirectoryView> view_prefix(const Path& url) {
   DirectoryView view{.path = url, .account = s3::account_variables()};
   STOKER_ASSIGN(const s3::Account account, s3::find_account(view.account));
-  view.key = Digest::of(fmt::format("{} {}", account.endpoint, url)).hex().substr(0, 32);
+  view.identity = Digest::of(fmt::format("{} {}", account.endpoint, url)).hex().substr(0, 32);
   return view;
 }
 

@@ -24,7 +24,7 @@ struct FileModes {
 struct DirectoryView {
   Path path;  ///< This is what messages call it.
   /// The same for every way of reaching this directory from this host, and for no other directory.
-  std::string key = {};
+  std::string identity = {};
   /// Null for an object store, and where a path must do, as on a peer.
   std::shared_ptr<const Fd> descriptor = {};
   FileModes modes = {};

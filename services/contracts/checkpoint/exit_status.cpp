@@ -21,7 +21,7 @@ struct ExitPlan {
   std::atomic<bool> has_failed = false;
 };
 
-void settle_status(int full_status, void* argument) {
+void finalize_exit_status(int full_status, void* argument) {
   const int status = full_status & 0xff;  // The parent sees no more of it.
   ExitPlan& plan = *static_cast<ExitPlan*>(argument);
   if (plan.process != ::getpid()) {
@@ -47,7 +47,7 @@ ExitPlan& exit_plan() {
   static std::atomic<ExitPlan*> current = nullptr;
   if (ExitPlan* known = current; known == nullptr || known->process != ::getpid()) {
     if (auto* const fresh = new ExitPlan; current.compare_exchange_strong(known, fresh)) {
-      ::on_exit(settle_status, fresh);
+      ::on_exit(finalize_exit_status, fresh);
     }
   }
   return *current;
@@ -59,7 +59,7 @@ void fail_at_exit() {
   ExitPlan& plan = exit_plan();
   // The caller may be a destructor that runs after the first handler has.
   if (!plan.has_failed.exchange(true)) {
-    ::on_exit(settle_status, &plan);
+    ::on_exit(finalize_exit_status, &plan);
   }
 }
 

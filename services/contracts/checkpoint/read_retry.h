@@ -20,9 +20,9 @@ auto with_retries(const Read& read) -> decltype(read()) {
   for (Duration pause = 20ms;; pause *= 4) {
     auto result = read();
     const Code code = result ? Code::kInternal : result.error().code;
-    const bool may_pass = code == Code::kStorageError || code == Code::kTimeout ||
-                          code == Code::kUnavailable || code == Code::kOverloaded;
-    if (!may_pass || pause > 500ms) {
+    const bool is_transient = code == Code::kStorageError || code == Code::kTimeout ||
+                              code == Code::kUnavailable || code == Code::kOverloaded;
+    if (!is_transient || pause > 500ms) {
       return result;
     }
     std::this_thread::sleep_for(pause);

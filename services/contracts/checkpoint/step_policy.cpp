@@ -77,15 +77,15 @@ Status check_stock_order(const Path& directory, const Listing& listing) {
 }
 
 /// Every step that any rank listed, and for each the first rank that cannot read it.
-struct Union {
+struct MergedListing {
   Listing listing;
   std::map<Identity, uint32_t> missed_by;
 };
 
-Union unite(std::span<const Listing> views) {
+MergedListing merge_listings(std::span<const Listing> listings) {
   std::map<Identity, std::pair<Step, std::set<uint32_t>>> found;
-  for (uint32_t rank = 0; rank < views.size(); ++rank) {
-    for (const Step& step : views[rank].steps) {
+  for (uint32_t rank = 0; rank < listings.size(); ++rank) {
+    for (const Step& step : listings[rank].steps) {
       auto& [first, ranks] =
           found.try_emplace(identity_of(step), step, std::set<uint32_t>()).first->second;
       if (step.status != StepStatus::kIncomplete) {
@@ -97,13 +97,13 @@ Union unite(std::span<const Listing> views) {
       }
     }
   }
-  Union all{.listing = {.rewinds = views.front().rewinds}};
+  MergedListing all{.listing = {.rewinds = listings.front().rewinds}};
   for (auto& [identity, seen] : found) {
     uint32_t rank = 0;
     while (seen.second.contains(rank)) {
       ++rank;
     }
-    if (rank < views.size()) {
+    if (rank < listings.size()) {
       all.missed_by[identity] = rank;
     }
     all.listing.steps.push_back(std::move(seen.first));
@@ -112,7 +112,7 @@ Union unite(std::span<const Listing> views) {
   return all;
 }
 
-std::optional<Error> problem_of(const Step& step, const Union& all, bool is_wanted) {
+std::optional<Error> problem_of(const Step& step, const MergedListing& all, bool is_wanted) {
   if (step.status == StepStatus::kIncomplete) {
     return step.problem.value_or(fail(Code::kNotFound, "{} was never completed", step.path));
   }
@@ -219,27 +219,28 @@ uint64_t latest_change(const Listing& listing, std::string_view except) {
   return latest;
 }
 
-bool agree_on_storage(std::span<const Listing> views) {
-  const auto stored = [](const Listing& view) {
+bool agree_on_storage(std::span<const Listing> listings) {
+  const auto stored = [](const Listing& listing) {
     std::set<Identity> identities;
-    for (const Step& step : view.steps) {
+    for (const Step& step : listing.steps) {
       if (step.status == StepStatus::kCommitted || step.status == StepStatus::kWritten) {
         identities.insert(identity_of(step));
       }
     }
     return identities;
   };
-  const std::set<Identity> first = stored(views.front());
-  return std::ranges::all_of(views.subspan(1), [&](const Listing& view) {
-    return stored(view) == first && view.rewinds == views.front().rewinds;
+  const std::set<Identity> first = stored(listings.front());
+  return std::ranges::all_of(listings.subspan(1), [&](const Listing& listing) {
+    return stored(listing) == first && listing.rewinds == listings.front().rewinds;
   });
 }
 
-Result<std::vector<Candidate>> steps_to_try(const Path& directory, std::span<const Listing> views,
-                                            uint32_t rank, std::optional<int64_t> wanted) {
-  const Union all = unite(views);
+Result<std::vector<Candidate>> steps_to_try(const Path& directory,
+                                            std::span<const Listing> listings, uint32_t rank,
+                                            std::optional<int64_t> wanted) {
+  const MergedListing all = merge_listings(listings);
   std::map<Identity, const Step*> own;
-  for (const Step& step : views[rank].steps) {
+  for (const Step& step : listings[rank].steps) {
     own[identity_of(step)] = &step;
   }
   std::vector<Candidate> candidates;

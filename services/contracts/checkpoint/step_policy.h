@@ -28,13 +28,14 @@ struct Candidate {
 
 /// Whether the ranks of a job have listed the same stored steps. They may not have if another job
 /// committed one meanwhile.
-bool agree_on_storage(std::span<const Listing> views);
+bool agree_on_storage(std::span<const Listing> listings);
 
 /// The steps to try, best first, given each rank's listing. Every rank gets the same order, with
 /// the steps as `rank` listed them. `wanted` asks for that number alone. It fails where trying any
 /// could pass over a good step: one is unreadable, is too new, or cannot be dated.
-Result<std::vector<Candidate>> steps_to_try(const Path& directory, std::span<const Listing> views,
-                                            uint32_t rank, std::optional<int64_t> wanted);
+Result<std::vector<Candidate>> steps_to_try(const Path& directory,
+                                            std::span<const Listing> listings, uint32_t rank,
+                                            std::optional<int64_t> wanted);
 
 /// Whether the later save has NaNs that the earlier one lacks, and so is no substitute for it.
 bool adds_nans(const NanSummary& earlier, const NanSummary& later);

@@ -86,8 +86,8 @@ Status find_whole_save(FileSystem& files, Step& step, const Names& names,
 }
 
 /// `owner` is absent for a folder that stands alone, where only a manifest makes a checkpoint.
-Result<std::optional<Step>> examine(FileSystem& files, const Path& path,
-                                    const std::optional<std::string>& owner) {
+Result<std::optional<Step>> inspect_folder(FileSystem& files, const Path& path,
+                                           const std::optional<std::string>& owner) {
   // The manifest comes first: the files that it names were all in place before it.
   const Result<Manifest> manifest = read_manifest(files, path);
   const Result<Names> listed = with_retries([&] { return files.list(path); });
@@ -135,9 +135,9 @@ Result<std::optional<Step>> examine(FileSystem& files, const Path& path,
 }
 
 /// The same, but an error that concerns this step alone becomes its status.
-Result<std::optional<Step>> examine_numbered(FileSystem& files, const Path& path,
-                                             const std::optional<std::string>& owner) {
-  Result<std::optional<Step>> found = examine(files, path, owner);
+Result<std::optional<Step>> inspect_step(FileSystem& files, const Path& path,
+                                         const std::optional<std::string>& owner) {
+  Result<std::optional<Step>> found = inspect_folder(files, path, owner);
   if (!found && found.error().code == Code::kNotFound) {
     return std::nullopt;
   }
@@ -152,7 +152,7 @@ Result<std::optional<Step>> examine_numbered(FileSystem& files, const Path& path
   return found;
 }
 
-Status date_beside_stock(FileSystem& files, std::vector<Step>& steps) {
+Status read_modification_times(FileSystem& files, std::vector<Step>& steps) {
   if (std::ranges::count(steps, StepStatus::kForeign, &Step::status) == 0) {
     return {};
   }
@@ -191,7 +191,7 @@ Result<std::vector<Step>> list_numbered(FileSystem& files, const Path& directory
       if (wanted == StepNames::kOwn && style != kOwn) {
         continue;
       }
-      STOKER_ASSIGN(std::optional<Step> step, examine_numbered(files, directory / name, owner));
+      STOKER_ASSIGN(std::optional<Step> step, inspect_step(files, directory / name, owner));
       if (!step) {
         empty.push_back(name);
       } else if (style != kDecorated || step->status == StepStatus::kForeign) {
@@ -223,7 +223,7 @@ std::string_view status_name(const Step& step) {
 }
 
 Result<std::optional<Step>> find_stored_step(FileSystem& files, const Path& path) {
-  STOKER_ASSIGN(std::optional<Step> step, examine_numbered(files, path, std::nullopt));
+  STOKER_ASSIGN(std::optional<Step> step, inspect_step(files, path, std::nullopt));
   if (step && step->status == StepStatus::kUnreadable) {
     return *step->problem;
   }
@@ -234,12 +234,12 @@ Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNam
   Listing listing;
   STOKER_ASSIGN(listing.steps, list_numbered(files, directory, names));
   if (names == StepNames::kAny && listing.steps.empty()) {
-    STOKER_ASSIGN(std::optional<Step> itself, examine_numbered(files, directory, std::string()));
+    STOKER_ASSIGN(std::optional<Step> itself, inspect_step(files, directory, std::string()));
     if (itself) {
       listing.steps.push_back(*std::move(itself));
     }
   }
-  STOKER_TRY(date_beside_stock(files, listing.steps));
+  STOKER_TRY(read_modification_times(files, listing.steps));
   STOKER_ASSIGN(listing.rewinds, read_rewinds(files, directory));
   sort_newest_first(listing);
   return listing;

@@ -123,7 +123,7 @@ Environment read_account(Variables::Reader in) {
 
 void write_view(const DirectoryView& view, schema::StagerDirectory::Builder out) {
   out.setPath(rpc::data(view.path.native()));
-  out.setKey(view.key);
+  out.setKey(view.identity);
   out.setUmask(static_cast<int32_t>(or_minus_one(view.modes.umask)));
   out.setGroup(or_minus_one(view.modes.group));
   write_account(view.account, out.initAccount(static_cast<unsigned>(view.account.size())));
@@ -132,7 +132,7 @@ void write_view(const DirectoryView& view, schema::StagerDirectory::Builder out)
 Result<DirectoryView> read_view(schema::StagerDirectory::Reader in, std::vector<Fd>& descriptors) {
   DirectoryView view{
       .path = rpc::view(in.getPath()),
-      .key = in.getKey(),
+      .identity = in.getKey(),
       .modes = {unless_negative<mode_t>(in.getUmask()), unless_negative<gid_t>(in.getGroup())},
       .account = read_account(in.getAccount())};
   if (!view.path.is_absolute() && !s3::is_url(view.path)) {

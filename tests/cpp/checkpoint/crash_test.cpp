@@ -111,13 +111,13 @@ TEST_F(Crash, StagerKilledAtAnyPointOfAnOverwriteLeavesTheOldStepOrTheNew) {
     Rank rank(node_, {.directory = directory_, .keep = 1});
     rank->allow_overwrite();
     must(rank.commit(5, 1));
-    must(settle(node_.stack(), directory_));
+    must(await_queued_writes(node_.stack(), directory_));
     const Path old_file = data_file(5);
     node_.fault(fmt::format("crash {} -", point));
     rank.save(5, 2, false);
     rank.die();  // That starts the write, with no client left to resubmit it.
     ASSERT_TRUE(eventually([&] { return node_.met_fault() || data_file(5) != old_file; }));
-    must(settle(node_.stack(), directory_));
+    must(await_queued_writes(node_.stack(), directory_));
     if (!node_.met_fault()) {
       break;
     }
@@ -137,10 +137,10 @@ TEST_F(Crash, FailureOfAnyOneChangeLosesNothingAndTheNextSaveWorks) {
     const int64_t step = 2 * point;
     node_.mend();
     must(rank.commit(step, 1));
-    must(settle(node_.stack(), directory_));
+    must(await_queued_writes(node_.stack(), directory_));
     node_.fault(fmt::format("fail-nth {} -", point));
     const Status saved = rank.commit(step + 1, 2);
-    must(settle(node_.stack(), directory_));
+    must(await_queued_writes(node_.stack(), directory_));
     if (!node_.met_fault()) {
       break;
     }
@@ -288,7 +288,7 @@ TEST_F(Crash, ARestartOnAnotherNodeWaitsForTheStepThatTheFirstIsStillWriting) {
   rank.save(2, 2);
   rank.die();
   const auto is_finishing = [&] {
-    const auto leases = must(LeaseWatch(local_file_system(), directory_, "none").look());
+    const auto leases = must(LeaseWatch(local_file_system(), directory_, "none").observe());
     return leases.size() == 1 && leases[0].lease.is_finishing;
   };
   ASSERT_TRUE(eventually(is_finishing));

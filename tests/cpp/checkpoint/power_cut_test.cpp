@@ -146,7 +146,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
 
   void settle_all(const Path& directory) const {
     for (const Node& node : nodes_) {
-      must(settle(node.stack(), directory));
+      must(await_queued_writes(node.stack(), directory));
     }
   }
 

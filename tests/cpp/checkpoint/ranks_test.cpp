@@ -25,8 +25,8 @@ class Ranks : public Job, public ::testing::WithParamInterface<int> {
   }
 
   void settle_both() const {
-    must(settle(second_node().stack(), directory_));
-    must(settle(node_.stack(), directory_));
+    must(await_queued_writes(second_node().stack(), directory_));
+    must(await_queued_writes(node_.stack(), directory_));
   }
 
   Node other_;
@@ -100,7 +100,7 @@ TEST_F(Job, NodeThatDiesInMidWriteIsNamedAndTheNextAttemptSaves) {
 
   first.die();
   other.mend();
-  must(settle(node_.stack(), directory_));
+  must(await_queued_writes(node_.stack(), directory_));
   const auto [new_first, new_second] = start(60s);
   const auto save = new_first.save(1, 2);
   must(new_second.commit(1, 2));
@@ -194,7 +194,7 @@ TEST_P(Ranks, StepThatOneRankSkipsIsSkippedByAll) {
     saves.push_back(second.save(step, 1));
     saves.push_back(first.save(step, 1));
     if (GetParam() == 2) {
-      must(settle(node_.stack(), directory_));
+      must(await_queued_writes(node_.stack(), directory_));
     }
   }
   second_node().mend();
