@@ -19,14 +19,16 @@ struct StagerContext {
   const Clock& clock;
   StagerMetrics metrics;
   DescriptorStore& descriptor_store;
-  /// The setting `lease_time`, which also sets the pace at which absent storage is tried again.
+  /// The present value of the setting `lease_time`. It also sets how often storage that has failed
+  /// is probed.
   const Duration& lease_time;
-  /// A slot has been made, freed or filled, or the save in one has changed its state.
+  /// Fires when a slot has been made, freed or scanned, or the save in one has changed its state.
   ChangeSignal slots_changed{loop};
-  /// These make and free slots.
+  /// The threads that make and free slots.
   ThreadPool allocators;
-  /// These checksum sealed slots and look for NaNs in them.
+  /// The threads that frame and checksum sealed slots, and scan them for NaNs.
   ThreadPool scanners;
+  /// The queues in which all work on storage is done.
   WorkQueues queues{};
 };
 

@@ -4,7 +4,8 @@
 
 namespace stoker::checkpoint {
 
-/// The stager's metrics. Saves are counted by rank.
+/// The stager's metrics, whose names and meanings are in stager_metrics.cpp. Each rank's part
+/// counts as one save. Any thread may update them.
 struct StagerMetrics {
   explicit StagerMetrics(host::Metrics& metrics);
 

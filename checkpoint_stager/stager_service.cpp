@@ -24,7 +24,7 @@ constexpr Duration kReclaimPeriod = 100ms;
 constexpr Duration kDeletionCheckPeriod = 1s;
 constexpr size_t kMostWorkers = 8;
 
-/// Serves a method to this host, and to keys that have the right to checkpoints.
+/// Serves a method to this host, and to other hosts whose CURVE keys have the right to checkpoints.
 template <class Method, class Part>
 void expose(rpc::Server& server, Part& part) {
   server.handle<Method>([&part](const rpc::Call<Method>& call) { part.serve(call); });
@@ -73,7 +73,8 @@ class StagerService final : public host::Service {
     STOKER_TRY(follow_peer());
     restores_ =
         std::make_unique<RestoreRequests>(*context_, *pool_, *attempts_, *replicas_, *sender_);
-    // A private stager may have the variables of a job that systemd runs, but not its store.
+    // A private stager may inherit the variables of a job that systemd runs, but that job's
+    // descriptor store is not the stager's to use.
     if (!host.is_private) {
       takeover_ = std::make_unique<Takeover>(*context_, *pool_, *attempts_);
     }
@@ -100,7 +101,8 @@ class StagerService final : public host::Service {
     is_draining_ = true;
     const Deadline deadline = Deadline::after(has_done_final_flush_ ? Duration() : stop_timeout_);
     flush_everything(*context_, *pool_, *attempts_, deadline, [this, done](const Unwritten& left) {
-      // A trainer that lives on claims its directory again through the next stager.
+      // Give up the leases now. A trainer that is still running claims its directory again through
+      // the next stager.
       for (const auto& [id, session] : sessions_) {
         if (session->claim()) {
           release_claim(*context_, session->claim());
@@ -119,6 +121,7 @@ class StagerService final : public host::Service {
   }
 
  private:
+  /// What becomes of a request that arrives while the stager is stopping.
   enum class WhileDraining : uint8_t { kServe, kHold };
 
   void add_handlers(rpc::Server& server) {
@@ -150,6 +153,7 @@ class StagerService final : public host::Service {
     });
   }
 
+  /// Has a method served by the caller's `RankSession`.
   template <class Method>
   void route(rpc::Server& server, WhileDraining policy) {
     server.handle<Method>([this, policy](const rpc::Call<Method>& call) {
@@ -205,7 +209,8 @@ class StagerService final : public host::Service {
       session.mapped()->end(call.request().getKeepSnapshot() ? kClosedForRestart : kFinished,
                             pipe.empty() ? Fd() : std::move(pipe[0]));
     }
-    // Old steps may still be going, and the caller may be about to move or delete the directory.
+    // Pruned steps may still be being deleted. Answer only after that, since the caller may be
+    // about to move or delete the directory.
     context_->queues.after(
         [&](const QueueName& queue) { return claim && queue == claim->store().queue(); },
         [&loop = context_->loop, call] { loop.post([call] { call.reply(); }); });
@@ -262,8 +267,9 @@ class StagerService final : public host::Service {
   std::map<rpc::SessionId, std::shared_ptr<RankSession>> sessions_;
   bool is_draining_ = false;
   bool has_done_final_flush_ = false;  ///< A final flush has tried for `stop_timeout` already.
-  std::vector<std::shared_ptr<void>> unanswered_;
-  /// It is last, so that its threads have ended before anything else goes.
+  std::vector<std::shared_ptr<void>> unanswered_;  ///< Calls left unanswered while draining.
+  /// It is declared last so that it is destroyed first, which ends its threads before the objects
+  /// that they use are gone.
   std::unique_ptr<StagerContext> context_;
 };
 

@@ -6,7 +6,8 @@
 
 namespace stoker::checkpoint {
 
-/// The checkpoint stager, for `host::run_daemon`.
+/// Makes the checkpoint stager, for `host::run_daemon`. docs/checkpoints/internals.md describes how
+/// its parts work together.
 std::unique_ptr<host::Service> make_stager_service();
 
 }  // namespace stoker::checkpoint

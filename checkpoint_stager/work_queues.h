@@ -17,10 +17,11 @@ struct QueueName {
   /// The directory that the tasks change, as its job names it. It is empty for a queue that does
   /// not write checkpoints.
   Path directory;
-  /// Tells apart directories that have one name in different containers, and all other queues.
+  /// The directory's identity, since one path may mean different directories in different
+  /// containers. For any other queue it is a random string.
   std::string identity;
 
-  /// A queue that nothing else uses.
+  /// Names a new queue that nothing else uses, for a task that must not wait behind others.
   static QueueName unique();
   auto operator<=>(const QueueName&) const = default;
 };
@@ -51,7 +52,8 @@ class WorkQueues {
   mutable std::mutex mutex_;
   std::condition_variable emptied_;
   std::map<QueueName, Queue> queues_;
-  std::jthread last_ended_;  ///< A thread cannot join itself, so the next to end does.
+  /// A thread cannot join itself, so each one that ends is joined by the next.
+  std::jthread last_ended_;
   /// Serves the queues for which the system refuses a thread.
   ThreadPool standby_{2};
 };

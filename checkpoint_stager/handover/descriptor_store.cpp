@@ -14,7 +14,8 @@
 namespace stoker::checkpoint {
 namespace {
 
-// The version of the records is in their names.
+// The names under which systemd keeps the descriptors. A record's name includes the version of its
+// format, so a stager drops records that it could not read.
 std::string slot_name(uint64_t slot) { return fmt::format("slot-{}", slot); }
 std::string record_name(uint64_t slot) { return fmt::format("save2-{}", slot); }
 std::string directory_name(const std::string& identity) { return "directory-" + identity; }
@@ -106,7 +107,8 @@ void DescriptorStore::keep(const StagedSave& save, const WriterOptions& writer, 
   rpc::Outgoing<schema::StagerSnapshot> snapshot;
   write_snapshot(save, writer, snapshot.get());
   auto seal = snapshot->getSave();
-  write_view(directory, seal.getTarget().initDirectory());  // This time it has the credentials.
+  // `write_snapshot` leaves out the credentials, which the next stager on this host will need.
+  write_view(directory, seal.getTarget().initDirectory());
   seal.setChecksums(kj::arrayPtr(checksums.data(), checksums.size()));
   seal.setDurable(is_due);
   seal.setStamp(slot.stamp());

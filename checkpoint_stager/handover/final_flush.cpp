@@ -16,7 +16,8 @@ Status write_local_copy(FileSystem& files, const StagedSave& save, const Path& f
   const Destination copy(
       FolderDestination{std::make_shared<PosixStore>(files, DirectoryView{folder})});
   STOKER_TRY(write_part(copy, save.part(), save.image()));
-  // With ranks on other nodes it stays incomplete, until their copies are put beside it.
+  // If the job has ranks on other nodes, the step stays incomplete until someone puts their copies
+  // beside this one.
   const CommitStatus status = try_commit(copy, save.part(), true);
   return status.state > CommitStatus::State::kWaiting ? status.refusal.error
                                                       : files.sync_directory(folder);
@@ -52,7 +53,8 @@ std::string describe(const Unwritten& saves) {
 void write_local_copies(StagerContext& context, const Unwritten& saves, const Path& folder) {
   for (const auto& save : saves) {
     if (save->destination.as<FileDestination>() != nullptr) {
-      continue;  // Its trainer is alive, and hands it to the next stager.
+      // A lone file needs no copy, since its trainer is alive and submits it to the next stager.
+      continue;
     }
     const Path copy = folder / save->info.attempt / step_directory_name(save->info.step);
     const Status written = write_local_copy(context.files, *save, copy);

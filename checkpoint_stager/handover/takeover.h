@@ -8,9 +8,10 @@
 
 namespace stoker::checkpoint {
 
-/// Takes up the saves that an earlier stager left in the descriptor store. Those that were on their
-/// way to storage go on, and a trainer's newest follows once that trainer has died, whether or not
-/// it has spoken to this stager. For the loop's thread only.
+/// Resumes the saves that an earlier stager left in the descriptor store, which the constructor
+/// reads. Saves that were on their way to storage are written at once. A trainer's newest save is
+/// written when that trainer dies, even if it never connects to this stager, so the object must
+/// live as long as the stager does. Use it only on the loop's thread.
 class Takeover {
  public:
   Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempts);
@@ -21,9 +22,9 @@ class Takeover {
 
   StagerContext& context_;
   SlotPool& pool_;
-  /// By directory key and rank. It is in use only during construction.
+  /// The rings made so far, by directory identity and rank. It is used only during construction.
   std::map<std::pair<std::string, uint32_t>, SlotPool::Ring> rings_;
-  std::map<int, Fd> trainers_;
+  std::map<int, Fd> trainers_;  ///< The pidfds of the trainers being watched, by number.
 };
 
 }  // namespace stoker::checkpoint

@@ -15,8 +15,8 @@ constexpr size_t kHugePage = mebibytes(2).count;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1, which glibc 2.36 does not name.
 
 /// Huge pages halve the time to map a slot, and to write it. Most hosts give shared memory none
-/// unless asked in this way, which takes an aligned mapping and one small page in each. Whatever
-/// is refused gets small pages later.
+/// unless asked by `MADV_COLLAPSE`, which needs an aligned mapping, and one small page already
+/// present in each huge one. Any range for which this is refused gets small pages later.
 void ask_for_huge_pages(const SharedMemory& memory) {
   const size_t size = memory.size().count / kHugePage * kHugePage;
   const size_t reserved = size + kHugePage;

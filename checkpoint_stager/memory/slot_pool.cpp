@@ -20,9 +20,9 @@ using Holder = SlotRing::Holder;
 using State = StagedSave::State;
 using OverwriteCost = SlotRing::OverwriteCost;
 
-/// Each slot holds a descriptor, so small ones must be bounded by more than the budget.
+/// Each slot holds a descriptor, so the budget alone is not enough of a limit on small ones.
 constexpr size_t kMaxOrphanedRings = 64;
-/// The last whole one, and the one that is arriving.
+/// A ring of replicas holds the last whole replica, and the one that is arriving.
 constexpr size_t kReplicaSlots = 2;
 
 Bytes whole_pages(Bytes size) {
@@ -31,12 +31,12 @@ Bytes whole_pages(Bytes size) {
 
 Bytes excess(Bytes amount, Bytes over) { return amount - std::min(amount, over); }
 
-/// The memory that no slot may take, for what jobs allocate from one moment to the next.
+/// The memory that slots must always leave free, for what jobs allocate from moment to moment.
 Bytes safety_margin() {
   return std::clamp(Bytes{usable_memory().count / 16}, mebibytes(64), gibibytes(2));
 }
 
-/// Takes the place's save away from it.
+/// Detaches the entry's save from its slot, so that the slot can be reused or freed.
 void vacate(SlotRing& ring, RingEntry& entry) {
   ring.note_commits();
   if (const std::shared_ptr<StagedSave> save = std::exchange(entry.save, nullptr)) {
@@ -44,6 +44,7 @@ void vacate(SlotRing& ring, RingEntry& entry) {
   }
 }
 
+/// Whether the ring's trainer has exited with 0 after all, so that no restart will come.
 bool has_succeeded(const SlotRing& ring) {
   int waiting = 0;
   return ring.success_pipe && ::ioctl(ring.success_pipe.get(), FIONREAD, &waiting) == 0 &&
@@ -89,7 +90,7 @@ Bytes SlotPool::used() const {
 }
 
 Bytes SlotPool::capacity_for(Bytes size) const {
-  // It has a little room to spare, since values and the structure vary from save to save.
+  // Leave a little room to spare, since the values and the structure vary from save to save.
   const Bytes roomy = whole_pages(size + kibibytes(64) + Bytes{size.count / 512});
   return roomy <= budget_ ? roomy : whole_pages(size);
 }
@@ -109,8 +110,9 @@ Bytes SlotPool::shortfall(Bytes capacity, Need need) const {
   return std::max(excess(used() + capacity, budget_), excess(wanted, free_memory()));
 }
 
-// Cheapest first. A dead job's slots give way to anyone, and a replica to any save. A live rank
-// gives up all but one, and only to a rank that has none.
+// Returns the slots that could be freed, cheapest first. A dead job's slots give way to anyone, and
+// a replica gives way to any save. A live rank gives up all its slots but one, and only to a rank
+// that has none. With no `requester`, memory is running out, and even that last one may go.
 std::vector<SlotPool::Victim> SlotPool::spare_slots(const SlotRing* requester, Need need) const {
   std::vector<std::tuple<bool, OverwriteCost, Instant, SlotRing*, const RingEntry*>> candidates;
   for (const Ring& ring : rings_) {
@@ -202,7 +204,8 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
       ring->growth_failure.reset();
       return {Offer::Kind::kSlot, entry.slot};
     }
-    // A reader keeps its own mapping, so a slot that is lent is replaced and not waited for.
+    // The slot is too small, or a restore has borrowed it. A borrower keeps its own mapping, so the
+    // slot can be replaced without waiting for it.
     drop(*ring, entry.id);
   }
 }
@@ -265,7 +268,7 @@ void SlotPool::grow(const Ring& ring, Bytes capacity, const std::vector<Victim>&
   make_when_freed(ring, id, capacity);
 }
 
-// The room for a new slot may be that of slots whose pages are still being given back.
+// The new slot may need the memory of slots that are still being freed, so wait for those first.
 void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
   if (being_freed_ > Bytes{}) {
     context_.slots_changed.await([=, this] { make_when_freed(ring, id, capacity); });
@@ -311,7 +314,7 @@ void SlotPool::drop(SlotRing& ring, uint64_t id) {
 }
 
 void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const RingEntry&)>& should_drop) {
-  // They are chosen first, since dropping one changes what the others are worth.
+  // Choose them all first, since dropping one changes what it costs to lose the others.
   std::vector<uint64_t> ids;
   for (const RingEntry& entry : ring.entries) {
     if (should_drop(entry)) {
@@ -320,16 +323,18 @@ void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const RingEntry&
   }
   for (const uint64_t id : ids) {
     RingEntry& entry = *ring.find(id);
-    // A trainer that has lost only its connection may still be filling it, and will bring it back.
+    // A slot that is being filled keeps its pages. Its trainer may only have lost its connection,
+    // and will then submit the slot again.
     if (entry.slot && !entry.is_filling) {
       if (!entry.save || entry.save->state() != State::kCommitted) {
-        entry.slot->set_stamp(0);  // Its client must not take what is left for its save.
+        // Clear the stamp, so that the client does not take the emptied slot for its save.
+        entry.slot->set_stamp(0);
       }
       free_when_unused(entry.slot);
     }
     vacate(ring, entry);
     context_.descriptor_store.forget(id);
-    // Freeing gigabytes takes long enough to be felt by every other rank's save.
+    // Free it off the loop, since freeing gigabytes would delay every other rank's save.
     being_freed_ += entry.capacity;
     context_.allocators.submit([this, &loop = context_.loop, slot = std::move(entry.slot),
                                 size = entry.capacity]() mutable {
@@ -351,7 +356,7 @@ void SlotPool::drop_if(SlotRing& ring, const std::function<bool(const RingEntry&
 void SlotPool::orphan(SlotRing& ring) {
   ring.holder = Holder::kNobody;
   ring.idle_since = context_.clock.now();
-  // A restart reads a file from the file, and never from memory.
+  // A restart never reads a lone file from memory, so such a ring is not worth keeping.
   const StagedSave* const newest = ring.newest();
   ring.is_unwanted =
       ring.is_unwanted || newest == nullptr || newest->destination.as<FileDestination>() != nullptr;
@@ -388,7 +393,8 @@ void SlotPool::reclaim(Duration lifetime) {
 void SlotPool::find_deleted_directories() {
   for (const Ring& ring : rings_) {
     const StagedSave* const save = ring->newest();
-    // A ring that something else holds may be waiting for the last look, on a volume that hangs.
+    // If something else refers to the ring, that may be the previous check, stuck on a volume that
+    // hangs. Do not pile more checks on it.
     if (ring->holder != Holder::kNobody || save == nullptr || ring.use_count() > 1) {
       continue;
     }

@@ -8,29 +8,33 @@
 
 namespace stoker::checkpoint {
 
-/// Every ring, within the memory budget and within what the host and the cgroup can spare. It never
-/// frees the only copy of a step. For the loop's thread only.
+/// Owns every ring of slots, and keeps their total within the memory budget and within what the
+/// host and the cgroup can spare. It never frees the only copy of a step to make room. Slots are
+/// made and freed in the background, and `StagerContext::slots_changed` fires when that is done.
+/// Use it only on the loop's thread.
 class SlotPool {
  public:
   using Ring = std::shared_ptr<SlotRing>;
 
   explicit SlotPool(StagerContext& context) : context_(context) {}
 
-  /// Slots beyond a lowered budget go as they are replaced.
+  /// Sets the limit on all slots together. Lowering it frees nothing at once, but the slots beyond
+  /// it are not made again.
   void set_budget(Bytes budget);
-  /// It lasts while it has slots, or something else holds it.
+  /// Adds an empty ring. The pool keeps it while it has slots, or while anything else refers to it.
   Ring add_ring(uint32_t rank, SlotRing::Holder holder);
   [[nodiscard]] const std::list<Ring>& rings() const { return rings_; }
-  /// Moves into `ring` the slots that dead jobs left for its rank in the directory with that key.
+  /// Moves into `ring` the slots that dead jobs left for its rank in that directory.
   void inherit(SlotRing& ring, const std::string& directory_identity);
 
+  /// The answer of `acquire`.
   struct Offer {
     enum class Kind : uint8_t {
-      kSlot,            ///< `slot` is now being filled.
-      kFlushFirst,      ///< `save` must go to storage before its slot can be had.
+      kSlot,            ///< `slot` is the caller's, and is marked as being filled.
+      kFlushFirst,      ///< `save` must go to storage before its slot can be reused.
       kWait,            ///< Ask again when the slots have changed.
-      kWaitForStorage,  ///< The same, and only storage is to blame.
-      kNoRoom,          ///< `reason` says why.
+      kWaitForStorage,  ///< Likewise, but the wait is only for writes to storage.
+      kNoRoom,          ///< There will be no slot, and `reason` says why.
     };
     Kind kind = Kind::kWait;
     std::shared_ptr<const Slot> slot = {};
@@ -39,31 +43,39 @@ class SlotPool {
   };
   /// Finds a slot for a save of `size`, in a ring that should have `limit` slots at most.
   Offer acquire(const Ring& ring, Bytes size, size_t limit);
-  /// The same for a replica, from memory that no trainer here needs. Null while a slot is being
-  /// made or written out.
+  /// Finds a slot for a replica, using only memory that no trainer here needs. It returns null if
+  /// the caller should ask again later, because a slot is being made or written to storage. It
+  /// fails with `OutOfMemory` if there is no room.
   Result<std::shared_ptr<const Slot>> acquire_for_replica(const Ring& ring, Bytes size);
-  /// Brings the ring up to `limit` slots of `size`, as far as there is plenty of room.
+  /// Starts making slots of `size` until the ring has `limit`, for as long as there is ample room.
   void reserve(const Ring& ring, Bytes size, size_t limit);
-  /// Takes in an earlier stager's slot, whatever the budget: the memory exists already.
+  /// Adds an earlier stager's slot to the ring. The budget is not checked, since the memory is in
+  /// use already.
   RingEntry& adopt(SlotRing& ring, std::shared_ptr<const Slot> slot);
-  /// Moves the slot with that id into `ring`, from whichever ring has it. Null if none does.
+  /// Moves the slot with that id into `ring`, if an orphaned ring has it. Returns its entry in
+  /// `ring`, or null if there is none.
   RingEntry* move_into(SlotRing& ring, uint64_t id);
 
-  /// Frees those slots. Work that is under way on one runs to its end first.
+  /// Frees the slots that `should_drop` picks. A write or a read that is using one keeps its memory
+  /// until it ends.
   void drop_if(SlotRing& ring, const std::function<bool(const RingEntry&)>& should_drop);
-  /// Keeps the ring's saves for a restart, and frees the rest.
+  /// Marks the ring as one whose job has gone. Its slots are kept for a restart, except one that
+  /// was being filled. If no restart will want them, only those that storage still needs are kept.
   void orphan(SlotRing& ring);
-  /// Frees the rings that no restart will want, and those that have been idle for `lifetime`. If
-  /// memory is running out, it also frees every slot that can be spared. Call it often.
+  /// Frees the spare slots of rings that no restart will want, or that have been idle for
+  /// `lifetime`. If memory is running out, it frees live rings' spare slots too. Call it often.
   void reclaim(Duration lifetime);
-  /// Starts looking, in the background, for dead jobs' directories that have been deleted.
+  /// Checks in the background whether dead jobs' directories have been deleted. If one has, no
+  /// restart will come, and `reclaim` frees that job's slots.
   void find_deleted_directories();
-  /// The saves that would be lost with this process, with no job having been told.
+  /// Returns the saves that are meant for storage, and would be lost unreported if this process
+  /// ended now.
   [[nodiscard]] std::vector<std::shared_ptr<StagedSave>> unwritten() const;
 
  private:
-  /// How much a ring's wish for memory counts.
+  /// Why a ring wants a new slot, from the least pressing reason to the most.
   enum class Need : uint8_t { kAheadOfUse, kAnotherSlot, kFirstSlot };
+  /// A slot that could be freed to make room.
   struct Victim {
     SlotRing* ring;
     uint64_t id;
@@ -72,8 +84,10 @@ class SlotPool {
 
   [[nodiscard]] Bytes used() const;
   [[nodiscard]] Bytes capacity_for(Bytes size) const;
+  /// Returns how much memory would have to be freed before a slot of `capacity` could be made.
   [[nodiscard]] Bytes shortfall(Bytes capacity, Need need) const;
   [[nodiscard]] std::vector<Victim> spare_slots(const SlotRing* requester, Need need) const;
+  /// Returns the slots to free for a new one, or nothing if freeing all that may go is not enough.
   [[nodiscard]] std::optional<std::vector<Victim>> find_room(const SlotRing& requester,
                                                              Bytes capacity, Need need) const;
   [[nodiscard]] std::string why_no_room(SlotRing& ring, Bytes size) const;
@@ -85,7 +99,7 @@ class SlotPool {
 
   StagerContext& context_;
   Bytes budget_;
-  Bytes being_freed_;
+  Bytes being_freed_;  ///< The size of dropped slots whose pages have yet to be given back.
   std::list<Ring> rings_;
 };
 

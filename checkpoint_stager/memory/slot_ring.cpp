@@ -48,7 +48,7 @@ SlotRing::OverwriteCost SlotRing::overwrite_cost(const RingEntry& entry) const {
 }
 
 bool SlotRing::is_only_copy(const RingEntry& entry) const {
-  // A replica becomes due when its host is lost.
+  // A replica counts only once its host is lost, which makes it due in storage.
   return entry.save && entry.save->state() == State::kHeld &&
          overwrite_cost(entry) > OverwriteCost::kSpare &&
          (holder != Holder::kOtherHost || entry.save->is_due);
@@ -57,6 +57,8 @@ bool SlotRing::is_only_copy(const RingEntry& entry) const {
 SlotRing::Move SlotRing::next_move(Bytes size, size_t limit,
                                    const std::function<bool()>& can_grow) const {
   using enum Move::Kind;
+  // Prefer an idle slot, then one whose loss costs least, then one that needs no flush, then one
+  // that is large enough, and then the oldest.
   const auto cost = [&](const RingEntry& entry) {
     const OverwriteCost lost = overwrite_cost(entry);
     const bool is_held = entry.save && entry.save->state() == State::kHeld;
@@ -75,7 +77,8 @@ SlotRing::Move SlotRing::next_move(Bytes size, size_t limit,
   if (std::ranges::any_of(entries, [](const RingEntry& entry) { return !entry.slot; })) {
     return {kWait};
   }
-  // A slow peer may cost one more slot, but never a wait.
+  // To spare a save that the peer needs, the ring may exceed its limit by one slot. If it cannot,
+  // that save is overwritten, since training must never wait for the peer.
   if (entries.size() < limit + (lost == OverwriteCost::kReplicated ? 1 : 0) && can_grow()) {
     return {kGrow};
   }
@@ -89,7 +92,8 @@ SlotRing::Move SlotRing::next_move(Bytes size, size_t limit,
     });
     return {only_storage && std::ranges::any_of(entries, is_writing) ? kWaitForStorage : kWait};
   }
-  // This rank has run ahead of the others. Waiting for them could deadlock the job.
+  // Every slot is idle and essential, so this rank has run ahead of the others. Waiting for them
+  // could deadlock the job, so exceed the limit by one slot, or else give up the cheapest.
   if (limit > 1 && entries.size() == limit && can_grow()) {
     return {kGrow};
   }

@@ -13,7 +13,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// A host speaks every second.
+/// A host sends a sync every second, and counts as lost after this much silence.
 constexpr Duration kSenderSilenceAllowed = 5s;
 constexpr Duration kHostCheckPeriod = 500ms;
 
@@ -21,14 +21,15 @@ bool is_ahead_of_storage(const RingEntry& entry) {
   return entry.save && entry.save->state() == StagedSave::State::kHeld;
 }
 
-/// Returns whether storage now has that save, or a later one.
+/// Writes a replica's part and tries to commit it. Returns whether storage now has that save
+/// committed, or a later one. It blocks.
 Result<bool> store_replica(const Destination& destination, const PartName& part,
                            const PartSource& source, host::Counter& written) {
   StepStore& store = destination.store();
   STOKER_ASSIGN(const Listing listing,
                 list_directory(store.files(), store.path(), StepNames::kOwn));
   if (std::ranges::any_of(listing.steps, [&](const Step& step) {
-        // Within an attempt, the hosts' clocks need not be trusted.
+        // Within one attempt, compare sequence numbers, which do not depend on the hosts' clocks.
         return step.status == StepStatus::kCommitted &&
                (step.save.attempt == part.save.attempt ? step.save.sequence >= part.save.sequence
                                                        : step.save.saved_at >= part.save.saved_at);
@@ -52,7 +53,8 @@ void finish_replica_write(StagedSave& save, const Result<bool>& stored) {
     }
     return;
   }
-  // The directory may be gone, on a disk that only the lost host sees, or in other hands.
+  // These errors may be transient, so the write is tried again. Any other means that the directory
+  // is gone, is on a disk that only the lost host sees, or belongs to another job now.
   if (const Code code = stored.error().code; code == Code::kOutage || code == Code::kStorageError ||
                                              code == Code::kOverloaded ||
                                              code == Code::kOutOfMemory || code == Code::kTimeout) {
@@ -92,7 +94,8 @@ Result<uint64_t> ReplicaHolder::receive(const rpc::Call<schema::StagerReplicate>
   }
   std::vector<Fd> none;
   STOKER_ASSIGN(DirectoryView directory, read_view(seal.getTarget().getDirectory(), none));
-  // The other host's key means nothing here, and the peer uses credentials of its own.
+  // The other host's identity for the directory means nothing here, and the peer uses credentials
+  // of its own.
   directory = {.path = directory.path, .identity = "replica", .modes = directory.modes};
   STOKER_ASSIGN(auto save, read_snapshot(context_, call.request().getSnapshot(), directory,
                                          Claim::Holder::kPeer));
@@ -102,7 +105,8 @@ Result<uint64_t> ReplicaHolder::receive(const rpc::Call<schema::StagerReplicate>
   }
   note_contact(remote, call.peer().session);
   if (remote.incoming && remote.incoming->is_whole()) {
-    return 0U;  // Its slot is being checked.
+    // The previous replica is still being checksummed, so the sender must ask again.
+    return 0U;
   }
   remote.incoming.reset();
   STOKER_ASSIGN(auto slot, pool_.acquire_for_replica(remote.ring, size + Slot::kStampSize));
@@ -187,7 +191,8 @@ void ReplicaHolder::serve(const rpc::Call<schema::StagerSync>& call) {
       }
     }
   }
-  // A host that has replaced a lost one speaks in another session, and drops nothing of that one's.
+  // Drop the replicas of rings that this session no longer lists. A host that replaces a lost one
+  // has a new session, so it cannot drop the replicas that it is about to restore from.
   for (auto& [ring_id, remote] : remote_rings_) {
     if (remote.kept_for == call.peer().session && remote.listed_in != call.id()) {
       remote.kept_for = {};

@@ -17,13 +17,14 @@ constexpr Duration kSilenceAllowed = 5s;
 constexpr Duration kPieceTime = 1min;
 constexpr Duration kAskAgain = 50ms;
 constexpr Duration kAfterFailure = 1s;
-/// How much unused rate may be made up for.
+/// After an idle spell, the sender may catch up on this much time at full speed.
 constexpr Duration kBurst = 20ms;
 constexpr unsigned kPiecesInFlight = 4;
 constexpr Bytes kLargestPiece = mebibytes(1);
 
-/// Empty unless it is a step of this host's, for a directory whose id is known. The peer has only
-/// the path and that id to go by.
+/// Returns the id of the save's directory, or an empty string if the save cannot be replicated.
+/// Only this host's own steps are, and only once the id is known, since the peer has nothing but
+/// the path and that id by which to recognize the directory.
 std::string directory_id_of(const SlotRing& ring, const StagedSave& save) {
   const std::shared_ptr<Claim> claim = save.destination.claim();
   return claim && ring.holder != SlotRing::Holder::kOtherHost ? claim->terms().directory_id : "";
@@ -219,7 +220,7 @@ void ReplicaSender::finish(const std::shared_ptr<Transfer>& transfer, const Stat
     context_.metrics.replicas_failed.Increment();
   }
   if (!outcome) {
-    // Start again from what is newest by then.
+    // After a pause, start again with whichever save is the newest by then.
     schedules_[save.destination.store().identity()] = {.not_before =
                                                            context_.clock.now() + kAfterFailure};
     if (std::exchange(last_failure_, outcome.error().message) != outcome.error().message) {
@@ -256,7 +257,8 @@ void ReplicaSender::sync() {
   send<schema::StagerSync>(*queries_, request, kSilenceAllowed, [=, this](const auto& reply) {
     is_syncing_ = false;
     if (!reply && reply.error().code == Code::kCancelled) {
-      return;  // It was for a former peer.
+      // The sync was with a former peer, so its failure says nothing of the present one.
+      return;
     }
     note_peer(reply ? Status() : reply.error());
     for (unsigned i = 0; i < rings.size(); ++i) {
@@ -264,14 +266,15 @@ void ReplicaSender::sync() {
       const bool is_known = reply && i < (*reply)->getNewest().size();
       const uint64_t newest = is_known ? (*reply)->getNewest()[i] : 0;
       if (ring.replicated_at != believed[i]) {
-        continue;  // A copy has arrived since this was asked.
+        // A copy has arrived since the request was sent, so the answer is out of date.
+        continue;
       }
       ring.replicated_at = newest;
       for (const RingEntry& entry : ring.entries) {
         if (is_known && entry.save && entry.save->replica == Replica::kSent &&
             entry.save->info.saved_at > newest) {
-          entry.save->replica =
-              Replica::kNone;  // The peer has been restarted, or needed the memory.
+          // The peer has lost it, by a restart or for lack of memory, so send it again.
+          entry.save->replica = Replica::kNone;
         }
       }
     }

@@ -15,7 +15,8 @@ using State = StagedSave::State;
 
 constexpr Duration kShortestPoll = 10ms;
 constexpr Duration kLongestPoll = 1s;
-/// How far one rank may lag another and still hear at once that a save was refused.
+/// Finished rounds are remembered for this many saves, so that a rank that lags behind the others
+/// still hears at once that a save was refused.
 constexpr uint64_t kRoundsRemembered = 256;
 constexpr size_t kRanksNamed = 16;
 
@@ -61,7 +62,8 @@ void Attempt::leave(uint32_t rank, uint64_t next_sequence, bool has_died,
   flush_all();
 }
 
-// A job that has died will save nothing newer, so its last whole save is the only copy there is.
+// A job that died before it heard of a failed write will save nothing newer. Its last whole save is
+// then the only copy of that work, so it is tried again.
 void Attempt::retry_unreported_failure() {
   const auto last = std::ranges::find_if(rounds_ | std::views::reverse, [](const auto& entry) {
     return !entry.second.saves.empty() && entry.second.saves.front()->is_complete;
@@ -337,8 +339,8 @@ void Attempt::on_written(const std::shared_ptr<StagedSave>& save, const Status& 
     save->postpone();
     return;
   }
-  // What was sent straight through cannot be sent again. The job goes on, as it does when a newer
-  // save takes the slot of one that storage has missed.
+  // The save ends here. One that was written through has no slot from which to try again, so after
+  // a retryable error it counts as skipped, like a step whose slot is reused during an outage.
   save->abandon_write();
   const Error error = options_.world_size == 1
                           ? status.error()
@@ -382,17 +384,20 @@ void Attempt::on_commit_tried(const Destination& destination, uint64_t sequence,
 }
 
 void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<uint32_t>& missing) {
-  // A write that is still queued here looks again when it ends.
+  // There is no need to poll while a write is queued here, since each write tries the commit.
   if (round.refusal || round.is_polling || round.saves.empty() ||
       std::ranges::any_of(round.saves, &StagedSave::is_queued)) {
     return;
   }
+  // This node flushed the save for its own reasons, and a later one has committed since. The other
+  // nodes have moved on, and their parts will not come.
   if (!round.is_requested && !missing.empty() && committed_sequence_ > sequence) {
     end_round(round, {fail(Code::kOverloaded, "other nodes kept that step in memory only"), true},
               true);
     return;
   }
-  // Another node may be sitting out an outage of its own, which must not fail this one's job.
+  // Another node may be unable to reach the object store for a while, which must not fail the job.
+  // So the timeout only skips this save, and only once a later one is due.
   const bool tolerates_delay = round.saves.front()->destination.store().has_outages() && is_live();
   if (tolerates_delay && round.is_requested && sequence > committed_sequence_) {
     lagging_ranks_ = missing;
@@ -401,7 +406,7 @@ void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<ui
   const bool has_successor = std::any_of(rounds_.upper_bound(sequence), rounds_.end(),
                                          [](const auto& later) { return later.second.is_due; });
   if (waited >= options_.commit_timeout && (!tolerates_delay || has_successor)) {
-    // The parts stay: another stager may be committing them at this moment.
+    // The parts are not removed, since another stager may be committing them at this moment.
     const std::string limit = stoker::to_string(options_.commit_timeout);
     end_round(round,
               {missing.empty() ? fail(Code::kTimeout, "no stager committed it within {}", limit)
@@ -484,7 +489,8 @@ void Attempt::forget_old_rounds() {
   for (auto entry = rounds_.begin(); entry != rounds_.end();) {
     Round& round = entry->second;
     const bool is_over = std::ranges::all_of(round.saves, &StagedSave::has_ended);
-    // Each folder or file holds a descriptor of its own, which would keep its volume mounted.
+    // A save to a lone folder or file holds a descriptor of its directory, which would keep the
+    // volume from being unmounted. So let go of such saves as soon as they end.
     if (is_over && !options_.directory) {
       round.saves.clear();
     }

@@ -9,68 +9,81 @@
 
 namespace stoker::checkpoint {
 
-/// This node's ranks of one run of a job. It decides when their sealed saves go to storage, and
-/// sees each to a commit or a refusal. Ranks here hear of each other at once, and ranks elsewhere
-/// through storage. For the loop's thread only; work under way keeps it alive.
+/// One run of a job, as far as its ranks are on this node. It decides when their sealed saves go to
+/// storage, and follows each until it is committed or refused. A save is *refused* when it is
+/// skipped or fails, and that applies to every rank's part of it.
+///
+/// Ranks on this node learn of each other's refusals at once, and ranks elsewhere learn through
+/// notices in storage. Saves are named by their sequence numbers. Use it only on the loop's thread.
+/// Work that is under way keeps it alive after its ranks have gone.
 class Attempt : public std::enable_shared_from_this<Attempt> {
  public:
   Attempt(StagerContext& context, WriterOptions options);
 
   [[nodiscard]] uint32_t world_size() const { return options_.world_size; }
+  /// Whether any of its ranks has a session with this stager.
   [[nodiscard]] bool is_live() const { return !present_.empty(); }
+  /// Whether every rank of the job has been on this node, so that no other stager takes part.
   [[nodiscard]] bool is_all_here() const { return ever_here_.size() == options_.world_size; }
-  /// False if that rank is here already.
+  /// Adds a rank. Returns false if that rank has a session already.
   bool join(uint32_t rank);
-  /// Refuses the saves from `next_sequence` on, and sends the newest whole one to storage. Ranks on
-  /// other nodes are told through `claim`, unless that is null.
+  /// Removes a rank. The saves from `next_sequence` on are refused, since they will lack its part,
+  /// and the newest whole save is sent to storage. Ranks on other nodes are told through the
+  /// directory of `claim`, unless that is null.
   void leave(uint32_t rank, uint64_t next_sequence, bool has_died,
              const std::shared_ptr<Claim>& claim);
 
-  /// Ranks here skip a save together: the first to get a slot, or to skip, decides.
+  /// Notes that a rank has been allowed to make a save. The ranks on this node must all skip a save
+  /// or all make it, so the first to be admitted, or to skip, decides for the rest.
   void admit(uint64_t sequence) { rounds_[sequence].is_admitted = true; }
   [[nodiscard]] bool is_admitted(uint64_t sequence) const;
-  /// Null unless a rank has skipped it.
+  /// Returns why the save was skipped, or null if it was not.
   [[nodiscard]] const Refusal* skipped(uint64_t sequence) const;
 
-  /// Takes in a sealed save. One with no bytes has been written, or lost, by an earlier stager.
+  /// Takes in a rank's sealed save. `is_requested` says that the job wants it in storage. A save
+  /// with neither a slot nor a stream is one whose part an earlier stager has written, or lost.
   void add(const std::shared_ptr<StagedSave>& save, bool is_requested);
-  /// Says that `rank` will have no part in a save. `where` is absent if that is not known.
+  /// Refuses a save because `rank` will have no part in it. Other nodes are told by a notice at
+  /// `where`, if that is known.
   void refuse(uint64_t sequence, uint32_t rank, const Refusal& refusal,
               const std::optional<Destination>& where);
 
   /// Sends a save to storage, for every rank here, because the job asks for that.
   void request(uint64_t sequence);
-  /// The same for a reason of this node's own, which other nodes may not share.
+  /// Sends a save to storage for a reason of this node's own, such as a lack of slots. Other nodes
+  /// may keep their parts in memory, so it may never commit.
   void flush(uint64_t sequence);
   /// Sends a save that has no slot to storage now, or skips it if storage cannot take it.
   void write_through(const std::shared_ptr<StagedSave>& save);
-  /// Flushes every step held, back to the newest that is known to be complete.
+  /// Flushes every save that is only in memory, back to the newest that all ranks have sealed.
   void flush_all();
-  /// Tries again what waits for storage, without waiting for a probe to succeed.
+  /// If the attempt is waiting for storage, retries its writes now instead of after the next probe.
   void retry_now();
-  /// Offers credentials to its unfinished saves for that directory. False if it
-  /// has none.
+  /// Offers the view's credentials to the unfinished saves for that directory. Returns false if
+  /// there are none.
   bool refresh_stores(const DirectoryView& view);
 
+  /// Whether writes are suspended until storage works again.
   [[nodiscard]] bool waits_for_storage() const { return storage_wait_.is_active(); }
-  /// Whether it has a step that only waits for an object store to come back.
+  /// Whether it has an unfinished save that is waiting for an object store to come back.
   [[nodiscard]] bool is_in_outage() const;
-  /// What keeps its saves from committing, if that is something that they wait for without limit.
+  /// Returns what is keeping its saves from committing, if that is something that they may wait for
+  /// without limit: storage that does not work, or other nodes' parts in an object store.
   [[nodiscard]] std::optional<Error> obstacle() const;
-  /// The same, once it has lasted for the job's timeout.
+  /// Returns the obstacle, but only once no save has committed for the job's commit timeout.
   [[nodiscard]] std::optional<Error> overdue() const;
-  /// When the newest committed save was saved.
+  /// Returns the `saved_at` of the newest committed save, or 0.
   [[nodiscard]] uint64_t committed_at() const { return committed_at_; }
 
  private:
-  /// One save, across the ranks.
+  /// This node's parts of one save.
   struct Round {
     std::vector<std::shared_ptr<StagedSave>> saves;
     bool is_admitted = false;
     bool is_due = false;        ///< It goes to storage from this node.
     bool is_requested = false;  ///< The job has asked for that, so the other nodes' parts go too.
-    bool is_polling = false;
-    Instant written_at;
+    bool is_polling = false;    ///< A timer will look for the other ranks' parts again.
+    Instant written_at;         ///< When the last of this node's parts became durable.
     std::optional<Refusal> refusal;
   };
 
@@ -78,29 +91,36 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   void on_written(const std::shared_ptr<StagedSave>& save, const Status& status, bool had_stream);
   void on_commit_tried(const Destination& destination, uint64_t sequence,
                        const CommitStatus& status);
+  /// Decides whether to look for the `missing` ranks' parts again later, or to give the save up.
   void await_others(uint64_t sequence, Round& round, const std::vector<uint32_t>& missing);
+  /// Tries again to commit a save of which this node has written a part.
   void poll(uint64_t sequence);
 
   [[nodiscard]] bool has_unfinished_save() const;
+  /// Whether a save should stay in memory for another try after this error.
   [[nodiscard]] bool is_retryable(const Destination& destination, const Error& error) const;
   void wait_for_storage(const Destination& destination, const Error& error);
+  /// Restarts the writes and commits that were waiting for storage.
   void resume();
   void retry_unreported_failure();
 
   void commit(StagedSave& save);
+  /// Refuses the round's unfinished saves. With `discards_parts`, it removes what they wrote.
   void end_round(Round& round, const Refusal& refusal, bool discards_parts);
   void forget_old_rounds();
 
   StagerContext& context_;
   const WriterOptions options_;
   const std::shared_ptr<AttemptFlags> flags_ = std::make_shared<AttemptFlags>();
-  std::set<uint32_t> present_;
+  std::set<uint32_t> present_;  ///< The ranks that have a session now.
   std::set<uint32_t> ever_here_;
-  std::map<uint32_t, uint64_t> departures_;  ///< Each absent rank's first missing save.
+  /// For each rank that has left, the first save that it has no part in.
+  std::map<uint32_t, uint64_t> departures_;
   bool has_lost_a_rank_ = false;
   std::map<uint64_t, Round> rounds_;
   StorageWait storage_wait_{context_, flags_};
-  /// Since when some save has been due with none committed.
+  /// When storage began to fall behind, which is when a save first became due after the last commit
+  /// or failure. It is absent if none has.
   std::optional<Instant> behind_since_;
   /// The ranks whose parts were last missing from an object store.
   std::vector<uint32_t> lagging_ranks_;

@@ -6,17 +6,18 @@
 
 namespace stoker::checkpoint {
 
-/// The attempts that have a rank or some work on this node. For the loop's thread only.
+/// The attempts that have a rank or some unfinished work on this node. Use it only on the loop's
+/// thread.
 class AttemptTable {
  public:
   explicit AttemptTable(StagerContext& context) : context_(context) {}
 
-  /// Makes it if need be. It lasts for as long as something else holds it.
+  /// Returns the writer's attempt, and makes it if it is new. The table does not keep it alive.
   std::shared_ptr<Attempt> find(const WriterOptions& writer);
-  /// Has the jobs that have left that directory try now to store what they could not, with the
-  /// credentials of whoever is about to use it.
+  /// Has the jobs that have left that directory try now to store what they still have in memory.
+  /// They may use the view's credentials, which belong to whoever is about to use the directory.
   void flush_departed(const DirectoryView& directory);
-  /// Has every job's newest step tried now.
+  /// Sends every job's newest step to storage now, even if the job is waiting out an outage.
   void flush_all();
   [[nodiscard]] bool any_in_outage();
 

@@ -11,9 +11,10 @@ namespace {
 
 constexpr uint64_t kProgressStep = mebibytes(4).count;
 
+/// Writes a file's framing into its slot, and works out the checksums of the payloads and the file.
 class Framer final : public ImageSink {
  public:
-  /// `known` are the payloads that need not be read, in order.
+  /// `known` are the payloads whose checksums the client gave, in order. They are not read.
   Framer(std::span<std::byte> image, std::span<const Payload> known,
          std::atomic<uint64_t>& progress)
       : image_(image), known_(known), progress_(progress) {}

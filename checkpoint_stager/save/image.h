@@ -8,9 +8,11 @@
 
 namespace stoker::checkpoint {
 
-/// A sealed slot, as it becomes a file. The client has put the payloads in place. `frame_and_scan`
-/// frames them, which is to fill in what lies between them and checksum what the client has not,
-/// while a writer follows behind. It then looks for NaNs. Thread-safe.
+/// The contents of a sealed slot, as they are turned into a data file. Thread-safe.
+///
+/// The client has put the payloads in place. `frame_and_scan` then writes the framing between them,
+/// checksums the payloads that the client has not, and scans the tensors for NaNs. Another thread
+/// can write the file meanwhile, by following behind it with `await`.
 class Image {
  public:
   /// Fails unless the file fits the slot.
@@ -18,29 +20,31 @@ class Image {
                                              std::shared_ptr<const Plan> plan, TailSizes sizes,
                                              Checksums checksums);
 
-  /// Call it once. It is slow.
+  /// Call it once, and not on the loop's thread, since it may read the whole slot.
   void frame_and_scan(bool looks_for_nans);
+  /// Whether `frame_and_scan` has finished.
   [[nodiscard]] bool is_scanned() const { return progress_ == kScanned; }
   /// Waits until the first `size` bytes are final.
   void await(uint64_t size) const;
-  /// Waits for the framing, which can fail only for want of memory.
+  /// Waits until the whole file is final. It fails only if memory ran out during the framing.
   [[nodiscard]] Status framing_outcome() const;
-  /// Waits for `frame_and_scan`.
+  /// Waits for `frame_and_scan` to finish, and returns the part's encoded index.
   [[nodiscard]] Result<std::string> index(const SaveInfo& save, uint32_t rank) const;
 
   [[nodiscard]] const Slot& slot() const { return *slot_; }
+  /// The size of the file, which is less than that of the slot.
   [[nodiscard]] Bytes size() const { return size_; }
   [[nodiscard]] ByteView bytes() const { return slot_->memory.bytes().first(size_.count); }
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] const TailSizes& sizes() const { return sizes_; }
-  /// Those that the client gave.
+  /// The checksums that the client gave.
   [[nodiscard]] const Checksums& checksums() const { return checksums_; }
 
-  // These are valid once it has been examined.
+  // The following are valid only once `is_scanned` is true.
   [[nodiscard]] uint32_t file_crc() const { return file_crc_; }
-  /// Their positions among the plan's items.
+  /// The positions, among the plan's items, of the tensors that have NaNs.
   [[nodiscard]] const std::vector<size_t>& items_with_nans() const { return items_with_nans_; }
-  /// Judged by this rank's part alone.
+  /// Whether most of an optimizer's parameters have NaNs, judged by this rank's part alone.
   [[nodiscard]] bool has_diverged() const { return has_diverged_; }
 
  private:
@@ -57,6 +61,8 @@ class Image {
   TailSizes sizes_;
   Checksums checksums_;
   Bytes size_;
+  /// How many bytes are final, and later `kFramed` and then `kScanned`. Advancing it publishes the
+  /// members below to other threads.
   std::atomic<uint64_t> progress_ = 0;
   Status framed_;
   Status scanned_;

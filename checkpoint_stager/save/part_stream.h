@@ -13,20 +13,23 @@ namespace stoker::checkpoint {
 /// `hang_up`. Destroying it tells the rank that the write has ended.
 class PartStream {
  public:
+  /// Is shown the part's index when it arrives.
   using IndexWatcher = std::function<void(const std::string& index)>;
   using PieceWriter = std::function<Status(uint64_t offset, ByteView cell)>;
 
-  /// `timeout` is how long the rank may send nothing. `on_index` runs on the thread that reads.
+  /// Takes over the client's socket and buffer, for a file of `size`. Reading fails with `Timeout`
+  /// if the rank sends nothing for `timeout`, and with `Cancelled` if it hangs up. `on_index` runs
+  /// on the thread that reads.
   static Result<std::shared_ptr<PartStream>> open(Fd socket, Fd buffer, Bytes size,
                                                   Duration timeout, IndexWatcher on_index);
 
   [[nodiscard]] Bytes size() const { return size_; }
-  /// Passes each piece of the file to `write`, on up to `threads` threads at once. The last cell
-  /// may go on beyond the end of the file.
+  /// Passes each piece of the file to `write`, on up to `threads` threads at once. `write` gets a
+  /// whole cell, so it must cut the last one off at the end of the file.
   Status drain(unsigned threads, const PieceWriter& write);
   /// Fills all of `into` with the file's next bytes.
   Status read(std::span<std::byte> into);
-  /// Call it once the whole file has been read.
+  /// Receives the part's encoded index. Call it after the whole file has been read.
   Result<std::string> read_index();
   /// Tells the rank that its part is durable.
   void acknowledge() const;

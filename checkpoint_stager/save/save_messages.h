@@ -3,24 +3,25 @@
 #include "checkpoint_stager/save/staged_save.h"
 #include "services/schema/stager.capnp.h"
 
-/// Makes saves from the messages that describe them, and the other way round.
+/// Converts between the stager's saves and the messages that describe them.
 namespace stoker::checkpoint {
 
 using SealReader = schema::StagerSeal::Request::Reader;
 
-/// `claim` is that of the rank's directory of steps, and null if it has none.
+/// Returns where a save goes. `claim` is the rank's claim on its directory of steps, and is null
+/// for a rank that saves lone folders and files.
 Result<Destination> read_destination(FileSystem& files, schema::StagerTarget::Reader target,
                                      const DirectoryView& directory, std::shared_ptr<Claim> claim,
                                      int64_t step);
 
-/// The save has no bytes yet.
+/// Makes the save that a seal describes. The caller then gives it an image or a stream.
 Result<std::shared_ptr<StagedSave>> read_save(StagerContext& context, const WriterOptions& writer,
                                               SealReader seal, const DirectoryView& directory,
                                               std::shared_ptr<Claim> claim);
 
 TailSizes read_sizes(SealReader seal);
 
-/// The image has yet to be examined.
+/// Makes the image of a sealed slot. The caller must still have it framed and scanned.
 Result<std::shared_ptr<Image>> read_image(std::shared_ptr<const Slot> slot,
                                           std::shared_ptr<const Plan> plan, SealReader seal);
 
@@ -29,7 +30,8 @@ Result<std::shared_ptr<Image>> read_image(std::shared_ptr<const Slot> slot,
 void write_snapshot(const StagedSave& save, const WriterOptions& writer,
                     schema::StagerSnapshot::Builder out);
 
-/// The save has no bytes yet. If it is a step, it gets a claim of its own.
+/// Rebuilds a save from what `write_snapshot` wrote. It has no image yet. If it is a step, it gets
+/// a claim of its own, for `holder`.
 Result<std::shared_ptr<StagedSave>> read_snapshot(StagerContext& context,
                                                   schema::StagerSnapshot::Reader snapshot,
                                                   const DirectoryView& directory,

@@ -94,7 +94,8 @@ void StagedSave::abandon_write() { end_write(); }
 
 void StagedSave::commit() {
   if (apply(kCommit) && image_) {
-    // A client that never hears of this commit can still tell, and will not have it written again.
+    // The stamp tells a client that loses this stager that the save is committed, so that it does
+    // not have the next stager write it again.
     image_->slot().set_stamp(~image_->slot().stamp());
   }
   is_complete = is_complete || state_ == kCommitted;
@@ -106,7 +107,7 @@ void StagedSave::refuse(const Refusal& refusal) {
   if (apply(refusal.skipped ? kSkip : kFail)) {
     refusal_ = refusal;
     if (image_) {
-      // The next stager would write it after all, perhaps over what has been saved since.
+      // Otherwise the next stager would write this save after all, perhaps over a newer one.
       context_.descriptor_store.forget(image_->slot().id);
     }
   }

@@ -12,7 +12,8 @@ namespace {
 
 Error store_is_away() { return {Code::kOutage, "the store is away"}; }
 
-/// The commit of one rank's part and what follows it, on a queue's thread.
+/// Tries to commit a save on behalf of one rank, and then removes what the commit has made
+/// unnecessary. It runs on a queue's thread.
 struct CommitTask {
   StagerContext& context;
   Destination destination;
@@ -20,7 +21,7 @@ struct CommitTask {
   std::shared_ptr<AttemptFlags> flags;
   std::function<void(const CommitStatus&)> report;
 
-  /// Every step of a commit may be repeated.
+  /// Every step of a commit is safe to repeat, so it starts again if it runs out of memory.
   void run(bool may_commit) const {
     retry_on_exhaustion([&] { commit_and_tidy(may_commit); });
   }
@@ -64,7 +65,7 @@ struct CommitTask {
     CommitStatus status =
         tried ? *tried
               : CommitStatus{.state = CommitStatus::State::kUncertain, .refusal = {tried.error()}};
-    // A refusal may be another node's notice, which says nothing of the store as seen from here.
+    // A refusal may come from another node's notice, and that node's outage need not be this one's.
     if (status.state != CommitStatus::State::kRefused &&
         status.refusal.error.code == Code::kOutage) {
       flags->is_store_away = true;
@@ -90,7 +91,8 @@ Status write_own_part(const CommitTask& task, const PartSource& source) {
   return {};
 }
 
-/// While the rank is there, the timer of `keep_lease` does this.
+/// Updates the lease at once if the rank has gone, so that a restart waits for exactly as long as
+/// the write takes. While the rank is there, the timer of `keep_lease` is enough.
 void update_lease_of_departed(const std::shared_ptr<Claim>& claim) {
   if (claim && !claim->has_rank()) {
     (void)claim->update_lease();
@@ -177,7 +179,8 @@ void release_claim(StagerContext& context, const std::shared_ptr<Claim>& claim) 
   if (claim->needs_lease_updates()) {
     const auto update = [claim] { (void)claim->update_lease(); };
     context.queues.submit(QueueName::unique(), update);
-    // Whoever waits for the directory's queue must find the lease gone.
+    // Update it in the directory's queue too, so that whoever waits for that queue finds the lease
+    // gone. The first update is there because this one may be behind a long write.
     context.queues.submit(claim->store().queue(), update);
   }
 }

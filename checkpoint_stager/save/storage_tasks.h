@@ -10,19 +10,22 @@
 /// what it needs, does its blocking work in the directory's queue, and reports back on the loop.
 namespace stoker::checkpoint {
 
-/// What the tasks of one attempt share with the loop while they wait in their queue.
+/// The state of an attempt that its queued tasks need. It is shared between the loop and the
+/// queues' threads, since it may change while a task waits for its turn.
 struct AttemptFlags {
   /// Some rank has a session here.
   std::atomic<bool> is_live = false;
   /// Its object store is away, so tasks fail at once and tie up no slot.
   std::atomic<bool> is_store_away = false;
-  /// What earlier attempts left incomplete has been removed.
+  /// The steps that earlier attempts left incomplete have been removed, which is done once.
   std::atomic<bool> has_swept = false;
 };
 
+/// The callbacks of `queue_write`, which run on the loop.
 struct WriteReports {
   std::function<void(const Status&)> on_written;
-  /// It follows a write that succeeded. Old steps are out of sight by then.
+  /// Is called after `on_written`, if the write succeeded. If this stager committed the step, it
+  /// has pruned the old ones by then.
   std::function<void(const CommitStatus&)> on_commit_tried;
 };
 
@@ -30,15 +33,17 @@ struct WriteReports {
 void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<AttemptFlags> flags,
                  WriteReports reports);
 
-/// Tries the commit again, for a save whose part has been written.
+/// Tries the commit again, for a save whose part has been written. Unless `may_commit` is set, it
+/// only finds out where the save stands.
 void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit,
                   std::shared_ptr<AttemptFlags> flags,
                   std::function<void(const CommitStatus&)> report);
 
-/// Keeps the claim's lease as it should be, for as long as anything else holds the claim.
+/// Renews or removes the claim's lease four times in each term, for as long as anything else refers
+/// to the claim.
 void keep_lease(StagerContext& context, const std::shared_ptr<Claim>& claim);
 
-/// Tells the claim that its rank has gone, and has the lease follow at once.
+/// Tells the claim that its rank has gone, and updates its lease without waiting for the timer.
 void release_claim(StagerContext& context, const std::shared_ptr<Claim>& claim);
 
 }  // namespace stoker::checkpoint

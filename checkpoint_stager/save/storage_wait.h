@@ -7,27 +7,31 @@
 
 namespace stoker::checkpoint {
 
-/// One attempt's wait for storage to take its steps again. While it lasts no write is begun, so no
-/// slot is tied up and no save has to wait. A probe that needs no slot finds out when to try again.
-/// For the loop's thread only.
+/// Suspends one attempt's writes while storage cannot take them. No write is begun during the wait,
+/// so no slot is tied up and training can go on saving to memory. A probe, repeated at growing
+/// intervals, finds out when to try again. Use it only on the loop's thread.
 class StorageWait {
  public:
   StorageWait(StagerContext& context, std::shared_ptr<AttemptFlags> flags)
       : context_(context), flags_(std::move(flags)) {}
 
-  /// These must keep the wait alive for as long as they are held.
+  /// What the wait calls, on the loop. Timers hold copies of these, so they must keep the
+  /// `StorageWait` itself alive, as by holding a shared pointer to its attempt.
   struct Callbacks {
-    /// Whether a probe that failed so is a reason to go on waiting.
+    /// Is given a failed probe's error, and returns whether to go on waiting.
     std::function<bool(const Error&)> keeps_waiting;
     std::function<void()> resume;
   };
 
   [[nodiscard]] bool is_active() const { return is_active_; }
+  /// The latest error from storage.
   [[nodiscard]] const Error& cause() const { return cause_; }
 
-  /// Calls `callbacks.resume` once a probe succeeds, or the owner no longer wants to wait.
+  /// Begins to wait, unless a wait is active already. It calls `callbacks.resume` once a probe
+  /// succeeds, or `callbacks.keeps_waiting` returns false.
   void begin(const std::shared_ptr<Claim>& claim, const Error& cause, const Callbacks& callbacks);
-  /// Lets writes be tried now, as for a restart that must not wait for the next probe.
+  /// Ends the wait without calling `resume`. This is for a caller that wants writes tried now, such
+  /// as a restart that should not wait for the next probe.
   void end();
   /// A write has succeeded, so the next wait starts with short pauses again.
   void note_success() { pause_ = {}; }

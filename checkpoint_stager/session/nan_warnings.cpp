@@ -27,7 +27,7 @@ std::optional<std::string> NanWarnings::compare(const Part& part) {
 std::optional<std::string> NanWarnings::compare(const SaveInfo& save, std::span<const Item> items,
                                                 std::span<const size_t> with_nans,
                                                 bool has_diverged) {
-  // Saves are examined on several threads, so an older one may finish last.
+  // Saves are scanned on several threads, so an older one may finish last.
   if (save.sequence < sequence_) {
     return std::nullopt;
   }

@@ -16,8 +16,8 @@ namespace {
 
 using State = StagedSave::State;
 
-/// A save up to this size is searched for NaNs in a few milliseconds. The next save waits for that,
-/// so that it is always the one to warn.
+/// A save up to this size is scanned for NaNs in a few milliseconds. The next save waits for that,
+/// so that the warning always comes with the very next save.
 constexpr Bytes kSmallSave = mebibytes(16);
 constexpr Duration kRecheckPeriod = 250ms;
 
@@ -74,7 +74,8 @@ void RankSession::serve(const rpc::Call<schema::StagerClaim>& call) {
                          claim->writer().rank);
     }
     self->context_.loop.post([self, call, claim, acquired] {
-      // An outage must not cost the step, so the claim is made when the store is back.
+      // An outage must not keep the job from saving to memory, so the claim is accepted now and
+      // made when the store is back.
       if (acquired || acquired.error().code == Code::kOutage) {
         call.finish(self->accept(claim));
       } else {
@@ -245,7 +246,8 @@ Result<bool> RankSession::try_grant(const AcquireCall& call, AcquireReply& reply
       if (offered.save->state() != State::kHeld) {
         continue;
       }
-      offered.kind = Kind::kNoRoom;  // It is a dead job's, or its store is away.
+      // The save in that slot cannot be flushed, since it is a dead job's or its store is away.
+      offered.kind = Kind::kNoRoom;
     }
     // With neither memory nor storage to put the step in, the save can only wait for the store.
     if (offered.kind == Kind::kNoRoom && attempt_->waits_for_storage()) {
@@ -339,7 +341,8 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
     save->take_stream(std::move(stream));
   } else {
     STOKER_ASSIGN(RingEntry* const entry, find_entry(seal, std::move(descriptors)));
-    // This stager may have inherited the very slot, and be writing from it.
+    // A resubmitted save may have reached this stager already, through the descriptor store, and
+    // its write may be under way. It must not be staged a second time.
     is_inherited = entry != nullptr && entry->save && entry->save->info.same_save(save->info) &&
                    entry->save->state() <= State::kCommitted;
     if (is_inherited) {
@@ -372,7 +375,8 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
   return {};
 }
 
-// Null for a resubmitted save whose slot has gone, since its part may have been written.
+// Finds the slot that a seal names. It returns null for a resubmitted save whose slot is gone or
+// reused. That is no error, since an earlier stager may have written the part.
 Result<RingEntry*> RankSession::find_entry(SealReader seal, std::vector<Fd> descriptors) {
   if (!seal.getResubmitted()) {
     RingEntry* const entry = ring_->find(seal.getSlot());
@@ -404,7 +408,9 @@ void RankSession::frame_and_scan(const std::shared_ptr<StagedSave>& save) {
     self->small_saves_unscanned_ -= small;
     if (std::optional<std::string> warning = self->nans_.compare(info, *image)) {
       self->warnings_.push_back(*std::move(warning));
-      // The last step without them may be in memory only. Other nodes might see no NaNs.
+      // The last step without NaNs may be in memory only, so send it to storage. Do that only if
+      // every rank is on this node, since other nodes may see no NaNs and keep their parts in
+      // memory.
       if (self->attempt_->is_all_here()) {
         self->attempt_->flush(previous);
       }
@@ -454,7 +460,7 @@ void RankSession::serve(const rpc::Call<schema::StagerAbort>& call) {
       return read_destination(context_.files, request.getTarget(), view, claim, request.getStep());
     }();
     if (where && options_.directory && !claim_) {
-      // No rank may have made the folder yet in which the notice goes.
+      // The notice goes in the control folder, which may not exist yet if no rank has claimed.
       context_.queues.submit(where->store().queue(), [where, attempt = options_.attempt] {
         (void)where->store().establish_id(attempt);
       });
@@ -505,7 +511,8 @@ void RankSession::answer_wait(uint64_t serial) {
   }
 }
 
-// Storage that is only slow is waited for without limit.
+// Fails a wait that has lasted for the commit timeout, but only if the attempt has met an obstacle.
+// Storage that is merely slow is waited for without limit.
 void RankSession::check_wait_later(uint64_t serial, Duration wait) {
   waiting_.at(serial).timer = context_.loop.after(wait, [self = shared_from_this(), serial] {
     const WaitCall call = self->waiting_.at(serial).call;
@@ -559,7 +566,7 @@ void RankSession::end(Ending ending, Fd success_pipe) {
   if (claim_) {
     release_claim(context_, claim_);
   }
-  // One that has saved nothing leaves a dead attempt's slots as it found them.
+  // A rank that has saved nothing keeps the slots that it inherited for the next restart.
   ring_->is_unwanted = ending == Ending::kFinished && plan_;
   ring_->success_pipe = std::move(success_pipe);
   pool_.orphan(*ring_);

@@ -8,7 +8,7 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr Duration kPeerListTime = 5s;
-/// A peer whose storage is stuck still answers pings.
+/// A peer whose storage is stuck still answers pings, so the wait for its writes needs a limit.
 constexpr Duration kPeerSettleTime = 2min;
 constexpr Bytes kLargestRead = mebibytes(4);
 
@@ -35,7 +35,8 @@ void describe(const StagedSave& save, const SlotRing& ring,
   }
 }
 
-/// A key means nothing on another host, so only the path is passed on.
+/// Makes the same request for the peer. A directory's identity means nothing on another host, so
+/// only the path is passed on.
 template <class Method>
 rpc::Request<Method> about_path(const rpc::Call<Method>& call) {
   rpc::Request<Method> request;
@@ -63,11 +64,13 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
             queue.directory == path.parent_path());
   };
   flush();
-  // The reply goes through the loop, behind the news of those writes.
+  // The reply is sent when the last copy of this pointer goes. It goes through the loop, so that
+  // the stager has taken in the outcomes of those writes by then.
   const std::shared_ptr<void> when_all_done(
       nullptr, [&loop = context_.loop, call](void*) { loop.post([call] { call.reply(); }); });
-  // A write that was already under way can still fail of the old credentials, or of an outage that
-  // has since ended. It gets another try, or the restart would pass over a dead job's last step.
+  // A write that was already under way can still fail, because of the old credentials or of an
+  // outage that has since ended. It gets another try, or the restart would pass over a dead job's
+  // last step.
   const auto flush_again = [this, flush, is_chosen, when_all_done] {
     flush();
     context_.queues.after(is_chosen, [when_all_done] {});
@@ -113,8 +116,9 @@ void RestoreRequests::answer_list(const List& call, const PeerList& at_peer, Ins
       if (goes_by_path ? store.path() != path : store.identity() != identity) {
         continue;
       }
-      // Whether it has diverged is not known yet. A writer that saves without pause always has such
-      // a save, so only the saves of this moment are waited for.
+      // Until a save has been scanned, it is not known whether it has diverged, so wait for that. A
+      // rank that saves without pause always has such a save, so those that were sealed after the
+      // request are left out instead.
       if (!entry.save->image()->is_scanned()) {
         if (entry.save->sealed_at <= asked_at) {
           context_.slots_changed.await([=, this] { answer_list(call, at_peer, asked_at); });
@@ -169,7 +173,8 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerBorrow>& call) {
   ++save->loan_count;
   loans_.emplace(call.peer().session, Loan{save, save->image()});
   context_.metrics.parts_lent.Increment();
-  // This is queued behind the image's own examination, which it waits for.
+  // The index needs the scan to have finished. This task is queued behind the scan in the same
+  // pool, so waiting for it cannot deadlock.
   context_.scanners.submit([call, image = save->image(), part = save->part()] {
     call.finish([&]() -> Result<rpc::Outgoing<schema::StagerBorrow::Reply>> {
       STOKER_ASSIGN(Fd memory, duplicate(image->slot().memory.descriptor()));
@@ -249,7 +254,7 @@ void RestoreRequests::end_loans(rpc::SessionId session,
       continue;
     }
     --loan->second.save->loan_count;
-    // This may be the last use of a dropped slot, which is slow to free.
+    // This may be the last reference to a dropped slot, which is too slow to free on the loop.
     context_.allocators.submit([image = std::move(loan->second.image)] {});
     loan = loans_.erase(loan);
   }

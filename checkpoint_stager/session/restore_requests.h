@@ -8,9 +8,10 @@
 
 namespace stoker::checkpoint {
 
-/// Serves those who restore, on this host or behind another host's stager. They need no claim, and
-/// never hold a writer up. For a client on this host it also asks the peer, and goes on without it
-/// if it does not answer. For the loop's thread only.
+/// Serves the requests of a restore, from a client on this host or from another host's stager. They
+/// need no claim, and never hold up a rank that saves. For a client on this host it also asks the
+/// peer, and goes on without the peer if that does not answer. services/schema/stager.capnp
+/// describes the requests. Use it only on the loop's thread.
 class RestoreRequests {
  public:
   RestoreRequests(StagerContext& context, SlotPool& pool, AttemptTable& attempts,
@@ -22,14 +23,15 @@ class RestoreRequests {
   void serve(const rpc::Call<schema::StagerBorrow>& call);
   void serve(const rpc::Call<schema::StagerReturn>& call);
   void serve(const rpc::Call<schema::StagerRead>& call);
-  /// Takes back all that the session has borrowed.
+  /// Ends all of that session's loans.
   void end_session(rpc::SessionId session);
 
  private:
   using List = rpc::Call<schema::StagerList>;
   using PeerList = std::optional<rpc::Reply<schema::StagerList>>;
 
-  /// The image keeps the slot's pages, even if the save gives the slot up meanwhile.
+  /// A slot that a client has borrowed. The image keeps the slot's pages, even if the save gives
+  /// the slot up meanwhile.
   struct Loan {
     std::shared_ptr<StagedSave> save;
     std::shared_ptr<Image> image;

@@ -51,8 +51,9 @@ Claim::Findings Claim::findings() const {
   return findings_;
 }
 
-// One lease speaks for a whole job, however many nodes it has. Once the job has gone, each node
-// shows one while it writes, so that a restart elsewhere waits for its last step.
+// While a job runs, rank 0 holds one lease for all of it, however many nodes it has. Once the job
+// has gone, each node holds one while it writes, so that a restart elsewhere waits for the job's
+// last step.
 HeldLease::Purpose Claim::lease_purpose() const {
   using enum HeldLease::Purpose;
   if (is_contending_) {
@@ -83,7 +84,8 @@ Status Claim::track_loss(Status outcome) {
   return outcome;
 }
 
-// Rank 0 speaks for the job. The others only make sure that they do not write into another's run.
+// Only rank 0 becomes the owner. The other ranks just make sure that they do not write into another
+// job's run.
 Status Claim::acquire() { return take_directory(writer_.rank == 0); }
 
 Status Claim::check_id() {
@@ -128,7 +130,8 @@ Status Claim::take_directory(bool becomes_owner) {
     STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
     STOKER_TRY(check_steps(listing));
     if (becomes_owner && owner != writer_.attempt) {
-      // Once the owner has changed, the last one's uncommitted steps count as abandoned.
+      // Commit the last owner's finished steps now, since its uncommitted parts count as abandoned
+      // once the owner has changed.
       STOKER_TRY(commit_written_steps(*store_, listing));
       STOKER_TRY(files.replace(store_->control_folder() / kOwnerName,
                                bytes_of(writer_.attempt + "\n"), Durability::kSynced));
@@ -140,11 +143,12 @@ Status Claim::take_directory(bool becomes_owner) {
   }();
   const Status noted = track_loss(outcome);
   is_contending_ = false;
-  (void)update_lease();  // The next renewal tries again.
+  // A failure here is harmless, since the next renewal tries again.
+  (void)update_lease();
   return noted;
 }
 
-// A job shows its own lease and then looks for others', so two can never both get in. If two show
+// A job writes its own lease and then looks for others', so two can never both get in. If two write
 // theirs at once, the one with the higher attempt id withdraws.
 Status Claim::wait_for_rivals(bool takes_lease) {
   FileSystem& files = store_->files();
@@ -263,7 +267,7 @@ Result<uint64_t> Claim::rewind(int64_t step, uint64_t not_before) {
   if (!is_stored) {
     return fail(Code::kNotFound, "step {} is not in storage", step);
   }
-  // A rewind that is older than every step has no more to say.
+  // A rewind that is older than every step can no longer affect any, so it is dropped.
   std::vector<Rewind>& rewinds = listing.rewinds;
   std::erase_if(rewinds, [&](const Rewind& earlier) { return earlier.at < oldest; });
   rewinds.erase(rewinds.begin(), rewinds.end() - std::min(rewinds.size(), kMostRewindsKept));

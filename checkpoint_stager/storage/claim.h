@@ -15,10 +15,12 @@ namespace stoker::checkpoint {
 struct ClaimTerms {
   /// If given, the directory must still have this id.
   std::string directory_id = {};
-  /// The time of the newest change that the job has seen. If it has not looked, it sees the
-  /// directory as the claim finds it.
+  /// The time of the newest save or rewind that the job has seen. The claim fails if another job
+  /// has made a later one. If this is absent, the job has not looked, and the claim sets it from
+  /// what it finds.
   std::optional<uint64_t> seen_until = {};
-  /// For a job that has not looked: a step that must be above all that are there.
+  /// For a job that has not looked, its first step. The claim fails unless that is higher than
+  /// every step in the directory.
   std::optional<int64_t> first_step = {};
 };
 
@@ -30,53 +32,61 @@ struct ClaimTerms {
 /// needs locks from the file system.
 class Claim {
  public:
+  /// Why this stager has the claim.
   enum class Holder : uint8_t {
     kRank,       ///< The rank has a session with this stager.
     kSuccessor,  ///< An earlier stager left its saves, and this one claims anew to write them.
     kPeer,       ///< This stager holds replicas, and writes only while the job is the owner.
   };
 
-  /// Touches no storage. It keeps a lease only while something calls `update_lease` regularly.
+  /// Touches no storage. The claim's lease lapses unless something calls `update_lease` regularly.
   Claim(std::shared_ptr<StepStore> store, WriterOptions writer, ClaimTerms terms, Holder holder,
         Duration lease_time);
 
   // These block, and may wait for a dead job's lease to lapse.
 
-  /// Takes the directory. `AlreadyExists` if a live job has it, or if it holds a step that this job
-  /// has not seen. `NotFound` if it has been deleted or replaced.
+  /// Takes the directory. Fails with `AlreadyExists` if a live job has it, or if it holds a save or
+  /// a rewind that this job has not seen. Fails with `NotFound` if it has been deleted or replaced.
   Status acquire();
-  /// Each of these fails as `acquire` does unless the job may still do that. A job whose rival has
-  /// come and gone without saving takes the directory back.
+  /// These check that the job still has the directory, before a write and before a commit or a
+  /// removal. They fail as `acquire` does. If a rival has come and gone without saving, they take
+  /// the directory back.
   Status check_may_write() { return check(false); }
   Status check_may_commit() { return check(true); }
-  /// Makes a stored step the newest for good, and returns the time that this counts as.
+  /// Records in the directory that a stored step is now the newest. Returns the time given to the
+  /// rewind, which is at least `not_before`.
   Result<uint64_t> rewind(int64_t step, uint64_t not_before);
-  /// Commits the steps whose parts are all durable, under a lease of a moment, without becoming the
-  /// owner. It fails as `acquire` does if a job is saving there.
+  /// Commits the steps whose parts are all durable. It holds a lease while it does so, but does not
+  /// become the owner. It fails with `AlreadyExists` if a job is saving there.
   Status finish_commits();
-  /// Shows, renews or removes the lease, as the rank and its writes need.
+  /// Writes, renews or removes the lease, as the rank and its writes require.
   Status update_lease();
 
   // The rest do not block.
 
-  /// The rank has gone. From now on a lease is shown only while its writes are under way.
+  /// Notes that the rank has gone. From now on a lease is held only while its writes are under way.
   void release() { has_rank_ = false; }
   /// These bracket a write from when it is queued until its commit has been tried.
   void begin_write() { ++writes_; }
   void end_write() { --writes_; }
   [[nodiscard]] bool has_rank() const { return has_rank_; }
+  /// Whether a lease is held or should be, so that `update_lease` has something to do.
   [[nodiscard]] bool needs_lease_updates() const;
 
   [[nodiscard]] StepStore& store() const { return *store_; }
   [[nodiscard]] const WriterOptions& writer() const { return writer_; }
   [[nodiscard]] Duration lease_time() const { return lease_time_; }
-  /// With what the claim has found out. Until an outage ends, that may be nothing.
+  /// Returns the terms, with the id and the time filled in once `acquire` has found them. During an
+  /// outage they may still be missing.
   [[nodiscard]] ClaimTerms terms() const;
+  /// Returns which steps the job keeps, and which it may prune.
   [[nodiscard]] Retention retention() const;
+  /// Whether the directory has been acquired. If not, the next check tries to acquire it.
   [[nodiscard]] bool is_granted() const { return is_granted_; }
-  /// The last check found the directory gone or in other hands.
+  /// Whether the last check found that the directory was gone, or belonged to another job.
   [[nodiscard]] bool is_lost() const { return is_lost_; }
-  /// Another job has saved there since, so waiting for it to leave is of no use.
+  /// Whether the directory holds a save or a rewind that this job has not seen. Waiting for the
+  /// other job to leave is then of no use.
   [[nodiscard]] bool is_superseded() const { return is_superseded_; }
 
   /// What `acquire` found that the job should know.
@@ -92,7 +102,9 @@ class Claim {
   Status check_id();
   Status take_directory(bool becomes_owner);
   Status wait_for_rivals(bool takes_lease);
+  /// Fails if the listing breaks the terms, and otherwise fills in the terms and the findings.
   Status check_steps(const Listing& listing);
+  /// Updates `is_lost_` if the outcome says who has the directory, and returns the outcome.
   Status track_loss(Status outcome);
   [[nodiscard]] HeldLease::Purpose lease_purpose() const;
 
@@ -104,13 +116,13 @@ class Claim {
 
   std::atomic<bool> has_rank_;
   std::atomic<int> writes_ = 0;
-  std::atomic<bool> is_contending_ = false;
+  std::atomic<bool> is_contending_ = false;  ///< It holds a lease in order to get in.
   std::atomic<bool> is_granted_;
   std::atomic<bool> is_lost_ = false;
   std::atomic<bool> is_superseded_ = false;
 
-  std::mutex taking_;  ///< Held for the whole of `take_directory`.
-  mutable std::mutex mutex_;
+  std::mutex taking_;         ///< Held for the whole of `take_directory`.
+  mutable std::mutex mutex_;  ///< Guards the members below.
   ClaimTerms terms_;
   std::string owner_when_granted_;
   Findings findings_;

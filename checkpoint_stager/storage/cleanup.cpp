@@ -36,7 +36,7 @@ Status prune(Claim& claim) {
   Status outcome;
   for (const Step& step : steps_to_prune(listing, policy)) {
     STOKER_TRY(claim.check_may_commit());
-    // What is not found, another node of the job has pruned.
+    // `NotFound` means that another node of the job has pruned it first.
     if (Status gone = store.remove_step(step); !gone && gone.error().code != Code::kNotFound) {
       outcome = std::move(gone);
     }
@@ -49,7 +49,7 @@ Status remove_incomplete(Claim& claim) {
   STOKER_ASSIGN(const Listing listing,
                 list_directory(store.files(), store.path(), StepNames::kOwn));
   for (const Step& step : listing.steps) {
-    // One with a problem was whole once, and stock DCP may still read it.
+    // An incomplete step with a `problem` was whole once, and stock DCP may still read it.
     if (step.status != StepStatus::kIncomplete || step.problem || step.is_link) {
       continue;
     }

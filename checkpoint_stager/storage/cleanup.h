@@ -2,16 +2,20 @@
 
 #include "checkpoint_stager/storage/destination.h"
 
-/// What is removed after a commit. None of it touches a file that Stoker or stock DCP did not
-/// write, and whatever fails to go is tried again after a later commit. All of this blocks.
+/// The removals that follow a commit. They touch only files that Stoker or stock DCP wrote. All of
+/// these functions block.
 namespace stoker::checkpoint {
 
-/// Removes from the destination's folder the files of what `committed` has replaced. Only an
-/// attempt that is live can know that other attempts' unfinished files there are dead.
+/// Removes from the destination's folder the files of earlier saves, now that `committed` has
+/// replaced them. `replaced` is the save that was committed there before, if any. Other attempts'
+/// unfinished files go only if `is_live`, since an attempt that has ended cannot know that they are
+/// not its restart's.
 Status remove_replaced(const Destination& destination, const SaveInfo& committed,
                        const std::optional<SaveInfo>& replaced, bool is_live);
 
-/// Takes out of sight what `steps_to_prune` chooses, if the claim still holds.
+/// Removes the steps that `steps_to_prune` chooses, checking the claim before each. Their files may
+/// stay on disk until `StepStore::empty_trash`. A step that cannot be removed is tried again after
+/// the next commit.
 Status prune(Claim& claim);
 
 /// Removes the steps that other attempts left incomplete, if the claim still holds.

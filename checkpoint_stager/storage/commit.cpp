@@ -18,14 +18,14 @@ CommitStatus stopped(CommitStatus::State state, Error error) {
   return {.state = state, .refusal = {std::move(error)}};
 }
 
-/// The stager that published the manifest may have died before it synced.
+/// Syncs a commit that another stager made, which may have died before it could sync.
 CommitStatus confirm(const Destination& destination, CommitStatus::State state) {
   const Status synced = destination.store().sync_commit(destination.path());
   return synced || synced.error().code == Code::kNotFound ? CommitStatus{state}
                                                           : stopped(kUncertain, synced.error());
 }
 
-/// The save that is committed in the folder now. A damaged manifest counts as none.
+/// Returns the save that is committed in the folder now. A damaged manifest counts as none.
 Result<std::optional<SaveInfo>> committed_save(const Destination& destination) {
   const Result<Manifest> manifest = read_manifest(destination.store().files(), destination.path());
   if (manifest) {
@@ -50,8 +50,9 @@ Result<std::vector<uint32_t>> missing_ranks(const Destination& destination, cons
   return missing;
 }
 
-/// No stager removes a live attempt's part for another unless its step was committed, and has been
-/// overwritten or pruned since. If so, a later save of the attempt is there to show it.
+/// Whether this save or a later one of its attempt is committed. This explains why a part has
+/// vanished: another stager removes a live attempt's part only if its step was committed and has
+/// been overwritten or pruned since, and a later save is then there to show it.
 bool has_commit_since(const Destination& destination, const SaveInfo& save) {
   const auto is_later = [&](const SaveInfo& other) {
     return other.attempt == save.attempt && other.sequence >= save.sequence;
@@ -67,9 +68,9 @@ bool has_commit_since(const Destination& destination, const SaveInfo& save) {
          });
 }
 
-/// How a save enters its directory.
+/// What a commit needs to know of the directory.
 struct CommitOptions {
-  uint64_t not_before = 0;  ///< The earliest time that it may count as.
+  uint64_t not_before = 0;  ///< The earliest `saved_at` that the manifest may have.
   bool is_step = true;
   bool replaces_a_step = false;
 };
@@ -81,7 +82,7 @@ Status copy_step(StepStore& store, const Path& from, const Path& to, const PartN
   for (uint32_t rank = 0; rank < manifest.save.world_size; ++rank) {
     STOKER_TRY(store.copy_part(from, to, {manifest.save, rank, by.author}));
   }
-  // The old folder's own metadata may have been replaced by now.
+  // Make the metadata again, since the old folder's may have been replaced by now.
   const std::string metadata = encode_dcp_metadata(contents);
   manifest.metadata_crc = crc32(metadata);
   const std::optional<PublishError> failure =
@@ -89,8 +90,8 @@ Status copy_step(StepStore& store, const Path& from, const Path& to, const PartN
   return failure ? failure->error : Status();
 }
 
-/// Keeps the save in `folder` if the one that is about to replace it adds NaNs, since it may be the
-/// last step without them. Pruning removes it once it is not.
+/// Copies the save in `folder` aside if the one that is about to replace it adds NaNs, since it may
+/// be the last step without them. Pruning removes the copy once that is no longer so.
 Status keep_save_before_nans(StepStore& store, const Path& folder, const PartName& by,
                              const NanSummary& nans) {
   STOKER_ASSIGN(const std::optional<Step> old, find_stored_step(store.files(), folder));
@@ -100,10 +101,12 @@ Status keep_save_before_nans(StepStore& store, const Path& folder, const PartNam
   }
   const Status copied = copy_step(store, folder, store.path() / before_nans_name(old->save), by,
                                   {.save = old->save, .size = old->size.count, .nans = old->nans});
-  // Its files are gone if another stager has done all this first, and has then replaced it.
+  // The old save's files are gone if another stager has already copied it and then replaced it,
+  // which is no failure.
   return copied || is_damage(copied.error()) ? Status() : copied;
 }
 
+/// Joins the ranks' indexes, and stores DCP's metadata and the manifest.
 CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
                      const CommitOptions& options) {
   const Result<Contents> contents = Contents::read(store.files(), folder, by.save);
@@ -143,7 +146,9 @@ CommitStatus commit(const Destination& destination, const PartName& part,
       return stopped(kRefused, fail(Code::kAlreadyExists,
                                     "another job has saved that step since this one last looked"));
     }
-    // A job that began during an outage could not raise its times above those that were there.
+    // The step must count as newer than all that the job has seen. Its client normally sees to
+    // that, but one that began during an outage did not know the times of the steps that were
+    // there.
     options = {.not_before = seen_until + part.save.sequence,
                .replaces_a_step = existing.has_value()};
   }
@@ -152,7 +157,7 @@ CommitStatus commit(const Destination& destination, const PartName& part,
   return status;
 }
 
-/// A file may fail to be written because its directory has gone, which is the plainer thing to say.
+/// If a file was not found because the whole directory has gone, returns that plainer error.
 Error explain(const Destination& destination, const Error& error) {
   const Status there = error.code == Code::kNotFound ? destination.check_may_write() : Status();
   return there ? error : there.error();

@@ -11,7 +11,9 @@ using Pieces = std::vector<Contents::Piece>;
 constexpr std::string_view kMetadata = "torch.distributed.checkpoint.metadata";
 constexpr std::string_view kFileSystem = "torch.distributed.checkpoint.filesystem";
 
-/// DCP finds a piece by its offsets, which an empty piece may share with a real one.
+/// Returns the pieces of a key that DCP is told of, which are those of the lowest holder. Empty
+/// pieces are left out, since DCP finds a piece by its offsets and an empty one may share them with
+/// a real one.
 Pieces visible_pieces(const Contents& contents, const Pieces& all) {
   Pieces pieces;
   for (const Contents::Piece piece : all) {
@@ -23,7 +25,7 @@ Pieces visible_pieces(const Contents& contents, const Pieces& all) {
   return pieces.empty() ? Pieces{all.front()} : pieces;
 }
 
-/// A dataclass, whose fields go between this and `end_fields`.
+/// Begins an instance of a dataclass. Its fields go between this and `end_fields`.
 void begin_fields(PickleWriter& out, std::string_view module, std::string_view name) {
   out.begin_object(module, name);
   out.begin_dict();

@@ -12,11 +12,11 @@ struct StepDestination {
   std::shared_ptr<Claim> claim;
   int64_t step = 0;
 };
-/// A checkpoint that is the store's whole directory.
+/// A lone checkpoint, which takes up the store's whole directory.
 struct FolderDestination {
   std::shared_ptr<PosixStore> store;
 };
-/// One archive in the store's directory.
+/// A lone `torch.save` archive in the store's directory.
 struct FileDestination {
   std::shared_ptr<PosixStore> store;
   Path name;
@@ -38,11 +38,13 @@ class Destination {
   [[nodiscard]] StepStore& store() const;
   /// The folder or the file, as the job names it.
   [[nodiscard]] Path path() const;
-  /// Where ranks on different nodes leave word for each other.
+  /// The folder for the notices of `notices.h`, by which stagers on different nodes tell each other
+  /// that a part will not come.
   [[nodiscard]] Path notice_folder() const;
   [[nodiscard]] bool is_same_as(const Destination& other) const;
 
-  /// These block. They fail if the directory is gone, or as the claim's methods do.
+  /// These check that the job may still change the destination. They block. They fail with
+  /// `NotFound` if the directory is gone, and for a step also as the claim's methods do.
   [[nodiscard]] Status check_may_write() const;
   [[nodiscard]] Status check_may_commit() const;
 
@@ -53,7 +55,7 @@ class Destination {
 /// Why a save will never commit.
 struct Refusal {
   Error error;
-  bool skipped = false;  ///< It was left out by policy, which is no failure.
+  bool skipped = false;  ///< It was left out by policy, which is not a failure.
 };
 
 }  // namespace stoker::checkpoint

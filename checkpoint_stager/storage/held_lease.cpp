@@ -5,8 +5,8 @@
 
 namespace stoker::checkpoint {
 
-// Some object stores allow one write a second to a key. So a renewal is never sooner than an eighth
-// of the term, and a new purpose, which cannot wait, gets a new name.
+// Some object stores allow only one write a second to an object. So a renewal never comes sooner
+// than an eighth of the term, and a new purpose, which cannot wait, gets a new file name.
 Status HeldLease::update(const std::function<Purpose()>& wanted) {
   const std::scoped_lock lock(mutex_);
   const Purpose purpose = wanted();

@@ -8,16 +8,19 @@
 
 namespace stoker::checkpoint {
 
-/// The lease that this stager shows in a directory for one rank of one attempt. Thread-safe.
+/// The lease file that this stager keeps in a directory for one rank of one attempt. Thread-safe.
+/// Destroying it leaves the file to lapse.
 class HeldLease {
  public:
+  /// `kSaving` is for a live job, and turns rivals away. `kFinishing` is for the last writes of a
+  /// job that has gone, and makes others wait.
   enum class Purpose : uint8_t { kNone, kSaving, kFinishing };
 
   HeldLease(StepStore& store, std::string attempt, Duration term)
       : store_(store), attempt_(std::move(attempt)), term_(term) {}
 
-  /// Writes, renews or removes the lease, to suit what `wanted` says once it is this call's turn.
-  /// It blocks.
+  /// Writes, renews or removes the lease file, as `wanted` says. It calls `wanted` under its lock,
+  /// so that a call that had to wait does not act on an outdated answer. It blocks.
   Status update(const std::function<Purpose()>& wanted);
   [[nodiscard]] bool is_held() const { return purpose_ != Purpose::kNone; }
 

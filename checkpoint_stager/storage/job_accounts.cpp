@@ -3,6 +3,7 @@
 namespace stoker::checkpoint {
 namespace {
 
+/// Whether other credentials might succeed. An expired token is reported as an outage.
 template <class T>
 bool may_be_the_account(const Result<T>& result) {
   return !result &&
@@ -50,7 +51,7 @@ auto JobAccounts::call(Method method, const Arguments&... arguments) {
   }
   auto again = (second->storage.*method)(arguments...);
   if (may_be_the_account(again)) {
-    // While either account may come to work, this is an outage and no refusal.
+    // If either error is an outage, report that one, so that the save is kept for another try.
     return result.error().code == Code::kOutage ? std::move(result) : std::move(again);
   }
   lock.lock();

@@ -6,18 +6,20 @@
 
 namespace stoker::checkpoint {
 
-/// A prefix in an object store, reached with a job's credentials. When the job offers others, they
-/// are used once the first stop working, so that a fresh token is taken up and a reader's weaker
-/// keys do no harm. Thread-safe.
+/// A prefix in an object store as a file system, reached with a job's credentials. It holds up to
+/// two sets of them: the one that last worked, and one that was offered since. It switches only
+/// when the first stops working, so a fresh token is taken up, and a reader's weaker credentials do
+/// no harm. Thread-safe.
 class JobAccounts final : public FileSystem {
  public:
   JobAccounts(Path prefix, const Environment& variables);
 
-  /// False if these are known already.
+  /// Offers credentials to fall back on. Returns false if they are empty, or are known already.
   bool offer(const Environment& variables);
   /// The credentials that were offered last.
   [[nodiscard]] Environment newest() const;
-  /// Uses the credentials that last worked, since `fill` cannot be asked twice.
+  /// Uploads an object whose bytes `fill` supplies in order. It tries only the credentials that
+  /// last worked, since `fill` cannot supply the bytes twice.
   Status upload(const Path& url, Bytes size,
                 const std::function<Status(std::span<std::byte>)>& fill);
 

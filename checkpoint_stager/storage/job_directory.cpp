@@ -15,8 +15,8 @@ Path root_of(const DirectoryView& view) {
                          : view.path;
 }
 
-/// Puts the file in `group` and returns the bits of `mode` that it may then have. If the group is
-/// refused, the group's rights would go to other people than the job's own files give them to.
+/// Puts the file in `group`, and returns the bits of `mode` that it may then have. If the group
+/// cannot be set, the group's bits are cleared, since they would give access to the wrong people.
 mode_t join_group(const Path& path, gid_t group, mode_t mode) {
   struct stat status{};
   const bool is_in_group = (::stat(path.c_str(), &status) == 0 && status.st_gid == group) ||
@@ -62,7 +62,8 @@ class JobDirectory::FileWithJobPaths final : public File {
     if (reserved) {
       return {};
     }
-    (void)file_->truncate({});  // A reservation that fails may keep all that it found.
+    // A reservation that fails may still hold all the space that it got, so give that back.
+    (void)file_->truncate({});
     std::error_code unknown;
     const Bytes available{std::filesystem::space(directory_.root_, unknown).available};
     return unknown ? reserved
@@ -102,7 +103,8 @@ void JobDirectory::give_job_modes(const Path& path, mode_t widest) const {
   if (modes.group) {
     mode = join_group(local_path(path), *modes.group, mode);
   }
-  // Under a default access list, the kernel has ignored the umask and given it its mode already.
+  // Under a default access list, the kernel has ignored this process's umask, and the file has the
+  // right mode already.
   if (modes.umask && (mode & (S_IRWXG | S_IRWXO)) != 0) {
     change_mode(local_path(path), mode, std::filesystem::perm_options::add);
   }
@@ -158,7 +160,8 @@ Status JobDirectory::make_directories(const Path& path) {
   if (const Result<FileInfo> found = info(path); found && found->is_directory) {
     return {};
   }
-  STOKER_TRY(info(path.parent_path()));  // What someone has deleted is never made again.
+  // Fail if the parent is gone, so that a directory that someone has deleted is not made again.
+  STOKER_TRY(info(path.parent_path()));
   STOKER_TRY(with_job_paths(files_.make_directories(local_path(path))));
   give_job_modes(path, ACCESSPERMS);
   return {};
@@ -207,7 +210,8 @@ Status JobDirectory::sync_ancestors() {
   for (Path name = path_; name.has_relative_path(); name = name.parent_path()) {
     ancestor /= "..";
     const Status synced = files_.sync_directory(ancestor);
-    // A folder that this user may not open was not made by the job.
+    // Ignore a folder that this user may not open. The job cannot have made it, so it needs no
+    // sync.
     if (!synced && synced.error().code == Code::kStorageError) {
       return within(fmt::format("cannot sync {}", name.parent_path()),
                     with_job_paths(synced).error());

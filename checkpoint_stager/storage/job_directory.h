@@ -21,7 +21,8 @@ class JobDirectory final : public FileSystem {
   Result<std::unique_ptr<File>> open(const Path& path, OpenMode mode, Caching caching) override;
   Result<FileInfo> info(const Path& path) override;
   Result<std::vector<std::string>> list(const Path& directory) override;
-  /// Makes only the last folder of the path.
+  /// Makes only the last folder of the path, so that a directory that was deleted is not made
+  /// again.
   Status make_directories(const Path& path) override;
   Status rename(const Path& from, const Path& to) override;
   Status link(const Path& from, const Path& to) override;
@@ -38,14 +39,16 @@ class JobDirectory final : public FileSystem {
   [[nodiscard]] bool is_mount_point(const Path& path) const;
   /// Removes a name unless it is a folder, which another stager may just have put there.
   Status remove_link(const Path& path);
-  /// Makes durable the names that lead to this directory.
+  /// Syncs every folder above this directory, so that the path to it survives a power cut.
   Status sync_ancestors();
   [[nodiscard]] bool is_deleted() const;
 
  private:
   class FileWithJobPaths;
 
+  /// Translates one of the job's paths into the one by which this process reaches that file.
   [[nodiscard]] Path local_path(const Path& path) const;
+  /// Rewrites an error's message so that it names the job's paths, and not this process's.
   template <class T>
   Result<T> with_job_paths(Result<T> result) const;
   Result<std::unique_ptr<File>> open_privately(const Path& path, OpenMode mode, Caching caching);

@@ -33,7 +33,8 @@ std::vector<Notice> list_notices(FileSystem& files, const Path& directory) {
 
 void post(FileSystem& files, const Path& path, std::string_view text) {
   if (!files.replace(path, bytes_of(text), Durability::kUnsynced)) {
-    (void)files.open(path, OpenMode::kCreate, Caching::kBuffered);  // A full disk may take a name.
+    // A full disk may still have room for an empty file, whose name says enough.
+    (void)files.open(path, OpenMode::kCreate, Caching::kBuffered);
   }
 }
 

@@ -15,7 +15,8 @@ constexpr uint64_t kWriteSize = mebibytes(8).count;
 constexpr unsigned kWritesInFlight = 4;
 constexpr std::string_view kTrashPrefix = "trash-";
 
-/// The name under which a file is written until it is whole.
+/// Returns the name under which a file is written until it is whole. Each author has its own, so
+/// that two stagers that write the same part do not share a file.
 std::string draft_name(const PartName& part, std::string_view kind) {
   constexpr std::array<std::string_view, 3> kByAuthor = {"draft", "rescue", "finish"};
   return part_file_name(part.save, part.rank,
@@ -46,7 +47,8 @@ Status write_data(File& file, const PartSource& source) {
   const uint64_t unit = file.direct() ? kDirectAlignment : 1;
   const Bytes padded{(size.count + unit - 1) / unit * unit};
   STOKER_TRY(file.reserve(padded));
-  STOKER_TRY(file.truncate(padded));  // Writes that extend a file take turns.
+  // Set the size first, since the file system runs writes that extend a file one at a time.
+  STOKER_TRY(file.truncate(padded));
   const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
   STOKER_TRY(image != nullptr ? write_image(file, **image, padded.count)
                               : write_stream(file, *std::get<std::shared_ptr<PartStream>>(source),
@@ -64,17 +66,20 @@ bool PosixStore::refresh(const DirectoryView& view) {
 
 Result<std::string> PosixStore::establish_id(const std::string& /*attempt*/) {
   if (files_.is_link(control_folder())) {
-    STOKER_TRY(files_.remove_link(control_folder()));  // It is another run's.
+    // A link leads to another run's control folder, whose id and leases must not be shared.
+    STOKER_TRY(files_.remove_link(control_folder()));
   }
   STOKER_ASSIGN(std::string id, read_directory_id(files_, path()));
   return id.empty() ? create_id() : id;
 }
 
-// The control folder appears whole or not at all, and of several ranks' only one appears.
+// The control folder is made under another name and then renamed. So it appears with its id or not
+// at all, and if several ranks make one at once, only one succeeds.
 Result<std::string> PosixStore::create_id() {
   const Path draft = path() / fmt::format("{}-{}", kControlName, random_hex(8));
   const std::string id = random_hex(16);
-  STOKER_TRY(files_.sync_ancestors());  // This is first, since whoever finds an id relies on it.
+  // Sync these first, since whoever finds an id assumes that the directory itself is durable.
+  STOKER_TRY(files_.sync_ancestors());
   STOKER_TRY(files_.make_directories(draft));
   Status made = files_.replace(draft / kIdName, bytes_of(id + "\n"), Durability::kSynced);
   if (made) {
@@ -101,9 +106,10 @@ Status PosixStore::write_draft(const Path& path, std::string_view contents) {
   return file->sync();
 }
 
-// A step that is a link gets a folder of its own. Until the new save commits, the link stays under
-// another name, where a restore still finds it. Stagers on other nodes may be doing the same, and
-// neither linking nor unlinking can touch a folder that one of them has just made.
+// If the step's folder is a symbolic link, it is replaced by a real folder. Until the new save
+// commits, the link is kept under another name, where a restore still finds it. Stagers on other
+// nodes may be doing the same, so this links and unlinks instead of renaming: neither can touch a
+// real folder that one of them has just made.
 Status PosixStore::make_step_folder(const Path& folder, int64_t step) {
   if (folder != path() && files_.is_link(folder)) {
     Status kept = files_.link(folder, path() / replaced_link_name(step));
@@ -201,7 +207,8 @@ std::optional<PublishError> PosixStore::publish(const Path& folder, const PartNa
   const auto prepare = [&]() -> Status {
     STOKER_TRY(write_draft(metadata_draft, metadata));
     STOKER_TRY(write_draft(manifest_draft, encode_manifest(manifest)));
-    return files_.sync_directory(folder);  // The parts' names come before what refers to them.
+    // The parts' names must be durable before the files that refer to them appear.
+    return files_.sync_directory(folder);
   };
   const auto rename = [&]() -> Status {
     STOKER_TRY(files_.rename(metadata_draft, folder / kMetadataName));
@@ -243,7 +250,8 @@ Status PosixStore::empty_trash() {
   STOKER_ASSIGN(std::vector<std::string> names, files_.list(control_folder()));
   std::erase_if(names, [](const std::string& name) { return !name.starts_with(kTrashPrefix); });
   if (!names.empty()) {
-    // Whoever moved a step here may not have synced, and a power cut would bring it back gutted.
+    // Whoever moved a step here may not have synced. A power cut could then undo the move, and
+    // bring the step back with its files missing.
     STOKER_TRY(files_.sync_directory(path()));
   }
   for (const std::string& name : names) {
@@ -253,7 +261,8 @@ Status PosixStore::empty_trash() {
 }
 
 Status PosixStore::write_file(const Path& path, const SaveInfo& save, const PartSource& source) {
-  // It is named for the save, so that a stager's successor writes over what that one left.
+  // The draft is named for the save, so that if this stager dies, the next one overwrites it
+  // instead of leaving it behind.
   const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
   const Status written = [&]() -> Status {
     STOKER_ASSIGN(const auto file, files_.create_replacement(draft, path, Caching::kDirect));

@@ -18,7 +18,7 @@ class PosixStore final : public StepStore {
 
   [[nodiscard]] bool is_deleted() const override { return files_.is_deleted(); }
   Result<std::string> establish_id(const std::string& attempt) override;
-  /// Only the write itself can tell whether there is room for it.
+  /// Always succeeds, since only the write itself can tell whether there is room for it.
   Status probe() override { return {}; }
   Status write_part(const Path& folder, const PartName& part, const PartSource& source) override;
   Status copy_part(const Path& from, const Path& to, const PartName& part) override;

@@ -20,7 +20,7 @@ Status S3Store::put(const Path& url, std::string_view contents) {
   return objects_.replace(url, bytes_of(contents), Durability::kSynced);
 }
 
-// Every rank of an attempt makes the same id, so they need no way to choose one.
+// The id is derived from the attempt, so ranks that race to store it all store the same one.
 Result<std::string> S3Store::establish_id(const std::string& attempt) {
   STOKER_ASSIGN(std::string id, read_directory_id(objects_, path()));
   if (id.empty()) {
@@ -30,8 +30,8 @@ Result<std::string> S3Store::establish_id(const std::string& attempt) {
   return id;
 }
 
-// It writes, since a store that is full or throttled may still be read. Each probe has a key of its
-// own, since some stores allow only one write a second to a key.
+// The probe is a write, since a store that is full or throttled may still serve reads. Each probe
+// has a name of its own, since some stores allow only one write a second to an object.
 Status S3Store::probe() {
   const Path url = control_folder() / (random_hex(8) + ".probe");
   STOKER_TRY(put(url, ""));

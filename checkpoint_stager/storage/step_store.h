@@ -11,9 +11,10 @@
 
 namespace stoker::checkpoint {
 
-/// Who writes a part or a commit. They may do so at one time, each under draft names of its own.
+/// Which stager writes a part or a commit. Several may do so at once, so each kind uses draft names
+/// of its own.
 enum class Author : uint8_t {
-  kOwnStager,
+  kOwnStager,  ///< It runs on the rank's own node.
   kPeer,       ///< It holds a replica of a lost node's part.
   kSuccessor,  ///< It finishes the commit of a job that has gone.
 };
@@ -31,7 +32,7 @@ using PartSource = std::variant<std::shared_ptr<const Image>, std::shared_ptr<Pa
 /// A failure to make a step visible.
 struct PublishError {
   Error error;
-  /// If not, storage failed at a point where readers may see the step.
+  /// If this is false, storage failed at a point where readers may see the step.
   bool changed_nothing = false;
 };
 
@@ -47,25 +48,29 @@ class StepStore {
   virtual ~StepStore() = default;
 
   [[nodiscard]] const Path& path() const { return queue_.directory; }
+  /// The directory's identity, as `DirectoryView` defines it.
   [[nodiscard]] const std::string& identity() const { return queue_.identity; }
-  /// The queue in which changes to it take turns.
+  /// The work queue in which changes to this directory run, one at a time.
   [[nodiscard]] const QueueName& queue() const { return queue_; }
   [[nodiscard]] Path control_folder() const;
 
   // These four do not block.
   [[nodiscard]] virtual DirectoryView view() const = 0;
-  /// Takes up the job's present modes or credentials. True if there are new credentials to try.
+  /// Updates the store with the job's present modes or credentials. Returns true if there are new
+  /// credentials to try.
   virtual bool refresh(const DirectoryView& view) = 0;
-  /// Whether it can be away for one node and not for another, so that a missing part may yet come.
+  /// Whether the store can be out of reach for one node and not for another, as an object store
+  /// can. A missing part may then still come after a long delay.
   [[nodiscard]] virtual bool has_outages() const = 0;
-  /// For listing and reading, and for the small files that appear whole. It takes the job's paths.
+  /// Returns the directory as a file system, which takes the job's own paths. Use it for listing
+  /// and reading, and for small files that are replaced whole.
   virtual FileSystem& files() = 0;
 
-  /// True only if that is known at no cost in requests.
+  /// Whether the directory has been deleted. It is false if finding out would cost a request.
   [[nodiscard]] virtual bool is_deleted() const = 0;
   /// Returns the directory's id, after making one if it has none. Every rank gets the same.
   virtual Result<std::string> establish_id(const std::string& attempt) = 0;
-  /// Fails while writes would.
+  /// Tests cheaply whether writes could succeed now.
   virtual Status probe() = 0;
 
   /// Stores one rank's data durably, and then its index, whose name says that the part is whole.
@@ -81,16 +86,17 @@ class StepStore {
   /// Makes durable a commit that another stager published, which may have died just after.
   virtual Status sync_commit(const Path& folder) = 0;
 
-  /// Takes a committed step out of sight, durably, unless it has been saved again. It leaves files
-  /// that are not the step's, and of a link it removes only the link.
+  /// Durably removes a committed step from listings, unless it has been saved again since it was
+  /// listed. It leaves files that are not the step's. If the step is a link, only the link goes.
   virtual Status remove_step(const Step& step);
-  /// Does the slow part of `remove_step`, if it has one.
+  /// Deletes the files that `remove_step` only moved aside, which may be slow.
   virtual Status empty_trash() = 0;
 
  protected:
   explicit StepStore(const DirectoryView& view) : queue_{view.path, view.identity} {}
 
-  /// Removes a folder that holds nothing but one step, at a stroke. False if it cannot.
+  /// Moves aside, in one atomic step, a folder that holds nothing but one checkpoint. Returns false
+  /// if the store cannot do that.
   virtual bool move_to_trash(const Path& folder) = 0;
 
  private:

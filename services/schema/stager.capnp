@@ -1,12 +1,17 @@
 @0xd3b1f4a86c52e907;
-# The checkpoint stager. A session is one writer, or a reader. A writer sends Open and Claim, then
-# Acquire and Seal for each save. Paths are canonical, and are bytes since they need not be UTF-8.
-# docs/checkpoints/internals.md describes the protocol.
+# The checkpoint stager's methods. A session belongs to one rank that saves, or to a reader. A rank
+# sends Open and Claim, and then Acquire and Seal for each save. docs/checkpoints/internals.md
+# describes the protocol and defines its nouns.
+#
+# Paths are canonical, and are bytes since they need not be UTF-8. Sizes are in bytes, and times are
+# in nanoseconds since 1970. A number that may be absent is -1 when it is. A field named `retired`
+# is no longer used, and only keeps its ordinal taken.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
 
 struct StagerItem {
+  # One tensor's piece, or one value. The fields are those of `Item` in item.h.
   key @0 :Text;
   kind @1 :Text;
   dtype @2 :Text;
@@ -29,8 +34,10 @@ struct StagerItem {
 }
 
 struct StagerPlan {
+  # The items of one rank, from which both sides compute the same layout of its file.
   layoutVersion @0 :UInt32;
   archive @1 :Bool;
+  # The file is one `torch.save` archive, and not a series of DCP records.
   items @2 :List(StagerItem);
 }
 
@@ -38,18 +45,22 @@ struct StagerSlot {
   # A slot of the stager's memory. Its memfd is attached to the same message.
   id @0 :UInt64;
   lockRefusal @1 :Text;
+  # Why the slot could not be locked in RAM. It is empty if the slot is locked.
 }
 
 struct StagerDirectory {
   # A directory, or a prefix in an object store, as the job sees it.
   path @0 :Data;
   key @1 :Text;
+  # The directory's identity on this host, as `DirectoryView` defines it.
   hasDescriptor @2 :Bool;
-  # If this is set, the directory's descriptor is the first one attached to the message.
+  # If set, the directory's descriptor is the first that is attached to the message.
   umask @3 :Int32 = 63;
   # -1 if the directory's default access list decides.
   group @4 :Int64 = -1;
+  # The group that new files get, or -1 if the directory gives them its own.
   account @5 :List(StagerOpen.Variable);
+  # The job's endpoint and credentials, for an object store.
 }
 
 struct StagerTarget {
@@ -68,7 +79,7 @@ struct StagerOutcome {
   # How a save ended.
   sequence @0 :UInt64;
   code @1 :UInt16;
-  # A `stoker::Code`, or 0 if the save is durable.
+  # The error's code, or 0 if the save is durable.
   message @2 :Text;
   skipped @3 :Bool;
   # The save was left out by policy, which is not a failure.
@@ -102,13 +113,13 @@ struct StagerOpen {
 }
 
 struct StagerClaim {
-  # Makes this session's attempt the directory's one writer. If its object store is away, the stager
-  # answers at once and claims it later.
+  # Makes this session's attempt the directory's only writer. If the directory's object store is
+  # away, the stager answers with success and makes the claim later.
   struct Request {
     requiredId @0 :Text;
     # If given, the claim fails unless the directory still has this id.
     resume @1 :Bool;
-    # The rank had a session before this one, and may have been reported gone.
+    # The rank has claimed before, in a session whose end other nodes may have been told of.
     firstStep @2 :Int64 = -1;
     # If given, the claim fails if the directory holds this step or a higher one.
     directory @3 :StagerDirectory;
@@ -116,6 +127,7 @@ struct StagerClaim {
     # The time of the newest change that the job has seen. It is -1 if the job has not looked.
   }
   struct Reply {
+    # During an outage the id may be empty, and `seenUntil` may be -1.
     directoryId @0 :Text;
     seenUntil @1 :Int64;
     warning @2 :Text;
@@ -123,15 +135,16 @@ struct StagerClaim {
 }
 
 struct StagerRewind {
-  # Makes a stored step the one that later restores take, even though higher ones exist. The session
-  # must have claimed the directory.
+  # Records in the directory that a stored step is now the newest. The session must have a claim.
   struct Request {
     step @0 :Int64;
     notBefore @1 :UInt64;
-    # A time that is later than every save of the job that is still being written.
+    # The earliest time that the rewind may have. It is later than that of every save of the job
+    # that is still on its way to storage.
   }
   struct Reply {
     at @0 :UInt64;
+    # The time that the rewind was given.
   }
 }
 
@@ -148,7 +161,7 @@ struct StagerReserve {
   struct Request {
     size @0 :UInt64;
     directoryKey @1 :Text;
-    # If the directory exists, the slots that a dead job left for it are taken over.
+    # The directory's identity, if it exists. The slots that a dead job left for it are taken over.
     belowPeak @2 :UInt64;
     # How far the job's memory is now below its peak. The stager leaves that much free, since the
     # job will need it again.
@@ -159,7 +172,7 @@ struct StagerReserve {
 }
 
 struct StagerAcquire {
-  # Asks for a slot to copy one save into.
+  # Asks for a slot for one save. The answer may wait until storage has freed one.
   struct Request {
     sequence @0 :UInt64;
     step @1 :Int64;
@@ -167,31 +180,36 @@ struct StagerAcquire {
     label @3 :Data;
     # What messages call the save.
     pending @4 :List(UInt64);
-    # The saves whose outcomes the client lacks. The stager forgets the others.
+    # The sequence numbers of the saves whose outcomes the client lacks. The stager forgets the
+    # others.
     belowPeak @5 :UInt64;
     account @6 :List(StagerOpen.Variable);
     # The job's credentials for its object store, as they are now.
     writesThrough @7 :Bool;
-    # The client wants no slot.
+    # The client wants no slot, and will send its file through a small buffer.
   }
   struct Reply {
     union {
       claimFirst @0 :Void;
+      # The session has no valid claim. The client sends Claim, and then asks again.
       skipped @1 :Text;
+      # Why this save is skipped.
       slot @2 :StagerSlot;
       writeThrough @5 :Text;
       # Why there is no slot. The client sends its file through a small buffer instead.
     }
     heldSlots @3 :List(UInt64);
+    # The ids of all the rank's slots. The client unmaps any others.
     outcomes @4 :List(StagerOutcome);
     warnings @6 :List(Text);
     overdue @7 :StagerOutcome;
-    # Set once storage is more than the job's timeout behind.
+    # Set once no step has reached storage for longer than the job's commit timeout.
   }
 }
 
 struct StagerSeal {
-  # Says that the slot is filled. From here on the save survives the trainer's death.
+  # Hands a filled slot to the stager. Once this is answered, the save outlives its trainer. A
+  # repeat for the same save is ignored.
   struct Request {
     sequence @0 :UInt64;
     step @1 :Int64;
@@ -199,19 +217,20 @@ struct StagerSeal {
     directoryId @3 :Text;
     retired4 @4 :Data;
     durable @5 :Bool;
+    # If false, the step stays in memory only, until something sends it to storage.
     plan @6 :StagerPlan;
-    # The plan is left out if it is the same as in this session's previous save.
+    # It is absent if it is the same as the last that this session sent.
     valueSizes @7 :List(UInt64);
     structureSize @8 :UInt64;
     slot @9 :UInt64;
     resubmitted @10 :Bool;
-    # The slot came from an earlier session, and its memfd is attached. With none attached, the
-    # part had been written and only its commit is awaited.
+    # The save was begun in an earlier session, and its slot's memfd is attached. If none is, the
+    # slot is gone, and the save can commit only if its part had been written.
     checksums @11 :List(Int64);
     # The CRC-32 of each of the plan's tensors, or -1 where the client has not worked it out.
     target @12 :StagerTarget;
     stamp @13 :UInt64;
-    # The stamp that a resubmitted slot must still carry, which shows that it has not been reused.
+    # The stamp that a resubmitted slot must have, to show that it still holds this save.
     writesThrough @14 :Bool;
     # A socket and a buffer are attached in place of a slot, as stream_buffer.h describes.
   }
@@ -226,14 +245,16 @@ struct StagerAbort {
     retired2 @2 :Data;
     reason @3 :Text;
     target @4 :StagerTarget;
-    # The target is left out if its directory does not exist.
+    # It is absent in a job of one rank, and if the directory does not exist.
   }
   struct Reply {}
 }
 
 struct StagerWait {
+  # Fetches the outcomes of saves, after waiting for one of them to end.
   struct Request {
     pending @0 :List(UInt64);
+    # The sequence numbers of the saves whose outcomes the client lacks.
     until @1 :UInt64;
     # The save to wait for, which is sent to storage if it was in memory only. 0 answers at once.
     account @2 :List(StagerOpen.Variable);
@@ -245,15 +266,18 @@ struct StagerWait {
 }
 
 struct StagerClose {
+  # Ends the rank's session. It is answered once the work queued for its directory has been done.
   struct Request {
     keepSnapshot @0 :Bool;
-    # A pipe may be attached. A byte on it says that the job has succeeded after all.
+    # Keeps the rank's slots for a restart. A pipe may be attached, and a byte on it later says that
+    # the job has succeeded after all.
   }
   struct Reply {}
 }
 
 struct StagerSettle {
-  # Answers once the writes queued at or under a path have ended.
+  # Answers once the writes that are queued at or under a path have ended, here and at the peer. It
+  # first queues what dead jobs left in memory for that directory.
   struct Request {
     path @0 :Data;
     directoryKey @1 :Text;
@@ -275,8 +299,9 @@ struct StagerFlush {
 }
 
 struct StagerList {
-  # The parts in memory of a directory's steps, or of a folder. This host's are found by the key,
-  # and other hosts' by the path. The client checks the directory's id.
+  # Lists the parts in memory, here and at the peer, that belong to a directory's steps or to a lone
+  # folder. This host's parts are found by the directory's identity, which is `directoryKey`, and
+  # other hosts' by its path. The client must check each part's `directoryId`.
   struct Request {
     path @0 :Data;
     directoryKey @1 :Text;
@@ -298,6 +323,7 @@ struct StagerList {
     # The part is in the memory of this stager's peer, and `StagerRead` fetches it.
     directoryId @9 :Text;
     hasDiverged @10 :Bool;
+    # Judged by this rank's part alone.
   }
 }
 
@@ -316,6 +342,7 @@ struct StagerBorrow {
 }
 
 struct StagerReturn {
+  # Ends this session's loans of the parts of one save.
   struct Request {
     attempt @0 :Text;
     sequence @1 :UInt64;
@@ -340,21 +367,22 @@ struct StagerRead {
 }
 
 struct StagerSnapshot {
-  # All that it takes to make a sealed save again from the bytes of its slot.
+  # Describes a sealed save, so that another stager can rebuild it from the bytes of its slot.
   writer @0 :StagerOpen.Request;
   save @1 :StagerSeal.Request;
   retired2 @2 :UInt64;
   pid @3 :Int32;
-  # The trainer's pid, which the next stager on the same host needs after a handover.
+  # The trainer's process id, by which the next stager on this host notices its death.
   seenUntil @4 :Int64 = -1;
   firstStep @5 :Int64 = -1;
-  # These are the terms of the job's claim.
+  # This and `seenUntil` are the terms of the job's claim, as in StagerClaim.
 }
 
 # The remaining methods are sent by another stager, which keeps replicas of its snapshots in this
 # one's memory.
 
 struct StagerReplicate {
+  # Announces a replica, whose bytes then follow by Append.
   struct Request {
     snapshot @0 :StagerSnapshot;
     size @1 :UInt64;
@@ -362,8 +390,7 @@ struct StagerReplicate {
   }
   struct Reply {
     ticket @0 :UInt64;
-    # This is 0 while memory for the replica is still being allocated, and the sender should ask
-    # again.
+    # Names the replica in Append. It is 0 while no slot is ready, and the sender must ask again.
   }
 }
 
@@ -396,6 +423,6 @@ struct StagerSync {
     directoryId @1 :Text;
     rank @2 :UInt32;
     committedAt @3 :UInt64;
-    # When the newest save that is in storage was saved.
+    # The time of the ring's newest save that is in storage. Replicas up to then need no writing.
   }
 }

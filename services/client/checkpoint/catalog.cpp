@@ -66,7 +66,8 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
   return held;
 }
 
-/// A save that was committed is offered only while storage has it, so deleting a step works.
+/// Adds what memory holds to the steps that storage has. A save that was once committed is listed
+/// only while storage still has it, so that a step which the user deletes stays deleted.
 void merge(const SaveInMemory& held, bool may_be_staged, std::vector<Step>& steps) {
   const auto stored = std::ranges::find_if(
       steps, [&](const Step& step) { return step.save.same_save(held.step.save); });
@@ -121,7 +122,7 @@ Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& di
 
 Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
                            const Path& directory, std::string_view attempt) {
-  // Memory comes first: a save that commits in between is then seen twice, and not missed.
+  // List memory before storage. A save that commits in between is then seen twice, and not missed.
   STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager.get(), directory));
   STOKER_ASSIGN(Listing listing, list_directory(files, directory, StepNames::kAny));
   if (held.empty()) {
@@ -133,8 +134,9 @@ Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSyst
   const bool is_overtaken = !owner.empty() && owner != attempt && latest_of_others != 0 &&
                             latest_of_others == latest_change(listing);
   for (const SaveInMemory& save : held) {
-    // What is only in memory counts if it was saved for this very directory, by a job that has not
-    // lost it to another since. A job's own saves have no id if the store was away from the start.
+    // A save that is only in memory counts if it was made for this very directory, by a job that
+    // has not lost the directory to another since. The job's own saves have no directory id if its
+    // object store has been away since it started.
     const bool is_for_here = save.directory_id == id;
     const bool may_be_staged =
         save.step.save.attempt == attempt

@@ -12,23 +12,25 @@
 /// starts a stager: one that is not running holds nothing.
 namespace stoker::checkpoint {
 
-/// Null if no stager is running.
+/// Connects to this node's stager, and returns null if none is running.
 std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack);
 
-/// Waits until the stager has written what it has queued at or under `path`.
+/// Waits until the stager has ended the writes that it has queued at or under `path`, so that a
+/// listing afterwards shows them. Success does not mean that those writes succeeded.
 Status await_queued_writes(const Stack& stack, const Path& path);
-/// The same through a connection that may be null. The path is canonical.
+/// Does the same through an existing connection, or nothing if that is null. `path` must be
+/// canonical.
 Status await_queued_writes(rpc::Channel* stager, const Path& path);
 
-/// Every step that a restore could take. A number appears twice if a newer save of it is only
-/// staged.
+/// Lists the directory's steps, both in storage and in memory. A step number appears twice if it is
+/// stored and a newer save of it is only in memory.
 Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& directory);
-/// The same through a connection that may be null, for the job whose attempt that is. The path is
-/// canonical.
+/// Does the same through an existing connection, which may be null. `attempt` is the caller's own,
+/// and `directory` must be canonical.
 Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
                            const Path& directory, std::string_view attempt);
 
-/// The checkpoint in the folder `path` itself, whatever its name.
+/// Returns the checkpoint in the folder `path` itself, whatever the folder is called.
 Result<std::optional<Step>> find_step(const Stack& stack, FileSystem& files, const Path& path);
 
 }  // namespace stoker::checkpoint

@@ -19,7 +19,8 @@ namespace {
 /// How much of a strided tensor is packed at a time, for a save that has no slot.
 constexpr uint64_t kSliceSize = mebibytes(4).count;
 
-/// Tensors as a plan and a restore want them.
+/// The caller's tensors, as items for a plan and as requests for a restore. A save also takes the
+/// tensors' addresses from the requests.
 struct DescribedTensors {
   std::vector<Item> items;
   std::vector<ReadRequest> requests;  ///< With strides only where they are not dense.
@@ -79,6 +80,7 @@ Status check_match(const Contents& contents, const std::vector<Item>& wanted, co
   return {};
 }
 
+/// Reads a step into the tensors. If the copy in memory is damaged, it tries the one in storage.
 Result<Source> read_step(const Step& step, const DescribedTensors& into,
                          const std::optional<Stack>& memory) {
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(s3::process_storage(), step, memory));
@@ -118,7 +120,8 @@ Status write_through(Save& save, const Plan& plan, const DescribedTensors& tenso
     if (!request.strides) {
       return ByteView(request.to, item.tensor_bytes()).subspan(offset);
     }
-    // A slice is some positions of the outermost axis that is fine enough.
+    // Pack the next slice of a strided tensor. It runs along the outermost axis of which one
+    // position fits in `kSliceSize`, and takes as many positions as fit.
     const int64_t element = item.dtype->size;
     const Shape dense = dense_strides(item.shape);
     Shape slice = item.shape;
@@ -226,7 +229,7 @@ Result<Checkpointer> Checkpointer::open(const Stack& stack, const Path& director
   if (options.overwrite) {
     writer->allow_overwrite();
   }
-  // A call of `exit` destroys nothing on the stack.
+  // `exit` does not unwind the stack, so the checkpointer's destructor may never run.
   run_at_exit([unclosed = std::weak_ptr(writer)] {
     if (const std::shared_ptr<Writer> left = unclosed.lock()) {
       close_unattended(*left, Ending::kAbrupt);

@@ -16,6 +16,8 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr uint64_t kShareSize = 2 << 20;
+/// A copy bypasses the processor's cache, so its bytes are also echoed into a buffer of this size,
+/// which stays in the cache and is what gets checksummed.
 constexpr size_t kEchoSize = 32 << 10;
 constexpr size_t kEchoAlignment = 64;
 

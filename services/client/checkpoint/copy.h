@@ -9,14 +9,16 @@
 
 namespace stoker::checkpoint {
 
+/// One run of bytes to copy. The source and the destination must not overlap.
 struct CopyTask {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
   uint64_t size = 0;
 };
 
-/// Shares the bytes of `tasks` evenly among `threads`; 0 picks the number. Returns the CRC-32 of
-/// what each wrote, which costs little now, and later a second pass through memory.
+/// Copies every task, sharing the bytes evenly among `threads`, or among a suitable number if that
+/// is 0. Returns the CRC-32 of what each task wrote. That costs little during the copy, and spares
+/// the stager a second pass through memory.
 std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads);
 
 /// Packs a strided tensor in row-major order. Strides are in elements.
@@ -33,7 +35,8 @@ class Scatter {
 
   static bool intersect(const Box& piece, const Box& region);
 
-  /// `bytes` are the piece's from `offset` on, and hold whole elements.
+  /// Copies the wanted elements out of `bytes`, which are the piece's bytes from `offset` on. They
+  /// must hold whole elements.
   void take(uint64_t offset, std::span<const std::byte> bytes) const;
 
  private:

@@ -9,7 +9,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// Lets go of the plan and the slot, since a caller may keep its handles for ever.
+/// Ends a save. This lets go of its plan and its slot, since a caller may keep handles for ever.
 void end(SaveTracker::Entry& entry, SaveState state, Status outcome) {
   entry.state = state;
   entry.outcome = std::move(outcome);

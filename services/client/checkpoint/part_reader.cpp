@@ -27,7 +27,7 @@ struct Segment {
   uint32_t crc = 0;
 };
 
-/// Gives the part's bytes from `begin` to `end`, valid until that thread asks again.
+/// Returns the part's bytes from `begin` to `end`. They stay valid until that thread's next call.
 using Fetch = std::function<Result<ByteView>(uint64_t begin, uint64_t end, unsigned thread)>;
 
 void consume(Segment& segment, ByteView bytes) {
@@ -124,7 +124,7 @@ Status read_extents(File& file, const Path& path, std::span<Extent> extents,
     std::unique_ptr<Buffer>& buffer = buffers.at(thread);
     if (!buffer) {
       buffer = std::make_unique_for_overwrite<Buffer>();
-      // A device takes a read into one run of memory at twice the speed.
+      // A disk reads into physically contiguous memory about twice as fast.
       if (end - begin > kWindowSize / 2) {
         ::madvise(buffer.get(), sizeof(Buffer), MADV_HUGEPAGE);
       }

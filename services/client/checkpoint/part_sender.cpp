@@ -13,7 +13,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// So much is copied at a time, and then checksummed while it is still in the processor's cache.
+/// This much is copied at a time, and then checksummed while it is still in the processor's cache.
 constexpr size_t kChunkSize = kibibytes(32).count;
 
 /// Waits until the socket is ready or closed. Only an interruption fails it.
@@ -135,7 +135,8 @@ class Sender final : public ImageSink {
     file_crc = out_.append(bytes_of(bytes), file_crc);
   }
 
-  // A walk passes the tensors in order, but for aliases, and then the tail.
+  // `Plan::walk` passes the tensors in order, leaving out aliases, and then the values and the
+  // structure. So the position in that order says whose payload this is.
   uint32_t on_payload(uint64_t /*offset*/, uint64_t size) override {
     while (item_ < items_.size() && (!items_[item_].is_tensor() || items_[item_].alias_of)) {
       tensor_ += items_[item_++].is_tensor() ? 1 : 0;

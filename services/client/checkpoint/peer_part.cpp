@@ -20,7 +20,7 @@ Result<rpc::Reply<schema::StagerRead>> PeerPart::ask(uint64_t offset, size_t siz
   if (reply || reply.error().code == Code::kCancelled) {
     return reply;
   }
-  // As for a step that was pruned, the caller should look again at what there is.
+  // Report `NotFound`, as for a step that was pruned, so that the caller lists the directory again.
   return fail(Code::kNotFound, "cannot read rank {}'s part of step {} from the peer: {}", rank_,
               save_.step, reply.error().message);
 }

@@ -8,8 +8,8 @@
 
 namespace stoker::checkpoint {
 
-/// One rank's part in the memory of the peer of this node's stager. Thread-safe. Nothing is held
-/// for it there, so any read may find it gone.
+/// Reads one rank's part from the memory of the peer, through this node's stager. The peer does not
+/// keep the part for the reader's sake, so any call may fail with `NotFound`. Thread-safe.
 class PeerPart {
  public:
   /// `stager` must outlive it.

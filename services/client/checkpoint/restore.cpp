@@ -86,11 +86,13 @@ class Restore {
     return listings;
   }
 
+  /// Waits for every rank, and fails on all of them if `own` is an error on any.
   Status on_all_ranks(const Status& own) const {
     STOKER_TRY(share(own ? Result<Listing>(Listing()) : own.error()));
     return {};
   }
 
+  /// Lists on every rank, and repeats that while a commit by another job makes the ranks disagree.
   Result<std::vector<Listing>> list() const {
     for (int tries = 1;; ++tries) {
       STOKER_ASSIGN(std::vector<Listing> listings, share(writer_.list()));
@@ -100,6 +102,7 @@ class Restore {
     }
   }
 
+  /// Restores the best step that is intact. Returns nothing if there is no checkpoint to restore.
   Result<std::optional<Step>> take_best() {
     STOKER_ASSIGN(const std::vector<Listing> listings, list());
     for (const Listing& listing : listings) {
@@ -126,7 +129,8 @@ class Restore {
       }
       skipped_.push_back(*next);
     }
-    // Only steps that were never completed leave a directory as good as new.
+    // If every step was merely incomplete, the job may start afresh. If one was damaged, starting
+    // afresh would hide a loss, so fail.
     if (std::ranges::any_of(skipped_, [](const Candidate& candidate) {
           return candidate.problem->code == Code::kCorrupt;
         })) {
@@ -135,7 +139,8 @@ class Restore {
     return std::nullopt;
   }
 
-  /// An unfinished step has no date, so its number tells whether it would have been newer.
+  /// Adds to `skipped_` the incomplete steps that would have been newer than the restored one. They
+  /// have no date, so their numbers decide.
   void note_unfinished(std::span<const Candidate> rest, int64_t restored) {
     std::ranges::copy_if(rest, std::back_inserter(skipped_), [&](const Candidate& candidate) {
       return candidate.step.status == StepStatus::kIncomplete &&
@@ -151,12 +156,13 @@ class Restore {
     return text;
   }
 
-  /// An error that promises an unchanged state is not true once a damaged step has been read.
+  /// Adds to an error that a damaged step was read first. The error alone may say that the state is
+  /// unchanged, which is then no longer true.
   [[nodiscard]] Error explain(const Error& error) const {
     if (!has_overwritten_ || error.code == Code::kNotFound || error.code == Code::kCancelled) {
       return error;
     }
-    // A passing error must not look like damage, which a job may answer by starting afresh.
+    // A transient error keeps its code, since a job may answer `Corrupt` by starting afresh.
     const Code code = error.code == Code::kInvalidArgument ? Code::kCorrupt : error.code;
     return fail(code, "a newer step in {} is damaged, and the next cannot be restored{}:{}\n  {}",
                 directory(), kPartlyOverwritten, reasons(), error.message);
@@ -182,7 +188,8 @@ class Restore {
                           fmt::join(others, ", ")));
   }
 
-  /// The write of a step from memory may fail, and storage may hold an older save of its number.
+  /// Makes sure that the restored save is in storage, as a rewind requires. It checks the manifest,
+  /// since the write from memory may have failed and left an older save of that step there.
   Status store(const Step& restored) const {
     STOKER_TRY(writer_.store_staged(restored.save));
     if (restored.status != StepStatus::kStaged) {
@@ -202,6 +209,8 @@ class Restore {
         restored.save.step);
   }
 
+  /// Records the rewind, if one was asked for. Otherwise, if the restored step was never committed,
+  /// it has the stager finish that.
   Status conclude(const Step& restored) const {
     if (options_.rewind) {
       STOKER_TRY(on_all_ranks(store(restored)));

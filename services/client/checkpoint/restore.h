@@ -7,18 +7,19 @@
 
 namespace stoker::checkpoint {
 
-/// All that a language's client adds to a restore.
+/// The two parts of a restore that differ between the C++ client and the Python one.
 struct RestoreHooks {
-  /// Returns every rank's text in order of rank. It is not called in a job of one rank.
+  /// Exchanges `own` with the other ranks, and returns every rank's text in order of rank. It is
+  /// not called in a job of one rank.
   std::function<Result<std::vector<std::string>>(const std::string& own)> gather;
-  /// Loads one step into the state, and must fail with the same code on every rank. `Corrupt` has
-  /// the next step tried, and `NotFound` has the directory listed again.
+  /// Loads one step into the state. If it fails, it must do so with the same code on every rank.
+  /// After `Corrupt` the next step is tried, and after `NotFound` the directory is listed again.
   std::function<Status(const Step&)> fill;
 };
 
 struct RestoreOptions {
-  std::optional<int64_t> step = {};  ///< Takes this step or fails.
-  bool rewind = false;               ///< Makes `step` the newest for good, once it is restored.
+  std::optional<int64_t> step = {};  ///< If given, only this step is tried.
+  bool rewind = false;               ///< Once `step` is restored, records that it is the newest.
 };
 
 struct RestoreOutcome {

@@ -8,9 +8,10 @@ namespace stoker::checkpoint {
 
 struct ExportOptions {
   std::string prefix = {};  ///< Only keys that start with this are written, without it.
-  uint32_t rank = 0;        ///< Whose per-rank tensors are written.
+  uint32_t rank = 0;        ///< The rank whose per-rank tensors are written.
 };
 
+/// What an export wrote.
 struct Exported {
   uint64_t tensors = 0;
   uint64_t values_left_out = 0;  ///< The format holds nothing but tensors.

@@ -59,7 +59,8 @@ Status Save::seal() {
   if (sealed && reserve_after_seal_ != Bytes{}) {
     writer_->reserve_in_background(reserve_after_seal_);
   }
-  // After these two the stager may have it or yet get it, so it stays pending.
+  // After an interruption or a timeout, the stager may have the save or may yet get it, so it stays
+  // pending. Any other error ends it.
   if (!sealed && sealed.error().code != Code::kCancelled && sealed.error().code != Code::kTimeout) {
     tracker.finish(name_.sequence, SaveState::kFailed, sealed);
     session->abort(name_, sealed.error().message);
@@ -101,7 +102,8 @@ Status Save::write_through(const TensorSource& tensors) {
   STOKER_TRY(writer_->tracker_.stage(entry_, submission.saved_at));
   writer_->newest_sealed_ = name_.sequence;
   writer_->filling_ = false;
-  // A file's outcome is fetched now, since no later stager could tell it.
+  // If the part is not known to be durable, ask why. Always ask about a lone file, since it leaves
+  // no part from which a later stager could tell the outcome.
   if (!*is_written || std::holds_alternative<FileTarget>(name_.target)) {
     STOKER_TRY(fetch_outcomes(name_.sequence, Deadline::never()));
   }
@@ -139,8 +141,8 @@ Result<bool> Save::done() {
 Status Save::wait(Deadline deadline) {
   Status asked = fetch_outcomes(name_.sequence, deadline);
   if (!asked && asked.error().code == Code::kTimeout && deadline.expired()) {
-    asked =
-        fetch_outcomes(0, Deadline::never());  // A short wait must not miss a save that has ended.
+    // A very short wait may time out before the stager answers, even if the save has ended.
+    asked = fetch_outcomes(0, Deadline::never());
   }
   STOKER_TRY(asked);
   if (state() == SaveState::kFilling) {

@@ -9,9 +9,12 @@
 
 namespace stoker::checkpoint {
 
-/// One save of one rank: first a slot to fill and seal, then a handle to wait on. One that is being
-/// filled and has no slot takes `write_through` instead. Thread-safe. Destroying it unsealed aborts
-/// it.
+/// One save of one rank, as `Writer::begin` returns it. Unless it was skipped, the caller goes on
+/// in one of two ways:
+/// - If it has a slot, copy the tensors in, by `copy` or directly, and then call `seal`.
+/// - If it has none, call `write_through`.
+///
+/// After that it is a handle to wait on. Thread-safe. Destroying it before then aborts the save.
 class Save {
  public:
   Save(const Save&) = delete;
@@ -19,23 +22,27 @@ class Save {
   ~Save();
 
   [[nodiscard]] int64_t step() const { return name_.step; }
-  /// As last heard from the stager.
+  /// Returns the state as last heard from the stager, without asking again.
   [[nodiscard]] SaveState state() const { return writer_->tracker_.state(*entry_); }
-  /// Null unless it is being filled, and memory was found for it.
+  /// Returns the slot to fill. It is null if the save has none, or is no longer being filled.
   [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->tracker_.slot(*entry_); }
 
-  /// `sources` has the dense bytes of each of the plan's tensors; a null one is left as it is.
-  /// What this copies is checksummed, so nothing else may then write over it.
+  /// Copies tensors into the slot. `sources` has the address of each of the plan's tensors, which
+  /// must be dense, or null for one that the caller puts in place itself. What this copies is
+  /// checksummed, so nothing else may then write over it. If `threads` is 0, it picks a number.
   Status copy(std::span<const std::byte* const> sources, unsigned threads) const;
-  /// On success the save survives this process.
+  /// Hands the filled slot to the stager. Once this succeeds, the save outlives this process.
   Status seal();
   /// Sends the tensors straight to storage, and returns once this rank's part is durable.
   Status write_through(const TensorSource& tensors);
+  /// Gives up a save that is still being filled, which makes it fail on the other ranks too.
   void abort(const std::string& reason);
 
-  /// Whether it is durable, skipped or failed. Asks the stager, and does not wait.
+  /// Asks the stager whether the save is durable, skipped or failed. It does not wait for that.
   Result<bool> done();
-  /// Until every rank's part is committed. A memory-only step is sent to storage.
+  /// Waits until the whole save is committed, and otherwise returns why it was not. A step that was
+  /// in memory only is sent to storage first. If the deadline passes first, this fails with
+  /// `Timeout` and the save stays pending.
   Status wait(Deadline deadline);
 
  private:
@@ -43,15 +50,16 @@ class Save {
 
   Save(std::shared_ptr<Writer> writer, uint64_t sequence, int64_t step);
   [[nodiscard]] std::string label() const;
+  /// Updates the tracker from the stager, after waiting for the save `until` unless that is 0.
   Status fetch_outcomes(uint64_t until, Deadline deadline);
 
   std::shared_ptr<Writer> writer_;
   std::shared_ptr<SaveTracker::Entry> entry_ = std::make_shared<SaveTracker::Entry>();
-  Submission name_;                 ///< Only its sequence, step and target.
-  std::weak_ptr<const Plan> plan_;  ///< The ledger keeps it until the save ends.
+  Submission name_;                 ///< Only its sequence, step and target are set.
+  std::weak_ptr<const Plan> plan_;  ///< The tracker keeps it alive until the save ends.
   std::vector<std::string> tail_;   ///< The values and the structure, if there is no slot.
-  uint64_t granted_in_ = 0;
-  Bytes reserve_after_seal_;
+  uint64_t granted_in_ = 0;         ///< The stager session that granted the slot.
+  Bytes reserve_after_seal_;        ///< If not 0, the size of slots to have made after sealing.
 };
 
 }  // namespace stoker::checkpoint

@@ -93,7 +93,8 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
 Result<Part> Snapshot::open_at_peer(uint32_t rank) {
   Result<Part> part = PeerPart(*stager_, step_.save, rank).index();
   if (!part) {
-    step_.at_peer.clear();  // So that a peer that has fallen silent is waited for only once.
+    // Stop using the peer, so that one that has fallen silent is waited for only once.
+    step_.at_peer.clear();
   }
   return part;
 }
@@ -303,7 +304,8 @@ void Snapshot::close() {
     memory.reset();
   }
   if (stager_ && stager_->session() != 0) {
-    // Ending the session returns the memory too, but perhaps not before the next save wants it.
+    // Ending the session would return the slots too, but perhaps not before the next save needs
+    // one.
     rpc::Request<schema::StagerReturn> request;
     request->setAttempt(step_.save.attempt);
     request->setSequence(step_.save.sequence);
@@ -313,6 +315,8 @@ void Snapshot::close() {
   std::ranges::fill(data_files_, nullptr);
 }
 
+// A missing file is damage if the step's manifest is still there. Otherwise the step has been
+// pruned or replaced, and the caller should list the directory again.
 Error Snapshot::explain_missing(const Error& error) const {
   if (error.code != Code::kNotFound) {
     return error;

@@ -17,39 +17,47 @@ namespace stoker::checkpoint {
 
 /// A region of a saved tensor, and where in this process it goes.
 struct ReadRequest {
-  std::string key;
-  std::byte* to = nullptr;
-  std::optional<Box> region = {};     ///< All of it, if absent.
-  std::optional<Shape> strides = {};  ///< The destination's, in elements. Dense, if absent.
+  std::string key;                    ///< The tensor's key.
+  std::byte* to = nullptr;            ///< Where the region's first element goes.
+  std::optional<Box> region = {};     ///< If absent, the whole tensor.
+  std::optional<Shape> strides = {};  ///< Those of `to`, in elements. If absent, it is dense.
 };
 
-/// An open checkpoint. Whatever is read is checked; damage is `Corrupt`, naming the file and the
-/// key, and destinations may by then be partly overwritten. `rank` is the saving rank whose
-/// per-rank items are meant. A step that has been pruned or replaced is `NotFound`. Not
-/// thread-safe.
+/// A checkpoint that is open for reading, from memory or from storage. Not thread-safe.
+///
+/// Everything that is read is checked against its checksum. Damage gives `Corrupt`, naming the file
+/// and the tensor's key, and the destinations may by then be partly overwritten. A step that has
+/// been pruned or replaced gives `NotFound`. Where a method takes a `rank`, that is the saving rank
+/// whose per-rank items are meant.
 class Snapshot {
  public:
-  /// Takes each part from the stager of `memory`, or else from its peer, or else from storage.
+  /// Opens a step. Each part comes from the stager of the stack `memory` if that has it, or else
+  /// from its peer, or else from storage. With no `memory`, only storage is used. `files` must
+  /// outlive the snapshot.
   static Result<std::unique_ptr<Snapshot>> open(FileSystem& files, const Step& step,
                                                 const std::optional<Stack>& memory);
   ~Snapshot();
 
   [[nodiscard]] const Contents& contents() const { return *contents_; }
-  /// The furthest that a tensor has been read from. Until then, the nearest that has a part.
+  /// Returns the furthest source that a tensor has been read from, where memory is nearest and
+  /// storage is furthest. Before any read, it is the nearest source that has a part.
   [[nodiscard]] Source source() const { return source_; }
 
+  /// Returns the description of the state's nesting that the rank saved with its items.
   Result<std::string> structure(uint32_t rank);
+  /// Returns the saved bytes of items that are not tensors, in the order of `keys`.
   Result<std::vector<std::string>> values(std::span<const std::string> keys, uint32_t rank);
+  /// Copies regions of tensors into place, however the saving ranks had divided them.
   Status read(std::span<const ReadRequest> requests, uint32_t rank);
 
   /// Reads every byte of every file, and returns all that is wrong.
   std::vector<Error> verify(const Progress& progress);
 
-  /// Gives the stager's memory back. Later reads go to storage.
+  /// Returns the borrowed slots to the stager. Later reads go to storage.
   void close();
 
  private:
-  /// A payload to check, and a place that wants it.
+  /// A payload to read and check, and where its bytes go.
   struct WantedPayload {
     uint32_t rank;
     Payload payload;
@@ -73,8 +81,9 @@ class Snapshot {
   FileSystem& files_;
   Step step_;
   std::shared_ptr<rpc::Channel> stager_;
-  std::vector<std::optional<SharedMemory>> borrowed_;  ///< By rank, as is the next.
-  /// Held open, up to a limit, so that a job that prunes the step meanwhile does no harm.
+  std::vector<std::optional<SharedMemory>> borrowed_;  ///< The slots borrowed, by rank.
+  /// The data files, by rank. The first few are held open, so that they can still be read if a job
+  /// prunes the step meanwhile.
   std::vector<std::shared_ptr<File>> data_files_;
   std::unique_ptr<const Contents> contents_;
   Source source_ = Source::kStorage;

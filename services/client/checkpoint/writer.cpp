@@ -91,11 +91,13 @@ void Writer::reserve_in_background(Bytes size) {
   const std::scoped_lock lock(mutex_);
   const auto reserve = [this, open = std::move(open), size](const std::stop_token& stop) {
     const rpc::InterruptScope scope([&] { return stop.stop_requested(); });
-    (void)open->reserve(size);  // The next save meets whatever went wrong, and reports it.
+    // An error can be ignored here, since the next save runs into it again and reports it.
+    (void)open->reserve(size);
     reserving_ = false;
   };
   if (!catching([&] { reserver_ = std::jthread(reserve); })) {
-    reserving_ = false;  // At the limit on threads, each save waits for its own slot.
+    // No thread could be started, so each save will wait for its own slot to be made.
+    reserving_ = false;
   }
 }
 
@@ -201,7 +203,7 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
     case WriterSession::Grant::Kind::kSlot:
       break;
   }
-  // Only steps stay in memory for long.
+  // Warn only a writer of steps, since folders and files do not stay in memory for long.
   if (options_.directory && !grant.slot->lock_refusal.empty() &&
       !warned_of_locking_.exchange(true)) {
     tracker_.warn(fmt::format(
@@ -306,7 +308,8 @@ Status Writer::close(Ending ending) {
   if (!waited && waited.error().code == Code::kCancelled) {
     return waited;
   }
-  // What is left is in memory only and superseded, unless the wait failed.
+  // If the wait succeeded, the saves that are still pending are memory-only steps that a newer one
+  // has superseded. If it failed, those that were meant for storage may be lost.
   for (const Submission& save : tracker_.pending()) {
     if (waited || !save.durable) {
       tracker_.finish(save.sequence, SaveState::kSkipped,
@@ -324,7 +327,7 @@ Status Writer::close(Ending ending) {
     session_ = nullptr;
   }
   STOKER_TRY(check());
-  // A job that asked for skips has been warned of each.
+  // A job that allows skips has been warned of each, so a skipped last step is no failure for it.
   return options_.skip_when_behind ? Status() : tracker_.check_newest();
 }
 
@@ -337,6 +340,8 @@ Status Writer::await_pending(WriterSession& session, bool waits_for_all_ranks) {
     }
   }
   Deadline deadline = Deadline::never();
+  // This rank's own writes are waited for without limit, and only the other ranks' get a deadline.
+  // The short wait first makes the stager queue the newest step.
   if (!waits_for_all_ranks && !durable.empty()) {
     if (const Status asked = session.wait(durable.back(), Deadline::after(kTimeToAsk));
         !asked && asked.error().code != Code::kTimeout) {
@@ -345,7 +350,7 @@ Status Writer::await_pending(WriterSession& session, bool waits_for_all_ranks) {
     STOKER_TRY(await_queued_writes(session.channel().get(), *options_.directory));
     deadline = Deadline::after(kGraceForOtherRanks);
   }
-  // Newest first, since only the wait sends a memory-only step on its way.
+  // Wait for the newest first, since a memory-only step is not written until it is waited for.
   for (const uint64_t sequence : durable | std::views::reverse) {
     const Status waited = session.wait(sequence, deadline);
     if (!waited && deadline.expired()) {

@@ -18,11 +18,12 @@ namespace stoker::checkpoint {
 class Save;
 class WriterSession;
 
+/// What `Writer::begin` needs to know of a save. The bytes that it points to are copied.
 struct SaveRequest {
   int64_t step = 0;
   std::shared_ptr<const Plan> plan = {};
-  std::span<const std::string_view> values = {};  ///< One for each item that is no tensor.
-  std::string_view structure = {};
+  std::span<const std::string_view> values = {};  ///< One for each item that is not a tensor.
+  std::string_view structure = {};  ///< The caller's own description of how the state nests.
   /// False keeps the step in memory only, until a wait, `close` or this process's death.
   bool durable = true;
   /// A writer with a directory saves only its steps, and one without saves only folders and files.
@@ -34,40 +35,50 @@ struct SaveRequest {
 
 /// How a job ends its saves.
 enum class Ending : uint8_t {
-  /// It is done, so it waits for every rank, and its memory is freed.
+  /// The job is done. Closing waits for every rank's parts, and the stager then frees the slots.
   kFinished,
-  /// It may be restarted, so its memory is kept unless the process then exits with 0. The other
-  /// ranks may be stuck waiting for this one, so they are given only a few seconds.
+  /// The job may be restarted, so the stager keeps its slots unless the process then exits with 0.
+  /// The other ranks may be stuck waiting for this one, so closing waits only a few seconds for
+  /// their parts.
   kAbrupt,
 };
 
-/// One rank's saves. Thread-safe, with one unsealed save at a time. It reaches the stager at its
-/// first use. Ranks number their saves by counting calls of `begin` and `abandon`, failed ones too.
-/// Destroying it without `close` is, to the stager, this process's death. It is of no use in a
-/// forked child, and does no harm there.
+/// Makes one rank's saves, for both the C++ `Checkpointer` and the Python package. It connects to
+/// the stager at its first use. Thread-safe, but only one save may be unsealed at a time.
+///
+/// Ranks match up their saves by counting calls of `begin` and `abandon`, including those that
+/// fail, so every rank must make the same calls in the same order.
+///
+/// The stager treats a writer that is destroyed without `close` like a process that has died. In a
+/// forked child a writer cannot save, and leaves its parent's saves alone.
 class Writer : public std::enable_shared_from_this<Writer> {
  public:
+  /// Validates the options. It does not contact the stager.
   static Result<std::shared_ptr<Writer>> create(const Stack& stack, WriterOptions options);
 
   [[nodiscard]] const WriterOptions& options() const { return options_; }
 
   /// Lets the first save be at or below an existing step.
   void allow_overwrite();
-  /// Starts making and pre-faulting slots in the background. It warns now if none can ever fit.
+  /// Has slots made and pre-faulted in the background, so that the first save need not wait for
+  /// that. `value_size` estimates the size of the values and the structure. It adds a warning now
+  /// if the stager's budget could never hold a slot.
   void reserve(const Plan& plan, Bytes value_size);
-  /// Takes a slot, and copies the values and the structure into it. If it is interrupted, calling
-  /// it again for the same step continues the same save.
+  /// Begins a save: gets a slot, which may mean waiting for storage, and copies the values and the
+  /// structure into it. The `Save` may instead be skipped or have no slot. If this is interrupted,
+  /// calling it again for the same step continues the same save.
   Result<std::shared_ptr<Save>> begin(const SaveRequest& request);
-  /// In place of `begin`: makes the other ranks' saves fail.
+  /// Call this instead of `begin` if this rank cannot take part in a save. The other ranks' saves
+  /// then fail without waiting for it.
   void abandon(int64_t step, const std::string& reason);
-  /// Returns, once and as one error, the failures that no wait has returned.
+  /// Returns, as one error, the failures that the caller has not been given yet, by this or a wait.
   Status check() { return in_forked_child() ? Status() : tracker_.unreported_failure(); }
-  /// Returns, once, the trouble that is no failure, such as skipped steps and NaNs.
+  /// Returns and clears the warnings, such as those of skipped steps and of NaNs.
   std::vector<std::string> take_warnings();
   [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return tracker_.slots(); }
-  /// Sends the newest step to storage, waits for what is pending, and does `check`. It fails unless
-  /// the newest step is durable or the caller has been told why not. If it is interrupted, it may
-  /// be called again.
+  /// Sends the newest step to storage, waits for the pending saves, and returns what `check` would.
+  /// It also fails if the newest step is not durable and the caller has not been told why. If it is
+  /// interrupted, it may be called again.
   Status close(Ending ending);
 
   // The rest serves `restore_step`, and needs a directory.
@@ -75,14 +86,14 @@ class Writer : public std::enable_shared_from_this<Writer> {
   /// Reaches the stager, and waits until it has written what is queued for the directory. If no
   /// stager can start, this only warns, since storage still serves a restore.
   Status prepare_restore();
-  /// What storage and this writer's stager hold.
+  /// Lists the steps that storage and this writer's stager hold.
   Result<Listing> list();
   /// Notes that the job has seen every change to the directory up to that time. It may then save
   /// any step, unless someone else changes the directory first.
   void note_restore(uint64_t seen_until);
   /// Waits until that save is durable, if it is one of this writer's.
   Status store_staged(const SaveInfo& save);
-  /// Claims the directory, and makes a stored step the newest for good.
+  /// Claims the directory, and records there that a stored step is now the newest.
   Status rewind(int64_t step);
   /// Has the stager commit the steps whose parts are all durable. If it cannot, the next claim
   /// will.
@@ -93,8 +104,9 @@ class Writer : public std::enable_shared_from_this<Writer> {
 
   explicit Writer(WriterOptions options);
   [[nodiscard]] bool in_forked_child() const;
-  /// Null once closed.
+  /// Returns null once the writer is closed, and in a forked child.
   [[nodiscard]] std::shared_ptr<WriterSession> session() const;
+  /// Returns the number of the next save, or that of the interrupted save if `label` is the same.
   uint64_t take_sequence(const std::string& label);
   Result<Target> check_target(const SaveRequest& request) const;
   Status fill(const SaveRequest& request, Save& save);
@@ -105,13 +117,13 @@ class Writer : public std::enable_shared_from_this<Writer> {
   const WriterOptions options_;
   const pid_t pid_;
   SaveTracker tracker_;
-  std::atomic<uint64_t> newest_sealed_ = 0;
+  std::atomic<uint64_t> newest_sealed_ = 0;  ///< A sequence number.
   std::atomic<bool> filling_ = false;
-  std::atomic<bool> has_stager_ = false;
+  std::atomic<bool> has_stager_ = false;  ///< Whether `prepare_restore` reached one.
   std::atomic<bool> warned_of_locking_ = false;
   std::atomic<bool> warned_of_memory_ = false;
 
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  ///< Guards the three members below, and `reserver_`.
   uint64_t sequence_ = 0;
   std::optional<Submission> interrupted_;  ///< The last `begin`, if that was interrupted.
   std::shared_ptr<WriterSession> session_;

@@ -73,7 +73,8 @@ Status send_target(const Target& target, const DirectoryView& directory, Request
   return send_view(directory, out.initDirectory(), request);
 }
 
-/// An object store's prefix is always the same one, so its id is not worth a request.
+/// Returns a local directory's id, or an empty string. A prefix in an object store cannot be moved
+/// or remounted, so its id is not worth a request.
 std::string local_id(const DirectoryView& view) {
   const Result<std::string> id =
       view.descriptor ? read_directory_id(local_file_system(), view.path) : std::string();
@@ -87,14 +88,14 @@ WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel,
     : options_(std::move(options)),
       tracker_(tracker),
       channel_(std::make_shared<rpc::Channel>(std::move(channel))) {
-  // A writer stays with the store that the variables name now, whatever they name later.
+  // Look the object store up now, so that the writer keeps to it if the environment changes later.
   if (options_.directory && s3::is_url(*options_.directory)) {
     (void)locate(StepTarget{});
   }
 }
 
-// A stager answers `Unavailable` to a session that it does not know, so that covers a reconnection
-// between two calls as well as a death during one.
+// `Unavailable` covers both ways of losing a stager. A call fails with it if the stager dies
+// meanwhile, and a new stager gives it as the answer to a session that it does not know.
 template <class Operation>
 auto WriterSession::with_reconnects(const Operation& operation) -> decltype(operation()) {
   std::optional<Deadline> give_up_at;
@@ -137,6 +138,7 @@ Status WriterSession::connect() {
   return {};
 }
 
+// Each slot's stamp says what became of its save under the last stager, as `Slot` describes.
 Status WriterSession::resubmit_pending() {
   const auto is_final = [](const Status& status) {
     return !status && status.error().code != Code::kUnavailable &&
@@ -205,8 +207,8 @@ void WriterSession::note_restore(uint64_t seen_until) {
 
 Status WriterSession::claim(std::optional<int64_t> first_step, const std::string& required_id) {
   const std::scoped_lock lock(mutex_);
-  // A remount changes a directory's key, and deleting its control folder changes its id. When both
-  // have changed it is another directory, of which the job has seen nothing.
+  // A remount changes a directory's identity, and deleting its control folder changes its id. If
+  // both have changed it is another directory, of which the job has seen nothing.
   if (seen_ && seen_->identity != directory_->identity &&
       (seen_->directory_id.empty() || seen_->directory_id != local_id(*directory_))) {
     seen_->until = 0;
@@ -254,8 +256,8 @@ Result<std::pair<std::shared_ptr<const Slot>, bool>> WriterSession::map(uint64_t
   }
   STOKER_ASSIGN(SharedMemory memory,
                 SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite));
-  // Forked data loaders have no use for it. In such a child the address may come to mean other
-  // memory, so the child must not unmap it.
+  // Keep the slot out of forked children, such as data loaders. In a child the address may then
+  // come to hold other memory, so the child must not unmap it.
   ::madvise(memory.data(), memory.size().count, MADV_DONTFORK);
   const auto unmap = [owner = ::getpid()](const Slot* slot) {
     if (::getpid() == owner) {
@@ -355,8 +357,8 @@ Status WriterSession::seal(const Submission& save, uint64_t granted_in) {
     if (session_ == granted_in) {
       return submit(save, false);
     }
-    // The new session has resubmitted it if it was pending by then. A stager ignores a save that it
-    // has already.
+    // The stager has changed since the slot was granted. Connecting submitted this save if it was
+    // pending by then, but submitting it again is harmless, since a stager ignores a duplicate.
     if (!std::ranges::binary_search(tracker_.pending_sequences(), save.sequence)) {
       return {};
     }

@@ -9,18 +9,20 @@
 
 namespace stoker::checkpoint {
 
-/// Every rank's part of one save, joined by key. Immutable.
+/// The indexes of every rank's part of one save, joined by tensor key, so that a reader can find
+/// all the pieces of a tensor. It holds no tensor data. Immutable.
 class Contents {
  public:
-  /// One item of one rank.
+  /// Refers to one item of one rank's part.
   struct Piece {
     uint32_t rank = 0;
-    uint32_t index = 0;
-    uint32_t holder = 0;  ///< Whose value it is a piece of; 0 if the key is shared.
+    uint32_t index = 0;   ///< The item's position in that part.
+    uint32_t holder = 0;  ///< For a per-rank key, the rank whose value it is. Otherwise 0.
   };
 
-  /// `parts` are in order of rank. `InvalidArgument`, naming the key, unless the ranks agree on
-  /// what each key is and the pieces of each value cover it exactly once.
+  /// Joins `parts`, which must be in order of rank. Fails with `InvalidArgument`, naming the key,
+  /// unless the ranks agree on each key's type and shape, and the pieces of each value cover it
+  /// exactly once.
   static Result<Contents> join(std::vector<Part> parts);
   /// Reads every rank's index of a save in that folder, and joins them.
   static Result<Contents> read(FileSystem& files, const Path& folder, const SaveInfo& save);
@@ -29,12 +31,12 @@ class Contents {
   Contents& operator=(Contents&&) = default;
   ~Contents() = default;
 
-  /// All of the save's manifest but the checksum of DCP's metadata.
+  /// Returns the save's manifest, except for `metadata_crc`, which the caller must fill in.
   [[nodiscard]] Manifest manifest() const;
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
-  /// The pieces of each key in order of holder; the keys are in order of first appearance.
+  /// Returns the pieces of each key, sorted by holder. Keys are in order of first appearance.
   [[nodiscard]] const std::vector<std::vector<Piece>>& keys() const { return keys_; }
-  /// The pieces that make up `key` for `rank`; none if it has no such key.
+  /// Returns the pieces that make up `key` as `rank` sees it, or none if there is no such key.
   [[nodiscard]] std::span<const Piece> find(std::string_view key, uint32_t rank) const;
 
   [[nodiscard]] const Item& item(Piece piece) const {

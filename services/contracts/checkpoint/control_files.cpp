@@ -18,8 +18,9 @@ namespace {
 
 constexpr Bytes kMaxControlFileSize = mebibytes(1);
 constexpr Duration kLongestTerm = 10min;
-/// This is more than any two hosts' clocks should differ by. If they do, a live holder loses the
-/// directory and is told so; nothing is overwritten.
+/// A lease that is dated this far in the past lapses at once, without a wait for its term. This is
+/// more than any two hosts' clocks should differ by. If they do differ by more, a live holder loses
+/// the directory and is told so, and nothing is overwritten.
 constexpr Duration kLongDead = 5min;
 
 Duration since_epoch() { return SystemClock().wall().time_since_epoch(); }
@@ -35,7 +36,7 @@ Result<std::optional<std::string>> read_if_there(FileSystem& files, const Path& 
   return std::string(trim(*text));
 }
 
-/// Empty if it cannot be told.
+/// Names this boot and this process's pid namespace, or is empty if they cannot be read.
 std::string own_pid_space() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -111,7 +112,8 @@ std::string Lease::holder() const {
 }
 
 Result<std::vector<LeaseWatch::Observation>> LeaseWatch::observe() {
-  // A lease changes its name when its job ends, so one that has just gone calls for a new listing.
+  // A lease changes its name when its job ends. If one vanishes between the listing and the read,
+  // list again, so as not to miss it under its new name.
   for (;;) {
     std::vector<Observation> observations;
     const auto names = with_retries([&] { return files_.list(directory_ / kControlName); });
@@ -152,7 +154,8 @@ LeaseWatch::Verdict LeaseWatch::judge(const std::string& name, const std::string
   if (now - history.changed >= lease.term || is_ancient || has_ended_on_this_host(lease)) {
     return Verdict::kLapsed;
   }
-  // A job that has only just died keeps its lease until its stager has heard of that.
+  // A job that has only just died keeps its lease until its stager notices, so one renewal at the
+  // very start of the watch does not prove that the job is live.
   return was_renewed && now - history.first_seen >= lease.term / 8 ? Verdict::kLive
                                                                    : Verdict::kUndecided;
 }

@@ -6,8 +6,8 @@
 #include "common/clock.h"
 #include "services/contracts/checkpoint/manifest.h"
 
-/// Reads the files in a directory's `.stoker` folder, which docs/formats.md describes. Only a
-/// stager writes them.
+/// Readers for the files in a checkpoint directory's `.stoker` folder, which docs/formats.md
+/// describes. Only a stager writes them. All of these functions block.
 namespace stoker::checkpoint {
 
 inline constexpr std::string_view kIdName = "id";
@@ -16,41 +16,45 @@ inline constexpr std::string_view kRewindsName = "rewinds.json";
 inline constexpr std::string_view kLeaseSuffix = ".lease";
 inline constexpr Duration kDefaultLeaseTime = 8s;
 
-/// The directory's random id, or nothing if it has none.
+/// Returns the directory's id, or an empty string if it has none yet. The id is made at the first
+/// claim, so a directory that is deleted and made again gets a new one.
 Result<std::string> read_directory_id(FileSystem& files, const Path& directory);
-/// The attempt that last claimed the directory, or nothing.
+/// Returns the attempt that last claimed the directory, or an empty string if none has.
 Result<std::string> read_owner(FileSystem& files, const Path& directory);
-/// Oldest first.
+/// Returns the directory's rewinds, oldest first.
 Result<std::vector<Rewind>> read_rewinds(FileSystem& files, const Path& directory);
 
-/// A stager's statement that an attempt is using a directory. It holds while it is rewritten.
+/// The contents of a lease file, by which a stager says that an attempt is using a directory. The
+/// lease holds for as long as the stager keeps rewriting the file.
 struct Lease {
-  /// The job has ended, and the stager is only writing what it left. Others wait for that.
+  /// The job has ended, and the stager is only writing what it left. Other jobs wait for that to
+  /// finish, instead of being refused.
   bool is_finishing = false;
-  Duration term = kDefaultLeaseTime;
-  uint64_t written_at = 0;  ///< In nanoseconds since 1970.
+  Duration term = kDefaultLeaseTime;  ///< It lapses if it is not rewritten for this long.
+  uint64_t written_at = 0;            ///< In nanoseconds since 1970.
   std::string host = {};
   pid_t pid = 0;
   /// Names the boot and the namespace in which `pid` means something.
   std::string pid_space = {};
 
-  /// As this process would write it now.
+  /// Returns a lease with this process's host and pid, and the present time.
   static Lease of_this_process(Duration term, bool is_finishing);
-  /// What cannot be read, as after a power cut, keeps its default.
+  /// Text that cannot be parsed, as after a power cut, gives a lease with default values.
   static Lease decode(std::string_view text);
   [[nodiscard]] std::string encode() const;
-  /// Such as "the stager with process id 412 on node7".
+  /// Describes the holder for messages, as in "the stager with process id 412 on node7".
   [[nodiscard]] std::string holder() const;
 };
 
-/// Tells live leases from lapsed ones by looking at them again and again. It measures time by its
-/// own clock, so hosts need not agree on it. Not thread-safe.
+/// Tells live leases from lapsed ones by reading a directory's lease files repeatedly. It measures
+/// time by its own clock, so hosts need not agree on the time. Not thread-safe.
 class LeaseWatch {
  public:
-  /// It ignores the leases of `attempt`.
+  /// Watches every lease but those of `attempt`. `files` must outlive the watch.
   LeaseWatch(FileSystem& files, Path directory, std::string attempt)
       : files_(files), directory_(std::move(directory)), attempt_(std::move(attempt)) {}
 
+  /// A lease is undecided until it has been seen to change, or has stayed the same for its term.
   enum class Verdict : uint8_t { kUndecided, kLive, kLapsed };
   struct Observation {
     Path path;
@@ -58,9 +62,9 @@ class LeaseWatch {
     Verdict verdict = Verdict::kUndecided;
   };
 
-  /// The leases that are there now.
+  /// Reads the leases that are there now, and judges each by what earlier calls saw of it.
   Result<std::vector<Observation>> observe();
-  /// Sleeps until another look is worthwhile.
+  /// Sleeps for a small part of the lease's term, as a pause between two calls of `observe`.
   static void pause(const Lease& lease);
 
  private:
@@ -76,7 +80,7 @@ class LeaseWatch {
   Path directory_;
   std::string attempt_;
   std::map<std::string, History> history_;
-  std::set<std::string> gone_;
+  std::set<std::string> gone_;  ///< Leases that were listed, and had vanished when read.
 };
 
 }  // namespace stoker::checkpoint

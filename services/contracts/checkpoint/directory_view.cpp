@@ -14,7 +14,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// Two stores may each have a bucket of one name, so the endpoint is part of the key.
+/// Two stores may each have a bucket of one name, so the endpoint is part of the identity.
 Result<DirectoryView> view_prefix(const Path& url) {
   DirectoryView view{.path = url, .account = s3::account_variables()};
   STOKER_ASSIGN(const s3::Account account, s3::find_account(view.account));

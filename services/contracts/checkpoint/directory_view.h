@@ -11,7 +11,8 @@
 
 namespace stoker::checkpoint {
 
-/// The modes that the job's own new files would get in a directory.
+/// The permissions that the job's own new files would get in a directory. The stager gives the same
+/// to the files that it writes for the job.
 struct FileModes {
   /// Absent if the directory has a default access list, which then decides.
   std::optional<mode_t> umask = 077;
@@ -22,20 +23,23 @@ struct FileModes {
 /// A directory, or a prefix in an object store, as one job sees it. The stager may run in another
 /// container or under other variables, where the same path means something else.
 struct DirectoryView {
-  Path path;  ///< This is what messages call it.
-  /// The same for every way of reaching this directory from this host, and for no other directory.
+  Path path;  ///< The job's name for it, which messages use.
+  /// Tells directories apart on this host, whatever path reaches them. It is made of the device and
+  /// inode numbers, or of an object store's endpoint and the URL. Unlike the directory's id, it is
+  /// not stored, and it means nothing on another host.
   std::string identity = {};
-  /// Null for an object store, and where a path must do, as on a peer.
+  /// The open directory. It is null for an object store, and on a peer, which has only the path.
   std::shared_ptr<const Fd> descriptor = {};
   FileModes modes = {};
-  /// The job's `s3::account_variables`, for an object store.
+  /// For an object store, the job's endpoint and credentials, from `s3::account_variables`.
   Environment account = {};
 };
 
-/// How this process sees a canonical path now. `NotFound` if there is no such directory.
+/// Opens a canonical path as this process sees it now. Fails with `NotFound` if there is no such
+/// directory.
 Result<DirectoryView> view_directory(const Path& path);
 
-/// The same, but it first makes a directory that is missing.
+/// Like `view_directory`, but first makes the directory if it is missing.
 Result<DirectoryView> make_and_view_directory(const Path& path);
 
 }  // namespace stoker::checkpoint

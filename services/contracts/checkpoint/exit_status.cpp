@@ -12,7 +12,7 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// It is never destroyed, since it is used while the process exits.
+/// What one process does when it exits. It is never destroyed, since exit handlers use it.
 struct ExitPlan {
   const pid_t process = ::getpid();
   std::mutex mutex;
@@ -57,7 +57,7 @@ ExitPlan& exit_plan() {
 
 void fail_at_exit() {
   ExitPlan& plan = exit_plan();
-  // The caller may be a destructor that runs after the first handler has.
+  // The caller may be a destructor that runs after the exit handler, so register the handler again.
   if (!plan.has_failed.exchange(true)) {
     ::on_exit(finalize_exit_status, &plan);
   }

@@ -7,7 +7,7 @@
 
 #include "services/contracts/checkpoint/manifest.h"
 
-/// The names in a checkpoint directory, as docs/formats.md lists them.
+/// The names of the files and folders in a checkpoint directory, which docs/formats.md lists.
 namespace stoker::checkpoint {
 
 inline constexpr std::string_view kManifestName = "stoker.json";
@@ -16,31 +16,37 @@ inline constexpr std::string_view kControlName = ".stoker";
 inline constexpr std::string_view kDataSuffix = ".distcp";
 inline constexpr std::string_view kIndexSuffix = ".json";
 
+/// Returns a random attempt id, of 16 hex digits.
 std::string new_attempt();
+/// Whether `text` has the form of an attempt id.
 bool is_attempt(std::string_view text);
 
+/// Returns "step-<n>".
 std::string step_directory_name(int64_t step);
-/// Where a step that was a symbolic link waits while it is being saved again.
+/// If a step's folder is a symbolic link and the step is saved again, the link is kept under this
+/// name until the new save has committed.
 std::string replaced_link_name(int64_t step);
-/// Where a save is kept once its step has been saved again with NaNs that it did not have.
+/// If a step is saved again with new NaNs, the earlier save is kept in a folder of this name.
 std::string before_nans_name(const SaveInfo& save);
 
-/// A folder's name that gives a step's number.
+/// The step number that a folder's name gives, and what sort of name it is.
 struct NumberedName {
   enum class Style : uint8_t {
-    kOwn,        ///< One of the three above.
+    kOwn,        ///< A name that one of the three functions above makes.
     kPlain,      ///< Such as "checkpoint_12", "iter12" or "12".
     kDecorated,  ///< Such as "gpt2-step-12".
   };
   int64_t step = 0;
   Style style = Style::kOwn;
 };
+/// Returns nothing if the name does not look like a step's.
 std::optional<NumberedName> parse_numbered_name(std::string_view name);
 
-/// "<attempt>-<sequence>-<rank><suffix>". Every file that one rank makes for one save has such a
-/// name, so parts of two saves never mix and leftovers can be told from a user's files.
+/// Returns "<attempt>-<sequence>-<rank><suffix>". Every file that one rank makes for one save has
+/// such a name, so parts of two saves never mix, and leftovers can be told from a user's files.
 std::string part_file_name(const SaveInfo& save, uint32_t rank, std::string_view suffix);
 
+/// The fields of a name that `part_file_name` made.
 struct PartFileName {
   std::string attempt;
   uint64_t sequence = 0;
@@ -53,12 +59,14 @@ struct PartFileName {
 };
 std::optional<PartFileName> parse_part_file_name(std::string_view name);
 
-/// Whether it is a data file as stock DCP names them.
+/// Whether the name is one that stock DCP (PyTorch Distributed Checkpoint) gives its data files.
 bool is_stock_data_name(std::string_view name);
-/// Whether it is DCP's metadata: of a whole job, or of one rank that saved without collectives.
+/// Whether the name is that of DCP's metadata, either for a whole job or for one rank that saved
+/// without collectives.
 bool is_stock_metadata_name(std::string_view name);
 
-/// Absolute, with links resolved and no trailing slash. It need not exist, and may be a URL.
+/// Returns the path made absolute, with links resolved and no trailing slash. It need not exist,
+/// and may be an object store's URL.
 Result<Path> canonical_path(const Path& path);
 
 }  // namespace stoker::checkpoint

@@ -13,13 +13,13 @@
 namespace stoker::checkpoint {
 
 inline constexpr size_t kMaxDimensions = 64;
-inline constexpr size_t kMaxKeySize = 16384;
-/// Of one tensor, and of one rank's file. It keeps sums of sizes far from overflow.
+inline constexpr size_t kMaxKeySize = 16384;  ///< In bytes.
+/// The largest size of one tensor, and of one rank's file. It keeps sums of sizes from overflowing.
 inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50U;
 
 using Shape = std::vector<int64_t>;
 
-/// A rectangular region of a tensor.
+/// A rectangular region of a tensor, with an offset and a size in elements for each axis.
 struct Box {
   Shape offsets;
   Shape sizes;
@@ -30,35 +30,37 @@ struct Box {
 };
 
 uint64_t element_count(const Shape& shape);
-/// In elements, for dense row-major order.
+/// Returns the strides, in elements, of a dense row-major tensor of that shape.
 Shape dense_strides(const Shape& shape);
-/// As "[2, 3]".
+/// Formats a shape as "[2, 3]".
 std::string to_string(const Shape& shape);
 
+/// What an item holds. Anything that is not a tensor is called a value.
 enum class Kind : uint8_t {
   kTensor,
-  kPickle,  ///< A plain pickle, which is framed as `torch.save` would frame it.
-  kBytes,   ///< Stored as it is.
+  kPickle,  ///< A plain pickle, which is stored in an archive as `torch.save` would store it.
+  kBytes,   ///< Bytes that are stored as they are.
 };
 
 std::string_view to_string(Kind kind);
 Result<Kind> parse_kind(std::string_view name);
 
-/// One thing that one rank saves: a piece of a tensor, or a value.
+/// Describes one thing that one rank saves, which is a piece of a tensor or a value.
 struct Item {
-  std::string key;
+  std::string key;  ///< Its name in the flattened state, such as "model.fc.weight".
   Kind kind = Kind::kTensor;
-  const Dtype* dtype = nullptr;
-  Shape shape = {};  ///< Of the whole tensor.
-  Box piece = {};
+  const Dtype* dtype = nullptr;  ///< Null for a value.
+  Shape shape = {};              ///< The shape of the whole tensor, across all ranks.
+  Box piece = {};                ///< The region of the tensor that this item holds.
   std::string device = "cpu";
-  /// Ranks have values of their own under this key. Otherwise all hold pieces of one.
+  /// If true, each rank has a value of its own under this key. Otherwise all the ranks' items are
+  /// pieces of one value.
   bool per_rank = false;
-  /// The rank whose value this is a piece of, if it is per rank. By default, the one that saves it.
+  /// For a per-rank key, the rank whose value this is a piece of. If absent, it is the saving rank.
   std::optional<uint32_t> holder = {};
-  /// The earlier item of the same rank whose record this one shares.
+  /// The position of an earlier item of this rank whose bytes this one shares, as tied weights do.
   std::optional<uint32_t> alias_of = {};
-  /// Where the key lies in the nested state.
+  /// The dict keys and list indices that lead to it in the nested state.
   std::vector<std::variant<std::string, int64_t>> path = {};
   /// If it is a parameter, the position among the state's optimizers of the one that trains it.
   std::optional<uint32_t> optimizer = {};

@@ -20,7 +20,8 @@ constexpr Bytes kMaxManifestSize = mebibytes(1);
 constexpr Bytes kMaxIndexSize = gibibytes(1);
 constexpr int kMaxDepth = 8;
 
-/// Thrown within this file only, beside the JSON library's own exceptions.
+/// Says that a document is invalid. The decoders catch it along with the JSON library's own
+/// exceptions, so it never leaves this file.
 struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -73,6 +74,7 @@ Json encode(const Item& item, const Record& record) {
   return json;
 }
 
+/// Reads a whole number that must be neither negative nor too large for `T`.
 template <class T>
 T natural(const Json& json) {
   if (!json.is_number_unsigned() || !std::in_range<T>(json.get<uint64_t>())) {
@@ -131,7 +133,8 @@ void decode_item(const Json& json, Part& part) {
   part.items.push_back(std::move(item));
 }
 
-/// Hands each element of "items" to `on_item` as it is parsed, so that they are never all held.
+/// Parses and checks a document. Each element of "items" goes to `on_item` as it is parsed and is
+/// then dropped, so that a large index is never all in memory as JSON.
 template <class OnItem>
 Result<Json> parse(std::string_view text, std::string_view format, const OnItem& on_item) {
   text = trim(text);
@@ -149,7 +152,8 @@ Result<Json> parse(std::string_view text, std::string_view format, const OnItem&
     try {
       on_item(value);
     } catch (const std::exception& problem) {
-      bad_item = problem.what();  // It may be of a newer version, which the message should say.
+      // Report it only after the version check, since a newer format is the better explanation.
+      bad_item = problem.what();
     }
     return false;
   });

@@ -14,14 +14,16 @@ namespace stoker::checkpoint {
 inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr uint32_t kMaxWorldSize = 1U << 20U;
 
-/// One save of a whole job. Ranks agree on all of it but `saved_at` without talking.
+/// Identifies one save of a whole job. Every rank arrives at the same fields without communicating,
+/// except for `saved_at`.
 struct SaveInfo {
-  std::string attempt;
+  std::string attempt;    ///< The id of the run of the job that made it.
   uint64_t sequence = 0;  ///< Counts an attempt's saves from 1.
   int64_t step = 0;
   uint32_t world_size = 1;
-  /// Nanoseconds since 1970, raised where need be to exceed that of every earlier save into the
-  /// directory. A step's is the greatest of its parts'.
+  /// When it was saved, in nanoseconds since 1970. It is raised where necessary to exceed that of
+  /// every earlier save into the directory, so it orders saves even if clocks differ. A step's time
+  /// is the greatest of its parts'.
   uint64_t saved_at = 0;
 
   [[nodiscard]] bool same_save(const SaveInfo& other) const {
@@ -29,37 +31,39 @@ struct SaveInfo {
   }
 };
 
-/// What one rank's file holds. Stored beside it as its index.
+/// Describes what one rank's data file holds. It is stored beside that file, as its index.
 struct Part {
   SaveInfo save;
   uint32_t rank = 0;
   std::vector<Item> items;
   Layout layout;
-  uint32_t file_crc = 0;
+  uint32_t file_crc = 0;  ///< The CRC-32 of the whole data file.
 };
 
-/// Where a step has NaNs.
+/// Which of a step's tensors have NaNs.
 struct NanSummary {
-  /// The sorted `key_hash` of each tensor that has one.
+  /// The `key_hash` of each tensor that has a NaN, sorted.
   std::vector<uint32_t> keys = {};
-  /// More than half of some optimizer's parameters have one.
+  /// More than half of some optimizer's parameters have a NaN, so training has most likely failed.
   bool has_diverged = false;
-  /// False if nobody looked: the step is of release 0.1.0, or was saved as a lone folder.
+  /// False if the step was never searched for NaNs, because release 0.1.0 wrote it or it was saved
+  /// as a lone folder.
   bool is_known = true;
 };
 
-/// A step is committed when this is in its directory.
+/// The summary of a whole save. A step is committed once this has been stored in its folder.
 struct Manifest {
   SaveInfo save;
-  uint64_t size = 0;  ///< Of all the ranks' files.
-  uint32_t metadata_crc = 0;
+  uint64_t size = 0;          ///< The total size of the ranks' data files, in bytes.
+  uint32_t metadata_crc = 0;  ///< The CRC-32 of `.metadata`, by which stock DCP reads the step.
   NanSummary nans = {};
 };
 
-/// A lasting rewind. It counts as a new save of `step`, and abandons the higher steps before it.
+/// A stored record that the job went back to `step`. It counts as a new save of that step, and
+/// restores then pass over the higher steps that were saved before it.
 struct Rewind {
   int64_t step = 0;
-  uint64_t at = 0;  ///< On the scale of `SaveInfo::saved_at`.
+  uint64_t at = 0;  ///< When it was made, comparable with `SaveInfo::saved_at`.
   std::string attempt = {};
 
   friend bool operator==(const Rewind&, const Rewind&) = default;
@@ -70,16 +74,17 @@ std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<
 std::string encode_manifest(const Manifest& manifest);
 std::string encode_rewinds(const std::vector<Rewind>& rewinds);
 
-/// These give `Unsupported` for a newer format, and `Corrupt` for anything else that is wrong.
-/// What they accept is safe to act on: every record lies within the file's stated size.
+/// The decoders fail with `Unsupported` for a newer format, and with `Corrupt` for any damage. What
+/// they accept is safe to act on: every record lies within the file's stated size.
 Result<Part> decode_index(std::string_view text);
 Result<Manifest> decode_manifest(std::string_view text);
 Result<std::vector<Rewind>> decode_rewinds(std::string_view text);
 
-/// These try again after an error that may pass. `NotFound` if there is no such file.
+/// The readers retry after a transient error. They fail with `NotFound` if there is no such file,
+/// and otherwise as the decoders do.
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory);
 Result<Part> read_index(FileSystem& files, const Path& path);
-/// `Corrupt` if the file is not of that save and rank.
+/// Reads the index of one rank of a save. Fails with `Corrupt` if the file describes another.
 Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
                         uint32_t rank);
 

@@ -12,7 +12,8 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// This keeps a manifest small. Steps with more such keys are told apart by those that are named.
+/// A manifest names at most this many tensors with NaNs, so that it stays small. Steps that have
+/// more are compared by the named ones alone.
 constexpr size_t kMostKeysNamed = 4096;
 
 /// In most formats a NaN is any value whose bits, less the sign, exceed those of `largest`.

@@ -21,18 +21,19 @@ class PickleWriter {
   /// `text` must be UTF-8.
   void string(std::string_view text);
   void integer_tuple(std::span<const int64_t> values);
-  /// A class, function or constant, by name. Repeats are written as references. The names must
-  /// outlive the writer.
+  /// Pushes a class, function or constant, by name. Repeats are written as references. The names
+  /// must outlive the writer.
   void global(std::string_view module, std::string_view name);
 
   void begin_tuple();
   void end_tuple();
-  /// Between the two go keys and values in turn.
+  /// Write keys and values in turn between `begin_dict` and `end_dict`.
   void begin_dict();
   void end_dict();
   void begin_list();
   void end_list();
-  /// An instance made without `__init__`. Between the two goes its state, as one value.
+  /// Pushes an instance that is made without calling `__init__`. Write its state, as one value,
+  /// before `end_object`.
   void begin_object(std::string_view module, std::string_view name);
   void end_object();
 
@@ -41,6 +42,7 @@ class PickleWriter {
   /// Replaces the top of the stack with what the unpickler's `persistent_load` makes of it.
   void persistent();
 
+  /// Ends the pickle and returns its bytes.
   std::string finish() &&;
 
  private:

@@ -11,7 +11,7 @@ namespace {
 /// A plan goes to the stager in one message, which must have room for the rest of its request.
 constexpr Bytes kLargestDescription = mebibytes(60);
 
-/// What an item takes in that message, or a little more.
+/// Estimates from above how many bytes an item takes in that message.
 Bytes description_size(const Item& item) {
   const auto text = [](std::string_view letters) { return ((letters.size() / 8) + 1) * 8; };
   constexpr uint64_t kFixed = 144;
@@ -40,7 +40,7 @@ Status check_description(const std::vector<Item>& items) {
   return {};
 }
 
-/// A dense CPU tensor over the archive's "data/0".
+/// Returns the pickle of a dense CPU tensor whose storage is the archive's entry "data/0".
 std::string tensor_pickle(const Item& item) {
   PickleWriter pickle;
   pickle.global("torch._utils", "_rebuild_tensor_v3");

@@ -10,25 +10,30 @@
 
 namespace stoker::checkpoint {
 
-/// Changes whenever framing does: a client and its stager must place payloads alike.
+/// Raise this whenever the layout of a data file changes. The client copies payloads into a slot
+/// and the stager writes the framing around them, so both must compute the same offsets.
 inline constexpr uint32_t kLayoutVersion = 1;
 
+/// The format of a data file.
 enum class Container : uint8_t {
   kRecords,  ///< A `.distcp` file: one `torch.save` archive after another.
   kArchive,  ///< A `.pt` file: one archive, with an entry for each item.
 };
 
-/// Where an item lies in its file.
+/// Where an item lies in its data file, in bytes.
 struct Record {
-  uint64_t offset = 0;  ///< With `length`, what DCP hands to `torch.load`.
+  /// `offset` and `length` span the item's whole archive, which DCP hands to `torch.load`.
+  uint64_t offset = 0;
   uint64_t length = 0;
-  Payload payload;
+  Payload payload;  ///< The item's own bytes, without the framing.
   bool has_nan = false;
 };
 
-/// The sizes of what may change from save to save under one plan.
+/// The sizes in bytes of a file's *tail*, which is what follows the tensors. They may change from
+/// save to save under one plan.
 struct TailSizes {
-  std::vector<uint64_t> values;  ///< One for each item that is no tensor.
+  std::vector<uint64_t> values;  ///< One for each item that is not a tensor.
+  /// The size of the *structure*, which is the client's own description of how the state nests.
   uint64_t structure = 0;
 };
 
@@ -43,11 +48,14 @@ struct Layout {
   uint64_t size = 0;
 };
 
-/// The valid items of one rank, and the file that they make. A slot holds the exact image of that
-/// file: first the tensors, at offsets that the plan fixes, then the values and the structure.
-/// Immutable.
+/// The validated items of one rank, and the layout of the data file that holds them. One plan
+/// serves every save for as long as the state keeps its keys and shapes. Immutable.
+///
+/// A slot holds the exact image of that file: first the tensors, at offsets that the plan fixes,
+/// then the values and the structure.
 class Plan {
  public:
+  /// Fails with `InvalidArgument` if the items are not valid, or are too many for one message.
   static Result<std::shared_ptr<const Plan>> make(std::vector<Item> items,
                                                   Container container = Container::kRecords);
 
@@ -55,22 +63,26 @@ class Plan {
   [[nodiscard]] Container container() const { return container_; }
   [[nodiscard]] size_t value_count() const { return items_.size() - tensors_.size(); }
 
+  /// Where a tensor's bytes go in the file.
   struct Tensor {
     uint64_t offset = 0;
     uint64_t size = 0;  ///< Zero for an alias, which needs no copy.
   };
-  /// In plan order.
+  /// One for each item that is a tensor, in the order of `items`.
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
 
+  /// Where the values and the structure go in the file.
   struct Tail {
     std::vector<uint64_t> value_offsets;
     uint64_t structure_offset = 0;
     uint64_t file_size = 0;
   };
-  /// Places the values and the structure, in time that does not depend on the tensors.
+  /// Works out where values and a structure of these sizes go. Its cost does not depend on the
+  /// number of tensors, so it can be called for every save.
   [[nodiscard]] Result<Tail> place(const TailSizes& sizes) const;
 
-  /// Passes the whole file to `sink`. `place` must have accepted `sizes`.
+  /// Passes the whole file to `sink` from front to back, and returns where everything went. `place`
+  /// must have accepted `sizes`.
   Layout walk(const TailSizes& sizes, ImageSink& sink) const;
 
  private:

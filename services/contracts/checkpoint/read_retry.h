@@ -13,8 +13,8 @@ inline bool is_damage(const Error& error) {
   return error.code == Code::kCorrupt || error.code == Code::kNotFound;
 }
 
-/// Calls `read` up to four times in half a second, for as long as it fails in a way that may pass,
-/// as on a soft NFS mount. An object store's requests have retries of their own.
+/// Calls `read` up to four times in half a second, for as long as it fails with an error that may
+/// be transient, as on a soft NFS mount. An object store's requests have retries of their own.
 template <class Read>
 auto with_retries(const Read& read) -> decltype(read()) {
   for (Duration pause = 20ms;; pause *= 4) {

@@ -8,18 +8,21 @@
 
 namespace stoker::checkpoint {
 
-/// Memory that holds the image of one rank's file, mapped by the stager and its client.
+/// Shared memory that holds the image of one rank's data file. The stager makes it, and both the
+/// stager and its client map it.
 ///
-/// Its last bytes are a stamp. The stager clears it when it hands the slot out, and the client
-/// sets it to a random number on sealing. A client that has lost its stager can thus tell whether
-/// a slot still holds its save. The stager inverts it at the commit, so that a save whose outcome
-/// the client never heard is not written again, over whatever has replaced it since.
+/// Its last eight bytes are a *stamp*, by which a client that has lost its stager can tell what the
+/// slot holds:
+/// - The stager sets the stamp to 0 when it hands the slot out to be filled.
+/// - The client sets it to a random number when it seals the slot.
+/// - The stager inverts its bits at the commit. A save whose outcome the client never heard is then
+///   not written a second time, over whatever has replaced it since.
 struct Slot {
   static constexpr Bytes kStampSize{sizeof(uint64_t)};
 
-  uint64_t id = 0;  ///< Random.
+  uint64_t id = 0;  ///< It is random, so it stays unique across stagers.
   SharedMemory memory;
-  std::string lock_refusal = {};  ///< Empty if the stager has locked it in RAM.
+  std::string lock_refusal = {};  ///< Why it could not be locked in RAM, or empty if it is locked.
 
   [[nodiscard]] uint64_t stamp() const {
     uint64_t value = 0;

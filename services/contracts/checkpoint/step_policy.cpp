@@ -14,14 +14,16 @@ constexpr size_t kStepsNamed = 10;
 
 using Identity = std::tuple<int64_t, std::string, std::string, uint64_t>;
 
-/// Ranks may reach one directory by different paths, so only the folder's name is part of it.
+/// Identifies a step across the ranks' listings. Ranks may reach one directory by different paths,
+/// so this uses the name of the step's folder and not its whole path.
 Identity identity_of(const Step& step) {
   return {step.save.step, step.path.filename(), step.save.attempt, step.save.sequence};
 }
 
 bool is_foreign(const Step& step) { return step.status == StepStatus::kForeign; }
 
-/// When the step was saved or last rewound to. Stock DCP's steps have a date only in that case.
+/// Returns when the step was saved, or last rewound to. A step of stock DCP's has a date only if it
+/// has been rewound to.
 std::optional<uint64_t> date_of(const Step& step, std::span<const Rewind> rewinds) {
   if (!step.readable() && !is_foreign(step)) {
     return std::nullopt;
@@ -36,8 +38,9 @@ std::optional<uint64_t> date_of(const Step& step, std::span<const Rewind> rewind
   return date;
 }
 
-/// The steps in order of worth: first the line of history that leads to the newest, then those
-/// that the job left behind by rewinding or by saving a lower step, then incomplete ones.
+/// Returns the steps, best first. The line of history that leads to the newest save comes first.
+/// After it come the incomplete steps, and those that the job left behind by rewinding or by saving
+/// a lower step.
 std::vector<const Step*> best_first(const Listing& listing) {
   std::vector<const Step*> history;
   std::vector<const Step*> rest;
@@ -53,8 +56,9 @@ std::vector<const Step*> best_first(const Listing& listing) {
   return history;
 }
 
-/// Copying a directory renews the times of its files, and so makes stock steps look new. But a
-/// copy changes both steps' files at about one time, long after Stoker's was saved.
+/// Whether stock DCP wrote its step after Stoker saved `ours`. File times alone would mislead,
+/// since copying a directory renews them. A copy gives both steps' files about the same time, long
+/// after `ours` was saved, so the gap between the files must exceed that delay.
 bool was_written_after(const Step& stock, const Step& ours) {
   return ours.modified_at != 0 && stock.modified_at > ours.modified_at &&
          stock.modified_at - ours.modified_at >
@@ -76,7 +80,8 @@ Status check_stock_order(const Path& directory, const Listing& listing) {
   return {};
 }
 
-/// Every step that any rank listed, and for each the first rank that cannot read it.
+/// Every step that any rank listed. If some rank did not list a step as complete, `missed_by` has
+/// the first such rank.
 struct MergedListing {
   Listing listing;
   std::map<Identity, uint32_t> missed_by;
@@ -91,7 +96,7 @@ MergedListing merge_listings(std::span<const Listing> listings) {
       if (step.status != StepStatus::kIncomplete) {
         ranks.insert(rank);
       }
-      // One rank's trouble is every rank's.
+      // If any rank could not read the step, all must treat it as unreadable.
       if (first.status == StepStatus::kIncomplete || step.status == StepStatus::kUnreadable) {
         first = step;
       }
@@ -112,6 +117,7 @@ MergedListing merge_listings(std::span<const Listing> listings) {
   return all;
 }
 
+/// Returns why the step should not be restored, if there is a reason.
 std::optional<Error> problem_of(const Step& step, const MergedListing& all, bool is_wanted) {
   if (step.status == StepStatus::kIncomplete) {
     return step.problem.value_or(fail(Code::kNotFound, "{} was never completed", step.path));
@@ -149,9 +155,9 @@ Error no_such_step(const Path& directory, const Listing& listing, int64_t wanted
               numbers.empty() ? "none" : fmt::to_string(fmt::join(numbers, ", ")));
 }
 
-/// Of `steps`, best first, those that a job would go back to after NaNs: for each key that has them
-/// in the best step, the best step in which it has none, and likewise for having any and for having
-/// diverged.
+/// Picks the steps that a job might go back to after NaNs appear. `steps` are sorted best first. It
+/// picks the best step of all, the best that has not diverged, the best with no NaNs, and for each
+/// tensor with NaNs the best step in which that tensor has none.
 std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
   std::set<const Step*> kept;
   std::optional<std::vector<uint32_t>> keys_in_all;
@@ -169,7 +175,8 @@ std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
         (!has_clean && nans.keys.empty())) {
       kept.insert(step);
     }
-    // Neither can be relied on, since another run may prune the one and the other may have NaNs.
+    // Keep looking past a link, which another run may prune, and past a step that was never
+    // searched for NaNs, which may have some.
     if (step->is_link || !nans.is_known) {
       continue;
     }
@@ -291,7 +298,8 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
   std::set<int64_t> better;
   const Step* previous = nullptr;
   for (const Step* step : steps) {
-    // A save is in two folders just before its step is replaced, and the copy must outlast that.
+    // Just before a step is saved again with NaNs, its earlier save is copied to a second folder.
+    // The original is about to be replaced, so it is no reason to prune the copy.
     const bool is_copy = previous != nullptr && previous->save.step == step->save.step &&
                          previous->save.same_save(step->save);
     previous = step;
@@ -301,7 +309,8 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
         !protected_steps.contains(step)) {
       pruned.push_back(*step);
     }
-    // A link's files are another run's, which may prune them at any time.
+    // A link does not count toward `keep`, since the run that owns its files may prune them at any
+    // time. Nor does a damaged step.
     if (!step->is_link && !step->is_known_damaged) {
       better.insert(step->save.step);
     }

@@ -8,15 +8,16 @@
 /// alone, and every client and the stager decide through them.
 namespace stoker::checkpoint {
 
-/// Puts the most recently saved step first; a rewind counts as saving its step again. A step with
-/// no date of Stoker's goes before the first that has a lower number, unless it is known to be
-/// older. Incomplete steps go last.
+/// Sorts the listing's steps, with the most recently saved first. A rewind counts as saving its
+/// step again. A step that has no save time, such as one of stock DCP's, goes before the first step
+/// with a lower number, unless its files show that it is older. Incomplete steps go last.
 void sort_newest_first(Listing& listing);
 
-/// Whether a lasting rewind has left the step behind.
+/// Whether the job was rewound to a lower step after this one was saved.
 bool is_abandoned(const Step& step, std::span<const Rewind> rewinds);
 
-/// The time of the newest save or rewind, leaving out those of the attempt `except`. 0 if none.
+/// Returns the time of the newest save or rewind, leaving out those of the attempt `except`. It
+/// returns 0 if there is none.
 uint64_t latest_change(const Listing& listing, std::string_view except = {});
 
 /// A step that a restore should consider.
@@ -30,9 +31,12 @@ struct Candidate {
 /// committed one meanwhile.
 bool agree_on_storage(std::span<const Listing> listings);
 
-/// The steps to try, best first, given each rank's listing. Every rank gets the same order, with
-/// the steps as `rank` listed them. `wanted` asks for that number alone. It fails where trying any
-/// could pass over a good step: one is unreadable, is too new, or cannot be dated.
+/// Returns the steps that a restore should try, best first, given every rank's listing. Every rank
+/// gets the same order, with each step as `rank` itself listed it. If `wanted` is given, only saves
+/// of that step are returned.
+///
+/// It fails if going on might silently pass over a better step, which is when a step is unreadable,
+/// is of a newer format, or cannot be put in order with the others.
 Result<std::vector<Candidate>> steps_to_try(const Path& directory,
                                             std::span<const Listing> listings, uint32_t rank,
                                             std::optional<int64_t> wanted);
@@ -40,17 +44,18 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory,
 /// Whether the later save has NaNs that the earlier one lacks, and so is no substitute for it.
 bool adds_nans(const NanSummary& earlier, const NanSummary& later);
 
-/// What a job may remove.
+/// Which steps a job keeps, and which it has the right to remove.
 struct Retention {
   uint64_t keep = 0;        ///< How many steps to keep; 0 keeps all.
   uint64_t keep_every = 0;  ///< Multiples of this are never pruned.
-  /// The job has seen its attempt's own steps, and the others' up to this time.
+  /// A job may remove only steps that it has seen. Those are the steps of its own `attempt`, and
+  /// other attempts' steps that were saved no later than `seen_until`.
   std::string attempt = {};
   uint64_t seen_until = 0;
 };
 
-/// The committed steps that the job has seen and that `keep` better ones have replaced, less those
-/// that are the last without some NaN.
+/// Returns the committed steps to remove: those that the job has seen, and that rank below `keep`
+/// better ones. The last step from before a tensor got NaNs is always kept.
 std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy);
 
 }  // namespace stoker::checkpoint

@@ -32,12 +32,14 @@ bool has_every_part(const Names& names, const SaveInfo& save) {
   return true;
 }
 
-/// An object store has neither links nor dates, and asking it would cost requests.
+/// Returns a local file's information. An object store is not asked, since it has no links, its
+/// dates are not used, and asking would cost requests.
 Result<FileInfo> local_info(FileSystem& files, const Path& path) {
   return s3::is_url(path) ? FileInfo() : with_retries([&] { return files.info(path); });
 }
 
-/// Stock DCP replaces `.metadata`, and leaves the manifest and the parts where they were.
+/// Whether stock DCP has saved into the folder since Stoker did. It replaces `.metadata` and leaves
+/// the manifest and the parts where they were, so the checksum in the manifest tells.
 Result<bool> is_overwritten_by_stock(FileSystem& files, const Path& path, const Names& names,
                                      const Manifest& manifest) {
   if (std::ranges::none_of(names, is_stock_data_name) || !has(names, kMetadataName)) {
@@ -85,10 +87,12 @@ Status find_whole_save(FileSystem& files, Step& step, const Names& names,
   return {};
 }
 
-/// `owner` is absent for a folder that stands alone, where only a manifest makes a checkpoint.
+/// Works out what checkpoint a folder holds, if any. `owner` is the directory's owner. It is absent
+/// for a folder that stands alone, where only a manifest makes a checkpoint.
 Result<std::optional<Step>> inspect_folder(FileSystem& files, const Path& path,
                                            const std::optional<std::string>& owner) {
-  // The manifest comes first: the files that it names were all in place before it.
+  // Read the manifest before listing the folder. Its parts were all stored before it, so a commit
+  // in between cannot make them look missing.
   const Result<Manifest> manifest = read_manifest(files, path);
   const Result<Names> listed = with_retries([&] { return files.list(path); });
   if (!listed) {
@@ -134,7 +138,8 @@ Result<std::optional<Step>> inspect_folder(FileSystem& files, const Path& path,
   return step;
 }
 
-/// The same, but an error that concerns this step alone becomes its status.
+/// Like `inspect_folder`, but an error that concerns only this step becomes the step's status, so
+/// that the rest of the directory can still be listed.
 Result<std::optional<Step>> inspect_step(FileSystem& files, const Path& path,
                                          const std::optional<std::string>& owner) {
   Result<std::optional<Step>> found = inspect_folder(files, path, owner);
@@ -144,7 +149,7 @@ Result<std::optional<Step>> inspect_step(FileSystem& files, const Path& path,
   if (!found && found.error().code != Code::kOutage && found.error().code != Code::kCancelled) {
     found = Step{.path = path, .status = StepStatus::kUnreadable, .problem = found.error()};
   }
-  // A step that was renamed goes by its name.
+  // If a user has renamed the folder, the number in its name overrides the one in its manifest.
   if (const auto number = parse_numbered_name(path.filename().native());
       number && found && *found) {
     (*found)->save.step = number->step;
@@ -152,6 +157,7 @@ Result<std::optional<Step>> inspect_step(FileSystem& files, const Path& path,
   return found;
 }
 
+/// Fills in every step's `modified_at`, if any step is stock DCP's.
 Status read_modification_times(FileSystem& files, std::vector<Step>& steps) {
   if (std::ranges::count(steps, StepStatus::kForeign, &Step::status) == 0) {
     return {};
@@ -180,7 +186,8 @@ Result<std::vector<Step>> list_numbered(FileSystem& files, const Path& directory
     return names || names.error().code != Code::kNotFound ? std::move(names) : Names();
   };
   STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
-  // A step that is pruned during the listing has a successor, which may have been passed already.
+  // A running job may prune a step while it is being listed, and the step that replaced it may have
+  // been missed. So list again if the directory turns out to have changed in that way.
   for (;;) {
     std::vector<Step> steps;
     Names empty;
@@ -195,8 +202,8 @@ Result<std::vector<Step>> list_numbered(FileSystem& files, const Path& directory
       if (!step) {
         empty.push_back(name);
       } else if (style != kDecorated || step->status == StepStatus::kForeign) {
-        steps.push_back(
-            *std::move(step));  // One of ours named bad-step-5 was put aside on purpose.
+        // A step of Stoker's with a name such as "bad-step-5" was put aside on purpose.
+        steps.push_back(*std::move(step));
       }
     }
     const bool has_any = names.empty() || std::ranges::any_of(steps, &Step::readable);

@@ -13,7 +13,8 @@ namespace stoker::rpc {
 class Channel;
 }
 
-/// What a directory of steps holds, as plain data. `step_policy.h` decides from this alone.
+/// Lists a directory of steps as plain data, from which `step_policy.h` makes its decisions. The
+/// functions that take a file system block.
 namespace stoker::checkpoint {
 
 enum class StepStatus : uint8_t {
@@ -28,9 +29,10 @@ enum class StepStatus : uint8_t {
 
 std::string_view to_string(StepStatus status);
 
-/// A checkpoint that was found. Unless it is `readable`, `save` holds only its step.
+/// A checkpoint that was found in storage or in memory. Unless it is `readable`, the only field of
+/// `save` that is set is `step`.
 struct Step {
-  Path path;
+  Path path;  ///< Its folder.
   StepStatus status = StepStatus::kIncomplete;
   SaveInfo save = {};
   Bytes size = {};
@@ -39,10 +41,10 @@ struct Step {
   std::optional<Error> problem = {};
   /// Its folder is a symbolic link, so its files are someone else's.
   bool is_link = false;
-  /// A file of it is missing, or an earlier restore or verification found it damaged.
+  /// One of its files is missing, or an earlier restore or verification found it damaged.
   bool is_known_damaged = false;
-  /// When its manifest or its stock metadata was last changed. It is 0 unless stock DCP wrote some
-  /// step of the directory, since only those have no better date.
+  /// When its manifest or its stock metadata was last modified, in nanoseconds since 1970. This is
+  /// needed only to order stock DCP's steps, so it is 0 if the directory has none of those.
   uint64_t modified_at = 0;
 
   bool in_memory = false;  ///< Whether this node's stager or its peer holds any part of it.
@@ -50,26 +52,31 @@ struct Step {
   /// The connection to the stager that listed it, if that is still open.
   std::weak_ptr<rpc::Channel> stager = {};
 
+  /// Whether every part is there, so that Stoker can try to restore it.
   [[nodiscard]] bool readable() const { return status <= StepStatus::kWritten; }
 };
 
-/// The status that users see, which is "diverged" for a readable step that has.
+/// Returns the status that users see. It is "diverged" for a readable step that has diverged.
 std::string_view status_name(const Step& step);
 
+/// What one directory holds.
 struct Listing {
   std::vector<Step> steps;  ///< In the order of `sort_newest_first`.
   std::vector<Rewind> rewinds;
 };
 
-/// The checkpoint in the folder `path` itself, if there is one.
+/// Returns the checkpoint in the folder `path` itself, if there is one.
 Result<std::optional<Step>> find_stored_step(FileSystem& files, const Path& path);
 
+/// Which folders a listing takes for steps.
 enum class StepNames : uint8_t {
-  kOwn,  ///< Only "step-<n>", which Stoker may change.
-  kAny,  ///< Also "checkpoint_12" and the like, or else the directory itself. These are only read.
+  kOwn,  ///< Only those with Stoker's own names, which are the ones that it may change.
+  /// Also "checkpoint_12" and the like, or the directory itself if it is a checkpoint and holds no
+  /// steps. Stoker only reads these.
+  kAny,
 };
 
-/// What storage holds in `directory`, which need not exist.
+/// Lists what storage holds in `directory`. One that does not exist gives an empty listing.
 Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names);
 
 /// Notes in a committed step's folder whether reading all of it found damage, so that it does not

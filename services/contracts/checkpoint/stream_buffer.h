@@ -4,11 +4,13 @@
 
 #include "common/bytes.h"
 
-/// How a save that has no slot reaches the stager. The client passes a socket and a small buffer of
-/// shared memory, which is divided into cells. It cuts its file into pieces of a cell's size, and
-/// for each piece in order it fills a free cell and sends that cell's number as one byte. The
-/// stager sends the number back once it has written the piece. Unless the file is an archive, the
-/// size of the index and then the index follow on the socket.
+/// How a save that has no slot reaches the stager. The client passes the stager a socket and a
+/// small buffer of shared memory, which is divided into cells. Then:
+/// 1. The client copies the next piece of its file into a free cell, and sends the cell's number as
+///    one byte. Every piece but the last fills its cell.
+/// 2. The stager writes the piece to storage, and sends the number back to free the cell.
+/// 3. After the last piece, the client sends the size of the index and then the index on the
+///    socket. An archive has no index.
 namespace stoker::checkpoint::stream_buffer {
 
 inline constexpr uint64_t kCellSize = mebibytes(2).count;

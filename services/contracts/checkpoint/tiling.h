@@ -19,7 +19,7 @@ class Tiling {
 
   /// `box` must lie within the tensor.
   void add(const Box& box);
-  /// Boxes with both a gap and an overlap get either verdict.
+  /// Judges the boxes added so far. If they have both a gap and an overlap, it may name either.
   [[nodiscard]] Verdict verdict(const Shape& shape) const;
 
  private:

@@ -6,27 +6,29 @@
 #include "services/rpc/message.h"
 #include "services/schema/stager.capnp.h"
 
-/// Converts between the types that a client and its stager share, and their messages.
+/// Converts the types that a client and its stager share to and from their Cap'n Proto messages.
 namespace stoker::checkpoint {
 
-/// Changes whenever a client and a stager of different releases would misunderstand each other.
+/// Raise this whenever a client and a stager of different releases would misunderstand each other.
 inline constexpr uint32_t kProtocolVersion = 2;
+/// Fails with `Unsupported` unless the other side's version is this one's.
 Status check_protocol(uint32_t other_version);
 
 void write_plan(const Plan& plan, schema::StagerPlan::Builder out);
 Result<std::shared_ptr<const Plan>> read_plan(schema::StagerPlan::Reader in);
 
 void write_options(const WriterOptions& options, schema::StagerOpen::Request::Builder out);
-/// Fails unless they are valid.
+/// Fails if the options are invalid, or are of another protocol version.
 Result<WriterOptions> read_options(schema::StagerOpen::Request::Reader in);
 
 using Variables = capnp::List<schema::StagerOpen::Variable>;
 void write_account(const Environment& account, Variables::Builder out);
 Environment read_account(Variables::Reader in);
 
-/// Leaves out the descriptor.
+/// Writes all of a view but its descriptor, which cannot be part of a message's bytes.
 void write_view(const DirectoryView& view, schema::StagerDirectory::Builder out);
-/// Also attaches the descriptor to `message`, which must have none yet.
+/// Like `write_view`, and also attaches the descriptor to `message`. The reader takes it from the
+/// front, so `message` must have no other descriptor yet.
 template <class Message>
 Status send_view(const DirectoryView& view, schema::StagerDirectory::Builder out,
                  Message& message) {
@@ -38,7 +40,7 @@ Status send_view(const DirectoryView& view, schema::StagerDirectory::Builder out
   }
   return {};
 }
-/// Takes the view's descriptor, if it has one, off the front of `descriptors`.
+/// Reads a view, and takes its descriptor, if it has one, off the front of `descriptors`.
 Result<DirectoryView> read_view(schema::StagerDirectory::Reader in, std::vector<Fd>& descriptors);
 
 /// Numbers that may be absent travel as -1.

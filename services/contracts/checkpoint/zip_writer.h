@@ -6,8 +6,10 @@
 
 namespace stoker::checkpoint {
 
-/// Takes a file from front to back, as framing and payloads. A payload's bytes are put in place
-/// by someone else. This base class only measures.
+/// Receives a file from front to back, as framing and payloads. *Payloads* are the bytes of tensors
+/// and values, and *framing* is everything between them, such as zip headers. Only the size of a
+/// payload is passed in, and a subclass must know where its bytes are. This base class only counts
+/// bytes, which serves to compute a layout.
 class ImageSink {
  public:
   explicit ImageSink(uint64_t position = 0) : position_(position) {}
@@ -16,8 +18,9 @@ class ImageSink {
   virtual ~ImageSink() = default;
 
   [[nodiscard]] uint64_t position() const { return position_; }
+  /// Appends bytes of framing.
   void framing(std::string_view bytes);
-  /// Passes over a payload and returns its CRC-32.
+  /// Appends a payload of that size, and returns its CRC-32. The base class returns 0.
   uint32_t payload(uint64_t size);
 
  private:
@@ -42,8 +45,11 @@ class ZipWriter {
 
   explicit ZipWriter(ImageSink& sink) : sink_(sink), start_(sink.position()) {}
 
+  /// Adds a small entry, whose contents go to the sink as framing.
   void add(std::string_view name, std::string_view contents);
+  /// Adds an entry whose contents are a payload, aligned to `kPayloadAlignment` in the file.
   Payload add_payload(std::string_view name, uint64_t size);
+  /// Writes the central directory. Nothing may be added afterwards.
   void finish();
 
  private:
