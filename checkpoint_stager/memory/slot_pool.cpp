@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "checkpoint_stager/handover/descriptor_store.h"
-#include "checkpoint_stager/insist.h"
 #include "checkpoint_stager/memory/slot_memory.h"
+#include "checkpoint_stager/retry_on_exhaustion.h"
 #include "common/catching.h"
 #include "common/random.h"
 #include "common/resources.h"

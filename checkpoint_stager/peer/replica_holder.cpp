@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint_stager/insist.h"
+#include "checkpoint_stager/retry_on_exhaustion.h"
 #include "checkpoint_stager/save/save_messages.h"
 #include "checkpoint_stager/storage/commit.h"
 #include "common/catching.h"

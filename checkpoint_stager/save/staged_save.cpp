@@ -4,7 +4,7 @@
 #include <array>
 
 #include "checkpoint_stager/handover/descriptor_store.h"
-#include "checkpoint_stager/insist.h"
+#include "checkpoint_stager/retry_on_exhaustion.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -1,6 +1,6 @@
 #include "checkpoint_stager/save/storage_tasks.h"
 
-#include "checkpoint_stager/insist.h"
+#include "checkpoint_stager/retry_on_exhaustion.h"
 #include "checkpoint_stager/storage/cleanup.h"
 #include "checkpoint_stager/storage/notices.h"
 #include "common/catching.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint_stager/insist.h"
+#include "checkpoint_stager/retry_on_exhaustion.h"
 #include "common/catching.h"
 #include "services/host/log.h"
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "services/client/checkpoint/ledger.h"
+#include "services/client/checkpoint/save_tracker.h"
 #include "services/contracts/checkpoint/manifest.h"
 
 namespace stoker::checkpoint {

@@ -8,7 +8,7 @@
 #include <span>
 #include <thread>
 
-#include "services/client/checkpoint/ledger.h"
+#include "services/client/checkpoint/save_tracker.h"
 #include "services/contracts/checkpoint/steps.h"
 #include "services/contracts/checkpoint/writer_options.h"
 #include "stoker/stack.h"

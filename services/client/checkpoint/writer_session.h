@@ -5,7 +5,7 @@
 #include <mutex>
 #include <optional>
 
-#include "services/client/checkpoint/ledger.h"
+#include "services/client/checkpoint/save_tracker.h"
 #include "services/contracts/checkpoint/writer_options.h"
 #include "services/rpc/channel.h"
 

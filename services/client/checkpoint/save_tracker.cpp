@@ -1,4 +1,4 @@
-#include "services/client/checkpoint/ledger.h"
+#include "services/client/checkpoint/save_tracker.h"
 
 #include <algorithm>
 #include <array>
