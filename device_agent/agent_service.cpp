@@ -58,7 +58,8 @@ class AgentService final : public host::Service {
   }
 
   Status start(const host::Context& context) override {
-    // Every segment and kernel is a descriptor, here and in the executors, which inherit this.
+    // Each memory segment and each kernel takes a descriptor, both here and in an executor, so the
+    // usual soft limit of 1,024 is too low. Executors inherit the raised limit.
     if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
       files.rlim_cur = files.rlim_max;
       ::setrlimit(RLIMIT_NOFILE, &files);

@@ -8,7 +8,9 @@
 
 namespace stoker::agent {
 
-/// The `[agent]` section. `AgentService::declare` says what each key means.
+/// The `[agent]` section of the config file. `AgentService::declare` in agent_service.cpp says what
+/// each key means, and what 0 stands for. A reload changes the values in place on the event loop's
+/// thread, so read them only there.
 struct AgentSettings {
   Duration launch_timeout = 60s;
   Duration hold_limit = 60s;

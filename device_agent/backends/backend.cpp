@@ -7,7 +7,7 @@
 namespace stoker::agent {
 namespace {
 
-/// The table of version 1.0.
+/// The size of `StokerBackend` in version 1.0 of the ABI. No valid plug-in's table is smaller.
 constexpr std::size_t kOldestTableSize =
     offsetof(StokerBackend, launch_graph) + sizeof(StokerBackend::launch_graph);
 

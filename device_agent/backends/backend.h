@@ -8,16 +8,20 @@
 
 namespace stoker::agent {
 
+/// The function tables of the built-in back ends, which last as long as the process.
 const StokerBackend* cpu_backend();
 const StokerBackend* cuda_backend();
 
-/// `source` is the name of a built-in back end, or the path of a plug-in, which stays loaded.
-/// `Unsupported` if it was built for another version of the ABI.
+/// Returns the back end that `source` names: "cpu", "cuda", or the path of a plug-in, which then
+/// stays loaded. `InvalidArgument` if the plug-in cannot be loaded, and `Unsupported` if it is
+/// incomplete or was built for another major version of the ABI.
 Result<const StokerBackend*> load_backend(const std::string& source);
 
+/// Converts a result of the C ABI to Stoker's own.
 Status to_status(StokerStatus status, const StokerError& error);
 
-/// Calls a function of a back end whose last parameter is the error.
+/// Calls a back end's function, supplies its last parameter (the `StokerError`), and converts the
+/// result.
 template <class Function, class... Args>
 Status invoke(Function function, Args... args) {
   StokerError error;
@@ -25,13 +29,14 @@ Status invoke(Function function, Args... args) {
   return to_status(function(args..., &error), error);
 }
 
-/// Fills a text member of the ABI, cutting what does not fit.
+/// Fills a text field of an ABI structure. Text that does not fit is cut off.
 template <std::size_t kSize>
 void copy_text(char (&to)[kSize], std::string_view text) {
   to[text.copy(to, kSize - 1)] = '\0';
 }
 
-/// How a built-in back end fails.
+/// Stores `message` in `error` and returns `status`, so that a built-in back end can fail in one
+/// statement.
 inline StokerStatus refuse(StokerStatus status, StokerError* error, std::string_view message) {
   copy_text(error->message, message);
   return status;

@@ -1,4 +1,4 @@
-// The C ABI over the classes in cuda/.
+// The CUDA back end's function table, which adapts the classes in cuda/ to the C ABI.
 #include "device_agent/backends/backend.h"
 #include "device_agent/backends/cuda/devices.h"
 #include "device_agent/backends/cuda/stream.h"
@@ -9,7 +9,8 @@ namespace {
 
 struct OpenDevice {
   cuda::Context context;
-  /// For `write_memory` and `read_memory`, which must wait for no kernel.
+  /// `write_memory` and `read_memory` have this stream to themselves, so that they never wait
+  /// behind a kernel.
   cuda::StreamHandle copies;
   cuda::GraphCache graphs{};
   cuda::EventClock clock{};
@@ -34,13 +35,15 @@ StokerStatus status_of(Code code) {
   }
 }
 
-/// The function of the ABI for one that returns a `Status`.
+/// Wraps a function that returns a `Status` as a function of the C ABI, which takes a
+/// `StokerError*` as its last parameter.
 template <auto kFunction>
 constexpr auto kExported = []<class... Parameters>(Status (*)(Parameters...)) {
   return +[](Parameters... arguments, StokerError* error) {
     const Status status = kFunction(arguments...);
     if (!status && status.error().code == Code::kKernelFault) {
-      // Any call may be the first to hear of a failed assertion, which only this one prints.
+      // Any call may be the first to report a kernel's failed assertion, but the driver prints the
+      // assertion's text only when the context is synchronized.
       cuda::driver().cuCtxSynchronize.unchecked();
     }
     return status ? STOKER_OK

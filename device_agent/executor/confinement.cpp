@@ -152,7 +152,8 @@ Status restrict_files(std::span<const Path> readable) {
 }
 
 Status limit_memory(Bytes memory) {
-  // On top of what is mapped now, which under a sanitizer is terabytes.
+  // The limit is added to the data that is mapped already, which under a sanitizer is terabytes.
+  // That size, in pages, is the sixth field.
   std::ifstream sizes("/proc/self/statm");
   uint64_t data_pages = 0;
   for (int field = 0; field < 6; ++field) {

@@ -6,15 +6,18 @@
 
 namespace stoker::agent {
 
-/// Leaves this process able to compute, allocate up to `memory` more, start threads and load
-/// libraries. It can no longer write files, open sockets, start programs or reach another process.
-/// Where Linux has Landlock it can read only the system's libraries, and the files at or under
-/// `readable` whose names it knows. Call it with one thread.
+/// Confines a CPU executor for the rest of its life. It can still compute, start threads, load
+/// libraries, and allocate up to `memory` more than it has now. It can no longer write files, open
+/// sockets, start programs or reach another process.
+///
+/// Where Linux has Landlock, it can also read only the system's libraries and the files at or under
+/// `readable`, and it cannot list the folders in `readable`. Call this while the process has one
+/// thread, since Landlock and capabilities apply only to the caller and its later threads.
 Status confine(Bytes memory, std::span<const Path> readable);
 
-/// For a process that holds a device's driver, whose system calls and files nobody can list. It has
-/// the same memory limit, and cannot start programs, reach the network or touch another process.
-/// It may already have threads.
+/// Confines an executor that holds a device's driver. Nobody can list the files and system calls
+/// that a driver needs, so this only applies the same memory limit, and forbids starting programs,
+/// opening IP sockets and reaching another process. The process may already have threads.
 Status confine_driver(Bytes memory);
 
 }  // namespace stoker::agent

@@ -9,51 +9,70 @@
 #include "services/contracts/device/launch_queue.h"
 #include "stoker/backend.h"
 
-/// What the supervisor and an executor say to each other, one struct to a packet.
+/// The protocol of the control socket between the supervisor and an executor. Each packet is one
+/// struct. The supervisor sends `ControlMessage`s, and the executor sends only a `CrashReport` as
+/// it dies. Launches do not come this way, but through the launch queue.
 namespace stoker::agent {
 
-/// The executor's end of the socket.
+/// The descriptor number at which an executor finds its end of the socket.
 inline constexpr int kControlDescriptor = 3;
-/// Passed on the command line, so that an executor of another release refuses to start.
+/// The executor's first argument. An executor with another version refuses to start, since it would
+/// misread these structs.
 inline constexpr uint32_t kControlVersion = 1;
-/// The last argument of an executor that is to be an `ExecutorTemplate`.
+/// The extra last argument that makes `stoker-executor` run as a `ForkServer`.
 inline constexpr const char* kAsTemplate = "template";
 
+/// A change to what an executor holds. It gets no reply.
 struct Order {
   enum class Kind : uint32_t {
-    kBind,  ///< Comes first, with the launch queue.
+    /// Always the first message. It carries the descriptor of the launch queue.
+    kBind,
+    /// Starts a thread that runs the commands of ring `id`.
     kStartStream,
-    kAddSegment,  ///< With its descriptor.
+    /// Maps segment `id`, whose descriptor it carries.
+    kAddSegment,
     kDropSegment,
-    kAddKernel,   ///< With the descriptor of its binary.
-    kAddModel,    ///< `entry` is its folder.
-    kDropKernel,  ///< Or a model.
+    /// Adds kernel `id`, and carries the descriptor of its binary.
+    kAddKernel,
+    /// Adds model `id`, whose files are in the folder that `entry` names.
+    kAddModel,
+    /// Unloads the kernel or model `id`.
+    kDropKernel,
   };
 
   Kind kind = Kind::kBind;
   uint32_t read_only = 0;
   uint64_t id = 0;
+  /// The size of the segment, or of the kernel's binary.
   uint64_t bytes = 0;
-  /// In debug mode, the one buffer in the segment. Launches must not write beside it.
+  /// If `guarded` is set, as in debug mode, these two locate the segment's only buffer, in bytes.
+  /// The executor then checks that no launch writes beside it.
   uint64_t guarded_offset = 0;
   uint64_t guarded_bytes = 0;
   uint32_t guarded = 0;
   uint32_t parameter_count = 0;
   std::array<StokerParameter, kMaxParameters> parameters{};
+  /// The kernel's symbol or the model's folder, ended by a zero byte.
   std::array<char, 1024> entry{};
 };
 
-/// An executor's last words. A kernel can forge them, but only about itself.
+/// Why an executor is about to exit. A kernel can forge one, but that misleads only its own client.
+/// The supervisor must bound every field before using it.
 struct Report {
   enum class Kind : uint32_t {
-    kSignal,    ///< `number` is the signal, and `address` where it struck.
-    kError,     ///< `number` is a `Code`, and `message` the back end's.
-    kOverrun,   ///< `number` is the argument that was written past.
-    kUnderrun,  ///< `number` is the argument that was written before.
+    /// A fatal signal arrived. `number` is the signal, and `address` is the faulting address if
+    /// `has_address` is set.
+    kSignal,
+    /// A call failed. `number` is the error's `Code`, and `message` is its text.
+    kError,
+    /// A launch wrote past the end of the argument whose index is `number`.
+    kOverrun,
+    /// A launch wrote before the start of the argument whose index is `number`.
+    kUnderrun,
   };
 
   Kind kind = Kind::kError;
-  /// `kMaxStreams` if it happened on no stream's own thread.
+  /// The stream whose thread failed, or `kMaxStreams` if that is not known.
   uint32_t stream = kMaxStreams;
   uint32_t number = 0;
   uint32_t has_address = 0;
@@ -67,9 +86,11 @@ struct ControlSockets {
 };
 
 Result<ControlSockets> make_control_sockets();
-/// False if the socket is full or closed. Never blocks. `descriptor` may be -1.
+/// Sends a message along with a copy of `descriptor`, or with none if that is -1. It never blocks,
+/// and returns false if the socket is full or closed.
 bool send_order(int socket, const Order& order, int descriptor);
-/// Blocks. Empty once the supervisor has gone.
+/// Blocks for the next message and its descriptor, which may be empty. Returns nothing once the
+/// supervisor has closed the socket.
 std::optional<std::pair<Order, Fd>> receive_order(int socket);
 
 }  // namespace stoker::agent

@@ -39,7 +39,8 @@ void die(Report report) {
 
 void die(const Error& error) {
   if (error.code == Code::kKernelFault) {
-    // A GPU gives its fault to whichever stream asks next.
+    // A GPU reports a fault to whichever stream calls the driver next, which need not be the stream
+    // that caused it.
     set_current_stream(kMaxStreams);
   }
   Report report{.number = static_cast<uint32_t>(error.code)};

@@ -5,18 +5,21 @@
 #include "common/result.h"
 #include "device_agent/executor/control.h"
 
-/// Every failure in an executor ends it: nothing in a process that ran a bad kernel can be trusted,
-/// and a warm spare costs less than finding out.
+/// How an executor fails. Every failure ends the process, after a `CrashReport` to the supervisor:
+/// nothing in a process that has run a bad kernel can be trusted, and the spare executor makes
+/// replacing it cheap.
 namespace stoker::agent {
 
-/// From now on a fatal signal is reported to the supervisor, and leaves no core file.
+/// Installs handlers that report a fatal signal and then exit, without a core file.
 void report_fatal_signals();
-/// Reports from this thread will name the stream.
+/// Makes the reports that this thread sends name `stream`.
 void set_current_stream(uint32_t stream);
 
+/// Sends the report and exits, without running destructors. It is safe in a signal handler.
 [[noreturn]] void die(Report report);
 [[noreturn]] void die(const Error& error);
 
+/// Dies if `status` is an error.
 inline void require(const Status& status) {
   if (!status) {
     die(status.error());

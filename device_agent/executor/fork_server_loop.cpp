@@ -18,7 +18,9 @@ void tell(int descriptor, pid_t pid) {
   }
 }
 
-/// Forks twice, so that the supervisor inherits the new process. Returns as `fork` does.
+/// Forks twice and lets the middle process exit, so that the supervisor, which is a subreaper,
+/// inherits the new process and can wait for it. Like `fork`, it returns 0 in the new process, that
+/// process's id in this one, and -1 on failure.
 pid_t fork_orphan() {
   const Result<Pipe> pipe = make_pipe();
   const pid_t middle = pipe ? ::fork() : -1;
@@ -32,6 +34,7 @@ pid_t fork_orphan() {
       tell(pipe->write.get(), orphan);
       ::_exit(0);
     }
+    // Wait to be inherited, or the middle process's exit would trigger the death signal.
     while (::getppid() == parent) {
       ::sched_yield();
     }
@@ -48,6 +51,7 @@ pid_t fork_orphan() {
 }  // namespace
 
 void serve_as_template() {
+  // A pid of 0 tells the supervisor that libtorch has loaded.
   tell(kControlDescriptor, 0);
   while (true) {
     const auto output = receive_order(kControlDescriptor);

@@ -2,8 +2,10 @@
 
 namespace stoker::agent {
 
-/// Makes this process the other end of an `ExecutorTemplate`. Returns only in each new executor,
-/// which is then a child of the supervisor with descriptors of its own. Call it with one thread.
+/// Runs the process behind the supervisor's `ForkServer`: forks an executor for each request on the
+/// control socket, and exits when that closes. It returns only in a new executor, which by then is
+/// a child of the supervisor and has its own control socket and output. Call it while the process
+/// has one thread.
 void serve_as_template();
 
 }  // namespace stoker::agent

@@ -1,5 +1,7 @@
-// stoker-executor: the disposable process in which one client's kernels run. Only stoker-agent
-// starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT MODELS LIBTORCH [template]`.
+// stoker-executor, the disposable process in which one client's kernels run. Only stoker-agent
+// starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT MODELS LIBTORCH
+// [fork-server]`. The main thread applies the supervisor's control messages, and each stream has a
+// thread that runs its ring of the launch queue.
 #include <malloc.h>
 #include <unistd.h>
 
@@ -24,13 +26,14 @@ struct Arguments {
   uint32_t ordinal;
   Bytes memory_limit;
   Path models;
-  /// Empty if models cannot run.
+  /// The folder of PyTorch's libraries. It is empty if this agent cannot run models.
   Path libtorch;
   bool as_template;
 };
 
-/// A resource is dropped only after its last launch has completed, but word of that comes by way of
-/// other processes. Reading it here orders this thread after those launches.
+/// Synchronizes this thread with the streams' threads before it drops a resource. The client frees
+/// a resource only after its last launch has completed, but that news reaches this thread through
+/// two other processes. Reading the counts gives the same ordering within this one.
 void see_completions(const SharedMemory& queue) {
   if (queue.data() != nullptr) {
     for (const Ring& ring : reinterpret_cast<const LaunchQueue*>(queue.data())->rings) {
@@ -77,7 +80,8 @@ Status serve(ResourceTable& table, ModelTable& models) {
         break;
     }
   }
-  // Kernels may still be running, so nothing is torn down.
+  // The supervisor has gone. Kernels may still be running, so exit without destroying anything that
+  // they use.
   ::_exit(0);
 }
 
@@ -92,9 +96,9 @@ std::vector<Path> files_of_models(const Arguments& arguments) {
 
 Status run(const Arguments& arguments) {
   report_fatal_signals();
-  // What a kernel printed must not be lost with it.
+  // Unbuffered output keeps what a kernel printed just before it crashed.
   std::setvbuf(stdout, nullptr, _IONBF, 0);
-  // Of all the processes on the host, this one is the cheapest to lose.
+  // Offer this process to the out-of-memory killer first, since it is the cheapest one to lose.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
   if (arguments.as_template) {
     STOKER_TRY(load_torch(arguments.libtorch, /*with_cuda=*/false));

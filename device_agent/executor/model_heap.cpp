@@ -8,10 +8,10 @@
 namespace stoker::agent {
 namespace {
 
-/// The most that glibc takes from the heap.
+/// The largest mmap threshold that glibc accepts. Larger blocks always get a mapping of their own.
 constexpr int kLargestBlock = 32 << 20;
 constexpr int kMostKept = 1 << 30;
-/// Freeing less does not make glibc look at the end of the heap.
+/// glibc considers trimming a heap only after a block at least this large is freed.
 constexpr std::size_t kNoticedBlock = 64 << 10;
 
 }  // namespace
@@ -26,7 +26,8 @@ void release_scratch() {
   if (void* const free_buffers = ::dlsym(RTLD_DEFAULT, "mkl_serv_free_buffers")) {
     reinterpret_cast<void (*)()>(free_buffers)();
   }
-  // `malloc_trim` passes over the end of a thread's heap, which only a `free` shortens.
+  // `malloc_trim` does not shorten the heap of any thread but the main one. Only `free` does, so
+  // allocate a block just to free it.
   void* volatile block = std::malloc(kNoticedBlock);
   std::free(block);
   ::malloc_trim(0);

@@ -2,14 +2,18 @@
 
 #include "common/clock.h"
 
-/// The heap that models work in, which an executor keeps from call to call and gives back at rest.
+/// A model allocates its intermediate tensors on the heap. The executor keeps that memory from one
+/// call to the next, which spares each call its page faults, and returns it to the system when the
+/// model is idle.
 namespace stoker::agent {
 
+/// How long a stream must be idle before the memory is returned.
 inline constexpr Duration kScratchKeptFor = 1s;
 
-/// Has the heap keep what a call frees, so that the next takes no page faults.
+/// Tells glibc to keep freed memory in the heap. It applies to the whole process.
 void keep_scratch();
-/// Call it on the thread that ran a model, while none is running.
+/// Returns the freed memory to the system. Call it on the thread that ran the model, since glibc
+/// keeps a heap for each thread, and only while no model is running.
 void release_scratch();
 
 }  // namespace stoker::agent

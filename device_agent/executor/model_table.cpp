@@ -45,6 +45,7 @@ void ModelTable::add(uint64_t id, Path folder) {
 
 void ModelTable::drop(uint64_t id) {
   std::unique_lock lock(mutex_);
+  // Unloading may be slow, so the model is destroyed after the lock is released.
   const auto dropped = models_.extract(id);
   lock.unlock();
 }
@@ -67,7 +68,7 @@ Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
   try {
     outcome = take_step(command, tensors, pending);
   } catch (const std::exception& problem) {
-    // What follows is a stack trace of libtorch's.
+    // libtorch appends a stack trace to its message, which is of no use to the client.
     const std::string_view text = problem.what();
     outcome = fail(Code::kInvalidArgument, "{}", text.substr(0, text.find("\nException raised")));
   }

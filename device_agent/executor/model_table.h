@@ -12,11 +12,12 @@
 
 namespace stoker::agent {
 
-/// The models that an executor has been given, each loaded at its first use. As in
-/// `ResourceTable`, a lookup waits for the order. Thread-safe.
+/// The models that an executor has been given. Each is loaded at its first use. A command can
+/// arrive before the control message that adds its model, so a lookup waits for that, as in
+/// `ResourceTable`. The resources must outlive the table. Thread-safe.
 class ModelTable {
  public:
-  /// What a stream keeps from a run until it is collected.
+  /// The outputs of a `ModelStep::kRun`, which the stream keeps until the `kCollect` that follows.
   using Pending = std::unique_ptr<libtorch::Outputs>;
 
   ModelTable(ResourceTable& resources, Path libtorch, dlpack::Device device)
@@ -24,9 +25,12 @@ class ModelTable {
 
   void add(uint64_t id, Path folder);
   void drop(uint64_t id);
-  /// Does one `Operation::kModel`. A model's refusal goes into the frame, and is no failure here.
+  /// Runs one `Operation::kModel` command, and writes the answer into the command's frame. The
+  /// model's own errors go into the frame too. This fails only if the frame cannot be read or
+  /// written.
   Status perform(const QueuedCommand& command, Pending& pending);
-  /// Gives back the memory that calls have worked in. False if one is running.
+  /// Returns the heap memory that earlier calls freed to the system. If a call is running, it does
+  /// nothing and returns false.
   bool rest();
 
  private:
@@ -36,16 +40,18 @@ class ModelTable {
     std::unique_ptr<libtorch::Runner> runner;
   };
 
+  /// `tensors` holds the frame's tensors on entry, and those to write back on return.
   Status take_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
                    Pending& pending);
   Result<libtorch::Runner*> runner_of(uint64_t id);
   Result<std::unique_ptr<libtorch::Runner>> load(const Path& folder);
-  /// The result points into `placed`.
+  /// The result borrows its shape and strides from `placed`.
   dlpack::Tensor view_of(const PlacedTensor& placed);
 
   ResourceTable& resources_;
   const Path libtorch_;
   const dlpack::Device device_;
+  /// Each call holds it shared, so that `release_heap` can tell when none is running.
   std::shared_mutex running_;
   std::mutex mutex_;
   std::condition_variable added_;

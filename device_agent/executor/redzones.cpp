@@ -23,7 +23,8 @@ std::array<Canary, 2> canaries_of(const ResourceTable::Segment& segment) {
        {segment.address + segment.guarded_offset - before, before, Report::Kind::kUnderrun}}};
 }
 
-/// Reads as tiny floats at any width, which adding to them or scaling them changes.
+/// Read as floats of any width, these bytes are tiny and not zero. So a kernel that adds to them or
+/// scales them changes them, as does one that overwrites them.
 constexpr auto kPaint = [] {
   std::array<uint8_t, kCanaryBytes> paint{};
   for (std::size_t i = 0; i < paint.size(); ++i) {

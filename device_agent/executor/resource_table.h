@@ -9,15 +9,19 @@
 
 namespace stoker::agent {
 
-/// The memory and kernels that an executor has been given. A command can arrive before the order
-/// that it depends on, so lookups wait. The client drops nothing that a queued command uses, so
-/// what they return stays valid for the command. Thread-safe.
+/// The memory segments and kernels that an executor has been given.
+///
+/// They arrive on the control socket while commands arrive through the launch queue, so a command
+/// can come before what it uses, and lookups wait for that. The client frees nothing that a queued
+/// command uses, so a lookup's result stays valid until the command completes. Thread-safe.
 class ResourceTable {
  public:
   struct Segment {
     StokerMemory* memory = nullptr;
+    /// The segment's first byte, in the addresses that this device's kernels use.
     uint64_t address = 0;
     uint64_t bytes = 0;
+    /// This and the next two are as in `ControlMessage`.
     bool guarded = false;
     uint64_t guarded_offset = 0;
     uint64_t guarded_bytes = 0;
@@ -34,12 +38,14 @@ class ResourceTable {
   void add_kernel(const Order& order, Fd binary);
   void drop_kernel(uint64_t id);
 
+  /// Returns the segment, after waiting for it to be added if need be.
   const Segment& segment(uint64_t id);
-  /// Null where `segment` would wait.
+  /// Returns null if the segment has not been added yet.
   const Segment* find_segment(uint64_t id);
-  /// Loads it at its first use, so that a new executor pays only for kernels that are launched.
+  /// Returns the kernel, after waiting for it to be added if need be. A kernel is loaded at its
+  /// first use, so that a replacement executor pays only for those that are launched again.
   Result<StokerKernel*> kernel(uint64_t id);
-  /// Whether `kernel` would return at once.
+  /// Whether `kernel` would return without waiting or loading.
   bool is_loaded(uint64_t id);
 
  private:

@@ -11,15 +11,18 @@
 namespace stoker::agent {
 namespace {
 
-/// Long enough to catch a client's next launch, even after some Python. Waking takes about 50 us.
+/// How long a stream spins before it sleeps. Waking a sleeper costs about 50 us, and this is long
+/// enough to catch a client's next launch even if some Python runs in between.
 constexpr Duration kSpin = 2ms;
-/// How often a device that has work is asked about it, once spinning is over.
+/// How often a busy device is polled once the stream has stopped spinning.
 constexpr Duration kPollPeriod = 50us;
-/// While more commands are waiting, a device that has work is asked about it once in this many.
+/// While more commands are waiting in the ring, a busy device is polled only once in this many.
 constexpr uint64_t kPollStride = 16;
-/// Few enough that no driver blocks a launch, which would leave a timeout on the wrong kernel.
+/// The most launches that a stream leaves unfinished on the device. With more, the driver might
+/// block inside a launch call. Polling would then stop, and the watchdog would blame a kernel that
+/// had already finished.
 constexpr uint32_t kMostUnfinished = 3 * kMaxGraphNodes;
-/// How long the client may take to queue the rest of a graph.
+/// How long to wait for the client to queue the rest of a graph before launching its nodes singly.
 constexpr Duration kGraphWait = 2ms;
 
 [[noreturn]] void die_of_overwritten_queue() {
@@ -99,7 +102,8 @@ void StreamRunner::launch_one(const QueuedCommand& command) {
 
   for (uint32_t i = 0; i < guarded.size(); ++i) {
     if (guarded[i] != nullptr) {
-      // Not through `drain`, which would publish the launch as a success.
+      // Wait for the launch without `drain`, which would tell the client that it had succeeded
+      // before the redzones were checked.
       for (uint32_t running = 1; running != 0; std::this_thread::yield()) {
         require(invoke(table_.backend().poll_stream, stream_, &running));
       }
@@ -123,7 +127,7 @@ bool StreamRunner::launch_graph(uint64_t key, uint32_t count) {
   std::vector<const StokerLaunch*> launches(count);
   for (uint32_t i = 0; i < count; ++i) {
     const QueuedCommand& command = ring_.slots[(taken_ + i) % kRingSlots];
-    // Another thread's command may have come between.
+    // Another thread of the client may have queued a command between the graph's nodes.
     if (command.operation != Operation::kLaunch ||
         command.timeout_ms != ring_.slots[taken_ % kRingSlots].timeout_ms) {
       return false;
@@ -144,7 +148,8 @@ bool StreamRunner::launch_graph(uint64_t key, uint32_t count) {
 
 StokerKernel* StreamRunner::kernel_of(const QueuedCommand& command) {
   if (unfinished_ != 0 && !table_.is_loaded(command.kernel)) {
-    // A driver may wait for earlier launches inside the load, where nobody would count them.
+    // The driver may wait for earlier launches inside the load, during which this thread could not
+    // publish their completion. So wait for them here, where it can.
     drain();
   }
   const Result<StokerKernel*> kernel = table_.kernel(command.kernel);
@@ -158,7 +163,8 @@ const ResourceTable::Segment& StreamRunner::segment_of(const QueuedArgument& arg
   if (const ResourceTable::Segment* segment = table_.find_segment(argument.segment)) {
     return *segment;
   }
-  // Its order may lie behind one that waits for a kernel, and earlier launches end meanwhile.
+  // The control thread may be stuck on an earlier message until a running kernel ends. Keep polling
+  // the device meanwhile, so that the launches that do finish are published.
   idle_until(ring_.work,
              [&] { return unfinished_ == 0 || table_.find_segment(argument.segment) != nullptr; });
   return table_.segment(argument.segment);
@@ -188,6 +194,7 @@ StokerLaunch StreamRunner::resolve(const QueuedCommand& command, Words& argument
 }
 
 void StreamRunner::load(const QueuedCommand& command) {
+  // A load is not held back by a pause, so it starts without `start_when_allowed`.
   ring_.started = taken_ + 1;
   queue_.load_error.fill('\0');
   StokerKernelLimits limits{.struct_size = sizeof limits};
@@ -243,7 +250,8 @@ void StreamRunner::wait(const QueuedCommand& command) {
 }
 
 void StreamRunner::start_when_allowed(uint32_t count) {
-  // The supervisor sets `paused` and then reads `started`, so one of us sees the other.
+  // This thread writes `started` and then reads `paused`, while the supervisor writes `paused` and
+  // then reads `started`. So at least one sees the other's write, and no launch starts unnoticed.
   while (true) {
     ring_.started = taken_ + count;
     if (queue_.paused == 0) {

@@ -8,39 +8,49 @@
 
 namespace stoker::agent {
 
-/// Runs one ring's commands on the calling thread, for the life of the process.
+/// The executor's end of one stream. It takes commands from the stream's ring in order, hands them
+/// to the back end, and publishes in the ring how many have started and completed. Any failure ends
+/// the process. Everything that it is given must last as long as the process.
 class StreamRunner {
  public:
   StreamRunner(LaunchQueue& queue, uint32_t index, ResourceTable& table, ModelTable& models);
 
+  /// Runs commands on the calling thread, and never returns.
   [[noreturn]] void run();
 
  private:
   using Words = std::array<uint64_t, kMaxParameters>;
-  /// By argument. Null for one that debug mode does not watch.
+  /// For each argument, the segment whose redzones must be checked, or null if there is none.
   using Guarded = std::array<const ResourceTable::Segment*, kMaxParameters>;
 
-  /// Returns how many commands it took.
+  /// Launches the command, or the whole graph that it begins, and returns how many commands that
+  /// took from the ring.
   uint32_t launch(const QueuedCommand& command);
   void launch_one(const QueuedCommand& command);
-  /// False, with nothing launched, if the nodes must go one by one.
+  /// Launches the next `count` commands as one graph. If they must go one by one instead, it
+  /// launches nothing and returns false.
   bool launch_graph(uint64_t key, uint32_t count);
   StokerKernel* kernel_of(const QueuedCommand& command);
   const ResourceTable::Segment& segment_of(const QueuedArgument& argument);
-  /// The result points to `arguments` and `extents`.
+  /// Turns the command's segments and offsets into device addresses. It fills the three arrays, and
+  /// the result points into `arguments` and `extents`.
   StokerLaunch resolve(const QueuedCommand& command, Words& arguments, Words& extents,
                        Guarded& guarded);
   void load(const QueuedCommand& command);
   void step_model(const QueuedCommand& command);
-  /// Returns once there is work, or the models' scratch memory has been given back.
+  /// Waits for the next command, and releases the models' heap memory if none comes for a while.
   void rest_after_model();
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
-  /// Starts the clock of the next `count` commands, so all that they need must be here.
+  /// Waits while the client is paused, and then marks the next `count` commands as started. That
+  /// starts their timeout, so call it only once everything they need has been loaded.
   void start_when_allowed(uint32_t count);
-  /// Publishes how far the device has got.
+  /// Asks the back end how far the device has got, and publishes that in the ring.
   void poll();
+  /// Waits until the device has finished everything that this stream gave it.
   void drain();
+  /// Waits until `ready()`, first spinning and then sleeping on `bell`. It keeps polling the device
+  /// meanwhile.
   template <class Condition>
   void idle_until(Doorbell& bell, Condition ready);
 
@@ -52,9 +62,9 @@ class StreamRunner {
   ModelTable::Pending outputs_;
   bool holds_scratch_ = false;
   StokerStream* stream_ = nullptr;
-  /// Commands taken from the ring.
+  /// How many commands have been taken from the ring since the queue was created.
   uint64_t taken_;
-  /// How many of them the device had yet to finish at the last `poll`.
+  /// How many of those the device had not finished at the last `poll`.
   uint32_t unfinished_ = 0;
 };
 

@@ -29,7 +29,8 @@ Result<Function*> find_function(void* library, const char* name) {
 Path torch_plugin() { return program_directory().parent_path() / STOKER_TORCH_PLUGIN; }
 
 Result<const libtorch::Runtime*> load_torch(const Path& folder, bool with_cuda) {
-  // By path, so that the plug-in and each model then find these by name.
+  // Load libtorch by its full path first. The plug-in and the models ask for it only by name, and
+  // the loader then gives them this copy.
   STOKER_ASSIGN(void* const core, open_library(folder / "libtorch_cpu.so"));
   STOKER_ASSIGN(const auto version, find_function<uint64_t()>(core, "aoti_torch_abi_version"));
   const uint64_t major = version() >> 56U;

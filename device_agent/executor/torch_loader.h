@@ -5,11 +5,13 @@
 
 namespace stoker::agent {
 
-/// Where the plug-in that runs models is installed, if it was built.
+/// The path of the plug-in that runs models. The file is missing if Stoker was built without
+/// PyTorch.
 Path torch_plugin();
 
-/// Loads the libtorch in `folder` and then the plug-in, for the life of the process. `Unsupported`
-/// if they are of different versions. Quick after the first time, and thread-safe.
+/// Loads the libtorch in `folder` and then the plug-in, and leaves both loaded. `Unavailable` if
+/// either cannot be loaded, and `Unsupported` if the plug-in was built for another version of
+/// PyTorch. Calls after the first are quick. Thread-safe.
 Result<const libtorch::Runtime*> load_torch(const Path& folder, bool with_cuda);
 
 }  // namespace stoker::agent

@@ -8,29 +8,34 @@
 
 #include "stoker/dlpack.h"
 
-/// What an executor asks of the one plug-in that links libtorch. Both come from one release. Every
-/// failure is a `std::exception`, and every call has finished on the device when it returns.
+/// The interface between an executor and the plug-in that links libtorch, which is the only part of
+/// Stoker that does. Both come from the same release, so this is plain C++ with no stable ABI.
+/// Every failure is thrown as a `std::exception`, and a call's work on the device has finished when
+/// the call returns.
 namespace stoker::agent::libtorch {
 
 struct Weight {
   std::string name;
-  /// Read-only, and valid for as long as the model.
+  /// The weight in the device's memory, which is read-only and outlives the model.
   dlpack::Tensor view;
+  /// The model wants this weight in host memory, even if it runs on a GPU.
   bool on_host = false;
+  /// The model may write to this weight, so the runner needs a private copy.
   bool is_state = false;
 };
 
-/// The results of one run. They may lie in the memory of its inputs.
+/// The results of one run. They may alias its inputs, so those must stay valid until `copy_to`.
 class Outputs {
  public:
   virtual ~Outputs() = default;
-  /// One for each output, with no data. None has the type `kOpaqueHandle`, and no elements.
+  /// Returns each output's type and shape, without data. An output that is None has the type
+  /// `kOpaqueHandle` and no elements.
   virtual std::vector<dlpack::Tensor> describe() const = 0;
-  /// `places` are as `describe` gave them, but dense and with data.
+  /// Copies each output to its place, a dense tensor of the type and shape that `describe` gave.
   virtual void copy_to(std::span<const dlpack::Tensor> places) const = 0;
 };
 
-/// Thread-safe.
+/// A loaded model. Thread-safe.
 class Runner {
  public:
   virtual ~Runner() = default;
@@ -38,14 +43,15 @@ class Runner {
 };
 
 struct Runtime {
-  /// Of the PyTorch whose headers the plug-in was built with.
+  /// The version of the PyTorch whose headers the plug-in was built with.
   uint32_t major;
   uint32_t minor;
-  /// `frames` calls can run at once.
+  /// Loads AOTInductor's library at the path `library`. Up to `frames` calls can then run at once.
   std::unique_ptr<Runner> (*load)(const std::string& library, dlpack::Device device,
                                   std::span<const Weight> weights, uint32_t frames);
 };
 
 }  // namespace stoker::agent::libtorch
 
+/// The plug-in's only export.
 extern "C" [[gnu::visibility("default")]] const stoker::agent::libtorch::Runtime* stoker_torch();

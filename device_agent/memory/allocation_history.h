@@ -9,16 +9,21 @@
 
 namespace stoker::agent {
 
-/// The latest things that an allocator did, oldest first.
+/// The last `kLength` things that an allocator did, oldest first, for `memory_stats` and for
+/// out-of-memory errors. The clock must outlive it. Not thread-safe.
 class AllocationHistory {
  public:
   static constexpr std::size_t kLength = 1024;
 
   struct Record {
+    /// A string literal: "allocate", "free" or "refuse" for a buffer, and "reserve" or "release"
+    /// for a segment.
     const char* action;
     Bytes size;
+    /// The buffer's serial number, or 0 if the record is not about an existing buffer.
     uint64_t buffer;
     std::string label;
+    /// The time since the history was created.
     Duration time;
   };
 

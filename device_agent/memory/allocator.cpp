@@ -21,6 +21,7 @@ uint64_t aligned(Bytes size) {
          kBufferAlignment;
 }
 
+/// Cuts a label to `kLabelLength` bytes, without splitting a UTF-8 character.
 std::string shorten(std::string_view label) {
   std::size_t end = std::min(label.size(), kLabelLength);
   while (end > 0 && end < label.size() && (label[end] & 0xC0) == 0x80) {
@@ -112,6 +113,8 @@ const Allocator::Buffer* Allocator::find(uint64_t handle) const {
 
 std::optional<Allocator::Gap> Allocator::find_gap(uint64_t length) const {
   const bool shared = length <= kLargestShared;
+  // A large buffer takes all of its segment, so it reuses one only if that is at most an eighth
+  // larger than it needs.
   const auto best = gaps_.lower_bound({shared, length, 0, 0});
   if (best == gaps_.end() || std::get<0>(*best) != shared ||
       (!shared && std::get<1>(*best) > source_.round_up({length + length / 8}).count)) {

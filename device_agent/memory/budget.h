@@ -8,6 +8,8 @@
 
 namespace stoker::agent {
 
+/// A limit on memory, and how much is charged against it. Nothing here enforces the limit, so check
+/// `available` before making a `Charge`. Not thread-safe.
 struct Budget {
   Bytes limit;
   Bytes used{};
@@ -15,7 +17,7 @@ struct Budget {
   Bytes available() const { return used < limit ? limit - used : Bytes{}; }
 };
 
-/// Counts against a budget for as long as it lives.
+/// Counts `size` against a budget until the charge is destroyed.
 class Charge {
  public:
   Charge() = default;
@@ -39,20 +41,24 @@ class Charge {
   Bytes size_;
 };
 
-/// One allocation of a back end. The supervisor holds it by descriptor and never maps it.
+/// One allocation of a back end. The supervisor holds it only by descriptor and never maps it.
+/// Destroying this closes the descriptor and ends the charges.
 struct Memory {
   Fd descriptor;
   Bytes size;
+  /// The charge against the device's `agent.memory_limit`.
   Charge on_device{};
+  /// For a published tensor, the further charge against `agent.published_limit`.
   Charge as_published{};
 };
 
-/// Where an allocator gets its segments.
+/// Where an allocator gets its segments: a device, or a fake in tests.
 class MemorySource {
  public:
   virtual ~MemorySource() = default;
-  /// Rounds up to what the device can allocate. The size must be below 2^63.
+  /// Rounds a size, which must be below 2^63, up to one that the device can allocate.
   virtual Bytes round_up(Bytes size) const = 0;
+  /// Allocates a size that `round_up` returned. `OutOfMemory` if there is no room.
   virtual Result<std::shared_ptr<Memory>> reserve(Bytes size) = 0;
 };
 

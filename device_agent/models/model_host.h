@@ -5,18 +5,23 @@
 #include "device_agent/agent_settings.h"
 #include "services/stack/home.h"
 
-/// What this host offers to models.
+/// What the agent's host provides for running models: a place for their files, libtorch, and a
+/// processor.
 namespace stoker::agent {
 
-/// Holds a folder of code for each loaded model. Executors can open its files, but not list them.
+/// The folder that holds a subfolder of code for each loaded model. A confined executor can open
+/// the files in it but cannot list them, so it finds only its own client's.
 Path models_folder(const Home& home);
-/// Leaves it there and empty, if it can. If not, only models fail.
+/// Creates the folder, or empties it of what an earlier agent left. Errors are ignored, since they
+/// should fail only the loading of models, and not the agent's start.
 void clear_models_folder(const Home& home);
 
-/// The folder of PyTorch's libraries. `Unavailable`, saying what to do, if models cannot run here.
+/// Returns the folder of PyTorch's libraries. If models cannot run here, the `Unavailable` error
+/// says what to do.
 Result<Path> find_libtorch(const AgentSettings& settings);
 
-/// The machine and its vector extensions, in AOTInductor's words: "x86_64 AVX2 AVX512".
+/// Lists the architecture and its vector extensions as AOTInductor names them in a package, such as
+/// "x86_64 AVX2 AVX512".
 std::string describe_processor();
 
 }  // namespace stoker::agent

@@ -7,28 +7,31 @@
 
 namespace stoker::agent {
 
-/// What the supervisor keeps of a client's model, for each new executor to load it from. The code
-/// is in files, since libtorch's runner finds one by the name of another. Not thread-safe.
+/// The supervisor's copy of a client's model, from which each new executor loads it. The code is
+/// kept as files in a folder, because libtorch finds a model's other files by the path of its
+/// library. The folder is deleted with this object. Not thread-safe.
 class HeldModel {
  public:
   static constexpr std::size_t kMaxFiles = 16384;
   static constexpr std::size_t kMaxWeights = 100'000;
-  /// Of all of one client's models.
+  /// The limit on the files of all of one client's models together.
   static constexpr Bytes kMaxSize = gibibytes(4);
 
   explicit HeldModel(TemporaryDirectory folder) : folder_(std::move(folder)) {}
 
+  /// Appends to a file in the folder, and creates it on first use. All of a file's parts must come
+  /// one after another. `InvalidArgument` unless `file` is a plain name.
   Status append(std::string_view file, ByteView bytes);
   Bytes size() const { return size_; }
 
-  /// The handles of the client's buffers, by the weights' names.
+  /// The handles of the client's buffers that hold this model's weights, by the weights' names.
   std::map<std::string, uint64_t, std::less<>> weights;
 
  private:
   TemporaryDirectory folder_;
   std::size_t files_ = 0;
   Bytes size_;
-  /// A file's parts come in a row.
+  /// The file that was appended to last.
   std::string open_name_;
   std::unique_ptr<File> open_file_;
 };

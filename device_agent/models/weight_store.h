@@ -9,24 +9,26 @@
 
 namespace stoker::agent {
 
-/// The weights of one device's models, by the digest of their bytes. Those that no model uses stay
-/// for the next client, until they are stale or their room is needed. Not thread-safe.
+/// The weights of one device's models, named by a digest of their bytes so that clients share one
+/// copy. Weights that no model uses are kept for the next client, until `kKeptFor` has passed or
+/// their memory is needed. Not thread-safe.
 class WeightStore {
  public:
   static constexpr Duration kKeptFor = 10min;
 
-  /// Null if there are none of that name.
+  /// Returns null if there are no weights of that name. They count as in use while the result is
+  /// held.
   std::shared_ptr<const Memory> find(std::string_view name) const {
     const auto found = entries_.find(name);
     return found != entries_.end() ? found->second.memory : nullptr;
   }
 
-  /// Of two clients that bring the same weights, the first wins.
+  /// If two clients upload the same weights at once, the first copy is kept.
   void add(std::string name, std::shared_ptr<const Memory> memory) {
     entries_.try_emplace(std::move(name), Entry{std::move(memory)});
   }
 
-  /// Call it once a `period`.
+  /// Drops the weights that have been unused for `kKeptFor`. Call it once every `period`.
   void age(Duration period) {
     for (auto& [name, entry] : entries_) {
       entry.idle = entry.unused() ? entry.idle + period : 0s;

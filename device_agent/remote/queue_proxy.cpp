@@ -42,7 +42,8 @@ Status QueueProxy::accept(const rpc::Call<AgentRelay>& call) {
   if (!valid) {
     return fail(Code::kInvalidArgument, "the batch of launches does not fit the launch queue");
   }
-  // First, since its answer is read from slots that the new commands may take.
+  // Answer the previous call first. Its reply is built from slots that the new commands may
+  // overwrite.
   if (waiting_) {
     answer();
   }
@@ -65,7 +66,8 @@ void QueueProxy::look(Duration waited) {
   const auto streams = waiting_->request().getStreams();
   for (uint32_t index = 0; index < kMaxStreams; ++index) {
     Ring& ring = queue_.rings[index];
-    // Every time, since a stray write to the count must not leave the executor asleep for ever.
+    // Store the count on every poll, and not just once. If a kernel overwrote it, the executor
+    // could otherwise sleep for ever.
     if (const uint64_t count = streams[index].getSubmitted();
         ring.submitted.exchange(count) != count) {
       ring.work.wake();

@@ -9,8 +9,10 @@
 
 namespace stoker::agent {
 
-/// Uses a launch queue on behalf of a client on another host. It looks at the queue only while
-/// that client has work in it. For the loop's thread only.
+/// Operates a launch queue for a client on another host, which cannot map it. The client's
+/// `QueueRelay` sends batches of commands. The proxy writes them into the queue, and polls it until
+/// there is progress to report. The loop and the queue must outlive the proxy. Use it only on the
+/// loop's thread.
 class QueueProxy {
  public:
   QueueProxy(EventLoop& loop, LaunchQueue& queue) : loop_(loop), queue_(queue) {}
@@ -18,10 +20,13 @@ class QueueProxy {
   QueueProxy& operator=(const QueueProxy&) = delete;
   ~QueueProxy();
 
-  /// On success the call is answered later.
+  /// Appends the call's commands, and answers the previous call if that is still waiting. On
+  /// success the proxy answers this call later. On failure the caller must.
   Status accept(const rpc::Call<schema::AgentRelay>& call);
 
  private:
+  /// Answers the waiting call if there is news, and otherwise schedules another poll. The pause
+  /// grows with `waited`.
   void look(Duration waited);
   void stop_looking();
   void answer();

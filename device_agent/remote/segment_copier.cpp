@@ -17,7 +17,8 @@ Status SegmentCopier::start(const Segment& segment, const rpc::Call<Method>& cal
                 "cannot copy {} bytes at {} in a segment of {}; a copy takes at most {}", bytes,
                 offset, size, Bytes{kMaxCopyBytes});
   }
-  // The segment may be freed meanwhile.
+  // The client may free the segment before the worker gets to it, so the worker has its own
+  // descriptor.
   STOKER_ASSIGN(Fd descriptor, duplicate(segment.memory.descriptor.get()));
   const auto run = [=, this, held = std::make_shared<Fd>(std::move(descriptor)),
                     kind = segment.device.info().memory_kind, uuid = segment.device.uuid(),

@@ -22,7 +22,7 @@ Result<std::unique_ptr<ClientContext>> ClientContext::open(ManagedDevice& device
 ClientContext::~ClientContext() {
   device_.executors().retire(std::move(executor_));
   if (queue_descriptor_) {
-    // Other threads of the client may be waiting.
+    // Wake any other threads of the client that are still waiting on the queue.
     raise({});
   }
 }
@@ -60,7 +60,8 @@ Result<uint64_t> ClientContext::add_kernel(schema::AgentAddKernel::Request::Read
 Result<uint64_t> ClientContext::add_model(std::string_view name, const Path& parent) {
   const bool is_first = !std::exchange(runs_models_, true);
   if (is_first && executor_ && kernels_.all().empty() && device_.executors().has_template()) {
-    // Nothing can be running, and one that starts with libtorch is ready sooner than this one.
+    // The client has no kernels, so nothing can be running. Swap the executor for one from the fork
+    // server, which is quicker than having this one load libtorch.
     executor_.reset();
     if (const Status bound = bind_executor(); !bound) {
       raise(bound.error());
@@ -107,7 +108,8 @@ Status ClientContext::start_stream(uint32_t index) {
 
 uint64_t ClientContext::watch(Instant now) {
   if (executor_ && !device_.health()) {
-    // On a wedged GPU even a killed process may never end, so this does not wait for that.
+    // On a wedged GPU even a killed process may never exit, so report the fault now instead of
+    // waiting for the executor to end.
     device_.executors().retire(std::move(executor_));
     device_.count_fault(device_.health().error());
     raise(device_.health().error());
@@ -122,13 +124,13 @@ uint64_t ClientContext::watch(Instant now) {
   for (const Ring& ring : queue().rings) {
     completed += ring.completed;
   }
-  // Bounded, since a stray write can put anything in the counts.
+  // A kernel can overwrite the shared counts, so limit what it can add to the metric.
   return std::min<uint64_t>(completed - std::exchange(counted_, completed), 1U << 20U);
 }
 
 Error ClientContext::recover() {
-  // The executor is still there only if the flag was set by a stray write. It must be gone before
-  // the rings are reset, so this once the loop waits for it.
+  // There is still an executor only if a stray write, and not the supervisor, set `faulted`. It
+  // must be gone before the rings are reset, so in this rare case the loop blocks until it exits.
   executor_.reset();
   const Error fault =
       std::exchange(fault_, std::nullopt)

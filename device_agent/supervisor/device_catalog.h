@@ -9,31 +9,36 @@
 
 namespace stoker::agent {
 
-/// The back ends and their devices. A back end is first asked for its devices when a client wants
-/// one, since waking a GPU's driver takes seconds. Devices last as long as the catalog.
+/// The back ends and their devices. A back end is not asked for its devices until a client wants
+/// one, since initialising a GPU's driver takes seconds. A device lives as long as the catalog, and
+/// the settings must outlive both. Use it only on the event loop's thread.
 class DeviceCatalog {
  public:
+  /// A back end, and the devices that it has reported.
   struct Family {
     const StokerBackend* backend;
+    /// What `load_backend` was given. Executors load the back end by the same name.
     std::string source;
     std::list<ManagedDevice> devices{};
-    /// Why there is no device, once that has been asked.
+    /// Why the back end has no device. It is empty until the back end has been asked.
     std::string absent{};
   };
 
   DeviceCatalog(const host::Context& host, const AgentSettings& settings)
       : host_(host), settings_(settings) {}
 
-  /// `source` is as for `load_backend`.
+  /// Loads the back end that `source` names, as `load_backend` does. `AlreadyExists` if another has
+  /// the same name.
   Status add_backend(const std::string& source);
-  /// Adds each plug-in in the installation's libexec/stoker/backends whose name is still free. One
-  /// that does not load is only logged.
+  /// Adds each plug-in in the installation's libexec/stoker/backends whose name is not yet taken. A
+  /// plug-in that cannot be loaded is logged and skipped.
   void add_installed_backends();
-  /// `name` is a back end's, alone or followed by a colon and an ordinal or a UUID.
+  /// Finds a device by a name such as "cpu", "cuda:1" or "cuda:UUID". `InvalidArgument` if there is
+  /// no such back end, and `Unavailable` if it has no such device.
   Result<ManagedDevice*> find(std::string_view name);
-  /// Asks every back end.
+  /// Asks every back end for its devices, which may block for seconds, and returns them all.
   const std::list<Family>& survey();
-  /// The devices found so far.
+  /// Returns the devices found so far, without asking any back end.
   std::vector<ManagedDevice*> known();
 
  private:

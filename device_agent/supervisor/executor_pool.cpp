@@ -12,7 +12,8 @@ ExecutorPool::~ExecutorPool() {
 
 Result<std::unique_ptr<ExecutorProcess>> ExecutorPool::take() {
   if (!refill_) {
-    // A moment later, so as not to compete with the client that is waiting for this one.
+    // Start the next spare a moment later, so that it does not delay the client that is waiting
+    // now.
     refill_ = loop_.after(2ms, [this] { start_spare(); });
   }
   if (spare_) {

@@ -10,23 +10,31 @@
 
 namespace stoker::agent {
 
-/// Starts one device's executors. Once one has been taken it keeps a spare, which has already
-/// opened the device. An executor never serves two clients. For the loop's thread only.
+/// Starts the executors of one device. After the first is taken, the pool keeps a spare that has
+/// already opened the device, so that a new client or a recovery does not wait for the driver. An
+/// executor serves only one client, and is never given back.
+///
+/// The loop and the launcher must outlive the pool. Use it only on the loop's thread.
 class ExecutorPool {
  public:
+  /// `command` is called for each new process, so that it reflects the current settings.
   ExecutorPool(EventLoop& loop, Launcher& launcher, std::function<Command()> command)
       : loop_(loop), launcher_(launcher), command_(std::move(command)) {}
   ~ExecutorPool();
 
+  /// Returns the spare, or a new executor if there is none.
   Result<std::unique_ptr<ExecutorProcess>> take();
-  /// One that has libtorch loaded already, if there is a template.
+  /// Returns an executor from the fork server, with libtorch already loaded. If there is no working
+  /// fork server, it does what `take` does.
   Result<std::unique_ptr<ExecutorProcess>> take_for_models();
-  /// Calls `then` once there is a template, or the try has failed. A driver survives no fork.
+  /// Starts the fork server if there is none, and calls `then` once it is ready or has failed. Do
+  /// not use it for a device with a driver, since a driver does not survive a fork.
   void make_template(std::function<void()> then);
   bool has_template() const { return template_ && template_->ready(); }
-  /// Kills it, and reaps it when it has gone.
+  /// Kills the executor, which may be null, and reaps it later without blocking.
   void retire(std::unique_ptr<ExecutorProcess> executor);
-  /// For when the settings of the spare and the template, or a hold on the device, are out of date.
+  /// Ends the spare and the fork server. Call it when the settings that they started with have
+  /// changed, or the device that they opened is lost.
   void drop_spare();
 
  private:

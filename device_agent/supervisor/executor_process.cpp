@@ -95,7 +95,8 @@ void ExecutorProcess::finish() {
   }
   const Result<ExitStatus> status = process_->wait(Deadline::never());
   Ending ending{status ? *status : ExitStatus{}, std::nullopt, std::move(output_tail_)};
-  // If the executor left orders unread, the first try only collects ECONNRESET.
+  // If the executor exited with messages unread, the first `recv` only reports ECONNRESET, and the
+  // second gets the report.
   for (int tries = 0; tries < 2 && !ending.report; ++tries) {
     if (Report report;
         ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report) {

@@ -12,14 +12,16 @@
 
 namespace stoker::agent {
 
-/// The supervisor's end of one executor. Nothing here waits for the process, which may be stopped
-/// or hostile, except the destructor, which kills and reaps it. For the loop's thread only.
+/// The supervisor's handle on one executor process: its control socket, its output and its exit.
+/// The process may be stopped or hostile, so no method waits for it. The exception is the
+/// destructor, which kills and reaps it. Use it only on the event loop's thread.
 class ExecutorProcess {
  public:
   struct Ending {
     ExitStatus status;
+    /// It is absent if the executor was killed, or could not send one.
     std::optional<Report> report;
-    /// The end of what it printed.
+    /// The last kilobyte of its standard output and standard error.
     std::string output;
   };
 
@@ -28,14 +30,17 @@ class ExecutorProcess {
   explicit ExecutorProcess(EventLoop& loop) : loop_(loop) {}
   ~ExecutorProcess();
 
-  /// The callback may destroy this object.
+  /// Sets the function to call when the process has exited. That function may destroy this object.
   void on_end(std::function<void(const Ending&)> callback) { on_end_ = std::move(callback); }
-  /// Orders arrive in sequence. `descriptor` is null if the order has none.
+  /// Queues a message, with a descriptor unless that is null. Messages arrive in the order sent,
+  /// and wait here while the socket is full.
   void send(const Order& order, std::shared_ptr<const Fd> descriptor = nullptr);
+  /// Drops the unsent messages and sends SIGKILL. The `on_end` function is called later.
   void kill();
 
  private:
   void flush();
+  /// Logs one chunk of the process's output. Returns false if there was none.
   bool read_output();
   void finish();
 

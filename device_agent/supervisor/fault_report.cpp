@@ -10,10 +10,11 @@
 namespace stoker::agent {
 namespace {
 
-/// Farther than this from every argument, an address is not put down to any.
+/// A faulting address is attributed to an argument only if it lies within this many bytes of it.
 constexpr uint64_t kNearby = mebibytes(4).count;
 
-/// The streams that may be to blame. A kernel's worker threads do not know theirs.
+/// Returns the rings whose running command may have caused the fault. That is all the busy ones if
+/// the report names no stream, as when one of a kernel's OpenMP threads crashed.
 std::vector<const Ring*> suspects(const FaultScene& scene) {
   const uint32_t named = scene.overdue         ? scene.overdue->stream
                          : scene.ending.report ? scene.ending.report->stream
@@ -28,7 +29,7 @@ std::vector<const Ring*> suspects(const FaultScene& scene) {
   return rings;
 }
 
-/// A copy, since the client can still write to the queue.
+/// Copies the command that started last, since the client can still overwrite it in the queue.
 QueuedCommand latest_command(const Ring& ring) {
   QueuedCommand command = ring.slots[(ring.started - 1) % kRingSlots];
   command.argument_count = std::min(command.argument_count, kMaxParameters);
@@ -42,6 +43,7 @@ std::string name_argument(const FaultScene& scene, const QueuedCommand& command,
   return fmt::format("argument {}{}", index, buffer != nullptr ? ", " + buffer->describe() : "");
 }
 
+/// Describes a faulting address by the argument nearest to it, or as a number if none is near.
 std::string locate(const FaultScene& scene, uint64_t address) {
   std::string place = fmt::format(" at address {:#x}", address);
   uint64_t nearest = kNearby;
@@ -75,7 +77,8 @@ Error explain_report(const FaultScene& scene, const Report& report) {
   }
   if (report.kind == Report::Kind::kError) {
     const auto code = static_cast<Code>(report.number);
-    // Whether the device is lost is for the supervisor's own probe to say.
+    // An executor cannot declare the device lost, since only the supervisor's own probe can tell.
+    // That code, like any unexpected one, is reported as a kernel's fault.
     const bool passed_on =
         code == Code::kInvalidArgument || code == Code::kOutOfMemory || code == Code::kUnavailable;
     return fail(passed_on ? code : Code::kKernelFault, "failed: {}",
@@ -114,7 +117,8 @@ std::string name_culprit(const FaultScene& scene) {
   std::vector<std::string> names;
   const char* kind = "kernel";
   for (const Ring* ring : suspects(scene)) {
-    // A device that works through a queue reports a fault late, so any launch in it may be the one.
+    // A GPU runs launches from a queue and reports a fault late, so any launch that has started and
+    // not completed may be the cause. A timeout belongs to the oldest launch, or to its graph.
     const uint64_t first = ring->completed;
     const uint64_t timed_together = std::max(ring->slots[first % kRingSlots].target, 1U);
     const uint64_t count =

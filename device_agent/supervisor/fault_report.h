@@ -9,20 +9,22 @@
 
 namespace stoker::agent {
 
-/// What is known when an executor has ended.
+/// What the supervisor knows when an executor has ended. It borrows all of its members.
 struct FaultScene {
   const ExecutorProcess::Ending& ending;
-  /// Set if the supervisor killed it for this.
+  /// Set if the supervisor killed the executor because of this timeout.
   const std::optional<Watchdog::Overdue>& overdue;
   const LaunchQueue& queue;
   const KernelStore& kernels;
   const Allocator& allocator;
 };
 
-/// The error for the client: which kernel, what it did, and to which buffer if that can be told.
+/// Writes the error for the client: which kernel failed, how, and on which buffer if that can be
+/// told. It is safe whatever a kernel wrote into the queue or the report.
 Error explain_fault(const FaultScene& scene);
 
-/// "kernel scale", or "the executor" if none was running.
+/// Names what was running, as in "kernel scale" or "model net.pt2". If nothing was, it returns "the
+/// executor".
 std::string name_culprit(const FaultScene& scene);
 
 }  // namespace stoker::agent

@@ -10,9 +10,10 @@
 namespace stoker::agent {
 namespace {
 
-/// A client's request waits meanwhile. After this its executor loads libtorch for itself.
+/// How long a client's request waits for the fork server to load libtorch. After that, the client's
+/// executor loads it for itself.
 constexpr Duration kLongestLoad = 15s;
-/// The loop waits this long for a fork, which takes a few milliseconds.
+/// How long the event loop may block for a fork, which normally takes a few milliseconds.
 constexpr Duration kLongestFork = 2s;
 
 }  // namespace
@@ -64,7 +65,8 @@ void ExecutorTemplate::stop_waiting() {
 
 pid_t ExecutorTemplate::receive(Deadline deadline) {
   pid_t pid = -1;
-  // With MSG_TRUNC a crash's `Report` cannot pass for a pid.
+  // MSG_TRUNC makes `recv` return the packet's full size, so that the start of a `CrashReport` is
+  // not mistaken for a pid.
   return wait_readable(control_.get(), deadline) &&
                  ::recv(control_.get(), &pid, sizeof pid, MSG_TRUNC) == sizeof pid
              ? pid

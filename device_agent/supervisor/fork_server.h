@@ -9,12 +9,16 @@
 
 namespace stoker::agent {
 
-/// A process that has loaded libtorch, and starts executors by forking. Loading takes half a second
-/// and dirties about 60 MB, which they are then spared. It never runs a client's code. For the
-/// loop's thread only.
+/// The supervisor's handle on a process that has loaded libtorch and forks executors on request.
+/// Loading libtorch takes half a second and dirties about 60 MB. A forked executor skips the wait
+/// and shares the memory. The fork server itself never runs a client's code.
+///
+/// Destroying this kills the fork server, but not the executors that it forked. Use it only on the
+/// event loop's thread.
 class ExecutorTemplate final : public Launcher {
  public:
-  /// `settled` is told once whether it can be used, and may destroy it.
+  /// Starts the process with an executor's `command`. `on_ready` is called once, later, with
+  /// whether libtorch loaded in time, and it may destroy the fork server.
   static Result<std::unique_ptr<ExecutorTemplate>> launch(EventLoop& loop, Launcher& launcher,
                                                           Command command,
                                                           std::function<void(bool)> settled);
@@ -22,13 +26,14 @@ class ExecutorTemplate final : public Launcher {
   ~ExecutorTemplate() override;
 
   bool ready() const { return ready_; }
-  /// Takes only the descriptors from `command`. After a failure it is of no more use.
+  /// Forks an executor, blocking for the few milliseconds that it takes. Only the descriptors of
+  /// `command` are used. After a failure, discard the fork server.
   Result<std::unique_ptr<Process>> start(const Command& command) override;
 
  private:
   void settle();
   void stop_waiting();
-  /// Negative if there is none by the deadline.
+  /// Reads the next pid from the process. It is negative if none comes by the deadline.
   pid_t receive(Deadline deadline);
 
   EventLoop& loop_;

@@ -8,15 +8,18 @@
 
 namespace stoker::agent {
 
-/// Makes one client's handles: a random generation, then a serial number that is never reused.
+/// Makes the handles that name one client's buffers or kernels. The high bits are a random
+/// generation, which tells this client's handles from another's. The low bits are a serial number
+/// that is never reused, so a freed handle stays invalid. Not thread-safe.
 class HandleSource {
  public:
   uint64_t next() { return generation_ << kSerialBits | ++serial_; }
 
-  /// The short number by which people know a handle.
+  /// The serial number alone, which is what messages show.
   static uint64_t serial_of(uint64_t handle) { return handle & ((uint64_t{1} << kSerialBits) - 1); }
 
-  /// Why a handle that names nothing is refused.
+  /// Makes the error for a handle that names nothing, saying whether it was freed or never was this
+  /// client's. `kind` is a word such as "buffer".
   Error refuse(std::string_view kind, uint64_t handle) const {
     const bool ours = handle >> kSerialBits == generation_ && serial_of(handle) <= serial_;
     return fail(Code::kInvalidArgument, "{} {} {}", kind, serial_of(handle),

@@ -5,6 +5,7 @@
 namespace stoker::agent {
 namespace {
 
+/// How long the other clients stay paused while a request waits for a running kernel to end.
 constexpr Duration kBystandersWait = 500ms;
 
 }  // namespace
@@ -23,7 +24,7 @@ bool HoldQueue::release(const ClientContext& client) {
 
 void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Duration limit) {
   if (!claims_.empty() && now - claims_.front().since.value_or(now) > limit) {
-    // One that was granted has had its answer.
+    // A granted request has been answered already, so for it this call does nothing.
     claims_.front().call.fail(fail(Code::kOverloaded,
                                    "another client's kernel has kept the device busy for {}; try "
                                    "later, or raise agent.hold_limit",
@@ -36,7 +37,8 @@ void HoldQueue::advance(std::span<ClientContext* const> clients, Instant now, Du
   const auto obstructs = [&](const ClientContext* client) {
     return waits(client) && client->is_running_kernel();
   };
-  // One client's long kernel must not keep all the others waiting with the claimant.
+  // If one client's long kernel keeps the request waiting, resume the idle clients meanwhile. Only
+  // the busy ones stay paused, so that they start nothing more.
   const bool blocked = std::ranges::any_of(clients, obstructs) && !claims_.front().granted &&
                        now - claims_.front().since.value_or(now) > kBystandersWait;
   for (ClientContext* client : clients) {

@@ -9,15 +9,20 @@
 
 namespace stoker::agent {
 
-/// Gives one device to one client at a time, in the order asked. For the loop's thread only.
+/// The clients that want one device to themselves, in the order that they asked. A client takes
+/// such a *hold* to time kernels undisturbed, and the device's other clients are paused while it
+/// lasts. Use it only on the event loop's thread.
 class HoldQueue {
  public:
+  /// Queues the request, which `advance` answers later. `AlreadyExists` if the client has a hold or
+  /// is waiting for one.
   Status request(const ClientContext& client, rpc::Call<schema::AgentHold> call);
-  /// Ends the client's hold or its wait for one. False if it had neither.
+  /// Ends the client's hold, or its wait for one, and returns false if it had neither. Call it
+  /// before the client is destroyed.
   bool release(const ClientContext& client);
-  /// Pauses and resumes the device's clients, grants the hold once the others are quiet, and takes
-  /// it back after `limit`. The wait for quiet has the same limit. Call it after any change, and
-  /// periodically.
+  /// Pauses or resumes each of the device's `clients`, and grants the first request once no other
+  /// client's kernel is running. A hold ends after `limit`, and a request that has been first in
+  /// line for that long fails with `Overloaded`. Call this after every change, and periodically.
   void advance(std::span<ClientContext* const> clients, Instant now, Duration limit);
 
  private:
@@ -25,7 +30,7 @@ class HoldQueue {
     const ClientContext* client;
     rpc::Call<schema::AgentHold> call;
     bool granted = false;
-    /// When it came to the front, and then when it was granted.
+    /// When the request reached the front of the queue or, once granted, when the hold began.
     std::optional<Instant> since{};
   };
 

@@ -11,25 +11,31 @@
 
 namespace stoker::agent {
 
-/// One client's kernel binaries and models, kept so that each new executor can load them. The
-/// supervisor never looks inside one. Not thread-safe.
+/// One client's kernel binaries and models, which the supervisor keeps so that a replacement
+/// executor can load them again. The supervisor never parses or loads them itself. Not thread-safe.
 class KernelStore {
  public:
+  /// The limit on kernels and models together.
   static constexpr std::size_t kMaxKernels = 4096;
+  /// The limit on the kernels' binaries together.
   static constexpr Bytes kMaxSize = gibibytes(1);
 
+  /// A kernel or a model.
   struct Kernel {
     std::string name;
-    /// Hands it to an executor. Its `id` is the handle.
+    /// The message that gives it to an executor. Its `id` is the handle.
     Order order;
-    /// It has one of these two.
+    /// A kernel has a binary, in a sealed memfd, and a model has `model`. The other is null.
     std::shared_ptr<const Fd> binary;
     std::unique_ptr<HeldModel> model{};
   };
 
+  /// Stores a kernel. The result is valid until the kernel is removed. `Overloaded` if the client
+  /// has reached a limit.
   Result<const Kernel*> add(schema::AgentAddKernel::Request::Reader request);
-  /// An empty one, in a new folder under `parent`.
+  /// Stores an empty model, whose files will be in a new folder under `parent`.
   Result<const Kernel*> add_model(std::string_view name, const Path& parent);
+  /// This and the next two return `InvalidArgument` for a handle that names nothing suitable.
   Result<HeldModel*> find_model(uint64_t handle) const;
   Status append_to_model(uint64_t handle, std::string_view file, ByteView bytes);
   Result<Kernel> remove(uint64_t handle);

@@ -9,7 +9,8 @@
 namespace stoker::agent {
 namespace {
 
-/// A confined kernel has no business with the agent's other variables, which may hold secrets.
+/// Keeps only the variables that a CPU executor needs. The agent's others may hold secrets, which a
+/// client's kernel could read.
 Environment confined_environment(Environment all) {
   std::erase_if(all, [](const auto& variable) {
     const std::string& name = variable.first;
@@ -87,7 +88,8 @@ Status ManagedDevice::probe() {
     executors_.drop_spare();
   }
   healthy_.Set(health_ ? 1 : 0);
-  // The host's memory is also everyone else's.
+  // By default clients may take all of a GPU's memory, but only half of the host's, which the rest
+  // of the system needs too.
   const Bytes fitting{info_.memory_bytes / (info_.memory_kind == STOKER_MEMORY_HOST ? 2 : 1)};
   budget_->limit = settings_.memory_limit.count != 0 ? settings_.memory_limit : fitting;
   return health_;

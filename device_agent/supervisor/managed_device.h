@@ -11,31 +11,38 @@
 
 namespace stoker::agent {
 
-/// One device as the supervisor owns it: its memory, its executors and its health. For the loop's
-/// thread only.
+/// One device as the supervisor sees it: its memory budget, its executors, its models' weights and
+/// its health. The settings, the back end and the host's objects must outlive it. Use it only on
+/// the event loop's thread.
 class ManagedDevice final : public MemorySource {
  public:
-  /// `source` is what `load_backend` was given.
+  /// Probes the device, and starts out lost if that fails. `source` is what `load_backend` was
+  /// given, so that executors can load the same back end.
   ManagedDevice(const host::Context& host, const AgentSettings& settings,
                 const StokerBackend& backend, std::string source, uint32_t ordinal);
 
+  /// A name such as "cuda:0", in the agent's own numbering.
   const std::string& name() const { return name_; }
+  /// The description from the last successful probe.
   const StokerDeviceInfo& info() const { return info_; }
   std::string uuid() const;
   bool has_driver() const { return (backend_.flags & STOKER_BACKEND_HAS_DRIVER) != 0; }
   ExecutorPool& executors() { return executors_; }
   WeightStore& weights() { return weights_; }
+  /// The memory that all clients together may take, and have taken.
   const Budget& budget() const { return *budget_; }
 
   Bytes round_up(Bytes size) const override;
   Result<std::shared_ptr<Memory>> reserve(Bytes size) override;
 
-  /// Asks the back end whether the device works now, and returns `health`.
+  /// Asks the back end whether the device works now, and returns the updated `health`.
   Status probe();
-  /// `DeviceLost` if the last probe failed.
+  /// It is `DeviceLost` if the last probe failed.
   const Status& health() const { return health_; }
+  /// Applies changed settings. Executors that are in use keep the old ones.
   void reload();
 
+  /// Records the loss of an executor, for the metrics and `stoker devices`.
   void count_fault(const Error& fault);
   uint64_t faults() const { return faults_; }
   const std::string& last_fault() const { return last_fault_; }

@@ -8,28 +8,35 @@
 
 namespace stoker::agent {
 
-/// Times commands from outside, by looking at a queue now and then, so that launches pay nothing
-/// and no state of the executor can stop the clock. It errs late by up to two looks.
+/// Enforces the timeouts of one launch queue from outside the executor, by checking the rings'
+/// counts periodically. So a launch pays nothing for its timeout, and a hung or stopped executor
+/// cannot escape it. A timeout is noticed late by up to two periods, and never early. Not
+/// thread-safe.
 class Watchdog {
  public:
-  /// How long a command may wait for an executor that has nothing else to do.
+  /// How long an executor may leave a command unstarted when nothing is holding it back.
   static constexpr Duration kStallLimit = 30s;
 
   struct Overdue {
     uint32_t stream;
-    /// The command's own limit. Empty if the executor never started it.
+    /// The timeout that the command exceeded. It is empty if the executor never started the
+    /// command.
     std::optional<Duration> limit;
   };
 
-  /// A driver may make loading and dropping wait for the kernels of every stream. Then the clock
-  /// of a load, and of a command not yet started, runs only once those have ended.
+  /// A device's driver may make loading or unloading wait for the kernels of every stream. So with
+  /// `has_driver`, a load or an unstarted command is not timed while another stream is busy.
   explicit Watchdog(bool has_driver = false) : has_driver_(has_driver) {}
 
+  /// Returns a stream whose oldest unfinished command is overdue, if there is one.
   std::optional<Overdue> look(const LaunchQueue& queue, Instant now);
 
  private:
+  /// The state of a ring's oldest unfinished command. It is `kUntimed` if there is no such command,
+  /// or if it has a good reason to wait.
   enum class State : uint8_t { kExcused, kWaiting, kRunning };
 
+  /// A ring's oldest unfinished command, and since when it has been seen in that state.
   struct Sighting {
     uint64_t command = 0;
     State state = State::kExcused;
@@ -42,7 +49,8 @@ class Watchdog {
   std::array<Sighting, kMaxStreams> sightings_;
 };
 
-/// The launch or load that the ring's executor has started and not finished, if any.
+/// Returns the oldest command that the executor has started and not completed, or null. It points
+/// into shared memory, which may change at any time.
 const QueuedCommand* running_command(const Ring& ring);
 
 }  // namespace stoker::agent

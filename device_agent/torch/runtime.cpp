@@ -1,3 +1,5 @@
+// The plug-in that runs AOTInductor's models with libtorch. torch_runtime.h describes its
+// interface.
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -23,7 +25,7 @@ struct Type {
   dlpack::DataType ours;
 };
 
-// ATen has this table too, behind a header that takes a minute to compile.
+// ATen has this mapping too, but behind a header that takes a minute to compile.
 constexpr auto kTypes =
     std::to_array<Type>({{at::kBool, {TypeCode::kBool, 8, 1}},
                          {at::kByte, {TypeCode::kUInt, 8, 1}},
@@ -62,6 +64,7 @@ c10::Device device_of(dlpack::Device device) {
              : c10::Device(c10::kCPU);
 }
 
+/// Wraps the view's memory as a tensor, without copying or owning it.
 at::Tensor borrow(const dlpack::Tensor& view) {
   const auto ndim = static_cast<std::size_t>(view.ndim);
   const c10::Device device = device_of(view.device);
@@ -72,6 +75,7 @@ at::Tensor borrow(const dlpack::Tensor& view) {
       .make_tensor();
 }
 
+/// Waits for the work queued on the device's current stream.
 void finish(c10::Device device) {
   if (!device.is_cpu()) {
     const c10::impl::VirtualGuardImpl guard(device.type());
@@ -79,7 +83,8 @@ void finish(c10::Device device) {
   }
 }
 
-/// The mapping is private, so only the pages that the model writes to are copied.
+/// Makes a weight on the CPU writable. Its mapping is private, so the kernel copies just the pages
+/// that the model writes to, and other clients see no change.
 void allow_writes(const at::Tensor& tensor) {
   const auto start = reinterpret_cast<uintptr_t>(tensor.storage().data());
   const uintptr_t lead = start % static_cast<uintptr_t>(::getpagesize());
@@ -165,7 +170,7 @@ class TorchRunner final : public Runner {
 
  private:
   const c10::Device device_;
-  /// Before the runner, which points to them.
+  /// This is declared before the runner so that it outlives the runner, which points into it.
   std::unordered_map<std::string, at::Tensor> constants_;
   std::unique_ptr<torch::inductor::AOTIModelContainerRunner> runner_;
 };

@@ -12,7 +12,8 @@
 namespace stoker::vulkan {
 namespace {
 
-/// Tensors are the host's memory, of which a driver may take only a heap's worth.
+/// Tensors live in host memory that the driver imports, and it may import no more than the size of
+/// its host-cached heap.
 uint64_t importable_bytes(const VkPhysicalDeviceMemoryProperties& memory) {
   const uint64_t host = static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES)) * ::getpagesize();
   for (uint32_t i = 0; i < memory.memoryTypeCount; ++i) {
@@ -48,7 +49,7 @@ void describe(const Api& api, Adapter& adapter) {
       .driver_version = adapter.properties.driverVersion,
       .memory_bytes = importable_bytes(adapter.memory),
       .granularity = std::max<uint64_t>(importing.minImportedHostPointerAlignment, ::getpagesize()),
-      // Vulkan has no portable way to count a GPU's.
+      // Vulkan has no portable way to count a GPU's compute units.
       .compute_units = emulated ? std::thread::hardware_concurrency() : 0,
       .max_block_threads = limits.maxComputeWorkGroupInvocations,
       .max_shared_bytes = limits.maxComputeSharedMemorySize,
@@ -59,7 +60,7 @@ void describe(const Api& api, Adapter& adapter) {
   std::ranges::copy(limits.maxComputeWorkGroupSize, info.max_block);
 }
 
-/// What it lacks, or null.
+/// Fills in the adapter. Returns the name of a requirement that it lacks, or null if it is usable.
 const char* examine(const Api& api, Adapter& adapter) {
   api.GetPhysicalDeviceProperties(adapter.handle, &adapter.properties);
   if (adapter.properties.apiVersion < VK_API_VERSION_1_2) {

@@ -41,7 +41,8 @@ void check(VkResult result, std::string_view what) {
     case VK_ERROR_TOO_MANY_OBJECTS:
       throw Failure(STOKER_OUT_OF_MEMORY, "cannot ", what, ": the Vulkan driver is out of memory");
     case VK_ERROR_DEVICE_LOST:
-      // What is lost is this process's use of it.
+      // Vulkan means that this process's logical device is lost. A new executor can open the GPU
+      // again, so this is a kernel's fault and not `STOKER_DEVICE_LOST`.
       throw Failure(STOKER_KERNEL_FAULT,
                     "the driver reported VK_ERROR_DEVICE_LOST, as it does after a bad address or "
                     "a kernel that outlasts its own watchdog");

@@ -25,9 +25,10 @@ namespace stoker::vulkan {
   F(ResetDescriptorPool) F(ResetFences) F(UpdateDescriptorSets)
 // clang-format on
 
-/// An instance of the host's Vulkan loader, and its functions. It lasts as long as the process.
+/// A Vulkan instance and its functions. The loader is opened at run time, so that the plug-in also
+/// loads on a host without Vulkan. The instance is never destroyed.
 struct Api {
-  /// `STOKER_UNAVAILABLE` if the host has no loader, or no driver.
+  /// Throws a `STOKER_UNAVAILABLE` failure if the host has no loader, or no driver.
   Api();
 
   VkInstance instance = VK_NULL_HANDLE;
@@ -36,10 +37,11 @@ struct Api {
 #undef STOKER_DECLARE
 };
 
-/// Throws a `Failure` unless it is a success. `what` follows "cannot".
+/// Throws a `Failure` unless `result` is a success. `what` completes a message that begins with
+/// "cannot", as in "make a buffer".
 void check(VkResult result, std::string_view what);
 
-/// The list that a function gives when it is called for the count and then for the items.
+/// Calls one of Vulkan's listing functions twice, for the count and then for the items.
 template <class Item, class Function, class... Arguments>
 std::vector<Item> enumerate(Function function, Arguments... arguments) {
   uint32_t count = 0;
@@ -52,7 +54,8 @@ std::vector<Item> enumerate(Function function, Arguments... arguments) {
   return items;
 }
 
-/// An object of a device, which is destroyed with this.
+/// Owns one Vulkan object, and destroys it with the given function. Create the object into
+/// `handle`.
 template <class Handle>
 class Owned {
  public:

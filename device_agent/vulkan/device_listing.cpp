@@ -15,7 +15,8 @@
 namespace stoker::vulkan {
 namespace {
 
-/// Well inside the agent's systemd watchdog, since it answers nobody meanwhile.
+/// How long to wait for the child. The agent's loop is blocked meanwhile, so this must be well
+/// under the interval of its systemd watchdog.
 constexpr int kPatienceSeconds = 15;
 
 struct Answer {
@@ -26,7 +27,8 @@ struct Answer {
 };
 
 [[noreturn]] void answer_and_exit(int socket) {
-  // The agent's locks and connections must not outlast it in here.
+  // Close the agent's other descriptors, so that a hung child cannot keep its locks and connections
+  // open.
   constexpr int kKept = STDERR_FILENO + 1;
   ::dup2(socket, kKept);
   ::close_range(kKept + 1, ~0U, 0);
@@ -63,7 +65,7 @@ std::vector<StokerDeviceInfo> survey() {
   const bool answered = ::recv(ends[0], &answer, sizeof answer, MSG_DONTWAIT) == sizeof answer;
   ::close(ends[0]);
   ::kill(child, SIGKILL);
-  // One that is stuck in a driver may never end.
+  // A child that is stuck in a driver may not exit even when killed, so do not wait for that one.
   TEMP_FAILURE_RETRY(::waitpid(child, nullptr, in_time ? 0 : WNOHANG));
   if (!answered) {
     throw Failure(STOKER_UNAVAILABLE, "a Vulkan driver ", in_time ? "crashed" : "hung",

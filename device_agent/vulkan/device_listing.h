@@ -6,8 +6,10 @@
 
 namespace stoker::vulkan {
 
-/// Describes the adapters, for the supervisor. Listing them loads every driver on the host, so a
-/// child process does it: then none stays in the agent's memory, or can crash it.
+/// Describes the usable devices, for the supervisor. Listing them loads every Vulkan driver on the
+/// host, so it is done in a child process: that way no driver stays in the agent's memory, or can
+/// crash it. Throws a `STOKER_UNAVAILABLE` failure if there is no device, or a driver crashes or
+/// hangs.
 std::vector<StokerDeviceInfo> survey();
 
 }  // namespace stoker::vulkan

@@ -12,7 +12,8 @@
 namespace stoker::vulkan {
 namespace {
 
-/// Address space left unusable on each side of a mapping.
+/// The inaccessible address space on each side of a mapping, which makes a nearby stray access
+/// fault instead of reaching another segment.
 constexpr uint64_t kGuardBytes = 2 << 20;
 constexpr auto kHandleType = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
 
@@ -49,7 +50,8 @@ Memory::Memory(const Device& device, int fd, uint64_t size, bool read_only)
       memory_(device.handle, device.api.FreeMemory),
       buffer_(device.handle, device.api.DestroyBuffer) {
   map(fd, size, device.adapter.info.granularity, read_only);
-  // A GPU's driver pins what it imports, which it could not do to a guard.
+  // Extend the buffer over inaccessible pages, so that an overrun faults. That is not possible on a
+  // real GPU, whose driver pins every page that it imports.
   if (device.adapter.is_emulated()) {
     reach_ += device.adapter.info.granularity;
   }
@@ -73,7 +75,8 @@ void Memory::map(int fd, uint64_t size, uint64_t alignment, bool read_only) {
   reserved_ = {start, [bytes](void* all) { ::munmap(all, bytes); }};
   const uint64_t first = reinterpret_cast<uint64_t>(start) + kGuardBytes;
   data_ = reinterpret_cast<std::byte*>((first + alignment - 1) / alignment * alignment);
-  // Drivers import only writable pages. What is written to a private one reaches nobody else.
+  // Drivers import only writable pages. Read-only memory is therefore mapped privately, so that a
+  // write to it reaches nobody else.
   if (::mmap(data_, size, PROT_READ | PROT_WRITE,
              MAP_FIXED | (read_only ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED), fd,
              0) == MAP_FAILED) {

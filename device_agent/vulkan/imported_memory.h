@@ -8,21 +8,24 @@
 
 namespace stoker::vulkan {
 
-/// A memfd that clients can map too.
+/// Creates a memfd of `size` bytes, which clients and executors can map. The caller owns the
+/// descriptor.
 int allocate_shared(uint64_t size);
 
-/// A memfd's pages, mapped here and imported as one buffer.
+/// A memfd's pages, mapped into this process and imported into the device as one buffer.
 class Memory {
  public:
+  /// Does not take over `fd`. Throws a `Failure` if the driver cannot import the pages.
   Memory(const Device& device, int fd, uint64_t size, bool read_only);
-  /// A page or so, for the back end's own use.
+  /// Allocates the smallest importable memory, usually one page, for the back end's own use.
   static std::unique_ptr<Memory> scratch(const Device& device);
 
   std::byte* data() const { return data_; }
-  /// The whole buffer, which on an emulated device ends in pages that fault.
+  /// The size of the Vulkan buffer in bytes. On an emulated device that includes inaccessible pages
+  /// after the data, so that an overrun faults.
   uint64_t reach() const { return reach_; }
   VkBuffer buffer() const { return buffer_.handle; }
-  /// Zero if the device has no buffer references.
+  /// The address by which shaders reach the buffer, or 0 if the device has no buffer references.
   VkDeviceAddress address() const { return address_; }
 
  private:
@@ -37,7 +40,8 @@ class Memory {
   VkDeviceAddress address_ = 0;
 };
 
-/// An executor's imported memory. The addresses in its launches are the host's. Thread-safe.
+/// All the memory that an executor has imported. A launch names its tensors by host address, and
+/// this finds the Vulkan buffer for each. The device must outlive it. Thread-safe.
 class AddressSpace {
  public:
   struct Place {
@@ -48,10 +52,13 @@ class AddressSpace {
   explicit AddressSpace(const Device& device)
       : device_(device), nowhere_(Memory::scratch(device)) {}
 
+  /// The result is valid until it is passed to `release`.
   Memory& import(int fd, uint64_t size, bool read_only);
   void release(const Memory& memory);
+  /// Throws a `Failure` if the address lies in no imported memory.
   Place find(uint64_t address) const;
-  /// What is bound for a tensor that is absent or empty, since something must be.
+  /// The memory to bind for an absent or empty tensor, since Vulkan needs a buffer at every
+  /// binding.
   const Memory& nowhere() const { return *nowhere_; }
 
  private:

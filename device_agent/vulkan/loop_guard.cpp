@@ -8,8 +8,9 @@
 namespace stoker::vulkan {
 namespace {
 
-/// The entry point keeps its id, so that all that refers to it stays right. Its code moves to a new
-/// function, which it calls.
+/// Adds the guard to a module. The entry point's code moves to a new function, and a new entry
+/// point calls that and then runs the extra loop. The new entry point takes the old one's id, so
+/// that every reference to it stays valid.
 class Rewriter {
  public:
   Rewriter(std::span<const uint32_t> words, uint32_t function, uint32_t binding)
@@ -93,7 +94,8 @@ class Rewriter {
     emit(spv::OpVariable, {pointer, buffer_, storage});
   }
 
-  /// body(); uint done = 0; do { ++done; } while (done < rounds); if (done != rounds) tripped = 1;
+  /// Emits the new entry point, which in GLSL would be `body(); uint done = 0; do { ++done; } while
+  /// (done < rounds); if (done != rounds) tripped = 1;`.
   void define_entry() {
     const uint32_t start = new_id();
     const uint32_t loop = new_id();

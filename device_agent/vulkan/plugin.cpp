@@ -1,5 +1,5 @@
-// The Vulkan back end's table. Memory is memfds that the driver imports, a kernel is a compute
-// pipeline, and a launch is a dispatch.
+// The Vulkan back end's function table. Its memory is memfds that the driver imports, a kernel is a
+// compute pipeline, and a launch is a dispatch.
 #include <unistd.h>
 
 #include <cstring>
@@ -18,7 +18,8 @@ struct StokerDevice {
 namespace stoker::vulkan {
 namespace {
 
-/// In the supervisor. Asking the drivers again would take too long to do every second.
+/// The devices that `count_devices` found, in the supervisor. `describe_device` answers from this
+/// list, because it is called every second and asking the drivers takes too long.
 std::vector<StokerDeviceInfo> surveyed;
 
 StokerStatus count_devices(uint32_t* count, StokerError* error) {

@@ -11,10 +11,11 @@
 namespace stoker::vulkan {
 namespace {
 
+/// Stands for the member index of a decoration that applies to a whole id.
 constexpr uint32_t kWhole = ~0U;
 constexpr int kDeepestType = 16;
 constexpr uint32_t kHighestBinding = 1023;
-/// Sizes stop here, so that none overflows.
+/// Computed sizes are capped at this, so that multiplying them cannot overflow.
 constexpr uint64_t kHuge = uint64_t{1} << 31;
 
 /// The declarations of a module, by id.
@@ -51,20 +52,21 @@ class Declarations {
     return found != decorations_.end() ? std::optional(found->second) : std::nullopt;
   }
 
-  /// A specialization constant has its default. Zero if it would have to be computed.
+  /// Returns a constant's value, or a specialization constant's default. Returns 0 for one that
+  /// would have to be computed.
   uint32_t constant(uint32_t id) const {
     const Instruction& value = (*this)[id];
     return value.op == spv::OpConstant || value.op == spv::OpSpecConstant ? value[2] : 0;
   }
 
-  /// With no padding.
+  /// Returns a type's size in bytes, without padding.
   uint64_t size_of(uint32_t type) const {
     const auto found = sizes_.find(type);
     return found != sizes_.end() ? found->second : 0;
   }
 
  private:
-  /// An id, its member, and a decoration.
+  /// An id, the index of its member or `kWhole`, and a kind of decoration.
   using Decorated = std::tuple<uint32_t, uint32_t, uint32_t>;
 
   uint64_t measure(const Instruction& type) const {
@@ -88,7 +90,7 @@ class Declarations {
   std::map<Decorated, uint32_t> decorations_;
 };
 
-/// Empty if it is not a scalar.
+/// Returns a name such as "float32", or an empty string if the type is not a scalar.
 std::string scalar_name(const Instruction& type) {
   if (type.op != spv::OpTypeInt && type.op != spv::OpTypeFloat) {
     return "";
@@ -180,7 +182,8 @@ class Reflector {
         found_.block = constants_of(each);
       } else if (each.op == spv::OpDecorate && each[1] == spv::DecorationBuiltIn &&
                  each[2] == spv::BuiltInWorkgroupSize) {
-        found_.block = constants_of(declared_[each[0]]);  // It comes later, and overrides.
+        // This decoration overrides the execution mode, and always comes after it in a module.
+        found_.block = constants_of(declared_[each[0]]);
       }
     }
     if (std::ranges::count(found_.block, 0U) != 0) {
@@ -317,7 +320,7 @@ class Reflector {
   const std::vector<Instruction> instructions_;
   const Declarations declared_;
   std::map<uint32_t, Reflection::Binding> bindings_;
-  /// Of the variables that are bound.
+  /// The binding number of each buffer variable, by the variable's id.
   std::map<uint32_t, uint32_t> numbers_;
   Reflection found_;
 };

@@ -15,8 +15,8 @@ Features::Features(const Api& api, const Adapter& adapter) : adapter_(adapter) {
     atomics_.pNext = std::exchange(core_.pNext, &atomics_);
   }
   api.GetPhysicalDeviceFeatures2(adapter.handle, &core_);
-  // These cost something even if unused. So does robustBufferAccess, which keeps a wild index
-  // inside its client's memory.
+  // These features cost something even when unused, so they are turned off. robustBufferAccess has
+  // a cost too, but stays on because it keeps a wild index inside its client's memory.
   since_11_.protectedMemory = VK_FALSE;
   since_12_.bufferDeviceAddressCaptureReplay = VK_FALSE;
   since_12_.bufferDeviceAddressMultiDevice = VK_FALSE;

@@ -5,20 +5,22 @@
 
 namespace stoker::vulkan {
 
-/// All that an adapter offers to shaders. Nearly all is enabled, since a device is made before its
-/// kernels are known.
+/// The optional features that an adapter offers to shaders. Nearly all of them are enabled, because
+/// the logical device is created before any kernel is known. The adapter must outlive this.
 class Features {
  public:
   Features(const Api& api, const Adapter& adapter);
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
 
-  /// These two are for `VkDeviceCreateInfo`.
+  /// This and `extensions` go into `VkDeviceCreateInfo`, as its `pNext` and its extension names.
   const void* chain() const { return &core_; }
   const std::vector<const char*>& extensions() const { return extensions_; }
 
+  /// Whether shaders can use buffer references.
   bool has_addresses() const { return since_12_.bufferDeviceAddress != VK_FALSE; }
-  /// Each refuses, and names, what a shader may not use here.
+  /// This and `require` throw a `Failure` that names the SPIR-V version or capability, if the
+  /// device does not support it.
   void require_version(uint32_t version) const;
   void require(spv::Capability capability) const;
 

@@ -31,7 +31,8 @@ void Stream::launch(const Kernel& kernel, const StokerLaunch& launch) {
                             &buffers, 0, nullptr);
   push_constants(slot, kernel, launch);
   api.CmdDispatch(slot.commands, launch.grid[0], launch.grid[1], launch.grid[2]);
-  // Orders the queue's later launches after this one, and shows its writes to them and to clients.
+  // The barrier orders the queue's later launches after this one, and makes this one's writes
+  // visible to them and to the host.
   const VkMemoryBarrier written{
       .sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
       .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT,
@@ -97,7 +98,8 @@ Stream::Slot Stream::take_slot() {
 
 VkDescriptorBufferInfo Stream::range_of(uint64_t address, uint64_t extent, bool to_the_end) const {
   if (extent == 0) {
-    // A range cannot be empty, but one byte holds no element of most types.
+    // Vulkan forbids an empty range. One byte is the nearest thing, since it is too small for an
+    // element of most types.
     return {memory_.nowhere().buffer(), 0, 1};
   }
   const auto [memory, offset] = memory_.find(address);
@@ -127,7 +129,8 @@ VkDescriptorSet Stream::bind_buffers(const Slot& slot, const Kernel& kernel,
                                      .pBufferInfo = &range};
     device_.api.UpdateDescriptorSets(device_.handle, 1, &write, 0, nullptr);
   };
-  // The device drops a write past a range, so a canary sees only those that the range takes in.
+  // The device drops a write outside the bound range, so the redzones would never see it. In debug
+  // mode, bind the rest of the segment too, unless the shader asks for the buffer's length.
   const bool guarded =
       STOKER_HAS(&launch, StokerLaunch, flags) && (launch.flags & STOKER_LAUNCH_GUARDED) != 0;
   const auto& bindings = kernel.reflection().bindings;

@@ -6,17 +6,19 @@
 
 namespace stoker::vulkan {
 
-/// Launches in order, each a submission of its own. For one thread, and never destroyed.
+/// Runs launches in order. Each is a submission with its own fence, so that `poll` can tell which
+/// have finished. One thread uses the stream, and it lasts as long as the process. Its methods
+/// throw a `Failure`.
 class Stream {
  public:
   Stream(Device& device, const AddressSpace& memory);
 
   void launch(const Kernel& kernel, const StokerLaunch& launch);
-  /// The launches that have not ended.
+  /// Returns how many launches have not finished, without waiting.
   uint32_t poll();
 
  private:
-  /// What a launch holds until it ends.
+  /// The Vulkan objects that one launch uses until it finishes. A later launch reuses them.
   struct Slot {
     VkCommandBuffer commands = VK_NULL_HANDLE;
     VkDescriptorPool descriptors = VK_NULL_HANDLE;
@@ -24,6 +26,8 @@ class Stream {
   };
 
   Slot take_slot();
+  /// The range to bind for a tensor. With `to_the_end`, it extends to the end of the tensor's
+  /// segment.
   VkDescriptorBufferInfo range_of(uint64_t address, uint64_t extent, bool to_the_end) const;
   VkDescriptorSet bind_buffers(const Slot& slot, const Kernel& kernel,
                                const StokerLaunch& launch) const;

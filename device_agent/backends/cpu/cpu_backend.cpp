@@ -1,5 +1,5 @@
-// Memory is memfds, a kernel is a function in a shared object, and a launch is a call on the
-// stream's own thread.
+// The CPU back end. Its memory is memfds, a kernel is a function in a shared object, and a launch
+// is a plain call on the stream's own thread.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -20,7 +20,8 @@
 namespace stoker::agent {
 namespace {
 
-/// Address space left unusable on each side of a mapping.
+/// The inaccessible address space on each side of a mapping, which makes a nearby stray access
+/// fault instead of reaching another segment.
 constexpr uint64_t kGuardBytes = mebibytes(2).count;
 
 struct Mapping {
@@ -29,7 +30,8 @@ struct Mapping {
 };
 
 struct Module {
-  /// The loader knows a library by its path, so the descriptor stays open while that is in use.
+  /// The dynamic loader identifies a library by its path, which here is /proc/self/fd/N. The
+  /// descriptor stays open while the library is loaded, so that no other kernel gets that path.
   Fd binary;
   std::string path;
   void* library = nullptr;
@@ -42,7 +44,8 @@ struct Module {
     }
     ::dlclose(library);
     if (::dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
-      // C++ can pin a library, and a later kernel under the same path would get this one's code.
+      // The library could not be unloaded, as happens with some C++ code. Leak the descriptor, or a
+      // later kernel would reuse the path and be given this one's code.
       binary.release();
     }
   }
@@ -72,7 +75,8 @@ StokerStatus describe_device(uint32_t /*ordinal*/, StokerDeviceInfo* info, Stoke
   static const StokerDeviceInfo known = [] {
     StokerDeviceInfo cpu{};
     cpu.struct_size = sizeof cpu;
-    // Virtual machines give many processors one name, so the numbers follow it.
+    // Virtual machines give many processors the same name, and tuning results are shared by name,
+    // so the family and model numbers are added.
     copy_text(cpu.model,
               trim(fmt::format("{} ({}/{})", cpu_property("model name"),
                                cpu_property("cpu family") + cpu_property("CPU implementer"),
@@ -102,7 +106,8 @@ StokerStatus allocate(uint32_t /*ordinal*/, uint64_t size, int* fd, StokerError*
 }
 
 StokerStatus open_device(uint32_t /*ordinal*/, StokerDevice** device, StokerError* /*error*/) {
-  // OpenMP's threads outlive any one kernel, and would crash if its runtime went with that.
+  // Keep OpenMP's runtime loaded. Its threads outlive any one kernel, and would crash if it were
+  // unloaded along with the last kernel that uses it.
   ::dlopen("libgomp.so.1", RTLD_NOW | RTLD_NODELETE);
   *device = nullptr;
   return STOKER_OK;
@@ -142,7 +147,8 @@ StokerStatus read_memory(StokerDevice* /*device*/, uint64_t address, void* to, u
   return STOKER_OK;
 }
 
-/// An entry of the form "*name" is a variable that holds the function's address.
+/// An entry of the form "*name" names a variable that holds the function's address. Kernels built
+/// from source use that form, since it works for static and mangled functions too.
 StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* source,
                          StokerKernel** kernel, StokerError* error) {
   auto module = std::make_unique<Module>();
@@ -152,7 +158,8 @@ StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* sou
   }
   module->binary = *std::move(binary);
   module->path = fmt::format("/proc/self/fd/{}", module->binary.get());
-  // Loading a library built with -ffast-math would flush this thread's later denormals to zero.
+  // A library built with -ffast-math turns on flush-to-zero when it is loaded. Restore the
+  // floating-point environment afterwards, so that other kernels' results do not change.
   std::fenv_t arithmetic{};
   std::fegetenv(&arithmetic);
   module->library = ::dlopen(module->path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -7,8 +7,8 @@
 
 namespace stoker::agent {
 
-/// Calls a C function that returns void, whose at most 32 parameters are known only at run time.
-/// `words` has one for each, as in `StokerLaunch::arguments`.
+/// Calls a C function that returns void and whose parameters, at most 32, are known only at run
+/// time. `words` holds one value for each parameter, encoded as in `StokerLaunch::arguments`.
 void call_native(void* function, std::span<const StokerParameter> parameters,
                  const uint64_t* words);
 

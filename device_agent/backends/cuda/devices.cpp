@@ -25,7 +25,8 @@ Status check_sharing(DeviceId device) {
   return {};
 }
 
-/// The driver answers most questions from memory, even about a GPU that has left the bus.
+/// Makes a small allocation to learn whether the GPU responds. A query would not do, since the
+/// driver answers most of them from its own records, even for a GPU that has fallen off the bus.
 Status check_answers(const AllocationProperties& properties, std::size_t granularity) {
   AllocationHandle allocation = 0;
   const Status created = driver().cuMemCreate(&allocation, granularity, &properties, 0);
@@ -42,7 +43,8 @@ Result<uint32_t> count_devices() {
   int count = 0;
   STOKER_TRY(driver().cuDeviceGetCount(&count));
   if (count > 0) {
-    // It is the driver that lacks this, for all its GPUs. They are then absent, and not broken.
+    // Sharing is a feature of the driver, so the first GPU speaks for all. Failing here reports the
+    // GPUs as absent, whereas failing in `describe_device` would report them as lost.
     STOKER_ASSIGN(const DeviceId first, device_at(0));
     STOKER_TRY(check_sharing(first));
   }

@@ -8,7 +8,7 @@
 namespace stoker::cuda {
 namespace {
 
-/// Up to here a float is finer than the GPU's timer.
+/// Up to this difference, a float's rounding error is smaller than a tick of the GPU's timer.
 constexpr float kPreciseMilliseconds = 1000;
 
 }  // namespace
@@ -16,7 +16,8 @@ constexpr float kPreciseMilliseconds = 1000;
 Result<int64_t> EventClock::read(EventHandle& event) {
   const std::scoped_lock lock(mutex_);
   if (origin_ == nullptr) {
-    // The host's time, so that events from before and after a new executor can be compared.
+    // Start from the host's clock, so that events can still be compared after the executor has been
+    // replaced.
     origin_nanoseconds_ = Duration(std::chrono::steady_clock::now().time_since_epoch()).count();
     std::swap(origin_, event);
     return origin_nanoseconds_;

@@ -7,12 +7,14 @@
 
 namespace stoker::cuda {
 
-/// Turns one context's timed events into nanoseconds. The driver gives only differences, as floats
-/// of milliseconds, so the clock keeps a recent event to measure from. Thread-safe.
+/// Converts one context's timed events to nanoseconds on a common clock. The driver gives only the
+/// difference between two events, as a float of milliseconds that loses precision as it grows, so
+/// the clock keeps a recent event to measure from. Thread-safe.
 class EventClock {
  public:
-  /// When the event, which must have completed, was reached. The clock may keep it, and then
-  /// leaves another in its place, or null.
+  /// Returns the time at which the GPU reached `event`, which must have completed. The clock may
+  /// take the event as its new origin. It then sets `event` to the previous origin, which the
+  /// caller may reuse, or to null.
   Result<int64_t> read(EventHandle& event);
 
  private:

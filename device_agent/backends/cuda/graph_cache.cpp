@@ -39,7 +39,7 @@ void GraphCache::forget(const Kernel& kernel) {
 }
 
 GraphCache::Instance::~Instance() {
-  // The driver lets a launch that is under way finish.
+  // This is safe while the graph is running, since the driver lets such a launch finish.
   if (executable != nullptr) {
     driver().cuGraphExecDestroy.unchecked(executable);
   }
@@ -81,7 +81,7 @@ Status GraphCache::Instance::update(const StokerGraph& wanted) {
     const KernelNode node = kernel->bind(*wanted.launches[i], pointers);
     if (!std::ranges::equal(given, arguments) || node.grid != shape.grid ||
         node.block != shape.block || node.shared_bytes != shape.shared_bytes) {
-      // Launches that are already queued keep what they had.
+      // The update affects only later launches. Those already queued keep their old arguments.
       STOKER_TRY(driver().cuGraphExecKernelNodeSetParams_v2(executable, handle, &node));
       std::ranges::copy(given, arguments.begin());
       shape = node;

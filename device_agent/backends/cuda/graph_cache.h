@@ -8,13 +8,14 @@
 
 namespace stoker::cuda {
 
-/// The most recently launched graphs of one context, instantiated. The context must be current
-/// for every call. Thread-safe.
+/// Keeps one context's most recently launched graphs instantiated, since instantiating costs far
+/// more than launching. The context must be current for every call. Thread-safe.
 class GraphCache {
  public:
-  /// Instantiates the graph if it is new, and otherwise updates the nodes that have changed.
+  /// Launches the graph on `stream`. A new graph is instantiated first, and a known one has only
+  /// its changed nodes updated.
   Status launch(const StokerGraph& graph, StreamHandle stream);
-  /// Must come before the kernel is unloaded.
+  /// Drops every graph that uses the kernel. Call it before unloading the kernel.
   void forget(const Kernel& kernel);
 
  private:
@@ -36,14 +37,15 @@ class GraphCache {
     Status update(const StokerGraph& wanted);
 
     const uint64_t key;
-    /// Kept, since its nodes name those of `executable`.
+    /// The graph is kept after it is instantiated, because the driver identifies the nodes of
+    /// `executable` by this graph's node handles.
     GraphHandle graph = nullptr;
     GraphExecHandle executable = nullptr;
     std::vector<Node> nodes;
   };
 
   std::mutex mutex_;
-  /// The latest first.
+  /// Ordered from the most recently launched to the least.
   std::list<Instance> instances_;
 };
 

@@ -13,7 +13,8 @@
 namespace stoker::cuda {
 namespace {
 
-/// The driver is not told an image's size, and would read past the end of one that was cut short.
+/// Refuses a truncated cubin. The driver is not told an image's size, so it would read past the
+/// end.
 Status check_whole(std::string_view image) {
   if (!image.starts_with(ELFMAG)) {
     return {};
@@ -33,7 +34,8 @@ Status check_whole(std::string_view image) {
   return {};
 }
 
-/// ", and the binary was built by CUDA 13.0", if it says so, and what to do if that is too new.
+/// Returns a clause for an error message that names the toolkit which built the binary, and says
+/// what to do if that is too new for the driver. It is empty if the binary does not name one.
 std::string origin_of(std::string_view image) {
   constexpr std::string_view kBanner = "Cuda compilation tools, release ";
   const std::size_t at = image.find(kBanner);
@@ -61,7 +63,7 @@ std::string origin_of(std::string_view image) {
 }  // namespace
 
 Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernelSource& source) {
-  // A string ends in the zero byte that PTX needs.
+  // PTX must end in a zero byte, which `std::string` provides.
   std::string image(source.binary_size, '\0');
   if (::pread(source.binary_fd, image.data(), image.size(), 0) != std::ssize(image)) {
     return fail_errno("cannot read the binary");
@@ -79,7 +81,8 @@ Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernel
                 printable(source.entry));
   }
   STOKER_TRY(check(found, driver().cuModuleGetFunction.name));
-  // Otherwise its first launch might have to wait for every other stream.
+  // Load the function now. The driver would otherwise do so at its first launch, which might then
+  // have to wait for every other stream.
   STOKER_TRY(driver().cuFuncLoad(kernel->function_));
   STOKER_TRY(kernel->check_parameters(source));
   STOKER_TRY(kernel->learn_limits(device));
@@ -157,7 +160,7 @@ Status Kernel::learn_limits(DeviceId device) {
   limits_ = {.struct_size = sizeof limits_,
              .max_block_threads = static_cast<uint32_t>(threads),
              .max_shared_bytes = static_cast<uint32_t>(all - fixed)};
-  // Without this a launch gets no more than 48 KiB.
+  // A launch gets no more than 48 KiB of dynamic shared memory unless the function opts in.
   return driver().cuFuncSetAttribute(function_, FunctionAttribute::kMaxDynamicSharedBytes,
                                      all - fixed);
 }

@@ -9,14 +9,16 @@
 
 namespace stoker::cuda {
 
-/// One function of a loaded module. Its context must be current for every call, destruction too.
-/// Thread-safe.
+/// One `__global__` function, together with the module that holds it. Its context must be current
+/// for every call, including the destructor. It does not change after loading, so streams may share
+/// it.
 class Kernel {
  public:
-  /// Where each of a launch's arguments is, as the driver wants them.
+  /// The address of each argument of a launch, which is the form that the driver takes them in.
   using Pointers = std::array<void*, agent::kMaxParameters>;
 
-  /// The binary is a cubin, a fatbin or PTX. The driver may first wait for every running kernel.
+  /// Loads a cubin, a fatbin or PTX. The driver may first wait for every running kernel.
+  /// `InvalidArgument` if the binary is unusable, or its parameters are not those of `source`.
   static Result<std::unique_ptr<Kernel>> load(DeviceId device, const StokerKernelSource& source);
 
   Kernel() = default;
@@ -25,9 +27,11 @@ class Kernel {
   ~Kernel();
 
   uint32_t parameter_count() const { return parameter_count_; }
-  /// Its registers, `__launch_bounds__` and static shared memory may lower the device's.
+  /// These may be lower than the device's limits, because of the kernel's registers,
+  /// `__launch_bounds__` or static shared memory.
   const StokerKernelLimits& limits() const { return limits_; }
-  /// The result points into `pointers`, and they into `launch`.
+  /// Describes a launch to the driver. The result points into `pointers`, which is filled with
+  /// addresses inside `launch`, so both must outlive it.
   KernelNode bind(const StokerLaunch& launch, Pointers& pointers) const;
 
  private:

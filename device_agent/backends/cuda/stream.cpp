@@ -22,7 +22,7 @@ Status Stream::launch(const StokerGraph& graph) {
 Status Stream::mark_time(int64_t* nanoseconds) { return add_milestone(1, nanoseconds); }
 
 Result<uint32_t> Stream::poll() {
-  // Events complete in order, so a few questions settle a long queue.
+  // Events complete in order, so a binary search finds the first pending one in a few queries.
   Outcome failure = Outcome::kSuccess;
   const auto pending = std::ranges::partition_point(ahead_, [&](const Milestone& milestone) {
     const Outcome outcome = driver().cuEventQuery.unchecked(milestone.event);
@@ -33,14 +33,16 @@ Result<uint32_t> Stream::poll() {
   });
   STOKER_TRY(check(failure, driver().cuEventQuery.name));
   if (!ahead_.empty() && pending == ahead_.end()) {
-    // It waits for nothing, but only this or a later launch puts out what the kernels printed.
+    // All the work is done, so this returns at once. It is called because the driver flushes the
+    // output of a kernel's printf only when it synchronizes, or at a later launch.
     STOKER_TRY(driver().cuStreamSynchronize(handle_));
   }
   for (auto passed = pending - ahead_.begin(); passed > 0; --passed, ahead_.pop_front()) {
     auto& [event, count, nanoseconds] = ahead_.front();
     if (nanoseconds != nullptr) {
       STOKER_ASSIGN(const int64_t time, clock_.read(event));
-      std::atomic_ref(*nanoseconds).store(time);  // Other streams record to the same place.
+      // The slot lies in the launch queue, where other threads read and reuse it.
+      std::atomic_ref(*nanoseconds).store(time);
     }
     if (event != nullptr) {
       spare_events(nanoseconds != nullptr).push_back(event);

@@ -8,8 +8,11 @@
 
 namespace stoker::cuda {
 
-/// A CUDA stream that knows how far it has got: an event follows each launch, so that a timeout is
-/// laid on the right kernel. For one thread, whose context is current. Never destroyed.
+/// A CUDA stream that can count its unfinished launches. It records an event after each launch, so
+/// that a timeout is blamed on the kernel that was really running.
+///
+/// One thread uses it, with the stream's context current. It lasts as long as the process, and so
+/// must the graph cache and the clock.
 class Stream {
  public:
   Stream(StreamHandle handle, GraphCache& graphs, EventClock& clock)
@@ -17,17 +20,19 @@ class Stream {
 
   Status launch(const Kernel& kernel, const StokerLaunch& launch);
   Status launch(const StokerGraph& graph);
-  /// `poll` stores the time at which the stream got here.
+  /// Queues a timestamp. The `poll` that finds it complete stores in `*nanoseconds` the time at
+  /// which the GPU reached it.
   Status mark_time(int64_t* nanoseconds);
-  /// The launches and marks that have not ended.
+  /// Returns how many launches and timestamps have not completed, without waiting.
   Result<uint32_t> poll();
 
  private:
+  /// An event that was recorded after a launch, a graph or a timestamp.
   struct Milestone {
     EventHandle event;
-    /// How many launches end here.
+    /// How many launches have completed once the event has: one, or the nodes of a graph.
     uint32_t count;
-    /// Null unless it is a mark, whose event is timed.
+    /// Where a timestamp's time goes. It is null after a launch, whose event is not timed.
     int64_t* nanoseconds;
   };
 
@@ -37,8 +42,10 @@ class Stream {
   StreamHandle handle_;
   GraphCache& graphs_;
   EventClock& clock_;
+  /// The markers that have not been seen to complete, oldest first.
   std::deque<Milestone> ahead_;
   uint32_t unfinished_ = 0;
+  /// Completed events of each kind, which are kept for reuse.
   std::vector<EventHandle> timed_;
   std::vector<EventHandle> untimed_;
 };

@@ -47,7 +47,8 @@ void AgentSession::close() {
 }
 
 void AgentSession::give_up() {
-  // An agent that was only stalled frees the session's memory when it comes back.
+  // The agent may only be stalled. Ask it to close the session, so that it frees the memory if it
+  // wakes.
   if (State open = State::kOpen;
       state_.compare_exchange_strong(open, State::kLost) && channel_.session() == session_) {
     rpc::Request<schema::AgentClose> request;

@@ -13,28 +13,35 @@
 
 namespace stoker::agent {
 
-/// One session with the agent. What the agent holds for it cannot be rebuilt, so it never
-/// reconnects: once a call gets no answer, every later one is `DeviceLost`. Thread-safe.
+/// A client's connection to the agent, for one opened device. The memory and kernels that the agent
+/// holds for a session cannot be rebuilt, so unlike Stoker's other clients it never reconnects:
+/// once a call gets no answer, every later one is `DeviceLost`. Thread-safe.
 class AgentSession {
  public:
-  /// `address` is KEY@HOST:PORT for an agent on another host.
+  /// Connects to this host's agent or, if `address` is given as KEY@HOST:PORT, to another host's.
   static Result<std::shared_ptr<AgentSession>> connect(
       const Stack& stack, std::optional<std::string_view> address = {});
   explicit AgentSession(rpc::ChannelOptions options);
 
-  /// Cheap enough for every launch.
+  /// Fails if the session is closed or lost, or if this is a forked child. It is cheap enough for
+  /// every launch.
   Status check() const;
-  /// False in a forked child, which must touch neither the session nor locks around it.
+  /// False in a forked child. The child must not use the session, nor take any lock near it, since
+  /// a thread that no longer exists may have held that lock at the fork.
   bool in_owning_process() const;
   bool remote() const { return channel_.remote(); }
+  /// Has the agent free everything. Later calls are `InvalidArgument`.
   void close();
 
-  /// Not interruptible, since an abandoned reply would leak what it names.
+  /// Makes a call and waits for its reply. `Timeout` or `Unavailable` is taken to mean that the
+  /// agent is gone. Ctrl-C does not interrupt the wait, since abandoning a reply would leak the
+  /// buffer or kernel that it names.
   template <class Method>
   Result<rpc::Reply<Method>> call(rpc::Request<Method>& request) {
     STOKER_TRY(check());
     auto answer = channel_.send<Method>(request, Deadline::never());
-    // The call passes through six threads, and waking an idle core costs each more than its work.
+    // Spin briefly before sleeping. A call passes through six threads, and waking an idle core
+    // costs each of them more than its work does.
     spin_until([&] { return answer.wait_for(0s) == std::future_status::ready; }, 300us);
     auto reply = answer.get();
     if (!reply &&
@@ -51,14 +58,16 @@ class AgentSession {
     return call<Method>(request);
   }
 
-  /// For calls whose `Timeout` or `Unavailable` is an answer, and those that may be interrupted.
+  /// Like `call`, but Ctrl-C can interrupt it, and it returns `Timeout` and `Unavailable` as they
+  /// are. Use it for methods that take long, or for which those codes are ordinary answers.
   template <class Method>
   Result<rpc::Reply<Method>> ask(rpc::Request<Method>& request) {
     STOKER_TRY(check());
     return channel_.call<Method>(request, Deadline::never());
   }
 
-  /// Does not wait. `done` gets the reply on the channel's thread; an error ends the session.
+  /// Makes a call without waiting. `done` gets the reply on the channel's thread. Any error ends
+  /// the session instead.
   template <class Method, class Done>
   void send(rpc::Request<Method>& request, const Done& done) {
     if (check()) {
@@ -69,7 +78,9 @@ class AgentSession {
     }
   }
 
-  /// The `count` descriptors that a reply carries. From another host they are all empty.
+  /// Takes the `count` descriptors that a reply carries. If any was dropped on the way, every
+  /// result is an error. Descriptors cannot come from another host, so there every result is an
+  /// empty `Fd`.
   template <class Reply>
   std::vector<Result<Fd>> take_descriptors(const Reply& reply, std::size_t count) const {
     std::vector<Fd> received = remote() ? std::vector<Fd>(count) : reply.take_descriptors();
@@ -92,12 +103,13 @@ class AgentSession {
 
  private:
   enum class State : uint8_t { kOpen, kClosed, kLost };
+  /// Marks the session as lost.
   void give_up();
 
   const pid_t owner_;
   uint64_t session_ = 0;
   std::atomic<State> state_ = State::kOpen;
-  /// Last, since its callbacks use the rest.
+  /// It is declared last so that it is destroyed first, since its callbacks use the other members.
   rpc::Channel channel_;
 };
 

@@ -88,7 +88,8 @@ Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& param
                         tensor.layout.bytes, tensor.buffer->handle};
 }
 
-/// For a tensor that the device binds as a range of a buffer, and does not reach by its address.
+/// Checks a tensor that the device binds as a range of a buffer, as Vulkan does, instead of
+/// reaching it by address. Such a range has limits on its size and alignment.
 Status check_bound(const KernelLimits& limits, const QueuedArgument& tensor) {
   if (tensor.extent > limits.bound_bytes) {
     return refuse(

@@ -7,7 +7,7 @@
 namespace stoker::agent {
 namespace {
 
-/// Every NVRTC since 11.8 knows it.
+/// The target to fall back to. Every NVRTC since 11.8 supports it.
 constexpr int kFallbackCapability = 90;
 
 bool is_bundle(std::string_view binary) { return binary.starts_with("stoker bundle "); }

@@ -6,14 +6,18 @@
 #include "stoker/compiler.h"
 #include "stoker/device.h"
 
-/// Which binary a GPU gets. A binary that is not a bundle is passed through.
+/// Chooses the binary that a GPU is given. A CUDA build yields either one cubin, or a bundle of
+/// cubins and PTX for several GPUs. These functions return any binary that is not a bundle
+/// unchanged.
 namespace stoker::agent {
 
-/// A cubin for the request's target or, for a GPU that is newer than NVRTC, a bundle with PTX.
+/// Builds the request. If its target is a GPU too new for the installed NVRTC, it builds a bundle
+/// with PTX instead, which the driver can compile for that GPU.
 Result<Artifact> build_or_fall_back(const Compiler& compiler, BuildRequest request);
-/// From what that returned, an ELF file with the kernel's signature.
+/// Returns the ELF file from which to read the signature, out of a binary that `build_or_fall_back`
+/// built.
 Result<std::string> described_image(std::string_view binary);
-/// A bundle's best cubin for the device, or else its PTX.
+/// Returns the bundle's best cubin for the device or, if none suits it, its PTX.
 Result<std::string> image_for(const DeviceInfo& device, std::string_view binary);
 
 }  // namespace stoker::agent

@@ -1,3 +1,5 @@
+// `Device` of stoker/device.h: opening and listing devices, and their memory and streams. Its
+// methods for kernels, graphs and models are in kernel.cpp, graph.cpp and model/load.cpp.
 #include <fmt/format.h>
 
 #include "common/text.h"
@@ -117,7 +119,7 @@ Result<Device> Device::open(std::string_view name, const DeviceOptions& options)
   queue.close_descriptor();
   device->submitter = std::make_unique<Submitter>(device->session, std::move(queue));
 
-  // The device works only if its executor does.
+  // Run one command before returning, so that an executor which cannot start fails the open.
   Device opened(std::move(device));
   STOKER_ASSIGN(const Event running, opened.default_stream().record());
   STOKER_TRY(running.synchronize());

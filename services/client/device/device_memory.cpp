@@ -29,7 +29,7 @@ Result<std::vector<Attached>> DeviceMemory::attach(std::span<const std::string> 
                   batch.size());
     }
     const auto segments = session_->take_descriptors(reply, batch.size());
-    // Every one is adopted, so that after a failure every one is freed.
+    // Adopt every buffer even after a failure, since only an adopted buffer is freed.
     Status outcome;
     for (unsigned i = 0; i < batch.size(); ++i) {
       const Result<Layout> layout = read_layout(tensors[i].getLayout());
@@ -91,7 +91,7 @@ void DeviceMemory::unmap_cached() {
 Result<std::shared_ptr<const Buffer>> DeviceMemory::adopt(schema::AgentBuffer::Reader placed,
                                                           const Result<Fd>& segment, uint64_t bytes,
                                                           bool read_only) {
-  // Made first, so that a failure below frees the handle.
+  // Take ownership before mapping, so that the buffer is freed if the mapping fails.
   std::shared_ptr<Buffer> buffer(
       new Buffer{placed.getHandle(), placed.getSegment(), placed.getOffset(), bytes, read_only, {}},
       [self = shared_from_this()](const Buffer* dying) {

@@ -32,7 +32,7 @@ std::string_view contents(std::string_view file, const std::optional<Elf64_Shdr>
              : "";
 }
 
-/// Empty unless it is a 64-bit ELF file.
+/// Returns the table of section headers, which is empty unless `file` is a 64-bit ELF file.
 std::string_view section_headers(std::string_view file) {
   const auto header = entry_at<Elf64_Ehdr>(file, 0);
   if (!header || !file.starts_with(ELFMAG) || header->e_ident[EI_CLASS] != ELFCLASS64) {

@@ -6,13 +6,14 @@
 
 namespace stoker::agent {
 
-/// The initial contents of a variable in a 64-bit ELF file, such as a shared object or a cubin,
-/// without loading it. Empty if the file is damaged or has no such variable.
+/// Returns the initial contents of a variable in a 64-bit ELF file, such as a shared object or a
+/// cubin, without loading the file. The result points into `file`. Returns nothing if the file is
+/// damaged or has no such variable.
 std::optional<std::string_view> read_elf_symbol(std::string_view file, std::string_view name);
 
-/// Makes a shared object's GNU-unique symbols weak. g++ gives that binding to the statics of inline
-/// functions and templates, and the loader would hand every kernel those of the first one loaded.
-/// Any other file is returned as it is.
+/// Makes a shared object's GNU-unique symbols weak, and returns any other file unchanged. g++ gives
+/// that binding to the static variables of inline functions and templates. The loader keeps one
+/// copy of such a symbol in a process, so every kernel would share those of the first one loaded.
 std::string without_unique_symbols(std::string file);
 
 }  // namespace stoker::agent

@@ -15,7 +15,8 @@ struct Graph::Impl {
   };
 
   struct Scratch {
-    /// Has no memory until the graph is instantiated, but can be checked like any tensor.
+    /// Until the graph is instantiated this has no memory, but launches can be checked against its
+    /// type and shape.
     Tensor tensor;
     std::optional<agent::Lifetime> lifetime;
   };
@@ -127,7 +128,8 @@ Status Graph::launch(const std::optional<Stream>& stream) {
     STOKER_TRY(submitter.order_after(index, *last));
   }
   STOKER_TRY(impl_->device->memory->port().wait_for_borrowers());
-  // A GPU takes many nodes as one launch, in which none could have a timeout of its own.
+  // On a GPU, many nodes go to the driver as one launch. They then share one timeout, so that is
+  // done only if no node has its own.
   const bool together = impl_->device->info.max_block_threads != 0 &&
                         std::ranges::none_of(impl_->nodes, [](auto& node) {
                           return node.options.timeout.has_value();

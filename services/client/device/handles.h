@@ -6,12 +6,14 @@
 #include "services/client/device/submitter.h"
 #include "stoker/device.h"
 
-// What the handles of stoker/device.h point to. A queued command holds buffers, kernel handles and
-// event slots, and none of those holds the device, so that there is no cycle.
+// The objects behind the public handles of stoker/device.h. Each of them keeps its device alive. A
+// queued command, which the device owns, keeps alive only buffers, kernel handles and event slots.
+// None of those points back to the device, so there is no cycle of ownership.
 namespace stoker {
 
 struct Device::Impl {
-  /// Indices into `LaunchQueue::event_nanoseconds` that no event or queued command has.
+  /// Hands out indices into `LaunchQueue::event_nanoseconds`. Those in `free`, and all from `used`
+  /// upwards, belong to no event or queued command.
   struct EventSlots {
     std::mutex mutex;
     std::vector<uint32_t> free;
@@ -20,17 +22,22 @@ struct Device::Impl {
 
   DeviceInfo info;
   std::map<std::string, std::string> passed_over;
+  /// The agent's `launch_timeout`, or 0 for no limit.
   uint32_t launch_timeout_ms = 0;
+  /// The -march value for the agent's processor, for building CPU kernels from another host.
   std::string instruction_set;
+  /// Whether the device is a driver's imitation of a GPU, such as lavapipe.
   bool emulated = false;
   Stack stack;
   std::shared_ptr<agent::AgentSession> session;
   std::shared_ptr<agent::DeviceMemory> memory;
   std::unique_ptr<agent::Submitter> submitter;
   std::shared_ptr<EventSlots> event_slots = std::make_shared<EventSlots>();
-  /// The queue has one place for a load's outcome.
+  /// It is held while a kernel loads, since the queue has room for the result of only one load.
   std::mutex loading;
 
+  /// Waits for the work of all the user's streams, or with `Wait::kNo` returns whether it has
+  /// ended.
   Result<bool> drain(agent::Submitter::Wait wait) const {
     return submitter->drain(agent::kDefaultStream, agent::kMaxStreams, wait);
   }
@@ -39,6 +46,7 @@ struct Device::Impl {
 struct Tensor::Impl {
   std::shared_ptr<Device::Impl> device;
   std::shared_ptr<const agent::Buffer> buffer;
+  /// Bytes from the start of the buffer. It is not 0 only for a view.
   uint64_t offset = 0;
   agent::Layout layout;
 
@@ -47,12 +55,14 @@ struct Tensor::Impl {
 
 struct Kernel::Impl {
   std::shared_ptr<Device::Impl> device;
+  /// The agent's handle, from `own_kernel`.
   std::shared_ptr<const uint64_t> handle;
   std::string name;
   std::vector<Parameter> parameters;
   agent::KernelLimits limits{};
 };
 
+/// Owns one of the launch queue's rings, and gives it back on destruction.
 struct Stream::Impl {
   Impl(std::shared_ptr<Device::Impl> owner, uint32_t stream)
       : device(std::move(owner)), index(stream) {}
@@ -72,13 +82,17 @@ struct Event::Impl {
 
 namespace agent {
 
+/// Allocates a tensor with undefined contents. If memory is short, it waits for queued launches to
+/// give up their buffers, and tries again.
 Result<Tensor> allocate_tensor(const std::shared_ptr<Device::Impl>& device, Layout layout,
                                std::string_view label);
 
-/// The index of the stream, or of the default one. `InvalidArgument` if it is another device's.
+/// Returns the ring of `stream`, or of the default stream if that is absent. `InvalidArgument` if
+/// the stream is another device's.
 Result<uint32_t> stream_index(const Device::Impl& device, const std::optional<Stream>& stream);
 
-/// `InvalidArgument` saying that `what` came from another `Device::open`.
+/// Makes the `InvalidArgument` error for a handle that came from another `Device::open`. `what`
+/// begins the message, as in "the tensor".
 Error foreign(std::string_view what);
 
 }  // namespace agent

@@ -1,3 +1,5 @@
+// Building, loading and launching kernels. `Kernel::launch`, at the end, is where a launch begins.
+// launch_queue.h follows it from there.
 #include <algorithm>
 #include <cstring>
 
@@ -23,6 +25,7 @@ Wire::Kind wire_kind(const Parameter& parameter) {
   return parameter.dtype.code == dlpack::TypeCode::kFloat ? Wire::Kind::FLOAT : Wire::Kind::INTEGER;
 }
 
+/// Uploads the binary to the agent, and returns the handle that owns it.
 Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
                                                   std::string_view binary,
                                                   const std::string& entry) {
@@ -40,7 +43,8 @@ Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
   return agent::own_kernel(kernel.device->session, reply->getHandle());
 }
 
-/// If the back end read the parameters from the binary, any that the user gave must be those.
+/// Some back ends read the parameters from the binary. If this one did, the kernel takes those, and
+/// any signature that the user gave must match them.
 Status adopt_signature(Kernel::Impl& kernel) {
   const auto& text = kernel.limits.signature;
   if (text[0] == '\0') {
@@ -58,7 +62,8 @@ Status adopt_signature(Kernel::Impl& kernel) {
   return {};
 }
 
-/// Loads now, so that a binary which cannot be loaded is refused here and not at its first launch.
+/// Uploads the binary and has the executor load it at once, so that a bad binary is refused here
+/// and not at its first launch.
 Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::string& entry) {
   Device::Impl& device = *kernel.device;
   STOKER_ASSIGN(std::string image, agent::image_for(device.info, binary));
@@ -75,7 +80,8 @@ Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::
     STOKER_TRY(device.submitter->reach(loaded, Submitter::Wait::kYes));
     return {};
   };
-  // The first try may be discarded by the fault of a launch, which its own stream will report.
+  // A fault in an earlier launch discards this load along with the rest of the queue, so try twice.
+  // That launch's own stream reports the fault.
   if (const Status first = load(); !first) {
     STOKER_TRY(first.error().code == Code::kCancelled ? first : load());
   }
@@ -97,10 +103,11 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
       .source = source.text, .target = device.info.target, .headers = source.headers};
   const bool on_cpu = request.target == "cpu";
   if (on_cpu) {
-    // Without -Bsymbolic, a kernel named like a function of the C library would call that one.
+    // Without -Bsymbolic, a kernel with the name of a C library function would resolve to that
+    // function.
     request.options = {"-fopenmp", "-Wl,-Bsymbolic", "-Drestrict=__restrict__"};
     if (source.path.ends_with(".c")) {
-      // As C++, which the probe of its signature needs.
+      // A C file is compiled as C++, because the signature probe uses templates.
       request.options.insert(request.options.end(), {"-std=c++20", "-fpermissive"});
     }
     if (device.info.remote) {
@@ -113,7 +120,8 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
     request.name_expressions = {source.name};
   }
   if (const Path file = source.path; file.has_filename()) {
-    // The text is built in a folder of its own, and must still find the headers beside its file.
+    // The source is compiled in a folder of its own, but must still find the headers beside the
+    // file that it came from.
     request.path = Path(".") / file.filename();
     request.options.push_back((on_cpu ? "-iquote" : "-I") +
                               (Path(".") / file.parent_path()).native());
@@ -122,7 +130,7 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
   return request;
 }
 
-/// Adds what the compiler cannot know: that the source was meant for another kind of device.
+/// If the source is in the language of another kind of device, adds that to the compiler's error.
 Error with_language_hint(Error error, std::string_view text, const DeviceInfo& device) {
   const bool is_cuda = text.find("__global__") != std::string_view::npos && device.target == "cpu";
   const bool is_glsl = trim(text).starts_with("#version");

@@ -94,7 +94,7 @@ void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply
     }
     ring.completed = completed[stream];
   }
-  // Last, since whoever sees it takes the counts as final.
+  // Set the flag last, since a thread that sees it takes the counts as final.
   queue().faulted = reply.getFaulted() ? 1 : 0;
   for (Ring& ring : queue().rings) {
     ring.progress.ring();

@@ -10,20 +10,23 @@
 
 namespace stoker::agent {
 
-/// Plays the executor of a launch queue that is private to this process, for an agent on another
-/// host: it sends the commands there, and writes back how far they have got. Commands that are
-/// appended while a batch travels go together in the next. Thread-safe.
+/// Connects a launch queue to an agent on another host. The client then writes to a private queue,
+/// and the relay takes the executor's place in it: it sends the commands to the agent's
+/// `QueueProxy`, and writes the progress that comes back into the queue. Commands that are appended
+/// while one batch is in flight go together in the next. It must be owned by a `shared_ptr`.
+/// Thread-safe.
 class QueueRelay : public std::enable_shared_from_this<QueueRelay> {
  public:
-  /// The session must outlive every call made here.
+  /// The session must outlive every call of the relay's methods.
   QueueRelay(AgentSession& session, std::shared_ptr<const SharedMemory> queue)
       : session_(session), memory_(std::move(queue)) {}
 
-  /// Call after appending. Never waits.
+  /// Sends newly appended commands, now or with the next batch. It never blocks.
   void forward();
-  /// Call before `AgentRecover`, so that both sides count the same commands as discarded.
+  /// Sends every unsent command now. Call it before `AgentRecover`, so that both sides count the
+  /// same commands as discarded.
   void flush();
-  /// Call after it.
+  /// Clears the fault and ignores the replies still due. Call it after `AgentRecover`.
   void restart();
 
  private:
@@ -35,9 +38,12 @@ class QueueRelay : public std::enable_shared_from_this<QueueRelay> {
   AgentSession& session_;
   const std::shared_ptr<const SharedMemory> memory_;
   std::mutex mutex_;
+  /// How many of each stream's commands have been sent.
   std::array<uint64_t, kMaxStreams> sent_{};
-  /// At most one that the agent keeps until there is progress, and one on its way to replace that.
+  /// The requests in flight. There are at most two: one that the agent keeps until there is
+  /// progress, and one with new commands, which makes it answer the first.
   int unanswered_ = 0;
+  /// It counts the restarts, so that a reply from before one is recognised.
   uint64_t epoch_ = 0;
 };
 

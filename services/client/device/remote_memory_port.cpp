@@ -80,7 +80,7 @@ class RemoteMemoryPort final : public MemoryPort {
     std::weak_ptr<std::byte> mapping;
   };
 
-  /// The segment that the range stands for, and its offset there.
+  /// Returns the id of the segment that a range of addresses stands for, and the offset within it.
   Result<std::pair<uint64_t, uint64_t>> locate(ByteView range) {
     const auto address = reinterpret_cast<uintptr_t>(range.data());
     const std::scoped_lock lock(mutex_);
@@ -94,6 +94,8 @@ class RemoteMemoryPort final : public MemoryPort {
                 "the view is in the memory of another device; copy it to the host first");
   }
 
+  // Splits the range into requests of at most `kMaxCopyBytes`, and calls `exchange(request, bytes
+  // done, bytes in this one)` to send each.
   template <class Method, class Exchange>
   Status in_pieces(ByteView range, const Exchange& exchange) {
     STOKER_TRY(session_->check());

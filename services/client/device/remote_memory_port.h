@@ -7,8 +7,8 @@
 
 namespace stoker::agent {
 
-/// The memory of an agent on another host, which is copied in messages. Its mappings only stand
-/// for segments, and cannot be read or written.
+/// Returns the port for an agent on another host, which copies through `AgentRead` and `AgentWrite`
+/// requests. Its mappings are inaccessible address ranges that only identify a place in a segment.
 std::unique_ptr<MemoryPort> remote_memory_port(std::shared_ptr<AgentSession> session);
 
 }  // namespace stoker::agent

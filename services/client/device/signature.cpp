@@ -17,10 +17,11 @@ using dlpack::TypeCode;
 
 constexpr dlpack::DataType kAnything{TypeCode::kOpaqueHandle, 0, 1};
 
-// The probe's constant is a word that is 1 if the function returns void and else 2 (a constant of
-// zeros would not be stored), then one for each parameter: its `Parameter::Kind`, DLPack type code
-// and bits, a byte each. Every name is prefixed, because the user's macros are in force, and no
-// header is needed.
+// The probe defines `stoker_signature`, an array of 32-bit words. The first is 1 if the function
+// returns void and 2 if not. It is never 0, since an array of zeros would not be stored in the
+// file. Each later word describes a parameter, with a byte each for its `Parameter::Kind`, its
+// DLPack type code and its bits. The probe follows the user's source, so it includes no header, and
+// prefixes every name to avoid the user's macros.
 constexpr std::string_view kProbe = R"(
 template <class> struct stoker_Type { enum : unsigned { stoker_word = 3 << 8, stoker_void = 0 }; };
 template <> struct stoker_Type<void> { enum : unsigned { stoker_word = 3 << 8, stoker_void = 1 }; };
@@ -115,7 +116,8 @@ Result<Parameter> parse_parameter(const std::string& text) {
   }
   auto dtype = find_type(name);
   if (!dtype && !pointer) {
-    // The last word may be the parameter's name, unless it is the end of a type that C has.
+    // The last word may be the parameter's name. If it is a type, as in "long double", dropping it
+    // would change the meaning.
     const std::size_t space = name.rfind(' ');
     if (space != std::string::npos && !find_type(name.substr(space + 1))) {
       dtype = find_type(name.substr(0, space));
@@ -132,7 +134,7 @@ Result<Parameter> parse_parameter(const std::string& text) {
                    name == "char" ? kAnything : *dtype};
 }
 
-/// Whether C has a type for it that every compiler knows.
+/// Whether every C compiler has this type, so that it can be passed by value.
 bool is_native(dlpack::DataType dtype) {
   const bool whole = dtype.lanes == 1 && dtype.bits >= 8 && dtype.bits <= 64;
   return whole &&
@@ -250,7 +252,8 @@ bool accepts(const Parameter& pointer, dlpack::DataType dtype) {
   if (pointer.dtype.code == TypeCode::kOpaqueHandle || pointer.dtype == dtype) {
     return true;
   }
-  // A type that C lacks is handled as unsigned integers of its width, or as bytes if it is packed.
+  // A kernel may take a type that C lacks as unsigned integers of the same width, or as bytes if
+  // the elements are packed.
   return pointer.dtype.code == TypeCode::kUInt && !is_native(dtype) &&
          pointer.dtype.bits == std::max<std::size_t>(dtype.element_bits(), 8);
 }

@@ -48,7 +48,7 @@ Result<uint32_t> agent::stream_index(const Device::Impl& device,
 }
 
 Result<Event> Stream::record() const {
-  // Completed commands keep their slots until they are retired.
+  // A completed command keeps its event slot until it is retired, so free those slots first.
   impl_->device->submitter->retire();
   STOKER_ASSIGN(auto slot, take_event_slot(*impl_->device));
   agent::QueuedCommand command{.operation = agent::Operation::kRecord};

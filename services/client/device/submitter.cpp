@@ -8,11 +8,12 @@
 namespace stoker::agent {
 namespace {
 
-/// Waking from a futex costs tens of microseconds, which only a longer kernel can hide.
+/// How long a wait spins before it sleeps. Waking from a futex costs tens of microseconds, which
+/// would be much of the time of a short kernel.
 constexpr Duration kSpin = 2ms;
 constexpr Duration kPingPeriod = 5s;
 
-/// Unlike a thread's id, never reused.
+/// Returns a number for the calling thread. Unlike a thread id, it is never reused.
 uint64_t this_thread() {
   static std::atomic<uint64_t> next;
   thread_local const uint64_t mine = next++;
@@ -69,7 +70,7 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
         return false;
       }
       if (!first) {
-        // A stray write to the count must not leave the executor asleep for ever.
+        // Publish the count again. If a kernel overwrote it, the executor could sleep for ever.
         queue().rings[position.stream].submitted = lane.submitted;
         queue().rings[position.stream].work.wake();
       }
@@ -78,7 +79,8 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
       STOKER_TRY(rpc::check_interrupt());
     }
     if (ping.expired()) {
-      // A stalled agent enforces no timeout and reports no fault.
+      // Check that the agent still answers. A stalled one would neither enforce the timeout nor
+      // report a fault, so this wait might never end.
       STOKER_TRY(session_->call<schema::Ping>());
       ping = Deadline::after(kPingPeriod);
     }
@@ -132,7 +134,8 @@ Result<uint32_t> Submitter::borrow_stream(uint32_t most) {
 }
 
 Result<uint32_t> Submitter::take_lane() {
-  // One that was dropped with work or a fault still in it comes last.
+  // Prefer a clean stream. One that was released with work or an unreported fault would pass those
+  // on to its next user.
   const auto cost = [](const Lane& lane) {
     return std::tuple(lane.taken, lane.unreported != nullptr, lane.in_flight.size());
   };
@@ -171,7 +174,7 @@ bool Submitter::retire() {
 
 void Submitter::abandon() {
   const std::scoped_lock lock(mutex_);
-  // The commands stay counted, so that no waiting thread takes them for completed.
+  // Keep the commands themselves, or a waiting thread would take them for completed.
   for (Lane& lane : lanes_) {
     for (InFlight& command : lane.in_flight) {
       command.holds.clear();
@@ -253,7 +256,8 @@ Status Submitter::take_fault(uint32_t first, uint32_t last) {
     const Lane& lane = lanes_[stream];
     const auto owed = lane.owed.find(this_thread());
     const auto epoch = owed != lane.owed.end() ? owed->second : lane.unreported;
-    // A borrowed stream's fault is for its own call to report.
+    // A borrowed stream's fault is reported only to the call that borrowed it, which asks about
+    // that stream alone.
     if (epoch && epoch->fault && (!lane.borrowed || last == first + 1)) {
       for (uint32_t other = first; other < last; ++other) {
         mark_reported(other, epoch.get());

@@ -10,12 +10,14 @@ namespace {
 using agent::Layout;
 using agent::Submitter;
 
+/// A tensor lent through DLPack, with everything that its description points to.
 struct Loan {
   dlpack::ManagedTensorVersioned managed;
   std::shared_ptr<const void> memory;
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;
-  /// Last, so that the borrower's work has ended before the memory goes.
+  /// It is declared last so that it is destroyed first: that waits for the borrower's work before
+  /// the memory is freed.
   std::shared_ptr<const void> borrower{};
 };
 
@@ -34,15 +36,17 @@ Result<Tensor> agent::allocate_tensor(const std::shared_ptr<Device::Impl>& devic
   const bool busy = device->submitter->retire();
   auto buffer = device->memory->allocate(layout.bytes, label);
   if (!buffer && buffer.error().code == Code::kOutOfMemory) {
-    // The agent has emptied its cache, and that memory is still mapped here.
+    // The agent has released its cached segments, but their memory is not free until this process
+    // unmaps them too, which this call does.
     STOKER_TRY(device->memory->empty_cache());
     if (busy) {
-      // Queued launches may hold the last references to buffers.
+      // Queued launches may hold the last references to buffers, so let them finish.
       STOKER_TRY(device->drain(Submitter::Wait::kYes));
       buffer = device->memory->allocate(layout.bytes, label);
     }
   }
-  // A GPU's memory comes back only once every process has unmapped it, which executors do late.
+  // A GPU's memory is free only once every process has unmapped it. The executor does that
+  // asynchronously, so give it a few chances.
   for (auto pause = 10ms; device->info.target != "cpu" && pause < 1s && !buffer &&
                           buffer.error().code == Code::kOutOfMemory;
        pause *= 4) {

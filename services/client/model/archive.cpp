@@ -16,7 +16,7 @@ namespace stoker::model {
 namespace {
 
 constexpr std::string_view kPackages = "data/aotinductor/";
-/// What `stoker model build` adds to a package.
+/// The member in which `stoker model build` records what AOTInductor does not.
 constexpr const char* kNotes = "extra/stoker.json";
 constexpr int kNotesVersion = 1;
 
@@ -44,7 +44,8 @@ Status check_format(const ZipArchive& zip) {
   return {};
 }
 
-/// The folder of the one compiled model, or of the one named "model". Empty if there is none.
+/// Returns the folder of the archive's only compiled model or, if it has several, of the one named
+/// "model". The result is empty if the archive is not a package.
 Result<std::string> package_folder(const ZipArchive& zip) {
   std::set<std::string> folders;
   for (const auto& [name, member] : zip.members()) {
@@ -78,7 +79,8 @@ Status read_notes(const ZipArchive& zip, Description& package) {
       if (argument.contains("written")) {
         input.is_written = argument.at("written").get<bool>();
       }
-      // The generated code relates an input's sizes to the others' only if a kernel reads it.
+      // The generated code ties an input's sizes to the other inputs' only if a kernel reads that
+      // input. Take the missing sizes from the notes.
       const auto sizes = argument.value("sizes", std::vector<std::string>());
       for (std::size_t axis = 0; axis < std::min(sizes.size(), input.dimensions.size()); ++axis) {
         if (auto& size = input.dimensions[axis].size; !size) {
@@ -122,7 +124,8 @@ Status check_constant(const Constant& constant) {
 Status check_weights(const ZipArchive& zip, Description& package) {
   for (Constant& constant : package.constants) {
     if (std::ranges::count(constant.shape, 0) != 0) {
-      constant.size = {};  // Whatever storage it views is left out.
+      // An empty tensor takes no room in the blob, even if it views a larger storage.
+      constant.size = {};
     }
     package.weights += constant.size;
     STOKER_TRY(package.embeds_weights ? Status() : check_constant(constant));

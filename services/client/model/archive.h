@@ -5,21 +5,24 @@
 
 namespace stoker::model {
 
-/// An open .pt2 file.
+/// An open .pt2 file. It is either an *exported program*, which `torch.export.save` wrote and which
+/// must still be compiled, or a *package*, which AOTInductor compiled and which can run.
 struct Archive {
   ZipArchive zip;
   Description description;
 };
 
-/// Reads a package or an exported program. Nothing in it is run, unpickled or extracted, and one
-/// that would need unpickling is `Unsupported`. Errors speak of the archive as "it".
+/// Opens and describes an archive, without running, unpickling or extracting anything in it. One
+/// that would need unpickling is `Unsupported`, and a damaged one is `Corrupt`. Errors call the
+/// archive "it", so the caller should prefix them with its name.
 Result<Archive> open_archive(const Path& path);
 
-/// `Unsupported` unless AOTInductor compiles for a device of that `DeviceInfo::target`.
+/// `Unsupported` unless models can run on a device with that `DeviceInfo::target`.
 Status check_runs_models(std::string_view target);
-/// `Unsupported`, naming both, unless a package can run on such a device.
+/// `Unsupported` unless the package was built for `target`. The error names both.
 Status check_device(const Description& package, std::string_view target);
-/// The same for the host's `processor`, which is written as `Description`'s.
+/// `Unsupported` unless `processor` has every extension that the package needs. It has the form of
+/// `Description::processor`.
 Status check_processor(const Description& package, std::string_view processor);
 
 /// Refuses a package with dynamic sizes that does not say what its code assumes of them. Such code

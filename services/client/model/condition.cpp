@@ -16,7 +16,8 @@ double apply(double left, double right) {
   return static_cast<double>(Function()(left, right));
 }
 
-/// With Python's meanings. A double holds any size, and any product of sizes, that fits in memory.
+/// The operators, with the meanings that they have in Python. They work on doubles, which represent
+/// exactly any size, or product of sizes, that could fit in memory.
 const auto& operators() {
   static const std::map<std::string, double (*)(double, double)> kOperators{
       {"+", apply<std::plus<>>},

@@ -10,12 +10,14 @@
 
 namespace stoker::model {
 
-/// Something that export assumed of the inputs' sizes, such as that one is larger than another. A
-/// package's code relies on it, and does not check it.
+/// Something that `torch.export` assumed about the inputs' sizes, such as that one is larger than
+/// another. The package's code relies on it without checking it, so the client checks it before
+/// each call.
 class Condition {
  public:
-  /// Reads one as `stoker model build` writes it. `Corrupt` unless it is well formed and names only
-  /// axes that these inputs have. Throws `nlohmann::json::exception` for JSON of another shape.
+  /// Parses a condition in the form that _model/conditions.py writes. `Corrupt` unless it is well
+  /// formed and names only axes that these inputs have. Throws `nlohmann::json::exception` if the
+  /// JSON has another structure.
   static Result<Condition> parse(const nlohmann::json& note, std::span<const Input> inputs);
 
   /// `InvalidArgument` if it does not hold. `given` must have passed `check_inputs`.
@@ -28,8 +30,9 @@ class Condition {
   };
   using Operator = double (*)(double, double);
 
+  /// The condition as Python, for error messages.
   std::string text_;
-  /// In postfix order.
+  /// The expression in postfix order. The condition holds if its value is not zero.
   std::vector<std::variant<double, Size, Operator>> steps_;
 };
 

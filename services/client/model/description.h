@@ -9,28 +9,29 @@
 
 namespace stoker::model {
 
-/// One tensor of a package's weights.
+/// One tensor of a package's weights. AOTInductor calls parameters and buffers alike constants.
 struct Constant {
   std::string name;
   dlpack::DataType dtype{};
   std::vector<int64_t> shape;
   Strides strides;
-  /// In elements, from the start of its bytes.
+  /// The first element's offset from the start of the constant's bytes, in elements.
   int64_t offset = 0;
-  /// What it takes of the package's blob, in which the constants follow one another.
+  /// The bytes that it takes in the package's blob, where the constants lie one after another.
   Bytes size;
+  /// Whether the model wants it in host memory, whatever the device.
   bool on_host = false;
-  /// A module's buffer, which the model may write to.
+  /// Whether the model may write to it, as it may to anything but a parameter.
   bool is_state = false;
 };
 
 /// What a .pt2 archive holds, as far as can be told without running any of it.
 struct Description {
-  /// Otherwise it is an exported program, which has yet to be compiled.
+  /// True for a compiled package, and false for an exported program.
   bool is_package = false;
-  /// "cpu" or "cuda".
+  /// The kind of device that it was exported or built for: "cpu" or "cuda".
   std::string device;
-  /// Empty if the archive does not say.
+  /// The version of PyTorch that made it. It is empty if the archive does not say.
   std::string torch_version;
   std::vector<Input> inputs;
   uint32_t outputs = 0;
@@ -38,24 +39,27 @@ struct Description {
 
   // The rest is only for a package.
 
-  /// The machine and vector extensions that its code needs: "x86_64 AVX2".
+  /// The architecture and vector extensions that its code needs, such as "x86_64 AVX2".
   std::string processor;
-  /// "sm_90". Empty for a CPU.
+  /// The GPU that it was built for, such as "sm_90". It is empty for a CPU.
   std::string gpu;
-  /// How inputs and outputs nest, as PyTorch's JSON.
+  /// How the inputs and the outputs nest in tuples and dicts, each as a `TreeSpec` in PyTorch's
+  /// JSON.
   std::string input_tree;
   std::string output_tree;
-  /// A JSON list of the leaves of `input_tree`, with the value of each that is not a tensor. Empty
-  /// unless `stoker model build` made the package.
+  /// A JSON list of the leaves of `input_tree`, with the value that export fixed for each that is
+  /// not a tensor. It is empty unless `stoker model build` made the package.
   std::string arguments;
   /// What the code assumes of the inputs' sizes besides their ranges.
   std::vector<Condition> conditions;
   /// False for a package of AOTInductor's own or of Stoker 0.1, whose conditions are unknown.
   bool records_conditions = false;
-  /// Whether the library holds the weights itself. If not, `constants` and `blob` do.
+  /// Whether the weights are compiled into the library, so that clients cannot share them. If not,
+  /// `constants` describes them and `blob` holds them.
   bool embeds_weights = false;
   std::vector<Constant> constants;
-  /// Members of the archive. All but the library may be empty.
+  /// The names of the archive's members: the compiled library, the list of operators that fall back
+  /// to ATen, the weights, and the GPU's kernels. Only the library is always present.
   std::string library;
   std::string operators;
   std::string blob;

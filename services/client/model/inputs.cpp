@@ -36,7 +36,8 @@ Status check_sizes(const Input& input, const dlpack::Tensor& given, const Bindin
   return {};
 }
 
-/// A stride that the archive does not give is taken to step over all the dimensions known so far.
+/// Evaluates the strides that the archive gives. Each of the others, from the last axis to the
+/// first, is taken to be the extent of all the dimensions settled so far.
 Strides expected_strides(const Input& input, std::span<const int64_t> shape,
                          const Bindings& bindings) {
   Strides strides(shape.size(), -1);
@@ -120,7 +121,8 @@ Result<std::vector<Strides>> check_inputs(std::span<const Input> inputs,
     }
   }
   Bindings bindings;
-  // Twice, for a size that is a product of symbols which later ones give.
+  // Solve for the dynamic sizes. Two passes are needed, since a size such as s0*s1 can be solved
+  // only after a later dimension has given one of its symbols.
   for (std::size_t visit = 0; visit < 2 * inputs.size(); ++visit) {
     const std::size_t i = visit % inputs.size();
     for (std::size_t axis = 0; const Dimension& dimension : inputs[i].dimensions) {

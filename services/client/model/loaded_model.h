@@ -7,18 +7,22 @@
 
 namespace stoker {
 
+/// The object behind a `Model`. Only `frames` changes after it has been loaded.
 struct Model::Impl {
   std::shared_ptr<Device::Impl> device;
+  /// The agent's handle, from `own_kernel`.
   std::shared_ptr<const uint64_t> handle;
   std::string name;
   model::Description description;
+  /// The limit on each call, or 0 for none.
   uint32_t timeout_ms = 0;
 
   std::mutex mutex;
-  /// Frames that no call is using.
+  /// The buffers for frames (see model_frame.h) that no call is using. `mutex` guards them.
   std::vector<Tensor> frames;
 
-  /// Has the executor load it, so that a library which cannot be loaded is refused now.
+  /// Has the executor load the model now, so that a bad library fails `load_model` and not the
+  /// first call.
   Status prepare();
 };
 

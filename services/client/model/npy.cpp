@@ -13,7 +13,8 @@ namespace {
 
 using dlpack::TypeCode;
 
-/// With version 1.0, which NumPy writes for every array of plain numbers.
+/// The magic string and version 1.0, which is the version that NumPy writes for any array of plain
+/// numbers.
 constexpr std::string_view kMagic("\x93NUMPY\x01\x00", 8);
 
 constexpr auto kKinds = std::to_array<std::pair<char, TypeCode>>({{'b', TypeCode::kBool},
@@ -22,7 +23,8 @@ constexpr auto kKinds = std::to_array<std::pair<char, TypeCode>>({{'b', TypeCode
                                                                   {'f', TypeCode::kFloat},
                                                                   {'c', TypeCode::kComplex}});
 
-/// The value of a key of the header's dictionary, without its quotes or brackets.
+/// Returns the value of a key in the header's dictionary, without its quotes or brackets, or "?" if
+/// the key is missing.
 std::string_view value_of(std::string_view header, std::string_view key) {
   for (const std::string_view item : split_outside_brackets(header, ',')) {
     if (item.starts_with(key)) {

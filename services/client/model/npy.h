@@ -4,22 +4,26 @@
 
 #include "services/client/model/inputs.h"
 
-/// NumPy's .npy files, in which `stoker model run` takes and gives tensors.
+/// Reads and writes NumPy's .npy files, in which `stoker model run` takes its inputs and gives its
+/// outputs.
 namespace stoker::model {
 
+/// An array that owns its elements.
 struct Array {
   dlpack::DataType dtype{};
   std::vector<int64_t> shape;
   Strides strides;
   std::string data;
 
-  /// Valid while this is unchanged.
+  /// The result borrows from this array, and is valid until that changes or moves.
   dlpack::Tensor view();
 };
 
-/// Errors speak of the file as "it".
+/// Parses the contents of a .npy file of little-endian numbers. Errors call the file "it", so the
+/// caller should prefix them with its name.
 Result<Array> parse_npy(std::string file);
-/// What comes before the elements of a dense array. `Unsupported` if NumPy has no such type.
+/// Returns the bytes that precede a dense array's elements in a .npy file. `Unsupported` if NumPy
+/// has no such type.
 Result<std::string> npy_header(dlpack::DataType dtype, std::span<const int64_t> shape);
 
 }  // namespace stoker::model

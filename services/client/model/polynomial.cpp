@@ -18,7 +18,7 @@ bool is_symbol(std::string_view text) {
          std::ranges::all_of(text, [](unsigned char c) { return std::isalnum(c) != 0; });
 }
 
-/// Takes off what Inductor's printer puts around a single factor.
+/// Strips the cast or the parentheses that Inductor prints around a single factor.
 std::string_view bare(std::string_view text) {
   for (const std::string_view opening : {"static_cast<int64_t>(", "("}) {
     if (text.starts_with(opening) && text.ends_with(')')) {

@@ -9,22 +9,24 @@
 
 namespace stoker::model {
 
-/// The values of a model's dynamic sizes.
+/// The values of a model's dynamic sizes, by their symbols, such as "s0".
 using Bindings = std::map<std::string, int64_t>;
 
-/// A size or stride: a sum of products of whole numbers and symbols.
+/// A size or a stride in terms of the dynamic sizes: a sum of products of integers and symbols.
 class Polynomial {
  public:
   explicit Polynomial(int64_t constant) : terms_{{constant, {}}} {}
-  /// Reads the likes of "36L", "s0" and "(-1L) + 2L*s0*s1". Empty for anything else.
+  /// Parses an expression as Inductor prints it in C++, such as "36L", "s0" or "(-1L) + 2L*s0*s1".
+  /// Returns nothing for any other kind of expression.
   static std::optional<Polynomial> parse(std::string_view text);
 
-  /// Empty if a symbol has no value, or on overflow.
+  /// Returns nothing if a symbol has no value, or the result overflows.
   std::optional<int64_t> evaluate(const Bindings& bindings = {}) const;
-  /// If it is linear in one symbol that has no value yet, gives that the one which comes nearest to
-  /// making it `value`.
+  /// If exactly one symbol is unbound and it occurs once, binds it so that the polynomial equals
+  /// `value`. The division is truncated, so the caller must still compare the result. Otherwise it
+  /// does nothing.
   void solve(int64_t value, Bindings& bindings) const;
-  /// "2*s0 + 1".
+  /// Formats it for a message, as in "2*s0 + 1".
   std::string describe() const;
 
  private:
@@ -38,9 +40,9 @@ class Polynomial {
   std::vector<Term> terms_;
 };
 
-/// All of `text` as a number, with or without the L of C++.
+/// Parses all of `text` as an integer, which may have C++'s suffix L.
 std::optional<int64_t> parse_integer(std::string_view text);
-/// The trimmed pieces of `text` between each `separator` that no bracket encloses.
+/// Splits `text` at each `separator` that is outside parentheses and braces, and trims the pieces.
 std::vector<std::string_view> split_outside_brackets(std::string_view text, char separator);
 
 }  // namespace stoker::model

@@ -22,7 +22,8 @@ Dimension read_dimension(const Json& size, const Json& ranges) {
   if (size.contains("as_int")) {
     return {.size = Polynomial(size.at("as_int").get<int64_t>())};
   }
-  // SymPy's own notation. Only a plain symbol is shown; building works out the rest.
+  // The size is a SymPy expression. Only a plain symbol is read here, which is enough for
+  // `inspect`, since a program is compiled before any input is checked.
   constexpr std::string_view kOpening = "Symbol('";
   const auto text = size.at("as_expr").at("expr_str").get<std::string>();
   const std::string symbol =
@@ -41,7 +42,7 @@ Dimension read_dimension(const Json& size, const Json& ranges) {
   return dimension;
 }
 
-/// Adds up the tensors of one of the two files that list them.
+/// Adds to the program's total the sizes of the tensors that the config file `list` names.
 Status add_weights(const ZipArchive& zip, const std::string& folder, const char* list,
                    Description& program) {
   STOKER_ASSIGN(const Json config, read_json(zip, folder + list));

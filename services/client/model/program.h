@@ -5,8 +5,8 @@
 
 namespace stoker::model {
 
-/// Describes what `torch.export.save` wrote. Throws `Json::exception` if its JSON is not as that
-/// writes it.
+/// Describes an exported program, which is what `torch.export.save` writes. Throws
+/// `Json::exception` if its JSON does not have the expected structure.
 Result<Description> describe_program(const ZipArchive& zip);
 
 }  // namespace stoker::model

@@ -1,4 +1,5 @@
-// One call of a loaded model.
+// One call of a loaded model. `run_model` checks the inputs, puts them in the agent's memory, runs
+// the model, allocates the outputs, and has the executor fill them.
 #include <algorithm>
 #include <cstring>
 
@@ -24,7 +25,7 @@ dlpack::Tensor as_view(const std::byte* data, const int64_t& bytes, dlpack::Devi
           .shape = &bytes};
 }
 
-/// A stream and a frame, for as long as one call needs them.
+/// The stream and the frame that one call uses. Both are given back when it is destroyed.
 class Call {
  public:
   static Result<std::unique_ptr<Call>> begin(Model::Impl& model) {
@@ -47,14 +48,15 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() {
-    // That of an interrupted call is still the executor's.
+    // After an interrupt or a fault the executor may still use the frame, so it is not reused.
     if (frame_ && !in_flight_) {
       const std::scoped_lock lock(model_.mutex);
       model_.frames.push_back(*std::move(frame_));
     }
   }
 
-  /// Puts a tensor in the frame, and keeps it alive until the call has ended on the device.
+  /// Adds a tensor to the next step's frame, and keeps it alive until the call has ended on the
+  /// device.
   void add(const Tensor& memory, dlpack::DataType dtype, std::span<const int64_t> shape,
            const model::Strides& strides) {
     const Tensor::Impl& tensor = *memory.impl();
@@ -66,7 +68,8 @@ class Call {
     holds_.push_back(tensor.buffer);
   }
 
-  /// Takes one step with the tensors added since the last, and returns those in the answer.
+  /// Runs one step on the tensors added since the last, waits for it, and returns the tensors in
+  /// the executor's answer.
   Result<std::vector<PlacedTensor>> take(ModelStep step) {
     Device::Impl& device = *model_.device;
     const Tensor::Impl& frame = *frame_->impl();
@@ -80,7 +83,8 @@ class Call {
     STOKER_TRY(device.memory->port().write(view, frame.data()));
 
     if (step == ModelStep::kRun) {
-      // After a fault the model is loaded again, which must not count against the call's timeout.
+      // After a fault the new executor must load the model again. A command of its own keeps that
+      // time out of the call's timeout.
       STOKER_TRY(submit(ModelStep::kLoad));
     }
     STOKER_ASSIGN(const auto end, submit(step));
@@ -144,7 +148,8 @@ Status check_place(const Device::Impl& device, const model::Input& input,
               input.name, place, device.info.name);
 }
 
-/// Export takes the inputs to be apart, so a write to one would not show in the other as it should.
+/// Refuses an input that is written to and overlaps another. Export assumes that inputs do not
+/// alias, so the result could differ from the module's.
 Status check_apart(std::span<const model::Input> inputs,
                    std::span<const agent::StridedView> views) {
   for (std::size_t i = 0; i < views.size(); ++i) {
@@ -162,7 +167,7 @@ Status check_apart(std::span<const model::Input> inputs,
   return {};
 }
 
-/// The bytes that an input's view spans, in the agent's memory.
+/// The bytes that an input spans, in the agent's memory: either the caller's own tensor, or a copy.
 struct PlacedInput {
   Tensor memory;
   bool is_copy = false;
@@ -188,8 +193,9 @@ Result<PlacedInput> on_device(const std::shared_ptr<Device::Impl>& owner, const 
   return PlacedInput{*std::move(found), false};
 }
 
-/// Gives the caller what the model wrote to its copy of an input. Where the package does not say
-/// that it writes there, the caller's memory may be read-only, so a write is an error instead.
+/// Copies back what the model wrote to the copy of an input. If the package does not say whether
+/// the model writes to that input, the caller's memory may be read-only. The copy is then compared
+/// with the original instead, and a change is an error.
 Status return_writes(Device::Impl& device, const model::Input& input,
                      const agent::StridedView& view, const Tensor& copy) {
   if (input.is_written == false || view.span().empty()) {

@@ -11,11 +11,12 @@
 namespace stoker::model {
 namespace {
 
-/// A GPU allocates no less, so smaller weights share a buffer with their neighbours.
+/// A GPU allocates no less than this, so smaller weights share a buffer with their neighbours.
 constexpr Bytes kSmall = mebibytes(2);
 constexpr uint64_t kAlignment = 64;
 
-/// Constants in a row that make one of the agent's buffers.
+/// A run of consecutive constants that becomes one buffer in the agent. Weights are shared in these
+/// units.
 struct Piece {
   std::span<const Constant> constants;
   std::vector<uint64_t> offsets{};
@@ -39,7 +40,8 @@ std::vector<Piece> cut_into_pieces(std::span<const Constant> constants) {
   return pieces;
 }
 
-/// The segment of each, or 0 if the device lacks it.
+/// Gives the model the named pieces, and returns the segment of each, or 0 for one that the device
+/// lacks.
 Result<std::vector<uint64_t>> attach(Device::Impl& device, uint64_t model, const Names& names) {
   rpc::Request<schema::AgentModelWeights> request;
   request->setModel(model);
@@ -55,8 +57,9 @@ Result<std::vector<uint64_t>> attach(Device::Impl& device, uint64_t model, const
   return segments;
 }
 
-/// Names a model's pieces, in order, by their digests. The model maps each name once, so a piece
-/// that it may write to needs a name that none of its others has.
+/// Names a model's pieces by their digests, and must be given them in order. A model maps each name
+/// only once, so two writable pieces with equal bytes would alias. Such a piece's name therefore
+/// also counts the equal ones before it.
 class Namer {
  public:
   std::string name(const Piece& piece, ByteView bytes) {
@@ -71,10 +74,12 @@ class Namer {
   std::map<std::string, uint64_t> states_;
 };
 
-/// Returns its name, which always comes from the very bytes that were read.
+/// Reads the next piece, uploads it unless the device has it, and returns its name. The name is
+/// always computed from the bytes just read, so that a file which changes cannot put wrong weights
+/// under a shared name.
 Result<std::string> send_piece(const Piece& piece, ZipArchive::Reader& blob, Namer& namer,
                                Device::Impl& device, uint64_t model) {
-  // Not from the heap, which would keep it for as long as the process lives.
+  // Use mmap, because the heap might keep this much memory for the life of the process.
   void* const pages =
       ::mmap(nullptr, piece.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) {
@@ -113,6 +118,8 @@ Result<Names> send_all(const Archive& archive, std::span<const Piece> pieces, De
   return names;
 }
 
+/// Returns the segment of each piece. The pieces' names are remembered by the file's identity, so
+/// that loading it again needs no reading unless the agent has dropped a piece.
 Result<std::vector<uint64_t>> place_pieces(const Archive& archive, std::span<const Piece> pieces,
                                            Device::Impl& device, uint64_t model) {
   const Result<Home> home = Home::find(device.stack.home);

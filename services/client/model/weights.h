@@ -6,8 +6,9 @@
 
 namespace stoker::model {
 
-/// Gives the agent's `model` its weights, and returns where each lies. Those that the device has
-/// already are not sent, and an unchanged file's are not even read.
+/// Gives the agent's model with the handle `model` the package's weights, and returns where each
+/// lies in the agent's memory. Weights that the device already has are not sent. If it has them
+/// all, and the file is unchanged since an earlier load, they are not even read.
 Result<std::vector<agent::PlacedWeight>> share_weights(const Archive& archive, Device::Impl& device,
                                                        uint64_t model);
 

@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kMaxTensors = 100'000;
 constexpr auto kNowhere = std::string_view::npos;
 
-/// What lies after the first `opening` and before the next `closing`.
+/// Returns the text between the first `opening` and the next `closing`, if both are there.
 std::optional<std::string_view> between(std::string_view text, std::string_view opening,
                                         std::string_view closing) {
   const std::size_t start = text.find(opening);
@@ -28,7 +28,8 @@ std::optional<std::string_view> between(std::string_view text, std::string_view 
 std::vector<std::string_view> items_in_braces(std::string_view text) {
   auto items = split_outside_brackets(between(text, "{", "}").value_or(""), ',');
   if (!items.empty() && items.back().empty()) {
-    items.pop_back();  // One item is written as in Python: "{s0, }".
+    // A single item has a trailing comma, as in Python: "{s0, }".
+    items.pop_back();
   }
   return items;
 }
@@ -38,7 +39,8 @@ Error unreadable(std::string_view line) {
               printable(line.substr(0, 200)));
 }
 
-/// A long string is written as several raw ones in a row.
+/// Returns the string that follows `opening`. Inductor writes a long one as several raw literals in
+/// a row.
 std::string raw_strings_after(std::string_view source, std::string_view opening) {
   std::string joined;
   const std::size_t start = source.find(opening);
@@ -51,8 +53,9 @@ std::string raw_strings_after(std::string_view source, std::string_view opening)
   return joined;
 }
 
-/// Takes in the lines that describe tensors. Each method is false for a line that it cannot read.
-/// The client makes the package's checks in its place, so one that it passed over would be skipped.
+/// Reads the wrapper line by line, and collects what it says about tensors. Each method returns
+/// false for a line that it cannot understand. The client makes the wrapper's checks in its place,
+/// so ignoring such a line would silently skip a check.
 class WrapperReader {
  public:
   explicit WrapperReader(Description& description) : description_(description) {}
@@ -83,7 +86,7 @@ class WrapperReader {
     return true;
   }
 
-  /// Leaves out the constants that the model computes for itself.
+  /// Stores the constants, except for the folded ones, which the model computes for itself.
   Status finish() {
     for (Found& found : constants_) {
       if (found.is_opaque && !description_.embeds_weights) {
@@ -126,7 +129,8 @@ class WrapperReader {
     auto& [constant, is_folded, is_opaque] = constants_.back();
     const int64_t number = parse_integer(value).value_or(-1);
     if (field == "dtype") {
-      // One that Stoker does not know matters only if it has to pass the tensor.
+      // An unknown type is not an error yet. It matters only if Stoker must pass the tensor to the
+      // model, which `check_constant` sees to.
       const auto dtype = parse_data_type(between(line, "cached_torch_dtype_", ";").value_or(""));
       constant.dtype = dtype ? *dtype : dlpack::DataType{.bits = 0};
     } else if (field == "device_type") {
@@ -154,7 +158,8 @@ class WrapperReader {
     return place != places_.end() ? &description_.inputs[place->second] : nullptr;
   }
 
-  /// `text` is "NAME_size[AXIS]" or "NAME_stride[AXIS]", as `suffix` says.
+  /// Finds the dimension that `text` names, as "NAME_size[AXIS]" or "NAME_stride[AXIS]" according
+  /// to `suffix`. Returns null if it names none.
   Dimension* dimension_in(std::string_view text, std::string_view suffix) {
     Input* const input = input_named(between(text, "", suffix));
     const int64_t axis = parse_integer(between(text, suffix, "]").value_or("")).value_or(-1);
@@ -179,16 +184,18 @@ class WrapperReader {
     return input == nullptr || dtype.ok();
   }
 
-  /// "int64_t s0 = NAME_size[0];"
+  /// Reads a line that defines a dynamic size, such as "int64_t s0 = NAME_size[0];".
   void read_symbol(std::string_view line) {
     Dimension* const dimension = dimension_in(between(line, " = ", ";").value_or(""), "_size[");
     if (dimension != nullptr && !dimension->size) {
-      // A size such as 2*s0 is first copied to a variable that is not a symbol.
+      // For a size such as 2*s0, the line defines a variable that is not a symbol. Parsing then
+      // fails, and leaves the size unknown.
       dimension->size = Polynomial::parse(between(line, "int64_t ", " = ").value_or(""));
     }
   }
 
-  /// "36 != NAME_size[1]", "8 != NAME_stride[2]", "NAME_size[0] < 2" or "NAME_size[0] > 16".
+  /// Reads the condition under which the wrapper refuses an input: "36 != NAME_size[1]", "8 !=
+  /// NAME_stride[2]", "NAME_size[0] < 2" or "NAME_size[0] > 16".
   bool read_check(std::string_view condition) {
     const auto words = split_outside_brackets(condition, ' ');
     if (words.size() != 3) {
@@ -203,7 +210,7 @@ class WrapperReader {
       return false;
     }
     if (words[1] == "<") {
-      // The compiler takes every dynamic size to be at least 2, and PyTorch lets 1 pass.
+      // The compiler assumes that every dynamic size is at least 2, but PyTorch accepts 1 as well.
       dimension->least = *bound == 2 ? 1 : *bound;
     } else if (words[1] == ">") {
       dimension->most = *bound;
@@ -213,7 +220,9 @@ class WrapperReader {
 
   bool read_inequality(std::string_view expected, std::string_view actual) {
     const auto value = parse_integer(expected);
-    if (!value) {  // `read_type` has these two from the lines before.
+    // The checks of type and device compare with variables, whose values `read_type` has already
+    // read.
+    if (!value) {
       return expected.ends_with("_expected_dtype") || expected.ends_with("_expected_device_type");
     }
     if (Dimension* const sized = dimension_in(actual, "_size[")) {
@@ -226,7 +235,7 @@ class WrapperReader {
     return true;
   }
 
-  /// "NAME", "{s0, 36L}", "{36L, 1L}"
+  /// Reads the arguments of `assert_size_stride`, such as "NAME", "{s0, 36L}" and "{36L, 1L}".
   bool read_assertion(const std::vector<std::string_view>& arguments) {
     if (arguments.size() != 3) {
       return false;
@@ -253,7 +262,7 @@ class WrapperReader {
   }
 
   Description& description_;
-  /// Where each input is, by its name in the code.
+  /// The index of each input, by its name in the wrapper.
   std::map<std::string, std::size_t, std::less<>> places_;
   std::vector<Found> constants_;
   /// Whether the lines are those of a function that checks one input.

@@ -13,23 +13,26 @@ struct zip_file;
 
 namespace stoker::model {
 
-/// A ZIP file whose members all lie in one folder, as PyTorch writes them. Names here leave that
-/// folder out. Damage is `Corrupt`. Not thread-safe.
+/// A ZIP file opened for reading, whose members all lie in one top folder, as PyTorch writes them.
+/// Members' names here omit that folder. A missing or damaged member is `Corrupt`, and errors call
+/// the archive "it". Not thread-safe.
 class ZipArchive {
  public:
   static constexpr uint64_t kMaxMembers = 1'000'000;
 
   struct Member {
     uint64_t index = 0;
+    /// The uncompressed size.
     Bytes size;
   };
 
   /// Reads one member from its start. It must not outlive the archive.
   class Reader {
    public:
-    /// Fills all of `into`.
+    /// Reads the next bytes, and fails unless they fill `into`.
     Status read(std::span<std::byte> into);
-    /// Once every byte has been read, checks the member's CRC.
+    /// Checks that the member has ended and that its CRC matches. Until then, its bytes are
+    /// unverified.
     Status finish();
 
    private:
@@ -40,13 +43,14 @@ class ZipArchive {
     std::shared_ptr<zip_file> file_;
   };
 
-  /// Refuses an archive in which any name is repeated, or would lead out of it.
+  /// Refuses an archive in which a name is repeated, or is a path that leads out of the archive.
   static Result<ZipArchive> open(const Path& path);
 
   const std::map<std::string, Member>& members() const { return members_; }
   Result<Reader> reader(const std::string& name) const;
+  /// Reads and verifies a whole member. `InvalidArgument` if it is larger than `limit`.
   Result<std::string> read(const std::string& name, Bytes limit) const;
-  /// Names the open file, whatever becomes of its path.
+  /// A path to the open file, which stays valid if the original is renamed, replaced or deleted.
   std::string stable_path() const { return fmt::format("/proc/self/fd/{}", file_.get()); }
 
  private:

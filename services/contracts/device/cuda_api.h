@@ -4,14 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 
-/// The part of CUDA's driver API that Stoker uses, so that it builds without the toolkit. Where
-/// there is a cuda.h, tests/cpp/cuda/declarations_test.cpp holds all of this against it.
+/// Stoker's own declarations of the part of CUDA's driver API that it uses, so that it builds
+/// without the CUDA toolkit. Values and layouts are those of cuda.h. Where that header is
+/// installed, declarations_test.cpp checks all of them against it.
 namespace stoker::cuda {
 
-/// The first release that has every function below, as `cuDriverGetVersion` gives it.
+/// The first CUDA release that has every function below, numbered as by `cuDriverGetVersion`.
 inline constexpr int kOldestDriver = 12040;
 
-/// The driver may return others.
+/// `CUresult`. The driver may also return values that are not listed.
 enum class Outcome : int {
   kSuccess = 0,
   kInvalidValue = 1,
@@ -92,14 +93,16 @@ using NodeHandle = struct OpaqueNode*;
 using GraphExecHandle = struct OpaqueGraphExec*;
 using Uuid = std::array<std::uint8_t, 16>;
 
-/// The current context's legacy default stream, which DLPack also numbers 1.
+/// The current context's legacy default stream. DLPack gives it the number 1 too.
 inline StreamHandle legacy_stream() { return reinterpret_cast<StreamHandle>(1); }
 
+/// `CUmemLocation`.
 struct Location {
   int type = kLocationIsDevice;
   DeviceId id = 0;
 };
 
+/// `CUmemAllocationProp`. The defaults ask for device memory that can be exported as a descriptor.
 struct AllocationProperties {
   int type = kAllocationIsPinned;
   int handle_types = kHandleIsDescriptor;
@@ -108,11 +111,13 @@ struct AllocationProperties {
   std::array<std::uint8_t, 8> flags{};
 };
 
+/// `CUmemAccessDesc`.
 struct AccessGrant {
   Location location;
   Access access = Access::kRead;
 };
 
+/// `CUDA_KERNEL_NODE_PARAMS`, which describes one launch.
 struct KernelNode {
   FunctionHandle function = nullptr;
   std::array<unsigned, 3> grid{};

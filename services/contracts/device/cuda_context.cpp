@@ -54,7 +54,8 @@ Result<std::unique_ptr<MappedMemory>> MappedMemory::map(const Context& context, 
 }
 
 MappedMemory::~MappedMemory() {
-  // This fails only once the context is ruined or the process is ending.
+  // This fails only after a fault has ruined the context, or while the process is exiting. Nothing
+  // could be done in either case.
   std::ignore = context_.enter([this]() -> Status {
     if (mapped_) {
       STOKER_TRY(driver().cuMemUnmap(address(), size_));
@@ -68,13 +69,14 @@ Status MappedMemory::import(int descriptor, Access access) {
   const AllocationProperties properties{.location = location};
   STOKER_TRY(driver().cuMemGetAllocationGranularity(&guard_, &properties, kMinimumGranularity));
   STOKER_TRY(driver().cuMemAddressReserve(&reserved_, size_ + 2 * guard_, guard_, 0, 0));
-  // The descriptor goes in as the pointer's value, though it came out through a pointer.
+  // The driver takes the descriptor as the value of a pointer, although it exports one by writing
+  // through a pointer.
   AllocationHandle allocation = 0;
   STOKER_TRY(driver().cuMemImportFromShareableHandle(
       &allocation, reinterpret_cast<void*>(std::intptr_t{descriptor}), kHandleIsDescriptor));
   const Status mapped = driver().cuMemMap(address(), size_, 0, allocation, 0);
   mapped_ = mapped.ok();
-  // The mapping keeps the memory.
+  // The mapping keeps the memory alive, so the handle is no longer needed.
   STOKER_TRY(driver().cuMemRelease(allocation));
   STOKER_TRY(mapped);
   const AccessGrant grant{location, access};

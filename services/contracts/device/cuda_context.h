@@ -7,18 +7,20 @@
 
 namespace stoker::cuda {
 
-/// The device with that ordinal in this process. Loads the driver.
+/// Returns the GPU that has that ordinal in this process. It loads the driver if need be.
 Result<DeviceId> device_at(int ordinal);
 
-/// A device's primary context, which PyTorch uses too. It is kept for the life of the process,
-/// since memory that was lent out may outlive every object of ours. Thread-safe.
+/// A GPU's primary context, which is the one that PyTorch uses too. Once retained it is never
+/// released, because memory lent through DLPack may outlive all of Stoker's objects. So copies are
+/// cheap and always valid. Thread-safe.
 class Context {
  public:
   static Result<Context> retain(int ordinal);
 
   DeviceId device() const { return device_; }
 
-  /// Calls `work` with this context current, and leaves the thread's own as it was.
+  /// Calls `work`, which returns a `Status` or a `Result`, with this context current. It then
+  /// restores the thread's previous context.
   template <class Work>
   auto enter(const Work& work) const -> decltype(work()) {
     STOKER_TRY(driver().cuCtxPushCurrent_v2(handle_));
@@ -28,10 +30,11 @@ class Context {
     return result;
   }
 
-  /// For a thread that will use no other.
+  /// Makes this context current for good. It is for a thread that will never use another.
   Status adopt() const { return driver().cuCtxPushCurrent_v2(handle_); }
 
-  // These return when the copy, which follows the stream's earlier work, is complete.
+  // These two copy between the host and the GPU after the stream's earlier work, and return once
+  // the copy is complete.
   Status upload(Address to, const void* from, std::uint64_t size, StreamHandle stream) const;
   Status download(void* to, Address from, std::uint64_t size, StreamHandle stream) const;
 
@@ -40,11 +43,12 @@ class Context {
   ContextHandle handle_ = nullptr;
 };
 
-/// Exported memory, mapped into a context with unmapped addresses on each side. No queued work may
-/// use it when it is destroyed.
+/// GPU memory that another process exported, mapped into a context. The addresses on each side are
+/// left unmapped, so that a nearby stray access faults. No queued work may still use the memory
+/// when this is destroyed.
 class MappedMemory {
  public:
-  /// `descriptor` stays the caller's.
+  /// The caller keeps `descriptor`, and may close it afterwards.
   static Result<std::unique_ptr<MappedMemory>> map(const Context& context, int descriptor,
                                                    std::uint64_t size, Access access);
 

@@ -7,13 +7,16 @@
 
 namespace stoker::cuda {
 
-/// An error that names the function and gives the driver's words. It is `KernelFault` if the
-/// outcome is sticky, so that only a new process can use the device again.
+/// Converts a driver's result to an error that names `function` and gives the driver's text. The
+/// code is `KernelFault` for the errors that ruin a context, after which only a new process can use
+/// the GPU.
 Status check(Outcome outcome, const char* function);
 
 template <class Signature>
 struct Function;
 
+/// One of the driver's functions. Calling it returns a `Status`, and `unchecked` returns the
+/// driver's own result.
 template <class... Parameters>
 struct Function<Outcome(Parameters...)> {
   Status operator()(Parameters... arguments) const { return check(unchecked(arguments...), name); }
@@ -22,22 +25,24 @@ struct Function<Outcome(Parameters...)> {
   Outcome (*unchecked)(Parameters...) = nullptr;
 };
 
+/// The driver's functions, under their own names.
 struct Driver {
   // NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration.
 #define STOKER_MEMBER(symbol, ...) Function<Outcome(__VA_ARGS__)> symbol{#symbol};
   STOKER_CUDA_FUNCTIONS(STOKER_MEMBER)
 #undef STOKER_MEMBER
 
+  /// The newest CUDA release that the driver supports, such as 13000 for 13.0.
   int version = 0;
 };
 
-/// Loads and initialises libcuda, which then stays. `Unavailable` says why it cannot be used.
-/// Thread-safe.
+/// Loads and initialises libcuda, unless that has been done, and leaves it loaded. The
+/// `Unavailable` error says why it cannot be used. Thread-safe.
 Status load_driver();
-/// Only once `load_driver` has succeeded.
+/// Call this only after `load_driver` has succeeded.
 const Driver& driver();
 
-/// "13.0" for 13000.
+/// Formats a version number, such as 13000 as "13.0".
 std::string version_name(int version);
 
 }  // namespace stoker::cuda

@@ -19,7 +19,7 @@ cuda::Address address_of(const std::byte* pointer) {
   return reinterpret_cast<cuda::Address>(pointer);
 }
 
-/// Those of the GPUs that this process sees, in its order.
+/// Returns the UUIDs of the GPUs that this process can see, in the order of their ordinals.
 Result<std::vector<std::string>> visible_uuids() {
   STOKER_TRY(cuda::load_driver());
   int count = 0;
@@ -55,8 +55,8 @@ Status synchronize(const cuda::Context& context) {
   return context.enter([] { return driver().cuCtxSynchronize(); });
 }
 
-/// Every copy runs on the legacy default stream, which is where DLPack's producers are asked to
-/// have their data ready.
+/// Every copy runs on the legacy default stream. That is the stream for which Stoker asks DLPack's
+/// producers to have their data ready.
 class CudaMemoryPort final : public MemoryPort {
  public:
   CudaMemoryPort(int ordinal, cuda::Context context) : ordinal_(ordinal), context_(context) {}
@@ -128,7 +128,7 @@ class CudaMemoryPort final : public MemoryPort {
   }
 
   Status wait_for_borrowers() override {
-    // A borrower may have used any stream of this process.
+    // A borrower may have used any stream, so wait for the whole context.
     return *loans_ != 0 && ::getpid() == owner_ ? synchronize(context_) : Status();
   }
 
@@ -141,7 +141,7 @@ class CudaMemoryPort final : public MemoryPort {
     });
   }
 
-  /// A copy on the host of the view's span, from whichever GPU has it.
+  /// Copies the bytes that the view spans to the host, from whichever GPU holds them.
   Result<std::unique_ptr<std::byte[]>> fetch(const StridedView& source) const {
     const auto [type, ordinal] = source.device();
     if (!is_gpu(source.device())) {
@@ -162,7 +162,7 @@ class CudaMemoryPort final : public MemoryPort {
 
   const int ordinal_;
   const cuda::Context context_;
-  /// A forked child cannot use CUDA.
+  /// The process that opened the port. A forked child cannot use CUDA, so it skips the cleanup.
   const pid_t owner_ = ::getpid();
   const std::shared_ptr<std::atomic<uint64_t>> loans_ = std::make_shared<std::atomic<uint64_t>>();
 };

@@ -8,14 +8,16 @@
 
 namespace stoker::agent {
 
-/// `Unavailable` if this process cannot see the GPU with that UUID.
+/// Returns the port for the GPU with that UUID. `Unavailable` if this process cannot see that GPU.
 Result<std::unique_ptr<MemoryPort>> cuda_memory_port(std::string_view uuid);
 
-/// Waits for all that this process has queued on a GPU. Does nothing for any other device.
+/// Waits for all the work that this process has queued on a GPU, on any stream. It does nothing if
+/// `device` is not a GPU.
 Status await_gpu_work(dlpack::Device device);
 
-/// Turns "cuda" or "cuda:N", as this process numbers its GPUs, into "cuda:UUID", since the agent
-/// may number them otherwise. Other names, and all where this process has no driver, are unchanged.
+/// Turns "cuda" or "cuda:N" into "cuda:UUID". The ordinal means the GPU that this process calls by
+/// that number, and the agent may number its GPUs differently. Other names are returned unchanged,
+/// as is any name if this process has no driver.
 Result<std::string> identify_cuda_device(std::string_view name);
 
 }  // namespace stoker::agent

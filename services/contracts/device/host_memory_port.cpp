@@ -13,8 +13,8 @@ class HostMemoryPort final : public MemoryPort {
   dlpack::Device device() const override { return {}; }
 
   Result<Mapping> map(uint64_t /*id*/, const Fd& segment, uint64_t bytes, bool read_only) override {
-    // PyTorch ignores DLPack's read-only flag. With a private mapping its stray write neither
-    // kills this process nor reaches another.
+    // Read-only memory is mapped writable but private, because PyTorch ignores DLPack's read-only
+    // flag. A write through it then neither crashes this process nor reaches another.
     void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                            read_only ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, segment.get(), 0);
     if (address == MAP_FAILED) {

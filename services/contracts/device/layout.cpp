@@ -10,7 +10,8 @@
 namespace stoker::agent {
 namespace {
 
-/// Far above any real memory, and far enough below 2^63 that sums of 64 such stay in range.
+/// The largest size or stride, in bits. It is far above any real memory, and low enough that adding
+/// one for each of 64 dimensions cannot overflow.
 constexpr int64_t kMaxBits = int64_t{1} << 56;
 
 bool multiply(int64_t a, int64_t b, int64_t& product) {
@@ -41,7 +42,7 @@ void copy_byte_row(const std::byte* from, int64_t step, int64_t count, int64_t s
   }
 }
 
-/// The destination's bits must be zero.
+/// Copies `count` bits. The destination's bits must be zero beforehand.
 void copy_bits(const std::byte* from, int64_t from_bit, int64_t count, std::byte* to,
                int64_t to_bit) {
   for (int64_t i = 0; i < count; ++i, ++from_bit, ++to_bit) {
@@ -153,7 +154,8 @@ void StridedView::gather(const std::byte* span, std::byte* destination) const {
   if (bits % 8 != 0) {
     std::memset(destination, 0, layout_.bytes);
   }
-  // The innermost dimension comes first. Each pass copies one row of it.
+  // Each pass copies one row of the innermost dimension, which is dimension 0 here, and then
+  // advances `index` over the others like an odometer.
   std::vector<int64_t> index(extents_.size());
   int64_t from = origin_;
   for (int64_t done = 0; done < static_cast<int64_t>(layout_.elements); done += extents_[0]) {

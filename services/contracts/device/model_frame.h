@@ -5,27 +5,38 @@
 
 #include "stoker/dlpack.h"
 
-/// What a client tells its executor about a model, as plain structs of `kQueueVersion`. A model is
-/// a folder of the files named here. The one argument of its commands is a frame: a `FrameHeader`
-/// and then a `PlacedTensor` for each input or output.
+/// What a client tells its executor about a model. These structs are shared as raw bytes, so
+/// changing one needs a new `kQueueVersion`.
+///
+/// The agent keeps a model as a folder of the files named here. Each command on a model has one
+/// argument, its *frame*: a buffer that holds a `FrameHeader` followed by a `PlacedTensor` for each
+/// input or output. The client fills the frame, and the executor overwrites it with the answer.
 namespace stoker::agent {
 
 inline constexpr uint32_t kMaxModelDimensions = 16;
-/// How many calls of one client's models run at once. Each takes a stream meanwhile.
+/// How many calls of one client's models can run at once. Each uses a stream while it runs.
 inline constexpr uint32_t kModelFrames = 8;
 
-/// AOTInductor's library. The runner looks beside it for the operators that fall back to ATen.
+/// AOTInductor's compiled library.
 inline constexpr const char* kModelLibrary = "model.so";
+/// The list of operators that fall back to ATen. libtorch looks for it beside the library, under
+/// the same stem.
 inline constexpr const char* kModelOperators = "model.json";
-/// A `ManifestHeader`, and then a `PlacedWeight` for each weight that the library does not hold.
+/// A `ManifestHeader`, followed by a `PlacedWeight` for each weight that is not in the library.
 inline constexpr const char* kModelManifest = "manifest";
 
+/// A call takes two steps, because the client cannot allocate the outputs until `kRun` has told it
+/// their shapes.
 enum class ModelStep : uint8_t {
-  kLoad,     ///< Does nothing if this executor has loaded the model.
-  kRun,      ///< Takes the inputs from the frame, and leaves the outputs' types and shapes there.
-  kCollect,  ///< Copies the outputs of the stream's last run to where the frame says.
+  /// Loads the model, unless this executor has done so already.
+  kLoad,
+  /// Runs the model on the frame's tensors, and replaces them with the outputs' types and shapes.
+  kRun,
+  /// Copies the outputs of the stream's last run into the frame's tensors.
+  kCollect,
 };
 
+/// A tensor in the client's device memory. The offset is in bytes, and the strides are in elements.
 struct PlacedTensor {
   uint64_t segment = 0;
   uint64_t offset = 0;
@@ -36,22 +47,24 @@ struct PlacedTensor {
 };
 
 struct FrameHeader {
+  /// How many tensors follow.
   uint32_t count = 0;
-  /// A `Code`, if `error` is not empty. The executor goes on after one.
+  /// If the step failed, `error` holds the message and this is its `Code`. Such a failure does not
+  /// end the executor.
   uint32_t code = 0;
   std::array<char, 2040> error{};
 };
 
 struct ManifestHeader {
-  /// Of the PyTorch that built the model. Empty if the package does not say.
+  /// The version of PyTorch that built the model. It is empty if the package does not say.
   std::array<char, 64> torch_version{};
 };
 
 struct PlacedWeight {
   PlacedTensor tensor;
-  /// The model wants it in the host's memory, whatever the device.
+  /// It is 1 if the model wants the weight in host memory, whatever the device.
   uint32_t on_host = 0;
-  /// The model may write to it, so each client needs its own.
+  /// It is 1 if the model may write to the weight, so that it needs a private copy.
   uint32_t is_state = 0;
   std::array<char, 512> name{};
 };

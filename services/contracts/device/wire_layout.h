@@ -5,7 +5,8 @@
 
 namespace stoker::agent {
 
-/// Cap'n Proto's own conversion stops at a zero byte, which would make two names one.
+/// Wraps a string for a Cap'n Proto message, including any zero bytes in it. The library's own
+/// conversion stops at the first, which would make two different names equal.
 inline capnp::Text::Reader whole(const std::string& text) { return {text.c_str(), text.size()}; }
 
 inline void write_layout(const Layout& layout, schema::AgentLayout::Builder to) {
@@ -15,6 +16,7 @@ inline void write_layout(const Layout& layout, schema::AgentLayout::Builder to) 
   to.setShape(kj::arrayPtr(layout.shape.data(), layout.shape.size()));
 }
 
+/// Checks the layout as `Layout::of` does, since it comes from another process.
 inline Result<Layout> read_layout(schema::AgentLayout::Reader from) {
   std::vector<int64_t> shape;
   for (const int64_t extent : from.getShape()) {

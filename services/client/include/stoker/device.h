@@ -22,22 +22,31 @@
 /// thread-safe. None can be used in a forked child.
 namespace stoker {
 
+/// A description of a device, as of when it was listed or opened.
 struct DeviceInfo {
-  std::string name;     ///< "cpu:0", "cuda:1"... `Device::open` takes it.
-  bool remote = false;  ///< On another host, so that its memory can only be copied.
+  /// A name that `Device::open` takes, such as "cpu:0" or "cuda:1".
+  std::string name;
+  /// Whether it is on another host, so that its memory can be copied but not mapped.
+  bool remote = false;
   std::string model;
   std::string uuid;
-  std::string target;  ///< What `Compiler` builds for it.
+  /// The `BuildRequest::target` that builds for it, such as "cpu" or "sm_90".
+  std::string target;
   uint64_t memory_bytes = 0;
   uint32_t compute_units = 0;
   uint32_t driver_version = 0;
-  std::array<uint32_t, 3> max_grid{};  ///< This and the next three are zero on a CPU.
+  /// This and the next three limit a launch on a GPU. They are zero on a CPU.
+  std::array<uint32_t, 3> max_grid{};
   std::array<uint32_t, 3> max_block{};
   uint32_t max_block_threads = 0;
   uint32_t max_shared_bytes = 0;
-  std::string lost;  ///< Why the device cannot be used. Empty if it can.
+  /// Why the device cannot be used. It is empty if the device works.
+  std::string lost;
+  /// How many clients have it open.
   uint32_t clients = 0;
+  /// The memory that all clients together have allocated, cached or published.
   uint64_t reserved_bytes = 0;
+  /// How many executors it has lost to crashes and timeouts since the agent started.
   uint64_t faults = 0;
   std::string last_fault;
 };
@@ -106,7 +115,7 @@ class Tensor {
   std::shared_ptr<const Impl> impl_;
 };
 
-/// Scratch memory of one `Graph`.
+/// Names a tensor that exists only within one `Graph`. See `Graph::temporary`.
 struct Temporary {
   uint64_t graph = 0;
   size_t index = 0;
@@ -144,9 +153,10 @@ class Event {
   std::shared_ptr<const Impl> impl_;
 };
 
-/// Work that runs in order, beside that of other streams.
+/// A queue of work that runs in order, concurrently with that of other streams.
 class Stream {
  public:
+  /// Returns an event that is reached once the work queued so far has ended.
   [[nodiscard]] Result<Event> record() const;
   /// Holds back this stream's later work until `event`. Does not block the caller.
   Status wait(const Event& event) const;
@@ -166,10 +176,12 @@ struct LaunchOptions {
   /// `grid` and `block` are required on a GPU, and refused on a CPU.
   std::optional<std::array<uint32_t, 3>> grid{};
   std::optional<std::array<uint32_t, 3>> block{};
+  /// The dynamic shared memory of each block.
   uint32_t shared_bytes = 0;
   /// How long the kernel may run, counted from when it starts. The default is the agent's
   /// `launch_timeout`, and `milliseconds::max()` means no limit.
   std::optional<std::chrono::milliseconds> timeout{};
+  /// If absent, the device's default stream.
   std::optional<Stream> stream{};
 };
 
@@ -224,9 +236,11 @@ class Graph {
   /// Adds a launch as the next node, and returns its index. `options.stream` must be unset.
   Result<size_t> add(const Kernel& kernel, std::vector<Argument> arguments,
                      const LaunchOptions& options = {});
-  /// Allocates the temporaries, and returns the bytes that they take. No more can be added.
+  /// Allocates the temporaries, and returns the bytes that they take. After this, no node or
+  /// temporary can be added.
   Result<uint64_t> instantiate();
-  /// Replaces a tensor or scalar, for later launches only.
+  /// Replaces a node's tensor or scalar argument. Launches that are already queued keep the old
+  /// one.
   Status set_argument(size_t node, size_t index, Argument value);
   /// Queues every node, and first instantiates the graph if need be. Launches of one graph never
   /// overlap.
@@ -271,15 +285,20 @@ struct ModelOptions {
 struct KernelSource {
   std::string text;
   std::string name;  ///< The function, such as "scale" or "ops::scale<float>".
+  /// Further flags for the compiler.
   std::vector<std::string> options{};
+  /// The texts of headers that the source may include, by name.
   std::map<std::string, std::string> headers{};
-  std::string path{};  ///< The file that it came from, for its name and the headers beside it.
+  /// The file that the text came from, if any. It names the source in errors, and the headers
+  /// beside it can be included.
+  std::string path{};
 };
 
 struct MemoryStats {
   struct Record {
     std::string action;  ///< "allocate", "free", "reserve", "release" or "refuse".
     uint64_t bytes = 0;
+    /// The number by which errors name the buffer, or 0 if the record is not about one.
     uint64_t buffer = 0;
     std::string label;
     std::chrono::duration<double> time{};  ///< Since the device was opened.
@@ -299,7 +318,7 @@ struct DeviceOptions {
   /// In debug mode freed memory is not cached for reuse, and a launch that writes outside a buffer
   /// fails with an error that names the buffer.
   bool debug = false;
-  /// Lowers the agent's quota for this client.
+  /// A limit in bytes on this client's memory. It can only lower the agent's own.
   std::optional<uint64_t> memory_quota{};
   Stack stack{};
 };
@@ -308,8 +327,8 @@ struct DeviceOptions {
 /// kernels of one `open` are refused by another. Use `publish` to share a tensor.
 class Device {
  public:
-  /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...". For the
-  /// agent of another host, "@KEY@HOST:PORT" follows.
+  /// `name` is "cpu", "cuda:1", or a back end and a UUID such as "cuda:GPU-8f6e...". Append
+  /// "@KEY@HOST:PORT" for a device of another host.
   static Result<Device> open(std::string_view name, const DeviceOptions& options = {});
   /// Opens the first of the devices that works. If none does, the error gives the reason for each.
   static Result<Device> open_first(std::span<const std::string> names,
@@ -351,6 +370,7 @@ class Device {
   [[nodiscard]] Result<std::vector<Tensor>> attach_all(std::span<const std::string> names) const;
   Status unpublish(std::string_view name) const;
 
+  /// Makes a new stream. `Overloaded` if the device has 16 besides the default one.
   [[nodiscard]] Stream default_stream() const;
   /// Makes a stream. There can be 16 at a time.
   [[nodiscard]] Result<Stream> stream() const;
