@@ -9,7 +9,7 @@ namespace stoker::agent {
 namespace {
 
 struct Packet {
-  explicit Packet(void* order) : body{order, sizeof(Order)} {
+  explicit Packet(void* message) : body{message, sizeof(ControlMessage)} {
     header.msg_iov = &body;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -31,8 +31,8 @@ Result<ControlSockets> make_control_sockets() {
   return ControlSockets{Fd(ends[0]), Fd(ends[1])};
 }
 
-bool send_order(int socket, const Order& order, int descriptor) {
-  Packet packet(const_cast<Order*>(&order));
+bool send_message(int socket, const ControlMessage& message, int descriptor) {
+  Packet packet(const_cast<ControlMessage*>(&message));
   if (descriptor < 0) {
     packet.header.msg_controllen = 0;
   } else {
@@ -42,20 +42,20 @@ bool send_order(int socket, const Order& order, int descriptor) {
     rights->cmsg_len = CMSG_LEN(sizeof descriptor);
     std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
   }
-  return ::sendmsg(socket, &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof order;
+  return ::sendmsg(socket, &packet.header, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof message;
 }
 
-std::optional<std::pair<Order, Fd>> receive_order(int socket) {
-  Order order;
-  Packet packet(&order);
-  if (TEMP_FAILURE_RETRY(::recvmsg(socket, &packet.header, MSG_CMSG_CLOEXEC)) != sizeof order) {
+std::optional<std::pair<ControlMessage, Fd>> receive_message(int socket) {
+  ControlMessage message;
+  Packet packet(&message);
+  if (TEMP_FAILURE_RETRY(::recvmsg(socket, &packet.header, MSG_CMSG_CLOEXEC)) != sizeof message) {
     return std::nullopt;
   }
   int descriptor = -1;
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
     std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
   }
-  return std::pair(order, Fd(descriptor));
+  return std::pair(message, Fd(descriptor));
 }
 
 }  // namespace stoker::agent

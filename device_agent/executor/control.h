@@ -20,10 +20,10 @@ inline constexpr int kControlDescriptor = 3;
 /// misread these structs.
 inline constexpr uint32_t kControlVersion = 1;
 /// The extra last argument that makes `stoker-executor` run as a `ForkServer`.
-inline constexpr const char* kAsTemplate = "template";
+inline constexpr const char* kAsForkServer = "fork-server";
 
 /// A change to what an executor holds. It gets no reply.
-struct Order {
+struct ControlMessage {
   enum class Kind : uint32_t {
     /// Always the first message. It carries the descriptor of the launch queue.
     kBind,
@@ -58,7 +58,7 @@ struct Order {
 
 /// Why an executor is about to exit. A kernel can forge one, but that misleads only its own client.
 /// The supervisor must bound every field before using it.
-struct Report {
+struct CrashReport {
   enum class Kind : uint32_t {
     /// A fatal signal arrived. `number` is the signal, and `address` is the faulting address if
     /// `has_address` is set.
@@ -88,9 +88,9 @@ struct ControlSockets {
 Result<ControlSockets> make_control_sockets();
 /// Sends a message along with a copy of `descriptor`, or with none if that is -1. It never blocks,
 /// and returns false if the socket is full or closed.
-bool send_order(int socket, const Order& order, int descriptor);
+bool send_message(int socket, const ControlMessage& message, int descriptor);
 /// Blocks for the next message and its descriptor, which may be empty. Returns nothing once the
 /// supervisor has closed the socket.
-std::optional<std::pair<Order, Fd>> receive_order(int socket);
+std::optional<std::pair<ControlMessage, Fd>> receive_message(int socket);
 
 }  // namespace stoker::agent

@@ -12,10 +12,10 @@ thread_local uint32_t current_stream = kMaxStreams;
 void on_signal(int number, siginfo_t* details, void* /*context*/) {
   const bool has_address = (number == SIGSEGV || number == SIGBUS) && details->si_code > 0 &&
                            details->si_code != SI_KERNEL;
-  die(Report{.kind = Report::Kind::kSignal,
-             .number = static_cast<uint32_t>(number),
-             .has_address = has_address ? 1U : 0U,
-             .address = reinterpret_cast<uint64_t>(details->si_addr)});
+  die(CrashReport{.kind = CrashReport::Kind::kSignal,
+                  .number = static_cast<uint32_t>(number),
+                  .has_address = has_address ? 1U : 0U,
+                  .address = reinterpret_cast<uint64_t>(details->si_addr)});
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ void report_fatal_signals() {
 
 void set_current_stream(uint32_t stream) { current_stream = stream; }
 
-void die(Report report) {
+void die(CrashReport report) {
   report.stream = current_stream;
   [[maybe_unused]] const ssize_t written = ::write(kControlDescriptor, &report, sizeof report);
   ::_exit(1);
@@ -43,7 +43,7 @@ void die(const Error& error) {
     // that caused it.
     set_current_stream(kMaxStreams);
   }
-  Report report{.number = static_cast<uint32_t>(error.code)};
+  CrashReport report{.number = static_cast<uint32_t>(error.code)};
   error.message.copy(report.message.data(), report.message.size() - 1);
   die(report);
 }

@@ -12,7 +12,7 @@
 namespace stoker::agent {
 namespace {
 
-void tell(int descriptor, pid_t pid) {
+void write_pid(int descriptor, pid_t pid) {
   if (::write(descriptor, &pid, sizeof pid) != sizeof pid) {
     ::_exit(1);
   }
@@ -31,7 +31,7 @@ pid_t fork_orphan() {
       if (orphan > 0) {
         ::setpgid(orphan, orphan);
       }
-      tell(pipe->write.get(), orphan);
+      write_pid(pipe->write.get(), orphan);
       ::_exit(0);
     }
     // Wait to be inherited, or the middle process's exit would trigger the death signal.
@@ -50,12 +50,12 @@ pid_t fork_orphan() {
 
 }  // namespace
 
-void serve_as_template() {
+void run_fork_server() {
   // A pid of 0 tells the supervisor that libtorch has loaded.
-  tell(kControlDescriptor, 0);
+  write_pid(kControlDescriptor, 0);
   while (true) {
-    const auto output = receive_order(kControlDescriptor);
-    const auto control = receive_order(kControlDescriptor);
+    const auto output = receive_message(kControlDescriptor);
+    const auto control = receive_message(kControlDescriptor);
     if (!output || !control) {
       ::_exit(0);
     }
@@ -66,7 +66,7 @@ void serve_as_template() {
       ::dup2(control->second.get(), kControlDescriptor);
       return;
     }
-    tell(kControlDescriptor, executor);
+    write_pid(kControlDescriptor, executor);
   }
 }
 

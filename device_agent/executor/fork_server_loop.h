@@ -6,6 +6,6 @@ namespace stoker::agent {
 /// control socket, and exits when that closes. It returns only in a new executor, which by then is
 /// a child of the supervisor and has its own control socket and output. Call it while the process
 /// has one thread.
-void serve_as_template();
+void run_fork_server();
 
 }  // namespace stoker::agent

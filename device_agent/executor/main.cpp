@@ -28,13 +28,13 @@ struct Arguments {
   Path models;
   /// The folder of PyTorch's libraries. It is empty if this agent cannot run models.
   Path libtorch;
-  bool as_template;
+  bool as_fork_server;
 };
 
 /// Synchronizes this thread with the streams' threads before it drops a resource. The client frees
 /// a resource only after its last launch has completed, but that news reaches this thread through
 /// two other processes. Reading the counts gives the same ordering within this one.
-void see_completions(const SharedMemory& queue) {
+void synchronize_with_streams(const SharedMemory& queue) {
   if (queue.data() != nullptr) {
     for (const Ring& ring : reinterpret_cast<const LaunchQueue*>(queue.data())->rings) {
       (void)ring.completed.load();
@@ -44,39 +44,39 @@ void see_completions(const SharedMemory& queue) {
 
 Status serve(ResourceTable& table, ModelTable& models) {
   SharedMemory queue;
-  while (auto received = receive_order(kControlDescriptor)) {
-    auto& [order, descriptor] = *received;
-    switch (order.kind) {
-      case Order::Kind::kBind: {
+  while (auto received = receive_message(kControlDescriptor)) {
+    auto& [message, descriptor] = *received;
+    switch (message.kind) {
+      case ControlMessage::Kind::kBind: {
         STOKER_ASSIGN(queue,
                       SharedMemory::map(std::move(descriptor), SharedMemory::Access::kReadWrite));
         queue.close_descriptor();
         break;
       }
-      case Order::Kind::kStartStream:
-        STOKER_TRY(catching([&, id = order.id] {
+      case ControlMessage::Kind::kStartStream:
+        STOKER_TRY(catching([&, id = message.id] {
           std::thread([&table, &models, shared = queue.data(), index = static_cast<uint32_t>(id)] {
             StreamRunner(*reinterpret_cast<LaunchQueue*>(shared), index, table, models).run();
           }).detach();
         }));
         break;
-      case Order::Kind::kAddSegment:
-        require(table.add_segment(order, descriptor));
+      case ControlMessage::Kind::kAddSegment:
+        require(table.add_segment(message, descriptor));
         break;
-      case Order::Kind::kDropSegment:
-        see_completions(queue);
-        table.drop_segment(order.id);
+      case ControlMessage::Kind::kDropSegment:
+        synchronize_with_streams(queue);
+        table.drop_segment(message.id);
         break;
-      case Order::Kind::kAddKernel:
-        table.add_kernel(order, std::move(descriptor));
+      case ControlMessage::Kind::kAddKernel:
+        table.add_kernel(message, std::move(descriptor));
         break;
-      case Order::Kind::kAddModel:
-        models.add(order.id, order.entry.data());
+      case ControlMessage::Kind::kAddModel:
+        models.add(message.id, message.entry.data());
         break;
-      case Order::Kind::kDropKernel:
-        see_completions(queue);
-        models.drop(order.id);
-        table.drop_kernel(order.id);
+      case ControlMessage::Kind::kDropKernel:
+        synchronize_with_streams(queue);
+        models.drop(message.id);
+        table.drop_kernel(message.id);
         break;
     }
   }
@@ -100,10 +100,10 @@ Status run(const Arguments& arguments) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   // Offer this process to the out-of-memory killer first, since it is the cheapest one to lose.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
-  if (arguments.as_template) {
+  if (arguments.as_fork_server) {
     STOKER_TRY(load_torch(arguments.libtorch, /*with_cuda=*/false));
     ::malloc_trim(0);
-    serve_as_template();
+    run_fork_server();
   }
   STOKER_ASSIGN(const StokerBackend* backend, load_backend(arguments.backend));
   StokerDevice* device = nullptr;

@@ -16,12 +16,12 @@ constexpr std::size_t kNoticedBlock = 64 << 10;
 
 }  // namespace
 
-void keep_scratch() {
+void keep_freed_heap() {
   ::mallopt(M_MMAP_THRESHOLD, kLargestBlock);
   ::mallopt(M_TRIM_THRESHOLD, kMostKept);
 }
 
-void release_scratch() {
+void release_freed_heap() {
   ::mallopt(M_TRIM_THRESHOLD, 0);
   if (void* const free_buffers = ::dlsym(RTLD_DEFAULT, "mkl_serv_free_buffers")) {
     reinterpret_cast<void (*)()>(free_buffers)();
@@ -31,7 +31,7 @@ void release_scratch() {
   void* volatile block = std::malloc(kNoticedBlock);
   std::free(block);
   ::malloc_trim(0);
-  keep_scratch();
+  keep_freed_heap();
 }
 
 }  // namespace stoker::agent

@@ -8,12 +8,12 @@
 namespace stoker::agent {
 
 /// How long a stream must be idle before the memory is returned.
-inline constexpr Duration kScratchKeptFor = 1s;
+inline constexpr Duration kHeapKeptFor = 1s;
 
 /// Tells glibc to keep freed memory in the heap. It applies to the whole process.
-void keep_scratch();
+void keep_freed_heap();
 /// Returns the freed memory to the system. Call it on the thread that ran the model, since glibc
 /// keeps a heap for each thread, and only while no model is running.
-void release_scratch();
+void release_freed_heap();
 
 }  // namespace stoker::agent

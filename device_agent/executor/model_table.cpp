@@ -66,7 +66,7 @@ Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
   STOKER_TRY(copy(backend.read_memory, list, tensors.data(), std::span(tensors).size_bytes()));
   Status outcome;
   try {
-    outcome = take_step(command, tensors, pending);
+    outcome = run_step(command, tensors, pending);
   } catch (const std::exception& problem) {
     // libtorch appends a stack trace to its message, which is of no use to the client.
     const std::string_view text = problem.what();
@@ -83,16 +83,16 @@ Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
   return copy(backend.write_memory, start, &header, sizeof header);
 }
 
-bool ModelTable::rest() {
+bool ModelTable::release_heap() {
   const std::unique_lock alone(running_, std::try_to_lock);
   if (alone) {
-    release_scratch();
+    release_freed_heap();
   }
   return alone.owns_lock();
 }
 
-Status ModelTable::take_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
-                             Pending& pending) {
+Status ModelTable::run_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
+                            Pending& pending) {
   const std::shared_lock running(running_);
   const Pending last_run = std::move(pending);
   STOKER_ASSIGN(libtorch::Runner* const runner, runner_of(command.kernel));
@@ -145,7 +145,7 @@ Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
     weights.push_back(
         {weight.name.data(), view_of(weight.tensor), weight.on_host != 0, weight.is_state != 0});
   }
-  keep_scratch();
+  keep_freed_heap();
   return runtime->load(folder / kModelLibrary, device_, weights, kModelFrames);
 }
 

@@ -31,7 +31,7 @@ class ModelTable {
   Status perform(const QueuedCommand& command, Pending& pending);
   /// Returns the heap memory that earlier calls freed to the system. If a call is running, it does
   /// nothing and returns false.
-  bool rest();
+  bool release_heap();
 
  private:
   struct Model {
@@ -41,8 +41,8 @@ class ModelTable {
   };
 
   /// `tensors` holds the frame's tensors on entry, and those to write back on return.
-  Status take_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
-                   Pending& pending);
+  Status run_step(const QueuedCommand& command, std::vector<PlacedTensor>& tensors,
+                  Pending& pending);
   Result<libtorch::Runner*> runner_of(uint64_t id);
   Result<std::unique_ptr<libtorch::Runner>> load(const Path& folder);
   /// The result borrows its shape and strides from `placed`.

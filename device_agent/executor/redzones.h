@@ -10,9 +10,9 @@
 /// guarded.
 namespace stoker::agent {
 
-void paint_canaries(const ResourceTable& table, const ResourceTable::Segment& segment);
+void fill_redzones(const ResourceTable& table, const ResourceTable::Segment& segment);
 /// If the pattern has changed, ends the executor with a report that names `argument`.
-void check_canaries(const ResourceTable& table, const ResourceTable::Segment& segment,
+void check_redzones(const ResourceTable& table, const ResourceTable::Segment& segment,
                     uint32_t argument);
 
 }  // namespace stoker::agent

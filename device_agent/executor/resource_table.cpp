@@ -10,15 +10,15 @@ typename Map::mapped_type& ResourceTable::await(Map& map, uint64_t id) {
   return found->second;
 }
 
-Status ResourceTable::add_segment(const Order& order, const Fd& memory) {
-  Segment segment{.bytes = order.bytes,
-                  .guarded = order.guarded != 0,
-                  .guarded_offset = order.guarded_offset,
-                  .guarded_bytes = order.guarded_bytes};
-  STOKER_TRY(invoke(backend_.import_memory, device_, memory.get(), order.bytes,
-                    static_cast<int>(order.read_only), &segment.memory, &segment.address));
+Status ResourceTable::add_segment(const ControlMessage& message, const Fd& memory) {
+  Segment segment{.bytes = message.bytes,
+                  .guarded = message.guarded != 0,
+                  .guarded_offset = message.guarded_offset,
+                  .guarded_bytes = message.guarded_bytes};
+  STOKER_TRY(invoke(backend_.import_memory, device_, memory.get(), message.bytes,
+                    static_cast<int>(message.read_only), &segment.memory, &segment.address));
   const std::scoped_lock lock(mutex_);
-  segments_.emplace(order.id, segment);
+  segments_.emplace(message.id, segment);
   added_.notify_all();
   return {};
 }
@@ -32,10 +32,10 @@ void ResourceTable::drop_segment(uint64_t id) {
   }
 }
 
-void ResourceTable::add_kernel(const Order& order, Fd binary) {
+void ResourceTable::add_kernel(const ControlMessage& message, Fd binary) {
   const std::scoped_lock lock(mutex_);
-  Kernel& added = kernels_[order.id];
-  added.order = order;
+  Kernel& added = kernels_[message.id];
+  added.message = message;
   added.binary = std::move(binary);
   added_.notify_all();
 }
@@ -73,10 +73,10 @@ Result<StokerKernel*> ResourceTable::kernel(uint64_t id) {
   if (found.loaded == nullptr) {
     const StokerKernelSource source{.struct_size = sizeof source,
                                     .binary_fd = found.binary.get(),
-                                    .binary_size = found.order.bytes,
-                                    .entry = found.order.entry.data(),
-                                    .parameters = found.order.parameters.data(),
-                                    .parameter_count = found.order.parameter_count};
+                                    .binary_size = found.message.bytes,
+                                    .entry = found.message.entry.data(),
+                                    .parameters = found.message.parameters.data(),
+                                    .parameter_count = found.message.parameter_count};
     STOKER_TRY(invoke(backend_.load_kernel, device_, &source, &found.loaded));
     found.binary.reset();
   }

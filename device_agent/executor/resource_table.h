@@ -33,9 +33,9 @@ class ResourceTable {
   const StokerBackend& backend() const { return backend_; }
   StokerDevice* device() const { return device_; }
 
-  Status add_segment(const Order& order, const Fd& memory);
+  Status add_segment(const ControlMessage& message, const Fd& memory);
   void drop_segment(uint64_t id);
-  void add_kernel(const Order& order, Fd binary);
+  void add_kernel(const ControlMessage& message, Fd binary);
   void drop_kernel(uint64_t id);
 
   /// Returns the segment, after waiting for it to be added if need be.
@@ -50,7 +50,7 @@ class ResourceTable {
 
  private:
   struct Kernel {
-    Order order;
+    ControlMessage message;
     Fd binary;
     std::mutex loading;
     StokerKernel* loaded = nullptr;

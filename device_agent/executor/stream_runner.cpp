@@ -44,8 +44,8 @@ void StreamRunner::run() {
   set_current_stream(index_);
   require(invoke(table_.backend().create_stream, table_.device(), &stream_));
   while (true) {
-    if (holds_scratch_ && unfinished_ == 0) {
-      rest_after_model();
+    if (holds_heap_ && unfinished_ == 0) {
+      release_heap_when_idle();
     }
     idle_until(ring_.work, [this] { return ring_.submitted != taken_; });
     if (ring_.submitted - taken_ > kRingSlots) {
@@ -95,7 +95,7 @@ void StreamRunner::launch_one(const QueuedCommand& command) {
   start_when_allowed(1);
   for (const ResourceTable::Segment* segment : guarded) {
     if (segment != nullptr) {
-      paint_canaries(table_, *segment);
+      fill_redzones(table_, *segment);
     }
   }
   require(invoke(table_.backend().launch, stream_, kernel, &launch));
@@ -107,7 +107,7 @@ void StreamRunner::launch_one(const QueuedCommand& command) {
       for (uint32_t running = 1; running != 0; std::this_thread::yield()) {
         require(invoke(table_.backend().poll_stream, stream_, &running));
       }
-      check_canaries(table_, *guarded[i], i);
+      check_redzones(table_, *guarded[i], i);
     }
   }
 }
@@ -218,17 +218,17 @@ void StreamRunner::step_model(const QueuedCommand& command) {
   drain();
   start_when_allowed(1);
   require(models_.perform(command, outputs_));
-  holds_scratch_ = true;
+  holds_heap_ = true;
 }
 
-void StreamRunner::rest_after_model() {
+void StreamRunner::release_heap_when_idle() {
   const auto has_work = [this] { return ring_.submitted != taken_; };
-  while (holds_scratch_ && !spin_until(has_work, kSpin)) {
-    const Deadline rest = Deadline::after(kScratchKeptFor);
-    while (!has_work() && !rest.expired()) {
-      ring_.work.sleep_unless(has_work, rest.remaining());
+  while (holds_heap_ && !spin_until(has_work, kSpin)) {
+    const Deadline idle = Deadline::after(kHeapKeptFor);
+    while (!has_work() && !idle.expired()) {
+      ring_.work.sleep_unless(has_work, idle.remaining());
     }
-    holds_scratch_ = has_work() || !models_.rest();
+    holds_heap_ = has_work() || !models_.release_heap();
   }
 }
 

@@ -39,7 +39,7 @@ class StreamRunner {
   void load(const QueuedCommand& command);
   void step_model(const QueuedCommand& command);
   /// Waits for the next command, and releases the models' heap memory if none comes for a while.
-  void rest_after_model();
+  void release_heap_when_idle();
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
   /// Waits while the client is paused, and then marks the next `count` commands as started. That
@@ -60,7 +60,7 @@ class StreamRunner {
   ResourceTable& table_;
   ModelTable& models_;
   ModelTable::Pending outputs_;
-  bool holds_scratch_ = false;
+  bool holds_heap_ = false;
   StokerStream* stream_ = nullptr;
   /// How many commands have been taken from the ring since the queue was created.
   uint64_t taken_;

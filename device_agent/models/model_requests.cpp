@@ -10,7 +10,7 @@ Status Supervisor::open_model(Client& client, Call<AgentOpenModel> call) {
   STOKER_TRY(find_libtorch(settings_));
   const auto answer = [this, call] { call.finish(add_model(call)); };
   ManagedDevice& device = client.context->device();
-  device.has_driver() ? answer() : device.executors().make_template(answer);
+  device.has_driver() ? answer() : device.executors().start_fork_server(answer);
   return {};
 }
 
@@ -34,8 +34,8 @@ Status Supervisor::model_file(Client& client, Call<AgentModelFile> call) {
 Supervisor::Reply<AgentModelWeights> Supervisor::model_weights(Client& client,
                                                                Call<AgentModelWeights> call) {
   const auto names = call.request().getNames();
-  if (names.size() > HeldModel::kMaxWeights) {
-    return fail(Code::kInvalidArgument, "a model can have {} weights", HeldModel::kMaxWeights);
+  if (names.size() > StoredModel::kMaxWeights) {
+    return fail(Code::kInvalidArgument, "a model can have {} weights", StoredModel::kMaxWeights);
   }
   rpc::Call<AgentModelWeights>::Reply reply;
   auto segments = reply->initSegments(names.size());

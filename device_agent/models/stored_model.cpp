@@ -4,7 +4,7 @@
 
 namespace stoker::agent {
 
-Status HeldModel::append(std::string_view file, ByteView bytes) {
+Status StoredModel::append(std::string_view file, ByteView bytes) {
   if (!open_file_ || file != open_name_) {
     if (file.empty() || file.size() > 255 || file.starts_with('.') || printable(file) != file ||
         file.find('/') != std::string_view::npos) {

@@ -10,14 +10,14 @@ namespace stoker::agent {
 /// The supervisor's copy of a client's model, from which each new executor loads it. The code is
 /// kept as files in a folder, because libtorch finds a model's other files by the path of its
 /// library. The folder is deleted with this object. Not thread-safe.
-class HeldModel {
+class StoredModel {
  public:
   static constexpr std::size_t kMaxFiles = 16384;
   static constexpr std::size_t kMaxWeights = 100'000;
   /// The limit on the files of all of one client's models together.
   static constexpr Bytes kMaxSize = gibibytes(4);
 
-  explicit HeldModel(TemporaryDirectory folder) : folder_(std::move(folder)) {}
+  explicit StoredModel(TemporaryDirectory folder) : folder_(std::move(folder)) {}
 
   /// Appends to a file in the folder, and creates it on first use. All of a file's parts must come
   /// one after another. `InvalidArgument` unless `file` is a plain name.

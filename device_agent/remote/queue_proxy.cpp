@@ -31,7 +31,7 @@ void write_limits(const KernelLimits& limits, rpc::Call<AgentRelay>::Reply& repl
 
 }  // namespace
 
-QueueProxy::~QueueProxy() { stop_looking(); }
+QueueProxy::~QueueProxy() { stop_polling(); }
 
 Status QueueProxy::accept(const rpc::Call<AgentRelay>& call) {
   const auto streams = call.request().getStreams();
@@ -57,12 +57,12 @@ Status QueueProxy::accept(const rpc::Call<AgentRelay>& call) {
     }
   }
   waiting_ = call;
-  look(0s);
+  poll(0s);
   return {};
 }
 
-void QueueProxy::look(Duration waited) {
-  bool news = queue_.faulted != 0;
+void QueueProxy::poll(Duration waited) {
+  bool has_progress = queue_.faulted != 0;
   const auto streams = waiting_->request().getStreams();
   for (uint32_t index = 0; index < kMaxStreams; ++index) {
     Ring& ring = queue_.rings[index];
@@ -72,24 +72,24 @@ void QueueProxy::look(Duration waited) {
         ring.submitted.exchange(count) != count) {
       ring.work.wake();
     }
-    news = news || ring.completed != streams[index].getCompleted();
+    has_progress = has_progress || ring.completed != streams[index].getCompleted();
   }
-  if (news) {
+  if (has_progress) {
     answer();
     return;
   }
   const Duration pause = std::clamp<Duration>(waited / 16, 1ms, 25ms);
-  next_look_ = loop_.after(pause, [this, total = waited + pause] { look(total); });
+  next_poll_ = loop_.after(pause, [this, total = waited + pause] { poll(total); });
 }
 
-void QueueProxy::stop_looking() {
-  if (next_look_) {
-    loop_.cancel(*next_look_);
+void QueueProxy::stop_polling() {
+  if (next_poll_) {
+    loop_.cancel(*next_poll_);
   }
 }
 
 void QueueProxy::answer() {
-  stop_looking();
+  stop_polling();
   rpc::Call<AgentRelay>::Reply reply;
   reply->setFaulted(queue_.faulted != 0);
   const auto streams = waiting_->request().getStreams();

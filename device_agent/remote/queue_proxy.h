@@ -27,14 +27,14 @@ class QueueProxy {
  private:
   /// Answers the waiting call if there is news, and otherwise schedules another poll. The pause
   /// grows with `waited`.
-  void look(Duration waited);
-  void stop_looking();
+  void poll(Duration waited);
+  void stop_polling();
   void answer();
 
   EventLoop& loop_;
   LaunchQueue& queue_;
   std::optional<rpc::Call<schema::AgentRelay>> waiting_;
-  std::optional<EventLoop::Timer> next_look_;
+  std::optional<EventLoop::Timer> next_poll_;
 };
 
 }  // namespace stoker::agent

@@ -23,7 +23,7 @@ ClientContext::~ClientContext() {
   device_.executors().retire(std::move(executor_));
   if (queue_descriptor_) {
     // Wake any other threads of the client that are still waiting on the queue.
-    raise({});
+    set_fault({});
   }
 }
 
@@ -53,27 +53,27 @@ void ClientContext::empty_cache() {
 
 Result<uint64_t> ClientContext::add_kernel(schema::AgentAddKernel::Request::Reader request) {
   STOKER_ASSIGN(const KernelStore::Kernel* kernel, kernels_.add(request));
-  send(kernel->order, kernel->binary);
-  return kernel->order.id;
+  send(kernel->message, kernel->binary);
+  return kernel->message.id;
 }
 
 Result<uint64_t> ClientContext::add_model(std::string_view name, const Path& parent) {
   const bool is_first = !std::exchange(runs_models_, true);
-  if (is_first && executor_ && kernels_.all().empty() && device_.executors().has_template()) {
+  if (is_first && executor_ && kernels_.all().empty() && device_.executors().has_fork_server()) {
     // The client has no kernels, so nothing can be running. Swap the executor for one from the fork
     // server, which is quicker than having this one load libtorch.
     executor_.reset();
     if (const Status bound = bind_executor(); !bound) {
-      raise(bound.error());
+      set_fault(bound.error());
     }
   }
   STOKER_ASSIGN(const KernelStore::Kernel* model, kernels_.add_model(name, parent));
-  send(model->order);
-  return model->order.id;
+  send(model->message);
+  return model->message.id;
 }
 
 Result<uint64_t> ClientContext::attach_weights(uint64_t model, std::string_view name) {
-  STOKER_ASSIGN(HeldModel* const held, kernels_.find_model(model));
+  STOKER_ASSIGN(StoredModel* const held, kernels_.find_model(model));
   const std::shared_ptr<const Memory> memory = device_.weights().find(name);
   if (!memory) {
     return uint64_t{0};
@@ -88,7 +88,7 @@ Result<uint64_t> ClientContext::attach_weights(uint64_t model, std::string_view 
 
 Status ClientContext::free_kernel(uint64_t handle) {
   STOKER_ASSIGN(const KernelStore::Kernel removed, kernels_.remove(handle));
-  send({.kind = Order::Kind::kDropKernel, .id = handle});
+  send({.kind = ControlMessage::Kind::kDropKernel, .id = handle});
   if (removed.model) {
     for (const auto& [name, buffer] : removed.model->weights) {
       STOKER_TRY(free_buffer(buffer));
@@ -102,7 +102,7 @@ Status ClientContext::start_stream(uint32_t index) {
     return fail(Code::kInvalidArgument, "stream {} is running already, or past the limit", index);
   }
   streams_.set(index);
-  send({.kind = Order::Kind::kStartStream, .id = index});
+  send({.kind = ControlMessage::Kind::kStartStream, .id = index});
   return {};
 }
 
@@ -112,10 +112,10 @@ uint64_t ClientContext::watch(Instant now) {
     // waiting for the executor to end.
     device_.executors().retire(std::move(executor_));
     device_.count_fault(device_.health().error());
-    raise(device_.health().error());
+    set_fault(device_.health().error());
   }
   if (executor_ && !overdue_) {
-    overdue_ = watchdog_.look(queue(), now);
+    overdue_ = watchdog_.check(queue(), now);
     if (overdue_) {
       executor_->kill();
     }
@@ -144,7 +144,7 @@ Error ClientContext::recover() {
   queue().paused = paused_ ? 1 : 0;
   queue().faulted = 0;
   if (const Status bound = bind_executor(); !bound) {
-    raise(bound.error());
+    set_fault(bound.error());
   }
   return fault;
 }
@@ -169,62 +169,62 @@ Status ClientContext::bind_executor() {
   executor_->on_end([this](const ExecutorProcess::Ending& ending) { on_executor_end(ending); });
   watchdog_ = Watchdog(device_.has_driver());
   overdue_.reset();
-  send({.kind = Order::Kind::kBind}, queue_descriptor_);
+  send({.kind = ControlMessage::Kind::kBind}, queue_descriptor_);
   last_segment_sent_ = 0;
   send_segment_changes();
   for (const auto& [handle, kernel] : kernels_.all()) {
-    send(kernel.order, kernel.binary);
+    send(kernel.message, kernel.binary);
   }
   for (uint32_t index = 0; index < kMaxStreams; ++index) {
     if (streams_[index]) {
-      send({.kind = Order::Kind::kStartStream, .id = index});
+      send({.kind = ControlMessage::Kind::kStartStream, .id = index});
     }
   }
   return {};
 }
 
-void ClientContext::send(const Order& order, std::shared_ptr<const Fd> descriptor) {
+void ClientContext::send(const ControlMessage& message, std::shared_ptr<const Fd> descriptor) {
   if (executor_) {
-    executor_->send(order, std::move(descriptor));
+    executor_->send(message, std::move(descriptor));
   }
 }
 
 void ClientContext::send_segment_changes() {
   using Use = Allocator::Segment::Use;
   for (const uint64_t id : allocator_.take_released()) {
-    send({.kind = Order::Kind::kDropSegment, .id = id});
+    send({.kind = ControlMessage::Kind::kDropSegment, .id = id});
     released_.push_back(id);
   }
   const auto& segments = allocator_.segments();
   for (auto next = segments.upper_bound(last_segment_sent_); next != segments.end(); ++next) {
     const auto& [id, segment] = *next;
-    Order order{.kind = Order::Kind::kAddSegment,
-                .read_only = segment.use == Use::kAttached ? 1U : 0U,
-                .id = id,
-                .bytes = segment.memory->size.count};
+    ControlMessage message{.kind = ControlMessage::Kind::kAddSegment,
+                           .read_only = segment.use == Use::kAttached ? 1U : 0U,
+                           .id = id,
+                           .bytes = segment.memory->size.count};
     if (segment.use == Use::kGuarded) {
       const Allocator::Buffer* buffer = allocator_.find(segment.occupant);
-      order.guarded = 1;
-      order.guarded_offset = buffer->offset;
-      order.guarded_bytes = buffer->size.count;
+      message.guarded = 1;
+      message.guarded_offset = buffer->offset;
+      message.guarded_bytes = buffer->size.count;
     }
-    send(order, {segment.memory, &segment.memory->descriptor});
+    send(message, {segment.memory, &segment.memory->descriptor});
     last_segment_sent_ = id;
   }
 }
 
 void ClientContext::on_executor_end(const ExecutorProcess::Ending& ending) {
-  const FaultScene scene{ending, overdue_, queue(), kernels_, allocator_};
+  const FaultEvidence evidence{ending, overdue_, queue(), kernels_, allocator_};
   const Status device = device_.probe();
-  Error fault = device ? explain_fault(scene)
-                       : within(name_culprit(scene) + " did not finish", device.error());
+  Error fault = device ? explain_fault(evidence)
+                       : within(name_running_work(evidence) + " did not finish", device.error());
   log::warning("{}, {}: {}", device_.name(), client_, fault.message);
   device_.count_fault(fault);
   executor_.reset();
-  raise(std::move(fault));
+  set_fault(std::move(fault));
 }
 
-void ClientContext::raise(Error fault) {
+void ClientContext::set_fault(Error fault) {
   fault_ = std::move(fault);
   queue().faulted = 1;
   for (uint32_t index = 0; index < kMaxStreams; ++index) {

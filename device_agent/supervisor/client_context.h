@@ -78,11 +78,11 @@ class ClientContext {
   /// Takes an executor from the pool, and sends it everything that the client holds.
   Status bind_executor();
   /// Does nothing while there is no executor, since `bind_executor` sends everything again.
-  void send(const Order& order, std::shared_ptr<const Fd> descriptor = nullptr);
+  void send(const ControlMessage& message, std::shared_ptr<const Fd> descriptor = nullptr);
   void send_segment_changes();
   void on_executor_end(const ExecutorProcess::Ending& ending);
   /// Records the fault, marks the queue as faulted, and wakes the client's waiting threads.
-  void raise(Error fault);
+  void set_fault(Error fault);
 
   ManagedDevice& device_;
   /// The client's name in the log.

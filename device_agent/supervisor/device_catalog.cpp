@@ -14,11 +14,11 @@ namespace stoker::agent {
 Status DeviceCatalog::add_backend(const std::string& source) {
   STOKER_ASSIGN(const StokerBackend* backend, load_backend(source));
   const std::string_view name = backend->name;
-  if (std::ranges::any_of(families_, [&](const Family& f) { return f.backend->name == name; })) {
+  if (std::ranges::any_of(backends_, [&](const Backend& f) { return f.backend->name == name; })) {
     return fail(Code::kAlreadyExists, "the plug-in {} takes the name {}, which is in use", source,
                 name);
   }
-  families_.push_back({backend, source});
+  backends_.push_back({backend, source});
   return {};
 }
 
@@ -45,17 +45,17 @@ Result<ManagedDevice*> DeviceCatalog::find(std::string_view name) {
     which.remove_prefix(4);
   }
   std::vector<std::string> others;
-  for (Family& family : families_) {
-    if (family.backend->name != kind) {
-      others.emplace_back(family.backend->name);
+  for (Backend& entry : backends_) {
+    if (entry.backend->name != kind) {
+      others.emplace_back(entry.backend->name);
       continue;
     }
-    discover(family);
-    if (family.devices.empty()) {
-      return fail(Code::kUnavailable, "there is no {} device: {}", kind, family.absent);
+    discover(entry);
+    if (entry.devices.empty()) {
+      return fail(Code::kUnavailable, "there is no {} device: {}", kind, entry.absent);
     }
     std::vector<std::string> present;
-    for (ManagedDevice& device : family.devices) {
+    for (ManagedDevice& device : entry.devices) {
       if (device.name() == fmt::format("{}:{}", kind, which) || device.uuid() == which) {
         return &device;
       }
@@ -68,32 +68,32 @@ Result<ManagedDevice*> DeviceCatalog::find(std::string_view name) {
               printable(kind.substr(0, 64)), fmt::join(others, ", "));
 }
 
-const std::list<DeviceCatalog::Family>& DeviceCatalog::survey() {
-  for (Family& family : families_) {
-    discover(family);
+const std::list<DeviceCatalog::Backend>& DeviceCatalog::discover_all() {
+  for (Backend& entry : backends_) {
+    discover(entry);
   }
-  return families_;
+  return backends_;
 }
 
 std::vector<ManagedDevice*> DeviceCatalog::known() {
   std::vector<ManagedDevice*> devices;
-  for (Family& family : families_) {
-    for (ManagedDevice& device : family.devices) {
+  for (Backend& entry : backends_) {
+    for (ManagedDevice& device : entry.devices) {
       devices.push_back(&device);
     }
   }
   return devices;
 }
 
-void DeviceCatalog::discover(Family& family) {
-  if (!family.devices.empty()) {
+void DeviceCatalog::discover(Backend& entry) {
+  if (!entry.devices.empty()) {
     return;
   }
   uint32_t count = 0;
-  const Status counted = invoke(family.backend->count_devices, &count);
-  family.absent = counted ? "its driver lists none" : counted.error().message;
+  const Status counted = invoke(entry.backend->count_devices, &count);
+  entry.absent = counted ? "its driver lists none" : counted.error().message;
   for (uint32_t ordinal = 0; counted && ordinal < count; ++ordinal) {
-    family.devices.emplace_back(host_, settings_, *family.backend, family.source, ordinal);
+    entry.devices.emplace_back(host_, settings_, *entry.backend, entry.source, ordinal);
   }
 }
 

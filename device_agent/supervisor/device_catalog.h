@@ -15,7 +15,7 @@ namespace stoker::agent {
 class DeviceCatalog {
  public:
   /// A back end, and the devices that it has reported.
-  struct Family {
+  struct Backend {
     const StokerBackend* backend;
     /// What `load_backend` was given. Executors load the back end by the same name.
     std::string source;
@@ -37,16 +37,16 @@ class DeviceCatalog {
   /// no such back end, and `Unavailable` if it has no such device.
   Result<ManagedDevice*> find(std::string_view name);
   /// Asks every back end for its devices, which may block for seconds, and returns them all.
-  const std::list<Family>& survey();
+  const std::list<Backend>& discover_all();
   /// Returns the devices found so far, without asking any back end.
   std::vector<ManagedDevice*> known();
 
  private:
-  void discover(Family& family);
+  void discover(Backend& entry);
 
   const host::Context host_;
   const AgentSettings& settings_;
-  std::list<Family> families_;
+  std::list<Backend> backends_;
 };
 
 }  // namespace stoker::agent

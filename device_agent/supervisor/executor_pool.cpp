@@ -23,34 +23,34 @@ Result<std::unique_ptr<ExecutorProcess>> ExecutorPool::take() {
 }
 
 Result<std::unique_ptr<ExecutorProcess>> ExecutorPool::take_for_models() {
-  if (has_template()) {
-    auto forked = ExecutorProcess::start(loop_, *template_, {});
+  if (has_fork_server()) {
+    auto forked = ExecutorProcess::start(loop_, *fork_server_, {});
     if (forked) {
       return forked;
     }
     log::warning("{}", forked.error().message);
-    template_.reset();
+    fork_server_.reset();
   }
   return take();
 }
 
-void ExecutorPool::make_template(std::function<void()> then) {
-  awaiting_template_.push_back(std::move(then));
-  if (!template_) {
-    auto launched = ExecutorTemplate::launch(loop_, launcher_, command_(),
-                                             [this](bool usable) { settle_template(usable); });
-    template_ = launched ? *std::move(launched) : nullptr;
+void ExecutorPool::start_fork_server(std::function<void()> then) {
+  awaiting_fork_server_.push_back(std::move(then));
+  if (!fork_server_) {
+    auto launched = ForkServer::launch(loop_, launcher_, command_(),
+                                       [this](bool usable) { finish_fork_server_start(usable); });
+    fork_server_ = launched ? *std::move(launched) : nullptr;
   }
-  if (!template_ || template_->ready()) {
-    settle_template(has_template());
+  if (!fork_server_ || fork_server_->ready()) {
+    finish_fork_server_start(has_fork_server());
   }
 }
 
-void ExecutorPool::settle_template(bool usable) {
+void ExecutorPool::finish_fork_server_start(bool usable) {
   if (!usable) {
-    template_.reset();
+    fork_server_.reset();
   }
-  for (const auto& then : std::exchange(awaiting_template_, {})) {
+  for (const auto& then : std::exchange(awaiting_fork_server_, {})) {
     then();
   }
 }
@@ -65,7 +65,7 @@ void ExecutorPool::retire(std::unique_ptr<ExecutorProcess> executor) {
 
 void ExecutorPool::drop_spare() {
   retire(std::move(spare_));
-  settle_template(false);
+  finish_fork_server_start(false);
 }
 
 void ExecutorPool::start_spare() {

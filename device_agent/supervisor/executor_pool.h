@@ -29,8 +29,8 @@ class ExecutorPool {
   Result<std::unique_ptr<ExecutorProcess>> take_for_models();
   /// Starts the fork server if there is none, and calls `then` once it is ready or has failed. Do
   /// not use it for a device with a driver, since a driver does not survive a fork.
-  void make_template(std::function<void()> then);
-  bool has_template() const { return template_ && template_->ready(); }
+  void start_fork_server(std::function<void()> then);
+  bool has_fork_server() const { return fork_server_ && fork_server_->ready(); }
   /// Kills the executor, which may be null, and reaps it later without blocking.
   void retire(std::unique_ptr<ExecutorProcess> executor);
   /// Ends the spare and the fork server. Call it when the settings that they started with have
@@ -39,15 +39,15 @@ class ExecutorPool {
 
  private:
   void start_spare();
-  void settle_template(bool usable);
+  void finish_fork_server_start(bool usable);
 
   EventLoop& loop_;
   Launcher& launcher_;
   const std::function<Command()> command_;
   std::unique_ptr<ExecutorProcess> spare_;
   std::optional<EventLoop::Timer> refill_;
-  std::unique_ptr<ExecutorTemplate> template_;
-  std::vector<std::function<void()>> awaiting_template_;
+  std::unique_ptr<ForkServer> fork_server_;
+  std::vector<std::function<void()>> awaiting_fork_server_;
   std::list<std::unique_ptr<ExecutorProcess>> dying_;
 };
 

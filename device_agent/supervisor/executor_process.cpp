@@ -46,8 +46,8 @@ ExecutorProcess::~ExecutorProcess() {
   }
 }
 
-void ExecutorProcess::send(const Order& order, std::shared_ptr<const Fd> descriptor) {
-  backlog_.emplace_back(order, std::move(descriptor));
+void ExecutorProcess::send(const ControlMessage& message, std::shared_ptr<const Fd> descriptor) {
+  backlog_.emplace_back(message, std::move(descriptor));
   if (!retry_) {
     flush();
   }
@@ -61,8 +61,8 @@ void ExecutorProcess::kill() {
 void ExecutorProcess::flush() {
   retry_.reset();
   for (; !backlog_.empty(); backlog_.pop_front()) {
-    const auto& [order, descriptor] = backlog_.front();
-    if (!send_order(control_.get(), order, descriptor ? descriptor->get() : -1)) {
+    const auto& [message, descriptor] = backlog_.front();
+    if (!send_message(control_.get(), message, descriptor ? descriptor->get() : -1)) {
       retry_ = loop_.after(2ms, [this] { flush(); });
       return;
     }
@@ -98,7 +98,7 @@ void ExecutorProcess::finish() {
   // If the executor exited with messages unread, the first `recv` only reports ECONNRESET, and the
   // second gets the report.
   for (int tries = 0; tries < 2 && !ending.report; ++tries) {
-    if (Report report;
+    if (CrashReport report;
         ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report) {
       report.message.back() = '\0';
       ending.report = report;

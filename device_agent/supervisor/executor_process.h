@@ -20,7 +20,7 @@ class ExecutorProcess {
   struct Ending {
     ExitStatus status;
     /// It is absent if the executor was killed, or could not send one.
-    std::optional<Report> report;
+    std::optional<CrashReport> report;
     /// The last kilobyte of its standard output and standard error.
     std::string output;
   };
@@ -34,7 +34,7 @@ class ExecutorProcess {
   void on_end(std::function<void(const Ending&)> callback) { on_end_ = std::move(callback); }
   /// Queues a message, with a descriptor unless that is null. Messages arrive in the order sent,
   /// and wait here while the socket is full.
-  void send(const Order& order, std::shared_ptr<const Fd> descriptor = nullptr);
+  void send(const ControlMessage& message, std::shared_ptr<const Fd> descriptor = nullptr);
   /// Drops the unsent messages and sends SIGKILL. The `on_end` function is called later.
   void kill();
 
@@ -48,7 +48,7 @@ class ExecutorProcess {
   std::unique_ptr<Process> process_;
   Fd control_;
   Fd output_;
-  std::deque<std::pair<Order, std::shared_ptr<const Fd>>> backlog_;
+  std::deque<std::pair<ControlMessage, std::shared_ptr<const Fd>>> backlog_;
   std::optional<EventLoop::Timer> retry_;
   std::string output_tail_;
   std::size_t logged_ = 0;

@@ -15,13 +15,13 @@ constexpr uint64_t kNearby = mebibytes(4).count;
 
 /// Returns the rings whose running command may have caused the fault. That is all the busy ones if
 /// the report names no stream, as when one of a kernel's OpenMP threads crashed.
-std::vector<const Ring*> suspects(const FaultScene& scene) {
-  const uint32_t named = scene.overdue         ? scene.overdue->stream
-                         : scene.ending.report ? scene.ending.report->stream
-                                               : kMaxStreams;
+std::vector<const Ring*> suspect_rings(const FaultEvidence& evidence) {
+  const uint32_t named = evidence.overdue         ? evidence.overdue->stream
+                         : evidence.ending.report ? evidence.ending.report->stream
+                                                  : kMaxStreams;
   std::vector<const Ring*> rings;
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
-    const Ring& ring = scene.queue.rings[stream];
+    const Ring& ring = evidence.queue.rings[stream];
     if ((named >= kMaxStreams || named == stream) && running_command(ring) != nullptr) {
       rings.push_back(&ring);
     }
@@ -36,18 +36,19 @@ QueuedCommand latest_command(const Ring& ring) {
   return command;
 }
 
-std::string name_argument(const FaultScene& scene, const QueuedCommand& command, uint32_t index) {
+std::string name_argument(const FaultEvidence& evidence, const QueuedCommand& command,
+                          uint32_t index) {
   const Allocator::Buffer* buffer = index < command.argument_count
-                                        ? scene.allocator.find(command.arguments[index].buffer)
+                                        ? evidence.allocator.find(command.arguments[index].buffer)
                                         : nullptr;
   return fmt::format("argument {}{}", index, buffer != nullptr ? ", " + buffer->describe() : "");
 }
 
 /// Describes a faulting address by the argument nearest to it, or as a number if none is near.
-std::string locate(const FaultScene& scene, uint64_t address) {
+std::string locate(const FaultEvidence& evidence, uint64_t address) {
   std::string place = fmt::format(" at address {:#x}", address);
   uint64_t nearest = kNearby;
-  for (const Ring* ring : suspects(scene)) {
+  for (const Ring* ring : suspect_rings(evidence)) {
     const QueuedCommand command = latest_command(*ring);
     for (uint32_t i = 0; i < command.argument_count && command.operation != Operation::kModel;
          ++i) {
@@ -59,7 +60,7 @@ std::string locate(const FaultScene& scene, uint64_t address) {
         continue;
       }
       nearest = distance;
-      const std::string argument = name_argument(scene, command, i);
+      const std::string argument = name_argument(evidence, command, i);
       place = inside ? fmt::format(" at byte {} of {}", address - start, argument)
                      : fmt::format(" {} bytes {} {}", distance,
                                    address < start ? "before the start of" : "past the end of",
@@ -69,13 +70,13 @@ std::string locate(const FaultScene& scene, uint64_t address) {
   return place;
 }
 
-Error explain_report(const FaultScene& scene, const Report& report) {
-  if (report.kind == Report::Kind::kSignal) {
+Error explain_report(const FaultEvidence& evidence, const CrashReport& report) {
+  if (report.kind == CrashReport::Kind::kSignal) {
     return fail(Code::kKernelFault, "crashed with {}{}",
                 ExitStatus{0, static_cast<int>(report.number % NSIG)}.describe(),
-                report.has_address != 0 ? locate(scene, report.address) : "");
+                report.has_address != 0 ? locate(evidence, report.address) : "");
   }
-  if (report.kind == Report::Kind::kError) {
+  if (report.kind == CrashReport::Kind::kError) {
     const auto code = static_cast<Code>(report.number);
     // An executor cannot declare the device lost, since only the supervisor's own probe can tell.
     // That code, like any unexpected one, is reported as a kernel's fault.
@@ -84,27 +85,28 @@ Error explain_report(const FaultScene& scene, const Report& report) {
     return fail(passed_on ? code : Code::kKernelFault, "failed: {}",
                 printable(report.message.data()));
   }
-  const Ring& ring = scene.queue.rings[report.stream % kMaxStreams];
-  return fail(Code::kKernelFault, "wrote {} {}",
-              report.kind == Report::Kind::kOverrun ? "past the end of" : "before the start of",
-              name_argument(scene, latest_command(ring), report.number));
+  const Ring& ring = evidence.queue.rings[report.stream % kMaxStreams];
+  return fail(
+      Code::kKernelFault, "wrote {} {}",
+      report.kind == CrashReport::Kind::kOverrun ? "past the end of" : "before the start of",
+      name_argument(evidence, latest_command(ring), report.number));
 }
 
-Error explain_cause(const FaultScene& scene) {
-  if (scene.overdue && scene.overdue->limit) {
+Error explain_cause(const FaultEvidence& evidence) {
+  if (evidence.overdue && evidence.overdue->limit) {
     return fail(Code::kTimeout,
                 "was stopped at its timeout of {}; give the launch a longer one, or raise "
                 "agent.launch_timeout",
-                to_string(*scene.overdue->limit));
+                to_string(*evidence.overdue->limit));
   }
-  if (scene.overdue) {
+  if (evidence.overdue) {
     return fail(Code::kTimeout, "took up no work for {}, and was replaced",
                 to_string(Watchdog::kStallLimit));
   }
-  if (scene.ending.report) {
-    return explain_report(scene, *scene.ending.report);
+  if (evidence.ending.report) {
+    return explain_report(evidence, *evidence.ending.report);
   }
-  const ExitStatus& status = scene.ending.status;
+  const ExitStatus& status = evidence.ending.status;
   const char* hint = status.signal == SIGKILL   ? "; the system may have run out of memory"
                      : status.signal == SIGSEGV ? "; it may have overflowed its stack"
                                                 : "";
@@ -113,19 +115,19 @@ Error explain_cause(const FaultScene& scene) {
 
 }  // namespace
 
-std::string name_culprit(const FaultScene& scene) {
+std::string name_running_work(const FaultEvidence& evidence) {
   std::vector<std::string> names;
   const char* kind = "kernel";
-  for (const Ring* ring : suspects(scene)) {
+  for (const Ring* ring : suspect_rings(evidence)) {
     // A GPU runs launches from a queue and reports a fault late, so any launch that has started and
     // not completed may be the cause. A timeout belongs to the oldest launch, or to its graph.
     const uint64_t first = ring->completed;
     const uint64_t timed_together = std::max(ring->slots[first % kRingSlots].target, 1U);
     const uint64_t count =
-        std::min<uint64_t>(ring->started - first, scene.overdue ? timed_together : kRingSlots);
+        std::min<uint64_t>(ring->started - first, evidence.overdue ? timed_together : kRingSlots);
     for (uint64_t i = 0; i < count && names.size() < 4; ++i) {
-      const auto kernel = scene.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
-      if (kernel != scene.kernels.all().end() &&
+      const auto kernel = evidence.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
+      if (kernel != evidence.kernels.all().end() &&
           std::ranges::count(names, kernel->second.name) == 0) {
         kind = names.empty() && kernel->second.model ? "model" : kind;
         names.push_back(kernel->second.name);
@@ -135,10 +137,10 @@ std::string name_culprit(const FaultScene& scene) {
   return names.empty() ? "the executor" : fmt::format("{} {}", kind, fmt::join(names, " or "));
 }
 
-Error explain_fault(const FaultScene& scene) {
-  const Error cause = explain_cause(scene);
-  const std::string_view output = trim(scene.ending.output);
-  return fail(cause.code, "{} {}{}{}", name_culprit(scene), cause.message,
+Error explain_fault(const FaultEvidence& evidence) {
+  const Error cause = explain_cause(evidence);
+  const std::string_view output = trim(evidence.ending.output);
+  return fail(cause.code, "{} {}{}{}", name_running_work(evidence), cause.message,
               output.empty() ? "" : ". Last printed: ", printable(output));
 }
 

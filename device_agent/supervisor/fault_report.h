@@ -10,7 +10,7 @@
 namespace stoker::agent {
 
 /// What the supervisor knows when an executor has ended. It borrows all of its members.
-struct FaultScene {
+struct FaultEvidence {
   const ExecutorProcess::Ending& ending;
   /// Set if the supervisor killed the executor because of this timeout.
   const std::optional<Watchdog::Overdue>& overdue;
@@ -21,10 +21,10 @@ struct FaultScene {
 
 /// Writes the error for the client: which kernel failed, how, and on which buffer if that can be
 /// told. It is safe whatever a kernel wrote into the queue or the report.
-Error explain_fault(const FaultScene& scene);
+Error explain_fault(const FaultEvidence& evidence);
 
 /// Names what was running, as in "kernel scale" or "model net.pt2". If nothing was, it returns "the
 /// executor".
-std::string name_culprit(const FaultScene& scene);
+std::string name_running_work(const FaultEvidence& evidence);
 
 }  // namespace stoker::agent

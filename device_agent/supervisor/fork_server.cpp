@@ -18,29 +18,30 @@ constexpr Duration kLongestFork = 2s;
 
 }  // namespace
 
-Result<std::unique_ptr<ExecutorTemplate>> ExecutorTemplate::launch(
-    EventLoop& loop, Launcher& launcher, Command command, std::function<void(bool)> settled) {
+Result<std::unique_ptr<ForkServer>> ForkServer::launch(EventLoop& loop, Launcher& launcher,
+                                                       Command command,
+                                                       std::function<void(bool)> on_ready) {
   if (::prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) {
     return fail_errno("cannot inherit forked executors");
   }
   STOKER_ASSIGN(ControlSockets sockets, make_control_sockets());
-  command.arguments.emplace_back(kAsTemplate);
+  command.arguments.emplace_back(kAsForkServer);
   command.descriptors = {{kControlDescriptor, sockets.executor.get()}};
-  auto made = std::make_unique<ExecutorTemplate>(loop);
+  auto made = std::make_unique<ForkServer>(loop);
   STOKER_ASSIGN(made->process_, launcher.start(command));
   made->control_ = std::move(sockets.supervisor);
-  made->settled_ = std::move(settled);
-  const auto settle = [self = made.get()] { self->settle(); };
-  STOKER_TRY(loop.watch(made->control_.get(), settle));
-  made->patience_ = loop.after(kLongestLoad, settle);
+  made->on_ready_ = std::move(on_ready);
+  const auto finish_start = [self = made.get()] { self->finish_start(); };
+  STOKER_TRY(loop.watch(made->control_.get(), finish_start));
+  made->load_timer_ = loop.after(kLongestLoad, finish_start);
   return made;
 }
 
-ExecutorTemplate::~ExecutorTemplate() { stop_waiting(); }
+ForkServer::~ForkServer() { stop_waiting(); }
 
-Result<std::unique_ptr<Process>> ExecutorTemplate::start(const Command& command) {
+Result<std::unique_ptr<Process>> ForkServer::start(const Command& command) {
   const auto pass = [&](int number) {
-    return send_order(control_.get(), {}, command.descriptors.at(number));
+    return send_message(control_.get(), {}, command.descriptors.at(number));
   };
   const pid_t pid =
       pass(STDOUT_FILENO) && pass(kControlDescriptor) ? receive(Deadline::after(kLongestFork)) : -1;
@@ -50,20 +51,20 @@ Result<std::unique_ptr<Process>> ExecutorTemplate::start(const Command& command)
   return adopt_group_leader(pid);
 }
 
-void ExecutorTemplate::settle() {
+void ForkServer::finish_start() {
   stop_waiting();
   ready_ = receive(Deadline::after(0s)) == 0;
-  std::exchange(settled_, nullptr)(ready_);
+  std::exchange(on_ready_, nullptr)(ready_);
 }
 
-void ExecutorTemplate::stop_waiting() {
-  if (const auto timer = std::exchange(patience_, std::nullopt)) {
+void ForkServer::stop_waiting() {
+  if (const auto timer = std::exchange(load_timer_, std::nullopt)) {
     loop_.cancel(*timer);
     loop_.unwatch(control_.get());
   }
 }
 
-pid_t ExecutorTemplate::receive(Deadline deadline) {
+pid_t ForkServer::receive(Deadline deadline) {
   pid_t pid = -1;
   // MSG_TRUNC makes `recv` return the packet's full size, so that the start of a `CrashReport` is
   // not mistaken for a pid.

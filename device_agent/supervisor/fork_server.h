@@ -15,15 +15,15 @@ namespace stoker::agent {
 ///
 /// Destroying this kills the fork server, but not the executors that it forked. Use it only on the
 /// event loop's thread.
-class ExecutorTemplate final : public Launcher {
+class ForkServer final : public Launcher {
  public:
   /// Starts the process with an executor's `command`. `on_ready` is called once, later, with
   /// whether libtorch loaded in time, and it may destroy the fork server.
-  static Result<std::unique_ptr<ExecutorTemplate>> launch(EventLoop& loop, Launcher& launcher,
-                                                          Command command,
-                                                          std::function<void(bool)> settled);
-  explicit ExecutorTemplate(EventLoop& loop) : loop_(loop) {}
-  ~ExecutorTemplate() override;
+  static Result<std::unique_ptr<ForkServer>> launch(EventLoop& loop, Launcher& launcher,
+                                                    Command command,
+                                                    std::function<void(bool)> on_ready);
+  explicit ForkServer(EventLoop& loop) : loop_(loop) {}
+  ~ForkServer() override;
 
   bool ready() const { return ready_; }
   /// Forks an executor, blocking for the few milliseconds that it takes. Only the descriptors of
@@ -31,7 +31,7 @@ class ExecutorTemplate final : public Launcher {
   Result<std::unique_ptr<Process>> start(const Command& command) override;
 
  private:
-  void settle();
+  void finish_start();
   void stop_waiting();
   /// Reads the next pid from the process. It is negative if none comes by the deadline.
   pid_t receive(Deadline deadline);
@@ -39,8 +39,8 @@ class ExecutorTemplate final : public Launcher {
   EventLoop& loop_;
   Fd control_;
   std::unique_ptr<Process> process_;
-  std::optional<EventLoop::Timer> patience_;
-  std::function<void(bool)> settled_;
+  std::optional<EventLoop::Timer> load_timer_;
+  std::function<void(bool)> on_ready_;
   bool ready_ = false;
 };
 

@@ -26,7 +26,7 @@ class HoldQueue {
   void advance(std::span<ClientContext* const> clients, Instant now, Duration limit);
 
  private:
-  struct Claim {
+  struct Request {
     const ClientContext* client;
     rpc::Call<schema::AgentHold> call;
     bool granted = false;
@@ -34,7 +34,7 @@ class HoldQueue {
     std::optional<Instant> since{};
   };
 
-  std::deque<Claim> claims_;
+  std::deque<Request> requests_;
 };
 
 }  // namespace stoker::agent

@@ -27,30 +27,31 @@ Result<const KernelStore::Kernel*> KernelStore::add(
     schema::AgentAddKernel::Request::Reader request) {
   const std::string_view binary = rpc::view(request.getBinary());
   const std::string_view entry = rpc::view(request.getEntry());
-  Order order{.kind = Order::Kind::kAddKernel,
-              .bytes = binary.size(),
-              .parameter_count = request.getParameters().size()};
-  if (binary.empty() || entry.empty() || entry.size() >= order.entry.size() ||
-      request.getName().size() >= order.entry.size() || order.parameter_count > kMaxParameters) {
+  ControlMessage message{.kind = ControlMessage::Kind::kAddKernel,
+                         .bytes = binary.size(),
+                         .parameter_count = request.getParameters().size()};
+  if (binary.empty() || entry.empty() || entry.size() >= message.entry.size() ||
+      request.getName().size() >= message.entry.size() ||
+      message.parameter_count > kMaxParameters) {
     return fail(Code::kInvalidArgument,
                 "a kernel needs a binary, a name of 1 to {} bytes and at most {} parameters",
-                order.entry.size() - 1, kMaxParameters);
+                message.entry.size() - 1, kMaxParameters);
   }
   if (kernels_.size() == kMaxKernels || size_ + Bytes{binary.size()} > kMaxSize) {
     return fail(Code::kOverloaded,
                 "a client can hold {} kernels or {} of them, and this one has {} in {}; drop some",
                 kMaxKernels, kMaxSize, kernels_.size(), size_);
   }
-  entry.copy(order.entry.data(), entry.size());
-  for (uint32_t i = 0; i < order.parameter_count; ++i) {
+  entry.copy(message.entry.data(), entry.size());
+  for (uint32_t i = 0; i < message.parameter_count; ++i) {
     const auto parameter = request.getParameters()[i];
-    order.parameters[i] = {static_cast<uint32_t>(parameter.getKind()), parameter.getBytes()};
+    message.parameters[i] = {static_cast<uint32_t>(parameter.getKind()), parameter.getBytes()};
   }
   STOKER_ASSIGN(Fd copy, sealed_copy(binary));
-  order.id = handles_.next();
+  message.id = handles_.next();
   size_ += Bytes{binary.size()};
-  return &(kernels_[order.id] = {printable(rpc::view(request.getName())), order,
-                                 std::make_shared<const Fd>(std::move(copy))});
+  return &(kernels_[message.id] = {printable(rpc::view(request.getName())), message,
+                                   std::make_shared<const Fd>(std::move(copy))});
 }
 
 Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
@@ -60,13 +61,13 @@ Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
                 kMaxKernels);
   }
   STOKER_ASSIGN(auto folder, TemporaryDirectory::create(parent));
-  Order order{.kind = Order::Kind::kAddModel, .id = handles_.next()};
-  folder.path().native().copy(order.entry.data(), order.entry.size() - 1);
-  return &(kernels_[order.id] = {printable(name.substr(0, order.entry.size())), order, nullptr,
-                                 std::make_unique<HeldModel>(std::move(folder))});
+  ControlMessage message{.kind = ControlMessage::Kind::kAddModel, .id = handles_.next()};
+  folder.path().native().copy(message.entry.data(), message.entry.size() - 1);
+  return &(kernels_[message.id] = {printable(name.substr(0, message.entry.size())), message,
+                                   nullptr, std::make_unique<StoredModel>(std::move(folder))});
 }
 
-Result<HeldModel*> KernelStore::find_model(uint64_t handle) const {
+Result<StoredModel*> KernelStore::find_model(uint64_t handle) const {
   const auto found = kernels_.find(handle);
   if (found == kernels_.end() || !found->second.model) {
     return handles_.refuse("model", handle);
@@ -75,12 +76,12 @@ Result<HeldModel*> KernelStore::find_model(uint64_t handle) const {
 }
 
 Status KernelStore::append_to_model(uint64_t handle, std::string_view file, ByteView bytes) {
-  STOKER_ASSIGN(HeldModel* const model, find_model(handle));
-  if (models_size_ + Bytes{bytes.size()} > HeldModel::kMaxSize) {
+  STOKER_ASSIGN(StoredModel* const model, find_model(handle));
+  if (models_size_ + Bytes{bytes.size()} > StoredModel::kMaxSize) {
     return fail(
         Code::kOverloaded,
         "a client's models can have {} of code; `stoker model build` keeps weights out of it",
-        HeldModel::kMaxSize);
+        StoredModel::kMaxSize);
   }
   models_size_ -= model->size();
   Status appended = model->append(file, bytes);
@@ -94,7 +95,7 @@ Result<KernelStore::Kernel> KernelStore::remove(uint64_t handle) {
     return handles_.refuse("kernel", handle);
   }
   Kernel& kernel = removed.mapped();
-  size_ -= Bytes{kernel.order.bytes};
+  size_ -= Bytes{kernel.message.bytes};
   models_size_ -= kernel.model ? kernel.model->size() : Bytes{};
   return std::move(kernel);
 }

@@ -24,10 +24,10 @@ class KernelStore {
   struct Kernel {
     std::string name;
     /// The message that gives it to an executor. Its `id` is the handle.
-    Order order;
+    ControlMessage message;
     /// A kernel has a binary, in a sealed memfd, and a model has `model`. The other is null.
     std::shared_ptr<const Fd> binary;
-    std::unique_ptr<HeldModel> model{};
+    std::unique_ptr<StoredModel> model{};
   };
 
   /// Stores a kernel. The result is valid until the kernel is removed. `Overloaded` if the client
@@ -36,7 +36,7 @@ class KernelStore {
   /// Stores an empty model, whose files will be in a new folder under `parent`.
   Result<const Kernel*> add_model(std::string_view name, const Path& parent);
   /// This and the next two return `InvalidArgument` for a handle that names nothing suitable.
-  Result<HeldModel*> find_model(uint64_t handle) const;
+  Result<StoredModel*> find_model(uint64_t handle) const;
   Status append_to_model(uint64_t handle, std::string_view file, ByteView bytes);
   Result<Kernel> remove(uint64_t handle);
   const std::map<uint64_t, Kernel>& all() const { return kernels_; }

@@ -132,10 +132,12 @@ Result<Supervisor::Client*> Supervisor::client_of(const rpc::Peer& peer) {
 
 Supervisor::Reply<AgentList> Supervisor::list() {
   rpc::Call<AgentList>::Reply reply;
-  const auto& families = catalog_.survey();
-  const auto is_absent = [](const DeviceCatalog::Family& family) { return family.devices.empty(); };
+  const auto& families = catalog_.discover_all();
+  const auto is_absent = [](const DeviceCatalog::Backend& family) {
+    return family.devices.empty();
+  };
   auto absent = reply->initAbsent(std::ranges::count_if(families, is_absent));
-  for (unsigned i = 0; const DeviceCatalog::Family& family : families) {
+  for (unsigned i = 0; const DeviceCatalog::Backend& family : families) {
     if (is_absent(family)) {
       absent[i].setBackend(family.backend->name);
       absent[i++].setReason(family.absent);

@@ -16,12 +16,12 @@ bool runs_elsewhere(const LaunchQueue& queue, const Ring& ring, Operation operat
 
 }  // namespace
 
-std::optional<Watchdog::Overdue> Watchdog::look(const LaunchQueue& queue, Instant now) {
+std::optional<Watchdog::Overdue> Watchdog::check(const LaunchQueue& queue, Instant now) {
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
     const Ring& ring = queue.rings[stream];
     const uint64_t command = ring.completed;
     const State state = state_of(queue, ring, command);
-    Sighting& seen = sightings_[stream];
+    Observation& seen = observations_[stream];
     if (seen.command != command || seen.state != state) {
       seen = {command, state, now};
     } else if (state == State::kWaiting && now - seen.since > kStallLimit) {
@@ -39,21 +39,21 @@ std::optional<Watchdog::Overdue> Watchdog::look(const LaunchQueue& queue, Instan
 Watchdog::State Watchdog::state_of(const LaunchQueue& queue, const Ring& ring,
                                    uint64_t command) const {
   if (ring.submitted == command) {
-    return State::kExcused;
+    return State::kUntimed;
   }
   const QueuedCommand& next = ring.slots[command % kRingSlots];
   const auto behind = [&](Operation other) {
     return has_driver_ && runs_elsewhere(queue, ring, other);
   };
   if (ring.started > command) {
-    return next.operation == Operation::kLoad && behind(Operation::kLaunch) ? State::kExcused
+    return next.operation == Operation::kLoad && behind(Operation::kLaunch) ? State::kUntimed
                                                                             : State::kRunning;
   }
   const bool waits_for_stream = next.operation == Operation::kWait &&
                                 queue.rings[next.target % kMaxStreams].completed < next.position;
   const bool held_back = waits_for_stream || queue.paused != 0 || behind(Operation::kLaunch) ||
                          behind(Operation::kLoad);
-  return held_back ? State::kExcused : State::kWaiting;
+  return held_back ? State::kUntimed : State::kWaiting;
 }
 
 const QueuedCommand* running_command(const Ring& ring) {

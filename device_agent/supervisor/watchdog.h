@@ -29,24 +29,24 @@ class Watchdog {
   explicit Watchdog(bool has_driver = false) : has_driver_(has_driver) {}
 
   /// Returns a stream whose oldest unfinished command is overdue, if there is one.
-  std::optional<Overdue> look(const LaunchQueue& queue, Instant now);
+  std::optional<Overdue> check(const LaunchQueue& queue, Instant now);
 
  private:
   /// The state of a ring's oldest unfinished command. It is `kUntimed` if there is no such command,
   /// or if it has a good reason to wait.
-  enum class State : uint8_t { kExcused, kWaiting, kRunning };
+  enum class State : uint8_t { kUntimed, kWaiting, kRunning };
 
   /// A ring's oldest unfinished command, and since when it has been seen in that state.
-  struct Sighting {
+  struct Observation {
     uint64_t command = 0;
-    State state = State::kExcused;
+    State state = State::kUntimed;
     Instant since;
   };
 
   State state_of(const LaunchQueue& queue, const Ring& ring, uint64_t command) const;
 
   bool has_driver_;
-  std::array<Sighting, kMaxStreams> sightings_;
+  std::array<Observation, kMaxStreams> observations_;
 };
 
 /// Returns the oldest command that the executor has started and not completed, or null. It points

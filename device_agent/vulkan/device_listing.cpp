@@ -17,7 +17,7 @@ namespace {
 
 /// How long to wait for the child. The agent's loop is blocked meanwhile, so this must be well
 /// under the interval of its systemd watchdog.
-constexpr int kPatienceSeconds = 15;
+constexpr int kTimeoutSeconds = 15;
 
 struct Answer {
   StokerStatus status;
@@ -46,7 +46,7 @@ struct Answer {
 
 }  // namespace
 
-std::vector<StokerDeviceInfo> survey() {
+std::vector<StokerDeviceInfo> list_devices() {
   std::array<int, 2> ends{-1, -1};
   const pid_t child =
       ::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0 ? ::fork() : -1;
@@ -60,7 +60,7 @@ std::vector<StokerDeviceInfo> survey() {
     throw Failure(STOKER_UNAVAILABLE, "cannot start a process to look: ", std::strerror(error));
   }
   pollfd reply{.fd = ends[0], .events = POLLIN};
-  const bool in_time = TEMP_FAILURE_RETRY(::poll(&reply, 1, kPatienceSeconds * 1000)) > 0;
+  const bool in_time = TEMP_FAILURE_RETRY(::poll(&reply, 1, kTimeoutSeconds * 1000)) > 0;
   Answer answer{};
   const bool answered = ::recv(ends[0], &answer, sizeof answer, MSG_DONTWAIT) == sizeof answer;
   ::close(ends[0]);

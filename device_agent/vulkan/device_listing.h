@@ -10,6 +10,6 @@ namespace stoker::vulkan {
 /// host, so it is done in a child process: that way no driver stays in the agent's memory, or can
 /// crash it. Throws a `STOKER_UNAVAILABLE` failure if there is no device, or a driver crashes or
 /// hangs.
-std::vector<StokerDeviceInfo> survey();
+std::vector<StokerDeviceInfo> list_devices();
 
 }  // namespace stoker::vulkan

@@ -46,14 +46,14 @@ int allocate_shared(uint64_t size) {
 }
 
 Memory::Memory(const Device& device, int fd, uint64_t size, bool read_only)
-    : reach_(size),
+    : buffer_size_(size),
       memory_(device.handle, device.api.FreeMemory),
       buffer_(device.handle, device.api.DestroyBuffer) {
   map(fd, size, device.adapter.info.granularity, read_only);
   // Extend the buffer over inaccessible pages, so that an overrun faults. That is not possible on a
   // real GPU, whose driver pins every page that it imports.
   if (device.adapter.is_emulated()) {
-    reach_ += device.adapter.info.granularity;
+    buffer_size_ += device.adapter.info.granularity;
   }
   import(device);
 }
@@ -91,7 +91,7 @@ void Memory::import(const Device& device) {
       .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kHandleType};
   VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                             .pNext = &external,
-                            .size = reach_,
+                            .size = buffer_size_,
                             .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT};
   if (addressed) {
     buffer.usage |= VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
@@ -105,7 +105,7 @@ void Memory::import(const Device& device) {
         "import shared memory with this driver");
   const uint32_t types =
       needed.memoryTypeBits & offered.memoryTypeBits & coherent_types(device.adapter.memory);
-  if (types == 0 || needed.size > reach_) {
+  if (types == 0 || needed.size > buffer_size_) {
     throw Failure(STOKER_UNAVAILABLE, "this driver cannot use shared memory as a coherent buffer");
   }
   const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
@@ -118,7 +118,7 @@ void Memory::import(const Device& device) {
   const VkMemoryAllocateInfo allocation{
       .sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
       .pNext = &pages,
-      .allocationSize = reach_,
+      .allocationSize = buffer_size_,
       .memoryTypeIndex = static_cast<uint32_t>(std::countr_zero(types))};
   check(api.AllocateMemory(device.handle, &allocation, nullptr, &memory_.handle),
         "import shared memory with this driver");
@@ -146,7 +146,7 @@ void AddressSpace::release(const Memory& memory) {
 AddressSpace::Place AddressSpace::find(uint64_t address) const {
   const std::scoped_lock lock(mutex_);
   const auto found = by_address_.lower_bound(address);
-  if (found == by_address_.end() || address - found->first > found->second->reach()) {
+  if (found == by_address_.end() || address - found->first > found->second->buffer_size()) {
     refuse("an argument is outside the device's memory");
   }
   return {*found->second, address - found->first};

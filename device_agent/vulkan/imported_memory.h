@@ -23,7 +23,7 @@ class Memory {
   std::byte* data() const { return data_; }
   /// The size of the Vulkan buffer in bytes. On an emulated device that includes inaccessible pages
   /// after the data, so that an overrun faults.
-  uint64_t reach() const { return reach_; }
+  uint64_t buffer_size() const { return buffer_size_; }
   VkBuffer buffer() const { return buffer_.handle; }
   /// The address by which shaders reach the buffer, or 0 if the device has no buffer references.
   VkDeviceAddress address() const { return address_; }
@@ -34,7 +34,7 @@ class Memory {
 
   std::unique_ptr<void, std::function<void(void*)>> reserved_;
   std::byte* data_ = nullptr;
-  uint64_t reach_;
+  uint64_t buffer_size_;
   Owned<VkDeviceMemory> memory_;
   Owned<VkBuffer> buffer_;
   VkDeviceAddress address_ = 0;
@@ -50,7 +50,7 @@ class AddressSpace {
   };
 
   explicit AddressSpace(const Device& device)
-      : device_(device), nowhere_(Memory::scratch(device)) {}
+      : device_(device), placeholder_(Memory::scratch(device)) {}
 
   /// The result is valid until it is passed to `release`.
   Memory& import(int fd, uint64_t size, bool read_only);
@@ -59,11 +59,11 @@ class AddressSpace {
   Place find(uint64_t address) const;
   /// The memory to bind for an absent or empty tensor, since Vulkan needs a buffer at every
   /// binding.
-  const Memory& nowhere() const { return *nowhere_; }
+  const Memory& placeholder() const { return *placeholder_; }
 
  private:
   const Device& device_;
-  const std::unique_ptr<Memory> nowhere_;
+  const std::unique_ptr<Memory> placeholder_;
   mutable std::mutex mutex_;
   std::map<uint64_t, std::unique_ptr<Memory>, std::greater<>> by_address_;
 };

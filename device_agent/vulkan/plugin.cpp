@@ -20,17 +20,17 @@ namespace {
 
 /// The devices that `count_devices` found, in the supervisor. `describe_device` answers from this
 /// list, because it is called every second and asking the drivers takes too long.
-std::vector<StokerDeviceInfo> surveyed;
+std::vector<StokerDeviceInfo> listed_devices;
 
 StokerStatus count_devices(uint32_t* count, StokerError* error) {
   return attempt(error, [&] {
-    surveyed = survey();
-    *count = static_cast<uint32_t>(surveyed.size());
+    listed_devices = list_devices();
+    *count = static_cast<uint32_t>(listed_devices.size());
   });
 }
 
 StokerStatus describe_device(uint32_t ordinal, StokerDeviceInfo* info, StokerError* /*error*/) {
-  std::memcpy(info, &surveyed[ordinal], std::min(info->struct_size, sizeof *info));
+  std::memcpy(info, &listed_devices[ordinal], std::min(info->struct_size, sizeof *info));
   return STOKER_OK;
 }
 

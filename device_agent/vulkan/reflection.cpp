@@ -124,7 +124,7 @@ class Reflector {
     }
     for (const Instruction& each : instructions_) {
       if (each.op == spv::OpArrayLength) {
-        note_measured(each[2]);
+        note_length_read(each[2]);
       }
     }
     for (const auto& [number, binding] : bindings_) {
@@ -243,10 +243,11 @@ class Reflector {
     check_count();
   }
 
-  void note_measured(uint32_t pointer) {
+  void note_length_read(uint32_t pointer) {
     const auto known = numbers_.find(pointer);
     for (auto& [number, binding] : bindings_) {
-      binding.measured = binding.measured || known == numbers_.end() || known->second == number;
+      binding.length_is_read =
+          binding.length_is_read || known == numbers_.end() || known->second == number;
     }
   }
 

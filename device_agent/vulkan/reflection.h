@@ -20,7 +20,7 @@ struct Reflection {
     bool read_only = false;
     /// Whether the shader may ask for the buffer's length, so that exactly the tensor must be
     /// bound.
-    bool measured = false;
+    bool length_is_read = false;
   };
 
   /// One scalar of the push constants, or the address in a buffer reference. Its offset and size

@@ -100,11 +100,11 @@ VkDescriptorBufferInfo Stream::range_of(uint64_t address, uint64_t extent, bool 
   if (extent == 0) {
     // Vulkan forbids an empty range. One byte is the nearest thing, since it is too small for an
     // element of most types.
-    return {memory_.nowhere().buffer(), 0, 1};
+    return {memory_.placeholder().buffer(), 0, 1};
   }
   const auto [memory, offset] = memory_.find(address);
   const uint64_t most =
-      std::min<uint64_t>(memory.reach() - offset, device_.limits().maxStorageBufferRange);
+      std::min<uint64_t>(memory.buffer_size() - offset, device_.limits().maxStorageBufferRange);
   if (extent > most || offset % device_.limits().minStorageBufferOffsetAlignment != 0) {
     refuse("a tensor is too large to bind, or not aligned");
   }
@@ -136,7 +136,7 @@ VkDescriptorSet Stream::bind_buffers(const Slot& slot, const Kernel& kernel,
   const auto& bindings = kernel.reflection().bindings;
   for (std::size_t i = 0; i < bindings.size(); ++i) {
     bind(bindings[i].number,
-         range_of(launch.arguments[i], launch.extents[i], guarded && !bindings[i].measured));
+         range_of(launch.arguments[i], launch.extents[i], guarded && !bindings[i].length_is_read));
   }
   if (const auto number = kernel.guard_binding()) {
     bind(*number, {guard_memory_->buffer(), 0, sizeof(LoopGuard)});

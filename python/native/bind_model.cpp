@@ -28,7 +28,7 @@ nb::list run(const Model& model, const nb::list& inputs) {
                tensor.impl()->device == model.impl()->device) {
       views.push_back(tensor.describe());
     } else {
-      raise(agent::foreign("a model's input"));
+      raise(agent::wrong_device_error("a model's input"));
     }
   }
   nb::list outputs;

@@ -19,7 +19,7 @@ struct Death : std::exception {};
 }  // namespace
 
 void agent::set_current_stream(uint32_t /*stream*/) {}
-void agent::die(Report /*report*/) { throw Death(); }
+void agent::die(CrashReport /*report*/) { throw Death(); }
 void agent::die(const Error& /*error*/) { throw Death(); }
 
 namespace fuzz {
@@ -41,7 +41,7 @@ struct Scene {
   uint64_t address;
 };
 
-/// Every segment is this memory, so a sanitizer sees a canary that lies outside.
+/// Every segment is this memory, so a sanitizer sees a redzone that lies outside.
 std::array<std::byte, 8192> segment_memory;
 uint32_t launches = 0;
 uint32_t unfinished = 0;
@@ -99,11 +99,11 @@ struct Client final : MemorySource {
       request->setName(name);
       request->setEntry(name);
       request->setBinary(rpc::data(name));
-      orders.push_back(must(kernels.add(request.get()))->order);
-      table.add_kernel(orders.back(), {});
-      models.add(orders.back().id, "/nonexistent");
+      messages.push_back(must(kernels.add(request.get()))->message);
+      table.add_kernel(messages.back(), {});
+      models.add(messages.back().id, "/nonexistent");
     }
-    Order segment{.id = 1, .bytes = segment_memory.size()};
+    ControlMessage segment{.id = 1, .bytes = segment_memory.size()};
     must(table.add_segment(segment, {}));
     segment = {.id = 2, .bytes = segment.bytes, .guarded_offset = 64, .guarded = 1};
     must(table.add_segment(segment, {}));
@@ -116,7 +116,7 @@ struct Client final : MemorySource {
 
   /// An executor rightly waits for an unknown id or an unreached position, until it is killed.
   void make_runnable(QueuedCommand& command, uint32_t stream) const {
-    command.kernel = orders[command.kernel % orders.size()].id;
+    command.kernel = messages[command.kernel % messages.size()].id;
     for (QueuedArgument& argument : command.arguments) {
       argument.segment %= 3;
       argument.buffer = argument.buffer == 1 ? buffer : argument.buffer;
@@ -131,7 +131,7 @@ struct Client final : MemorySource {
 
   SystemClock clock;
   KernelStore kernels;
-  std::vector<Order> orders;
+  std::vector<ControlMessage> messages;
   ResourceTable table{kBackend, nullptr};
   ModelTable models{table, "/nonexistent", {}};
   Allocator allocator{*this, {.quota = mebibytes(64)}, clock};
@@ -140,11 +140,11 @@ struct Client final : MemorySource {
 
 void supervise(const Scene& scene, const LaunchQueue& queue, const Client& client) {
   Watchdog watchdog;
-  watchdog.look(queue, {});
-  const auto overdue = watchdog.look(queue, Instant(Duration(scene.overdue >> 1U)));
+  watchdog.check(queue, {});
+  const auto overdue = watchdog.check(queue, Instant(Duration(scene.overdue >> 1U)));
   const auto [kind, stream, number, has_address] = scene.report;
   const ExecutorProcess::Ending ending{
-      .report = Report{Report::Kind{kind}, stream, number, has_address, scene.address}};
+      .report = CrashReport{CrashReport::Kind{kind}, stream, number, has_address, scene.address}};
   const Error fault = explain_fault({ending, overdue, queue, client.kernels, client.allocator});
   expect(fault.code != Code::kDeviceLost && fault.code <= kLastCode, "a kernel loses no device");
   expect(printable(fault.message) == fault.message, "a report is safe to show");

@@ -27,7 +27,7 @@ Status check_sharing(DeviceId device) {
 
 /// Makes a small allocation to learn whether the GPU responds. A query would not do, since the
 /// driver answers most of them from its own records, even for a GPU that has fallen off the bus.
-Status check_answers(const AllocationProperties& properties, std::size_t granularity) {
+Status check_responds(const AllocationProperties& properties, std::size_t granularity) {
   AllocationHandle allocation = 0;
   const Status created = driver().cuMemCreate(&allocation, granularity, &properties, 0);
   if (!created) {
@@ -81,7 +81,7 @@ Result<StokerDeviceInfo> describe_device(int ordinal) {
   const AllocationProperties properties{.location = {.id = device}};
   STOKER_TRY(
       driver().cuMemGetAllocationGranularity(&info.granularity, &properties, kMinimumGranularity));
-  STOKER_TRY(check_answers(properties, info.granularity));
+  STOKER_TRY(check_responds(properties, info.granularity));
   return info;
 }
 

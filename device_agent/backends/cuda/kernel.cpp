@@ -15,7 +15,7 @@ namespace {
 
 /// Refuses a truncated cubin. The driver is not told an image's size, so it would read past the
 /// end.
-Status check_whole(std::string_view image) {
+Status check_not_truncated(std::string_view image) {
   if (!image.starts_with(ELFMAG)) {
     return {};
   }
@@ -68,7 +68,7 @@ Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernel
   if (::pread(source.binary_fd, image.data(), image.size(), 0) != std::ssize(image)) {
     return fail_errno("cannot read the binary");
   }
-  STOKER_TRY(check_whole(image));
+  STOKER_TRY(check_not_truncated(image));
   auto kernel = std::make_unique<Kernel>();
   kernel->parameter_count_ = source.parameter_count;
   STOKER_TRY(kernel->load_module(image));

@@ -28,7 +28,7 @@ class Stream {
 
  private:
   /// An event that was recorded after a launch, a graph or a timestamp.
-  struct Milestone {
+  struct Marker {
     EventHandle event;
     /// How many launches have completed once the event has: one, or the nodes of a graph.
     uint32_t count;
@@ -36,14 +36,14 @@ class Stream {
     int64_t* nanoseconds;
   };
 
-  Status add_milestone(uint32_t count, int64_t* nanoseconds);
+  Status add_marker(uint32_t count, int64_t* nanoseconds);
   std::vector<EventHandle>& spare_events(bool timed) { return timed ? timed_ : untimed_; }
 
   StreamHandle handle_;
   GraphCache& graphs_;
   EventClock& clock_;
   /// The markers that have not been seen to complete, oldest first.
-  std::deque<Milestone> ahead_;
+  std::deque<Marker> pending_;
   uint32_t unfinished_ = 0;
   /// Completed events of each kind, which are kept for reuse.
   std::vector<EventHandle> timed_;

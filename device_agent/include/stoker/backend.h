@@ -92,7 +92,7 @@ typedef struct StokerKernelSource {
   uint32_t parameter_count;
 } StokerKernelSource;
 
-/* Canaries surround each buffer, and will be checked. A device that can drop accesses past an
+/* Redzones surround each buffer, and will be checked. A device that can drop accesses past an
  * extent should let them reach the rest of the imported memory. */
 #define STOKER_LAUNCH_GUARDED 1u
 

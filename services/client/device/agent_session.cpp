@@ -46,7 +46,7 @@ void AgentSession::close() {
   }
 }
 
-void AgentSession::give_up() {
+void AgentSession::mark_lost() {
   // The agent may only be stalled. Ask it to close the session, so that it frees the memory if it
   // wakes.
   if (State open = State::kOpen;

@@ -46,7 +46,7 @@ class AgentSession {
     auto reply = answer.get();
     if (!reply &&
         (reply.error().code == Code::kUnavailable || reply.error().code == Code::kTimeout)) {
-      give_up();
+      mark_lost();
       STOKER_TRY(check());
     }
     return reply;
@@ -73,7 +73,7 @@ class AgentSession {
     if (check()) {
       channel_.send<Method>(request, Deadline::never(),
                             [this, done](const Result<rpc::Reply<Method>>& reply) {
-                              reply ? done(reply->get()) : give_up();
+                              reply ? done(reply->get()) : mark_lost();
                             });
     }
   }
@@ -104,7 +104,7 @@ class AgentSession {
  private:
   enum class State : uint8_t { kOpen, kClosed, kLost };
   /// Marks the session as lost.
-  void give_up();
+  void mark_lost();
 
   const pid_t owner_;
   uint64_t session_ = 0;

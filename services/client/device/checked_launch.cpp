@@ -59,7 +59,7 @@ Result<uint64_t> encode_scalar(dlpack::DataType dtype, const Argument& argument)
 }
 
 Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& parameter,
-                              const Argument& argument, Holds& holds) {
+                              const Argument& argument, KeepAlive& keep_alive) {
   if (parameter.kind == Parameter::Kind::kScalar) {
     STOKER_ASSIGN(const uint64_t word, encode_scalar(parameter.dtype, argument));
     return QueuedArgument{word, 0, 0, 0};
@@ -75,7 +75,7 @@ Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& param
   }
   const Tensor::Impl& tensor = *given->impl();
   if (tensor.device != kernel.device) {
-    return foreign("the tensor");
+    return wrong_device_error("the tensor");
   }
   if (!accepts(parameter, tensor.layout.dtype)) {
     return refuse("it was given a tensor of " + tensor.layout.describe());
@@ -83,7 +83,7 @@ Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& param
   if (tensor.buffer->read_only && parameter.kind == Parameter::Kind::kPointer) {
     return refuse("it was given a read-only tensor; declare it const, or pass a copy");
   }
-  holds.push_back(tensor.buffer);
+  keep_alive.push_back(tensor.buffer);
   return QueuedArgument{tensor.buffer->offset + tensor.offset, tensor.buffer->segment,
                         tensor.layout.bytes, tensor.buffer->handle};
 }
@@ -186,12 +186,12 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
                 arguments.size());
   }
   CheckedLaunch launch{.command = {.operation = Operation::kLaunch}};
-  launch.holds.reserve(arguments.size() + 1);
-  launch.holds.push_back(kernel.handle);
+  launch.keep_alive.reserve(arguments.size() + 1);
+  launch.keep_alive.push_back(kernel.handle);
   launch.command.kernel = *kernel.handle;
   launch.command.argument_count = static_cast<uint32_t>(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.holds);
+    auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.keep_alive);
     if (encoded && ((kernel.limits.bound_pointers >> i) & 1) != 0) {
       if (const Status bound = check_bound(kernel.limits, *encoded); !bound) {
         encoded = bound.error();

@@ -10,7 +10,7 @@ namespace stoker::agent {
 struct CheckedLaunch {
   QueuedCommand command;
   /// The kernel and the buffers that the command names.
-  Holds holds;
+  KeepAlive keep_alive;
 };
 
 /// Checks a launch on the client's side, and encodes it. It checks the number of arguments, each

@@ -215,7 +215,7 @@ Result<std::vector<Tensor>> Device::attach_all(std::span<const std::string> name
 
 Status Device::unpublish(std::string_view name) const {
   rpc::Request<schema::AgentUnpublish> request;
-  request->setName(agent::whole(std::string(name)));
+  request->setName(agent::as_text(std::string(name)));
   STOKER_TRY(impl_->session->call<schema::AgentUnpublish>(request));
   return {};
 }

@@ -20,7 +20,7 @@ Result<std::vector<Attached>> DeviceMemory::attach(std::span<const std::string> 
     rpc::Request<schema::AgentAttach> request;
     auto batch = request->initNames(std::min(names.size() - attached.size(), rpc::kMaxDescriptors));
     for (unsigned i = 0; i < batch.size(); ++i) {
-      batch.set(i, whole(names[attached.size() + i]));
+      batch.set(i, as_text(names[attached.size() + i]));
     }
     STOKER_ASSIGN(const auto reply, session_->call<schema::AgentAttach>(request));
     const auto tensors = reply->getTensors();
@@ -50,7 +50,7 @@ Status DeviceMemory::publish(std::string_view name, const StridedView& source, P
   STOKER_TRY(session_->check());
   const std::scoped_lock lock(publishing_);
   rpc::Request<schema::AgentStage> request;
-  request->setName(whole(std::string(name)));
+  request->setName(as_text(std::string(name)));
   request->setWeights(as == Published::kWeights);
   write_layout(source.layout(), request->initLayout());
   STOKER_ASSIGN(const auto staged, session_->call<schema::AgentStage>(request));

@@ -61,7 +61,7 @@ Result<std::size_t> Graph::add(const Kernel& kernel, std::vector<Argument> argum
                                const LaunchOptions& options) {
   STOKER_TRY(impl_->check_open());
   if (kernel.impl()->device != impl_->device) {
-    return agent::foreign("kernel " + kernel.name());
+    return agent::wrong_device_error("kernel " + kernel.name());
   }
   if (options.stream) {
     return fail(Code::kInvalidArgument, "a graph's stream is chosen when the graph is launched");
@@ -135,12 +135,12 @@ Status Graph::launch(const std::optional<Stream>& stream) {
                           return node.options.timeout.has_value();
                         });
   for (std::size_t i = 0; i < impl_->nodes.size(); ++i) {
-    auto& [command, holds] = impl_->nodes[i].checked;
+    auto& [command, keep_alive] = impl_->nodes[i].checked;
     if (together && i % agent::kMaxGraphNodes == 0) {
       command.target = std::min<std::size_t>(impl_->nodes.size() - i, agent::kMaxGraphNodes);
       command.position = impl_->id + i;
     }
-    STOKER_ASSIGN(impl_->last_launch, submitter.submit(index, command, holds));
+    STOKER_ASSIGN(impl_->last_launch, submitter.submit(index, command, keep_alive));
   }
   return {};
 }

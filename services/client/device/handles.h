@@ -93,7 +93,7 @@ Result<uint32_t> stream_index(const Device::Impl& device, const std::optional<St
 
 /// Makes the `InvalidArgument` error for a handle that came from another `Device::open`. `what`
 /// begins the message, as in "the tensor".
-Error foreign(std::string_view what);
+Error wrong_device_error(std::string_view what);
 
 }  // namespace agent
 }  // namespace stoker

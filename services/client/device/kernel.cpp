@@ -26,9 +26,9 @@ Wire::Kind wire_kind(const Parameter& parameter) {
 }
 
 /// Uploads the binary to the agent, and returns the handle that owns it.
-Result<std::shared_ptr<const uint64_t>> hand_over(const Kernel::Impl& kernel,
-                                                  std::string_view binary,
-                                                  const std::string& entry) {
+Result<std::shared_ptr<const uint64_t>> upload_binary(const Kernel::Impl& kernel,
+                                                      std::string_view binary,
+                                                      const std::string& entry) {
   rpc::Request<Wire> request;
   request->setName(kernel.name);
   request->setEntry(entry);
@@ -64,11 +64,12 @@ Status adopt_signature(Kernel::Impl& kernel) {
 
 /// Uploads the binary and has the executor load it at once, so that a bad binary is refused here
 /// and not at its first launch.
-Result<Kernel> install(Kernel::Impl kernel, std::string_view binary, const std::string& entry) {
+Result<Kernel> upload_and_load(Kernel::Impl kernel, std::string_view binary,
+                               const std::string& entry) {
   Device::Impl& device = *kernel.device;
   STOKER_ASSIGN(std::string image, agent::image_for(device.info, binary));
   image = agent::without_unique_symbols(std::move(image));
-  STOKER_ASSIGN(kernel.handle, hand_over(kernel, image, entry));
+  STOKER_ASSIGN(kernel.handle, upload_binary(kernel, image, entry));
   agent::QueuedCommand command{.operation = agent::Operation::kLoad};
   command.kernel = *kernel.handle;
   command.timeout_ms = device.launch_timeout_ms;
@@ -174,8 +175,8 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
   }
   STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
   STOKER_ASSIGN(auto parameters, agent::read_signature(described, source.name));
-  return install({impl_, {}, source.name, std::move(parameters)}, built->bytes,
-                 on_cpu ? "*stoker_kernel" : built->lowered_names[source.name]);
+  return upload_and_load({impl_, {}, source.name, std::move(parameters)}, built->bytes,
+                         on_cpu ? "*stoker_kernel" : built->lowered_names[source.name]);
 }
 
 Result<Kernel> Device::load(std::string_view binary, const std::string& name,
@@ -185,7 +186,7 @@ Result<Kernel> Device::load(std::string_view binary, const std::string& name,
                 info().name);
   }
   STOKER_ASSIGN(auto parameters, agent::parse_signature(signature));
-  return install({impl_, {}, printable(name), std::move(parameters)}, binary, name);
+  return upload_and_load({impl_, {}, printable(name), std::move(parameters)}, binary, name);
 }
 
 Device Kernel::device() const { return Device(impl_->device); }
@@ -200,7 +201,8 @@ Status Kernel::launch(std::span<const Argument> arguments, const LaunchOptions& 
   STOKER_ASSIGN(const uint32_t stream, agent::stream_index(*impl_->device, options.stream));
   STOKER_ASSIGN(auto checked, agent::check_launch(*impl_, arguments, options));
   STOKER_TRY(impl_->device->memory->port().wait_for_borrowers());
-  STOKER_TRY(impl_->device->submitter->submit(stream, checked.command, std::move(checked.holds)));
+  STOKER_TRY(
+      impl_->device->submitter->submit(stream, checked.command, std::move(checked.keep_alive)));
   return {};
 }
 

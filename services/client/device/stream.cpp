@@ -31,7 +31,7 @@ Result<std::shared_ptr<const uint32_t>> take_event_slot(const Device::Impl& devi
 
 }  // namespace
 
-Error agent::foreign(std::string_view what) {
+Error agent::wrong_device_error(std::string_view what) {
   return fail(Code::kInvalidArgument,
               "{} belongs to another device, or to another opening of this one", what);
 }
@@ -42,7 +42,7 @@ Result<uint32_t> agent::stream_index(const Device::Impl& device,
     return kDefaultStream;
   }
   if (stream->impl()->device.get() != &device) {
-    return foreign("the stream");
+    return wrong_device_error("the stream");
   }
   return stream->impl()->index;
 }
@@ -60,7 +60,7 @@ Result<Event> Stream::record() const {
 
 Status Stream::wait(const Event& event) const {
   if (event.impl()->device != impl_->device) {
-    return agent::foreign("the event");
+    return agent::wrong_device_error("the event");
   }
   STOKER_TRY(impl_->device->submitter->order_after(impl_->index, event.impl()->position));
   STOKER_TRY(event.query());
@@ -88,7 +88,7 @@ Status Event::synchronize() const {
 
 Result<std::chrono::nanoseconds> Event::elapsed_since(const Event& start) const {
   if (start.impl_->device != impl_->device) {
-    return agent::foreign("the event");
+    return agent::wrong_device_error("the event");
   }
   STOKER_TRY(start.synchronize());
   STOKER_TRY(synchronize());

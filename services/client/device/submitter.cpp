@@ -27,14 +27,14 @@ Submitter::Submitter(std::shared_ptr<AgentSession> session, SharedMemory queue)
       memory_(std::make_shared<SharedMemory>(std::move(queue))),
       relay_(session_->remote() ? std::make_shared<QueueRelay>(*session_, memory_) : nullptr) {
   for (const uint32_t stream : {kLoadStream, kDefaultStream}) {
-    lanes_[stream].started = lanes_[stream].taken = true;
+    streams_[stream].started = streams_[stream].taken = true;
   }
 }
 
 Result<Submitter::Position> Submitter::submit(uint32_t stream, const QueuedCommand& command,
-                                              Holds holds) {
+                                              KeepAlive keep_alive) {
   STOKER_ASSIGN(const auto lock, lock_with_room(stream));
-  return append(stream, command, std::move(holds));
+  return append(stream, command, std::move(keep_alive));
 }
 
 Status Submitter::order_after(uint32_t stream, const Position& position) {
@@ -62,8 +62,8 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
         return *fault;
       }
       retire(position.stream);
-      const Lane& lane = lanes_[position.stream];
-      if (position.count <= lane.completed()) {
+      const StreamState& state = streams_[position.stream];
+      if (position.count <= state.completed()) {
         return true;
       }
       if (wait == Wait::kNo) {
@@ -71,7 +71,7 @@ Result<bool> Submitter::reach(const Position& position, Wait wait) {
       }
       if (!first) {
         // Publish the count again. If a kernel overwrote it, the executor could sleep for ever.
-        queue().rings[position.stream].submitted = lane.submitted;
+        queue().rings[position.stream].submitted = state.submitted;
         queue().rings[position.stream].work.wake();
       }
     }
@@ -94,8 +94,8 @@ Result<bool> Submitter::drain(uint32_t first, uint32_t last, Wait wait) {
     STOKER_ASSIGN(const auto lock, lock_current());
     STOKER_TRY(take_fault(first, last));
     for (uint32_t stream = first; stream < last; ++stream) {
-      if (!lanes_[stream].in_flight.empty() && !lanes_[stream].borrowed) {
-        ends.push_back({epoch_, stream, lanes_[stream].submitted});
+      if (!streams_[stream].in_flight.empty() && !streams_[stream].borrowed) {
+        ends.push_back({epoch_, stream, streams_[stream].submitted});
       }
     }
   }
@@ -116,15 +116,15 @@ Result<bool> Submitter::drain(uint32_t first, uint32_t last, Wait wait) {
 
 Result<uint32_t> Submitter::acquire_stream() {
   STOKER_ASSIGN(const auto lock, lock_current());
-  return take_lane();
+  return take_stream();
 }
 
 Result<uint32_t> Submitter::borrow_stream(uint32_t most) {
   while (true) {
     STOKER_ASSIGN(auto lock, lock_current());
-    if (std::ranges::count(lanes_, true, &Lane::borrowed) < most) {
-      STOKER_ASSIGN(const uint32_t stream, take_lane());
-      lanes_[stream].borrowed = true;
+    if (std::ranges::count(streams_, true, &StreamState::borrowed) < most) {
+      STOKER_ASSIGN(const uint32_t stream, take_stream());
+      streams_[stream].borrowed = true;
       return stream;
     }
     released_.wait_for(lock, rpc::kInterruptPeriod);
@@ -133,31 +133,31 @@ Result<uint32_t> Submitter::borrow_stream(uint32_t most) {
   }
 }
 
-Result<uint32_t> Submitter::take_lane() {
+Result<uint32_t> Submitter::take_stream() {
   // Prefer a clean stream. One that was released with work or an unreported fault would pass those
   // on to its next user.
-  const auto cost = [](const Lane& lane) {
-    return std::tuple(lane.taken, lane.unreported != nullptr, lane.in_flight.size());
+  const auto cost = [](const StreamState& state) {
+    return std::tuple(state.taken, state.unreported != nullptr, state.in_flight.size());
   };
-  auto* const lane = std::ranges::min_element(lanes_, {}, cost);
-  if (lane->taken) {
+  auto* const state = std::ranges::min_element(streams_, {}, cost);
+  if (state->taken) {
     return fail(Code::kOverloaded, "a device has at most {} streams at a time; reuse or drop one",
                 kMaxStreams - kDefaultStream - 1);
   }
-  const auto index = static_cast<uint32_t>(lane - lanes_.begin());
-  if (!lane->started) {
+  const auto index = static_cast<uint32_t>(state - streams_.begin());
+  if (!state->started) {
     rpc::Request<schema::AgentStartStream> request;
     request->setIndex(index);
     STOKER_TRY(session_->call<schema::AgentStartStream>(request));
   }
-  lane->started = lane->taken = true;
+  state->started = state->taken = true;
   return index;
 }
 
 void Submitter::release_stream(uint32_t stream) {
   if (stream != kDefaultStream && session_->in_owning_process()) {
     const std::scoped_lock lock(mutex_);
-    lanes_[stream].taken = lanes_[stream].borrowed = false;
+    streams_[stream].taken = streams_[stream].borrowed = false;
     released_.notify_one();
   }
 }
@@ -167,7 +167,7 @@ bool Submitter::retire() {
   bool busy = false;
   for (uint32_t stream = 0; lock && stream < kMaxStreams; ++stream) {
     retire(stream);
-    busy |= !lanes_[stream].in_flight.empty();
+    busy |= !streams_[stream].in_flight.empty();
   }
   return busy;
 }
@@ -175,9 +175,9 @@ bool Submitter::retire() {
 void Submitter::abandon() {
   const std::scoped_lock lock(mutex_);
   // Keep the commands themselves, or a waiting thread would take them for completed.
-  for (Lane& lane : lanes_) {
-    for (InFlight& command : lane.in_flight) {
-      command.holds.clear();
+  for (StreamState& state : streams_) {
+    for (InFlight& command : state.in_flight) {
+      command.keep_alive.clear();
     }
   }
 }
@@ -196,42 +196,43 @@ Result<std::unique_lock<std::mutex>> Submitter::lock_with_room(uint32_t stream) 
     STOKER_ASSIGN(auto lock, lock_current());
     STOKER_TRY(take_fault(stream, stream + 1));
     retire(stream);
-    const Lane& lane = lanes_[stream];
-    if (lane.in_flight.size() < kRingSlots) {
+    const StreamState& state = streams_[stream];
+    if (state.in_flight.size() < kRingSlots) {
       return lock;
     }
-    const Position oldest{epoch_, stream, lane.completed() + 1};
+    const Position oldest{epoch_, stream, state.completed() + 1};
     lock.unlock();
     STOKER_TRY(reach(oldest, Wait::kYes));
   }
 }
 
-Submitter::Position Submitter::append(uint32_t stream, const QueuedCommand& command, Holds holds) {
-  Lane& lane = lanes_[stream];
+Submitter::Position Submitter::append(uint32_t stream, const QueuedCommand& command,
+                                      KeepAlive keep_alive) {
+  StreamState& state = streams_[stream];
   Ring& ring = queue().rings[stream];
-  std::memcpy(&ring.slots[lane.submitted % kRingSlots], &command, command.used_bytes());
-  ring.submitted = ++lane.submitted;
+  std::memcpy(&ring.slots[state.submitted % kRingSlots], &command, command.used_bytes());
+  ring.submitted = ++state.submitted;
   relay_ ? relay_->forward() : ring.work.ring();
-  lane.in_flight.push_back({this_thread(), std::move(holds)});
-  return {epoch_, stream, lane.submitted};
+  state.in_flight.push_back({this_thread(), std::move(keep_alive)});
+  return {epoch_, stream, state.submitted};
 }
 
 void Submitter::retire(uint32_t stream) {
-  Lane& lane = lanes_[stream];
-  if (lane.in_flight.empty()) {
+  StreamState& state = streams_[stream];
+  if (state.in_flight.empty()) {
     return;
   }
   const uint64_t completed = queue().rings[stream].completed;
-  while (completed <= lane.submitted && lane.completed() < completed) {
-    lane.in_flight.pop_front();
+  while (completed <= state.submitted && state.completed() < completed) {
+    state.in_flight.pop_front();
   }
 }
 
 Status Submitter::recover() {
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
     retire(stream);
-    epoch_->completed[stream] = lanes_[stream].completed();
-    queue().rings[stream].submitted = lanes_[stream].submitted;
+    epoch_->completed[stream] = streams_[stream].completed();
+    queue().rings[stream].submitted = streams_[stream].submitted;
   }
   if (relay_) {
     relay_->flush();
@@ -241,11 +242,11 @@ Status Submitter::recover() {
     relay_->restart();
   }
   epoch_->fault = Error{static_cast<Code>(reply->getCode()), reply->getMessage()};
-  for (Lane& lane : lanes_) {
-    for (const InFlight& lost : lane.in_flight) {
-      lane.unreported = lane.owed[lost.thread] = epoch_;
+  for (StreamState& state : streams_) {
+    for (const InFlight& lost : state.in_flight) {
+      state.unreported = state.unreported_by_thread[lost.thread] = epoch_;
     }
-    lane.in_flight.clear();
+    state.in_flight.clear();
   }
   epoch_ = std::make_shared<Epoch>();
   return {};
@@ -253,12 +254,12 @@ Status Submitter::recover() {
 
 Status Submitter::take_fault(uint32_t first, uint32_t last) {
   for (uint32_t stream = first; stream < last; ++stream) {
-    const Lane& lane = lanes_[stream];
-    const auto owed = lane.owed.find(this_thread());
-    const auto epoch = owed != lane.owed.end() ? owed->second : lane.unreported;
+    const StreamState& state = streams_[stream];
+    const auto mine = state.unreported_by_thread.find(this_thread());
+    const auto epoch = mine != state.unreported_by_thread.end() ? mine->second : state.unreported;
     // A borrowed stream's fault is reported only to the call that borrowed it, which asks about
     // that stream alone.
-    if (epoch && epoch->fault && (!lane.borrowed || last == first + 1)) {
+    if (epoch && epoch->fault && (!state.borrowed || last == first + 1)) {
       for (uint32_t other = first; other < last; ++other) {
         mark_reported(other, epoch.get());
       }
@@ -269,13 +270,13 @@ Status Submitter::take_fault(uint32_t first, uint32_t last) {
 }
 
 void Submitter::mark_reported(uint32_t stream, const Epoch* epoch) {
-  Lane& lane = lanes_[stream];
-  if (lane.unreported.get() == epoch) {
-    lane.unreported.reset();
+  StreamState& state = streams_[stream];
+  if (state.unreported.get() == epoch) {
+    state.unreported.reset();
   }
-  if (const auto owed = lane.owed.find(this_thread());
-      owed != lane.owed.end() && owed->second.get() == epoch) {
-    lane.owed.erase(owed);
+  if (const auto mine = state.unreported_by_thread.find(this_thread());
+      mine != state.unreported_by_thread.end() && mine->second.get() == epoch) {
+    state.unreported_by_thread.erase(mine);
   }
 }
 

@@ -17,7 +17,7 @@
 namespace stoker::agent {
 
 /// The objects that must stay alive until a command has completed or been discarded.
-using Holds = std::vector<std::shared_ptr<const void>>;
+using KeepAlive = std::vector<std::shared_ptr<const void>>;
 
 /// The client's end of a launch queue: it appends commands to the rings and waits for them. It
 /// keeps its own counts, since a kernel can overwrite the shared ones.
@@ -52,7 +52,7 @@ class Submitter {
 
   /// Appends a command, first waiting for room if the ring is full, and returns the position just
   /// after it. If the stream has an unreported fault, it returns that and appends nothing.
-  Result<Position> submit(uint32_t stream, const QueuedCommand& command, Holds holds);
+  Result<Position> submit(uint32_t stream, const QueuedCommand& command, KeepAlive keep_alive);
   /// Makes the stream's later commands wait until `position` is reached or discarded. It does not
   /// wait for that itself.
   Status order_after(uint32_t stream, const Position& position);
@@ -79,11 +79,11 @@ class Submitter {
   /// A queued command: the thread that submitted it, and what it keeps alive.
   struct InFlight {
     uint64_t thread;
-    Holds holds;
+    KeepAlive keep_alive;
   };
 
   /// The client's own record of one ring.
-  struct Lane {
+  struct StreamState {
     uint64_t submitted = 0;
     /// The latest commands, oldest first, which are not yet known to have completed.
     std::deque<InFlight> in_flight;
@@ -91,7 +91,7 @@ class Submitter {
     std::shared_ptr<const Epoch> unreported;
     /// The same for each thread that lost work here. Each is told, so that none takes its work for
     /// done because another thread got the error.
-    std::map<uint64_t, std::shared_ptr<const Epoch>> owed;
+    std::map<uint64_t, std::shared_ptr<const Epoch>> unreported_by_thread;
     /// Whether the executor has been asked to start this stream's thread.
     bool started = false;
     bool taken = false;
@@ -105,8 +105,8 @@ class Submitter {
   /// Also returns the stream's unreported fault, or waits until its ring has a free slot.
   Result<std::unique_lock<std::mutex>> lock_with_room(uint32_t stream);
   /// This and the rest, except `block_until`, need the mutex to be held.
-  Result<uint32_t> take_lane();
-  Position append(uint32_t stream, const QueuedCommand& command, Holds holds);
+  Result<uint32_t> take_stream();
+  Position append(uint32_t stream, const QueuedCommand& command, KeepAlive keep_alive);
   void retire(uint32_t stream);
   Status recover();
   /// Returns a fault that one of the streams has yet to report to this thread, and marks it
@@ -122,7 +122,7 @@ class Submitter {
   std::mutex mutex_;
   std::condition_variable released_;
   std::shared_ptr<Epoch> epoch_ = std::make_shared<Epoch>();
-  std::array<Lane, kMaxStreams> lanes_;
+  std::array<StreamState, kMaxStreams> streams_;
 };
 
 }  // namespace stoker::agent

@@ -85,7 +85,7 @@ Status upload(Model::Impl& model, const Archive& archive, const std::string& mem
   return reader.finish();
 }
 
-Status hand_over(Model::Impl& model, const Archive& archive) {
+Status upload_package(Model::Impl& model, const Archive& archive) {
   const model::Description& package = archive.description;
   STOKER_TRY(upload(model, archive, package.library, agent::kModelLibrary));
   if (!package.operators.empty()) {
@@ -125,7 +125,7 @@ Result<Model> load_archive(const std::shared_ptr<Device::Impl>& device, const Pa
   STOKER_ASSIGN(const auto opened, device->session->ask<schema::AgentOpenModel>(request));
   model->handle = agent::own_kernel(device->session, opened->getHandle());
   STOKER_TRY(model::check_processor(archive.description, rpc::view(opened->getProcessor())));
-  STOKER_TRY(hand_over(*model, archive));
+  STOKER_TRY(upload_package(*model, archive));
   model->description = std::move(archive.description);
   STOKER_TRY(model->prepare());
   return Model(std::move(model));

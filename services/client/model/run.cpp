@@ -65,12 +65,12 @@ class Call {
                      static_cast<uint32_t>(shape.size())});
     std::ranges::copy(shape, placed.shape.begin());
     std::ranges::copy(strides, placed.strides.begin());
-    holds_.push_back(tensor.buffer);
+    keep_alive_.push_back(tensor.buffer);
   }
 
   /// Runs one step on the tensors added since the last, waits for it, and returns the tensors in
   /// the executor's answer.
-  Result<std::vector<PlacedTensor>> take(ModelStep step) {
+  Result<std::vector<PlacedTensor>> run_step(ModelStep step) {
     Device::Impl& device = *model_.device;
     const Tensor::Impl& frame = *frame_->impl();
     std::vector<std::byte> image(frame.layout.bytes);
@@ -118,17 +118,17 @@ class Call {
     command.argument_count = 1;
     command.arguments[0] = {frame.buffer->offset, frame.buffer->segment, frame.layout.bytes,
                             frame.buffer->handle};
-    agent::Holds holds = holds_;
-    holds.insert(holds.end(), {frame.buffer, model_.handle});
+    agent::KeepAlive keep_alive = keep_alive_;
+    keep_alive.insert(keep_alive.end(), {frame.buffer, model_.handle});
     in_flight_ = true;
-    return model_.device->submitter->submit(stream_.index, command, std::move(holds));
+    return model_.device->submitter->submit(stream_.index, command, std::move(keep_alive));
   }
 
   Model::Impl& model_;
   const Stream::Impl stream_;
   std::optional<Tensor> frame_;
   std::vector<PlacedTensor> tensors_;
-  agent::Holds holds_;
+  agent::KeepAlive keep_alive_;
   bool in_flight_ = false;
 };
 
@@ -243,7 +243,7 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
     call->add(input.memory, inputs[i].dtype, views[i].layout().shape, strides[i]);
     placed.push_back(std::move(input));
   }
-  STOKER_ASSIGN(const auto results, call->take(ModelStep::kRun));
+  STOKER_ASSIGN(const auto results, call->run_step(ModelStep::kRun));
   std::vector<Tensor> outputs;
   for (const PlacedTensor& result : results) {
     const auto shape =
@@ -254,7 +254,7 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
     call->add(output, result.dtype, shape, model::dense_strides(shape));
     outputs.push_back(std::move(output));
   }
-  STOKER_TRY(call->take(ModelStep::kCollect));
+  STOKER_TRY(call->run_step(ModelStep::kCollect));
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (placed[i].is_copy) {
       STOKER_TRY(
@@ -268,7 +268,7 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
 
 Status Model::Impl::prepare() {
   STOKER_ASSIGN(const auto call, Call::begin(*this));
-  STOKER_TRY(call->take(ModelStep::kLoad));
+  STOKER_TRY(call->run_step(ModelStep::kLoad));
   return {};
 }
 

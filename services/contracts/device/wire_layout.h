@@ -7,7 +7,7 @@ namespace stoker::agent {
 
 /// Wraps a string for a Cap'n Proto message, including any zero bytes in it. The library's own
 /// conversion stops at the first, which would make two different names equal.
-inline capnp::Text::Reader whole(const std::string& text) { return {text.c_str(), text.size()}; }
+inline capnp::Text::Reader as_text(const std::string& text) { return {text.c_str(), text.size()}; }
 
 inline void write_layout(const Layout& layout, schema::AgentLayout::Builder to) {
   to.setCode(static_cast<uint8_t>(layout.dtype.code));

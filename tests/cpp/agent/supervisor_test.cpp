@@ -142,16 +142,16 @@ TEST(Watchdog, TimesACommandFromItsStartAndExcusesOneThatIsHeldBack) {
   queue->paused = 1;
   Watchdog watchdog;
   Instant now;
-  EXPECT_FALSE(watchdog.look(*queue, now));
-  EXPECT_FALSE(watchdog.look(*queue, now += 1h));
+  EXPECT_FALSE(watchdog.check(*queue, now));
+  EXPECT_FALSE(watchdog.check(*queue, now += 1h));
   queue->paused = 0;
-  EXPECT_FALSE(watchdog.look(*queue, now));
-  EXPECT_FALSE(watchdog.look(*queue, now += 10s));
-  EXPECT_FALSE(Watchdog(watchdog).look(*queue, now + 1min).value().limit);
+  EXPECT_FALSE(watchdog.check(*queue, now));
+  EXPECT_FALSE(watchdog.check(*queue, now += 10s));
+  EXPECT_FALSE(Watchdog(watchdog).check(*queue, now + 1min).value().limit);
   ring.started = 1;
-  EXPECT_FALSE(watchdog.look(*queue, now));
-  EXPECT_FALSE(watchdog.look(*queue, now += 900ms));
-  EXPECT_EQ(watchdog.look(*queue, now += 200ms).value().limit, 1s);
+  EXPECT_FALSE(watchdog.check(*queue, now));
+  EXPECT_FALSE(watchdog.check(*queue, now += 900ms));
+  EXPECT_EQ(watchdog.check(*queue, now += 200ms).value().limit, 1s);
 }
 
 TEST(Watchdog, ExcusesWhatADriverHoldsBehindAnotherStreamsKernel) {
@@ -169,12 +169,12 @@ TEST(Watchdog, ExcusesWhatADriverHoldsBehindAnotherStreamsKernel) {
     Watchdog with_driver(true);
     Watchdog without(false);
     Instant now;
-    EXPECT_FALSE(with_driver.look(*queue, now) || without.look(*queue, now));
-    EXPECT_FALSE(with_driver.look(*queue, now += 1h));
-    EXPECT_EQ(without.look(*queue, now).value().stream, kLoadStream);
+    EXPECT_FALSE(with_driver.check(*queue, now) || without.check(*queue, now));
+    EXPECT_FALSE(with_driver.check(*queue, now += 1h));
+    EXPECT_EQ(without.check(*queue, now).value().stream, kLoadStream);
     busy.completed = 1;
-    EXPECT_FALSE(with_driver.look(*queue, now));
-    EXPECT_EQ(with_driver.look(*queue, now += 1min).value().stream, kLoadStream);
+    EXPECT_FALSE(with_driver.check(*queue, now));
+    EXPECT_EQ(with_driver.check(*queue, now += 1min).value().stream, kLoadStream);
   }
 }
 

@@ -176,7 +176,7 @@ def test_a_write_past_a_binding_is_dropped_and_debug_mode_reports_it(lavapipe):
     assert values(x) == [2] * 4 + [1] * 4
     with stoker.device("vulkan:0", debug=True) as careful:
         scale = careful.kernel(SCALE, "scale")
-        # The second ends where its memory does, with no room for a canary.
+        # The second ends where its memory does, with no room for a redzone.
         for count, reason in [(3, "wrote past the end of argument 0"), (64, "SIGSEGV")]:
             scale(careful.zeros(count), 2, count + 1, grid=2)
             with pytest.raises(stoker.KernelFault, match=f"kernel scale .*{reason}"):
