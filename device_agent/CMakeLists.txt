@@ -7,7 +7,7 @@ target_include_directories(stoker_backends PRIVATE ../services/client/include)
 target_link_libraries(stoker_backends PUBLIC stoker_common stoker_device_base ${CMAKE_DL_LIBS})
 
 add_library(stoker_agent STATIC)
-stoker_sources(stoker_agent . memory models remote supervisor)
+stoker_sources(stoker_agent . memory models remote requests supervisor)
 target_link_libraries(stoker_agent PUBLIC stoker_backends stoker_host)
 
 add_executable(stoker-executor executor/main.cpp)

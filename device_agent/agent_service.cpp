@@ -6,7 +6,7 @@
 
 #include "common/text.h"
 #include "device_agent/models/model_host.h"
-#include "device_agent/supervisor/supervisor.h"
+#include "device_agent/requests/routing.h"
 
 namespace stoker::agent {
 namespace {
@@ -74,6 +74,11 @@ class AgentService final : public host::Service {
     catalog_->add_installed_backends();
     STOKER_TRY(catalog_->find("cpu"));
     supervisor_ = std::make_unique<Supervisor>(context, settings_, *catalog_);
+    route_device_requests(*supervisor_);
+    route_memory_requests(*supervisor_);
+    route_launch_requests(*supervisor_);
+    route_model_requests(*supervisor_);
+    route_remote_requests(*supervisor_);
     return {};
   }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "device_agent/memory/published_store.h"
 #include "device_agent/remote/queue_proxy.h"
@@ -13,64 +14,52 @@
 
 namespace stoker::agent {
 
-/// Answers the requests of agent.capnp, and keeps each session's context. It registers itself with
-/// the host's server and loop, and is used on the loop's thread only.
+/// A session that has a device open.
+struct Client {
+  std::unique_ptr<ClientContext> context;
+  /// Operates the context's launch queue if the client is on another host.
+  std::unique_ptr<QueueProxy> proxy;
+  /// The tensor that the client is filling, between `AgentStage` and `AgentPublish`.
+  std::optional<PublishedStore::Entry> staged{};
+};
+
+/// The state that the agent's requests share, and the periodic work on it: it enforces the clients'
+/// timeouts, probes the devices and keeps the metrics. The handlers of the requests are in
+/// requests/.
+///
+/// It registers callbacks with the host's loop and server, so it must live for as long as they run.
+/// The settings and the catalog must outlive it. Use it only on the loop's thread.
 class Supervisor {
  public:
   Supervisor(const host::Context& host, const AgentSettings& settings, DeviceCatalog& catalog);
 
- private:
-  struct Client {
-    std::unique_ptr<ClientContext> context;
-    std::unique_ptr<QueueProxy> proxy;
-    std::optional<PublishedStore::Entry> staged{};
-  };
+  const host::Context& host() const { return host_; }
+  const AgentSettings& settings() const { return settings_; }
+  DeviceCatalog& catalog() { return catalog_; }
+  PublishedStore& published() { return published_; }
+  SegmentCopier& copier() { return copier_; }
 
-  template <class Method>
-  using Call = const rpc::Call<Method>&;
-  template <class Method>
-  using Reply = Result<typename rpc::Call<Method>::Reply>;
-
-  /// Routes a method, for this host's clients and for keys that may run kernels.
-  template <class Method, class Handler>
-  void route(Handler handler);
-  /// Routes a method that needs an open device.
-  template <class Method, class Outcome>
-  void serve(Outcome (Supervisor::*handler)(Client&, Call<Method>));
-  /// The same for a handler that, if it succeeds, has arranged for the answer.
-  template <class Method>
-  void serve_later(Status (Supervisor::*handler)(Client&, Call<Method>));
-  Result<Client*> client_of(const rpc::Peer& peer);
-
-  Reply<schema::AgentList> list();
-  Reply<schema::AgentOpen> open(Call<schema::AgentOpen> call);
-  void close(rpc::SessionId session);
-  Reply<schema::AgentAllocate> allocate(Client& client, Call<schema::AgentAllocate> call);
-  Reply<schema::AgentFree> free(Client& client, Call<schema::AgentFree> call);
-  Reply<schema::AgentMemoryStats> memory_stats(Client& client, Call<schema::AgentMemoryStats> call);
-  Reply<schema::AgentAddKernel> add_kernel(Client& client, Call<schema::AgentAddKernel> call);
-  Status open_model(Client& client, Call<schema::AgentOpenModel> call);
-  Reply<schema::AgentOpenModel> add_model(Call<schema::AgentOpenModel> call);
-  Status model_file(Client& client, Call<schema::AgentModelFile> call);
-  Reply<schema::AgentModelWeights> model_weights(Client& client,
-                                                 Call<schema::AgentModelWeights> call);
-  Status start_stream(Client& client, Call<schema::AgentStartStream> call);
-  Reply<schema::AgentRecover> recover(Client& client, Call<schema::AgentRecover> call);
-  Reply<schema::AgentStage> stage(Client& client, Call<schema::AgentStage> call);
-  Status publish(Client& client, Call<schema::AgentPublish> call);
-  Reply<schema::AgentAttach> attach(Client& client, Call<schema::AgentAttach> call);
-  Status unpublish(Client& client, Call<schema::AgentUnpublish> call);
-  Status hold(Client& client, Call<schema::AgentHold> call);
-  Status release(Client& client, Call<schema::AgentRelease> call);
-  Status relay(Client& client, Call<schema::AgentRelay> call);
-  Status write(Client& client, Call<schema::AgentWrite> call);
-  Status read(Client& client, Call<schema::AgentRead> call);
-  static Result<SegmentCopier::Segment> segment_of(const Client& client, uint64_t id);
-
+  /// Starts watching a session's newly opened device. The session must not have one already.
+  void add_client(rpc::SessionId session, std::unique_ptr<ClientContext> context);
+  /// Ends the session's executor and frees all that it holds. Does nothing if it has no device.
+  void remove_client(rpc::SessionId session);
+  /// The result is valid until the client is removed. `DeviceLost` if the session has no device.
+  Result<Client*> find_client(rpc::SessionId session);
+  std::size_t client_count() const { return clients_.size(); }
   std::vector<ClientContext*> clients_on(const ManagedDevice& device) const;
-  void describe(const ManagedDevice& device, schema::AgentDevice::Builder to) const;
+
+  /// The requests to have `device` alone. Call `advance_holds` after changing them.
+  HoldQueue& holds_on(const ManagedDevice& device) { return holds_[&device]; }
   void advance_holds();
-  void watch();
+
+  /// Enforces the client's timeouts, and counts the commands that it has completed.
+  void watch(ClientContext& client);
+  void count_refused_allocation() { refused_allocations_.Increment(); }
+
+ private:
+  /// Repeats itself for as long as there is a client, so that an idle agent does not wake for it.
+  void watch_all();
+  void probe_devices();
   void update_gauges();
 
   const host::Context host_;
