@@ -13,7 +13,7 @@ target_link_libraries(stoker_agent PUBLIC stoker_backends stoker_host)
 add_executable(stoker-executor executor/main.cpp)
 stoker_sources(stoker-executor executor EXCEPT ${both})
 target_include_directories(stoker-executor PRIVATE ../services/client/include)
-target_link_libraries(stoker-executor PRIVATE stoker_backends)
+target_link_libraries(stoker-executor PRIVATE stoker_backends PkgConfig::libseccomp)
 
 add_executable(stoker-agent main.cpp)
 target_link_libraries(stoker-agent PRIVATE stoker_agent)
