@@ -2,6 +2,11 @@ cmake_minimum_required(VERSION 3.25)
 # Some of the packages below probe with the C compiler.
 project(Stoker VERSION 0.2.0 LANGUAGES C CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(FATAL_ERROR
+    "Stoker runs only on Linux on x86-64, and this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
 option(STOKER_PYTHON "Build the Python package" ON)
 option(STOKER_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 

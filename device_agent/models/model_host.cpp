@@ -38,14 +38,10 @@ Result<Path> find_libtorch(const AgentSettings& settings) {
 }
 
 std::string describe_processor() {
-#if defined(__x86_64__)
   return fmt::format("x86_64{}{}{}{}", __builtin_cpu_supports("x86-64-v3") ? " AVX2" : "",
                      __builtin_cpu_supports("x86-64-v4") ? " AVX512" : "",
                      __builtin_cpu_supports("avx512vnni") ? " AVX512_VNNI" : "",
                      __builtin_cpu_supports("amx-tile") ? " AMX_TILE" : "");
-#else
-  return "aarch64 ASIMD NEON";
-#endif
 }
 
 }  // namespace stoker::agent

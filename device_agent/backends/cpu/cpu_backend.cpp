@@ -77,10 +77,8 @@ StokerStatus describe_device(uint32_t /*ordinal*/, StokerDeviceInfo* info, Stoke
     cpu.struct_size = sizeof cpu;
     // Virtual machines give many processors the same name, and tuning results are shared by name,
     // so the family and model numbers are added.
-    copy_text(cpu.model,
-              trim(fmt::format("{} ({}/{})", cpu_property("model name"),
-                               cpu_property("cpu family") + cpu_property("CPU implementer"),
-                               cpu_property("model") + cpu_property("CPU part"))));
+    copy_text(cpu.model, trim(fmt::format("{} ({}/{})", cpu_property("model name"),
+                                          cpu_property("cpu family"), cpu_property("model"))));
     copy_text(cpu.target, "cpu");
     std::array<char, 256> host{};
     ::gethostname(host.data(), host.size() - 1);

@@ -7,15 +7,10 @@
 namespace stoker::agent {
 namespace {
 
-// Both conventions fill integer and floating-point registers separately, and put what is left on
-// the stack in order, eight bytes each. So one call that fills all three suits any such function.
-#if defined(__x86_64__)
+// The x86-64 System V convention fills the integer and the floating-point registers separately, and
+// passes the remaining arguments on the stack in order, eight bytes each. A function ignores what
+// it does not take, so one call that fills all the registers and the stack suits any signature.
 constexpr std::size_t kIntegerRegisters = 6;
-#elif defined(__aarch64__)
-constexpr std::size_t kIntegerRegisters = 8;
-#else
-#error "the CPU back end knows the calling conventions of x86-64 and AArch64 only"
-#endif
 constexpr std::size_t kFloatRegisters = 8;
 constexpr std::size_t kStackWords = 32 - kIntegerRegisters;
 

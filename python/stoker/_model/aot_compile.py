@@ -79,7 +79,9 @@ def _device_for(target: str) -> str:
 
 
 def _options() -> dict[str, object]:
-    options: dict[str, object] = {
+    isa = toolchain.vector_isa()
+    level = "-v4" if "avx512" in isa else "-v3" if "avx2" in isa else ""
+    return {
         "aot_inductor.package_constants_in_so": False,
         "aot_inductor.package_constants_on_disk_format": "binary_blob",
         "always_keep_tensor_constants": True,
@@ -89,10 +91,7 @@ def _options() -> dict[str, object]:
         # Stoker reads the inputs' shapes from these.
         "size_asserts": True,
         "cpp.dynamic_threads": True,
+        # A package records only its vector extensions, so it must need no more than those. The
+        # default, `native`, could use any instruction of the builder's processor.
+        "cpp.march": f"x86-64{level}",
     }
-    if os.uname().machine == "x86_64":
-        # A package records only its vector extensions, so it must not need more, as `native` may.
-        isa = toolchain.vector_isa()
-        level = "-v4" if "avx512" in isa else "-v3" if "avx2" in isa else ""
-        options["cpp.march"] = f"x86-64{level}"
-    return options

@@ -103,7 +103,6 @@ TEST(Memo, ForgetsWhenAWatchedPathChangesOrTheEntryIsDamaged) {
   EXPECT_EQ(recall(), "3");
 }
 
-#ifdef __x86_64__
 /// Runs everything as a host whose own processor is `cpu` would.
 class HostWith final : public Launcher {
  public:
@@ -131,7 +130,6 @@ TEST(Key, NativeMeansTheRequestersProcessor) {
   EXPECT_EQ(key_on("haswell"), key_on("haswell"));
   EXPECT_NE(key_on("haswell"), key_on("skylake-avx512"));
 }
-#endif
 
 }  // namespace
 }  // namespace stoker::compile

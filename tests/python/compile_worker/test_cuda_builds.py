@@ -1,15 +1,12 @@
 """NVRTC needs no GPU, so these run wherever PyPI's torch is installed."""
 
 import json
-import platform
 import re
 import struct
 
 import pytest
 from support.compile.cxx_project import Project
 from support.private_stack import BIN
-
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="torch's wheel may lack it")
 
 KERNEL = """#include <cuda_fp16.h>
 #include <factor.h>

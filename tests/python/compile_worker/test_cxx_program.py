@@ -1,7 +1,6 @@
 """stoker-c++ and `stoker build`, as build tools and people use them."""
 
 import json
-import platform
 
 import pytest
 from support.compile.cxx_project import SHARED, Project, returning, value_of
@@ -88,7 +87,6 @@ def test_build_reports_whether_it_was_cached(project):
     assert value_of(project.folder / "k.so") == 321
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_a_target_other_than_the_workers_own_is_honoured(project):
     tests = "#ifdef __AVX512F__\n#define N 512\n#elif __AVX2__\n#define N 256\n"
     tests += "#else\n#define N 0\n#endif"

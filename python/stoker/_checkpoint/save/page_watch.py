@@ -9,10 +9,9 @@ import ctypes
 import fcntl
 import mmap
 import os
-import platform
 import struct
 
-_USERFAULTFD_CALL = {"x86_64": 323, "aarch64": 282}.get(platform.machine(), -1)
+_USERFAULTFD_CALL = 323  # Its number on x86-64.
 # From linux/userfaultfd.h.
 _USER_MODE_ONLY = 1
 _API = 0xAA

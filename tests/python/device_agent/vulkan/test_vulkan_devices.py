@@ -1,7 +1,6 @@
 """How the agent finds Vulkan devices, on a host whose only driver is lavapipe or is broken."""
 
 import json
-import platform
 import subprocess
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from support.device.shaders import SCALE
 
 import stoker
 
-LAVAPIPE = f"/usr/share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"
+LAVAPIPE = "/usr/share/vulkan/icd.d/lvp_icd.x86_64.json"
 
 
 def listed(stack):
