@@ -8,6 +8,7 @@
 #include "common/version.h"
 #include "services/cli/commands/commands.h"
 #include "services/cli/usage.h"
+#include "services/stack/python_program.h"
 
 namespace stoker::cli {
 
@@ -19,10 +20,7 @@ CLI::App& Commands::add(const std::string& name, const std::string& purpose,
   return command;
 }
 
-std::string python_program() {
-  const Path beside = program_directory() / "python";
-  return ::access(beside.c_str(), X_OK) == 0 ? beside.native() : "python3";
-}
+std::string python_program() { return python_beside(program_directory()); }
 
 Error become_python(std::string_view command, const std::string& module,
                     std::vector<std::string> arguments) {

@@ -1,4 +1,9 @@
-"""`stoker model build`, which the command line runs as a module once it has checked the archive."""
+"""Builds an exported program into a package: `python -m` this, PROGRAM TARGET OUTPUT [ERROR_FILE].
+
+`stoker model build` and `Device.load_model` both run it once they have checked the archive. It
+needs a process of its own, because loading a program changes PyTorch's global state. If the build
+fails, the cause goes to ERROR_FILE if that is given, and otherwise to standard error.
+"""
 
 import sys
 import tempfile
@@ -21,7 +26,8 @@ def build(source: Path, target: str, output: Path) -> None:
     if output.is_dir() or not output.parent.is_dir():
         raise stoker.InvalidArgument(f"-o must name a file in a folder that exists, not {output}")
     stoker.enable_compile_cache()
-    # One open file throughout, so that what is built is what the key was made from.
+    # The file stays open throughout, so that the program which is built is the one in the key, even
+    # if another file takes its name meanwhile.
     with (
         source.open("rb") as file,
         tempfile.TemporaryDirectory(dir=output.parent, prefix=".stoker-") as folder,
@@ -46,14 +52,17 @@ def build(source: Path, target: str, output: Path) -> None:
 
 
 def main() -> int:
-    source, target, output = sys.argv[1:]
+    source, target, output, *error_file = sys.argv[1:]
     try:
         build(Path(source), target, Path(output))
     except KeyboardInterrupt:
         return 130
-    except Exception as error:  # PyTorch's compiler raises every kind.
+    except Exception as error:  # PyTorch's compiler can raise any kind of exception.
         kind = "" if isinstance(error, stoker.Error | OSError) else f"{type(error).__name__}: "
-        _say(f"stoker: cannot build {source}: {kind}{error}")
+        if error_file:
+            Path(error_file[0]).write_text(f"{kind}{error}", "utf-8", "backslashreplace")
+        else:
+            _say(f"stoker: cannot build {source}: {kind}{error}")
         return 1
     return 0
 

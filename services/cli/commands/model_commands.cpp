@@ -7,6 +7,7 @@
 #include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/client/model/archive.h"
+#include "services/client/model/build.h"
 #include "services/client/model/npy.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "stoker/device.h"
@@ -105,6 +106,7 @@ Status write_output(const Tensor& tensor, const Path& file) {
   return local_file_system().replace(file, bytes_of(bytes), Durability::kUnsynced);
 }
 
+/// Reads the inputs before loading the model, so that a bad file is reported without a long build.
 Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   std::vector<model::Array> arrays;
   for (const std::string& file : options.inputs) {
@@ -117,6 +119,7 @@ Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   STOKER_ASSIGN(const Model model,
                 device.load_model(options.file, {.trust_sizes = options.trust_sizes}));
   progress.set("running the model");
+  // A model on a GPU takes only inputs that are already there.
   std::vector<Tensor> placed;
   for (std::size_t i = 0; i < inputs.size() && device.info().target != "cpu"; ++i) {
     STOKER_ASSIGN(Tensor copy, device.tensor(inputs[i]));
@@ -142,7 +145,7 @@ Result<int> run_model(const ModelArguments& options) {
   return 0;
 }
 
-/// Only PyTorch can compile a program. The archive is checked here first, as for any other use.
+/// Checks the archive and the target, and then replaces this process with the Python builder.
 Result<int> build_model(const ModelArguments& options) {
   STOKER_ASSIGN(const auto model, describe_archive(options.file));
   if (model.is_package) {
@@ -156,8 +159,7 @@ Result<int> build_model(const ModelArguments& options) {
                 R"(a model's --target is "cpu" or a GPU such as "sm_90", and not "{}")",
                 printable(target));
   }
-  return become_python("model build", "stoker._model.build_command",
-                       {options.file, target, options.output});
+  return become_python("model build", model::kBuildModule, {options.file, target, options.output});
 }
 
 }  // namespace

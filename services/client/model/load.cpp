@@ -1,10 +1,9 @@
-// From a file to a model that the agent holds.
-#include <fcntl.h>
-
+// Loading a model. `load_archive` opens the file, builds it if it is an exported program, checks
+// that the package suits the device, and uploads its code and weights to the agent.
 #include "common/files/temporary_directory.h"
-#include "common/process/subprocess.h"
 #include "common/text.h"
 #include "services/client/device/checked_launch.h"
+#include "services/client/model/build.h"
 #include "services/client/model/loaded_model.h"
 #include "services/client/model/weights.h"
 #include "services/rpc/await.h"
@@ -16,50 +15,16 @@ using model::Archive;
 
 constexpr Bytes kUploadPart = mebibytes(4);
 
-/// Runs `stoker model build`, whose progress and errors go to a file.
-Status build(const Path& program, const Path& package, const Device::Impl& device) {
-  const std::string search_path =
-      device.stack.programs.empty()
-          ? fmt::format("{}:{}", program_directory(), environment_variable("PATH").value_or(""))
-          : device.stack.programs.native();
-  const Result<Path> stoker = find_program("stoker", search_path);
-  if (!stoker) {
-    return fail(Code::kUnsupported,
-                "it is an exported program, and the `stoker` command that would build it is not on "
-                "PATH; load the package that `stoker model build` makes of it");
-  }
-  Command command{.arguments = {*stoker, "model", "build", std::filesystem::absolute(program),
-                                "--target", device.info.target, "-o", package},
-                  .environment = current_environment()};
-  if (!device.stack.home.empty()) {
-    (*command.environment)["STOKER_HOME"] = device.stack.home;
-  }
-  const Path log = package.parent_path() / "log";
-  const Fd errors(::creat(log.c_str(), 0600));
-  command.descriptors = {{2, errors.get()}};
-  STOKER_ASSIGN(const auto process, local_launcher().start(command));
-  Result<ExitStatus> status = process->wait(Deadline::after(0s));
-  for (; !status; status = process->wait(Deadline::after(rpc::kInterruptPeriod))) {
-    STOKER_TRY(rpc::check_interrupt());
-  }
-  if (!status->success()) {
-    STOKER_ASSIGN(const std::string printed, read_file(local_file_system(), log, mebibytes(16)));
-    const std::size_t verdict = printed.rfind("stoker: ");
-    return fail(
-        Code::kCompileError, "`stoker model build` ended with {}: {}", status->describe(),
-        trim(std::string_view(printed).substr(verdict != std::string::npos ? verdict + 8 : 0)));
-  }
-  return {};
-}
-
+/// Opens the package at `path` or, if that is an exported program, the package built from it.
 Result<Archive> open_package(const Path& path, const Device::Impl& device) {
   STOKER_ASSIGN(Archive archive, model::open_archive(path));
   if (archive.description.is_package) {
     return archive;
   }
-  // The open file outlasts its folder.
+  // The folder is deleted on return, but the archive keeps the package open.
   STOKER_ASSIGN(const auto folder, TemporaryDirectory::create());
-  STOKER_TRY(build(path, folder.path() / "package.pt2", device));
+  STOKER_TRY(
+      model::build_package(device.stack, path, device.info.target, folder.path() / "package.pt2"));
   return model::open_archive(folder.path() / "package.pt2");
 }
 
