@@ -10,7 +10,9 @@ stoker_add_test(agent_tests
     allocator_test.cpp
     description_test.cpp
     supervisor_test.cpp
-  LIBRARIES stoker_agent
+    syscall_filter_test.cpp
+    "${PROJECT_SOURCE_DIR}/device_agent/executor/syscall_filter.cpp"
+  LIBRARIES stoker_agent PkgConfig::libseccomp
   PROGRAMS stoker-agent stoker-cache unpluggable_v1 unpluggable_v2)
 target_compile_definitions(agent_tests PRIVATE
   PLUGIN_V1="$<TARGET_FILE:unpluggable_v1>"

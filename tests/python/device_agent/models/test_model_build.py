@@ -150,3 +150,23 @@ def test_a_hugging_face_model_builds_as_it_is_with_a_dynamic_length(cpu, tmp_pat
     tokens = torch.randint(50, (1, 21))
     result = cpu.load_model(tmp_path / "gpt2.pt2")(input_ids=tokens)
     torch.testing.assert_close(result["logits"], module(tokens).logits)
+
+
+class OddlyNamed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("stoker: count", torch.ones(2))
+
+    def forward(self, x):
+        return x + self.get_buffer("stoker: count")
+
+
+def test_a_failed_build_gives_its_whole_cause_and_none_of_the_progress(cpu, tmp_path):
+    """The cause here contains the prefix that the command puts before its own errors."""
+    with torch._subclasses.FakeTensorMode():
+        program = torch.export.export(OddlyNamed(), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "fake.pt2")
+    with pytest.raises(stoker.CompileError) as failure:
+        cpu.load_model(tmp_path / "fake.pt2")
+    assert "its build failed: it holds no values for stoker: count," in str(failure.value)
+    assert "Looking in the cache" not in str(failure.value)
