@@ -9,8 +9,8 @@
 /// processor.
 namespace stoker::agent {
 
-/// The folder that holds a subfolder of code for each loaded model. A confined executor can open
-/// the files in it but cannot list them, so it finds only its own client's.
+/// The folder that holds a subfolder of code for each loaded model. An executor can open the files
+/// in it, but where Linux has Landlock it cannot list them to find another client's.
 Path models_folder(const Home& home);
 /// Creates the folder, or empties it of what an earlier agent left. Errors are ignored, since they
 /// should fail only the loading of models, and not the agent's start.

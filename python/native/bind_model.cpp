@@ -17,7 +17,7 @@ Model load(const Device& device, nb::handle path, nb::handle timeout, bool trust
   return blocking([&] { return device.load_model(file, options); });
 }
 
-/// Each input is a `Tensor` or a capsule.
+/// Runs the model on inputs that are each a `Tensor` or a DLPack capsule.
 nb::list run(const Model& model, const nb::list& inputs) {
   std::vector<BorrowedTensor> borrowed;
   std::vector<dlpack::Tensor> views;

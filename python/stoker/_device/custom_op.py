@@ -1,4 +1,4 @@
-"""A kernel as a PyTorch operator."""
+"""`stoker.custom_op`, which registers a kernel as a PyTorch operator."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,8 +62,10 @@ def custom_op(
 
 
 def _refuse_gradients(definition: Any, name: str) -> None:
-    """An operator that returns nothing is no part of autograd's graph, so a backward pass would
-    go on as if it had changed nothing.
+    """Makes the operator raise if an argument needs a gradient.
+
+    An operator that returns nothing is not recorded in autograd's graph, so a backward pass would
+    otherwise go on as if it had changed nothing, and give wrong gradients.
     """
 
     def run_unless_differentiated(*values: Any) -> None:
@@ -76,7 +78,7 @@ def _refuse_gradients(definition: Any, name: str) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             definition._opoverload(*values)
 
-    # In the operator's own library, so that it goes when the name is defined again.
+    # Register in the operator's own library, so that redefining the name removes this too.
     for key in ("AutogradCPU", "AutogradCUDA"):
         torch.library.impl(name, key, run_unless_differentiated, lib=definition._lib)
 
@@ -95,7 +97,10 @@ def _schema_type(kind: str, written: bool, index: int) -> str:
 def _place(
     kernel: Kernel, values: Sequence[Any], written: list[int]
 ) -> dict[int, tuple[Tensor, bool]]:
-    """Each tensor argument in the agent's memory, and whether that is a copy."""
+    """Puts the tensor arguments in the agent's memory, copying those that are not there already.
+
+    Returns each by its index, with whether it is a copy. A tensor passed twice is copied once.
+    """
     device = kernel._device
     on_host = device.takes_host_memory
     placed: dict[int, tuple[Tensor, bool]] = {}
@@ -128,7 +133,7 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two dense tensors share bytes. As in PyTorch's own check, others are let pass."""
+    """Whether two tensors share bytes. Like PyTorch's own check, it sees only contiguous ones."""
     return (
         a.is_contiguous()
         and b.is_contiguous()

@@ -1,4 +1,4 @@
-"""`stoker.device`, over the native client."""
+"""`stoker.device` and its `Device`, which check Python's arguments and call the native client."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _text(value: object, what: str) -> str:
 
 
 def read_source(source: Source) -> tuple[bytes, bytes]:
-    """The contents, and the path if it is a file."""
+    """Returns a kernel's source or binary, and its absolute path, which is empty if it has none."""
     if isinstance(source, str):
         if "{" not in source and (os.path.isfile(source) or source.endswith(_SUFFIXES)):
             raise InvalidArgument(f"a str is source text; for the file, pass Path({source!r})")
@@ -61,7 +61,11 @@ def read_source(source: Source) -> tuple[bytes, bytes]:
 
 
 class Device:
-    """One client of one device. Thread-safe; not usable in a forked child."""
+    """One client of one device, with its own executor and memory. `stoker.device` opens one.
+
+    It is thread-safe, and cannot be used in a forked child. As a context manager, it waits for the
+    queued work at the end of the block, and then closes.
+    """
 
     def __init__(self, opened: native.Device) -> None:
         self._native = opened
@@ -70,7 +74,7 @@ class Device:
         self.model = opened.model
         self.uuid = opened.uuid
         self.target = opened.target
-        #: The names before this one in the list, and why each was not taken.
+        #: The devices that `stoker.device` tried before this one, and why it skipped each.
         self.passed_over = opened.passed_over
         self.default_stream = opened.default_stream()
 
@@ -139,13 +143,13 @@ class Device:
         return Model(native_model.load(self._native, path, timeout, bool(trust_sizes)))
 
     def tensor(self, source: object, *, label: str = "") -> native.Tensor:
-        """A dense copy of any DLPack producer. `label` names it in faults and statistics."""
+        """Copies any DLPack producer to the device. `label` names it in faults and statistics."""
         return self._native.tensor(capsule_of(source, self._on_host), _text(label, "a label"))
 
     def empty(
         self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
     ) -> native.Tensor:
-        """An uninitialised tensor. `dtype` is a name, or a type of PyTorch or NumPy."""
+        """Allocates an uninitialised tensor. `dtype` is a name, or a PyTorch or NumPy type."""
         return self._native.empty(shape, dtype, _text(label, "a label"))
 
     def zeros(
@@ -164,7 +168,7 @@ class Device:
         return self.attach_all([name])[name]
 
     def attach_all(self, names: Iterable[str]) -> dict[str, native.Tensor]:
-        """`attach` for many, such as the keys of a state dict, in far fewer round trips."""
+        """Attaches many tensors, such as a state dict's, in far fewer round trips than `attach`."""
         if isinstance(names, str):
             raise InvalidArgument(f"attach_all takes a list of names; use attach({names!r})")
         listed = [_text(name, "a name") for name in names]
@@ -200,7 +204,7 @@ class Device:
         self._native.release()
 
     def memory_stats(self) -> MemoryStats:
-        """Sizes and counts, and under "history" the latest allocations. It can be saved as JSON."""
+        """Returns sizes and counts as plain JSON data, with recent allocations under "history"."""
         return self._native.memory_stats()
 
     def empty_cache(self) -> None:

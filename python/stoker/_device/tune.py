@@ -1,4 +1,4 @@
-"""`stoker.tune`: the fastest right variant of a kernel, found once for a whole cluster."""
+"""`stoker.tune`, which finds a kernel's fastest correct variant and shares it through the cache."""
 
 import hashlib
 import itertools
@@ -16,13 +16,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker._device.device import Device, Source, read_source
-from stoker._device.variant_runner import Judge, Trial, Variant, is_tensor
+from stoker._device.variant_runner import Trial, Variant, VariantRunner, is_tensor
 from stoker._errors import Error, InvalidArgument
 from stoker._native import cache
 from stoker._native.device import Kernel
 
 Extents = int | Sequence[int]
 _MOST_VARIANTS = 4000
+# The version of the cache entry, which is part of its key.
 _FORMAT = 1
 
 
@@ -122,19 +123,19 @@ def tune(
     key = f"tune/v{_FORMAT}/{hashlib.sha256(json.dumps(fields).encode()).hexdigest()}"
     fields = [(k, v if len(v) < 256 else hashlib.sha256(v.encode()).hexdigest()) for k, v in fields]
 
-    with closing(Judge(device, build, arguments, expected, tolerance)) as judge:
+    with closing(VariantRunner(device, build, arguments, expected, tolerance)) as runner:
 
         def attempt(variant: Variant, built: Kernel | Trial, timed: bool = True) -> Trial:
             if isinstance(built, Trial):
                 return built
-            return judge.run(variant, built, {**launch(variant), "timeout": timeout}, timed)
+            return runner.run(variant, built, {**launch(variant), "timeout": timeout}, timed)
 
         def verified(stored: bytes | None) -> Trial | None:
-            """A stored winner is checked again, since a header of its source may have changed."""
+            """Returns the cached winner if it still passes: a header may have changed since."""
             winner = _decode(stored, variants)
             if (
                 winner is None
-                or attempt(winner.parameters, judge.build(winner.parameters), False).detail
+                or attempt(winner.parameters, runner.build(winner.parameters), False).detail
             ):
                 return None
             return winner
@@ -146,7 +147,7 @@ def tune(
             cached, trials = best is not None, [best] if best else []
             if best is None:
                 started = time.monotonic()
-                trials = _search(name, variants, judge, attempt, progress)
+                trials = _search(name, variants, runner, attempt, progress)
                 best = _fastest(name, trials)
                 entry = json.dumps(
                     {"parameters": best.parameters, "seconds": best.seconds}
@@ -162,7 +163,7 @@ def tune(
                 except Error as error:
                     warnings.warn(f"the winner for {name} was not cached: {error}", stacklevel=2)
                 else:
-                    # Of two that tuned at once, both use the first's winner.
+                    # If another process stored its winner first, use that, so that both agree.
                     best = best if kept == entry else verified(kept) or best
     chosen = best.parameters
     return Tuning(
@@ -171,7 +172,10 @@ def tune(
 
 
 def _warn_of_unused(macros: Iterable[str], texts: list[bytes]) -> None:
-    """Variants that differ only in a misspelt macro are one kernel, and noise picks the best."""
+    """Warns of a macro that the source never mentions, unless a header of the user's might.
+
+    Variants that differ only in a misspelt macro are the same kernel, so noise picks the winner.
+    """
     text = b"\n".join(texts)
     if b"include" not in re.sub(rb"include\s*<[a-z_]+(\.h)?>", b"", text):
         for macro in macros:
@@ -209,7 +213,7 @@ def _decode(stored: bytes | None, variants: list[Variant]) -> Trial | None:
 def _search(
     name: str,
     variants: list[Variant],
-    judge: Judge,
+    runner: VariantRunner,
     attempt: Callable[[Variant, Kernel | Trial], Trial],
     progress: bool | None,
 ) -> list[Trial]:
@@ -217,11 +221,11 @@ def _search(
         if sys.stderr.isatty() if progress is None else progress:
             print(f"{name}: {text}", file=sys.stderr, flush=True)
 
-    # Every build ends before any timing starts, since compilers would disturb it.
+    # Finish every build before timing anything, since running compilers would skew the times.
     show(f"building {len(variants)} variants")
     builders = ThreadPoolExecutor(min(64, 4 * (os.cpu_count() or 1)))
     try:
-        built = list(builders.map(judge.build, variants))
+        built = list(builders.map(runner.build, variants))
     finally:
         builders.shutdown(wait=False, cancel_futures=True)
     trials = []

@@ -14,7 +14,7 @@ import numpy as np
 
 import stoker
 
-if TYPE_CHECKING:  # It imports PyTorch, which help and mistakes should not wait for.
+if TYPE_CHECKING:  # This imports PyTorch, which is too slow for --help or a usage error.
     from stoker._device.variant_runner import Variant
 
 
@@ -51,7 +51,10 @@ def _expectation(text: str) -> tuple[int, object]:
 
 
 def _extents(text: str) -> Callable[[Variant], list[int]]:
-    """Each axis is a term, or a term divided by another and rounded up."""
+    """Parses a grid or a block, such as "1024/TILE,4", into a function of the variant.
+
+    Each axis is a number or a macro, or one of those divided by another and rounded up.
+    """
 
     def term(word: str, variant: Variant) -> int:
         value = variant.get(word.strip(), _number(word))

@@ -21,11 +21,13 @@ _MOST_SAMPLES = 50
 
 @dataclass(frozen=True)
 class Trial:
+    """The result of trying one variant."""
+
     parameters: Variant
     outcome: Outcome
     #: The median time of a launch, if the outcome is "ok".
     seconds: float | None = None
-    #: What went wrong otherwise.
+    #: What went wrong, for any other outcome.
     detail: str = ""
 
 
@@ -37,8 +39,8 @@ def _on_host(tensor: Tensor) -> torch.Tensor:
     return torch.from_dlpack(tensor.__dlpack__(max_version=(1, 0), dl_device=CPU, copy=True))
 
 
-class _Bench:
-    """A client of its own with copies of the arguments, out of reach of the caller's tensors."""
+class _PrivateClient:
+    """A separate client with copies of the arguments, so that no variant can harm the caller's."""
 
     def __init__(self, name: str, arguments: Sequence[Any], debug: bool) -> None:
         self.device = device(name, debug=debug)
@@ -46,14 +48,19 @@ class _Bench:
         self._copies = [self.device.tensor(a) if is_tensor(a) else a for a in arguments]
 
     def fresh_arguments(self) -> list[Any]:
+        """Resets the copies, which an earlier variant may have changed, and returns them."""
         for copy, original in zip(self._copies, self._originals, strict=True):
             if is_tensor(original):
                 copy.copy_from(original)
         return self._copies
 
 
-class Judge:
-    """Variants are checked in debug mode, where an overrun is a fault, and timed without it."""
+class VariantRunner:
+    """Tries variants on two private clients of a device, which `close` ends.
+
+    One checks results in debug mode, where a write outside a tensor is a fault. The other does the
+    timing, since debug mode slows launches.
+    """
 
     def __init__(
         self,
@@ -65,8 +72,8 @@ class Judge:
     ) -> None:
         self._build = build
         self._tolerance = tolerance
-        self._checker = _Bench(on.name, arguments, debug=True)
-        self._timer = _Bench(on.name, arguments, debug=False)
+        self._checker = _PrivateClient(on.name, arguments, debug=True)
+        self._timer = _PrivateClient(on.name, arguments, debug=False)
         self._expected = {i: _on_host(self._timer.device.tensor(v)) for i, v in expected.items()}
         for i, reference in self._expected.items():
             if reference.shape != tuple(arguments[i].shape):
@@ -80,7 +87,7 @@ class Judge:
         self._timer.device.close()
 
     def build(self, variant: Variant) -> Kernel | Trial:
-        """Thread-safe."""
+        """Returns the kernel, or a trial that says why it did not build. Thread-safe."""
         try:
             return self._build(self._checker.device, variant)
         except (CompileError, InvalidArgument, KernelFault, Timeout) as error:
@@ -127,7 +134,8 @@ class Judge:
         with self._timer.device.exclusive():
             kernel(*arguments, **launch)
             while sum(samples) < _TIMING_SECONDS and len(samples) < _MOST_SAMPLES:
-                # Behind another launch, so that the time to submit it is not counted.
+                # Queue the timed launch behind another, so that the device is already busy and the
+                # time to submit it is not counted.
                 kernel(*arguments, **launch)
                 start = stream.record()
                 kernel(*arguments, **launch)

@@ -16,15 +16,15 @@ from stoker._native import __version__
 from stoker._patches import convolution_guards
 
 _NOTES_VERSION = 1
-# Raise it when the same program would be built differently.
+# It is part of the cache key. Raise it whenever a change here alters the package of a program.
 _RECIPE = 3
 _VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|COMPILE_THREADS$).*")
 
 
 def facts(target: str) -> list[tuple[str, str]]:
-    """All that a package depends on besides its program."""
+    """Returns the fields of a package's cache key, other than the program itself."""
     processor = graph_key.processor(toolchain.vector_isa)
-    del processor["threads"]  # The agent chooses them.
+    del processor["threads"]  # The agent chooses the number of threads at run time.
     return [
         ("target", target),
         ("torch", f"{torch.__version__} {torch.version.git_version}"),
@@ -45,12 +45,12 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
     assumed_by_compiler = CompilerAssumptions(program)
     options = _options()
     with convolution_guards.suppressed():
-        # Only a graph with its writes taken out says what they are.
+        # A signature lists what the program writes to only once its graph has been functionalized.
         writes = program.run_decompositions({}).graph_signature
         if parameters := list(writes.parameters_to_mutate.values()):
             raise Unsupported(f"it writes to its parameter {parameters[0]}; make that a buffer")
         if writes.buffers_to_mutate:
-            # That pass takes a buffer whose elements start out equal for a constant.
+            # Constant folding would take a buffer whose elements start out equal for a constant.
             options["joint_graph_constant_folding"] = False
         leaves = arguments(program, writes.user_inputs_to_mutate.values())
         program = move_to_device_pass(program, device)
@@ -88,7 +88,7 @@ def _options() -> dict[str, object]:
         # The pool keeps precompiled headers of its own.
         "aot_inductor.precompile_headers": False,
         "aot_inductor.embed_kernel_binary": True,
-        # Stoker reads the inputs' shapes from these.
+        # The client reads the inputs' shapes from these assertions in the generated code.
         "size_asserts": True,
         "cpp.dynamic_threads": True,
         # A package records only its vector extensions, so it must need no more than those. The

@@ -106,7 +106,7 @@ def _condition(guard: str, tensors: list[str], assumed_by: str) -> Condition:
 
 
 def _steps(node: Any, tensors: list[str]) -> Steps:
-    """Raises `LookupError` or `ValueError` for an expression of any other kind."""
+    """Converts an expression to postfix. Raises `LookupError` or `ValueError` if it cannot."""
 
     def chain(operator: str, operands: list[Any]) -> Steps:
         first, *rest = (_steps(operand, tensors) for operand in operands)
@@ -133,6 +133,7 @@ def _steps(node: Any, tensors: list[str]) -> Steps:
 
 
 def _unary(function: str, x: Steps) -> Steps:
+    """Rewrites a function of `x` with binary operators, which are all that the client has."""
     ceiling = [-1, "//", -1, "*"]
     return {
         "usub": [*x, -1, "*"],

@@ -1,18 +1,18 @@
-"""What `Device.load_model` returns."""
+"""`Model`, which maps a call's nested arguments and results to the native client's flat lists."""
 
 import json
 import sys
 from typing import Any
 
-from stoker._device.dlpack import capsule_as_it_lies
+from stoker._device.dlpack import capsule_without_copy
 from stoker._errors import Corrupt, InvalidArgument
-from stoker._model.tree_spec import Nesting
+from stoker._model.tree_spec import TreeSpec
 from stoker._native import model as native
 from stoker._native.device import Tensor
 
 
 class Model:
-    """Call it as the module was called when it was exported. Thread-safe.
+    """A loaded model. Call it as the module was called when it was exported. Thread-safe.
 
     Results are PyTorch tensors if any argument is one, and otherwise the device's own.
     """
@@ -20,8 +20,8 @@ class Model:
     def __init__(self, loaded: native.Model) -> None:
         self._native = loaded
         try:
-            self._positional, self._named = Nesting.parse(loaded.input_tree).children
-            self._results = Nesting.parse(loaded.output_tree)
+            self._positional, self._named = TreeSpec.parse(loaded.input_tree).children
+            self._results = TreeSpec.parse(loaded.output_tree)
             notes = list(enumerate(json.loads(loaded.arguments or b"[]")))
             self._fixed = {
                 place: (argument["name"], argument["value"])
@@ -59,7 +59,7 @@ class Model:
                     "pass a plain copy"
                 )
         outputs: list[Any] = self._native.run(
-            [each if isinstance(each, Tensor) else capsule_as_it_lies(each) for each in tensors]
+            [each if isinstance(each, Tensor) else capsule_without_copy(each) for each in tensors]
         )
         torch = sys.modules.get("torch")
         if torch and any(isinstance(each, torch.Tensor) for each in tensors):
@@ -70,7 +70,7 @@ class Model:
         return self._results.fill(iter(outputs))
 
     def _check_fixed_values(self, leaves: list[object]) -> None:
-        """Export builds every other argument into the model, so another value would be ignored."""
+        """Refuses a new value for a non-tensor argument, since export built the old one in."""
         for place, (name, value) in self._fixed.items():
             if (given := repr(leaves[place])) != value:
                 raise InvalidArgument(f"{name} was fixed at {value}, and was given {given}")

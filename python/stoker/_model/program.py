@@ -16,11 +16,11 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from stoker._errors import Unsupported
-from stoker._model.tree_spec import Nesting
+from stoker._model.tree_spec import TreeSpec
 
 
 def digest(archive: zipfile.ZipFile) -> str:
-    """Of its members, less the one that differs each time that it is saved."""
+    """Hashes a program's contents, leaving out the folder's name and the id that each save adds."""
     whole = hashlib.sha256()
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
         name = member.filename.partition("/")[2]
@@ -33,11 +33,12 @@ def digest(archive: zipfile.ZipFile) -> str:
 
 
 def load(file: IO[bytes]) -> torch.export.ExportedProgram:
+    """Loads a program. It changes this process's environment and PyTorch's registry of types."""
     with zipfile.ZipFile(file) as archive:
         _check_values(archive)
         graph = json.loads(archive.read(folder_of(archive) + "models/model.json"))
     signature = graph["graph_module"]["module_call_graph"][0]["signature"]
-    for node in Nesting.parse(signature["out_spec"]).walk():
+    for node in TreeSpec.parse(signature["out_spec"]).walk():
         if node.kind and node.kind not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
             _stand_in_for(node.kind)
     for name, described in graph["graph_module"]["treespec_namedtuple_fields"].items():
@@ -64,9 +65,9 @@ def folder_of(archive: zipfile.ZipFile) -> str:
 def arguments(
     program: torch.export.ExportedProgram, written: Collection[str]
 ) -> list[dict[str, object]]:
-    """The leaves of its inputs, with the sizes of each tensor and the `repr` of anything else.
+    """Describes each leaf of the program's inputs, for the package's notes.
 
-    `written` names those that it writes to.
+    A tensor has its sizes, and whether it is among the `written`. Any other leaf has its `repr`.
     """
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     leaves: list[dict[str, object]] = []
@@ -85,7 +86,7 @@ def arguments(
 
 
 def _check_values(archive: zipfile.ZipFile) -> None:
-    """A fake tensor is saved as no bytes, which PyTorch would load as zeros."""
+    """Refuses a program whose weights were fake tensors, which PyTorch would load as zeros."""
     for kind in "weights", "constants":
         folder = f"{folder_of(archive)}data/{kind}/"
         listed = json.loads(archive.read(f"{folder}model_{kind}_config.json"))["config"]
@@ -99,7 +100,10 @@ def _check_values(archive: zipfile.ZipFile) -> None:
 
 
 def _stand_in_for(kind: str) -> None:
-    """A result's class, such as Hugging Face's `ModelOutput`, matters only for its fields."""
+    """Registers a placeholder for a result's class, such as Hugging Face's `ModelOutput`.
+
+    The real class is not imported here, and compiling needs only its fields.
+    """
 
     @dataclass
     class StandIn:

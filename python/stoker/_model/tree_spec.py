@@ -11,29 +11,33 @@ from stoker._errors import InvalidArgument
 
 
 @dataclass(frozen=True)
-class Nesting:
-    """A leaf if `kind` is None. A class with named fields is taken and given as a dict."""
+class TreeSpec:
+    """One node of PyTorch's `TreeSpec`: a container of `children`, or a leaf if `kind` is None.
+
+    `keys` is set for a dict, and for a class with named fields, which is passed as a dict too.
+    """
 
     kind: str | None
-    children: tuple[Nesting, ...] = ()
+    children: tuple[TreeSpec, ...] = ()
     keys: tuple[object, ...] | None = None
 
     @staticmethod
-    def parse(text: bytes | str) -> Nesting:
+    def parse(text: bytes | str) -> TreeSpec:
         _, root = json.loads(text)
-        return Nesting._of(root)
+        return TreeSpec._of(root)
 
     @staticmethod
-    def _of(node: dict[str, Any]) -> Nesting:
-        children = tuple(map(Nesting._of, node["children_spec"]))
-        return Nesting(node["type"], children, _keys_in(node["context"], len(children)))
+    def _of(node: dict[str, Any]) -> TreeSpec:
+        children = tuple(map(TreeSpec._of, node["children_spec"]))
+        return TreeSpec(node["type"], children, _keys_in(node["context"], len(children)))
 
-    def walk(self) -> Iterator[Nesting]:
+    def walk(self) -> Iterator[TreeSpec]:
         yield self
         for child in self.children:
             yield from child.walk()
 
     def flatten(self, value: object, place: str) -> Iterator[object]:
+        """Yields the leaves of `value`, which must nest like this. `place` names it in errors."""
         if self.kind is None:
             yield value
             return
@@ -52,6 +56,7 @@ class Nesting:
             yield from child.flatten(part, f"{place}[{key!r}]")
 
     def fill(self, leaves: Iterator[object]) -> object:
+        """Builds a nested value from its leaves, as the inverse of `flatten`."""
         if self.kind is None:
             return next(leaves)
         parts = [child.fill(leaves) for child in self.children]
@@ -64,7 +69,7 @@ def _keys_in(context: object, count: int) -> tuple[object, ...] | None:
     if not isinstance(context, str) or not context.startswith("["):
         return None
     keys = json.loads(context)
-    if keys and isinstance(keys[0], list):  # A dataclass: its fields, and those that are None.
+    if keys and isinstance(keys[0], list):  # A dataclass lists its set fields first.
         keys = keys[0]
     plain = len(keys) == count and all(isinstance(key, str | int) for key in keys)
     return tuple(keys) if plain else None

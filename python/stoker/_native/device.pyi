@@ -37,7 +37,7 @@ class Event:
     def query(self) -> bool: ...
     def synchronize(self) -> None: ...
     def elapsed_since(self, start: Event) -> float:
-        """In seconds. Waits for both."""
+        """Waits for both events, and returns the seconds between them."""
 
 class Stream:
     def record(self) -> Event: ...
@@ -50,7 +50,7 @@ class Kernel:
     def name(self) -> str: ...
     @property
     def parameters(self) -> list[str]:
-        """Such as ["const float32*", "int64"]."""
+        """The parameters' types, such as ["const float32*", "int64"]."""
 
     @property
     def _device(self) -> Device: ...

@@ -7,7 +7,7 @@ class Model:
     def name(self) -> str: ...
     @property
     def inputs(self) -> list[str]:
-        """Such as ["x: float32[s0 (1 to 16), 36]"]."""
+        """The inputs' descriptions, such as ["x: float32[s0 (1 to 16), 36]"]."""
 
     @property
     def input_tree(self) -> bytes: ...
