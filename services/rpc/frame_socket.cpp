@@ -72,8 +72,7 @@ FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiv
     : loop_(loop),
       receiver_(std::move(receiver)),
       context_(sibling != nullptr ? sibling->context_ : make_context()),
-      socket_(*context_, type),
-      descriptor_(socket_.get(zmq::sockopt::fd)) {
+      socket_(*context_, type) {
   socket_.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(kMaxFrameSize.count));
   socket_.set(zmq::sockopt::sndhwm, 0);
   socket_.set(zmq::sockopt::rcvhwm, kBurst);
@@ -92,7 +91,7 @@ FrameSocket::FrameSocket(EventLoop& loop, zmq::socket_type type, Receiver receiv
 FrameSocket::~FrameSocket() {
   // A monitor whose reader has gone would block ZeroMQ's thread.
   zmq_socket_monitor(socket_.handle(), nullptr, 0);
-  loop_.unwatch(descriptor_);
+  loop_.unwatch(descriptor_.get());
   if (resume_) {
     loop_.cancel(*resume_);
   }
@@ -105,8 +104,10 @@ Result<std::unique_ptr<FrameSocket>> FrameSocket::open(
   STOKER_TRY(sibling == nullptr ? check_spare_threads() : Status());
   try {
     std::unique_ptr<FrameSocket> opened(new FrameSocket(loop, type, std::move(receiver), sibling));
+    STOKER_ASSIGN(opened->descriptor_, duplicate(opened->socket_.get(zmq::sockopt::fd)));
     attach(opened->socket_);
-    STOKER_TRY(loop.watch(opened->descriptor_, [self = opened.get()] { self->receive_some(); }));
+    STOKER_TRY(
+        loop.watch(opened->descriptor_.get(), [self = opened.get()] { self->receive_some(); }));
     opened->receive_soon();
     return opened;
   } catch (const zmq::error_t& problem) {

@@ -45,7 +45,10 @@ class FrameSocket {
   Receiver receiver_;
   std::shared_ptr<zmq::context_t> context_;
   zmq::socket_t socket_;
-  int descriptor_;
+  /// A duplicate of the descriptor that ZeroMQ signals on. ZeroMQ closes the original later, on its
+  /// own thread, where TSan cannot see it. Had the loop watched that one, TSan would take the next
+  /// user of its number, anywhere in the process, for a race with the loop.
+  Fd descriptor_;
   std::optional<EventLoop::Timer> resume_;
 };
 
