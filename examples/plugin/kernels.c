@@ -1,4 +1,5 @@
-/* The conformance suite's kernels (tests/cpp/agent/conformance_kernels.h), for the demo device. */
+/* The conformance suite's kernels (tests/cpp/device_agent/conformance_kernels.h), for the demo
+ * device. */
 #include <stdint.h>
 
 typedef union Word {

@@ -1,4 +1,7 @@
-"""What each release stored still opens. tests/cpp/compile/releases_test.cpp opens the builds."""
+"""What each release stored still opens.
+
+The stored builds are opened by tests/cpp/compile_worker/releases_test.cpp.
+"""
 
 import json
 import shutil
