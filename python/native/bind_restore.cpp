@@ -8,8 +8,8 @@
 
 #include "python/native/text.h"
 #include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/snapshot.h"
-#include "services/contracts/checkpoint/crc32.h"
 #include "services/object_store/storage.h"
 
 namespace stoker::python {
@@ -55,12 +55,13 @@ void bind_steps(nb::module_& module) {
   module.def(
       "checksum_memory",
       [](const std::vector<uintptr_t>& addresses, const std::vector<size_t>& sizes) {
-        uint32_t crc = 0;
-        for (size_t i = 0; i < addresses.size(); ++i) {
+        std::vector<CopyTask> tasks(addresses.size());
+        for (size_t i = 0; i < tasks.size(); ++i) {
           // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives an address as a number.
-          crc = crc32({reinterpret_cast<const std::byte*>(addresses[i]), sizes.at(i)}, crc);
+          tasks[i] = {.from = reinterpret_cast<const std::byte*>(addresses[i]),
+                      .size = sizes.at(i)};
         }
-        return crc;
+        return checksum_all(tasks);
       },
       "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def("settle", with_stack([](const Stack& stack, const Path& path) {

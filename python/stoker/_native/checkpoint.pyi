@@ -284,8 +284,8 @@ class Step:
 def fail_at_exit() -> None:
     """Makes this process exit with 1 if it would have exited with 0."""
 
-def checksum_memory(addresses: list[int], sizes: list[int]) -> int:
-    """The CRC-32 of these runs of host memory, one after another."""
+def checksum_memory(addresses: list[int], sizes: list[int]) -> list[int]:
+    """The CRC-32 of each of these runs of host memory, which several threads read."""
 
 def settle(path: str) -> None:
     """Waits until this node's stager has written what it has queued at or under `path`.

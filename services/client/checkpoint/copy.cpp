@@ -84,9 +84,9 @@ uint32_t copy_and_checksum(std::byte* to, const std::byte* from, uint64_t size) 
   return crc;
 }
 
-}  // namespace
-
-std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads) {
+/// Calls `work` on pieces of `tasks` from several threads, and joins the CRC-32s that it returns.
+std::vector<uint32_t> share_out(std::span<const CopyTask> tasks, unsigned threads,
+                                uint32_t (*work)(const CopyTask&, uint64_t skip, uint64_t size)) {
   struct Piece {
     size_t task;
     uint64_t skip;
@@ -106,18 +106,32 @@ std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads
       total += size;
     }
   }
-  const auto copy_share = [&](size_t share, unsigned /*thread*/) -> Status {
+  const auto do_share = [&](size_t share, unsigned /*thread*/) -> Status {
     for (auto& [task, skip, size, crc] : shares[share]) {
-      crc = copy_and_checksum(tasks[task].to + skip, tasks[task].from + skip, size);
+      crc = work(tasks[task], skip, size);
     }
     return {};
   };
-  (void)run_parallel(shares.size(), threads == 0 ? threads_for(total) : threads, copy_share);
+  (void)run_parallel(shares.size(), threads == 0 ? threads_for(total) : threads, do_share);
   std::vector<uint32_t> crcs(tasks.size());
   for (const Piece& piece : shares | std::views::join) {
     crcs[piece.task] = crc32_join(crcs[piece.task], piece.crc, piece.size);
   }
   return crcs;
+}
+
+}  // namespace
+
+std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads) {
+  return share_out(tasks, threads, [](const CopyTask& task, uint64_t skip, uint64_t size) {
+    return copy_and_checksum(task.to + skip, task.from + skip, size);
+  });
+}
+
+std::vector<uint32_t> checksum_all(std::span<const CopyTask> tasks) {
+  return share_out(tasks, 0, [](const CopyTask& task, uint64_t skip, uint64_t size) {
+    return crc32(std::span(task.from + skip, size));
+  });
 }
 
 void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,

@@ -21,6 +21,9 @@ struct CopyTask {
 /// the stager a second pass through memory.
 std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads);
 
+/// The CRC-32 of each task's source, read on as many threads as a copy would be. `to` is not used.
+std::vector<uint32_t> checksum_all(std::span<const CopyTask> tasks);
+
 /// Packs a strided tensor in row-major order. Strides are in elements.
 void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,
             uint32_t element_size);

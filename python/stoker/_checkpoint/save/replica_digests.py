@@ -39,7 +39,7 @@ class Replicas:
     def digest(self, tensors: list[torch.Tensor]) -> bytes:
         addresses = [tensors[index].data_ptr() for index in self._solid]
         digest = self._outline.copy()
-        digest.update(b"%d" % native.checksum_memory(addresses, self._solid_sizes))
+        digest.update(b"%r" % native.checksum_memory(addresses, self._solid_sizes))
         sums: dict[torch.device, list[torch.Tensor]] = {}
         for index in self._others:
             tensor = tensors[index].detach()
@@ -48,7 +48,7 @@ class Replicas:
                 sums.setdefault(piece.device, []).extend(device_digest.grid_digest(piece))
         for parts in sums.values():
             joined = torch.cat(parts).cpu()
-            digest.update(b" %d" % native.checksum_memory([joined.data_ptr()], [joined.nbytes]))
+            digest.update(b"%r" % native.checksum_memory([joined.data_ptr()], [joined.nbytes]))
         return digest.hexdigest().encode()
 
 
