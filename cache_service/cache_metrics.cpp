@@ -15,7 +15,7 @@ host::Counter& puts(host::Metrics& metrics, const char* result) {
 
 }  // namespace
 
-Meters::Meters(host::Metrics& metrics)
+CacheMetrics::CacheMetrics(host::Metrics& metrics)
     : hits(lookups(metrics, "hit")),
       misses(lookups(metrics, "miss")),
       errors(lookups(metrics, "error")),

@@ -5,8 +5,8 @@
 namespace stoker::cache {
 
 /// The cache's metrics. Thread-safe.
-struct Meters {
-  explicit Meters(host::Metrics& metrics);
+struct CacheMetrics {
+  explicit CacheMetrics(host::Metrics& metrics);
 
   host::Counter& hits;
   host::Counter& misses;

@@ -22,7 +22,7 @@ namespace stoker::cache {
 namespace {
 
 constexpr Bytes kSmallestCap = mebibytes(16);
-constexpr Duration kLongestFill = 8s;
+constexpr Duration kLongestReadThrough = 8s;
 constexpr Duration kLongestFlush = 20s;
 constexpr std::size_t kMostQueued = 4096;
 
@@ -54,21 +54,21 @@ Status authorize(const rpc::Peer& peer, capnp::List<schema::CachePut::Item>::Rea
 /// The daemon once its store is open.
 class Running {
  public:
-  explicit Running(const host::Context& context) : context_(context), meters_(context.metrics) {}
+  explicit Running(const host::Context& context) : context_(context), metrics_(context.metrics) {}
 
   Status start(const Path& directory, Bytes size_cap, Duration lease_term,
                const Tiers::Addresses& behind, rocksdb::Env* environment) {
-    STOKER_ASSIGN(keeper_, StoreKeeper::open({
-                               .directory = directory,
-                               .size_cap = size_cap,
-                               .files = context_.files,
-                               .clock = context_.clock,
-                               .on_removal = std::bind_front(&Running::note_removal, this),
-                               .on_rebuild = [this] { meters_.rebuilds.Increment(); },
-                               .environment = environment,
-                           }));
-    STOKER_ASSIGN(tiers_, Tiers::open(context_, *keeper_, behind));
-    leases_ = std::make_unique<LeaseDesk>(context_, backend(), lease_term);
+    STOKER_ASSIGN(store_manager_, StoreManager::open({
+                                      .directory = directory,
+                                      .size_cap = size_cap,
+                                      .files = context_.files,
+                                      .clock = context_.clock,
+                                      .on_removal = std::bind_front(&Running::note_removal, this),
+                                      .on_rebuild = [this] { metrics_.rebuilds.Increment(); },
+                                      .environment = environment,
+                                  }));
+    STOKER_ASSIGN(tiers_, Tiers::open(context_, *store_manager_, behind));
+    leases_ = std::make_unique<LeaseRequests>(context_, request_context(), lease_term);
     route_lookup<schema::CacheGet>();
     route_lookup<schema::CacheContains>();
     route_put();
@@ -80,12 +80,12 @@ class Running {
     measure();
     context_.loop.every(1s, [this] { submit(operators_, [this] { measure(); }); });
     // Whatever made clients keep away was the trouble of an earlier daemon.
-    Breaker(context_.home.endpoint(Daemon::kCache), context_.files, context_.clock).reset();
+    CircuitBreaker(context_.home.endpoint(Daemon::kCache), context_.files, context_.clock).reset();
     return {};
   }
 
   void configure(Bytes size_cap, Duration lease_term) {
-    keeper_->set_size_cap(size_cap);
+    store_manager_->set_size_cap(size_cap);
     leases_->set_term(lease_term);
   }
 
@@ -93,8 +93,8 @@ class Running {
     writers_.pool.submit([this, done] {
       run_or_report([this] {
         tiers_->flush(Deadline::after(kLongestFlush));
-        keeper_->interrupt();
-        if (const auto store = keeper_->read()) {
+        store_manager_->interrupt();
+        if (const auto store = store_manager_->read()) {
           (void)(*store)->database().sync();
         }
       });
@@ -102,8 +102,8 @@ class Running {
     });
   }
 
-  bool busy() const { return keeper_->salvaging() || tiers_->busy(); }
-  Status health() const { return keeper_->health(); }
+  bool busy() const { return store_manager_->rebuilding() || tiers_->busy(); }
+  Status health() const { return store_manager_->health(); }
 
  private:
   static bool submit(Lane& lane, std::function<void()> work) {
@@ -168,14 +168,17 @@ class Running {
   }
   static bool is_own(schema::CacheContains::Request::Reader /*request*/) { return false; }
 
-  Backend backend() { return {*keeper_, *tiers_, misses_, meters_, context_.clock}; }
+  RequestContext request_context() {
+    return {*store_manager_, *tiers_, misses_, metrics_, context_.clock};
+  }
 
   /// Answers once the tiers have been asked for what is not here, or the caller is about to give
   /// up. What comes later is there for its next lookup.
   template <class Method>
   void look_up(const rpc::Call<Method>& call) {
-    std::vector<Parcel> wanted =
-        tiers_->empty() ? std::vector<Parcel>() : find_absent(backend(), call.request().getKeys());
+    std::vector<TierEntry> wanted = tiers_->empty()
+                                        ? std::vector<TierEntry>()
+                                        : find_absent(request_context(), call.request().getKeys());
     if (wanted.empty()) {
       answer(call);
       return;
@@ -186,56 +189,57 @@ class Running {
       }
     };
     EventLoop& loop = context_.loop;
-    loop.post([&loop, resume, wait = std::min(call.deadline().remaining() / 4 * 3, kLongestFill)] {
-      loop.after(wait, resume);
-    });
-    tiers_->fill(std::move(wanted), call.id(), [&loop, resume] { loop.post(resume); });
+    loop.post(
+        [&loop, resume, wait = std::min(call.deadline().remaining() / 4 * 3, kLongestReadThrough)] {
+          loop.after(wait, resume);
+        });
+    tiers_->read_through(std::move(wanted), call.id(), [&loop, resume] { loop.post(resume); });
   }
 
   template <class Method>
   void answer(const rpc::Call<Method>& call) {
     if (!call.abandoned()) {
       const trace::Span span("serve", call.id());
-      call.finish(serve(backend(), call));
+      call.finish(serve(request_context(), call));
     }
   }
 
   /// A value is worth storing even if its writer has stopped waiting.
   void answer(const rpc::Call<schema::CachePut>& call) {
     const trace::Span span("store", call.id());
-    auto reply = catching([&] { return serve(backend(), call); });
+    auto reply = catching([&] { return serve(request_context(), call); });
     // After a failure, waiters would only take turns to build what cannot be stored.
-    const auto verdict = reply ? Leases::Answer::kAgain : Leases::Answer::kDeclined;
-    context_.loop.post([this, call, verdict] { leases_->settle(call.request(), verdict); });
+    const auto verdict = reply ? LeaseTable::Outcome::kAgain : LeaseTable::Outcome::kDeclined;
+    context_.loop.post([this, call, verdict] { leases_->finish(call.request(), verdict); });
     call.finish(std::move(reply));
   }
 
   void note_removal(std::string_view address, Removal why) {
     misses_.note_removal(address, why);
     if (why == Removal::kEvicted) {
-      meters_.evictions.Increment();
+      metrics_.evictions.Increment();
     } else if (why == Removal::kCorrupt) {
-      meters_.corrupt_entries.Increment();
+      metrics_.corrupt_entries.Increment();
       log::warning("the entry {} failed its digest and was removed", address);
     }
   }
 
   void measure() {
-    if (const auto store = keeper_->read()) {
+    if (const auto store = store_manager_->read()) {
       const Totals totals = (*store)->totals();
-      meters_.entries.Set(static_cast<double>(totals.entries));
-      meters_.stored_bytes.Set(static_cast<double>(totals.stored_size.count));
+      metrics_.entries.Set(static_cast<double>(totals.entries));
+      metrics_.stored_bytes.Set(static_cast<double>(totals.stored_size.count));
     }
-    meters_.disk_bytes.Set(static_cast<double>(keeper_->disk_usage().count));
-    meters_.cap_bytes.Set(static_cast<double>(keeper_->size_cap().count));
+    metrics_.disk_bytes.Set(static_cast<double>(store_manager_->disk_usage().count));
+    metrics_.cap_bytes.Set(static_cast<double>(store_manager_->size_cap().count));
   }
 
   const host::Context context_;
-  Meters meters_;
+  CacheMetrics metrics_;
   MissLog misses_;
-  std::unique_ptr<StoreKeeper> keeper_;
+  std::unique_ptr<StoreManager> store_manager_;
   std::unique_ptr<Tiers> tiers_;
-  std::unique_ptr<LeaseDesk> leases_;
+  std::unique_ptr<LeaseRequests> leases_;
   // Last, so that their work ends before anything that it uses.
   Lane readers_{std::clamp<std::size_t>(usable_cpus(), 4, 16)};
   Lane writers_{std::clamp<std::size_t>(usable_cpus() / 2, 2, 4)};

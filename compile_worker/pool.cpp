@@ -14,7 +14,7 @@ constexpr Bytes kInputCapacity = gibibytes(1);
 
 Error cancelled() { return fail(Code::kCancelled, "the build was cancelled"); }
 
-void reply_to(const Submission& call, const Result<Answer>& answer) {
+void reply_to(const Submission& call, const Result<PoolResult>& answer) {
   Submission::Reply reply;
   if (answer) {
     reply->setProduct(rpc::data(answer->finished.packed_product));
@@ -30,13 +30,13 @@ void reply_to(const Submission& call, const Result<Answer>& answer) {
   call.reply(std::move(reply));
 }
 
-Request request_of(const Submission& call, const Job& job) {
+PoolRequest request_of(const Submission& call, const BuildSpec& spec) {
   const auto message = call.request();
   return {.owner = {call.peer().uid, std::string(rpc::view(message.getShare()))},
           .priority = std::min(BuildPriority{message.getPriority()}, BuildPriority::kHigh),
           .session = call.peer().session,
           .ticket = message.getTicket(),
-          .space = job.headers_only ? "" : std::string(rpc::view(message.getSpace())),
+          .space = spec.headers_only ? "" : std::string(rpc::view(message.getSpace())),
           .limits = std::nullopt,
           .deadline = call.deadline(),
           .id = call.id(),
@@ -49,78 +49,79 @@ Pool::Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirect
     : loop_(context.loop),
       metrics_(context.metrics),
       scratch_(std::move(scratch)),
-      workshop_{context.launcher, sandbox, scratch_.path()},
+      workspace_context_{context.launcher, sandbox, scratch_.path()},
       inputs_(scratch_.path(), kInputCapacity),
-      toolchains_(workshop_, Memo(context.home.data_directory(Daemon::kCompile) / "memo"),
+      toolchains_(workspace_context_, Memo(context.home.data_directory(Daemon::kCompile) / "memo"),
                   metrics_),
       worker_(toolchains_, context.stack, context.clock, metrics_),
-      lender_(metrics_),
+      joined_hosts_(metrics_),
       scheduler_(loop_, worker_, context.clock, metrics_),
-      intake_(toolchains_, inputs_, context.clock) {
+      preparer_(toolchains_, inputs_, context.clock) {
   serve(context.server);
-  lender_.serve(context.server, scheduler_, intake_);
+  joined_hosts_.serve(context.server, scheduler_, preparer_);
   scheduler_.observe([this] {
-    lender_.match(scheduler_);
-    if (borrower_) {
-      borrower_->ask();
+    joined_hosts_.assign_builds(scheduler_);
+    if (joined_pool_) {
+      joined_pool_->ask_for_work();
     }
   });
   loop_.every(1s, [this] { tick(); });
 }
 
-void Pool::join(rpc::ChannelOptions lender) {
-  borrower_ = std::make_unique<Borrower>(std::move(lender), loop_, scheduler_, intake_);
+void Pool::join(rpc::ChannelOptions pool) {
+  joined_pool_ = std::make_unique<JoinedPool>(std::move(pool), loop_, scheduler_, preparer_);
 }
 
-void Pool::resize(const Capacity& capacity, Duration warm_time) {
+void Pool::resize(const PoolCapacity& capacity, Duration warm_time) {
   warm_time_ = warm_time;
   scheduler_.resize(capacity);
 }
 
 Status Pool::health() const {
-  STOKER_TRY(intake_.health());
-  return borrower_ ? borrower_->health() : Status();
+  STOKER_TRY(preparer_.health());
+  return joined_pool_ ? joined_pool_->health() : Status();
 }
 
 void Pool::serve(rpc::Server& server) {
   server.handle<schema::CompileSubmit>([this](const Submission& call) {
-    intake_.submit(
+    preparer_.submit(
         [this, call] {
-          if (const Status admitted = admit(call); !admitted) {
+          if (const Status admitted = prepare(call); !admitted) {
             call.fail(admitted.error());
           }
         },
         [call](const Error& why) { call.fail(why); });
   });
   server.handle<schema::CompileUpload>([this](const rpc::Call<schema::CompileUpload>& call) {
-    intake_.submit([this, call] { call.finish(intake_.add(call.request().getContents())); },
-                   [call](const Error& why) { call.fail(why); });
+    preparer_.submit(
+        [this, call] { call.finish(preparer_.add_inputs(call.request().getContents())); },
+        [call](const Error& why) { call.fail(why); });
   });
   server.handle<schema::CompileCancel>([this](const rpc::Call<schema::CompileCancel>& call) {
     // By way of the intake, so that it cannot overtake the request that it cancels.
-    intake_.submit([this, call] { loop_.post([this, call] { cancel(call); }); });
+    preparer_.submit([this, call] { loop_.post([this, call] { cancel(call); }); });
   });
   server.on_session_end([this](const rpc::Peer& peer) {
-    scheduler_.withdraw([&](const Request& request) { return request.session == peer.session; },
+    scheduler_.withdraw([&](const PoolRequest& request) { return request.session == peer.session; },
                         cancelled());
   });
 }
 
 void Pool::tick() {
-  scheduler_.withdraw([](const Request& request) { return request.deadline.expired(); },
+  scheduler_.withdraw([](const PoolRequest& request) { return request.deadline.expired(); },
                       fail(Code::kTimeout, "the build did not finish in time"));
-  intake_.watch();
-  intake_.submit([this, idle = warm_time_] { toolchains_.cool(idle); });
-  if (borrower_) {
-    borrower_->renew();
+  preparer_.fail_waiting_if_stuck();
+  preparer_.submit([this, idle = warm_time_] { toolchains_.stop_idle_workers(idle); });
+  if (joined_pool_) {
+    joined_pool_->renew();
   }
 }
 
-Status Pool::admit(const Submission& call) {
+Status Pool::prepare(const Submission& call) {
   STOKER_TRY(cache::check_namespace(rpc::view(call.request().getSpace())));
-  STOKER_ASSIGN(const Job job, read_job(call.request().getJob()));
+  STOKER_ASSIGN(const BuildSpec spec, read_spec(call.request().getJob()));
   std::vector<Digest> missing;
-  STOKER_ASSIGN(const auto ready, intake_.admit(job, missing));
+  STOKER_ASSIGN(const auto ready, preparer_.prepare(spec, missing));
   if (!ready) {
     Submission::Reply reply;
     write_digests(missing, reply->initMissing(static_cast<unsigned>(missing.size())));
@@ -131,7 +132,7 @@ Status Pool::admit(const Submission& call) {
     if (call.abandoned()) {
       call.fail(fail(Code::kTimeout, "the build did not finish in time"));
     } else {
-      scheduler_.submit(request_of(call, ready->job), ready);
+      scheduler_.submit(request_of(call, ready->spec), ready);
     }
   });
   return {};
@@ -139,7 +140,7 @@ Status Pool::admit(const Submission& call) {
 
 void Pool::cancel(const rpc::Call<schema::CompileCancel>& call) {
   scheduler_.withdraw(
-      [&](const Request& request) {
+      [&](const PoolRequest& request) {
         return request.session == call.peer().session &&
                request.ticket == call.request().getTicket();
       },

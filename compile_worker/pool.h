@@ -14,12 +14,12 @@ class Pool {
  public:
   Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirectory scratch);
 
-  /// From now on, free workers also take the jobs of that pool.
-  void join(rpc::ChannelOptions lender);
-  void resize(const Capacity& capacity, Duration warm_time);
+  /// From now on, free workers also take the builds of that pool.
+  void join(rpc::ChannelOptions pool);
+  void resize(const PoolCapacity& capacity, Duration warm_time);
   void close(std::function<void()> done) { scheduler_.close(std::move(done)); }
 
-  bool busy() const { return scheduler_.busy() || borrower_; }
+  bool busy() const { return scheduler_.busy() || joined_pool_; }
   Status health() const;
 
  private:
@@ -27,7 +27,7 @@ class Pool {
 
   void serve(rpc::Server& server);
   void tick();
-  Status admit(const Submission& call);
+  Status prepare(const Submission& call);
   void cancel(const rpc::Call<schema::CompileCancel>& call);
 
   EventLoop& loop_;
@@ -35,14 +35,14 @@ class Pool {
   Duration warm_time_{};
   // Each is destroyed before what its threads use.
   TemporaryDirectory scratch_;
-  Workshop workshop_;
+  WorkspaceContext workspace_context_;
   InputStore inputs_;
-  Toolchains toolchains_;
+  ToolchainRegistry toolchains_;
   Worker worker_;
-  Lender lender_;
+  JoinedHosts joined_hosts_;
   Scheduler scheduler_;
-  std::unique_ptr<Borrower> borrower_;
-  Intake intake_;
+  std::unique_ptr<JoinedPool> joined_pool_;
+  BuildPreparer preparer_;
 };
 
 }  // namespace stoker::compile

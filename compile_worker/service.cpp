@@ -21,15 +21,15 @@ class CompileService final : public host::Service {
         "workers", workers_, 0, 4096,
         "The most compilers that run at once; 0 fits them to the cgroup's CPUs and memory");
     settings.add("queue_limit", queue_limit_, 1, 100'000,
-                 "The most jobs that wait; past it, clients build for themselves");
+                 "The most builds that wait; past it, clients build for themselves");
     settings.add("job_time_limit", limits_.time, 1s, 168h, "How long one compiler may run");
     settings.add("job_memory_limit", limits_.memory,
-                 "The address space of each of a job's processes; 0 is the cgroup's memory");
+                 "The address space of each of a build's processes; 0 is the cgroup's memory");
     settings.add("job_output_limit", limits_.output, kibibytes(4),
-                 "The largest file that a job may write");
+                 "The largest file that a build may write");
     settings.add("warm_time", warm_time_, "How long a Triton worker stays with nothing to do");
     settings.add_checked("join", join_, check_remote_address,
-                         "KEY@HOST:PORT of a pool on another host whose jobs to take too");
+                         "KEY@HOST:PORT of a pool on another host whose builds to take too");
     settings.add("allow_unconfined", allow_unconfined_,
                  "Start even if compilers cannot be sandboxed, as a private stack always does");
     settings.mark_start_only({"join", "allow_unconfined"});
@@ -58,8 +58,8 @@ class CompileService final : public host::Service {
   }
 
   void reload() override {
-    Capacity capacity{static_cast<std::size_t>(workers_), static_cast<std::size_t>(queue_limit_),
-                      limits_};
+    PoolCapacity capacity{static_cast<std::size_t>(workers_),
+                          static_cast<std::size_t>(queue_limit_), limits_};
     if (workers_ == 0) {
       capacity.workers =
           std::clamp<std::size_t>(usable_memory().count / kMemoryPerWorker.count, 1, usable_cpus());
@@ -97,7 +97,7 @@ class CompileService final : public host::Service {
 
   std::int64_t workers_ = 0;
   std::int64_t queue_limit_ = 1024;
-  Limits limits_;
+  BuildLimits limits_;
   Duration warm_time_ = 5min;
   std::string join_;
   bool allow_unconfined_ = false;

@@ -3,17 +3,17 @@
 namespace stoker::cache {
 namespace {
 
-using Verdict = schema::CacheLease::Outcome;
+using WireOutcome = schema::CacheLease::Outcome;
 
 constexpr Duration kTick = 100ms;
 /// How much longer than the wait that it was given the upstream may take.
 constexpr Duration kUpstreamSlack = 1500ms;
 
-Verdict outcome_of(Leases::Answer answer) {
-  if (answer == Leases::Answer::kGranted) {
-    return Verdict::GRANTED;
+WireOutcome outcome_of(LeaseTable::Outcome answer) {
+  if (answer == LeaseTable::Outcome::kGranted) {
+    return WireOutcome::GRANTED;
   }
-  return answer == Leases::Answer::kAgain ? Verdict::AGAIN : Verdict::DECLINED;
+  return answer == LeaseTable::Outcome::kAgain ? WireOutcome::AGAIN : WireOutcome::DECLINED;
 }
 
 template <class Method>
@@ -39,56 +39,57 @@ void route(rpc::Server& server, Handler handler) {
 
 }  // namespace
 
-LeaseDesk::LeaseDesk(const host::Context& context, const Backend& backend, Duration term)
-    : loop_(context.loop), backend_(backend), leases_(context.clock, term) {
-  route<schema::CacheLease>(context.server, [this](const Ask& call) { ask(call); });
-  route<schema::CacheRenew>(context.server, [this](const auto& call) {
+LeaseRequests::LeaseRequests(const host::Context& daemon, const RequestContext& context,
+                             Duration term)
+    : loop_(daemon.loop), context_(context), leases_(daemon.clock, term) {
+  route<schema::CacheLease>(daemon.server, [this](const LeaseCall& call) { ask(call); });
+  route<schema::CacheRenew>(daemon.server, [this](const auto& call) {
     leases_.renew(address_in(call), call.request().getToken());
     call.reply();
   });
-  route<schema::CacheRelease>(context.server, [this](const auto& call) { release(call); });
-  context.server.on_session_end(
+  route<schema::CacheRelease>(daemon.server, [this](const auto& call) { release(call); });
+  daemon.server.on_session_end(
       [this](const rpc::Peer& peer) { leases_.end_session(peer.session); });
 }
 
-void LeaseDesk::settle(schema::CachePut::Request::Reader put, Leases::Answer verdict) {
+void LeaseRequests::finish(schema::CachePut::Request::Reader put, LeaseTable::Outcome outcome) {
   for (const auto item : put.getItems()) {
     if (leases_.held() == 0) {
       break;
     }
     const std::string address = address_of(read_key(item.getKey()));
-    leases_.settle(address, verdict);
-    for (auto at = borrowed_.lower_bound({address, 0});
-         at != borrowed_.end() && at->first.first == address; ++at) {
+    leases_.finish(address, outcome);
+    for (auto at = upstream_leases_.lower_bound({address, 0});
+         at != upstream_leases_.end() && at->first.first == address; ++at) {
       at->second.is_built = true;
     }
   }
-  changed();
+  update_metrics_and_timer();
 }
 
-void LeaseDesk::release(const rpc::Call<schema::CacheRelease>& call) {
+void LeaseRequests::release(const rpc::Call<schema::CacheRelease>& call) {
   const std::string address = address_in(call);
   if (call.request().getBuilt() && leases_.is_held_by(address, call.request().getToken())) {
-    leases_.settle(address, Leases::Answer::kDeclined);
+    leases_.finish(address, LeaseTable::Outcome::kDeclined);
   } else {
     leases_.release(address, call.request().getToken());
   }
-  changed();
+  update_metrics_and_timer();
   call.reply();
 }
 
-void LeaseDesk::ask(const Ask& call) {
-  Upstream* const upstream = backend_.tiers.upstream();
-  if (!backend_.keeper.health()) {
-    reply(call, Leases::Answer::kDeclined);
+void LeaseRequests::ask(const LeaseCall& call) {
+  UpstreamTier* const upstream = context_.tiers.upstream();
+  if (!context_.store_manager.health()) {
+    reply(call, LeaseTable::Outcome::kDeclined);
   } else if (upstream != nullptr && upstream->is_up() && !leases_.is_held(address_in(call))) {
     ask_upstream(call, *upstream);
   } else {
-    ask_here(call, wait_in(call));
+    ask_locally(call, wait_in(call));
   }
 }
 
-void LeaseDesk::ask_upstream(const Ask& call, Upstream& upstream) {
+void LeaseRequests::ask_upstream(const LeaseCall& call, UpstreamTier& upstream) {
   rpc::Request<schema::CacheLease> request;
   write_key(key_at(address_in(call)), request->initKey());
   request->setToken(call.request().getToken());
@@ -100,72 +101,72 @@ void LeaseDesk::ask_upstream(const Ask& call, Upstream& upstream) {
       });
 }
 
-void LeaseDesk::on_upstream_answer(const Ask& call,
-                                   const Result<rpc::Reply<schema::CacheLease>>& answer) {
-  const Verdict outcome = answer ? (*answer)->getOutcome() : Verdict::DECLINED;
+void LeaseRequests::on_upstream_answer(const LeaseCall& call,
+                                       const Result<rpc::Reply<schema::CacheLease>>& answer) {
+  const WireOutcome outcome = answer ? (*answer)->getOutcome() : WireOutcome::DECLINED;
   if (!answer &&
       (answer.error().code == Code::kTimeout || answer.error().code == Code::kUnavailable)) {
-    backend_.tiers.upstream()->note(answer.error());
+    context_.tiers.upstream()->set_health(answer.error());
   }
-  if (outcome == Verdict::GRANTED) {
+  if (outcome == WireOutcome::GRANTED) {
     const Duration period = std::chrono::milliseconds((*answer)->getRenewMillis());
-    borrowed_.insert_or_assign({address_in(call), call.request().getToken()},
-                               Renewal{period, Deadline::after(period)});
+    upstream_leases_.insert_or_assign({address_in(call), call.request().getToken()},
+                                      Renewal{period, Deadline::after(period)});
   }
-  if (outcome == Verdict::AGAIN || call.abandoned()) {
-    reply(call, Leases::Answer::kAgain);
-    changed();
+  if (outcome == WireOutcome::AGAIN || call.abandoned()) {
+    reply(call, LeaseTable::Outcome::kAgain);
+    update_metrics_and_timer();
   } else {
-    ask_here(call, Duration::zero());
+    ask_locally(call, Duration::zero());
   }
 }
 
-void LeaseDesk::ask_here(const Ask& call, Duration wait) {
+void LeaseRequests::ask_locally(const LeaseCall& call, Duration wait) {
   // A lease that passes to a waiter here is not the upstream's, so that one must ask again.
-  const Upstream* const upstream = backend_.tiers.upstream();
+  const UpstreamTier* const upstream = context_.tiers.upstream();
   const std::string address = address_in(call);
   const bool must_ask_again = upstream != nullptr && upstream->is_up() &&
                               leases_.is_held(address) &&
                               !leases_.is_held_by(address, call.request().getToken());
-  const auto answered = [this, call, address, must_ask_again](Leases::Answer answer) {
-    if (answer != Leases::Answer::kGranted || !must_ask_again) {
+  const auto answered = [this, call, address, must_ask_again](LeaseTable::Outcome answer) {
+    if (answer != LeaseTable::Outcome::kGranted || !must_ask_again) {
       reply(call, answer);
       return;
     }
     loop_.post([this, call, address] {
       leases_.release(address, call.request().getToken());
-      reply(call, Leases::Answer::kAgain);
+      reply(call, LeaseTable::Outcome::kAgain);
     });
   };
   leases_.ask(address, {call.peer().session, call.request().getToken(), answered}, wait);
-  changed();
+  update_metrics_and_timer();
 }
 
-void LeaseDesk::reply(const Ask& call, Leases::Answer answer) const {
+void LeaseRequests::reply(const LeaseCall& call, LeaseTable::Outcome answer) const {
   const auto renewal = std::chrono::duration_cast<std::chrono::milliseconds>(leases_.term() / 4);
-  Ask::Reply message;
+  LeaseCall::Reply message;
   message->setOutcome(outcome_of(answer));
   message->setRenewMillis(static_cast<std::uint32_t>(renewal.count()));
   call.reply(std::move(message));
 }
 
 template <class Method>
-void LeaseDesk::tell_upstream(const Borrowed& lease, rpc::Request<Method> request) {
+void LeaseRequests::tell_upstream(const UpstreamLease& lease, rpc::Request<Method> request) {
   write_key(key_at(lease.first), request->initKey());
   request->setToken(lease.second);
-  backend_.tiers.upstream()->channel().send<Method>(request, Deadline::after(kUpstreamSlack),
+  context_.tiers.upstream()->channel().send<Method>(request, Deadline::after(kUpstreamSlack),
                                                     [](const auto&) {});
 }
 
-void LeaseDesk::tend_borrowed() {
-  for (auto at = borrowed_.begin(); at != borrowed_.end();) {
+void LeaseRequests::renew_or_release_upstream() {
+  for (auto at = upstream_leases_.begin(); at != upstream_leases_.end();) {
     auto& [lease, renewal] = *at;
     if (!leases_.is_held_by(lease.first, lease.second) &&
-        !backend_.tiers.is_passing_upstream(lease.first)) {
+        !context_.tiers.is_queued_for_upstream(lease.first)) {
       rpc::Request<schema::CacheRelease> request;
       request->setBuilt(renewal.is_built);
       tell_upstream<schema::CacheRelease>(lease, std::move(request));
-      at = borrowed_.erase(at);
+      at = upstream_leases_.erase(at);
       continue;
     }
     if (renewal.next.expired()) {
@@ -176,16 +177,16 @@ void LeaseDesk::tend_borrowed() {
   }
 }
 
-void LeaseDesk::changed() {
-  backend_.meters.leases.Set(static_cast<double>(leases_.held()));
-  backend_.meters.waiters.Set(static_cast<double>(leases_.waiting()));
+void LeaseRequests::update_metrics_and_timer() {
+  context_.metrics.leases.Set(static_cast<double>(leases_.held()));
+  context_.metrics.waiters.Set(static_cast<double>(leases_.waiting()));
   // It ticks only while there are leases, so that an idle daemon sleeps.
-  if ((leases_.held() > 0 || !borrowed_.empty()) && !std::exchange(ticking_, true)) {
+  if ((leases_.held() > 0 || !upstream_leases_.empty()) && !std::exchange(ticking_, true)) {
     loop_.after(kTick, [this] {
       ticking_ = false;
       leases_.expire();
-      tend_borrowed();
-      changed();
+      renew_or_release_upstream();
+      update_metrics_and_timer();
     });
   }
 }

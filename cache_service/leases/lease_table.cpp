@@ -2,70 +2,71 @@
 
 namespace stoker::cache {
 
-void Leases::ask(const std::string& address, Asker asker, Duration wait) {
+void LeaseTable::ask(const std::string& address, Request request, Duration wait) {
   const auto [at, fresh] = leases_.try_emplace(address);
-  Held& lease = at->second;
-  if (fresh || lease.token == asker.token) {
-    grant(lease, asker);
+  ActiveLease& lease = at->second;
+  if (fresh || lease.token == request.token) {
+    grant(lease, request);
   } else if (wait <= Duration::zero()) {
-    asker.answer(Answer::kAgain);
+    request.answer(Outcome::kAgain);
   } else {
-    lease.waiters.push_back({std::move(asker), clock_.now() + wait});
+    lease.waiters.push_back({std::move(request), clock_.now() + wait});
   }
 }
 
-void Leases::renew(const std::string& address, std::uint64_t token) {
+void LeaseTable::renew(const std::string& address, std::uint64_t token) {
   if (const auto at = leases_.find(address); at != leases_.end() && at->second.token == token) {
     at->second.until = clock_.now() + term_;
   }
 }
 
-void Leases::release(const std::string& address, std::uint64_t token) {
+void LeaseTable::release(const std::string& address, std::uint64_t token) {
   const auto at = leases_.find(address);
   if (at == leases_.end()) {
     return;
   }
-  dismiss(at->second, [&](const Waiter& waiter) { return waiter.asker.token == token; });
-  if (at->second.token == token && !pass_on(at->second)) {
+  dismiss_waiters(at->second, [&](const Waiter& waiter) { return waiter.request.token == token; });
+  if (at->second.token == token && !grant_to_next_waiter(at->second)) {
     leases_.erase(at);
   }
 }
 
-void Leases::settle(const std::string& address, Answer answer) {
+void LeaseTable::finish(const std::string& address, Outcome answer) {
   if (const auto lease = leases_.extract(address)) {
     for (const Waiter& waiter : lease.mapped().waiters) {
-      waiter.asker.answer(answer);
+      waiter.request.answer(answer);
     }
   }
 }
 
-void Leases::end_session(rpc::SessionId session) {
+void LeaseTable::end_session(rpc::SessionId session) {
   for (auto at = leases_.begin(); at != leases_.end();) {
-    Held& lease = at->second;
-    dismiss(lease, [&](const Waiter& waiter) { return waiter.asker.session == session; });
-    at = lease.session == session && !pass_on(lease) ? leases_.erase(at) : std::next(at);
+    ActiveLease& lease = at->second;
+    dismiss_waiters(lease, [&](const Waiter& waiter) { return waiter.request.session == session; });
+    at = lease.session == session && !grant_to_next_waiter(lease) ? leases_.erase(at)
+                                                                  : std::next(at);
   }
 }
 
-void Leases::expire() {
+void LeaseTable::expire() {
   const Instant now = clock_.now();
   for (auto at = leases_.begin(); at != leases_.end();) {
-    Held& lease = at->second;
-    if (lease.until <= now && !pass_on(lease)) {
+    ActiveLease& lease = at->second;
+    if (lease.until <= now && !grant_to_next_waiter(lease)) {
       at = leases_.erase(at);
     } else {
-      dismiss(lease, [&](const Waiter& waiter) { return waiter.until <= now; });
+      dismiss_waiters(lease, [&](const Waiter& waiter) { return waiter.until <= now; });
       ++at;
     }
   }
 }
 
-bool Leases::is_held_by(const std::string& address, std::uint64_t token) const {
+bool LeaseTable::is_held_by(const std::string& address, std::uint64_t token) const {
   const auto at = leases_.find(address);
   return at != leases_.end() && at->second.token == token;
 }
 
-std::size_t Leases::waiting() const {
+std::size_t LeaseTable::waiting() const {
   std::size_t count = 0;
   for (const auto& [address, lease] : leases_) {
     count += lease.waiters.size();
@@ -73,17 +74,18 @@ std::size_t Leases::waiting() const {
   return count;
 }
 
-void Leases::grant(Held& lease, const Asker& asker) const {
-  lease.session = asker.session;
-  lease.token = asker.token;
+void LeaseTable::grant(ActiveLease& lease, const Request& request) const {
+  lease.session = request.session;
+  lease.token = request.token;
   lease.until = clock_.now() + term_;
-  asker.answer(Answer::kGranted);
+  request.answer(Outcome::kGranted);
 }
 
-void Leases::dismiss(Held& lease, const std::function<bool(const Waiter&)>& which) {
+void LeaseTable::dismiss_waiters(ActiveLease& lease,
+                                 const std::function<bool(const Waiter&)>& which) {
   for (auto at = lease.waiters.begin(); at != lease.waiters.end();) {
     if (which(*at)) {
-      at->asker.answer(Answer::kAgain);
+      at->request.answer(Outcome::kAgain);
       at = lease.waiters.erase(at);
     } else {
       ++at;
@@ -91,11 +93,11 @@ void Leases::dismiss(Held& lease, const std::function<bool(const Waiter&)>& whic
   }
 }
 
-bool Leases::pass_on(Held& lease) const {
+bool LeaseTable::grant_to_next_waiter(ActiveLease& lease) const {
   if (lease.waiters.empty()) {
     return false;
   }
-  grant(lease, lease.waiters.front().asker);
+  grant(lease, lease.waiters.front().request);
   lease.waiters.pop_front();
   return true;
 }

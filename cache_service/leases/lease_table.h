@@ -13,26 +13,26 @@ namespace stoker::cache {
 
 /// Who is building which key, and who waits. A lease that ends without a value passes to the
 /// longest waiter. Nothing here is stored, so nothing is ever left to clean up. Not thread-safe.
-class Leases {
+class LeaseTable {
  public:
-  enum class Answer : std::uint8_t { kGranted, kAgain, kDeclined };
+  enum class Outcome : std::uint8_t { kGranted, kAgain, kDeclined };
 
-  struct Asker {
+  struct Request {
     rpc::SessionId session{};
     std::uint64_t token = 0;
     /// Called exactly once. It must not call back into the table.
-    std::function<void(Answer)> answer;
+    std::function<void(Outcome)> answer;
   };
 
-  Leases(const Clock& clock, Duration term) : clock_(clock), term_(term) {}
+  LeaseTable(const Clock& clock, Duration term) : clock_(clock), term_(term) {}
 
   /// Grants the lease now, or within `wait` answers one way or another.
-  void ask(const std::string& address, Asker asker, Duration wait);
+  void ask(const std::string& address, Request request, Duration wait);
   void renew(const std::string& address, std::uint64_t token);
   /// Gives up the lease or the wait for it.
   void release(const std::string& address, std::uint64_t token);
   /// Ends the lease and sends every waiter away with `answer`.
-  void settle(const std::string& address, Answer answer);
+  void finish(const std::string& address, Outcome answer);
   void end_session(rpc::SessionId session);
   /// Ends the leases that were not renewed within the term, and the waits that are over.
   void expire();
@@ -47,24 +47,24 @@ class Leases {
 
  private:
   struct Waiter {
-    Asker asker;
+    Request request;
     Instant until;
   };
-  struct Held {
+  struct ActiveLease {
     rpc::SessionId session{};
     std::uint64_t token = 0;
     Instant until;
     std::deque<Waiter> waiters;
   };
 
-  void grant(Held& lease, const Asker& asker) const;
-  static void dismiss(Held& lease, const std::function<bool(const Waiter&)>& which);
+  void grant(ActiveLease& lease, const Request& request) const;
+  static void dismiss_waiters(ActiveLease& lease, const std::function<bool(const Waiter&)>& which);
   /// False if nobody waits, so that the lease should be forgotten.
-  bool pass_on(Held& lease) const;
+  bool grant_to_next_waiter(ActiveLease& lease) const;
 
   const Clock& clock_;
   Duration term_;
-  std::unordered_map<std::string, Held> leases_;
+  std::unordered_map<std::string, ActiveLease> leases_;
 };
 
 }  // namespace stoker::cache

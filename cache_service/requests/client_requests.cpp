@@ -54,7 +54,7 @@ class ReplyRoom {
   Bytes used_;
 };
 
-Status look_up(const Backend& backend, Store& store, const KeyView& key, Counting counting,
+Status look_up(const RequestContext& context, Store& store, const KeyView& key, Counting counting,
                ReplyRoom& room, schema::CacheFound::Builder out) {
   const std::string address = address_of(key);
   Status placed;
@@ -69,19 +69,20 @@ Status look_up(const Backend& backend, Store& store, const KeyView& key, Countin
     out.setCostMillis(static_cast<std::uint64_t>(found.entry.cost.count()));
     if (counting != Counting::NONE) {
       store.note_use(address);
-      backend.meters.hits.Increment();
-      backend.meters.read_bytes.Increment(static_cast<double>(found.entry.size.count));
-      backend.meters.saved_seconds.Increment(to_seconds(found.entry.cost));
+      context.metrics.hits.Increment();
+      context.metrics.read_bytes.Increment(static_cast<double>(found.entry.size.count));
+      context.metrics.saved_seconds.Increment(to_seconds(found.entry.cost));
     }
   } else if (counting == Counting::ALL) {
-    backend.meters.misses.Increment();
-    backend.misses.note_miss(key, backend.clock.wall());
+    context.metrics.misses.Increment();
+    context.misses.note_miss(key, context.clock.wall());
   }
   return {};
 }
 
-Result<Store::Written> store_item(const Backend& backend, schema::CachePut::Item::Reader item,
-                                  const std::optional<ClientMemory>& memory) {
+Result<Store::PutResult> store_item(const RequestContext& context,
+                                    schema::CachePut::Item::Reader item,
+                                    const std::optional<ClientMemory>& memory) {
   const KeyView key = read_key(item.getKey());
   const auto value = item.getValue();
   STOKER_TRY(check_key(key));
@@ -95,37 +96,37 @@ Result<Store::Written> store_item(const Backend& backend, schema::CachePut::Item
     }
     STOKER_ASSIGN(copy, memory->read(value.getOffset(), size));
   }
-  const Store::Put put{
+  const PutItem put{
       .key = key,
       .value = value.isBytes() ? rpc::view(value.getBytes()) : copy,
       .replace = item.getReplace(),
       .pin = item.getPin(),
       .cost = std::chrono::milliseconds(std::min(item.getCostMillis(), kLongestCostMillis))};
-  STOKER_ASSIGN(const auto written, backend.keeper.put(put));
-  if (written == Store::Written::kStored) {
-    backend.meters.stored.Increment();
-    backend.meters.written_bytes.Increment(static_cast<double>(size.count));
-    backend.tiers.pass_on(address_of(key), put.replace);
+  STOKER_ASSIGN(const auto written, context.store_manager.put(put));
+  if (written == Store::PutResult::kStored) {
+    context.metrics.stored.Increment();
+    context.metrics.written_bytes.Increment(static_cast<double>(size.count));
+    context.tiers.write_behind(address_of(key), put.replace);
   } else {
-    backend.meters.kept.Increment();
+    context.metrics.kept.Increment();
   }
   return written;
 }
 
-schema::CachePut::Outcome outcome_of(Store::Written written) {
+schema::CachePut::Outcome outcome_of(Store::PutResult written) {
   using Outcome = schema::CachePut::Outcome;
-  if (written == Store::Written::kStored) {
+  if (written == Store::PutResult::kStored) {
     return Outcome::STORED;
   }
-  return written == Store::Written::kSame ? Outcome::SAME : Outcome::LOST;
+  return written == Store::PutResult::kSame ? Outcome::SAME : Outcome::LOST;
 }
 
 }  // namespace
 
-std::vector<Parcel> find_absent(const Backend& backend,
-                                capnp::List<schema::CacheKey>::Reader keys) {
-  std::vector<Parcel> absent;
-  const auto store = backend.keeper.read();
+std::vector<TierEntry> find_absent(const RequestContext& context,
+                                   capnp::List<schema::CacheKey>::Reader keys) {
+  std::vector<TierEntry> absent;
+  const auto store = context.store_manager.read();
   if (!store || !check_keys(keys)) {
     return absent;
   }
@@ -139,33 +140,34 @@ std::vector<Parcel> find_absent(const Backend& backend,
   return absent;
 }
 
-Answer<schema::CacheGet> serve(const Backend& backend, const rpc::Call<schema::CacheGet>& call) {
+ReplyOrError<schema::CacheGet> serve(const RequestContext& context,
+                                     const rpc::Call<schema::CacheGet>& call) {
   const auto keys = call.request().getKeys();
   const Counting counting = call.request().getCounting();
   STOKER_TRY(check_keys(keys));
   STOKER_ASSIGN(auto memory, ClientMemory::from(call.take_descriptors()));
   ReplyRoom room(std::move(memory), {call.request().getRoom()});
 
-  const auto store = backend.keeper.read();
+  const auto store = context.store_manager.read();
   rpc::Call<schema::CacheGet>::Reply reply;
   auto found = reply->initFound(keys.size());
   for (unsigned i = 0; i < keys.size(); ++i) {
     const Status status =
-        store ? look_up(backend, **store, read_key(keys[i]), counting, room, found[i])
+        store ? look_up(context, **store, read_key(keys[i]), counting, room, found[i])
               : store.error();
     if (!status) {
       found[i].setError(status.error().message);
-      backend.meters.errors.Increment(counting == Counting::NONE ? 0 : 1);
+      context.metrics.errors.Increment(counting == Counting::NONE ? 0 : 1);
     }
   }
   return reply;
 }
 
-Answer<schema::CacheContains> serve(const Backend& backend,
-                                    const rpc::Call<schema::CacheContains>& call) {
+ReplyOrError<schema::CacheContains> serve(const RequestContext& context,
+                                          const rpc::Call<schema::CacheContains>& call) {
   const auto keys = call.request().getKeys();
   STOKER_TRY(check_keys(keys));
-  STOKER_ASSIGN(const auto store, backend.keeper.read());
+  STOKER_ASSIGN(const auto store, context.store_manager.read());
   rpc::Call<schema::CacheContains>::Reply reply;
   auto present = reply->initPresent(keys.size());
   for (unsigned i = 0; i < keys.size(); ++i) {
@@ -179,16 +181,17 @@ Answer<schema::CacheContains> serve(const Backend& backend,
   return reply;
 }
 
-Answer<schema::CachePut> serve(const Backend& backend, const rpc::Call<schema::CachePut>& call) {
+ReplyOrError<schema::CachePut> serve(const RequestContext& context,
+                                     const rpc::Call<schema::CachePut>& call) {
   const auto items = call.request().getItems();
   STOKER_TRY(check_count(items.size()));
   STOKER_ASSIGN(const auto memory, ClientMemory::from(call.take_descriptors()));
   rpc::Call<schema::CachePut>::Reply reply;
   auto outcomes = reply->initOutcomes(items.size());
   for (unsigned i = 0; i < items.size(); ++i) {
-    const auto written = store_item(backend, items[i], memory);
+    const auto written = store_item(context, items[i], memory);
     if (!written) {
-      backend.meters.refused.Increment(items.size() - i);
+      context.metrics.refused.Increment(items.size() - i);
       return written.error();
     }
     outcomes.set(i, outcome_of(*written));

@@ -9,7 +9,7 @@ namespace stoker::cache {
 namespace {
 
 constexpr std::size_t kMostCandidates = 100'000;
-constexpr std::size_t kMostPrints = 4'000'000;
+constexpr std::size_t kMostFingerprints = 4'000'000;
 
 /// The address up to and including the key's last slash.
 std::string_view kind_of(std::string_view address) {
@@ -34,7 +34,9 @@ std::vector<const Field*> without(std::span<const Field> fields, std::span<const
   return rest;
 }
 
-std::uint32_t name_of(std::uint64_t print) { return static_cast<std::uint32_t>(print >> 32U); }
+std::uint32_t name_of(std::uint64_t fingerprint) {
+  return static_cast<std::uint32_t>(fingerprint >> 32U);
+}
 
 }  // namespace
 
@@ -64,7 +66,7 @@ Result<Explanation> Explainer::explain(const Miss& miss) {
   }
   const Kind& kind = kinds_.at(prefix);
   const auto wanted = decode_fields(miss.fields).value_or(std::vector<Field>{});
-  const auto prints = prints_of(wanted);
+  const auto fingerprints = fingerprints_of(wanted);
   const auto missed = static_cast<Stamp>(Duration(miss.at.time_since_epoch()).count());
 
   const Candidate* nearest = nullptr;
@@ -73,7 +75,7 @@ Result<Explanation> Explainer::explain(const Miss& miss) {
     if (candidate.created > missed || candidate.address == miss.address) {
       continue;
     }
-    const std::uint64_t distance = kind.distance(prints, candidate.prints);
+    const std::uint64_t distance = kind.distance(fingerprints, candidate.fingerprints);
     if (nearest == nullptr || distance < least ||
         (distance == least && candidate.created > nearest->created)) {
       nearest = &candidate;
@@ -92,26 +94,27 @@ Result<Explanation> Explainer::explain(const Miss& miss) {
   return explanation;
 }
 
-std::uint64_t Explainer::Kind::distance(std::span<const Print> a, std::span<const Print> b) const {
-  std::vector<Print> unshared;
+std::uint64_t Explainer::Kind::distance(std::span<const Fingerprint> a,
+                                        std::span<const Fingerprint> b) const {
+  std::vector<Fingerprint> unshared;
   std::ranges::set_symmetric_difference(a, b, std::back_inserter(unshared));
   std::uint64_t total = 0;
-  for (const Print print : unshared) {
-    const auto weight = weights.find(name_of(print));
+  for (const Fingerprint fingerprint : unshared) {
+    const auto weight = weights.find(name_of(fingerprint));
     total += weight != weights.end() ? weight->second : 1;
   }
   return total;
 }
 
-std::vector<Explainer::Print> Explainer::prints_of(std::span<const Field> fields) {
+std::vector<Explainer::Fingerprint> Explainer::fingerprints_of(std::span<const Field> fields) {
   const std::hash<std::string> hash;
-  std::vector<Print> prints;
-  prints.reserve(fields.size());
+  std::vector<Fingerprint> fingerprints;
+  fingerprints.reserve(fields.size());
   for (const Field& field : fields) {
-    prints.push_back(hash(field.name) << 32U | static_cast<std::uint32_t>(hash(field.value)));
+    fingerprints.push_back(hash(field.name) << 32U | static_cast<std::uint32_t>(hash(field.value)));
   }
-  std::ranges::sort(prints);
-  return prints;
+  std::ranges::sort(fingerprints);
+  return fingerprints;
 }
 
 Result<std::vector<Field>> Explainer::fields_at(std::string_view address) {
@@ -131,13 +134,13 @@ Result<Explainer::Kind> Explainer::load(const std::string& prefix) {
 
   // The newest are the likeliest to be near, so they are the ones kept if there are too many.
   std::ranges::sort(kind.candidates, std::greater{}, &Candidate::created);
-  std::vector<Print> all;
+  std::vector<Fingerprint> all;
   std::size_t loaded = 0;
-  for (; loaded < kind.candidates.size() && all.size() < kMostPrints; ++loaded) {
+  for (; loaded < kind.candidates.size() && all.size() < kMostFingerprints; ++loaded) {
     Candidate& candidate = kind.candidates[loaded];
     STOKER_ASSIGN(const auto fields, fields_at(candidate.address));
-    candidate.prints = prints_of(fields);
-    all.insert(all.end(), candidate.prints.begin(), candidate.prints.end());
+    candidate.fingerprints = fingerprints_of(fields);
+    all.insert(all.end(), candidate.fingerprints.begin(), candidate.fingerprints.end());
   }
   kind.partial = kind.partial || loaded < kind.candidates.size();
   kind.candidates.resize(loaded);
@@ -146,16 +149,16 @@ Result<Explainer::Kind> Explainer::load(const std::string& prefix) {
   std::unordered_map<std::uint32_t, std::uint64_t> uses;
   std::unordered_map<std::uint32_t, std::uint64_t> keys;
   for (const Candidate& candidate : kind.candidates) {
-    for (std::size_t i = 0; i < candidate.prints.size(); ++i) {
-      const std::uint32_t name = name_of(candidate.prints[i]);
+    for (std::size_t i = 0; i < candidate.fingerprints.size(); ++i) {
+      const std::uint32_t name = name_of(candidate.fingerprints[i]);
       ++uses[name];
-      keys[name] += i == 0 || name_of(candidate.prints[i - 1]) != name ? 1 : 0;
+      keys[name] += i == 0 || name_of(candidate.fingerprints[i - 1]) != name ? 1 : 0;
     }
   }
   std::ranges::sort(all);
   all.erase(std::unique(all.begin(), all.end()), all.end());
-  for (const Print print : all) {
-    ++kind.weights[name_of(print)];
+  for (const Fingerprint fingerprint : all) {
+    ++kind.weights[name_of(fingerprint)];
   }
   for (auto& [name, weight] : kind.weights) {
     weight = std::max<std::uint64_t>(1, weight * keys[name] / uses[name]);

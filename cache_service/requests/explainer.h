@@ -46,22 +46,22 @@ class Explainer {
 
  private:
   /// The hashes of a field's name and of its value, in the high and low half.
-  using Print = std::uint64_t;
+  using Fingerprint = std::uint64_t;
 
   struct Candidate {
     std::string address;
     Stamp created = 0;
-    std::vector<Print> prints;
+    std::vector<Fingerprint> fingerprints;
   };
   struct Kind {
     std::vector<Candidate> candidates;
     std::unordered_map<std::uint32_t, std::uint64_t> weights;
     bool partial = false;
 
-    std::uint64_t distance(std::span<const Print> a, std::span<const Print> b) const;
+    std::uint64_t distance(std::span<const Fingerprint> a, std::span<const Fingerprint> b) const;
   };
 
-  static std::vector<Print> prints_of(std::span<const Field> fields);
+  static std::vector<Fingerprint> fingerprints_of(std::span<const Field> fields);
   Result<std::vector<Field>> fields_at(std::string_view address);
   Result<Kind> load(const std::string& prefix);
 

@@ -26,13 +26,13 @@ std::uint64_t count_of(const host::Counter& counter) {
 }
 
 /// Clears by deleting the store's files, if that comes to the same. Returns how many entries went.
-Result<std::optional<std::uint64_t>> wipe_if_all(const Backend& backend, const Selection& selection,
-                                                 Action action) {
+Result<std::optional<std::uint64_t>> wipe_if_all(const RequestContext& context,
+                                                 const Selection& selection, Action action) {
   if (!selection.space.empty() || !selection.prefix.empty()) {
     return std::nullopt;
   }
   Totals totals;
-  if (const auto store = backend.keeper.read()) {
+  if (const auto store = context.store_manager.read()) {
     totals = (*store)->totals();
     if (action == Action::CLEAR && totals.pinned > 0) {
       return std::nullopt;
@@ -40,11 +40,11 @@ Result<std::optional<std::uint64_t>> wipe_if_all(const Backend& backend, const S
     // A store that cannot be read is wiped all the same.
     std::size_t noted = 0;
     (void)(*store)->scan("", [&](std::string_view address, const Entry& /*entry*/) {
-      backend.misses.note_removal(address, Removal::kCleared);
+      context.misses.note_removal(address, Removal::kCleared);
       return ++noted < kMostNotedOfWipe;
     });
   }
-  STOKER_TRY(backend.keeper.wipe());
+  STOKER_TRY(context.store_manager.wipe());
   return totals.entries;
 }
 
@@ -101,40 +101,41 @@ void describe(const Explanation& explanation, schema::CacheExplain::Miss::Builde
 
 }  // namespace
 
-Answer<schema::CacheStats> serve(const Backend& backend,
-                                 const rpc::Call<schema::CacheStats>& /*call*/) {
+ReplyOrError<schema::CacheStats> serve(const RequestContext& context,
+                                       const rpc::Call<schema::CacheStats>& /*call*/) {
   rpc::Call<schema::CacheStats>::Reply reply;
-  if (const auto store = backend.keeper.read()) {
+  if (const auto store = context.store_manager.read()) {
     const Totals totals = (*store)->totals();
     reply->setEntries(totals.entries);
     reply->setPinned(totals.pinned);
     reply->setValueBytes(totals.value_size.count);
     reply->setStoredBytes(totals.stored_size.count);
   }
-  const Meters& meters = backend.meters;
-  reply->setDiskBytes(backend.keeper.disk_usage().count);
-  reply->setCapBytes(backend.keeper.size_cap().count);
-  reply->setHits(count_of(meters.hits));
-  reply->setMisses(count_of(meters.misses));
-  reply->setErrors(count_of(meters.errors));
-  reply->setEvictions(count_of(meters.evictions));
-  reply->setCorruptEntries(count_of(meters.corrupt_entries));
-  reply->setRebuilds(count_of(meters.rebuilds));
-  reply->setLeases(static_cast<std::uint64_t>(meters.leases.Value()));
-  reply->setWaiters(static_cast<std::uint64_t>(meters.waiters.Value()));
-  reply->setSavedSeconds(meters.saved_seconds.Value());
-  if (const Status health = backend.keeper.health(); !health) {
+  const CacheMetrics& metrics = context.metrics;
+  reply->setDiskBytes(context.store_manager.disk_usage().count);
+  reply->setCapBytes(context.store_manager.size_cap().count);
+  reply->setHits(count_of(metrics.hits));
+  reply->setMisses(count_of(metrics.misses));
+  reply->setErrors(count_of(metrics.errors));
+  reply->setEvictions(count_of(metrics.evictions));
+  reply->setCorruptEntries(count_of(metrics.corrupt_entries));
+  reply->setRebuilds(count_of(metrics.rebuilds));
+  reply->setLeases(static_cast<std::uint64_t>(metrics.leases.Value()));
+  reply->setWaiters(static_cast<std::uint64_t>(metrics.waiters.Value()));
+  reply->setSavedSeconds(metrics.saved_seconds.Value());
+  if (const Status health = context.store_manager.health(); !health) {
     reply->setProblem(health.error().message);
-  } else if (backend.keeper.salvaging()) {
+  } else if (context.store_manager.rebuilding()) {
     reply->setProblem("entries of a damaged store are being brought back");
   }
   return reply;
 }
 
-Answer<schema::CacheList> serve(const Backend& backend, const rpc::Call<schema::CacheList>& call) {
+ReplyOrError<schema::CacheList> serve(const RequestContext& context,
+                                      const rpc::Call<schema::CacheList>& call) {
   const auto wire = call.request().getSelection();
   STOKER_ASSIGN(const Selection selection, selection_of(wire));
-  STOKER_ASSIGN(const auto store, backend.keeper.read());
+  STOKER_ASSIGN(const auto store, context.store_manager.read());
   STOKER_ASSIGN(Page page, read_page(*store, selection, rpc::view(wire.getCursor())));
 
   std::vector<std::string> fields;
@@ -169,27 +170,27 @@ Answer<schema::CacheList> serve(const Backend& backend, const rpc::Call<schema::
   return reply;
 }
 
-Answer<schema::CacheSweep> serve(const Backend& backend,
-                                 const rpc::Call<schema::CacheSweep>& call) {
+ReplyOrError<schema::CacheSweep> serve(const RequestContext& context,
+                                       const rpc::Call<schema::CacheSweep>& call) {
   const auto wire = call.request().getSelection();
   const Action action = call.request().getAction();
   STOKER_ASSIGN(const Selection selection, selection_of(wire));
   rpc::Call<schema::CacheSweep>::Reply reply;
 
-  if (action != Action::VERIFY && backend.keeper.salvaging()) {
+  if (action != Action::VERIFY && context.store_manager.rebuilding()) {
     return fail(Code::kOverloaded,
                 "entries of a damaged store are still being brought back; try again shortly");
   }
   if (action == Action::CLEAR || action == Action::CLEAR_PINNED_TOO) {
-    STOKER_ASSIGN(const auto wiped, wipe_if_all(backend, selection, action));
+    STOKER_ASSIGN(const auto wiped, wipe_if_all(context, selection, action));
     if (wiped) {
       reply->setEntries(*wiped);
       return reply;
     }
   }
 
-  STOKER_ASSIGN(const auto store,
-                action == Action::VERIFY ? backend.keeper.read() : backend.keeper.write());
+  STOKER_ASSIGN(const auto store, action == Action::VERIFY ? context.store_manager.read()
+                                                           : context.store_manager.write());
   STOKER_ASSIGN(const Page page, read_page(*store, selection, rpc::view(wire.getCursor())));
   std::uint64_t count = 0;
   std::vector<std::string> damaged;
@@ -210,8 +211,9 @@ Answer<schema::CacheSweep> serve(const Backend& backend,
   return reply;
 }
 
-Answer<schema::CacheSync> serve(const Backend& backend, const rpc::Call<schema::CacheSync>& call) {
-  STOKER_ASSIGN(const auto store, backend.keeper.write());
+ReplyOrError<schema::CacheSync> serve(const RequestContext& context,
+                                      const rpc::Call<schema::CacheSync>& call) {
+  STOKER_ASSIGN(const auto store, context.store_manager.write());
   STOKER_TRY(store->database().sync());
   if (call.request().getReclaim()) {
     STOKER_TRY(store->reclaim());
@@ -219,11 +221,11 @@ Answer<schema::CacheSync> serve(const Backend& backend, const rpc::Call<schema::
   return rpc::Call<schema::CacheSync>::Reply{};
 }
 
-Answer<schema::CacheExplain> serve(const Backend& backend,
-                                   const rpc::Call<schema::CacheExplain>& call) {
+ReplyOrError<schema::CacheExplain> serve(const RequestContext& context,
+                                         const rpc::Call<schema::CacheExplain>& call) {
   STOKER_ASSIGN(const Selection selection, selection_of(call.request().getSelection()));
-  const std::vector<Miss> misses = backend.misses.recent(selection, call.request().getLimit());
-  STOKER_ASSIGN(const auto store, backend.keeper.read());
+  const std::vector<Miss> misses = context.misses.recent(selection, call.request().getLimit());
+  STOKER_ASSIGN(const auto store, context.store_manager.read());
   Explainer explainer(*store);
 
   rpc::Call<schema::CacheExplain>::Reply reply;

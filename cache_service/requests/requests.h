@@ -10,32 +10,39 @@
 /// The requests that need the store. Each may block, so none runs on the event loop.
 namespace stoker::cache {
 
-struct Backend {
-  StoreKeeper& keeper;
+struct RequestContext {
+  StoreManager& store_manager;
   Tiers& tiers;
   MissLog& misses;
-  Meters& meters;
+  CacheMetrics& metrics;
   const Clock& clock;
 };
 
 template <class Method>
-using Answer = Result<typename rpc::Call<Method>::Reply>;
+using ReplyOrError = Result<typename rpc::Call<Method>::Reply>;
 
 /// The valid keys that the store lacks, with the fields that they came with.
-std::vector<Parcel> find_absent(const Backend& backend, capnp::List<schema::CacheKey>::Reader keys);
+std::vector<TierEntry> find_absent(const RequestContext& context,
+                                   capnp::List<schema::CacheKey>::Reader keys);
 
 // What jobs ask.
-Answer<schema::CacheGet> serve(const Backend& backend, const rpc::Call<schema::CacheGet>& call);
-Answer<schema::CacheContains> serve(const Backend& backend,
-                                    const rpc::Call<schema::CacheContains>& call);
-Answer<schema::CachePut> serve(const Backend& backend, const rpc::Call<schema::CachePut>& call);
+ReplyOrError<schema::CacheGet> serve(const RequestContext& context,
+                                     const rpc::Call<schema::CacheGet>& call);
+ReplyOrError<schema::CacheContains> serve(const RequestContext& context,
+                                          const rpc::Call<schema::CacheContains>& call);
+ReplyOrError<schema::CachePut> serve(const RequestContext& context,
+                                     const rpc::Call<schema::CachePut>& call);
 
 // What operators ask.
-Answer<schema::CacheStats> serve(const Backend& backend, const rpc::Call<schema::CacheStats>& call);
-Answer<schema::CacheList> serve(const Backend& backend, const rpc::Call<schema::CacheList>& call);
-Answer<schema::CacheSweep> serve(const Backend& backend, const rpc::Call<schema::CacheSweep>& call);
-Answer<schema::CacheSync> serve(const Backend& backend, const rpc::Call<schema::CacheSync>& call);
-Answer<schema::CacheExplain> serve(const Backend& backend,
-                                   const rpc::Call<schema::CacheExplain>& call);
+ReplyOrError<schema::CacheStats> serve(const RequestContext& context,
+                                       const rpc::Call<schema::CacheStats>& call);
+ReplyOrError<schema::CacheList> serve(const RequestContext& context,
+                                      const rpc::Call<schema::CacheList>& call);
+ReplyOrError<schema::CacheSweep> serve(const RequestContext& context,
+                                       const rpc::Call<schema::CacheSweep>& call);
+ReplyOrError<schema::CacheSync> serve(const RequestContext& context,
+                                      const rpc::Call<schema::CacheSync>& call);
+ReplyOrError<schema::CacheExplain> serve(const RequestContext& context,
+                                         const rpc::Call<schema::CacheExplain>& call);
 
 }  // namespace stoker::cache

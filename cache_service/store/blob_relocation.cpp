@@ -4,13 +4,13 @@
 
 namespace stoker::cache {
 
-bool is_scattered(std::span<const BlobFile> files) {
+bool has_too_many_small_files(std::span<const BlobFile> files) {
   const auto small = [](const BlobFile& file) { return file.live + file.garbage < kibibytes(256); };
   return std::ranges::count_if(files, small) > 256;
 }
 
 std::size_t files_to_relocate(std::span<const BlobFile> files) {
-  if (is_scattered(files)) {
+  if (has_too_many_small_files(files)) {
     return files.size();
   }
   Bytes live;

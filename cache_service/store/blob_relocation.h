@@ -16,7 +16,7 @@ struct BlobFile {
 };
 
 /// Every restart of the daemon leaves a small file behind.
-bool is_scattered(std::span<const BlobFile> files);
+bool has_too_many_small_files(std::span<const BlobFile> files);
 
 /// How many must be rewritten to bring garbage under a sixteenth of what is live.
 std::size_t files_to_relocate(std::span<const BlobFile> files);

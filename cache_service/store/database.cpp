@@ -45,14 +45,14 @@ class Health final : public rocksdb::EventListener {
     const std::scoped_lock lock(mutex_);
     if (condition > condition_) {
       condition_ = condition;
-      trouble_ = error;
+      failure_ = error;
     }
     return error;
   }
   Condition condition() const { return condition_; }
-  Status trouble() const {
+  Status failure() const {
     const std::scoped_lock lock(mutex_);
-    return trouble_;
+    return failure_;
   }
 
   void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
@@ -68,8 +68,8 @@ class Health final : public rocksdb::EventListener {
  private:
   const Path directory_;
   mutable std::mutex mutex_;
-  std::atomic<Condition> condition_ = Condition::kSound;
-  Status trouble_;
+  std::atomic<Condition> condition_ = Condition::kHealthy;
+  Status failure_;
 };
 
 /// Errors reach the daemon's log through `Health`; RocksDB's own would only fill the volume.
@@ -302,22 +302,22 @@ Status Database::scan_backwards(Table table, const Visitor& visitor) {
 }
 
 Status Database::write(Batch& batch) {
-  if (condition() != Condition::kSound) {
-    return trouble();
+  if (condition() != Condition::kHealthy) {
+    return failure();
   }
   try_allocating(batch.impl_->batch.GetDataSize());
   return impl_->written(inside_rocksdb([&] { return impl_->db->Write({}, &batch.impl_->batch); }));
 }
 
 Status Database::sync() {
-  STOKER_TRY(trouble());
+  STOKER_TRY(failure());
   return impl_->written(inside_rocksdb([&] { return impl_->db->SyncWAL(); }));
 }
 
 Status Database::check() { return impl_->was_read(impl_->db->VerifyChecksum()); }
 
 Status Database::reclaim() {
-  STOKER_TRY(trouble());
+  STOKER_TRY(failure());
   // A log file goes only when every table has been flushed.
   STOKER_TRY(impl_->written(inside_rocksdb([&] { return impl_->db->Flush({}, impl_->tables); })));
   // Blobs come first: that alone deletes the files that hold nothing live, which makes room.
@@ -347,7 +347,9 @@ Status Database::reclaim() {
   return {};
 }
 
-bool Database::scattered() const { return is_scattered(impl_->blob_files()); }
+bool Database::has_many_small_files() const {
+  return has_too_many_small_files(impl_->blob_files());
+}
 
 void Database::interrupt() {
   if (!impl_->interrupted.exchange(true)) {
@@ -357,7 +359,7 @@ void Database::interrupt() {
 
 Condition Database::condition() const { return impl_->health->condition(); }
 
-Status Database::trouble() const { return impl_->health->trouble(); }
+Status Database::failure() const { return impl_->health->failure(); }
 
 void Database::report_damage(std::string_view what) {
   impl_->health->worsen(rocksdb::Status::Corruption(what));

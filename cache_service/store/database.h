@@ -35,7 +35,7 @@ class Database {
 
   /// Only ever gets worse.
   enum class Condition : std::uint8_t {
-    kSound,
+    kHealthy,
     kUnwritable,  ///< Reads work. Writes will once it is opened anew and the cause has gone.
     kDamaged,     ///< Some of RocksDB's own files are corrupt or missing.
   };
@@ -78,13 +78,13 @@ class Database {
   /// Gives the space of erased records back to the file system. Slow; one caller at a time.
   Status reclaim();
   /// Whether blobs lie in so many small files that `reclaim` should merge them.
-  bool scattered() const;
+  bool has_many_small_files() const;
   /// Makes `reclaim` return early, now and from now on.
   void interrupt();
 
   Condition condition() const;
   /// What made the condition other than sound.
-  Status trouble() const;
+  Status failure() const;
   void report_damage(std::string_view what);
 
  private:

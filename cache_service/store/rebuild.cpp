@@ -2,9 +2,9 @@
 
 namespace stoker::cache {
 
-void salvage(Store& damaged, const std::function<bool(const Store::Put&)>& keep) {
+void for_each_intact_entry(Store& damaged, const std::function<bool(const PutItem&)>& keep) {
   bool wanted = true;
-  const auto rescue = [&](std::string_view address, std::string_view record) {
+  const auto visit = [&](std::string_view address, std::string_view record) {
     Entry entry;
     if (!decode(record, entry)) {
       return true;
@@ -18,8 +18,8 @@ void salvage(Store& damaged, const std::function<bool(const Store::Put&)>& keep)
     return wanted;
   };
   // A scan ends at a bad block, so what lies beyond it is reached from the other end.
-  if (!damaged.database().scan(Table::kEntries, "", rescue) && wanted) {
-    (void)damaged.database().scan_backwards(Table::kEntries, rescue);
+  if (!damaged.database().scan(Table::kEntries, "", visit) && wanted) {
+    (void)damaged.database().scan_backwards(Table::kEntries, visit);
   }
 }
 

@@ -8,6 +8,6 @@ namespace stoker::cache {
 
 /// Offers `keep` every entry of a damaged store that can still be read and passes its digest,
 /// until `keep` returns false.
-void salvage(Store& damaged, const std::function<bool(const Store::Put&)>& keep);
+void for_each_intact_entry(Store& damaged, const std::function<bool(const PutItem&)>& keep);
 
 }  // namespace stoker::cache

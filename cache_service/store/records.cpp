@@ -48,11 +48,11 @@ bool decode(std::string_view bytes, Entry& entry) {
   return in.ok() && entry.size.count <= kMaxValueSize;
 }
 
-std::string encode(const Reference& reference) {
+std::string encode(const BlobReference& reference) {
   return Packer().number(reference.count).number(reference.stored_size.count).take();
 }
 
-bool decode(std::string_view bytes, Reference& reference) {
+bool decode(std::string_view bytes, BlobReference& reference) {
   Unpacker in(bytes);
   reference = {.count = in.number<U64>(), .stored_size = {in.number<U64>()}};
   return whole(in);

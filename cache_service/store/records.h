@@ -32,7 +32,7 @@ struct Entry {
   bool has_blob() const { return size > kMaxEmbeddedValue; }
 };
 
-struct Reference {
+struct BlobReference {
   std::uint64_t count = 0;
   /// Zero once the blob has been found corrupt and erased, so that the next put writes it again.
   Bytes stored_size = {};
@@ -55,13 +55,13 @@ std::string address_of(const KeyView& key);
 KeyView key_at(std::string_view address);
 
 std::string encode(const Entry& entry);
-std::string encode(const Reference& reference);
+std::string encode(const BlobReference& reference);
 std::string encode(const Totals& totals);
 std::string encode(Stamp stamp);
 
 /// Each is false if the bytes are not such a record.
 bool decode(std::string_view bytes, Entry& entry);
-bool decode(std::string_view bytes, Reference& reference);
+bool decode(std::string_view bytes, BlobReference& reference);
 bool decode(std::string_view bytes, Totals& totals);
 bool decode(std::string_view bytes, Stamp& stamp);
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
 /// How many entries background work changes while it keeps writers waiting.
-constexpr std::size_t kTidyStep = 2048;
+constexpr std::size_t kMaintenanceStep = 2048;
 constexpr Bytes kLargestDigestedOnRead = kibibytes(64);
 
 std::uint64_t checksum_of(std::string_view value) {
@@ -135,10 +135,10 @@ Status Store::scan(std::string_view from, const EntryVisitor& visitor) {
         decoded = decode(bytes, entry);
         return decoded && visitor(address, entry);
       }));
-  return decoded ? Status() : undecodable(*database_);
+  return decoded ? Status() : report_bad_record(*database_);
 }
 
-Result<Store::Written> Store::put(const Put& put) {
+Result<Store::PutResult> Store::put(const PutItem& put) {
   const std::string address = address_of(put.key);
   Entry entry{.digest = Digest::of(put.value),
               .checksum = checksum_of(put.value),
@@ -161,21 +161,21 @@ Result<Store::Written> Store::put(const Put& put) {
     entry.fields_size = {fields.size()};
 
     const std::scoped_lock lock(writing_);
-    STOKER_TRY(database_->trouble());
+    STOKER_TRY(database_->failure());
     if (totals_.stored_size + entry.size + entry.fields_size + kibibytes(4) > budget()) {
       STOKER_TRY(write_uses(kAll));
     }
     STOKER_ASSIGN(existing, find(address));
     if (!stays()) {
       STOKER_TRY(insert(address, std::move(entry), existing, blob, fields));
-      return Written::kStored;
+      return PutResult::kStored;
     }
   }
   uses_.note(address);
   if (put.pin) {
     STOKER_TRY(set_pinned(address, true));
   }
-  return existing && existing->digest == entry.digest ? Written::kSame : Written::kLost;
+  return existing && existing->digest == entry.digest ? PutResult::kSame : PutResult::kLost;
 }
 
 Status Store::insert(std::string_view address, Entry entry, const std::optional<Entry>& replaced,
@@ -197,7 +197,7 @@ Status Store::insert(std::string_view address, Entry entry, const std::optional<
   entry.created = entry.used = uses_.stamp();
   STOKER_TRY(transaction.add(address, entry, blob, fields));
 
-  // After the cap is lowered, the excess is for `tidy` to evict.
+  // After the cap is lowered, the excess is for `maintain` to evict.
   const Bytes target = std::max(budget(), totals_.stored_size);
   STOKER_ASSIGN(const Victims victims, evict(transaction, target, address, kAll));
   if (transaction.totals().stored_size > target) {
@@ -237,24 +237,24 @@ Status Store::discard_corrupt(std::string_view address, const Entry& entry) {
   Transaction transaction(*database_, totals_);
   STOKER_TRY(transaction.drop(address, entry));
   if (entry.has_blob()) {
-    STOKER_TRY(transaction.condemn(entry.digest));
+    STOKER_TRY(transaction.erase_blob(entry.digest));
   }
   return commit(transaction);
 }
 
-Result<bool> Store::tidy() {
+Result<bool> Store::maintain() {
   const std::scoped_lock lock(writing_);
   const bool over = totals_.stored_size > budget();
-  STOKER_TRY(write_uses(over ? kAll : kTidyStep));
+  STOKER_TRY(write_uses(over ? kAll : kMaintenanceStep));
   if (!over) {
     return false;
   }
   Transaction transaction(*database_, totals_);
-  STOKER_ASSIGN(const Victims victims, evict(transaction, budget(), {}, kTidyStep));
+  STOKER_ASSIGN(const Victims victims, evict(transaction, budget(), {}, kMaintenanceStep));
   if (!victims.addresses.empty()) {
     STOKER_TRY(commit(transaction, victims));
   }
-  return victims.addresses.size() == kTidyStep;
+  return victims.addresses.size() == kMaintenanceStep;
 }
 
 Status Store::write_uses(std::size_t most) {
@@ -286,7 +286,7 @@ Result<Store::Victims> Store::evict(Transaction& transaction, Bytes target, std:
   const auto drop = [&](std::string_view stamp, std::string_view address) -> Status {
     STOKER_ASSIGN(const auto entry, find(address));
     if (!entry || !decode(stamp, victims.newest) || entry->used != victims.newest) {
-      return undecodable(*database_);
+      return report_bad_record(*database_);
     }
     victims.addresses.emplace_back(address);
     return transaction.drop(address, *entry);

@@ -23,14 +23,14 @@ using RemovalObserver = std::function<void(std::string_view address, Removal why
 /// Thread-safe; reads do not wait for writes. As durable as its `Database`.
 class Store {
  public:
-  struct Put {
+  struct PutItem {
     KeyView key;
     std::string_view value;
     bool replace = false;
     bool pin = false;
     std::chrono::milliseconds cost{0};
   };
-  enum class Written : std::uint8_t { kStored, kSame, kLost };
+  enum class PutResult : std::uint8_t { kStored, kSame, kLost };
 
   struct Found {
     enum class State : std::uint8_t { kMissing, kCorrupt, kTooLarge, kRead };
@@ -60,14 +60,14 @@ class Store {
   void note_use(std::string_view address) { uses_.note(address); }
 
   /// Evicts nothing unless that makes enough room.
-  Result<Written> put(const Put& put);
+  Result<PutResult> put(const PutItem& put);
   Status set_pinned(std::string_view address, bool pinned);
   /// Whether there was an entry that could be removed.
   Result<bool> remove(std::string_view address, bool even_if_pinned);
 
   /// Writes some of the recent uses, and evicts a little if the store is over its cap. Returns
   /// whether there is more to evict.
-  Result<bool> tidy();
+  Result<bool> maintain();
   bool wants_reclaim() const;
   Status reclaim();
 

@@ -17,47 +17,47 @@ using Mode = Database::Mode;
 /// The format's version is in the name, so no release opens a store that it cannot read.
 constexpr std::string_view kStoreName = "store-v1";
 constexpr std::string_view kDamagedPrefix = "damaged-v1-";
-constexpr Duration kUpkeepPeriod = 1s;
+constexpr Duration kMaintenancePeriod = 1s;
 constexpr Duration kLongestThrottle = 1s;
 constexpr int kOpenAttempts = 3;
 
 }  // namespace
 
-StoreKeeper::StoreKeeper(Options options)
+StoreManager::StoreManager(Options options)
     : options_(std::move(options)),
       store_directory_(options_.directory / kStoreName),
       size_cap_(options_.size_cap) {}
 
-Result<std::unique_ptr<StoreKeeper>> StoreKeeper::open(Options options) {
+Result<std::unique_ptr<StoreManager>> StoreManager::open(Options options) {
   STOKER_TRY(options.files.make_directories(options.directory));
-  std::unique_ptr<StoreKeeper> keeper(new StoreKeeper(std::move(options)));
-  const Status opened = keeper->open_store();
-  if (!keeper->store_ && keeper->check_space({})) {
+  std::unique_ptr<StoreManager> store_manager(new StoreManager(std::move(options)));
+  const Status opened = store_manager->open_store();
+  if (!store_manager->store_ && store_manager->check_space({})) {
     return opened.error();
   }
-  keeper->set_health(opened);
-  keeper->salvaging_ = !keeper->damaged_stores().empty();
-  keeper->thread_ =
-      std::jthread([self = keeper.get()](const std::stop_token& stop) { self->run(stop); });
-  return keeper;
+  store_manager->set_health(opened);
+  store_manager->rebuilding_ = !store_manager->damaged_stores().empty();
+  store_manager->thread_ =
+      std::jthread([self = store_manager.get()](const std::stop_token& stop) { self->run(stop); });
+  return store_manager;
 }
 
-StoreKeeper::~StoreKeeper() {
+StoreManager::~StoreManager() {
   thread_.request_stop();
   interrupt();
 }
 
-void StoreKeeper::interrupt() {
+void StoreManager::interrupt() {
   if (const auto store = read()) {
     (*store)->database().interrupt();
   }
 }
 
-Result<StoreKeeper::Access> StoreKeeper::read() {
+Result<StoreManager::Access> StoreManager::read() {
   Access access;
   {
-    const std::scoped_lock turn(turnstile_);
-    access.lock_ = std::shared_lock(using_);
+    const std::scoped_lock turn(entry_mutex_);
+    access.lock_ = std::shared_lock(store_mutex_);
   }
   if (!store_) {
     const Status why = health();
@@ -67,8 +67,8 @@ Result<StoreKeeper::Access> StoreKeeper::read() {
   return access;
 }
 
-Result<StoreKeeper::Access> StoreKeeper::write() {
-  if (auto store = read(); store && (*store)->database().condition() == Condition::kSound) {
+Result<StoreManager::Access> StoreManager::write() {
+  if (auto store = read(); store && (*store)->database().condition() == Condition::kHealthy) {
     return store;
   }
   const Status recovered = recover();
@@ -77,23 +77,23 @@ Result<StoreKeeper::Access> StoreKeeper::write() {
   return read();
 }
 
-Result<Store::Written> StoreKeeper::put(const Store::Put& put) {
-  const auto way = make_way(Bytes{put.value.size()});
-  if (way) {
-    return (*way)->put(put);
+Result<Store::PutResult> StoreManager::put(const PutItem& put) {
+  const auto room = wait_for_room(Bytes{put.value.size()});
+  if (room) {
+    return (*room)->put(put);
   }
   // A key's first value is everyone's even while nothing can be written.
   if (const auto store = read(); store && !put.replace && !put.pin) {
     const auto entry = (*store)->find(address_of(put.key));
     if (entry && *entry) {
-      return (*entry)->digest == Digest::of(put.value) ? Store::Written::kSame
-                                                       : Store::Written::kLost;
+      return (*entry)->digest == Digest::of(put.value) ? Store::PutResult::kSame
+                                                       : Store::PutResult::kLost;
     }
   }
-  return way.error();
+  return room.error();
 }
 
-Result<StoreKeeper::Access> StoreKeeper::make_way(Bytes incoming) {
+Result<StoreManager::Access> StoreManager::wait_for_room(Bytes incoming) {
   if (const Status space = check_space(incoming); !space) {
     set_health(check_space({}));
     return space.error();
@@ -103,7 +103,7 @@ Result<StoreKeeper::Access> StoreKeeper::make_way(Bytes incoming) {
     std::uint64_t round = 0;
     {
       const std::scoped_lock lock(mutex_);
-      round = rounds_;
+      round = maintenance_rounds_;
     }
     {
       STOKER_ASSIGN(Access store, write());
@@ -117,7 +117,7 @@ Result<StoreKeeper::Access> StoreKeeper::make_way(Bytes incoming) {
       }
     }
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_until(lock, give_up, [&] { return rounds_ != round; })) {
+    if (!changed_.wait_until(lock, give_up, [&] { return maintenance_rounds_ != round; })) {
       return fail(Code::kOverloaded,
                   "the cache in {} is being filled faster than it can free disk; try again, or "
                   "raise cache.size_cap",
@@ -126,8 +126,8 @@ Result<StoreKeeper::Access> StoreKeeper::make_way(Bytes incoming) {
   }
 }
 
-Status StoreKeeper::wipe() {
-  const std::scoped_lock lock(recovering_);
+Status StoreManager::wipe() {
+  const std::scoped_lock lock(recovery_mutex_);
   const auto exclusive = close();
   const Status removed = options_.files.remove(store_directory_);
   const Status opened = open_store();
@@ -135,17 +135,17 @@ Status StoreKeeper::wipe() {
   return removed ? opened : removed;
 }
 
-void StoreKeeper::set_size_cap(Bytes cap) {
+void StoreManager::set_size_cap(Bytes cap) {
   size_cap_ = cap;
   wake();
 }
 
-Status StoreKeeper::health() const {
+Status StoreManager::health() const {
   const std::scoped_lock lock(mutex_);
   return health_;
 }
 
-Bytes StoreKeeper::disk_usage() const {
+Bytes StoreManager::disk_usage() const {
   Bytes total;
   if (const auto names = options_.files.list(store_directory_)) {
     for (const std::string& name : *names) {
@@ -157,11 +157,11 @@ Bytes StoreKeeper::disk_usage() const {
   return total;
 }
 
-Database::Options StoreKeeper::database_options(const Path& directory) const {
+Database::Options StoreManager::database_options(const Path& directory) const {
   return {directory, size_cap_, options_.environment};
 }
 
-Status StoreKeeper::check_space(Bytes incoming) const {
+Status StoreManager::check_space(Bytes incoming) const {
   std::error_code error;
   const auto space = std::filesystem::space(options_.directory, error);
   if (error || space.capacity == 0) {
@@ -179,33 +179,33 @@ Status StoreKeeper::check_space(Bytes incoming) const {
   return {};
 }
 
-Status StoreKeeper::recover() {
-  const std::scoped_lock lock(recovering_);
+Status StoreManager::recover() {
+  const std::scoped_lock lock(recovery_mutex_);
   const Condition condition = store_ ? store_->database().condition() : Condition::kUnwritable;
-  if (condition == Condition::kSound) {
+  if (condition == Condition::kHealthy) {
     return {};
   }
   // The open store still serves reads, so keep it until a new one stands a chance.
   STOKER_TRY(check_space({}));
-  const Status trouble = store_ ? store_->database().trouble() : Status();
+  const Status failure = store_ ? store_->database().failure() : Status();
   const auto exclusive = close();
   if (condition == Condition::kDamaged) {
-    STOKER_TRY(set_aside(trouble.error()));
+    STOKER_TRY(set_aside(failure.error()));
   }
   return open_store();
 }
 
-std::unique_lock<std::shared_mutex> StoreKeeper::close() {
+std::unique_lock<std::shared_mutex> StoreManager::close() {
   if (store_) {
     store_->database().interrupt();
   }
-  const std::scoped_lock turn(turnstile_);
-  std::unique_lock exclusive(using_);
+  const std::scoped_lock turn(entry_mutex_);
+  std::unique_lock exclusive(store_mutex_);
   store_.reset();
   return exclusive;
 }
 
-Status StoreKeeper::open_store() {
+Status StoreManager::open_store() {
   const auto open = [&](Mode mode) -> Status {
     STOKER_TRY(options_.files.make_directories(store_directory_));
     if (mode == Mode::kReadWrite) {
@@ -234,17 +234,17 @@ Status StoreKeeper::open_store() {
   return opened;
 }
 
-Status StoreKeeper::set_aside(const Error& why) {
+Status StoreManager::set_aside(const Error& why) {
   log::warning("{}; replacing it with what can be salvaged", why.message);
   STOKER_TRY(options_.files.rename(
       store_directory_, options_.directory / (std::string(kDamagedPrefix) + random_hex(4))));
-  salvaging_ = true;
+  rebuilding_ = true;
   options_.on_rebuild();
   wake();
   return {};
 }
 
-std::vector<Path> StoreKeeper::damaged_stores() const {
+std::vector<Path> StoreManager::damaged_stores() const {
   std::vector<Path> paths;
   if (const auto names = options_.files.list(options_.directory)) {
     for (const std::string& name : *names) {
@@ -256,47 +256,48 @@ std::vector<Path> StoreKeeper::damaged_stores() const {
   return paths;
 }
 
-void StoreKeeper::run(const std::stop_token& stop) {
+void StoreManager::run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    const Status kept = catching([&] { return upkeep(stop); });
+    const Status kept = catching([&] { return maintain(stop); });
     if (kept || kept.error().code != Code::kCancelled) {
       set_health(kept);
     }
     std::unique_lock lock(mutex_);
-    ++rounds_;
+    ++maintenance_rounds_;
     changed_.notify_all();
     // After a failure, writers that wake it must not make it spin.
-    changed_.wait_for(lock, stop, kUpkeepPeriod, [&] { return woken_ && kept.ok(); });
+    changed_.wait_for(lock, stop, kMaintenancePeriod, [&] { return woken_ && kept.ok(); });
     woken_ = false;
   }
 }
 
-Status StoreKeeper::upkeep(const std::stop_token& stop) {
+Status StoreManager::maintain(const std::stop_token& stop) {
   STOKER_TRY(recover());
-  if (salvaging_) {
-    salvage_all(stop);
+  if (rebuilding_) {
+    finish_rebuild(stop);
   }
   STOKER_ASSIGN(const Access store, read());
   store->set_size_cap(size_cap_);
   for (bool more = true; more && !stop.stop_requested();) {
-    STOKER_ASSIGN(more, store->tidy());
+    STOKER_ASSIGN(more, store->maintain());
   }
-  if (!stop.stop_requested() && (store->wants_reclaim() || store->database().scattered())) {
+  if (!stop.stop_requested() &&
+      (store->wants_reclaim() || store->database().has_many_small_files())) {
     STOKER_TRY(store->reclaim());
   }
   return check_space({});
 }
 
-void StoreKeeper::salvage_all(const std::stop_token& stop) {
+void StoreManager::finish_rebuild(const std::stop_token& stop) {
   for (const Path& path : damaged_stores()) {
     std::uint64_t kept = 0;
     if (const auto damaged = Store::open(database_options(path), Mode::kReadOnly, options_.clock,
                                          [](std::string_view, Removal) {})) {
-      salvage(**damaged, [&](const Store::Put& put) {
+      for_each_intact_entry(**damaged, [&](const PutItem& put) {
         const auto store = check_space(Bytes{put.value.size()}) ? write() : Error{};
         if (store) {
           const auto written = (*store)->put(put);
-          kept += written && *written == Store::Written::kStored ? 1 : 0;
+          kept += written && *written == Store::PutResult::kStored ? 1 : 0;
         }
         return store.ok() && !stop.stop_requested();
       });
@@ -309,10 +310,10 @@ void StoreKeeper::salvage_all(const std::stop_token& stop) {
       log::warning("{}", removed.error().message);
     }
   }
-  salvaging_ = false;
+  rebuilding_ = false;
 }
 
-void StoreKeeper::set_health(const Status& health) {
+void StoreManager::set_health(const Status& health) {
   const std::scoped_lock lock(mutex_);
   if (health_.ok() && !health.ok()) {
     log::warning("{}", health.error().message);
@@ -322,7 +323,7 @@ void StoreKeeper::set_health(const Status& health) {
   health_ = health;
 }
 
-void StoreKeeper::wake() {
+void StoreManager::wake() {
   const std::scoped_lock lock(mutex_);
   woken_ = true;
   changed_.notify_all();

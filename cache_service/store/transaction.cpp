@@ -17,9 +17,9 @@ Bytes footprint(std::string_view address, const Entry& entry) {
 
 }  // namespace
 
-Error undecodable(Database& database) {
+Error report_bad_record(Database& database) {
   database.report_damage("a record cannot be decoded, or contradicts another");
-  return database.trouble().error();
+  return database.failure().error();
 }
 
 Transaction::Transaction(Database& database, const Totals& totals)
@@ -28,7 +28,7 @@ Transaction::Transaction(Database& database, const Totals& totals)
 Status Transaction::add(std::string_view address, const Entry& entry, std::string_view blob,
                         std::string_view fields) {
   if (entry.has_blob()) {
-    STOKER_ASSIGN(Reference* const shared, reference(entry.digest));
+    STOKER_ASSIGN(BlobReference* const shared, reference(entry.digest));
     ++shared->count;
     if (shared->stored_size == Bytes{}) {
       shared->stored_size = Bytes{blob.size()} + kBlobOverhead;
@@ -39,7 +39,7 @@ Status Transaction::add(std::string_view address, const Entry& entry, std::strin
   if (!fields.empty()) {
     batch_.put(Table::kFields, address, fields);
   }
-  enter(address, entry);
+  write_entry(address, entry);
   ++totals_.entries;
   totals_.value_size += entry.size;
   totals_.stored_size += footprint(address, entry);
@@ -48,34 +48,34 @@ Status Transaction::add(std::string_view address, const Entry& entry, std::strin
 
 Status Transaction::drop(std::string_view address, const Entry& entry) {
   if (entry.has_blob()) {
-    STOKER_ASSIGN(Reference* const shared, reference(entry.digest));
+    STOKER_ASSIGN(BlobReference* const shared, reference(entry.digest));
     if (shared->count == 0) {
-      return undecodable(database_);
+      return report_bad_record(database_);
     }
     if (--shared->count == 0) {
-      STOKER_TRY(condemn(entry.digest));
+      STOKER_TRY(erase_blob(entry.digest));
     }
   }
   if (entry.fields_size > Bytes{}) {
     batch_.erase(Table::kFields, address);
   }
   batch_.erase(Table::kEntries, address);
-  leave(entry);
+  remove_from_recency(entry);
   --totals_.entries;
   totals_.value_size -= entry.size;
-  discard(footprint(address, entry));
+  count_as_garbage(footprint(address, entry));
   return {};
 }
 
 void Transaction::update(std::string_view address, const Entry& before, const Entry& after) {
-  leave(before);
-  enter(address, after);
+  remove_from_recency(before);
+  write_entry(address, after);
 }
 
-Status Transaction::condemn(const Digest& digest) {
-  STOKER_ASSIGN(Reference* const shared, reference(digest));
+Status Transaction::erase_blob(const Digest& digest) {
+  STOKER_ASSIGN(BlobReference* const shared, reference(digest));
   batch_.erase(Table::kBlobs, text_of(digest.bytes));
-  discard(std::exchange(shared->stored_size, {}));
+  count_as_garbage(std::exchange(shared->stored_size, {}));
   return {};
 }
 
@@ -91,16 +91,16 @@ Status Transaction::commit() {
   return database_.write(batch_);
 }
 
-Result<Reference*> Transaction::reference(const Digest& digest) {
+Result<BlobReference*> Transaction::reference(const Digest& digest) {
   if (const auto known = references_.find(digest); known != references_.end()) {
     return &known->second;
   }
   STOKER_ASSIGN(const auto stored,
-                read_record<Reference>(database_, Table::kReferences, text_of(digest.bytes)));
-  return &references_.emplace(digest, stored.value_or(Reference{})).first->second;
+                read_record<BlobReference>(database_, Table::kReferences, text_of(digest.bytes)));
+  return &references_.emplace(digest, stored.value_or(BlobReference{})).first->second;
 }
 
-void Transaction::enter(std::string_view address, const Entry& entry) {
+void Transaction::write_entry(std::string_view address, const Entry& entry) {
   batch_.put(Table::kEntries, address, encode(entry));
   totals_.last_stamp = std::max(totals_.last_stamp, entry.used);
   if (entry.pinned) {
@@ -110,7 +110,7 @@ void Transaction::enter(std::string_view address, const Entry& entry) {
   }
 }
 
-void Transaction::leave(const Entry& entry) {
+void Transaction::remove_from_recency(const Entry& entry) {
   if (entry.pinned) {
     --totals_.pinned;
   } else {
@@ -118,7 +118,7 @@ void Transaction::leave(const Entry& entry) {
   }
 }
 
-void Transaction::discard(Bytes size) {
+void Transaction::count_as_garbage(Bytes size) {
   totals_.stored_size -= size;
   totals_.garbage += size;
 }

@@ -11,7 +11,7 @@ namespace stoker::cache {
 inline constexpr std::string_view kTotalsKey = "totals";
 
 /// Marks the database as damaged, and says why.
-Error undecodable(Database& database);
+Error report_bad_record(Database& database);
 
 template <class Record>
 Result<std::optional<Record>> read_record(Database& database, Table table, std::string_view key) {
@@ -21,7 +21,7 @@ Result<std::optional<Record>> read_record(Database& database, Table table, std::
     decoded = decode(bytes, record);
   }));
   if (found && !decoded) {
-    return undecodable(database);
+    return report_bad_record(database);
   }
   return found ? std::optional(std::move(record)) : std::nullopt;
 }
@@ -39,21 +39,21 @@ class Transaction {
   /// For a change of `used` or `pinned` only.
   void update(std::string_view address, const Entry& before, const Entry& after);
   /// Erases a corrupt blob even if other entries refer to it.
-  Status condemn(const Digest& digest);
+  Status erase_blob(const Digest& digest);
 
   Totals& totals() { return totals_; }
   Status commit();
 
  private:
-  Result<Reference*> reference(const Digest& digest);
-  void enter(std::string_view address, const Entry& entry);
-  void leave(const Entry& entry);
-  void discard(Bytes size);
+  Result<BlobReference*> reference(const Digest& digest);
+  void write_entry(std::string_view address, const Entry& entry);
+  void remove_from_recency(const Entry& entry);
+  void count_as_garbage(Bytes size);
 
   Database& database_;
   Database::Batch batch_;
   Totals totals_;
-  std::map<Digest, Reference> references_;
+  std::map<Digest, BlobReference> references_;
 };
 
 }  // namespace stoker::cache

@@ -15,36 +15,36 @@ constexpr std::string_view kFolder = "v1";
 constexpr Bytes kLargestObject = kMaxRemoteValue + mebibytes(1);
 constexpr unsigned kUploadsInFlight = 8;
 
-Digest seal_of(const Parcel& parcel) {
-  return Hasher().field(parcel.address).field(parcel.value).finish();
+Digest digest_of_entry(const TierEntry& entry) {
+  return Hasher().field(entry.address).field(entry.value).finish();
 }
 
-std::string pack(const Parcel& parcel) {
+std::string pack(const TierEntry& entry) {
   return Packer()
       .raw(kMagic)
-      .digest(seal_of(parcel))
-      .number(static_cast<std::uint64_t>(parcel.cost.count()))
-      .raw(compress(parcel.value))
+      .digest(digest_of_entry(entry))
+      .number(static_cast<std::uint64_t>(entry.cost.count()))
+      .raw(compress(entry.value))
       .take();
 }
 
 /// False unless the object is intact, and was written for the parcel's address.
-bool unpack(std::string_view object, Parcel& parcel) {
+bool unpack(std::string_view object, TierEntry& entry) {
   Unpacker in(object);
   const bool is_ours = in.raw(kMagic.size()) == kMagic;
-  const Digest seal = in.digest();
-  parcel.cost =
+  const Digest digest = in.digest();
+  entry.cost =
       std::chrono::milliseconds(std::min<std::uint64_t>(in.number<std::uint64_t>(), INT32_MAX));
   std::string scratch;
   const auto value = decompress(in.rest(), kMaxRemoteValue, scratch);
-  parcel.value = value ? *value : "";
-  return is_ours && in.ok() && value && seal == seal_of(parcel);
+  entry.value = value ? *value : "";
+  return is_ours && in.ok() && value && digest == digest_of_entry(entry);
 }
 
 }  // namespace
 
-ObjectTier::ObjectTier(const s3::Url& prefix, TierMeters meters)
-    : Tier("the object store", meters),
+ObjectTier::ObjectTier(const s3::Url& prefix, TierMetrics metrics)
+    : Tier("the object store", metrics),
       root_(prefix / kFolder),
       store_(s3::account_variables(),
              {.part_size = kLargestObject, .silence_limit = 3s, .attempts = 3}) {}
@@ -53,15 +53,15 @@ s3::Url ObjectTier::url_of(std::string_view address) const {
   return root_ / fmt::format("{}-{}", key_at(address).space, Digest::of(address).hex());
 }
 
-Result<std::vector<bool>> ObjectTier::fetch(std::span<Parcel> parcels) {
+Result<std::vector<bool>> ObjectTier::fetch(std::span<TierEntry> entries) {
   std::vector<bool> present;
-  for (Parcel& parcel : parcels) {
-    const s3::Url url = url_of(parcel.address);
+  for (TierEntry& entry : entries) {
+    const s3::Url url = url_of(entry.address);
     const auto object = store_.get(url, kLargestObject);
     if (!object && object.error().code != Code::kNotFound) {
       return object.error();
     }
-    present.push_back(object && unpack(object->body, parcel));
+    present.push_back(object && unpack(object->body, entry));
     if (object && !present.back()) {
       log::warning("{} failed its digest, and is being removed", url.text());
       STOKER_TRY(store_.remove(url));
@@ -70,13 +70,13 @@ Result<std::vector<bool>> ObjectTier::fetch(std::span<Parcel> parcels) {
   return present;
 }
 
-Result<std::vector<bool>> ObjectTier::store(std::span<const Parcel> parcels) {
-  std::vector<std::uint8_t> lost(parcels.size());
-  STOKER_TRY(run_parallel(parcels.size(), kUploadsInFlight, [&](size_t index, unsigned) {
-    const Parcel& parcel = parcels[index];
-    const std::string object = pack(parcel);
-    const Status put = parcel.replace ? store_.put(url_of(parcel.address), bytes_of(object))
-                                      : store_.put_new(url_of(parcel.address), bytes_of(object));
+Result<std::vector<bool>> ObjectTier::store(std::span<const TierEntry> entries) {
+  std::vector<std::uint8_t> lost(entries.size());
+  STOKER_TRY(run_parallel(entries.size(), kUploadsInFlight, [&](size_t index, unsigned) {
+    const TierEntry& entry = entries[index];
+    const std::string object = pack(entry);
+    const Status put = entry.replace ? store_.put(url_of(entry.address), bytes_of(object))
+                                     : store_.put_new(url_of(entry.address), bytes_of(object));
     lost[index] = !put && put.error().code == Code::kAlreadyExists ? 1 : 0;
     return lost[index] != 0 ? Status() : put;
   }));

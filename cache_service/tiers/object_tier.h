@@ -9,11 +9,11 @@ namespace stoker::cache {
 /// it. docs/formats.md gives the layout.
 class ObjectTier final : public Tier {
  public:
-  ObjectTier(const s3::Url& prefix, TierMeters meters);
+  ObjectTier(const s3::Url& prefix, TierMetrics metrics);
 
-  std::size_t batch() const override { return 1; }
-  Result<std::vector<bool>> fetch(std::span<Parcel> parcels) override;
-  Result<std::vector<bool>> store(std::span<const Parcel> parcels) override;
+  std::size_t fetch_batch_size() const override { return 1; }
+  Result<std::vector<bool>> fetch(std::span<TierEntry> entries) override;
+  Result<std::vector<bool>> store(std::span<const TierEntry> entries) override;
 
  private:
   Status probe() override;

@@ -10,79 +10,81 @@ namespace stoker::cache {
 namespace {
 
 constexpr Duration kLag = 2s;
-constexpr std::size_t kMostFlights = 16384;
+constexpr std::size_t kMostPendingFetches = 16384;
 
 }  // namespace
 
 /// One call of `fill`, which ends when its last flight has landed. A parcel that has been found
 /// loses its address.
-struct ReadThrough::Asker {
-  std::vector<Parcel> wanted;
+struct ReadThrough::Caller {
+  std::vector<TierEntry> wanted;
   Done done;
 
-  ~Asker() {
-    std::erase_if(wanted, [](const Parcel& parcel) { return parcel.address.empty(); });
+  ~Caller() {
+    std::erase_if(wanted, [](const TierEntry& entry) { return entry.address.empty(); });
     done(std::move(wanted));
   }
 };
 
-ReadThrough::ReadThrough(Tier& tier, StoreKeeper& keeper, const Clock& clock)
-    : tier_(tier), keeper_(keeper), clock_(clock) {}
+ReadThrough::ReadThrough(Tier& tier, StoreManager& store_manager, const Clock& clock)
+    : tier_(tier), store_manager_(store_manager), clock_(clock) {}
 
 ReadThrough::~ReadThrough() { closing_ = true; }
 
 bool ReadThrough::is_lagging() const {
   const Instant overdue = clock_.now() - kLag;
-  return flights_.size() >= kMostFlights ||
-         std::ranges::any_of(flights_, [&](const auto& one) { return one.second.since < overdue; });
+  return pending_.size() >= kMostPendingFetches ||
+         std::ranges::any_of(pending_, [&](const auto& one) { return one.second.since < overdue; });
 }
 
-void ReadThrough::fill(std::vector<Parcel> wanted, rpc::RequestId request, Done done) {
-  const auto asker = std::make_shared<Asker>(std::move(wanted), std::move(done));
+void ReadThrough::fill(std::vector<TierEntry> wanted, rpc::RequestId request, Done done) {
+  const auto caller = std::make_shared<Caller>(std::move(wanted), std::move(done));
   const std::scoped_lock lock(mutex_);
   if (!tier_.is_up() || is_lagging()) {
-    tier_.meters().errors.Increment(static_cast<double>(asker->wanted.size()));
+    tier_.metrics().errors.Increment(static_cast<double>(caller->wanted.size()));
     return;
   }
-  std::vector<Parcel> batch;
-  for (std::size_t i = 0; i < asker->wanted.size(); ++i) {
-    const auto [flight, is_new] = flights_.try_emplace(asker->wanted[i].address, clock_.now());
-    flight->second.askers.emplace_back(asker, i);
+  std::vector<TierEntry> batch;
+  for (std::size_t i = 0; i < caller->wanted.size(); ++i) {
+    const auto [pending, is_new] = pending_.try_emplace(caller->wanted[i].address, clock_.now());
+    pending->second.callers.emplace_back(caller, i);
     if (is_new) {
-      batch.push_back(asker->wanted[i]);
+      batch.push_back(caller->wanted[i]);
     }
-    if (!batch.empty() && (batch.size() == tier_.batch() || i + 1 == asker->wanted.size())) {
-      fetchers_.submit([this, request, parcels = std::exchange(batch, {})]() mutable {
-        fetch(std::move(parcels), request);
+    if (!batch.empty() &&
+        (batch.size() == tier_.fetch_batch_size() || i + 1 == caller->wanted.size())) {
+      fetchers_.submit([this, request, entries = std::exchange(batch, {})]() mutable {
+        fetch(std::move(entries), request);
       });
     }
   }
 }
 
-void ReadThrough::fetch(std::vector<Parcel> parcels, rpc::RequestId request) {
-  const trace::Span span("read through", request, parcels.front().address);
+void ReadThrough::fetch(std::vector<TierEntry> entries, rpc::RequestId request) {
+  const trace::Span span("read through", request, entries.front().address);
   const rpc::InterruptScope scope([this] { return closing_.load(); });
-  const auto present = tier_.is_up() && !closing_ ? catching([&] { return tier_.fetch(parcels); })
+  const auto present = tier_.is_up() && !closing_ ? catching([&] { return tier_.fetch(entries); })
                                                   : Error{Code::kCancelled, {}};
   if (!present) {
-    tier_.suspect(present.error());
+    tier_.report_failure(present.error());
   }
-  const TierMeters& meters = tier_.meters();
-  for (std::size_t i = 0; i < parcels.size(); ++i) {
+  const TierMetrics& metrics = tier_.metrics();
+  for (std::size_t i = 0; i < entries.size(); ++i) {
     const bool missed = present && !(*present)[i];
-    const bool kept = present && !missed && catching([&] { return keep(keeper_, parcels[i]); });
+    const bool kept =
+        present && !missed && catching([&] { return store_locally(store_manager_, entries[i]); });
     if (missed) {
-      meters.misses.Increment();
+      metrics.misses.Increment();
     } else {
-      (kept ? meters.hits : meters.errors).Increment();
+      (kept ? metrics.hits : metrics.errors).Increment();
     }
     // Outlives the lock, since the last flight of an asker calls back.
-    decltype(flights_)::node_type flight;
+    decltype(pending_)::node_type pending;
     const std::scoped_lock lock(mutex_);
-    flight = flights_.extract(parcels[i].address);
-    for (const auto& [asker, index] : flight.mapped().askers) {
+    pending = pending_.extract(entries[i].address);
+    for (const auto& [caller, index] : pending.mapped().callers) {
       if (kept) {
-        asker->wanted[index].address.clear();
+        caller->wanted[index].address.clear();
       }
     }
   }

@@ -15,30 +15,30 @@ namespace stoker::cache {
 class ReadThrough {
  public:
   /// Gets the parcels that were not found, from any thread.
-  using Done = std::function<void(std::vector<Parcel>)>;
+  using Done = std::function<void(std::vector<TierEntry>)>;
 
-  ReadThrough(Tier& tier, StoreKeeper& keeper, const Clock& clock);
+  ReadThrough(Tier& tier, StoreManager& store_manager, const Clock& clock);
   ~ReadThrough();
 
   /// Calls `done` at once while the tier is down, or is slower than any client would wait for.
-  void fill(std::vector<Parcel> wanted, rpc::RequestId request, Done done);
+  void fill(std::vector<TierEntry> wanted, rpc::RequestId request, Done done);
 
  private:
-  struct Asker;
-  struct Flight {
+  struct Caller;
+  struct PendingFetch {
     Instant since;
-    std::vector<std::pair<std::shared_ptr<Asker>, std::size_t>> askers{};
+    std::vector<std::pair<std::shared_ptr<Caller>, std::size_t>> callers{};
   };
 
   bool is_lagging() const;
-  void fetch(std::vector<Parcel> parcels, rpc::RequestId request);
+  void fetch(std::vector<TierEntry> entries, rpc::RequestId request);
 
   Tier& tier_;
-  StoreKeeper& keeper_;
+  StoreManager& store_manager_;
   const Clock& clock_;
   std::atomic<bool> closing_ = false;
   std::mutex mutex_;
-  std::map<std::string, Flight> flights_;
+  std::map<std::string, PendingFetch> pending_;
   ThreadPool fetchers_{16};
 };
 

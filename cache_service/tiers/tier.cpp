@@ -18,15 +18,15 @@ host::Counter& writes(host::Metrics& metrics, const std::string& tier, const cha
 
 }  // namespace
 
-Status keep(StoreKeeper& keeper, const Parcel& parcel) {
-  KeyView key = key_at(parcel.address);
-  key.fields = parcel.fields;
-  STOKER_TRY(keeper.put(
-      {.key = key, .value = parcel.value, .replace = parcel.replace, .cost = parcel.cost}));
+Status store_locally(StoreManager& store_manager, const TierEntry& entry) {
+  KeyView key = key_at(entry.address);
+  key.fields = entry.fields;
+  STOKER_TRY(store_manager.put(
+      {.key = key, .value = entry.value, .replace = entry.replace, .cost = entry.cost}));
   return {};
 }
 
-TierMeters::TierMeters(host::Metrics& metrics, const std::string& tier)
+TierMetrics::TierMetrics(host::Metrics& metrics, const std::string& tier)
     : down(metrics.gauge("stoker_cache_tier_down", "1 while a configured tier cannot be used.",
                          {{"tier", tier}})),
       backlog(metrics.gauge("stoker_cache_tier_backlog", "New values that wait to be passed on.",
@@ -37,25 +37,25 @@ TierMeters::TierMeters(host::Metrics& metrics, const std::string& tier)
       sent(writes(metrics, tier, "sent")),
       dropped(writes(metrics, tier, "dropped")) {}
 
-void Tier::suspect(const Error& error) {
+void Tier::report_failure(const Error& error) {
   if (error.code == Code::kTimeout || error.code == Code::kUnavailable) {
-    note(error);
+    set_health(error);
   } else if (error.code != Code::kCancelled) {
-    check();
+    check_health();
     if (is_up() && !has_refused_.exchange(true)) {
       log::warning("{} refused a request (later ones are only counted): {}", name_, error.message);
     }
   }
 }
 
-void Tier::note(const Status& state) {
+void Tier::set_health(const Status& state) {
   if (!state && state.error().code == Code::kCancelled) {
     return;
   }
-  meters_.down.Set(state ? 0 : 1);
+  metrics_.down.Set(state ? 0 : 1);
   up_ = state.ok();
-  const auto trouble = state ? std::nullopt : std::optional(state.error().code);
-  if (const std::scoped_lock lock(mutex_); std::exchange(trouble_, trouble) == trouble) {
+  const auto error_code = state ? std::nullopt : std::optional(state.error().code);
+  if (const std::scoped_lock lock(mutex_); std::exchange(last_error_, error_code) == error_code) {
     return;
   }
   if (state) {

@@ -12,7 +12,7 @@
 namespace stoker::cache {
 
 /// An entry on its way to or from a tier.
-struct Parcel {
+struct TierEntry {
   std::string address;
   /// Encoded.
   std::string fields{};
@@ -22,11 +22,11 @@ struct Parcel {
 };
 
 /// Puts a parcel in this cache's own store.
-Status keep(StoreKeeper& keeper, const Parcel& parcel);
+Status store_locally(StoreManager& store_manager, const TierEntry& entry);
 
 /// The metrics of one kind of tier.
-struct TierMeters {
-  TierMeters(host::Metrics& metrics, const std::string& tier);
+struct TierMetrics {
+  TierMetrics(host::Metrics& metrics, const std::string& tier);
 
   host::Gauge& down;
   host::Gauge& backlog;
@@ -40,36 +40,36 @@ struct TierMeters {
 /// A larger, slower cache behind this one. Thread-safe. Its calls block, for a bounded time.
 class Tier {
  public:
-  Tier(std::string name, TierMeters meters) : name_(std::move(name)), meters_(meters) {}
+  Tier(std::string name, TierMetrics metrics) : name_(std::move(name)), metrics_(metrics) {}
   virtual ~Tier() = default;
 
   /// How many keys are best fetched in one call.
-  virtual std::size_t batch() const = 0;
+  virtual std::size_t fetch_batch_size() const = 0;
   /// Gives each parcel its value and cost, and says which had one.
-  virtual Result<std::vector<bool>> fetch(std::span<Parcel> parcels) = 0;
+  virtual Result<std::vector<bool>> fetch(std::span<TierEntry> entries) = 0;
   /// Says which lost to another value that the tier already had. All are of one namespace.
-  virtual Result<std::vector<bool>> store(std::span<const Parcel> parcels) = 0;
+  virtual Result<std::vector<bool>> store(std::span<const TierEntry> entries) = 0;
 
-  /// While it is not, nothing but `check` may wait for it.
+  /// While it is not, nothing but `check_health` may wait for it.
   bool is_up() const { return up_; }
   /// Asks it whether it is up.
-  void check() { note(probe()); }
+  void check_health() { set_health(probe()); }
   /// After a call has failed: finds out whether the tier is down, or only refused that call.
-  void suspect(const Error& error);
+  void report_failure(const Error& error);
   /// Logs each change, of the kind of trouble too.
-  void note(const Status& state);
+  void set_health(const Status& state);
 
-  const TierMeters& meters() const { return meters_; }
+  const TierMetrics& metrics() const { return metrics_; }
 
  private:
   virtual Status probe() = 0;
 
   const std::string name_;
-  const TierMeters meters_;
+  const TierMetrics metrics_;
   std::atomic<bool> up_ = true;
   std::atomic<bool> has_refused_ = false;
   std::mutex mutex_;
-  std::optional<Code> trouble_;
+  std::optional<Code> last_error_;
 };
 
 }  // namespace stoker::cache

@@ -7,21 +7,22 @@
 
 namespace stoker::cache {
 
-Result<std::unique_ptr<Tiers>> Tiers::open(const host::Context& context, StoreKeeper& keeper,
+Result<std::unique_ptr<Tiers>> Tiers::open(const host::Context& context,
+                                           StoreManager& store_manager,
                                            const Addresses& addresses) {
-  const TierMeters upstream_meters(context.metrics, "upstream");
-  const TierMeters object_meters(context.metrics, "object_store");
+  const TierMetrics upstream_metrics(context.metrics, "upstream");
+  const TierMetrics object_metrics(context.metrics, "object_store");
   auto tiers = std::make_unique<Tiers>();
   if (!addresses.upstream.empty()) {
     STOKER_ASSIGN(const auto options,
                   channel_options(context.stack, Daemon::kCache, addresses.upstream));
-    auto upstream = std::make_unique<Upstream>(options, upstream_meters);
+    auto upstream = std::make_unique<UpstreamTier>(options, upstream_metrics);
     tiers->upstream_ = upstream.get();
-    tiers->levels_.emplace_back(std::move(upstream), keeper, context.clock);
+    tiers->levels_.emplace_back(std::move(upstream), store_manager, context.clock);
   }
   if (!addresses.object_store.empty()) {
     STOKER_ASSIGN(const s3::Url prefix, s3::Url::parse(addresses.object_store));
-    tiers->levels_.emplace_back(std::make_unique<ObjectTier>(prefix, object_meters), keeper,
+    tiers->levels_.emplace_back(std::make_unique<ObjectTier>(prefix, object_metrics), store_manager,
                                 context.clock);
   }
   return tiers;
@@ -34,30 +35,30 @@ Tiers::~Tiers() {
   }
 }
 
-void Tiers::fill(std::vector<Parcel> wanted, rpc::RequestId request,
-                 const std::function<void()>& done) {
-  fill_from(levels_.begin(), std::move(wanted), request, done);
+void Tiers::read_through(std::vector<TierEntry> wanted, rpc::RequestId request,
+                         const std::function<void()>& done) {
+  read_through_from(levels_.begin(), std::move(wanted), request, done);
 }
 
-void Tiers::fill_from(std::list<Level>::iterator level, std::vector<Parcel> wanted,
-                      rpc::RequestId request, const std::function<void()>& done) {
+void Tiers::read_through_from(std::list<Level>::iterator level, std::vector<TierEntry> wanted,
+                              rpc::RequestId request, const std::function<void()>& done) {
   if (level == levels_.end() || wanted.empty()) {
     done();
     return;
   }
   level->reader.fill(std::move(wanted), request,
-                     [this, next = std::next(level), request, done](std::vector<Parcel> rest) {
-                       fill_from(next, std::move(rest), request, done);
+                     [this, next = std::next(level), request, done](std::vector<TierEntry> rest) {
+                       read_through_from(next, std::move(rest), request, done);
                      });
 }
 
-void Tiers::pass_on(const std::string& address, bool replace) {
+void Tiers::write_behind(const std::string& address, bool replace) {
   for (Level& level : levels_) {
     level.writer.add(address, replace);
   }
 }
 
-bool Tiers::is_passing_upstream(const std::string& address) const {
+bool Tiers::is_queued_for_upstream(const std::string& address) const {
   return upstream_ != nullptr && levels_.front().writer.has(address);
 }
 

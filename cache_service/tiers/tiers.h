@@ -19,38 +19,42 @@ class Tiers {
     std::string object_store;
   };
 
-  static Result<std::unique_ptr<Tiers>> open(const host::Context& context, StoreKeeper& keeper,
+  static Result<std::unique_ptr<Tiers>> open(const host::Context& context,
+                                             StoreManager& store_manager,
                                              const Addresses& addresses);
   ~Tiers();
 
   bool empty() const { return levels_.empty(); }
   /// Null if there is none.
-  Upstream* upstream() const { return upstream_; }
+  UpstreamTier* upstream() const { return upstream_; }
 
   /// Brings what they have of `wanted` into the store, then calls `done` from any thread.
-  void fill(std::vector<Parcel> wanted, rpc::RequestId request, const std::function<void()>& done);
+  void read_through(std::vector<TierEntry> wanted, rpc::RequestId request,
+                    const std::function<void()>& done);
   /// Queues an entry that has just been stored.
-  void pass_on(const std::string& address, bool replace);
-  bool is_passing_upstream(const std::string& address) const;
+  void write_behind(const std::string& address, bool replace);
+  bool is_queued_for_upstream(const std::string& address) const;
 
   bool busy() const;
   void flush(Deadline deadline);
 
  private:
   struct Level {
-    Level(std::unique_ptr<Tier> behind, StoreKeeper& keeper, const Clock& clock)
-        : tier(std::move(behind)), reader(*tier, keeper, clock), writer(*tier, keeper) {}
+    Level(std::unique_ptr<Tier> behind, StoreManager& store_manager, const Clock& clock)
+        : tier(std::move(behind)),
+          reader(*tier, store_manager, clock),
+          writer(*tier, store_manager) {}
 
     std::unique_ptr<Tier> tier;
     ReadThrough reader;
     WriteBehind writer;
   };
 
-  void fill_from(std::list<Level>::iterator level, std::vector<Parcel> wanted,
-                 rpc::RequestId request, const std::function<void()>& done);
+  void read_through_from(std::list<Level>::iterator level, std::vector<TierEntry> wanted,
+                         rpc::RequestId request, const std::function<void()>& done);
 
   std::list<Level> levels_;
-  Upstream* upstream_ = nullptr;
+  UpstreamTier* upstream_ = nullptr;
 };
 
 }  // namespace stoker::cache

@@ -15,14 +15,14 @@ Error malformed_reply() { return fail(Code::kInternal, "it sent a malformed repl
 
 }  // namespace
 
-Upstream::Upstream(const rpc::ChannelOptions& options, TierMeters meters)
-    : Tier("the upstream cache", meters),
+UpstreamTier::UpstreamTier(const rpc::ChannelOptions& options, TierMetrics metrics)
+    : Tier("the upstream cache", metrics),
       lookups_(options),
       uploads_(with_silence_limit(options, kUploadTime)) {}
 
-Result<std::vector<bool>> Upstream::fetch(std::span<Parcel> parcels) {
-  std::vector<bool> present(parcels.size());
-  std::vector<std::size_t> wanted(parcels.size());
+Result<std::vector<bool>> UpstreamTier::fetch(std::span<TierEntry> entries) {
+  std::vector<bool> present(entries.size());
+  std::vector<std::size_t> wanted(entries.size());
   std::iota(wanted.begin(), wanted.end(), 0);
   while (!wanted.empty()) {
     rpc::Request<schema::CacheGet> request;
@@ -30,7 +30,7 @@ Result<std::vector<bool>> Upstream::fetch(std::span<Parcel> parcels) {
     request->setOrigin(origin_);
     auto keys = request->initKeys(static_cast<unsigned>(wanted.size()));
     for (unsigned i = 0; i < keys.size(); ++i) {
-      write_key(key_at(parcels[wanted[i]].address), keys[i]);
+      write_key(key_at(entries[wanted[i]].address), keys[i]);
     }
     STOKER_ASSIGN(const auto reply,
                   lookups_.call<schema::CacheGet>(request, Deadline::after(kLookupTime)));
@@ -44,8 +44,8 @@ Result<std::vector<bool>> Upstream::fetch(std::span<Parcel> parcels) {
         return Error{Code::kStorageError, answers[i].getError()};
       }
       if (answers[i].isValue() && answers[i].getValue().isBytes()) {
-        parcels[wanted[i]].value = rpc::view(answers[i].getValue().getBytes());
-        parcels[wanted[i]].cost = std::chrono::milliseconds(answers[i].getCostMillis());
+        entries[wanted[i]].value = rpc::view(answers[i].getValue().getBytes());
+        entries[wanted[i]].cost = std::chrono::milliseconds(answers[i].getCostMillis());
         present[wanted[i]] = true;
       } else if (i > 0 && answers[i].isNeedsRoom() &&
                  answers[i].getNeedsRoom() <= kMaxRemoteValue.count) {
@@ -57,20 +57,20 @@ Result<std::vector<bool>> Upstream::fetch(std::span<Parcel> parcels) {
   return present;
 }
 
-Result<std::vector<bool>> Upstream::store(std::span<const Parcel> parcels) {
+Result<std::vector<bool>> UpstreamTier::store(std::span<const TierEntry> entries) {
   rpc::Request<schema::CachePut> request;
-  auto items = request->initItems(static_cast<unsigned>(parcels.size()));
+  auto items = request->initItems(static_cast<unsigned>(entries.size()));
   for (unsigned i = 0; i < items.size(); ++i) {
-    KeyView key = key_at(parcels[i].address);
-    key.fields = parcels[i].fields;
+    KeyView key = key_at(entries[i].address);
+    key.fields = entries[i].fields;
     write_key(key, items[i].initKey());
-    items[i].initValue().setBytes(rpc::data(parcels[i].value));
-    items[i].setReplace(parcels[i].replace);
-    items[i].setCostMillis(static_cast<std::uint64_t>(parcels[i].cost.count()));
+    items[i].initValue().setBytes(rpc::data(entries[i].value));
+    items[i].setReplace(entries[i].replace);
+    items[i].setCostMillis(static_cast<std::uint64_t>(entries[i].cost.count()));
   }
   STOKER_ASSIGN(const auto reply,
                 uploads_.call<schema::CachePut>(request, Deadline::after(kUploadTime)));
-  if (reply->getOutcomes().size() != parcels.size()) {
+  if (reply->getOutcomes().size() != entries.size()) {
     return malformed_reply();
   }
   std::vector<bool> lost;
@@ -80,7 +80,7 @@ Result<std::vector<bool>> Upstream::store(std::span<const Parcel> parcels) {
   return lost;
 }
 
-Status Upstream::probe() {
+Status UpstreamTier::probe() {
   rpc::Request<schema::CacheGet> request;
   request->setOrigin(origin_);
   STOKER_TRY(lookups_.call<schema::CacheGet>(request, Deadline::after(kProbeTime)));

@@ -7,13 +7,13 @@
 namespace stoker::cache {
 
 /// Another host's cache, as a tier.
-class Upstream final : public Tier {
+class UpstreamTier final : public Tier {
  public:
-  Upstream(const rpc::ChannelOptions& options, TierMeters meters);
+  UpstreamTier(const rpc::ChannelOptions& options, TierMetrics metrics);
 
-  std::size_t batch() const override { return kMaxBatch; }
-  Result<std::vector<bool>> fetch(std::span<Parcel> parcels) override;
-  Result<std::vector<bool>> store(std::span<const Parcel> parcels) override;
+  std::size_t fetch_batch_size() const override { return kMaxBatch; }
+  Result<std::vector<bool>> fetch(std::span<TierEntry> entries) override;
+  Result<std::vector<bool>> store(std::span<const TierEntry> entries) override;
 
   /// For calls that must not queue behind uploads.
   rpc::Channel& channel() { return lookups_; }

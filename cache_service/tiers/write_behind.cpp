@@ -17,36 +17,38 @@ constexpr Duration kCheckWhileUp = 30s;
 constexpr int kMostRefusals = 3;
 
 /// Empty if the entry has gone, or is too large to travel.
-std::optional<Parcel> read_parcel(StoreKeeper& keeper, Parcel parcel) {
-  const auto store = keeper.read();
+std::optional<TierEntry> read_tier_entry(StoreManager& store_manager, TierEntry entry) {
+  const auto store = store_manager.read();
   if (!store) {
     return std::nullopt;
   }
-  const auto found = (*store)->get(parcel.address, kMaxRemoteValue,
-                                   [&](std::string_view value) { parcel.value = value; });
-  auto fields = (*store)->fields(parcel.address);
+  const auto found = (*store)->get(entry.address, kMaxRemoteValue,
+                                   [&](std::string_view value) { entry.value = value; });
+  auto fields = (*store)->fields(entry.address);
   if (!found || found->state != Store::Found::State::kRead || !fields) {
     return std::nullopt;
   }
-  parcel.cost = found->entry.cost;
-  parcel.fields = *std::move(fields);
-  return parcel;
+  entry.cost = found->entry.cost;
+  entry.fields = *std::move(fields);
+  return entry;
 }
 
 }  // namespace
 
-WriteBehind::WriteBehind(Tier& tier, StoreKeeper& keeper)
-    : tier_(tier), keeper_(keeper), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+WriteBehind::WriteBehind(Tier& tier, StoreManager& store_manager)
+    : tier_(tier),
+      store_manager_(store_manager),
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void WriteBehind::add(const std::string& address, bool replace) {
   const std::scoped_lock lock(mutex_);
   if (queue_.size() == kMostQueued) {
-    tier_.meters().dropped.Increment();
+    tier_.metrics().dropped.Increment();
     return;
   }
   queue_.push_back({address, replace});
   ++counts_[address];
-  tier_.meters().backlog.Increment();
+  tier_.metrics().backlog.Increment();
   changed_.notify_all();
 }
 
@@ -70,21 +72,21 @@ void WriteBehind::run(const std::stop_token& stop) {
   Deadline next_check = Deadline::after(0s);
   for (int refusals = 0; !stop.stop_requested();) {
     if (!tier_.is_up() || next_check.expired()) {
-      run_or_report([this] { tier_.check(); });
+      run_or_report([this] { tier_.check_health(); });
       next_check = Deadline::after(kCheckWhileUp);
     }
-    std::vector<Parcel> parcels;
-    const std::size_t count = tier_.is_up() ? load(parcels) : 0;
-    const Status sent = parcels.empty() ? Status() : catching([&] { return send(parcels); });
+    std::vector<TierEntry> entries;
+    const std::size_t count = tier_.is_up() ? load(entries) : 0;
+    const Status sent = entries.empty() ? Status() : catching([&] { return send(entries); });
     if (!sent) {
-      tier_.suspect(sent.error());
+      tier_.report_failure(sent.error());
     }
     const bool is_over = sent || ++refusals == kMostRefusals ||
                          (tier_.is_up() && sent.error().code == Code::kPermissionDenied);
     if (is_over) {
-      const std::size_t taken = sent ? parcels.size() : 0;
-      tier_.meters().sent.Increment(static_cast<double>(taken));
-      tier_.meters().dropped.Increment(static_cast<double>(count - taken));
+      const std::size_t taken = sent ? entries.size() : 0;
+      tier_.metrics().sent.Increment(static_cast<double>(taken));
+      tier_.metrics().dropped.Increment(static_cast<double>(count - taken));
       retire(count);
       refusals = 0;
     }
@@ -95,7 +97,7 @@ void WriteBehind::run(const std::stop_token& stop) {
   }
 }
 
-std::size_t WriteBehind::load(std::vector<Parcel>& parcels) {
+std::size_t WriteBehind::load(std::vector<TierEntry>& entries) {
   std::unique_lock lock(mutex_);
   const std::vector<Queued> front(queue_.begin(),
                                   queue_.begin() + std::min(queue_.size(), kBatchCount));
@@ -108,25 +110,25 @@ std::size_t WriteBehind::load(std::vector<Parcel>& parcels) {
     }
     // An entry that there is no memory for stays on this node, like one that is too large.
     run_or_report([&] {
-      if (auto parcel = read_parcel(
-              keeper_, {.address = front[count].address, .replace = front[count].replace})) {
-        size += Bytes{parcel->value.size() + parcel->fields.size()};
-        parcels.push_back(*std::move(parcel));
+      if (auto entry = read_tier_entry(
+              store_manager_, {.address = front[count].address, .replace = front[count].replace})) {
+        size += Bytes{entry->value.size() + entry->fields.size()};
+        entries.push_back(*std::move(entry));
       }
     });
   }
   return count;
 }
 
-Status WriteBehind::send(std::span<Parcel> parcels) {
-  const trace::Span span("write behind", {}, parcels.front().address);
-  STOKER_ASSIGN(const std::vector<bool> lost, tier_.store(parcels));
+Status WriteBehind::send(std::span<TierEntry> entries) {
+  const trace::Span span("write behind", {}, entries.front().address);
+  STOKER_ASSIGN(const std::vector<bool> lost, tier_.store(entries));
   // The first value of a key is everyone's, so this cache takes the one that beat its own.
-  for (std::size_t i = 0; i < parcels.size(); ++i) {
+  for (std::size_t i = 0; i < entries.size(); ++i) {
     if (lost[i]) {
-      STOKER_ASSIGN(const std::vector<bool> present, tier_.fetch(parcels.subspan(i, 1)));
-      parcels[i].replace = true;
-      STOKER_TRY(present[0] ? keep(keeper_, parcels[i]) : Status());
+      STOKER_ASSIGN(const std::vector<bool> present, tier_.fetch(entries.subspan(i, 1)));
+      entries[i].replace = true;
+      STOKER_TRY(present[0] ? store_locally(store_manager_, entries[i]) : Status());
     }
   }
   return {};
@@ -139,7 +141,7 @@ void WriteBehind::retire(std::size_t count) {
       counts_.erase(counted);
     }
   }
-  tier_.meters().backlog.Set(static_cast<double>(queue_.size()));
+  tier_.metrics().backlog.Set(static_cast<double>(queue_.size()));
 }
 
 }  // namespace stoker::cache

@@ -14,7 +14,7 @@ namespace stoker::cache {
 /// come back. It queues only their addresses, in memory. Thread-safe.
 class WriteBehind {
  public:
-  WriteBehind(Tier& tier, StoreKeeper& keeper);
+  WriteBehind(Tier& tier, StoreManager& store_manager);
 
   void add(const std::string& address, bool replace);
   bool has(const std::string& address) const;
@@ -30,12 +30,12 @@ class WriteBehind {
 
   void run(const std::stop_token& stop);
   /// Reads the front of the queue from the store. Returns how many of the queue that covers.
-  std::size_t load(std::vector<Parcel>& parcels);
-  Status send(std::span<Parcel> parcels);
+  std::size_t load(std::vector<TierEntry>& entries);
+  Status send(std::span<TierEntry> entries);
   void retire(std::size_t count);
 
   Tier& tier_;
-  StoreKeeper& keeper_;
+  StoreManager& store_manager_;
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Queued> queue_;

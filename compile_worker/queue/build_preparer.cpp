@@ -11,7 +11,7 @@ constexpr Duration kLongestWork = 10s;
 
 }  // namespace
 
-void Intake::submit(std::function<void()> work, std::function<void(const Error&)> give_up) {
+void BuildPreparer::submit(std::function<void()> work, std::function<void(const Error&)> give_up) {
   if (const Status healthy = health(); !healthy && give_up) {
     give_up(healthy.error());
     return;
@@ -34,16 +34,16 @@ void Intake::submit(std::function<void()> work, std::function<void(const Error&)
   });
 }
 
-Status Intake::health() const {
+Status BuildPreparer::health() const {
   const std::scoped_lock lock(mutex_);
   if (working_since_ && clock_.now() - *working_since_ > kLongestWork) {
-    return fail(Code::kOverloaded, "the pool has been taking in one job for {}; check its disk",
+    return fail(Code::kOverloaded, "the pool has been taking in one build for {}; check its disk",
                 to_string(clock_.now() - *working_since_));
   }
   return {};
 }
 
-void Intake::watch() {
+void BuildPreparer::fail_waiting_if_stuck() {
   if (const Status healthy = health(); !healthy) {
     const std::scoped_lock lock(mutex_);
     for (auto& give_up : give_ups_) {
@@ -54,21 +54,21 @@ void Intake::watch() {
   }
 }
 
-Result<std::shared_ptr<const ReadyJob>> Intake::admit(const Job& job,
-                                                      std::vector<Digest>& missing) {
-  auto ready = std::make_shared<ReadyJob>();
-  STOKER_ASSIGN(ready->toolchain, toolchains_.find(job.toolchain));
-  STOKER_ASSIGN(ready->headers, inputs_.tree(job.headers, missing));
-  STOKER_ASSIGN(ready->libraries, inputs_.tree(job.libraries, missing));
+Result<std::shared_ptr<const ReadyBuild>> BuildPreparer::prepare(const BuildSpec& spec,
+                                                                 std::vector<Digest>& missing) {
+  auto ready = std::make_shared<ReadyBuild>();
+  STOKER_ASSIGN(ready->toolchain, toolchains_.find(spec.toolchain));
+  STOKER_ASSIGN(ready->headers, inputs_.tree(spec.headers, missing));
+  STOKER_ASSIGN(ready->libraries, inputs_.tree(spec.libraries, missing));
   if (!missing.empty()) {
     return nullptr;
   }
-  ready->job = job;
-  ready->key = key_of(job, ready->headers->manifest, ready->libraries->manifest);
+  ready->spec = spec;
+  ready->cache_key = cache_key_of(spec, ready->headers->manifest, ready->libraries->manifest);
   return ready;
 }
 
-Status Intake::add(capnp::List<capnp::Data>::Reader files) {
+Status BuildPreparer::add_inputs(capnp::List<capnp::Data>::Reader files) {
   for (const auto contents : files) {
     STOKER_TRY(inputs_.add(rpc::view(contents)));
   }

@@ -15,9 +15,9 @@ namespace stoker::compile {
 
 /// Does the disk work that comes before the queue, in order, on a thread of its own. A pool that
 /// is stuck here still answers pings, so its clients have to be told to stop waiting.
-class Intake {
+class BuildPreparer {
  public:
-  Intake(Toolchains& toolchains, InputStore& inputs, const Clock& clock)
+  BuildPreparer(ToolchainRegistry& toolchains, InputStore& inputs, const Clock& clock)
       : toolchains_(toolchains), inputs_(inputs), clock_(clock) {}
 
   /// Runs `work` on the intake's thread. If that is or gets stuck, calls `give_up`, if given, and
@@ -26,17 +26,18 @@ class Intake {
   /// An error while one piece of work has been running for too long. Thread-safe.
   Status health() const;
   /// If there is such an error, gives up on all that waits. Thread-safe.
-  void watch();
+  void fail_waiting_if_stuck();
 
   // The rest is for `work` alone.
 
   /// Null if inputs have yet to be added, and then their digests are in `missing`.
-  Result<std::shared_ptr<const ReadyJob>> admit(const Job& job, std::vector<Digest>& missing);
-  Status add(capnp::List<capnp::Data>::Reader files);
-  Toolchains& toolchains() { return toolchains_; }
+  Result<std::shared_ptr<const ReadyBuild>> prepare(const BuildSpec& spec,
+                                                    std::vector<Digest>& missing);
+  Status add_inputs(capnp::List<capnp::Data>::Reader files);
+  ToolchainRegistry& toolchains() { return toolchains_; }
 
  private:
-  Toolchains& toolchains_;
+  ToolchainRegistry& toolchains_;
   InputStore& inputs_;
   const Clock& clock_;
   mutable std::mutex mutex_;

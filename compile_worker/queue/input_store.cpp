@@ -13,7 +13,7 @@ constexpr Bytes kBlockSize = kibibytes(4);
 
 }  // namespace
 
-bool Tree::is_whole() const {
+bool InputTree::is_complete() const {
   const std::string root = directory.path().native() + '/';
   return ::access(root.c_str(), F_OK) == 0 && std::ranges::all_of(manifest, [&](const auto& entry) {
            return ::access((root + entry.first).c_str(), F_OK) == 0;
@@ -56,11 +56,11 @@ void InputStore::forget(Digest digest) {
   std::ignore = local_file_system().remove(path_of(digest));
 }
 
-Result<std::shared_ptr<const Tree>> InputStore::tree(const Digest& manifest,
-                                                     std::vector<Digest>& missing) {
+Result<std::shared_ptr<const InputTree>> InputStore::tree(const Digest& manifest,
+                                                          std::vector<Digest>& missing) {
   const auto kept = std::ranges::find(trees_, manifest, [](auto& tree) { return tree.first; });
   if (kept != trees_.end()) {
-    if (kept->second->is_whole()) {
+    if (kept->second->is_complete()) {
       trees_.splice(trees_.begin(), trees_, kept);
       return kept->second;
     }
@@ -92,7 +92,7 @@ Result<std::shared_ptr<const Tree>> InputStore::tree(const Digest& manifest,
   return tree;
 }
 
-Result<std::shared_ptr<const Tree>> InputStore::lay_out(Manifest manifest) {
+Result<std::shared_ptr<const InputTree>> InputStore::lay_out(Manifest manifest) {
   FileSystem& files = local_file_system();
   STOKER_ASSIGN(auto directory, TemporaryDirectory::create(directory_));
   Bytes size;
@@ -109,7 +109,8 @@ Result<std::shared_ptr<const Tree>> InputStore::lay_out(Manifest manifest) {
     STOKER_TRY(files.link(path_of(digest), path));
     size += index_.at(digest)->size;
   }
-  return std::make_shared<const Tree>(Tree{std::move(manifest), std::move(directory), size});
+  return std::make_shared<const InputTree>(
+      InputTree{std::move(manifest), std::move(directory), size});
 }
 
 }  // namespace stoker::compile

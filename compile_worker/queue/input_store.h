@@ -11,13 +11,13 @@
 namespace stoker::compile {
 
 /// A manifest's files on disk. Nothing writes to it, and it lasts for as long as anyone holds it.
-struct Tree {
+struct InputTree {
   Manifest manifest;
   TemporaryDirectory directory;
   Bytes size;
 
   /// Whether it still has every file. One that has gone could uncover another of its name.
-  bool is_whole() const;
+  bool is_complete() const;
 };
 
 /// What clients have uploaded, by digest, in a scratch directory. Beyond its capacity the least
@@ -30,7 +30,8 @@ class InputStore {
   Status add(std::string_view contents);
 
   /// Null if anything has yet to be uploaded, and then its digest is added to `missing`.
-  Result<std::shared_ptr<const Tree>> tree(const Digest& manifest, std::vector<Digest>& missing);
+  Result<std::shared_ptr<const InputTree>> tree(const Digest& manifest,
+                                                std::vector<Digest>& missing);
 
  private:
   struct Blob {
@@ -41,7 +42,7 @@ class InputStore {
   /// Null if it is absent.
   const Blob* use(const Digest& digest);
   void forget(Digest digest);
-  Result<std::shared_ptr<const Tree>> lay_out(Manifest manifest);
+  Result<std::shared_ptr<const InputTree>> lay_out(Manifest manifest);
   Path path_of(const Digest& digest) const { return directory_ / digest.hex(); }
 
   Path directory_;
@@ -49,7 +50,7 @@ class InputStore {
   Bytes size_;
   std::list<Blob> blobs_;  ///< The most recently used first, as are the trees.
   std::unordered_map<Digest, std::list<Blob>::iterator> index_;
-  std::list<std::pair<Digest, std::shared_ptr<const Tree>>> trees_;
+  std::list<std::pair<Digest, std::shared_ptr<const InputTree>>> trees_;
 };
 
 }  // namespace stoker::compile

@@ -13,7 +13,7 @@ constexpr int kMostAttempts = 3;
 
 Error closing() { return fail(Code::kOverloaded, "stoker-compile is shutting down"); }
 
-Limits stricter(const Limits& a, const Limits& b) {
+BuildLimits stricter(const BuildLimits& a, const BuildLimits& b) {
   return {std::min(a.time, b.time), std::min(a.memory, b.memory), std::min(a.output, b.output)};
 }
 
@@ -23,37 +23,37 @@ Scheduler::Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::
     : loop_(loop),
       worker_(worker),
       clock_(clock),
-      enqueued_(metrics.counter("stoker_compile_jobs_enqueued_total", "Jobs put in the queue.")),
+      enqueued_(metrics.counter("stoker_compile_jobs_enqueued_total", "Builds put in the queue.")),
       dequeued_(metrics.counter("stoker_compile_jobs_dequeued_total",
-                                "Jobs that left the queue, started or cancelled.")),
+                                "Builds that left the queue, started or cancelled.")),
       merged_(metrics.counter("stoker_compile_requests_merged_total",
-                              "Requests that joined an equal job.")),
+                              "Requests that joined an equal build.")),
       refused_(metrics.counter("stoker_compile_requests_refused_total",
                                "Requests that found the queue full.")),
       cancelled_(metrics.counter("stoker_compile_jobs_cancelled_total",
-                                 "Jobs that everyone stopped waiting for.")),
+                                 "Builds that everyone stopped waiting for.")),
       failed_(metrics.counter("stoker_compile_jobs_failed_total",
-                              "Jobs that ended in a compile error or at a limit.")),
+                              "Builds that ended in a compile error or at a limit.")),
       returned_(metrics.counter("stoker_compile_jobs_returned_total",
-                                "Jobs that the pool tried, and left for the client to build.")),
-      builds_(metrics.counter("stoker_compile_builds_total", "Jobs that ran a compiler.")),
+                                "Builds that the pool tried, and left for the client to build.")),
+      builds_(metrics.counter("stoker_compile_builds_total", "Builds that ran a compiler.")),
       retries_(metrics.counter("stoker_compile_retries_total",
-                               "Jobs queued again because their worker died or let them down.")),
-      depth_(metrics.gauge("stoker_compile_queue_depth", "Jobs waiting for a worker.")),
+                               "Builds queued again because their worker died or let them down.")),
+      depth_(metrics.gauge("stoker_compile_queue_depth", "Builds waiting for a worker.")),
       greatest_depth_(metrics.gauge("stoker_compile_queue_depth_max",
-                                    "The most jobs that have been in the queue at once.")),
-      busy_workers_(metrics.gauge("stoker_compile_workers", "Workers, each with a job.")),
+                                    "The most builds that have been in the queue at once.")),
+      busy_workers_(metrics.gauge("stoker_compile_workers", "Workers, each with a build.")),
       worker_limit_(metrics.gauge("stoker_compile_workers_limit", "The most workers allowed.")),
       wait_seconds_(metrics.histogram("stoker_compile_queue_wait_seconds",
-                                      "How long jobs were in the queue.")) {}
+                                      "How long builds were in the queue.")) {}
 
-void Scheduler::resize(const Capacity& capacity) {
+void Scheduler::resize(const PoolCapacity& capacity) {
   capacity_ = capacity;
   worker_limit_.Set(static_cast<double>(capacity.workers));
   dispatch();
 }
 
-void Scheduler::submit(Request request, std::shared_ptr<const ReadyJob> ready) {
+void Scheduler::submit(PoolRequest request, std::shared_ptr<const ReadyBuild> ready) {
   if (closed_) {
     request.answer(closing());
     return;
@@ -61,26 +61,26 @@ void Scheduler::submit(Request request, std::shared_ptr<const ReadyJob> ready) {
   Entry fresh{.ready = std::move(ready),
               .space = request.space,
               .limits = request.limits,
-              .lendable = !request.space.empty()};
+              .may_run_remotely = !request.space.empty()};
   const Instant now = clock_.now();
   if (const auto equal = by_name_.find(fresh.name()); equal != by_name_.end()) {
     merged_.Increment();
     queue_.raise(equal->second, request.priority);
-    jobs_.at(equal->second).waiters.push_back({std::move(request), now, queue_.waiting()});
+    builds_by_id_.at(equal->second).waiters.push_back({std::move(request), now, queue_.waiting()});
     return;
   }
   if (queue_.waiting() >= capacity_.queue) {
     refused_.Increment();
     request.answer(fail(Code::kOverloaded,
-                        "the compile queue is full at {} jobs; raise compile.queue_limit",
+                        "the compile queue is full at {} builds; raise compile.queue_limit",
                         capacity_.queue));
     return;
   }
-  const JobId id{++last_id_};
+  const BuildId id{++last_id_};
   by_name_[fresh.name()] = id;
   queue_.push(id, request.owner, request.priority);
   fresh.waiters.push_back({std::move(request), now, queue_.waiting()});
-  enter_queue(jobs_[id] = std::move(fresh));
+  enter_queue(builds_by_id_[id] = std::move(fresh));
   dispatch();
 }
 
@@ -100,43 +100,43 @@ void Scheduler::leave_queue(const Entry& entry) {
 void Scheduler::dispatch() {
   while (const auto id = has_free_worker() ? queue_.pop() : std::nullopt) {
     ++running_here_;
-    start(*id, [this](const auto& ready, const Limits& limits, const std::stop_token& stop) {
-      return worker_.build(*ready, limits, stop);
+    start(*id, [this](const auto& ready, const BuildLimits& limits, const std::stop_token& stop) {
+      return worker_.compile(*ready, limits, stop);
     });
   }
   busy_workers_.Set(static_cast<double>(running_here_));
   changed_();
-  if (on_idle_ && jobs_.empty()) {
+  if (on_idle_ && builds_by_id_.empty()) {
     std::exchange(on_idle_, {})();
   }
 }
 
-const ToolchainName* Scheduler::find_lendable(const Filter& fits) const {
-  for (const auto& [id, entry] : jobs_) {
-    if (entry.lendable && !entry.running && fits(entry.ready->job.toolchain)) {
-      return &entry.ready->job.toolchain;
+const ToolchainName* Scheduler::find_for_remote(const Filter& fits) const {
+  for (const auto& [id, entry] : builds_by_id_) {
+    if (entry.may_run_remotely && !entry.running && fits(entry.ready->spec.toolchain)) {
+      return &entry.ready->spec.toolchain;
     }
   }
   return nullptr;
 }
 
-void Scheduler::lend(const Filter& fits, Build build) {
-  const auto id = queue_.pop([&](JobId waiting) {
-    const Entry& entry = jobs_.at(waiting);
-    return entry.lendable && fits(entry.ready->job.toolchain);
+void Scheduler::start_remotely(const Filter& fits, CompileFunction build) {
+  const auto id = queue_.pop([&](BuildId waiting) {
+    const Entry& entry = builds_by_id_.at(waiting);
+    return entry.may_run_remotely && fits(entry.ready->spec.toolchain);
   });
   if (id) {
-    jobs_.at(*id).lent = true;
+    builds_by_id_.at(*id).is_remote = true;
     start(*id, std::move(build));
   }
 }
 
-void Scheduler::start(JobId id, Build build) {
-  Entry& entry = jobs_.at(id);
+void Scheduler::start(BuildId id, CompileFunction build) {
+  Entry& entry = builds_by_id_.at(id);
   leave_queue(entry);
   entry.started = clock_.now();
   entry.running = true;
-  const auto report = [this, id](Result<Finished> outcome) {
+  const auto report = [this, id](Result<WorkerResult> outcome) {
     loop_.post(
         [this, id, outcome = std::move(outcome)]() mutable { finish(id, std::move(outcome)); });
   };
@@ -144,10 +144,10 @@ void Scheduler::start(JobId id, Build build) {
                     limits = stricter(capacity_.limits, entry.limits.value_or(capacity_.limits)),
                     request = entry.waiters.front().request.id,
                     first = ++entry.attempts == 1](const std::stop_token& stop) {
-    const trace::Span job("job", request, ready->job.source_path);
-    return worker_.run(*ready, space, stop, [&] {
+    const trace::Span span("job", request, ready->spec.source_path);
+    return worker_.get_or_build(*ready, space, stop, [&] {
       const trace::Span compiling("compile");
-      builds_.Increment(first && !ready->job.headers_only ? 1 : 0);
+      builds_.Increment(first && !ready->spec.headers_only ? 1 : 0);
       return build(ready, limits, stop);
     });
   };
@@ -161,22 +161,22 @@ void Scheduler::start(JobId id, Build build) {
   }
 }
 
-void Scheduler::finish(JobId id, Result<Finished> outcome) {
-  Entry& entry = jobs_.at(id);
+void Scheduler::finish(BuildId id, Result<WorkerResult> outcome) {
+  Entry& entry = builds_by_id_.at(id);
   entry.running = false;
   if (entry.thread.joinable()) {
     entry.thread.join();
   }
-  const bool was_lent = std::exchange(entry.lent, false);
-  running_here_ -= was_lent ? 0 : 1;
+  const bool was_remote = std::exchange(entry.is_remote, false);
+  running_here_ -= was_remote ? 0 : 1;
 
   const bool died = !outcome && outcome.error().code == Code::kUnavailable;
-  const bool let_down = was_lent && !outcome && outcome.error().code != Code::kCompileError;
-  if ((died || let_down) && !entry.waiters.empty()) {
-    log::warning("{}: {}", entry.ready->job.source_path, outcome.error().message);
+  const bool host_failed = was_remote && !outcome && outcome.error().code != Code::kCompileError;
+  if ((died || host_failed) && !entry.waiters.empty()) {
+    log::warning("{}: {}", entry.ready->spec.source_path, outcome.error().message);
     if (entry.attempts < kMostAttempts) {
       // The last attempt is always made here.
-      entry.lendable = entry.lendable && died && entry.attempts + 1 < kMostAttempts;
+      entry.may_run_remotely = entry.may_run_remotely && died && entry.attempts + 1 < kMostAttempts;
       retries_.Increment();
       queue_.put_back(id);
       enter_queue(entry);
@@ -186,7 +186,7 @@ void Scheduler::finish(JobId id, Result<Finished> outcome) {
     outcome = fail(Code::kUnsupported, "the pool's compiler was killed {} times", entry.attempts);
   }
 
-  const Entry ended = std::move(jobs_.extract(id).mapped());
+  const Entry ended = std::move(builds_by_id_.extract(id).mapped());
   queue_.remove(id);
   if (!ended.waiters.empty()) {
     by_name_.erase(ended.name());
@@ -195,12 +195,12 @@ void Scheduler::finish(JobId id, Result<Finished> outcome) {
   dispatch();
 }
 
-void Scheduler::answer(const Entry& entry, const Result<Finished>& outcome) {
+void Scheduler::answer(const Entry& entry, const Result<WorkerResult>& outcome) {
   if (!outcome && outcome.error().code == Code::kCompileError) {
     failed_.Increment();
   } else if (!outcome) {
     returned_.Increment();
-    log::info("{} goes back to its client: {}", entry.ready->job.source_path,
+    log::info("{} goes back to its client: {}", entry.ready->spec.source_path,
               outcome.error().message);
   }
   for (const Waiter& waiter : entry.waiters) {
@@ -210,13 +210,13 @@ void Scheduler::answer(const Entry& entry, const Result<Finished>& outcome) {
     }
     const bool reused = outcome->reused || &waiter != entry.waiters.data();
     const Duration waited = std::max(entry.started - waiter.since, Duration::zero());
-    waiter.request.answer(Answer{{outcome->packed_product, reused}, waited, waiter.depth});
+    waiter.request.answer(PoolResult{{outcome->packed_product, reused}, waited, waiter.depth});
   }
 }
 
-void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, const Error& why) {
-  for (auto job = jobs_.begin(); job != jobs_.end();) {
-    const auto current = job++;
+void Scheduler::withdraw(const std::function<bool(const PoolRequest&)>& leaves, const Error& why) {
+  for (auto build = builds_by_id_.begin(); build != builds_by_id_.end();) {
+    const auto current = build++;
     Entry& entry = current->second;
     const auto left = std::erase_if(entry.waiters, [&](const Waiter& waiter) {
       if (!leaves(waiter.request)) {
@@ -235,7 +235,7 @@ void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, cons
     } else {
       leave_queue(entry);
       queue_.remove(current->first);
-      jobs_.erase(current);
+      builds_by_id_.erase(current);
     }
   }
 }
@@ -243,7 +243,7 @@ void Scheduler::withdraw(const std::function<bool(const Request&)>& leaves, cons
 void Scheduler::close(std::function<void()> done) {
   closed_ = true;
   on_idle_ = std::move(done);
-  withdraw([](const Request&) { return true; }, closing());
+  withdraw([](const PoolRequest&) { return true; }, closing());
   dispatch();
 }
 

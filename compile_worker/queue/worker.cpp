@@ -11,7 +11,7 @@ constexpr std::size_t kCachesKept = 16;
 
 }  // namespace
 
-Worker::Worker(const Toolchains& toolchains, Stack stack, const Clock& clock,
+Worker::Worker(const ToolchainRegistry& toolchains, Stack stack, const Clock& clock,
                host::Metrics& metrics)
     : toolchains_(toolchains),
       stack_(std::move(stack)),
@@ -21,15 +21,15 @@ Worker::Worker(const Toolchains& toolchains, Stack stack, const Clock& clock,
       build_seconds_(
           metrics.histogram("stoker_compile_build_seconds", "How long successful builds took.")) {}
 
-Result<Product> Worker::build(const ReadyJob& ready, const Limits& limits,
-                              const std::stop_token& stop) const {
+Result<Product> Worker::compile(const ReadyBuild& ready, const BuildLimits& limits,
+                                const std::stop_token& stop) const {
   const Instant start = clock_.now();
   STOKER_ASSIGN(Product product, ready.toolchain->build(ready, limits, stop));
   product.compile_time =
       std::chrono::duration_cast<std::chrono::milliseconds>(clock_.now() - start);
   STOKER_TRY(toolchains_.check_unchanged(*ready.toolchain));
-  if (!ready.headers->is_whole() || !ready.libraries->is_whole()) {
-    return fail(Code::kUnsupported, "something removed the job's inputs from the pool's disk");
+  if (!ready.headers->is_complete() || !ready.libraries->is_complete()) {
+    return fail(Code::kUnsupported, "something removed the build's inputs from the pool's disk");
   }
   return product;
 }
@@ -46,34 +46,34 @@ Result<cache::Client> Worker::cache_for(const std::string& space) {
   return caches_.at(space);
 }
 
-Result<Finished> Worker::run(const ReadyJob& ready, const std::string& space,
-                             const std::stop_token& stop,
-                             const std::function<Result<Product>()>& make) {
+Result<WorkerResult> Worker::get_or_build(const ReadyBuild& ready, const std::string& space,
+                                          const std::stop_token& stop,
+                                          const std::function<Result<Product>()>& make) {
   std::optional<cache::Client> cache;
   cache::Claim claim;
   if (!space.empty()) {
     STOKER_ASSIGN(cache, cache_for(space));
     const rpc::InterruptScope scope([&] { return stop.stop_requested(); });
-    claim = cache->get_or_lease(ready.key);
+    claim = cache->get_or_lease(ready.cache_key);
     STOKER_TRY(rpc::check_interrupt());
     if (claim.lookup.hit() && unpack_product(claim.lookup.value)) {
-      return Finished{std::move(claim.lookup.value), true};
+      return WorkerResult{std::move(claim.lookup.value), true};
     }
   }
 
   STOKER_ASSIGN(const Product product, make());
-  if (!ready.job.headers_only) {
+  if (!ready.spec.headers_only) {
     build_seconds_.Observe(to_seconds(product.compile_time));
   }
-  Finished finished{pack_product(product), false};
+  WorkerResult finished{pack_product(product), false};
   if (!cache) {
     return finished;
   }
-  const auto stored = cache->put(cache::Item{ready.key, finished.packed_product,
+  const auto stored = cache->put(cache::Item{ready.cache_key, finished.packed_product,
                                              cache::PutMode::kReplace, product.compile_time});
   if (!stored) {
     store_errors_.Increment();
-    log::warning("{} was built but not cached: {}", ready.job.source_path, stored.error().message);
+    log::warning("{} was built but not cached: {}", ready.spec.source_path, stored.error().message);
   }
   return finished;
 }

@@ -11,31 +11,33 @@
 
 namespace stoker::compile {
 
-struct Finished {
+struct WorkerResult {
   std::string packed_product;
   /// No compiler ran for this request.
   bool reused = false;
 };
 
-/// Takes a job from the queue to the cache. Thread-safe.
+/// Takes a build from the queue to the cache. Thread-safe.
 class Worker {
  public:
-  Worker(const Toolchains& toolchains, Stack stack, const Clock& clock, host::Metrics& metrics);
+  Worker(const ToolchainRegistry& toolchains, Stack stack, const Clock& clock,
+         host::Metrics& metrics);
 
-  /// Runs the job's compiler on this host.
-  Result<Product> build(const ReadyJob& ready, const Limits& limits,
-                        const std::stop_token& stop) const;
+  /// Runs the build's compiler on this host.
+  Result<Product> compile(const ReadyBuild& ready, const BuildLimits& limits,
+                          const std::stop_token& stop) const;
 
   /// Stores what `make` gives, unless the namespace has the key by now, or gets it from another
-  /// host's pool that is building it. Trouble with the cache fails no job. With an empty `space`,
+  /// host's pool that is building it. Trouble with the cache fails no build. With an empty `space`,
   /// the cache is left alone.
-  Result<Finished> run(const ReadyJob& ready, const std::string& space, const std::stop_token& stop,
-                       const std::function<Result<Product>()>& make);
+  Result<WorkerResult> get_or_build(const ReadyBuild& ready, const std::string& space,
+                                    const std::stop_token& stop,
+                                    const std::function<Result<Product>()>& make);
 
  private:
   Result<cache::Client> cache_for(const std::string& space);
 
-  const Toolchains& toolchains_;
+  const ToolchainRegistry& toolchains_;
   Stack stack_;
   const Clock& clock_;
   host::Counter& store_errors_;

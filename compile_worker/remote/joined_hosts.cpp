@@ -15,13 +15,13 @@ using Fetch = rpc::Call<schema::CompileFetch>;
 using Renew = rpc::Call<schema::CompileRenew>;
 using Deliver = rpc::Call<schema::CompileDeliver>;
 
-constexpr Duration kLoanTerm = 4s;
+constexpr Duration kAssignmentTerm = 4s;
 constexpr Bytes kFetchBatch = mebibytes(8);
 
-Result<std::vector<std::string>> read_inputs(const ReadyJob& ready,
+Result<std::vector<std::string>> read_inputs(const ReadyBuild& ready,
                                              const std::vector<Digest>& digests) {
   std::unordered_map<Digest, Path> files;
-  for (const Tree* tree : {ready.headers.get(), ready.libraries.get()}) {
+  for (const InputTree* tree : {ready.headers.get(), ready.libraries.get()}) {
     for (const auto& [name, digest] : tree->manifest) {
       files.emplace(digest, tree->directory.path() / name);
     }
@@ -29,15 +29,15 @@ Result<std::vector<std::string>> read_inputs(const ReadyJob& ready,
   std::vector<std::string> contents;
   Bytes size;
   for (auto digest = digests.begin(); digest != digests.end() && size < kFetchBatch; ++digest) {
-    if (*digest == ready.job.headers) {
+    if (*digest == ready.spec.headers) {
       contents.push_back(pack_manifest(ready.headers->manifest));
-    } else if (*digest == ready.job.libraries) {
+    } else if (*digest == ready.spec.libraries) {
       contents.push_back(pack_manifest(ready.libraries->manifest));
     } else if (files.contains(*digest)) {
       STOKER_ASSIGN(contents.emplace_back(),
                     read_file(local_file_system(), files.at(*digest), kMaxFileSize));
     } else {
-      return fail(Code::kNotFound, "{} is not one of the job's inputs", digest->hex());
+      return fail(Code::kNotFound, "{} is not one of the build's inputs", digest->hex());
     }
     size += Bytes{contents.back().size()};
   }
@@ -53,21 +53,21 @@ Result<Product> outcome_of(const Deliver& call) {
   if (code == Code::kCompileError) {
     return Error{code, std::string(message)};
   }
-  // A host that is shutting down says nothing about whether another could do the job.
+  // A host that is shutting down says nothing about whether another could do the build.
   return fail(code == Code::kOverloaded ? Code::kUnavailable : Code::kUnsupported,
-              "{} gave the job back: {}", call.peer().grant->name, message);
+              "{} gave the build back: {}", call.peer().grant->name, message);
 }
 
 }  // namespace
 
 /// A free worker on another host. If it is dropped unused, the host is told to ask again.
-class Lender::Offer {
+class JoinedHosts::FreeWorker {
  public:
-  Offer(Borrow call, std::vector<Digest> have, std::vector<Digest> lack)
+  FreeWorker(Borrow call, std::vector<Digest> have, std::vector<Digest> lack)
       : call_(std::move(call)), have_(std::move(have)), lack_(std::move(lack)) {}
-  Offer(const Offer&) = delete;
-  Offer& operator=(const Offer&) = delete;
-  ~Offer() { call_.reply(); }
+  FreeWorker(const FreeWorker&) = delete;
+  FreeWorker& operator=(const FreeWorker&) = delete;
+  ~FreeWorker() { call_.reply(); }
 
   const Borrow& call() const { return call_; }
   bool has(const ToolchainName& name) const { return std::ranges::count(have_, name.digest) > 0; }
@@ -81,20 +81,21 @@ class Lender::Offer {
   std::vector<Digest> lack_;
 };
 
-Lender::Lender(host::Metrics& metrics)
+JoinedHosts::JoinedHosts(host::Metrics& metrics)
     : joined_(metrics.gauge("stoker_compile_joined_hosts", "Hosts that have joined this pool.")),
-      lent_(metrics.counter("stoker_compile_jobs_lent_total", "Jobs given to joined hosts.")) {}
+      assigned_(
+          metrics.counter("stoker_compile_jobs_lent_total", "Builds given to joined hosts.")) {}
 
-void Lender::serve(rpc::Server& server, Scheduler& scheduler, Intake& intake) {
+void JoinedHosts::serve(rpc::Server& server, Scheduler& scheduler, BuildPreparer& preparer) {
   server.handle<schema::CompileBorrow>([this, &scheduler](const Borrow& call) {
-    if (const Status taken = borrow(call); !taken) {
+    if (const Status taken = add_free_worker(call); !taken) {
       call.fail(taken.error());
     }
-    match(scheduler);
+    assign_builds(scheduler);
   });
-  server.handle<schema::CompileFetch>([this, &intake](const Fetch& call) {
-    intake.submit([this, call] { call.finish(fetch(call)); },
-                  [call](const Error& why) { call.fail(why); });
+  server.handle<schema::CompileFetch>([this, &preparer](const Fetch& call) {
+    preparer.submit([this, call] { call.finish(fetch(call)); },
+                    [call](const Error& why) { call.fail(why); });
   });
   server.handle<schema::CompileRenew>([this](const Renew& call) { renew(call); });
   server.handle<schema::CompileDeliver>([this](const Deliver& call) { deliver(call); });
@@ -105,7 +106,7 @@ void Lender::serve(rpc::Server& server, Scheduler& scheduler, Intake& intake) {
   server.on_session_end([this](const rpc::Peer& peer) { forget(peer); });
 }
 
-Status Lender::borrow(const Borrow& call) {
+Status JoinedHosts::add_free_worker(const Borrow& call) {
   const rpc::Peer& peer = call.peer();
   // What a host delivers is stored for any namespace's readers to run.
   if (!peer.remote() || !peer.grant->allows(rpc::Right::kWrite) || !peer.grant->spaces.empty()) {
@@ -117,7 +118,7 @@ Status Lender::borrow(const Borrow& call) {
   if (!hosts_.contains(peer.session)) {
     log::info("{} has joined", peer.grant->name);
   }
-  hosts_[peer.session] = std::make_shared<Offer>(call, std::move(have), std::move(lack));
+  hosts_[peer.session] = std::make_shared<FreeWorker>(call, std::move(have), std::move(lack));
   if (call.request().getPrompt()) {
     hosts_[peer.session].reset();
   }
@@ -125,77 +126,84 @@ Status Lender::borrow(const Borrow& call) {
   return {};
 }
 
-void Lender::match(Scheduler& scheduler) {
+void JoinedHosts::assign_builds(Scheduler& scheduler) {
   {
     const std::scoped_lock lock(mutex_);
-    for (const rpc::SessionId session : std::exchange(doubted_, {})) {
+    for (const rpc::SessionId session : std::exchange(unresponsive_, {})) {
       if (const auto host = hosts_.find(session); host != hosts_.end()) {
         host->second.reset();
       }
     }
   }
   for (auto& [session, waiting] : hosts_) {
-    const std::shared_ptr<Offer> offer = waiting;
-    if (!offer) {
+    const std::shared_ptr<FreeWorker> worker = waiting;
+    if (!worker) {
       continue;
     }
-    const auto is_new = [&](const ToolchainName& name) { return !offer->has_looked_for(name); };
-    const auto fits = [&](const ToolchainName& name) { return offer->has(name); };
-    if (const ToolchainName* name = scheduler.find_lendable(is_new)) {
+    const auto is_new = [&](const ToolchainName& name) { return !worker->has_looked_for(name); };
+    const auto fits = [&](const ToolchainName& name) { return worker->has(name); };
+    if (const ToolchainName* name = scheduler.find_for_remote(is_new)) {
       Borrow::Reply reply;
       write_toolchain(*name, reply->initLookFor());
-      offer->call().reply(std::move(reply));
+      worker->call().reply(std::move(reply));
       waiting.reset();
-    } else if (scheduler.find_lendable(fits) != nullptr) {
-      scheduler.lend(fits, [this, offer](const auto& ready, const auto& limits, const auto& stop) {
-        return lend(*offer, ready, limits, stop);
-      });
+    } else if (scheduler.find_for_remote(fits) != nullptr) {
+      scheduler.start_remotely(
+          fits, [this, worker](const auto& ready, const auto& limits, const auto& stop) {
+            return build_remotely(*worker, ready, limits, stop);
+          });
       waiting.reset();
     }
   }
 }
 
-Result<Product> Lender::lend(const Offer& offer, const std::shared_ptr<const ReadyJob>& ready,
-                             const Limits& limits, const std::stop_token& stop) {
-  const rpc::Peer& peer = offer.call().peer();
+Result<Product> JoinedHosts::build_remotely(const FreeWorker& worker,
+                                            const std::shared_ptr<const ReadyBuild>& ready,
+                                            const BuildLimits& limits,
+                                            const std::stop_token& stop) {
+  const rpc::Peer& peer = worker.call().peer();
   const std::uint64_t id = random_u64();
   Borrow::Reply reply;
-  write_job(ready->job, reply->initJob());
+  write_spec(ready->spec, reply->initJob());
   reply->setLoan(id);
   reply->setTimeLimitNanos(static_cast<std::uint64_t>(limits.time.count()));
   reply->setMemoryLimit(limits.memory.count);
   reply->setOutputLimit(limits.output.count);
 
   std::unique_lock lock(mutex_);
-  const Loan& loan = loans_[id] = {peer.session, ready, Deadline::after(kLoanTerm)};
-  lent_.Increment();
-  offer.call().reply(std::move(reply));
+  const Assignment& assignment =
+      assignments_[id] = {peer.session, ready, Deadline::after(kAssignmentTerm)};
+  assigned_.Increment();
+  worker.call().reply(std::move(reply));
   // A host whose own intake or compiler is stuck may go on renewing for ever.
   const Deadline latest = Deadline::after(3 * limits.time + 1min);
-  while (!loan.outcome && !stop.stop_requested() && !loan.expiry.expired() && !latest.expired()) {
-    settled_.wait_for(lock, stop, loan.expiry.remaining(),
-                      [&] { return loan.outcome.has_value(); });
+  while (!assignment.outcome && !stop.stop_requested() && !assignment.expiry.expired() &&
+         !latest.expired()) {
+    outcome_arrived_.wait_for(lock, stop, assignment.expiry.remaining(),
+                              [&] { return assignment.outcome.has_value(); });
   }
-  auto outcome = std::move(loans_.extract(id).mapped().outcome)
+  auto outcome = std::move(assignments_.extract(id).mapped().outcome)
                      .value_or(fail(Code::kUnavailable, "{} has fallen silent", peer.grant->name));
   if (!outcome && outcome.error().code == Code::kUnavailable) {
-    doubted_.push_back(peer.session);
+    unresponsive_.push_back(peer.session);
   }
   return outcome;
 }
 
-Lender::Loan* Lender::find(std::uint64_t id, const rpc::Peer& peer) {
-  const auto loan = loans_.find(id);
-  return loan != loans_.end() && loan->second.borrower == peer.session ? &loan->second : nullptr;
+JoinedHosts::Assignment* JoinedHosts::find(std::uint64_t id, const rpc::Peer& peer) {
+  const auto assignment = assignments_.find(id);
+  return assignment != assignments_.end() && assignment->second.host == peer.session
+             ? &assignment->second
+             : nullptr;
 }
 
-Result<Fetch::Reply> Lender::fetch(const Fetch& call) {
+Result<Fetch::Reply> JoinedHosts::fetch(const Fetch& call) {
   std::unique_lock lock(mutex_);
-  const Loan* loan = find(call.request().getLoan(), call.peer());
-  if (loan == nullptr) {
-    return fail(Code::kNotFound, "the job is no longer wanted");
+  const Assignment* assignment = find(call.request().getLoan(), call.peer());
+  if (assignment == nullptr) {
+    return fail(Code::kNotFound, "the build is no longer wanted");
   }
-  const std::shared_ptr<const ReadyJob> ready = loan->ready;
+  const std::shared_ptr<const ReadyBuild> ready = assignment->ready;
   lock.unlock();
 
   STOKER_ASSIGN(const auto digests, read_digests(call.request().getDigests()));
@@ -208,12 +216,12 @@ Result<Fetch::Reply> Lender::fetch(const Fetch& call) {
   return reply;
 }
 
-void Lender::renew(const Renew& call) {
+void JoinedHosts::renew(const Renew& call) {
   std::vector<std::uint64_t> ended;
   const std::scoped_lock lock(mutex_);
   for (const std::uint64_t id : call.request().getLoans()) {
-    if (Loan* loan = find(id, call.peer())) {
-      loan->expiry = Deadline::after(kLoanTerm);
+    if (Assignment* assignment = find(id, call.peer())) {
+      assignment->expiry = Deadline::after(kAssignmentTerm);
     } else {
       ended.push_back(id);
     }
@@ -223,28 +231,28 @@ void Lender::renew(const Renew& call) {
   call.reply(std::move(reply));
 }
 
-void Lender::deliver(const Deliver& call) {
+void JoinedHosts::deliver(const Deliver& call) {
   const std::scoped_lock lock(mutex_);
-  if (Loan* loan = find(call.request().getLoan(), call.peer())) {
-    loan->outcome = outcome_of(call);
-    settled_.notify_all();
+  if (Assignment* assignment = find(call.request().getLoan(), call.peer())) {
+    assignment->outcome = outcome_of(call);
+    outcome_arrived_.notify_all();
   }
   call.reply();
 }
 
-void Lender::forget(const rpc::Peer& peer) {
+void JoinedHosts::forget(const rpc::Peer& peer) {
   if (hosts_.erase(peer.session) == 0) {
     return;
   }
   log::info("{} has left", peer.grant->name);
   joined_.Set(static_cast<double>(hosts_.size()));
   const std::scoped_lock lock(mutex_);
-  for (auto& [id, loan] : loans_) {
-    if (loan.borrower == peer.session && !loan.outcome) {
-      loan.outcome = fail(Code::kUnavailable, "{} left before it finished", peer.grant->name);
+  for (auto& [id, assignment] : assignments_) {
+    if (assignment.host == peer.session && !assignment.outcome) {
+      assignment.outcome = fail(Code::kUnavailable, "{} left before it finished", peer.grant->name);
     }
   }
-  settled_.notify_all();
+  outcome_arrived_.notify_all();
 }
 
 }  // namespace stoker::compile

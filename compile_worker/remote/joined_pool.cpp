@@ -17,22 +17,22 @@ constexpr int kMostFetches = 128;
 
 }  // namespace
 
-Borrower::Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& scheduler,
-                   Intake& intake)
+JoinedPool::JoinedPool(rpc::ChannelOptions pool, EventLoop& loop, Scheduler& scheduler,
+                       BuildPreparer& preparer)
     : loop_(loop),
       scheduler_(scheduler),
-      intake_(intake),
-      address_(lender.remote.value_or(rpc::Remote{}).address),
-      channel_(with_silence_limit(std::move(lender), kSilenceAllowed)) {}
+      preparer_(preparer),
+      address_(pool.remote.value_or(rpc::Remote{}).address),
+      channel_(with_silence_limit(std::move(pool), kSilenceAllowed)) {}
 
 template <class Method, class Done>
-void Borrower::send(rpc::Request<Method>& request, const Done& done) {
+void JoinedPool::send(rpc::Request<Method>& request, const Done& done) {
   channel_.send<Method>(request, Deadline::never(), [&loop = loop_, done](auto reply) {
     loop.post([done, reply = std::move(reply)] { done(reply); });
   });
 }
 
-void Borrower::ask() {
+void JoinedPool::ask_for_work() {
   if (asking_ || !scheduler_.has_free_worker()) {
     return;
   }
@@ -47,23 +47,23 @@ void Borrower::ask() {
   write_digests(lack, request->initLack(static_cast<unsigned>(lack.size())));
   request->setPrompt(!joined_);
   asking_ = true;
-  send<schema::CompileBorrow>(request, [this](const Result<Offer>& offer) {
-    const Status considered = offer ? consider(*offer) : offer.error();
-    report(considered);
-    if (!considered) {
+  send<schema::CompileBorrow>(request, [this](const Result<WorkReply>& work) {
+    const Status handled = work ? handle_work(*work) : work.error();
+    set_health(handled);
+    if (!handled) {
       loop_.after(kRetryPeriod, [this] { ask_again(); });
-    } else if (!offer->get().isLookFor() && !offer->get().isJob()) {
+    } else if (!work->get().isLookFor() && !work->get().isJob()) {
       ask_again();
     }
   });
 }
 
-void Borrower::ask_again() {
+void JoinedPool::ask_again() {
   asking_ = false;
-  ask();
+  ask_for_work();
 }
 
-void Borrower::report(const Status& status) {
+void JoinedPool::set_health(const Status& status) {
   if (status && !joined_) {
     log::info("joined the pool at {}", address_);
   }
@@ -75,49 +75,49 @@ void Borrower::report(const Status& status) {
   health_ = health;
 }
 
-Status Borrower::consider(const Offer& offer) {
-  if (offer->isLookFor()) {
-    STOKER_ASSIGN(const ToolchainName name, read_toolchain(offer->getLookFor()));
+Status JoinedPool::handle_work(const WorkReply& work) {
+  if (work->isLookFor()) {
+    STOKER_ASSIGN(const ToolchainName name, read_toolchain(work->getLookFor()));
     look_for(name);
-  } else if (offer->isJob()) {
-    STOKER_ASSIGN(Job job, read_job(offer->getJob()));
-    take(offer, std::move(job));
+  } else if (work->isJob()) {
+    STOKER_ASSIGN(BuildSpec spec, read_spec(work->getJob()));
+    start_build(work, std::move(spec));
   }
   return {};
 }
 
-void Borrower::look_for(const ToolchainName& name) {
-  intake_.submit([this, name] {
-    const auto toolchain = catching([&] { return intake_.toolchains().find(name); });
+void JoinedPool::look_for(const ToolchainName& name) {
+  preparer_.submit([this, name] {
+    const auto toolchain = catching([&] { return preparer_.toolchains().find(name); });
     if (!toolchain) {
-      log::warning("taking no jobs for the {} at {}: {}", name.kind, name.program,
+      log::warning("taking no builds for the {} at {}: {}", name.kind, name.program,
                    toolchain.error().message);
     }
     loop_.post([this, digest = name.digest, found = toolchain.ok()] {
-      toolchains_.insert_or_assign(digest, Search{found, Deadline::after(kSearchLasts)});
+      toolchains_.insert_or_assign(digest, ToolchainSearch{found, Deadline::after(kSearchLasts)});
       ask_again();
     });
   });
 }
 
-void Borrower::take(const Offer& offer, Job job) {
-  const std::uint64_t loan = offer->getLoan();
-  const Request request{
+void JoinedPool::start_build(const WorkReply& work, BuildSpec spec) {
+  const std::uint64_t assignment = work->getLoan();
+  const PoolRequest request{
       .owner = {~uid_t{0}, address_},
       .session = std::nullopt,
-      .ticket = loan,
+      .ticket = assignment,
       .space = "",
-      .limits = Limits{Duration(offer->getTimeLimitNanos()), Bytes{offer->getMemoryLimit()},
-                       Bytes{offer->getOutputLimit()}},
-      .answer = std::bind_front(&Borrower::deliver, this, loan)};
-  loans_.insert(loan);
-  intake_.submit([this, request, job = std::move(job)] {
-    const auto ready = catching([&] { return gather(request.ticket, job); });
-    loop_.post([this, request, digest = job.toolchain.digest, ready] {
+      .limits = BuildLimits{Duration(work->getTimeLimitNanos()), Bytes{work->getMemoryLimit()},
+                            Bytes{work->getOutputLimit()}},
+      .answer = std::bind_front(&JoinedPool::deliver, this, assignment)};
+  assignments_.insert(assignment);
+  preparer_.submit([this, request, spec = std::move(spec)] {
+    const auto ready = catching([&] { return fetch_inputs(request.ticket, spec); });
+    loop_.post([this, request, digest = spec.toolchain.digest, ready] {
       if (!ready) {
         toolchains_.erase(digest);  // It may have gone.
         request.answer(ready.error());
-      } else if (loans_.contains(request.ticket)) {
+      } else if (assignments_.contains(request.ticket)) {
         scheduler_.submit(request, *ready);
       }
       ask_again();
@@ -125,61 +125,63 @@ void Borrower::take(const Offer& offer, Job job) {
   });
 }
 
-Result<std::shared_ptr<const ReadyJob>> Borrower::gather(std::uint64_t loan, const Job& job) {
+Result<std::shared_ptr<const ReadyBuild>> JoinedPool::fetch_inputs(std::uint64_t assignment,
+                                                                   const BuildSpec& spec) {
   for (int round = 0; round < kMostFetches; ++round) {
     std::vector<Digest> missing;
-    auto ready = intake_.admit(job, missing);
+    auto ready = preparer_.prepare(spec, missing);
     if (!ready || *ready) {
       return ready;
     }
     rpc::Request<schema::CompileFetch> request;
-    request->setLoan(loan);
+    request->setLoan(assignment);
     write_digests(missing, request->initDigests(static_cast<unsigned>(missing.size())));
     STOKER_ASSIGN(const auto reply,
                   channel_.call<schema::CompileFetch>(request, Deadline::never()));
-    STOKER_TRY(intake_.add(reply->getContents()));
+    STOKER_TRY(preparer_.add_inputs(reply->getContents()));
   }
-  return fail(Code::kUnsupported, "the job's inputs are more than this host can hold");
+  return fail(Code::kUnsupported, "the build's inputs are more than this host can hold");
 }
 
-void Borrower::deliver(std::uint64_t loan, const Result<Answer>& answer) {
-  if (!loans_.contains(loan)) {
+void JoinedPool::deliver(std::uint64_t assignment, const Result<PoolResult>& answer) {
+  if (!assignments_.contains(assignment)) {
     return;
   }
   rpc::Request<schema::CompileDeliver> request;
-  request->setLoan(loan);
+  request->setLoan(assignment);
   if (answer) {
     request->setProduct(rpc::data(answer->finished.packed_product));
   } else {
     request->setErrorCode(static_cast<std::uint16_t>(answer.error().code));
     request->setErrorMessage(rpc::data(answer.error().message));
   }
-  send<schema::CompileDeliver>(request, [this, loan](const auto&) { loans_.erase(loan); });
+  send<schema::CompileDeliver>(request,
+                               [this, assignment](const auto&) { assignments_.erase(assignment); });
 }
 
-void Borrower::renew() {
-  if (loans_.empty() || !intake_.health()) {
+void JoinedPool::renew() {
+  if (assignments_.empty() || !preparer_.health()) {
     return;
   }
-  const std::vector<std::uint64_t> held(loans_.begin(), loans_.end());
+  const std::vector<std::uint64_t> held(assignments_.begin(), assignments_.end());
   rpc::Request<schema::CompileRenew> request;
   request->setLoans(kj::arrayPtr(held.data(), held.size()));
   send<schema::CompileRenew>(request, [this, held](const auto& reply) {
     if (reply) {
-      for (const std::uint64_t loan : reply->get().getEnded()) {
-        drop(loan);
+      for (const std::uint64_t assignment : reply->get().getEnded()) {
+        drop(assignment);
       }
     } else {
-      std::ranges::for_each(held, std::bind_front(&Borrower::drop, this));
+      std::ranges::for_each(held, std::bind_front(&JoinedPool::drop, this));
     }
   });
 }
 
-void Borrower::drop(std::uint64_t loan) {
-  loans_.erase(loan);
+void JoinedPool::drop(std::uint64_t assignment) {
+  assignments_.erase(assignment);
   scheduler_.withdraw(
-      [&](const Request& request) { return !request.session && request.ticket == loan; },
-      fail(Code::kCancelled, "the job is no longer wanted"));
+      [&](const PoolRequest& request) { return !request.session && request.ticket == assignment; },
+      fail(Code::kCancelled, "the build is no longer wanted"));
 }
 
 }  // namespace stoker::compile

@@ -10,22 +10,23 @@
 
 namespace stoker::compile {
 
-/// Whenever a worker here is free, borrows a job from the pool that this one has joined. It keeps
+/// Whenever a worker here is free, borrows a build from the pool that this one has joined. It keeps
 /// trying while that pool is away. Only the loop's thread may use it.
-class Borrower {
+class JoinedPool {
  public:
-  Borrower(rpc::ChannelOptions lender, EventLoop& loop, Scheduler& scheduler, Intake& intake);
+  JoinedPool(rpc::ChannelOptions pool, EventLoop& loop, Scheduler& scheduler,
+             BuildPreparer& preparer);
 
-  /// Asks for a job, unless it is asking already or has no room.
-  void ask();
-  /// Keeps the jobs that it holds, and drops those that have been called back. Call every second.
+  /// Asks for a build, unless it is asking already or has no room.
+  void ask_for_work();
+  /// Keeps the builds that it holds, and drops those that have been called back. Call every second.
   void renew();
   /// Why the other pool cannot be reached, if so.
   Status health() const { return health_; }
 
  private:
-  using Offer = rpc::Reply<schema::CompileBorrow>;
-  struct Search {
+  using WorkReply = rpc::Reply<schema::CompileBorrow>;
+  struct ToolchainSearch {
     bool found;
     /// When to look again, since toolchains get installed.
     Deadline stale;
@@ -36,25 +37,26 @@ class Borrower {
   void send(rpc::Request<Method>& request, const Done& done);
 
   void ask_again();
-  Status consider(const Offer& offer);
+  Status handle_work(const WorkReply& work);
   void look_for(const ToolchainName& name);
-  void take(const Offer& offer, Job job);
+  void start_build(const WorkReply& work, BuildSpec spec);
   /// Runs on the intake's thread.
-  Result<std::shared_ptr<const ReadyJob>> gather(std::uint64_t loan, const Job& job);
-  void deliver(std::uint64_t loan, const Result<Answer>& answer);
-  void drop(std::uint64_t loan);
-  void report(const Status& status);
+  Result<std::shared_ptr<const ReadyBuild>> fetch_inputs(std::uint64_t assignment,
+                                                         const BuildSpec& spec);
+  void deliver(std::uint64_t assignment, const Result<PoolResult>& answer);
+  void drop(std::uint64_t assignment);
+  void set_health(const Status& status);
 
   EventLoop& loop_;
   Scheduler& scheduler_;
-  Intake& intake_;
+  BuildPreparer& preparer_;
   std::string address_;
   bool joined_ = false;
   Status health_;
-  /// From a request for a job until what came of it has been dealt with.
+  /// From a request for a build until what came of it has been dealt with.
   bool asking_ = false;
-  std::map<Digest, Search> toolchains_;
-  std::set<std::uint64_t> loans_;
+  std::map<Digest, ToolchainSearch> toolchains_;
+  std::set<std::uint64_t> assignments_;
   rpc::Channel channel_;
 };
 

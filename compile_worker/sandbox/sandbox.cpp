@@ -71,16 +71,17 @@ Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
   return root;
 }
 
-bool Sandbox::is_whole(const Path& root, const Installation& toolchain) const {
+bool Sandbox::is_complete(const Path& root, const Installation& toolchain) const {
   const auto is_there = [&](const std::string& file) {
-    return Stamp::of(root.native() + file).mode != 0;
+    return FileStamp::of(root.native() + file).mode != 0;
   };
   return !is_confined() || (is_there("/job") && is_there("/dev/null") &&
                             std::ranges::all_of(toolchain.directories, is_there) &&
                             std::ranges::all_of(toolchain.files, is_there));
 }
 
-Result<Command> Sandbox::wrap(const View& view, const std::vector<std::string>& arguments) const {
+Result<Command> Sandbox::wrap(const SandboxView& view,
+                              const std::vector<std::string>& arguments) const {
   Command command{.directory = view.directory};
   // GCC refuses this date when asked for one, however well the source hid the question.
   Environment environment{

@@ -11,7 +11,7 @@
 namespace stoker::compile {
 
 /// All that a compiler may see.
-struct View {
+struct SandboxView {
   const Installation& toolchain;
   /// From `Sandbox::make_root`.
   Path root;
@@ -31,16 +31,16 @@ class Sandbox {
 
   bool is_confined() const { return !bubblewrap_.empty(); }
 
-  /// A private copy of the toolchain's `files`, which no upgrade can change under a job.
+  /// A private copy of the toolchain's `files`, which no upgrade can change under a build.
   Result<TemporaryDirectory> make_root(const Installation& toolchain, const Path& parent) const;
 
   /// Whether such a copy still has every file.
-  bool is_whole(const Path& root, const Installation& toolchain) const;
+  bool is_complete(const Path& root, const Installation& toolchain) const;
 
   /// The path by which a compiler knows `view.directory`.
   Path inner_directory(const Path& directory) const { return is_confined() ? "/job" : directory; }
 
-  Result<Command> wrap(const View& view, const std::vector<std::string>& arguments) const;
+  Result<Command> wrap(const SandboxView& view, const std::vector<std::string>& arguments) const;
 
  private:
   explicit Sandbox(Path bubblewrap) : bubblewrap_(std::move(bubblewrap)) {}

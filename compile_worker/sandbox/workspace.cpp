@@ -42,7 +42,7 @@ bool blames_source(const std::string& log) {
   });
 }
 
-Error explain_failure(CompilerRun run, const Limits& limits) {
+Error explain_failure(CompilerRun run, const BuildLimits& limits) {
   const int code = run.status.shell_code();  // Bubblewrap reports a signal as a shell does.
   if (tool_says(run.log, {"out of memory", "memory exhausted", "bad_alloc", "OUT_OF_MEMORY",
                           "MemoryError", "Memory allocation failure"})) {
@@ -62,11 +62,11 @@ Error explain_failure(CompilerRun run, const Limits& limits) {
 
 }  // namespace
 
-Result<Workspace> Workspace::create(const Workshop& workshop, const Installation& toolchain,
-                                    const Path& root) {
-  STOKER_ASSIGN(auto directory, TemporaryDirectory::create(workshop.scratch));
-  View view{toolchain, root, directory.path(), {}};
-  return Workspace(workshop, std::move(view), std::move(directory));
+Result<Workspace> Workspace::create(const WorkspaceContext& workspace_context,
+                                    const Installation& toolchain, const Path& root) {
+  STOKER_ASSIGN(auto directory, TemporaryDirectory::create(workspace_context.scratch));
+  SandboxView view{toolchain, root, directory.path(), {}};
+  return Workspace(workspace_context, std::move(view), std::move(directory));
 }
 
 Result<std::string> Workspace::read(const Path& name) const {
@@ -80,8 +80,8 @@ Result<std::string> Workspace::read(const Path& name) const {
 }
 
 Result<Command> Workspace::prepare(const std::vector<std::string>& arguments,
-                                   const Limits& limits) const {
-  STOKER_ASSIGN(Command command, workshop_.sandbox.wrap(view_, arguments));
+                                   const BuildLimits& limits) const {
+  STOKER_ASSIGN(Command command, workspace_context_.sandbox.wrap(view_, arguments));
   // The CPU limit ends an unconfined compiler that has outlived the pool.
   command.limits = {{RLIMIT_AS, limits.memory.count},
                     {RLIMIT_FSIZE, limits.output.count},
@@ -90,15 +90,15 @@ Result<Command> Workspace::prepare(const std::vector<std::string>& arguments,
   return command;
 }
 
-Result<std::string> Workspace::run(const std::vector<std::string>& arguments, const Limits& limits,
-                                   const std::stop_token& stop) const {
+Result<std::string> Workspace::run(const std::vector<std::string>& arguments,
+                                   const BuildLimits& limits, const std::stop_token& stop) const {
   STOKER_ASSIGN(Command command, prepare(arguments, limits));
-  return verdict(supervise(workshop_.launcher, std::move(command),
-                           {Deadline::after(limits.time), stop}, limits.log()),
-                 limits);
+  return interpret_run(run_compiler(workspace_context_.launcher, std::move(command),
+                                    {Deadline::after(limits.time), stop}, limits.log()),
+                       limits);
 }
 
-Result<std::string> verdict(Result<CompilerRun> run, const Limits& limits) {
+Result<std::string> interpret_run(Result<CompilerRun> run, const BuildLimits& limits) {
   if (run) {
     if (run->status.success()) {
       return std::move(run->log);

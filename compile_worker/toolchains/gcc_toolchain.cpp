@@ -49,43 +49,43 @@ Status check_assembler_inputs(const Workspace& workspace) {
   return {};
 }
 
-void add_forced_includes(const Job& job, std::vector<std::string>& arguments) {
-  for (const std::string& header : job.forced_includes) {
+void add_forced_includes(const BuildSpec& spec, std::vector<std::string>& arguments) {
+  for (const std::string& header : spec.forced_includes) {
     append(arguments, {"-include", header});
   }
 }
 
-Digest precompiled_key(const Job& job, const std::string& includes) {
+Digest precompiled_header_id(const BuildSpec& spec, const std::string& includes) {
   Hasher hasher;
-  hasher.field(pack_record("flags", job.flags)).field(pack_record("forced", job.forced_includes));
-  return hasher.field(includes).field(job.headers).field(job.working_directory).finish();
+  hasher.field(pack_record("flags", spec.flags)).field(pack_record("forced", spec.forced_includes));
+  return hasher.field(includes).field(spec.headers).field(spec.working_directory).finish();
 }
 
 }  // namespace
 
-std::vector<std::string> GccToolchain::command_for(const Job& job,
+std::vector<std::string> GccToolchain::command_for(const BuildSpec& spec,
                                                    const Workspace& workspace) const {
   std::vector<std::string> arguments{installation().driver};
-  append(arguments, job.flags);
+  append(arguments, spec.flags);
   append(arguments, {"-Wno-builtin-macro-redefined", "-U__TIMESTAMP__", kFailingTimestamp});
   const auto prefixes = path_prefixes();
   for (const auto& [inner, outer] : prefixes | std::views::reverse) {  // The last that fits wins.
     arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
   }
   arguments.push_back(fmt::format("-fdebug-prefix-map={}={}", workspace.inner_directory(),
-                                  job.working_directory.empty() ? "." : job.working_directory));
+                                  spec.working_directory.empty() ? "." : spec.working_directory));
   return arguments;
 }
 
-Result<PrecompiledHeader> GccToolchain::precompile(const ReadyJob& ready,
+Result<PrecompiledHeader> GccToolchain::precompile(const ReadyBuild& ready,
                                                    const std::string& includes,
-                                                   const Limits& limits,
+                                                   const BuildLimits& limits,
                                                    const std::stop_token& stop) const {
   STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
   const std::string header = fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile);
   STOKER_TRY(workspace.directory().write(header, includes + kNoPragmaInForce));
-  std::vector<std::string> arguments = command_for(ready.job, workspace);
-  add_forced_includes(ready.job, arguments);
+  std::vector<std::string> arguments = command_for(ready.spec, workspace);
+  add_forced_includes(ready.spec, arguments);
   append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
   STOKER_ASSIGN(std::string log, workspace.run(arguments, limits, stop));
   // Should GCC turn the result down, it reads the header itself, and without the forced includes.
@@ -94,21 +94,21 @@ Result<PrecompiledHeader> GccToolchain::precompile(const ReadyJob& ready,
   return PrecompiledHeader{std::move(workspace), std::move(log)};
 }
 
-Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
+Result<Product> GccToolchain::build(const ReadyBuild& ready, const BuildLimits& limits,
                                     const std::stop_token& stop) {
-  const Job& job = ready.job;
-  const Preamble preamble = split_preamble(job.source_text);
+  const BuildSpec& spec = ready.spec;
+  const Preamble preamble = split_preamble(spec.source_text);
   PrecompiledHeaders::Header header;
   if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
-      std::ranges::count(job.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
-    const Digest key = precompiled_key(job, preamble.includes);
-    if (job.headers_only) {
-      precompiled_.expect(key);
+      std::ranges::count(spec.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
+    const Digest id = precompiled_header_id(spec, preamble.includes);
+    if (spec.headers_only) {
+      precompiled_.expect(id);
     }
-    header = precompiled_.get(key, stop,
+    header = precompiled_.get(id, stop,
                               [&] { return precompile(ready, preamble.includes, limits, stop); });
   }
-  if (job.headers_only) {
+  if (spec.headers_only) {
     return Product{};
   }
   if (header) {
@@ -122,33 +122,33 @@ Result<Product> GccToolchain::build(const ReadyJob& ready, const Limits& limits,
       return product;
     }
   }
-  return compile(ready, nullptr, job.source_text, limits, stop);
+  return compile(ready, nullptr, spec.source_text, limits, stop);
 }
 
-Result<Product> GccToolchain::compile(const ReadyJob& ready, const PrecompiledHeader* header,
-                                      std::string_view text, const Limits& limits,
+Result<Product> GccToolchain::compile(const ReadyBuild& ready, const PrecompiledHeader* header,
+                                      std::string_view text, const BuildLimits& limits,
                                       const std::stop_token& stop) const {
-  const Job& job = ready.job;
+  const BuildSpec& spec = ready.spec;
   STOKER_ASSIGN(Workspace workspace, open_workspace(ready));
-  std::vector<std::string> arguments = command_for(job, workspace);
-  if (job.has_own_source()) {
-    STOKER_TRY(workspace.directory().write(job.source_path, text));
+  std::vector<std::string> arguments = command_for(spec, workspace);
+  if (spec.has_inline_source()) {
+    STOKER_TRY(workspace.directory().write(spec.source_path, text));
     arguments.push_back(
-        fmt::format("-ffile-prefix-map={}/={}", kSourceDirectory, job.source_directory));
+        fmt::format("-ffile-prefix-map={}/={}", kSourceDirectory, spec.source_directory));
   }
   if (header != nullptr) {
     workspace.show(kPrecompiledDirectory,
                    header->workspace.directory().path() / kPrecompiledDirectory);
     append(arguments, {"-include", fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile)});
   } else {
-    add_forced_includes(job, arguments);
+    add_forced_includes(spec, arguments);
   }
-  if (job.link_arguments.empty()) {
-    append(arguments, {"-c", "-x", "c++", job.source_path});
+  if (spec.link_arguments.empty()) {
+    append(arguments, {"-c", "-x", "c++", spec.source_path});
   }
-  for (const std::string& word : job.link_arguments) {
+  for (const std::string& word : spec.link_arguments) {
     if (word.empty()) {
-      append(arguments, {"-x", "c++", job.source_path});
+      append(arguments, {"-x", "c++", spec.source_path});
     } else if (word.starts_with('-')) {
       arguments.push_back(word);
     } else {
@@ -156,7 +156,7 @@ Result<Product> GccToolchain::compile(const ReadyJob& ready, const PrecompiledHe
     }
   }
   append(arguments, {"-o", "output"});
-  const bool assembles_unconfined = !workspace.is_confined() && !job.source_path.empty();
+  const bool assembles_unconfined = !workspace.is_confined() && !spec.source_path.empty();
   if (assembles_unconfined) {
     arguments.push_back(fmt::format("-Wa,--MD,{}", kAssemblerInputs));
   }

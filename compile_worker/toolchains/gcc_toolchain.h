@@ -6,23 +6,24 @@
 
 namespace stoker::compile {
 
-/// C++ to objects and shared objects, with the headers that many jobs start with precompiled.
+/// C++ to objects and shared objects, with the headers that many builds start with precompiled.
 class GccToolchain final : public Toolchain {
  public:
-  GccToolchain(const Workshop& workshop, Installation installation, TemporaryDirectory root,
-               host::Counter& precompiled_builds)
-      : Toolchain(workshop, std::move(installation), std::move(root)),
+  GccToolchain(const WorkspaceContext& workspace_context, Installation installation,
+               TemporaryDirectory root, host::Counter& precompiled_builds)
+      : Toolchain(workspace_context, std::move(installation), std::move(root)),
         precompiled_builds_(precompiled_builds) {}
 
-  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+  Result<Product> build(const ReadyBuild& ready, const BuildLimits& limits,
                         const std::stop_token& stop) override;
 
  private:
-  std::vector<std::string> command_for(const Job& job, const Workspace& workspace) const;
-  Result<PrecompiledHeader> precompile(const ReadyJob& ready, const std::string& includes,
-                                       const Limits& limits, const std::stop_token& stop) const;
-  Result<Product> compile(const ReadyJob& ready, const PrecompiledHeader* header,
-                          std::string_view text, const Limits& limits,
+  std::vector<std::string> command_for(const BuildSpec& spec, const Workspace& workspace) const;
+  Result<PrecompiledHeader> precompile(const ReadyBuild& ready, const std::string& includes,
+                                       const BuildLimits& limits,
+                                       const std::stop_token& stop) const;
+  Result<Product> compile(const ReadyBuild& ready, const PrecompiledHeader* header,
+                          std::string_view text, const BuildLimits& limits,
                           const std::stop_token& stop) const;
 
   host::Counter& precompiled_builds_;

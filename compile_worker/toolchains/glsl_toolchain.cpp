@@ -2,7 +2,7 @@
 
 namespace stoker::compile {
 
-Result<Product> GlslToolchain::build(const ReadyJob& ready, const Limits& limits,
+Result<Product> GlslToolchain::build(const ReadyBuild& ready, const BuildLimits& limits,
                                      const std::stop_token& stop) {
   return run_on_source({installation().driver}, ready, limits, stop);
 }

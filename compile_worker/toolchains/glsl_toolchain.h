@@ -8,7 +8,7 @@ namespace stoker::compile {
 class GlslToolchain final : public Toolchain {
  public:
   using Toolchain::Toolchain;
-  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+  Result<Product> build(const ReadyBuild& ready, const BuildLimits& limits,
                         const std::stop_token& stop) override;
 };
 

@@ -2,7 +2,7 @@
 
 namespace stoker::compile {
 
-Result<Product> NvrtcToolchain::build(const ReadyJob& ready, const Limits& limits,
+Result<Product> NvrtcToolchain::build(const ReadyBuild& ready, const BuildLimits& limits,
                                       const std::stop_token& stop) {
   STOKER_ASSIGN(Product ran, run_on_source({installation().driver, installation().name.program},
                                            ready, limits, stop));

@@ -39,10 +39,10 @@ Preamble split_preamble(std::string_view source) {
   return preamble;
 }
 
-bool PrecompiledHeaders::touch(const Digest& key) {
-  const auto found = std::ranges::find(slots_, key, [](const auto& slot) { return slot->key; });
+bool PrecompiledHeaders::touch(const Digest& id) {
+  const auto found = std::ranges::find(slots_, id, [](const auto& slot) { return slot->id; });
   if (found == slots_.end()) {
-    slots_.push_front(std::make_shared<Slot>(Slot{key, State::kSeen, nullptr}));
+    slots_.push_front(std::make_shared<Slot>(Slot{id, State::kSeen, nullptr}));
     trim();
     return false;
   }
@@ -50,23 +50,23 @@ bool PrecompiledHeaders::touch(const Digest& key) {
   return true;
 }
 
-void PrecompiledHeaders::expect(const Digest& key) {
+void PrecompiledHeaders::expect(const Digest& id) {
   const std::scoped_lock lock(mutex_);
-  touch(key);
+  touch(id);
 }
 
 PrecompiledHeaders::Header PrecompiledHeaders::get(
-    const Digest& key, const std::stop_token& stop,
+    const Digest& id, const std::stop_token& stop,
     const std::function<Result<PrecompiledHeader>()>& make) {
   std::unique_lock lock(mutex_);
-  if (!touch(key)) {
+  if (!touch(id)) {
     return nullptr;
   }
   const std::shared_ptr<Slot> slot = slots_.front();
-  if (!settled_.wait(lock, stop, [&] { return slot->state != State::kMaking; })) {
+  if (!done_.wait(lock, stop, [&] { return slot->state != State::kMaking; })) {
     return nullptr;
   }
-  if (slot->state == State::kSettled) {
+  if (slot->state == State::kDone) {
     return slot->header;
   }
 
@@ -74,7 +74,7 @@ PrecompiledHeaders::Header PrecompiledHeaders::get(
   lock.unlock();
   auto made = make();
   lock.lock();
-  slot->state = State::kSettled;
+  slot->state = State::kDone;
   if (made) {
     slot->header = std::make_shared<const PrecompiledHeader>(*std::move(made));
   } else if (made.error().code == Code::kCancelled || made.error().code == Code::kUnavailable) {
@@ -83,7 +83,7 @@ PrecompiledHeaders::Header PrecompiledHeaders::get(
     log::info("building without a precompiled header: {}", made.error().message.substr(0, 200));
   }
   trim();
-  settled_.notify_all();
+  done_.notify_all();
   return slot->header;
 }
 

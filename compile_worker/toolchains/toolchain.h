@@ -10,45 +10,50 @@ namespace stoker::compile {
 
 class Toolchain;
 
-/// A job whose toolchain and inputs are all here.
-struct ReadyJob {
-  Job job;
-  cache::Key key;
+/// A build whose toolchain and inputs are all here.
+struct ReadyBuild {
+  BuildSpec spec;
+  cache::Key cache_key;
   std::shared_ptr<Toolchain> toolchain;
-  std::shared_ptr<const Tree> headers;
-  std::shared_ptr<const Tree> libraries;
+  std::shared_ptr<const InputTree> headers;
+  std::shared_ptr<const InputTree> libraries;
 };
 
 /// One installation of one kind of compiler. Thread-safe.
 class Toolchain {
  public:
-  Toolchain(const Workshop& workshop, Installation installation, TemporaryDirectory root)
-      : workshop_(workshop), installation_(std::move(installation)), root_(std::move(root)) {}
+  Toolchain(const WorkspaceContext& workspace_context, Installation installation,
+            TemporaryDirectory root)
+      : workspace_context_(workspace_context),
+        installation_(std::move(installation)),
+        root_(std::move(root)) {}
   virtual ~Toolchain() = default;
 
-  /// Its errors are those of `verdict`.
-  virtual Result<Product> build(const ReadyJob& ready, const Limits& limits,
+  /// Its errors are those of `interpret_run`.
+  virtual Result<Product> build(const ReadyBuild& ready, const BuildLimits& limits,
                                 const std::stop_token& stop) = 0;
 
-  /// Ends the processes that have been waiting for a job for this long.
-  virtual void cool(Duration /*idle*/) {}
+  /// Ends the processes that have been waiting for a build for this long.
+  virtual void stop_idle_workers(Duration /*idle*/) {}
 
-  bool has_whole_root() const { return workshop_.sandbox.is_whole(root_.path(), installation_); }
+  bool has_complete_root() const {
+    return workspace_context_.sandbox.is_complete(root_.path(), installation_);
+  }
   const Installation& installation() const { return installation_; }
 
  protected:
-  const Workshop& workshop() const { return workshop_; }
+  const WorkspaceContext& workspace_context() const { return workspace_context_; }
   Result<Workspace> open_workspace() const {
-    return Workspace::create(workshop_, installation_, root_.path());
+    return Workspace::create(workspace_context_, installation_, root_.path());
   }
-  /// A workspace that shows the job's headers and libraries.
-  Result<Workspace> open_workspace(const ReadyJob& ready) const;
-  /// Runs `command`, followed by the name of its output, the job's source and its flags.
-  Result<Product> run_on_source(std::vector<std::string> command, const ReadyJob& ready,
-                                const Limits& limits, const std::stop_token& stop) const;
+  /// A workspace that shows the build's headers and libraries.
+  Result<Workspace> open_workspace(const ReadyBuild& ready) const;
+  /// Runs `command`, followed by the name of its output, the build's source and its flags.
+  Result<Product> run_on_source(std::vector<std::string> command, const ReadyBuild& ready,
+                                const BuildLimits& limits, const std::stop_token& stop) const;
 
  private:
-  const Workshop& workshop_;
+  const WorkspaceContext& workspace_context_;
   Installation installation_;
   TemporaryDirectory root_;
 };

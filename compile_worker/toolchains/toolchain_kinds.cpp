@@ -16,48 +16,51 @@
 namespace stoker::compile {
 namespace {
 
-/// Any `meter` goes last to the constructor.
-template <class Made, auto... meter>
-std::shared_ptr<Toolchain> make(const Workshop& workshop, Installation installation,
-                                TemporaryDirectory root,
-                                [[maybe_unused]] const ToolchainMeters& meters) {
-  return std::make_shared<Made>(workshop, std::move(installation), std::move(root),
-                                *(meters.*meter)...);
+/// Any `metric` goes last to the constructor.
+template <class Made, auto... metric>
+std::shared_ptr<Toolchain> make(const WorkspaceContext& workspace_context,
+                                Installation installation, TemporaryDirectory root,
+                                [[maybe_unused]] const ToolchainMetrics& metrics) {
+  return std::make_shared<Made>(workspace_context, std::move(installation), std::move(root),
+                                *(metrics.*metric)...);
 }
 
 constexpr auto kKinds = std::to_array<ToolchainKind>({
     {.name = "gcc",
-     .survey =
+     .identify =
          [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
-           return survey_gcc(launcher, memo, name.program, name.search_path);
+           return identify_gcc(launcher, memo, name.program, name.search_path);
          },
      .find_own = [](const Requester& self) { return find_gcc(self, {}); },
-     .make = make<GccToolchain, &ToolchainMeters::precompiled_builds>},
+     .make = make<GccToolchain, &ToolchainMetrics::precompiled_builds>},
     {.name = "glsl",
-     .survey = [](Launcher& launcher, const Memo& memo,
-                  const ToolchainName& name) { return survey_glsl(launcher, memo, name.program); },
+     .identify =
+         [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
+           return identify_glsl(launcher, memo, name.program);
+         },
      .find_own = [](const Requester& self) { return find_glsl(self, program_directory()); },
      .make = make<GlslToolchain>},
     {.name = "nvrtc",
-     .survey =
+     .identify =
          [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
-           return survey_nvrtc(launcher, memo, program_directory() / "stoker-nvrtc", name.program);
+           return identify_nvrtc(launcher, memo, program_directory() / "stoker-nvrtc",
+                                 name.program);
          },
      .find_own = [](const Requester& self) { return find_nvrtc(self, program_directory()); },
      .make = make<NvrtcToolchain>},
     {.name = "triton",
-     .survey = [](Launcher& launcher, const Memo& memo,
-                  const ToolchainName& name) -> Result<Installation> {
+     .identify = [](Launcher& launcher, const Memo& memo,
+                    const ToolchainName& name) -> Result<Installation> {
        STOKER_ASSIGN(const TritonPaths paths, TritonPaths::of(name));
-       return survey_triton(launcher, memo, paths);
+       return identify_triton(launcher, memo, paths);
      },
      .find_own = nullptr,
-     .make = make<TritonToolchain, &ToolchainMeters::warm_workers>},
+     .make = make<TritonToolchain, &ToolchainMetrics::warm_workers>},
 });
 
 }  // namespace
 
-ToolchainMeters::ToolchainMeters(host::Metrics& metrics)
+ToolchainMetrics::ToolchainMetrics(host::Metrics& metrics)
     : precompiled_builds(&metrics.counter("stoker_compile_precompiled_builds_total",
                                           "Builds that used a resident precompiled header.")),
       warm_workers(&metrics.gauge("stoker_compile_warm_workers",

@@ -8,8 +8,8 @@
 
 namespace stoker::compile {
 
-struct ToolchainMeters {
-  explicit ToolchainMeters(host::Metrics& metrics);
+struct ToolchainMetrics {
+  explicit ToolchainMetrics(host::Metrics& metrics);
 
   host::Counter* precompiled_builds;
   host::Gauge* warm_workers;
@@ -22,11 +22,11 @@ struct ToolchainKind {
 
   std::string_view name;
   /// The installation where a requester says that it has one.
-  Result<Installation> (*survey)(Launcher&, const Memo&, const ToolchainName&);
+  Result<Installation> (*identify)(Launcher&, const Memo&, const ToolchainName&);
   /// The one that this process would use itself. Null if only a requester can say.
   Result<Installation> (*find_own)(const Requester& self);
-  std::shared_ptr<Toolchain> (*make)(const Workshop&, Installation, TemporaryDirectory root,
-                                     const ToolchainMeters&);
+  std::shared_ptr<Toolchain> (*make)(const WorkspaceContext&, Installation, TemporaryDirectory root,
+                                     const ToolchainMetrics&);
 };
 
 }  // namespace stoker::compile

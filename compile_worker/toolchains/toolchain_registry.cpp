@@ -11,12 +11,13 @@ constexpr std::size_t kToolchainsKept = 8;
 
 }  // namespace
 
-Toolchains::Toolchains(const Workshop& workshop, Memo memo, host::Metrics& metrics)
-    : workshop_(workshop), memo_(std::move(memo)), meters_(metrics) {}
+ToolchainRegistry::ToolchainRegistry(const WorkspaceContext& workspace_context, Memo memo,
+                                     host::Metrics& metrics)
+    : workspace_context_(workspace_context), memo_(std::move(memo)), metrics_(metrics) {}
 
-Result<Installation> Toolchains::survey(const ToolchainName& name) const {
+Result<Installation> ToolchainRegistry::identify(const ToolchainName& name) const {
   STOKER_ASSIGN(const ToolchainKind* kind, ToolchainKind::named(name.kind));
-  Result<Installation> found = kind->survey(workshop_.launcher, memo_, name);
+  Result<Installation> found = kind->identify(workspace_context_.launcher, memo_, name);
   if (found && found->name.digest != name.digest) {
     return fail(Code::kUnsupported, "the {} at {} here is not the client's", name.kind,
                 name.program);
@@ -24,18 +25,19 @@ Result<Installation> Toolchains::survey(const ToolchainName& name) const {
   return found;
 }
 
-Result<Installation> Toolchains::locate(const ToolchainKind& kind,
-                                        const ToolchainName& name) const {
-  auto found = survey(name);
+Result<Installation> ToolchainRegistry::locate(const ToolchainKind& kind,
+                                               const ToolchainName& name) const {
+  auto found = identify(name);
   if (found || kind.find_own == nullptr) {
     return found;
   }
-  const auto own = kind.find_own({workshop_.launcher, memo_, current_environment(), "/"});
+  const auto own = kind.find_own({workspace_context_.launcher, memo_, current_environment(), "/"});
   return own && own->name.digest == name.digest ? own : found;
 }
 
-Result<std::shared_ptr<Toolchain>> Toolchains::find(const ToolchainName& name) {
-  STOKER_TRY(local_file_system().make_directories(workshop_.scratch));  // A cleaner may have been.
+Result<std::shared_ptr<Toolchain>> ToolchainRegistry::find(const ToolchainName& name) {
+  STOKER_TRY(local_file_system().make_directories(
+      workspace_context_.scratch));  // A cleaner may have been.
   const auto known = std::ranges::find_if(known_, [&](const auto& toolchain) {
     const ToolchainName& other = toolchain->installation().name;
     return other.kind == name.kind && other.digest == name.digest;
@@ -50,32 +52,34 @@ Result<std::shared_ptr<Toolchain>> Toolchains::find(const ToolchainName& name) {
 
   STOKER_ASSIGN(const ToolchainKind* kind, ToolchainKind::named(name.kind));
   STOKER_ASSIGN(Installation installation, locate(*kind, name));
-  STOKER_ASSIGN(auto root, workshop_.sandbox.make_root(installation, workshop_.scratch));
-  STOKER_TRY(survey(installation.name));  // It did not change while it was being copied.
+  STOKER_ASSIGN(auto root,
+                workspace_context_.sandbox.make_root(installation, workspace_context_.scratch));
+  STOKER_TRY(identify(installation.name));  // It did not change while it was being copied.
   log::info("using the {} at {} ({})", name.kind, installation.name.program, name.digest.hex());
-  known_.push_front(kind->make(workshop_, std::move(installation), std::move(root), meters_));
+  known_.push_front(
+      kind->make(workspace_context_, std::move(installation), std::move(root), metrics_));
   if (known_.size() > kToolchainsKept) {
     known_.pop_back();
   }
   return known_.front();
 }
 
-void Toolchains::cool(Duration idle) {
+void ToolchainRegistry::stop_idle_workers(Duration idle) {
   for (const auto& toolchain : known_) {
-    toolchain->cool(idle);
+    toolchain->stop_idle_workers(idle);
   }
 }
 
-Status Toolchains::check_unchanged(Toolchain& toolchain) const {
+Status ToolchainRegistry::check_unchanged(Toolchain& toolchain) const {
   const Installation& installation = toolchain.installation();
-  if (!toolchain.has_whole_root()) {
+  if (!toolchain.has_complete_root()) {
     return fail(Code::kUnsupported, "something removed the pool's copy of {}", installation.driver);
   }
-  if (workshop_.sandbox.is_confined() && installation.directories.empty()) {
-    return {};  // Its jobs see only the copy.
+  if (workspace_context_.sandbox.is_confined() && installation.directories.empty()) {
+    return {};  // Its builds see only the copy.
   }
-  if (const auto found = survey(installation.name); !found) {
-    toolchain.cool(Duration::zero());
+  if (const auto found = identify(installation.name); !found) {
+    toolchain.stop_idle_workers(Duration::zero());
     return Error{Code::kUnsupported, found.error().message};
   }
   return {};

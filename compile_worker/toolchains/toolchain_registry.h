@@ -8,9 +8,9 @@
 namespace stoker::compile {
 
 /// The toolchains that this pool has been asked for lately, by digest.
-class Toolchains {
+class ToolchainRegistry {
  public:
-  Toolchains(const Workshop& workshop, Memo memo, host::Metrics& metrics);
+  ToolchainRegistry(const WorkspaceContext& workspace_context, Memo memo, host::Metrics& metrics);
 
   /// One that is not known yet is looked for where the requester has it, and then where this
   /// process would find its own. That runs its programs outside the sandbox, so the requester must
@@ -18,18 +18,18 @@ class Toolchains {
   Result<std::shared_ptr<Toolchain>> find(const ToolchainName& name);
 
   /// See `Toolchain::cool`. Not thread-safe.
-  void cool(Duration idle);
+  void stop_idle_workers(Duration idle);
 
   /// Whether a build that has just ended can have used no other toolchain. Thread-safe.
   Status check_unchanged(Toolchain& toolchain) const;
 
  private:
-  Result<Installation> survey(const ToolchainName& name) const;
+  Result<Installation> identify(const ToolchainName& name) const;
   Result<Installation> locate(const ToolchainKind& kind, const ToolchainName& name) const;
 
-  const Workshop& workshop_;
+  const WorkspaceContext& workspace_context_;
   Memo memo_;
-  ToolchainMeters meters_;
+  ToolchainMetrics metrics_;
   std::list<std::shared_ptr<Toolchain>> known_;  ///< The latest used first.
 };
 

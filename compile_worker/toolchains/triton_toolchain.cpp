@@ -14,14 +14,15 @@ namespace {
 
 using namespace std::string_view_literals;
 
-/// What a worker prints after a job's messages, if the job succeeded. If not, it exits as that did.
+/// What a worker prints after a build's messages, if the build succeeded. If not, it exits as that
+/// did.
 constexpr std::string_view kDone = "\0done\n"sv;
 
 }  // namespace
 
 class TritonToolchain::WarmWorker {
  public:
-  WarmWorker(Workspace workspace, const Limits& limits, host::Gauge& count)
+  WarmWorker(Workspace workspace, const BuildLimits& limits, host::Gauge& count)
       : workspace_(std::move(workspace)), limits_(limits), count_(count) {
     count_.Increment();
   }
@@ -45,44 +46,44 @@ class TritonToolchain::WarmWorker {
     return {};
   }
 
-  Result<Product> build(const ReadyJob& ready, const std::stop_token& stop) {
+  Result<Product> build(const ReadyBuild& ready, const std::stop_token& stop) {
     STOKER_ASSIGN(const auto folder, TemporaryDirectory::create(workspace_.directory().path()));
-    STOKER_TRY(folder.write("source", ready.job.source_text));
-    STOKER_TRY(folder.write("flags", join(ready.job.flags, "\n")));
+    STOKER_TRY(folder.write("source", ready.spec.source_text));
+    STOKER_TRY(folder.write("flags", join(ready.spec.flags, "\n")));
     std::error_code error;
     std::filesystem::copy(ready.libraries->directory.path(), folder.path() / "libraries", error);
     if (error) {
-      return system_error(error.value(), "cannot copy a job's libraries");
+      return system_error(error.value(), "cannot copy a build's libraries");
     }
     const Path name = folder.path().filename();
     Product product;
-    STOKER_ASSIGN(product.log, verdict(run(name, stop), limits_));
+    STOKER_ASSIGN(product.log, interpret_run(run(name, stop), limits_));
     STOKER_ASSIGN(product.bytes, workspace_.read(name / "output"));
     last_used_ = SystemClock().now();
     return product;
   }
 
-  bool suits(const Limits& limits) const {
+  bool suits(const BuildLimits& limits) const {
     return limits == limits_ && !wait_readable(process_->exit_descriptor(), Deadline::after(0s));
   }
   Duration idle_time() const { return SystemClock().now() - last_used_; }
 
  private:
   Result<CompilerRun> run(const std::string& folder, const std::stop_token& stop) {
-    const Patience patience{Deadline::after(limits_.time), stop};
+    const WaitLimit wait_limit{Deadline::after(limits_.time), stop};
     std::ignore = write_all(input_.get(), bytes_of(folder + '\n'));  // If it died, the log says so.
     CompilerRun run;
-    STOKER_ASSIGN(run.log, read_log(*process_, output_.get(), patience, limits_.log(), kDone));
+    STOKER_ASSIGN(run.log, read_log(*process_, output_.get(), wait_limit, limits_.log(), kDone));
     if (run.log.ends_with(kDone)) {
       run.log.resize(run.log.size() - kDone.size());
     } else {
-      STOKER_ASSIGN(run.status, process_->wait(patience.deadline));
+      STOKER_ASSIGN(run.status, process_->wait(wait_limit.deadline));
     }
     return run;
   }
 
   Workspace workspace_;
-  Limits limits_;
+  BuildLimits limits_;
   host::Gauge& count_;
   std::unique_ptr<Process> process_;
   Fd input_;
@@ -90,14 +91,16 @@ class TritonToolchain::WarmWorker {
   Instant last_used_;
 };
 
-TritonToolchain::TritonToolchain(const Workshop& workshop, Installation installation,
-                                 TemporaryDirectory root, host::Gauge& warm_workers)
-    : Toolchain(workshop, std::move(installation), std::move(root)), warm_workers_(warm_workers) {}
+TritonToolchain::TritonToolchain(const WorkspaceContext& workspace_context,
+                                 Installation installation, TemporaryDirectory root,
+                                 host::Gauge& warm_workers)
+    : Toolchain(workspace_context, std::move(installation), std::move(root)),
+      warm_workers_(warm_workers) {}
 
 TritonToolchain::~TritonToolchain() = default;
 
 Result<std::unique_ptr<TritonToolchain::WarmWorker>> TritonToolchain::take_worker(
-    const Limits& limits) {
+    const BuildLimits& limits) {
   {
     const std::scoped_lock lock(mutex_);
     idle_.remove_if([&](const auto& worker) { return !worker->suits(limits); });
@@ -113,13 +116,14 @@ Result<std::unique_ptr<TritonToolchain::WarmWorker>> TritonToolchain::take_worke
   const auto started = std::make_shared<std::promise<Status>>();
   auto outcome = started->get_future();
   starter_.submit([&, started] {
-    started->set_value(catching([&] { return worker->start(workshop().launcher, paths); }));
+    started->set_value(
+        catching([&] { return worker->start(workspace_context().launcher, paths); }));
   });
   STOKER_TRY(outcome.get());
   return worker;
 }
 
-Result<Product> TritonToolchain::build(const ReadyJob& ready, const Limits& limits,
+Result<Product> TritonToolchain::build(const ReadyBuild& ready, const BuildLimits& limits,
                                        const std::stop_token& stop) {
   STOKER_ASSIGN(auto worker, take_worker(limits));
   auto product = worker->build(ready, stop);
@@ -133,7 +137,7 @@ Result<Product> TritonToolchain::build(const ReadyJob& ready, const Limits& limi
   return product;
 }
 
-void TritonToolchain::cool(Duration idle) {
+void TritonToolchain::stop_idle_workers(Duration idle) {
   const std::scoped_lock lock(mutex_);
   idle_.remove_if([&](const auto& worker) { return worker->idle_time() >= idle; });
 }

@@ -10,24 +10,24 @@
 namespace stoker::compile {
 
 /// Triton's IR to cubins, with no GPU. Loading Triton takes longer than most kernels do, so a
-/// worker stays, and forks for each job. It runs one at a time, and is dropped if one fails.
+/// worker stays, and forks for each build. It runs one at a time, and is dropped if one fails.
 class TritonToolchain final : public Toolchain {
  public:
-  TritonToolchain(const Workshop& workshop, Installation installation, TemporaryDirectory root,
-                  host::Gauge& warm_workers);
+  TritonToolchain(const WorkspaceContext& workspace_context, Installation installation,
+                  TemporaryDirectory root, host::Gauge& warm_workers);
   ~TritonToolchain() override;
 
-  Result<Product> build(const ReadyJob& ready, const Limits& limits,
+  Result<Product> build(const ReadyBuild& ready, const BuildLimits& limits,
                         const std::stop_token& stop) override;
-  void cool(Duration idle) override;
+  void stop_idle_workers(Duration idle) override;
 
  private:
   class WarmWorker;
 
-  Result<std::unique_ptr<WarmWorker>> take_worker(const Limits& limits);
+  Result<std::unique_ptr<WarmWorker>> take_worker(const BuildLimits& limits);
 
   host::Gauge& warm_workers_;
-  /// A worker dies with the thread that started it, so that must outlast any one job.
+  /// A worker dies with the thread that started it, so that must outlast any one build.
   ThreadPool starter_{1};
   std::mutex mutex_;
   std::list<std::unique_ptr<WarmWorker>> idle_;  ///< The latest used first.

@@ -71,7 +71,7 @@ PythonLookup get(Client& client, std::string name, Fields fields) {
   const cache::Key key = key_of(std::move(name), std::move(fields));
   cache::Lookup lookup = wait_for_cache([&] { return client.get(key); });
   PythonLookup result(lookup);
-  cache::recycle(std::move(lookup.value));
+  cache::reuse_value_memory(std::move(lookup.value));
   return result;
 }
 

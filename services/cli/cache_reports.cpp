@@ -159,7 +159,7 @@ void print_misses(capnp::List<schema::CacheExplain::Miss>::Reader misses, Format
   }
 }
 
-void print_swept(std::string_view done, const cache::Admin::Swept& swept, Format format) {
+void print_swept(std::string_view done, const cache::Admin::SweepResult& swept, Format format) {
   if (format == Format::kJson) {
     print_json({{done, swept.entries}});
   } else {
@@ -167,7 +167,7 @@ void print_swept(std::string_view done, const cache::Admin::Swept& swept, Format
   }
 }
 
-void print_verified(const cache::Admin::Swept& swept, Format format) {
+void print_verified(const cache::Admin::SweepResult& swept, Format format) {
   if (format == Format::kJson) {
     Json damaged = Json::array();
     for (const auto& [space, name] : swept.damaged) {
@@ -182,7 +182,7 @@ void print_verified(const cache::Admin::Swept& swept, Format format) {
   fmt::print("checked {}, {} damaged\n", entries(swept.entries), swept.damaged.size());
 }
 
-void print_exported(const cache::Admin::Moved& moved, Format format) {
+void print_exported(const cache::Admin::TransferResult& moved, Format format) {
   if (format == Format::kJson) {
     print_json({{"exported", moved.entries},
                 {"value_bytes", moved.size.count},
@@ -195,7 +195,7 @@ void print_exported(const cache::Admin::Moved& moved, Format format) {
   }
 }
 
-void print_imported(const cache::Admin::Moved& moved, Format format) {
+void print_imported(const cache::Admin::TransferResult& moved, Format format) {
   if (format == Format::kJson) {
     print_json({{"imported", moved.entries},
                 {"value_bytes", moved.size.count},

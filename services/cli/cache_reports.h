@@ -13,10 +13,10 @@ enum class Format : std::uint8_t { kText, kJson };
 void print_stats(schema::CacheStats::Reply::Reader stats, Format format);
 void print_misses(capnp::List<schema::CacheExplain::Miss>::Reader misses, Format format);
 /// Prints how many entries a sweep acted on. `done` is the verb, such as "pinned" or "cleared".
-void print_swept(std::string_view done, const cache::Admin::Swept& swept, Format format);
-void print_verified(const cache::Admin::Swept& swept, Format format);
-void print_exported(const cache::Admin::Moved& moved, Format format);
-void print_imported(const cache::Admin::Moved& moved, Format format);
+void print_swept(std::string_view done, const cache::Admin::SweepResult& swept, Format format);
+void print_verified(const cache::Admin::SweepResult& swept, Format format);
+void print_exported(const cache::Admin::TransferResult& moved, Format format);
+void print_imported(const cache::Admin::TransferResult& moved, Format format);
 
 /// Prints entries as they come, since there may be millions.
 class EntryPrinter {

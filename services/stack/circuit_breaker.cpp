@@ -6,10 +6,10 @@
 
 namespace stoker::cache {
 
-Breaker::Breaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock)
+CircuitBreaker::CircuitBreaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock)
     : path_(endpoint.directory / (endpoint.name + ".breaker")), files_(files), clock_(clock) {}
 
-Breaker::Verdict Breaker::admit() {
+CircuitBreaker::Verdict CircuitBreaker::admit() {
   const auto pause = load();
   if (!pause) {
     return Verdict::kCall;
@@ -23,19 +23,19 @@ Breaker::Verdict Breaker::admit() {
   return Verdict::kProbe;
 }
 
-void Breaker::trip() {
+void CircuitBreaker::trip() {
   if (!load()) {
     pause_for(kFirstPause);
   }
 }
 
-void Breaker::reset() {
+void CircuitBreaker::reset() {
   unshared_length_ = Duration::zero();
   // A file that stays costs only further probes.
   (void)files_.remove(path_);
 }
 
-std::optional<Breaker::Pause> Breaker::load() const {
+std::optional<CircuitBreaker::Pause> CircuitBreaker::load() const {
   if (const Duration length = unshared_length_; length != Duration::zero()) {
     return Pause{unshared_until_, length};
   }
@@ -47,7 +47,7 @@ std::optional<Breaker::Pause> Breaker::load() const {
   return Pause{Instant(Duration(in.number<std::uint64_t>())), Duration(in.number<std::uint64_t>())};
 }
 
-void Breaker::pause_for(Duration length) {
+void CircuitBreaker::pause_for(Duration length) {
   const Instant until = clock_.now() + length;
   const std::string contents =
       Packer()

@@ -13,7 +13,7 @@ namespace stoker::cache {
 /// Keeps clients away from a cache that has stopped answering. Its state is a file beside the
 /// endpoint, so that a job's many short-lived processes wait out one deadline between them and not
 /// one each. Thread-safe, and takes no locks, so a forked child may use it.
-class Breaker {
+class CircuitBreaker {
  public:
   enum class Verdict : std::uint8_t {
     kCall,
@@ -24,7 +24,7 @@ class Breaker {
   static constexpr Duration kFirstPause = 1s;
   static constexpr Duration kLongestPause = 60s;
 
-  Breaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock);
+  CircuitBreaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock);
 
   Verdict admit();
   void trip();

@@ -36,8 +36,8 @@ Result<std::string> copy_bundle(std::string_view bundle) {
   const auto to = create("to.bundle");
   must(from->write_at(0, bytes_of(bundle)));
   BundleWriter writer(*to);
-  STOKER_TRY(read_bundle(*from, "from.bundle", [&](std::span<const Offer> entries) {
-    for (const Offer& entry : entries) {
+  STOKER_TRY(read_bundle(*from, "from.bundle", [&](std::span<const PutItem> entries) {
+    for (const PutItem& entry : entries) {
       expect(decode_fields(entry.key.fields).has_value(), "an entry's fields can be read");
       expect(key_at(address_of(entry.key)).name == entry.key.name, "a key has one address");
       must(writer.add(entry));
@@ -84,8 +84,8 @@ bool reads_as(std::string_view input) {
 }
 
 bool store_record(std::string_view input) {
-  const std::array read{reads_as<Entry>(input), reads_as<Reference>(input), reads_as<Totals>(input),
-                        reads_as<Stamp>(input)};
+  const std::array read{reads_as<Entry>(input), reads_as<BlobReference>(input),
+                        reads_as<Totals>(input), reads_as<Stamp>(input)};
   return read != decltype(read){} || !decode_fields(input).value_or(std::vector<Field>()).empty();
 }
 

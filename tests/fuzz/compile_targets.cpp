@@ -71,13 +71,15 @@ bool job_manifest(std::string_view input) {
     expect((Path("/tree") / name.c_str()).lexically_normal().native().starts_with("/tree/"),
            "a path stays in its tree");
   }
-  expect(key_of({}, *manifest, *manifest).fields.size() >= manifest->size(), "a key has fields");
+  expect(cache_key_of({}, *manifest, *manifest).fields.size() >= manifest->size(),
+         "a key has fields");
   InputStore store(fresh_folder("inputs"), mebibytes(1));
   must(store.add(input));
   must(store.add(""));
   std::vector<Digest> missing;
   const auto tree = store.tree(Digest::of(input), missing);
-  expect(!tree || (*tree ? (*tree)->is_whole() : !missing.empty()), "a tree is whole or awaited");
+  expect(!tree || (*tree ? (*tree)->is_complete() : !missing.empty()),
+         "a tree is whole or awaited");
   return tree && *tree;
 }
 

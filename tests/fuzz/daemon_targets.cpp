@@ -152,7 +152,7 @@ bool compile_daemon(std::string_view input) {
   write_file(folder / "gcc", "\177ELF");
   std::filesystem::permissions(folder / "gcc", std::filesystem::perms::owner_all);
   const auto gcc =
-      must(compile::survey_gcc(inert_launcher(), compile::Memo({}), folder / "gcc", ""));
+      must(compile::identify_gcc(inert_launcher(), compile::Memo({}), folder / "gcc", ""));
   const std::string manifest = compile::pack_manifest({{"a/x.h", Digest::of("int x;")}});
   const RunningService pool(Daemon::kCompile, compile::make_service(), methods,
                             {{"workers", "1"}, {"queue_limit", "2"}});

@@ -51,13 +51,13 @@ cache::ObjectTier& tier() {
   return tier;
 }
 
-cache::Parcel sample() { return {.address = "default:key", .value = std::string(200, 'v')}; }
+cache::TierEntry sample() { return {.address = "default:key", .value = std::string(200, 'v')}; }
 
 bool tier_object(std::string_view input) {
-  cache::Parcel parcel{sample().address};
+  cache::TierEntry entry{sample().address};
   replies = {"", std::string(input)};
-  const bool hit = must(tier().fetch({&parcel, 1})).at(0);
-  expect(!hit || parcel.value == sample().value, "a hit is what was stored");
+  const bool hit = must(tier().fetch({&entry, 1})).at(0);
+  expect(!hit || entry.value == sample().value, "a hit is what was stored");
   return hit;
 }
 

@@ -61,7 +61,7 @@ class Includer final : public glslang::TShader::Includer {
 
  private:
   IncludeResult* open(const Path& path, std::size_t depth) {
-    if (!Stamp::of(path).is_file()) {
+    if (!FileStamp::of(path).is_file()) {
       return nullptr;
     }
     const auto text = depth > kDeepestInclude

@@ -101,7 +101,7 @@ Result<Artifact> build_showing_progress(const BuildRequest& request) {
 
 Result<int> build_source(const BuildOptions& options) {
   for (const std::string& written : {options.output, options.sarif}) {
-    if (compile::Stamp::of(written).same_file(compile::Stamp::of(options.request.path))) {
+    if (compile::FileStamp::of(written).same_file(compile::FileStamp::of(options.request.path))) {
       return fail(Code::kInvalidArgument, "{} is the source; name another file to write", written);
     }
   }

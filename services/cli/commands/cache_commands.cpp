@@ -12,7 +12,7 @@ using cache::Admin;
 
 struct CacheArguments {
   bool json = false;
-  Admin::Scope scope;
+  Admin::Selection scope;
   std::string file;
   std::uint32_t limit = 20;
   bool undo = false;
@@ -32,8 +32,8 @@ std::invoke_result_t<Work, Admin&> showing_progress(const std::string& task, con
   return work(admin);
 }
 
-Result<Admin::Swept> sweep(const std::string& task, const CacheArguments& arguments,
-                           Admin::Action action) {
+Result<Admin::SweepResult> sweep(const std::string& task, const CacheArguments& arguments,
+                                 Admin::Action action) {
   return showing_progress(task, [&](Admin& admin) { return admin.sweep(arguments.scope, action); });
 }
 

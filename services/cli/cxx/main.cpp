@@ -95,7 +95,7 @@ class Invocation {
     if (!cxx) {
       return within("this command is not cached", cxx.error());
     }
-    const cache::Key key = key_of(cxx->plan.job, cxx->plan.headers, cxx->plan.libraries);
+    const cache::Key key = cache_key_of(cxx->plan.spec, cxx->plan.headers, cxx->plan.libraries);
     std::string text = key.name + '\n';
     for (const auto& [name, value] : key.fields) {
       text += fmt::format("  {}: {}\n", name, value);

@@ -11,10 +11,10 @@ constexpr Duration kTimeout = 60s;
 /// For work in proportion to the store. The channel still notices a daemon that has stopped.
 constexpr Duration kLongWork = std::chrono::hours(6);
 
-void write_selection(const Admin::Scope& scope, std::string_view cursor,
+void write_selection(const Admin::Selection& selection, std::string_view cursor,
                      schema::CacheSelection::Builder out) {
-  out.setSpace(rpc::data(scope.space));
-  out.setPrefix(rpc::data(scope.prefix));
+  out.setSpace(rpc::data(selection.space));
+  out.setPrefix(rpc::data(selection.prefix));
   out.setCursor(rpc::data(cursor));
 }
 
@@ -30,7 +30,7 @@ Status check_plain(const Path& path) {
 
 /// Fetches the values of listed entries, a bounded amount at a time, into the bundle.
 Status copy_page(Connection& connection, Admin::Entries entries, BundleWriter& bundle,
-                 Admin::Moved& moved) {
+                 Admin::TransferResult& moved) {
   for (unsigned first = 0; first < entries.size();) {
     std::vector<KeyView> keys;
     Bytes size;
@@ -72,19 +72,20 @@ Result<rpc::Reply<schema::CacheStats>> Admin::stats() {
   return connection_->call<schema::CacheStats>(request);
 }
 
-Result<rpc::Reply<schema::CacheExplain>> Admin::explain(const Scope& scope, std::uint32_t limit) {
+Result<rpc::Reply<schema::CacheExplain>> Admin::explain(const Selection& selection,
+                                                        std::uint32_t limit) {
   rpc::Request<schema::CacheExplain> request;
-  write_selection(scope, {}, request->initSelection());
+  write_selection(selection, {}, request->initSelection());
   request->setLimit(limit);
   return connection_->call<schema::CacheExplain>(request, kLongWork);
 }
 
-Status Admin::list(const Scope& scope, bool with_fields,
+Status Admin::list(const Selection& selection, bool with_fields,
                    const std::function<Status(Entries)>& visit) {
   std::string cursor;
   do {
     rpc::Request<schema::CacheList> request;
-    write_selection(scope, cursor, request->initSelection());
+    write_selection(selection, cursor, request->initSelection());
     request->setWithFields(with_fields);
     STOKER_ASSIGN(const auto page, connection_->call<schema::CacheList>(request));
     STOKER_TRY(visit(page->getEntries()));
@@ -93,12 +94,12 @@ Status Admin::list(const Scope& scope, bool with_fields,
   return {};
 }
 
-Result<Admin::Swept> Admin::sweep(const Scope& scope, Action action) {
-  Swept swept;
+Result<Admin::SweepResult> Admin::sweep(const Selection& selection, Action action) {
+  SweepResult swept;
   std::string cursor;
   do {
     rpc::Request<schema::CacheSweep> request;
-    write_selection(scope, cursor, request->initSelection());
+    write_selection(selection, cursor, request->initSelection());
     request->setAction(action);
     STOKER_ASSIGN(const auto page, connection_->call<schema::CacheSweep>(request, kLongWork));
     swept.entries += page->getEntries();
@@ -119,13 +120,14 @@ Result<Admin::Swept> Admin::sweep(const Scope& scope, Action action) {
   return swept;
 }
 
-Result<Admin::Moved> Admin::export_to(FileSystem& files, const Path& path, const Scope& scope) {
+Result<Admin::TransferResult> Admin::export_to(FileSystem& files, const Path& path,
+                                               const Selection& selection) {
   STOKER_TRY(check_plain(path));
   const Path folder = path.has_parent_path() ? path.parent_path() : ".";
   const Path partial = folder / fmt::format(".stoker-export-{}", random_hex(6));
-  auto moved = [&]() -> Result<Moved> {
+  auto moved = [&]() -> Result<TransferResult> {
     STOKER_ASSIGN(const auto file, files.open(partial, OpenMode::kCreateNew, Caching::kBuffered));
-    STOKER_ASSIGN(const Moved written, write_bundle(*file, scope));
+    STOKER_ASSIGN(const TransferResult written, write_bundle(*file, selection));
     STOKER_TRY(files.rename(partial, path));
     STOKER_TRY(files.sync_directory(folder));
     return written;
@@ -137,10 +139,10 @@ Result<Admin::Moved> Admin::export_to(FileSystem& files, const Path& path, const
   return moved;
 }
 
-Result<Admin::Moved> Admin::write_bundle(File& file, const Scope& scope) {
+Result<Admin::TransferResult> Admin::write_bundle(File& file, const Selection& selection) {
   BundleWriter bundle(file);
-  Moved moved;
-  STOKER_TRY(list(scope, true, [&](Entries entries) {
+  TransferResult moved;
+  STOKER_TRY(list(selection, true, [&](Entries entries) {
     progress_("exporting", moved.entries);
     return copy_page(*connection_, entries, bundle, moved);
   }));
@@ -148,36 +150,36 @@ Result<Admin::Moved> Admin::write_bundle(File& file, const Scope& scope) {
   return moved;
 }
 
-Result<Admin::Moved> Admin::import_from(FileSystem& files, const Path& path,
-                                        std::string_view space) {
+Result<Admin::TransferResult> Admin::import_from(FileSystem& files, const Path& path,
+                                                 std::string_view space) {
   STOKER_TRY(check_plain(path));
   STOKER_ASSIGN(const auto file, files.open(path, OpenMode::kRead, Caching::kBuffered));
   std::uint64_t total = 0;
-  STOKER_TRY(read_bundle(*file, path, [&](std::span<const Offer> entries) {
+  STOKER_TRY(read_bundle(*file, path, [&](std::span<const PutItem> entries) {
     progress_("checking", total += entries.size());
     return Status();
   }));
 
   STOKER_ASSIGN(const auto before, stats());
-  Moved moved;
-  const Status stored = read_bundle(*file, path, [&](std::span<const Offer> entries) -> Status {
-    std::vector<Offer> offers(entries.begin(), entries.end());
-    for (Offer& offer : offers) {
-      offer.key.space = space.empty() ? offer.key.space : space;
+  TransferResult moved;
+  const Status stored = read_bundle(*file, path, [&](std::span<const PutItem> entries) -> Status {
+    std::vector<PutItem> put_items(entries.begin(), entries.end());
+    for (PutItem& item : put_items) {
+      item.key.space = space.empty() ? item.key.space : space;
     }
-    auto outcomes = upload(*connection_, offers);
+    auto outcomes = upload(*connection_, put_items);
     // The daemon refuses values while it is behind with freeing disk.
     if (!outcomes && outcomes.error().code == Code::kOverloaded) {
       STOKER_TRY(sync(true));
-      outcomes = upload(*connection_, offers);
+      outcomes = upload(*connection_, put_items);
     }
     STOKER_TRY(outcomes);
-    for (std::size_t i = 0; i < offers.size(); ++i) {
+    for (std::size_t i = 0; i < put_items.size(); ++i) {
       if ((*outcomes)[i] == PutOutcome::LOST) {
         ++moved.skipped;
       } else {
         ++moved.entries;
-        moved.size += Bytes{offers[i].value.size()};
+        moved.size += Bytes{put_items[i].value.size()};
       }
     }
     progress_("importing", moved.entries);

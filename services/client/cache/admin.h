@@ -16,18 +16,18 @@ namespace stoker::cache {
 class Admin {
  public:
   /// The entries whose keys start with `prefix`, in one namespace or, if that is empty, in all.
-  struct Scope {
+  struct Selection {
     std::string space = {};
     std::string prefix = {};
   };
 
-  struct Swept {
+  struct SweepResult {
     std::uint64_t entries = 0;
     /// The namespace and key of each entry that failed verification and was removed.
     std::vector<std::pair<std::string, std::string>> damaged;
   };
 
-  struct Moved {
+  struct TransferResult {
     std::uint64_t entries = 0;
     Bytes size;
     /// On export, entries that went or failed their digest meanwhile. On import, keys that keep
@@ -46,23 +46,24 @@ class Admin {
       const Stack& stack, Progress progress = [](std::string_view, std::uint64_t) {});
 
   Result<rpc::Reply<schema::CacheStats>> stats();
-  Result<rpc::Reply<schema::CacheExplain>> explain(const Scope& scope, std::uint32_t limit);
+  Result<rpc::Reply<schema::CacheExplain>> explain(const Selection& selection, std::uint32_t limit);
   /// In order of namespace and key, a page at a time.
-  Status list(const Scope& scope, bool with_fields, const std::function<Status(Entries)>& visit);
+  Status list(const Selection& selection, bool with_fields,
+              const std::function<Status(Entries)>& visit);
   /// Changes are durable on return, and the space of cleared entries is free.
-  Result<Swept> sweep(const Scope& scope, Action action);
+  Result<SweepResult> sweep(const Selection& selection, Action action);
 
   /// `path` is replaced only by a whole bundle.
-  Result<Moved> export_to(FileSystem& files, const Path& path, const Scope& scope);
+  Result<TransferResult> export_to(FileSystem& files, const Path& path, const Selection& selection);
   /// Checks the whole file before it stores anything. Durable on return. A non-empty `space` takes
   /// the place of every entry's namespace.
-  Result<Moved> import_from(FileSystem& files, const Path& path, std::string_view space);
+  Result<TransferResult> import_from(FileSystem& files, const Path& path, std::string_view space);
 
  private:
   Admin(std::unique_ptr<Connection> connection, Progress progress)
       : connection_(std::move(connection)), progress_(std::move(progress)) {}
 
-  Result<Moved> write_bundle(File& file, const Scope& scope);
+  Result<TransferResult> write_bundle(File& file, const Selection& selection);
   Status sync(bool reclaim);
 
   std::unique_ptr<Connection> connection_;

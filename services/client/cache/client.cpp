@@ -67,7 +67,7 @@ Result<Client> Client::open(const Stack& stack, Options options) {
   return Client(std::move(state));
 }
 
-Result<Client> open_repeating(const Stack& stack, Options options) {
+Result<Client> open_without_counting_misses(const Stack& stack, Options options) {
   STOKER_ASSIGN(Client client, Client::open(stack, std::move(options)));
   client.state_->counting = Counting::HITS;
   return client;
@@ -98,7 +98,7 @@ Result<std::vector<bool>> Client::contains(std::span<const Key> keys) {
   for (const Key& key : keys) {
     views.push_back({state_->space, key.name});
   }
-  return probe(*state_->connection, views);
+  return check_presence(*state_->connection, views);
 }
 
 Result<Stored> Client::put(const Item& item) {
@@ -108,15 +108,15 @@ Result<Stored> Client::put(const Item& item) {
 
 Result<std::vector<Stored>> Client::put(std::span<const Item> items) {
   KeyViews views(state_->space);
-  std::vector<Offer> offers;
-  offers.reserve(items.size());
+  std::vector<PutItem> put_items;
+  put_items.reserve(items.size());
   for (const Item& item : items) {
-    offers.push_back({.key = views.add(item.key),
-                      .value = item.value,
-                      .replace = item.mode == PutMode::kReplace,
-                      .cost = item.cost});
+    put_items.push_back({.key = views.add(item.key),
+                         .value = item.value,
+                         .replace = item.mode == PutMode::kReplace,
+                         .cost = item.cost});
   }
-  STOKER_ASSIGN(const auto outcomes, upload(*state_->connection, offers));
+  STOKER_ASSIGN(const auto outcomes, upload(*state_->connection, put_items));
 
   std::vector<KeyView> lost;
   for (std::size_t i = 0; i < items.size(); ++i) {

@@ -23,11 +23,11 @@ Status Connection::admit() {
   if (!breaker_) {
     return {};
   }
-  const Breaker::Verdict verdict = breaker_->admit();
-  if (verdict == Breaker::Verdict::kCall) {
+  const CircuitBreaker::Verdict verdict = breaker_->admit();
+  if (verdict == CircuitBreaker::Verdict::kCall) {
     return {};
   }
-  if (verdict == Breaker::Verdict::kProbe) {
+  if (verdict == CircuitBreaker::Verdict::kProbe) {
     // Empty requests pass through the threads that serve real ones; a ping would not. A stalled
     // disk can hang writes alone.
     const Deadline deadline = Deadline::after(std::min(kProbeTimeout, timeout_));

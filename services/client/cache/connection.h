@@ -61,7 +61,7 @@ class Connection {
 
   rpc::Channel channel_;
   const Duration timeout_;
-  std::optional<Breaker> breaker_;
+  std::optional<CircuitBreaker> breaker_;
   TransferBuffers buffers_;
 };
 

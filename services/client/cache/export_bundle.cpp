@@ -61,11 +61,11 @@ Status check_header(Source& source) {
   return {};
 }
 
-Result<std::vector<Offer>> parse_records(std::string_view records) {
-  std::vector<Offer> entries;
+Result<std::vector<PutItem>> parse_records(std::string_view records) {
+  std::vector<PutItem> entries;
   Unpacker in(records);
   while (!in.at_end()) {
-    Offer& entry = entries.emplace_back();
+    PutItem& entry = entries.emplace_back();
     entry.key = {.space = in.text(), .name = in.text(), .fields = in.text()};
     entry.cost = std::chrono::milliseconds(in.number<std::uint64_t>());
     entry.pin = in.number<std::uint8_t>() != 0;
@@ -87,7 +87,7 @@ Result<std::vector<Offer>> parse_records(std::string_view records) {
 BundleWriter::BundleWriter(File& file)
     : file_(file), offset_(kHeaderSize), chain_(Digest::of(header())) {}
 
-Status BundleWriter::add(const Offer& entry) {
+Status BundleWriter::add(const PutItem& entry) {
   records_.text(entry.key.space)
       .text(entry.key.name)
       .text(entry.key.fields)
@@ -117,7 +117,7 @@ Status BundleWriter::write_chunk(std::string_view stored) {
 }
 
 Status read_bundle(File& file, const Path& name,
-                   const std::function<Status(std::span<const Offer>)>& visit) {
+                   const std::function<Status(std::span<const PutItem>)>& visit) {
   STOKER_ASSIGN(const Bytes file_size, file.size());
   Source source{file, name, file_size};
   STOKER_TRY(check_header(source));

@@ -15,7 +15,7 @@ class BundleWriter {
  public:
   explicit BundleWriter(File& file);
 
-  Status add(const Offer& entry);
+  Status add(const PutItem& entry);
   /// Writes the end mark, without which no reader accepts the file, and syncs.
   Status finish();
 
@@ -31,6 +31,6 @@ class BundleWriter {
 /// Shows `visit` the entries, a chunk at a time and each chunk only once it has passed its digest.
 /// A fault further on is found only on reaching it, so read twice to take all or nothing.
 Status read_bundle(File& file, const Path& name,
-                   const std::function<Status(std::span<const Offer>)>& visit);
+                   const std::function<Status(std::span<const PutItem>)>& visit);
 
 }  // namespace stoker::cache

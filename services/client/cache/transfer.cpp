@@ -134,35 +134,35 @@ struct Fetch {
   }
 };
 
-Status upload_batch(Connection& connection, std::span<const Offer> offers, const Batch& batch,
+Status upload_batch(Connection& connection, std::span<const PutItem> put_items, const Batch& batch,
                     std::vector<PutOutcome>& outcomes) {
   std::unique_ptr<TransferBuffer> buffer;
   if (batch.values > kInlineRoom) {
     STOKER_ASSIGN(buffer, connection.buffers().take(batch.values));
   }
   rpc::Request<schema::CachePut> request;
-  auto items = request->initItems(static_cast<unsigned>(offers.size()));
+  auto items = request->initItems(static_cast<unsigned>(put_items.size()));
   std::size_t offset = 0;
   for (unsigned i = 0; i < items.size(); ++i) {
-    const Offer& offer = offers[i];
-    write_key(offer.key, items[i].initKey());
-    items[i].setReplace(offer.replace);
-    items[i].setPin(offer.pin);
-    items[i].setCostMillis(static_cast<std::uint64_t>(std::max(offer.cost, 0ms).count()));
+    const PutItem& item = put_items[i];
+    write_key(item.key, items[i].initKey());
+    items[i].setReplace(item.replace);
+    items[i].setPin(item.pin);
+    items[i].setCostMillis(static_cast<std::uint64_t>(std::max(item.cost, 0ms).count()));
     auto value = items[i].initValue();
-    value.setSize(offer.value.size());
+    value.setSize(item.value.size());
     if (buffer) {
       value.setOffset(offset);
-      std::copy_n(bytes_of(offer.value).data(), offer.value.size(), buffer->memory.data() + offset);
-      offset += offer.value.size();
+      std::copy_n(bytes_of(item.value).data(), item.value.size(), buffer->memory.data() + offset);
+      offset += item.value.size();
     } else {
-      value.setBytes(rpc::data(offer.value));
+      value.setBytes(rpc::data(item.value));
     }
   }
   STOKER_ASSIGN(const auto reply,
                 connection.call<schema::CachePut>(request, batch.allowance(), buffer.get()));
   connection.buffers().give_back(std::move(buffer));
-  if (reply->getOutcomes().size() != offers.size()) {
+  if (reply->getOutcomes().size() != put_items.size()) {
     return malformed_reply();
   }
   for (const PutOutcome outcome : reply->getOutcomes()) {
@@ -173,7 +173,7 @@ Status upload_batch(Connection& connection, std::span<const Offer> offers, const
 
 }  // namespace
 
-void recycle(std::string value) {
+void reuse_value_memory(std::string value) {
   if (value.size() > kInlineRoom.count && value.capacity() <= TransferBuffers::kKeptSize.count) {
     spare_value() = std::move(value);
   }
@@ -201,7 +201,7 @@ std::vector<Lookup> fetch(Connection& connection, std::span<const KeyView> keys,
   return std::move(state.lookups);
 }
 
-Result<std::vector<bool>> probe(Connection& connection, std::span<const KeyView> keys) {
+Result<std::vector<bool>> check_presence(Connection& connection, std::span<const KeyView> keys) {
   std::vector<bool> present;
   while (!keys.empty()) {
     const Batch batch{std::min(keys.size(), kMaxBatch), {}, {}};
@@ -224,19 +224,19 @@ Result<std::vector<bool>> probe(Connection& connection, std::span<const KeyView>
   return present;
 }
 
-Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const Offer> offers) {
-  for (const Offer& offer : offers) {
-    STOKER_TRY(check_key(offer.key));
-    STOKER_TRY(check_value_size(offer.key.name, offer.value.size()));
+Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const PutItem> put_items) {
+  for (const PutItem& item : put_items) {
+    STOKER_TRY(check_key(item.key));
+    STOKER_TRY(check_value_size(item.key.name, item.value.size()));
   }
   std::vector<PutOutcome> outcomes;
-  while (!offers.empty()) {
+  while (!put_items.empty()) {
     Batch batch;
-    while (batch.count < offers.size() &&
-           batch.add(offers[batch.count].key, Bytes{offers[batch.count].value.size()})) {
+    while (batch.count < put_items.size() &&
+           batch.add(put_items[batch.count].key, Bytes{put_items[batch.count].value.size()})) {
     }
-    STOKER_TRY(upload_batch(connection, offers.first(batch.count), batch, outcomes));
-    offers = offers.subspan(batch.count);
+    STOKER_TRY(upload_batch(connection, put_items.first(batch.count), batch, outcomes));
+    put_items = put_items.subspan(batch.count);
   }
   return outcomes;
 }

@@ -13,7 +13,7 @@ namespace stoker::cache {
 using Counting = schema::CacheGet::Counting;
 using PutOutcome = schema::CachePut::Outcome;
 
-struct Offer {
+struct PutItem {
   KeyView key;
   std::string_view value;
   bool replace = false;
@@ -24,7 +24,7 @@ struct Offer {
 Lookup failed_lookup(const Error& error);
 
 std::vector<Lookup> fetch(Connection& connection, std::span<const KeyView> keys, Counting counting);
-Result<std::vector<bool>> probe(Connection& connection, std::span<const KeyView> keys);
-Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const Offer> offers);
+Result<std::vector<bool>> check_presence(Connection& connection, std::span<const KeyView> keys);
+Result<std::vector<PutOutcome>> upload(Connection& connection, std::span<const PutItem> put_items);
 
 }  // namespace stoker::cache

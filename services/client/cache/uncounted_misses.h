@@ -5,6 +5,6 @@
 namespace stoker::cache {
 
 /// A client that repeats another's lookups, so the daemon does not count its misses again.
-Result<Client> open_repeating(const Stack& stack, Options options);
+Result<Client> open_without_counting_misses(const Stack& stack, Options options);
 
 }  // namespace stoker::cache

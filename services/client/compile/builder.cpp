@@ -9,15 +9,15 @@ Result<Artifact> artifact_from(const Plan& plan, std::string_view packed) {
   STOKER_ASSIGN(Product product, unpack_product(packed));
   Artifact artifact;
   artifact.bytes = std::move(product.bytes);
-  artifact.log = plan.localise(product.log);
+  artifact.log = plan.with_requester_paths(product.log);
   artifact.lowered_names = std::move(product.lowered_names);
   artifact.compile_time = product.compile_time;
   return artifact;
 }
 
 Result<Artifact> from_pool(PoolClient& pool, const Plan& plan, BuildPriority priority,
-                           const Patience& patience) {
-  STOKER_ASSIGN(const PoolResult result, pool.build(plan, priority, patience));
+                           const WaitLimit& wait_limit) {
+  STOKER_ASSIGN(const PoolResult result, pool.build(plan, priority, wait_limit));
   STOKER_ASSIGN(Artifact artifact, artifact_from(plan, result.packed_product));
   artifact.origin = result.reused ? BuildOrigin::kCache : BuildOrigin::kPool;
   artifact.queue_wait = result.queue_wait;
@@ -42,10 +42,10 @@ Requester Builder::requester() const {
 }
 
 Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
-                                const Patience& patience) {
-  STOKER_TRY(patience.check());
+                                const WaitLimit& wait_limit) {
+  STOKER_TRY(wait_limit.check());
   if (cache_) {
-    if (const auto found = cache_->get(key_of(plan.job, plan.headers, plan.libraries));
+    if (const auto found = cache_->get(cache_key_of(plan.spec, plan.headers, plan.libraries));
         found.hit()) {
       if (auto artifact = artifact_from(plan, found.value)) {
         return artifact;
@@ -54,12 +54,12 @@ Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
       return *found.error;
     }
   }
-  auto built = pool_ ? from_pool(**pool_, plan, priority, patience) : pool_.error();
+  auto built = pool_ ? from_pool(**pool_, plan, priority, wait_limit) : pool_.error();
   if (built || built.error().code == Code::kCompileError ||
       built.error().code == Code::kCancelled) {
     return built;
   }
-  STOKER_TRY(patience.check());
+  STOKER_TRY(wait_limit.check());
   Artifact artifact;
   artifact.origin = BuildOrigin::kLocal;
   artifact.reason = built.error().message;
@@ -70,7 +70,7 @@ Status Builder::precompile(Plan plan) {
   if (!pool_) {
     return pool_.error();
   }
-  plan.job.headers_only = true;
+  plan.spec.headers_only = true;
   STOKER_TRY((*pool_)->build(plan, BuildPriority::kLow, {}));
   return {};
 }

@@ -9,7 +9,7 @@
 
 namespace stoker::compile {
 
-/// Gets planned jobs built by one stack. Thread-safe.
+/// Gets planned builds built by one stack. Thread-safe.
 class Builder {
  public:
   explicit Builder(const Stack& stack);
@@ -21,7 +21,7 @@ class Builder {
   /// From the cache, or else the pool. If neither could help, the artifact is empty, its origin is
   /// `kLocal`, and the caller should build it. Such a build saw more than its key covers, so it is
   /// never stored.
-  Result<Artifact> fetch(const Plan& plan, BuildPriority priority, const Patience& patience);
+  Result<Artifact> fetch(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
 
   /// Has the pool precompile the headers that the plan's source starts with.
   Status precompile(Plan plan);

@@ -19,14 +19,14 @@ namespace {
 constexpr Bytes kLargestLocalOutput = gibibytes(4);
 
 /// One call of `Compiler::build`.
-class Build {
+class BuildCall {
  public:
-  Build(Builder& builder, BuildRequest request, TemporaryDirectory scratch)
+  BuildCall(Builder& builder, BuildRequest request, TemporaryDirectory scratch)
       : builder_(builder),
         request_(std::move(request)),
         scratch_(std::move(scratch)),
         requester_(builder.requester()),
-        patience_{
+        wait_limit_{
             Deadline::after(from_seconds(std::chrono::duration<double>(request_.timeout).count())),
             request_.stop} {}
 
@@ -71,7 +71,7 @@ class Build {
       }
       STOKER_TRY(scratch_.write(Path("text") / name, text));
     }
-    anchor_options();
+    make_option_paths_absolute();
     if (request_.headers.size() > 1) {
       request_.options.emplace_back("-I.");
     }
@@ -80,7 +80,7 @@ class Build {
   }
 
   /// Keeps the relative directories in the options meaning what the caller meant.
-  void anchor_options() {
+  void make_option_paths_absolute() {
     std::vector<std::string>& options = request_.options;
     for (std::size_t i = 0; i < options.size(); ++i) {
       for (const std::string flag : {"-I", "-L", "-isystem", "-iquote", "-idirafter"}) {
@@ -134,7 +134,7 @@ class Build {
                          bool writes_product) {
     Artifact artifact;
     if (plan) {
-      STOKER_ASSIGN(artifact, builder_.fetch(*plan, request_.priority, patience_));
+      STOKER_ASSIGN(artifact, builder_.fetch(*plan, request_.priority, wait_limit_));
       if (artifact.origin != BuildOrigin::kLocal) {
         return artifact;
       }
@@ -144,9 +144,9 @@ class Build {
     }
     const Instant start = SystemClock().now();
     STOKER_ASSIGN(CompilerRun run,
-                  supervise(requester_.launcher,
-                            {.arguments = std::move(command), .directory = requester_.directory},
-                            patience_, kMaxFileSize));
+                  run_compiler(requester_.launcher,
+                               {.arguments = std::move(command), .directory = requester_.directory},
+                               wait_limit_, kMaxFileSize));
     if (!run.status.success()) {
       return Error{Code::kCompileError,
                    run.log.empty() ? "the compiler ended with " + run.status.describe() : run.log};
@@ -173,7 +173,7 @@ class Build {
   BuildRequest request_;
   TemporaryDirectory scratch_;
   Requester requester_;
-  Patience patience_;
+  WaitLimit wait_limit_;
 };
 
 }  // namespace
@@ -183,7 +183,7 @@ Compiler::Compiler(const Stack& stack) : builder_(std::make_shared<compile::Buil
 
 Result<Artifact> Compiler::build(const BuildRequest& request) const {
   STOKER_ASSIGN(auto scratch, TemporaryDirectory::create());
-  return compile::Build(*builder_, request, std::move(scratch)).run();
+  return compile::BuildCall(*builder_, request, std::move(scratch)).run();
 }
 
 std::future<Result<Artifact>> Compiler::build_async(BuildRequest request) const {

@@ -176,7 +176,7 @@ class Parser {
       command_.flags.push_back("-D" + *macro);
       std::ranges::replace(*macro, '=', ' ');
       const Directives found = scan_directives("#define " + *macro);
-      return found.hazard.empty() && found.headers.empty();
+      return found.uncacheable.empty() && found.headers.empty();
     } else if (auto undefined = value_of("-U")) {
       command_.flags.push_back("-U" + *undefined);
     } else if (auto parameter = value_of(word_ == "--param" ? "--param" : "--param=")) {

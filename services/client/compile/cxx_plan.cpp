@@ -39,12 +39,12 @@ std::vector<IncludeDirectory> search_directories(const Requester& requester,
     directories.push_back({"-isystem", path});
   }
 
-  // GCC drops a directory that it has under another name. The job's tree has no links, so there
+  // GCC drops a directory that it has under another name. The build's tree has no links, so there
   // it can only do so if the names are the same.
-  std::vector<std::pair<Stamp, std::string>> seen;
+  std::vector<std::pair<FileStamp, std::string>> seen;
   for (IncludeDirectory& directory : directories) {
     directory.path = normalise(requester.directory, directory.path);
-    const Stamp stamp = Stamp::of(requester.directory / directory.path);
+    const FileStamp stamp = FileStamp::of(requester.directory / directory.path);
     for (const auto& [earlier, path] : seen) {
       if (earlier.same_file(stamp)) {
         directory.path = path;
@@ -70,9 +70,9 @@ Result<std::vector<std::string>> preprocess(const Requester& requester, const In
   }
   append(arguments, {"-x", "c++", normalise(requester.directory, command.source)});
   STOKER_ASSIGN(const std::string rule,
-                ask(requester.launcher, {.arguments = std::move(arguments),
-                                         .environment = Environment{},
-                                         .directory = requester.directory}));
+                query_program(requester.launcher, {.arguments = std::move(arguments),
+                                                   .environment = Environment{},
+                                                   .directory = requester.directory}));
   return parse_depfile(rule);
 }
 
@@ -93,18 +93,18 @@ Result<Manifest> user_headers(HeaderQuery query, const std::vector<IncludeDirect
 Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan& cxx,
                    HeaderQuery& query) {
   CxxCommand& command = cxx.command;
-  Job& job = cxx.plan.job;
+  BuildSpec& spec = cxx.plan.spec;
   const auto directories = search_directories(requester, gcc, command);
-  append(job.flags, {"-nostdinc", "-fno-canonical-system-headers"});
+  append(spec.flags, {"-nostdinc", "-fno-canonical-system-headers"});
   for (const auto& [flag, path] : directories) {
-    STOKER_ASSIGN(const std::string place, job_path(path));
-    job.flags.push_back(flag + place);
+    STOKER_ASSIGN(const std::string place, workspace_path(path));
+    spec.flags.push_back(flag + place);
     query.search_directories.push_back(path);
   }
   // GCC includes this unasked, but not under -nostdinc.
   if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&
       std::ranges::any_of(gcc.include_directories, [](const std::string& directory) {
-        return Stamp::of(directory + "/stdc-predef.h").is_file();
+        return FileStamp::of(directory + "/stdc-predef.h").is_file();
       })) {
     command.forced_includes.insert(command.forced_includes.begin(), "stdc-predef.h");
   }
@@ -112,13 +112,13 @@ Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan&
     STOKER_TRY(cxx.plan.add_forced_include(name, query));
   }
   STOKER_ASSIGN(const Directives directives, cxx.plan.add_source(command.source, query));
-  if (job.has_own_source() && (directives.names_own_path || command.full_debug_info)) {
-    job.source_directory = cxx.plan.source_prefix;
+  if (spec.has_inline_source() && (directives.names_own_path || command.full_debug_info)) {
+    spec.source_directory = cxx.plan.source_prefix;
   }
   if (command.full_debug_info) {
-    job.working_directory = requester.directory;
+    spec.working_directory = requester.directory;
   }
-  if ((job.source_directory + job.working_directory).find('=') != std::string::npos) {
+  if ((spec.source_directory + spec.working_directory).find('=') != std::string::npos) {
     return fail(Code::kUnsupported, "GCC cannot map a path with \"=\" in it");
   }
   query.preprocess = [&, directories] { return preprocess(requester, gcc, command, directories); };
@@ -134,18 +134,18 @@ Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string
   CxxPlan cxx;
   STOKER_ASSIGN(cxx.command, parse_cxx_command(arguments));
   STOKER_TRY(check_environment(requester));
-  const Stamp output = Stamp::of(requester.directory / cxx.command.output);
+  const FileStamp output = FileStamp::of(requester.directory / cxx.command.output);
   for (const LinkItem& item : cxx.command.link) {
-    if (output.same_file(Stamp::of(requester.directory / item.text))) {
+    if (output.same_file(FileStamp::of(requester.directory / item.text))) {
       return fail(Code::kUnsupported, "its output is one of its inputs");
     }
   }
   STOKER_ASSIGN(const Installation gcc, find_gcc(requester, arguments));
   Plan& plan = cxx.plan;
   plan.directory = requester.directory;
-  plan.job.toolchain = gcc.name;
-  STOKER_ASSIGN(plan.job.flags, resolve_native(requester, gcc, cxx.command.machine_flags));
-  append(plan.job.flags, cxx.command.flags);
+  plan.spec.toolchain = gcc.name;
+  STOKER_ASSIGN(plan.spec.flags, resolve_native(requester, gcc, cxx.command.machine_flags));
+  append(plan.spec.flags, cxx.command.flags);
 
   HeaderQuery query;
   query.directory = requester.directory;
@@ -155,7 +155,7 @@ Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string
   if (cxx.command.links) {
     STOKER_TRY(plan_link(requester, gcc, cxx.command, plan));
   }
-  STOKER_TRY(plan.seal(query, requester.memo));
+  STOKER_TRY(plan.finish(query, requester.memo));
   if (cxx.command.depfile.wanted && cxx.command.depfile.system_headers) {
     cxx.dependencies = plan.headers;
   }

@@ -20,7 +20,7 @@ struct CxxPlan {
   std::string depfile() const;
 };
 
-/// Turns a compiler's command line into a job. An error says why it cannot be keyed soundly.
+/// Turns a compiler's command line into a build. An error says why it cannot be keyed soundly.
 Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments);
 
 }  // namespace stoker::compile

@@ -134,7 +134,7 @@ class Scanner {
     } else if (name == "pragma" && take_word() == "once") {
       found_.pragma_once = true;
     } else if (name == "embed") {
-      found_.hazard = "#embed";
+      found_.uncacheable = "#embed";
     }
   }
 
@@ -142,7 +142,7 @@ class Scanner {
     skip_space();
     if (!take("(")) {
       if (!defining_.empty() && !tests_for_header(defining_)) {
-        found_.hazard = "an alias of __has_include";
+        found_.uncacheable = "an alias of __has_include";
       }
       return;
     }
@@ -159,13 +159,13 @@ class Scanner {
         return;  // A plain wrapper, whose uses are scanned like the real thing.
       }
     }
-    found_.hazard = "__has_include with a macro";
+    found_.uncacheable = "__has_include with a macro";
   }
 
   void literal(std::string_view text) {
     for (const std::string_view reads_file : {".incbin", ".include "}) {
       if (text.find(reads_file) != std::string_view::npos) {
-        found_.hazard = reads_file;
+        found_.uncacheable = reads_file;
       }
     }
   }
@@ -204,7 +204,7 @@ class Scanner {
                (text == "R" || text == "LR" || text == "uR" || text == "UR" || text == "u8R")) {
       raw_literal();
     } else if (text == "__DATE__" || text == "__TIME__" || text == "__TIMESTAMP__") {
-      found_.hazard = text;
+      found_.uncacheable = text;
     } else if (text == "__FILE__" || text == "__BASE_FILE__" || text == "__builtin_FILE" ||
                text == "source_location") {
       found_.names_own_path = true;

@@ -23,7 +23,7 @@ struct Directives {
   /// Mentions `__FILE__` or the like.
   bool names_own_path = false;
   /// If not empty, something here that no key can cover, such as "__TIME__".
-  std::string hazard;
+  std::string uncacheable;
 };
 
 Directives scan_directives(std::string_view text);

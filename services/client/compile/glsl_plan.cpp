@@ -8,17 +8,17 @@ Result<Plan> plan_glsl(const Requester& requester, const Installation& glsl,
                        const GlslOptions& options, const std::string& source) {
   Plan plan;
   plan.directory = requester.directory;
-  plan.job.toolchain = glsl.name;
-  plan.job.flags = options.flags;
+  plan.spec.toolchain = glsl.name;
+  plan.spec.flags = options.flags;
   HeaderQuery query;
   query.directory = requester.directory;
   for (const std::string& directory : options.include_directories) {
     query.search_directories.push_back(normalise(requester.directory, directory));
-    STOKER_ASSIGN(const std::string place, job_path(query.search_directories.back()));
-    plan.job.flags.push_back("-I" + place);
+    STOKER_ASSIGN(const std::string place, workspace_path(query.search_directories.back()));
+    plan.spec.flags.push_back("-I" + place);
   }
   STOKER_TRY(plan.add_source(source, query));
-  STOKER_TRY(plan.seal(query, requester.memo));
+  STOKER_TRY(plan.finish(query, requester.memo));
   return plan;
 }
 

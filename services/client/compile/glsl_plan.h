@@ -8,7 +8,7 @@
 
 namespace stoker::compile {
 
-/// An error says why the job cannot be keyed soundly.
+/// An error says why the build cannot be keyed soundly.
 Result<Plan> plan_glsl(const Requester& requester, const Installation& glsl,
                        const GlslOptions& options, const std::string& source);
 

@@ -18,13 +18,14 @@ std::string parent_of(const std::string& path) {
   return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
 }
 
-class Walk {
+class HeaderWalk {
  public:
-  Walk(const HeaderQuery& query, Evidence& evidence) : query_(query), evidence_(evidence) {}
+  HeaderWalk(const HeaderQuery& query, FileDependencies& dependencies)
+      : query_(query), dependencies_(dependencies) {}
 
   Result<std::string> run() && {
     for (const std::string& directory : query_.search_directories) {
-      if (Stamp::of(on_disk(directory)).is_directory()) {
+      if (FileStamp::of(on_disk(directory)).is_directory()) {
         STOKER_TRY(add_directory(directory));
       }
     }
@@ -35,8 +36,8 @@ class Walk {
       STOKER_TRY(search(header.name, "the source"));
     }
     STOKER_TRY(read_pending());
-    if (computed_include_ || !hazards_.empty()) {
-      STOKER_TRY(settle());
+    if (computed_include_ || !uncacheable_.empty()) {
+      STOKER_TRY(ask_preprocessor());
     }
     return pack_manifest(manifest_);
   }
@@ -55,7 +56,7 @@ class Walk {
   /// The tree has no links, so each ".." must lead where it seems to, through a real directory.
   Status add_file(const std::string& path) {
     const std::string normal = lexically_normal(path);
-    if (!evidence_.watch(on_disk(path)).same_file(evidence_.watch(on_disk(normal)))) {
+    if (!dependencies_.watch(on_disk(path)).same_file(dependencies_.watch(on_disk(normal)))) {
       return fail(Code::kUnsupported, "{} is missing, or climbs out of a symbolic link", path);
     }
     for (auto up = path.find("/../"); up != std::string::npos; up = path.find("/../", up + 1)) {
@@ -69,8 +70,8 @@ class Walk {
 
   Status search(const std::string& name, const std::string& includer) {
     if (name.starts_with('/')) {
-      if (evidence_.watch(name).is_file()) {
-        hazards_[includer] = "an absolute #include";
+      if (dependencies_.watch(name).is_file()) {
+        uncacheable_[includer] = "an absolute #include";
       }
       return {};
     }
@@ -79,7 +80,7 @@ class Walk {
     }
     for (const std::string& directory : query_.search_directories) {
       const std::string path = fmt::format("{}/{}", directory, name);
-      if (Stamp::of(on_disk(path)).is_file()) {
+      if (FileStamp::of(on_disk(path)).is_file()) {
         STOKER_TRY(add_file(path));
       } else {
         watch_absence(on_disk(path));
@@ -92,14 +93,14 @@ class Walk {
   void watch_absence(const std::string& path) {
     std::error_code ignored;
     if (std::filesystem::is_symlink(path, ignored)) {
-      evidence_.watch(path);
+      dependencies_.watch(path);
     }
     const std::string parent = parent_of(path);
     if (!absent_from_.insert(parent).second) {
       return;
     }
-    if (Stamp::of(parent).is_directory()) {
-      evidence_.watch(parent);
+    if (FileStamp::of(parent).is_directory()) {
+      dependencies_.watch(parent);
     } else {
       watch_absence(parent);
     }
@@ -127,8 +128,8 @@ class Walk {
                          std::ranges::none_of(query_.self_contained, [&](const auto& directory) {
                            return path.starts_with(directory + '/');
                          });
-    if (!directives.hazard.empty()) {
-      hazards_[path] = directives.hazard;
+    if (!directives.uncacheable.empty()) {
+      uncacheable_[path] = directives.uncacheable;
     }
     std::error_code ignored;
     const Path target = std::filesystem::is_symlink(on_disk(path), ignored)
@@ -138,13 +139,14 @@ class Walk {
       const std::string beside = parent_of(path) + '/' + header.name;
       // For a system header, GCC may look beside the target and not beside the link.
       if (header.quoted && !target.empty() &&
-          evidence_.watch(target.parent_path() / header.name) != evidence_.watch(on_disk(beside))) {
-        hazards_[path] = "#include \"...\", and is a link to a file with other neighbours";
+          dependencies_.watch(target.parent_path() / header.name) !=
+              dependencies_.watch(on_disk(beside))) {
+        uncacheable_[path] = "#include \"...\", and is a link to a file with other neighbours";
       }
-      if (header.quoted && evidence_.watch(on_disk(beside)).is_file()) {
+      if (header.quoted && dependencies_.watch(on_disk(beside)).is_file()) {
         STOKER_TRY(add_file(beside));
         if (directives.pragma_once) {
-          note_twin(path, digest);
+          note_identical_copy(path, digest);
         }
       }
       STOKER_TRY(search(header.name, path));
@@ -154,50 +156,50 @@ class Walk {
 
   /// In the tree, equal files are one file to `#pragma once`. That matters only if what they
   /// include depends on where they are.
-  void note_twin(const std::string& path, const Digest& digest) {
+  void note_identical_copy(const std::string& path, const Digest& digest) {
     const std::string& first = once_.try_emplace(digest, path).first->second;
-    if (!evidence_.watch(on_disk(first)).same_file(evidence_.watch(on_disk(path)))) {
-      hazards_[path] = hazards_[first] = "#pragma once, and has an identical copy";
+    if (!dependencies_.watch(on_disk(first)).same_file(dependencies_.watch(on_disk(path)))) {
+      uncacheable_[path] = uncacheable_[first] = "#pragma once, and has an identical copy";
     }
   }
 
   /// Asks the preprocessor which files are really used. Its answer holds for this source alone.
-  Status settle() {
-    evidence_.spoil();
+  Status ask_preprocessor() {
+    dependencies_.mark_untrackable();
     if (!query_.preprocess) {
-      return hazards_.empty() ? fail(Code::kUnsupported, "it has #include with a macro")
-                              : unsupported(*hazards_.begin());
+      return uncacheable_.empty() ? fail(Code::kUnsupported, "it has #include with a macro")
+                                  : unsupported(*uncacheable_.begin());
     }
     STOKER_ASSIGN(const std::vector<std::string> used, query_.preprocess());
     for (const std::string& path : used) {
-      if (path != query_.lone_source) {
+      if (path != query_.inline_source) {
         STOKER_TRY(add_file(path));
       }
     }
     STOKER_TRY(read_pending());
     std::set<std::string> normal{"the source"};
     std::ranges::transform(used, std::inserter(normal, normal.end()), lexically_normal);
-    for (const auto& hazard : hazards_) {
-      if (normal.contains(hazard.first)) {
-        return unsupported(hazard);
+    for (const auto& uncacheable : uncacheable_) {
+      if (normal.contains(uncacheable.first)) {
+        return unsupported(uncacheable);
       }
     }
     return {};
   }
 
-  static Error unsupported(const std::pair<const std::string, std::string>& hazard) {
-    return fail(Code::kUnsupported, "{} uses {}", hazard.first, hazard.second);
+  static Error unsupported(const std::pair<const std::string, std::string>& uncacheable) {
+    return fail(Code::kUnsupported, "{} uses {}", uncacheable.first, uncacheable.second);
   }
 
   const HeaderQuery& query_;
-  Evidence& evidence_;
+  FileDependencies& dependencies_;
   Manifest manifest_;
   std::vector<std::string> pending_;
   std::unordered_set<std::string> files_;
   std::unordered_set<std::string> searched_;
   std::unordered_set<std::string> absent_from_;
   std::unordered_map<Digest, std::string> once_;
-  std::map<std::string, std::string> hazards_;
+  std::map<std::string, std::string> uncacheable_;
   bool computed_include_ = false;
 };
 
@@ -217,11 +219,11 @@ Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
   for (const HeaderName& header : query.names) {
     question.push_back(header.name);
   }
-  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
-    STOKER_ASSIGN(std::string manifest, Walk(query, evidence).run());
+  const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
+    STOKER_ASSIGN(std::string manifest, HeaderWalk(query, dependencies).run());
     return Memo::Answer{std::move(manifest)};
   };
-  STOKER_ASSIGN(Memo::Answer answer, memo.recall(question, work_out));
+  STOKER_ASSIGN(Memo::Answer answer, memo.get_or_compute(question, compute));
   return std::move(answer.at(0));
 }
 

@@ -18,9 +18,9 @@ struct HeaderQuery {
   std::vector<std::string> files;
   std::vector<HeaderName> names;
   /// The source that has `names`, if it is not to be in the closure itself.
-  std::string lone_source;
+  std::string inline_source;
   /// Directories whose headers use `#include MACRO` only for others of their own. Should one of
-  /// those be left out, the job fails for want of it.
+  /// those be left out, the build fails for want of it.
   std::vector<std::string> self_contained;
   /// Runs the real preprocessor and returns the files that it read. Called only when reading the
   /// text cannot settle the matter. May be empty.

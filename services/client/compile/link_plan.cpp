@@ -21,7 +21,7 @@ class LinkPlanner {
     const std::size_t first_standard = directories_.size();
     add_directories(standard);
 
-    std::vector<std::string>& arguments = plan_.job.link_arguments;
+    std::vector<std::string>& arguments = plan_.spec.link_arguments;
     arguments = {"-shared", fmt::format("-L{}/lib", kLibraryDirectory)};
     for (const LinkItem& item : command.link) {
       STOKER_ASSIGN(std::string argument, add_item(item));
@@ -47,7 +47,7 @@ class LinkPlanner {
   void add_directories(const std::vector<std::string>& directories) {
     for (const std::string& directory : directories) {
       Path path = requester_.directory / directory;
-      if (Stamp::of(path).is_directory()) {
+      if (FileStamp::of(path).is_directory()) {
         directories_.push_back(std::move(path));
       }
     }
@@ -56,7 +56,7 @@ class LinkPlanner {
   std::optional<Path> find(const std::vector<std::string>& names, std::size_t first = 0) const {
     for (const Path& directory : std::span(directories_).subspan(first)) {
       for (const std::string& name : names) {
-        if (Stamp::of(directory / name).is_file()) {
+        if (FileStamp::of(directory / name).is_file()) {
           return directory / name;
         }
       }
@@ -67,7 +67,7 @@ class LinkPlanner {
   bool is_toolchains(const Path& path) const {
     const std::string ending = "/" + path.filename().native();
     return std::ranges::any_of(gcc_.files, [&](const std::string& file) {
-      return file.ends_with(ending) && Stamp::of(file).same_file(Stamp::of(path));
+      return file.ends_with(ending) && FileStamp::of(file).same_file(FileStamp::of(path));
     });
   }
 
@@ -84,7 +84,7 @@ class LinkPlanner {
         break;
     }
     const std::string place =
-        fmt::format("{}/{}", plan_.job.link_arguments.size(), Path(item.text).filename());
+        fmt::format("{}/{}", plan_.spec.link_arguments.size(), Path(item.text).filename());
     STOKER_TRY(add_file(place, requester_.directory / item.text));
     return fmt::format("{}/{}", kLibraryDirectory, place);
   }
@@ -103,14 +103,15 @@ class LinkPlanner {
   }
 
   Status add_file(const std::string& place, const Path& path) {
-    const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
-      if (!evidence.watch(path).is_file()) {
+    const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
+      if (!dependencies.watch(path).is_file()) {
         return fail(Code::kUnsupported, "{} is not a regular file", path);
       }
       STOKER_ASSIGN(const std::string view, linker_view(path));
       return Memo::Answer{Digest::of(view).hex()};
     };
-    STOKER_ASSIGN(const auto answer, requester_.memo.recall({"linker view 1", path}, work_out));
+    STOKER_ASSIGN(const auto answer,
+                  requester_.memo.get_or_compute({"linker view 1", path}, compute));
     const Digest digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
     plan_.libraries[place] = digest;
     plan_.library_files[digest] = path;

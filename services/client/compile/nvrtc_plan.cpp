@@ -28,7 +28,7 @@ bool touches_other_files(std::string_view flag) {
   if (auto macro = value_of(std::string(flag), "-D", "--define-macro=")) {
     std::ranges::replace(*macro, '=', ' ');
     const Directives found = scan_directives("#define " + *macro);
-    return !found.hazard.empty() || !found.headers.empty();
+    return !found.uncacheable.empty() || !found.headers.empty();
   }
   return !flag.starts_with('-') ||
          std::ranges::any_of(
@@ -63,23 +63,23 @@ Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
                         const std::vector<std::string>& flags, const std::string& source) {
   Plan plan;
   plan.directory = requester.directory;
-  plan.job.toolchain = nvrtc.name;
+  plan.spec.toolchain = nvrtc.name;
   HeaderQuery query;
   query.directory = requester.directory;
   query.self_contained = nvrtc.include_directories;
   for (const std::string& flag : flags) {
     if (const auto directory = value_of(flag, "-I", "--include-path=")) {
       query.search_directories.push_back(normalise(requester.directory, *directory));
-      STOKER_ASSIGN(const std::string place, job_path(query.search_directories.back()));
-      plan.job.flags.push_back("-I" + place);
+      STOKER_ASSIGN(const std::string place, workspace_path(query.search_directories.back()));
+      plan.spec.flags.push_back("-I" + place);
     } else if (touches_other_files(flag)) {
       return fail(Code::kUnsupported, "the option {}", flag);
     } else {
-      plan.job.flags.push_back(flag);
+      plan.spec.flags.push_back(flag);
     }
   }
   STOKER_TRY(plan.add_source(source, query));
-  STOKER_TRY(plan.seal(query, requester.memo));
+  STOKER_TRY(plan.finish(query, requester.memo));
   return plan;
 }
 

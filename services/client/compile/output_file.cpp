@@ -12,7 +12,7 @@
 namespace stoker::compile {
 
 Status write_output(const Path& path, std::string_view bytes, bool executable) {
-  const Stamp existing = Stamp::of(path);
+  const FileStamp existing = FileStamp::of(path);
   const bool in_place = existing.mode != 0 && !existing.is_file();
   const Path written = in_place ? path : path.parent_path() / (".stoker-" + random_hex(8));
   const Fd file(::open(written.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, executable ? 0777 : 0666));

@@ -8,52 +8,52 @@
 
 namespace stoker::compile {
 
-Result<std::string> job_path(std::string_view path) {
+Result<std::string> workspace_path(std::string_view path) {
   STOKER_ASSIGN(const std::string place, tree_path(path));
   return fmt::format("{}/{}", kHeaderDirectory, place);
 }
 
 Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query) {
-  if (!Stamp::of(directory / path).is_file()) {
+  if (!FileStamp::of(directory / path).is_file()) {
     return fail(Code::kUnsupported, "{} is not a regular file", path);
   }
   STOKER_ASSIGN(std::string text, read_file(local_file_system(), directory / path, kMaxFileSize));
   Directives directives = scan_directives(text);
-  if (!directives.hazard.empty()) {
-    return fail(Code::kUnsupported, "{} uses {}", path, directives.hazard);
+  if (!directives.uncacheable.empty()) {
+    return fail(Code::kUnsupported, "{} uses {}", path, directives.uncacheable);
   }
   source_prefix = path.substr(0, path.rfind('/') + 1);
   if (directives.computed_include ||
       std::ranges::any_of(directives.headers, [&](const HeaderName& header) {
-        return header.quoted && Stamp::of(directory / source_prefix / header.name).is_file();
+        return header.quoted && FileStamp::of(directory / source_prefix / header.name).is_file();
       })) {
     query.files.push_back(normalise(directory, path));
-    STOKER_ASSIGN(job.source_path, job_path(query.files.back()));
+    STOKER_ASSIGN(spec.source_path, workspace_path(query.files.back()));
   } else {
     query.names.insert(query.names.end(), directives.headers.begin(), directives.headers.end());
-    job.source_path = fmt::format("{}/{}", kSourceDirectory, path.substr(source_prefix.size()));
-    job.source_text = std::move(text);
-    query.lone_source = normalise(directory, path);
+    spec.source_path = fmt::format("{}/{}", kSourceDirectory, path.substr(source_prefix.size()));
+    spec.source_text = std::move(text);
+    query.inline_source = normalise(directory, path);
   }
   return directives;
 }
 
 Status Plan::add_forced_include(const std::string& name, HeaderQuery& query) {
-  if (name.starts_with('/') || Stamp::of(directory / name).is_file()) {
+  if (name.starts_with('/') || FileStamp::of(directory / name).is_file()) {
     query.files.push_back(normalise(directory, name));
-    STOKER_ASSIGN(job.forced_includes.emplace_back(), job_path(query.files.back()));
+    STOKER_ASSIGN(spec.forced_includes.emplace_back(), workspace_path(query.files.back()));
   } else {
     query.names.push_back({name, true});
-    job.forced_includes.push_back(name);
+    spec.forced_includes.push_back(name);
   }
   return {};
 }
 
-Status Plan::seal(const HeaderQuery& query, const Memo& memo) {
+Status Plan::finish(const HeaderQuery& query, const Memo& memo) {
   STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
   STOKER_ASSIGN(headers, unpack_manifest(packed));
-  job.headers = Digest::of(packed);
-  job.libraries = Digest::of(pack_manifest(libraries));
+  spec.headers = Digest::of(packed);
+  spec.libraries = Digest::of(pack_manifest(libraries));
   return {};
 }
 
@@ -64,10 +64,10 @@ Status Plan::read_inputs(const std::vector<Digest>& digests,
     header_paths.emplace(digest, path);
   }
   const auto read = [&](const Digest& digest) -> Result<std::string> {
-    if (digest == job.headers) {
+    if (digest == spec.headers) {
       return pack_manifest(headers);
     }
-    if (digest == job.libraries) {
+    if (digest == spec.libraries) {
       return pack_manifest(libraries);
     }
     if (const auto header = header_paths.find(digest); header != header_paths.end()) {
@@ -80,7 +80,7 @@ Status Plan::read_inputs(const std::vector<Digest>& digests,
     if (const auto file = whole_files.find(digest); file != whole_files.end()) {
       return read_file(local_file_system(), file->second, kMaxFileSize);
     }
-    return fail(Code::kInternal, "the pool asked for a file that is not one of the job's");
+    return fail(Code::kInternal, "the pool asked for a file that is not one of the build's");
   };
   for (const Digest& digest : digests) {
     STOKER_ASSIGN(std::string contents, read(digest));
@@ -89,7 +89,7 @@ Status Plan::read_inputs(const std::vector<Digest>& digests,
   return {};
 }
 
-std::string Plan::localise(std::string_view log) const {
+std::string Plan::with_requester_paths(std::string_view log) const {
   auto prefixes = path_prefixes();
   prefixes.emplace_back(fmt::format("{}/", kSourceDirectory), source_prefix);
   std::string local;

@@ -11,9 +11,9 @@
 
 namespace stoker::compile {
 
-/// A job, and what only its requester knows: where its inputs are.
+/// A build, and what only its requester knows: where its inputs are.
 struct Plan {
-  Job job;
+  BuildSpec spec;
   Manifest headers;
   Manifest libraries;
   /// Where relative paths start.
@@ -25,22 +25,23 @@ struct Plan {
   /// The files that are in `libraries` as they are.
   std::map<Digest, Path> whole_files;
 
-  /// Reads the source, puts it in the job, and notes in `query` what it includes. It stands alone,
-  /// apart from the headers, unless it includes a file beside it. Returns what it found in it.
+  /// Reads the source, puts it in the build, and notes in `query` what it includes. It stands
+  /// alone, apart from the headers, unless it includes a file beside it. Returns what it found in
+  /// it.
   Result<Directives> add_source(const std::string& path, HeaderQuery& query);
   /// Adds a forced include, which is looked for in `directory` first.
   Status add_forced_include(const std::string& name, HeaderQuery& query);
-  /// Fills in both manifests of the job, once `libraries` is whole.
-  Status seal(const HeaderQuery& query, const Memo& memo);
+  /// Fills in both manifests of the build, once `libraries` is whole.
+  Status finish(const HeaderQuery& query, const Memo& memo);
 
   /// Calls `take` with the contents of each of these inputs.
   Status read_inputs(const std::vector<Digest>& digests,
                      const std::function<Status(std::string)>& take) const;
-  /// A job's log with the requester's paths in it.
-  std::string localise(std::string_view log) const;
+  /// A build's log with the requester's paths in it.
+  std::string with_requester_paths(std::string_view log) const;
 };
 
-/// How a job's command line names one of the requester's normalised paths.
-Result<std::string> job_path(std::string_view path);
+/// How a build's command line names one of the requester's normalised paths.
+Result<std::string> workspace_path(std::string_view path);
 
 }  // namespace stoker::compile

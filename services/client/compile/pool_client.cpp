@@ -18,19 +18,19 @@ constexpr Duration kSilenceAllowed = 3s;
 constexpr Duration kProbePeriod = 5s;
 constexpr Duration kProbeTimeout = 100ms;
 constexpr Bytes kUploadBatch = mebibytes(8);
-/// The manifests, their files, and the job; and twice more, should the pool evict in between.
+/// The manifests, their files, and the build; and twice more, should the pool evict in between.
 constexpr int kMostRounds = 5;
 
 template <class Future>
-Status wait_for(const Future& future, const Patience& patience) {
-  while (future.wait_for(kPatiencePeriod) == std::future_status::timeout) {
-    STOKER_TRY(patience.check());
+Status wait_for(const Future& future, const WaitLimit& wait_limit) {
+  while (future.wait_for(kWaitPollPeriod) == std::future_status::timeout) {
+    STOKER_TRY(wait_limit.check());
   }
   return {};
 }
 
 /// Each `stoker-c++` is a new process, so what takes turns is the run or the process group.
-std::string share() {
+std::string client_name() {
   return environment_variable("STOKER_RUN_LOG").value_or(std::to_string(::getpgrp()));
 }
 
@@ -54,7 +54,7 @@ PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file,
 PoolClient::~PoolClient() = default;
 
 Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
-                                     const Patience& patience) {
+                                     const WaitLimit& wait_limit) {
   STOKER_TRY(check_breaker());
   for (bool retried = false;; retried = true) {
     if (const auto session = channel_->connect(Deadline::after(kSilenceAllowed)); !session) {
@@ -63,8 +63,8 @@ Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
       }
       return session.error();
     }
-    auto result = converse(plan, priority, patience);
-    if (result || patience.deadline.expired()) {
+    auto result = submit(plan, priority, wait_limit);
+    if (result || wait_limit.deadline.expired()) {
       return result;
     }
     if (result.error().code == Code::kTimeout) {
@@ -77,7 +77,7 @@ Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
 }
 
 Status PoolClient::check_breaker() {
-  const Stamp trouble = Stamp::of(trouble_file_);
+  const FileStamp trouble = FileStamp::of(trouble_file_);
   if (!trouble.is_file()) {
     return {};
   }
@@ -96,17 +96,17 @@ void PoolClient::trip_breaker() {
   std::ignore = local_file_system().replace(trouble_file_, {}, Durability::kUnsynced);
 }
 
-Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority,
-                                        const Patience& patience) {
+Result<PoolResult> PoolClient::submit(const Plan& plan, BuildPriority priority,
+                                      const WaitLimit& wait_limit) {
   rpc::Request<CompileSubmit> request;
-  write_job(plan.job, request->initJob());
+  write_spec(plan.spec, request->initJob());
   request->setPriority(static_cast<std::uint8_t>(priority));
-  request->setShare(share());
+  request->setShare(client_name());
   request->setTicket(random_u64());
   request->setSpace(space_);
   for (int round = 0; round < kMostRounds; ++round) {
-    auto pending = channel_->send<CompileSubmit>(request, patience.deadline);
-    if (const Status waited = wait_for(pending, patience); !waited) {
+    auto pending = channel_->send<CompileSubmit>(request, wait_limit.deadline);
+    if (const Status waited = wait_for(pending, wait_limit); !waited) {
       rpc::Request<schema::CompileCancel> cancel;
       cancel->setTicket(request->getTicket());
       channel_->send<schema::CompileCancel>(cancel, Deadline::after(kSilenceAllowed),
@@ -115,7 +115,7 @@ Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority
     }
     STOKER_ASSIGN(const auto reply, pending.get());
     if (reply->isFailure()) {
-      return Error{Code::kCompileError, plan.localise(rpc::view(reply->getFailure()))};
+      return Error{Code::kCompileError, plan.with_requester_paths(rpc::view(reply->getFailure()))};
     }
     if (reply->isProduct()) {
       return PoolResult{std::string(rpc::view(reply->getProduct())), reply->getReused(),
@@ -125,13 +125,13 @@ Result<PoolResult> PoolClient::converse(const Plan& plan, BuildPriority priority
       break;
     }
     STOKER_ASSIGN(const auto missing, read_digests(reply->getMissing()));
-    STOKER_TRY(upload(plan, missing, patience));
+    STOKER_TRY(upload(plan, missing, wait_limit));
   }
-  return fail(Code::kUnsupported, "the job's inputs changed while they were being uploaded");
+  return fail(Code::kUnsupported, "the build's inputs changed while they were being uploaded");
 }
 
 Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
-                          const Patience& patience) {
+                          const WaitLimit& wait_limit) {
   std::vector<std::string> batch;
   Bytes size;
   const auto flush = [&]() -> Status {
@@ -142,8 +142,8 @@ Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
     }
     batch.clear();
     size = {};
-    auto pending = channel_->send<schema::CompileUpload>(request, patience.deadline);
-    STOKER_TRY(wait_for(pending, patience));
+    auto pending = channel_->send<schema::CompileUpload>(request, wait_limit.deadline);
+    STOKER_TRY(wait_for(pending, wait_limit));
     STOKER_TRY(pending.get());
     return {};
   };

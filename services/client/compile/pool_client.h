@@ -28,14 +28,14 @@ class PoolClient {
   ~PoolClient();
 
   /// Uploads what the pool lacks, and waits for as long as the pool is alive. A `CompileError` is
-  /// the job's own fault.
-  Result<PoolResult> build(const Plan& plan, BuildPriority priority, const Patience& patience);
+  /// the build's own fault.
+  Result<PoolResult> build(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
 
  private:
   Status check_breaker();
   void trip_breaker();
-  Result<PoolResult> converse(const Plan& plan, BuildPriority priority, const Patience& patience);
-  Status upload(const Plan& plan, const std::vector<Digest>& digests, const Patience& patience);
+  Result<PoolResult> submit(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
+  Status upload(const Plan& plan, const std::vector<Digest>& digests, const WaitLimit& wait_limit);
 
   std::unique_ptr<rpc::Channel> channel_;
   Path trouble_file_;

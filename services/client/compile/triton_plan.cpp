@@ -8,7 +8,7 @@ Result<Plan> plan_triton(const Requester& requester, const TritonPaths& paths,
     return fail(Code::kUnsupported, "its IR is larger than {}", kMaxFileSize);
   }
   STOKER_ASSIGN(const Installation triton,
-                survey_triton(requester.launcher, requester.memo, paths));
+                identify_triton(requester.launcher, requester.memo, paths));
   Plan plan;
   plan.directory = requester.directory;
   for (std::size_t i = 0; i < kernel.libraries.size(); ++i) {
@@ -17,13 +17,13 @@ Result<Plan> plan_triton(const Requester& requester, const TritonPaths& paths,
     plan.libraries[std::to_string(i)] = digest;
     plan.whole_files[digest] = file;
   }
-  Job& job = plan.job;
-  job.toolchain = triton.name;
-  job.flags = std::move(kernel.flags);
-  job.source_path = fmt::format("{}/{}", kSourceDirectory, kernel.name);
-  job.source_text = std::move(kernel.ir);
-  job.headers = Digest::of(pack_manifest(plan.headers));
-  job.libraries = Digest::of(pack_manifest(plan.libraries));
+  BuildSpec& spec = plan.spec;
+  spec.toolchain = triton.name;
+  spec.flags = std::move(kernel.flags);
+  spec.source_path = fmt::format("{}/{}", kSourceDirectory, kernel.name);
+  spec.source_text = std::move(kernel.ir);
+  spec.headers = Digest::of(pack_manifest(plan.headers));
+  spec.libraries = Digest::of(pack_manifest(plan.libraries));
   return plan;
 }
 

@@ -125,17 +125,18 @@ Result<std::vector<uint64_t>> place_pieces(const Archive& archive, std::span<con
   const Result<Home> home = Home::find(device.stack.home);
   const compile::Memo memo(home ? home->data_directory(Daemon::kCompile) / "memo" : Path());
   const std::string file = archive.zip.stable_path();
-  const auto stamp = compile::Stamp::of(file);
+  const auto stamp = compile::FileStamp::of(file);
   const std::string question = fmt::format("weights 1 {} {} {} {} {}", stamp.device, stamp.inode,
                                            stamp.size, stamp.modified, stamp.changed);
   const auto send = [&] { return send_all(archive, pieces, device, model); };
-  STOKER_ASSIGN(Names names, memo.recall({question}, [&](compile::Evidence& evidence) {
-    std::error_code unnamed;
-    if (evidence.watch(std::filesystem::read_symlink(file, unnamed)) != stamp) {
-      evidence.spoil();
-    }
-    return send();
-  }));
+  STOKER_ASSIGN(Names names,
+                memo.get_or_compute({question}, [&](compile::FileDependencies& dependencies) {
+                  std::error_code unnamed;
+                  if (dependencies.watch(std::filesystem::read_symlink(file, unnamed)) != stamp) {
+                    dependencies.mark_untrackable();
+                  }
+                  return send();
+                }));
   STOKER_ASSIGN(auto segments, attach(device, model, names));
   if (segments.size() != pieces.size() || std::ranges::count(segments, 0U) != 0) {
     STOKER_ASSIGN(names, send());

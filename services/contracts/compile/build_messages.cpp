@@ -63,37 +63,38 @@ Result<ToolchainName> read_toolchain(schema::CompileToolchain::Reader message) {
                        .components = read_words(message.getComponents())};
 }
 
-void write_job(const Job& job, schema::CompileJob::Builder message) {
-  write_toolchain(job.toolchain, message.initToolchain());
-  write_words(job.flags, message.initFlags(count(job.flags)));
-  write_words(job.forced_includes, message.initForcedIncludes(count(job.forced_includes)));
-  write_words(job.link_arguments, message.initLinkArguments(count(job.link_arguments)));
-  message.setSourcePath(job.source_path);
-  message.setSourceText(rpc::data(job.source_text));
-  message.setSourceDirectory(job.source_directory);
-  message.setWorkingDirectory(job.working_directory);
-  message.setHeaders(rpc::data(job.headers.bytes));
-  message.setLibraries(rpc::data(job.libraries.bytes));
-  message.setHeadersOnly(job.headers_only);
+void write_spec(const BuildSpec& spec, schema::CompileJob::Builder message) {
+  write_toolchain(spec.toolchain, message.initToolchain());
+  write_words(spec.flags, message.initFlags(count(spec.flags)));
+  write_words(spec.forced_includes, message.initForcedIncludes(count(spec.forced_includes)));
+  write_words(spec.link_arguments, message.initLinkArguments(count(spec.link_arguments)));
+  message.setSourcePath(spec.source_path);
+  message.setSourceText(rpc::data(spec.source_text));
+  message.setSourceDirectory(spec.source_directory);
+  message.setWorkingDirectory(spec.working_directory);
+  message.setHeaders(rpc::data(spec.headers.bytes));
+  message.setLibraries(rpc::data(spec.libraries.bytes));
+  message.setHeadersOnly(spec.headers_only);
 }
 
-Result<Job> read_job(schema::CompileJob::Reader message) {
-  Job job;
-  STOKER_ASSIGN(job.toolchain, read_toolchain(message.getToolchain()));
-  job.flags = read_words(message.getFlags());
-  job.forced_includes = read_words(message.getForcedIncludes());
-  job.link_arguments = read_words(message.getLinkArguments());
-  job.source_path = rpc::view(message.getSourcePath());
-  job.source_text = rpc::view(message.getSourceText());
-  job.source_directory = rpc::view(message.getSourceDirectory());
-  job.working_directory = rpc::view(message.getWorkingDirectory());
-  STOKER_ASSIGN(job.headers, read_digest(message.getHeaders()));
-  STOKER_ASSIGN(job.libraries, read_digest(message.getLibraries()));
-  job.headers_only = message.getHeadersOnly();
-  if (job.has_own_source() && job.source_path.rfind('/') != kSourceDirectory.size()) {
-    return fail(Code::kInvalidArgument, "a job's source must be directly in {}", kSourceDirectory);
+Result<BuildSpec> read_spec(schema::CompileJob::Reader message) {
+  BuildSpec spec;
+  STOKER_ASSIGN(spec.toolchain, read_toolchain(message.getToolchain()));
+  spec.flags = read_words(message.getFlags());
+  spec.forced_includes = read_words(message.getForcedIncludes());
+  spec.link_arguments = read_words(message.getLinkArguments());
+  spec.source_path = rpc::view(message.getSourcePath());
+  spec.source_text = rpc::view(message.getSourceText());
+  spec.source_directory = rpc::view(message.getSourceDirectory());
+  spec.working_directory = rpc::view(message.getWorkingDirectory());
+  STOKER_ASSIGN(spec.headers, read_digest(message.getHeaders()));
+  STOKER_ASSIGN(spec.libraries, read_digest(message.getLibraries()));
+  spec.headers_only = message.getHeadersOnly();
+  if (spec.has_inline_source() && spec.source_path.rfind('/') != kSourceDirectory.size()) {
+    return fail(Code::kInvalidArgument, "a build's source must be directly in {}",
+                kSourceDirectory);
   }
-  return job;
+  return spec;
 }
 
 }  // namespace stoker::compile

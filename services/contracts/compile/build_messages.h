@@ -13,8 +13,8 @@ void write_digests(const std::vector<Digest>& digests, capnp::List<capnp::Data>:
 void write_toolchain(const ToolchainName& name, schema::CompileToolchain::Builder message);
 Result<ToolchainName> read_toolchain(schema::CompileToolchain::Reader message);
 
-void write_job(const Job& job, schema::CompileJob::Builder message);
-/// `InvalidArgument` unless the job is safe to lay out on disk.
-Result<Job> read_job(schema::CompileJob::Reader message);
+void write_spec(const BuildSpec& spec, schema::CompileJob::Builder message);
+/// `InvalidArgument` unless the build is safe to lay out on disk.
+Result<BuildSpec> read_spec(schema::CompileJob::Reader message);
 
 }  // namespace stoker::compile

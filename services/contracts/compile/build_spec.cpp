@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kManifestTag = "manifest 1";
 constexpr std::string_view kProductTag = "product 1";
 
-/// Raise the number when the pool would build the same job differently.
+/// Raise the number when the pool would build the same build differently.
 constexpr std::string_view kKeyTag = "job 2";
 
 /// The requester's working directory in the tree: deep enough for "../" to have somewhere to go.
@@ -42,7 +42,7 @@ bool stays_inside(std::string_view path) {
          });
 }
 
-std::string brief(const Digest& digest) { return to_hex(std::span(digest.bytes).first(8)); }
+std::string short_hex(const Digest& digest) { return to_hex(std::span(digest.bytes).first(8)); }
 
 /// One field for each of the user's headers, within reason, and for each directory of many others:
 /// PyTorch alone brings thousands.
@@ -63,13 +63,13 @@ void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields
     std::string listing;
     for (const auto* entry : entries) {
       if (users || entries.size() <= kAlwaysListed) {
-        fields.push_back({"header " + requester_path(entry->first), brief(entry->second)});
+        fields.push_back({"header " + requester_path(entry->first), short_hex(entry->second)});
       } else {
         listing.append(entry->first).append(text_of(entry->second.bytes));
       }
     }
     if (!listing.empty()) {
-      fields.push_back({"headers in " + requester_path(directory), brief(Digest::of(listing))});
+      fields.push_back({"headers in " + requester_path(directory), short_hex(Digest::of(listing))});
     }
   }
 }
@@ -98,29 +98,29 @@ Result<Manifest> unpack_manifest(std::string_view packed) {
   return manifest;
 }
 
-cache::Key key_of(const Job& job, const Manifest& headers, const Manifest& libraries) {
-  const Digest source = Digest::of(job.source_text);
+cache::Key cache_key_of(const BuildSpec& spec, const Manifest& headers, const Manifest& libraries) {
+  const Digest source = Digest::of(spec.source_text);
   Hasher hasher;
-  hasher.field(kKeyTag).field(job.toolchain.kind).field(job.toolchain.digest);
-  for (const auto* words : {&job.flags, &job.forced_includes, &job.link_arguments}) {
+  hasher.field(kKeyTag).field(spec.toolchain.kind).field(spec.toolchain.digest);
+  for (const auto* words : {&spec.flags, &spec.forced_includes, &spec.link_arguments}) {
     hasher.field(pack_record(kKeyTag, *words));
   }
-  hasher.field(job.source_path).field(source).field(job.source_directory);
-  hasher.field(job.working_directory).field(job.headers).field(job.libraries);
-  if (job.headers_only) {
+  hasher.field(spec.source_path).field(source).field(spec.source_directory);
+  hasher.field(spec.working_directory).field(spec.headers).field(spec.libraries);
+  if (spec.headers_only) {
     hasher.field("headers only");
   }
 
-  cache::Key key{.name = job.toolchain.kind + "/" + hasher.finish().hex()};
-  key.fields = {{"toolchain", brief(job.toolchain.digest)},
-                {"source", brief(source)},
-                {"source name", job.source_path.substr(job.source_path.rfind('/') + 1)},
-                {"source directory", job.source_directory},
-                {"working directory", job.working_directory},
-                {"all flags, in order", brief(Digest::of(join(job.flags, " ")))},
-                {"forced includes", join(job.forced_includes, " ")},
-                {"link arguments", join(job.link_arguments, " ")}};
-  for (const std::string& flag : job.flags) {
+  cache::Key key{.name = spec.toolchain.kind + "/" + hasher.finish().hex()};
+  key.fields = {{"toolchain", short_hex(spec.toolchain.digest)},
+                {"source", short_hex(source)},
+                {"source name", spec.source_path.substr(spec.source_path.rfind('/') + 1)},
+                {"source directory", spec.source_directory},
+                {"working directory", spec.working_directory},
+                {"all flags, in order", short_hex(Digest::of(join(spec.flags, " ")))},
+                {"forced includes", join(spec.forced_includes, " ")},
+                {"link arguments", join(spec.link_arguments, " ")}};
+  for (const std::string& flag : spec.flags) {
     const std::size_t tree = flag.find(kHeaderDirectory);
     const std::size_t equals = std::min(flag.find('='), flag.size());
     if (tree != std::string::npos && tree + kHeaderDirectory.size() < flag.size()) {
@@ -132,7 +132,7 @@ cache::Key key_of(const Job& job, const Manifest& headers, const Manifest& libra
     }
   }
   for (const auto& [path, digest] : libraries) {
-    key.fields.push_back({"linked " + path, brief(digest)});
+    key.fields.push_back({"linked " + path, short_hex(digest)});
   }
   describe_headers(headers, key.fields);
   return key;

@@ -16,14 +16,14 @@ namespace stoker::compile {
 /// The largest input or product that goes through the pool; one must fit in a message.
 inline constexpr Bytes kMaxFileSize = mebibytes(48);
 
-/// A job runs in a directory that holds these and nothing else, so its command line has no path
+/// A build runs in a directory that holds these and nothing else, so its command line has no path
 /// of the requester's or the worker's in it.
 inline constexpr std::string_view kHeaderDirectory = "stoker.in";
 inline constexpr std::string_view kLibraryDirectory = "stoker.lib";
 inline constexpr std::string_view kSourceDirectory = "stoker.src";
 
 /// A tree of files: the digest of each by its relative path. A path that ends in a slash is a
-/// directory. It travels like any other input, and a job names it by its digest.
+/// directory. It travels like any other input, and a build names it by its digest.
 using Manifest = std::map<std::string, Digest>;
 
 std::string pack_manifest(const Manifest& manifest);
@@ -40,32 +40,32 @@ struct ToolchainName {
 };
 
 /// Everything that decides a compiler's output.
-struct Job {
+struct BuildSpec {
   ToolchainName toolchain;
   std::vector<std::string> flags;
   std::vector<std::string> forced_includes;
-  /// Empty unless the job links. An empty word stands for the source.
+  /// Empty unless the build links. An empty word stands for the source.
   std::vector<std::string> link_arguments;
   /// In `kHeaderDirectory`; or in `kSourceDirectory`, to be filled with `source_text`; or empty.
   std::string source_path;
   std::string source_text;
-  /// What the output should call `kSourceDirectory` and the job's own directory. Empty where that
+  /// What the output should call `kSourceDirectory` and the build's own directory. Empty where that
   /// does not matter, so that the same source hits from anywhere.
   std::string source_directory;
   std::string working_directory;
   Digest headers;    ///< The manifest of `kHeaderDirectory`.
   Digest libraries;  ///< The manifest of `kLibraryDirectory`.
-  /// Asks only that the source's leading headers be precompiled, for jobs to come. Such a job has
-  /// no product, and the cache never hears of it.
+  /// Asks only that the source's leading headers be precompiled, for builds to come. Such a build
+  /// has no product, and the cache never hears of it.
   bool headers_only = false;
 
-  bool has_own_source() const { return source_path.starts_with(kSourceDirectory); }
+  bool has_inline_source() const { return source_path.starts_with(kSourceDirectory); }
 };
 
-/// The manifests must be the job's. They only make the key's fields readable.
-cache::Key key_of(const Job& job, const Manifest& headers, const Manifest& libraries);
+/// The manifests must be the build's. They only make the key's fields readable.
+cache::Key cache_key_of(const BuildSpec& spec, const Manifest& headers, const Manifest& libraries);
 
-/// What a successful job leaves in the cache.
+/// What a successful build leaves in the cache.
 struct Product {
   std::string bytes;
   std::string log;
@@ -81,7 +81,7 @@ Result<Product> unpack_product(std::string_view packed);
 Result<std::string> tree_path(std::string_view path);
 /// The reverse.
 std::string requester_path(std::string_view tree_path);
-/// The starts of the paths that a job's compiler sees, each with what the requester calls it.
+/// The starts of the paths that a build's compiler sees, each with what the requester calls it.
 std::vector<std::pair<std::string, std::string>> path_prefixes();
 
 }  // namespace stoker::compile

@@ -12,17 +12,18 @@
 namespace stoker::compile {
 namespace {
 
-Result<std::string> ask_gcc(Launcher& launcher, const Installation& gcc,
-                            std::vector<std::string> arguments, Environment environment = {}) {
+Result<std::string> query_gcc(Launcher& launcher, const Installation& gcc,
+                              std::vector<std::string> arguments, Environment environment = {}) {
   arguments.insert(arguments.begin(), gcc.driver);
   environment["PATH"] = gcc.name.search_path;
-  return ask(launcher, {.arguments = std::move(arguments), .environment = std::move(environment)});
+  return query_program(launcher,
+                       {.arguments = std::move(arguments), .environment = std::move(environment)});
 }
 
-class Survey {
+class GccInspector {
  public:
-  Survey(Launcher& launcher, Installation& gcc, Evidence& evidence)
-      : launcher_(launcher), gcc_(gcc), evidence_(evidence) {}
+  GccInspector(Launcher& launcher, Installation& gcc, FileDependencies& dependencies)
+      : launcher_(launcher), gcc_(gcc), dependencies_(dependencies) {}
 
   Status run() {
     STOKER_TRY(add_program(gcc_.driver));
@@ -30,7 +31,7 @@ class Survey {
       STOKER_ASSIGN(const std::string found, print("-print-prog-name=", name));
       STOKER_ASSIGN(const Path program, find_program(found, gcc_.name.search_path));
       STOKER_TRY(add_program(program));
-      evidence_.watch(program.parent_path());  // A specs file may appear beside cc1plus.
+      dependencies_.watch(program.parent_path());  // A specs file may appear beside cc1plus.
     }
     for (const char* name : {"lto-wrapper", "liblto_plugin.so", "specs", "libgomp.spec"}) {
       STOKER_ASSIGN(const std::string program, print("-print-prog-name=", name));
@@ -43,7 +44,7 @@ class Survey {
 
     std::multiset<std::string> parts;  // By name, so that it can be installed anywhere.
     for (const std::string& file : files_) {
-      evidence_.watch(file);
+      dependencies_.watch(file);
       STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
       parts.insert(digest.hex() + Path(file).filename().native());
     }
@@ -54,12 +55,12 @@ class Survey {
 
  private:
   Result<std::string> print(const std::string& option, const char* name) {
-    STOKER_ASSIGN(const std::string answer, ask_gcc(launcher_, gcc_, {option + name}));
+    STOKER_ASSIGN(const std::string answer, query_gcc(launcher_, gcc_, {option + name}));
     return std::string(trim(answer));
   }
 
   void add_file(const std::string& path) {
-    if (path.starts_with('/') && Stamp::of(path).is_file()) {
+    if (path.starts_with('/') && FileStamp::of(path).is_file()) {
       files_.insert(path);
     }
   }
@@ -87,10 +88,10 @@ class Survey {
                                        "-Wl,--verbose", "-x",          "assembler",
                                        "/dev/null",     "-o",          scratch.path() / "empty.so",
                                        "-fopenmp"};
-    auto trace = ask_gcc(launcher_, gcc_, arguments);
+    auto trace = query_gcc(launcher_, gcc_, arguments);
     if (!trace) {
       arguments.pop_back();
-      trace = ask_gcc(launcher_, gcc_, arguments);
+      trace = query_gcc(launcher_, gcc_, arguments);
     }
     STOKER_TRY(trace);
     constexpr std::string_view kStart = "attempt to open ";
@@ -108,7 +109,7 @@ class Survey {
   Status find_include_directories() {
     STOKER_ASSIGN(
         const std::string report,
-        ask_gcc(launcher_, gcc_, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"}));
+        query_gcc(launcher_, gcc_, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"}));
     constexpr std::string_view kAbsent = "ignoring nonexistent directory \"";
     bool listing = false;
     for (const std::string_view line : split(report, '\n')) {
@@ -116,7 +117,8 @@ class Survey {
       if (listing && line.starts_with(' ')) {
         gcc_.include_directories.push_back(normalise("/", std::string(line.substr(1))));
       } else if (line.starts_with(kAbsent)) {
-        evidence_.watch(std::string(line.substr(kAbsent.size(), line.size() - kAbsent.size() - 1)));
+        dependencies_.watch(
+            std::string(line.substr(kAbsent.size(), line.size() - kAbsent.size() - 1)));
       }
     }
     return {};
@@ -124,7 +126,7 @@ class Survey {
 
   Launcher& launcher_;
   Installation& gcc_;
-  Evidence& evidence_;
+  FileDependencies& dependencies_;
   std::set<std::string> files_;
 };
 
@@ -138,13 +140,13 @@ std::string boot_id() {
 
 }  // namespace
 
-Result<Installation> survey_gcc(Launcher& launcher, const Memo& memo, const std::string& program,
-                                const std::string& search_path) {
+Result<Installation> identify_gcc(Launcher& launcher, const Memo& memo, const std::string& program,
+                                  const std::string& search_path) {
   Installation gcc;
   gcc.name = {.kind = "gcc", .digest = {}, .program = program, .search_path = search_path};
   gcc.driver = program;
-  return recall_installation(memo, gcc, [&](Installation& found, Evidence& evidence) {
-    return Survey(launcher, found, evidence).run();
+  return memoize_installation(memo, gcc, [&](Installation& found, FileDependencies& dependencies) {
+    return GccInspector(launcher, found, dependencies).run();
   });
 }
 
@@ -154,13 +156,13 @@ Result<std::vector<std::string>> resolve_native(const Requester& requester, cons
     return machine_flags;
   }
   const std::string boot = boot_id();
-  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+  const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
     if (boot.empty()) {
-      evidence.spoil();
+      dependencies.mark_untrackable();
     }
     std::vector<std::string> arguments{"-###", "-E", "-x", "c++", "/dev/null"};
     append(arguments, machine_flags);
-    STOKER_ASSIGN(std::string plan, ask_gcc(requester.launcher, gcc, arguments));
+    STOKER_ASSIGN(std::string plan, query_gcc(requester.launcher, gcc, arguments));
     std::erase(plan, '"');
     Memo::Answer flags;
     for (const std::string_view line : split(plan, '\n')) {
@@ -181,8 +183,8 @@ Result<std::vector<std::string>> resolve_native(const Requester& requester, cons
     }
     return flags;
   };
-  return requester.memo.recall({"native 1", gcc.name.digest.hex(), boot, join(machine_flags, " ")},
-                               work_out);
+  return requester.memo.get_or_compute(
+      {"native 1", gcc.name.digest.hex(), boot, join(machine_flags, " ")}, compute);
 }
 
 Result<std::vector<std::string>> library_search_path(const Requester& requester,
@@ -192,9 +194,9 @@ Result<std::vector<std::string>> library_search_path(const Requester& requester,
   if (requester.environment.contains("LIBRARY_PATH")) {
     question.push_back(environment["LIBRARY_PATH"] = requester.variable("LIBRARY_PATH"));
   }
-  return requester.memo.recall(question, [&](Evidence&) -> Result<Memo::Answer> {
+  return requester.memo.get_or_compute(question, [&](FileDependencies&) -> Result<Memo::Answer> {
     STOKER_ASSIGN(const std::string report,
-                  ask_gcc(requester.launcher, gcc, {"-print-search-dirs"}, environment));
+                  query_gcc(requester.launcher, gcc, {"-print-search-dirs"}, environment));
     constexpr std::string_view kStart = "libraries: =";
     for (const std::string_view line : split(report, '\n')) {
       if (line.starts_with(kStart)) {

@@ -10,8 +10,8 @@ namespace stoker::compile {
 /// The GCC whose driver is `program`, with the assembler and linker that it finds on
 /// `search_path`. Its digest covers those programs, the libraries that they load, and what every
 /// link takes in unasked.
-Result<Installation> survey_gcc(Launcher& launcher, const Memo& memo, const std::string& program,
-                                const std::string& search_path);
+Result<Installation> identify_gcc(Launcher& launcher, const Memo& memo, const std::string& program,
+                                  const std::string& search_path);
 
 /// The flags that -march, -mtune and -mcpu stand for on this host's processor.
 Result<std::vector<std::string>> resolve_native(const Requester& requester, const Installation& gcc,

@@ -2,29 +2,30 @@
 
 namespace stoker::compile {
 
-Result<Installation> survey_glsl(Launcher& launcher, const Memo& memo, const Path& program) {
+Result<Installation> identify_glsl(Launcher& launcher, const Memo& memo, const Path& program) {
   Installation glsl;
   glsl.name = {.kind = "glsl", .digest = {}, .program = program, .search_path = ""};
   glsl.driver = program;
-  return recall_installation(memo, glsl, [&](Installation& found, Evidence& evidence) -> Status {
-    evidence.watch(program);
-    STOKER_ASSIGN(found.files, libraries_of(launcher, program));
-    found.files.push_back(program);
-    Hasher hasher;
-    for (const std::string& file : found.files) {
-      evidence.watch(file);
-      STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
-      hasher.field(digest);
-    }
-    found.name.digest = hasher.finish();
-    return {};
-  });
+  return memoize_installation(memo, glsl,
+                              [&](Installation& found, FileDependencies& dependencies) -> Status {
+                                dependencies.watch(program);
+                                STOKER_ASSIGN(found.files, libraries_of(launcher, program));
+                                found.files.push_back(program);
+                                Hasher hasher;
+                                for (const std::string& file : found.files) {
+                                  dependencies.watch(file);
+                                  STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+                                  hasher.field(digest);
+                                }
+                                found.name.digest = hasher.finish();
+                                return {};
+                              });
 }
 
 Result<Installation> find_glsl(const Requester& requester, const Path& programs) {
   const std::string search = fmt::format("{}:{}", programs, requester.variable("PATH"));
   STOKER_ASSIGN(const Path program, find_program("stoker-glsl", search));
-  return survey_glsl(requester.launcher, requester.memo, requester.directory / program);
+  return identify_glsl(requester.launcher, requester.memo, requester.directory / program);
 }
 
 }  // namespace stoker::compile

@@ -7,7 +7,7 @@
 
 namespace stoker::compile {
 
-Result<std::string> ask(Launcher& launcher, Command command) {
+Result<std::string> query_program(Launcher& launcher, Command command) {
   const std::string line = join(command.arguments, " ");
   command.own_session = true;
   STOKER_ASSIGN(const Output output, capture(launcher, std::move(command), Deadline::after(60s)));
@@ -26,7 +26,7 @@ Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::str
     command.directory = Path(plugin).parent_path();
     (*command.environment)["LD_PRELOAD"] = "./" + Path(plugin).filename().native();
   }
-  STOKER_ASSIGN(const std::string listing, ask(launcher, std::move(command)));
+  STOKER_ASSIGN(const std::string listing, query_program(launcher, std::move(command)));
   std::vector<std::string> libraries;
   for (const std::string_view line : split(listing, '\n')) {
     const std::size_t start = line.find('/');
@@ -38,13 +38,13 @@ Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::str
   return libraries;
 }
 
-Result<Installation> recall_installation(
+Result<Installation> memoize_installation(
     const Memo& memo, Installation installation,
-    const std::function<Status(Installation&, Evidence&)>& survey) {
-  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
+    const std::function<Status(Installation&, FileDependencies&)>& identify) {
+  const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
     Installation found = installation;
-    evidence.watch("/etc/ld.so.cache");
-    STOKER_TRY(survey(found, evidence));
+    dependencies.watch("/etc/ld.so.cache");
+    STOKER_TRY(identify(found, dependencies));
     Memo::Answer answer{found.name.digest.hex()};
     for (const auto* paths : {&found.files, &found.directories, &found.include_directories}) {
       append(answer, *paths);
@@ -56,7 +56,7 @@ Result<Installation> recall_installation(
   std::vector<std::string> question{"installation 2", name.kind, name.program, name.search_path,
                                     installation.driver};
   append(question, name.components);
-  STOKER_ASSIGN(const Memo::Answer answer, memo.recall(question, work_out));
+  STOKER_ASSIGN(const Memo::Answer answer, memo.get_or_compute(question, compute));
   installation.name.digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
   auto start = answer.begin() + 1;
   for (auto* paths :

@@ -9,7 +9,7 @@
 
 namespace stoker::compile {
 
-/// What planning a job reads of the process that asks for it.
+/// What planning a build reads of the process that asks for it.
 struct Requester {
   Launcher& launcher;
   Memo memo;
@@ -26,7 +26,7 @@ struct Requester {
 /// A toolchain as it lies on this host.
 struct Installation {
   ToolchainName name;
-  /// The program that a job runs.
+  /// The program that a build runs.
   std::string driver;
   /// Every file that its programs need, headers aside. A sandbox shows these and no others.
   std::vector<std::string> files;
@@ -36,16 +36,16 @@ struct Installation {
 };
 
 /// Runs a program that only reports on itself, and returns all that it prints.
-Result<std::string> ask(Launcher& launcher, Command command);
+Result<std::string> query_program(Launcher& launcher, Command command);
 
 /// The shared libraries that a program loads, the loader among them, and those of a `plugin`.
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin = "");
 
-/// `survey` fills in the files, the directories and the digest, and its answer is kept
+/// `identify` fills in the files, the directories and the digest, and its answer is kept
 /// until one of the files changes.
-Result<Installation> recall_installation(
+Result<Installation> memoize_installation(
     const Memo& memo, Installation installation,
-    const std::function<Status(Installation&, Evidence&)>& survey);
+    const std::function<Status(Installation&, FileDependencies&)>& identify);
 
 }  // namespace stoker::compile

@@ -25,7 +25,9 @@ std::int64_t nanoseconds(const statx_timestamp& time) {
   return Duration(std::chrono::seconds(time.tv_sec)).count() + time.tv_nsec;
 }
 
-std::string_view raw(const Stamp& stamp) { return text_of(std::as_bytes(std::span(&stamp, 1))); }
+std::string_view raw(const FileStamp& stamp) {
+  return text_of(std::as_bytes(std::span(&stamp, 1)));
+}
 
 /// An entry is a record and its digest. The record's fields are stamps, each followed by its path;
 /// an empty field; and the answer.
@@ -43,10 +45,10 @@ std::optional<Memo::Answer> load(const Path& file) {
     return std::nullopt;
   }
   for (auto field = fields->begin(); field != fields->end(); ++field) {
-    if (field->size() < sizeof(Stamp)) {
+    if (field->size() < sizeof(FileStamp)) {
       return Memo::Answer(field + 1, fields->end());
     }
-    if (!field->starts_with(raw(Stamp::of(std::string(field->substr(sizeof(Stamp))))))) {
+    if (!field->starts_with(raw(FileStamp::of(std::string(field->substr(sizeof(FileStamp))))))) {
       break;
     }
   }
@@ -59,7 +61,7 @@ bool is_installed(std::string_view path) {
   return path.starts_with("/usr/") || path.find("-packages/") != std::string_view::npos;
 }
 
-Stamp Stamp::of(const std::string& path) {
+FileStamp FileStamp::of(const std::string& path) {
   // NFS would answer from its attribute cache, and miss an edit just made on another host. Asking
   // the server about each of PyTorch's thousands of headers would cost more than a hit saves.
   const int freshness = is_installed(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
@@ -75,22 +77,23 @@ Stamp Stamp::of(const std::string& path) {
           .changed = nanoseconds(status.stx_ctime)};
 }
 
-bool Stamp::is_file() const { return S_ISREG(mode); }
-bool Stamp::is_directory() const { return S_ISDIR(mode); }
+bool FileStamp::is_file() const { return S_ISREG(mode); }
+bool FileStamp::is_directory() const { return S_ISDIR(mode); }
 
-const Stamp& Evidence::watch(const std::string& path) {
+const FileStamp& FileDependencies::watch(const std::string& path) {
   const auto [entry, added] = stamps_.try_emplace(path);
   if (added) {
-    entry->second = Stamp::of(path);
+    entry->second = FileStamp::of(path);
   }
   return entry->second;
 }
 
-Result<Memo::Answer> Memo::recall(const std::vector<std::string>& question,
-                                  const std::function<Result<Answer>(Evidence&)>& work_out) const {
-  Evidence evidence;
+Result<Memo::Answer> Memo::get_or_compute(
+    const std::vector<std::string>& question,
+    const std::function<Result<Answer>(FileDependencies&)>& compute) const {
+  FileDependencies dependencies;
   if (directory_.empty()) {
-    return work_out(evidence);
+    return compute(dependencies);
   }
   const Path file = directory_ / Digest::of(pack_record(kTag, question)).hex();
   if (auto answer = load(file)) {
@@ -98,19 +101,21 @@ Result<Memo::Answer> Memo::recall(const std::vector<std::string>& question,
   }
 
   const Duration settled = SystemClock().wall().time_since_epoch() - kSettlingTime;
-  STOKER_ASSIGN(Answer answer, work_out(evidence));
-  if (!evidence.spoiled_ && std::ranges::all_of(evidence.stamps_, [&](const auto& entry) {
+  STOKER_ASSIGN(Answer answer, compute(dependencies));
+  if (!dependencies.untrackable_ &&
+      std::ranges::all_of(dependencies.stamps_, [&](const auto& entry) {
         return entry.second.changed < settled.count();
       })) {
-    store(file, evidence, answer);
+    store(file, dependencies, answer);
   }
   return answer;
 }
 
-void Memo::store(const Path& file, const Evidence& evidence, const Answer& answer) const {
+void Memo::store(const Path& file, const FileDependencies& dependencies,
+                 const Answer& answer) const {
   std::vector<std::string> fields;
-  fields.reserve(evidence.stamps_.size() + 1 + answer.size());
-  for (const auto& [path, stamp] : evidence.stamps_) {
+  fields.reserve(dependencies.stamps_.size() + 1 + answer.size());
+  for (const auto& [path, stamp] : dependencies.stamps_) {
     fields.push_back(std::string(raw(stamp)) + path);
   }
   fields.emplace_back();
@@ -131,7 +136,7 @@ void Memo::prune() const {
   }
   std::multimap<std::int64_t, Path, std::greater<>> newest_first;
   for (const std::string& name : *names) {
-    newest_first.emplace(Stamp::of(directory_ / name).changed, directory_ / name);
+    newest_first.emplace(FileStamp::of(directory_ / name).changed, directory_ / name);
   }
   for (auto old = std::next(newest_first.begin(), kMostEntries / 2); old != newest_first.end();
        ++old) {
@@ -140,8 +145,8 @@ void Memo::prune() const {
 }
 
 Result<Digest> Memo::digest_of_file(const Path& path) const {
-  const auto work_out = [&](Evidence& evidence) -> Result<Answer> {
-    evidence.watch(path);
+  const auto compute = [&](FileDependencies& dependencies) -> Result<Answer> {
+    dependencies.watch(path);
     STOKER_ASSIGN(const auto file,
                   local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
     Hasher hasher;
@@ -152,7 +157,7 @@ Result<Digest> Memo::digest_of_file(const Path& path) const {
     }
     return Answer{hasher.finish().hex()};
   };
-  STOKER_ASSIGN(const Answer answer, recall({"digest", path}, work_out));
+  STOKER_ASSIGN(const Answer answer, get_or_compute({"digest", path}, compute));
   return Digest::from_hex(answer.at(0)).value_or(Digest{});
 }
 

@@ -13,7 +13,7 @@
 namespace stoker::compile {
 
 /// What `stat` says of a path, following links. All zero if there is nothing there.
-struct Stamp {
+struct FileStamp {
   std::uint64_t device = 0;
   std::uint64_t inode = 0;
   std::uint64_t mode = 0;
@@ -21,30 +21,30 @@ struct Stamp {
   std::int64_t modified = 0;  ///< Nanoseconds since 1970.
   std::int64_t changed = 0;   ///< Likewise; unlike `modified`, no program can set it back.
 
-  static Stamp of(const std::string& path);
+  static FileStamp of(const std::string& path);
   bool is_file() const;
   bool is_directory() const;
-  bool same_file(const Stamp& other) const {
+  bool same_file(const FileStamp& other) const {
     return inode != 0 && inode == other.inode && device == other.device;
   }
-  bool operator==(const Stamp&) const = default;
+  bool operator==(const FileStamp&) const = default;
 };
 
 /// Whether a path is a package manager's, and so not one that people edit.
 bool is_installed(std::string_view path);
 
 /// The paths that an answer depends on.
-class Evidence {
+class FileDependencies {
  public:
   /// Call before reading the path. A directory stands for the names in it.
-  const Stamp& watch(const std::string& path);
+  const FileStamp& watch(const std::string& path);
   /// The answer depends on something that `stat` cannot see.
-  void spoil() { spoiled_ = true; }
+  void mark_untrackable() { untrackable_ = true; }
 
  private:
   friend class Memo;
-  std::map<std::string, Stamp> stamps_;
-  bool spoiled_ = false;
+  std::map<std::string, FileStamp> stamps_;
+  bool untrackable_ = false;
 };
 
 /// Remembers answers worked out from this host's files, for as long as `stat` shows those files
@@ -57,14 +57,15 @@ class Memo {
   /// With an empty path, remembers nothing.
   explicit Memo(Path directory) : directory_(std::move(directory)) {}
 
-  /// `question` must hold everything but files that `work_out` depends on.
-  Result<Answer> recall(const std::vector<std::string>& question,
-                        const std::function<Result<Answer>(Evidence&)>& work_out) const;
+  /// `question` must hold everything but files that `compute` depends on.
+  Result<Answer> get_or_compute(
+      const std::vector<std::string>& question,
+      const std::function<Result<Answer>(FileDependencies&)>& compute) const;
 
   Result<Digest> digest_of_file(const Path& path) const;
 
  private:
-  void store(const Path& file, const Evidence& evidence, const Answer& answer) const;
+  void store(const Path& file, const FileDependencies& dependencies, const Answer& answer) const;
   void prune() const;
 
   Path directory_;

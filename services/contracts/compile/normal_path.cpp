@@ -17,8 +17,8 @@ std::string normalise(const Path& directory, const std::string& path) {
   if (path.find("..") == std::string::npos) {
     return normal;
   }
-  const Stamp real = Stamp::of(directory / path);
-  if (real.same_file(Stamp::of(directory / normal))) {
+  const FileStamp real = FileStamp::of(directory / path);
+  if (real.same_file(FileStamp::of(directory / normal))) {
     return normal;
   }
   std::error_code missing;

@@ -28,35 +28,36 @@ std::optional<Path> last_match(const Path& base, std::string_view pattern) {
 
 }  // namespace
 
-Result<Installation> survey_nvrtc(Launcher& launcher, const Memo& memo, const Path& runner,
-                                  const Path& library) {
+Result<Installation> identify_nvrtc(Launcher& launcher, const Memo& memo, const Path& runner,
+                                    const Path& library) {
   Installation nvrtc;
   nvrtc.name = {.kind = "nvrtc", .digest = {}, .program = library, .search_path = ""};
   nvrtc.driver = runner;
-  return recall_installation(memo, nvrtc, [&](Installation& found, Evidence& evidence) -> Status {
-    const Path directory = library.parent_path();
-    evidence.watch(directory);
-    Hasher hasher;
-    for (const Path& file :
-         {library, last_match(directory, "libnvrtc-builtins.so.*").value_or(library)}) {
-      evidence.watch(file);
-      STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
-      hasher.field(digest);
-      found.files.push_back(file);
-    }
-    found.name.digest = hasher.finish();
-    evidence.watch(runner);
-    STOKER_ASSIGN(const auto libraries, libraries_of(launcher, runner, library));
-    append(found.files, libraries);
-    found.files.push_back(runner);
-    for (const char* place : {"../include", "../include/cccl", "../../cuda_runtime/include",
-                              "../../cuda_cccl/include"}) {
-      if (evidence.watch(directory / place).is_directory()) {
-        found.include_directories.push_back(normalise("/", directory / place));
-      }
-    }
-    return {};
-  });
+  return memoize_installation(
+      memo, nvrtc, [&](Installation& found, FileDependencies& dependencies) -> Status {
+        const Path directory = library.parent_path();
+        dependencies.watch(directory);
+        Hasher hasher;
+        for (const Path& file :
+             {library, last_match(directory, "libnvrtc-builtins.so.*").value_or(library)}) {
+          dependencies.watch(file);
+          STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+          hasher.field(digest);
+          found.files.push_back(file);
+        }
+        found.name.digest = hasher.finish();
+        dependencies.watch(runner);
+        STOKER_ASSIGN(const auto libraries, libraries_of(launcher, runner, library));
+        append(found.files, libraries);
+        found.files.push_back(runner);
+        for (const char* place : {"../include", "../include/cccl", "../../cuda_runtime/include",
+                                  "../../cuda_cccl/include"}) {
+          if (dependencies.watch(directory / place).is_directory()) {
+            found.include_directories.push_back(normalise("/", directory / place));
+          }
+        }
+        return {};
+      });
 }
 
 Result<Path> find_nvrtc_library(const Requester& requester, const Path& programs) {
@@ -88,7 +89,7 @@ Result<Installation> find_nvrtc(const Requester& requester, const Path& programs
   const std::string search = fmt::format("{}:{}", programs, requester.variable("PATH"));
   STOKER_ASSIGN(const Path runner, find_program("stoker-nvrtc", search));
   STOKER_ASSIGN(const Path library, find_nvrtc_library(requester, runner.parent_path()));
-  return survey_nvrtc(requester.launcher, requester.memo, requester.directory / runner, library);
+  return identify_nvrtc(requester.launcher, requester.memo, requester.directory / runner, library);
 }
 
 }  // namespace stoker::compile

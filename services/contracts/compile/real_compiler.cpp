@@ -24,9 +24,10 @@ Result<std::string> dry_run(const Requester& requester, std::vector<std::string>
                             std::span<const std::string> arguments) {
   command.emplace_back("-###");
   command.insert(command.end(), arguments.begin(), arguments.end());
-  STOKER_ASSIGN(std::string plan, ask(requester.launcher, {.arguments = std::move(command),
-                                                           .environment = requester.environment,
-                                                           .directory = requester.directory}));
+  STOKER_ASSIGN(std::string plan,
+                query_program(requester.launcher, {.arguments = std::move(command),
+                                                   .environment = requester.environment,
+                                                   .directory = requester.directory}));
   constexpr std::string_view kBlank = "/ccXXXXXX.";
   for (auto at = plan.find("/cc"); at != std::string::npos; at = plan.find("/cc", at + 1)) {
     if (plan.find('.', at) == at + kBlank.size() - 1) {
@@ -39,9 +40,9 @@ Result<std::string> dry_run(const Requester& requester, std::vector<std::string>
 /// Where a compiler looks for headers, which a wrapper can change without changing the command.
 Result<std::string> include_path(const Requester& requester, std::vector<std::string> command) {
   append(command, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"});
-  return ask(requester.launcher, {.arguments = std::move(command),
-                                  .environment = requester.environment,
-                                  .directory = requester.directory});
+  return query_program(requester.launcher, {.arguments = std::move(command),
+                                            .environment = requester.environment,
+                                            .directory = requester.directory});
 }
 
 /// What GCC's driver was called, or nothing if this is not GCC's dry run.
@@ -56,12 +57,12 @@ std::string driver_in(std::string_view plan) {
 }
 
 Result<bool> is_gcc_driver(const Requester& requester, const std::string& program) {
-  const auto work_out = [&](Evidence& evidence) -> Result<Memo::Answer> {
-    evidence.watch(program);
+  const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
+    dependencies.watch(program);
     STOKER_ASSIGN(const std::string plan, dry_run(requester, {program}, trivial_command()));
     return Memo::Answer{driver_in(plan)};
   };
-  STOKER_ASSIGN(const auto answer, requester.memo.recall({"driver 1", program}, work_out));
+  STOKER_ASSIGN(const auto answer, requester.memo.get_or_compute({"driver 1", program}, compute));
   return answer.at(0) == program;
 }
 
@@ -72,7 +73,8 @@ std::string binutils_path(const Requester& requester) {
   std::vector<std::string> directories;
   for (const std::string_view entry : split(path, ':')) {
     const Path directory = requester.directory / entry;
-    if (std::erase_if(wanted, [&](auto& name) { return Stamp::of(directory / name).is_file(); })) {
+    if (std::erase_if(wanted,
+                      [&](auto& name) { return FileStamp::of(directory / name).is_file(); })) {
       directories.push_back(directory);
     }
   }
@@ -87,13 +89,13 @@ Result<std::vector<std::string>> real_compiler(const Requester& requester) {
     setting = "g++";
   }
   std::vector<std::string> command{setting};
-  if (!Stamp::of(requester.directory / setting).is_file()) {  // As in "ccache g++".
+  if (!FileStamp::of(requester.directory / setting).is_file()) {  // As in "ccache g++".
     const auto words = split(setting, ' ');
     command.assign(words.begin(), words.end());
     std::erase(command, "");
   }
   const auto program = on_path(requester, command.front());
-  if (!program || !Stamp::of(*program).is_file()) {
+  if (!program || !FileStamp::of(*program).is_file()) {
     return fail(Code::kNotFound,
                 "cannot find the C++ compiler {}; install it, or name another in STOKER_CXX",
                 setting);
@@ -129,7 +131,7 @@ Result<Installation> find_gcc(const Requester& requester, std::span<const std::s
   if (error) {
     return system_error(error.value(), driver.native());
   }
-  return survey_gcc(requester.launcher, requester.memo, real, binutils_path(requester));
+  return identify_gcc(requester.launcher, requester.memo, real, binutils_path(requester));
 }
 
 Result<Digest> toolchain_digest(const Requester& requester) {

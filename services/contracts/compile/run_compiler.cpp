@@ -10,7 +10,7 @@
 
 namespace stoker::compile {
 
-Status Patience::check() const {
+Status WaitLimit::check() const {
   if (stop.stop_requested()) {
     return fail(Code::kCancelled, "the build was cancelled");
   }
@@ -20,13 +20,13 @@ Status Patience::check() const {
   return rpc::check_interrupt();
 }
 
-Result<std::string> read_log(Process& process, int output, const Patience& patience, Bytes limit,
+Result<std::string> read_log(Process& process, int output, const WaitLimit& wait_limit, Bytes limit,
                              std::string_view end_mark) {
   std::string log;
   std::array<char, 16384> chunk{};
   for (ssize_t count = 1; count > 0 && (end_mark.empty() || !log.ends_with(end_mark));) {
-    STOKER_TRY(patience.check());
-    if (wait_readable(output, Deadline::after(kPatiencePeriod))) {
+    STOKER_TRY(wait_limit.check());
+    if (wait_readable(output, Deadline::after(kWaitPollPeriod))) {
       count = TEMP_FAILURE_RETRY(::read(output, chunk.data(), chunk.size()));
       log.append(chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
     } else if (wait_readable(process.exit_descriptor(), Deadline::after(0s))) {
@@ -41,8 +41,8 @@ Result<std::string> read_log(Process& process, int output, const Patience& patie
   return log;
 }
 
-Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patience& patience,
-                              Bytes log_limit) {
+Result<CompilerRun> run_compiler(Launcher& launcher, Command command, const WaitLimit& wait_limit,
+                                 Bytes log_limit) {
   STOKER_ASSIGN(Pipe output, make_pipe());
   command.descriptors = {{STDOUT_FILENO, output.write.get()}, {STDERR_FILENO, output.write.get()}};
   command.own_session = true;
@@ -51,8 +51,8 @@ Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patienc
   output.write.reset();
 
   CompilerRun run;
-  STOKER_ASSIGN(run.log, read_log(*process, output.read.get(), patience, log_limit));
-  STOKER_ASSIGN(run.status, process->wait(patience.deadline));
+  STOKER_ASSIGN(run.log, read_log(*process, output.read.get(), wait_limit, log_limit));
+  STOKER_ASSIGN(run.status, process->wait(wait_limit.deadline));
   return run;
 }
 

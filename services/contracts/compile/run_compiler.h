@@ -8,7 +8,7 @@
 namespace stoker::compile {
 
 /// When a caller stops waiting for a build.
-struct Patience {
+struct WaitLimit {
   Deadline deadline = Deadline::never();
   std::stop_token stop{};
 
@@ -16,8 +16,8 @@ struct Patience {
   Status check() const;
 };
 
-/// How often a waiting thread checks its patience.
-inline constexpr Duration kPatiencePeriod = 20ms;
+/// How often a waiting thread checks its wait_limit.
+inline constexpr Duration kWaitPollPeriod = 20ms;
 
 struct CompilerRun {
   ExitStatus status;
@@ -25,12 +25,12 @@ struct CompilerRun {
 };
 
 /// Reads what a process prints until it has ended, or has printed an `end_mark` that is not empty.
-Result<std::string> read_log(Process& process, int output, const Patience& patience, Bytes limit,
+Result<std::string> read_log(Process& process, int output, const WaitLimit& wait_limit, Bytes limit,
                              std::string_view end_mark = {});
 
-/// Runs a compiler to its end. It and its children are killed when patience runs out, or when they
-/// have printed more than `log_limit` (`Overloaded`).
-Result<CompilerRun> supervise(Launcher& launcher, Command command, const Patience& patience,
-                              Bytes log_limit);
+/// Runs a compiler to its end. It and its children are killed when wait_limit runs out, or when
+/// they have printed more than `log_limit` (`Overloaded`).
+Result<CompilerRun> run_compiler(Launcher& launcher, Command command, const WaitLimit& wait_limit,
+                                 Bytes log_limit);
 
 }  // namespace stoker::compile

@@ -8,14 +8,14 @@
 namespace stoker::compile {
 namespace {
 
-Status hash_file(const Path& file, Evidence& evidence, Hasher& hasher) {
-  evidence.watch(file);
+Status hash_file(const Path& file, FileDependencies& dependencies, Hasher& hasher) {
+  dependencies.watch(file);
   STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
   hasher.field(digest);
   return {};
 }
 
-Result<Digest> hash_installation(const TritonPaths& paths, Evidence& evidence) {
+Result<Digest> hash_installation(const TritonPaths& paths, FileDependencies& dependencies) {
   std::set<Path> code;
   std::error_code error;
   for (std::filesystem::recursive_directory_iterator entry(paths.package, error), end;
@@ -28,11 +28,11 @@ Result<Digest> hash_installation(const TritonPaths& paths, Evidence& evidence) {
     return system_error(error.value(), paths.package);
   }
   Hasher hasher;
-  STOKER_TRY(hash_file(paths.worker, evidence, hasher));
-  STOKER_TRY(hash_file(paths.ptxas, evidence, hasher));
+  STOKER_TRY(hash_file(paths.worker, dependencies, hasher));
+  STOKER_TRY(hash_file(paths.ptxas, dependencies, hasher));
   for (const Path& file : code) {
     hasher.field(file.lexically_relative(paths.package).native());
-    STOKER_TRY(hash_file(file, evidence, hasher));
+    STOKER_TRY(hash_file(file, dependencies, hasher));
   }
   return hasher.finish();
 }
@@ -41,7 +41,7 @@ Result<Digest> hash_installation(const TritonPaths& paths, Evidence& evidence) {
 Status find_files(Launcher& launcher, const TritonPaths& paths, Installation& triton) {
   Command command{.arguments = paths.command(), .environment = Environment{{"LD_DEBUG", "libs"}}};
   command.arguments.emplace_back("--survey");
-  STOKER_ASSIGN(const std::string report, ask(launcher, std::move(command)));
+  STOKER_ASSIGN(const std::string report, query_program(launcher, std::move(command)));
   const std::vector<std::string_view> lines = split(report, '\n');
   if (lines.empty() || !lines.front().starts_with('/')) {
     return fail(Code::kUnsupported, "{} does not say where its library is", paths.python);
@@ -80,7 +80,8 @@ std::vector<std::string> TritonPaths::command() const {
   return {python, "-I", "-S", "-B", worker, package, ptxas};
 }
 
-Result<Installation> survey_triton(Launcher& launcher, const Memo& memo, const TritonPaths& paths) {
+Result<Installation> identify_triton(Launcher& launcher, const Memo& memo,
+                                     const TritonPaths& paths) {
   Installation triton;
   triton.name = {.kind = "triton",
                  .digest = {},
@@ -88,12 +89,13 @@ Result<Installation> survey_triton(Launcher& launcher, const Memo& memo, const T
                  .search_path = "",
                  .components = {paths.worker, paths.package, paths.ptxas}};
   triton.driver = paths.python;
-  return recall_installation(memo, triton, [&](Installation& found, Evidence& evidence) -> Status {
-    evidence.watch(paths.python);
-    STOKER_TRY(find_files(launcher, paths, found));
-    STOKER_ASSIGN(found.name.digest, hash_installation(paths, evidence));
-    return {};
-  });
+  return memoize_installation(
+      memo, triton, [&](Installation& found, FileDependencies& dependencies) -> Status {
+        dependencies.watch(paths.python);
+        STOKER_TRY(find_files(launcher, paths, found));
+        STOKER_ASSIGN(found.name.digest, hash_installation(paths, dependencies));
+        return {};
+      });
 }
 
 }  // namespace stoker::compile

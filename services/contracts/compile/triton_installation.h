@@ -21,6 +21,7 @@ struct TritonPaths {
 };
 
 /// The digest covers the worker, ptxas, and Triton's Python and native code.
-Result<Installation> survey_triton(Launcher& launcher, const Memo& memo, const TritonPaths& paths);
+Result<Installation> identify_triton(Launcher& launcher, const Memo& memo,
+                                     const TritonPaths& paths);
 
 }  // namespace stoker::compile

@@ -14,7 +14,7 @@ namespace {
 using testing::eventually;
 using testing::fails;
 using testing::must;
-using Verdict = Breaker::Verdict;
+using Verdict = CircuitBreaker::Verdict;
 
 struct ManualClock final : Clock {
   Instant now() const override { return time; }
@@ -63,8 +63,8 @@ class MuteCache {
 TEST(CacheBreaker, PausesDoubleUpToAMinuteAndOneClientProbesEach) {
   const testing::TempDir folder;
   ManualClock clock;
-  Breaker one({folder.path(), "cache"}, local_file_system(), clock);
-  Breaker other({folder.path(), "cache"}, local_file_system(), clock);
+  CircuitBreaker one({folder.path(), "cache"}, local_file_system(), clock);
+  CircuitBreaker other({folder.path(), "cache"}, local_file_system(), clock);
   EXPECT_EQ(other.admit(), Verdict::kCall);
   one.trip();
   for (const auto pause : {1s, 2s, 4s, 8s, 16s, 32s, 60s, 60s}) {
@@ -81,7 +81,7 @@ TEST(CacheBreaker, PausesDoubleUpToAMinuteAndOneClientProbesEach) {
 TEST(CacheBreaker, StateFromAnEarlierBootOrGarbageCostsOneProbe) {
   const testing::TempDir folder;
   ManualClock clock;
-  Breaker breaker({folder.path(), "cache"}, local_file_system(), clock);
+  CircuitBreaker breaker({folder.path(), "cache"}, local_file_system(), clock);
   breaker.trip();
   clock.time = Instant(5s);
   EXPECT_EQ(breaker.admit(), Verdict::kProbe);
@@ -92,7 +92,7 @@ TEST(CacheBreaker, StateFromAnEarlierBootOrGarbageCostsOneProbe) {
 TEST(CacheBreaker, WorksAloneWhereItsFileCannotBeWritten) {
   const testing::TempDir folder;
   const ManualClock clock;
-  Breaker breaker({folder.path() / "missing", "cache"}, local_file_system(), clock);
+  CircuitBreaker breaker({folder.path() / "missing", "cache"}, local_file_system(), clock);
   breaker.trip();
   EXPECT_EQ(breaker.admit(), Verdict::kSkip);
   breaker.reset();
@@ -147,7 +147,7 @@ TEST(CacheBreaker, ANewDaemonEndsThePause) {
   const testing::TestStack stack;
   must(stack.home().create());
   const ManualClock clock;
-  Breaker breaker(stack.home().endpoint(Daemon::kCache), local_file_system(), clock);
+  CircuitBreaker breaker(stack.home().endpoint(Daemon::kCache), local_file_system(), clock);
   breaker.trip();
   ASSERT_EQ(breaker.admit(), Verdict::kSkip);
   stack.pid(Daemon::kCache);

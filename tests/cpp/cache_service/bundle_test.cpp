@@ -11,10 +11,10 @@ using testing::must;
 
 class CacheBundle : public ::testing::Test {
  protected:
-  std::string write(const std::vector<Offer>& entries) const {
+  std::string write(const std::vector<PutItem>& entries) const {
     const auto file = must(local_file_system().open(path, OpenMode::kCreate, Caching::kBuffered));
     BundleWriter writer(*file);
-    for (const Offer& entry : entries) {
+    for (const PutItem& entry : entries) {
       must(writer.add(entry));
     }
     must(writer.finish());
@@ -26,8 +26,8 @@ class CacheBundle : public ::testing::Test {
     overwrite(path, contents);
     const auto file = must(local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
     std::vector<std::string> values;
-    STOKER_TRY(read_bundle(*file, path, [&](std::span<const Offer> entries) {
-      for (const Offer& entry : entries) {
+    STOKER_TRY(read_bundle(*file, path, [&](std::span<const PutItem> entries) {
+      for (const PutItem& entry : entries) {
         values.emplace_back(entry.value);
       }
       return Status();

@@ -12,7 +12,7 @@ class CacheExplainer : public StoreFixture {
  protected:
   std::string add(std::vector<Field> fields, std::string_view kind = "cpp") const {
     const Key key = Key::from_fields(kind, std::move(fields));
-    must(keeper->put({.key = {"test", key.name, encode_fields(key.fields)}, .value = "v"}));
+    must(store_manager->put({.key = {"test", key.name, encode_fields(key.fields)}, .value = "v"}));
     return key.name;
   }
   Miss miss(const std::vector<Field>& fields) const {

@@ -76,12 +76,12 @@ class ImportAndPowerCut : public ::testing::Test {
   }
 
   Status check_image(const Path& directory, bool acknowledged) const {
-    STOKER_ASSIGN(const auto keeper, StoreKeeper::open({.directory = directory,
-                                                        .size_cap = kCap,
-                                                        .files = local_file_system(),
-                                                        .clock = clock_}));
-    EXPECT_TRUE(testing::eventually([&] { return !keeper->salvaging(); }));
-    STOKER_ASSIGN(const auto store, keeper->write());
+    STOKER_ASSIGN(const auto store_manager, StoreManager::open({.directory = directory,
+                                                                .size_cap = kCap,
+                                                                .files = local_file_system(),
+                                                                .clock = clock_}));
+    EXPECT_TRUE(testing::eventually([&] { return !store_manager->rebuilding(); }));
+    STOKER_ASSIGN(const auto store, store_manager->write());
     std::uint64_t entries = 0;
     for (const Values* values : {&earlier_, &later_}) {
       for (const auto& [name, value] : *values) {

@@ -34,7 +34,8 @@ class CacheRepair : public StoreFixture {
   }
 
   bool rebuilt() {
-    return eventually([&] { return rebuilds > 0 && !keeper->salvaging() && keeper->health(); });
+    return eventually(
+        [&] { return rebuilds > 0 && !store_manager->rebuilding() && store_manager->health(); });
   }
 
   Path largest(std::string_view suffix) const {
@@ -80,7 +81,7 @@ TEST_F(CacheRepair, ACorruptFirstValueDoesNotWinOverItsRebuild) {
   put("a", noise(1, 5000));
   must(store()->reclaim());
   flip_byte(largest(".blob"), 2500);
-  EXPECT_EQ(put("a", noise(2, 5000)), Store::Written::kStored);
+  EXPECT_EQ(put("a", noise(2, 5000)), Store::PutResult::kStored);
   EXPECT_TRUE(get("a") == noise(2, 5000));
 }
 
@@ -88,7 +89,7 @@ TEST_F(CacheRepair, ABadIndexBlockLosesOnlyItsOwnEntries) {
   fill(2000, 200);
   must(store()->set_pinned(address(name(1999)), true));
   must(store()->reclaim());
-  keeper.reset();
+  store_manager.reset();
   const Path index = largest(".sst");
   flip_byte(index, file_size(index) / 2);
   reopen();
@@ -113,11 +114,11 @@ TEST_F(CacheRepair, AnyFileEmptiedHalvedGarbledOrRemovedLeavesAWorkingStore) {
   for (const std::string_view kind : {".blob", ".sst", ".log", "CURRENT", "MANIFEST", "OPTIONS"}) {
     for (std::size_t harm = 0; harm < harms.size(); ++harm) {
       SCOPED_TRACE(fmt::format("{}, harm {}", kind, harm));
-      must(keeper->wipe());
+      must(store_manager->wipe());
       fill(10, 3000);
       must(store()->reclaim());
       fill(20, 3000);
-      keeper.reset();
+      store_manager.reset();
       for (const Path& file : files_in(folder.path())) {
         if (file.filename().native().find(kind) != std::string::npos) {
           harms[harm](file);
@@ -129,7 +130,7 @@ TEST_F(CacheRepair, AnyFileEmptiedHalvedGarbledOrRemovedLeavesAWorkingStore) {
         for (int i = 0; i < 20; ++i) {
           (void)offer(name(i), noise(i, 3000));
         }
-        return !keeper->salvaging() && count_intact(20, 3000) == 20 && store()->reclaim();
+        return !store_manager->rebuilding() && count_intact(20, 3000) == 20 && store()->reclaim();
       }));
     }
   }
@@ -139,7 +140,7 @@ TEST_F(CacheRepair, AMissingBlobFileIsFoundThoughNobodyReadsItsValues) {
   put("lost", noise(1, 50'000));
   must(store()->reclaim());
   put("kept", "value");
-  keeper.reset();
+  store_manager.reset();
   remove(largest(".blob"));
   reopen();
   ASSERT_TRUE(rebuilt());
@@ -164,7 +165,7 @@ TEST_F(CacheRepair, WhereverTheVolumeFillsOldValuesStayAndWritesResume) {
   for (const std::int64_t room : {0, 10, 30'000, 500'000, 1'200'000, 1'700'000, 2'500'000}) {
     SCOPED_TRACE(room);
     volume.faults().room = room;
-    Result<Store::Written> written = Store::Written::kStored;
+    Result<Store::PutResult> written = Store::PutResult::kStored;
     while ((written = offer(name(stored), noise(stored, kSize)))) {
       ++stored;
     }
@@ -173,12 +174,12 @@ TEST_F(CacheRepair, WhereverTheVolumeFillsOldValuesStayAndWritesResume) {
       EXPECT_FALSE(offer("more", noise(0, kSize + 1)));
       EXPECT_EQ(count_intact(stored, kSize), stored);
     }
-    EXPECT_FALSE(keeper->health());
+    EXPECT_FALSE(store_manager->health());
 
     volume.faults().room = FaultyVolume::kPlenty;
     put(name(stored), noise(stored, kSize));
     ++stored;
-    EXPECT_TRUE(eventually([&] { return keeper->health().ok(); }));
+    EXPECT_TRUE(eventually([&] { return store_manager->health().ok(); }));
   }
   reopen(mebibytes(64));
   EXPECT_EQ(count_intact(stored, kSize), stored);
@@ -190,9 +191,9 @@ TEST_F(CacheRepair, AStartOnAFullVolumeServesReadsAndTheFirstWinner) {
   volume.faults().room = 0;
   reopen();
   EXPECT_EQ(count_intact(5, 3000), 5);
-  EXPECT_EQ(put(name(0), "another"), Store::Written::kLost);
+  EXPECT_EQ(put(name(0), "another"), Store::PutResult::kLost);
   volume.faults().room = FaultyVolume::kPlenty;
-  EXPECT_EQ(put("new", "value"), Store::Written::kStored);
+  EXPECT_EQ(put("new", "value"), Store::PutResult::kStored);
 }
 
 TEST_F(CacheRepair, BusyDeletionsAndLateRenamesFailNoPublisher) {

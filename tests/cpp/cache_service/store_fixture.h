@@ -21,8 +21,8 @@ class StoreFixture : public ::testing::Test {
   void SetUp() override { reopen(); }
 
   void reopen(Bytes cap = kCap) {
-    keeper.reset();
-    keeper = testing::must(StoreKeeper::open(
+    store_manager.reset();
+    store_manager = testing::must(StoreManager::open(
         {.directory = folder.path(),
          .size_cap = cap,
          .files = local_file_system(),
@@ -33,14 +33,14 @@ class StoreFixture : public ::testing::Test {
          .environment = volume.environment()}));
   }
 
-  Result<Store::Written> offer(std::string_view name, std::string_view value,
-                               bool replace = false) const {
-    return keeper->put({.key = {"test", name}, .value = value, .replace = replace});
+  Result<Store::PutResult> offer(std::string_view name, std::string_view value,
+                                 bool replace = false) const {
+    return store_manager->put({.key = {"test", name}, .value = value, .replace = replace});
   }
 
   /// Tries again while freeing disk is behind, as it may be on a busy machine.
-  Store::Written put(std::string_view name, std::string_view value, bool replace = false) const {
-    Result<Store::Written> written = Error{};
+  Store::PutResult put(std::string_view name, std::string_view value, bool replace = false) const {
+    Result<Store::PutResult> written = Error{};
     EXPECT_TRUE(testing::eventually([&] {
       written = offer(name, value, replace);
       return written || written.error().code != Code::kOverloaded;
@@ -49,7 +49,7 @@ class StoreFixture : public ::testing::Test {
   }
 
   Result<std::optional<std::string>> try_get(std::string_view name) const {
-    STOKER_ASSIGN(const auto opened, keeper->read());
+    STOKER_ASSIGN(const auto opened, store_manager->read());
     std::optional<std::string> value;
     STOKER_TRY(
         opened->get(address(name), gibibytes(1), [&](std::string_view read) { value = read; }));
@@ -59,7 +59,7 @@ class StoreFixture : public ::testing::Test {
     return testing::must(try_get(name));
   }
 
-  StoreKeeper::Access store() const { return testing::must(keeper->read()); }
+  StoreManager::Access store() const { return testing::must(store_manager->read()); }
 
   testing::TempDir folder;
   FaultyVolume volume;
@@ -67,7 +67,7 @@ class StoreFixture : public ::testing::Test {
   std::atomic<int> removed = 0;
   std::atomic<int> corrupt = 0;
   std::atomic<int> rebuilds = 0;
-  std::unique_ptr<StoreKeeper> keeper;
+  std::unique_ptr<StoreManager> store_manager;
 };
 
 }  // namespace stoker::cache

@@ -89,7 +89,7 @@ TEST_F(CacheStore, ALoweredCapIsReachedWithoutAnyPut) {
     put(std::to_string(i), noise(i, kMebibyte));
   }
   EXPECT_GT(size_of_files(folder.path()), mebibytes(39));
-  keeper->set_size_cap(kCap);
+  store_manager->set_size_cap(kCap);
   EXPECT_TRUE(eventually([&] { return size_of_files(folder.path()) <= kCap; }));
   EXPECT_TRUE(get("39").has_value());
 }
@@ -124,7 +124,7 @@ TEST_F(CacheStore, ReadersRacingRemovalGetTheWholeValueOrAMiss) {
   for (int i = 0; i < 600 || hits < 100; ++i) {
     put("key", values[i % 2], true);
     if (i % 200 == 199) {
-      must(keeper->wipe());
+      must(store_manager->wipe());
     } else if (i % 3 == 0) {
       must(store()->remove(address("key"), false));
     }
@@ -148,7 +148,7 @@ TEST_F(CacheStore, RandomChangesMatchAModelAndLeaveNothingBehind) {
         model[name] = value;
         break;
       case 1:
-        EXPECT_EQ(put(name, value) == Store::Written::kStored, model.emplace(name, value).second);
+        EXPECT_EQ(put(name, value) == Store::PutResult::kStored, model.emplace(name, value).second);
         break;
       case 2:
         EXPECT_EQ(must(store()->remove(address(name), true)), model.erase(name) == 1);

@@ -8,7 +8,7 @@ namespace {
 using Order = std::vector<std::uint64_t>;
 
 /// The order in which one worker would run everything, or many workers start it.
-Order drain(JobQueue& queue, bool one_at_a_time) {
+Order drain(BuildQueue& queue, bool one_at_a_time) {
   Order order;
   while (const auto id = queue.pop()) {
     order.push_back(static_cast<std::uint64_t>(*id));
@@ -19,40 +19,40 @@ Order drain(JobQueue& queue, bool one_at_a_time) {
   return order;
 }
 
-TEST(JobQueue, HigherPrioritiesGoFirstAndCanBeInherited) {
-  JobQueue queue;
-  queue.push(JobId{1}, {}, BuildPriority::kLow);
-  queue.push(JobId{2}, {}, BuildPriority::kNormal);
-  queue.push(JobId{3}, {}, BuildPriority::kLow);
-  queue.push(JobId{4}, {}, BuildPriority::kHigh);
-  queue.raise(JobId{3}, BuildPriority::kHigh);
-  queue.raise(JobId{4}, BuildPriority::kLow);
+TEST(BuildQueue, HigherPrioritiesGoFirstAndCanBeInherited) {
+  BuildQueue queue;
+  queue.push(BuildId{1}, {}, BuildPriority::kLow);
+  queue.push(BuildId{2}, {}, BuildPriority::kNormal);
+  queue.push(BuildId{3}, {}, BuildPriority::kLow);
+  queue.push(BuildId{4}, {}, BuildPriority::kHigh);
+  queue.raise(BuildId{3}, BuildPriority::kHigh);
+  queue.raise(BuildId{4}, BuildPriority::kLow);
   EXPECT_EQ(drain(queue, true), (Order{3, 4, 2, 1}));
 }
 
-TEST(JobQueue, OnlyAJobThatFitsIsTakenAndOnePutBackKeepsItsPlace) {
-  JobQueue queue;
-  queue.push(JobId{1}, {}, BuildPriority::kHigh);
-  queue.push(JobId{2}, {}, BuildPriority::kNormal);
-  queue.push(JobId{3}, {}, BuildPriority::kNormal);
-  EXPECT_EQ(queue.pop([](JobId) { return false; }), std::nullopt);
-  EXPECT_EQ(queue.pop([](JobId id) { return id != JobId{1}; }), JobId{2});
-  queue.put_back(JobId{2});
+TEST(BuildQueue, OnlyABuildThatFitsIsTakenAndOnePutBackKeepsItsPlace) {
+  BuildQueue queue;
+  queue.push(BuildId{1}, {}, BuildPriority::kHigh);
+  queue.push(BuildId{2}, {}, BuildPriority::kNormal);
+  queue.push(BuildId{3}, {}, BuildPriority::kNormal);
+  EXPECT_EQ(queue.pop([](BuildId) { return false; }), std::nullopt);
+  EXPECT_EQ(queue.pop([](BuildId id) { return id != BuildId{1}; }), BuildId{2});
+  queue.put_back(BuildId{2});
   EXPECT_EQ(drain(queue, true), (Order{1, 2, 3}));
 }
 
-TEST(JobQueue, ClientsTakeTurns) {
-  JobQueue queue;
+TEST(BuildQueue, ClientsTakeTurns) {
+  BuildQueue queue;
   for (std::uint64_t id = 1; id <= 6; ++id) {
-    queue.push(JobId{id}, {1, id <= 4 ? "flood" : "late"}, BuildPriority::kNormal);
+    queue.push(BuildId{id}, {1, id <= 4 ? "flood" : "late"}, BuildPriority::kNormal);
   }
   EXPECT_EQ(drain(queue, true), (Order{1, 5, 2, 6, 3, 4}));
 }
 
-TEST(JobQueue, AUserGainsNothingByHavingManyClients) {
-  JobQueue queue;
+TEST(BuildQueue, AUserGainsNothingByHavingManyClients) {
+  BuildQueue queue;
   for (std::uint64_t id = 1; id <= 6; ++id) {
-    queue.push(JobId{id}, id <= 4 ? Owner{1, std::to_string(id)} : Owner{2, ""},
+    queue.push(BuildId{id}, id <= 4 ? BuildOwner{1, std::to_string(id)} : BuildOwner{2, ""},
                BuildPriority::kNormal);
   }
   EXPECT_EQ(drain(queue, false), (Order{1, 5, 2, 6, 3, 4}));

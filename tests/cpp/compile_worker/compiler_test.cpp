@@ -82,7 +82,7 @@ TEST_F(CompilerTest, BadRequestsSayWhatIsWrong) {
   EXPECT_TRUE(fails(compiler_.build({.path = "absent.cpp"}), Code::kNotFound, "absent.cpp"));
 }
 
-TEST_F(CompilerTest, CancellingDropsAQueuedJobAndKillsARunningOne) {
+TEST_F(CompilerTest, CancellingDropsAQueuedBuildAndKillsARunningOne) {
   const std::stop_source stop_running;
   const std::stop_source stop_queued;
   auto running = compiler_.build_async(endless(stop_running));
@@ -99,7 +99,7 @@ TEST_F(CompilerTest, CancellingDropsAQueuedJobAndKillsARunningOne) {
   EXPECT_EQ(metric("jobs_dequeued_total"), 2);
 }
 
-TEST_F(CompilerTest, ADeadlineEndsTheCallAndTheJob) {
+TEST_F(CompilerTest, ADeadlineEndsTheCallAndTheBuild) {
   BuildRequest request = endless(std::stop_source());
   must(compiler_.build(returning("1")));
   request.timeout = 1s;
@@ -108,7 +108,7 @@ TEST_F(CompilerTest, ADeadlineEndsTheCallAndTheJob) {
   EXPECT_EQ(must(compiler_.build(returning("2"))).origin, BuildOrigin::kPool);
 }
 
-TEST_F(CompilerTest, AnUrgentJobOvertakesAndAFullQueueBuildsLocally) {
+TEST_F(CompilerTest, AnUrgentBuildOvertakesAndAFullQueueBuildsLocally) {
   const std::stop_source stop_first;
   const std::stop_source stop_second;
   auto first = compiler_.build_async(endless(stop_first));
@@ -136,7 +136,7 @@ TEST_F(CompilerTest, AnUrgentJobOvertakesAndAFullQueueBuildsLocally) {
   EXPECT_EQ(metric("queue_depth_max"), 2);
 }
 
-TEST_F(CompilerTest, EqualRequestsShareAJobThatOutlivesTheFirst) {
+TEST_F(CompilerTest, EqualRequestsShareABuildThatOutlivesTheFirst) {
   const std::stop_source stop_blocker;
   const std::stop_source stop_first;
   auto blocker = compiler_.build_async(endless(stop_blocker));

@@ -34,40 +34,40 @@ TEST(InputStore, AsksForWhatItLacksAndEvictionSparesTrees) {
   EXPECT_EQ(must(read_file(local_file_system(), tree->directory.path() / "a/x.h", {1})), "x");
 }
 
-TEST(Intake, WhileItIsStuckNobodyWaitsForIt) {
+TEST(BuildPreparer, WhileItIsStuckNobodyWaitsForIt) {
   struct MovableClock final : Clock {
     Instant now() const override { return Instant(elapsed.load()); }
     WallTime wall() const override { return {}; }
     std::atomic<Duration> elapsed;
   } clock;
   host::Metrics metrics;
-  const Workshop workshop{local_launcher(), Sandbox::unconfined(), {}};
-  Toolchains toolchains(workshop, Memo({}), metrics);
+  const WorkspaceContext workspace_context{local_launcher(), Sandbox::unconfined(), {}};
+  ToolchainRegistry toolchains(workspace_context, Memo({}), metrics);
   InputStore inputs({}, {});
   std::latch started(1);
   std::latch disk(1);
   int turned_away = 0;
   const auto give_up = [&](const Error&) { ++turned_away; };
-  Intake intake(toolchains, inputs, clock);
+  BuildPreparer preparer(toolchains, inputs, clock);
 
-  intake.submit(
+  preparer.submit(
       [&] {
         started.count_down();
         disk.wait();
       },
       give_up);
-  intake.submit([] {}, give_up);
+  preparer.submit([] {}, give_up);
   started.wait();
-  intake.watch();
+  preparer.fail_waiting_if_stuck();
   EXPECT_EQ(turned_away, 0);
   clock.elapsed = 1min;
-  intake.watch();
-  intake.watch();
+  preparer.fail_waiting_if_stuck();
+  preparer.fail_waiting_if_stuck();
   EXPECT_EQ(turned_away, 2);
-  intake.submit([] {}, give_up);
+  preparer.submit([] {}, give_up);
   EXPECT_EQ(turned_away, 3);
   disk.count_down();
-  EXPECT_TRUE(testing::eventually([&] { return intake.health().ok(); }));
+  EXPECT_TRUE(testing::eventually([&] { return preparer.health().ok(); }));
 }
 
 TEST(Manifest, RefusesPathsThatLeaveTheTree) {
@@ -87,20 +87,20 @@ TEST(Memo, ForgetsWhenAWatchedPathChangesOrTheEntryIsDamaged) {
   const TempDir folder;
   const Memo memo(folder.path() / "memo");
   int times = 0;
-  const auto recall = [&] {
-    return must(memo.recall({"q"},
-                            [&](Evidence& evidence) -> Result<Memo::Answer> {
-                              evidence.watch(folder.path() / "watched");
-                              return Memo::Answer{std::to_string(++times)};
-                            }))
+  const auto get_or_compute = [&] {
+    return must(memo.get_or_compute({"q"},
+                                    [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
+                                      dependencies.watch(folder.path() / "watched");
+                                      return Memo::Answer{std::to_string(++times)};
+                                    }))
         .at(0);
   };
-  EXPECT_EQ(recall(), "1");
-  EXPECT_EQ(recall(), "1");
+  EXPECT_EQ(get_or_compute(), "1");
+  EXPECT_EQ(get_or_compute(), "1");
   folder.write("memo/" + must(local_file_system().list(folder.path() / "memo")).at(0), "junk");
-  EXPECT_EQ(recall(), "2");
+  EXPECT_EQ(get_or_compute(), "2");
   folder.write("watched", "");
-  EXPECT_EQ(recall(), "3");
+  EXPECT_EQ(get_or_compute(), "3");
 }
 
 /// Runs everything as a host whose own processor is `cpu` would.
@@ -124,8 +124,8 @@ TEST(Key, NativeMeansTheRequestersProcessor) {
     HostWith host(cpu);
     const Requester requester{host, Memo({}), current_environment(), folder.path()};
     const Plan plan = must(plan_cxx(requester, {{"-c", "k.cpp", "-march=native"}})).plan;
-    EXPECT_EQ(plan.job.flags.at(0), "-march=" + cpu);
-    return key_of(plan.job, plan.headers, plan.libraries).name;
+    EXPECT_EQ(plan.spec.flags.at(0), "-march=" + cpu);
+    return cache_key_of(plan.spec, plan.headers, plan.libraries).name;
   };
   EXPECT_EQ(key_on("haswell"), key_on("haswell"));
   EXPECT_NE(key_on("haswell"), key_on("skylake-avx512"));

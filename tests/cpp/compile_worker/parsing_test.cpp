@@ -43,7 +43,7 @@ TEST(Directives, IgnoresCommentsAndStrings) {
   const Directives found = scan_directives(
       "// __TIME__ \\\n#include <a>\n/*\n#include <b>\n*/ R\"(\n#include <c>\n)\" \"__DATE__\"");
   EXPECT_TRUE(found.headers.empty());
-  EXPECT_EQ(found.hazard, "");
+  EXPECT_EQ(found.uncacheable, "");
 }
 
 TEST(Directives, ReportsWhatNoKeyCanCover) {
@@ -52,11 +52,11 @@ TEST(Directives, ReportsWhatNoKeyCanCover) {
         "#if __has_include(NAME)", "#define HAS(x) __has_include(x)", "#define HAS __has_include",
         "#define MY_HAS_INCLUDE __has_include(CONFIG)",
         "#define MY_HAS_INCLUDE(x) __has_include(<sub/x>)"}) {
-    EXPECT_NE(scan_directives(text).hazard, "") << text;
+    EXPECT_NE(scan_directives(text).uncacheable, "") << text;
   }
   EXPECT_EQ(
       scan_directives("#if defined(__has_include)\n#define MY_HAS_INCLUDE(x) __has_include(x)")
-          .hazard,
+          .uncacheable,
       "");
   EXPECT_TRUE(scan_directives("#include NAME").computed_include);
 }

@@ -144,14 +144,14 @@ class Client {
   std::future<Result<std::vector<Stored>>> put_async(std::span<const Item> items);
 
   /// Returns a hit, or a miss with the lease to build the key. If another live client holds that
-  /// lease, this waits up to `patience` for its value. It counts as one lookup. Leases are not
+  /// lease, this waits up to `patience` for its value. It counts as one lookup. LeaseTable are not
   /// reentrant: asking again for a key that you hold waits like anyone else.
   Claim get_or_lease(const Key& key, std::chrono::milliseconds patience = std::chrono::minutes(10));
 
   [[nodiscard]] Counters counters() const;
 
  private:
-  friend Result<Client> open_repeating(const Stack& stack, Options options);
+  friend Result<Client> open_without_counting_misses(const Stack& stack, Options options);
   struct State;
   explicit Client(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;

@@ -20,7 +20,7 @@ namespace compile {
 class Builder;
 }
 
-/// Queued jobs of a higher priority all start before any of a lower one.
+/// Queued builds of a higher priority all start before any of a lower one.
 enum class BuildPriority : std::uint8_t { kLow, kNormal, kHigh };
 
 struct BuildRequest {
@@ -44,7 +44,7 @@ struct BuildRequest {
   /// The limit for queueing and building together. Once it has passed, the call fails with
   /// `Timeout`.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
-  /// A stop request ends the call with `Cancelled`, and the job too unless others wait for it.
+  /// A stop request ends the call with `Cancelled`, and the build too unless others wait for it.
   std::stop_token stop{};
 };
 
@@ -78,7 +78,7 @@ struct Artifact {
   std::map<std::string, std::string> lowered_names;
   std::chrono::duration<double> compile_time{};  ///< What the build took, whenever it ran.
   std::chrono::duration<double> queue_wait{};
-  std::uint32_t queue_depth = 0;  ///< Jobs waiting when this one was queued, itself included.
+  std::uint32_t queue_depth = 0;  ///< Builds waiting when this one was queued, itself included.
 };
 
 /// Builds through the cache and the compile pool of a stack, to which it connects on first use.
