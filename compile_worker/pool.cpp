@@ -4,6 +4,7 @@
 
 #include "services/contracts/cache/cache_key.h"
 #include "services/contracts/compile/build_messages.h"
+#include "services/stack/pool_files.h"
 
 namespace stoker::compile {
 namespace {
@@ -13,14 +14,15 @@ using Submission = rpc::Call<schema::CompileSubmit>;
 constexpr Bytes kInputCapacity = gibibytes(1);
 
 Error cancelled() { return fail(Code::kCancelled, "the build was cancelled"); }
+Error timed_out() { return fail(Code::kTimeout, "the build did not finish in time"); }
 
 void reply_to(const Submission& call, const Result<PoolResult>& answer) {
   Submission::Reply reply;
   if (answer) {
-    reply->setProduct(rpc::data(answer->finished.packed_product));
-    reply->setReused(answer->finished.reused);
+    reply->setProduct(rpc::data(answer->packed_product));
+    reply->setReused(answer->reused);
     reply->setQueueWaitNanos(static_cast<std::uint64_t>(answer->queue_wait.count()));
-    reply->setQueueDepth(static_cast<std::uint32_t>(answer->queue_depth));
+    reply->setQueueDepth(answer->queue_depth);
   } else if (answer.error().code == Code::kCompileError) {
     reply->setFailure(rpc::data(answer.error().message));
   } else {
@@ -51,8 +53,7 @@ Pool::Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirect
       scratch_(std::move(scratch)),
       workspace_context_{context.launcher, sandbox, scratch_.path()},
       inputs_(scratch_.path(), kInputCapacity),
-      toolchains_(workspace_context_, Memo(context.home.data_directory(Daemon::kCompile) / "memo"),
-                  metrics_),
+      toolchains_(workspace_context_, Memo(memo_directory(context.home)), metrics_),
       worker_(toolchains_, context.stack, context.clock, metrics_),
       joined_hosts_(metrics_),
       scheduler_(loop_, worker_, context.clock, metrics_),
@@ -66,20 +67,6 @@ Pool::Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirect
     }
   });
   loop_.every(1s, [this] { tick(); });
-}
-
-void Pool::join(rpc::ChannelOptions pool) {
-  joined_pool_ = std::make_unique<JoinedPool>(std::move(pool), loop_, scheduler_, preparer_);
-}
-
-void Pool::resize(const PoolCapacity& capacity, Duration warm_time) {
-  warm_time_ = warm_time;
-  scheduler_.resize(capacity);
-}
-
-Status Pool::health() const {
-  STOKER_TRY(preparer_.health());
-  return joined_pool_ ? joined_pool_->health() : Status();
 }
 
 void Pool::serve(rpc::Server& server) {
@@ -107,16 +94,6 @@ void Pool::serve(rpc::Server& server) {
   });
 }
 
-void Pool::tick() {
-  scheduler_.withdraw([](const PoolRequest& request) { return request.deadline.expired(); },
-                      fail(Code::kTimeout, "the build did not finish in time"));
-  preparer_.fail_waiting_if_stuck();
-  preparer_.submit([this, idle = warm_time_] { toolchains_.stop_idle_workers(idle); });
-  if (joined_pool_) {
-    joined_pool_->renew();
-  }
-}
-
 Status Pool::prepare(const Submission& call) {
   STOKER_TRY(cache::check_namespace(rpc::view(call.request().getSpace())));
   STOKER_ASSIGN(const BuildSpec spec, read_spec(call.request().getJob()));
@@ -128,14 +105,18 @@ Status Pool::prepare(const Submission& call) {
     call.reply(std::move(reply));
     return {};
   }
-  loop_.post([this, call, ready] {
-    if (call.abandoned()) {
-      call.fail(fail(Code::kTimeout, "the build did not finish in time"));
-    } else {
-      scheduler_.submit(request_of(call, ready->spec), ready);
-    }
-  });
+  loop_.post([this, call, ready] { enqueue(call, ready); });
   return {};
+}
+
+void Pool::enqueue(const Submission& call, std::shared_ptr<const ReadyBuild> ready) {
+  if (call.abandoned()) {
+    call.fail(timed_out());
+    return;
+  }
+  // The scheduler answers the call through `reply_to` when the build ends.
+  PoolRequest request = request_of(call, ready->spec);
+  scheduler_.submit(std::move(request), std::move(ready));
 }
 
 void Pool::cancel(const rpc::Call<schema::CompileCancel>& call) {
@@ -146,6 +127,30 @@ void Pool::cancel(const rpc::Call<schema::CompileCancel>& call) {
       },
       cancelled());
   call.reply();
+}
+
+void Pool::tick() {
+  scheduler_.withdraw([](const PoolRequest& request) { return request.deadline.expired(); },
+                      timed_out());
+  preparer_.fail_waiting_if_stuck();
+  preparer_.submit([this, idle = warm_time_] { toolchains_.stop_idle_workers(idle); });
+  if (joined_pool_) {
+    joined_pool_->renew();
+  }
+}
+
+void Pool::join(rpc::ChannelOptions pool) {
+  joined_pool_ = std::make_unique<JoinedPool>(std::move(pool), loop_, scheduler_, preparer_);
+}
+
+void Pool::resize(const PoolCapacity& capacity, Duration warm_time) {
+  warm_time_ = warm_time;
+  scheduler_.resize(capacity);
+}
+
+Status Pool::health() const {
+  STOKER_TRY(preparer_.health());
+  return joined_pool_ ? joined_pool_->health() : Status();
 }
 
 }  // namespace stoker::compile

@@ -26,9 +26,13 @@ class Pool {
   using Submission = rpc::Call<schema::CompileSubmit>;
 
   void serve(rpc::Server& server);
-  void tick();
+  /// Runs on the preparer's thread. Either asks the client for missing inputs, or has the loop's
+  /// thread `enqueue` the build.
   Status prepare(const Submission& call);
+  void enqueue(const Submission& call, std::shared_ptr<const ReadyBuild> ready);
   void cancel(const rpc::Call<schema::CompileCancel>& call);
+  /// The work that is done every second.
+  void tick();
 
   EventLoop& loop_;
   host::Metrics& metrics_;

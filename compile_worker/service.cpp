@@ -5,6 +5,7 @@
 #include "common/resources.h"
 #include "compile_worker/pool.h"
 #include "services/host/log.h"
+#include "services/stack/circuit_breaker.h"
 #include "services/stack/connect.h"
 #include "services/stack/pool_files.h"
 
@@ -52,8 +53,7 @@ class CompileService final : public host::Service {
       pool_->join(*std::move(options));
     }
     reload();
-    std::ignore =
-        context.files.remove(context.home.endpoint(Daemon::kCompile).directory / kTroubleFile);
+    CircuitBreaker::clear(context.home.endpoint(Daemon::kCompile), context.files);
     return {};
   }
 

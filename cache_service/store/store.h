@@ -23,13 +23,6 @@ using RemovalObserver = std::function<void(std::string_view address, Removal why
 /// Thread-safe; reads do not wait for writes. As durable as its `Database`.
 class Store {
  public:
-  struct PutItem {
-    KeyView key;
-    std::string_view value;
-    bool replace = false;
-    bool pin = false;
-    std::chrono::milliseconds cost{0};
-  };
   enum class PutResult : std::uint8_t { kStored, kSame, kLost };
 
   struct Found {

@@ -18,11 +18,14 @@ host::Counter& writes(host::Metrics& metrics, const std::string& tier, const cha
 
 }  // namespace
 
+PutItem TierEntry::as_put_item() const {
+  KeyView key = key_at(address);
+  key.fields = fields;
+  return {.key = key, .value = value, .replace = replace, .cost = cost};
+}
+
 Status store_locally(StoreManager& store_manager, const TierEntry& entry) {
-  KeyView key = key_at(entry.address);
-  key.fields = entry.fields;
-  STOKER_TRY(store_manager.put(
-      {.key = key, .value = entry.value, .replace = entry.replace, .cost = entry.cost}));
+  STOKER_TRY(store_manager.put(entry.as_put_item()));
   return {};
 }
 

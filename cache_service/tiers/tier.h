@@ -19,6 +19,9 @@ struct TierEntry {
   std::string value{};
   std::chrono::milliseconds cost{0};
   bool replace = false;
+
+  /// The result borrows from this entry.
+  PutItem as_put_item() const;
 };
 
 /// Puts a parcel in this cache's own store.

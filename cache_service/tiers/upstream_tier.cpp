@@ -61,12 +61,8 @@ Result<std::vector<bool>> UpstreamTier::store(std::span<const TierEntry> entries
   rpc::Request<schema::CachePut> request;
   auto items = request->initItems(static_cast<unsigned>(entries.size()));
   for (unsigned i = 0; i < items.size(); ++i) {
-    KeyView key = key_at(entries[i].address);
-    key.fields = entries[i].fields;
-    write_key(key, items[i].initKey());
+    write_put_item(entries[i].as_put_item(), items[i]);
     items[i].initValue().setBytes(rpc::data(entries[i].value));
-    items[i].setReplace(entries[i].replace);
-    items[i].setCostMillis(static_cast<std::uint64_t>(entries[i].cost.count()));
   }
   STOKER_ASSIGN(const auto reply,
                 uploads_.call<schema::CachePut>(request, Deadline::after(kUploadTime)));

@@ -20,38 +20,7 @@ BuildLimits stricter(const BuildLimits& a, const BuildLimits& b) {
 }  // namespace
 
 Scheduler::Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::Metrics& metrics)
-    : loop_(loop),
-      worker_(worker),
-      clock_(clock),
-      enqueued_(metrics.counter("stoker_compile_jobs_enqueued_total", "Builds put in the queue.")),
-      dequeued_(metrics.counter("stoker_compile_jobs_dequeued_total",
-                                "Builds that left the queue, started or cancelled.")),
-      merged_(metrics.counter("stoker_compile_requests_merged_total",
-                              "Requests that joined an equal build.")),
-      refused_(metrics.counter("stoker_compile_requests_refused_total",
-                               "Requests that found the queue full.")),
-      cancelled_(metrics.counter("stoker_compile_jobs_cancelled_total",
-                                 "Builds that everyone stopped waiting for.")),
-      failed_(metrics.counter("stoker_compile_jobs_failed_total",
-                              "Builds that ended in a compile error or at a limit.")),
-      returned_(metrics.counter("stoker_compile_jobs_returned_total",
-                                "Builds that the pool tried, and left for the client to build.")),
-      builds_(metrics.counter("stoker_compile_builds_total", "Builds that ran a compiler.")),
-      retries_(metrics.counter("stoker_compile_retries_total",
-                               "Builds queued again because their worker died or let them down.")),
-      depth_(metrics.gauge("stoker_compile_queue_depth", "Builds waiting for a worker.")),
-      greatest_depth_(metrics.gauge("stoker_compile_queue_depth_max",
-                                    "The most builds that have been in the queue at once.")),
-      busy_workers_(metrics.gauge("stoker_compile_workers", "Workers, each with a build.")),
-      worker_limit_(metrics.gauge("stoker_compile_workers_limit", "The most workers allowed.")),
-      wait_seconds_(metrics.histogram("stoker_compile_queue_wait_seconds",
-                                      "How long builds were in the queue.")) {}
-
-void Scheduler::resize(const PoolCapacity& capacity) {
-  capacity_ = capacity;
-  worker_limit_.Set(static_cast<double>(capacity.workers));
-  dispatch();
-}
+    : loop_(loop), worker_(worker), clock_(clock), metrics_(metrics) {}
 
 void Scheduler::submit(PoolRequest request, std::shared_ptr<const ReadyBuild> ready) {
   if (closed_) {
@@ -64,13 +33,13 @@ void Scheduler::submit(PoolRequest request, std::shared_ptr<const ReadyBuild> re
               .may_run_remotely = !request.space.empty()};
   const Instant now = clock_.now();
   if (const auto equal = by_name_.find(fresh.name()); equal != by_name_.end()) {
-    merged_.Increment();
+    metrics_.merged.Increment();
     queue_.raise(equal->second, request.priority);
     builds_by_id_.at(equal->second).waiters.push_back({std::move(request), now, queue_.waiting()});
     return;
   }
   if (queue_.waiting() >= capacity_.queue) {
-    refused_.Increment();
+    metrics_.refused.Increment();
     request.answer(fail(Code::kOverloaded,
                         "the compile queue is full at {} builds; raise compile.queue_limit",
                         capacity_.queue));
@@ -84,19 +53,6 @@ void Scheduler::submit(PoolRequest request, std::shared_ptr<const ReadyBuild> re
   dispatch();
 }
 
-void Scheduler::enter_queue(Entry& entry) {
-  entry.queued = clock_.now();
-  enqueued_.Increment();
-  depth_.Increment();
-  greatest_depth_.Set(std::max(greatest_depth_.Value(), depth_.Value()));
-}
-
-void Scheduler::leave_queue(const Entry& entry) {
-  dequeued_.Increment();
-  depth_.Decrement();
-  wait_seconds_.Observe(to_seconds(clock_.now() - entry.queued));
-}
-
 void Scheduler::dispatch() {
   while (const auto id = has_free_worker() ? queue_.pop() : std::nullopt) {
     ++running_here_;
@@ -104,30 +60,10 @@ void Scheduler::dispatch() {
       return worker_.compile(*ready, limits, stop);
     });
   }
-  busy_workers_.Set(static_cast<double>(running_here_));
+  metrics_.busy_workers.Set(static_cast<double>(running_here_));
   changed_();
   if (on_idle_ && builds_by_id_.empty()) {
     std::exchange(on_idle_, {})();
-  }
-}
-
-const ToolchainName* Scheduler::find_for_remote(const Filter& fits) const {
-  for (const auto& [id, entry] : builds_by_id_) {
-    if (entry.may_run_remotely && !entry.running && fits(entry.ready->spec.toolchain)) {
-      return &entry.ready->spec.toolchain;
-    }
-  }
-  return nullptr;
-}
-
-void Scheduler::start_remotely(const Filter& fits, CompileFunction build) {
-  const auto id = queue_.pop([&](BuildId waiting) {
-    const Entry& entry = builds_by_id_.at(waiting);
-    return entry.may_run_remotely && fits(entry.ready->spec.toolchain);
-  });
-  if (id) {
-    builds_by_id_.at(*id).is_remote = true;
-    start(*id, std::move(build));
   }
 }
 
@@ -147,7 +83,7 @@ void Scheduler::start(BuildId id, CompileFunction build) {
     const trace::Span span("job", request, ready->spec.source_path);
     return worker_.get_or_build(*ready, space, stop, [&] {
       const trace::Span compiling("compile");
-      builds_.Increment(first && !ready->spec.headers_only ? 1 : 0);
+      metrics_.builds.Increment(first && !ready->spec.headers_only ? 1 : 0);
       return build(ready, limits, stop);
     });
   };
@@ -177,7 +113,7 @@ void Scheduler::finish(BuildId id, Result<WorkerResult> outcome) {
     if (entry.attempts < kMostAttempts) {
       // The last attempt is always made here.
       entry.may_run_remotely = entry.may_run_remotely && died && entry.attempts + 1 < kMostAttempts;
-      retries_.Increment();
+      metrics_.retries.Increment();
       queue_.put_back(id);
       enter_queue(entry);
       dispatch();
@@ -197,9 +133,9 @@ void Scheduler::finish(BuildId id, Result<WorkerResult> outcome) {
 
 void Scheduler::answer(const Entry& entry, const Result<WorkerResult>& outcome) {
   if (!outcome && outcome.error().code == Code::kCompileError) {
-    failed_.Increment();
+    metrics_.failed.Increment();
   } else if (!outcome) {
-    returned_.Increment();
+    metrics_.returned.Increment();
     log::info("{} goes back to its client: {}", entry.ready->spec.source_path,
               outcome.error().message);
   }
@@ -210,7 +146,8 @@ void Scheduler::answer(const Entry& entry, const Result<WorkerResult>& outcome) 
     }
     const bool reused = outcome->reused || &waiter != entry.waiters.data();
     const Duration waited = std::max(entry.started - waiter.since, Duration::zero());
-    waiter.request.answer(PoolResult{{outcome->packed_product, reused}, waited, waiter.depth});
+    waiter.request.answer(PoolResult{outcome->packed_product, reused, waited,
+                                     static_cast<std::uint32_t>(waiter.queue_depth)});
   }
 }
 
@@ -228,7 +165,7 @@ void Scheduler::withdraw(const std::function<bool(const PoolRequest&)>& leaves, 
     if (left == 0 || !entry.waiters.empty()) {
       continue;
     }
-    cancelled_.Increment();
+    metrics_.cancelled.Increment();
     by_name_.erase(entry.name());
     if (entry.running) {
       entry.thread.request_stop();
@@ -245,6 +182,45 @@ void Scheduler::close(std::function<void()> done) {
   on_idle_ = std::move(done);
   withdraw([](const PoolRequest&) { return true; }, closing());
   dispatch();
+}
+
+void Scheduler::resize(const PoolCapacity& capacity) {
+  capacity_ = capacity;
+  metrics_.worker_limit.Set(static_cast<double>(capacity.workers));
+  dispatch();
+}
+
+const ToolchainName* Scheduler::find_for_remote(const Filter& fits) const {
+  for (const auto& [id, entry] : builds_by_id_) {
+    if (entry.may_run_remotely && !entry.running && fits(entry.ready->spec.toolchain)) {
+      return &entry.ready->spec.toolchain;
+    }
+  }
+  return nullptr;
+}
+
+void Scheduler::start_remotely(const Filter& fits, CompileFunction build) {
+  const auto id = queue_.pop([&](BuildId waiting) {
+    const Entry& entry = builds_by_id_.at(waiting);
+    return entry.may_run_remotely && fits(entry.ready->spec.toolchain);
+  });
+  if (id) {
+    builds_by_id_.at(*id).is_remote = true;
+    start(*id, std::move(build));
+  }
+}
+
+void Scheduler::enter_queue(Entry& entry) {
+  entry.queued = clock_.now();
+  metrics_.enqueued.Increment();
+  metrics_.depth.Increment();
+  metrics_.greatest_depth.Set(std::max(metrics_.greatest_depth.Value(), metrics_.depth.Value()));
+}
+
+void Scheduler::leave_queue(const Entry& entry) {
+  metrics_.dequeued.Increment();
+  metrics_.depth.Decrement();
+  metrics_.wait_seconds.Observe(to_seconds(clock_.now() - entry.queued));
 }
 
 }  // namespace stoker::compile

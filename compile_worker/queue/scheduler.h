@@ -8,6 +8,7 @@
 
 #include "common/event_loop.h"
 #include "compile_worker/queue/build_queue.h"
+#include "compile_worker/queue/scheduler_metrics.h"
 #include "compile_worker/queue/worker.h"
 #include "services/rpc/call.h"
 
@@ -19,10 +20,7 @@ struct PoolCapacity {
   BuildLimits limits;
 };
 
-struct PoolResult {
-  WorkerResult finished;
-  Duration queue_wait{};
-  std::size_t queue_depth = 0;
+std::size_t queue_depth = 0;
 };
 
 /// One party's wish for a build's product.
@@ -77,7 +75,7 @@ class Scheduler {
   struct Waiter {
     PoolRequest request;
     Instant since;
-    std::size_t depth;
+    std::size_t queue_depth;
   };
   struct Entry {
     std::shared_ptr<const ReadyBuild> ready;
@@ -116,20 +114,7 @@ class Scheduler {
   std::function<void()> on_idle_;
   std::function<void()> changed_ = [] {};
 
-  host::Counter& enqueued_;
-  host::Counter& dequeued_;
-  host::Counter& merged_;
-  host::Counter& refused_;
-  host::Counter& cancelled_;
-  host::Counter& failed_;
-  host::Counter& returned_;
-  host::Counter& builds_;
-  host::Counter& retries_;
-  host::Gauge& depth_;
-  host::Gauge& greatest_depth_;
-  host::Gauge& busy_workers_;
-  host::Gauge& worker_limit_;
-  host::Histogram& wait_seconds_;
+  SchedulerMetrics metrics_;
 
   std::map<BuildId, Entry> builds_by_id_;
 };

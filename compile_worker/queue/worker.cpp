@@ -21,31 +21,6 @@ Worker::Worker(const ToolchainRegistry& toolchains, Stack stack, const Clock& cl
       build_seconds_(
           metrics.histogram("stoker_compile_build_seconds", "How long successful builds took.")) {}
 
-Result<Product> Worker::compile(const ReadyBuild& ready, const BuildLimits& limits,
-                                const std::stop_token& stop) const {
-  const Instant start = clock_.now();
-  STOKER_ASSIGN(Product product, ready.toolchain->build(ready, limits, stop));
-  product.compile_time =
-      std::chrono::duration_cast<std::chrono::milliseconds>(clock_.now() - start);
-  STOKER_TRY(toolchains_.check_unchanged(*ready.toolchain));
-  if (!ready.headers->is_complete() || !ready.libraries->is_complete()) {
-    return fail(Code::kUnsupported, "something removed the build's inputs from the pool's disk");
-  }
-  return product;
-}
-
-Result<cache::Client> Worker::cache_for(const std::string& space) {
-  const std::scoped_lock lock(mutex_);
-  if (!caches_.contains(space)) {
-    STOKER_ASSIGN(auto cache, cache::open_repeating(stack_, {.space = space}));
-    if (caches_.size() == kCachesKept) {
-      caches_.clear();
-    }
-    caches_.emplace(space, std::move(cache));
-  }
-  return caches_.at(space);
-}
-
 Result<WorkerResult> Worker::get_or_build(const ReadyBuild& ready, const std::string& space,
                                           const std::stop_token& stop,
                                           const std::function<Result<Product>()>& make) {
@@ -76,6 +51,31 @@ Result<WorkerResult> Worker::get_or_build(const ReadyBuild& ready, const std::st
     log::warning("{} was built but not cached: {}", ready.spec.source_path, stored.error().message);
   }
   return finished;
+}
+
+Result<Product> Worker::compile(const ReadyBuild& ready, const BuildLimits& limits,
+                                const std::stop_token& stop) const {
+  const Instant start = clock_.now();
+  STOKER_ASSIGN(Product product, ready.toolchain->build(ready, limits, stop));
+  product.compile_time =
+      std::chrono::duration_cast<std::chrono::milliseconds>(clock_.now() - start);
+  STOKER_TRY(toolchains_.check_unchanged(*ready.toolchain));
+  if (!ready.headers->is_complete() || !ready.libraries->is_complete()) {
+    return fail(Code::kUnsupported, "something removed the build's inputs from the pool's disk");
+  }
+  return product;
+}
+
+Result<cache::Client> Worker::cache_for(const std::string& space) {
+  const std::scoped_lock lock(mutex_);
+  if (!caches_.contains(space)) {
+    STOKER_ASSIGN(auto cache, cache::open_repeating(stack_, {.space = space}));
+    if (caches_.size() == kCachesKept) {
+      caches_.clear();
+    }
+    caches_.emplace(space, std::move(cache));
+  }
+  return caches_.at(space);
 }
 
 }  // namespace stoker::compile

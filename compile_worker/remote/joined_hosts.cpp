@@ -209,10 +209,7 @@ Result<Fetch::Reply> JoinedHosts::fetch(const Fetch& call) {
   STOKER_ASSIGN(const auto digests, read_digests(call.request().getDigests()));
   STOKER_ASSIGN(const auto contents, read_inputs(*ready, digests));
   Fetch::Reply reply;
-  auto list = reply->initContents(static_cast<unsigned>(contents.size()));
-  for (unsigned i = 0; i < list.size(); ++i) {
-    list.set(i, rpc::data(contents[i]));
-  }
+  write_contents(contents, reply->initContents(static_cast<unsigned>(contents.size())));
   return reply;
 }
 

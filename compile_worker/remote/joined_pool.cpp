@@ -150,7 +150,7 @@ void JoinedPool::deliver(std::uint64_t assignment, const Result<PoolResult>& ans
   rpc::Request<schema::CompileDeliver> request;
   request->setLoan(assignment);
   if (answer) {
-    request->setProduct(rpc::data(answer->finished.packed_product));
+    request->setProduct(rpc::data(answer->packed_product));
   } else {
     request->setErrorCode(static_cast<std::uint16_t>(answer.error().code));
     request->setErrorMessage(rpc::data(answer.error().message));

@@ -4,35 +4,55 @@
 
 #include "services/contracts/cache/packing.h"
 
-namespace stoker::cache {
+namespace stoker {
+namespace {
 
-CircuitBreaker::CircuitBreaker(const rpc::Endpoint& endpoint, FileSystem& files, const Clock& clock)
-    : path_(endpoint.directory / (endpoint.name + ".breaker")), files_(files), clock_(clock) {}
+const SystemClock kBreakerClock;
 
-CircuitBreaker::Verdict CircuitBreaker::admit() {
+Path breaker_file(const rpc::Endpoint& endpoint) {
+  return endpoint.directory / (endpoint.name + ".breaker");
+}
+
+}  // namespace
+
+CircuitBreaker::CircuitBreaker(const rpc::Endpoint& endpoint, Pauses pauses)
+    : CircuitBreaker(endpoint, pauses, local_file_system(), kBreakerClock) {}
+
+CircuitBreaker::CircuitBreaker(const rpc::Endpoint& endpoint, Pauses pauses, FileSystem& files,
+                               const Clock& clock)
+    : path_(breaker_file(endpoint)), pauses_(pauses), files_(files), clock_(clock) {}
+
+void CircuitBreaker::clear(const rpc::Endpoint& endpoint, FileSystem& files) {
+  (void)files.remove(breaker_file(endpoint));
+}
+
+bool CircuitBreaker::admit(const std::function<bool()>& probe) {
   const auto pause = load();
   if (!pause) {
-    return Verdict::kCall;
+    return true;
   }
-  // The clock restarts at boot, so a time too far ahead is one from an earlier boot.
+  // The monotonic clock restarts at boot, so a pause that ends too far ahead is from an earlier
+  // boot, and counts as over.
   const Instant now = clock_.now();
-  if (now < pause->until && pause->until <= now + kLongestPause) {
-    return Verdict::kSkip;
+  if (now < pause->until && pause->until <= now + pauses_.longest) {
+    return false;
   }
-  pause_for(2 * std::clamp(pause->length, kFirstPause, kLongestPause / 2));
-  return Verdict::kProbe;
+  // The next pause begins before the probe, so that other clients do not all probe as well.
+  pause_for(
+      std::min(2 * std::clamp(pause->length, pauses_.first, pauses_.longest), pauses_.longest));
+  if (!probe()) {
+    return false;
+  }
+  unshared_length_ = Duration::zero();
+  // If the file cannot be removed, clients only go on probing.
+  (void)files_.remove(path_);
+  return true;
 }
 
 void CircuitBreaker::trip() {
   if (!load()) {
-    pause_for(kFirstPause);
+    pause_for(pauses_.first);
   }
-}
-
-void CircuitBreaker::reset() {
-  unshared_length_ = Duration::zero();
-  // A file that stays costs only further probes.
-  (void)files_.remove(path_);
 }
 
 std::optional<CircuitBreaker::Pause> CircuitBreaker::load() const {
@@ -43,14 +63,14 @@ std::optional<CircuitBreaker::Pause> CircuitBreaker::load() const {
   if (!contents) {
     return std::nullopt;
   }
-  Unpacker in(*contents);
+  cache::Unpacker in(*contents);
   return Pause{Instant(Duration(in.number<std::uint64_t>())), Duration(in.number<std::uint64_t>())};
 }
 
 void CircuitBreaker::pause_for(Duration length) {
   const Instant until = clock_.now() + length;
   const std::string contents =
-      Packer()
+      cache::Packer()
           .number(static_cast<std::uint64_t>(until.time_since_epoch().count()))
           .number(static_cast<std::uint64_t>(length.count()))
           .take();
@@ -59,4 +79,4 @@ void CircuitBreaker::pause_for(Duration length) {
   unshared_length_ = shared ? Duration::zero() : length;
 }
 
-}  // namespace stoker::cache
+}  // namespace stoker

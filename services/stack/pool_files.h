@@ -1,22 +1,23 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "services/stack/home.h"
 
 namespace stoker::compile {
 
-/// While this file is in a home's run directory, its pool is taken to be down.
-inline constexpr std::string_view kTroubleFile = "compile.trouble";
+/// Where the pool and its clients keep their `Memo`, which they share.
+inline Path memo_directory(const Home& home) {
+  return home.data_directory(Daemon::kCompile) / "memo";
+}
 
-/// Returns the file in which a pool without a sandbox leaves a warning. Commands that people run
-/// print it, since nobody may be reading the pool's log.
+/// A pool that runs without a sandbox writes a warning to this file. Nobody sees a private daemon's
+/// log, so the commands that people run print the warning for it.
 inline Path sandbox_warning_file(const Home& home) {
   return home.endpoint(Daemon::kCompile).directory / "compile.unconfined";
 }
 
-/// Returns that warning, or an empty string if there is none.
+/// That warning, as a line to print. Empty if there is none.
 inline std::string sandbox_warning(const Home& home) {
   const auto text = read_file(local_file_system(), sandbox_warning_file(home), kibibytes(64));
   return text ? *text : "";

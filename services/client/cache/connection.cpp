@@ -5,43 +5,31 @@
 #include "services/schema/cache.capnp.h"
 
 namespace stoker::cache {
-namespace {
-
-constexpr Duration kProbeTimeout = 100ms;
-const SystemClock kClock;
-
-}  // namespace
-
 Connection::Connection(const rpc::ChannelOptions& options, Duration timeout, Guard guard)
     : channel_(options), timeout_(timeout) {
   if (guard == Guard::kBreaker) {
-    breaker_.emplace(options.endpoint, local_file_system(), kClock);
+    breaker_.emplace(options.endpoint, kPauses);
   }
 }
 
 Status Connection::admit() {
-  if (!breaker_) {
+  if (!breaker_ || breaker_->admit([this] { return probe(); })) {
     return {};
-  }
-  const CircuitBreaker::Verdict verdict = breaker_->admit();
-  if (verdict == CircuitBreaker::Verdict::kCall) {
-    return {};
-  }
-  if (verdict == CircuitBreaker::Verdict::kProbe) {
-    // Empty requests pass through the threads that serve real ones; a ping would not. A stalled
-    // disk can hang writes alone.
-    const Deadline deadline = Deadline::after(std::min(kProbeTimeout, timeout_));
-    rpc::Request<schema::CacheGet> get;
-    rpc::Request<schema::CachePut> put;
-    if (channel_.call<schema::CacheGet>(get, deadline) &&
-        channel_.call<schema::CachePut>(put, deadline)) {
-      breaker_->reset();
-      return {};
-    }
   }
   return fail(Code::kUnavailable,
               "stoker-cache failed to answer recently and is being left alone for a while; see "
               "`stoker status`");
+}
+
+bool Connection::probe() {
+  // A ping is answered by the daemon's event loop, which may be well while its store is stuck.
+  // Empty requests go through the same threads as real ones. Both kinds are sent, because a stalled
+  // disk can hang writes and leave reads working.
+  const Deadline deadline = Deadline::after(std::min(CircuitBreaker::kProbeTimeout, timeout_));
+  rpc::Request<schema::CacheGet> get;
+  rpc::Request<schema::CachePut> put;
+  return channel_.call<schema::CacheGet>(get, deadline) &&
+         channel_.call<schema::CachePut>(put, deadline);
 }
 
 Status Connection::connect() {
@@ -55,7 +43,7 @@ Status Connection::connect() {
   return session.error();
 }
 
-void Connection::note(const Error& error) {
+void Connection::report_failure(const Error& error) {
   if (breaker_ && (error.code == Code::kTimeout || error.code == Code::kUnavailable)) {
     breaker_->trip();
   }

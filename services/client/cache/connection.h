@@ -15,6 +15,8 @@ class Connection {
  public:
   enum class Guard : std::uint8_t { kBreaker, kNone };
 
+  static constexpr CircuitBreaker::Pauses kPauses{.first = 1s, .longest = 60s};
+
   Connection(const rpc::ChannelOptions& options, Duration timeout, Guard guard);
 
   /// Waits for the timeout plus `extra`. Sends the request once more if the daemon dies under it.
@@ -39,7 +41,7 @@ class Connection {
       reply = attempt();
     }
     if (!reply) {
-      note(reply.error());
+      report_failure(reply.error());
     }
     return reply;
   }
@@ -56,8 +58,9 @@ class Connection {
 
  private:
   Status admit();
+  bool probe();
   Status connect();
-  void note(const Error& error);
+  void report_failure(const Error& error);
 
   rpc::Channel channel_;
   const Duration timeout_;

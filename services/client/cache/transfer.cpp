@@ -145,10 +145,7 @@ Status upload_batch(Connection& connection, std::span<const PutItem> put_items, 
   std::size_t offset = 0;
   for (unsigned i = 0; i < items.size(); ++i) {
     const PutItem& item = put_items[i];
-    write_key(item.key, items[i].initKey());
-    items[i].setReplace(item.replace);
-    items[i].setPin(item.pin);
-    items[i].setCostMillis(static_cast<std::uint64_t>(std::max(item.cost, 0ms).count()));
+    write_put_item(item, items[i]);
     auto value = items[i].initValue();
     value.setSize(item.value.size());
     if (buffer) {

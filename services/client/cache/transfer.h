@@ -13,14 +13,6 @@ namespace stoker::cache {
 using Counting = schema::CacheGet::Counting;
 using PutOutcome = schema::CachePut::Outcome;
 
-struct PutItem {
-  KeyView key;
-  std::string_view value;
-  bool replace = false;
-  bool pin = false;
-  std::chrono::milliseconds cost{0};
-};
-
 Lookup failed_lookup(const Error& error);
 
 std::vector<Lookup> fetch(Connection& connection, std::span<const KeyView> keys, Counting counting);

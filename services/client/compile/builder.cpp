@@ -1,6 +1,6 @@
 #include "services/client/compile/builder.h"
 
-#include "services/stack/home.h"
+#include "services/stack/pool_files.h"
 
 namespace stoker::compile {
 namespace {
@@ -30,7 +30,7 @@ Result<Artifact> from_pool(PoolClient& pool, const Plan& plan, BuildPriority pri
 Builder::Builder(const Stack& stack)
     : stack_(stack), cache_(cache::Client::open(stack)), pool_(PoolClient::open(stack)) {
   if (const auto home = Home::find(stack.home); home && home->create()) {
-    memo_directory_ = home->data_directory(Daemon::kCompile) / "memo";
+    memo_directory_ = memo_directory(*home);
   }
 }
 

@@ -174,9 +174,7 @@ class Parser {
       return forced_cxx_ || *language == "none";
     } else if (auto macro = value_of("-D")) {
       command_.flags.push_back("-D" + *macro);
-      std::ranges::replace(*macro, '=', ' ');
-      const Directives found = scan_directives("#define " + *macro);
-      return found.uncacheable.empty() && found.headers.empty();
+      return is_cacheable_macro(*macro);
     } else if (auto undefined = value_of("-U")) {
       command_.flags.push_back("-U" + *undefined);
     } else if (auto parameter = value_of(word_ == "--param" ? "--param" : "--param=")) {

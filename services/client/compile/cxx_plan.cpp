@@ -97,9 +97,7 @@ Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan&
   const auto directories = search_directories(requester, gcc, command);
   append(spec.flags, {"-nostdinc", "-fno-canonical-system-headers"});
   for (const auto& [flag, path] : directories) {
-    STOKER_ASSIGN(const std::string place, workspace_path(path));
-    spec.flags.push_back(flag + place);
-    query.search_directories.push_back(path);
+    STOKER_TRY(cxx.plan.add_include_directory(flag, path, query));
   }
   // GCC includes this unasked, but not under -nostdinc.
   if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&

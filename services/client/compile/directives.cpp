@@ -237,4 +237,10 @@ class Scanner {
 
 Directives scan_directives(std::string_view text) { return Scanner(join_lines(text)).run(); }
 
+bool is_cacheable_macro(std::string definition) {
+  std::ranges::replace(definition, '=', ' ');
+  const Directives found = scan_directives("#define " + definition);
+  return found.uncacheable.empty() && found.headers.empty();
+}
+
 }  // namespace stoker::compile

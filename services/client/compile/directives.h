@@ -28,4 +28,8 @@ struct Directives {
 
 Directives scan_directives(std::string_view text);
 
+/// Whether a build that is given `-D<definition>` can still be cached. It cannot if the macro names
+/// a header, or holds something that would make a source uncacheable.
+bool is_cacheable_macro(std::string definition);
+
 }  // namespace stoker::compile

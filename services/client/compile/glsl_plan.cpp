@@ -13,9 +13,7 @@ Result<Plan> plan_glsl(const Requester& requester, const Installation& glsl,
   HeaderQuery query;
   query.directory = requester.directory;
   for (const std::string& directory : options.include_directories) {
-    query.search_directories.push_back(normalise(requester.directory, directory));
-    STOKER_ASSIGN(const std::string place, workspace_path(query.search_directories.back()));
-    plan.spec.flags.push_back("-I" + place);
+    STOKER_TRY(plan.add_include_directory("-I", normalise(requester.directory, directory), query));
   }
   STOKER_TRY(plan.add_source(source, query));
   STOKER_TRY(plan.finish(query, requester.memo));

@@ -26,9 +26,7 @@ bool touches_other_files(std::string_view flag) {
     return false;
   }
   if (auto macro = value_of(std::string(flag), "-D", "--define-macro=")) {
-    std::ranges::replace(*macro, '=', ' ');
-    const Directives found = scan_directives("#define " + *macro);
-    return !found.uncacheable.empty() || !found.headers.empty();
+    return !is_cacheable_macro(*macro);
   }
   return !flag.starts_with('-') ||
          std::ranges::any_of(
@@ -69,9 +67,8 @@ Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
   query.self_contained = nvrtc.include_directories;
   for (const std::string& flag : flags) {
     if (const auto directory = value_of(flag, "-I", "--include-path=")) {
-      query.search_directories.push_back(normalise(requester.directory, *directory));
-      STOKER_ASSIGN(const std::string place, workspace_path(query.search_directories.back()));
-      plan.spec.flags.push_back("-I" + place);
+      STOKER_TRY(
+          plan.add_include_directory("-I", normalise(requester.directory, *directory), query));
     } else if (touches_other_files(flag)) {
       return fail(Code::kUnsupported, "the option {}", flag);
     } else {

@@ -8,10 +8,15 @@
 
 namespace stoker::compile {
 
+namespace {
+
+/// What the build's command line calls one of the requester's normalised paths.
 Result<std::string> workspace_path(std::string_view path) {
   STOKER_ASSIGN(const std::string place, tree_path(path));
   return fmt::format("{}/{}", kHeaderDirectory, place);
 }
+
+}  // namespace
 
 Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query) {
   if (!FileStamp::of(directory / path).is_file()) {
@@ -36,6 +41,14 @@ Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query)
     query.inline_source = normalise(directory, path);
   }
   return directives;
+}
+
+Status Plan::add_include_directory(const std::string& flag, const std::string& path,
+                                   HeaderQuery& query) {
+  STOKER_ASSIGN(const std::string place, workspace_path(path));
+  spec.flags.push_back(flag + place);
+  query.search_directories.push_back(path);
+  return {};
 }
 
 Status Plan::add_forced_include(const std::string& name, HeaderQuery& query) {

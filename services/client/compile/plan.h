@@ -29,6 +29,11 @@ struct Plan {
   /// alone, apart from the headers, unless it includes a file beside it. Returns what it found in
   /// it.
   Result<Directives> add_source(const std::string& path, HeaderQuery& query);
+  /// Adds a directory of headers to the spec's flags and to `query`. `flag` is "-I" or the like,
+  /// and
+  /// `path` must have been through `normalise`.
+  Status add_include_directory(const std::string& flag, const std::string& path,
+                               HeaderQuery& query);
   /// Adds a forced include, which is looked for in `directory` first.
   Status add_forced_include(const std::string& name, HeaderQuery& query);
   /// Fills in both manifests of the build, once `libraries` is whole.
@@ -40,8 +45,5 @@ struct Plan {
   /// A build's log with the requester's paths in it.
   std::string with_requester_paths(std::string_view log) const;
 };
-
-/// How a build's command line names one of the requester's normalised paths.
-Result<std::string> workspace_path(std::string_view path);
 
 }  // namespace stoker::compile

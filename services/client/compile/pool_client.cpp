@@ -7,7 +7,6 @@
 #include "services/contracts/compile/build_messages.h"
 #include "services/schema/rpc.capnp.h"
 #include "services/stack/connect.h"
-#include "services/stack/pool_files.h"
 
 namespace stoker::compile {
 namespace {
@@ -15,8 +14,7 @@ namespace {
 using schema::CompileSubmit;
 
 constexpr Duration kSilenceAllowed = 3s;
-constexpr Duration kProbePeriod = 5s;
-constexpr Duration kProbeTimeout = 100ms;
+constexpr CircuitBreaker::Pauses kPoolPauses{.first = 5s, .longest = 5s};
 constexpr Bytes kUploadBatch = mebibytes(8);
 /// The manifests, their files, and the build; and twice more, should the pool evict in between.
 constexpr int kMostRounds = 5;
@@ -42,24 +40,24 @@ Result<std::unique_ptr<PoolClient>> PoolClient::open(const Stack& stack) {
   options.silence_limit = kSilenceAllowed;
   STOKER_ASSIGN(std::string space, cache::namespace_from_environment("default"));
   return std::make_unique<PoolClient>(std::make_unique<rpc::Channel>(std::move(options)),
-                                      home.endpoint(Daemon::kCompile).directory / kTroubleFile,
-                                      std::move(space));
+                                      home.endpoint(Daemon::kCompile), std::move(space));
 }
 
-PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file, std::string space)
-    : channel_(std::move(channel)),
-      trouble_file_(std::move(trouble_file)),
-      space_(std::move(space)) {}
+PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, const rpc::Endpoint& endpoint,
+                       std::string space)
+    : channel_(std::move(channel)), breaker_(endpoint, kPoolPauses), space_(std::move(space)) {}
 
 PoolClient::~PoolClient() = default;
 
 Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
                                      const WaitLimit& wait_limit) {
-  STOKER_TRY(check_breaker());
+  if (!breaker_.admit([this] { return probe(); })) {
+    return fail(Code::kUnavailable, "stoker-compile has stopped answering");
+  }
   for (bool retried = false;; retried = true) {
     if (const auto session = channel_->connect(Deadline::after(kSilenceAllowed)); !session) {
       if (session.error().code == Code::kTimeout) {
-        trip_breaker();
+        breaker_.trip();
       }
       return session.error();
     }
@@ -68,32 +66,12 @@ Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
       return result;
     }
     if (result.error().code == Code::kTimeout) {
-      trip_breaker();
+      breaker_.trip();
     }
     if (result.error().code != Code::kUnavailable || retried) {
       return result;
     }
   }
-}
-
-Status PoolClient::check_breaker() {
-  const FileStamp trouble = FileStamp::of(trouble_file_);
-  if (!trouble.is_file()) {
-    return {};
-  }
-  const Duration age = SystemClock().wall().time_since_epoch() - Duration(trouble.modified);
-  if (std::chrono::abs(age) > kProbePeriod) {
-    rpc::Request<schema::Ping> ping;
-    if (channel_->call<schema::Ping>(ping, Deadline::after(kProbeTimeout))) {
-      return local_file_system().remove(trouble_file_);
-    }
-    trip_breaker();
-  }
-  return fail(Code::kUnavailable, "stoker-compile has stopped answering");
-}
-
-void PoolClient::trip_breaker() {
-  std::ignore = local_file_system().replace(trouble_file_, {}, Durability::kUnsynced);
 }
 
 Result<PoolResult> PoolClient::submit(const Plan& plan, BuildPriority priority,
@@ -136,10 +114,7 @@ Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
   Bytes size;
   const auto flush = [&]() -> Status {
     rpc::Request<schema::CompileUpload> request;
-    auto contents = request->initContents(static_cast<unsigned>(batch.size()));
-    for (unsigned i = 0; i < contents.size(); ++i) {
-      contents.set(i, rpc::data(batch[i]));
-    }
+    write_contents(batch, request->initContents(static_cast<unsigned>(batch.size())));
     batch.clear();
     size = {};
     auto pending = channel_->send<schema::CompileUpload>(request, wait_limit.deadline);
@@ -153,6 +128,11 @@ Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
     return size < kUploadBatch ? Status() : flush();
   }));
   return flush();
+}
+
+bool PoolClient::probe() {
+  rpc::Request<schema::Ping> ping;
+  return channel_->call<schema::Ping>(ping, Deadline::after(CircuitBreaker::kProbeTimeout)).ok();
 }
 
 }  // namespace stoker::compile

@@ -4,6 +4,7 @@
 
 #include "services/client/compile/plan.h"
 #include "services/contracts/compile/run_compiler.h"
+#include "services/stack/circuit_breaker.h"
 #include "stoker/compiler.h"
 
 namespace stoker::rpc {
@@ -12,11 +13,7 @@ class Channel;
 
 namespace stoker::compile {
 
-struct PoolResult {
-  std::string packed_product;
-  bool reused = false;
-  Duration queue_wait{};
-  std::uint32_t queue_depth = 0;
+std::uint32_t queue_depth = 0;
 };
 
 /// A connection to `stoker-compile`. Thread-safe. Once the pool has hung or failed to start, every
@@ -24,7 +21,8 @@ struct PoolResult {
 class PoolClient {
  public:
   static Result<std::unique_ptr<PoolClient>> open(const Stack& stack);
-  PoolClient(std::unique_ptr<rpc::Channel> channel, Path trouble_file, std::string space);
+  PoolClient(std::unique_ptr<rpc::Channel> channel, const rpc::Endpoint& endpoint,
+             std::string space);
   ~PoolClient();
 
   /// Uploads what the pool lacks, and waits for as long as the pool is alive. A `CompileError` is
@@ -32,13 +30,12 @@ class PoolClient {
   Result<PoolResult> build(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
 
  private:
-  Status check_breaker();
-  void trip_breaker();
+  bool probe();
   Result<PoolResult> submit(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
   Status upload(const Plan& plan, const std::vector<Digest>& digests, const WaitLimit& wait_limit);
 
   std::unique_ptr<rpc::Channel> channel_;
-  Path trouble_file_;
+  CircuitBreaker breaker_;
   std::string space_;
 };
 

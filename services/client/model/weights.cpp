@@ -6,7 +6,7 @@
 
 #include "services/contracts/compile/memo.h"
 #include "services/rpc/await.h"
-#include "services/stack/home.h"
+#include "services/stack/pool_files.h"
 
 namespace stoker::model {
 namespace {
@@ -123,7 +123,7 @@ Result<Names> send_all(const Archive& archive, std::span<const Piece> pieces, De
 Result<std::vector<uint64_t>> place_pieces(const Archive& archive, std::span<const Piece> pieces,
                                            Device::Impl& device, uint64_t model) {
   const Result<Home> home = Home::find(device.stack.home);
-  const compile::Memo memo(home ? home->data_directory(Daemon::kCompile) / "memo" : Path());
+  const compile::Memo memo(home ? compile::memo_directory(*home) : Path());
   const std::string file = archive.zip.stable_path();
   const auto stamp = compile::FileStamp::of(file);
   const std::string question = fmt::format("weights 1 {} {} {} {} {}", stamp.device, stamp.inode,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +23,18 @@ struct KeyView {
   std::string_view name;
   /// From `encode_fields`.
   std::string_view fields = {};
+};
+
+/// A value to store under a cache key. Like the key, it borrows its bytes.
+struct PutItem {
+  KeyView key;
+  std::string_view value;
+  /// Whether to overwrite a different value. Otherwise the key's first value stays.
+  bool replace = false;
+  /// Whether to exempt the entry from eviction.
+  bool pin = false;
+  /// How long the value took to build. Hits add it up as time saved.
+  std::chrono::milliseconds cost{0};
 };
 
 Status check_namespace(std::string_view space);

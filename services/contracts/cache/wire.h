@@ -20,6 +20,14 @@ inline void write_key(const KeyView& key, schema::CacheKey::Builder out) {
   }
 }
 
+/// Writes all of `item` but its value, which the caller puts in the message or in shared memory.
+inline void write_put_item(const PutItem& item, schema::CachePut::Item::Builder out) {
+  write_key(item.key, out.initKey());
+  out.setReplace(item.replace);
+  out.setPin(item.pin);
+  out.setCostMillis(item.cost.count() > 0 ? static_cast<std::uint64_t>(item.cost.count()) : 0);
+}
+
 inline KeyView read_key(schema::CacheKey::Reader key) {
   return {rpc::view(key.getSpace()), rpc::view(key.getName()), rpc::view(key.getFields())};
 }

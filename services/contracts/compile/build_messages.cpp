@@ -46,6 +46,13 @@ void write_digests(const std::vector<Digest>& digests, capnp::List<capnp::Data>:
   }
 }
 
+void write_contents(const std::vector<std::string>& contents,
+                    capnp::List<capnp::Data>::Builder list) {
+  for (unsigned i = 0; i < list.size(); ++i) {
+    list.set(i, rpc::data(contents[i]));
+  }
+}
+
 void write_toolchain(const ToolchainName& name, schema::CompileToolchain::Builder message) {
   message.setKind(name.kind);
   message.setDigest(rpc::data(name.digest.bytes));

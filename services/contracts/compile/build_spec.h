@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/bytes.h"
+#include "common/clock.h"
 #include "common/digest.h"
 #include "common/result.h"
 #include "stoker/cache.h"
@@ -75,6 +76,19 @@ struct Product {
 
 std::string pack_product(const Product& product);
 Result<Product> unpack_product(std::string_view packed);
+
+/// The pool's answer to a request whose build succeeded.
+struct PoolResult {
+  /// For `unpack_product`.
+  std::string packed_product;
+  /// True if no compiler ran for this request: it joined an equal one, or the cache had the product
+  /// by the time its turn came.
+  bool reused = false;
+  /// How long this request waited before its build started.
+  Duration queue_wait{};
+  /// How many builds were waiting just after this request arrived.
+  std::uint32_t queue_depth = 0;
+};
 
 /// Where in `kHeaderDirectory` the requester's normalised path goes. A relative one stays relative,
 /// so a project hits wherever it is checked out. `Unsupported` if it climbs too far.

@@ -44,8 +44,7 @@ class GccInspector {
 
     std::multiset<std::string> parts;  // By name, so that it can be installed anywhere.
     for (const std::string& file : files_) {
-      dependencies_.watch(file);
-      STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+      STOKER_ASSIGN(const Digest digest, dependencies_.watch_and_digest(file));
       parts.insert(digest.hex() + Path(file).filename().native());
     }
     gcc_.name.digest = Digest::of(join({parts.begin(), parts.end()}, "/"));

@@ -6,20 +6,19 @@ Result<Installation> identify_glsl(Launcher& launcher, const Memo& memo, const P
   Installation glsl;
   glsl.name = {.kind = "glsl", .digest = {}, .program = program, .search_path = ""};
   glsl.driver = program;
-  return memoize_installation(memo, glsl,
-                              [&](Installation& found, FileDependencies& dependencies) -> Status {
-                                dependencies.watch(program);
-                                STOKER_ASSIGN(found.files, libraries_of(launcher, program));
-                                found.files.push_back(program);
-                                Hasher hasher;
-                                for (const std::string& file : found.files) {
-                                  dependencies.watch(file);
-                                  STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
-                                  hasher.field(digest);
-                                }
-                                found.name.digest = hasher.finish();
-                                return {};
-                              });
+  return memoize_installation(
+      memo, glsl, [&](Installation& found, FileDependencies& dependencies) -> Status {
+        dependencies.watch(program);
+        STOKER_ASSIGN(found.files, libraries_of(launcher, program));
+        found.files.push_back(program);
+        Hasher hasher;
+        for (const std::string& file : found.files) {
+          STOKER_ASSIGN(const Digest digest, dependencies.watch_and_digest(file));
+          hasher.field(digest);
+        }
+        found.name.digest = hasher.finish();
+        return {};
+      });
 }
 
 Result<Installation> find_glsl(const Requester& requester, const Path& programs) {

@@ -88,6 +88,19 @@ const FileStamp& FileDependencies::watch(const std::string& path) {
   return entry->second;
 }
 
+Result<Digest> FileDependencies::watch_and_digest(const Path& path) {
+  watch(path);
+  STOKER_ASSIGN(const auto file,
+                local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
+  Hasher hasher;
+  std::vector<std::byte> chunk(kibibytes(256).count);
+  for (std::uint64_t offset = 0, count = chunk.size(); count == chunk.size(); offset += count) {
+    STOKER_ASSIGN(count, file->read_at(offset, chunk));
+    hasher.update(std::span(chunk).first(count));
+  }
+  return hasher.finish();
+}
+
 Result<Memo::Answer> Memo::get_or_compute(
     const std::vector<std::string>& question,
     const std::function<Result<Answer>(FileDependencies&)>& compute) const {
@@ -146,16 +159,8 @@ void Memo::prune() const {
 
 Result<Digest> Memo::digest_of_file(const Path& path) const {
   const auto compute = [&](FileDependencies& dependencies) -> Result<Answer> {
-    dependencies.watch(path);
-    STOKER_ASSIGN(const auto file,
-                  local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
-    Hasher hasher;
-    std::vector<std::byte> chunk(kibibytes(256).count);
-    for (std::uint64_t offset = 0, count = chunk.size(); count == chunk.size(); offset += count) {
-      STOKER_ASSIGN(count, file->read_at(offset, chunk));
-      hasher.update(std::span(chunk).first(count));
-    }
-    return Answer{hasher.finish().hex()};
+    STOKER_ASSIGN(const Digest digest, dependencies.watch_and_digest(path));
+    return Answer{digest.hex()};
   };
   STOKER_ASSIGN(const Answer answer, get_or_compute({"digest", path}, compute));
   return Digest::from_hex(answer.at(0)).value_or(Digest{});

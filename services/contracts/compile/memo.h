@@ -38,6 +38,8 @@ class FileDependencies {
  public:
   /// Call before reading the path. A directory stands for the names in it.
   const FileStamp& watch(const std::string& path);
+  /// Watches a file, and returns the digest of its contents.
+  Result<Digest> watch_and_digest(const Path& path);
   /// The answer depends on something that `stat` cannot see.
   void mark_untrackable() { untrackable_ = true; }
 

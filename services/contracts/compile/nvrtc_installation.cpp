@@ -40,8 +40,7 @@ Result<Installation> identify_nvrtc(Launcher& launcher, const Memo& memo, const 
         Hasher hasher;
         for (const Path& file :
              {library, last_match(directory, "libnvrtc-builtins.so.*").value_or(library)}) {
-          dependencies.watch(file);
-          STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+          STOKER_ASSIGN(const Digest digest, dependencies.watch_and_digest(file));
           hasher.field(digest);
           found.files.push_back(file);
         }

@@ -9,8 +9,7 @@ namespace stoker::compile {
 namespace {
 
 Status hash_file(const Path& file, FileDependencies& dependencies, Hasher& hasher) {
-  dependencies.watch(file);
-  STOKER_ASSIGN(const Digest digest, Memo({}).digest_of_file(file));
+  STOKER_ASSIGN(const Digest digest, dependencies.watch_and_digest(file));
   hasher.field(digest);
   return {};
 }

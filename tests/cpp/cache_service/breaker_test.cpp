@@ -1,6 +1,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "services/client/cache/connection.h"
 #include "services/rpc/server.h"
 #include "services/schema/cache.capnp.h"
 #include "services/stack/circuit_breaker.h"
@@ -14,7 +15,17 @@ namespace {
 using testing::eventually;
 using testing::fails;
 using testing::must;
-using Verdict = CircuitBreaker::Verdict;
+enum class Verdict : std::uint8_t { kCall, kSkip, kProbe };
+
+/// What the breaker does with a call while the daemon answers no probe.
+Verdict verdict_of(CircuitBreaker& breaker) {
+  Verdict refusal = Verdict::kSkip;
+  const bool admitted = breaker.admit([&] {
+    refusal = Verdict::kProbe;
+    return false;
+  });
+  return admitted ? Verdict::kCall : refusal;
+}
 
 struct ManualClock final : Clock {
   Instant now() const override { return time; }
@@ -63,40 +74,56 @@ class MuteCache {
 TEST(CacheBreaker, PausesDoubleUpToAMinuteAndOneClientProbesEach) {
   const testing::TempDir folder;
   ManualClock clock;
-  CircuitBreaker one({folder.path(), "cache"}, local_file_system(), clock);
-  CircuitBreaker other({folder.path(), "cache"}, local_file_system(), clock);
-  EXPECT_EQ(other.admit(), Verdict::kCall);
+  CircuitBreaker one({folder.path(), "cache"}, Connection::kPauses, local_file_system(), clock);
+  CircuitBreaker other({folder.path(), "cache"}, Connection::kPauses, local_file_system(), clock);
+  EXPECT_EQ(verdict_of(other), Verdict::kCall);
   one.trip();
   for (const auto pause : {1s, 2s, 4s, 8s, 16s, 32s, 60s, 60s}) {
     clock.time += pause - 1ms;
-    EXPECT_EQ(other.admit(), Verdict::kSkip);
+    EXPECT_EQ(verdict_of(other), Verdict::kSkip);
     clock.time += 1ms;
-    EXPECT_EQ(other.admit(), Verdict::kProbe);
-    EXPECT_EQ(one.admit(), Verdict::kSkip);
+    EXPECT_EQ(verdict_of(other), Verdict::kProbe);
+    EXPECT_EQ(verdict_of(one), Verdict::kSkip);
   }
-  other.reset();
-  EXPECT_EQ(one.admit(), Verdict::kCall);
+  clock.time += 60s;
+  EXPECT_TRUE(other.admit([] { return true; }));
+  EXPECT_EQ(verdict_of(one), Verdict::kCall);
+}
+
+TEST(CacheBreaker, PausesStayTheSameIfTheFirstIsTheLongest) {
+  const testing::TempDir folder;
+  ManualClock clock;
+  CircuitBreaker breaker({folder.path(), "compile"}, {5s, 5s}, local_file_system(), clock);
+  breaker.trip();
+  for (int pause = 0; pause < 3; ++pause) {
+    clock.time += 5s - 1ms;
+    EXPECT_EQ(verdict_of(breaker), Verdict::kSkip);
+    clock.time += 1ms;
+    EXPECT_EQ(verdict_of(breaker), Verdict::kProbe);
+  }
 }
 
 TEST(CacheBreaker, StateFromAnEarlierBootOrGarbageCostsOneProbe) {
   const testing::TempDir folder;
   ManualClock clock;
-  CircuitBreaker breaker({folder.path(), "cache"}, local_file_system(), clock);
+  CircuitBreaker breaker({folder.path(), "cache"}, Connection::kPauses, local_file_system(), clock);
   breaker.trip();
   clock.time = Instant(5s);
-  EXPECT_EQ(breaker.admit(), Verdict::kProbe);
+  EXPECT_EQ(verdict_of(breaker), Verdict::kProbe);
   folder.write("cache.breaker", "not a record at all");
-  EXPECT_EQ(breaker.admit(), Verdict::kProbe);
+  EXPECT_EQ(verdict_of(breaker), Verdict::kProbe);
 }
 
 TEST(CacheBreaker, WorksAloneWhereItsFileCannotBeWritten) {
   const testing::TempDir folder;
-  const ManualClock clock;
-  CircuitBreaker breaker({folder.path() / "missing", "cache"}, local_file_system(), clock);
+  ManualClock clock;
+  CircuitBreaker breaker({folder.path() / "missing", "cache"}, Connection::kPauses,
+                         local_file_system(), clock);
   breaker.trip();
-  EXPECT_EQ(breaker.admit(), Verdict::kSkip);
-  breaker.reset();
-  EXPECT_EQ(breaker.admit(), Verdict::kCall);
+  EXPECT_EQ(verdict_of(breaker), Verdict::kSkip);
+  clock.time += 1s;
+  EXPECT_TRUE(breaker.admit([] { return true; }));
+  EXPECT_EQ(verdict_of(breaker), Verdict::kCall);
 }
 
 TEST(CacheBreaker, AHundredNewClientsOfAMuteCacheWaitOutOneDeadline) {
@@ -147,11 +174,12 @@ TEST(CacheBreaker, ANewDaemonEndsThePause) {
   const testing::TestStack stack;
   must(stack.home().create());
   const ManualClock clock;
-  CircuitBreaker breaker(stack.home().endpoint(Daemon::kCache), local_file_system(), clock);
+  CircuitBreaker breaker(stack.home().endpoint(Daemon::kCache), Connection::kPauses,
+                         local_file_system(), clock);
   breaker.trip();
-  ASSERT_EQ(breaker.admit(), Verdict::kSkip);
+  ASSERT_EQ(verdict_of(breaker), Verdict::kSkip);
   stack.pid(Daemon::kCache);
-  EXPECT_EQ(breaker.admit(), Verdict::kCall);
+  EXPECT_EQ(verdict_of(breaker), Verdict::kCall);
 }
 
 }  // namespace
