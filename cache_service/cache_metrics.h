@@ -4,7 +4,8 @@
 
 namespace stoker::cache {
 
-/// The cache's metrics. Thread-safe.
+/// The cache's metrics. The constructor gives the name and meaning of each. They belong to the
+/// registry, which must outlive this struct. Thread-safe.
 struct CacheMetrics {
   explicit CacheMetrics(host::Metrics& metrics);
 

@@ -54,6 +54,7 @@ class RunningCache {
     leases_->set_term(lease_term);
   }
 
+  /// Before the daemon exits, sends new entries to the tiers and makes the store durable.
   void drain(const std::function<void()>& done) {
     router_->run_behind_puts([this, done] {
       run_or_report([this] {
@@ -124,7 +125,8 @@ class CacheService final : public host::Service {
   }
 
   Status start(const host::Context& context) override {
-    // By default each large value would pass through fresh pages, which cost more than its read.
+    // By default, malloc maps fresh pages for each large value and unmaps them afterwards. Faulting
+    // those in takes longer than reading the value, so have malloc keep and reuse its memory.
     mallopt(M_MMAP_THRESHOLD, 16 << 20);
     mallopt(M_TRIM_THRESHOLD, 32 << 20);
     std::set_new_handler(wait_for_memory_in_rocksdb);

@@ -10,7 +10,8 @@ class Env;
 
 namespace stoker::cache {
 
-/// A test's daemon passes an `environment` that injects faults into the store's files.
+/// Makes `stoker-cache`, for `host::run_daemon` to run. `environment` is RocksDB's view of the file
+/// system. It is null except in tests, which use it to inject faults, and must outlive the service.
 std::unique_ptr<host::Service> make_service(rocksdb::Env* environment = nullptr);
 
 }  // namespace stoker::cache

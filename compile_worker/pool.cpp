@@ -16,6 +16,8 @@ constexpr Bytes kInputCapacity = gibibytes(1);
 Error cancelled() { return fail(Code::kCancelled, "the build was cancelled"); }
 Error timed_out() { return fail(Code::kTimeout, "the build did not finish in time"); }
 
+/// A compile error is sent as a reply. Any other error fails the call, which tells the client to
+/// build for itself.
 void reply_to(const Submission& call, const Result<PoolResult>& answer) {
   Submission::Reply reply;
   if (answer) {
@@ -85,7 +87,8 @@ void Pool::serve(rpc::Server& server) {
         [call](const Error& why) { call.fail(why); });
   });
   server.handle<schema::CompileCancel>([this](const rpc::Call<schema::CompileCancel>& call) {
-    // By way of the intake, so that it cannot overtake the request that it cancels.
+    // This goes through the preparer's queue so that it cannot overtake the request that it
+    // cancels.
     preparer_.submit([this, call] { loop_.post([this, call] { cancel(call); }); });
   });
   server.on_session_end([this](const rpc::Peer& peer) {

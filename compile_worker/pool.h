@@ -9,17 +9,24 @@
 
 namespace stoker::compile {
 
-/// The parts of a running pool, and the requests of its clients. Only the loop's thread may use it.
+/// Owns the parts of a running `stoker-compile`, and serves the requests of its clients. A build
+/// goes from `serve` through `prepare` and `enqueue` to the `Scheduler`, which has a `Worker` run
+/// it. Only the event loop's thread may call the public functions.
 class Pool {
  public:
+  /// Registers the handlers. `scratch` holds all of the pool's files, and is removed with it.
   Pool(const host::Context& context, const Sandbox& sandbox, TemporaryDirectory scratch);
 
-  /// From now on, free workers also take the builds of that pool.
+  /// From now on, free workers also take builds from the pool that these options reach.
   void join(rpc::ChannelOptions pool);
+  /// Applies the settings. `warm_time` is how long an idle Triton worker is kept.
   void resize(const PoolCapacity& capacity, Duration warm_time);
+  /// Sends all builds back to their clients, and calls `done` once no compiler is running.
   void close(std::function<void()> done) { scheduler_.close(std::move(done)); }
 
+  /// Whether the daemon must not exit as idle: it has builds, or has joined another pool.
   bool busy() const { return scheduler_.busy() || joined_pool_; }
+  /// An error if the disk is stuck, or if the pool that this one has joined cannot be reached.
   Status health() const;
 
  private:
@@ -37,7 +44,8 @@ class Pool {
   EventLoop& loop_;
   host::Metrics& metrics_;
   Duration warm_time_{};
-  // Each is destroyed before what its threads use.
+  // The order matters. Members are destroyed last to first, so each goes before what its threads
+  // use.
   TemporaryDirectory scratch_;
   WorkspaceContext workspace_context_;
   InputStore inputs_;

@@ -12,7 +12,7 @@
 namespace stoker::compile {
 namespace {
 
-/// What a compile of PyTorch's headers takes, roughly.
+/// Roughly the memory that a compiler needs for a source that includes PyTorch's headers.
 constexpr Bytes kMemoryPerWorker = gibibytes(1);
 
 class CompileService final : public host::Service {
@@ -41,7 +41,9 @@ class CompileService final : public host::Service {
     context.metrics.gauge("stoker_compile_sandboxed", "1 if compilers run under bubblewrap.")
         .Set(sandbox.is_confined() ? 1 : 0);
     const Path parent = context.home.data_directory(Daemon::kCompile) / "scratch";
-    std::ignore = context.files.remove(parent);  // What a killed pool left; NFS may say it is busy.
+    // Remove what a killed pool left behind. NFS may refuse while a file is busy, which is
+    // harmless, since this pool works in a new directory of its own.
+    std::ignore = context.files.remove(parent);
     STOKER_TRY(context.files.make_directories(parent));
     STOKER_ASSIGN(auto scratch, TemporaryDirectory::create(parent));
     pool_ = std::make_unique<Pool>(context, sandbox, std::move(scratch));

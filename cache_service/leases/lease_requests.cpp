@@ -5,8 +5,9 @@ namespace {
 
 using WireOutcome = schema::CacheLease::Outcome;
 
+/// How often leases and waits are checked for expiry.
 constexpr Duration kTick = 100ms;
-/// How much longer than the wait that it was given the upstream may take.
+/// How long the upstream may take to answer, beyond any wait that the request asks for.
 constexpr Duration kUpstreamSlack = 1500ms;
 
 WireOutcome outcome_of(LeaseTable::Outcome answer) {
@@ -25,7 +26,8 @@ Duration wait_in(const rpc::Call<schema::CacheLease>& call) {
   return std::chrono::milliseconds(call.request().getWaitMillis());
 }
 
-/// A lease holds up every other builder, so it takes the right to write.
+/// Registers a handler for a request about a lease. A lease makes every other builder of the key
+/// wait, so a client on another host needs the right to write.
 template <class Method, class Handler>
 void route(rpc::Server& server, Handler handler) {
   server.handle<Method>([handler](const rpc::Call<Method>& call) {
@@ -81,6 +83,7 @@ void LeaseRequests::release(const rpc::Call<schema::CacheRelease>& call) {
 void LeaseRequests::ask(const LeaseCall& call) {
   UpstreamTier* const upstream = context_.tiers.upstream();
   if (!context_.store_manager.health()) {
+    // The value could not be stored anyway, so nobody should wait for it.
     reply(call, LeaseTable::Outcome::kDeclined);
   } else if (upstream != nullptr && upstream->is_up() && !leases_.is_held(address_in(call))) {
     ask_upstream(call, *upstream);
@@ -122,7 +125,8 @@ void LeaseRequests::on_upstream_answer(const LeaseCall& call,
 }
 
 void LeaseRequests::ask_locally(const LeaseCall& call, Duration wait) {
-  // A lease that passes to a waiter here is not the upstream's, so that one must ask again.
+  // A client that waits here behind a local holder has not been granted the upstream's lease. If
+  // the local lease passes to it, it gives that up and asks again, this time through the upstream.
   const UpstreamTier* const upstream = context_.tiers.upstream();
   const std::string address = address_in(call);
   const bool must_ask_again = upstream != nullptr && upstream->is_up() &&
@@ -180,7 +184,7 @@ void LeaseRequests::renew_or_release_upstream() {
 void LeaseRequests::update_metrics_and_timer() {
   context_.metrics.leases.Set(static_cast<double>(leases_.held()));
   context_.metrics.waiters.Set(static_cast<double>(leases_.waiting()));
-  // It ticks only while there are leases, so that an idle daemon sleeps.
+  // The timer runs only while there are leases, so that an idle daemon sleeps.
   if ((leases_.held() > 0 || !upstream_leases_.empty()) && !std::exchange(ticking_, true)) {
     loop_.after(kTick, [this] {
       ticking_ = false;

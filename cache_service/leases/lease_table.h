@@ -11,30 +11,44 @@
 
 namespace stoker::cache {
 
-/// Who is building which key, and who waits. A lease that ends without a value passes to the
-/// longest waiter. Nothing here is stored, so nothing is ever left to clean up. Not thread-safe.
+/// Records which client is building each entry, and which clients wait for it. If a lease ends
+/// without a value, it passes to the client that has waited longest. The table is in memory only,
+/// so a crash leaves no stale lease behind. Not thread-safe.
 class LeaseTable {
  public:
-  enum class Outcome : std::uint8_t { kGranted, kAgain, kDeclined };
+  enum class Outcome : std::uint8_t {
+    /// The client holds the lease, and should build the value.
+    kGranted,
+    /// The value was stored or the wait is over. The client should look it up, and may ask again.
+    kAgain,
+    /// The value cannot be stored, so the client should build it without a lease.
+    kDeclined,
+  };
 
   struct Request {
+    /// The client's connection. Its leases and waits end with it.
     rpc::SessionId session{};
+    /// A random number, which the client sends with every request about this lease.
     std::uint64_t token = 0;
-    /// Called exactly once. It must not call back into the table.
+    /// Called once, when the request is decided. It must not call back into the table.
     std::function<void(Outcome)> answer;
   };
 
+  /// `term` is how long a lease lasts unless it is renewed. `clock` must outlive the table.
   LeaseTable(const Clock& clock, Duration term) : clock_(clock), term_(term) {}
 
-  /// Grants the lease now, or within `wait` answers one way or another.
+  /// Grants the lease at once if it is free or the token already holds it. Otherwise the request
+  /// waits, and the first `expire` after `wait` answers it with `kAgain` if nothing else has.
   void ask(const std::string& address, Request request, Duration wait);
+  /// Starts a new term, if `token` holds the lease.
   void renew(const std::string& address, std::uint64_t token);
-  /// Gives up the lease or the wait for it.
+  /// Gives up the token's lease, or its wait for the lease.
   void release(const std::string& address, std::uint64_t token);
-  /// Ends the lease and sends every waiter away with `answer`.
+  /// Ends the lease, whoever holds it, and gives every waiter `answer`.
   void finish(const std::string& address, Outcome answer);
+  /// Releases all the leases and waits of a client that has disconnected.
   void end_session(rpc::SessionId session);
-  /// Ends the leases that were not renewed within the term, and the waits that are over.
+  /// Ends the leases that were not renewed in time, and the waits that are over. Call it regularly.
   void expire();
 
   bool is_held(const std::string& address) const { return leases_.contains(address); }
@@ -42,6 +56,7 @@ class LeaseTable {
 
   void set_term(Duration term) { term_ = term; }
   Duration term() const { return term_; }
+  /// The number of leases, and of requests that wait for them.
   std::size_t held() const { return leases_.size(); }
   std::size_t waiting() const;
 
@@ -59,7 +74,7 @@ class LeaseTable {
 
   void grant(ActiveLease& lease, const Request& request) const;
   static void dismiss_waiters(ActiveLease& lease, const std::function<bool(const Waiter&)>& which);
-  /// False if nobody waits, so that the lease should be forgotten.
+  /// Returns false if nobody waits, in which case the caller should erase the lease.
   bool grant_to_next_waiter(ActiveLease& lease) const;
 
   const Clock& clock_;

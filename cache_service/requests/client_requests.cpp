@@ -9,7 +9,7 @@ namespace {
 using Counting = schema::CacheGet::Counting;
 using State = Store::Found::State;
 
-/// Build times beyond a year are mistakes, and would swamp the sum of time saved.
+/// A build time of over a year is a client's mistake, and would swamp the sum of time saved.
 constexpr std::uint64_t kLongestCostMillis = 365ULL * 24 * 3600 * 1000;
 
 Status check_count(std::size_t count) {
@@ -28,7 +28,8 @@ Status check_keys(capnp::List<schema::CacheKey>::Reader keys) {
   return {};
 }
 
-/// Where the values of one reply go: into the client's memory if it sent any, else the message.
+/// The space for the values of one reply. They go into the client's shared memory if it sent any,
+/// and otherwise into the message itself.
 class ReplyRoom {
  public:
   ReplyRoom(std::optional<ClientMemory> memory, Bytes asked)
@@ -54,6 +55,7 @@ class ReplyRoom {
   Bytes used_;
 };
 
+/// Fills in `out` for one key of a `CacheGet`. A miss leaves it as it is.
 Status look_up(const RequestContext& context, Store& store, const KeyView& key, Counting counting,
                ReplyRoom& room, schema::CacheFound::Builder out) {
   const std::string address = address_of(key);

@@ -11,13 +11,13 @@ namespace {
 constexpr std::size_t kMostCandidates = 100'000;
 constexpr std::size_t kMostFingerprints = 4'000'000;
 
-/// The address up to and including the key's last slash.
+/// Returns the address up to and including its last slash, or its namespace if it has no slash.
 std::string_view kind_of(std::string_view address) {
   const std::size_t slash = address.rfind('/');
   return address.substr(0, (slash != std::string_view::npos ? slash : address.find(':')) + 1);
 }
 
-/// Those of `fields` that are left when each of `others` has cancelled one equal to it.
+/// Returns `fields` less `others`, where each of `others` cancels at most one equal field.
 std::vector<const Field*> without(std::span<const Field> fields, std::span<const Field> others) {
   std::multiset<std::pair<std::string_view, std::string_view>> left;
   for (const Field& other : others) {
@@ -132,7 +132,7 @@ Result<Explainer::Kind> Explainer::load(const std::string& prefix) {
     return address.starts_with(prefix) && !kind.partial;
   }));
 
-  // The newest are the likeliest to be near, so they are the ones kept if there are too many.
+  // If there are too many to load, keep the newest, which are the likeliest to resemble a miss.
   std::ranges::sort(kind.candidates, std::greater{}, &Candidate::created);
   std::vector<Fingerprint> all;
   std::size_t loaded = 0;
@@ -145,7 +145,9 @@ Result<Explainer::Kind> Explainer::load(const std::string& prefix) {
   kind.partial = kind.partial || loaded < kind.candidates.size();
   kind.candidates.resize(loaded);
 
-  // A name that repeats within a key has many values without telling keys apart any better.
+  // A name's weight is its number of distinct values, divided by how often it occurs in a key.
+  // Without that division, a name that repeats within each key would weigh more although it tells
+  // keys apart no better.
   std::unordered_map<std::uint32_t, std::uint64_t> uses;
   std::unordered_map<std::uint32_t, std::uint64_t> keys;
   for (const Candidate& candidate : kind.candidates) {

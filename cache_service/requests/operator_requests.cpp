@@ -11,6 +11,7 @@ using Cause = schema::CacheExplain::Cause;
 
 constexpr Bytes kMostListedFields = mebibytes(16);
 constexpr std::size_t kMostDifferences = 32;
+/// How many of a wipe's removals go into the miss log, which would forget any more.
 constexpr std::size_t kMostNotedOfWipe = 32768;
 
 Result<Selection> selection_of(schema::CacheSelection::Reader wire) {
@@ -25,7 +26,8 @@ std::uint64_t count_of(const host::Counter& counter) {
   return static_cast<std::uint64_t>(counter.Value());
 }
 
-/// Clears by deleting the store's files, if that comes to the same. Returns how many entries went.
+/// If a clear would remove every entry, does it by deleting the store's files, which is faster and
+/// works on a full disk. Returns how many entries there were, or nothing if some have to stay.
 Result<std::optional<std::uint64_t>> wipe_if_all(const RequestContext& context,
                                                  const Selection& selection, Action action) {
   if (!selection.space.empty() || !selection.prefix.empty()) {
@@ -37,7 +39,7 @@ Result<std::optional<std::uint64_t>> wipe_if_all(const RequestContext& context,
     if (action == Action::CLEAR && totals.pinned > 0) {
       return std::nullopt;
     }
-    // A store that cannot be read is wiped all the same.
+    // An error in this scan is ignored, since a store that cannot be read should still be wiped.
     std::size_t noted = 0;
     (void)(*store)->scan("", [&](std::string_view address, const Entry& /*entry*/) {
       context.misses.note_removal(address, Removal::kCleared);
@@ -48,7 +50,7 @@ Result<std::optional<std::uint64_t>> wipe_if_all(const RequestContext& context,
   return totals.entries;
 }
 
-/// Whether the action counts for this entry.
+/// Applies the action to one entry, and returns whether the reply should count that entry.
 Result<bool> apply(Store& store, Action action, const std::string& address,
                    std::vector<std::string>& damaged) {
   switch (action) {

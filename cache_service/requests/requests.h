@@ -7,9 +7,12 @@
 #include "services/contracts/cache/wire.h"
 #include "services/rpc/call.h"
 
-/// The requests that need the store. Each may block, so none runs on the event loop.
+/// Serves the requests that need the store; services/schema/cache.capnp describes each. These
+/// functions may block on the disk, so `RequestRouter` calls them on its threads, never on the
+/// event loop. They are thread-safe.
 namespace stoker::cache {
 
+/// The parts of the daemon that requests use. It owns none of them.
 struct RequestContext {
   StoreManager& store_manager;
   Tiers& tiers;
@@ -21,11 +24,12 @@ struct RequestContext {
 template <class Method>
 using ReplyOrError = Result<typename rpc::Call<Method>::Reply>;
 
-/// The valid keys that the store lacks, with the fields that they came with.
+/// Returns the keys that the store lacks, with their fields, for the tiers to look for. If the
+/// request is invalid or the store is not open it returns none, and leaves `serve` to report that.
 std::vector<TierEntry> find_absent(const RequestContext& context,
                                    capnp::List<schema::CacheKey>::Reader keys);
 
-// What jobs ask.
+// Clients send these, and client_requests.cpp serves them. They look only at this host's store.
 ReplyOrError<schema::CacheGet> serve(const RequestContext& context,
                                      const rpc::Call<schema::CacheGet>& call);
 ReplyOrError<schema::CacheContains> serve(const RequestContext& context,
@@ -33,7 +37,7 @@ ReplyOrError<schema::CacheContains> serve(const RequestContext& context,
 ReplyOrError<schema::CachePut> serve(const RequestContext& context,
                                      const rpc::Call<schema::CachePut>& call);
 
-// What operators ask.
+// `stoker cache` sends these, and operator_requests.cpp serves them.
 ReplyOrError<schema::CacheStats> serve(const RequestContext& context,
                                        const rpc::Call<schema::CacheStats>& call);
 ReplyOrError<schema::CacheList> serve(const RequestContext& context,

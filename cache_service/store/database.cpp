@@ -20,9 +20,9 @@ namespace {
 using Condition = Database::Condition;
 
 constexpr std::array kTableNames{"default", "entries", "recency", "fields", "references", "blobs"};
-/// About the index of a million entries, and as much as keeps the daemon under 512 MiB.
+/// This holds the index of about a million entries, and keeps the whole daemon under 512 MiB.
 constexpr Bytes kLargestBlockCache = mebibytes(208);
-/// More than RocksDB adds to a key and its value in a batch.
+/// An upper bound on the bytes that RocksDB adds to each key and value in a batch.
 constexpr std::size_t kRecordOverhead = 32;
 
 Error error_of(const rocksdb::Status& status, const Path& directory) {
@@ -31,15 +31,15 @@ Error error_of(const rocksdb::Status& status, const Path& directory) {
               directory, damaged ? "is damaged" : "failed", status.ToString());
 }
 
-/// Remembers the worst error so far, whether a call or RocksDB's own threads met it.
+/// Remembers the worst error so far, whether one of our calls or a background thread met it.
 class Health final : public rocksdb::EventListener {
  public:
   explicit Health(Path directory) : directory_(std::move(directory)) {}
 
   Error worsen(const rocksdb::Status& status) {
     Error error = error_of(status, directory_);
-    // A missing file may be a missing directory, or a slow network file system: opening the store
-    // again settles whether it is damage.
+    // A missing file does not count as damage yet. The whole directory may have been removed, or a
+    // network file system may be lagging. Opening the store again will show which it is.
     const Condition condition =
         status.IsCorruption() ? Condition::kDamaged : Condition::kUnwritable;
     const std::scoped_lock lock(mutex_);
@@ -59,7 +59,8 @@ class Health final : public rocksdb::EventListener {
                          rocksdb::Status* status) override {
     worsen(*status);
   }
-  // RocksDB's own recovery covers only some errors, and polls every five seconds.
+  // RocksDB's own recovery covers only some errors and polls every five seconds, so it is turned
+  // off. `StoreManager` reopens the database instead.
   void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*status*/,
                             bool* automatic) override {
     *automatic = false;
@@ -72,7 +73,8 @@ class Health final : public rocksdb::EventListener {
   Status failure_;
 };
 
-/// Errors reach the daemon's log through `Health`; RocksDB's own would only fill the volume.
+/// Discards RocksDB's log, which would only fill the volume. Errors reach the daemon's log through
+/// `Health`.
 class Silence final : public rocksdb::Logger {
  public:
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
@@ -80,6 +82,7 @@ class Silence final : public rocksdb::Logger {
             va_list /*arguments*/) override {}
 };
 
+/// The size of the write-ahead log. RocksDB's other buffers and files are scaled from it.
 std::uint64_t log_size(Bytes size_cap) {
   return std::clamp(size_cap.count / 32, kibibytes(512).count, mebibytes(64).count);
 }
@@ -107,7 +110,8 @@ rocksdb::DBOptions database_options(const Database::Options& options, Database::
 
 std::vector<rocksdb::ColumnFamilyDescriptor> table_options(Bytes size_cap) {
   rocksdb::BlockBasedTableOptions blocks;
-  // It fills whatever the store's size, since the blocks of deleted files stay until evicted.
+  // The block cache fills up even if the store is small, because the blocks of deleted files stay
+  // in it until they are evicted. So it is sized by the cap.
   blocks.block_cache =
       rocksdb::NewLRUCache(std::min(size_cap.count / 16, kLargestBlockCache.count));
   blocks.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
@@ -115,7 +119,7 @@ std::vector<rocksdb::ColumnFamilyDescriptor> table_options(Bytes size_cap) {
 
   rocksdb::ColumnFamilyOptions common;
   common.table_factory.reset(rocksdb::NewBlockBasedTableFactory(blocks));
-  // Values come compressed, and the rest is mostly digests.
+  // Compression would gain nothing: values arrive compressed, and the rest is mostly digests.
   common.compression = rocksdb::kNoCompression;
   common.write_buffer_size = log_size(size_cap) / 2;
   common.max_bytes_for_level_base = 4 * log_size(size_cap);
@@ -147,10 +151,12 @@ struct Database::Impl {
     return tables[static_cast<std::size_t>(table)];
   }
 
+  /// Converts the status of a write. Any failure worsens the database's condition.
   Status written(const rocksdb::Status& status) const {
     return status.ok() ? Status() : health->worsen(status);
   }
 
+  /// Converts the status of a read. Only a corrupt or missing file worsens the condition.
   Status was_read(const rocksdb::Status& status) const {
     if (status.ok()) {
       return {};
@@ -165,7 +171,8 @@ struct Database::Impl {
     return std::unique_ptr<rocksdb::Iterator>(db->NewIterator(reading, (*this)[table]));
   }
 
-  /// Also moves the live blobs out of the oldest `share` of the blob files.
+  /// Compacts a table. It also moves the live blobs out of the oldest blob files, so that those can
+  /// be deleted; `share` is the fraction of the files to empty.
   Status compact(Table table, double share = 0) const {
     rocksdb::CompactRangeOptions compacting;
     compacting.exclusive_manual_compaction = false;
@@ -182,7 +189,7 @@ struct Database::Impl {
     return written(status);
   }
 
-  /// Oldest first.
+  /// Lists the blob files, oldest first.
   std::vector<BlobFile> blob_files() const {
     rocksdb::ColumnFamilyMetaData metadata;
     db->GetColumnFamilyMetaData((*this)[Table::kBlobs], &metadata);
@@ -202,7 +209,8 @@ struct Database::Batch::Impl {
   const Database::Impl& database;
   rocksdb::WriteBatch batch{};
 
-  /// The batch is one string, which at least doubles when it is full.
+  /// Throws now if there is no memory for the batch to grow by `bytes`; see rocksdb_memory.h.
+  /// RocksDB keeps a batch in one string, which at least doubles when it is full.
   void try_growing(std::size_t bytes) const {
     const std::string& held = batch.Data();
     if (const std::size_t needed = held.size() + bytes + kRecordOverhead;
@@ -215,7 +223,7 @@ struct Database::Batch::Impl {
 Database::Batch::Batch(const Database& database) : impl_(new Impl{*database.impl_}) {}
 Database::Batch::~Batch() = default;
 
-// These fail only past a size limit, which is not set.
+// The statuses below can be ignored: a batch fails only at a size limit, and none is set.
 void Database::Batch::put(Table table, std::string_view key, std::string_view value) {
   impl_->try_growing(key.size() + value.size());
   inside_rocksdb([&] {
@@ -257,7 +265,8 @@ Result<std::unique_ptr<Database>> Database::open(const Options& options, Mode mo
     opened->impl_->health->worsen(rocksdb::Status::IOError("it could be opened only for reading"));
     return opened;
   }
-  // RocksDB has looked for its table files only, and can never compact past a missing blob file.
+  // RocksDB checks that its table files exist, but not its blob files. A missing one would make
+  // every later compaction fail, so it is reported as damage now.
   for (const BlobFile& file : opened->impl_->blob_files()) {
     const Path path = options.directory / fmt::format("{:06}.blob", file.number);
     if (settings.env->FileExists(path).IsNotFound()) {
@@ -318,15 +327,18 @@ Status Database::check() { return impl_->was_read(impl_->db->VerifyChecksum()); 
 
 Status Database::reclaim() {
   STOKER_TRY(failure());
-  // A log file goes only when every table has been flushed.
+  // RocksDB deletes a write-ahead log only once every table has been flushed.
   STOKER_TRY(impl_->written(inside_rocksdb([&] { return impl_->db->Flush({}, impl_->tables); })));
-  // Blobs come first: that alone deletes the files that hold nothing live, which makes room.
+  // Compact the blobs first. That deletes the blob files with nothing live in them, which makes
+  // room for the rest of the work.
   STOKER_TRY(impl_->compact(Table::kBlobs));
   for (const Table table :
        {Table::kTotals, Table::kEntries, Table::kRecency, Table::kFields, Table::kReferences}) {
     STOKER_TRY(impl_->compact(table));
   }
 
+  // What garbage remains shares files with live blobs. Rewrite those files a few at a time, since
+  // each step needs free space for the blobs that it moves.
   auto files = impl_->blob_files();
   const std::size_t count = files_to_relocate(files);
   const std::uint64_t last = count > 0 ? files[count - 1].number : 0;
@@ -339,7 +351,8 @@ Status Database::reclaim() {
     if (step == 0) {
       break;
     }
-    // RocksDB rounds the share down to whole files.
+    // RocksDB rounds the share down to whole files, so half a file is added to be safe from
+    // rounding.
     const double share = (static_cast<double>(step) + 0.5) / static_cast<double>(files.size());
     STOKER_TRY(impl_->compact(Table::kBlobs, std::min(share, 1.0)));
     files = impl_->blob_files();

@@ -13,34 +13,43 @@ class Env;
 
 namespace stoker::cache {
 
-/// docs/formats.md describes what each holds.
+/// The store's column families. docs/formats.md describes the records in each.
 enum class Table : std::uint8_t { kTotals, kEntries, kRecency, kFields, kReferences, kBlobs };
 
-/// RocksDB, as the store uses it. Thread-safe. A write survives the process at once, and a power
-/// cut after `sync`.
+/// The store's RocksDB database, behind an interface that hides RocksDB's types. A "key" here is
+/// that of a record in a table, and need not be a cache key.
+///
+/// Thread-safe. A write survives a crash of the process as soon as it returns, and a power cut only
+/// after `sync`. Errors are `Corrupt` if RocksDB's files are damaged or missing, and otherwise
+/// `StorageError`.
 class Database {
  public:
   struct Options {
     Path directory;
-    /// Buffers and logs are sized in proportion to it.
+    /// The most disk space that the store should take. This class does not enforce it, and only
+    /// sizes RocksDB's buffers, logs and block cache in proportion.
     Bytes size_cap;
-    /// RocksDB's file system and threads; its default if null.
+    /// RocksDB's file system and threads, or null for its default ones. Not owned.
     rocksdb::Env* environment = nullptr;
   };
 
   enum class Mode : std::uint8_t {
     kReadWrite,
-    kReadOnly,  ///< Writes nothing, and overlooks damage for as long as it can.
+    /// Writes nothing, and tolerates as much damage as RocksDB can.
+    kReadOnly,
   };
 
-  /// Only ever gets worse.
+  /// The state of an open database. It only ever gets worse; to recover, open the database again.
   enum class Condition : std::uint8_t {
     kHealthy,
-    kUnwritable,  ///< Reads work. Writes will once it is opened anew and the cause has gone.
-    kDamaged,     ///< Some of RocksDB's own files are corrupt or missing.
+    /// A write has failed, as on a full disk. Reads still work.
+    kUnwritable,
+    /// Some of the files are corrupt, so the store has to be rebuilt.
+    kDamaged,
   };
 
-  /// Changes that take effect together or not at all.
+  /// Changes that `write` applies together or not at all. It copies what it is given, and must not
+  /// outlive its database. Not thread-safe.
   class Batch {
    public:
     explicit Batch(const Database& database);
@@ -54,37 +63,46 @@ class Database {
     std::unique_ptr<Impl> impl_;
   };
 
+  /// Receives a value, which is valid only during the call.
   using Reader = std::function<void(std::string_view value)>;
-  /// Returns whether to go on.
+  /// Receives each record of a scan, and returns whether the scan should go on.
   using Visitor = std::function<bool(std::string_view key, std::string_view value)>;
 
-  /// `Corrupt` if the files are damaged.
+  /// Opens the database, creating it if need be unless the mode is read-only.
   static Result<std::unique_ptr<Database>> open(const Options& options, Mode mode);
   ~Database();
 
-  /// Whether the key exists. A blob that is `Corrupt` leaves the condition as it is, since
-  /// removing it is repair enough. A caller that checks the value may do without RocksDB's
-  /// checksum, which Debian's build computes without the processor's help.
+  /// Passes the key's value to `reader`, and returns whether there was one. A corrupt record makes
+  /// the whole database `kDamaged`, except in `Table::kBlobs`, where removing that blob is repair
+  /// enough.
+  ///
+  /// A caller that checks the value itself may turn `checksummed` off. That skips RocksDB's own
+  /// checksum, which is slow in Debian's build because it does not use the CPU's CRC instructions.
   Result<bool> read(Table table, std::string_view key, const Reader& reader,
                     bool checksummed = true);
-  /// Visits in order, from the first key that is not less than `from`.
+  /// Visits records in key order, starting at the first whose key is not less than `from`.
   Status scan(Table table, std::string_view from, const Visitor& visitor);
+  /// Visits records in reverse order, starting at the last.
   Status scan_backwards(Table table, const Visitor& visitor);
+  /// Fails at once, with `failure()`, unless the database is healthy.
   Status write(Batch& batch);
+  /// Makes all earlier writes survive a power cut.
   Status sync();
 
-  /// Reads all but the blobs against their checksums.
+  /// Verifies the checksums of everything but the blobs, which `Store` checks by their digests.
   Status check();
-  /// Gives the space of erased records back to the file system. Slow; one caller at a time.
+  /// Compacts the database, which gives the space of erased records back to the file system. It is
+  /// slow, and only one thread may call it at a time.
   Status reclaim();
-  /// Whether blobs lie in so many small files that `reclaim` should merge them.
+  /// Whether the blobs are spread over so many small files that `reclaim` should merge them.
   bool has_many_small_files() const;
-  /// Makes `reclaim` return early, now and from now on.
+  /// Makes the current `reclaim`, and every later one, return early. Call it before closing.
   void interrupt();
 
   Condition condition() const;
-  /// What made the condition other than sound.
+  /// The error that brought about the present condition. OK while the database is healthy.
   Status failure() const;
+  /// Marks the database as `kDamaged`, for damage that RocksDB cannot see. `what` describes it.
   void report_damage(std::string_view what);
 
  private:

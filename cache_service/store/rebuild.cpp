@@ -17,7 +17,7 @@ void for_each_intact_entry(Store& damaged, const std::function<bool(const PutIte
     });
     return wanted;
   };
-  // A scan ends at a bad block, so what lies beyond it is reached from the other end.
+  // A scan stops at the first bad block. Scanning from the other end reaches the entries after it.
   if (!damaged.database().scan(Table::kEntries, "", visit) && wanted) {
     (void)damaged.database().scan_backwards(Table::kEntries, visit);
   }

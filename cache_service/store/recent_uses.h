@@ -11,17 +11,22 @@
 
 namespace stoker::cache {
 
-/// Issues stamps, and holds the uses of entries until they are written, so that a read never waits
-/// for a write. Thread-safe. A use that is lost, to a crash or a flood, only makes an entry seem
-/// older than it is.
+/// Collects in memory the times at which entries were used, so that a read need not write to the
+/// database. The store writes them out in batches. A use that is lost, in a crash or because the
+/// buffer is full, only makes its entry seem older than it is. Thread-safe.
 class RecentUses {
  public:
   static constexpr std::size_t kCapacity = 16384;
 
+  /// `last` is the newest stamp in the store. All new ones are later, even if the clock is set
+  /// back.
   RecentUses(const Clock& clock, Stamp last) : clock_(clock), last_(last) {}
 
+  /// Returns the current time as a stamp that is later than every one before.
   Stamp stamp();
+  /// Records that the entry was used now.
   void note(std::string_view address);
+  /// Removes and returns up to `most` addresses, each with its latest use, in no particular order.
   std::vector<std::pair<std::string, Stamp>> take(std::size_t most);
 
  private:

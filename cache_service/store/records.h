@@ -7,51 +7,63 @@
 
 #include "services/contracts/cache/cache_key.h"
 
-/// The store's records and their encodings, as docs/formats.md gives them.
+/// The records in the store's tables, and their encodings, which docs/formats.md describes.
 namespace stoker::cache {
 
-/// A value this small lives in its entry, where sharing it would cost more than it saves.
+/// A value up to this size is kept in its entry. A larger one becomes a blob, which entries with
+/// equal values share. For small values, a blob's own records would cost more than sharing saves.
 inline constexpr Bytes kMaxEmbeddedValue{512};
 
-/// Nanoseconds since 1970, made unique and increasing within a store.
+/// A time in nanoseconds since 1970, adjusted so that each is later than all before it in the
+/// store.
 using Stamp = std::uint64_t;
 
+/// What the store knows about one cache key.
 struct Entry {
+  /// The digest of the value. It is also the key of the value's blob.
   Digest digest = {};
-  /// The value's CRC-64, taken with the digest.
+  /// The value's CRC-64, which is quicker to check than the digest.
   std::uint64_t checksum = 0;
+  /// The size of the value, before compression.
   Bytes size = {};
   Stamp created = 0;
   Stamp used = 0;
+  /// How long the value took to build, according to its writer.
   std::chrono::milliseconds cost{0};
-  /// Of its record in the fields table, or zero if it has none.
+  /// The compressed size of the key's fields, or zero if it has none.
   Bytes fields_size = {};
+  /// A pinned entry is never evicted.
   bool pinned = false;
+  /// The value itself, unless it is in a blob.
   std::string embedded = {};
 
   bool has_blob() const { return size > kMaxEmbeddedValue; }
 };
 
+/// Counts the entries that share a blob. The blob is erased when the count reaches zero.
 struct BlobReference {
   std::uint64_t count = 0;
-  /// Zero once the blob has been found corrupt and erased, so that the next put writes it again.
+  /// What the blob takes on disk. It is zero if the blob was found corrupt and erased while entries
+  /// still referred to it, which tells the next put of that value to write it again.
   Bytes stored_size = {};
 };
 
+/// Sums over the whole store, which every transaction keeps up to date.
 struct Totals {
   std::uint64_t entries = 0;
   std::uint64_t pinned = 0;
-  /// Of all values, before sharing and compression.
+  /// The size of all values, before sharing and compression.
   Bytes value_size = {};
-  /// What live records take on disk, reckoned from above.
+  /// An upper estimate of the disk space that live records take.
   Bytes stored_size = {};
-  /// What erased records take until they are reclaimed.
+  /// The disk space that erased records take until the next compaction.
   Bytes garbage = {};
   Stamp last_stamp = 0;
 };
 
-/// A key with its namespace, by which entries are stored and sorted.
+/// Returns the key's address, `NAMESPACE:KEY`, by which entries are stored and sorted.
 std::string address_of(const KeyView& key);
+/// Splits an address again. The result points into `address`, and has no fields.
 KeyView key_at(std::string_view address);
 
 std::string encode(const Entry& entry);
@@ -59,7 +71,7 @@ std::string encode(const BlobReference& reference);
 std::string encode(const Totals& totals);
 std::string encode(Stamp stamp);
 
-/// Each is false if the bytes are not such a record.
+/// Each of these returns false if the bytes are not a record of that type.
 bool decode(std::string_view bytes, Entry& entry);
 bool decode(std::string_view bytes, BlobReference& reference);
 bool decode(std::string_view bytes, Totals& totals);

@@ -25,7 +25,8 @@ bool is_rocksdbs_thread() {
 }  // namespace
 
 void try_allocating(std::size_t bytes) {
-  void* volatile held = ::operator new(bytes);  // The compiler would drop an unused allocation.
+  // Without `volatile`, the compiler would optimise the unused allocation away.
+  void* volatile held = ::operator new(bytes);
   ::operator delete(held);
 }
 

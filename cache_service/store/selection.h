@@ -7,7 +7,8 @@
 
 namespace stoker::cache {
 
-/// The entries whose keys start with `prefix`, in one namespace or, if that is empty, in all.
+/// Selects the entries whose keys start with `prefix`, in the namespace `space`, or in every
+/// namespace if that is empty. It borrows both strings.
 struct Selection {
   std::string_view space;
   std::string_view prefix;
@@ -18,12 +19,14 @@ struct Selection {
 };
 
 struct Page {
+  /// The entries with their addresses, in order of address.
   std::vector<std::pair<std::string, Entry>> entries;
-  /// The cursor of the next page, or empty after the last.
+  /// The cursor for the next page, or empty if this is the last.
   std::string next;
 };
 
-/// A bounded amount of a selection, which may be none of it even though more follows.
+/// Reads the page that starts at `cursor`, which is empty for the first. The work for one page is
+/// bounded, so a page may have no entries even though more follow.
 Result<Page> read_page(Store& store, const Selection& selection, std::string_view cursor);
 
 }  // namespace stoker::cache

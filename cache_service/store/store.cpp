@@ -14,7 +14,7 @@ namespace stoker::cache {
 namespace {
 
 constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
-/// How many entries background work changes while it keeps writers waiting.
+/// The most entries that one step of background work changes, since writers wait while it runs.
 constexpr std::size_t kMaintenanceStep = 2048;
 constexpr Bytes kLargestDigestedOnRead = kibibytes(64);
 
@@ -25,7 +25,7 @@ std::uint64_t checksum_of(std::string_view value) {
   return crc;
 }
 
-/// Reading a large value is mostly decoding it.
+/// Most of the time to read a large value goes on decompressing it, so those get the faster codec.
 Codec codec_for(std::string_view value) {
   return value.size() >= mebibytes(1).count ? Codec::kLz4 : Codec::kZstd;
 }
@@ -57,8 +57,9 @@ Store::~Store() { (void)write_uses(kAll); }
 Result<Store::Found> Store::get(std::string_view address, Bytes room,
                                 const Database::Reader& reader, Check check) {
   using State = Found::State;
-  // A blob may be missing only because a writer has just removed it, so what fails without the
-  // lock is tried again with it.
+  // The first try takes no lock, so its blob may be missing only because a writer has just removed
+  // the entry. A value counts as corrupt only if it also fails a second try, with writers locked
+  // out.
   std::unique_lock lock(writing_, std::defer_lock);
   while (true) {
     STOKER_ASSIGN(auto entry, find(address));
@@ -73,7 +74,7 @@ Result<Store::Found> Store::get(std::string_view address, Bytes room,
       return Found{State::kRead, *std::move(entry)};
     }
     if (lock.owns_lock()) {
-      // If the store cannot be written, the next read finds the same and tries again.
+      // If the removal cannot be written, the next read finds the same corruption and tries again.
       (void)discard_corrupt(address, *entry);
       observer_(address, Removal::kCorrupt);
       return Found{State::kCorrupt};
@@ -96,7 +97,8 @@ Result<bool> Store::read_intact(const Entry& entry, const Database::Reader& read
     offer(entry.embedded);
     return intact;
   }
-  try_allocating(2 * entry.size.count);  // RocksDB reads the blob, and then copies it.
+  // RocksDB reads the blob and then copies it, so it needs twice the value's size.
+  try_allocating(2 * entry.size.count);
   const auto read = database_->read(
       Table::kBlobs, text_of(entry.digest.bytes),
       [&](std::string_view blob) {
@@ -146,7 +148,7 @@ Result<Store::PutResult> Store::put(const PutItem& put) {
               .cost = put.cost,
               .pinned = put.pin};
 
-  // Only an intact entry counts as the first writer's.
+  // A key keeps its first value, but only if that is intact. Reading it removes it if it is not.
   STOKER_ASSIGN(const Found first, get(address, Bytes{kMaxValueSize}, [](std::string_view) {}));
   std::optional<Entry> existing;
   if (first.state == Found::State::kRead) {
@@ -155,6 +157,7 @@ Result<Store::PutResult> Store::put(const PutItem& put) {
   const auto stays = [&] { return existing && (!put.replace || existing->digest == entry.digest); };
 
   if (!stays()) {
+    // Compress before taking the lock, so that other writers do not wait for that.
     const std::string blob = entry.has_blob() ? compress(put.value, codec_for(put.value)) : "";
     const std::string fields = put.key.fields.empty() ? "" : compress(put.key.fields);
     entry.embedded = entry.has_blob() ? "" : put.value;
@@ -163,8 +166,10 @@ Result<Store::PutResult> Store::put(const PutItem& put) {
     const std::scoped_lock lock(writing_);
     STOKER_TRY(database_->failure());
     if (totals_.stored_size + entry.size + entry.fields_size + kibibytes(4) > budget()) {
+      // This put may evict, so bring the order of use up to date first.
       STOKER_TRY(write_uses(kAll));
     }
+    // Another writer may have stored the key since the check above.
     STOKER_ASSIGN(existing, find(address));
     if (!stays()) {
       STOKER_TRY(insert(address, std::move(entry), existing, blob, fields));
@@ -197,7 +202,8 @@ Status Store::insert(std::string_view address, Entry entry, const std::optional<
   entry.created = entry.used = uses_.stamp();
   STOKER_TRY(transaction.add(address, entry, blob, fields));
 
-  // After the cap is lowered, the excess is for `maintain` to evict.
+  // If the cap was lowered and the store is still over it, this put only makes room for itself.
+  // `maintain` evicts the rest in the background.
   const Bytes target = std::max(budget(), totals_.stored_size);
   STOKER_ASSIGN(const Victims victims, evict(transaction, target, address, kAll));
   if (transaction.totals().stored_size > target) {

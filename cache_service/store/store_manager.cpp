@@ -14,10 +14,12 @@ namespace {
 using Condition = Database::Condition;
 using Mode = Database::Mode;
 
-/// The format's version is in the name, so no release opens a store that it cannot read.
+/// The format's version is in the directory's name, so a release never opens a store that it cannot
+/// read.
 constexpr std::string_view kStoreName = "store-v1";
 constexpr std::string_view kDamagedPrefix = "damaged-v1-";
 constexpr Duration kMaintenancePeriod = 1s;
+/// How long a put waits for compaction to catch up before it is refused.
 constexpr Duration kLongestThrottle = 1s;
 constexpr int kOpenAttempts = 3;
 
@@ -32,6 +34,7 @@ Result<std::unique_ptr<StoreManager>> StoreManager::open(Options options) {
   STOKER_TRY(options.files.make_directories(options.directory));
   std::unique_ptr<StoreManager> store_manager(new StoreManager(std::move(options)));
   const Status opened = store_manager->open_store();
+  // Failing to open is fatal, unless the volume is full. Then the background thread keeps trying.
   if (!store_manager->store_ && store_manager->check_space({})) {
     return opened.error();
   }
@@ -82,7 +85,8 @@ Result<Store::PutResult> StoreManager::put(const PutItem& put) {
   if (room) {
     return (*room)->put(put);
   }
-  // A key's first value is everyone's even while nothing can be written.
+  // Nothing can be written now. If the key already has a value, the caller must still learn of it,
+  // because all clients have to agree on a key's first value.
   if (const auto store = read(); store && !put.replace && !put.pin) {
     const auto entry = (*store)->find(address_of(put.key));
     if (entry && *entry) {
@@ -112,6 +116,8 @@ Result<StoreManager::Access> StoreManager::wait_for_room(Bytes incoming) {
       }
       wake();
       const Totals totals = store->totals();
+      // While compaction catches up, the files may exceed the cap by an eighth. Beyond that, puts
+      // wait.
       if ((totals.stored_size + totals.garbage).count <= size_cap().count / 8 * 9) {
         return store;
       }
@@ -167,8 +173,9 @@ Status StoreManager::check_space(Bytes incoming) const {
   if (error || space.capacity == 0) {
     return {};
   }
-  // The reserve is for checkpoints on the same volume, and for the compaction that frees space. A
-  // value is on disk twice until the log is dropped.
+  // Some space is kept free for checkpoints on the same volume, and for compaction, which needs
+  // space in order to free any. The value counts twice: it is in the write-ahead log as well as in
+  // a blob file until that log is deleted.
   const Bytes needed = std::min(mebibytes(256), Bytes{space.capacity / 32}) + incoming + incoming;
   if (Bytes{space.available} < needed) {
     return fail(Code::kStorageError,
@@ -185,7 +192,7 @@ Status StoreManager::recover() {
   if (condition == Condition::kHealthy) {
     return {};
   }
-  // The open store still serves reads, so keep it until a new one stands a chance.
+  // The failed store still serves reads, so do not close it until there is space to reopen it.
   STOKER_TRY(check_space({}));
   const Status failure = store_ ? store_->database().failure() : Status();
   const auto exclusive = close();
@@ -219,7 +226,8 @@ Status StoreManager::open_store() {
     return !status && status.error().code == Code::kCorrupt;
   };
   Status opened = open(Mode::kReadWrite);
-  // On a network file system, a file that was just renamed can seem to be missing.
+  // On a network file system, a file that was just renamed can briefly seem to be missing. Try a
+  // few times before concluding that the store is damaged.
   for (int attempt = 1; attempt < kOpenAttempts && damaged(opened); ++attempt) {
     std::this_thread::sleep_for(50ms);
     opened = open(Mode::kReadWrite);
@@ -265,7 +273,8 @@ void StoreManager::run(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     ++maintenance_rounds_;
     changed_.notify_all();
-    // After a failure, writers that wake it must not make it spin.
+    // After a failure, sleep for the whole period. Otherwise each writer's wake-up would make this
+    // thread spin on the same error.
     changed_.wait_for(lock, stop, kMaintenancePeriod, [&] { return woken_ && kept.ok(); });
     woken_ = false;
   }

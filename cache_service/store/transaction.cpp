@@ -5,10 +5,12 @@
 namespace stoker::cache {
 namespace {
 
-/// The fixed parts of the records and RocksDB's framing around them, rounded up.
+/// The disk space that the fixed parts of the records take, with RocksDB's framing, rounded up.
 constexpr Bytes kEntryOverhead{152};
 constexpr Bytes kBlobOverhead{192};
 
+/// Estimates an entry's disk space, without its blob. Its address is stored in each table that it
+/// is in.
 Bytes footprint(std::string_view address, const Entry& entry) {
   const std::size_t tables = entry.fields_size.count > 0 ? 3 : 2;
   return kEntryOverhead + entry.fields_size +

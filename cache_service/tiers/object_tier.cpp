@@ -9,12 +9,14 @@
 namespace stoker::cache {
 namespace {
 
-/// The version is in the objects' names too, so no release meets one that it cannot read.
+/// The format's version is also in each object's name (`kFolder`), so a release never fetches an
+/// object that it cannot read.
 constexpr std::string_view kMagic = "stoker-entry-1\n";
 constexpr std::string_view kFolder = "v1";
 constexpr Bytes kLargestObject = kMaxRemoteValue + mebibytes(1);
 constexpr unsigned kUploadsInFlight = 8;
 
+/// The digest covers the address, so an object that was copied to another name is refused.
 Digest digest_of_entry(const TierEntry& entry) {
   return Hasher().field(entry.address).field(entry.value).finish();
 }
@@ -28,7 +30,8 @@ std::string pack(const TierEntry& entry) {
       .take();
 }
 
-/// False unless the object is intact, and was written for the parcel's address.
+/// Fills in the entry's value and cost. Returns false unless the object is intact, and was written
+/// for that entry's address.
 bool unpack(std::string_view object, TierEntry& entry) {
   Unpacker in(object);
   const bool is_ours = in.raw(kMagic.size()) == kMagic;
@@ -71,6 +74,7 @@ Result<std::vector<bool>> ObjectTier::fetch(std::span<TierEntry> entries) {
 }
 
 Result<std::vector<bool>> ObjectTier::store(std::span<const TierEntry> entries) {
+  // Threads cannot safely write to neighbouring elements of a `vector<bool>`.
   std::vector<std::uint8_t> lost(entries.size());
   STOKER_TRY(run_parallel(entries.size(), kUploadsInFlight, [&](size_t index, unsigned) {
     const TierEntry& entry = entries[index];

@@ -5,10 +5,12 @@
 
 namespace stoker::cache {
 
-/// A prefix of an S3 bucket as a tier, with one object for each entry. Nothing is ever evicted from
-/// it. docs/formats.md gives the layout.
+/// A tier in an S3 bucket, with one object for each entry; docs/formats.md gives the layout. Stoker
+/// never evicts from it, and removes only objects that fail their digest. It does not keep a key's
+/// fields.
 class ObjectTier final : public Tier {
  public:
+  /// Takes its credentials from the daemon's environment.
   ObjectTier(const s3::Url& prefix, TierMetrics metrics);
 
   std::size_t fetch_batch_size() const override { return 1; }

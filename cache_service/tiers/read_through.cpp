@@ -9,13 +9,14 @@
 namespace stoker::cache {
 namespace {
 
+/// A tier counts as lagging while any fetch has been pending for this long.
 constexpr Duration kLag = 2s;
 constexpr std::size_t kMostPendingFetches = 16384;
 
 }  // namespace
 
-/// One call of `fill`, which ends when its last flight has landed. A parcel that has been found
-/// loses its address.
+/// One call of `fill`. Each of its pending fetches holds a reference to it, so it is destroyed, and
+/// calls `done`, when the last of them ends. An entry that was found is marked by an empty address.
 struct ReadThrough::Caller {
   std::vector<TierEntry> wanted;
   Done done;
@@ -78,7 +79,8 @@ void ReadThrough::fetch(std::vector<TierEntry> entries, rpc::RequestId request) 
     } else {
       (kept ? metrics.hits : metrics.errors).Increment();
     }
-    // Outlives the lock, since the last flight of an asker calls back.
+    // This is declared before the lock so that it is destroyed after it. Destroying it may run a
+    // caller's `done`, which must not happen under the lock.
     decltype(pending_)::node_type pending;
     const std::scoped_lock lock(mutex_);
     pending = pending_.extract(entries[i].address);

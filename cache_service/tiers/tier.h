@@ -11,10 +11,10 @@
 
 namespace stoker::cache {
 
-/// An entry on its way to or from a tier.
+/// A copy of an entry on its way to or from a tier. One that is yet to be fetched has no value.
 struct TierEntry {
   std::string address;
-  /// Encoded.
+  /// The key's fields, as `encode_fields` gives them.
   std::string fields{};
   std::string value{};
   std::chrono::milliseconds cost{0};
@@ -24,10 +24,10 @@ struct TierEntry {
   PutItem as_put_item() const;
 };
 
-/// Puts a parcel in this cache's own store.
+/// Puts the entry in this host's own store.
 Status store_locally(StoreManager& store_manager, const TierEntry& entry);
 
-/// The metrics of one kind of tier.
+/// The metrics of one tier, labelled with its name. They belong to the registry. Thread-safe.
 struct TierMetrics {
   TierMetrics(host::Metrics& metrics, const std::string& tier);
 
@@ -40,31 +40,37 @@ struct TierMetrics {
   host::Counter& dropped;
 };
 
-/// A larger, slower cache behind this one. Thread-safe. Its calls block, for a bounded time.
+/// A larger, slower cache behind this one: another host's, or an object store. This base class
+/// tracks whether the tier is up. Thread-safe. Calls block, but each has a timeout.
 class Tier {
  public:
+  /// `name` is what the log calls the tier.
   Tier(std::string name, TierMetrics metrics) : name_(std::move(name)), metrics_(metrics) {}
   virtual ~Tier() = default;
 
-  /// How many keys are best fetched in one call.
+  /// How many entries to pass to one call of `fetch`.
   virtual std::size_t fetch_batch_size() const = 0;
-  /// Gives each parcel its value and cost, and says which had one.
+  /// Looks up each entry's address, and fills in its value and cost. Returns whether each was
+  /// found.
   virtual Result<std::vector<bool>> fetch(std::span<TierEntry> entries) = 0;
-  /// Says which lost to another value that the tier already had. All are of one namespace.
+  /// Stores entries, which must all be in one namespace. Returns for each whether it lost, meaning
+  /// that the tier already had a value for the key and kept that.
   virtual Result<std::vector<bool>> store(std::span<const TierEntry> entries) = 0;
 
-  /// While it is not, nothing but `check_health` may wait for it.
+  /// While the tier is down, only `check_health` should call it, so that no client waits for it.
   bool is_up() const { return up_; }
-  /// Asks it whether it is up.
+  /// Probes the tier, and records whether it answered.
   void check_health() { set_health(probe()); }
-  /// After a call has failed: finds out whether the tier is down, or only refused that call.
+  /// Reports that a call failed. A timeout or a lost connection marks the tier as down. After
+  /// another error a probe decides, since the tier may have refused only that call.
   void report_failure(const Error& error);
-  /// Logs each change, of the kind of trouble too.
+  /// Marks the tier as up or down. It logs each change, including a change in the error's code.
   void set_health(const Status& state);
 
   const TierMetrics& metrics() const { return metrics_; }
 
  private:
+  /// Makes a cheap request that succeeds if the tier can be used.
   virtual Status probe() = 0;
 
   const std::string name_;

@@ -10,6 +10,8 @@ namespace stoker::cache {
 Result<std::unique_ptr<Tiers>> Tiers::open(const host::Context& context,
                                            StoreManager& store_manager,
                                            const Addresses& addresses) {
+  // Both sets of metrics are registered even for a tier that is off, so that they are always
+  // exported.
   const TierMetrics upstream_metrics(context.metrics, "upstream");
   const TierMetrics object_metrics(context.metrics, "object_store");
   auto tiers = std::make_unique<Tiers>();
@@ -29,7 +31,8 @@ Result<std::unique_ptr<Tiers>> Tiers::open(const host::Context& context,
 }
 
 Tiers::~Tiers() {
-  // Each level's last fetches may still pass to the next.
+  // Destroy the levels from the front, because a level's last fetches may still call the next
+  // level.
   while (!levels_.empty()) {
     levels_.pop_front();
   }

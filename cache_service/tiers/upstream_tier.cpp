@@ -38,6 +38,8 @@ Result<std::vector<bool>> UpstreamTier::fetch(std::span<TierEntry> entries) {
     if (answers.size() != wanted.size()) {
       return malformed_reply();
     }
+    // Values that did not fit beside the others are asked for again. The first key had the whole
+    // reply to itself, so it is never repeated, and the loop always ends.
     std::vector<std::size_t> crowded_out;
     for (unsigned i = 0; i < answers.size(); ++i) {
       if (answers[i].isError()) {

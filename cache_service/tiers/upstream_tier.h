@@ -6,7 +6,8 @@
 
 namespace stoker::cache {
 
-/// Another host's cache, as a tier.
+/// A tier that is the `stoker-cache` of another host. It has two connections, so that lookups and
+/// leases never queue behind large uploads.
 class UpstreamTier final : public Tier {
  public:
   UpstreamTier(const rpc::ChannelOptions& options, TierMetrics metrics);
@@ -15,9 +16,10 @@ class UpstreamTier final : public Tier {
   Result<std::vector<bool>> fetch(std::span<TierEntry> entries) override;
   Result<std::vector<bool>> store(std::span<const TierEntry> entries) override;
 
-  /// For calls that must not queue behind uploads.
+  /// The connection for lookups, which requests about leases share.
   rpc::Channel& channel() { return lookups_; }
-  /// What its lookups carry, so that they can be recognised should they come back here.
+  /// A random number, never zero, that this tier sends with its lookups. If a lookup arrives here
+  /// with it, this cache has been configured as its own upstream.
   std::uint64_t origin() const { return origin_; }
 
  private:

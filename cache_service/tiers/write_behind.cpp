@@ -13,10 +13,11 @@ constexpr std::size_t kBatchCount = 256;
 constexpr Bytes kBatchSize = mebibytes(8);
 constexpr Duration kCheckWhileDown = 1s;
 constexpr Duration kCheckWhileUp = 30s;
-/// Of a batch, by a tier that had seemed to be up. It may be too large for a slow link.
+/// A batch is dropped after this many failed attempts. It may be too large for a slow link, and
+/// would otherwise hold up the queue for ever.
 constexpr int kMostRefusals = 3;
 
-/// Empty if the entry has gone, or is too large to travel.
+/// Fills in `entry` from the store. Returns nothing if it has gone, or is too large to send.
 std::optional<TierEntry> read_tier_entry(StoreManager& store_manager, TierEntry entry) {
   const auto store = store_manager.read();
   if (!store) {
@@ -104,11 +105,12 @@ std::size_t WriteBehind::load(std::vector<TierEntry>& entries) {
   lock.unlock();
   std::size_t count = 0;
   for (Bytes size; count < front.size() && size < kBatchSize; ++count) {
-    // A key's rights are by namespace, and a refusal is of the whole batch.
+    // A batch keeps to one namespace. The upstream grants rights by namespace, and would refuse a
+    // whole batch for one entry that this host may not write.
     if (key_at(front[count].address).space != key_at(front[0].address).space) {
       break;
     }
-    // An entry that there is no memory for stays on this node, like one that is too large.
+    // If there is no memory to read an entry, it is skipped, and stays on this host alone.
     run_or_report([&] {
       if (auto entry = read_tier_entry(
               store_manager_, {.address = front[count].address, .replace = front[count].replace})) {
@@ -123,7 +125,7 @@ std::size_t WriteBehind::load(std::vector<TierEntry>& entries) {
 Status WriteBehind::send(std::span<TierEntry> entries) {
   const trace::Span span("write behind", {}, entries.front().address);
   STOKER_ASSIGN(const std::vector<bool> lost, tier_.store(entries));
-  // The first value of a key is everyone's, so this cache takes the one that beat its own.
+  // All hosts must agree on a key's first value. Where the tier already had one, it replaces ours.
   for (std::size_t i = 0; i < entries.size(); ++i) {
     if (lost[i]) {
       STOKER_ASSIGN(const std::vector<bool> present, tier_.fetch(entries.subspan(i, 1)));

@@ -6,7 +6,8 @@
 namespace stoker::compile {
 namespace {
 
-/// Copying a toolchain, which is the longest that it does, takes about a second.
+/// Work that runs for longer counts as stuck. The slowest, copying a toolchain, takes about a
+/// second.
 constexpr Duration kLongestWork = 10s;
 
 }  // namespace
@@ -64,6 +65,8 @@ Result<std::shared_ptr<const ReadyBuild>> BuildPreparer::prepare(const BuildSpec
     return nullptr;
   }
   ready->spec = spec;
+  // The pool computes the key from what it was given, so a client cannot store under a key of its
+  // choice.
   ready->cache_key = cache_key_of(spec, ready->headers->manifest, ready->libraries->manifest);
   return ready;
 }

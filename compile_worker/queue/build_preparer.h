@@ -13,26 +13,35 @@
 
 namespace stoker::compile {
 
-/// Does the disk work that comes before the queue, in order, on a thread of its own. A pool that
-/// is stuck here still answers pings, so its clients have to be told to stop waiting.
+/// Does the disk work that a build needs before it can be queued: storing uploads, finding the
+/// toolchain, and laying out the inputs. The work runs in order on one thread, which is why the
+/// input store and the toolchain registry need no locks.
+///
+/// If the disk hangs, the event loop still answers pings, and clients would wait for ever. So this
+/// class notices when its thread is stuck, and fails the requests that wait for it.
 class BuildPreparer {
  public:
+  /// All three arguments must outlive the preparer.
   BuildPreparer(ToolchainRegistry& toolchains, InputStore& inputs, const Clock& clock)
       : toolchains_(toolchains), inputs_(inputs), clock_(clock) {}
 
-  /// Runs `work` on the intake's thread. If that is or gets stuck, calls `give_up`, if given, and
-  /// may then drop `work` or yet run it.
+  /// Queues `work` for the preparer's thread. If the thread is stuck now or gets stuck, or if
+  /// `work` throws, `give_up` is called with the error. Work that was already queued still runs
+  /// later, so it must be harmless after `give_up`. Thread-safe.
   void submit(std::function<void()> work, std::function<void(const Error&)> give_up = {});
-  /// An error while one piece of work has been running for too long. Thread-safe.
+  /// `Overloaded` while one piece of work has been running for too long. Thread-safe.
   Status health() const;
-  /// If there is such an error, gives up on all that waits. Thread-safe.
+  /// If `health` is an error, calls `give_up` for all the work that has not ended. Call it
+  /// regularly. Thread-safe.
   void fail_waiting_if_stuck();
 
-  // The rest is for `work` alone.
+  // The functions below may be called only from submitted work.
 
-  /// Null if inputs have yet to be added, and then their digests are in `missing`.
+  /// Finds the build's toolchain, lays out its inputs and computes its cache key. If inputs have
+  /// yet to be added, it returns null and puts their digests in `missing`.
   Result<std::shared_ptr<const ReadyBuild>> prepare(const BuildSpec& spec,
                                                     std::vector<Digest>& missing);
+  /// Stores the contents of input files.
   Status add_inputs(capnp::List<capnp::Data>::Reader files);
   ToolchainRegistry& toolchains() { return toolchains_; }
 
@@ -42,7 +51,8 @@ class BuildPreparer {
   const Clock& clock_;
   mutable std::mutex mutex_;
   std::optional<Instant> working_since_;
-  /// For each piece of work that has not ended, oldest first. Emptied once called.
+  /// The `give_up` of each piece of work that has not ended, oldest first. One that has been called
+  /// is left empty.
   std::list<std::function<void(const Error&)>> give_ups_;
   ThreadPool thread_{1};
 };

@@ -111,7 +111,8 @@ void Scheduler::finish(BuildId id, Result<WorkerResult> outcome) {
   if ((died || host_failed) && !entry.waiters.empty()) {
     log::warning("{}: {}", entry.ready->spec.source_path, outcome.error().message);
     if (entry.attempts < kMostAttempts) {
-      // The last attempt is always made here.
+      // A build goes to another host again only if its worker died, since any other failure is
+      // likely to recur there. The last attempt is always made on this host.
       entry.may_run_remotely = entry.may_run_remotely && died && entry.attempts + 1 < kMostAttempts;
       metrics_.retries.Increment();
       queue_.put_back(id);
@@ -168,6 +169,7 @@ void Scheduler::withdraw(const std::function<bool(const PoolRequest&)>& leaves, 
     metrics_.cancelled.Increment();
     by_name_.erase(entry.name());
     if (entry.running) {
+      // This kills the compiler. `finish` removes the build once its thread has ended.
       entry.thread.request_stop();
     } else {
       leave_queue(entry);

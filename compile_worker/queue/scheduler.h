@@ -14,6 +14,7 @@
 
 namespace stoker::compile {
 
+/// The most builds that may run on this host and that may wait, and the limits on each.
 struct PoolCapacity {
   std::size_t workers = 1;
   std::size_t queue = 1;
@@ -23,60 +24,75 @@ struct PoolCapacity {
 std::size_t queue_depth = 0;
 };
 
-/// One party's wish for a build's product.
+/// One client's request for a build's product. Equal requests share one build.
 struct PoolRequest {
   BuildOwner owner;
   BuildPriority priority = BuildPriority::kNormal;
-  /// Together these name it. No session stands for the pool that this one has joined.
+  /// The session and the ticket together identify the request, for cancelling it. A request with no
+  /// session comes from the pool that this host has joined, and its ticket is the assignment's id.
   std::optional<rpc::SessionId> session;
   std::uint64_t ticket = 0;
-  /// The cache namespace. Empty for a borrowed build, which is neither stored here nor lent on.
+  /// The cache namespace for the product. If it is empty, the build is neither cached nor sent to
+  /// another host. That is so for a joined pool's builds, and for precompiling.
   std::string space;
-  /// A borrowed build keeps to the lender's limits too.
+  /// The limits of the joined pool, for one of its builds. They apply as well as this host's own.
   std::optional<BuildLimits> limits;
   Deadline deadline = Deadline::never();
+  /// The id under which the build appears in traces.
   rpc::RequestId id{};
-  /// Called once, on the loop's thread.
+  /// Called once, on the event loop's thread. `CompileError` means that the build itself is at
+  /// fault. After any other error, the client may build for itself.
   std::function<void(const Result<PoolResult>&)> answer;
 };
 
-/// The builds that wait or run, and the requests that wait for them. Equal requests share a build,
-/// which is dropped or killed when the last of them leaves. Each running build has a thread, so an
-/// idle pool has none. Only the loop's thread may use it.
+/// Tracks the builds that are waiting or running, and the requests that wait for each. Requests
+/// with the same namespace and cache key share a build, which is dropped or killed when the last of
+/// them leaves. A build whose compiler is killed, or whose remote host fails, is tried up to three
+/// times.
+///
+/// Each running build has a thread of its own, so an idle pool has none. Only the event loop's
+/// thread may use the scheduler.
 class Scheduler {
  public:
-  /// Gets a build built, on the build's thread. Its errors are those of `interpret_run`.
+  /// Compiles a build, here or on another host. It runs on the build's thread, and its errors mean
+  /// what those of `interpret_run` do.
   using CompileFunction = std::function<Result<Product>(
       const std::shared_ptr<const ReadyBuild>&, const BuildLimits&, const std::stop_token&)>;
   using Filter = std::function<bool(const ToolchainName&)>;
 
+  /// All the arguments must outlive the scheduler.
   Scheduler(EventLoop& loop, Worker& worker, const Clock& clock, host::Metrics& metrics);
 
   void resize(const PoolCapacity& capacity);
-  /// Answers `Overloaded` if the queue is full.
+  /// Queues a build for the request, or adds the request to an equal build. The request is answered
+  /// with `Overloaded` if the queue is full or the scheduler is closed.
   void submit(PoolRequest request, std::shared_ptr<const ReadyBuild> ready);
-  /// Answers the requests that `leaves` picks with `why`.
+  /// Removes the requests for which `leaves` is true, and answers them with `why`.
   void withdraw(const std::function<bool(const PoolRequest&)>& leaves, const Error& why);
-  /// Sends every request, now and from now on, back to its client, and calls `done` once no
-  /// compiler runs.
+  /// Answers every request, now and from now on, with `Overloaded`, so that clients build for
+  /// themselves. Calls `done` once no compiler is running.
   void close(std::function<void()> done);
 
-  /// `changed` is called whenever builds may have come to wait, or a worker to be free.
+  /// Sets a function to call whenever a build may have been queued or a worker may have become
+  /// free.
   void observe(std::function<void()> changed) { changed_ = std::move(changed); }
-  /// The toolchain of a waiting build that another host could build, or null.
+  /// Returns the toolchain of a waiting build that may run on another host and that `fits` accepts,
+  /// or null. The pointer is valid until the scheduler next changes.
   const ToolchainName* find_for_remote(const Filter& fits) const;
-  /// Has `build` do the next such build. Should it fail, the build waits again.
+  /// Starts the next such build with `build`, which takes none of this host's workers.
   void start_remotely(const Filter& fits, CompileFunction build);
 
   bool busy() const { return !builds_by_id_.empty(); }
   bool has_free_worker() const { return !closed_ && running_here_ < capacity_.workers; }
 
  private:
+  /// A request, with when it arrived and how many builds were waiting then.
   struct Waiter {
     PoolRequest request;
     Instant since;
     std::size_t queue_depth;
   };
+  /// A build that is waiting or running. The first of its waiters is the oldest.
   struct Entry {
     std::shared_ptr<const ReadyBuild> ready;
     std::string space;
@@ -87,13 +103,14 @@ class Scheduler {
     int attempts = 0;
     bool may_run_remotely = false;
     bool is_remote = false;
-    /// From `start` to `finish`, even if the system refused the build its thread.
+    /// True from `start` to `finish`, even if the system refused to start the build's thread.
     bool running = false;
     std::jthread thread{};
 
     std::pair<std::string, std::string> name() const { return {space, ready->cache_key.name}; }
   };
 
+  // After `submit`, a build goes through these four in order.
   void dispatch();
   void enter_queue(Entry& entry);
   void leave_queue(const Entry& entry);
@@ -106,7 +123,8 @@ class Scheduler {
   const Clock& clock_;
   PoolCapacity capacity_;
   BuildQueue queue_;
-  /// Only builds that someone still waits for.
+  /// Finds a build by its namespace and cache key. A cancelled build is removed from here at once,
+  /// so that no new request joins it while its compiler is being killed.
   std::map<std::pair<std::string, std::string>, BuildId> by_name_;
   std::uint64_t last_id_ = 0;
   std::size_t running_here_ = 0;
@@ -116,6 +134,7 @@ class Scheduler {
 
   SchedulerMetrics metrics_;
 
+  /// Declared last, so that the builds' threads end before anything that they use is destroyed.
   std::map<BuildId, Entry> builds_by_id_;
 };
 

@@ -44,6 +44,8 @@ Result<WorkerResult> Worker::get_or_build(const ReadyBuild& ready, const std::st
   if (!cache) {
     return finished;
   }
+  // Replace any value that is there. The lookup above found none that could be used, so it would be
+  // one that cannot be unpacked, or an equivalent product.
   const auto stored = cache->put(cache::Item{ready.cache_key, finished.packed_product,
                                              cache::PutMode::kReplace, product.compile_time});
   if (!stored) {

@@ -12,24 +12,27 @@
 namespace stoker::compile {
 
 struct WorkerResult {
+  /// The product, from `pack_product`.
   std::string packed_product;
-  /// No compiler ran for this request.
+  /// True if it came from the cache, so that no compiler ran.
   bool reused = false;
 };
 
-/// Takes a build from the queue to the cache. Thread-safe.
+/// Does the work of a build once it has left the queue: checks the cache, compiles, and stores the
+/// product. The pool has one, which all the builds' threads share. Thread-safe.
 class Worker {
  public:
   Worker(const ToolchainRegistry& toolchains, Stack stack, const Clock& clock,
          host::Metrics& metrics);
 
-  /// Runs the build's compiler on this host.
+  /// Runs the build's compiler on this host. Besides the errors of `interpret_run`, it fails with
+  /// `Unsupported` if the toolchain or the inputs changed meanwhile.
   Result<Product> compile(const ReadyBuild& ready, const BuildLimits& limits,
                           const std::stop_token& stop) const;
 
-  /// Stores what `make` gives, unless the namespace has the key by now, or gets it from another
-  /// host's pool that is building it. Trouble with the cache fails no build. With an empty `space`,
-  /// the cache is left alone.
+  /// Returns the product from the cache namespace `space` if it is there by now, waiting if another
+  /// host's pool is building it. Otherwise calls `make`, and stores the result. A cache that fails
+  /// or is down never fails the build. If `space` is empty, it only calls `make`.
   Result<WorkerResult> get_or_build(const ReadyBuild& ready, const std::string& space,
                                     const std::stop_token& stop,
                                     const std::function<Result<Product>()>& make);

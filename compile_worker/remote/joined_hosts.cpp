@@ -15,9 +15,11 @@ using Fetch = rpc::Call<schema::CompileFetch>;
 using Renew = rpc::Call<schema::CompileRenew>;
 using Deliver = rpc::Call<schema::CompileDeliver>;
 
+/// An assignment ends if its host does not renew it for this long.
 constexpr Duration kAssignmentTerm = 4s;
 constexpr Bytes kFetchBatch = mebibytes(8);
 
+/// Reads the inputs with these digests, in order, and stops once it has `kFetchBatch` of them.
 Result<std::vector<std::string>> read_inputs(const ReadyBuild& ready,
                                              const std::vector<Digest>& digests) {
   std::unordered_map<Digest, Path> files;
@@ -53,14 +55,16 @@ Result<Product> outcome_of(const Deliver& call) {
   if (code == Code::kCompileError) {
     return Error{code, std::string(message)};
   }
-  // A host that is shutting down says nothing about whether another could do the build.
+  // `Overloaded` means that the host is full or shutting down, so another host may still be tried.
+  // After any other error, the scheduler keeps the build on this host.
   return fail(code == Code::kOverloaded ? Code::kUnavailable : Code::kUnsupported,
               "{} gave the build back: {}", call.peer().grant->name, message);
 }
 
 }  // namespace
 
-/// A free worker on another host. If it is dropped unused, the host is told to ask again.
+/// A host's unanswered request for work, with the toolchains that the host has and lacks. If it is
+/// destroyed unanswered, it replies with nothing, which makes the host ask again.
 class JoinedHosts::FreeWorker {
  public:
   FreeWorker(Borrow call, std::vector<Digest> have, std::vector<Digest> lack)
@@ -108,7 +112,8 @@ void JoinedHosts::serve(rpc::Server& server, Scheduler& scheduler, BuildPreparer
 
 Status JoinedHosts::add_free_worker(const Borrow& call) {
   const rpc::Peer& peer = call.peer();
-  // What a host delivers is stored for any namespace's readers to run.
+  // What a host delivers is cached in the requester's namespace, whichever that is, and is then run
+  // by that namespace's readers. So its CURVE key must be trusted to write in all of them.
   if (!peer.remote() || !peer.grant->allows(rpc::Right::kWrite) || !peer.grant->spaces.empty()) {
     return fail(Code::kPermissionDenied,
                 "to join a pool, a key needs the rights build,write there, in all namespaces");
@@ -175,7 +180,7 @@ Result<Product> JoinedHosts::build_remotely(const FreeWorker& worker,
       assignments_[id] = {peer.session, ready, Deadline::after(kAssignmentTerm)};
   assigned_.Increment();
   worker.call().reply(std::move(reply));
-  // A host whose own intake or compiler is stuck may go on renewing for ever.
+  // A host whose build is stuck may go on renewing for ever, so there is an overall limit too.
   const Deadline latest = Deadline::after(3 * limits.time + 1min);
   while (!assignment.outcome && !stop.stop_requested() && !assignment.expiry.expired() &&
          !latest.expired()) {

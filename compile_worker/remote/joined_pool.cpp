@@ -12,7 +12,7 @@ namespace {
 constexpr Duration kSilenceAllowed = 5s;
 constexpr Duration kRetryPeriod = 1s;
 constexpr Duration kSearchLasts = 5min;
-/// Enough for all that the input store holds.
+/// Each fetch brings about 8 MiB, so this many would fill the whole input store.
 constexpr int kMostFetches = 128;
 
 }  // namespace
@@ -103,6 +103,7 @@ void JoinedPool::look_for(const ToolchainName& name) {
 void JoinedPool::start_build(const WorkReply& work, BuildSpec spec) {
   const std::uint64_t assignment = work->getLoan();
   const PoolRequest request{
+      // No real user has this id, so the other pool takes its turns as a user of its own.
       .owner = {~uid_t{0}, address_},
       .session = std::nullopt,
       .ticket = assignment,
@@ -115,7 +116,8 @@ void JoinedPool::start_build(const WorkReply& work, BuildSpec spec) {
     const auto ready = catching([&] { return fetch_inputs(request.ticket, spec); });
     loop_.post([this, request, digest = spec.toolchain.digest, ready] {
       if (!ready) {
-        toolchains_.erase(digest);  // It may have gone.
+        // The toolchain may have been removed, so search for it again before taking more.
+        toolchains_.erase(digest);
         request.answer(ready.error());
       } else if (assignments_.contains(request.ticket)) {
         scheduler_.submit(request, *ready);
@@ -160,6 +162,7 @@ void JoinedPool::deliver(std::uint64_t assignment, const Result<PoolResult>& ans
 }
 
 void JoinedPool::renew() {
+  // A host whose disk is stuck stops renewing, so that the other pool takes its builds back.
   if (assignments_.empty() || !preparer_.health()) {
     return;
   }

@@ -10,29 +10,36 @@
 
 namespace stoker::compile {
 
-/// Whenever a worker here is free, borrows a build from the pool that this one has joined. It keeps
-/// trying while that pool is away. Only the loop's thread may use it.
+/// This host's side of `compile.join`. Whenever a worker here is free, it asks the pool that it has
+/// joined for a build, fetches the inputs, runs the build through the local scheduler, and delivers
+/// the product. While that pool cannot be reached, it keeps trying. `JoinedHosts` is the other
+/// side, and explains assignments.
+///
+/// Only the event loop's thread may use it.
 class JoinedPool {
  public:
+  /// `pool` says how to reach the other pool. The other arguments must outlive this object.
   JoinedPool(rpc::ChannelOptions pool, EventLoop& loop, Scheduler& scheduler,
              BuildPreparer& preparer);
 
-  /// Asks for a build, unless it is asking already or has no room.
+  /// Asks for a build, unless a request is already under way or no worker is free.
   void ask_for_work();
-  /// Keeps the builds that it holds, and drops those that have been called back. Call every second.
+  /// Renews this host's assignments, and cancels the builds of those that have ended. Call it every
+  /// second.
   void renew();
-  /// Why the other pool cannot be reached, if so.
+  /// An error that says why the other pool cannot be joined, or OK.
   Status health() const { return health_; }
 
  private:
   using WorkReply = rpc::Reply<schema::CompileBorrow>;
+  /// Whether this host has a toolchain that the other pool asked about.
   struct ToolchainSearch {
     bool found;
-    /// When to look again, since toolchains get installed.
+    /// When to search again, since the toolchain may have been installed or removed by then.
     Deadline stale;
   };
 
-  /// Calls `done` on the loop's thread.
+  /// Sends a request, and calls `done` with the reply on the event loop's thread.
   template <class Method, class Done>
   void send(rpc::Request<Method>& request, const Done& done);
 
@@ -40,7 +47,7 @@ class JoinedPool {
   Status handle_work(const WorkReply& work);
   void look_for(const ToolchainName& name);
   void start_build(const WorkReply& work, BuildSpec spec);
-  /// Runs on the intake's thread.
+  /// Fetches the inputs that this host lacks. It blocks, so it runs on the preparer's thread.
   Result<std::shared_ptr<const ReadyBuild>> fetch_inputs(std::uint64_t assignment,
                                                          const BuildSpec& spec);
   void deliver(std::uint64_t assignment, const Result<PoolResult>& answer);
@@ -53,7 +60,8 @@ class JoinedPool {
   std::string address_;
   bool joined_ = false;
   Status health_;
-  /// From a request for a build until what came of it has been dealt with.
+  /// True from when work is asked for until the reply has been acted on. That includes fetching a
+  /// build's inputs, so that one free worker does not take several builds.
   bool asking_ = false;
   std::map<Digest, ToolchainSearch> toolchains_;
   std::set<std::uint64_t> assignments_;

@@ -9,7 +9,9 @@
 namespace stoker::compile {
 namespace {
 
-/// Python's library may hold the user's packages, which are no part of any toolchain.
+/// Adds the options that mount these directories read-only at their own paths. Any `site-packages`
+/// in them is hidden: Python's library may hold the user's packages, which the cache key does not
+/// cover.
 void show_in_place(const std::vector<std::string>& directories, std::vector<std::string>& options) {
   std::vector<std::string> seal;
   std::error_code ignored;
@@ -55,7 +57,8 @@ Result<TemporaryDirectory> Sandbox::make_root(const Installation& toolchain,
     STOKER_TRY(local_file_system().make_directories(root.path() / directory.relative_path()));
   }
   for (const Path file : toolchain.files) {
-    // Drivers find their files by paths with "..", and each step of those must exist.
+    // A compiler finds its files by paths that contain "..", and every directory along such a path
+    // must exist for it to resolve.
     Path copy = "/";
     for (const Path& step : file.relative_path()) {
       STOKER_TRY(local_file_system().make_directories(root.path() / copy.relative_path()));
@@ -83,7 +86,9 @@ bool Sandbox::is_complete(const Path& root, const Installation& toolchain) const
 Result<Command> Sandbox::wrap(const SandboxView& view,
                               const std::vector<std::string>& arguments) const {
   Command command{.directory = view.directory};
-  // GCC refuses this date when asked for one, however well the source hid the question.
+  // SOURCE_DATE_EPOCH is invalid on purpose. GCC then fails on `__DATE__` and `__TIME__`, even
+  // where the source hid them from the client's scan, so no output that depends on the time is
+  // cached.
   Environment environment{
       {"PATH", view.toolchain.name.search_path}, {"TMPDIR", "."}, {"SOURCE_DATE_EPOCH", "none"}};
   if (is_confined()) {
@@ -94,7 +99,8 @@ Result<Command> Sandbox::wrap(const SandboxView& view,
       append(command.arguments, {"--ro-bind", path, "/job/" + name});
     }
     show_in_place(view.toolchain.directories, command.arguments);
-    std::set<std::string> libraries;  // The root has no ld.so.cache.
+    // The root has no ld.so.cache, so the loader must be told where the libraries are.
+    std::set<std::string> libraries;
     for (const Path file : view.toolchain.files) {
       if (file.filename().native().find(".so") != std::string::npos) {
         libraries.insert(file.parent_path());

@@ -10,36 +10,41 @@
 
 namespace stoker::compile {
 
-/// All that a compiler may see.
+/// All the files that one run of a compiler may see.
 struct SandboxView {
   const Installation& toolchain;
-  /// From `Sandbox::make_root`.
+  /// The copy of the toolchain that `Sandbox::make_root` made, which becomes the root directory.
   Path root;
-  /// Where it runs, and the only place where it can write.
+  /// The compiler's working directory, which is the only place where it can write.
   Path directory;
-  /// Directories that it can read, by their names in that one.
+  /// Directories that it can read, each by the name that it has inside `directory`.
   std::map<std::string, Path> inputs;
 };
 
-/// Confines compilers with bubblewrap: no network, no other process, and no file outside their
-/// view. Without bubblewrap it runs them as they are. Thread-safe.
+/// Confines compilers with bubblewrap, so that they have no network, see no other process, and can
+/// read no file that their cache key leaves out. An unconfined sandbox has the same interface, but
+/// runs compilers as they are. Thread-safe, and cheap to copy.
 class Sandbox {
  public:
-  /// An error says why bubblewrap cannot be used here.
+  /// Finds bubblewrap and tries it once. An error says why it cannot be used on this host.
   static Result<Sandbox> confined(Launcher& launcher);
   static Sandbox unconfined() { return Sandbox({}); }
 
   bool is_confined() const { return !bubblewrap_.empty(); }
 
-  /// A private copy of the toolchain's `files`, which no upgrade can change under a build.
+  /// Copies the toolchain's files into a new directory under `parent`, so that an upgrade cannot
+  /// change them during a build. If unconfined, it leaves the directory empty.
   Result<TemporaryDirectory> make_root(const Installation& toolchain, const Path& parent) const;
 
-  /// Whether such a copy still has every file.
+  /// Whether a root from `make_root` still has every file. Always true if unconfined.
   bool is_complete(const Path& root, const Installation& toolchain) const;
 
-  /// The path by which a compiler knows `view.directory`.
+  /// The path at which a compiler sees its working directory, whose path on this host is
+  /// `directory`.
   Path inner_directory(const Path& directory) const { return is_confined() ? "/job" : directory; }
 
+  /// Returns the command that runs `arguments` with only `view` visible, and a minimal environment.
+  /// If unconfined, it links the view's inputs into the working directory instead.
   Result<Command> wrap(const SandboxView& view, const std::vector<std::string>& arguments) const;
 
  private:

@@ -18,7 +18,8 @@ Error over_limit(std::string_view what, const std::string& limit) {
               kOverLimit, what, limit);
 }
 
-/// Whether a tool, and not the source that it quotes or an #error, says one of these things.
+/// Whether one of the compiler's programs printed any of these phrases. Lines that quote the source
+/// or give a place in it are skipped, since the source could contain any phrase.
 bool tool_says(std::string_view log, std::initializer_list<std::string_view> phrases) {
   return std::ranges::any_of(split(log, '\n'), [&](std::string_view line) {
     return !line.starts_with(' ') && !line.starts_with("stoker.") &&
@@ -28,7 +29,9 @@ bool tool_says(std::string_view log, std::initializer_list<std::string_view> phr
   });
 }
 
-/// A missing file or a full disk may be the pool's fault. An error at a line of the source is not.
+/// Whether the log has an error at a line of the source, and nothing that the pool could have
+/// caused. A missing file or a full disk may be the pool's fault, and the pool breaks the time
+/// macros on purpose.
 bool blames_source(const std::string& log) {
   for (const std::string_view doubtful :
        {"fatal error", "catastrophic error", "internal compiler", "Assembler messages",
@@ -43,7 +46,8 @@ bool blames_source(const std::string& log) {
 }
 
 Error explain_failure(CompilerRun run, const BuildLimits& limits) {
-  const int code = run.status.shell_code();  // Bubblewrap reports a signal as a shell does.
+  // Bubblewrap reports a signal as a shell does, by exiting with 128 plus its number.
+  const int code = run.status.shell_code();
   if (tool_says(run.log, {"out of memory", "memory exhausted", "bad_alloc", "OUT_OF_MEMORY",
                           "MemoryError", "Memory allocation failure"})) {
     return over_limit("memory", to_string(limits.memory));
@@ -72,7 +76,8 @@ Result<Workspace> Workspace::create(const WorkspaceContext& workspace_context,
 Result<std::string> Workspace::read(const Path& name) const {
   const Path path = directory_.path() / name;
   std::error_code ignored;
-  // A link would be followed here, outside the sandbox.
+  // Refuse a symbolic link. It would be followed here, outside the sandbox, and could lead to any
+  // file.
   if (!is_regular_file(symlink_status(path, ignored))) {
     return fail(Code::kUnsupported, "the compiler wrote no output");
   }
@@ -82,7 +87,8 @@ Result<std::string> Workspace::read(const Path& name) const {
 Result<Command> Workspace::prepare(const std::vector<std::string>& arguments,
                                    const BuildLimits& limits) const {
   STOKER_ASSIGN(Command command, workspace_context_.sandbox.wrap(view_, arguments));
-  // The CPU limit ends an unconfined compiler that has outlived the pool.
+  // The pool enforces the time limit itself. The limit on CPU time is for an unconfined compiler
+  // that keeps running after the pool has died.
   command.limits = {{RLIMIT_AS, limits.memory.count},
                     {RLIMIT_FSIZE, limits.output.count},
                     {RLIMIT_CPU, static_cast<std::uint64_t>(to_seconds(limits.time)) + 2},

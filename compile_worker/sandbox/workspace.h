@@ -11,54 +11,64 @@
 
 namespace stoker::compile {
 
-/// What one run of a compiler may use.
+/// The limits on one run of a compiler.
 struct BuildLimits {
   Duration time = 30min;
+  /// The address space of each of its processes.
   Bytes memory;
+  /// The size of each file that it writes.
   Bytes output = gibibytes(1);
 
+  /// The most that it may print.
   Bytes log() const { return std::min(output, mebibytes(8)); }
   bool operator==(const BuildLimits&) const = default;
 };
 
-/// What the pool lends every run.
+/// What all the workspaces of a pool share: the means to start and confine compilers, and the
+/// directory under which workspaces are made.
 struct WorkspaceContext {
   Launcher& launcher;
   Sandbox sandbox;
   Path scratch;
 };
 
-/// What a compiler that succeeded printed. The errors, by what should happen next:
-/// - `CompileError`: the source is wrong, or a limit, which the message names, stopped it;
-/// - `Unavailable`: something killed the compiler, so try again;
-/// - any other: it might work outside the sandbox, so the client should try.
+/// Returns the log of a compiler that succeeded. Otherwise the error's code says what to do next:
+/// - `CompileError`: the source is wrong, or the build passed a limit that the message names.
+///   Report it.
+/// - `Unavailable`: something killed the compiler. Try again.
+/// - Any other: the sandbox or the pool may be at fault. Have the client build it.
 Result<std::string> interpret_run(Result<CompilerRun> run, const BuildLimits& limits);
 
-/// Whether a verdict is that the source is wrong.
+/// Whether an error from `interpret_run` blames the source, as opposed to a limit or the pool.
 bool rejects_source(const Error& error);
 
-/// A fresh directory for one compiler, removed with this object.
+/// A fresh directory in which a compiler runs, inside the sandbox. It is removed with this object.
+/// Not thread-safe.
 class Workspace {
  public:
+  /// `root` is from `Sandbox::make_root`. `workspace_context` and `toolchain` must outlive the
+  /// result.
   static Result<Workspace> create(const WorkspaceContext& workspace_context,
                                   const Installation& toolchain, const Path& root);
 
   const TemporaryDirectory& directory() const { return directory_; }
+  /// The directory's path as the compiler sees it.
   Path inner_directory() const {
     return workspace_context_.sandbox.inner_directory(directory_.path());
   }
   bool is_confined() const { return workspace_context_.sandbox.is_confined(); }
-  /// Lets the compiler read `path` under `name`.
+  /// Lets the compiler read the directory `path`, as the subdirectory `name` of the workspace.
   void show(std::string_view name, const Path& path) { view_.inputs[std::string(name)] = path; }
 
-  /// What would run a compiler here, confined and limited.
+  /// Returns a command that runs `arguments` here, confined and limited, for a caller that starts
+  /// the process itself. That caller must also enforce the limit on elapsed time.
   Result<Command> prepare(const std::vector<std::string>& arguments,
                           const BuildLimits& limits) const;
-  /// Runs it, and returns the `interpret_run`.
+  /// Runs `arguments` here to their end, and returns what `interpret_run` makes of it.
   Result<std::string> run(const std::vector<std::string>& arguments, const BuildLimits& limits,
                           const std::stop_token& stop) const;
 
-  /// A file that the compiler wrote.
+  /// Reads a file that the compiler wrote. `Unsupported` if there is no regular file of that name.
   Result<std::string> read(const Path& name) const;
 
  private:

@@ -12,11 +12,12 @@ namespace {
 
 constexpr std::string_view kPrecompiledDirectory = "stoker.pch";
 constexpr const char* kPreambleFile = "stoker-preamble.h";
-/// Below this much header text, loading a precompiled header saves too little.
+/// With less header text than this, a precompiled header saves too little time to be worth making.
 constexpr Bytes kWorthPrecompiling = mebibytes(4);
 
-/// A precompiled header forgets the pragmas that are in force at its end, so this refuses to
-/// compile if there are any that change the code.
+/// GCC's precompiled headers forget the pragmas that are still in force at their end, so using one
+/// could change the generated code. This text is appended to the header, and fails to compile if
+/// such a pragma is in force.
 constexpr const char* kNoPragmaInForce = R"(
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wattributes"
@@ -30,15 +31,17 @@ static_assert(!__builtin_has_attribute(__stoker_plain, target), "#pragma target 
 static_assert(!__builtin_has_attribute(__stoker_plain, optimize), "#pragma optimize is in force");
 )";
 
-/// A source can hide `__TIMESTAMP__` from the client's scan by pasting tokens. Defined like this,
-/// any expansion of it is an error, and the client then builds for itself. `-Werror=date-time`
-/// would not do: `-w`, a pragma or a system header silences it.
+/// A source that uses `__TIMESTAMP__` cannot be cached, but it can hide that from the client's scan
+/// by pasting tokens. With this definition any expansion of the macro is an error, after which the
+/// client builds for itself. `-Werror=date-time` is not enough, because `-w`, a pragma or a system
+/// header silences it.
 constexpr const char* kFailingTimestamp = "-D__TIMESTAMP__=__TIMESTAMP__##+";
 
 constexpr const char* kAssemblerInputs = "assembler.d";
 
-/// A source can also build `.incbin` out of pieces. Without a sandbox nothing stops the assembler
-/// from reading that file, which is in no key, so its own list of what it read is checked.
+/// A source can hide an `.incbin` from the client's scan by joining strings. Without a sandbox, the
+/// assembler would then read a file that the cache key does not cover. So this checks the
+/// assembler's own list of the files that it read.
 Status check_assembler_inputs(const Workspace& workspace) {
   STOKER_ASSIGN(const std::string rule, workspace.read(kAssemblerInputs));
   for (const Path file : parse_depfile(rule)) {
@@ -55,6 +58,7 @@ void add_forced_includes(const BuildSpec& spec, std::vector<std::string>& argume
   }
 }
 
+/// Builds can share a precompiled header only if all of these are equal.
 Digest precompiled_header_id(const BuildSpec& spec, const std::string& includes) {
   Hasher hasher;
   hasher.field(pack_record("flags", spec.flags)).field(pack_record("forced", spec.forced_includes));
@@ -68,8 +72,10 @@ std::vector<std::string> GccToolchain::command_for(const BuildSpec& spec,
   std::vector<std::string> arguments{installation().driver};
   append(arguments, spec.flags);
   append(arguments, {"-Wno-builtin-macro-redefined", "-U__TIMESTAMP__", kFailingTimestamp});
+  // Have the output name files by the requester's paths. GCC uses the last mapping that matches, so
+  // the most specific ones go last.
   const auto prefixes = path_prefixes();
-  for (const auto& [inner, outer] : prefixes | std::views::reverse) {  // The last that fits wins.
+  for (const auto& [inner, outer] : prefixes | std::views::reverse) {
     arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
   }
   arguments.push_back(fmt::format("-fdebug-prefix-map={}={}", workspace.inner_directory(),
@@ -88,7 +94,9 @@ Result<PrecompiledHeader> GccToolchain::precompile(const ReadyBuild& ready,
   add_forced_includes(ready.spec, arguments);
   append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
   STOKER_ASSIGN(std::string log, workspace.run(arguments, limits, stop));
-  // Should GCC turn the result down, it reads the header itself, and without the forced includes.
+  // If GCC rejects a precompiled header, it silently reads the header's text instead, which lacks
+  // the forced includes. Replace that text with something that fails, so that the build is tried
+  // again without it.
   STOKER_TRY(
       workspace.directory().write(header, "#include <stoker: precompiled header refused>\n"));
   return PrecompiledHeader{std::move(workspace), std::move(log)};
@@ -99,8 +107,9 @@ Result<Product> GccToolchain::build(const ReadyBuild& ready, const BuildLimits& 
   const BuildSpec& spec = ready.spec;
   const Preamble preamble = split_preamble(spec.source_text);
   PrecompiledHeaders::Header header;
+  // With `-w` nothing is precompiled, because it would silence a check in `kNoPragmaInForce`.
   if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
-      std::ranges::count(spec.flags, "-w") == 0) {  // That would silence kNoPragmaInForce.
+      std::ranges::count(spec.flags, "-w") == 0) {
     const Digest id = precompiled_header_id(spec, preamble.includes);
     if (spec.headers_only) {
       precompiled_.expect(id);
@@ -116,7 +125,8 @@ Result<Product> GccToolchain::build(const ReadyBuild& ready, const BuildLimits& 
     if (product) {
       precompiled_builds_.Increment();
     }
-    // With -Werror, a forgotten `#pragma GCC diagnostic` can fail a source that is right.
+    // The precompiled header may be why it failed, so try again without it. For example, it forgets
+    // a pragma that silences a warning, which fails a correct source under -Werror.
     if (product ||
         (product.error().code != Code::kUnsupported && !rejects_source(product.error()))) {
       return product;

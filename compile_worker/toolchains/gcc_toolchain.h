@@ -6,9 +6,11 @@
 
 namespace stoker::compile {
 
-/// C++ to objects and shared objects, with the headers that many builds start with precompiled.
+/// Compiles C++ to objects and shared objects with GCC. When several builds start with the same
+/// large headers, it precompiles those.
 class GccToolchain final : public Toolchain {
  public:
+  /// `precompiled_builds` counts the builds that used a precompiled header.
   GccToolchain(const WorkspaceContext& workspace_context, Installation installation,
                TemporaryDirectory root, host::Counter& precompiled_builds)
       : Toolchain(workspace_context, std::move(installation), std::move(root)),
@@ -18,10 +20,12 @@ class GccToolchain final : public Toolchain {
                         const std::stop_token& stop) override;
 
  private:
+  /// The start of the command line, which precompiling and compiling share.
   std::vector<std::string> command_for(const BuildSpec& spec, const Workspace& workspace) const;
   Result<PrecompiledHeader> precompile(const ReadyBuild& ready, const std::string& includes,
                                        const BuildLimits& limits,
                                        const std::stop_token& stop) const;
+  /// Runs GCC once. `header` may be null, and `text` replaces the text of an inline source.
   Result<Product> compile(const ReadyBuild& ready, const PrecompiledHeader* header,
                           std::string_view text, const BuildLimits& limits,
                           const std::stop_token& stop) const;

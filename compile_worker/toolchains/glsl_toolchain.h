@@ -4,7 +4,7 @@
 
 namespace stoker::compile {
 
-/// GLSL compute shaders to SPIR-V, through stoker-glsl. It needs no Vulkan driver.
+/// Compiles GLSL compute shaders to SPIR-V by running `stoker-glsl`. It needs no Vulkan driver.
 class GlslToolchain final : public Toolchain {
  public:
   using Toolchain::Toolchain;

@@ -4,7 +4,8 @@
 
 namespace stoker::compile {
 
-/// CUDA C++ to cubins, PTX and bundles, through stoker-nvrtc. It needs no GPU.
+/// Compiles CUDA C++ to a cubin, PTX or a bundle of them by running `stoker-nvrtc`. It needs no
+/// GPU.
 class NvrtcToolchain final : public Toolchain {
  public:
   using Toolchain::Toolchain;

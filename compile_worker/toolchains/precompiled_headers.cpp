@@ -9,7 +9,7 @@ namespace stoker::compile {
 namespace {
 
 constexpr std::size_t kSlotsKept = 64;
-/// PyTorch's take 100 to 700 MiB each.
+/// Only a few are kept, because one of PyTorch's headers takes 100 to 700 MiB.
 constexpr std::size_t kHeadersKept = 4;
 
 bool is_plain_include(std::string_view line) {
@@ -78,6 +78,7 @@ PrecompiledHeaders::Header PrecompiledHeaders::get(
   if (made) {
     slot->header = std::make_shared<const PrecompiledHeader>(*std::move(made));
   } else if (made.error().code == Code::kCancelled || made.error().code == Code::kUnavailable) {
+    // The compiler was stopped through no fault of the headers, so a later build may try again.
     slot->state = State::kSeen;
   } else {
     log::info("building without a precompiled header: {}", made.error().message.substr(0, 200));

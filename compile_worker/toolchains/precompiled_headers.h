@@ -12,35 +12,44 @@
 
 namespace stoker::compile {
 
-/// A source, parted after the `#include` lines that it starts with.
+/// A source, split after the `#include <...>` lines that it starts with.
 struct Preamble {
+  /// Those lines, which are what can be precompiled.
   std::string includes;
-  /// The source with those lines left blank, so that the others keep their numbers.
+  /// The source with those lines left blank, so that the other lines keep their numbers.
   std::string rest;
 };
 
+/// The preamble ends at the first line that is not such an include, a `//` comment or blank, since
+/// anything else could change what a later header means.
 Preamble split_preamble(std::string_view source);
 
 struct PrecompiledHeader {
+  /// The directory that holds the precompiled file.
   Workspace workspace;
-  /// The warnings of the headers in it, which no build that uses it would print.
+  /// The warnings that the headers gave. GCC does not repeat them, so they are added to the log of
+  /// each build that uses this.
   std::string log;
 };
 
-/// The few most recently used precompiled headers of one compiler. One costs more than a plain
-/// build, so it is made when a second build could use it. Thread-safe.
+/// Keeps the few most recently used precompiled headers of one compiler. Making one takes longer
+/// than a plain build, so it is made only when a second build asks for the same one. Each is
+/// identified by a digest of all that went into it. Thread-safe.
 class PrecompiledHeaders {
  public:
   using Header = std::shared_ptr<const PrecompiledHeader>;
 
-  /// Counts as a first build, so that the next `get` makes the header.
+  /// Counts as the first request for a header, so that the next `get` makes it.
   void expect(const Digest& id);
 
-  /// Null if the build should do without. Waits while another thread is making the same one.
+  /// Returns the header, calling `make` if it is time to make it, or waiting while another thread
+  /// does. Returns null if the build should do without: on the first request, if it could not be
+  /// made, or if `stop` is requested.
   Header get(const Digest& id, const std::stop_token& stop,
              const std::function<Result<PrecompiledHeader>()>& make);
 
  private:
+  /// `kSeen` means asked for but not made. `kDone` with no header means that making it failed.
   enum class State : std::uint8_t { kSeen, kMaking, kDone };
   struct Slot {
     Digest id;
@@ -48,13 +57,14 @@ class PrecompiledHeaders {
     Header header;
   };
 
-  /// Makes the key's slot the first. False if it is new.
+  /// Moves the id's slot to the front, adding one if need be. Returns whether it existed.
   bool touch(const Digest& id);
   void trim();
 
   std::mutex mutex_;
   std::condition_variable_any done_;
-  std::list<std::shared_ptr<Slot>> slots_;  ///< The most recently used first.
+  /// The slots, most recently used first.
+  std::list<std::shared_ptr<Slot>> slots_;
 };
 
 }  // namespace stoker::compile

@@ -16,7 +16,8 @@
 namespace stoker::compile {
 namespace {
 
-/// Any `metric` goes last to the constructor.
+/// Constructs a `Made`. Each `metric` names a member of `ToolchainMetrics` to pass as a last
+/// argument.
 template <class Made, auto... metric>
 std::shared_ptr<Toolchain> make(const WorkspaceContext& workspace_context,
                                 Installation installation, TemporaryDirectory root,

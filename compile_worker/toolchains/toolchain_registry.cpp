@@ -36,8 +36,8 @@ Result<Installation> ToolchainRegistry::locate(const ToolchainKind& kind,
 }
 
 Result<std::shared_ptr<Toolchain>> ToolchainRegistry::find(const ToolchainName& name) {
-  STOKER_TRY(local_file_system().make_directories(
-      workspace_context_.scratch));  // A cleaner may have been.
+  // A cleaner of temporary files may have removed the scratch directory.
+  STOKER_TRY(local_file_system().make_directories(workspace_context_.scratch));
   const auto known = std::ranges::find_if(known_, [&](const auto& toolchain) {
     const ToolchainName& other = toolchain->installation().name;
     return other.kind == name.kind && other.digest == name.digest;
@@ -47,14 +47,16 @@ Result<std::shared_ptr<Toolchain>> ToolchainRegistry::find(const ToolchainName& 
       known_.splice(known_.begin(), known_, known);
       return *known;
     }
-    known_.erase(known);  // The requester may have the same one somewhere else.
+    // It has changed where it was found, but the requester may have the original somewhere else.
+    known_.erase(known);
   }
 
   STOKER_ASSIGN(const ToolchainKind* kind, ToolchainKind::named(name.kind));
   STOKER_ASSIGN(Installation installation, locate(*kind, name));
   STOKER_ASSIGN(auto root,
                 workspace_context_.sandbox.make_root(installation, workspace_context_.scratch));
-  STOKER_TRY(identify(installation.name));  // It did not change while it was being copied.
+  // Identify it again, to be sure that it did not change while it was being copied.
+  STOKER_TRY(identify(installation.name));
   log::info("using the {} at {} ({})", name.kind, installation.name.program, name.digest.hex());
   known_.push_front(
       kind->make(workspace_context_, std::move(installation), std::move(root), metrics_));
@@ -76,7 +78,8 @@ Status ToolchainRegistry::check_unchanged(Toolchain& toolchain) const {
     return fail(Code::kUnsupported, "something removed the pool's copy of {}", installation.driver);
   }
   if (workspace_context_.sandbox.is_confined() && installation.directories.empty()) {
-    return {};  // Its builds see only the copy.
+    // Its builds see only the copy, so changes to the original do not matter.
+    return {};
   }
   if (const auto found = identify(installation.name); !found) {
     toolchain.stop_idle_workers(Duration::zero());

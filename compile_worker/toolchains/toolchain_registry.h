@@ -7,20 +7,24 @@
 
 namespace stoker::compile {
 
-/// The toolchains that this pool has been asked for lately, by digest.
+/// The toolchains that this pool has used lately, by kind and digest. Only `check_unchanged` is
+/// thread-safe. The rest is for the preparer's thread.
 class ToolchainRegistry {
  public:
   ToolchainRegistry(const WorkspaceContext& workspace_context, Memo memo, host::Metrics& metrics);
 
-  /// One that is not known yet is looked for where the requester has it, and then where this
-  /// process would find its own. That runs its programs outside the sandbox, so the requester must
-  /// be this pool's user or the pool that it has joined. Not thread-safe.
+  /// Returns the toolchain with the name's digest, or an error if this host lacks it. A new one is
+  /// looked for at the requester's paths, and then where this process would find its own.
+  ///
+  /// Identifying a toolchain runs its programs outside the sandbox. So the requester must be
+  /// trusted: either this pool's own user, or the pool that it has joined.
   Result<std::shared_ptr<Toolchain>> find(const ToolchainName& name);
 
-  /// See `Toolchain::cool`. Not thread-safe.
+  /// Calls `Toolchain::stop_idle_workers` on each toolchain.
   void stop_idle_workers(Duration idle);
 
-  /// Whether a build that has just ended can have used no other toolchain. Thread-safe.
+  /// Checks that the toolchain is still the one that its digest names. Call it after a build: if
+  /// files were upgraded or removed meanwhile, the product must not be cached under that digest.
   Status check_unchanged(Toolchain& toolchain) const;
 
  private:
@@ -30,7 +34,8 @@ class ToolchainRegistry {
   const WorkspaceContext& workspace_context_;
   Memo memo_;
   ToolchainMetrics metrics_;
-  std::list<std::shared_ptr<Toolchain>> known_;  ///< The latest used first.
+  /// The toolchains, most recently used first.
+  std::list<std::shared_ptr<Toolchain>> known_;
 };
 
 }  // namespace stoker::compile

@@ -14,12 +14,14 @@ namespace {
 
 using namespace std::string_view_literals;
 
-/// What a worker prints after a build's messages, if the build succeeded. If not, it exits as that
-/// did.
+/// A worker prints this after the messages of a build that succeeded. If the build fails, the
+/// worker instead exits with the build's status.
 constexpr std::string_view kDone = "\0done\n"sv;
 
 }  // namespace
 
+/// One worker process. To start a build, this writes the inputs to a new folder in the worker's
+/// workspace, and sends the folder's name as a line on the worker's standard input.
 class TritonToolchain::WarmWorker {
  public:
   WarmWorker(Workspace workspace, const BuildLimits& limits, host::Gauge& count)
@@ -71,7 +73,8 @@ class TritonToolchain::WarmWorker {
  private:
   Result<CompilerRun> run(const std::string& folder, const std::stop_token& stop) {
     const WaitLimit wait_limit{Deadline::after(limits_.time), stop};
-    std::ignore = write_all(input_.get(), bytes_of(folder + '\n'));  // If it died, the log says so.
+    // If the worker has died, reading its log below reports that.
+    std::ignore = write_all(input_.get(), bytes_of(folder + '\n'));
     CompilerRun run;
     STOKER_ASSIGN(run.log, read_log(*process_, output_.get(), wait_limit, limits_.log(), kDone));
     if (run.log.ends_with(kDone)) {
@@ -131,7 +134,8 @@ Result<Product> TritonToolchain::build(const ReadyBuild& ready, const BuildLimit
     const std::scoped_lock lock(mutex_);
     idle_.push_front(std::move(worker));
   } else if (rejects_source(product.error())) {
-    // Autotuners catch Triton's own exceptions, which only the client's Triton can raise.
+    // Have the client build it again. Autotuners catch Triton's own exception types, and only
+    // Triton in the client's process can raise those.
     return Error{Code::kUnsupported, product.error().message};
   }
   return product;

@@ -9,8 +9,9 @@
 
 namespace stoker::compile {
 
-/// Triton's IR to cubins, with no GPU. Loading Triton takes longer than most kernels do, so a
-/// worker stays, and forks for each build. It runs one at a time, and is dropped if one fails.
+/// Compiles Triton's IR to cubins, with no GPU. Importing Triton takes longer than compiling most
+/// kernels, so this keeps warm workers: Python processes that have imported it, and fork for each
+/// build. A worker runs one build at a time, and is discarded if that fails.
 class TritonToolchain final : public Toolchain {
  public:
   TritonToolchain(const WorkspaceContext& workspace_context, Installation installation,
@@ -24,13 +25,16 @@ class TritonToolchain final : public Toolchain {
  private:
   class WarmWorker;
 
+  /// Takes an idle worker that was started with these limits, or starts a new one.
   Result<std::unique_ptr<WarmWorker>> take_worker(const BuildLimits& limits);
 
   host::Gauge& warm_workers_;
-  /// A worker dies with the thread that started it, so that must outlast any one build.
+  /// The thread that starts workers. Linux kills a worker when the thread that started it ends, so
+  /// it cannot be a build's own thread.
   ThreadPool starter_{1};
   std::mutex mutex_;
-  std::list<std::unique_ptr<WarmWorker>> idle_;  ///< The latest used first.
+  /// The idle workers, most recently used first.
+  std::list<std::unique_ptr<WarmWorker>> idle_;
 };
 
 }  // namespace stoker::compile

@@ -1,6 +1,9 @@
 @0xb6e2a90c47d35f18;
-# The compile pool. A job names its input files by digest, and the pool works out the cache key
-# from the job itself, so a client cannot store a result under another job's key.
+# The compile pool. A build names its input files by digest, and the pool computes the cache key
+# from the build itself, so a client cannot store a result under another build's key.
+#
+# Type ids come from names, so these keep theirs: a "job" here is a build, and a "loan" is the
+# assignment of a build to a joined host.
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("stoker::schema");
@@ -15,7 +18,7 @@ struct CompileToolchain {
 }
 
 struct CompileJob {
-  # The fields of `stoker::compile::Job`, which describes them.
+  # The fields of `stoker::compile::BuildSpec`, which describes them.
   toolchain @0 :CompileToolchain;
   flags @1 :List(Text);
   forcedIncludes @2 :List(Text);
@@ -30,7 +33,7 @@ struct CompileJob {
 }
 
 struct CompileSubmit {
-  # Answered when the job ends. An error means that the pool could not do the job, and that the
+  # Answered when the build ends. An error means that the pool could not do the build, and that the
   # client should.
   struct Request {
     job @0 :CompileJob;
@@ -74,12 +77,12 @@ struct CompileCancel {
   struct Reply {}
 }
 
-# The remaining methods are for a host that has joined the pool. It takes one job at a time for each
-# of its free workers. Each job that it takes is a loan, which is valid only within the session that
+# The remaining methods are for a host that has joined the pool. It takes one build at a time per
+# free worker. Each build that it takes is a loan, which is valid only within the session that
 # took it.
 
 struct CompileBorrow {
-  # Asks for a job. The pool holds the request until it has a job or a question about a toolchain. A
+  # Asks for work. The pool holds the request until it has a build or a question about a toolchain. A
   # newer request from the same session replaces this one.
   struct Request {
     have @0 :List(Data);
@@ -93,7 +96,7 @@ struct CompileBorrow {
       nothing @0 :Void;
       # Ask again.
       lookFor @1 :CompileToolchain;
-      # A job waits for this toolchain. Ask again with it in one of the lists.
+      # A build needs this toolchain. Look for it, and ask again with it in one of the lists.
       job @2 :CompileJob;
     }
     loan @3 :UInt64;
@@ -115,7 +118,7 @@ struct CompileFetch {
 }
 
 struct CompileRenew {
-  # The host sends this every second. A job whose loan is not renewed goes back in the queue.
+  # The host sends this every second. A build whose loan is not renewed goes back in the queue.
   struct Request {
     loans @0 :List(UInt64);
   }

@@ -1,8 +1,9 @@
 /// stoker-glsl OUTPUT SOURCE [OPTION]...
 ///
-/// glslang as a program that builds one compute shader to SPIR-V. Unlike glslangValidator, it finds
-/// headers and words its messages as a C compiler does, which keys and diagnostics rely on. The
-/// pool and the client run it; it is not for users.
+/// Compiles one GLSL compute shader to SPIR-V with the glslang library. Unlike glslangValidator, it
+/// searches for headers and words its messages as a C compiler does. The client relies on the first
+/// to compute cache keys, and on the second to parse diagnostics. The pool and the client run this
+/// program; it is not for users.
 
 #include <glslang/Public/ResourceLimits.h>
 #include <glslang/Public/ShaderLang.h>
@@ -29,11 +30,12 @@ constexpr int kVulkanDialect = 100;
 
 Result<std::string> read_text(const Path& path) {
   STOKER_ASSIGN(const std::string text, read_file(local_file_system(), path, kMaxFileSize));
-  // A header may end in a comment or a directive.
+  // Add a newline, in case the file ends in the middle of a comment or a directive.
   return std::string(without_byte_order_mark(text)) + '\n';
 }
 
-/// glslang asks for a quoted name locally first, and then as if it were in angle brackets.
+/// Finds headers for glslang. For `#include "name"`, glslang calls `includeLocal`, and if that
+/// fails, `includeSystem`. For `#include <name>` it calls only the second.
 class Includer final : public glslang::TShader::Includer {
  public:
   explicit Includer(const std::vector<std::string>& directories) : directories_(directories) {}
@@ -67,7 +69,7 @@ class Includer final : public glslang::TShader::Includer {
     const auto text = depth > kDeepestInclude
                           ? fail(Code::kCompileError, "#include nests too deeply")
                           : read_text(path);
-    // A result without a name carries an error.
+    // glslang takes a result with an empty name as an error, and its text as the message.
     const std::string& kept = texts_.emplace_back(text ? *text : text.error().message);
     return &results_.emplace_back(text ? path.native() : "", kept.data(), kept.size(), nullptr);
   }
@@ -75,11 +77,13 @@ class Includer final : public glslang::TShader::Includer {
   const std::vector<std::string>& directories_;
   std::deque<std::string> texts_;
   std::deque<IncludeResult> results_;
-  /// A local header's error. glslang drops it and asks again, and no other file may stand in.
+  /// The error for a local header that exists but cannot be used. glslang ignores that error and
+  /// calls `includeSystem`, which must repeat it, and not find some other file of the same name.
   IncludeResult* refused_ = nullptr;
 };
 
-/// "ERROR: a.comp:3: 'x' : undeclared" becomes "a.comp:3: error: 'x' : undeclared".
+/// Prints glslang's log in GCC's style. For example, "ERROR: a.comp:3: 'x' : undeclared" becomes
+/// "a.comp:3: error: 'x' : undeclared".
 void print_log(std::string_view log, const std::string& source) {
   for (std::string_view line : split(log, '\n')) {
     std::string_view severity = line.starts_with("WARNING: ") ? "warning" : "error";
@@ -117,7 +121,7 @@ void set_target(glslang::TShader& shader, int vulkan_minor) {
   shader.setEnvTarget(glslang::EShTargetSpv, kSpirv.at(index));
 }
 
-/// False if the source is wrong, which it has then printed.
+/// Returns false if the source has errors, after printing them.
 Result<bool> run(const std::vector<std::string>& arguments) {
   if (arguments.size() < 2) {
     return fail(Code::kInvalidArgument, "this is a part of `stoker build --target vulkan`");

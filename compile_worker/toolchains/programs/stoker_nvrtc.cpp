@@ -1,7 +1,8 @@
 /// stoker-nvrtc LIBRARY OUTPUT SOURCE [--target=T | --name=EXPRESSION | OPTION]...
 ///
-/// NVRTC as a program, so that it can be confined, limited and killed like any other compiler.
-/// It writes a packed `Product`. The pool and the client run it; it is not for users.
+/// Wraps the NVRTC library in a program, so that it can be sandboxed, limited and killed like any
+/// other compiler. It writes a packed `Product`. The pool and the client run this program; it is
+/// not for users.
 
 #include <dlfcn.h>
 
@@ -20,7 +21,8 @@
 namespace stoker::compile {
 namespace {
 
-/// From here on NVRTC starts the GPU driver to use its cache, and a hit there loses ptxas's output.
+/// From version 12.9, NVRTC has a cache of its own, which is turned off here. It would start the
+/// GPU driver, and a hit in it loses the messages of ptxas.
 constexpr int kFirstWithCache = 12090;
 
 /// A source can hide `__TIME__` or `__DATE__` from the client's scan by pasting tokens, and its
@@ -31,11 +33,12 @@ constexpr std::string_view kFailingClock = "Thu \" __Z( \" __Z( \"    \"\n";
 constexpr const char* kClockMacro = "-D__Z()=";
 bool clock_fails = false;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
-/// Calls a function of the library, each of which returns an `nvrtcResult`.
+/// The NVRTC library, loaded at run time so that building Stoker needs no CUDA toolkit.
 class Nvrtc {
  public:
   static Result<Nvrtc> load(const Path& library) {
-    // NVRTC opens its built-ins by name, and a wheel's directory is on no search path.
+    // NVRTC opens its library of built-ins by name alone, which fails in a wheel's directory
+    // because that is on no search path. Loading it first, by its full path, lets NVRTC find it.
     STOKER_ASSIGN(const auto names, local_file_system().list(library.parent_path()));
     for (const std::string& name : names) {
       if (name.starts_with("libnvrtc-builtins.so.")) {
@@ -51,6 +54,7 @@ class Nvrtc {
     return nvrtc;
   }
 
+  /// Calls the function of that name, which must return an `nvrtcResult`.
   template <class... Args>
   Status call(const std::string& name, Args... args) const {
     const auto function = reinterpret_cast<int (*)(Args...)>(::dlsym(library_, name.c_str()));
@@ -64,7 +68,7 @@ class Nvrtc {
     return result == 0 ? Status() : fail(Code::kCompileError, "{}: {}", name, describe(result));
   }
 
-  /// `what` is "CUBIN", "PTX" or "ProgramLog".
+  /// Returns one of a program's outputs. `what` is "CUBIN", "PTX" or "ProgramLog".
   Result<std::string> get(const std::string& what, void* program) const {
     std::size_t size = 0;
     STOKER_TRY(call("nvrtcGet" + what + "Size", program, &size));
@@ -139,7 +143,9 @@ Result<std::string> compile_for_cache(const Nvrtc& nvrtc, Task& task, const std:
   return fail(Code::kUnsupported, "it uses __TIME__ or __DATE__, which SOURCE_DATE_EPOCH forbids");
 }
 
-/// A bundle with no PTX of its own gets that of its oldest architecture, for the devices to come.
+/// If the targets include no PTX, adds that of the oldest architecture, so that the bundle also
+/// runs on newer devices. An architecture with a suffix gets none, as its PTX would not run on
+/// them.
 void add_fallback(std::vector<std::string>& targets) {
   std::optional<CudaTarget> oldest;
   for (const std::string& name : targets) {

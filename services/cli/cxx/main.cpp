@@ -1,5 +1,6 @@
-/// stoker-c++ takes the place of the C++ compiler: it has the pool build what it can key soundly,
-/// and hands everything else to the real compiler.
+/// stoker-c++ takes the place of the C++ compiler. If a cache key can cover all that a command
+/// depends on, the output comes from the cache or the pool. Any other command goes to the real
+/// compiler unchanged.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -20,10 +21,11 @@
 namespace stoker::compile {
 namespace {
 
-/// Set for the real compiler, so that one which leads back here is an error and not a loop.
+/// This variable is set for the real compiler. If that turns out to run stoker-c++ again, the
+/// result is an error and not an endless loop.
 constexpr const char* kNested = "STOKER_CXX_NESTED";
 
-/// This is printed before the real compiler's own help.
+/// `--help` prints this before the real compiler's own help.
 constexpr std::string_view kHelp =
     R"(stoker-c++ takes GCC's command line, and builds through Stoker's cache and pool.
 The real compiler is $STOKER_CXX, or g++. With --stoker-key as the first argument, it
@@ -57,13 +59,14 @@ Status check_parent_is_no_cache() {
   return {};
 }
 
+/// One run of this program.
 class Invocation {
  public:
   explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
     requester_.environment[kNested] = "1";
   }
 
-  /// Carries out the command line, and returns the exit status.
+  /// Returns the program's exit status.
   Result<int> run() {
     const std::string first = arguments_.empty() ? "" : arguments_.front();
     // This and --stoker-precompile are private to the Python package of the same release.
@@ -105,12 +108,15 @@ class Invocation {
   }
 
   Result<int> precompile() {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // Its caller does not wait for it.
+    // The caller does not wait for this process, so have it end when the caller does.
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     STOKER_ASSIGN(CxxPlan cxx, plan_cxx(requester_, std::span(arguments_).subspan(1)));
     STOKER_TRY(builder_.precompile(std::move(cxx.plan)));
     return 0;
   }
 
+  /// Plans the build, gets it from the cache or the pool, and writes the output files. If the
+  /// command cannot be cached, or the pool cannot build it, this runs the real compiler.
   Result<int> compile() {
     const auto cxx = plan_cxx(requester_, arguments_);
     if (!cxx) {
@@ -145,6 +151,8 @@ class Invocation {
     return status.shell_code();
   }
 
+  /// Returns the standard streams that are open, for the real compiler to inherit. It must run
+  /// before this process opens anything, which could take the number of a closed one.
   static std::map<int, int> open_streams() {
     std::map<int, int> streams;
     for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
@@ -155,15 +163,15 @@ class Invocation {
     return streams;
   }
 
-  /// Appends this compile's line in a single write, so that the lines of parallel compiles do not
-  /// mix.
+  /// The line is written in one call, so that the lines of parallel compiles do not mix.
   void append_to_run_log(bool succeeded) const {
     const Fd log =
         open_run_log(requester_.variable("STOKER_RUN_LOG"), requester_.variable("STOKER_RUN_ID"));
     if (!log) {
       return;
     }
-    constexpr std::array kResults{"hit", "built", "local", "passed"};  // By BuildOrigin.
+    // These are in the order of `BuildOrigin`.
+    constexpr std::array kResults{"hit", "built", "local", "passed"};
     const double seconds = to_seconds(SystemClock().now() - start_);
     const bool hit = artifact_.origin == BuildOrigin::kCache;
     print(log.get(),

@@ -8,7 +8,8 @@ namespace stoker::cache {
 namespace {
 
 constexpr Duration kTimeout = 60s;
-/// For work in proportion to the store. The channel still notices a daemon that has stopped.
+/// The deadline for work that grows with the store. A daemon that hangs is still noticed much
+/// sooner, because it stops answering the channel's pings.
 constexpr Duration kLongWork = std::chrono::hours(6);
 
 void write_selection(const Admin::Selection& selection, std::string_view cursor,
@@ -18,7 +19,8 @@ void write_selection(const Admin::Selection& selection, std::string_view cursor,
   out.setCursor(rpc::data(cursor));
 }
 
-/// A pipe cannot be read twice, and renaming onto a device would replace it.
+/// A bundle must be a regular file. An import reads it twice, which a pipe does not allow, and an
+/// export renames a file onto the path, which would replace a device.
 Status check_plain(const Path& path) {
   std::error_code ignored;
   const auto existing = std::filesystem::status(path, ignored);
@@ -28,7 +30,7 @@ Status check_plain(const Path& path) {
   return {};
 }
 
-/// Fetches the values of listed entries, a bounded amount at a time, into the bundle.
+/// Adds a page of listed entries to the bundle, fetching their values a bounded amount at a time.
 Status copy_page(Connection& connection, Admin::Entries entries, BundleWriter& bundle,
                  Admin::TransferResult& moved) {
   for (unsigned first = 0; first < entries.size();) {
@@ -168,7 +170,8 @@ Result<Admin::TransferResult> Admin::import_from(FileSystem& files, const Path& 
       item.key.space = space.empty() ? item.key.space : space;
     }
     auto outcomes = upload(*connection_, put_items);
-    // The daemon refuses values while it is behind with freeing disk.
+    // The daemon refuses values while compaction is behind. Wait for a compaction, and try once
+    // more.
     if (!outcomes && outcomes.error().code == Code::kOverloaded) {
       STOKER_TRY(sync(true));
       outcomes = upload(*connection_, put_items);

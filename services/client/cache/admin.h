@@ -11,52 +11,58 @@
 
 namespace stoker::cache {
 
-/// What `stoker cache` does. It waits long for the daemon and ignores the breaker. Not
-/// thread-safe.
+/// The operations behind `stoker cache`. Unlike `Client`, it waits a long time for the daemon and
+/// ignores the circuit breaker, since a person has asked for the work. Not thread-safe.
 class Admin {
  public:
-  /// The entries whose keys start with `prefix`, in one namespace or, if that is empty, in all.
+  /// Selects the entries whose keys start with `prefix`, in the namespace `space`, or in every
+  /// namespace if that is empty.
   struct Selection {
     std::string space = {};
     std::string prefix = {};
   };
 
   struct SweepResult {
+    /// How many entries the action was applied to.
     std::uint64_t entries = 0;
     /// The namespace and key of each entry that failed verification and was removed.
     std::vector<std::pair<std::string, std::string>> damaged;
   };
 
+  /// The result of an export or an import: how many entries it copied, and the size of their
+  /// values.
   struct TransferResult {
     std::uint64_t entries = 0;
     Bytes size;
-    /// On export, entries that went or failed their digest meanwhile. On import, keys that keep
-    /// the different value they had.
+    /// An export skips entries that were removed or found corrupt after they were listed. An import
+    /// skips keys for which the cache already has a different value.
     std::uint64_t skipped = 0;
-    /// On import, how many entries were evicted meanwhile.
+    /// How many entries the cache evicted during an import.
     std::uint64_t evicted = 0;
   };
 
   using Action = schema::CacheSweep::Action;
   using Entries = capnp::List<schema::CacheList::Entry>::Reader;
-  /// Told what is being done, and to how many entries so far.
+  /// Called during long operations with what is being done, and to how many entries so far.
   using Progress = std::function<void(std::string_view doing, std::uint64_t entries)>;
 
   static Result<Admin> open(
       const Stack& stack, Progress progress = [](std::string_view, std::uint64_t) {});
 
   Result<rpc::Reply<schema::CacheStats>> stats();
+  /// Explains up to `limit` of the latest misses.
   Result<rpc::Reply<schema::CacheExplain>> explain(const Selection& selection, std::uint32_t limit);
-  /// In order of namespace and key, a page at a time.
+  /// Passes the entries to `visit` a page at a time, in order of namespace and key.
   Status list(const Selection& selection, bool with_fields,
               const std::function<Status(Entries)>& visit);
-  /// Changes are durable on return, and the space of cleared entries is free.
+  /// Verifies, pins, unpins or clears the selected entries. On return, pins and clears are durable,
+  /// and the disk space of cleared entries is free.
   Result<SweepResult> sweep(const Selection& selection, Action action);
 
-  /// `path` is replaced only by a whole bundle.
+  /// Writes the selected entries to a bundle. `path` is replaced only once the bundle is complete.
   Result<TransferResult> export_to(FileSystem& files, const Path& path, const Selection& selection);
-  /// Checks the whole file before it stores anything. Durable on return. A non-empty `space` takes
-  /// the place of every entry's namespace.
+  /// Stores a bundle's entries durably. It checks the whole file first, so a damaged one changes
+  /// nothing. If `space` is not empty, every entry goes into that namespace.
   Result<TransferResult> import_from(FileSystem& files, const Path& path, std::string_view space);
 
  private:

@@ -12,11 +12,11 @@
 namespace stoker::cache {
 namespace {
 
-/// A waiter asks again this often, which is how it notices a daemon that has hung.
+/// A client that waits for a lease asks again this often, so that it notices if the daemon hangs.
 constexpr std::chrono::milliseconds kLeasePoll = 1s;
 constexpr std::chrono::milliseconds kLongestWait = std::chrono::hours(24 * 365);
 
-/// Views of keys in one namespace, and the encoded fields that they point to.
+/// Turns `Key`s into `KeyView`s of one namespace, and owns the encoded fields that those point to.
 class KeyViews {
  public:
   explicit KeyViews(std::string_view space) : space_(space) {}
@@ -118,6 +118,8 @@ Result<std::vector<Stored>> Client::put(std::span<const Item> items) {
   }
   STOKER_ASSIGN(const auto outcomes, upload(*state_->connection, put_items));
 
+  // Where a key already had a different value, fetch that for the caller to use in place of its
+  // own.
   std::vector<KeyView> lost;
   for (std::size_t i = 0; i < items.size(); ++i) {
     if (outcomes[i] == PutOutcome::LOST) {
@@ -132,7 +134,7 @@ Result<std::vector<Stored>> Client::put(std::span<const Item> items) {
       if (winner->error) {
         return *winner->error;
       }
-      // A winner that was removed a moment ago leaves this value as good as any.
+      // If the earlier value has been removed since the put, the caller may as well keep its own.
       if (winner->hit()) {
         stored[i].winner = std::move(winner->value);
       }
@@ -167,6 +169,9 @@ Claim Client::get_or_lease(const Key& key, std::chrono::milliseconds patience) {
     return Claim{std::move(lookup), {}};
   };
 
+  // Look the key up and ask for its lease in turn, until it hits, the lease is granted or declined,
+  // or the wait is over. Misses in this loop are not counted, so that the call counts as one
+  // lookup.
   std::unique_ptr<Lease::Held> held;
   Answer answer = Answer::AGAIN;
   do {
@@ -185,7 +190,8 @@ Claim Client::get_or_lease(const Key& key, std::chrono::milliseconds patience) {
     answer = *asked;
   } while (answer == Answer::AGAIN && !give_up.expired());
 
-  // The last holder may have stored the value between the lookup and the grant.
+  // Look once more, because the previous holder may have stored the value between the last lookup
+  // and the grant. This lookup sends the key's fields, so a miss is counted and can be explained.
   Claim claim{get(key), {}};
   if (answer == Answer::GRANTED && claim.lookup.outcome == Outcome::kMiss) {
     claim.lease.held_ = std::move(held);

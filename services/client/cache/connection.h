@@ -9,17 +9,21 @@
 
 namespace stoker::cache {
 
-/// A channel to the cache, with the deadlines and the breaker that keep its trouble from holding
-/// up a job. Thread-safe, and usable after `fork`.
+/// A channel to the cache, with the timeout and the circuit breaker that keep a sick cache from
+/// holding up a job. It connects on first use. Thread-safe, and usable after `fork`.
 class Connection {
  public:
+  /// Whether calls go through the circuit breaker. With `kNone`, every call tries the daemon.
   enum class Guard : std::uint8_t { kBreaker, kNone };
 
+  /// How long clients leave a cache alone after it has failed to answer.
   static constexpr CircuitBreaker::Pauses kPauses{.first = 1s, .longest = 60s};
 
   Connection(const rpc::ChannelOptions& options, Duration timeout, Guard guard);
 
-  /// Waits for the timeout plus `extra`. Sends the request once more if the daemon dies under it.
+  /// Sends a request, with `buffer` attached if there is one, and waits for the timeout plus
+  /// `extra`. If the daemon dies meanwhile, the request is sent once more, which is safe for every
+  /// method of the cache. While the breaker is tripped, it fails at once with `Unavailable`.
   template <class Method>
   Result<rpc::Reply<Method>> call(rpc::Request<Method>& request, Duration extra = {},
                                   TransferBuffer* buffer = nullptr) {
@@ -46,7 +50,7 @@ class Connection {
     return reply;
   }
 
-  /// Sends without waiting for the answer, and only if connected.
+  /// Sends a request without waiting for the answer. Does nothing unless already connected.
   template <class Method>
   void notify(rpc::Request<Method>& request) {
     if (channel_.session() != 0) {

@@ -14,7 +14,8 @@ constexpr Bytes kLargestChunk = Bytes{kMaxValueSize} + mebibytes(16);
 
 std::string header() { return Packer().raw(kMagic).number(kVersion).take(); }
 
-/// Each digest covers all that came before, so chunks cannot be dropped or swapped unnoticed.
+/// Each chunk's digest also covers all the chunks before it, so none can be dropped or moved
+/// unnoticed.
 Digest extend(const Digest& chain, std::string_view stored) {
   return Hasher().update(chain.bytes).update(bytes_of(stored)).finish();
 }

@@ -7,7 +7,7 @@
 #include "services/client/cache/transfer.h"
 #include "services/contracts/cache/packing.h"
 
-/// The file that `stoker cache export` writes, as docs/formats.md gives it.
+/// Reads and writes bundles, the files of `stoker cache export`. docs/formats.md gives the format.
 namespace stoker::cache {
 
 /// Writes a bundle to an empty file, which must outlive it. Not thread-safe.
@@ -15,8 +15,9 @@ class BundleWriter {
  public:
   explicit BundleWriter(File& file);
 
+  /// Copies the entry into the current chunk, and writes the chunk once it is full.
   Status add(const PutItem& entry);
-  /// Writes the end mark, without which no reader accepts the file, and syncs.
+  /// Writes the rest and the end mark, and syncs the file. No reader accepts a file without this.
   Status finish();
 
  private:
@@ -28,8 +29,12 @@ class BundleWriter {
   Packer records_;
 };
 
-/// Shows `visit` the entries, a chunk at a time and each chunk only once it has passed its digest.
-/// A fault further on is found only on reaching it, so read twice to take all or nothing.
+/// Passes the entries to `visit` a chunk at a time, each after its digest has been checked. They
+/// are valid only during that call. `name` is for messages. Damage is found only when it is
+/// reached, so to take all or nothing, read the file once to check it and again to use it.
+///
+/// `Corrupt` if the file is damaged, `InvalidArgument` if it is not a bundle, and `Unsupported` if
+/// it has another version.
 Status read_bundle(File& file, const Path& name,
                    const std::function<Status(std::span<const PutItem>)>& visit);
 

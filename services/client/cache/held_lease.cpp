@@ -40,7 +40,8 @@ Result<Lease::Held::Answer> Lease::Held::ask(std::chrono::milliseconds wait) {
   STOKER_ASSIGN(const auto reply, connection_->call<schema::CacheLease>(lease, wait));
   if (reply->getOutcome() == Answer::GRANTED) {
     const Duration period = std::max(std::chrono::milliseconds(reply->getRenewMillis()), 10ms);
-    // A lease that cannot be renewed lapses, which at worst has another client build the value too.
+    // If the thread cannot be started, the lease expires. At worst, another client builds the value
+    // too.
     (void)catching([&] {
       renewer_ = std::jthread([this, period](const std::stop_token& stop) { renew(stop, period); });
     });
@@ -76,7 +77,8 @@ Lease& Lease::operator=(Lease&& other) noexcept {
 
 void Lease::release() {
   if (held_ && held_->inherited_by_fork()) {
-    // Its thread exists only in the parent, so it cannot be destroyed here.
+    // The object is leaked on purpose. Destroying it would join a thread that exists only in the
+    // parent, and would release the parent's lease.
     std::ignore = held_.release();
   }
   held_.reset();

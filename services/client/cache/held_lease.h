@@ -11,8 +11,9 @@
 
 namespace stoker::cache {
 
-/// A lease from the moment it is asked for. It is given up on destruction whether or not it was
-/// granted, since a grant can cross a request that was abandoned.
+/// The state behind a `Lease`, from the moment that it is first asked for. Its destructor tells the
+/// daemon to release the lease even if no grant was seen, since the daemon may have granted a
+/// request that this client had stopped waiting for. Not thread-safe.
 struct Lease::Held {
   using Answer = schema::CacheLease::Outcome;
 
@@ -21,9 +22,11 @@ struct Lease::Held {
   Held& operator=(const Held&) = delete;
   ~Held();
 
-  /// Once granted, a thread renews the lease, so the daemon can tell a slow builder from a stopped
+  /// Asks for the lease, waiting up to `wait` if another client holds it. Once it is granted, a
+  /// thread renews it until destruction, so that the daemon can tell a slow builder from a stopped
   /// one.
   Result<Answer> ask(std::chrono::milliseconds wait);
+  /// Whether this is a forked child's copy, which must be neither used nor destroyed.
   bool inherited_by_fork() const;
 
  private:

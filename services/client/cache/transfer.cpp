@@ -9,15 +9,17 @@ namespace stoker::cache {
 namespace {
 
 constexpr Bytes kFieldsPerRequest = mebibytes(8);
-/// A value is asked for again only if it grew in between, so this is reached only by a fault.
+/// A large value takes two rounds: one to learn its size, and one to fetch it. It takes more only
+/// if it is replaced by a larger one in between, so this limit is not normally reached.
 constexpr int kMaxRounds = 8;
 
-/// The front of a list that fits one request.
+/// Measures how many items from the front of a list fit in one request.
 struct Batch {
   std::size_t count = 0;
   Bytes fields;
   Bytes values;
 
+  /// Counts one more item, or returns false if it does not fit. The first item always fits.
   bool add(const KeyView& key, Bytes value) {
     if (count > 0 && (count == kMaxBatch || fields > kFieldsPerRequest ||
                       values + value > TransferBuffers::kKeptSize)) {
@@ -29,13 +31,13 @@ struct Batch {
     return true;
   }
 
-  /// The time that a healthy cache on a slow disk may need: 1 ms a key, and 50 MB/s.
+  /// The extra time that a healthy cache on a slow disk may need: 1 ms for each key, and 50 MB/s.
   Duration allowance() const {
     return std::chrono::milliseconds(count) + Duration(20 * values.count);
   }
 };
 
-/// A key still to be fetched, and the room that its value is known to need.
+/// A key that is still to be fetched, by its index, and the size of its value if that is known.
 struct Wanted {
   std::size_t index = 0;
   Bytes size;
@@ -76,7 +78,9 @@ Lookup lookup_of(schema::CacheFound::Reader found, const TransferBuffer* buffer)
   return {Outcome::kHit, std::move(copy), std::chrono::milliseconds(found.getCostMillis())};
 }
 
-/// One call of `fetch`.
+/// The state of one call of `fetch`. The first round asks for every key, and gets the values that
+/// fit in the reply. The daemon gives the sizes of the others, which are `deferred` to the next
+/// round, when shared memory of that size is attached.
 struct Fetch {
   Connection& connection;
   std::span<const KeyView> keys;

@@ -13,7 +13,7 @@ Result<std::unique_ptr<TransferBuffer>> TransferBuffers::take(Bytes at_least) {
   if (buffer && buffer->owner == getpid() && buffer->memory.size() >= at_least) {
     return buffer;
   }
-  // Pages that are never touched cost nothing.
+  // Make it large enough for any later batch. Pages that are never touched take no memory.
   STOKER_ASSIGN(auto memory, SharedMemory::create("stoker-cache", std::max(at_least, kKeptSize)));
   return std::make_unique<TransferBuffer>(TransferBuffer{std::move(memory), getpid()});
 }

@@ -4,7 +4,8 @@
 
 namespace stoker::cache {
 
-/// A client that repeats another's lookups, so the daemon does not count its misses again.
+/// Opens a client whose misses the daemon does not count. The pool uses one, because it repeats
+/// lookups that have just missed in its own clients, and each would otherwise count twice.
 Result<Client> open_without_counting_misses(const Stack& stack, Options options);
 
 }  // namespace stoker::cache

@@ -4,8 +4,8 @@
 
 namespace stoker::cache {
 
-/// Lets this thread's next large hit reuse the memory of a value that has been copied elsewhere,
-/// since fresh pages cost more than the rest of a lookup.
+/// Gives back a value that the caller has finished with, so that this thread's next large hit can
+/// reuse its memory. Faulting in fresh pages takes longer than all the rest of a lookup.
 void reuse_value_memory(std::string value);
 
 }  // namespace stoker::cache

@@ -44,6 +44,7 @@ Requester Builder::requester() const {
 Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
                                 const WaitLimit& wait_limit) {
   STOKER_TRY(wait_limit.check());
+  // First ask the cache. Errors and unreadable values count as misses, unless the user interrupted.
   if (cache_) {
     if (const auto found = cache_->get(cache_key_of(plan.spec, plan.headers, plan.libraries));
         found.hit()) {
@@ -54,11 +55,13 @@ Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
       return *found.error;
     }
   }
+  // Then ask the pool, which also stores what it builds.
   auto built = pool_ ? from_pool(**pool_, plan, priority, wait_limit) : pool_.error();
   if (built || built.error().code == Code::kCompileError ||
       built.error().code == Code::kCancelled) {
     return built;
   }
+  // The pool could not build it, so the caller should, if there is still time.
   STOKER_TRY(wait_limit.check());
   Artifact artifact;
   artifact.origin = BuildOrigin::kLocal;

@@ -9,24 +9,28 @@
 
 namespace stoker::compile {
 
-/// Gets planned builds built by one stack. Thread-safe.
+/// Gets the artifact for a planned build from a stack's cache, or else from its pool. `Compiler`,
+/// `stoker-c++` and the Triton adapter all build through this. Thread-safe.
 class Builder {
  public:
+  /// Connects on first use. If the stack is misconfigured, builds are simply local.
   explicit Builder(const Stack& stack);
 
   const Stack& stack() const { return stack_; }
-  /// This process, as it is now.
+  /// Captures this process's current environment and directory, for planning a build.
   Requester requester() const;
 
-  /// From the cache, or else the pool. If neither could help, the artifact is empty, its origin is
-  /// `kLocal`, and the caller should build it. Such a build saw more than its key covers, so it is
-  /// never stored.
+  /// Returns the artifact from the cache or the pool. If neither can provide it, the result has no
+  /// bytes and the origin `kLocal`, and the caller should run the compiler itself. That output is
+  /// never cached, because outside the pool a compiler can read files that the key does not cover.
+  ///
+  /// Fails only with `CompileError`, `Cancelled`, or `Timeout` once `wait_limit` has run out.
   Result<Artifact> fetch(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
 
-  /// Has the pool precompile the headers that the plan's source starts with.
+  /// Has the pool precompile the headers that the plan's source starts with, and waits for that.
   Status precompile(Plan plan);
 
-  /// Whether any lookup has failed, as opposed to missed.
+  /// Whether any lookup has ended in an error or a timeout. A miss does not count.
   bool saw_cache_trouble() const;
 
  private:

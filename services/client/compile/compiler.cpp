@@ -18,7 +18,8 @@ namespace {
 
 constexpr Bytes kLargestLocalOutput = gibibytes(4);
 
-/// One call of `Compiler::build`.
+/// One call of `Compiler::build`. It checks the request, plans it for its target, and asks the
+/// cache and the pool. If they cannot help, it runs the compiler itself.
 class BuildCall {
  public:
   BuildCall(Builder& builder, BuildRequest request, TemporaryDirectory scratch)
@@ -49,11 +50,13 @@ class BuildCall {
   }
 
  private:
-  /// Text held in memory goes to a directory of its own, where the compiler then runs.
+  /// Writes a source and headers that were given in memory to a new directory, where the build then
+  /// runs.
   Status lay_out_files() {
     if (!request_.source) {
       STOKER_TRY(local_file_system().info(requester_.directory / request_.path));
       if (request_.path.starts_with('-') || request_.path.starts_with('@')) {
+        // Keep the compiler from taking the path for an option or a response file.
         request_.path.insert(0, "./");
       }
       if (request_.headers.empty()) {
@@ -79,7 +82,7 @@ class BuildCall {
     return {};
   }
 
-  /// Keeps the relative directories in the options meaning what the caller meant.
+  /// The build is about to move to another directory, which would change what relative paths mean.
   void make_option_paths_absolute() {
     std::vector<std::string>& options = request_.options;
     for (std::size_t i = 0; i < options.size(); ++i) {
@@ -101,7 +104,8 @@ class BuildCall {
                       });
     std::vector<std::string> arguments{"-O2", is_c ? "-std=gnu17" : "-std=c++20", "-march=native"};
     append(arguments, {"-fPIC", "-shared", "-x", is_c ? "c" : "c++", request_.path});
-    // Files among the options are for the linker. With none, GCC would warn of the -x.
+    // Objects and libraries among the options are for the linker, so end the `-x` above. This is
+    // added only if there are some, because GCC warns about a `-x` that no file follows.
     if (std::ranges::any_of(request_.options, [](const std::string& word) {
           return word.ends_with(".o") || word.ends_with(".a") || word.ends_with(".so");
         })) {
@@ -130,6 +134,9 @@ class BuildCall {
     return build(plan_glsl(requester_, glsl, options, request_.path), std::move(command), false);
   }
 
+  /// Gets the artifact by `plan` if possible, and otherwise by running `command` here.
+  /// `writes_product` says that the command's output is a packed `Product`, and not the bytes
+  /// alone.
   Result<Artifact> build(const Result<Plan>& plan, std::vector<std::string> command,
                          bool writes_product) {
     Artifact artifact;

@@ -22,8 +22,8 @@ bool starts_with_any(std::string_view word, Words prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return word.starts_with(prefix); });
 }
 
-/// Flags that read or write files of their own, run other programs, report on the run itself,
-/// or change how text and headers are read.
+/// Whether a flag reads or writes files of its own, runs other programs, reports on the run itself,
+/// or changes how text and headers are read. A cached build could not reproduce any of that.
 bool has_side_effects(std::string_view flag) {
   return flag.find('/') != std::string_view::npos ||
          flag.find("-prefix-map") != std::string_view::npos || flag.ends_with("-report") ||
@@ -68,6 +68,7 @@ bool has_side_effects(std::string_view flag) {
                                 "-Werror=missing-include-dirs"});
 }
 
+/// Whether a `-Wl,` flag has only options that are known to read and write no other file.
 bool is_plain_linker_flag(std::string_view flag) {
   const std::vector<std::string_view> words = split(flag.substr(4), ',');
   for (std::size_t i = 0; i < words.size(); ++i) {
@@ -89,6 +90,8 @@ bool is_plain_linker_flag(std::string_view flag) {
   return true;
 }
 
+/// Each of the functions that return bool tries to take the current word, `word_`. If none does,
+/// the command is not cached.
 class Parser {
  public:
   explicit Parser(std::span<const std::string> arguments) : rest_(arguments) {}
@@ -106,7 +109,8 @@ class Parser {
   }
 
  private:
-  /// The value of `-Ivalue` or `-I value`.
+  /// If the current word is `option`, returns its value, as in `-Ivalue` or `-I value`. In the
+  /// second form it consumes the next word.
   std::optional<std::string> value_of(std::string_view option) {
     if (!word_.starts_with(option)) {
       return std::nullopt;

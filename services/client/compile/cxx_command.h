@@ -9,12 +9,13 @@
 
 namespace stoker::compile {
 
+/// A directory to search for headers, and the option that named it.
 struct IncludeDirectory {
   std::string flag;  ///< -iquote, -I, -isystem or -idirafter.
   std::string path;
 };
 
-/// One word of the link, whose order matters.
+/// An argument that the linker sees. Their order matters, so they are kept in one list.
 struct LinkItem {
   enum class Kind : std::uint8_t { kSource, kFile, kLibrary, kFlag };
   Kind kind;
@@ -30,12 +31,15 @@ struct DepfileRequest {
   std::vector<std::string> targets;  ///< Quoted for make.
 };
 
-/// A GCC command line that makes one object or one shared object from at most one C++ source,
-/// with every word that names a file set apart from those that do not.
+/// A parsed GCC command line that makes one object or one shared object from at most one C++
+/// source. Every argument that names a file is kept apart from `flags`, so that the file can be
+/// found and put in the cache key.
 struct CxxCommand {
+  /// True for a shared object, and false for `-c`.
   bool links = true;
   std::string source;  ///< Empty for a link of objects.
   std::string output;
+  /// The options that name no file, in order.
   std::vector<std::string> flags;
   std::vector<std::string> machine_flags;  ///< -march, -mtune and -mcpu, which may say "native".
   std::vector<IncludeDirectory> include_directories;
@@ -43,14 +47,17 @@ struct CxxCommand {
   std::vector<std::string> library_directories;
   std::vector<LinkItem> link;
   DepfileRequest depfile;
-  /// Asks for more debugging information than line tables, so a debugger will want real paths.
+  /// True if it asks for more debugging information than line tables. A debugger will then need the
+  /// real paths, so they become part of the cache key.
   bool full_debug_info = false;
 };
 
-/// `Unsupported`, with the reason, for a command whose effects are not all understood.
+/// Parses the arguments that follow the compiler's name. `Unsupported`, with the reason, if any
+/// might have an effect that the cache key would not cover. Such a command goes to the real
+/// compiler.
 Result<CxxCommand> parse_cxx_command(std::span<const std::string> arguments);
 
-/// Whether the command only asks the compiler about itself, as `--version` does.
+/// Whether the command compiles nothing, and only prints something, as `--version` and `-E` do.
 bool is_query(std::span<const std::string> arguments);
 
 }  // namespace stoker::compile

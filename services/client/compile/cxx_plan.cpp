@@ -12,6 +12,7 @@
 namespace stoker::compile {
 namespace {
 
+/// These variables change what GCC runs, reads or writes in ways that the cache key does not cover.
 Status check_environment(const Requester& requester) {
   for (const char* name :
        {"GCC_EXEC_PREFIX", "COMPILER_PATH", "GCC_COMPARE_DEBUG", "DEPENDENCIES_OUTPUT",
@@ -23,7 +24,8 @@ Status check_environment(const Requester& requester) {
   return {};
 }
 
-/// The command's, the environment's and the compiler's own, all as flags.
+/// Returns every directory that GCC would search for headers: the command's, the environment's and
+/// its own. The build gets them all as explicit flags.
 std::vector<IncludeDirectory> search_directories(const Requester& requester,
                                                  const Installation& gcc,
                                                  const CxxCommand& command) {
@@ -39,8 +41,8 @@ std::vector<IncludeDirectory> search_directories(const Requester& requester,
     directories.push_back({"-isystem", path});
   }
 
-  // GCC drops a directory that it has under another name. The build's tree has no links, so there
-  // it can only do so if the names are the same.
+  // GCC ignores a directory that it already has under another name, such as a symbolic link. The
+  // build's tree has no links, so give such directories one name, for GCC to do the same there.
   std::vector<std::pair<FileStamp, std::string>> seen;
   for (IncludeDirectory& directory : directories) {
     directory.path = normalise(requester.directory, directory.path);
@@ -55,6 +57,7 @@ std::vector<IncludeDirectory> search_directories(const Requester& requester,
   return directories;
 }
 
+/// Runs the real preprocessor, and returns the files that it read.
 Result<std::vector<std::string>> preprocess(const Requester& requester, const Installation& gcc,
                                             const CxxCommand& command,
                                             const std::vector<IncludeDirectory>& directories) {
@@ -76,8 +79,9 @@ Result<std::vector<std::string>> preprocess(const Requester& requester, const In
   return parse_depfile(rule);
 }
 
-/// What -MMD could list. A header is a system header by the directory in which the search finds
-/// it, and not by where it lies, so this searches again without the system's directories.
+/// Returns the headers that -MMD could list, which leaves out system headers. What makes a system
+/// header is the search directory that it is found through, and not its own path. So this searches
+/// again without the system's directories.
 Result<Manifest> user_headers(HeaderQuery query, const std::vector<IncludeDirectory>& directories,
                               const Memo& memo) {
   query.search_directories.clear();
@@ -99,7 +103,7 @@ Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan&
   for (const auto& [flag, path] : directories) {
     STOKER_TRY(cxx.plan.add_include_directory(flag, path, query));
   }
-  // GCC includes this unasked, but not under -nostdinc.
+  // GCC includes stdc-predef.h implicitly, but not under the -nostdinc that was just added.
   if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&
       std::ranges::any_of(gcc.include_directories, [](const std::string& directory) {
         return FileStamp::of(directory + "/stdc-predef.h").is_file();

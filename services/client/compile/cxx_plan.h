@@ -10,17 +10,20 @@
 
 namespace stoker::compile {
 
+/// The plan for a C++ command, with what is needed to write its output files afterwards.
 struct CxxPlan {
   Plan plan;
   CxxCommand command;
-  /// The headers that its dependency file names. Empty unless the command asks for one.
+  /// The headers to name in the dependency file. Empty unless the command asks for one.
   Manifest dependencies;
 
-  /// What the command's -MD would write, save that it lists every header that could be read.
+  /// Returns the dependency file that the command's -MD would write. Unlike GCC's, it lists every
+  /// header that could be read, including those in branches of an `#if` that were not taken.
   std::string depfile() const;
 };
 
-/// Turns a compiler's command line into a build. An error says why it cannot be keyed soundly.
+/// Plans the build for the arguments that follow the compiler's name. An error says why the command
+/// cannot be cached, and means that the caller should run the real compiler.
 Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments);
 
 }  // namespace stoker::compile

@@ -28,7 +28,7 @@ constexpr std::array<Marker, 8> kMarkers{{
     {": remark", Severity::kNote},
 }};
 
-/// Removes a trailing separator and number from `text`.
+/// If `text` ends in the separator and a number, removes both and returns the number.
 std::optional<std::uint32_t> take_last_number(std::string_view& text, char separator) {
   const std::size_t at = text.rfind(separator);
   if (at == kNone) {
@@ -43,7 +43,8 @@ std::optional<std::uint32_t> take_last_number(std::string_view& text, char separ
   return number;
 }
 
-/// `file:line:column`, `file:line` or NVRTC's `file(line)`. Anything else names a program.
+/// Parses `file:line:column`, `file:line` or NVRTC's `file(line)`. Anything else is the name of a
+/// program, and leaves the diagnostic with no place.
 void set_place(Diagnostic& diagnostic, std::string_view place) {
   const bool parenthesised = place.ends_with(')');
   if (parenthesised) {
@@ -88,7 +89,7 @@ std::optional<Diagnostic> parse_compiler_line(std::string_view line) {
   return std::nullopt;
 }
 
-/// The linker gives its errors no severity.
+/// The linker does not label its errors as such, so they are recognised by their wording.
 std::optional<Diagnostic> parse_linker_line(std::string_view line) {
   for (const std::string_view start :
        {": undefined reference to ", ": multiple definition of ", ": cannot find "}) {
@@ -105,7 +106,8 @@ std::optional<Diagnostic> parse_linker_line(std::string_view line) {
 
 std::vector<Diagnostic> parse_diagnostics(std::string_view log) {
   std::vector<Diagnostic> diagnostics;
-  std::string plain;  // Without the colours of -fdiagnostics-color.
+  // Remove the escape sequences that -fdiagnostics-color adds.
+  std::string plain;
   for (std::size_t at = log.find("\x1b["); at != std::string_view::npos; at = log.find("\x1b[")) {
     plain += log.substr(0, at);
     log.remove_prefix(std::min(log.find_first_of("mK", at), log.size() - 1) + 1);
@@ -113,7 +115,8 @@ std::vector<Diagnostic> parse_diagnostics(std::string_view log) {
   plain += log;
   for (const std::string_view line : split(plain, '\n')) {
     if (line.starts_with(' ')) {
-      continue;  // Quoted source, which may say anything.
+      // An indented line quotes the source, which could look like a diagnostic.
+      continue;
     }
     auto diagnostic = parse_compiler_line(line);
     if (!diagnostic) {

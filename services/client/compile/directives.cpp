@@ -14,13 +14,15 @@ bool is_word(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || is_digit(c) || c == '_' || c == '$';
 }
 
-/// `__has_include`, or by its name a macro that wraps it.
+/// Whether the word is `__has_include`, or is named like a macro that wraps it, as FMT_HAS_INCLUDE
+/// is.
 bool tests_for_header(std::string_view word) {
   return word.ends_with("has_include") || word.ends_with("HAS_INCLUDE") ||
          word.ends_with("has_include_next") || word.ends_with("HAS_INCLUDE_NEXT");
 }
 
-/// The first two phases of translation: one kind of line end, and no continued lines.
+/// Does the first two phases of translation: makes every line end a newline, and joins the lines
+/// that are continued with a backslash.
 std::string join_lines(std::string_view text) {
   text = without_byte_order_mark(text);
   std::string joined;
@@ -85,7 +87,7 @@ class Scanner {
     return take_count(std::ranges::find_if_not(rest_, is_word) - rest_.begin());
   }
 
-  /// Blanks and comments, up to the end of the logical line.
+  /// Skips blanks and comments, but not the end of the line.
   void skip_space() {
     while (!rest_.empty()) {
       if (is_blank(rest_.front())) {
@@ -138,6 +140,8 @@ class Scanner {
     }
   }
 
+  /// Handles what follows `__has_include`. Unless the header's name can be read from the text, the
+  /// file is uncacheable.
   void header_test() {
     skip_space();
     if (!take("(")) {
@@ -148,7 +152,8 @@ class Scanner {
     }
     auto header = header_name();
     if (header) {
-      // In a macro, a quoted name is relative to whichever file expands it.
+      // Inside a macro's definition, a quoted name cannot be resolved, since it is relative to
+      // whichever file expands the macro. If the macro has parameters, any name might contain one.
       if (defining_.empty() || (!header->quoted && parameter_.empty())) {
         found_.headers.push_back(std::move(*header));
         return;
@@ -156,12 +161,14 @@ class Scanner {
     } else if (tests_for_header(defining_) && !parameter_.empty() && take_word() == parameter_) {
       skip_space();
       if (take(")")) {
-        return;  // A plain wrapper, whose uses are scanned like the real thing.
+        // This macro only wraps `__has_include`, and its uses are scanned in the same way.
+        return;
       }
     }
     found_.uncacheable = "__has_include with a macro";
   }
 
+  /// A string may be inline assembly that makes the assembler read a file.
   void literal(std::string_view text) {
     for (const std::string_view reads_file : {".incbin", ".include "}) {
       if (text.find(reads_file) != std::string_view::npos) {
@@ -196,7 +203,8 @@ class Scanner {
   void word() {
     const std::string_view text = take_word();
     if (is_digit(text.front())) {
-      while (rest_.size() > 1 && rest_[0] == '\'' && is_word(rest_[1])) {  // 1'000
+      // Skip digit separators, as in 1'000, which would otherwise start a character literal.
+      while (rest_.size() > 1 && rest_[0] == '\'' && is_word(rest_[1])) {
         rest_.remove_prefix(1);
         take_word();
       }
@@ -227,8 +235,9 @@ class Scanner {
   }
 
   std::string_view rest_;
-  std::string_view defining_;   // The macro that this line defines.
-  std::string_view parameter_;  // Its first.
+  /// The macro that the current line defines, if any, and its first parameter.
+  std::string_view defining_;
+  std::string_view parameter_;
   bool in_directive_ = false;
   Directives found_;
 };

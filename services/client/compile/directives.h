@@ -6,23 +6,26 @@
 
 namespace stoker::compile {
 
+/// The name in an `#include`. `quoted` is true for "name", and false for <name>.
 struct HeaderName {
   std::string name;
   bool quoted = false;
   bool operator==(const HeaderName&) const = default;
 };
 
-/// What a C or C++ file can ask of the world outside it. Conditionals are not evaluated, so this
-/// covers every way in which the file could be preprocessed.
+/// Everything outside a C or C++ file that its meaning may depend on, found by scanning its text.
+/// Conditionals are not evaluated, so this covers every way in which the file could be
+/// preprocessed.
 struct Directives {
-  /// Named by `#include` or `__has_include`, in order.
+  /// The headers that `#include` or `__has_include` names, in order.
   std::vector<HeaderName> headers;
-  /// Has `#include MACRO`, which only a preprocessor can resolve.
+  /// True if it has `#include MACRO`, which only a real preprocessor can resolve.
   bool computed_include = false;
   bool pragma_once = false;
-  /// Mentions `__FILE__` or the like.
+  /// True if it mentions `__FILE__` or the like, so that its path may end up in the output.
   bool names_own_path = false;
-  /// If not empty, something here that no key can cover, such as "__TIME__".
+  /// Names something in the file that no cache key can cover, such as "__TIME__". Empty if there is
+  /// none.
   std::string uncacheable;
 };
 

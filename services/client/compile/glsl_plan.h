@@ -8,7 +8,7 @@
 
 namespace stoker::compile {
 
-/// An error says why the build cannot be keyed soundly.
+/// Plans the build of the shader at the path `source`. An error says why it cannot be cached.
 Result<Plan> plan_glsl(const Requester& requester, const Installation& glsl,
                        const GlslOptions& options, const std::string& source);
 

@@ -18,6 +18,7 @@ std::string parent_of(const std::string& path) {
   return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
 }
 
+/// Follows includes from file to file, and collects them in a manifest.
 class HeaderWalk {
  public:
   HeaderWalk(const HeaderQuery& query, FileDependencies& dependencies)
@@ -53,7 +54,9 @@ class HeaderWalk {
     return {};
   }
 
-  /// The tree has no links, so each ".." must lead where it seems to, through a real directory.
+  /// Queues a file to be read. The pool's tree has no symbolic links, so a ".." in the path is
+  /// allowed only if it leads where its text suggests. Each directory that it climbs out of must be
+  /// in the tree.
   Status add_file(const std::string& path) {
     const std::string normal = lexically_normal(path);
     if (!dependencies_.watch(on_disk(path)).same_file(dependencies_.watch(on_disk(normal)))) {
@@ -89,7 +92,9 @@ class HeaderWalk {
     return {};
   }
 
-  /// Most names are missing from most directories, and one directory's stamp vouches for them all.
+  /// Records that the answer depends on `path` not existing. Most names are missing from most
+  /// directories, so this watches the nearest parent that exists, whose stamp covers all such
+  /// names.
   void watch_absence(const std::string& path) {
     std::error_code ignored;
     if (std::filesystem::is_symlink(path, ignored)) {
@@ -137,7 +142,8 @@ class HeaderWalk {
                             : Path();
     for (const HeaderName& header : directives.headers) {
       const std::string beside = parent_of(path) + '/' + header.name;
-      // For a system header, GCC may look beside the target and not beside the link.
+      // If a system header is a symbolic link, GCC may look for its quoted includes beside the
+      // link's target. The tree cannot reproduce that, so both places must give the same file.
       if (header.quoted && !target.empty() &&
           dependencies_.watch(target.parent_path() / header.name) !=
               dependencies_.watch(on_disk(beside))) {
@@ -154,8 +160,9 @@ class HeaderWalk {
     return {};
   }
 
-  /// In the tree, equal files are one file to `#pragma once`. That matters only if what they
-  /// include depends on where they are.
+  /// In the pool's tree, files with equal contents are hard links, so `#pragma once` takes them for
+  /// one file. That changes the result only if they include their neighbours, which may differ.
+  /// This is called for such files, and marks two separate copies of one as uncacheable.
   void note_identical_copy(const std::string& path, const Digest& digest) {
     const std::string& first = once_.try_emplace(digest, path).first->second;
     if (!dependencies_.watch(on_disk(first)).same_file(dependencies_.watch(on_disk(path)))) {
@@ -163,7 +170,9 @@ class HeaderWalk {
     }
   }
 
-  /// Asks the preprocessor which files are really used. Its answer holds for this source alone.
+  /// Asks the preprocessor which files are really used, to resolve `#include MACRO` and to see
+  /// whether the uncacheable ones matter. The answer depends on the source's text and flags, so it
+  /// is not memoized.
   Status ask_preprocessor() {
     dependencies_.mark_untrackable();
     if (!query_.preprocess) {
@@ -199,6 +208,7 @@ class HeaderWalk {
   std::unordered_set<std::string> searched_;
   std::unordered_set<std::string> absent_from_;
   std::unordered_map<Digest, std::string> once_;
+  /// For each file that would make the build uncacheable if it were used, the reason.
   std::map<std::string, std::string> uncacheable_;
   bool computed_include_ = false;
 };

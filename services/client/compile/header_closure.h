@@ -10,26 +10,34 @@
 
 namespace stoker::compile {
 
-/// Where a translation unit starts. Paths are normalised, and relative ones start at `directory`.
+/// The starting points from which to find a source's headers. Paths must have been through
+/// `normalise`, and relative ones start at `directory`.
 struct HeaderQuery {
   Path directory;
-  /// In any order: the closure has a header from every directory that holds one of its name.
+  /// The include path. Its order does not matter, because a header is taken from every directory
+  /// that has one of that name.
   std::vector<std::string> search_directories;
+  /// Files that are known by their paths, such as the source itself.
   std::vector<std::string> files;
+  /// Headers that are known by name, and have to be searched for.
   std::vector<HeaderName> names;
-  /// The source that has `names`, if it is not to be in the closure itself.
+  /// The path of the source that includes `names`, if it travels in the spec and not among the
+  /// headers.
   std::string inline_source;
-  /// Directories whose headers use `#include MACRO` only for others of their own. Should one of
-  /// those be left out, the build fails for want of it.
+  /// Directories whose headers are trusted to use `#include MACRO` only for each other, as CUDA's
+  /// do. If a header is missed that way, the pool's build fails for lack of it; it is never
+  /// silently wrong.
   std::vector<std::string> self_contained;
-  /// Runs the real preprocessor and returns the files that it read. Called only when reading the
-  /// text cannot settle the matter. May be empty.
+  /// Runs the real preprocessor, and returns the files that it read. It is called only if a header
+  /// has `#include MACRO` or something uncacheable, to learn what is really used. If it is empty,
+  /// such a header makes the build uncacheable.
   std::function<Result<std::vector<std::string>>()> preprocess;
 };
 
-/// Every file that preprocessing could find, whichever way its conditionals go, as a packed
-/// manifest. A compiler that sees just these files finds what it would on this host, and fails to
-/// find the same. `Unsupported` if a file that is used depends on something else, such as the time.
+/// Finds every file that preprocessing could read, whichever way its conditionals go, and returns
+/// them as a packed manifest. A compiler that sees only these files finds the same headers as it
+/// would on this host, and misses the same ones. `Unsupported` if a file that is used depends on
+/// something else, such as the time.
 Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo);
 
 }  // namespace stoker::compile

@@ -27,7 +27,8 @@ class LinkPlanner {
       STOKER_ASSIGN(std::string argument, add_item(item));
       arguments.push_back(std::move(argument));
     }
-    // The user's directories may also hide what the driver links unasked.
+    // GCC also links start files and libraries that the command does not name. A file of the same
+    // name in the user's directories would be used in their place, so look for those too.
     for (const std::string& file : gcc_.files) {
       const Path name = Path(file).filename();
       if (name.extension() == ".o") {
@@ -40,7 +41,8 @@ class LinkPlanner {
         STOKER_TRY(add_library(name.stem().native().substr(3)));
       }
     }
-    return add_library(":libgcc_s.so.1");  // Named by the script libgcc_s.so.
+    // libgcc_s.so is a linker script, which makes the linker search for this file.
+    return add_library(":libgcc_s.so.1");
   }
 
  private:
@@ -89,7 +91,8 @@ class LinkPlanner {
     return fmt::format("{}/{}", kLibraryDirectory, place);
   }
 
-  /// One that is not found here is not found by the pool either, and then the build is local.
+  /// A library that is not found is left out. The pool's link then fails too, and the client builds
+  /// for itself, which gives the real linker's error.
   Status add_library(const std::string& name) {
     if (name.find('/') != std::string::npos) {
       return fail(Code::kUnsupported, "-l{}", name);

@@ -6,8 +6,9 @@
 
 namespace stoker::compile {
 
-/// Finds each file that the command's link would read, as the linker would, and adds to `plan`
-/// those that are not the toolchain's own.
+/// Adds the command's link to `plan`. It finds each object and library as the linker would, and
+/// makes an input of each one that is not part of the toolchain. An error says why the link cannot
+/// be cached.
 Status plan_link(const Requester& requester, const Installation& gcc, const CxxCommand& command,
                  Plan& plan);
 

@@ -43,7 +43,8 @@ bool linker_reads(const Elf64_Shdr& section, std::string_view name) {
   }
 }
 
-/// Symbols refer to sections by number, so every section stays, and most are emptied.
+/// Makes the stub of a shared library. Symbols refer to sections by number, so every section stays,
+/// but those that the linker does not read are emptied.
 Result<std::string> without_code(File& file, Elf64_Ehdr header) {
   if (header.e_shentsize != sizeof(Elf64_Shdr) || header.e_shstrndx >= header.e_shnum) {
     return fail(Code::kUnsupported, "it has no section headers");

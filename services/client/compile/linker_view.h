@@ -7,10 +7,10 @@
 
 namespace stoker::compile {
 
-/// All that a linker making a shared object reads of this input. For an object or an archive that
-/// is the file. For a shared library it is a library with the same symbols and no code, since
-/// PyTorch's run to hundreds of megabytes. `Unsupported` for files that name others, such as
-/// linker scripts.
+/// Returns as much of an input file as a linker reads when it makes a shared object. For an object
+/// or an archive, that is the whole file. For a shared library it is a stub with the same symbols
+/// and no code, because PyTorch's libraries are hundreds of megabytes. `Unsupported` for files that
+/// refer to other files, such as linker scripts.
 Result<std::string> linker_view(const Path& path);
 
 }  // namespace stoker::compile

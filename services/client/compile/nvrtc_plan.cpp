@@ -9,7 +9,7 @@
 namespace stoker::compile {
 namespace {
 
-/// The value of an option that has both these spellings.
+/// Returns the option's value if `flag` starts with its short or its long spelling.
 std::optional<std::string> value_of(const std::string& flag, std::string_view brief,
                                     std::string_view full) {
   for (const std::string_view start : {full, brief}) {
@@ -20,7 +20,7 @@ std::optional<std::string> value_of(const std::string& flag, std::string_view br
   return std::nullopt;
 }
 
-/// Options that read or write files of their own.
+/// Whether an option may read or write files of its own, or depend on the time.
 bool touches_other_files(std::string_view flag) {
   if (flag.starts_with("--name=")) {
     return false;

@@ -9,10 +9,11 @@
 
 namespace stoker::compile {
 
-/// What follows the library and the output in the command line of stoker-nvrtc, but for the source.
+/// Returns the options for `stoker-nvrtc`, which follow the source on its command line.
 std::vector<std::string> nvrtc_flags(const Installation& nvrtc, const BuildRequest& request);
 
-/// An error says why the build cannot be keyed soundly.
+/// Plans the build of the file at the path `source`, with `flags` from `nvrtc_flags`. An error says
+/// why it cannot be cached.
 Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
                         const std::vector<std::string>& flags, const std::string& source);
 

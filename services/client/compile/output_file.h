@@ -7,8 +7,9 @@
 
 namespace stoker::compile {
 
-/// Writes what a compiler would have. A regular file is replaced in one step, so that a process
-/// that has the old one mapped is unharmed; a device or a pipe is written to.
+/// Writes a build's output where a compiler would have. A regular file is replaced atomically, so a
+/// process that has the old one mapped is unharmed. A device or a pipe is written in place. Nothing
+/// is synced.
 Status write_output(const Path& path, std::string_view bytes, bool executable);
 
 }  // namespace stoker::compile

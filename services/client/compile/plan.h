@@ -11,38 +11,46 @@
 
 namespace stoker::compile {
 
-/// A build, and what only its requester knows: where its inputs are.
+/// A build as its requester sees it: the spec, which goes to the pool, and where on this host each
+/// input is, in case the pool asks for it.
+///
+/// To make one, set `directory` and the spec's toolchain and flags, call the `add_` functions with
+/// one `HeaderQuery`, and then call `finish`. An error from any of them says why the build cannot
+/// be cached.
 struct Plan {
   BuildSpec spec;
+  /// The manifests whose digests are in the spec.
   Manifest headers;
   Manifest libraries;
-  /// Where relative paths start.
+  /// The requester's working directory, where relative paths start.
   Path directory;
-  /// The source's path as it was given, up to its last slash.
+  /// The source's path as it was given, up to and including its last slash.
   std::string source_prefix;
-  /// The files whose `linker_view`s are in `libraries`.
+  /// The entries of `libraries` that are uploaded as their `linker_view`, by digest.
   std::map<Digest, Path> library_files;
-  /// The files that are in `libraries` as they are.
+  /// The entries of `libraries` that are uploaded whole, by digest.
   std::map<Digest, Path> whole_files;
 
-  /// Reads the source, puts it in the build, and notes in `query` what it includes. It stands
-  /// alone, apart from the headers, unless it includes a file beside it. Returns what it found in
-  /// it.
+  /// Adds the source, notes in `query` what it includes, and returns its directives. Normally the
+  /// source is inline: its text goes in the spec, so its directory is not in the cache key. If it
+  /// may include a file beside it, it goes among the headers instead.
   Result<Directives> add_source(const std::string& path, HeaderQuery& query);
   /// Adds a directory of headers to the spec's flags and to `query`. `flag` is "-I" or the like,
   /// and
   /// `path` must have been through `normalise`.
   Status add_include_directory(const std::string& flag, const std::string& path,
                                HeaderQuery& query);
-  /// Adds a forced include, which is looked for in `directory` first.
+  /// Adds the header of an `-include`. As in GCC, it is looked for in `directory` first.
   Status add_forced_include(const std::string& name, HeaderQuery& query);
-  /// Fills in both manifests of the build, once `libraries` is whole.
+  /// Finds all the headers, and puts the digests of both manifests in the spec. `libraries` must be
+  /// complete by now.
   Status finish(const HeaderQuery& query, const Memo& memo);
 
-  /// Calls `take` with the contents of each of these inputs.
+  /// Reads the inputs with these digests, which the pool lacks, and passes the contents of each to
+  /// `take`.
   Status read_inputs(const std::vector<Digest>& digests,
                      const std::function<Status(std::string)>& take) const;
-  /// A build's log with the requester's paths in it.
+  /// Rewrites the workspace's paths in a compiler's log as the requester's own.
   std::string with_requester_paths(std::string_view log) const;
 };
 

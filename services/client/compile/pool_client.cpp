@@ -13,10 +13,12 @@ namespace {
 
 using schema::CompileSubmit;
 
+/// A build may take any time, but the pool counts as hung if it answers no ping for this long.
 constexpr Duration kSilenceAllowed = 3s;
 constexpr CircuitBreaker::Pauses kPoolPauses{.first = 5s, .longest = 5s};
 constexpr Bytes kUploadBatch = mebibytes(8);
-/// The manifests, their files, and the build; and twice more, should the pool evict in between.
+/// A build takes up to three submissions: the pool asks for the manifests, then for their files,
+/// and then builds. Two more are allowed in case it evicts an input in between.
 constexpr int kMostRounds = 5;
 
 template <class Future>
@@ -27,7 +29,8 @@ Status wait_for(const Future& future, const WaitLimit& wait_limit) {
   return {};
 }
 
-/// Each `stoker-c++` is a new process, so what takes turns is the run or the process group.
+/// The pool lets clients take turns. Each `stoker-c++` is a new process, so a whole `stoker run`,
+/// or else a process group, counts as one client.
 std::string client_name() {
   return environment_variable("STOKER_RUN_LOG").value_or(std::to_string(::getpgrp()));
 }

@@ -16,17 +16,20 @@ namespace stoker::compile {
 std::uint32_t queue_depth = 0;
 };
 
-/// A connection to `stoker-compile`. Thread-safe. Once the pool has hung or failed to start, every
-/// client on this host fails at once, until a brief probe finds it answering.
+/// A connection to `stoker-compile`. Once the pool has hung or failed to start in time, a circuit
+/// breaker makes every client on this host fail at once, until a probe finds it answering.
+/// Thread-safe.
 class PoolClient {
  public:
+  /// Does not wait for the daemon. Products go to the cache namespace in STOKER_CACHE_NAMESPACE.
   static Result<std::unique_ptr<PoolClient>> open(const Stack& stack);
   PoolClient(std::unique_ptr<rpc::Channel> channel, const rpc::Endpoint& endpoint,
              std::string space);
   ~PoolClient();
 
-  /// Uploads what the pool lacks, and waits for as long as the pool is alive. A `CompileError` is
-  /// the build's own fault.
+  /// Submits the build, uploads the inputs that the pool lacks, and waits for the product. If the
+  /// pool dies, it tries once more. `CompileError` means that the build itself is at fault. After
+  /// any other error, the caller may build for itself unless `wait_limit` has run out.
   Result<PoolResult> build(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
 
  private:

@@ -34,7 +34,8 @@ Fd open_run_log(const std::string& path, const std::string& run_id) {
   if (!names_a_process(path)) {
     return Fd(::open(path.c_str(), kAppend | O_CREAT, 0600));
   }
-  // This holds the file while it is checked, without opening it, which on a pipe could block.
+  // O_PATH keeps hold of the file while it is checked, without really opening it. Opening an
+  // unrelated pipe could block.
   const Fd held(::open(path.c_str(), O_PATH | O_CLOEXEC));
   const Path link = fmt::format("/proc/self/fd/{}", held.get());
   std::error_code absent;

@@ -5,18 +5,21 @@
 #include "common/fd.h"
 #include "common/process/subprocess.h"
 
-/// The file, named by STOKER_RUN_LOG, to which each compile appends a line.
+/// The run log is the file that STOKER_RUN_LOG names. Each compile appends a line to it, from which
+/// `stoker run` makes its report.
 ///
-/// That of `stoker run` has no name, so that nothing is left behind however the run ends. It is
-/// reached as /proc/PID/fd/N. On another node, or once the pid is reused, that path is a stranger's
-/// file. So the file is labelled with a random STOKER_RUN_ID, which every writer checks, here and
-/// in python/stoker/_compile/run_log.py.
+/// The log of `stoker run` is a memfd, so that nothing is left behind however the run ends, and its
+/// path is /proc/PID/fd/N. On another node, or once the pid has been reused, that path leads to an
+/// unrelated file. So the memfd's name holds a random STOKER_RUN_ID, which every writer checks
+/// first, both here and in python/stoker/_compile/_run_log.py.
 namespace stoker::compile {
 
-/// Makes the log of a run, and adds the variables by which the run's processes find it.
+/// Makes a run's log, and adds the variables by which its processes find it. The log lasts while
+/// the descriptor is open.
 Fd create_run_log(Environment& environment);
 
-/// For appending. Closed if there is no log, or if the path leads to a stranger's file.
+/// Opens the log for appending. The result is not open if there is no log, or if the path leads to
+/// an unrelated file.
 Fd open_run_log(const std::string& path, const std::string& run_id);
 
 }  // namespace stoker::compile

@@ -8,17 +8,19 @@
 
 namespace stoker::compile {
 
-/// A kernel that Triton's front end has turned into IR. That needs the user's Python, and so ran in
-/// the user's process; the IR holds all that it read there.
+/// A kernel that Triton's front end has turned into IR. The front end runs the user's Python, so it
+/// ran in the user's process. The IR holds everything that it read there, so the rest can run in
+/// the pool.
 struct TritonKernel {
   std::string name;
   std::string ir;
-  /// For the worker, which alone gives them a meaning.
+  /// Options for the worker. They go into the cache key, but only the worker interprets them.
   std::vector<std::string> flags;
-  /// Bitcode to link. The worker finds each under its index.
+  /// The paths of bitcode files to link. The worker sees each as a file named by its index here.
   std::vector<std::string> libraries;
 };
 
+/// Plans the kernel's build. An error says why it cannot be cached.
 Result<Plan> plan_triton(const Requester& requester, const TritonPaths& paths, TritonKernel kernel);
 
 }  // namespace stoker::compile

@@ -13,14 +13,15 @@ namespace {
 
 constexpr std::uint8_t kPlain = 0;
 constexpr int kZstdLevel = 1;
-/// Of either codec: zstd spends four bytes on a run of 128 KiB.
+/// Neither codec can do better than this: zstd spends four bytes on a run of 128 KiB. A header that
+/// claims more is corrupt, and is refused before any memory is allocated for it.
 constexpr std::uint64_t kBestRatio = 32768;
 
 std::string header(std::uint8_t codec, std::uint64_t size) {
   return Packer().number(codec).number(size).take();
 }
 
-/// The size of the result, or 0 if it does not fit in `out`.
+/// Compresses into `out`, and returns the compressed size, or 0 if that does not fit.
 std::size_t encode(Codec codec, std::string_view bytes, std::span<char> out) {
   if (codec == Codec::kLz4) {
     return static_cast<std::size_t>(LZ4_compress_default(
@@ -33,7 +34,7 @@ std::size_t encode(Codec codec, std::string_view bytes, std::span<char> out) {
   return ZSTD_isError(size) != 0 ? 0 : size;
 }
 
-/// Whether `body` filled `out` exactly.
+/// Decompresses into `out`, and returns whether that filled it exactly.
 bool decode(Codec codec, std::string_view body, std::span<char> out) {
   if (codec == Codec::kLz4) {
     const int size = static_cast<int>(out.size());

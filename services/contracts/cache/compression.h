@@ -8,14 +8,16 @@
 
 namespace stoker::cache {
 
-/// On machine code, LZ4 decodes nearly three times as fast as zstd and takes two fifths more room.
+/// The values are part of the stored format. On machine code, LZ4 decodes nearly three times as
+/// fast as zstd, and its output is 40% larger.
 enum class Codec : std::uint8_t { kZstd = 1, kLz4 = 2 };
 
-/// A codec byte, the size, and the bytes: under `codec` if that saves an eighth, else as they are.
+/// Returns a codec byte, the original size and the compressed bytes. If compression would save less
+/// than an eighth, the bytes are kept as they are.
 std::string compress(std::string_view bytes, Codec codec = Codec::kZstd);
 
-/// The original bytes, as a view of `compressed` or of `scratch`. `Corrupt` if they cannot be
-/// decoded or are more than `limit`.
+/// Reverses `compress`. The result points into `compressed` or `scratch`, so both must outlive it.
+/// `Corrupt` if the data cannot be decoded, or if the original is larger than `limit`.
 Result<std::string_view> decompress(std::string_view compressed, Bytes limit, std::string& scratch);
 
 }  // namespace stoker::cache

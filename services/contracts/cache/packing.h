@@ -10,7 +10,8 @@
 
 namespace stoker::cache {
 
-/// Writes the cache's records. Integers are big-endian, so that they sort as bytes.
+/// Builds a binary record by appending to a string. Integers are big-endian, so that records sort
+/// by their bytes as the numbers would.
 class Packer {
  public:
   template <std::unsigned_integral Number>
@@ -25,20 +26,22 @@ class Packer {
     return *this;
   }
   Packer& digest(const Digest& digest) { return raw(text_of(digest.bytes)); }
-  /// Prefixed with its length, which must fit 32 bits.
+  /// Appends the text's length, which must fit in 32 bits, and then the text.
   Packer& text(std::string_view text) {
     return number(static_cast<std::uint32_t>(text.size())).raw(text);
   }
 
   std::size_t size() const { return bytes_.size(); }
+  /// Returns the record, and leaves the packer empty.
   std::string take() { return std::exchange(bytes_, {}); }
 
  private:
   std::string bytes_;
 };
 
-/// Reads what a `Packer` wrote, from bytes that must outlive it. A read past the end gives an
-/// empty value and spoils `ok`, so callers check once.
+/// Reads what a `Packer` wrote. The bytes must outlive it and the views that it returns. A read
+/// past the end returns zero or an empty value and makes `ok` false, so a caller need only check
+/// once, after its last read.
 class Unpacker {
  public:
   explicit Unpacker(std::string_view bytes) : rest_(bytes) {}

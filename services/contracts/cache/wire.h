@@ -6,7 +6,8 @@
 
 namespace stoker::cache {
 
-/// The most bytes of values in one message. More go through shared memory.
+/// The most bytes of values that one message carries between processes of one host. Anything larger
+/// goes through shared memory.
 inline constexpr Bytes kInlineRoom = kibibytes(512);
 
 /// The largest value that goes to another host or to an object store.
@@ -28,6 +29,7 @@ inline void write_put_item(const PutItem& item, schema::CachePut::Item::Builder 
   out.setCostMillis(item.cost.count() > 0 ? static_cast<std::uint64_t>(item.cost.count()) : 0);
 }
 
+/// The result points into the message.
 inline KeyView read_key(schema::CacheKey::Reader key) {
   return {rpc::view(key.getSpace()), rpc::view(key.getName()), rpc::view(key.getFields())};
 }

@@ -13,10 +13,12 @@ namespace {
 constexpr std::string_view kManifestTag = "manifest 1";
 constexpr std::string_view kProductTag = "product 1";
 
-/// Raise the number when the pool would build the same build differently.
+/// This is part of every cache key. Raise the number whenever the pool would build the same spec
+/// differently, so that older products are not reused.
 constexpr std::string_view kKeyTag = "job 2";
 
-/// The requester's working directory in the tree: deep enough for "../" to have somewhere to go.
+/// The place of the requester's working directory in the tree. It is nested in dummy directories,
+/// so that a path may start with up to `kMostClimbs` of "../" and still be inside the tree.
 constexpr std::string_view kRelativeRoot = "r/_/_/_/_/_/_/_/_/";
 constexpr std::size_t kMostClimbs = 8;
 
@@ -44,8 +46,8 @@ bool stays_inside(std::string_view path) {
 
 std::string short_hex(const Digest& digest) { return to_hex(std::span(digest.bytes).first(8)); }
 
-/// One field for each of the user's headers, within reason, and for each directory of many others:
-/// PyTorch alone brings thousands.
+/// Adds the fields that describe the headers. Up to a limit, each of the user's own headers gets
+/// one. Other directories with many headers get one field each, since PyTorch alone has thousands.
 void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields) {
   constexpr std::size_t kAlwaysListed = 8;
   std::size_t room = 256;

@@ -14,63 +14,78 @@
 
 namespace stoker::compile {
 
-/// The largest input or product that goes through the pool; one must fit in a message.
+/// The largest input or product that can go through the pool, since each must fit in one message.
 inline constexpr Bytes kMaxFileSize = mebibytes(48);
 
-/// A build runs in a directory that holds these and nothing else, so its command line has no path
-/// of the requester's or the worker's in it.
+/// The subdirectories of a build's workspace, for its headers, its libraries and an inline source.
+/// The command line names only paths in these, so it is the same for every requester and every
+/// worker.
 inline constexpr std::string_view kHeaderDirectory = "stoker.in";
 inline constexpr std::string_view kLibraryDirectory = "stoker.lib";
 inline constexpr std::string_view kSourceDirectory = "stoker.src";
 
-/// A tree of files: the digest of each by its relative path. A path that ends in a slash is a
-/// directory. It travels like any other input, and a build names it by its digest.
+/// Lists a tree of files, as the digest of each by its relative path. A path that ends in a slash
+/// is a directory. A packed manifest is uploaded like any other input, and a spec names it by its
+/// digest.
 using Manifest = std::map<std::string, Digest>;
 
 std::string pack_manifest(const Manifest& manifest);
-/// Refuses any path that could lead out of the tree.
+/// `InvalidArgument` if any path could lead out of the tree.
 Result<Manifest> unpack_manifest(std::string_view packed);
 
+/// Names a toolchain across hosts. Its kind and its digest identify it, and go into the cache key.
 struct ToolchainName {
   std::string kind;  ///< Such as "gcc" or "nvrtc".
   Digest digest;
-  /// Where the requester has it. Hints, which are no part of the key.
+  /// The rest says where the requester has it installed. These are only hints for finding it.
   std::string program;
+  /// The PATH on which GCC finds its assembler and linker.
   std::string search_path;
+  /// Any further paths that the kind needs; see `TritonPaths`.
   std::vector<std::string> components{};
 };
 
-/// Everything that decides a compiler's output.
+/// Everything that decides a compiler's output. The client sends it to the pool, and both compute
+/// the cache key from it.
 struct BuildSpec {
   ToolchainName toolchain;
   std::vector<std::string> flags;
+  /// The headers of `-include`.
   std::vector<std::string> forced_includes;
-  /// Empty unless the build links. An empty word stands for the source.
+  /// The arguments for the linker, in order, or none if the build does not link. An empty string
+  /// marks the source's place among them.
   std::vector<std::string> link_arguments;
-  /// In `kHeaderDirectory`; or in `kSourceDirectory`, to be filled with `source_text`; or empty.
+  /// The source's path in the workspace, or empty if the build only links. An inline source is in
+  /// `kSourceDirectory`, and is written from `source_text`. Any other is among the headers.
   std::string source_path;
   std::string source_text;
-  /// What the output should call `kSourceDirectory` and the build's own directory. Empty where that
-  /// does not matter, so that the same source hits from anywhere.
+  /// The requester's names for `kSourceDirectory` and for the workspace, to put in the output for
+  /// `__FILE__` and debuggers. They are empty if the output does not need them, so that the same
+  /// source hits from any directory.
   std::string source_directory;
   std::string working_directory;
-  Digest headers;    ///< The manifest of `kHeaderDirectory`.
-  Digest libraries;  ///< The manifest of `kLibraryDirectory`.
-  /// Asks only that the source's leading headers be precompiled, for builds to come. Such a build
-  /// has no product, and the cache never hears of it.
+  /// The digests of the manifests of `kHeaderDirectory` and `kLibraryDirectory`.
+  Digest headers;
+  Digest libraries;
+  /// Asks only that the source's leading headers be precompiled, for later builds. Such a build has
+  /// an empty product, and does not use the cache.
   bool headers_only = false;
 
   bool has_inline_source() const { return source_path.starts_with(kSourceDirectory); }
 };
 
-/// The manifests must be the build's. They only make the key's fields readable.
+/// Computes the build's cache key. The manifests must be those that the spec names. They are used
+/// only for the key's fields, by which `stoker cache explain` names a header that changed.
 cache::Key cache_key_of(const BuildSpec& spec, const Manifest& headers, const Manifest& libraries);
 
-/// What a successful build leaves in the cache.
+/// The result of a successful build, as it is kept in the cache.
 struct Product {
+  /// The compiler's output file.
   std::string bytes;
+  /// What the compiler printed, with the workspace's paths in it.
   std::string log;
   std::chrono::milliseconds compile_time{0};
+  /// For CUDA, the symbol of each name expression.
   std::map<std::string, std::string> lowered_names;
 };
 
@@ -90,12 +105,14 @@ struct PoolResult {
   std::uint32_t queue_depth = 0;
 };
 
-/// Where in `kHeaderDirectory` the requester's normalised path goes. A relative one stays relative,
-/// so a project hits wherever it is checked out. `Unsupported` if it climbs too far.
+/// Returns the place in `kHeaderDirectory` for one of the requester's normalised paths. Absolute
+/// paths go under "a/" and relative ones under "r/", so a project that uses relative paths hits
+/// wherever it is checked out. `Unsupported` if the path starts with too many "..".
 Result<std::string> tree_path(std::string_view path);
-/// The reverse.
+/// Reverses `tree_path`.
 std::string requester_path(std::string_view tree_path);
-/// The starts of the paths that a build's compiler sees, each with what the requester calls it.
+/// Returns each prefix that paths have in the workspace, with the requester's prefix for the same
+/// place. The first that matches a path is the right one.
 std::vector<std::pair<std::string, std::string>> path_prefixes();
 
 }  // namespace stoker::compile

@@ -19,7 +19,8 @@ constexpr std::string_view kBundleTag = "bundle 1";
 constexpr std::string_view kImagesTag = "images 1";
 constexpr Bytes kLargestBundle = gibibytes(1);
 
-/// The toolkit's version, and then each target and its image.
+/// Checks and decompresses a bundle. The result is a record of the toolkit's version, followed by
+/// each target and its image.
 Result<std::string> open_bundle(std::string_view bundle) {
   STOKER_ASSIGN(const auto fields, unpack_record(kBundleTag, bundle));
   if (fields.size() == 2 && fields[0] == text_of(Digest::of(fields[1]).bytes)) {
@@ -102,7 +103,8 @@ Result<std::string> select_image(std::string_view bundle, int compute_capability
       std::from_chars(fields[0].begin(), fields[0].end(), toolkit).ec != std::errc()) {
     return fail(Code::kCorrupt, "the bundle has the wrong fields; build it again");
   }
-  std::map<std::tuple<bool, int, char>, std::string_view> usable;  // The best comes last.
+  // The best image sorts last: a cubin beats PTX, and then a newer architecture beats an older one.
+  std::map<std::tuple<bool, int, char>, std::string_view> usable;
   std::vector<std::string> names;
   bool driver_too_old = false;
   for (std::size_t i = 1; i < fields.size(); i += 2) {

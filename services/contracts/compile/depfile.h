@@ -4,16 +4,19 @@
 #include <string_view>
 #include <vector>
 
+/// Reads and writes dependency files: the makefile rules in which compilers list the files they
+/// read.
 namespace stoker::compile {
 
-/// `path` as a word of a makefile rule.
+/// Escapes `path` for use as one word of a rule.
 std::string quote_for_make(std::string_view path);
 
-/// A rule as `-MD` writes it. The targets are quoted already, and the first file is the source.
+/// Returns a rule as `-MD` writes it. `targets` must be quoted already, and the first of `files` is
+/// the source. `phony_targets` adds an empty rule for each header, as `-MP` does.
 std::string format_depfile(const std::vector<std::string>& targets,
                            const std::vector<std::string>& files, bool phony_targets);
 
-/// The files in one such rule.
+/// Returns the prerequisites of one rule, unescaped.
 std::vector<std::string> parse_depfile(std::string_view rule);
 
 }  // namespace stoker::compile

@@ -20,6 +20,7 @@ Result<std::string> query_gcc(Launcher& launcher, const Installation& gcc,
                        {.arguments = std::move(arguments), .environment = std::move(environment)});
 }
 
+/// Fills in an `Installation` by asking GCC which files it uses.
 class GccInspector {
  public:
   GccInspector(Launcher& launcher, Installation& gcc, FileDependencies& dependencies)
@@ -31,7 +32,8 @@ class GccInspector {
       STOKER_ASSIGN(const std::string found, print("-print-prog-name=", name));
       STOKER_ASSIGN(const Path program, find_program(found, gcc_.name.search_path));
       STOKER_TRY(add_program(program));
-      dependencies_.watch(program.parent_path());  // A specs file may appear beside cc1plus.
+      // Watch the directory too, since a specs file that appears there would change what GCC does.
+      dependencies_.watch(program.parent_path());
     }
     for (const char* name : {"lto-wrapper", "liblto_plugin.so", "specs", "libgomp.spec"}) {
       STOKER_ASSIGN(const std::string program, print("-print-prog-name=", name));
@@ -42,7 +44,9 @@ class GccInspector {
     STOKER_TRY(add_link_inputs());
     STOKER_TRY(find_include_directories());
 
-    std::multiset<std::string> parts;  // By name, so that it can be installed anywhere.
+    // The digest covers the files' names but not their directories, so the same GCC has the same
+    // digest wherever it is installed.
+    std::multiset<std::string> parts;
     for (const std::string& file : files_) {
       STOKER_ASSIGN(const Digest digest, dependencies_.watch_and_digest(file));
       parts.insert(digest.hex() + Path(file).filename().native());
@@ -80,7 +84,9 @@ class GccInspector {
     return {};
   }
 
-  /// Links nothing, with the flags that bring in more than the usual, and sees what is opened.
+  /// Finds the files that links use implicitly, by linking an empty input and seeing what the
+  /// linker opens. The flags are those that bring in extra files. -fopenmp is dropped if it is not
+  /// installed.
   Status add_link_inputs() {
     STOKER_ASSIGN(const auto scratch, TemporaryDirectory::create());
     std::vector<std::string> arguments{"-shared",       "-ffast-math", "-pthread",
@@ -104,7 +110,8 @@ class GccInspector {
     return {};
   }
 
-  /// GCC leaves out the directories that do not exist, so the survey is redone when one appears.
+  /// GCC leaves out the directories that do not exist. Those are watched, so that it is identified
+  /// again if one appears.
   Status find_include_directories() {
     STOKER_ASSIGN(
         const std::string report,
@@ -129,7 +136,8 @@ class GccInspector {
   std::set<std::string> files_;
 };
 
-/// Tells this processor from any other that may use the same home, as after a VM's image is moved.
+/// The meaning of "native" is remembered for one boot only. The same home may later be used with
+/// another processor, as when a VM's image is moved.
 std::string boot_id() {
   std::array<std::byte, 64> id{};
   const auto file = local_file_system().open("/proc/sys/kernel/random/boot_id", OpenMode::kRead,

@@ -15,9 +15,10 @@ Result<GlslOptions> GlslOptions::parse(const std::vector<std::string>& words) {
       continue;
     }
     if (word.starts_with("-O") && value.size() <= 1) {
-      continue;  // The driver optimises.
+      // -O is accepted and ignored, since the Vulkan driver does the optimising.
+      continue;
     }
-    // A second line could include a file that the key does not cover.
+    // A macro must be on one line. A second line could be an `#include` that the cache key misses.
     const bool is_macro = !value.empty() && value.find_first_of("\r\n") == std::string::npos;
     if (word.starts_with("-D") && is_macro) {
       const std::size_t equals = value.find('=');

@@ -19,10 +19,12 @@ Result<std::string> query_program(Launcher& launcher, Command command) {
 
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin) {
-  // A static program ignores the variable, and prints its version.
+  // With this variable, the loader lists the libraries and does not run the program. A static
+  // program does run, so it is given the harmless `--version`.
   Command command{.arguments = {program, "--version"},
                   .environment = Environment{{"LD_TRACE_LOADED_OBJECTS", "1"}}};
-  if (!plugin.empty()) {  // LD_PRELOAD is split at spaces.
+  if (!plugin.empty()) {
+    // LD_PRELOAD is split at spaces, which the plugin's directory may contain, so run from there.
     command.directory = Path(plugin).parent_path();
     (*command.environment)["LD_PRELOAD"] = "./" + Path(plugin).filename().native();
   }

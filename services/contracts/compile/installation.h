@@ -9,41 +9,47 @@
 
 namespace stoker::compile {
 
-/// What planning a build reads of the process that asks for it.
+/// What planning needs to know about the process that asks for a build.
 struct Requester {
   Launcher& launcher;
   Memo memo;
   Environment environment;
+  /// Its working directory.
   Path directory;
 
-  /// Empty if unset.
+  /// Returns an environment variable, or an empty string if it is not set.
   std::string variable(const std::string& name) const {
     const auto found = environment.find(name);
     return found == environment.end() ? "" : found->second;
   }
 };
 
-/// A toolchain as it lies on this host.
+/// A toolchain as it is installed on this host.
 struct Installation {
   ToolchainName name;
   /// The program that a build runs.
   std::string driver;
-  /// Every file that its programs need, headers aside. A sandbox shows these and no others.
+  /// Every file that its programs need, apart from headers. The sandbox gets a copy of each.
   std::vector<std::string> files;
-  /// Trees that it needs too, and that are too large for a sandbox to copy.
+  /// Directories that it also needs, but that are too large to copy. The sandbox mounts them
+  /// read-only.
   std::vector<std::string> directories;
+  /// The directories that it searches for headers by default.
   std::vector<std::string> include_directories;
 };
 
-/// Runs a program that only reports on itself, and returns all that it prints.
+/// Runs a short command, such as `gcc -print-search-dirs`, and returns its standard output followed
+/// by its standard error. `Unsupported` if it exits with an error.
 Result<std::string> query_program(Launcher& launcher, Command command);
 
-/// The shared libraries that a program loads, the loader among them, and those of a `plugin`.
+/// Returns the shared libraries that a program loads, including the loader. If it opens the library
+/// `plugin` at run time, those that the plugin needs are included too.
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin = "");
 
-/// `identify` fills in the files, the directories and the digest, and its answer is kept
-/// until one of the files changes.
+/// Completes an installation whose name and driver are set. `identify` fills in the digest, the
+/// files and the directories. It is slow, so it runs only if something that it watched last time
+/// has changed.
 Result<Installation> memoize_installation(
     const Memo& memo, Installation installation,
     const std::function<Status(Installation&, FileDependencies&)>& identify);

@@ -18,7 +18,8 @@ constexpr std::string_view kTag = "memo 1";
 constexpr std::size_t kMostEntries = 1024;
 constexpr std::size_t kDigestSize = sizeof(Digest::bytes);
 
-/// A file changed twice within its file system's tick keeps its stamp, so young ones prove nothing.
+/// A file that changes twice within one tick of its file system's clock keeps the same stamp. So an
+/// answer is not remembered if any of its files changed this recently.
 constexpr Duration kSettlingTime = 2s;
 
 std::int64_t nanoseconds(const statx_timestamp& time) {
@@ -29,8 +30,9 @@ std::string_view raw(const FileStamp& stamp) {
   return text_of(std::as_bytes(std::span(&stamp, 1)));
 }
 
-/// An entry is a record and its digest. The record's fields are stamps, each followed by its path;
-/// an empty field; and the answer.
+/// Returns the answer in a memo file, if the file is intact and all its stamps still match. The
+/// file is a record followed by its digest. The record has a field for each stamp and its path,
+/// then an empty field, and then the answer's fields.
 std::optional<Memo::Answer> load(const Path& file) {
   const auto entry = read_file(local_file_system(), file, mebibytes(64));
   if (!entry || entry->size() < kDigestSize) {
@@ -62,8 +64,9 @@ bool is_installed(std::string_view path) {
 }
 
 FileStamp FileStamp::of(const std::string& path) {
-  // NFS would answer from its attribute cache, and miss an edit just made on another host. Asking
-  // the server about each of PyTorch's thousands of headers would cost more than a hit saves.
+  // NFS answers from its attribute cache, and so can miss an edit just made on another host. Force
+  // it to ask the server, except for installed files: asking about each of PyTorch's thousands of
+  // headers would take longer than a hit saves.
   const int freshness = is_installed(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
   struct statx status{};
   if (::statx(AT_FDCWD, path.c_str(), freshness, STATX_BASIC_STATS, &status) != 0) {

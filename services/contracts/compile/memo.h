@@ -12,14 +12,18 @@
 
 namespace stoker::compile {
 
-/// What `stat` says of a path, following links. All zero if there is nothing there.
+/// What `stat` says about a path, following links. A file whose stamp is the same is taken to be
+/// unchanged. All fields are zero if there is nothing at the path. Memo files store it byte for
+/// byte.
 struct FileStamp {
   std::uint64_t device = 0;
   std::uint64_t inode = 0;
   std::uint64_t mode = 0;
   std::uint64_t size = 0;
-  std::int64_t modified = 0;  ///< Nanoseconds since 1970.
-  std::int64_t changed = 0;   ///< Likewise; unlike `modified`, no program can set it back.
+  /// The mtime and the ctime, in nanoseconds since 1970. A program can set back the first, but not
+  /// the second.
+  std::int64_t modified = 0;
+  std::int64_t changed = 0;
 
   static FileStamp of(const std::string& path);
   bool is_file() const;
@@ -30,17 +34,20 @@ struct FileStamp {
   bool operator==(const FileStamp&) const = default;
 };
 
-/// Whether a path is a package manager's, and so not one that people edit.
+/// Whether a path belongs to a package manager, and so is not one that people edit.
 bool is_installed(std::string_view path);
 
-/// The paths that an answer depends on.
+/// Collects the paths that a memoized answer depends on. Not thread-safe.
 class FileDependencies {
  public:
-  /// Call before reading the path. A directory stands for the names in it.
+  /// Makes the answer depend on `path`, and returns its stamp. Call it before reading the path, so
+  /// that a change during the read is noticed. Watching a directory covers the names in it, but not
+  /// the files' contents. A path that does not exist may be watched too.
   const FileStamp& watch(const std::string& path);
   /// Watches a file, and returns the digest of its contents.
   Result<Digest> watch_and_digest(const Path& path);
-  /// The answer depends on something that `stat` cannot see.
+  /// Keeps the answer from being remembered, because it depends on something that `stat` cannot
+  /// see.
   void mark_untrackable() { untrackable_ = true; }
 
  private:
@@ -49,21 +56,25 @@ class FileDependencies {
   bool untrackable_ = false;
 };
 
-/// Remembers answers worked out from this host's files, for as long as `stat` shows those files
-/// unchanged. Any number of threads and processes may share a directory, and losing or damaging
-/// it costs only time.
+/// Remembers on disk the answers to slow questions about this host's files, such as a compiler's
+/// digest or a source's headers. An answer is reused for as long as `stat` shows that the files it
+/// came from are unchanged. Any number of threads and processes may share the directory. Nothing is
+/// synced, since losing or damaging it costs only time.
 class Memo {
  public:
   using Answer = std::vector<std::string>;
 
-  /// With an empty path, remembers nothing.
+  /// With an empty path, it remembers nothing and always computes.
   explicit Memo(Path directory) : directory_(std::move(directory)) {}
 
-  /// `question` must hold everything but files that `compute` depends on.
+  /// Returns the remembered answer to `question`, or else calls `compute`. That must watch every
+  /// path that it depends on, and `question` must hold everything else that it depends on. Errors
+  /// are not remembered.
   Result<Answer> get_or_compute(
       const std::vector<std::string>& question,
       const std::function<Result<Answer>(FileDependencies&)>& compute) const;
 
+  /// Returns the digest of a file's contents, reading it only if it has changed.
   Result<Digest> digest_of_file(const Path& path) const;
 
  private:

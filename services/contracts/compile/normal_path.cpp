@@ -23,7 +23,8 @@ std::string normalise(const Path& directory, const std::string& path) {
   }
   std::error_code missing;
   const Path resolved = std::filesystem::canonical(directory / path, missing);
-  return missing ? "/dev/null" : resolved.native();  // Nothing is found under either.
+  // If the path does not exist, use one under which no header can be found either.
+  return missing ? "/dev/null" : resolved.native();
 }
 
 }  // namespace stoker::compile

@@ -6,10 +6,12 @@
 
 namespace stoker::compile {
 
-/// `path` without ".", inner ".." and a last slash, judged by its text alone.
+/// Returns `path` without ".", inner ".." or a trailing slash. It looks only at the text, so the
+/// result may name another file if the path climbs out of a symbolic link.
 std::string lexically_normal(const std::string& path);
 
-/// `path` without "." and inner "..", and still naming the same thing.
+/// Like `lexically_normal`, but the result always names the same file: where the text would
+/// mislead, links are resolved. A relative path starts at `directory`.
 std::string normalise(const Path& directory, const std::string& path);
 
 }  // namespace stoker::compile

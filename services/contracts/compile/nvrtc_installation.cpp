@@ -10,7 +10,8 @@
 namespace stoker::compile {
 namespace {
 
-/// The last in sorted order, which of versioned names is the newest. `base` is taken literally.
+/// Returns the last path in sorted order that matches the glob `pattern` under `base`. Among
+/// versioned names that is the newest. Wildcards in `base` are taken literally.
 std::optional<Path> last_match(const Path& base, std::string_view pattern) {
   std::string escaped;
   for (const char c : base.native()) {

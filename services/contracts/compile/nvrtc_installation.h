@@ -4,12 +4,16 @@
 
 namespace stoker::compile {
 
-/// NVRTC as the program `runner` (stoker-nvrtc) runs it. The digest covers NVIDIA's libraries.
+/// Identifies the NVRTC `library`, as run by `runner`, which is a `stoker-nvrtc`. The digest covers
+/// NVIDIA's libraries.
 Result<Installation> identify_nvrtc(Launcher& launcher, const Memo& memo, const Path& runner,
                                     const Path& library);
 
-/// The library that STOKER_NVRTC names; else a CUDA toolkit's; else that of NVIDIA's wheel.
+/// Returns the library that STOKER_NVRTC names, or else a CUDA toolkit's, or else that of NVIDIA's
+/// wheel. `programs` is the directory of Stoker's programs, near which the wheel may be installed.
+/// `NotFound` if there is none.
 Result<Path> find_nvrtc_library(const Requester& requester, const Path& programs);
+/// Identifies that library, with the `stoker-nvrtc` in `programs` or on the requester's PATH.
 Result<Installation> find_nvrtc(const Requester& requester, const Path& programs);
 
 }  // namespace stoker::compile

@@ -19,7 +19,8 @@ Result<Path> on_path(const Requester& requester, const std::string& name) {
   return requester.directory / found;
 }
 
-/// The commands that a compiler would run, with the random names of temporary files blanked.
+/// Returns the commands that a compiler would run (`-###`). The random names of temporary files are
+/// blanked, so that two dry runs can be compared.
 Result<std::string> dry_run(const Requester& requester, std::vector<std::string> command,
                             std::span<const std::string> arguments) {
   command.emplace_back("-###");
@@ -37,7 +38,8 @@ Result<std::string> dry_run(const Requester& requester, std::vector<std::string>
   return plan;
 }
 
-/// Where a compiler looks for headers, which a wrapper can change without changing the command.
+/// Returns a compiler's report of where it looks for headers. A wrapper can change that through the
+/// environment, which a dry run would not show.
 Result<std::string> include_path(const Requester& requester, std::vector<std::string> command) {
   append(command, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"});
   return query_program(requester.launcher, {.arguments = std::move(command),
@@ -45,7 +47,7 @@ Result<std::string> include_path(const Requester& requester, std::vector<std::st
                                             .directory = requester.directory});
 }
 
-/// What GCC's driver was called, or nothing if this is not GCC's dry run.
+/// Returns the name by which GCC's driver was run, or an empty string if the dry run is not GCC's.
 std::string driver_in(std::string_view plan) {
   constexpr std::string_view kStart = "COLLECT_GCC=";
   for (const std::string_view line : split(plan, '\n')) {
@@ -66,7 +68,7 @@ Result<bool> is_gcc_driver(const Requester& requester, const std::string& progra
   return answer.at(0) == program;
 }
 
-/// The first entries of PATH that hold the assembler and the linker, in their order.
+/// Returns a PATH of only the directories in which the assembler and the linker are first found.
 std::string binutils_path(const Requester& requester) {
   const std::string path = requester.variable("PATH") + ":/usr/bin";
   std::vector<std::string> wanted{"as", "ld"};
@@ -89,7 +91,8 @@ Result<std::vector<std::string>> real_compiler(const Requester& requester) {
     setting = "g++";
   }
   std::vector<std::string> command{setting};
-  if (!FileStamp::of(requester.directory / setting).is_file()) {  // As in "ccache g++".
+  if (!FileStamp::of(requester.directory / setting).is_file()) {
+    // It is not a path, so it may be a command of several words, such as "ccache g++".
     const auto words = split(setting, ' ');
     command.assign(words.begin(), words.end());
     std::erase(command, "");
@@ -141,7 +144,8 @@ Result<Digest> toolchain_digest(const Requester& requester) {
   STOKER_ASSIGN(const auto command, real_compiler(requester));
   STOKER_ASSIGN(const Digest program, requester.memo.digest_of_file(command.front()));
   Requester anywhere = requester;
-  anywhere.directory = "/";  // Clang prints its working directory.
+  // Clang prints its working directory, which must not affect the digest.
+  anywhere.directory = "/";
   const auto plan = dry_run(anywhere, command, trivial_command());
   const auto path = include_path(anywhere, command);
   return Hasher()

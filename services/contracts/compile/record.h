@@ -9,10 +9,12 @@
 
 namespace stoker::compile {
 
-/// A list of byte strings behind a tag that gives their format and version, such as "product 1".
+/// Packs a list of byte strings into one, behind a tag that gives their format and its version,
+/// such as "product 1". docs/formats.md gives the layout.
 std::string pack_record(std::string_view tag, std::span<const std::string> fields);
 
-/// Views into `record`. `Corrupt` if it has another tag, is cut short, or has bytes to spare.
+/// Returns the fields, which point into `record`. `Corrupt` if it has another tag, is cut short, or
+/// has bytes left over.
 Result<std::vector<std::string_view>> unpack_record(std::string_view tag, std::string_view record);
 
 }  // namespace stoker::compile

@@ -30,7 +30,8 @@ Result<std::string> read_log(Process& process, int output, const WaitLimit& wait
       count = TEMP_FAILURE_RETRY(::read(output, chunk.data(), chunk.size()));
       log.append(chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
     } else if (wait_readable(process.exit_descriptor(), Deadline::after(0s))) {
-      // What is left of its process group holds the pipe open, or a fork of this process does.
+      // The process has ended but the pipe is still open, held either by its children or by a fork
+      // of this process. Kill the children, and read only what is already in the pipe.
       process.signal(SIGKILL);
       count = wait_readable(output, Deadline::after(0s)) ? 1 : 0;
     }

@@ -36,7 +36,8 @@ Result<Digest> hash_installation(const TritonPaths& paths, FileDependencies& dep
   return hasher.finish();
 }
 
-/// Has a worker start up, and notes where its library is and what the loader opens for it.
+/// Finds the files that a worker needs in the sandbox. It starts one, which prints the directory of
+/// Python's standard library, while the loader reports each shared library that it opens.
 Status find_files(Launcher& launcher, const TritonPaths& paths, Installation& triton) {
   Command command{.arguments = paths.command(), .environment = Environment{{"LD_DEBUG", "libs"}}};
   command.arguments.emplace_back("--survey");

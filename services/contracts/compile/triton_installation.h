@@ -7,20 +7,23 @@
 
 namespace stoker::compile {
 
-/// One Triton installation, by absolute paths with no links in them.
+/// The parts of one Triton installation, as absolute paths with no symbolic links in them.
 struct TritonPaths {
   std::string python;
   /// The program that Python runs as a worker. It ships with the `stoker` package.
   std::string worker;
+  /// The directory of the `triton` package.
   std::string package;
   std::string ptxas;
 
+  /// Reads the paths from a toolchain's hints. `InvalidArgument` if they are not Triton's.
   static Result<TritonPaths> of(const ToolchainName& name);
-  /// Starts a worker.
+  /// Returns the command that starts a worker.
   std::vector<std::string> command() const;
 };
 
-/// The digest covers the worker, ptxas, and Triton's Python and native code.
+/// Identifies an installation. The digest covers the worker, ptxas, and Triton's Python and native
+/// code.
 Result<Installation> identify_triton(Launcher& launcher, const Memo& memo,
                                      const TritonPaths& paths);
 

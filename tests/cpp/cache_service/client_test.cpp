@@ -30,7 +30,9 @@ class CacheClient : public ::testing::Test {
 };
 
 TEST_F(CacheClient, ValuesOfEverySizeComeBackExactly) {
-  // Around the limits of an entry, a message, the kept buffer and an RPC body.
+  // The sizes lie on both sides of each limit that changes how a value travels or is stored: those
+  // of
+  // an embedded value, a message, the reused transfer buffer and an RPC body.
   const std::vector<std::size_t> sizes{0, 1, 512, 513, 512 << 10, (512 << 10) + 1, 70 << 20};
   std::vector<std::string> values;
   std::vector<Key> keys;

@@ -1,4 +1,5 @@
-// The cache, taking a turn at a simulated disk for each change to its store.
+// A stoker-cache that asks a test's simulated disk before each change to its store, so that the
+// test can fail that change or cut the power before it.
 
 #include <rocksdb/file_system.h>
 #include <rocksdb/system_clock.h>

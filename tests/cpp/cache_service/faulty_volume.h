@@ -17,7 +17,8 @@ class FaultyVolume {
   static constexpr std::int64_t kPlenty = std::numeric_limits<std::int64_t>::max();
 
   struct Faults {
-    /// The write that crosses it is torn, and it and later ones find no space.
+    /// The bytes that can still be written. The write that exceeds them is cut short, and it and
+    /// all later ones fail for lack of space.
     std::atomic<std::int64_t> room = kPlenty;
     /// Deleting fails as busy, and a file is missing the first time it is opened after a rename.
     std::atomic<bool> like_nfs = false;

@@ -58,7 +58,7 @@ class ImportAndPowerCut : public ::testing::Test {
     }));
   }
 
-  /// Imports `later_`, and says what is wrong with any image.
+  /// Imports `later_`, and reports the faults in every state that a power cut could leave on disk.
   std::string run(SimulatedDisk::Trial trial) {
     acknowledged_ = false;
     trial.is_acknowledged = [this] { return acknowledged_.load(); };

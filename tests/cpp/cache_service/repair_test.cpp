@@ -161,7 +161,8 @@ TEST_F(CacheRepair, WhereverTheVolumeFillsOldValuesStayAndWritesResume) {
   constexpr std::size_t kSize = 40'000;
   reopen(mebibytes(64));
   int stored = 0;
-  // These end in the log, in a flush, and in the opening that follows a failure.
+  // With these amounts of room, the volume fills during a write to the log, during a flush, and
+  // while the store is being reopened after a failure.
   for (const std::int64_t room : {0, 10, 30'000, 500'000, 1'200'000, 1'700'000, 2'500'000}) {
     SCOPED_TRACE(room);
     volume.faults().room = room;

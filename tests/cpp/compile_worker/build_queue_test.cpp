@@ -7,7 +7,7 @@ namespace {
 
 using Order = std::vector<std::uint64_t>;
 
-/// The order in which one worker would run everything, or many workers start it.
+/// Returns the order in which builds start. With `one_at_a_time`, each ends before the next starts.
 Order drain(BuildQueue& queue, bool one_at_a_time) {
   Order order;
   while (const auto id = queue.pop()) {
