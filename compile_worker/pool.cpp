@@ -75,8 +75,8 @@ void Pool::serve(rpc::Server& server) {
   server.handle<schema::CompileSubmit>([this](const Submission& call) {
     preparer_.submit(
         [this, call] {
-          if (const Status admitted = prepare(call); !admitted) {
-            call.fail(admitted.error());
+          if (const Status prepared = prepare(call); !prepared) {
+            call.fail(prepared.error());
           }
         },
         [call](const Error& why) { call.fail(why); });

@@ -38,7 +38,7 @@ void BuildPreparer::submit(std::function<void()> work, std::function<void(const 
 Status BuildPreparer::health() const {
   const std::scoped_lock lock(mutex_);
   if (working_since_ && clock_.now() - *working_since_ > kLongestWork) {
-    return fail(Code::kOverloaded, "the pool has been taking in one build for {}; check its disk",
+    return fail(Code::kOverloaded, "the pool has been preparing one build for {}; check its disk",
                 to_string(clock_.now() - *working_since_));
   }
   return {};

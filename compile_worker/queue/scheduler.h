@@ -21,9 +21,6 @@ struct PoolCapacity {
   BuildLimits limits;
 };
 
-std::size_t queue_depth = 0;
-};
-
 /// One client's request for a build's product. Equal requests share one build.
 struct PoolRequest {
   BuildOwner owner;

@@ -9,11 +9,9 @@
 namespace stoker::python {
 namespace {
 
-Model load(const Device& device, nb::handle path, nb::handle timeout, bool trust_sizes) {
+Model load(const Device& device, nb::handle path, nb::handle timeout) {
   const Path file = to_path(path);
-  const ModelOptions options{
-      .timeout = timeout.is_none() ? std::nullopt : std::optional(to_timeout(timeout)),
-      .trust_sizes = trust_sizes};
+  const ModelOptions options{timeout.is_none() ? std::nullopt : std::optional(to_timeout(timeout))};
   return blocking([&] { return device.load_model(file, options); });
 }
 
@@ -62,7 +60,7 @@ void bind_model(nb::module_& parent) {
       .def_prop_ro("output_tree", member(&model::Description::output_tree))
       .def_prop_ro("arguments", member(&model::Description::arguments))
       .def("run", run);
-  module.def("load", load, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("load", load, nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace stoker::python

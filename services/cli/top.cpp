@@ -47,7 +47,7 @@ constexpr auto kRows = std::to_array<Row>({
     {kStager, "slot_bytes", "memory in slots", "stoker_stager_slot_bytes", kBytes},
     {kCompile, "compiling_seconds", "time spent compiling", "stoker_compile_build_seconds_sum", kSeconds},
     {kCompile, "builds", "builds", "stoker_compile_builds_total", kCount},
-    {kCompile, "queued", "jobs waiting", "stoker_compile_queue_depth", kLevel},
+    {kCompile, "queued", "builds waiting", "stoker_compile_queue_depth", kLevel},
     {kCache, "saved_seconds", "compile time saved", "stoker_cache_saved_seconds_total", kSeconds},
     {kCache, "hits", "hits", R"(stoker_cache_lookups_total{result="hit"})", kCount},
     {kCache, "misses", "misses", R"(stoker_cache_lookups_total{result="miss"})", kCount},

@@ -82,7 +82,7 @@ struct CompileCancel {
 # took it.
 
 struct CompileBorrow {
-  # Asks for work. The pool holds the request until it has a build or a question about a toolchain. A
+  # Asks for work. The pool holds the request until it has a build or asks about a toolchain. A
   # newer request from the same session replaces this one.
   struct Request {
     have @0 :List(Data);

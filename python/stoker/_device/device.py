@@ -123,24 +123,17 @@ class Device:
         texts = {_text(k, "a header"): _text(v, "a header") for k, v in (headers or {}).items()}
         return self._native.kernel(contents, name, flags, texts, path)
 
-    def load_model(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        timeout: float | None = None,
-        trust_sizes: bool = False,
-    ) -> Model:
+    def load_model(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Model:
         """Loads a .pt2 archive. An exported program is first built as by `stoker model build`.
 
-        `timeout` is for each call, in seconds. `trust_sizes` loads a package with dynamic sizes
-        even if it does not record which sizes its code is right for, as AOTInductor's own do not.
+        `timeout` is for each call, in seconds.
         """
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgument(
                 f"load_model takes the path of a .pt2 archive, not a {type(path).__name__}; "
                 "write one with torch.export.save"
             )
-        return Model(native_model.load(self._native, path, timeout, bool(trust_sizes)))
+        return Model(native_model.load(self._native, path, timeout))
 
     def tensor(self, source: object, *, label: str = "") -> native.Tensor:
         """Copies any DLPack producer to the device. `label` names it in faults and statistics."""

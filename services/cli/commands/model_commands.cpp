@@ -20,7 +20,6 @@ constexpr Bytes kLargestInput = gibibytes(16);
 struct ModelArguments {
   std::string file;
   bool as_json = false;
-  bool trust_sizes = false;
   std::string device = "cpu";
   std::vector<std::string> inputs;
   std::string target;
@@ -116,8 +115,7 @@ Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   std::ranges::transform(arrays, inputs.begin(), &model::Array::view);
   ProgressLine progress("loading the model, and building it if it is an exported program");
   STOKER_ASSIGN(const Device device, Device::open(options.device));
-  STOKER_ASSIGN(const Model model,
-                device.load_model(options.file, {.trust_sizes = options.trust_sizes}));
+  STOKER_ASSIGN(const Model model, device.load_model(options.file));
   progress.set("running the model");
   // A model on a GPU takes only inputs that are already there.
   std::vector<Tensor> placed;
@@ -196,8 +194,6 @@ void add_model_commands(Commands& commands) {
       ->type_name("FILE")
       ->allow_extra_args(false);
   running.add_option("--device", options->device, "Such as cuda:0")->capture_default_str();
-  running.add_flag("--trust-sizes", options->trust_sizes,
-                   "Run a package that does not record which sizes its code is right for");
   running
       .add_option("-o,--output", options->output,
                   "A folder for the outputs, as 0.npy, 1.npy and so on")

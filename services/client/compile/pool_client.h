@@ -13,9 +13,6 @@ class Channel;
 
 namespace stoker::compile {
 
-std::uint32_t queue_depth = 0;
-};
-
 /// A connection to `stoker-compile`. Once the pool has hung or failed to start in time, a circuit
 /// breaker makes every client on this host fail at once, until a probe finds it answering.
 /// Thread-safe.

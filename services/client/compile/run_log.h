@@ -11,7 +11,7 @@
 /// The log of `stoker run` is a memfd, so that nothing is left behind however the run ends, and its
 /// path is /proc/PID/fd/N. On another node, or once the pid has been reused, that path leads to an
 /// unrelated file. So the memfd's name holds a random STOKER_RUN_ID, which every writer checks
-/// first, both here and in python/stoker/_compile/_run_log.py.
+/// first, both here and in python/stoker/_compile/run_log.py.
 namespace stoker::compile {
 
 /// Makes a run's log, and adds the variables by which its processes find it. The log lasts while

@@ -89,7 +89,6 @@ Status read_notes(const ZipArchive& zip, Description& package) {
       }
     }
   }
-  package.records_conditions = notes.contains("conditions");
   for (const Json& note : notes.value("conditions", Json::array())) {
     STOKER_ASSIGN(Condition condition, Condition::parse(note, package.inputs));
     package.conditions.push_back(std::move(condition));
@@ -218,22 +217,6 @@ Status check_device(const Description& package, std::string_view target) {
     return fail(Code::kUnsupported,
                 "it was built for {}, and this device is {}; build it again for this one", built,
                 target);
-  }
-  return {};
-}
-
-Status check_sizes_can_be_checked(const Description& package) {
-  const auto is_dynamic = [](const Dimension& dimension) {
-    return !dimension.size || !dimension.size->evaluate();
-  };
-  for (const Input& input : package.inputs) {
-    if (!package.records_conditions && std::ranges::any_of(input.dimensions, is_dynamic)) {
-      return fail(Code::kUnsupported,
-                  "its input {} has a dynamic size, and it does not record which sizes its code is "
-                  "right for; build the exported program with `stoker model build`, or vouch for "
-                  "the sizes that you pass with trust_sizes (--trust-sizes)",
-                  input.name);
-    }
   }
   return {};
 }

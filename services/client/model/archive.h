@@ -25,8 +25,4 @@ Status check_device(const Description& package, std::string_view target);
 /// `Description::processor`.
 Status check_processor(const Description& package, std::string_view processor);
 
-/// Refuses a package with dynamic sizes that does not say what its code assumes of them. Such code
-/// can give a wrong result for, say, a size that is not a multiple of 4.
-Status check_sizes_can_be_checked(const Description& package);
-
 }  // namespace stoker::model

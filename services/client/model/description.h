@@ -50,10 +50,8 @@ struct Description {
   /// A JSON list of the leaves of `input_tree`, with the value that export fixed for each that is
   /// not a tensor. It is empty unless `stoker model build` made the package.
   std::string arguments;
-  /// What the code assumes of the inputs' sizes besides their ranges.
+  /// What the code assumes of the sizes besides their ranges. Only `stoker model build` records it.
   std::vector<Condition> conditions;
-  /// False for a package of AOTInductor's own or of Stoker 0.1, whose conditions are unknown.
-  bool records_conditions = false;
   /// Whether the weights are compiled into the library, so that clients cannot share them. If not,
   /// `constants` describes them and `blob` holds them.
   bool embeds_weights = false;

@@ -81,9 +81,6 @@ Result<Model> load_archive(const std::shared_ptr<Device::Impl>& device, const Pa
   STOKER_ASSIGN(model->timeout_ms, agent::encode_timeout(*device, options.timeout));
   STOKER_ASSIGN(Archive archive, open_package(path, *device));
   STOKER_TRY(model::check_device(archive.description, device->info.target));
-  if (!options.trust_sizes) {
-    STOKER_TRY(model::check_sizes_can_be_checked(archive.description));
-  }
 
   rpc::Request<schema::AgentOpenModel> request;
   request->setName(model->name);

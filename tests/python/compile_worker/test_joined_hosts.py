@@ -112,7 +112,7 @@ def test_a_host_takes_only_jobs_whose_toolchain_it_has_exactly(cluster):
 
     host = cluster.join("node7")
     assert project.build(source="b.cpp") == ("built", 2)
-    assert f"taking no jobs for the gcc at {other}" in host.output.read_text()
+    assert f"taking no builds for the gcc at {other}" in host.output.read_text()
     assert (waiting.poll(), metric(cluster.stack, "jobs_lent_total")) == (None, 1)
 
     cluster.join("node8", STOKER_CXX=str(own))

@@ -277,9 +277,6 @@ class Model {
 struct ModelOptions {
   /// The time limit of each call, as in `LaunchOptions`.
   std::optional<std::chrono::milliseconds> timeout{};
-  /// Loads a package with dynamic sizes even if it does not record which sizes its code is right
-  /// for, as AOTInductor's own do not. The caller then answers for the sizes that it passes.
-  bool trust_sizes = false;
 };
 
 struct KernelSource {

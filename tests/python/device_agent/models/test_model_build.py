@@ -54,9 +54,7 @@ def test_a_package_that_aotinductor_made_by_itself_runs_and_is_checked(cpu, shar
     torch._inductor.aoti_compile_and_package(networks.export(networks.NET), package_path=file)
     found = json.loads(shared_stack.cli("model", "inspect", file, "--json").stdout)
     assert (found["torch"], found["shares_weights"]) == (None, False)
-    with pytest.raises(stoker.Unsupported, match="does not record which sizes"):
-        cpu.load_model(file)
-    model = cpu.load_model(file, trust_sizes=True)
+    model = cpu.load_model(file)
     image, row = networks.inputs()
     with pytest.raises(ValueError, match="dimension 1 must be 36"):
         model(image[:, :9].clone(), row, scale=None)

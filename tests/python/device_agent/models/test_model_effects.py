@@ -141,19 +141,6 @@ def test_a_damaged_condition_is_corrupt(cpu, stateful, tmp_path, steps):
         cpu.load_model(with_notes(stateful, tmp_path, conditions=[{"text": "", "steps": steps}]))
 
 
-def test_a_dynamic_package_that_records_no_conditions_loads_only_if_trusted(
-    cpu, stateful, tmp_path
-):
-    def forget_conditions(data):
-        return json.dumps({k: v for k, v in json.loads(data).items() if k != "conditions"})
-
-    older = networks.rewritten(stateful, tmp_path / "older.pt2", "stoker.json", forget_conditions)
-    with pytest.raises(stoker.Unsupported, match="input doubled has a dynamic size"):
-        cpu.load_model(older)
-    result, _ = cpu.load_model(older, trust_sizes=True)(*inputs())
-    torch.testing.assert_close(result, Stateful()(*inputs())[0])
-
-
 def test_a_package_that_does_not_say_what_it_writes_never_loses_a_write(cpu, stateful, tmp_path):
     def forget_writes(data):
         notes = json.loads(data)
