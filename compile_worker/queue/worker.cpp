@@ -71,7 +71,7 @@ Result<Product> Worker::compile(const ReadyBuild& ready, const BuildLimits& limi
 Result<cache::Client> Worker::cache_for(const std::string& space) {
   const std::scoped_lock lock(mutex_);
   if (!caches_.contains(space)) {
-    STOKER_ASSIGN(auto cache, cache::open_repeating(stack_, {.space = space}));
+    STOKER_ASSIGN(auto cache, cache::open_without_counting_misses(stack_, {.space = space}));
     if (caches_.size() == kCachesKept) {
       caches_.clear();
     }
