@@ -146,8 +146,9 @@ def _words(value: Any, depth: int = 4) -> str | None:
     if kind is dict:
         if "__builtins__" in value:  # It holds the globals of some code.
             return None
-        pairs = [(_words(k, depth - 1), _words(v, depth - 1)) for k, v in value.copy().items()]
-        members = [f"{key}: {item}" for key, item in pairs if key and item]
+        items = [(key, _words(item, depth - 1)) for key, item in value.copy().items()]
+        pairs = [(_words(key, depth - 1), words) for key, words in items if words]
+        members = [f"{key}: {words}" for key, words in pairs if key]
     else:
         members = list(filter(None, (_words(member, depth - 1) for member in list(value))))
     return f"[{', '.join(sorted(members) if kind in (set, frozenset) else members)}]"

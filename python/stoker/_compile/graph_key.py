@@ -65,9 +65,12 @@ class GraphKey:
         # goes through `_tracing`, and if it cannot be described only the autograd cache is skipped.
         self._tracing, self._lowering = Describer(), Describer()
         self.inputs = [self._tracing(value) for value in inputs]
-        self.facts = _host(graph, inputs, vector_isa)
-        self._add_switches()
+        self.facts: dict[str, str] = {}
+        # The search for patches is slow, so it goes first, while the processor is still being
+        # probed. What probing might change is read after `_host` has waited for that.
         self._add_patches(decompositions)
+        self.facts |= _host(graph, inputs, vector_isa) | constants.facts()
+        self._add_switches()
         self._add_nodes(graph)
         self._add_ranks(graph)
         self.assumptions = Assumptions(inputs, self._tracing.symbols)
@@ -94,7 +97,7 @@ class GraphKey:
             self.facts[name] = describe(value)
 
     def _add_patches(self, decompositions: Mapping[Any, object] | None) -> None:
-        self.facts |= constants.facts() | foreign_patches.arrangement(decompositions)
+        self.facts |= foreign_patches.arrangement(decompositions)
         for patch in foreign_patches.foreign(decompositions):
             describe = self._lowering if patch.is_in_inductor else self._tracing
             describe.foreign_code.append(patch.place)

@@ -4,7 +4,7 @@ import contextvars
 import functools
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 WRAPPER = "stoker-c++"
 
@@ -25,7 +25,7 @@ def vector_isa() -> str:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.exc import InvalidCxxCompiler
 
-    _probe_processor()
+    wait(start_probes())
     try:
         isa = pick_vec_isa()
     except InvalidCxxCompiler:
@@ -34,13 +34,19 @@ def vector_isa() -> str:
 
 
 @functools.cache
-def _probe_processor() -> None:
-    """Runs Inductor's probes side by side. It would run them in turn, and keeps their outcomes."""
+def start_probes() -> list[Future[object]]:
+    """Starts, side by side, what `vector_isa` and `digest` would otherwise wait for in turn.
+
+    Each runs other programs, so the caller can get on meanwhile. Inductor keeps the outcomes.
+    """
     from torch._inductor.cpu_vec_isa import supported_vec_isa_list, x86_isa_checker
 
     features = set(x86_isa_checker())
-    with ThreadPoolExecutor() as threads:
-        for isa in supported_vec_isa_list:
-            if features.issuperset(str(isa).split()):
-                # Torch keeps the settings of this thread in its context.
-                threads.submit(contextvars.copy_context().run, bool, isa)
+    threads = ThreadPoolExecutor()
+    started: list[Future[object]] = [threads.submit(digest)]
+    for isa in supported_vec_isa_list:
+        if features.issuperset(str(isa).split()):
+            # Torch keeps the settings of this thread in its context.
+            started.append(threads.submit(contextvars.copy_context().run, bool, isa))
+    threads.shutdown(wait=False)
+    return started

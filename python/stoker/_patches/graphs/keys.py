@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 from stoker._compile import precompiled_header, ranks, toolchain
-from stoker._compile.graph_key import GraphKey
+from stoker._compile.graph_key import GraphKey, devices
 from stoker._patches.graphs import lazy_backward, lookups, stores
 from stoker._patches.patch import Mismatch, Patch, expect
 
@@ -54,6 +54,8 @@ def _add_to_key(details: Any, graph: Any, inputs: Any, for_autograd: bool) -> st
         return lazy_backward.PATCH.failure
     decompositions = details.aot_config.decompositions if for_autograd else None
     try:
+        if "cpu" in devices(graph, inputs):
+            toolchain.start_probes()
         key = GraphKey(
             graph,
             inputs,
