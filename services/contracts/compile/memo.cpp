@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "common/clock.h"
 #include "common/random.h"
@@ -21,6 +22,8 @@ constexpr std::size_t kDigestSize = sizeof(Digest::bytes);
 /// A file that changes twice within one tick of its file system's clock keeps the same stamp. So an
 /// answer is not remembered if any of its files changed this recently.
 constexpr Duration kSettlingTime = 2s;
+/// This is long enough for one pass over a source's headers to ask about each folder only once.
+constexpr Duration kRefreshPeriod = 250ms;
 
 std::int64_t nanoseconds(const statx_timestamp& time) {
   return Duration(std::chrono::seconds(time.tv_sec)).count() + time.tv_nsec;
@@ -28,6 +31,26 @@ std::int64_t nanoseconds(const statx_timestamp& time) {
 
 std::string_view raw(const FileStamp& stamp) {
   return text_of(std::as_bytes(std::span(&stamp, 1)));
+}
+
+/// Has NFS ask its server about each folder on the way to `path`, outermost first, unless this
+/// thread has just done so. NFS forgets the names in a folder that it finds changed.
+void refresh_folders_above(std::string_view path) {
+  thread_local std::set<std::string, std::less<>> refreshed;
+  thread_local Deadline expiry = Deadline::after(kRefreshPeriod);
+  if (expiry.expired()) {
+    refreshed.clear();
+    expiry = Deadline::after(kRefreshPeriod);
+  }
+  const std::size_t slash = path.rfind('/');
+  if (slash == 0 || slash == std::string_view::npos || refreshed.contains(path.substr(0, slash))) {
+    return;
+  }
+  const std::string folder(path.substr(0, slash));
+  refresh_folders_above(folder);
+  struct statx ignored{};
+  ::statx(AT_FDCWD, folder.c_str(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &ignored);
+  refreshed.insert(folder);
 }
 
 /// Returns the answer in a memo file, if the file is intact and all its stamps still match. The
@@ -65,9 +88,13 @@ bool is_installed(std::string_view path) {
 
 FileStamp FileStamp::of(const std::string& path) {
   // NFS answers from its attribute cache, and so can miss an edit just made on another host. Force
-  // it to ask the server, except for installed files: asking about each of PyTorch's thousands of
-  // headers would take longer than a hit saves.
-  const int freshness = is_installed(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
+  // it to ask the server. Asking about each of PyTorch's thousands of headers would take longer
+  // than a hit saves, but a package manager replaces files, which shows in their few folders.
+  int freshness = AT_STATX_FORCE_SYNC;
+  if (is_installed(path)) {
+    refresh_folders_above(path);
+    freshness = AT_STATX_SYNC_AS_STAT;
+  }
   struct statx status{};
   if (::statx(AT_FDCWD, path.c_str(), freshness, STATX_BASIC_STATS, &status) != 0) {
     return {};
