@@ -42,4 +42,4 @@ class Builder:
         package: bytes,
         ptxas: bytes,
     ) -> Artifact:
-        """Raises `CompileError` only if the job passed one of the pool's limits."""
+        """Raises `CompileError` only if the build passed one of the pool's limits."""

@@ -1,4 +1,4 @@
-"""Slips that someone makes on moving a script to a Checkpointer."""
+"""Mistakes that someone makes on moving a script to a Checkpointer."""
 
 import queue
 import warnings
