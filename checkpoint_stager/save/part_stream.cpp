@@ -1,5 +1,6 @@
 #include "checkpoint_stager/save/part_stream.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -105,6 +106,13 @@ Result<std::string> PartStream::read_index() {
   STOKER_TRY(receive(std::as_writable_bytes(std::span(index))));
   on_index_(index);
   return index;
+}
+
+Status PartStream::check_connected() const {
+  pollfd end{socket_.get(), POLLRDHUP, 0};
+  return ::poll(&end, 1, 0) > 0
+             ? fail(Code::kCancelled, "the trainer stopped before it was written")
+             : Status();
 }
 
 void PartStream::acknowledge() const { send(stream_buffer::kDurable); }

@@ -31,6 +31,8 @@ class PartStream {
   Status read(std::span<std::byte> into);
   /// Receives the part's encoded index. Call it after the whole file has been read.
   Result<std::string> read_index();
+  /// Fails with `Cancelled` if the rank has gone, or has given the save up.
+  [[nodiscard]] Status check_connected() const;
   /// Tells the rank that its part is durable.
   void acknowledge() const;
   /// Ends the stream of a rank that has died, since a child that it forked may keep the other end

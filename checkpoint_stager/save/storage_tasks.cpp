@@ -127,10 +127,10 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
     claim->begin_write();
   }
   using enum CommitStatus::State;
-  context.queues.submit(save.destination.store().queue(), [task, claim, source = save.start_write(),
-                                                           request = save.sealed_by,
-                                                           on_written = std::move(
-                                                               reports.on_written)]() mutable {
+  const bool is_streamed_file =
+      save.has_stream() && save.destination.as<FileDestination>() != nullptr;
+  auto write = [task, claim, source = save.start_write(), request = save.sealed_by,
+                on_written = std::move(reports.on_written)]() mutable {
     std::optional<trace::Span> span;
     retry_on_exhaustion([&] { span.emplace("write", request, task.destination.path().native()); });
     const Status written = catching([&]() -> Status {
@@ -158,7 +158,18 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
     if (!task.flags->is_store_away) {
       update_lease_of_departed(claim);
     }
-  });
+  };
+  if (!is_streamed_file) {
+    context.queues.submit(save.destination.store().queue(), std::move(write));
+    return;
+  }
+  // A stream goes at its trainer's pace, and that may be suspended. So it waits its turn in the
+  // directory's queue, and then moves to a queue of its own, where it holds up nobody.
+  context.queues.submit(save.destination.store().queue(),
+                        [&context, write = std::move(write),
+                         own = QueueName{save.destination.path(), QueueName::unique().identity}] {
+                          retry_on_exhaustion([&] { context.queues.submit(own, write); });
+                        });
 }
 
 void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit,

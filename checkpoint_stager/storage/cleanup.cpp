@@ -22,7 +22,12 @@ Status remove_replaced(const Destination& destination, const SaveInfo& committed
   }
   const Step link{.path = store.path() / replaced_link_name(committed.step)};
   const Result<FileInfo> info = store.files().info(link.path);
-  return info && info->is_link ? store.remove_step(link) : Status();
+  if (!info || !info->is_link) {
+    return {};
+  }
+  // The link may lead to the last step without NaNs, in which case pruning decides when it goes.
+  STOKER_ASSIGN(const Manifest now, read_manifest(store.files(), destination.path()));
+  return now.nans.keys.empty() ? store.remove_step(link) : Status();
 }
 
 Status prune(Claim& claim) {

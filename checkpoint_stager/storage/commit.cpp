@@ -72,7 +72,6 @@ bool has_commit_since(const Destination& destination, const SaveInfo& save) {
 struct CommitOptions {
   uint64_t not_before = 0;  ///< The earliest `saved_at` that the manifest may have.
   bool is_step = true;
-  bool replaces_a_step = false;
 };
 
 /// Gives the save in `from` a folder of its own, in which it is a committed step like any other.
@@ -80,7 +79,9 @@ Status copy_step(StepStore& store, const Path& from, const Path& to, const PartN
                  Manifest manifest) {
   STOKER_ASSIGN(const Contents contents, Contents::read(store.files(), from, manifest.save));
   for (uint32_t rank = 0; rank < manifest.save.world_size; ++rank) {
-    STOKER_TRY(store.copy_part(from, to, {manifest.save, rank, by.author}));
+    for (const std::string_view suffix : {kDataSuffix, kIndexSuffix}) {
+      STOKER_TRY(store.copy_file(from, to, part_file_name(manifest.save, rank, suffix), by));
+    }
   }
   // Make the metadata again, since the old folder's may have been replaced by now.
   const std::string metadata = encode_dcp_metadata(contents);
@@ -90,17 +91,32 @@ Status copy_step(StepStore& store, const Path& from, const Path& to, const PartN
   return failure ? failure->error : Status();
 }
 
+/// The same for a step that stock DCP wrote. Its metadata goes last, since that makes it a step.
+Status copy_stock_step(StepStore& store, const Path& from, const Path& to, const PartName& by) {
+  STOKER_ASSIGN(const std::vector<std::string> names, store.files().list(from));
+  for (const auto is_wanted : {is_stock_data_name, is_stock_metadata_name}) {
+    for (const std::string& name : names) {
+      STOKER_TRY(is_wanted(name) ? store.copy_file(from, to, name, by) : Status());
+    }
+  }
+  return store.sync_commit(to);
+}
+
 /// Copies the save in `folder` aside if the one that is about to replace it adds NaNs, since it may
 /// be the last step without them. Pruning removes the copy once that is no longer so.
 Status keep_save_before_nans(StepStore& store, const Path& folder, const PartName& by,
                              const NanSummary& nans) {
   STOKER_ASSIGN(const std::optional<Step> old, find_stored_step(store.files(), folder));
-  if (!old || old->status != StepStatus::kCommitted || old->is_known_damaged ||
-      !adds_nans(old->nans, nans)) {
+  const bool is_stock = old && old->status == StepStatus::kForeign;
+  const bool is_ours = old && old->status == StepStatus::kCommitted && !old->is_known_damaged;
+  if (!(is_stock || is_ours) || !adds_nans(old->nans, nans)) {
     return {};
   }
-  const Status copied = copy_step(store, folder, store.path() / before_nans_name(old->save), by,
-                                  {.save = old->save, .size = old->size.count, .nans = old->nans});
+  // A stock step has no attempt of its own, so its folder is named for the save that replaces it.
+  const Status copied =
+      is_stock ? copy_stock_step(store, folder, store.path() / before_nans_name(by.save), by)
+               : copy_step(store, folder, store.path() / before_nans_name(old->save), by,
+                           {.save = old->save, .size = old->size.count, .nans = old->nans});
   // The old save's files are gone if another stager has already copied it and then replaced it,
   // which is no failure.
   return copied || is_damage(copied.error()) ? Status() : copied;
@@ -118,7 +134,7 @@ CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
   Manifest manifest = contents->manifest();
   manifest.save.saved_at = std::max(manifest.save.saved_at, options.not_before);
   manifest.nans.is_known = options.is_step;
-  if (options.replaces_a_step && !manifest.nans.keys.empty()) {
+  if (options.is_step && !manifest.nans.keys.empty()) {
     if (const Status kept = keep_save_before_nans(store, folder, by, manifest.nans); !kept) {
       return stopped(
           kFailed,
@@ -149,8 +165,7 @@ CommitStatus commit(const Destination& destination, const PartName& part,
     // The step must count as newer than all that the job has seen. Its client normally sees to
     // that, but one that began during an outage did not know the times of the steps that were
     // there.
-    options = {.not_before = seen_until + part.save.sequence,
-               .replaces_a_step = existing.has_value()};
+    options = {.not_before = seen_until + part.save.sequence};
   }
   CommitStatus status = publish(destination.store(), destination.path(), part, options);
   status.replaced = existing;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/clock.h"
 #include "common/parallel.h"
 #include "common/random.h"
 #include "services/contracts/checkpoint/control_files.h"
@@ -13,6 +14,8 @@ namespace {
 
 constexpr uint64_t kWriteSize = mebibytes(8).count;
 constexpr unsigned kWritesInFlight = 4;
+constexpr std::string_view kFileDraftSuffix = ".tmp";
+constexpr Duration kDraftLifetime = 1h;
 constexpr std::string_view kTrashPrefix = "trash-";
 
 /// Returns the name under which a file is written until it is whole. Each author has its own, so
@@ -154,23 +157,20 @@ Status PosixStore::write_part(const Path& folder, const PartName& part, const Pa
   return written;
 }
 
-Status PosixStore::copy_part(const Path& from, const Path& to, const PartName& part) {
-  STOKER_TRY(make_step_folder(to, part.save.step));
-  for (const std::string_view suffix : {kDataSuffix, kIndexSuffix}) {
-    const std::string name = part_file_name(part.save, part.rank, suffix);
-    // Some file systems have no hard links.
-    if (const Status linked = files_.link(from / name, to / name);
-        !linked && linked.error().code != Code::kAlreadyExists) {
-      const Path draft = to / draft_name(part, fmt::format("{}-{}", suffix, random_hex(4)));
-      const Status copied = copy_file(from / name, draft, to / name);
-      (void)files_.remove(draft);
-      STOKER_TRY(copied);
-    }
+Status PosixStore::copy_file(const Path& from, const Path& to, const std::string& name,
+                             const PartName& by) {
+  STOKER_TRY(make_step_folder(to, by.save.step));
+  if (files_.info(to / name) || files_.link(from / name, to / name)) {
+    return {};
   }
-  return {};
+  // Some file systems have no hard links.
+  const Path draft = to / draft_name(by, ".copy");
+  Status copied = copy_contents(from / name, draft, to / name);
+  (void)files_.remove(draft);
+  return copied;
 }
 
-Status PosixStore::copy_file(const Path& from, const Path& draft, const Path& to) {
+Status PosixStore::copy_contents(const Path& from, const Path& draft, const Path& to) {
   STOKER_ASSIGN(const auto source, files_.open(from, OpenMode::kRead, Caching::kBuffered));
   STOKER_ASSIGN(const auto copy, files_.create_replacement(draft, from, Caching::kBuffered));
   std::vector<std::byte> piece(kWriteSize);
@@ -260,13 +260,34 @@ Status PosixStore::empty_trash() {
   return {};
 }
 
+// A draft stays behind if a trainer and its stager are killed together. Another node may be writing
+// one at this moment, so only those that have long been untouched are removed.
+void PosixStore::remove_abandoned_drafts(const Path& folder) {
+  const Duration abandoned_by = SystemClock().wall().time_since_epoch() - kDraftLifetime;
+  (void)remove_matching(files_, folder, [&](const std::string& name) {
+    const auto part = name.starts_with('.') ? parse_part_file_name(name.substr(1)) : std::nullopt;
+    if (!part || part->suffix != kFileDraftSuffix) {
+      return false;
+    }
+    const Result<FileInfo> info = files_.info(folder / name);
+    return info && !info->is_directory && Duration(info->modified_at) < abandoned_by;
+  });
+}
+
 Status PosixStore::write_file(const Path& path, const SaveInfo& save, const PartSource& source) {
   // The draft is named for the save, so that if this stager dies, the next one overwrites it
   // instead of leaving it behind.
-  const Path draft = path.parent_path() / ("." + part_file_name(save, 0, ".tmp"));
+  const Path draft = path.parent_path() / ("." + part_file_name(save, 0, kFileDraftSuffix));
+  if (save.sequence == 1) {  // A folder may hold very many files, so each job looks only once.
+    remove_abandoned_drafts(path.parent_path());
+  }
   const Status written = [&]() -> Status {
     STOKER_ASSIGN(const auto file, files_.create_replacement(draft, path, Caching::kDirect));
     STOKER_TRY(write_data(*file, source));
+    // A streamed file does not hold up its directory's queue, so if its trainer has died, a restart
+    // may have saved a newer one by now.
+    const auto* stream = std::get_if<std::shared_ptr<PartStream>>(&source);
+    STOKER_TRY(stream != nullptr ? (*stream)->check_connected() : Status());
     return files_.rename(draft, path);
   }();
   if (!written) {

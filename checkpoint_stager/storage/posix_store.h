@@ -21,7 +21,8 @@ class PosixStore final : public StepStore {
   /// Always succeeds, since only the write itself can tell whether there is room for it.
   Status probe() override { return {}; }
   Status write_part(const Path& folder, const PartName& part, const PartSource& source) override;
-  Status copy_part(const Path& from, const Path& to, const PartName& part) override;
+  Status copy_file(const Path& from, const Path& to, const std::string& name,
+                   const PartName& by) override;
   void discard_part(const Path& folder, const PartName& part) override;
   std::optional<PublishError> publish(const Path& folder, const PartName& by,
                                       const Manifest& manifest, std::string_view metadata) override;
@@ -38,7 +39,8 @@ class PosixStore final : public StepStore {
   Result<std::string> create_id();
   Status make_step_folder(const Path& folder, int64_t step);
   Status write_part_files(const Path& folder, const PartName& part, const PartSource& source);
-  Status copy_file(const Path& from, const Path& draft, const Path& to);
+  Status copy_contents(const Path& from, const Path& draft, const Path& to);
+  void remove_abandoned_drafts(const Path& folder);
   Status write_draft(const Path& path, std::string_view contents);
   void remove_drafts(const Path& folder, const PartName& part);
 

@@ -55,22 +55,19 @@ Status S3Store::write_part(const Path& folder, const PartName& part, const PartS
   return put(folder / part_file_name(part.save, part.rank, kIndexSuffix), *index);
 }
 
-Status S3Store::copy_part(const Path& from, const Path& to, const PartName& part) {
-  for (const std::string_view suffix : {kDataSuffix, kIndexSuffix}) {
-    const std::string name = part_file_name(part.save, part.rank, suffix);
-    STOKER_ASSIGN(const auto source,
-                  objects_.open(from / name, OpenMode::kRead, Caching::kBuffered));
-    STOKER_ASSIGN(const Bytes size, source->size());
-    uint64_t offset = 0;
-    const auto read = [&](std::span<std::byte> piece) -> Status {
-      STOKER_ASSIGN(const size_t count, source->read_at(offset, piece));
-      offset += count;
-      return count == piece.size() ? Status()
-                                   : fail(Code::kCorrupt, "{} is cut short", from / name);
-    };
-    STOKER_TRY(objects_.upload(to / name, size, read));
+Status S3Store::copy_file(const Path& from, const Path& to, const std::string& name,
+                          const PartName& /*by*/) {
+  if (objects_.open(to / name, OpenMode::kRead, Caching::kBuffered)) {
+    return {};
   }
-  return {};
+  STOKER_ASSIGN(const auto source, objects_.open(from / name, OpenMode::kRead, Caching::kBuffered));
+  STOKER_ASSIGN(const Bytes size, source->size());
+  uint64_t offset = 0;
+  return objects_.upload(to / name, size, [&](std::span<std::byte> piece) -> Status {
+    STOKER_ASSIGN(const size_t count, source->read_at(offset, piece));
+    offset += count;
+    return count == piece.size() ? Status() : fail(Code::kCorrupt, "{} is cut short", from / name);
+  });
 }
 
 std::optional<PublishError> S3Store::publish(const Path& folder, const PartName& /*by*/,

@@ -21,7 +21,8 @@ class S3Store final : public StepStore {
   Result<std::string> establish_id(const std::string& attempt) override;
   Status probe() override;
   Status write_part(const Path& folder, const PartName& part, const PartSource& source) override;
-  Status copy_part(const Path& from, const Path& to, const PartName& part) override;
+  Status copy_file(const Path& from, const Path& to, const std::string& name,
+                   const PartName& by) override;
   std::optional<PublishError> publish(const Path& folder, const PartName& by,
                                       const Manifest& manifest, std::string_view metadata) override;
   Status sync_commit(const Path& /*folder*/) override { return {}; }

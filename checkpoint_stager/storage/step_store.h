@@ -75,8 +75,10 @@ class StepStore {
 
   /// Stores one rank's data durably, and then its index, whose name says that the part is whole.
   virtual Status write_part(const Path& folder, const PartName& part, const PartSource& source) = 0;
-  /// Gives a stored part's files the same names in another folder too. It may be repeated.
-  virtual Status copy_part(const Path& from, const Path& to, const PartName& part) = 0;
+  /// Puts the file `name` of the folder `from` in the folder `to` as well, on behalf of the part
+  /// `by`. A file that is there already is left alone.
+  virtual Status copy_file(const Path& from, const Path& to, const std::string& name,
+                           const PartName& by) = 0;
   /// Removes what there is of a part of a save that can never commit.
   virtual void discard_part(const Path& folder, const PartName& part);
   /// Stores `.metadata` and then the manifest, which is the commit. It is durable on success.

@@ -102,9 +102,10 @@ Status Save::write_through(const TensorSource& tensors) {
   STOKER_TRY(writer_->tracker_.stage(entry_, submission.saved_at));
   writer_->newest_sealed_ = name_.sequence;
   writer_->filling_ = false;
-  // If the part is not known to be durable, ask why. Always ask about a lone file, since it leaves
-  // no part from which a later stager could tell the outcome.
-  if (!*is_written || std::holds_alternative<FileTarget>(name_.target)) {
+  // A lone file has no commit to wait for. If the part is not known to be durable, ask why.
+  if (*is_written && std::holds_alternative<FileTarget>(name_.target)) {
+    writer_->tracker_.finish(name_.sequence, SaveState::kDurable, {});
+  } else if (!*is_written) {
     STOKER_TRY(fetch_outcomes(name_.sequence, Deadline::never()));
   }
   return state() == SaveState::kFailed ? writer_->tracker_.report(*entry_) : Status();

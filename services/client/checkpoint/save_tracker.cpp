@@ -125,11 +125,8 @@ void SaveTracker::finish(uint64_t sequence, SaveState state, Status outcome) {
   const std::scoped_lock lock(mutex_);
   if (const auto node = pending_.extract(sequence)) {
     if (state == SaveState::kSkipped && node.mapped()->submission.durable) {
-      const bool is_unsound = !outcome && outcome.error().code == Code::kCorrupt;
-      passed_over_ = is_unsound
-                         ? outcome.error().message
-                         : fmt::format("step {} was skipped: storage could not take it in time",
-                                       node.mapped()->submission.step);
+      passed_over_ = fmt::format("step {} was skipped: storage could not take it in time",
+                                 node.mapped()->submission.step);
     }
     end(*node.mapped(), state, std::move(outcome));
     if (state == SaveState::kFailed) {

@@ -132,11 +132,18 @@ std::optional<Error> problem_of(const Step& step, const MergedListing& all, bool
   const std::vector<Rewind>& rewinds = all.listing.rewinds;
   const bool was_chosen = !rewinds.empty() && rewinds.back().step == step.save.step &&
                           rewinds.back().at > step.save.saved_at;
-  if (step.nans.has_diverged && !is_wanted && !was_chosen) {
+  // A number that names both a diverged save and a sound one means the sound one.
+  const auto is_sound_twin = [&](const Step& other) {
+    return other.save.step == step.save.step && (other.readable() || is_foreign(other)) &&
+           !other.nans.has_diverged && !other.is_known_damaged;
+  };
+  const bool has_twin =
+      step.nans.has_diverged && std::ranges::any_of(all.listing.steps, is_sound_twin);
+  if (has_twin || (step.nans.has_diverged && !is_wanted && !was_chosen)) {
     return fail(Code::kCorrupt,
                 "{} has diverged: most of an optimizer's parameters have NaNs; to restore it all "
-                "the same, pass step={}",
-                step.path, step.save.step);
+                "the same, {}pass step={}",
+                step.path, has_twin ? "open that folder and " : "", step.save.step);
   }
   return std::nullopt;
 }

@@ -2,11 +2,14 @@
 
 import itertools
 import os
+import subprocess
 import threading
 import warnings
 
 import pytest
 import torch
+from support.checkpoint.numbered_steps import script
+from support.private_stack import eventually
 
 import stoker
 
@@ -58,3 +61,37 @@ def test_a_save_outlives_the_stager_that_was_writing_it(tmp_path, storage, momen
     killer.join()
     assert holds(path, state)
     assert os.listdir(tmp_path) == ["a.pt"]
+
+
+def test_a_stalled_save_holds_up_no_other_file_in_its_folder(tmp_path, stack, storage):
+    storage.hold("a.pt")
+    saver = threading.Thread(target=stoker.save, args=(large_state(), tmp_path / "a.pt"))
+    saver.start()
+    storage.await_fault()
+    stack.run(*script("stoker.save(1, sys.argv[1])"), tmp_path / "b.pt")
+    assert not (tmp_path / "a.pt").exists()
+    storage.release()
+    saver.join()
+    assert holds(tmp_path / "a.pt", large_state())
+
+
+def test_a_dead_trainers_stream_does_not_land_on_its_restarts_file(tmp_path, stack, storage):
+    storage.hold_sync(".tmp")
+    job = script("stoker.save(torch.zeros(9_000_000), sys.argv[1])")
+    with subprocess.Popen([*job, tmp_path / "a.pt"], env=stack.env) as trainer:
+        storage.await_fault()
+        trainer.kill()
+    (tmp_path / "a.pt").write_text("newer")
+    storage.release()
+    eventually(lambda: os.listdir(tmp_path) == ["a.pt"])
+    assert (tmp_path / "a.pt").read_bytes() == b"newer"
+
+
+def test_a_jobs_first_save_removes_the_drafts_that_were_abandoned_long_ago(tmp_path):
+    old, fresh, users = ".0123456789abcdef-1-0.tmp", ".0123456789abcdef-2-0.tmp", ".notes.tmp"
+    for name in (old, fresh, users):
+        (tmp_path / name).touch()
+        if name != fresh:
+            os.utime(tmp_path / name, (1, 1))
+    stoker.save(1, tmp_path / "a.pt")
+    assert set(os.listdir(tmp_path)) == {"a.pt", fresh, users}

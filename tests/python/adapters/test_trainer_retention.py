@@ -97,8 +97,8 @@ def test_a_subclass_finds_the_files_once_the_method_that_it_extends_returns(tmp_
 def test_a_failure_behind_the_trainers_own_exception_is_kept_for_the_exit(
     tmp_path, storage, monkeypatch
 ):
-    monkeypatch.setattr(exit_status._exit, "unheard", unheard := {})
+    monkeypatch.setattr(exit_status._exit, "unreported", unreported := {})
     storage.fail("checkpoint-2/optimizer.pt")
     with pytest.warns(RuntimeWarning, match="failed too"), pytest.raises(ZeroDivisionError):
         make_trainer(tmp_path, {3: lambda: 1 / 0}).train()
-    assert ["checkpoint-2" in message for message in unheard.values()] == [True]
+    assert ["checkpoint-2" in message for message in unreported.values()] == [True]

@@ -93,8 +93,29 @@ def test_a_diverged_save_leaves_the_sound_one_of_its_number_to_be_restored(tmp_p
         with pytest.warns(RuntimeWarning, match="skipped step 0: .* diverged"):
             assert checkpoints.restore(state) == 0
         assert torch.equal(state["model"][0].weight, sound)
-        checkpoints.restore(state, step=0)
-        assert state["model"][0].weight.isnan().all()
+        with pytest.warns(RuntimeWarning, match="open that folder"):
+            checkpoints.restore(state, step=0, rewind=True)
+            checkpoints.restore(state)
+        assert torch.equal(state["model"][0].weight, sound)
+    stoker.Checkpointer(tmp_path / "step-0").restore(state, step=0)
+    assert state["model"][0].weight.isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:step . has NaNs")
+@pytest.mark.parametrize("earlier", ["stock", "link"])
+def test_a_stock_or_linked_step_outlasts_a_save_of_its_number_with_nans(tmp_path, stack, earlier):
+    (run := tmp_path / "run").mkdir()
+    if earlier == "stock":
+        dcp.save(state_of(2), checkpoint_id=run / "step-2")
+    else:
+        save_steps(tmp_path / "other", [2])
+        (run / "step-2").symlink_to(tmp_path / "other/step-2")
+    with stoker.Checkpointer(run, keep=1) as checkpoints:
+        assert checkpoints.restore(state := state_of(0)) == 2
+        state["w"][7] = torch.nan
+        checkpoints.save(2, state)
+    newest, kept = json.loads(stack.cli("checkpoint", "ls", run, "--json").stdout)["steps"]
+    assert newest["path"] == str(run / "step-2") and restored(kept["path"]) == 2
 
 
 @pytest.fixture(params=["hard links", "no hard links", "s3"])

@@ -84,7 +84,7 @@ def test_a_joined_host_builds_cuda_and_triton(cluster):
 @pytest.mark.parametrize(
     "fate", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=["killed", "hung", "stopped"]
 )
-def test_the_job_of_a_lost_host_goes_to_another(cluster, fate):
+def test_the_build_of_a_lost_host_goes_to_another(cluster, fate):
     first = cluster.join("node7")
     client = cluster.start("slow.cpp", LEAN)
     os.kill(cluster.compiler_of(first), signal.SIGSTOP)
@@ -98,7 +98,7 @@ def test_the_job_of_a_lost_host_goes_to_another(cluster, fate):
     assert (metric(cluster.stack, "retries_total"), metric(second, "builds_total")) == (1, 1)
 
 
-def test_a_host_takes_only_jobs_whose_toolchain_it_has_exactly(cluster):
+def test_a_host_takes_only_builds_whose_toolchain_it_has_exactly(cluster):
     project = cluster.project
     other = project.patched_compiler("other")
     project.write({"a.cpp": returning(1), "b.cpp": returning(2)})

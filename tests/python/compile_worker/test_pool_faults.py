@@ -87,7 +87,7 @@ def test_a_slow_build_is_awaited_past_the_time_allowed_to_a_silent_pool(project)
     assert project.results() == ["built", "built"]
 
 
-def test_a_killed_client_takes_its_job_with_it(project):
+def test_a_killed_client_takes_its_build_with_it(project):
     client, family = start_frozen(project, "slow.cpp")
     handles = [os.pidfd_open(pid) for pid in family]
     client.kill()
@@ -105,7 +105,7 @@ def test_a_killed_client_takes_its_job_with_it(project):
     ],
     ids=["time", "memory", "output"],
 )
-def test_a_limit_stops_only_the_job_that_passes_it(project, limit, value, source):
+def test_a_limit_stops_only_the_build_that_passes_it(project, limit, value, source):
     project.stack.configure(f'[compile]\nworkers = 2\njob_{limit}_limit = "{value}"\n')
     project.write({"bad.cpp": source})
     bad = project.start("bad.cpp", LEAN)

@@ -225,6 +225,9 @@ class Model:
         intact = {save for save in on_offer if not save.is_damaged}
         if wanted is None:
             intact = {s for s in intact if not s.has_diverged and not s.may_be_abandoned}
+        # A number that names a sound save too does not mean the diverged one.
+        sound_steps = {s.step for s in self.saves.values() if not s.has_diverged}
+        intact = {s for s in intact if not (s.has_diverged and s.step in sound_steps)}
         step, tensors = outcome.result or (None, None)
         restored = None
         if step is not None:

@@ -12,7 +12,7 @@ import stat
 
 from . import contents
 
-_STEP = re.compile(r"(?:before-nans-\w+-\d+-)?step-(\d+)")
+_STEP = re.compile(r"(?:before-nans-\w+-\d+-|replaced-)?step-(\d+)")
 
 
 class Store:

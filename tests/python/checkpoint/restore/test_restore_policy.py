@@ -136,7 +136,7 @@ def restore_in_cxx(directory, step, stack):
 @pytest.mark.parametrize("name", CASES)
 def test_restore_follows_the_table(tmp_path, shared_stack, name, restore):
     case, run = CASES[name], Run(tmp_path, shared_stack)
-    for action, *arguments in map(str.split, case["call_for_handle"]):
+    for action, *arguments in map(str.split, case["made_by"]):
         getattr(run, action)(*arguments)
     if case.get("stock") and restore is restore_in_cxx:
         case = {"raises": ["Unsupported", "not written by Stoker"]}

@@ -35,6 +35,10 @@ class Storage:
         """Stalls each file whose path has `name` earlier, before any of its bytes are read."""
         self._inject(f"hold create {name}")
 
+    def hold_sync(self, name):
+        """Stalls each such file once all its bytes have been written."""
+        self._inject(f"hold sync {name}")
+
     def fail(self, name):
         """Fails the rename that would make a file appear, for each file whose path has `name`."""
         self._inject(f"fail rename {name}")
