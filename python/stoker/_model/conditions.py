@@ -87,10 +87,14 @@ class CompilerAssumptions:
     def conditions(self) -> list[Condition]:
         guards = self._shapes.guards[self._guards_before :] if self._shapes else []
         texts = dict.fromkeys(self._in_sizes(guard.expr) for guard in guards)
+        texts.pop("True", None)
         return [_condition(text, self._tensors, "the compiler") for text in texts]
 
-    def _in_sizes(self, expression: object) -> str:
-        text = PythonPrinter().doprint(expression)
+    def _in_sizes(self, expression: Any) -> str:
+        # Tracing an operator's insides makes symbols of its own, and then finds what they equal.
+        inner = [each for each in expression.free_symbols if each.name not in self._symbols]
+        resolved = expression.xreplace({each: self._shapes.replace(each) for each in inner})
+        text = PythonPrinter().doprint(resolved)
         return re.sub(r"\w+", lambda word: self._symbols.get(word[0], word[0]), text)
 
 

@@ -43,7 +43,7 @@ const auto& operators() {
 Result<Condition> Condition::parse(const nlohmann::json& note, std::span<const Input> inputs) {
   Condition condition;
   condition.text_ = printable(note.at("text").get<std::string>());
-  const Error damaged = fail(Code::kCorrupt, "its condition `{}` is damaged", condition.text_);
+  Error damaged = fail(Code::kCorrupt, "its condition `{}` is damaged", condition.text_);
   std::size_t values = 0;
   for (const nlohmann::json& step : note.at("steps")) {
     if (step.is_string()) {
