@@ -20,8 +20,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
-def _stack_in(folder):
-    with pytest.MonkeyPatch.context() as patch, PrivateStack(folder / "stoker hôme") as stack:
+def _stack_in(folder, patch):
+    with PrivateStack(folder / "stoker hôme") as stack:
         patch.setenv("STOKER_HOME", str(stack.home))
         patch.setenv("PATH", stack.env["PATH"])
         yield stack
@@ -30,13 +30,15 @@ def _stack_in(folder):
 @pytest.fixture(scope="session", autouse=True)
 def shared_stack(tmp_path_factory):
     """The stack of every test that asks for no other, so that none touches the user's own."""
-    yield from _stack_in(tmp_path_factory.mktemp("shared"))
+    with pytest.MonkeyPatch.context() as patch:
+        yield from _stack_in(tmp_path_factory.mktemp("shared"), patch)
 
 
 @pytest.fixture
-def stack(tmp_path_factory):
+def stack(tmp_path_factory, monkeypatch):
     """A stack for this test alone, in STOKER_HOME. Its daemons start on demand."""
-    yield from _stack_in(tmp_path_factory.mktemp("stack"))
+    # It shares the test's own patcher, since two could undo their changes in the wrong order.
+    yield from _stack_in(tmp_path_factory.mktemp("stack"), monkeypatch)
 
 
 @pytest.fixture

@@ -124,6 +124,7 @@ class Checkpointer:
         Earlier saves' failures that nobody waited for are raised here, after this step has been
         staged all the same.
         """
+        is_named = not is_temporary(sys.getrefcount(state))
         self._check_usable()
         if isinstance(state, int) and not isinstance(step, int):
             raise InvalidArgument("the step comes first, as in save(step, state)")
@@ -141,7 +142,8 @@ class Checkpointer:
             # A save that was interrupted and is made again must still go to storage.
             if self._schedule.advance_to(step):
                 self._due_in_storage = step
-            handle = self._saver.save(hold, step, state, durable=step == self._due_in_storage)
+            durable = step == self._due_in_storage
+            handle = self._saver.save(hold, step, state, durable=durable, is_named=is_named)
         if exit_status.has_waited():  # An exit handler is saving, and nothing else would wait.
             self._closer.close(keep_snapshot=True)
         # Earlier failures are raised only now. To raise them first would lose this step, and leave
@@ -232,7 +234,9 @@ class Checkpointer:
             check_root(state)
             arguments.choice("per_rank", options.per_rank, (None, "first", "skip"))
             wanted = None if step is None else arguments.integer("step", step, 0)
-            return wanted, Origins(state, from_restore=True, is_named=is_named), Survey(state)
+            earlier = self._saver.origins
+            origins = Origins(state, from_restore=True, is_named=is_named, earlier=earlier)
+            return wanted, origins, Survey(state)
 
         def try_step(candidate: native.Step) -> None:
             before_overwriting = functools.partial(self._begin_overwriting, hold)
@@ -259,7 +263,7 @@ class Checkpointer:
             # restored no optimizer is not.
             if restored is None or survey.optimizers:
                 self._saver.reserve(survey if restored is None else Survey(state))
-        return restored, notes + self._saver.writer.take_warnings()
+        return restored, [*notes, *self._outcome.warnings, *self._saver.writer.take_warnings()]
 
     def _begin_overwriting(self, hold: Hold) -> None:
         # From here on only Ctrl-C's own handler may run, since any other might save half a state.

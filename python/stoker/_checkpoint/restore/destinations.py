@@ -116,8 +116,8 @@ class Destinations:
             self._storages.setdefault(storage_start(tensor), []).append(claim)
         return fallback
 
-    def settle_shared_memory(self) -> set[Path]:
-        """Decides which tensors given to `claim_or_replace` are replaced, and returns those."""
+    def settle_shared_memory(self) -> None:
+        """Decides which tensors given to `claim_or_replace` are replaced."""
         losers: set[int] = set()
         for claims in self._storages.values():
             if len(claims) > 1 and self._source.exact:
@@ -130,7 +130,6 @@ class Destinations:
             else:
                 self._templates.append(claim.memory)
                 self._note_view(claim.saved, claim.memory, private=False)
-        return {claim.path for claim, _ in self._fallbacks if id(claim) in losers}
 
     def conflicts(self) -> list[str]:
         """A message for each claim on memory that cannot hold what was saved."""

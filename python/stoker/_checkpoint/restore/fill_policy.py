@@ -1,18 +1,14 @@
 """Decides which of a new state's plain values one restore fills, and which it replaces."""
 
 import torch
+from torch import nn
 
 from stoker._checkpoint.state.changes import Changes
-from stoker._checkpoint.state.objects import Path, show
-from stoker._checkpoint.state.origins import Origins
+from stoker._checkpoint.state.objects import Path
+from stoker._checkpoint.state.origins import Origin, Origins
 
 from .aliasing import Firmness
-from .tree import SavedTensor
-
-_WAY_OUT = (
-    "put None or a copy there and read it from the state afterwards, or, to load a model, put the "
-    "model itself there"
-)
+from .tree import Node, SavedTensor, SavedValue, holds_object
 
 
 class FillPolicy:
@@ -27,10 +23,10 @@ class FillPolicy:
         self._origins = origins.by_path
         self._replaced: set[Path] = set()
         self._copied: set[Path] = set()
-        self._doubtful: set[Path] = set()
+        self.guessed: list[Path] = []  # Replaced though in use, and without proof that it is right.
         self._optional: set[Path] = set()
         self._knows_start = changes is not None and changes.from_restore
-        self._is_other_script = False
+        self._began_with_save = changes is not None and not changes.from_restore
         if changes is None:  # Release 0.1.0, the C++ client and stock DCP record none.
             return
         saved_views = set(changes.views)
@@ -40,12 +36,46 @@ class FillPolicy:
             for path, offset in origins.views.items()
             if (path, offset) not in saved_views and not self._belongs_to_model(path)
         }
-        self._replaced = set(filter(self.is_readable, (*changes.replaced, *other_views)))
-        self._copied = set(filter(self.is_readable, changes.copied)) - self._replaced
-        self._doubtful = set(filter(self.is_readable, changes.doubtful)) - self._replaced
-        # What a run did with its own objects says little about those of, say, an evaluation.
-        self._is_other_script = not left_out.issubset(changes.optional)
-        self._optional = set() if self._is_other_script else set(changes.optional)
+        replaced = set(filter(self._can_replace, (*changes.replaced, *other_views)))
+        doubtful = set(filter(self._can_replace, changes.doubtful))
+        if left_out.issubset(changes.optional):
+            self._optional = set(changes.optional)
+            doubtful -= replaced
+        else:  # What a run did with its own objects says little about those of an evaluation.
+            doubtful |= replaced
+        model = self._only_model(doubtful) if doubtful else set()
+        self.guessed = self._in_use(doubtful - model) if doubtful else []
+        self._replaced = replaced.union(self.guessed) - model
+        self._copied = set(filter(self._can_replace, changes.copied)) - self._replaced
+
+    def _can_replace(self, path: Path) -> bool:
+        """A stateful object is always loaded, unless it stands at another key too."""
+        if not self.is_readable(path):
+            return False
+        return not self._origins[path].has_state_dict or self._origins[path].siblings > 1
+
+    def _only_model(self, doubtful: set[Path]) -> set[Path]:
+        """The paths of models' state dicts and their items, if no other model would be loaded."""
+        found: set[Path] = set()
+        for path, origin in self._origins.items():
+            if isinstance(origin.get(), nn.Module):
+                return set()
+            if _shows_model(origin) and (path or origin.is_state_dict):
+                items = {path + step for step in origin.children}
+                if origin.is_state_dict and items.isdisjoint(doubtful):
+                    return set()
+                found |= {path, *items}
+        return found
+
+    def _in_use(self, paths: set[Path]) -> list[Path]:
+        """Those of `paths` that something else uses, itself or through another of them."""
+        found: list[Path] = []
+        reached: set[Path] = set()
+        for path, origin in self._origins.items():
+            if path in paths and not origin.is_trained and (origin.is_in_use or path in reached):
+                found.append(path)
+                reached.update(path + step for step in origin.children)
+        return found
 
     def is_readable(self, path: Path) -> bool:
         return path in self._origins and self._origins[path].is_readable
@@ -61,12 +91,18 @@ class FillPolicy:
         """Whether the run added or dropped this key, or a list's items from this one on."""
         return path in self._optional
 
-    def may_gain_keys(self, path: Path) -> bool:
-        """Whether a dict of tensors takes keys that the run is not known to have added."""
-        if self._knows_start or not self.is_readable(path):
+    def may_gain(self, path: Path, saved: Node) -> bool:
+        """Whether the dict at `path` takes a key that the run is not known to have added."""
+        if self._knows_start or path not in self._origins:
             return False
-        children = self._origins[path].children.values()
-        return not any(each.is_alias or each.is_trained or each.has_state_dict for each in children)
+        origin = self._origins[path]
+        has_weights = any(each.is_alias or each.is_trained for each in origin.children.values())
+        if not path:  # A note such as the epoch or the loss, but nothing that may be a weight.
+            is_number = isinstance(saved, SavedTensor) and not saved.shape and not has_weights
+            is_note = is_number or isinstance(saved, SavedValue)
+            return is_note and origin.is_held and self._began_with_save
+        has_objects = any(each.has_state_dict for each in origin.children.values())
+        return origin.is_readable and not (has_weights or has_objects or holds_object(saved))
 
     def may_have_outgrown(self, path: Path, saved: SavedTensor, own: torch.Tensor) -> bool:
         """Whether `own` looks like the start of a counter or a history that became `saved`.
@@ -78,7 +114,7 @@ class FillPolicy:
             return False
         if not own.numel():
             return True
-        if self._knows_start or self._is_in_use(path):
+        if self._knows_start or self._origins[path].is_in_use:
             return False
         if own.ndim == 0 or own.shape == saved.shape:
             return not own.is_floating_point() or own.shape != saved.shape
@@ -86,26 +122,6 @@ class FillPolicy:
             return False
         growth = [then - now for now, then in zip(own.shape, saved.shape, strict=True)]
         return min(growth) >= 0 and growth.count(0) == own.ndim - 1
-
-    def refusals(self, settled: set[Path]) -> list[str]:
-        """The values for which either way could be wrong, since something else uses them.
-
-        `settled` are those that must be replaced in any case, because a module needs their memory.
-        """
-        unclear = self._doubtful | (self._replaced if self._is_other_script else set())
-        cause = (
-            "this state is only a part of that run's"
-            if self._is_other_script
-            else "that run did not begin with a restore"
-        )
-        return [
-            f"{show(path)}: the run that saved it had replaced it, but the state's is also in use "
-            f"elsewhere, and since {cause}, it is unclear whether to overwrite that; {_WAY_OUT}"
-            for path in sorted(filter(self._is_in_use, unclear - settled), key=repr)
-        ]
-
-    def _is_in_use(self, path: Path) -> bool:
-        return self._origins[path].is_held or self._origins[path].is_alias
 
     def _belongs_to_model(self, path: Path) -> bool:
         parent = self._origins.get(path[:-1])
@@ -116,3 +132,14 @@ class FillPolicy:
         if not self.is_readable(path) or self._origins[path].is_trained:
             return Firmness.FIRM
         return Firmness.STATE_DICT if self._belongs_to_model(path) else Firmness.LOOSE
+
+
+def _shows_model(origin: Origin) -> bool:
+    """Whether it looks like the state dict of a model that is alive, rather than a copy of one."""
+    tensors = [
+        each
+        for step, each in origin.children.items()
+        if each.is_tensor and isinstance(step[-1], str)
+    ]
+    live = [each.is_alias or each.is_trained for each in tensors]
+    return any(live) and (origin.is_state_dict or all(live))

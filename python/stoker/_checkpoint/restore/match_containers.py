@@ -22,7 +22,7 @@ from stoker._checkpoint.state.objects import (
 )
 
 from .scope import PRIVATE, Build, Scope, constant
-from .tree import Branch, Node, holds_object
+from .tree import Branch, Node
 
 if TYPE_CHECKING:
     from .matcher import Matcher
@@ -82,15 +82,14 @@ def _with_keys_of_the_run(
     matcher: Matcher, saved: Mapping[Any, Node], own: Mapping[Any, Any], path: Path
 ) -> dict[Any, Any]:
     """`own` with a blank for each key that the run added, and without those that it dropped."""
-    may_gain = not (matcher.partial or is_module_state_dict(own)) and matcher.policy.may_gain_keys(
-        path
-    )
+    may_gain = not (matcher.partial or is_module_state_dict(own))
     added = {
         key: MISSING
         for key, child in saved.items()
         if key not in own
         and (
-            matcher.policy.is_optional((*path, str(key))) or (may_gain and not holds_object(child))
+            matcher.policy.is_optional((*path, str(key)))
+            or (may_gain and matcher.policy.may_gain(path, child))
         )
     }
     return added | {

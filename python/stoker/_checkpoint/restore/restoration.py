@@ -8,6 +8,7 @@ import torch
 
 from stoker import InvalidArgument
 from stoker._checkpoint.ranks import Ranks
+from stoker._checkpoint.state.changes import read_back_warning
 from stoker._checkpoint.state.origins import Origins
 from stoker._native import checkpoint as native
 
@@ -29,6 +30,7 @@ class Options(NamedTuple):
 class Outcome(NamedTuple):
     restored_from: str | None
     missing: list[str]
+    warnings: tuple[str, ...] = ()
 
 
 def restore_step(
@@ -101,7 +103,9 @@ class Restoration:
                 build()
 
     def outcome(self) -> Outcome:
-        return Outcome(self._matcher.source.origin, self._matcher.missing)
+        guessed = self._matcher.policy.guessed
+        warnings = (read_back_warning(guessed),) if guessed else ()
+        return Outcome(self._matcher.source.origin, self._matcher.missing, warnings)
 
     def close(self) -> None:
         """Lets go of the state's values at once.

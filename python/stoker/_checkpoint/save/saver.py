@@ -15,7 +15,7 @@ from stoker import Error, InvalidArgument
 from stoker._checkpoint import exit_status
 from stoker._checkpoint.signals import Hold, Interrupted
 from stoker._checkpoint.state import pickling
-from stoker._checkpoint.state.changes import find_changes, is_added
+from stoker._checkpoint.state.changes import Comparison, is_added, read_back_warning
 from stoker._checkpoint.state.objects import Path, show
 from stoker._checkpoint.state.origins import Origins
 from stoker._checkpoint.state.shards import ShardFinder
@@ -65,7 +65,7 @@ class Saver:
         # The classes that a restart's state will have. They are unknown until `restore` is called.
         self._restart_classes: set[str] | None = None
         # What the state was made of at the first `restore`, or failing that at the first save.
-        self._origins: Origins | None = None
+        self.origins: Origins | None = None
         self._new_writer = new_writer
         self._rank = rank
         self._world_size = world_size
@@ -73,7 +73,7 @@ class Saver:
         self._shards = ShardFinder()
         self._layout: Layout | None = None
         self._replicas = ReplicaCheck(attempt, rank, world_size)
-        self._warned_of_pickle = False
+        self._warned_of_pickle = self._warned_of_variable = False
         self._stepping: set[int] = set()
         self._hooks = [hook for optimizer in overlap for hook in self._hook_into(optimizer)]
         self._newest: SaveHandle | None = None
@@ -103,10 +103,12 @@ class Saver:
     def note_restore(self, origins: Origins, survey: Survey) -> None:
         """Takes the state that `restore` was given for the one that a restart will begin with."""
         self._restart_classes = survey.classes
-        if self._origins is None or not (self._origins.from_restore or self.has_saved):
-            self._origins = origins
+        if self.origins is None or not (self.origins.from_restore or self.has_saved):
+            self.origins = origins
 
-    def save(self, hold: Hold, step: int, state: Any, *, durable: bool) -> SaveHandle:
+    def save(
+        self, hold: Hold, step: int, state: Any, *, durable: bool, is_named: bool
+    ) -> SaveHandle:
         """Stages a step. The caller has its turn in `order`, and calls `report` after the hold."""
         self.staging.fence()
         if self.is_closed:
@@ -115,10 +117,11 @@ class Saver:
         # First the state is walked, and the ranks agree on who writes the replicas.
         with collector_paused():
             try:
-                if self._origins is None:
-                    self._origins = Origins(state, from_restore=False)
-                changes = find_changes(self._origins, state)
-                is_new = functools.partial(is_added, self._origins, changes, state)
+                if self.origins is None:
+                    self.origins = Origins(state, from_restore=False, is_named=is_named)
+                comparison = Comparison(self.origins, state)
+                changes = comparison.changes
+                is_new = functools.partial(is_added, self.origins, changes, state)
                 capture, layout, addresses = self._capture(state, is_new)
             except BaseException as error:
                 self._replicas.end_save()
@@ -151,6 +154,7 @@ class Saver:
             raise
         self._replicas.end_save()
         self._warn_of_pickles(capture)
+        self._warn_of_variables(comparison.to_read_back)
         return handles[0] if handles else SaveHandle(save, self.staging)
 
     def _capture(
@@ -248,6 +252,12 @@ class Saver:
         # The failures are noted before any signal handler runs, since one may end the process.
         for key, failure in self._unreported().items():
             exit_status.note(key, failure)
+
+    def _warn_of_variables(self, paths: list[Path]) -> None:
+        """Warns once of values that a restore will bring back to the state but not a variable."""
+        if paths and not self._warned_of_variable:
+            self._warned_of_variable = True
+            warnings.warn(read_back_warning(paths), UserWarning, stacklevel=4)
 
     def _warn_of_pickles(self, capture: Capture) -> None:
         """Warns once of a class or function that a restore would refuse to unpickle."""

@@ -8,14 +8,33 @@ which it is, but the run that saves does, so each save records `Changes` in its 
 """
 
 import collections
+import functools
 import pickle
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .objects import MISSING, SCALARS, Path, has_state_dict, holds_stateful, is_array, object_state
-from .origins import SEQUENCES, Origin, Origins, children_of, count_holders, is_alias, local_memory
+from .objects import (
+    MISSING,
+    SCALARS,
+    Path,
+    has_state_dict,
+    holds_stateful,
+    is_array,
+    object_state,
+    show,
+)
+from .origins import (
+    SEQUENCES,
+    Origin,
+    Origins,
+    children_of,
+    count_holders,
+    count_references,
+    is_alias,
+    local_memory,
+)
 from .shards import is_sharded
 from .tensors import as_bits
 
@@ -33,48 +52,71 @@ class Changes(NamedTuple):
     views: list[tuple[Path, int]]
 
 
-def find_changes(origins: Origins, state: Any) -> Changes:
-    """Compares `state`, which is being saved, with the state that the run began with."""
-    origins.release_unused()
-    changes = Changes(origins.from_restore, [], [], [], [], list(origins.views.items()))
-    if origins.root.steps:  # An empty dict takes a whole checkpoint, and says nothing of the run.
-        _compare_children(changes, origins.root, state, (), in_kept=False, parent_replaced=False)
-    return changes
+class Comparison:
+    """Compares a state that is being saved with the one that the run began with."""
 
+    def __init__(self, origins: Origins, state: Any) -> None:
+        origins.release_unused()
+        self._state = state
+        views = list(origins.views.items())
+        self.changes = Changes(origins.from_restore, [], [], [], [], views)
+        # The replaced tensors and arrays that the script seems to keep in a variable as well.
+        self.to_read_back: list[Path] = []
+        # An empty dict takes a whole checkpoint, and says nothing of the run.
+        if origins.root.steps:
+            self._compare(origins.root, state, (), in_kept=False, parent_replaced=False)
 
-def _compare_children(
-    changes: Changes, parent: Origin, value: Any, path: Path, in_kept: bool, parent_replaced: bool
-) -> None:
-    """`in_kept` says that `value` is inside a container that the run has had from the start."""
-    if parent.has_same_tensors(value):
-        return
-    kept = parent.is_still(value)
-    in_kept |= kept
-    left_behind = set() if kept else _left_behind(parent, parent_replaced)
-    now = children_of(value)
-    _note_keys(changes, parent, value, now, path, kept)
-    for step, origin in parent.children.items():
-        if (item := now.pop(step, MISSING)) is MISSING:
-            continue
-        here = path + step
-        verdict = None
-        if not origin.is_still(item):
-            verdict = _judge(origin, item, in_kept, is_in_use=step not in left_behind)
-            # This frame and the container are the two holders of what only the state has.
-            is_only_here = count_holders([item]) == [2] and not is_alias(item)
-            may_differ = verdict is None and not (changes.from_restore or origin.has_state_dict)
-            if in_kept and is_only_here and may_differ:
-                changes.doubtful.append(here)
-        # Items pass through a deque, even if no earlier save has seen them do so.
-        passes = isinstance(value, collections.deque) and not changes.from_restore
-        if passes and not (origin.has_state_dict or origin.is_trained):
-            verdict = "replaced"
-        if verdict == "replaced":
-            changes.replaced.append(here)
-        elif verdict == "equal" and in_kept and (origin.is_tensor or not origin.is_live):
-            changes.copied.append(here)
-        if origin.steps and verdict != "equal":
-            _compare_children(changes, origin, item, here, in_kept, verdict == "replaced")
+    def _compare(
+        self, parent: Origin, value: Any, path: Path, in_kept: bool, parent_replaced: bool
+    ) -> None:
+        """`in_kept` says that `value` is inside a container that the run has had from the start."""
+        if parent.has_same_tensors(value):
+            return
+        changes = self.changes
+        kept = parent.is_still(value)
+        in_kept |= kept
+        left_behind = set() if kept else _left_behind(parent, parent_replaced)
+        now = children_of(value)
+        _note_keys(changes, parent, value, now, path, kept)
+        for step, origin in parent.children.items():
+            if (item := now.pop(step, MISSING)) is MISSING:
+                continue
+            here = path + step
+            verdict = None
+            if not origin.is_still(item):
+                # This frame and the container are the two holders of what nothing else has.
+                is_held = count_holders([item]) != [2]
+                in_variable = is_held and origin.is_held_outside and origin.region is not None
+                is_left = step in left_behind or (in_variable and self._is_only_in_state(origin))
+                verdict = _judge(origin, item, in_kept, is_in_use=not is_left)
+                may_differ = verdict is None and not (changes.from_restore or origin.has_state_dict)
+                if in_kept and may_differ and not (is_held or is_alias(item)):
+                    changes.doubtful.append(here)
+                is_named = origin.is_readable and not isinstance(value, SEQUENCES)
+                if verdict == "replaced" and in_variable and is_named:
+                    self.to_read_back.append(here)
+            # Items pass through a deque, even if no earlier save has seen them do so.
+            passes = isinstance(value, collections.deque) and not changes.from_restore
+            if passes and not (origin.has_state_dict or origin.is_trained):
+                verdict = "replaced"
+            if verdict == "replaced":
+                changes.replaced.append(here)
+            elif verdict == "equal" and in_kept and (origin.is_tensor or not origin.is_live):
+                changes.copied.append(here)
+            if origin.steps and verdict != "equal":
+                self._compare(origin, item, here, in_kept, verdict == "replaced")
+
+    @functools.cached_property
+    def _references(self) -> collections.Counter[int]:
+        return count_references(self._state)
+
+    def _is_only_in_state(self, origin: Origin) -> bool:
+        """Whether all that holds a first value is restored too, as a replay buffer is."""
+        first = [origin.get()]
+        if first[0] is None or is_alias(first[0]):
+            return False
+        inside = self._references[id(first[0])]
+        return inside > 0 and count_holders(first) == [inside + origin.own_references]
 
 
 def _judge(origin: Origin, item: Any, in_kept: bool, is_in_use: bool) -> str | None:
@@ -91,7 +133,9 @@ def _judge(origin: Origin, item: Any, in_kept: bool, is_in_use: bool) -> str | N
     if contents is None:
         # Nothing needs the old value, so to fill it serves even a script that does not look in
         # the state afterwards. An alias belongs to a model, which must not go unloaded in silence.
-        return None if origin.is_alias or origin.could_take(item) else "replaced"
+        # Memory that is another's may outlive the tensor, and nothing shows whether it has.
+        can_fill = origin.could_take(item) and (origin.is_trained or not origin.is_foreign)
+        return None if origin.is_alias or can_fill else "replaced"
     try:
         return "equal" if _are_equal(contents, item) else "replaced"
     except Exception:  # The values cannot be compared, or they contain themselves.
@@ -159,6 +203,15 @@ def _are_equal_tensors(old: torch.Tensor | None, new: torch.Tensor | None) -> bo
     return all(
         torch.equal(as_bits(first.detach().to(second)), as_bits(second.detach()))
         for first, second in ((old[start], new[start]), (old, new))
+    )
+
+
+def read_back_warning(paths: list[Path]) -> str:
+    more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+    return (
+        f"{', '.join(map(show, paths[:3]))}{more}: restore puts a new value in the state and "
+        "leaves the first as it is, since something else may need that; a variable or a model "
+        "that is to have the saved value must take it from the state after restore"
     )
 
 

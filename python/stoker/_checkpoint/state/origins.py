@@ -120,6 +120,8 @@ class Origin:
     """
 
     is_alias = False  # Whether something outside the state used its memory.
+    is_held_outside = False  # Whether something outside the state referred to it.
+    is_foreign = False  # Whether its memory is another's, as after `torch.from_numpy`.
     siblings = 1  # How many of the state's values were this one, or shared its memory.
     has_state_dict = is_state_dict = is_tensor = is_sharded = is_trained = False
     is_live = False  # Whether it is a tensor or a stateful object, or holds one.
@@ -165,6 +167,7 @@ class Origin:
         self._storage, self._dtype = weakref.ref(storage), memory.dtype
         self._view = offset, memory.shape, memory.stride()
         self._users = _count_users(memory, storage)
+        self.is_foreign = not storage.resizable()
         self.region = _Region(
             id(storage), storage.nbytes(), offset * memory.itemsize, memory.nbytes
         )
@@ -236,13 +239,27 @@ class Origin:
 class Origins:
     """An `Origin` for each value of a state that a restore could fill in place."""
 
-    def __init__(self, state: Any, *, from_restore: bool, is_named: bool = True) -> None:
-        """`is_named` is false where the script cannot see `state`, as in `restore({"w": w})`."""
+    def __init__(
+        self,
+        state: Any,
+        *,
+        from_restore: bool,
+        is_named: bool = True,
+        earlier: "Origins | None" = None,
+    ) -> None:
+        """`is_named` is false where the script cannot see `state`, as in `restore({"w": w})`.
+
+        `earlier` are other notes on the same state, whose references are not the script's.
+        """
         self.from_restore = from_restore
         self.root = Origin(state, is_held=is_named, is_readable=False)
         self.by_path: dict[Path, Origin] = {(): self.root}  # A container precedes its items.
-        self._count_sharing(self._walk(state))
-        self._containers = [each for each in self.by_path.values() if not each.is_tensor]
+        kept = [] if earlier is None else [each._kept for each in earlier._containers]
+        noted = collections.Counter(id(each[0]) for each in kept if each)
+        self._count_sharing(self._walk(state), noted)
+        self._containers: list[Origin] = [
+            each for each in self.by_path.values() if not each.is_tensor
+        ]
         for origin in reversed(self._containers):
             origin.is_live |= any(child.is_live for child in origin.children.values())
         self.views = self._find_views()
@@ -268,20 +285,24 @@ class Origins:
         return found
 
     @staticmethod
-    def _count_sharing(found: list[tuple[Origin, Any]]) -> None:
+    def _count_sharing(found: list[tuple[Origin, Any]], noted: collections.Counter[int]) -> None:
         places = collections.Counter(id(value) for _, value in found)
         blocks = {id(value): origin.region.block for origin, value in found if origin.region}
         on_block = collections.Counter(blocks.values())
-        for origin, value in found:
-            region = origin.region
-            origin.note_siblings(value, on_block[region.block] if region else places[id(value)])
+        holders = count_holders([value for _, value in found])
+        for (origin, value), count in zip(found, holders, strict=True):
+            region, times = origin.region, places[id(value)]
+            origin.note_siblings(value, on_block[region.block] if region else times)
+            # Each place has a reference from its container and one from `found`, and each but this
+            # one has another from the list that was counted.
+            origin.is_held_outside = count - noted[id(value)] >= times * (3 + origin.own_references)
 
     def _find_views(self) -> dict[Path, int]:
         """The offsets of the values that show part of a block whose rest is not in the state."""
         regions = {
             path: each.region
             for path, each in self.by_path.items()
-            if each.is_alias and each.region and not each.is_sharded
+            if (each.is_alias or each.is_foreign) and each.region and not each.is_sharded
         }
         covered: collections.Counter[int] = collections.Counter()
         for region in set(regions.values()):
@@ -289,12 +310,24 @@ class Origins:
         return {
             path: region.offset
             for path, region in regions.items()
-            if covered[region.block] < region.block_size
+            if covered[region.block] < region.block_size or self.by_path[path].is_foreign
         }
 
     def release_unused(self) -> None:
         for origin in self._containers:
             origin.release_if_unused()
+
+
+def count_references(state: Any) -> collections.Counter[int]:
+    """How often the containers of `state` refer to each object, by its identity."""
+    counts: collections.Counter[int] = collections.Counter()
+    pending = [state]
+    while pending and len(counts) < _MOST_VALUES:
+        for item in _fillable_children(pending.pop())[2]:
+            counts[id(item)] += 1
+            if counts[id(item)] == 1 and item is not state:
+                pending.append(item)
+    return counts
 
 
 def _fillable_children(value: Any) -> tuple[frozenset[Path], list[Path], list[Any]]:

@@ -24,7 +24,7 @@ def test_every_mismatch_is_listed_before_anything_is_overwritten(tmp_path):
         "epoch": 7,
         "model": nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1, bias=False)),
         "half": torch.ones(2),
-        "gone": 1,
+        "gone": torch.ones(2),
         "kind": {"w": torch.ones(2)},
     }
     template = {

@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -266,7 +267,71 @@ def model_that_moves_after_the_restore(run):
     return model.state_dict()
 
 
+def tensors_over_arrays(run):
+    data, image = np.arange(12.0), np.ones(2)
+    state = {"part": torch.from_numpy(data[:2]), "whole": torch.as_tensor(image)}
+    for step in run.after(run.restore(state)):
+        state["part"], state["whole"] = state["part"] + 1, state["whole"] * 2
+        run.save(step, state)
+    return data, image, state
+
+
+def tensor_over_an_array_that_changes_in_place(run):
+    counts = np.zeros(2)
+    state = {"counts": torch.from_numpy(counts)}
+    for step in run.after(run.restore(state)):
+        counts += 1
+        run.save(step, state)
+    return counts
+
+
+def samples_that_change_places(run):
+    rows, records = [torch.tensor([n]) for n in range(3)], [{"id": n} for n in range(3)]
+    state = {"rows": list(rows), "records": list(records)}
+    for step in run.after(run.restore(state)):
+        if step == 0:
+            state["rows"].reverse()
+            state["records"].reverse()
+        run.save(step, state)
+    return rows, records, state
+
+
+def list_of_variables(run):
+    w, counts = torch.zeros(2), np.zeros(2)
+    state = {"all": [w, counts]}
+    for step in run.after(run.restore(state)):
+        w += 1
+        counts += 2
+        run.save(step, state)
+    return w, counts
+
+
+def observation_that_is_also_in_a_buffer(run):
+    seen, buffer = np.zeros(2), collections.deque(maxlen=10)
+    state = {"seen": seen, "buffer": buffer}
+    for step in run.after(run.restore(state)):
+        buffer.append((seen, step))
+        state["seen"] = seen = seen + 1
+        run.save(step, state)
+    return seen, buffer
+
+
+def notes_that_are_added_to_save(run):
+    model = nn.Linear(2, 2)
+    state = {"model": model}
+    for step in run.after(run.restore(state)):
+        grow(model)
+        run.save(step, {**state, "epoch": step, "loss": torch.tensor(0.5)})
+    return model.state_dict()
+
+
 WHATEVER_THE_START = [
+    tensors_over_arrays,
+    tensor_over_an_array_that_changes_in_place,
+    list_of_variables,
+    observation_that_is_also_in_a_buffer,
+    notes_that_are_added_to_save,
+    pytest.param(saving_state_dicts(copy.deepcopy), id="copies_of_state_dicts"),
     view_of_the_data,
     view_of_an_array,
     window_of_rows,
@@ -278,10 +343,11 @@ WHATEVER_THE_START = [
     pytest.param(saving_state_dicts(lambda weights: weights), id="state_dicts"),
 ]
 GIVEN_THE_START = [
-    shared_defaults,
+    samples_that_change_places,
     starting_point,
-    starting_point_in_a_variable,
     best_starts_as_another_model,
+    shared_defaults,
+    starting_point_in_a_variable,
     copy_that_is_still_equal,
     view_that_moves_along_a_buffer,
     keys_that_come_and_go,
@@ -289,7 +355,6 @@ GIVEN_THE_START = [
     tensor_in_a_variable,
     buffers_that_swap,
     model_that_moves_after_the_restore,
-    pytest.param(saving_state_dicts(copy.deepcopy), id="copies_of_state_dicts"),
 ]
 
 
@@ -332,22 +397,48 @@ def test_a_replaced_dtensor_keeps_its_sharding(tmp_path):
     run_job(2, resume_on_one_rank, tmp_path)
 
 
-def test_a_value_in_use_is_not_overwritten_on_a_guess(tmp_path):
-    with pytest.raises(stoker.InvalidArgument, match=r"\n  x: .* did not begin with a restore"):
+def test_a_value_that_the_run_kept_replacing_is_replaced_and_named(tmp_path):
+    with pytest.warns(RuntimeWarning, match="^x: .* from the state after restore"):
         resumes(tmp_path, starting_point, stops=[2], first_restores=False)
 
 
-def test_an_evaluation_loads_the_best_weights_or_is_told_how_to(tmp_path):
+def test_a_variable_is_filled_from_a_run_that_saved_only_once(tmp_path):
+    w = torch.zeros(2)
+    round_trip(tmp_path, {"w": torch.ones(2)}, {"w": w})
+    assert w.tolist() == [1, 1]
+
+
+def test_a_save_warns_once_of_a_variable_that_a_restore_would_not_fill(tmp_path):
+    x, path = torch.zeros(2), []
+    state = {"x": x}
+    with stoker.Checkpointer(tmp_path) as checkpoints, pytest.warns(UserWarning) as caught:
+        for step in Run(checkpoints, STEPS, True).after(checkpoints.restore(state)):
+            path.append(x)
+            state["x"] = x = x + 1
+            checkpoints.save(step, state)
+    assert sum(str(each.message).startswith("x: restore puts") for each in caught) == 1
+
+
+def test_a_rollback_fills_what_only_the_state_holds(tmp_path):
+    state = {"history": [1], "means": {"a": torch.ones(1)}}
+    with stoker.Checkpointer(tmp_path) as checkpoints, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*restore puts a new value")
+        checkpoints.save(0, state).wait()
+        state["history"].append(2)
+        checkpoints.restore(state)
+    assert state["history"] == [1]
+
+
+@pytest.mark.parametrize("restores", [True, False])
+def test_an_evaluation_loads_the_best_weights(tmp_path, restores):
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        *_, best = best_starts_as_another_model(Run(checkpoints, STEPS, True))
+        *_, best = best_starts_as_another_model(Run(checkpoints, STEPS, restores))
+    nets = [nn.Linear(2, 2) for _ in range(3)]
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        first, second = nn.Linear(2, 2), nn.Linear(2, 2)
-        state = {"best": first.state_dict()}
-        with pytest.raises(stoker.InvalidArgument, match=r"best\.weight: .* put the model itself"):
+        for state in ({"best": nets[0]}, {"best": nets[1].state_dict()}):
             checkpoints.restore(state, partial=True)
-        checkpoints.restore({"best": first}, partial=True)
-        checkpoints.restore({"best": second.state_dict()}, partial=True)
-    assert_same([first.state_dict(), second.state_dict()], [best, best])
+        checkpoints.restore({"best": nets[2].state_dict()}, partial=True)
+    assert_same([net.state_dict() for net in nets], [best] * 3)
 
 
 def test_a_tensor_that_the_run_did_not_reshape_must_fit(tmp_path):
@@ -382,9 +473,9 @@ def test_a_buffer_that_became_a_float_is_never_truncated(tmp_path, count, restor
 
 
 def test_cast_does_not_truncate_a_tensor_that_must_be_filled(tmp_path):
-    count = torch.tensor(0)
+    saved, count = torch.tensor(2.5), torch.tensor(0)
     with pytest.raises(stoker.InvalidArgument, match="would truncate it"):
-        round_trip(tmp_path, {"count": torch.tensor(2.5)}, {"count": count}, cast=True)
+        round_trip(tmp_path, {"count": saved}, {"count": count}, cast=True)
 
 
 def unpicklable(_):
