@@ -10,6 +10,7 @@ import ast
 import re
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -86,7 +87,9 @@ class CompilerAssumptions:
 
     def conditions(self) -> list[Condition]:
         guards = self._shapes.guards[self._guards_before :] if self._shapes else []
-        texts = dict.fromkeys(self._in_sizes(guard.expr) for guard in guards)
+        # Tracing asks whether a size is 1 only to simplify strides. Its code serves that size too.
+        assumed = [g.expr for g in guards if not (isinstance(g.expr, sympy.Ne) and g.expr.rhs == 1)]
+        texts = dict.fromkeys(map(self._in_sizes, assumed))
         texts.pop("True", None)
         return [_condition(text, self._tensors, "the compiler") for text in texts]
 

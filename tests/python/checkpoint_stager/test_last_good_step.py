@@ -111,7 +111,8 @@ def test_a_stock_or_linked_step_outlasts_a_save_of_its_number_with_nans(tmp_path
         save_steps(tmp_path / "other", [2])
         (run / "step-2").symlink_to(tmp_path / "other/step-2")
     with stoker.Checkpointer(run, keep=1) as checkpoints:
-        assert checkpoints.restore(state := state_of(0)) == 2
+        state = state_of(0)
+        assert checkpoints.restore(state) == 2
         state["w"][7] = torch.nan
         checkpoints.save(2, state)
     newest, kept = json.loads(stack.cli("checkpoint", "ls", run, "--json").stdout)["steps"]

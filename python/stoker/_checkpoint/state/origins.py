@@ -193,6 +193,11 @@ class Origin:
         self.is_alias = self._users > siblings if self._storage else is_alias(value, siblings)
 
     @property
+    def is_in_use(self) -> bool:
+        """Whether anything outside the state might have seen it change."""
+        return self.is_held_outside or self.is_alias or self.is_foreign
+
+    @property
     def own_references(self) -> int:
         return len(self._kept or ())
 
