@@ -97,6 +97,20 @@ Result<rpc::Outgoing<schema::StagerClaim::Reply>> RankSession::accept(
   const ClaimTerms terms = claim->terms();
   const Claim::Findings findings = claim->findings();
   was_claim_deferred_ = !claim->is_granted();
+  // The job owns the directory again, but what it saved before it had seen a rival's steps must not
+  // be restored or written over them.
+  for (const auto& [sequence, save] : saves_) {
+    const std::shared_ptr<Claim> earlier = save->destination.claim();
+    if (save->state() == StagedSave::State::kHeld && earlier &&
+        earlier->store().identity() == claim->store().identity() &&
+        earlier->terms().seen_until.value_or(UINT64_MAX) < findings.latest_of_others) {
+      earlier->mark_superseded();
+      attempt_->refuse(sequence, options_.rank,
+                       {fail(Code::kAlreadyExists,
+                             "another job had saved or rewound there without this one knowing")},
+                       save->destination);
+    }
+  }
   pool_.inherit(*ring_, claim->store().identity());
   if (findings.nan_keys) {
     nans_.start_from(*findings.nan_keys);

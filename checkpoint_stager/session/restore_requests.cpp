@@ -17,7 +17,8 @@ bool is_within(const Path& path, const Path& ancestor) {
 }
 
 bool is_ahead_of_storage(const StagedSave& save, const SlotRing& ring) {
-  return save.destination.claim() && save.info.saved_at > ring.committed_at;
+  const std::shared_ptr<Claim> claim = save.destination.claim();
+  return claim && !claim->is_superseded() && save.info.saved_at > ring.committed_at;
 }
 
 void describe(const StagedSave& save, const SlotRing& ring,

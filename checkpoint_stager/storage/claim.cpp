@@ -193,6 +193,7 @@ Status Claim::wait_for_rivals(bool takes_lease) {
 Status Claim::check_steps(const Listing& listing) {
   const std::scoped_lock lock(mutex_);
   const uint64_t latest = latest_change(listing, writer_.attempt);
+  findings_.latest_of_others = latest;
   for (const Step& step : listing.steps) {
     if (step.status == StepStatus::kUnreadable) {
       return within(fmt::format("cannot tell what step {} holds", step.save.step), *step.problem);

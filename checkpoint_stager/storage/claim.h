@@ -88,12 +88,16 @@ class Claim {
   /// Whether the directory holds a save or a rewind that this job has not seen. Waiting for the
   /// other job to leave is then of no use.
   [[nodiscard]] bool is_superseded() const { return is_superseded_; }
+  /// Records what a later claim of the same job has found.
+  void mark_superseded() { is_superseded_ = true; }
 
   /// What `acquire` found that the job should know.
   struct Findings {
     std::string warning;
     /// The `key_hash` of the tensors with NaNs in the step that a restore would take, if any.
     std::optional<std::vector<uint32_t>> nan_keys;
+    /// The time of the newest save or rewind that another attempt has made.
+    uint64_t latest_of_others = 0;
   };
   [[nodiscard]] Findings findings() const;
 

@@ -137,3 +137,21 @@ def test_job_that_was_overtaken_restores_the_rivals_step_and_leaves_it_be(world)
     assert contents.number_in(tensors["mark"]) == rival.job.saves[-1].number
     world.close(holder)
     assert world.model.steps[2] is rival.job.saves[-1]
+
+
+@pytest.mark.parametrize("world", ["directory"], indirect=True)
+def test_steps_in_memory_from_before_a_rival_do_not_return_with_a_new_claim(world):
+    holder = world.start(0, storage_every=10)
+    world.restore(holder)
+    with world.frozen(holder, in_mid_write=False):
+        rival = world.start(1)
+        world.restore(rival)
+        world.save(rival)
+        world.close(rival)
+    world.save(holder)
+    world.save(holder)
+    world.restore(holder, step=2, rewind=True)
+    _, tensors = world.restore(holder).result
+    assert contents.number_in(tensors["mark"]) == rival.job.saves[-1].number
+    world.close(holder)
+    assert world.model.steps[2] is rival.job.saves[-1] and 3 not in world.model.steps
