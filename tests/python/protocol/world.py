@@ -178,7 +178,9 @@ class World:
         if self._has_stale_token(running):
             excuses.add("Outage")
         if rewind:
-            excuses |= job.excuses | ({"AlreadyExists"} if model.rivals(job) else set())
+            # A rival holds the directory, and perhaps the step too, in memory only.
+            by_rival = {"AlreadyExists", "StorageError"} if model.rivals(job) else set()
+            excuses |= job.excuses | by_rival
         model.check_error(job, "restore", outcome, excuses)
         restored = model.check_restore(job, step, outcome, before)
         if not self._errors:
