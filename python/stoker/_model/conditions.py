@@ -10,7 +10,6 @@ import ast
 import re
 from typing import Any
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
@@ -20,6 +19,9 @@ from stoker._patches import export_guards
 
 Condition = dict[str, object]
 Steps = list[object]
+
+# Tracing takes each dynamic size for 2 or more, to simplify strides. The code serves 1 as well.
+_NOT_AN_ASSUMPTION = re.compile(r"True|L\['\w+'\]\.size\(\)\[\d+\] (!= 1|>= 2)")
 
 _OPERATORS = {
     ast.Add: "+",
@@ -87,11 +89,9 @@ class CompilerAssumptions:
 
     def conditions(self) -> list[Condition]:
         guards = self._shapes.guards[self._guards_before :] if self._shapes else []
-        # Tracing asks whether a size is 1 only to simplify strides. Its code serves that size too.
-        assumed = [g.expr for g in guards if not (isinstance(g.expr, sympy.Ne) and g.expr.rhs == 1)]
-        texts = dict.fromkeys(map(self._in_sizes, assumed))
-        texts.pop("True", None)
-        return [_condition(text, self._tensors, "the compiler") for text in texts]
+        texts = dict.fromkeys(self._in_sizes(guard.expr) for guard in guards)
+        assumed = [text for text in texts if not _NOT_AN_ASSUMPTION.fullmatch(text)]
+        return [_condition(text, self._tensors, "the compiler") for text in assumed]
 
     def _in_sizes(self, expression: Any) -> str:
         # Tracing an operator's insides makes symbols of its own, and then finds what they equal.

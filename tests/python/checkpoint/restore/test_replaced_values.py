@@ -398,7 +398,7 @@ def test_a_replaced_dtensor_keeps_its_sharding(tmp_path):
 
 
 def test_a_value_that_the_run_kept_replacing_is_replaced_and_named(tmp_path):
-    with pytest.warns(RuntimeWarning, match="^x: .* from the state after restore"):
+    with pytest.warns(RuntimeWarning, match="^x, .* from the state after restore"):
         resumes(tmp_path, starting_point, stops=[2], first_restores=False)
 
 
