@@ -98,7 +98,8 @@ def test_a_failure_behind_the_trainers_own_exception_is_kept_for_the_exit(
     tmp_path, storage, monkeypatch
 ):
     monkeypatch.setattr(exit_status._exit, "unreported", unreported := {})
-    storage.fail("checkpoint-2/optimizer.pt")
+    # The write must not fail any sooner, or the save itself would raise that.
+    storage.hold(name := "checkpoint-2/optimizer.pt")
     with pytest.warns(RuntimeWarning, match="failed too"), pytest.raises(ZeroDivisionError):
-        make_trainer(tmp_path, {3: lambda: 1 / 0}).train()
+        make_trainer(tmp_path, {3: lambda: (storage.fail(name), 1 / 0)}).train()
     assert ["checkpoint-2" in message for message in unreported.values()] == [True]
