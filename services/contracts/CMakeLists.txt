@@ -4,7 +4,7 @@ add_library(stoker_device_base STATIC ${device_base})
 target_link_libraries(stoker_device_base PUBLIC stoker_common ${CMAKE_DL_LIBS})
 
 add_library(stoker_contracts STATIC)
-stoker_sources(stoker_contracts . cache checkpoint compile device EXCEPT ${device_base})
+stoker_sources(stoker_contracts . cache checkpoint compile device job EXCEPT ${device_base})
 target_include_directories(stoker_contracts PUBLIC ../client/include)
 target_link_libraries(stoker_contracts
   PUBLIC stoker_device_base stoker_object_store stoker_rpc

@@ -1,11 +1,11 @@
 #include "services/stack/home.h"
 
-#include <pwd.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include "common/process/subprocess.h"
+#include "services/stack/user.h"
 
 namespace stoker {
 namespace {
@@ -13,27 +13,10 @@ namespace {
 constexpr const char* kSystemSockets = "/run/stoker";
 constexpr const char* kSystemData = "/var/lib/stoker";
 
-Result<Path> default_root() {
-  if (const auto state = environment_variable("XDG_STATE_HOME")) {
-    return Path(*state) / "stoker";
-  }
-  if (const auto home = environment_variable("HOME")) {
-    return Path(*home) / ".local/state/stoker";
-  }
-  return fail(Code::kInvalidArgument, "there is no home folder; set STOKER_HOME");
-}
-
-std::string user_name() {
-  passwd entry{};
-  passwd* found = nullptr;
-  std::array<char, 16384> text{};
-  ::getpwuid_r(::geteuid(), &entry, text.data(), text.size(), &found);
-  return found != nullptr ? found->pw_name : std::to_string(::geteuid());
-}
-
 /// The system runs a stager for each user, and one of every other daemon.
 std::string system_folder_name(Daemon daemon) {
-  return daemon == Daemon::kStager ? "stager-" + user_name() : std::string(name_of(daemon));
+  return daemon == Daemon::kStager ? "stager-" + user_name(::geteuid())
+                                   : std::string(name_of(daemon));
 }
 
 Path system_directory(Daemon daemon) { return Path(kSystemSockets) / system_folder_name(daemon); }
@@ -53,7 +36,7 @@ std::string_view name_of(Daemon daemon) {
 }
 
 Result<Home> Home::find(const Path& root) {
-  const Result<Path> usual = default_root();
+  const Result<Path> usual = default_home_root();
   const Path named = root.empty() ? Path(environment_variable("STOKER_HOME").value_or("")) : root;
   STOKER_ASSIGN(const Path given, named.empty() ? usual : named);
   Home home;

@@ -9,6 +9,7 @@
 #include "services/cli/run_report.h"
 #include "services/client/compile/run_log.h"
 #include "services/stack/connect.h"
+#include "services/stack/job_history.h"
 #include "services/stack/pool_files.h"
 
 namespace stoker::cli {
@@ -64,12 +65,36 @@ Result<int> run_job(const RunOptions& options) {
   const Fd log = compile::create_run_log(*command.environment);
   const std::string log_path = command.environment->at("STOKER_RUN_LOG");
 
+  job::JobRecord record;
+  record.id = command.environment->at("STOKER_RUN_ID");
+  record.name = Path(options.command[0]).filename();
+  record.pid = ::getpid();
+  record.command = options.command;
+  record.began = SystemClock().wall();
+  JobPublisher publisher(home);
+  const auto publish = [&] {
+    if (const Status published = publisher.publish(record); !published) {
+      say(fmt::format("stoker: {}\n", published.error().message));
+    }
+  };
+
   Foreground foreground;
   for (int restarts = 0;; ++restarts) {
+    job::AttemptRecord& attempt = record.attempts.emplace_back();
+    attempt.began = SystemClock().wall();
+    publish();
     STOKER_ASSIGN(const ExitStatus status, foreground.run(command));
+    attempt.cause = status.success()            ? job::Cause::kFinished
+                    : foreground.told_to_stop() ? job::Cause::kStopped
+                    : status.signal != 0        ? job::Cause::kSignal
+                                                : job::Cause::kExit;
+    attempt.ending = status.describe();
+    attempt.seconds.starting = to_seconds(SystemClock().wall() - attempt.began);
     if (status.success() || foreground.told_to_stop() || restarts == options.restarts) {
+      record.exit_status = status.shell_code();
+      publish();
       std::ifstream lines(log_path);
-      say(report_run(lines, restarts, options.as_json));
+      say(report_run(lines, record, options.as_json));
       foreground.die_if_interrupted(status);
       return status.shell_code();
     }
