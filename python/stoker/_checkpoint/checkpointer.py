@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any, Literal
 
 from torch.optim import Optimizer
 
 from stoker import Cancelled, InvalidArgument
+from stoker._checkpoint.loop.steps import Loop, Saving
 from stoker._checkpoint.restore import restoration
 from stoker._checkpoint.restore.sources.merging import PerRank
 from stoker._checkpoint.save import auto_close
@@ -25,7 +27,7 @@ from stoker._checkpoint.state.survey import Survey
 from stoker._native import checkpoint as native
 
 from . import arguments, exit_status, usage_checks
-from .ranks import Ranks, world
+from .ranks import Ranks, job_store, world
 from .signals import Hold, letting_through
 
 
@@ -97,6 +99,11 @@ class Checkpointer:
             self._saver = self._ranks.together(
                 lambda: Saver(new_writer, rank, size, overlapped, attempt)
             )
+        self._attempt = attempt
+        self._keep_every = keep_every
+        self._may_skip = when_behind == "skip"
+        self._loop: Loop | None = None
+        self._has_left_loop = False
         self._pid = os.getpid()
         self._closed = False
         self._close_failure: Exception | None = None
@@ -117,6 +124,54 @@ class Checkpointer:
     def missing(self) -> list[str]:
         """The keys of this rank's state that the last `restore` left as they were."""
         return list(self._outcome.missing)
+
+    def steps(
+        self, state: Any, stop: int, every: int | None = None, **restore_options: Any
+    ) -> Iterator[int]:
+        """Restores `state` at once, and gives the steps that are left of `range(stop)`.
+
+        It saves after a step's body when that step is due or the last, and closes at the end. A
+        body that raised or broke out is not saved. On SIGTERM or SIGUSR1 the ranks finish one and
+        the same step, make it durable, run the script's handler, and exit with 128 plus the signal.
+
+        Args:
+            every: Save the multiples of this. By default, as often as costs 2% of the time.
+            restore_options: As for `restore`.
+        """
+        is_named = not is_temporary(sys.getrefcount(state))
+        self._check_usable()
+        if self._loop is not None:
+            raise InvalidArgument("a Checkpointer runs one loop of steps; make a new one")
+        if isinstance(state, int) and not isinstance(stop, int):
+            raise InvalidArgument("the state comes first, as in steps(state, stop)")
+        stop = arguments.integer("stop", stop, 0)
+        every = None if every is None else arguments.integer("every", every, 1)
+        try:
+            call = inspect.signature(self.restore).bind(state, **restore_options)
+        except TypeError as error:
+            raise InvalidArgument(f"steps takes the options of restore, and {error}") from None
+        call.apply_defaults()
+        last = self._restore_and_warn(is_named, **call.arguments)
+
+        def save(step: int) -> SaveHandle:
+            return self.save(step, state)
+
+        def save_last(step: int) -> SaveHandle:
+            if self._may_skip:
+                self._saver.await_newest(None)
+            return save(step)
+
+        ranks = self._ranks.size
+        store = job_store(f"stoker/{self._attempt}/steps") if ranks > 1 else None
+        self._loop = Loop(every, self._keep_every, store, ranks)
+        left = range(0 if last is None else last + 1, stop)
+        return self._loop.run(left, Saving(save, save_last, self.close, self._close_unfinished))
+
+    def _close_unfinished(self) -> None:
+        # This does not count as `close`, so that a later call of that still raises a failure.
+        self._has_left_loop = True
+        if not self._closed:
+            self._closer.close_unless_held_up(keep_snapshot=True)
 
     def save(self, step: int, state: Any) -> SaveHandle:
         """Copies `state` to the stager. On return it survives this process, and may change.
@@ -144,6 +199,7 @@ class Checkpointer:
                 self._due_in_storage = step
             durable = step == self._due_in_storage
             handle = self._saver.save(hold, step, state, durable=durable, is_named=is_named)
+            handle._goes_to_storage = durable
         if exit_status.has_waited():  # An exit handler is saving, and nothing else would wait.
             self._closer.close(keep_snapshot=True)
         # Earlier failures are raised only now. To raise them first would lose this step, and leave
@@ -194,6 +250,21 @@ class Checkpointer:
             NotFound: There is no such `step`.
         """
         is_named = not is_temporary(sys.getrefcount(state))
+        return self._restore_and_warn(
+            is_named, state, step, rewind, weights_only, per_rank, cast, partial
+        )
+
+    def _restore_and_warn(
+        self,
+        is_named: bool,
+        state: Any,
+        step: int | None,
+        rewind: bool,
+        weights_only: bool,
+        per_rank: PerRank,
+        cast: bool,
+        partial: bool,
+    ) -> int | None:
         self._check_usable()
         if not self._saver.has_saved:
             self._closer.close_dropped_in_same_directory()
@@ -214,7 +285,7 @@ class Checkpointer:
             # and may save it if it likes. After an interruption it may not know.
             self._half_restored &= interrupted
         for note in notes:
-            warnings.warn(note, RuntimeWarning, stacklevel=2)
+            warnings.warn(note, RuntimeWarning, stacklevel=3)
         if restored is None and self._ranks.rank == 0:
             usage_checks.warn_of_other_formats(self._directory)
         return restored
@@ -277,6 +348,8 @@ class Checkpointer:
         If it is interrupted, the checkpointer is still open, and `close` may be called again. If
         it has failed, it raises the same error again.
         """
+        if self._loop is not None:
+            self._loop.end()
         if not self._closed and os.getpid() == self._pid:
             with usage_checks.explaining_a_wait("close", self._ranks.size):
                 failure = self._closer.close(keep_snapshot=False)
@@ -299,6 +372,8 @@ class Checkpointer:
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
             self.close()
         elif os.getpid() == self._pid:
+            if self._loop is not None:
+                self._loop.end()
             # The job may well be restarted, and then finds its last step in memory.
             self._closer.close_and_warn(keep_snapshot=True)
             self._closed = True
@@ -306,7 +381,7 @@ class Checkpointer:
     def _check_usable(self) -> None:
         # A lone rank can open a new writer for a signal handler that saves during `close`. One of
         # several cannot, since the others would not know of it.
-        if self._closed or (self._saver.is_closed and self._ranks.size > 1):
+        if self._closed or self._has_left_loop or (self._saver.is_closed and self._ranks.size > 1):
             raise InvalidArgument(f"the Checkpointer of {self._directory} is closed")
         if os.getpid() != self._pid:
             raise InvalidArgument("a Checkpointer cannot be used after a fork; make a new one")

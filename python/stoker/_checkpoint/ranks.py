@@ -25,6 +25,11 @@ def world() -> tuple[int, int]:
     return 0, 1
 
 
+def job_store(prefix: str) -> Any:
+    """The part of the job's key-value store that is under `prefix`."""
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+
 class Ranks:
     """A gloo group of Stoker's own, so that nothing interleaves with the trainer's collectives.
 

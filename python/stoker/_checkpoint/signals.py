@@ -54,12 +54,22 @@ class _StandIn:
             Hold.current.receive(self.handler, number, frame)
 
 
-def _set_handler(number: int, handler: _Handler) -> None:
-    """Changes only Python's table, and leaves what a C library or `siginterrupt` has set up."""
+def get_action(number: int) -> bytes:
+    """The kernel's `struct sigaction` for a signal, which Python's own table may not reflect."""
     action = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(number, None, action)
-    _signal.signal(number, handler)
+    return action.raw
+
+
+def set_action(number: int, action: bytes) -> None:
     _sigaction(number, action, None)
+
+
+def _set_handler(number: int, handler: _Handler) -> None:
+    """Changes only Python's table, and leaves what a C library or `siginterrupt` has set up."""
+    action = get_action(number)
+    _signal.signal(number, handler)
+    set_action(number, action)
 
 
 class Hold:

@@ -50,7 +50,7 @@ def warn_of_other_formats(directory: str) -> None:
             warnings.warn(
                 f"starting afresh, since a Checkpointer does not read {found}; to carry on from "
                 f"that, load it once with {reader}",
-                stacklevel=3,
+                stacklevel=4,
             )
             return
 

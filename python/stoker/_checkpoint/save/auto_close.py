@@ -55,9 +55,13 @@ class AutoCloser:
             # The garbage collector has run inside the very copy that closing would wait for.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=self._dropped, args=(None,)).start()
-        # To give up on a rank that is only slow would fail the job, so that wait is left to exit.
-        elif self._ranks == 1 or self._saver.await_newest(_GRACE_SECONDS):
-            self.close_and_warn(keep_snapshot=False)
+        else:
+            self.close_unless_held_up(keep_snapshot=False)
+
+    def close_unless_held_up(self, keep_snapshot: bool) -> None:
+        """To give up on a rank that is only slow would fail the job, so that is left to exit."""
+        if self._ranks == 1 or self._saver.await_newest(_GRACE_SECONDS):
+            self.close_and_warn(keep_snapshot)
 
     def close_dropped_in_same_directory(self) -> None:
         """Closes this process's dropped checkpointers, which would keep the directory claimed."""

@@ -14,6 +14,8 @@ class SaveHandle:
         self._staging = staging
         # Whether `wait` has raised this save's failure to the script.
         self._reported = False
+        # False for a step that `storage_every` leaves in memory.
+        self._goes_to_storage = True
 
     @property
     def step(self) -> int:

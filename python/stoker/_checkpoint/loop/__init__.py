@@ -1,0 +1,1 @@
+"""`Checkpointer.steps`. `steps` is the loop itself, and the place to start reading."""
