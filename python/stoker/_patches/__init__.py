@@ -33,7 +33,14 @@ TORCH_COMPILE = [
 ]
 TRITON = ["triton_stages", "triton_cache_manager"]
 # The code that needs one of these applies it, and only for as long as it needs it.
-ON_DEMAND = ["convolution_guards", "export_guards", "dcp_future", "lightning_callback", "os_exit"]
+ON_DEMAND = [
+    "convolution_guards",
+    "export_guards",
+    "dcp_future",
+    "lightning_callback",
+    "os_exit",
+    "stateful_dataloader",
+]
 
 
 def load(names: list[str]) -> list[Patch]:

@@ -12,6 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stoker
+from stoker._patches import stateful_dataloader
+from stoker._patches.patch import Patch
 
 OPTIMIZERS = {
     "adamw": functools.partial(new_run, optimizer=torch.optim.AdamW),
@@ -237,3 +239,20 @@ def test_a_stateful_loader_resumes_its_order_and_leaves_the_generator_alone(tmp_
 
     with stoker.Checkpointer(tmp_path) as checkpoints:
         assert run(1, 15, checkpoints) == run(2, 15, checkpoints)
+
+
+def test_a_loader_that_its_patch_does_not_fit_resumes_by_its_own_methods(tmp_path, monkeypatch):
+    build = StatefulDataLoader._get_iterator
+    monkeypatch.setattr(StatefulDataLoader, "_get_iterator", lambda *loader: build(loader[0]))
+    patch = Patch("stateful_dataloader", tested_with="", without_it="loses this")
+    patch.installer("torchdata.stateful_dataloader")(stateful_dataloader.check)
+    monkeypatch.setattr(stateful_dataloader, "PATCH", patch)
+
+    saved, resumed = StatefulDataLoader(range(4)), StatefulDataLoader(range(4))
+    next(iter(saved))
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        with pytest.warns(UserWarning, match="loses this.*takes other parameters"):
+            checkpoints.save(1, {"loader": saved}).wait()
+        checkpoints.restore({"loader": resumed})
+    assert "_get_iterator" not in vars(resumed)
+    assert [batch.item() for batch in resumed] == [1, 2, 3]
