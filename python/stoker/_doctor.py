@@ -24,7 +24,10 @@ def check_torch() -> list[Finding]:
 
 
 def check_patches() -> list[Finding]:
-    """Tries every patch whose library is installed, and lists those that stood down."""
+    """Tries every patch whose library is installed, and lists those that stood down.
+
+    A minor one is listed as no problem, since a supported torch may lack what it changes.
+    """
     from stoker import _patches, enable_compile_cache
 
     with warnings.catch_warnings():
@@ -36,7 +39,7 @@ def check_patches() -> list[Finding]:
             (
                 f"patch {patch.name}",
                 str(patch.failure),
-                f"upgrade Stoker, or use {patch.tested_with}",
+                "" if patch.is_minor else f"upgrade Stoker, or use {patch.tested_with}",
             )
             for patch in patches
             if not patch.is_on()

@@ -25,8 +25,10 @@ class Patch:
     Standing down is for good, and affects no other patch. Code that would be wrong without this
     one must ask `is_on` first, or be turned off by `fallback`.
 
-    `without_it` ends a sentence that begins with "Stoker". It is given as a warning, unless the
-    patch is `quiet` because it only saves a little time. `stoker doctor` gives it in either case.
+    `without_it` ends a sentence that begins with "Stoker". It is given as a warning, and as a
+    problem by `stoker doctor`. A `minor` patch only saves a little time, so it gives no warning,
+    and the doctor lists it without failing. A `quiet` one gives no warning because its caller
+    raises an error instead.
     """
 
     def __init__(
@@ -35,15 +37,17 @@ class Patch:
         *,
         tested_with: str,
         without_it: str,
+        minor: bool = False,
         quiet: bool = False,
         fallback: Callable[[], None] | None = None,
     ) -> None:
         self.name = module_name.removeprefix("stoker._patches.")
         self.tested_with = tested_with
+        self.is_minor = minor
         self.failure: str | None = None
         """If it has stood down, a sentence that says what is lost and why."""
         self._without_it = without_it
-        self._quiet = quiet
+        self._quiet = quiet or minor
         self._fallback = fallback
         self._pending: dict[str, Installer] = {}
         self._is_watching = False

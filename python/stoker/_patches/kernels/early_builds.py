@@ -14,7 +14,7 @@ PATCH = Patch(
     __name__,
     tested_with="torch 2.14",
     without_it="builds a graph's kernels only once all are generated",
-    quiet=True,
+    minor=True,
 )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from stoker._patches.patch import Patch, expect
 
 PATCH = Patch(
-    __name__, tested_with="torch 2.14", without_it="starts seconds later on a new node", quiet=True
+    __name__, tested_with="torch 2.14", without_it="starts seconds later on a new node", minor=True
 )
 
 

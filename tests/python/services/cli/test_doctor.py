@@ -133,6 +133,19 @@ def test_a_variable_that_does_so_and_a_torch_whose_compiler_has_changed(examine,
     assert checks["torch"]["ok"]
 
 
+def test_a_minor_patch_that_stands_down_is_listed_and_is_no_problem(stack, examine, tmp_path):
+    stack.configure(SMALL_BUDGET)
+    # Only a parameter's name changes, so that Inductor can still probe the processor.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from torch._inductor.cpu_vec_isa import VecISA\n"
+        "load = VecISA._probe_load\n"
+        "VecISA._probe_load = lambda self, path: load(self, path)\n"
+    )
+    checks = examine(PYTHONPATH=str(tmp_path))
+    assert "starts seconds later" in checks["patch kernels.isa_probes"]["detail"]
+    assert [check for check in checks.values() if not check["ok"]] == []
+
+
 def test_a_torch_that_is_too_old(examine):
     assert_problem(examine()["torch"], r"2\.4\.1\+cu121 is older", "install torch 2.11 or later")
 
