@@ -61,7 +61,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         The pickling thread becomes the barrier's worker, so the caller waits until the whole save
         ends.
         """
-        self._claim_barrier()
+        self._barrier_of_this_thread()
         return _unpickle_writer, (type(self), self._path, self._overwrite, self._timeout)
 
     @property
@@ -96,7 +96,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     def close(self) -> None:
         """Does nothing. Slots belong to the process, so that a new writer for each save is free."""
 
-    def _claim_barrier(self) -> CopyBarrier | None:
+    def _barrier_of_this_thread(self) -> CopyBarrier | None:
         """Returns the barrier if this thread is its worker. The first to ask becomes the worker."""
         dcp_future.watch()
         barrier = self._barrier
@@ -107,12 +107,12 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         return barrier if barrier and barrier.worker is threading.current_thread() else None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._claim_barrier()
+        self._barrier_of_this_thread()
         if checkpoint_id:
             self._path = local(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta:
-        self._saving.barrier = self._claim_barrier()
+        self._saving.barrier = self._barrier_of_this_thread()
         self._saving.path = self._path
         return StorageMeta(checkpoint_id=self._path)
 

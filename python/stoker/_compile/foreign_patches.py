@@ -43,17 +43,17 @@ class ForeignPatch:
 
 
 class _Remembered(Generic[Found]):
-    """Remembers what `examine` found in a table, and examines it again only once it has changed."""
+    """Remembers what `search` found in a table, and searches it again only once it has changed."""
 
-    def __init__(self, examine: Callable[[str, Mapping[Any, object]], Found]) -> None:
-        self._examine = examine
+    def __init__(self, search: Callable[[str, Mapping[Any, object]], Found]) -> None:
+        self._search = search
         self._known: dict[str, tuple[list[object], Found]] = {}
 
     def __call__(self, place: str, table: Mapping[Any, object]) -> Found:
         values = list(table.values())
         known = self._known.get(place)
         if not known or len(known[0]) != len(values) or any(map(operator.is_not, known[0], values)):
-            known = self._known[place] = values, self._examine(place, dict(table))
+            known = self._known[place] = values, self._search(place, dict(table))
         return known[1]
 
 

@@ -1,6 +1,6 @@
 """Has the pool do all of a Triton build that follows the front end.
 
-The front end runs the user's Python, so it stays here. The job is keyed on the IR that it made,
+The front end runs the user's Python, so it stays here. The build is keyed on the IR that it made,
 and not on Triton's own key, which misses values that a kernel reads from other modules.
 """
 

@@ -1,8 +1,8 @@
 """A warm worker of the compile pool: PYTHON -I -S triton_worker.py TRITON PTXAS [--survey]
 
-It loads Triton once, and forks for each job, whose folder is named by a line of its input. It runs
-in the pool's sandbox, where Stoker cannot be imported. This file is part of every Triton key, so
-what it reads and writes needs no version.
+It loads Triton once, and forks for each build, whose folder is named by a line of its input. It
+runs in the pool's sandbox, where Stoker cannot be imported. This file is part of every Triton key,
+so what it reads and writes needs no version.
 """
 
 import base64
@@ -71,8 +71,8 @@ def _lower() -> None:
     Path("output").write_text(json.dumps(product, default=vars))
 
 
-def _run_job(folder: str) -> int:
-    """Runs the job in a child, and returns the child's exit status as a shell would give it."""
+def _run_build(folder: str) -> int:
+    """Runs the build in a child, and returns the child's exit status as a shell would give it."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return status if status >= 0 else 128 - status
@@ -82,7 +82,7 @@ def _run_job(folder: str) -> int:
         _lower()
         status = 0
     except Exception as error:
-        # If ptxas was killed, pass its signal on, so that the pool tries the job again.
+        # If ptxas was killed, pass its signal on, so that the pool tries the build again.
         if getattr(error.__context__, "returncode", 0) < 0:
             status = 128 - error.__context__.returncode  # type: ignore[union-attr]
         print(*traceback.format_exception_only(error), file=sys.stderr)
@@ -97,7 +97,7 @@ def _main(package: str, ptxas: str, *survey: str) -> int:
         sys.stdout.buffer.write(os.fsencode(Path(os.__file__).parent) + b"\n")
         return 0
     for line in sys.stdin:
-        if status := _run_job(line.strip()):
+        if status := _run_build(line.strip()):
             return status
         os.write(1, _DONE)
     return 0

@@ -19,7 +19,7 @@ class Firmness(enum.IntEnum):
     FIRM = 2  # A module's, or one that the script would not see replaced.
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """Memory that a saved tensor, or a piece of one, is to be read into."""
 
     saved: SavedTensor
@@ -70,11 +70,11 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     )
 
 
-def saved_alike(claim: Claim) -> bool:
-    """Whether the saved tensor was expanded along the same dimensions as the claimed one is."""
-    strides = claim.saved.about.get("strides")
+def saved_alike(reservation: Reservation) -> bool:
+    """Whether the saved tensor was expanded along the same dimensions as the reserved one is."""
+    strides = reservation.saved.about.get("strides")
     return strides is not None and [not s for s in strides] == [
-        not s for s in claim.memory.stride()
+        not s for s in reservation.memory.stride()
     ]
 
 
@@ -88,42 +88,42 @@ def unexpanded(read: Read) -> Read:
     return Read(read.saved, offsets, target.detach().as_strided(sizes, target.stride()))
 
 
-def distinct(claims: list[Claim]) -> list[Claim]:
-    """Drops the claims that repeat an earlier one's view."""
-    views: dict[Any, Claim] = {}
-    for claim in claims:
-        memory = claim.memory
-        views.setdefault((memory.data_ptr(), memory.dtype, memory.shape, memory.stride()), claim)
+def distinct(reservations: list[Reservation]) -> list[Reservation]:
+    """Drops the reservations that repeat an earlier one's view."""
+    views: dict[Any, Reservation] = {}
+    for reservation in reservations:
+        memory = reservation.memory
+        views.setdefault((memory.data_ptr(), memory.dtype, memory.shape, memory.stride()), reservation)
     return list(views.values())
 
 
-def overlaps(claims: list[Claim]) -> list[tuple[Claim, Claim]]:
+def overlaps(reservations: list[Reservation]) -> list[tuple[Reservation, Reservation]]:
     """Finds tensors of one storage that overlap in the state as they did not when saved."""
     found = []
-    last, end = claims[0], 0
-    for claim in sorted(claims, key=lambda claim: claim.memory.data_ptr()):
-        memory = claim.memory
+    last, end = reservations[0], 0
+    for reservation in sorted(reservations, key=lambda reservation: reservation.memory.data_ptr()):
+        memory = reservation.memory
         start, extent = memory.data_ptr(), reach(memory.shape, memory.stride())
         # Those with gaps, such as two columns of a matrix, may only interleave.
         solid = extent <= memory.numel()
         collides = start < end and (solid or start == last.memory.data_ptr())
-        if collides and claim is not last and not saved_together(last, claim):
-            found.append((last, claim))
+        if collides and reservation is not last and not saved_together(last, reservation):
+            found.append((last, reservation))
         stop = start + (extent if solid else 1) * memory.itemsize
         if stop > end:
-            last, end = claim, stop
+            last, end = reservation, stop
     return found
 
 
-def giving_way(claims: list[Claim]) -> set[int]:
-    """The identities of the claims on one storage that must go, for the rest to be filled."""
+def giving_way(reservations: list[Reservation]) -> set[int]:
+    """The `id` of each reservation of one storage that must go, for the rest to be filled."""
     gone: set[int] = set()
-    while len(claims := [claim for claim in claims if id(claim) not in gone]) > 1:
+    while len(reservations := [reservation for reservation in reservations if id(reservation) not in gone]) > 1:
         losers = {
-            id(claim)
-            for pair in overlaps(claims)
-            for claim, rival in (pair, pair[::-1])
-            if claim.firmness is Firmness.LOOSE or claim.firmness < rival.firmness
+            id(reservation)
+            for pair in overlaps(reservations)
+            for reservation, rival in (pair, pair[::-1])
+            if reservation.firmness is Firmness.LOOSE or reservation.firmness < rival.firmness
         }
         if not losers:
             break
@@ -131,8 +131,8 @@ def giving_way(claims: list[Claim]) -> set[int]:
     return gone
 
 
-def saved_together(a: Claim, b: Claim) -> bool:
-    """Whether two claims lay in one storage when saved, and in the same relation as now."""
+def saved_together(a: Reservation, b: Reservation) -> bool:
+    """Whether two reservations lay in one storage when saved, and in the same relation as now."""
     first, second = a.saved.about, b.saved.about
     if "storage" not in first or first["storage"] != second.get("storage"):
         return False

@@ -1,7 +1,8 @@
 """Chooses the memory that each saved tensor is read into, and reads them.
 
-A *claim* asks for a tensor of the state to be filled. A *request* asks for a tensor whose memory is
-chosen later, once all claims are known, so that it can share memory as it did when saved.
+A *reservation* asks for a tensor of the state to be filled. A *request* asks for a tensor whose
+memory is chosen later, once all reservations are known, so that it can share memory as it did when
+saved.
 """
 
 import ctypes
@@ -24,7 +25,7 @@ from stoker._checkpoint.state.shards import (
 from stoker._checkpoint.state.tensors import copy_bits, dtype_named, is_dense
 
 from .aliasing import (
-    Claim,
+    Reservation,
     Firmness,
     distinct,
     giving_way,
@@ -48,7 +49,7 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(slots=True)
 class Request:
-    """A tensor whose memory is chosen once all claims are known. Calling it gives the tensor."""
+    """A tensor whose memory is chosen after all reservations. Calling it gives the tensor."""
 
     saved: SavedTensor
     path: Path
@@ -70,9 +71,9 @@ class Destinations:
     def __init__(self, source: Source, shards: ShardFinder) -> None:
         self._source = source
         self._shards = shards
-        self._storages: dict[int, list[Claim]] = {}
+        self._storages: dict[int, list[Reservation]] = {}
         self._requests: list[Request] = []
-        self._fallbacks: list[tuple[Claim, Request]] = []
+        self._fallbacks: list[tuple[Reservation, Request]] = []
         self._views: dict[Any, Any] = {}
         self._filled_storages: dict[Any, torch.UntypedStorage] = {}
         self._templates: list[torch.Tensor] = []
@@ -82,11 +83,11 @@ class Destinations:
             return [(None, tensor)] if tensor.numel() else []
         return self._shards.find(tensor, path).pieces
 
-    def claim(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
+    def reserve(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
         """Has `saved` read into a dense or sharded `tensor` of its shape."""
         for offsets, memory in self._pieces(tensor, path):
-            claim = Claim(saved, offsets, memory, path)
-            self._storages.setdefault(storage_start(memory), []).append(claim)
+            reservation = Reservation(saved, offsets, memory, path)
+            self._storages.setdefault(storage_start(memory), []).append(reservation)
             self._templates.append(memory)
         if is_dtensor(tensor):
             self._templates.append(tensor)
@@ -105,56 +106,56 @@ class Destinations:
         self._requests.append(request)
         return request
 
-    def claim_or_replace(
+    def reserve_or_replace(
         self, fallback: Request, tensor: torch.Tensor, firmness: Firmness
     ) -> Callable[[], Any]:
-        """As `claim`, but `fallback` gets new memory if another tensor needs that of `tensor`."""
+        """As `reserve`, but `fallback` gets new memory if another tensor needs that of `tensor`."""
         fallback.result = tensor
-        claim = Claim(fallback.saved, None, tensor, fallback.path, firmness)
-        self._fallbacks.append((claim, fallback))
+        reservation = Reservation(fallback.saved, None, tensor, fallback.path, firmness)
+        self._fallbacks.append((reservation, fallback))
         if tensor.numel():
-            self._storages.setdefault(storage_start(tensor), []).append(claim)
+            self._storages.setdefault(storage_start(tensor), []).append(reservation)
         return fallback
 
-    def settle_shared_memory(self) -> None:
-        """Decides which tensors given to `claim_or_replace` are replaced."""
+    def resolve_shared_memory(self) -> None:
+        """Decides which tensors given to `reserve_or_replace` are replaced."""
         losers: set[int] = set()
-        for claims in self._storages.values():
-            if len(claims) > 1 and self._source.exact:
-                losers |= giving_way(claims)
-                claims[:] = [claim for claim in claims if id(claim) not in losers]
-        self._storages = {start: claims for start, claims in self._storages.items() if claims}
-        for claim, fallback in self._fallbacks:
-            if id(claim) in losers:
+        for reservations in self._storages.values():
+            if len(reservations) > 1 and self._source.exact:
+                losers |= giving_way(reservations)
+                reservations[:] = [reservation for reservation in reservations if id(reservation) not in losers]
+        self._storages = {start: reservations for start, reservations in self._storages.items() if reservations}
+        for reservation, fallback in self._fallbacks:
+            if id(reservation) in losers:
                 self._requests.append(fallback)
             else:
-                self._templates.append(claim.memory)
-                self._note_view(claim.saved, claim.memory, private=False)
+                self._templates.append(reservation.memory)
+                self._note_view(reservation.saved, reservation.memory, private=False)
 
     def conflicts(self) -> list[str]:
-        """A message for each claim on memory that cannot hold what was saved."""
+        """A message for each reservation of memory that cannot hold what was saved."""
         found = []
-        for start, claims in self._storages.items():
-            for claim in claims:
-                if start <= 0 or (claim.memory.is_cpu and not is_allocated(claim.memory)):
-                    found.append(f"{show(claim.path)}: its memory in the state has been freed")
-                elif is_expanded(claim.memory) and not saved_alike(claim):
+        for start, reservations in self._storages.items():
+            for reservation in reservations:
+                if start <= 0 or (reservation.memory.is_cpu and not is_allocated(reservation.memory)):
+                    found.append(f"{show(reservation.path)}: its memory in the state has been freed")
+                elif is_expanded(reservation.memory) and not saved_alike(reservation):
                     found.append(
-                        f"{show(claim.path)}: expanded in the state, so that its elements share "
+                        f"{show(reservation.path)}: expanded in the state, so that its elements share "
                         "memory, but not in the checkpoint"
                     )
-            if len(claims) > 1 and self._source.exact:
+            if len(reservations) > 1 and self._source.exact:
                 found += [
                     f"{show(first.path)} and {show(second.path)}: share memory in the state, but "
                     "not in the checkpoint"
-                    for first, second in overlaps(claims)
+                    for first, second in overlaps(reservations)
                 ]
         return found
 
     def check(self) -> None:
         """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
-        claims = [claim for claims in self._storages.values() for claim in claims]
-        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in claims]
+        reservations = [reservation for reservations in self._storages.values() for reservation in reservations]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in reservations]
         for request in self._requests:
             if request.offered is not None:
                 pieces = self._pieces(request.offered, request.path)
@@ -170,8 +171,8 @@ class Destinations:
             raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
         direct: list[Read] = []
         bounced: list[Read] = []
-        for claims in self._storages.values():
-            for saved, offsets, memory, *_ in claims if len(claims) == 1 else distinct(claims):
+        for reservations in self._storages.values():
+            for saved, offsets, memory, *_ in reservations if len(reservations) == 1 else distinct(reservations):
                 read = Read(saved, offsets, memory)
                 plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
                 same = plain and memory.dtype is dtype_named(saved.dtype)
@@ -211,7 +212,7 @@ class Destinations:
             saved = request.saved
             if request.offered is not None and self._is_free(request):
                 request.result = request.offered
-                self.claim(saved, request.result, request.path)
+                self.reserve(saved, request.result, request.path)
             elif "offset" in saved.about and not is_sharded(request.like) and not _casts(request):
                 key = saved.rank, saved.about["storage"], request.device, request.private
                 sharing.setdefault(key, []).append(request)
@@ -223,12 +224,12 @@ class Destinations:
     def _is_free(self, request: Request) -> bool:
         """Whether the tensor that `request` offers can be filled without spoiling another."""
         for offsets, memory in self._pieces(request.offered, request.path):
-            claim = Claim(request.saved, offsets, memory, request.path)
+            reservation = Reservation(request.saved, offsets, memory, request.path)
             start = storage_start(memory)
-            if start <= 0 or (is_expanded(memory) and not saved_alike(claim)):
+            if start <= 0 or (is_expanded(memory) and not saved_alike(reservation)):
                 return False
             # A storage may be shared only as it was when saved, or one value would hide another.
-            if start in self._storages and not saved_together(self._storages[start][0], claim):
+            if start in self._storages and not saved_together(self._storages[start][0], reservation):
                 return False
         return True
 
@@ -256,7 +257,7 @@ class Destinations:
 
     def _adopt(self, request: Request, tensor: Any) -> None:
         request.result = _with_flags(tensor, request)
-        self.claim(request.saved, request.result, request.path, request.private)
+        self.reserve(request.saved, request.result, request.path, request.private)
 
 
 def _casts(request: Request) -> bool:

@@ -128,7 +128,7 @@ class FillPolicy:
         return self._origins[path].is_trained or (parent is not None and parent.is_state_dict)
 
     def firmness(self, path: Path) -> Firmness:
-        """How much it matters to fill this very tensor, when another claims the same memory."""
+        """How much it matters to fill this very tensor, when another wants the same memory."""
         if not self.is_readable(path) or self._origins[path].is_trained:
             return Firmness.FIRM
         return Firmness.STATE_DICT if self._belongs_to_model(path) else Firmness.LOOSE

@@ -103,7 +103,7 @@ class Matcher:
     def match_state(self) -> Build:
         """Matches the whole state. Whatever does not fit is then listed in `problems`."""
         build = self.match(self.root, self.state, (), Scope())
-        self.destinations.settle_shared_memory()
+        self.destinations.resolve_shared_memory()
         if self.partial and not self.problems:
             self._check_something_is_filled()
         self.problems += self.destinations.conflicts()

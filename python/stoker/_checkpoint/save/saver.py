@@ -78,7 +78,7 @@ class Saver:
         self._hooks = [hook for optimizer in overlap for hook in self._hook_into(optimizer)]
         self._newest: SaveHandle | None = None
         # The saves that are pending, or whose failure the script has not been told of.
-        self._unsettled: list[SaveHandle] = []
+        self._outstanding: list[SaveHandle] = []
         self._writer_failure: Error | None = None
 
     def _hook_into(self, optimizer: Optimizer) -> list[RemovableHandle]:
@@ -139,7 +139,7 @@ class Saver:
                 # not wait for an overlapped copy, so everything is copied now.
                 self.staging.stage(save, layout, capture, current, overlap=not self._stepping)
             self._newest = SaveHandle(save, self.staging)
-            self._unsettled.append(self._newest)
+            self._outstanding.append(self._newest)
             handles.append(self._newest)
 
         hold.disturbed = False
@@ -207,12 +207,12 @@ class Saver:
             self.writer.check()
         except Error as error:
             self._writer_failure = error
-        self._unsettled = [
+        self._outstanding = [
             handle
-            for handle in self._unsettled
+            for handle in self._outstanding
             if not handle._reported and handle._save.state not in ("durable", "skipped")
         ]
-        failed = [h for h in self._unsettled if h._save.state == "failed"]
+        failed = [h for h in self._outstanding if h._save.state == "failed"]
         if any(handle._save not in handle._staging.failures for handle in failed):
             self._writer_failure = None  # The handles report the same failure, with its step.
         failures: dict[object, Exception | None] = {self: self._writer_failure}
