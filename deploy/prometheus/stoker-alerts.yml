@@ -81,7 +81,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A job on {{ $labels.host }} cannot reach its object store
+          summary: Storage cannot take the steps of a job on {{ $labels.host }}
           description: It trains on, with its checkpoints in memory only. See the stager's log.
 
       - alert: StokerPeerDown

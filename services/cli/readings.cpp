@@ -23,7 +23,7 @@ std::vector<std::string> warnings_of(const Reading& reading) {
       {R"(stoker_cache_tier_down{tier="upstream"})", "its upstream cannot be used"},
       {R"(stoker_cache_tier_down{tier="object_store"})", "its object store cannot be used"},
       {"stoker_stager_peer_down", "its peer cannot be used"},
-      {"stoker_stager_storage_outages", "a job's object store is away"},
+      {"stoker_stager_storage_outages", "storage cannot take a job's steps"},
   });
   std::vector<std::string> warnings;
   for (const auto& [series, meaning] : kSigns) {

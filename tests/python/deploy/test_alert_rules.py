@@ -87,7 +87,7 @@ FAULTS = [
     ),
     ("StokerSavesFail", {FAILED_SAVES: 0.01}, "A save failed on node7"),
     ("StokerSavingIsSlow", {SAVING: 2}, "Ranks on node7 spend 25% of their time saving"),
-    ("StokerObjectStoreIsAway", {OUTAGES: 1}, "A job on node7 cannot reach its object store"),
+    ("StokerObjectStoreIsAway", {OUTAGES: 1}, "Storage cannot take the steps of a job on node7"),
     (
         "StokerPeerDown",
         {PEER_DOWN: 1, FAILED_REPLICAS: 1},
