@@ -1,124 +1,16 @@
 #include "services/client/checkpoint/part_sender.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 
+#include "services/client/checkpoint/cell_writer.h"
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/nans.h"
-#include "services/contracts/checkpoint/stream_buffer.h"
-#include "services/rpc/await.h"
 
 namespace stoker::checkpoint {
 namespace {
 
 /// This much is copied at a time, and then checksummed while it is still in the processor's cache.
 constexpr size_t kChunkSize = kibibytes(32).count;
-
-/// Waits until the socket is ready or closed. Only an interruption fails it.
-Status await_socket(int socket, short events) {
-  pollfd wanted{socket, events, 0};
-  while (::poll(&wanted, 1, Deadline::after(rpc::kInterruptPeriod).poll_timeout()) <= 0) {
-    STOKER_TRY(rpc::check_interrupt());
-  }
-  return {};
-}
-
-/// Passes bytes to the stager through the cells of the buffer. After the first trouble, and once
-/// the stager has given its last answer, it does nothing more.
-class CellWriter {
- public:
-  CellWriter(int socket, std::span<std::byte> buffer) : socket_(socket), buffer_(buffer) {
-    for (uint8_t cell = stream_buffer::kCells; cell-- > 0;) {
-      free_cells_.push_back(cell);
-    }
-  }
-
-  [[nodiscard]] bool is_open() const { return status && !is_durable_ && !is_hung_up_; }
-
-  /// Returns the CRC-32 of `bytes`, continued from `crc`. It is taken of the copy, so it fits even
-  /// if another thread is changing the source.
-  uint32_t append(ByteView bytes, uint32_t crc) {
-    while (!bytes.empty() && (!room_.empty() || take_cell())) {
-      const size_t count = std::min(bytes.size(), room_.size());
-      std::copy_n(bytes.data(), count, room_.data());
-      crc = crc32(room_.first(count), crc);
-      bytes = bytes.subspan(count);
-      room_ = room_.subspan(count);
-      if (room_.empty()) {
-        send(std::as_bytes(std::span(&cell_, 1)));
-      }
-    }
-    return crc;
-  }
-
-  /// Hands over the last cell, if it is partly filled.
-  void end_file() {
-    if (!std::exchange(room_, {}).empty()) {
-      send(std::as_bytes(std::span(&cell_, 1)));
-    }
-  }
-
-  void send(ByteView bytes) {
-    while (!bytes.empty() && is_open()) {
-      const ssize_t sent = ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-      if (sent >= 0) {
-        bytes = bytes.subspan(sent);
-      } else if (errno == EAGAIN || errno == EINTR) {
-        status = await_socket(socket_, POLLOUT);
-      } else {
-        is_hung_up_ = true;
-      }
-    }
-  }
-
-  /// Waits for the stager's last answer, and returns whether the part is durable.
-  bool await_outcome() {
-    is_hung_up_ = false;  // A stager that has closed its end may have answered first.
-    while (is_open()) {
-      receive();
-    }
-    return is_durable_;
-  }
-
-  Status status;
-
- private:
-  bool take_cell() {
-    while (free_cells_.empty() && is_open()) {
-      receive();
-    }
-    if (!is_open()) {
-      return false;
-    }
-    cell_ = free_cells_.back();
-    free_cells_.pop_back();
-    room_ = buffer_.subspan(cell_ * stream_buffer::kCellSize, stream_buffer::kCellSize);
-    return true;
-  }
-
-  void receive() {
-    status = await_socket(socket_, POLLIN);
-    uint8_t message = 0;
-    if (!status || ::recv(socket_, &message, 1, MSG_DONTWAIT) != 1) {
-      is_hung_up_ = true;
-    } else if (message < stream_buffer::kCells) {
-      free_cells_.push_back(message);
-    } else {
-      is_durable_ = message == stream_buffer::kDurable;
-    }
-  }
-
-  const int socket_;
-  const std::span<std::byte> buffer_;
-  std::vector<uint8_t> free_cells_;
-  /// The cell that is being filled, and the part of it that is still empty.
-  uint8_t cell_ = 0;
-  std::span<std::byte> room_;
-  bool is_hung_up_ = false;
-  bool is_durable_ = false;
-};
 
 /// Turns a walk of the plan into the bytes of the file, and notes their checksum and their NaNs.
 class Sender final : public ImageSink {
@@ -163,8 +55,8 @@ class Sender final : public ImageSink {
       if (rest.empty()) {
         const Result<ByteView> more = tensors_(tensor_, done);
         if (!more || more->empty() || more->size() > size - done) {
-          out_.status = more ? fail(Code::kInvalidArgument, "'{}' has changed its size", item.key)
-                             : more.error();
+          out_.give_up(more ? fail(Code::kInvalidArgument, "'{}' has changed its size", item.key)
+                            : more.error());
           break;
         }
         rest = *more;
@@ -206,7 +98,7 @@ Result<bool> send_part(int socket, std::span<std::byte> buffer, const Submission
     out.send(std::as_bytes(std::span(&size, 1)));
     out.send(bytes_of(index));
   }
-  STOKER_TRY(out.status);
+  STOKER_TRY(out.status());
   // The stager has it all now, so an interruption only ends the wait.
   return out.await_outcome();
 }
