@@ -37,7 +37,7 @@ class ReplicaHolder {
   };
   /// A replica whose bytes are still arriving, or are being checked.
   struct IncomingReplica {
-    uint64_t ticket = 0;
+    uint64_t ticket = 0;  ///< The number by which each `StagerAppend` names this replica.
     std::shared_ptr<StagedSave> save;
     uint32_t file_crc = 0;
     uint64_t received = 0;

@@ -47,10 +47,12 @@ class ReplicaSender {
     std::shared_ptr<StagedSave> save;
     SlotPool::Ring ring;
     uint64_t size = 0;
-    uint64_t ticket = 0;  ///< 0 until the peer has a slot for it.
+    /// The number by which the peer knows this copy. It is 0 until the peer has a slot for it.
+    uint64_t ticket = 0;
     uint64_t sent = 0;
   };
 
+  /// Calls `advance` whenever the slots have changed.
   void follow_slots();
   /// Starts the transfers that can be started now.
   void advance();

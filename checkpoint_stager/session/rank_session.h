@@ -95,6 +95,7 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
   std::weak_ptr<PartStream> stream_;  ///< That of the save that is being written through.
 
   NanWarnings nans_;
+  /// No slot is granted until this is 0, so that a small save's NaNs are reported by the next save.
   unsigned small_saves_unscanned_ = 0;
   std::vector<std::string> warnings_;
 

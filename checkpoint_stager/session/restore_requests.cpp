@@ -9,7 +9,7 @@ namespace {
 
 constexpr Duration kPeerListTime = 5s;
 /// A peer whose storage is stuck still answers pings, so the wait for its writes needs a limit.
-constexpr Duration kPeerSettleTime = 2min;
+constexpr Duration kPeerWritesTime = 2min;
 constexpr Bytes kLargestRead = mebibytes(4);
 
 bool is_within(const Path& path, const Path& ancestor) {
@@ -82,7 +82,7 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
   });
   if (asks_peer(call.peer())) {
     auto request = about_path(call);
-    peer_.queries().send<schema::StagerSettle>(request, Deadline::after(kPeerSettleTime),
+    peer_.queries().send<schema::StagerSettle>(request, Deadline::after(kPeerWritesTime),
                                                [when_all_done](const auto&) {});
   }
 }

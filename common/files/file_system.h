@@ -22,7 +22,7 @@ class File {
   /// Returns the bytes read, which are fewer than asked only at the end of the file.
   virtual Result<std::size_t> read_at(std::uint64_t offset, std::span<std::byte> into) = 0;
   virtual Status write_at(std::uint64_t offset, ByteView bytes) = 0;
-  /// Claims disk space ahead of writing, where the file system can. The size does not change.
+  /// Allocates disk space ahead of writing, where the file system can. The size does not change.
   virtual Status reserve(Bytes size) = 0;
   virtual Status truncate(Bytes size) = 0;
   virtual Status sync() = 0;

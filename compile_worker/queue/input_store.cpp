@@ -72,7 +72,7 @@ Result<std::shared_ptr<const InputTree>> InputStore::tree(const Digest& manifest
   }
   STOKER_ASSIGN(const std::string packed,
                 read_file(local_file_system(), path_of(manifest), kMaxFileSize));
-  STOKER_ASSIGN(Manifest files, unpack_manifest(packed));
+  STOKER_ASSIGN(InputManifest files, unpack_manifest(packed));
   std::set<Digest> absent;
   for (const auto& [path, digest] : files) {
     if (!path.ends_with('/') && use(digest) == nullptr) {
@@ -92,7 +92,7 @@ Result<std::shared_ptr<const InputTree>> InputStore::tree(const Digest& manifest
   return tree;
 }
 
-Result<std::shared_ptr<const InputTree>> InputStore::lay_out(Manifest manifest) {
+Result<std::shared_ptr<const InputTree>> InputStore::lay_out(InputManifest manifest) {
   FileSystem& files = local_file_system();
   STOKER_ASSIGN(auto directory, TemporaryDirectory::create(directory_));
   Bytes size;

@@ -13,7 +13,7 @@ namespace stoker::compile {
 /// The files of a manifest, laid out in a directory for compilers to read. It never changes, and
 /// the directory is removed when the last holder lets go of it.
 struct InputTree {
-  Manifest manifest;
+  InputManifest manifest;
   TemporaryDirectory directory;
   /// The total size of the files, counting each as at least one block.
   Bytes size;
@@ -48,7 +48,7 @@ class InputStore {
   /// Marks the file as just used, and returns it. Returns null if it is not here.
   const Blob* use(const Digest& digest);
   void forget(Digest digest);
-  Result<std::shared_ptr<const InputTree>> lay_out(Manifest manifest);
+  Result<std::shared_ptr<const InputTree>> lay_out(InputManifest manifest);
   Path path_of(const Digest& digest) const { return directory_ / digest.hex(); }
 
   Path directory_;

@@ -109,11 +109,13 @@ class Scheduler {
 
   // After `submit`, a build goes through these four in order.
   void dispatch();
-  void enter_queue(Entry& entry);
-  void leave_queue(const Entry& entry);
   void start(BuildId id, CompileFunction build);
   void finish(BuildId id, Result<WorkerResult> outcome);
   void answer(const Entry& entry, const Result<WorkerResult>& outcome);
+
+  // These two keep the queue's metrics.
+  void enter_queue(Entry& entry);
+  void leave_queue(const Entry& entry);
 
   EventLoop& loop_;
   Worker& worker_;

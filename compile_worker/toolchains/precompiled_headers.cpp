@@ -8,7 +8,7 @@
 namespace stoker::compile {
 namespace {
 
-constexpr std::size_t kSlotsKept = 64;
+constexpr std::size_t kEntriesKept = 64;
 /// Only a few are kept, because one of PyTorch's headers takes 100 to 700 MiB.
 constexpr std::size_t kHeadersKept = 4;
 
@@ -40,13 +40,13 @@ Preamble split_preamble(std::string_view source) {
 }
 
 bool PrecompiledHeaders::touch(const Digest& id) {
-  const auto found = std::ranges::find(slots_, id, [](const auto& slot) { return slot->id; });
-  if (found == slots_.end()) {
-    slots_.push_front(std::make_shared<Slot>(Slot{id, State::kSeen, nullptr}));
+  const auto found = std::ranges::find(entries_, id, [](const auto& entry) { return entry->id; });
+  if (found == entries_.end()) {
+    entries_.push_front(std::make_shared<Entry>(Entry{id, State::kSeen, nullptr}));
     trim();
     return false;
   }
-  slots_.splice(slots_.begin(), slots_, found);
+  entries_.splice(entries_.begin(), entries_, found);
   return true;
 }
 
@@ -62,37 +62,37 @@ PrecompiledHeaders::Header PrecompiledHeaders::get(
   if (!touch(id)) {
     return nullptr;
   }
-  const std::shared_ptr<Slot> slot = slots_.front();
-  if (!done_.wait(lock, stop, [&] { return slot->state != State::kMaking; })) {
+  const std::shared_ptr<Entry> entry = entries_.front();
+  if (!done_.wait(lock, stop, [&] { return entry->state != State::kMaking; })) {
     return nullptr;
   }
-  if (slot->state == State::kDone) {
-    return slot->header;
+  if (entry->state == State::kDone) {
+    return entry->header;
   }
 
-  slot->state = State::kMaking;
+  entry->state = State::kMaking;
   lock.unlock();
   auto made = make();
   lock.lock();
-  slot->state = State::kDone;
+  entry->state = State::kDone;
   if (made) {
-    slot->header = std::make_shared<const PrecompiledHeader>(*std::move(made));
+    entry->header = std::make_shared<const PrecompiledHeader>(*std::move(made));
   } else if (made.error().code == Code::kCancelled || made.error().code == Code::kUnavailable) {
     // The compiler was stopped through no fault of the headers, so a later build may try again.
-    slot->state = State::kSeen;
+    entry->state = State::kSeen;
   } else {
     log::info("building without a precompiled header: {}", made.error().message.substr(0, 200));
   }
   trim();
   done_.notify_all();
-  return slot->header;
+  return entry->header;
 }
 
 void PrecompiledHeaders::trim() {
   std::size_t headers = 0;
-  slots_.remove_if([&](const auto& slot) { return slot->header && ++headers > kHeadersKept; });
-  if (slots_.size() > kSlotsKept) {
-    slots_.pop_back();
+  entries_.remove_if([&](const auto& entry) { return entry->header && ++headers > kHeadersKept; });
+  if (entries_.size() > kEntriesKept) {
+    entries_.pop_back();
   }
 }
 

@@ -51,20 +51,20 @@ class PrecompiledHeaders {
  private:
   /// `kSeen` means asked for but not made. `kDone` with no header means that making it failed.
   enum class State : std::uint8_t { kSeen, kMaking, kDone };
-  struct Slot {
+  struct Entry {
     Digest id;
     State state = State::kSeen;
     Header header;
   };
 
-  /// Moves the id's slot to the front, adding one if need be. Returns whether it existed.
+  /// Moves the id's entry to the front, adding one if need be. Returns whether it existed.
   bool touch(const Digest& id);
   void trim();
 
   std::mutex mutex_;
   std::condition_variable_any done_;
-  /// The slots, most recently used first.
-  std::list<std::shared_ptr<Slot>> slots_;
+  /// The entries, most recently used first.
+  std::list<std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace stoker::compile

@@ -36,7 +36,7 @@ struct Arguments {
 /// two other processes. Reading the counts gives the same ordering within this one.
 void synchronize_with_streams(const SharedMemory& queue) {
   if (queue.data() != nullptr) {
-    for (const Ring& ring : reinterpret_cast<const LaunchQueue*>(queue.data())->rings) {
+    for (const CommandRing& ring : reinterpret_cast<const LaunchQueue*>(queue.data())->rings) {
       (void)ring.completed.load();
     }
   }

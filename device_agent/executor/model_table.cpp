@@ -128,15 +128,15 @@ Result<libtorch::Runner*> ModelTable::runner_of(uint64_t id) {
 Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
   STOKER_ASSIGN(const libtorch::Runtime* runtime,
                 load_torch(libtorch_, device_.device_type == dlpack::DeviceType::kCuda));
-  STOKER_ASSIGN(std::string manifest,
-                read_file(local_file_system(), folder / kModelManifest, gibibytes(1)));
-  ManifestHeader header;
-  manifest.resize(std::max(manifest.size(), sizeof header));
-  std::memcpy(header.torch_version.data(), manifest.data(), header.torch_version.size() - 1);
+  STOKER_ASSIGN(std::string list,
+                read_file(local_file_system(), folder / kModelWeightList, gibibytes(1)));
+  WeightListHeader header;
+  list.resize(std::max(list.size(), sizeof header));
+  std::memcpy(header.torch_version.data(), list.data(), header.torch_version.size() - 1);
   STOKER_TRY(check_version(header.torch_version.data(), *runtime));
 
-  std::vector<PlacedWeight> placed((manifest.size() - sizeof header) / sizeof(PlacedWeight));
-  std::ranges::copy_n(bytes_of(manifest).subspan(sizeof header).begin(),
+  std::vector<PlacedWeight> placed((list.size() - sizeof header) / sizeof(PlacedWeight));
+  std::ranges::copy_n(bytes_of(list).subspan(sizeof header).begin(),
                       std::ssize(placed) * std::ptrdiff_t{sizeof(PlacedWeight)},
                       std::as_writable_bytes(std::span(placed)).begin());
   std::vector<libtorch::Weight> weights;

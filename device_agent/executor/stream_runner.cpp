@@ -48,11 +48,12 @@ void StreamRunner::run() {
       release_heap_when_idle();
     }
     idle_until(ring_.work, [this] { return ring_.submitted != taken_; });
-    if (ring_.submitted - taken_ > kRingSlots) {
+    if (ring_.submitted - taken_ > kRingCapacity) {
       die_of_overwritten_queue();
     }
     uint32_t count = 1;
-    switch (const QueuedCommand& command = ring_.slots[taken_ % kRingSlots]; command.operation) {
+    switch (const QueuedCommand& command = ring_.commands[taken_ % kRingCapacity];
+            command.operation) {
       case Operation::kLaunch:
         count = launch(command);
         break;
@@ -126,10 +127,10 @@ bool StreamRunner::launch_graph(uint64_t key, uint32_t count) {
   std::vector<StokerKernel*> kernels(count);
   std::vector<const StokerLaunch*> launches(count);
   for (uint32_t i = 0; i < count; ++i) {
-    const QueuedCommand& command = ring_.slots[(taken_ + i) % kRingSlots];
+    const QueuedCommand& command = ring_.commands[(taken_ + i) % kRingCapacity];
     // Another thread of the client may have queued a command between the graph's nodes.
     if (command.operation != Operation::kLaunch ||
-        command.timeout_ms != ring_.slots[taken_ % kRingSlots].timeout_ms) {
+        command.timeout_ms != ring_.commands[taken_ % kRingCapacity].timeout_ms) {
       return false;
     }
     Guarded guarded{};
@@ -245,7 +246,7 @@ void StreamRunner::record(const QueuedCommand& command) {
 
 void StreamRunner::wait(const QueuedCommand& command) {
   drain();
-  Ring& other = queue_.rings[command.target % kMaxStreams];
+  CommandRing& other = queue_.rings[command.target % kMaxStreams];
   idle_until(other.progress, [&] { return other.completed >= command.position; });
 }
 

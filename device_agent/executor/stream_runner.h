@@ -55,7 +55,7 @@ class StreamRunner {
   void idle_until(Doorbell& bell, Condition ready);
 
   LaunchQueue& queue_;
-  Ring& ring_;
+  CommandRing& ring_;
   const uint32_t index_;
   ResourceTable& table_;
   ModelTable& models_;

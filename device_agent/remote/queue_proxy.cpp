@@ -15,7 +15,7 @@ bool is_valid(AgentRelay::Stream::Reader stream) {
       return false;
     }
   }
-  return commands.size() <= std::min<uint64_t>(stream.getSubmitted(), kRingSlots);
+  return commands.size() <= std::min<uint64_t>(stream.getSubmitted(), kRingCapacity);
 }
 
 void write_limits(const KernelLimits& limits, rpc::Call<AgentRelay>::Reply& reply) {
@@ -42,7 +42,7 @@ Status QueueProxy::accept(const rpc::Call<AgentRelay>& call) {
   if (!valid) {
     return fail(Code::kInvalidArgument, "the batch of launches does not fit the launch queue");
   }
-  // Answer the previous call first. Its reply is built from slots that the new commands may
+  // Answer the previous call first. Its reply is built from entries that the new commands may
   // overwrite.
   if (waiting_) {
     answer();
@@ -51,9 +51,9 @@ Status QueueProxy::accept(const rpc::Call<AgentRelay>& call) {
     const auto commands = streams[index].getCommands();
     uint64_t position = streams[index].getSubmitted() - commands.size();
     for (const auto command : commands) {
-      auto* slot =
-          reinterpret_cast<capnp::byte*>(&queue_.rings[index].slots[position++ % kRingSlots]);
-      std::copy(command.begin(), command.end(), slot);
+      auto* entry =
+          reinterpret_cast<capnp::byte*>(&queue_.rings[index].commands[position++ % kRingCapacity]);
+      std::copy(command.begin(), command.end(), entry);
     }
   }
   waiting_ = call;
@@ -65,7 +65,7 @@ void QueueProxy::poll(Duration waited) {
   bool has_progress = queue_.faulted != 0;
   const auto streams = waiting_->request().getStreams();
   for (uint32_t index = 0; index < kMaxStreams; ++index) {
-    Ring& ring = queue_.rings[index];
+    CommandRing& ring = queue_.rings[index];
     // Store the count on every poll, and not just once. If a kernel overwrote it, the executor
     // could otherwise sleep for ever.
     if (const uint64_t count = streams[index].getSubmitted();
@@ -96,11 +96,11 @@ void QueueProxy::answer() {
   auto completed = reply->initCompleted(kMaxStreams);
   std::vector<uint32_t> recorded;
   for (uint32_t index = 0; index < kMaxStreams; ++index) {
-    const Ring& ring = queue_.rings[index];
+    const CommandRing& ring = queue_.rings[index];
     const uint64_t known = streams[index].getCompleted();
     completed.set(index, ring.completed);
-    for (uint64_t i = 0; i < std::min<uint64_t>(completed[index] - known, kRingSlots); ++i) {
-      if (const QueuedCommand& command = ring.slots[(known + i) % kRingSlots];
+    for (uint64_t i = 0; i < std::min<uint64_t>(completed[index] - known, kRingCapacity); ++i) {
+      if (const QueuedCommand& command = ring.commands[(known + i) % kRingCapacity];
           command.operation == Operation::kRecord) {
         recorded.push_back(command.target % kMaxEvents);
       }

@@ -121,7 +121,7 @@ uint64_t ClientContext::watch(Instant now) {
     }
   }
   uint64_t completed = 0;
-  for (const Ring& ring : queue().rings) {
+  for (const CommandRing& ring : queue().rings) {
     completed += ring.completed;
   }
   // A kernel can overwrite the shared counts, so limit what it can add to the metric.
@@ -136,7 +136,7 @@ Error ClientContext::recover() {
       std::exchange(fault_, std::nullopt)
           .value_or(fail(Code::kKernelFault, "a stray write damaged the launch queue"));
   counted_ = 0;
-  for (Ring& ring : queue().rings) {
+  for (CommandRing& ring : queue().rings) {
     const uint64_t submitted = ring.submitted;
     ring.started = ring.completed = submitted;
     counted_ += submitted;
@@ -152,7 +152,7 @@ Error ClientContext::recover() {
 void ClientContext::set_paused(bool paused) {
   if (std::exchange(paused_, paused) != paused) {
     queue().paused = paused ? 1 : 0;
-    for (Ring& ring : queue().rings) {
+    for (CommandRing& ring : queue().rings) {
       ring.work.ring();
     }
   }

@@ -15,13 +15,13 @@ constexpr uint64_t kNearby = mebibytes(4).count;
 
 /// Returns the rings whose running command may have caused the fault. That is all the busy ones if
 /// the report names no stream, as when one of a kernel's OpenMP threads crashed.
-std::vector<const Ring*> suspect_rings(const FaultEvidence& evidence) {
+std::vector<const CommandRing*> suspect_rings(const FaultEvidence& evidence) {
   const uint32_t named = evidence.overdue         ? evidence.overdue->stream
                          : evidence.ending.report ? evidence.ending.report->stream
                                                   : kMaxStreams;
-  std::vector<const Ring*> rings;
+  std::vector<const CommandRing*> rings;
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
-    const Ring& ring = evidence.queue.rings[stream];
+    const CommandRing& ring = evidence.queue.rings[stream];
     if ((named >= kMaxStreams || named == stream) && running_command(ring) != nullptr) {
       rings.push_back(&ring);
     }
@@ -30,8 +30,8 @@ std::vector<const Ring*> suspect_rings(const FaultEvidence& evidence) {
 }
 
 /// Copies the command that started last, since the client can still overwrite it in the queue.
-QueuedCommand latest_command(const Ring& ring) {
-  QueuedCommand command = ring.slots[(ring.started - 1) % kRingSlots];
+QueuedCommand latest_command(const CommandRing& ring) {
+  QueuedCommand command = ring.commands[(ring.started - 1) % kRingCapacity];
   command.argument_count = std::min(command.argument_count, kMaxParameters);
   return command;
 }
@@ -48,7 +48,7 @@ std::string name_argument(const FaultEvidence& evidence, const QueuedCommand& co
 std::string locate(const FaultEvidence& evidence, uint64_t address) {
   std::string place = fmt::format(" at address {:#x}", address);
   uint64_t nearest = kNearby;
-  for (const Ring* ring : suspect_rings(evidence)) {
+  for (const CommandRing* ring : suspect_rings(evidence)) {
     const QueuedCommand command = latest_command(*ring);
     for (uint32_t i = 0; i < command.argument_count && command.operation != Operation::kModel;
          ++i) {
@@ -85,7 +85,7 @@ Error explain_report(const FaultEvidence& evidence, const CrashReport& report) {
     return fail(passed_on ? code : Code::kKernelFault, "failed: {}",
                 printable(report.message.data()));
   }
-  const Ring& ring = evidence.queue.rings[report.stream % kMaxStreams];
+  const CommandRing& ring = evidence.queue.rings[report.stream % kMaxStreams];
   return fail(
       Code::kKernelFault, "wrote {} {}",
       report.kind == CrashReport::Kind::kOverrun ? "past the end of" : "before the start of",
@@ -118,15 +118,16 @@ Error explain_cause(const FaultEvidence& evidence) {
 std::string name_running_work(const FaultEvidence& evidence) {
   std::vector<std::string> names;
   const char* kind = "kernel";
-  for (const Ring* ring : suspect_rings(evidence)) {
+  for (const CommandRing* ring : suspect_rings(evidence)) {
     // A GPU runs launches from a queue and reports a fault late, so any launch that has started and
     // not completed may be the cause. A timeout belongs to the oldest launch, or to its graph.
     const uint64_t first = ring->completed;
-    const uint64_t timed_together = std::max(ring->slots[first % kRingSlots].target, 1U);
-    const uint64_t count =
-        std::min<uint64_t>(ring->started - first, evidence.overdue ? timed_together : kRingSlots);
+    const uint64_t timed_together = std::max(ring->commands[first % kRingCapacity].target, 1U);
+    const uint64_t count = std::min<uint64_t>(ring->started - first,
+                                              evidence.overdue ? timed_together : kRingCapacity);
     for (uint64_t i = 0; i < count && names.size() < 4; ++i) {
-      const auto kernel = evidence.kernels.all().find(ring->slots[(first + i) % kRingSlots].kernel);
+      const auto kernel =
+          evidence.kernels.all().find(ring->commands[(first + i) % kRingCapacity].kernel);
       if (kernel != evidence.kernels.all().end() &&
           std::ranges::count(names, kernel->second.name) == 0) {
         kind = names.empty() && kernel->second.model ? "model" : kind;

@@ -5,8 +5,8 @@
 namespace stoker::agent {
 namespace {
 
-bool runs_elsewhere(const LaunchQueue& queue, const Ring& ring, Operation operation) {
-  return std::ranges::any_of(queue.rings, [&](const Ring& other) {
+bool runs_elsewhere(const LaunchQueue& queue, const CommandRing& ring, Operation operation) {
+  return std::ranges::any_of(queue.rings, [&](const CommandRing& other) {
     const QueuedCommand* running = running_command(other);
     return &other != &ring && running != nullptr &&
            (running->operation == Operation::kModel ? Operation::kLaunch : running->operation) ==
@@ -18,7 +18,7 @@ bool runs_elsewhere(const LaunchQueue& queue, const Ring& ring, Operation operat
 
 std::optional<Watchdog::Overdue> Watchdog::check(const LaunchQueue& queue, Instant now) {
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
-    const Ring& ring = queue.rings[stream];
+    const CommandRing& ring = queue.rings[stream];
     const uint64_t command = ring.completed;
     const State state = state_of(queue, ring, command);
     Observation& seen = observations_[stream];
@@ -27,7 +27,8 @@ std::optional<Watchdog::Overdue> Watchdog::check(const LaunchQueue& queue, Insta
     } else if (state == State::kWaiting && now - seen.since > kStallLimit) {
       return Overdue{stream, std::nullopt};
     } else if (state == State::kRunning) {
-      const Duration limit = std::chrono::milliseconds(ring.slots[command % kRingSlots].timeout_ms);
+      const Duration limit =
+          std::chrono::milliseconds(ring.commands[command % kRingCapacity].timeout_ms);
       if (limit != 0s && now - seen.since > limit) {
         return Overdue{stream, limit};
       }
@@ -36,12 +37,12 @@ std::optional<Watchdog::Overdue> Watchdog::check(const LaunchQueue& queue, Insta
   return std::nullopt;
 }
 
-Watchdog::State Watchdog::state_of(const LaunchQueue& queue, const Ring& ring,
+Watchdog::State Watchdog::state_of(const LaunchQueue& queue, const CommandRing& ring,
                                    uint64_t command) const {
   if (ring.submitted == command) {
     return State::kUntimed;
   }
-  const QueuedCommand& next = ring.slots[command % kRingSlots];
+  const QueuedCommand& next = ring.commands[command % kRingCapacity];
   const auto behind = [&](Operation other) {
     return has_driver_ && runs_elsewhere(queue, ring, other);
   };
@@ -56,9 +57,9 @@ Watchdog::State Watchdog::state_of(const LaunchQueue& queue, const Ring& ring,
   return held_back ? State::kUntimed : State::kWaiting;
 }
 
-const QueuedCommand* running_command(const Ring& ring) {
+const QueuedCommand* running_command(const CommandRing& ring) {
   const uint64_t command = ring.completed;
-  return ring.started > command ? &ring.slots[command % kRingSlots] : nullptr;
+  return ring.started > command ? &ring.commands[command % kRingCapacity] : nullptr;
 }
 
 }  // namespace stoker::agent

@@ -43,7 +43,7 @@ class Watchdog {
     Instant since;
   };
 
-  State state_of(const LaunchQueue& queue, const Ring& ring, uint64_t command) const;
+  State state_of(const LaunchQueue& queue, const CommandRing& ring, uint64_t command) const;
 
   bool has_driver_;
   std::array<Observation, kMaxStreams> observations_;
@@ -51,6 +51,6 @@ class Watchdog {
 
 /// Returns the oldest command that the executor has started and not completed, or null. It points
 /// into shared memory, which may change at any time.
-const QueuedCommand* running_command(const Ring& ring);
+const QueuedCommand* running_command(const CommandRing& ring);
 
 }  // namespace stoker::agent

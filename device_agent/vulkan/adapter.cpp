@@ -61,7 +61,7 @@ void describe(const Api& api, Adapter& adapter) {
 }
 
 /// Fills in the adapter. Returns the name of a requirement that it lacks, or null if it is usable.
-const char* examine(const Api& api, Adapter& adapter) {
+const char* query_adapter(const Api& api, Adapter& adapter) {
   api.GetPhysicalDeviceProperties(adapter.handle, &adapter.properties);
   if (adapter.properties.apiVersion < VK_API_VERSION_1_2) {
     return "Vulkan 1.2";
@@ -100,7 +100,7 @@ std::vector<Adapter> find_adapters(const Api& api) {
   for (VkPhysicalDevice handle :
        enumerate<VkPhysicalDevice>(api.EnumeratePhysicalDevices, api.instance)) {
     Adapter adapter{handle};
-    if (const char* lacking = examine(api, adapter)) {
+    if (const char* lacking = query_adapter(api, adapter)) {
       reasons.append(reasons.empty() ? "" : "; ").append(adapter.properties.deviceName);
       reasons.append(" lacks ").append(lacking);
     } else {

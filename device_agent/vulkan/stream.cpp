@@ -21,16 +21,16 @@ Stream::Stream(Device& device, const AddressSpace& memory)
 
 void Stream::launch(const Kernel& kernel, const StokerLaunch& launch) {
   const Api& api = device_.api;
-  const Slot slot = take_slot();
-  VkDescriptorSet buffers = bind_buffers(slot, kernel, launch);
+  const Submission submission = take_submission();
+  VkDescriptorSet buffers = bind_buffers(submission, kernel, launch);
   const VkCommandBufferBeginInfo once{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                       .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
-  check(api.BeginCommandBuffer(slot.commands, &once), "record a launch");
-  api.CmdBindPipeline(slot.commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.pipeline());
-  api.CmdBindDescriptorSets(slot.commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.layout(), 0, 1,
-                            &buffers, 0, nullptr);
-  push_constants(slot, kernel, launch);
-  api.CmdDispatch(slot.commands, launch.grid[0], launch.grid[1], launch.grid[2]);
+  check(api.BeginCommandBuffer(submission.commands, &once), "record a launch");
+  api.CmdBindPipeline(submission.commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.pipeline());
+  api.CmdBindDescriptorSets(submission.commands, VK_PIPELINE_BIND_POINT_COMPUTE, kernel.layout(), 0,
+                            1, &buffers, 0, nullptr);
+  push_constants(submission, kernel, launch);
+  api.CmdDispatch(submission.commands, launch.grid[0], launch.grid[1], launch.grid[2]);
   // The barrier orders the queue's later launches after this one, and makes this one's writes
   // visible to them and to the host.
   const VkMemoryBarrier written{
@@ -38,17 +38,17 @@ void Stream::launch(const Kernel& kernel, const StokerLaunch& launch) {
       .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT,
       .dstAccessMask = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT |
                        VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT};
-  api.CmdPipelineBarrier(slot.commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+  api.CmdPipelineBarrier(submission.commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
                          VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_HOST_BIT, 0, 1,
                          &written, 0, nullptr, 0, nullptr);
-  check(api.EndCommandBuffer(slot.commands), "record a launch");
+  check(api.EndCommandBuffer(submission.commands), "record a launch");
 
   const VkSubmitInfo work{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .commandBufferCount = 1,
-                          .pCommandBuffers = &slot.commands};
+                          .pCommandBuffers = &submission.commands};
   const std::scoped_lock lock(queue_.mutex);
-  check(api.QueueSubmit(queue_.handle, 1, &work, slot.ended), "submit a launch");
-  running_.push_back(slot);
+  check(api.QueueSubmit(queue_.handle, 1, &work, submission.ended), "submit a launch");
+  running_.push_back(submission);
 }
 
 uint32_t Stream::poll() {
@@ -68,32 +68,33 @@ uint32_t Stream::poll() {
   return static_cast<uint32_t>(running_.size());
 }
 
-Stream::Slot Stream::take_slot() {
+Stream::Submission Stream::take_submission() {
   const Api& api = device_.api;
-  Slot slot;
+  Submission submission;
   if (!idle_.empty()) {
-    slot = idle_.back();
+    submission = idle_.back();
     idle_.pop_back();
-    check(api.ResetFences(device_.handle, 1, &slot.ended), "reset a fence");
-    check(api.ResetDescriptorPool(device_.handle, slot.descriptors, 0), "reset descriptors");
-    return slot;
+    check(api.ResetFences(device_.handle, 1, &submission.ended), "reset a fence");
+    check(api.ResetDescriptorPool(device_.handle, submission.descriptors, 0), "reset descriptors");
+    return submission;
   }
   const VkCommandBufferAllocateInfo commands{
       .sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
       .commandPool = pool_,
       .level = VK_COMMAND_BUFFER_LEVEL_PRIMARY,
       .commandBufferCount = 1};
-  check(api.AllocateCommandBuffers(device_.handle, &commands, &slot.commands), "queue a launch");
+  check(api.AllocateCommandBuffers(device_.handle, &commands, &submission.commands),
+        "queue a launch");
   const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, kMaxParameters + 1};
   const VkDescriptorPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
                                         .maxSets = 1,
                                         .poolSizeCount = 1,
                                         .pPoolSizes = &size};
-  check(api.CreateDescriptorPool(device_.handle, &pool, nullptr, &slot.descriptors),
+  check(api.CreateDescriptorPool(device_.handle, &pool, nullptr, &submission.descriptors),
         "queue a launch");
   const VkFenceCreateInfo fence{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-  check(api.CreateFence(device_.handle, &fence, nullptr, &slot.ended), "queue a launch");
-  return slot;
+  check(api.CreateFence(device_.handle, &fence, nullptr, &submission.ended), "queue a launch");
+  return submission;
 }
 
 VkDescriptorBufferInfo Stream::range_of(uint64_t address, uint64_t extent, bool to_the_end) const {
@@ -111,11 +112,11 @@ VkDescriptorBufferInfo Stream::range_of(uint64_t address, uint64_t extent, bool 
   return {memory.buffer(), offset, to_the_end ? most : extent};
 }
 
-VkDescriptorSet Stream::bind_buffers(const Slot& slot, const Kernel& kernel,
+VkDescriptorSet Stream::bind_buffers(const Submission& submission, const Kernel& kernel,
                                      const StokerLaunch& launch) const {
   VkDescriptorSetLayout layout = kernel.set_layout();
   const VkDescriptorSetAllocateInfo wanted{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
-                                           .descriptorPool = slot.descriptors,
+                                           .descriptorPool = submission.descriptors,
                                            .descriptorSetCount = 1,
                                            .pSetLayouts = &layout};
   VkDescriptorSet set = VK_NULL_HANDLE;
@@ -144,7 +145,7 @@ VkDescriptorSet Stream::bind_buffers(const Slot& slot, const Kernel& kernel,
   return set;
 }
 
-void Stream::push_constants(const Slot& slot, const Kernel& kernel,
+void Stream::push_constants(const Submission& submission, const Kernel& kernel,
                             const StokerLaunch& launch) const {
   const Reflection& shader = kernel.reflection();
   std::vector<std::byte> block(shader.push_bytes());
@@ -158,8 +159,8 @@ void Stream::push_constants(const Slot& slot, const Kernel& kernel,
     std::memcpy(&block[constant.offset], &word, constant.size);
   }
   if (!block.empty()) {
-    device_.api.CmdPushConstants(slot.commands, kernel.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                                 static_cast<uint32_t>(block.size()), block.data());
+    device_.api.CmdPushConstants(submission.commands, kernel.layout(), VK_SHADER_STAGE_COMPUTE_BIT,
+                                 0, static_cast<uint32_t>(block.size()), block.data());
   }
 }
 

@@ -19,19 +19,20 @@ class Stream {
 
  private:
   /// The Vulkan objects that one launch uses until it finishes. A later launch reuses them.
-  struct Slot {
+  struct Submission {
     VkCommandBuffer commands = VK_NULL_HANDLE;
     VkDescriptorPool descriptors = VK_NULL_HANDLE;
     VkFence ended = VK_NULL_HANDLE;
   };
 
-  Slot take_slot();
+  Submission take_submission();
   /// The range to bind for a tensor. With `to_the_end`, it extends to the end of the tensor's
   /// segment.
   VkDescriptorBufferInfo range_of(uint64_t address, uint64_t extent, bool to_the_end) const;
-  VkDescriptorSet bind_buffers(const Slot& slot, const Kernel& kernel,
+  VkDescriptorSet bind_buffers(const Submission& submission, const Kernel& kernel,
                                const StokerLaunch& launch) const;
-  void push_constants(const Slot& slot, const Kernel& kernel, const StokerLaunch& launch) const;
+  void push_constants(const Submission& submission, const Kernel& kernel,
+                      const StokerLaunch& launch) const;
 
   const Device& device_;
   const AddressSpace& memory_;
@@ -39,8 +40,8 @@ class Stream {
   const std::unique_ptr<Memory> guard_memory_;
   const volatile LoopGuard& guard_;
   VkCommandPool pool_ = VK_NULL_HANDLE;
-  std::deque<Slot> running_;
-  std::vector<Slot> idle_;
+  std::deque<Submission> running_;
+  std::vector<Submission> idle_;
 };
 
 }  // namespace stoker::vulkan

@@ -85,9 +85,9 @@ std::vector<PythonLookup> get_many(Client& client, std::vector<std::string> name
   return std::vector<PythonLookup>(lookups.begin(), lookups.end());
 }
 
-nb::tuple get_or_lease(Client& client, std::string name, Fields fields, double patience) {
+nb::tuple get_or_lease(Client& client, std::string name, Fields fields, double max_wait) {
   const cache::Key key = key_of(std::move(name), std::move(fields));
-  const auto wait = milliseconds_of(patience, "patience");
+  const auto wait = milliseconds_of(max_wait, "max_wait");
   cache::Claim claim = wait_for_cache([&] { return client.get_or_lease(key, wait); });
   return nb::make_tuple(PythonLookup(claim.lookup),
                         claim.lease ? nb::cast(std::move(claim.lease)) : nb::none());
@@ -152,7 +152,7 @@ void bind_cache(nb::module_& parent) {
       .def("get", &get, "key"_a, nb::kw_only(), "fields"_a = nb::tuple())
       .def("get_many", &get_many, "keys"_a)
       .def("get_or_lease", &get_or_lease, "key"_a, nb::kw_only(), "fields"_a = nb::tuple(),
-           "patience"_a = 600.0)
+           "max_wait"_a = 600.0)
       .def("put", &put, "key"_a, "value"_a, nb::kw_only(), "fields"_a = nb::tuple(),
            "replace"_a = false, "cost"_a = 0.0)
       .def("put_many", &put_many, "items"_a, nb::kw_only(), "replace"_a = false)

@@ -64,7 +64,7 @@ void bind_steps(nb::module_& module) {
         return checksum_all(tasks);
       },
       "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
-  module.def("settle", with_stack([](const Stack& stack, const Path& path) {
+  module.def("await_queued_writes", with_stack([](const Stack& stack, const Path& path) {
                return await_queued_writes(stack, path);
              }),
              "path"_a);

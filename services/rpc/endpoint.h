@@ -16,7 +16,7 @@ struct Endpoint {
   Path directory;
   std::string name;
 
-  /// Claims the endpoint for this process until the descriptor closes, since a second ZeroMQ bind
+  /// Locks the endpoint for this process until the descriptor closes, since a second ZeroMQ bind
   /// would silently steal the path. `AlreadyExists`, naming the holder, if it is taken.
   Result<Fd> lock() const;
   /// Returns the process that holds the lock, if any. The holder itself must not call this, because

@@ -145,7 +145,8 @@ void Link::receive(Frames frames) {
              if (header.getErrorCode() != 0) {
                return error_in(header);
              }
-             STOKER_ASSIGN(auto descriptors, claim(side_, header.getId(), header.getDescriptors()));
+             STOKER_ASSIGN(auto descriptors,
+                           take_sent_ahead(side_, header.getId(), header.getDescriptors()));
              STOKER_ASSIGN(Payload body, to_payload(std::move(frames[1])));
              body.descriptors = std::move(descriptors);
              return body;

@@ -245,7 +245,8 @@ class Server::Impl {
     if (address.id == 1) {
       STOKER_TRY(check_room_for(*session));
     }
-    STOKER_ASSIGN(auto descriptors, claim(session->side, address.id, header->getDescriptors()));
+    STOKER_ASSIGN(auto descriptors,
+                  take_sent_ahead(session->side, address.id, header->getDescriptors()));
     const auto method = methods.find(header->getMethod());
     if (method == methods.end()) {
       return fail(Code::kUnsupported, "the daemon has no method {:#x}; upgrade and restart it",

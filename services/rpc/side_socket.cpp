@@ -11,7 +11,7 @@
 namespace stoker::rpc {
 namespace {
 
-constexpr std::size_t kMaxUnclaimed = 1024;
+constexpr std::size_t kMaxUntaken = 1024;
 
 constexpr const char* kOneHostOnly = "descriptors cannot be passed to another host";
 
@@ -118,7 +118,7 @@ Status SideSocket::send(std::uint64_t tag, const std::vector<Fd>& descriptors) {
 }
 
 bool SideSocket::receive() {
-  while (unclaimed_.size() <= kMaxUnclaimed) {
+  while (untaken_.size() <= kMaxUntaken) {
     Packet packet;
     const ssize_t size = ::recvmsg(fd_.get(), &packet.header, MSG_CMSG_CLOEXEC);
     if (size < 0) {
@@ -129,7 +129,7 @@ bool SideSocket::receive() {
       return false;
     }
     if (routing_id_) {
-      unclaimed_[packet.tag] = std::move(descriptors);
+      untaken_[packet.tag] = std::move(descriptors);
     } else {
       routing_id_ = packet.tag;
     }
@@ -137,9 +137,9 @@ bool SideSocket::receive() {
   return false;
 }
 
-Result<std::vector<Fd>> SideSocket::claim(std::uint64_t tag, std::size_t count) {
+Result<std::vector<Fd>> SideSocket::take(std::uint64_t tag, std::size_t count) {
   receive();
-  auto found = unclaimed_.extract(tag);
+  auto found = untaken_.extract(tag);
   if (!found) {
     return fail(Code::kInvalidArgument, "a message's descriptors were not sent ahead of it");
   }
@@ -158,12 +158,12 @@ Status send_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
   return side ? side->send(tag, descriptors) : Error{Code::kUnsupported, kOneHostOnly};
 }
 
-Result<std::vector<Fd>> claim(std::optional<SideSocket>& side, std::uint64_t tag,
-                              std::size_t count) {
+Result<std::vector<Fd>> take_sent_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
+                                        std::size_t count) {
   if (count == 0) {
     return std::vector<Fd>();
   }
-  return side ? side->claim(tag, count) : Error{Code::kUnsupported, kOneHostOnly};
+  return side ? side->take(tag, count) : Error{Code::kUnsupported, kOneHostOnly};
 }
 
 }  // namespace stoker::rpc

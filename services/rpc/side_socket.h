@@ -35,27 +35,27 @@ class SideSocket {
   std::optional<std::uint64_t> routing_id() const { return routing_id_; }
 
   Status send(std::uint64_t tag, const std::vector<Fd>& descriptors);
-  /// Reads the packets that have arrived, and keeps their descriptors for `claim`. Returns false
+  /// Reads the packets that have arrived, and keeps their descriptors for `take`. Returns false
   /// once the peer has hung up or broken the protocol.
   bool receive();
   /// Takes the descriptors that were sent ahead of a request or reply, whose header says that there
   /// are `count` of them.
-  Result<std::vector<Fd>> claim(std::uint64_t tag, std::size_t count);
+  Result<std::vector<Fd>> take(std::uint64_t tag, std::size_t count);
 
  private:
   explicit SideSocket(Fd fd) : fd_(std::move(fd)) {}
 
   Fd fd_;
   std::optional<std::uint64_t> routing_id_;
-  std::map<std::uint64_t, std::vector<Fd>> unclaimed_;
+  std::map<std::uint64_t, std::vector<Fd>> untaken_;
 };
 
-/// These are `send` and `claim` for a connection that may have no side socket, because it crosses
+/// These are `send` and `take` for a connection that may have no side socket, because it crosses
 /// hosts. Passing any descriptor is then `Unsupported`.
 Status send_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
                   const std::vector<Fd>& descriptors);
-Result<std::vector<Fd>> claim(std::optional<SideSocket>& side, std::uint64_t tag,
-                              std::size_t count);
+Result<std::vector<Fd>> take_sent_ahead(std::optional<SideSocket>& side, std::uint64_t tag,
+                                        std::size_t count);
 
 /// A routing id as ZeroMQ carries it.
 inline std::string routing_name(std::uint64_t id) { return fmt::format("{:016x}", id); }

@@ -69,7 +69,7 @@ class Session {
       expect(head.more() && socket_.recv(body) && !body.more(), "a reply has two frames");
       const auto header = must(rpc::parse_frame<schema::ReplyHeader>(std::move(head)));
       if (header->getDescriptors() > 0) {
-        must(side_.claim(header->getId(), header->getDescriptors()));
+        must(side_.take(header->getId(), header->getDescriptors()));
       }
       const Error error{Code{header->getErrorCode()}, header->getErrorMessage()};
       expect(error.code != Code::kInternal && error.code <= kLastCode,
@@ -213,7 +213,7 @@ bool CallScript::play(const rpc::Endpoint& endpoint, const Path& folder,
     if (!decode_text(expand(line.fields, variables), root) || !confine(root, folder)) {
       return false;
     }
-    for (const Deadline deadline = Deadline::after(patience); !deadline.expired();) {
+    for (const Deadline deadline = Deadline::after(max_wait); !deadline.expired();) {
       session.send(line.method, request, line.says("memfd"));
       if (line.says("nowait")) {
         session.ping();

@@ -30,7 +30,7 @@ TEST_P(FuzzCorpusTest, SeedsAreAcceptedAndNothingElseDoesHarm) {
     SCOPED_TRACE(name);
     const bool is_seed = name.starts_with("seed");
     seeds += is_seed ? 1 : 0;
-    patience = is_seed ? 60s : 1s;
+    max_wait = is_seed ? 60s : 1s;
     EXPECT_NO_THROW(EXPECT_TRUE(target.run(input) || !is_seed));
   }
   EXPECT_GT(seeds, 0);

@@ -156,15 +156,15 @@ bool launch_ring(std::string_view input) {
   in.raw(sizeof scene).copy(reinterpret_cast<char*>(&scene), sizeof scene);
   const SharedMemory memory = must(SharedMemory::create("fuzz", {sizeof(LaunchQueue)}));
   auto& queue = *reinterpret_cast<LaunchQueue*>(memory.data());
-  for (Ring& other : queue.rings) {
+  for (CommandRing& other : queue.rings) {
     other.submitted = other.completed = UINT64_MAX;
   }
   Client client;
   const auto stream = static_cast<uint32_t>(scene.stream % kMaxStreams);
-  Ring& ring = queue.rings.at(stream);
+  CommandRing& ring = queue.rings.at(stream);
   uint64_t count = 0;
   for (; !in.at_end() && count < kMostCommands; ++count) {
-    QueuedCommand& command = ring.slots.at((scene.position + count) % kRingSlots);
+    QueuedCommand& command = ring.commands.at((scene.position + count) % kRingCapacity);
     in.raw(8 * in.number<uint8_t>()).copy(reinterpret_cast<char*>(&command), sizeof command);
     client.make_runnable(command, stream);
   }
@@ -185,7 +185,7 @@ bool launch_ring(std::string_view input) {
 
 std::string launch_ring_seed() {
   const Scene scene{.stream = 1,
-                    .position = kRingSlots - 2,
+                    .position = kRingCapacity - 2,
                     .started = 2,
                     .completed = 1,
                     .report = {0, 1, 11, 1}};

@@ -32,7 +32,7 @@ std::vector<Target> ring_targets();
 std::vector<Target> vulkan_targets();
 
 /// How long to wait for an answer that a daemon may rightly hold back, as for a lease.
-inline Duration patience = 100ms;  // NOLINT(bugprone-throwing-static-initialization)
+inline Duration max_wait = 100ms;  // NOLINT(bugprone-throwing-static-initialization)
 
 /// The only folder that targets write to. The first call makes it the working directory, and leaves
 /// no variable in the environment that could lead to a compiler, a daemon or an account.

@@ -1,4 +1,5 @@
 /// stoker-nvrtc LIBRARY OUTPUT SOURCE [--target=T | --name=EXPRESSION | OPTION]...
+/// stoker-nvrtc LIBRARY --list-capabilities
 ///
 /// Wraps the NVRTC library in a program, so that it can be sandboxed, limited and killed like any
 /// other compiler. It writes a packed `Product`. The pool and the client run this program; it is
@@ -162,7 +163,23 @@ void add_fallback(std::vector<std::string>& targets) {
   }
 }
 
+/// Prints each compute capability that the library can compile for, such as 90, on a line.
+Status list_capabilities(const Path& library) {
+  STOKER_ASSIGN(const Nvrtc nvrtc, Nvrtc::load(library));
+  int count = 0;
+  STOKER_TRY(nvrtc.call("nvrtcGetNumSupportedArchs", &count));
+  std::vector<int> capabilities(count);
+  STOKER_TRY(nvrtc.call("nvrtcGetSupportedArchs", capabilities.data()));
+  for (const int capability : capabilities) {
+    fmt::print("{}\n", capability);
+  }
+  return {};
+}
+
 Status run(const std::vector<std::string>& arguments) {
+  if (arguments.size() == 2 && arguments[1] == "--list-capabilities") {
+    return list_capabilities(arguments[0]);
+  }
   if (arguments.size() < 4) {
     return fail(Code::kInvalidArgument, "Stoker runs this program itself; use `stoker build`");
   }
@@ -202,7 +219,7 @@ Status run(const std::vector<std::string>& arguments) {
     images[target] = product.bytes;
   }
   if (bundled) {
-    STOKER_ASSIGN(product.bytes, pack_bundle(version, images));
+    STOKER_ASSIGN(product.bytes, pack_cuda_bundle(version, images));
   }
   return local_file_system().replace(arguments[1], bytes_of(pack_product(product)),
                                      Durability::kUnsynced);

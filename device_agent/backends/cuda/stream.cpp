@@ -41,7 +41,7 @@ Result<uint32_t> Stream::poll() {
     auto& [event, count, nanoseconds] = pending_.front();
     if (nanoseconds != nullptr) {
       STOKER_ASSIGN(const int64_t time, clock_.read(event));
-      // The slot lies in the launch queue, where other threads read and reuse it.
+      // The time lies in the launch queue, where other threads read and reuse it.
       std::atomic_ref(*nanoseconds).store(time);
     }
     if (event != nullptr) {

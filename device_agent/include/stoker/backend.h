@@ -49,8 +49,8 @@ typedef enum StokerMemoryKind {
   STOKER_MEMORY_CUDA = 1  /* With cuMemImportFromShareableHandle. */
 } StokerMemoryKind;
 
-/* It is a driver's imitation on the processor, which a list of devices takes only as a last
- * resort. */
+/* The device is emulated on the processor by its driver. A client that names several devices gets
+ * this one only as a last resort. */
 #define STOKER_DEVICE_EMULATED 1u
 
 typedef struct StokerDeviceInfo {
@@ -92,8 +92,9 @@ typedef struct StokerKernelSource {
   uint32_t parameter_count;
 } StokerKernelSource;
 
-/* Redzones surround each buffer, and will be checked. A device that can drop accesses past an
- * extent should let them reach the rest of the imported memory. */
+/* Set in debug mode, where the bytes on each side of a buffer are checked for stray writes after
+ * the launch. A device that could drop accesses past an extent should let them reach the rest of
+ * the imported memory instead, so that the check sees them. */
 #define STOKER_LAUNCH_GUARDED 1u
 
 typedef struct StokerLaunch {
@@ -142,9 +143,9 @@ typedef struct StokerGraph {
   const StokerLaunch* const* launches;
 } StokerGraph;
 
-/* Kernels cannot make system calls, and the driver needs its own after `open_device`. Executors
- * get the agent's whole environment and may use files. They still cannot start programs, reach
- * the network or touch another process. */
+/* Set this if the kernels cannot make system calls, and the driver must still make its own after
+ * `open_device`. Executors then get the agent's whole environment and may use files. They still
+ * cannot start programs, reach the network or touch another process. */
 #define STOKER_BACKEND_HAS_DRIVER 1u
 
 typedef struct StokerBackend {
@@ -177,7 +178,8 @@ typedef struct StokerBackend {
                                uint64_t size, StokerError* error);
   StokerStatus (*read_memory)(StokerDevice* device, uint64_t address, void* to, uint64_t size,
                               StokerError* error);
-  /* The one call here whose STOKER_INVALID_ARGUMENT leaves the executor running. */
+  /* If this returns STOKER_INVALID_ARGUMENT, only the load fails. Any other failure of an
+   * executor's call ends the executor. */
   StokerStatus (*load_kernel)(StokerDevice* device, const StokerKernelSource* source,
                               StokerKernel** kernel, StokerError* error);
   void (*unload_kernel)(StokerDevice* device, StokerKernel* kernel);
@@ -192,11 +194,11 @@ typedef struct StokerBackend {
 
   /* In an executor, and optional: each may be null. */
 
-  /* Launches past these limits are refused by the client. */
+  /* Gives a kernel's own limits. The client refuses a launch that passes them. */
   void (*describe_kernel)(StokerKernel* kernel, StokerKernelLimits* limits);
-  /* Counts as a launch. The `poll_stream` that finds it ended stores the time at which the device
-   * reached it, by one clock for all streams. Without it the executor waits and reads the host's.
-   */
+  /* Queues a timestamp, which counts as a launch. The `poll_stream` that finds it ended stores the
+   * time at which the device reached it, by one clock for all streams. Without this function, the
+   * executor waits for the stream and reads the host's clock. */
   StokerStatus (*mark_time)(StokerStream* stream, int64_t* nanoseconds, StokerError* error);
   /* Does what `launch` on each node would, and counts as that many. */
   StokerStatus (*launch_graph)(StokerStream* stream, const StokerGraph* graph, StokerError* error);

@@ -71,7 +71,7 @@ class StorageReader(FileSystemReader):
     def _find(self) -> native.Step | None:
         if self._path is None:
             raise InvalidArgument("give the StorageReader a path, or the load a checkpoint_id")
-        native.settle(self._path)
+        native.await_queued_writes(self._path)
         return native.find_step(self._path)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:

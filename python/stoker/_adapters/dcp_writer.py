@@ -125,7 +125,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
                 "out, or use stoker.Checkpointer, whose saves need no collective"
             )
         if not self._overwrite:
-            native.settle(path)
+            native.await_queued_writes(path)
             if os.path.exists(os.path.join(path, ".metadata")):
                 raise AlreadyExists(f"{path} holds a checkpoint already, and overwrite is False")
 

@@ -89,7 +89,7 @@ def _sync_stream(stream: IO[bytes]) -> None:
 def _save_without_stager(target: str, write: Callable[[str], None]) -> FileSaveHandle:
     """Writes PyTorch's old format in this process, since the stager writes only archives."""
     # Wait for the stager's earlier saves of this path, which would otherwise overwrite this one.
-    native.settle(target)
+    native.await_queued_writes(target)
     with replacing(target) as draft:
         write(draft)
         with contextlib.suppress(FileNotFoundError):
@@ -132,7 +132,7 @@ def load(
         return torch.load(stream, map_location, pickle_module, **options)
     target = local(stream)
     pending.wait(target)
-    native.settle(target)
+    native.await_queued_writes(target)
 
     def open_and_verify() -> tuple[IO[bytes], bool]:
         with contextlib.ExitStack() as opened:

@@ -132,7 +132,7 @@ def _link_once_durable(call: Callable[[], None], filepath: _PATH, **_: Any) -> N
 def _wait_for_a_dead_jobs_files(call: Callable[[], set[str]], self: Any, trainer: Any) -> set[str]:
     """Waits for what a dead job left with the stager, so that `ckpt_path="last"` finds it."""
     if (folder := _resolved_path(self._ModelCheckpoint__resolve_ckpt_dir(trainer))) is not None:
-        native.settle(folder)
+        native.await_queued_writes(folder)
     trainer.strategy.barrier()
     return call()
 

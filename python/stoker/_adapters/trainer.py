@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):
         # The stager may still be writing a dead trainer's files. Wait for them, or they would
         # appear in this run's folders.
         if self.args.should_save:
-            native.settle(local(output_dir))
+            native.await_queued_writes(local(output_dir))
         if wanted is None or wanted is False:
             return None
         if wanted is not True:

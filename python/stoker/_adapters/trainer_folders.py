@@ -168,7 +168,7 @@ def verify(folder: AnyPath) -> None:
     Raises `StorageError` if it cannot be read, which is no reason to pass it over.
     """
     path = Path(local(folder))
-    native.settle(str(path))
+    native.await_queued_writes(str(path))
     if not read_retries.retrying(path, path.is_dir):
         raise NoSuchPath(os.fsdecode(folder))
     _known_intact.discard(str(path))
@@ -192,7 +192,7 @@ def intact_checkpoints(output_dir: AnyPath) -> Iterator[Path]:
 
     Raises `Corrupt` at the end if some were completed and none is intact.
     """
-    native.settle(local(output_dir))
+    native.await_queued_writes(local(output_dir))
     root = Path(os.fsdecode(output_dir))
     names = map(_FOLDER_NAME.fullmatch, names_in(root))
     found = sorted((int(name[2]), not name[1], root / name[0]) for name in names if name)

@@ -34,7 +34,7 @@ class CachedPackage:
         wait until the block ends.
         """
         found, lease = self._client.get_or_lease(
-            self._key, fields=self._fields, patience=_WAIT_SECONDS
+            self._key, fields=self._fields, max_wait=_WAIT_SECONDS
         )
         with lease or nullcontext():
             yield found.value is not None and self._assemble(found.value.decode().split(), file)

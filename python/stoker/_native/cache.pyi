@@ -47,9 +47,9 @@ class Client:
     def get(self, key: str, *, fields: Sequence[tuple[str, str]] = ()) -> Lookup: ...
     def get_many(self, keys: Sequence[str]) -> list[Lookup]: ...
     def get_or_lease(
-        self, key: str, *, fields: Sequence[tuple[str, str]] = (), patience: float = 600.0
+        self, key: str, *, fields: Sequence[tuple[str, str]] = (), max_wait: float = 600.0
     ) -> tuple[Lookup, Lease | None]:
-        """A hit, or a miss with the lease. Waits up to `patience` seconds for a live builder."""
+        """A hit, or a miss with the lease. Waits up to `max_wait` seconds for a live builder."""
     def put(
         self,
         key: str,

@@ -287,7 +287,7 @@ def fail_at_exit() -> None:
 def checksum_memory(addresses: list[int], sizes: list[int]) -> list[int]:
     """The CRC-32 of each of these runs of host memory, which several threads read."""
 
-def settle(path: str) -> None:
+def await_queued_writes(path: str) -> None:
     """Waits until this node's stager has written what it has queued at or under `path`.
 
     That includes the flush of a dead trainer's snapshots. Starts no stager.

@@ -126,7 +126,7 @@ Result<int> list_checkpoints(const CheckpointArguments& arguments) {
 
 /// Returns what is wrong with a step in storage, or nothing if it has no checksums to go by or has
 /// been removed. A failure to read says nothing about the step, so it is returned as an error.
-Result<std::optional<std::vector<Error>>> examine(const Step& step) {
+Result<std::optional<std::vector<Error>>> find_damage(const Step& step) {
   if (!is_stored(step) && !step.problem) {
     return std::nullopt;
   }
@@ -154,7 +154,7 @@ Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
   std::optional<int64_t> newest_intact;
   bool any_damaged = false;
   for (const Step& step : listing.steps) {
-    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems, examine(step));
+    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems, find_damage(step));
     const bool intact = problems && problems->empty();
     any_damaged = any_damaged || (problems && !intact);
     if (intact && !newest_intact) {
@@ -228,7 +228,7 @@ Result<int> export_step(const CheckpointArguments& arguments) {
 Result<int> rewind(const CheckpointArguments& arguments) {
   STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
   const auto check = [](const Step& step) -> Status {
-    STOKER_ASSIGN(const auto problems, examine(step));
+    STOKER_ASSIGN(const auto problems, find_damage(step));
     return problems && !problems->empty() ? problems->front() : Status();
   };
   STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true}, {.fill = check}));

@@ -160,9 +160,9 @@ std::future<Result<std::vector<Stored>>> Client::put_async(std::span<const Item>
                     });
 }
 
-Claim Client::get_or_lease(const Key& key, std::chrono::milliseconds patience) {
+Claim Client::get_or_lease(const Key& key, std::chrono::milliseconds max_wait) {
   using Answer = Lease::Held::Answer;
-  const Deadline give_up = Deadline::after(std::clamp(patience, 0ms, kLongestWait));
+  const Deadline give_up = Deadline::after(std::clamp(max_wait, 0ms, kLongestWait));
   const KeyView bare{state_->space, key.name};
   const auto finish = [this](Lookup lookup) {
     ++state_->count(lookup.outcome);

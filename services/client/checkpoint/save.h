@@ -55,7 +55,7 @@ class Save {
 
   std::shared_ptr<Writer> writer_;
   std::shared_ptr<SaveTracker::Entry> entry_ = std::make_shared<SaveTracker::Entry>();
-  Submission name_;                 ///< Only its sequence, step and target are set.
+  Submission name_;                 ///< Names the save, by its sequence, step and target alone.
   std::weak_ptr<const Plan> plan_;  ///< The tracker keeps it alive until the save ends.
   std::vector<std::string> tail_;   ///< The values and the structure, if there is no slot.
   uint64_t granted_in_ = 0;         ///< The stager session that granted the slot.

@@ -31,9 +31,9 @@ struct ReadRequest {
 /// whose per-rank items are meant.
 class Snapshot {
  public:
-  /// Opens a step. Each part comes from the stager of the stack `memory` if that has it, or else
-  /// from its peer, or else from storage. With no `memory`, only storage is used. `files` must
-  /// outlive the snapshot.
+  /// Opens a step. Each part comes from the memory of a stager if that has it, or else from that
+  /// stager's peer, or else from storage. `memory` says which stack's stager to ask, and without it
+  /// only storage is used. `files` must outlive the snapshot.
   static Result<std::unique_ptr<Snapshot>> open(FileSystem& files, const Step& step,
                                                 const std::optional<Stack>& memory);
   ~Snapshot();

@@ -5,7 +5,7 @@
 namespace stoker::compile {
 namespace {
 
-Result<Artifact> artifact_from(const Plan& plan, std::string_view packed) {
+Result<Artifact> artifact_from(const BuildPlan& plan, std::string_view packed) {
   STOKER_ASSIGN(Product product, unpack_product(packed));
   Artifact artifact;
   artifact.bytes = std::move(product.bytes);
@@ -15,7 +15,7 @@ Result<Artifact> artifact_from(const Plan& plan, std::string_view packed) {
   return artifact;
 }
 
-Result<Artifact> from_pool(PoolClient& pool, const Plan& plan, BuildPriority priority,
+Result<Artifact> from_pool(PoolClient& pool, const BuildPlan& plan, BuildPriority priority,
                            const WaitLimit& wait_limit) {
   STOKER_ASSIGN(const PoolResult result, pool.build(plan, priority, wait_limit));
   STOKER_ASSIGN(Artifact artifact, artifact_from(plan, result.packed_product));
@@ -41,7 +41,7 @@ Requester Builder::requester() const {
           removed ? Path("/proc/self/cwd") : directory};
 }
 
-Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
+Result<Artifact> Builder::fetch(const BuildPlan& plan, BuildPriority priority,
                                 const WaitLimit& wait_limit) {
   STOKER_TRY(wait_limit.check());
   // First ask the cache. Errors and unreadable values count as misses, unless the user interrupted.
@@ -69,7 +69,7 @@ Result<Artifact> Builder::fetch(const Plan& plan, BuildPriority priority,
   return artifact;
 }
 
-Status Builder::precompile(Plan plan) {
+Status Builder::precompile(BuildPlan plan) {
   if (!pool_) {
     return pool_.error();
   }

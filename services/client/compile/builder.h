@@ -16,7 +16,8 @@ class Builder {
   /// Connects on first use. If the stack is misconfigured, builds are simply local.
   explicit Builder(const Stack& stack);
 
-  const Stack& stack() const { return stack_; }
+  /// Returns the folder in which Stoker's own compilers, such as `stoker-nvrtc`, are looked for.
+  Path programs() const { return stack_.programs.empty() ? program_directory() : stack_.programs; }
   /// Captures this process's current environment and directory, for planning a build.
   Requester requester() const;
 
@@ -25,10 +26,11 @@ class Builder {
   /// never cached, because outside the pool a compiler can read files that the key does not cover.
   ///
   /// Fails only with `CompileError`, `Cancelled`, or `Timeout` once `wait_limit` has run out.
-  Result<Artifact> fetch(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
+  Result<Artifact> fetch(const BuildPlan& plan, BuildPriority priority,
+                         const WaitLimit& wait_limit);
 
   /// Has the pool precompile the headers that the plan's source starts with, and waits for that.
-  Status precompile(Plan plan);
+  Status precompile(BuildPlan plan);
 
   /// Whether any lookup has ended in an error or a timeout. A miss does not count.
   bool saw_cache_trouble() const;

@@ -115,11 +115,11 @@ class BuildCall {
     append(arguments, {"-o", output()});
     const auto cxx = plan_cxx(requester_, arguments);
     append(command, arguments);
-    return build(cxx ? Result<Plan>(cxx->plan) : cxx.error(), std::move(command), false);
+    return build(cxx ? Result<BuildPlan>(cxx->plan) : cxx.error(), std::move(command), false);
   }
 
   Result<Artifact> build_cuda() {
-    STOKER_ASSIGN(const Installation nvrtc, find_nvrtc(requester_, programs()));
+    STOKER_ASSIGN(const Installation nvrtc, find_nvrtc(requester_, builder_.programs()));
     const std::vector<std::string> flags = nvrtc_flags(nvrtc, request_);
     std::vector<std::string> command{nvrtc.driver, nvrtc.name.program, output(), request_.path};
     append(command, flags);
@@ -128,7 +128,7 @@ class BuildCall {
 
   Result<Artifact> build_glsl() {
     STOKER_ASSIGN(const auto options, GlslOptions::parse(request_.options));
-    STOKER_ASSIGN(const Installation glsl, find_glsl(requester_, programs()));
+    STOKER_ASSIGN(const Installation glsl, find_glsl(requester_, builder_.programs()));
     std::vector<std::string> command{glsl.driver, output(), request_.path};
     append(command, request_.options);
     return build(plan_glsl(requester_, glsl, options, request_.path), std::move(command), false);
@@ -137,7 +137,7 @@ class BuildCall {
   /// Gets the artifact by `plan` if possible, and otherwise by running `command` here.
   /// `writes_product` says that the command's output is a packed `Product`, and not the bytes
   /// alone.
-  Result<Artifact> build(const Result<Plan>& plan, std::vector<std::string> command,
+  Result<Artifact> build(const Result<BuildPlan>& plan, std::vector<std::string> command,
                          bool writes_product) {
     Artifact artifact;
     if (plan) {
@@ -170,11 +170,6 @@ class BuildCall {
   }
 
   std::string output() const { return scratch_.path() / "output"; }
-
-  Path programs() const {
-    const Path& named = builder_.stack().programs;
-    return named.empty() ? program_directory() : named;
-  }
 
   Builder& builder_;
   BuildRequest request_;

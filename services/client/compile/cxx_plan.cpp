@@ -82,8 +82,9 @@ Result<std::vector<std::string>> preprocess(const Requester& requester, const In
 /// Returns the headers that -MMD could list, which leaves out system headers. What makes a system
 /// header is the search directory that it is found through, and not its own path. So this searches
 /// again without the system's directories.
-Result<Manifest> user_headers(HeaderQuery query, const std::vector<IncludeDirectory>& directories,
-                              const Memo& memo) {
+Result<InputManifest> user_headers(HeaderQuery query,
+                                   const std::vector<IncludeDirectory>& directories,
+                                   const Memo& memo) {
   query.search_directories.clear();
   for (const auto& [flag, path] : directories) {
     if (flag != "-isystem" && flag != "-idirafter") {
@@ -143,7 +144,7 @@ Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string
     }
   }
   STOKER_ASSIGN(const Installation gcc, find_gcc(requester, arguments));
-  Plan& plan = cxx.plan;
+  BuildPlan& plan = cxx.plan;
   plan.directory = requester.directory;
   plan.spec.toolchain = gcc.name;
   STOKER_ASSIGN(plan.spec.flags, resolve_native(requester, gcc, cxx.command.machine_flags));

@@ -4,18 +4,18 @@
 #include <string>
 #include <vector>
 
+#include "services/client/compile/build_plan.h"
 #include "services/client/compile/cxx_command.h"
-#include "services/client/compile/plan.h"
 #include "services/contracts/compile/installation.h"
 
 namespace stoker::compile {
 
 /// The plan for a C++ command, with what is needed to write its output files afterwards.
 struct CxxPlan {
-  Plan plan;
+  BuildPlan plan;
   CxxCommand command;
   /// The headers to name in the dependency file. Empty unless the command asks for one.
-  Manifest dependencies;
+  InputManifest dependencies;
 
   /// Returns the dependency file that the command's -MD would write. Unlike GCC's, it lists every
   /// header that could be read, including those in branches of an `#if` that were not taken.

@@ -4,9 +4,9 @@
 
 namespace stoker::compile {
 
-Result<Plan> plan_glsl(const Requester& requester, const Installation& glsl,
-                       const GlslOptions& options, const std::string& source) {
-  Plan plan;
+Result<BuildPlan> plan_glsl(const Requester& requester, const Installation& glsl,
+                            const GlslOptions& options, const std::string& source) {
+  BuildPlan plan;
   plan.directory = requester.directory;
   plan.spec.toolchain = glsl.name;
   plan.spec.flags = options.flags;

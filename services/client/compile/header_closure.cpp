@@ -202,7 +202,7 @@ class HeaderWalk {
 
   const HeaderQuery& query_;
   FileDependencies& dependencies_;
-  Manifest manifest_;
+  InputManifest manifest_;
   std::vector<std::string> pending_;
   std::unordered_set<std::string> files_;
   std::unordered_set<std::string> searched_;

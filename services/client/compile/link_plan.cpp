@@ -12,7 +12,7 @@ namespace {
 
 class LinkPlanner {
  public:
-  LinkPlanner(const Requester& requester, const Installation& gcc, Plan& plan)
+  LinkPlanner(const Requester& requester, const Installation& gcc, BuildPlan& plan)
       : requester_(requester), gcc_(gcc), plan_(plan) {}
 
   Status run(const CxxCommand& command) {
@@ -123,14 +123,14 @@ class LinkPlanner {
 
   const Requester& requester_;
   const Installation& gcc_;
-  Plan& plan_;
+  BuildPlan& plan_;
   std::vector<Path> directories_;
 };
 
 }  // namespace
 
 Status plan_link(const Requester& requester, const Installation& gcc, const CxxCommand& command,
-                 Plan& plan) {
+                 BuildPlan& plan) {
   return LinkPlanner(requester, gcc, plan).run(command);
 }
 

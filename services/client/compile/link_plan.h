@@ -1,7 +1,7 @@
 #pragma once
 
+#include "services/client/compile/build_plan.h"
 #include "services/client/compile/cxx_command.h"
-#include "services/client/compile/plan.h"
 #include "services/contracts/compile/installation.h"
 
 namespace stoker::compile {
@@ -10,6 +10,6 @@ namespace stoker::compile {
 /// makes an input of each one that is not part of the toolchain. An error says why the link cannot
 /// be cached.
 Status plan_link(const Requester& requester, const Installation& gcc, const CxxCommand& command,
-                 Plan& plan);
+                 BuildPlan& plan);
 
 }  // namespace stoker::compile

@@ -57,9 +57,9 @@ std::vector<std::string> nvrtc_flags(const Installation& nvrtc, const BuildReque
   return flags;
 }
 
-Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
-                        const std::vector<std::string>& flags, const std::string& source) {
-  Plan plan;
+Result<BuildPlan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
+                             const std::vector<std::string>& flags, const std::string& source) {
+  BuildPlan plan;
   plan.directory = requester.directory;
   plan.spec.toolchain = nvrtc.name;
   HeaderQuery query;

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "services/client/compile/plan.h"
+#include "services/client/compile/build_plan.h"
 #include "services/contracts/compile/nvrtc_installation.h"
 #include "stoker/compiler.h"
 
@@ -14,7 +14,7 @@ std::vector<std::string> nvrtc_flags(const Installation& nvrtc, const BuildReque
 
 /// Plans the build of the file at the path `source`, with `flags` from `nvrtc_flags`. An error says
 /// why it cannot be cached.
-Result<Plan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
-                        const std::vector<std::string>& flags, const std::string& source);
+Result<BuildPlan> plan_nvrtc(const Requester& requester, const Installation& nvrtc,
+                             const std::vector<std::string>& flags, const std::string& source);
 
 }  // namespace stoker::compile

@@ -52,7 +52,7 @@ PoolClient::PoolClient(std::unique_ptr<rpc::Channel> channel, const rpc::Endpoin
 
 PoolClient::~PoolClient() = default;
 
-Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
+Result<PoolResult> PoolClient::build(const BuildPlan& plan, BuildPriority priority,
                                      const WaitLimit& wait_limit) {
   if (!breaker_.admit([this] { return probe(); })) {
     return fail(Code::kUnavailable, "stoker-compile has stopped answering");
@@ -77,7 +77,7 @@ Result<PoolResult> PoolClient::build(const Plan& plan, BuildPriority priority,
   }
 }
 
-Result<PoolResult> PoolClient::submit(const Plan& plan, BuildPriority priority,
+Result<PoolResult> PoolClient::submit(const BuildPlan& plan, BuildPriority priority,
                                       const WaitLimit& wait_limit) {
   rpc::Request<CompileSubmit> request;
   write_spec(plan.spec, request->initJob());
@@ -111,7 +111,7 @@ Result<PoolResult> PoolClient::submit(const Plan& plan, BuildPriority priority,
   return fail(Code::kUnsupported, "the build's inputs changed while they were being uploaded");
 }
 
-Status PoolClient::upload(const Plan& plan, const std::vector<Digest>& digests,
+Status PoolClient::upload(const BuildPlan& plan, const std::vector<Digest>& digests,
                           const WaitLimit& wait_limit) {
   std::vector<std::string> batch;
   Bytes size;

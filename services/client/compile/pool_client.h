@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "services/client/compile/plan.h"
+#include "services/client/compile/build_plan.h"
 #include "services/contracts/compile/run_compiler.h"
 #include "services/stack/circuit_breaker.h"
 #include "stoker/compiler.h"
@@ -27,12 +27,15 @@ class PoolClient {
   /// Submits the build, uploads the inputs that the pool lacks, and waits for the product. If the
   /// pool dies, it tries once more. `CompileError` means that the build itself is at fault. After
   /// any other error, the caller may build for itself unless `wait_limit` has run out.
-  Result<PoolResult> build(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
+  Result<PoolResult> build(const BuildPlan& plan, BuildPriority priority,
+                           const WaitLimit& wait_limit);
 
  private:
   bool probe();
-  Result<PoolResult> submit(const Plan& plan, BuildPriority priority, const WaitLimit& wait_limit);
-  Status upload(const Plan& plan, const std::vector<Digest>& digests, const WaitLimit& wait_limit);
+  Result<PoolResult> submit(const BuildPlan& plan, BuildPriority priority,
+                            const WaitLimit& wait_limit);
+  Status upload(const BuildPlan& plan, const std::vector<Digest>& digests,
+                const WaitLimit& wait_limit);
 
   std::unique_ptr<rpc::Channel> channel_;
   CircuitBreaker breaker_;

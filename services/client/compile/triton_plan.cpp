@@ -2,14 +2,14 @@
 
 namespace stoker::compile {
 
-Result<Plan> plan_triton(const Requester& requester, const TritonPaths& paths,
-                         TritonKernel kernel) {
+Result<BuildPlan> plan_triton(const Requester& requester, const TritonPaths& paths,
+                              TritonKernel kernel) {
   if (kernel.ir.size() > kMaxFileSize.count) {
     return fail(Code::kUnsupported, "its IR is larger than {}", kMaxFileSize);
   }
   STOKER_ASSIGN(const Installation triton,
                 identify_triton(requester.launcher, requester.memo, paths));
-  Plan plan;
+  BuildPlan plan;
   plan.directory = requester.directory;
   for (std::size_t i = 0; i < kernel.libraries.size(); ++i) {
     const Path file = requester.directory / kernel.libraries[i];

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "services/client/compile/plan.h"
+#include "services/client/compile/build_plan.h"
 #include "services/contracts/compile/triton_installation.h"
 
 namespace stoker::compile {
@@ -21,6 +21,7 @@ struct TritonKernel {
 };
 
 /// Plans the kernel's build. An error says why it cannot be cached.
-Result<Plan> plan_triton(const Requester& requester, const TritonPaths& paths, TritonKernel kernel);
+Result<BuildPlan> plan_triton(const Requester& requester, const TritonPaths& paths,
+                              TritonKernel kernel);
 
 }  // namespace stoker::compile

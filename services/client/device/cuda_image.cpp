@@ -2,7 +2,9 @@
 
 #include <limits>
 
+#include "services/client/compile/builder.h"
 #include "services/contracts/compile/cuda_bundle.h"
+#include "services/contracts/compile/nvrtc_installation.h"
 
 namespace stoker::agent {
 namespace {
@@ -12,13 +14,26 @@ constexpr int kFallbackCapability = 90;
 
 bool is_bundle(std::string_view binary) { return binary.starts_with("stoker bundle "); }
 
+Result<bool> installed_nvrtc_supports(const Stack& stack, int capability) {
+  const compile::Builder builder(stack);
+  const compile::Requester requester = builder.requester();
+  STOKER_ASSIGN(const auto nvrtc, compile::find_nvrtc(requester, builder.programs()));
+  return compile::nvrtc_supports(requester.launcher, nvrtc, capability);
+}
+
 }  // namespace
 
-Result<Artifact> build_or_fall_back(const Compiler& compiler, BuildRequest request) {
+Result<Artifact> build_or_fall_back(const Stack& stack, BuildRequest request) {
+  const Compiler compiler(stack);
   Result<Artifact> built = compiler.build(request);
   const auto target = compile::CudaTarget::parse(request.target);
-  if (built || !target || target->capability <= kFallbackCapability ||
-      built.error().message.find("invalid value for --gpu-architecture") == std::string::npos) {
+  if (built || built.error().code != Code::kCompileError || !target ||
+      target->capability <= kFallbackCapability) {
+    return built;
+  }
+  // NVRTC is asked only after a failure, so that a hit in the cache starts no process.
+  if (const auto supported = installed_nvrtc_supports(stack, target->capability);
+      !supported || *supported) {
     return built;
   }
   request.target = fmt::format("sm_{0},compute_{0}", kFallbackCapability);

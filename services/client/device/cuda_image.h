@@ -13,7 +13,7 @@ namespace stoker::agent {
 
 /// Builds the request. If its target is a GPU too new for the installed NVRTC, it builds a bundle
 /// with PTX instead, which the driver can compile for that GPU.
-Result<Artifact> build_or_fall_back(const Compiler& compiler, BuildRequest request);
+Result<Artifact> build_or_fall_back(const Stack& stack, BuildRequest request);
 /// Returns the ELF file from which to read the signature, out of a binary that `build_or_fall_back`
 /// built.
 Result<std::string> described_image(std::string_view binary);

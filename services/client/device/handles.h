@@ -7,14 +7,14 @@
 #include "stoker/device.h"
 
 // The objects behind the public handles of stoker/device.h. Each of them keeps its device alive. A
-// queued command, which the device owns, keeps alive only buffers, kernel handles and event slots.
-// None of those points back to the device, so there is no cycle of ownership.
+// queued command, which the device owns, keeps alive only buffers, kernel handles and event
+// indices. None of those points back to the device, so there is no cycle of ownership.
 namespace stoker {
 
 struct Device::Impl {
   /// Hands out indices into `LaunchQueue::event_nanoseconds`. Those in `free`, and all from `used`
   /// upwards, belong to no event or queued command.
-  struct EventSlots {
+  struct EventIndices {
     std::mutex mutex;
     std::vector<uint32_t> free;
     uint32_t used = 0;
@@ -26,13 +26,13 @@ struct Device::Impl {
   uint32_t launch_timeout_ms = 0;
   /// The -march value for the agent's processor, for building CPU kernels from another host.
   std::string instruction_set;
-  /// Whether the device is a driver's imitation of a GPU, such as lavapipe.
+  /// Whether its driver emulates the device on the processor, as lavapipe does.
   bool emulated = false;
   Stack stack;
   std::shared_ptr<agent::AgentSession> session;
   std::shared_ptr<agent::DeviceMemory> memory;
   std::unique_ptr<agent::Submitter> submitter;
-  std::shared_ptr<EventSlots> event_slots = std::make_shared<EventSlots>();
+  std::shared_ptr<EventIndices> event_indices = std::make_shared<EventIndices>();
   /// It is held while a kernel loads, since the queue has room for the result of only one load.
   std::mutex loading;
 
@@ -77,7 +77,7 @@ struct Stream::Impl {
 struct Event::Impl {
   std::shared_ptr<Device::Impl> device;
   agent::Submitter::Position position;
-  std::shared_ptr<const uint32_t> slot;
+  std::shared_ptr<const uint32_t> index;
 };
 
 namespace agent {

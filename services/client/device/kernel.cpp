@@ -168,7 +168,7 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
   const bool on_cpu = request.target == "cpu";
   STOKER_ASSIGN(const std::string probe, agent::signature_probe(source.name));
   request.source = source.text + probe;
-  Result<Artifact> built = agent::build_or_fall_back(Compiler(impl_->stack), request);
+  Result<Artifact> built = agent::build_or_fall_back(impl_->stack, request);
   if (!built) {
     return with_language_hint(agent::without_probe(built.error(), source.name), source.text,
                               info());

@@ -56,13 +56,13 @@ void QueueRelay::send() {
   rpc::Request<schema::AgentRelay> request;
   auto streams = request->initStreams(kMaxStreams);
   for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
-    const Ring& ring = queue().rings[stream];
+    const CommandRing& ring = queue().rings[stream];
     const uint64_t first = std::exchange(sent_[stream], ring.submitted);
     streams[stream].setCompleted(ring.completed);
     streams[stream].setSubmitted(sent_[stream]);
     auto commands = streams[stream].initCommands(static_cast<unsigned>(sent_[stream] - first));
     for (unsigned i = 0; i < commands.size(); ++i) {
-      const QueuedCommand& command = ring.slots[(first + i) % kRingSlots];
+      const QueuedCommand& command = ring.commands[(first + i) % kRingCapacity];
       commands.set(i, {reinterpret_cast<const capnp::byte*>(&command), command.used_bytes()});
     }
   }
@@ -86,7 +86,7 @@ void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply
   }
   const auto completed = reply.getCompleted();
   for (uint32_t stream = 0; stream < std::min(completed.size(), kMaxStreams); ++stream) {
-    Ring& ring = queue().rings[stream];
+    CommandRing& ring = queue().rings[stream];
     if (stream == kLoadStream && ring.completed != completed[stream]) {
       auto& text = queue().load_error;
       text[rpc::view(reply.getLoadError()).copy(text.data(), text.size() - 1)] = '\0';
@@ -96,7 +96,7 @@ void QueueRelay::receive(uint64_t epoch, schema::AgentRelay::Reply::Reader reply
   }
   // Set the flag last, since a thread that sees it takes the counts as final.
   queue().faulted = reply.getFaulted() ? 1 : 0;
-  for (Ring& ring : queue().rings) {
+  for (CommandRing& ring : queue().rings) {
     ring.progress.ring();
   }
   send_if_due();

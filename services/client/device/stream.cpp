@@ -5,28 +5,28 @@ namespace {
 
 using agent::Submitter;
 
-Result<std::shared_ptr<const uint32_t>> take_event_slot(const Device::Impl& device) {
+Result<std::shared_ptr<const uint32_t>> take_event_index(const Device::Impl& device) {
   STOKER_TRY(device.session->check());
-  auto& slots = *device.event_slots;
-  const std::scoped_lock lock(slots.mutex);
-  if (slots.free.empty()) {
-    if (slots.used == agent::kMaxEvents) {
+  auto& indices = *device.event_indices;
+  const std::scoped_lock lock(indices.mutex);
+  if (indices.free.empty()) {
+    if (indices.used == agent::kMaxEvents) {
       return fail(Code::kOverloaded, "a device has at most {} events at a time; drop some",
                   agent::kMaxEvents);
     }
-    slots.free.push_back(slots.used++);
+    indices.free.push_back(indices.used++);
   }
-  const auto give_back = [pool = device.event_slots,
-                          session = device.session](const uint32_t* slot) {
+  const auto give_back = [pool = device.event_indices,
+                          session = device.session](const uint32_t* index) {
     if (session->in_owning_process()) {
       const std::scoped_lock returning(pool->mutex);
-      pool->free.push_back(*slot);
+      pool->free.push_back(*index);
     }
-    delete slot;
+    delete index;
   };
-  std::shared_ptr<const uint32_t> slot(new uint32_t(slots.free.back()), give_back);
-  slots.free.pop_back();
-  return slot;
+  std::shared_ptr<const uint32_t> index(new uint32_t(indices.free.back()), give_back);
+  indices.free.pop_back();
+  return index;
 }
 
 }  // namespace
@@ -48,14 +48,14 @@ Result<uint32_t> agent::stream_index(const Device::Impl& device,
 }
 
 Result<Event> Stream::record() const {
-  // A completed command keeps its event slot until it is retired, so free those slots first.
+  // A completed command keeps its event index until it is retired, so free those indices first.
   impl_->device->submitter->retire();
-  STOKER_ASSIGN(auto slot, take_event_slot(*impl_->device));
+  STOKER_ASSIGN(auto index, take_event_index(*impl_->device));
   agent::QueuedCommand command{.operation = agent::Operation::kRecord};
-  command.target = *slot;
-  STOKER_ASSIGN(auto position, impl_->device->submitter->submit(impl_->index, command, {slot}));
+  command.target = *index;
+  STOKER_ASSIGN(auto position, impl_->device->submitter->submit(impl_->index, command, {index}));
   return Event(std::make_shared<const Event::Impl>(
-      Event::Impl{impl_->device, std::move(position), std::move(slot)}));
+      Event::Impl{impl_->device, std::move(position), std::move(index)}));
 }
 
 Status Stream::wait(const Event& event) const {
@@ -93,7 +93,7 @@ Result<std::chrono::nanoseconds> Event::elapsed_since(const Event& start) const 
   STOKER_TRY(start.synchronize());
   STOKER_TRY(synchronize());
   const auto& times = impl_->device->submitter->queue().event_nanoseconds;
-  return std::chrono::nanoseconds(times[*impl_->slot] - times[*start.impl_->slot]);
+  return std::chrono::nanoseconds(times[*impl_->index] - times[*start.impl_->index]);
 }
 
 }  // namespace stoker

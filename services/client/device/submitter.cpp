@@ -197,7 +197,7 @@ Result<std::unique_lock<std::mutex>> Submitter::lock_with_room(uint32_t stream) 
     STOKER_TRY(take_fault(stream, stream + 1));
     retire(stream);
     const StreamState& state = streams_[stream];
-    if (state.in_flight.size() < kRingSlots) {
+    if (state.in_flight.size() < kRingCapacity) {
       return lock;
     }
     const Position oldest{epoch_, stream, state.completed() + 1};
@@ -209,8 +209,8 @@ Result<std::unique_lock<std::mutex>> Submitter::lock_with_room(uint32_t stream) 
 Submitter::Position Submitter::append(uint32_t stream, const QueuedCommand& command,
                                       KeepAlive keep_alive) {
   StreamState& state = streams_[stream];
-  Ring& ring = queue().rings[stream];
-  std::memcpy(&ring.slots[state.submitted % kRingSlots], &command, command.used_bytes());
+  CommandRing& ring = queue().rings[stream];
+  std::memcpy(&ring.commands[state.submitted % kRingCapacity], &command, command.used_bytes());
   ring.submitted = ++state.submitted;
   relay_ ? relay_->forward() : ring.work.ring();
   state.in_flight.push_back({this_thread(), std::move(keep_alive)});
@@ -281,7 +281,7 @@ void Submitter::mark_reported(uint32_t stream, const Epoch* epoch) {
 }
 
 void Submitter::block_until(const Position& position, bool spin) const {
-  Ring& ring = queue().rings[position.stream];
+  CommandRing& ring = queue().rings[position.stream];
   const auto ready = [&] { return ring.completed >= position.count || queue().faulted != 0; };
   if (!spin || !spin_until(ready, kSpin)) {
     ring.progress.sleep_unless(ready, rpc::kInterruptPeriod);

@@ -102,7 +102,7 @@ class Submitter {
 
   /// Locks the mutex, after checking the session, and recovers if the executor has ended.
   Result<std::unique_lock<std::mutex>> lock_current();
-  /// Also returns the stream's unreported fault, or waits until its ring has a free slot.
+  /// Also returns the stream's unreported fault, or waits until its ring has room.
   Result<std::unique_lock<std::mutex>> lock_with_room(uint32_t stream);
   /// This and the rest, except `block_until`, need the mutex to be held.
   Result<uint32_t> take_stream();

@@ -21,7 +21,7 @@ struct Constant {
   Bytes size;
   /// Whether the model wants it in host memory, whatever the device.
   bool on_host = false;
-  /// Whether the model may write to it, as it may to anything but a parameter.
+  /// Whether the model may write to it. That is assumed of every constant but a parameter.
   bool is_state = false;
 };
 

@@ -37,12 +37,12 @@ Status check_sizes(const Input& input, const dlpack::Tensor& given, const Bindin
 }
 
 /// Evaluates the strides that the archive gives. Each of the others, from the last axis to the
-/// first, is taken to be the extent of all the dimensions settled so far.
+/// first, is taken to be the extent of all the dimensions that have a stride so far.
 Strides expected_strides(const Input& input, std::span<const int64_t> shape,
                          const Bindings& bindings) {
   Strides strides(shape.size(), -1);
   int64_t covered = 1;
-  const auto settle = [&](std::size_t axis, int64_t stride) {
+  const auto set_stride = [&](std::size_t axis, int64_t stride) {
     strides[axis] = stride;
     if (int64_t end = 0; !__builtin_mul_overflow(stride, shape[axis], &end)) {
       covered = std::max(covered, end);
@@ -50,12 +50,12 @@ Strides expected_strides(const Input& input, std::span<const int64_t> shape,
   };
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     if (const auto& stride = input.dimensions[axis].stride) {
-      settle(axis, stride->evaluate(bindings).value_or(-1));
+      set_stride(axis, stride->evaluate(bindings).value_or(-1));
     }
   }
   for (std::size_t axis = shape.size(); axis-- > 0;) {
     if (strides[axis] < 0) {
-      settle(axis, covered);
+      set_stride(axis, covered);
     }
   }
   return strides;

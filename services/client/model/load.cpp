@@ -60,12 +60,12 @@ Status upload_package(Model::Impl& model, const Archive& archive) {
     STOKER_TRY(upload(model, archive, cubin, Path(cubin).filename()));
   }
   STOKER_ASSIGN(const auto weights, model::share_weights(archive, *model.device, *model.handle));
-  agent::ManifestHeader header;
+  agent::WeightListHeader header;
   package.torch_version.copy(header.torch_version.data(), header.torch_version.size() - 1);
-  STOKER_TRY(append(model, agent::kModelManifest, std::as_bytes(std::span(&header, 1))));
+  STOKER_TRY(append(model, agent::kModelWeightList, std::as_bytes(std::span(&header, 1))));
   for (ByteView left = std::as_bytes(std::span(weights)); !left.empty();) {
     const ByteView part = left.first(std::min<std::size_t>(left.size(), kUploadPart.count));
-    STOKER_TRY(append(model, agent::kModelManifest, part));
+    STOKER_TRY(append(model, agent::kModelWeightList, part));
     left = left.subspan(part.size());
   }
   return {};

@@ -48,10 +48,10 @@ std::string short_hex(const Digest& digest) { return to_hex(std::span(digest.byt
 
 /// Adds the fields that describe the headers. Up to a limit, each of the user's own headers gets
 /// one. Other directories with many headers get one field each, since PyTorch alone has thousands.
-void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields) {
+void describe_headers(const InputManifest& headers, std::vector<cache::Field>& fields) {
   constexpr std::size_t kAlwaysListed = 8;
   std::size_t room = 256;
-  std::map<std::string_view, std::vector<const Manifest::value_type*>> directories;
+  std::map<std::string_view, std::vector<const InputManifest::value_type*>> directories;
   for (const auto& entry : headers) {
     if (entry.first.ends_with('/')) {
       continue;
@@ -78,7 +78,7 @@ void describe_headers(const Manifest& headers, std::vector<cache::Field>& fields
 
 }  // namespace
 
-std::string pack_manifest(const Manifest& manifest) {
+std::string pack_manifest(const InputManifest& manifest) {
   std::vector<std::string> fields;
   fields.reserve(manifest.size());
   for (const auto& [path, digest] : manifest) {
@@ -87,9 +87,9 @@ std::string pack_manifest(const Manifest& manifest) {
   return pack_record(kManifestTag, fields);
 }
 
-Result<Manifest> unpack_manifest(std::string_view packed) {
+Result<InputManifest> unpack_manifest(std::string_view packed) {
   STOKER_ASSIGN(const auto fields, unpack_record(kManifestTag, packed));
-  Manifest manifest;
+  InputManifest manifest;
   for (const std::string_view field : fields) {
     const auto digest = Digest::from_bytes(bytes_of(field.substr(0, sizeof(Digest))));
     if (!digest || !stays_inside(field.substr(sizeof(Digest)))) {
@@ -100,7 +100,8 @@ Result<Manifest> unpack_manifest(std::string_view packed) {
   return manifest;
 }
 
-cache::Key cache_key_of(const BuildSpec& spec, const Manifest& headers, const Manifest& libraries) {
+cache::Key cache_key_of(const BuildSpec& spec, const InputManifest& headers,
+                        const InputManifest& libraries) {
   const Digest source = Digest::of(spec.source_text);
   Hasher hasher;
   hasher.field(kKeyTag).field(spec.toolchain.kind).field(spec.toolchain.digest);

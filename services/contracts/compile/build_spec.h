@@ -27,11 +27,11 @@ inline constexpr std::string_view kSourceDirectory = "stoker.src";
 /// Lists a tree of files, as the digest of each by its relative path. A path that ends in a slash
 /// is a directory. A packed manifest is uploaded like any other input, and a spec names it by its
 /// digest.
-using Manifest = std::map<std::string, Digest>;
+using InputManifest = std::map<std::string, Digest>;
 
-std::string pack_manifest(const Manifest& manifest);
+std::string pack_manifest(const InputManifest& manifest);
 /// `InvalidArgument` if any path could lead out of the tree.
-Result<Manifest> unpack_manifest(std::string_view packed);
+Result<InputManifest> unpack_manifest(std::string_view packed);
 
 /// Names a toolchain across hosts. Its kind and its digest identify it, and go into the cache key.
 struct ToolchainName {
@@ -76,7 +76,8 @@ struct BuildSpec {
 
 /// Computes the build's cache key. The manifests must be those that the spec names. They are used
 /// only for the key's fields, by which `stoker cache explain` names a header that changed.
-cache::Key cache_key_of(const BuildSpec& spec, const Manifest& headers, const Manifest& libraries);
+cache::Key cache_key_of(const BuildSpec& spec, const InputManifest& headers,
+                        const InputManifest& libraries);
 
 /// The result of a successful build, as it is kept in the cache.
 struct Product {

@@ -75,8 +75,8 @@ Status check_target(std::string_view target) {
               target);
 }
 
-Result<std::string> pack_bundle(int toolkit_version,
-                                const std::map<std::string, std::string>& images) {
+Result<std::string> pack_cuda_bundle(int toolkit_version,
+                                     const std::map<std::string, std::string>& images) {
   std::vector<std::string> fields{std::to_string(toolkit_version)};
   for (const auto& [target, image] : images) {
     append(fields, {target, image});

@@ -26,8 +26,8 @@ struct CudaTarget {
 
 /// Packs cubins and PTX, given by target name, into one compressed bundle for `select_image`.
 /// `toolkit_version` is numbered as CUDA does it: 13000 for 13.0.
-Result<std::string> pack_bundle(int toolkit_version,
-                                const std::map<std::string, std::string>& images);
+Result<std::string> pack_cuda_bundle(int toolkit_version,
+                                     const std::map<std::string, std::string>& images);
 
 /// `InvalidArgument` unless `target` is a valid `BuildRequest::target`.
 Status check_target(std::string_view target);

@@ -21,7 +21,7 @@ constexpr std::size_t kDigestSize = sizeof(Digest::bytes);
 
 /// A file that changes twice within one tick of its file system's clock keeps the same stamp. So an
 /// answer is not remembered if any of its files changed this recently.
-constexpr Duration kSettlingTime = 2s;
+constexpr Duration kMinimumFileAge = 2s;
 /// This is long enough for one pass over a source's headers to ask about each folder only once.
 constexpr Duration kRefreshPeriod = 250ms;
 
@@ -143,11 +143,11 @@ Result<Memo::Answer> Memo::get_or_compute(
     return *std::move(answer);
   }
 
-  const Duration settled = SystemClock().wall().time_since_epoch() - kSettlingTime;
+  const Duration cutoff = SystemClock().wall().time_since_epoch() - kMinimumFileAge;
   STOKER_ASSIGN(Answer answer, compute(dependencies));
   if (!dependencies.untrackable_ &&
       std::ranges::all_of(dependencies.stamps_, [&](const auto& entry) {
-        return entry.second.changed < settled.count();
+        return entry.second.changed < cutoff.count();
       })) {
     store(file, dependencies, answer);
   }

@@ -2,8 +2,10 @@
 
 #include <glob.h>
 
+#include <algorithm>
 #include <optional>
 
+#include "common/text.h"
 #include "services/contracts/compile/normal_path.h"
 #include "services/contracts/compile/string_list.h"
 
@@ -90,6 +92,13 @@ Result<Installation> find_nvrtc(const Requester& requester, const Path& programs
   STOKER_ASSIGN(const Path runner, find_program("stoker-nvrtc", search));
   STOKER_ASSIGN(const Path library, find_nvrtc_library(requester, runner.parent_path()));
   return identify_nvrtc(requester.launcher, requester.memo, requester.directory / runner, library);
+}
+
+Result<bool> nvrtc_supports(Launcher& launcher, const Installation& nvrtc, int capability) {
+  STOKER_ASSIGN(const std::string listing,
+                query_program(launcher, {.arguments = {nvrtc.driver, nvrtc.name.program,
+                                                       "--list-capabilities"}}));
+  return std::ranges::count(split(listing, '\n'), std::to_string(capability)) != 0;
 }
 
 }  // namespace stoker::compile

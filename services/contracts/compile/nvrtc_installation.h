@@ -16,4 +16,7 @@ Result<Path> find_nvrtc_library(const Requester& requester, const Path& programs
 /// Identifies that library, with the `stoker-nvrtc` in `programs` or on the requester's PATH.
 Result<Installation> find_nvrtc(const Requester& requester, const Path& programs);
 
+/// Asks the library whether it can compile for a compute capability, such as 90 for 9.0.
+Result<bool> nvrtc_supports(Launcher& launcher, const Installation& nvrtc, int capability);
+
 }  // namespace stoker::compile

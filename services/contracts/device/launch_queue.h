@@ -26,7 +26,7 @@ namespace stoker::agent {
 inline constexpr uint32_t kQueueVersion = 2;
 inline constexpr uint32_t kMaxParameters = 32;
 /// How many unfinished commands a stream can hold.
-inline constexpr uint32_t kRingSlots = 1024;
+inline constexpr uint32_t kRingCapacity = 1024;
 /// The most launches that go to the device as one graph. A longer graph is split.
 inline constexpr uint32_t kMaxGraphNodes = 128;
 inline constexpr uint32_t kMaxEvents = 4096;
@@ -93,7 +93,7 @@ enum class Operation : uint32_t {  // NOLINT(performance-enum-size): part of the
   kLaunch = 1,
   /// Loads `kernel`, and leaves the result in `LaunchQueue::load_error` and `load_limits`.
   kLoad = 2,
-  /// Writes the time into event slot `target`, once the earlier commands have ended.
+  /// Writes the time into `event_nanoseconds[target]`, once the earlier commands have ended.
   kRecord = 3,
   /// Waits until stream `target` has completed `position` commands.
   kWait = 4,
@@ -135,9 +135,9 @@ struct QueuedCommand {
   }
 };
 
-/// One stream's commands. The counts only grow. Command n, counted from 0, lies in slot n %
-/// kRingSlots until it has completed.
-struct Ring {
+/// One stream's commands. The counts only grow. Command n, counted from 0, lies in
+/// `commands[n % kRingCapacity]` until it has completed.
+struct CommandRing {
   /// The client raises this count, and then rings `work`.
   alignas(64) std::atomic<uint64_t> submitted;
   alignas(64) Doorbell work;
@@ -148,7 +148,7 @@ struct Ring {
   /// The argument words of the latest launch, by which the supervisor relates a faulting address to
   /// an argument.
   alignas(64) std::array<uint64_t, kMaxParameters> passed;
-  alignas(64) std::array<QueuedCommand, kRingSlots> slots;
+  alignas(64) std::array<QueuedCommand, kRingCapacity> commands;
 };
 
 /// What one kernel allows, with the meanings of `StokerKernelLimits` in stoker/backend.h. All of it
@@ -173,7 +173,7 @@ struct LaunchQueue {
   KernelLimits load_limits;
   /// The time that each event recorded. Only differences between them have a meaning.
   std::array<std::atomic<int64_t>, kMaxEvents> event_nanoseconds;
-  std::array<Ring, kMaxStreams> rings;
+  std::array<CommandRing, kMaxStreams> rings;
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);

@@ -22,8 +22,8 @@ inline constexpr const char* kModelLibrary = "model.so";
 /// The list of operators that fall back to ATen. libtorch looks for it beside the library, under
 /// the same stem.
 inline constexpr const char* kModelOperators = "model.json";
-/// A `ManifestHeader`, followed by a `PlacedWeight` for each weight that is not in the library.
-inline constexpr const char* kModelManifest = "manifest";
+/// A `WeightListHeader`, followed by a `PlacedWeight` for each weight that is not in the library.
+inline constexpr const char* kModelWeightList = "manifest";
 
 /// A call takes two steps, because the client cannot allocate the outputs until `kRun` has told it
 /// their shapes.
@@ -55,7 +55,7 @@ struct FrameHeader {
   std::array<char, 2040> error{};
 };
 
-struct ManifestHeader {
+struct WeightListHeader {
   /// The version of PyTorch that built the model. It is empty if the package does not say.
   std::array<char, 64> torch_version{};
 };

@@ -144,7 +144,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
     });
   }
 
-  void settle_all(const Path& directory) const {
+  void await_writes(const Path& directory) const {
     for (const Node& node : nodes_) {
       must(await_queued_writes(node.stack(), directory));
     }
@@ -160,7 +160,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
     for (const int64_t step : scenario.earlier) {
       EXPECT_EQ(finish(fill(ranks, directory, step, kOld)), ranks.size());
     }
-    settle_all(directory);
+    await_writes(directory);
     const Path users_file = directory / "step-1" / kUsersFile;
     if (scenario.has_users_file) {
       std::ofstream(users_file) << "the best so far";
@@ -177,7 +177,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
     saves = fill(ranks, directory, kStep, kNew);
     has_begun = true;
     Run run{.acknowledged = finish(saves) > 0};
-    settle_all(directory);
+    await_writes(directory);
     run.outcome = disk.end();
     const auto judge = [&](const Path& root, bool acknowledged) {
       const Status sound = check_image(scenario, root / kDirectory, acknowledged);
@@ -195,7 +195,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
       // Whatever the failure left, saving again works and is durable.
       disk.begin({.is_acknowledged = [] { return true; }});
       EXPECT_EQ(finish(fill(ranks, directory, kStep, kNew)), ranks.size()) << run.outcome.failed;
-      settle_all(directory);
+      await_writes(directory);
       SimulatedDisk::Outcome again = disk.end();
       again.failed = run.outcome.failed + " in the save before";
       run.fault = first_fault(again, judge);
@@ -203,7 +203,7 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
     for (const Rank& rank : ranks) {
       (void)rank->close(Ending::kFinished);
     }
-    settle_all(directory);
+    await_writes(directory);
     return run;
   }
 

@@ -24,7 +24,7 @@ class Ranks : public Job, public ::testing::WithParamInterface<int> {
     must(wait(save));
   }
 
-  void settle_both() const {
+  void await_both_nodes() const {
     must(await_queued_writes(second_node().stack(), directory_));
     must(await_queued_writes(node_.stack(), directory_));
   }
@@ -38,7 +38,7 @@ INSTANTIATE_TEST_SUITE_P(Stagers, Ranks, ::testing::Values(1, 2),
 TEST_P(Ranks, StepCommitsOnlyWithEveryPart) {
   const auto [first, second] = start();
   const auto save = first.save(1, 1);
-  settle_both();
+  await_both_nodes();
   EXPECT_TRUE(fails(save->wait(Deadline::after(20ms)), Code::kTimeout));
   EXPECT_EQ(stored(), "1 incomplete");
   EXPECT_EQ(load(), Loaded());
@@ -75,7 +75,7 @@ TEST_P(Ranks, FailedWriteIsNamedToBothAndTheNextSaveWorks) {
   second_node().mend();
 
   commit(first, second, 2);
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(stored(), "2 committed");
 }
 
@@ -115,7 +115,7 @@ TEST_P(Ranks, RankThatDiesBeforeSealingIsNamedAtOnce) {
   second.die();
   EXPECT_TRUE(fails(wait(save), Code::kUnavailable, "rank 1 died"));
   EXPECT_TRUE(fails(first.commit(3, 3), Code::kUnavailable, "rank 1 died"));
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(stored(), "1 committed");
 }
 
@@ -173,13 +173,13 @@ TEST_P(Ranks, KilledJobResumesFromTheNewestStepThatEveryRankHad) {
   first.save(11, 11, false);
   first.die();
   second.die();
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(load(), (Loaded{10, 10}));
 
   // Rank 0's part of the dead attempt's step 11 must not complete the new attempt's.
   const auto [new_first, new_second] = start();
   const auto save = new_second.save(11, 12);
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(load(), (Loaded{10, 10}));
   must(new_first.commit(11, 12));
   must(wait(save));
@@ -213,7 +213,7 @@ TEST_P(Ranks, CloseStoresTheLastMemoryOnlyStepAndNoOther) {
   }
   const std::jthread closer([&rank = first] { EXPECT_TRUE(rank->close(Ending::kFinished)); });
   must(second->close(Ending::kFinished));
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(stored(), "4 committed");
 }
 
@@ -222,7 +222,7 @@ TEST_P(Ranks, CommitSurvivesTheDeathOfAStager) {
   const auto early = first.save(1, 1);
   first.save(2, 2);
   first.save(3, 3);  // Takes step 1's slot, so that only its commit can be awaited.
-  settle_both();
+  await_both_nodes();
   node_.kill();
   for (int step = 1; step <= 3; ++step) {
     must(second.commit(step, static_cast<float>(step)));
@@ -239,7 +239,7 @@ TEST_P(Ranks, PiecesThatOverlapAreRefusedOnEveryRank) {
   must(wrong->seal());
   EXPECT_TRUE(fails(first.commit(1, 1), Code::kInvalidArgument, "pieces of 'w' overlap"));
   EXPECT_TRUE(fails(wait(wrong), Code::kInvalidArgument, "pieces of 'w' overlap"));
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(stored(), "");
 }
 
@@ -271,7 +271,7 @@ TEST_P(Ranks, RankThatRunsAheadKeepsTheLastStepThatAllHave) {
     first.save(step, 9, false);
   }
   first.die();
-  settle_both();
+  await_both_nodes();
   EXPECT_EQ(load(), (Loaded{1, 1}));
 }
 

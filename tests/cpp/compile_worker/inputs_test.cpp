@@ -70,14 +70,14 @@ TEST(BuildPreparer, WhileItIsStuckNobodyWaitsForIt) {
   EXPECT_TRUE(testing::eventually([&] { return preparer.health().ok(); }));
 }
 
-TEST(Manifest, RefusesPathsThatLeaveTheTree) {
+TEST(InputManifest, RefusesPathsThatLeaveTheTree) {
   for (const char* path : {"/x", "../x", "a/../../x", "a//b", ""}) {
     EXPECT_TRUE(fails(unpack_manifest(pack_manifest({{path, {}}})), Code::kInvalidArgument))
         << path;
   }
 }
 
-TEST(Manifest, RelativePathsComeBackAsTheyWent) {
+TEST(InputManifest, RelativePathsComeBackAsTheyWent) {
   for (const char* path : {"/usr/x.h", "x.h", "_/x.h", "../x.h", "../../a/x.h"}) {
     EXPECT_EQ(requester_path(must(tree_path(path))), path);
   }
@@ -123,7 +123,7 @@ TEST(Key, NativeMeansTheRequestersProcessor) {
   const auto key_on = [&](const std::string& cpu) {
     HostWith host(cpu);
     const Requester requester{host, Memo({}), current_environment(), folder.path()};
-    const Plan plan = must(plan_cxx(requester, {{"-c", "k.cpp", "-march=native"}})).plan;
+    const BuildPlan plan = must(plan_cxx(requester, {{"-c", "k.cpp", "-march=native"}})).plan;
     EXPECT_EQ(plan.spec.flags.at(0), "-march=" + cpu);
     return cache_key_of(plan.spec, plan.headers, plan.libraries).name;
   };

@@ -128,7 +128,7 @@ TEST(Preamble, EndsAtTheFirstThingThatCouldAffectAHeader) {
 }
 
 std::string bundle() {
-  return must(pack_bundle(
+  return must(pack_cuda_bundle(
       13020, {{"sm_80", "80"}, {"sm_86", "86"}, {"sm_90a", "90a"}, {"compute_80", "ptx"}}));
 }
 

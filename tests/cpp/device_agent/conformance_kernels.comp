@@ -37,9 +37,9 @@ layout(push_constant) uniform Arguments { Floats x; float value; int64_t n; };
 
 // Where a loop cannot go on for ever, each of many blocks waits for a while in turn.
 void main() {
-  const uint patience = gl_NumWorkGroups.x > 1 ? 60000 : ~0u;
+  const uint max_turns = gl_NumWorkGroups.x > 1 ? 60000 : ~0u;
   bool open = false;
-  for (uint i = 0; i < patience && !open; ++i) {
+  for (uint i = 0; i < max_turns && !open; ++i) {
     open = gate[0] != 0;
   }
   for (int i = 0; open && i < n; ++i) {

@@ -136,8 +136,8 @@ TEST(Backends, PluginOfAnotherMajorVersionIsRefused) {
 
 TEST(Watchdog, TimesACommandFromItsStartAndExcusesOneThatIsHeldBack) {
   const auto queue = std::make_unique<LaunchQueue>();
-  Ring& ring = queue->rings[kDefaultStream];
-  ring.slots[0].timeout_ms = 1000;
+  CommandRing& ring = queue->rings[kDefaultStream];
+  ring.commands[0].timeout_ms = 1000;
   ring.submitted = 1;
   queue->paused = 1;
   Watchdog watchdog;
@@ -157,12 +157,12 @@ TEST(Watchdog, TimesACommandFromItsStartAndExcusesOneThatIsHeldBack) {
 TEST(Watchdog, ExcusesWhatADriverHoldsBehindAnotherStreamsKernel) {
   for (const Operation operation : {Operation::kLoad, Operation::kLaunch}) {
     const auto queue = std::make_unique<LaunchQueue>();
-    Ring& busy = queue->rings[kDefaultStream];
-    busy.slots[0].operation = Operation::kLaunch;
+    CommandRing& busy = queue->rings[kDefaultStream];
+    busy.commands[0].operation = Operation::kLaunch;
     busy.submitted = busy.started = 1;
-    Ring& held = queue->rings[kLoadStream];
-    held.slots[0].operation = operation;
-    held.slots[0].timeout_ms = 1000;
+    CommandRing& held = queue->rings[kLoadStream];
+    held.commands[0].operation = operation;
+    held.commands[0].timeout_ms = 1000;
     held.submitted = 1;
     // A load waits inside the driver, and a launch for its memory, before it starts.
     held.started = operation == Operation::kLoad ? 1 : 0;

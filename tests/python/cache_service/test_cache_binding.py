@@ -38,8 +38,8 @@ def test_a_lease_ends_with_its_block(client):
     lookup, lease = client.get_or_lease("k/1")
     assert lookup.outcome == cache.Outcome.MISS
     with lease:
-        assert client.get_or_lease("k/1", patience=0)[1] is None
-    assert client.get_or_lease("k/1", patience=0)[1] is not None
+        assert client.get_or_lease("k/1", max_wait=0)[1] is None
+    assert client.get_or_lease("k/1", max_wait=0)[1] is not None
 
 
 def test_a_missing_daemon_is_an_error_and_not_a_miss(stack, monkeypatch):

@@ -28,8 +28,8 @@ def run(fleet, seed, total):
         if not fleet.stalled:
             fleet.await_progress()
 
-    def strike(kind, random, patience):
-        return fleet.until(lambda: faults.strike(kind, random), patience, faults.heal)
+    def strike(kind, random, timeout):
+        return fleet.until(lambda: faults.strike(kind, random), timeout, faults.heal)
 
     calm()
     for number, kind in enumerate(kinds, 1):

@@ -193,7 +193,7 @@ class Judge:
     def _check_restore(self, call, result):
         promises = self._promises[call["run"]]
         name = None if result["step"] is None else _name(result)
-        self._settle_debt(call, name)
+        self._hold_to_promises(call, name)
         promises.end_restore(call["job"])
         if call["met_errors"]:
             self._count(call, "restore right amid I/O errors")
@@ -210,12 +210,12 @@ class Judge:
         return f"from {result['origin']}"
 
     def _refusal(self, call, result):
-        self._settle_debt(call, None)
+        self._hold_to_promises(call, None)
         self._count(call, "restore refused damage")
         if not self._promises[call["run"]].flipped_after(None):
             self._violation("lost checkpoint", f"nothing was flipped, yet {result['message']}")
 
-    def _settle_debt(self, call, name):
+    def _hold_to_promises(self, call, name):
         """The first rank to return is held to the promises, and the others to its answer."""
         job = call["run"], call["job"]
         if job in self._restores:

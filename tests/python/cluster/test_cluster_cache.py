@@ -71,7 +71,7 @@ def test_nodes_do_not_take_turns_to_build_what_is_too_large_to_travel(hub, join)
     _, lease = builder.get_or_lease("k/huge")
     assert lease
     with ThreadPoolExecutor() as threads:
-        waiters = [threads.submit(other.get_or_lease, "k/huge", patience=60) for other in others]
+        waiters = [threads.submit(other.get_or_lease, "k/huge", max_wait=60) for other in others]
         eventually(lambda: hub.metrics("cache")["stoker_cache_lease_waiters"] == 2)
         builder.put("k/huge", os.urandom(49 << 20))
         held_together = [waiter.result()[1] for waiter in waiters]
@@ -107,7 +107,7 @@ def test_a_reader_neither_writes_nor_holds_up_builders(hub, join):
     client = reader.cache()
     _, held = client.get_or_lease("k/leased")
     assert held
-    assert hub.cache().get_or_lease("k/leased", patience=0.5)[1]
+    assert hub.cache().get_or_lease("k/leased", max_wait=0.5)[1]
     client.put("k/new", b"false")
     client.put("k/old", b"false", replace=True)
     await_metric(reader, DROPPED, 2)
@@ -174,9 +174,9 @@ def test_the_lease_of_a_destroyed_node_passes_on(hub, join):
     first, second = join("first", "read,write"), join("second", "read,write")
     _, lease = first.cache().get_or_lease("k/kernel")
     assert lease
-    assert second.cache().get_or_lease("k/kernel", patience=0.5)[1] is None
+    assert second.cache().get_or_lease("k/kernel", max_wait=0.5)[1] is None
     first.destroy()
-    assert second.cache().get_or_lease("k/kernel", patience=60)[1]
+    assert second.cache().get_or_lease("k/kernel", max_wait=60)[1]
 
 
 def test_nodes_that_build_one_kernel_at_once_run_one_compiler(join, tmp_path):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from support.programs import WITH_SUPPORT
 
-PATIENCE = 60
+HANG_TIMEOUT = 60
 
 
 class Outcome(NamedTuple):
@@ -69,13 +69,13 @@ class Process:
         """Calls a method of `job_process.Script`."""
         started = time.monotonic()
         self._connection.send((name, arguments))
-        assert self._connection.poll(PATIENCE), f"{name} hung"
+        assert self._connection.poll(HANG_TIMEOUT), f"{name} hung"
         return Outcome(*self._connection.recv(), time.monotonic() - started)
 
     def exit(self):
         """Ends the script without `close`, and returns its exit status."""
         self._connection.send(("exit", {}))
-        assert self._connection.poll(PATIENCE), "the exit hung"
+        assert self._connection.poll(HANG_TIMEOUT), "the exit hung"
         return self._reap()
 
     def kill(self):

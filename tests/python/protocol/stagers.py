@@ -9,7 +9,7 @@ from pathlib import Path
 from support.faults import failing_disk
 from support.private_stack import BIN, eventually
 
-from .jobs import PATIENCE
+from .jobs import HANG_TIMEOUT
 
 LEASE_SECONDS = 0.3
 MEMORY_BUDGET = 48 << 20
@@ -68,7 +68,7 @@ class Node:
             umask=umask,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=HANG_TIMEOUT,
             check=False,
         )
 

@@ -7,7 +7,7 @@ import time
 
 from . import contents
 from .history import Job
-from .jobs import PATIENCE, Process
+from .jobs import HANG_TIMEOUT, Process
 from .model import (
     INTERRUPTION,
     MEMORY,
@@ -82,7 +82,7 @@ class World:
         job = Job(f"job {len(self.model.jobs)}", node, **rules, excuses=set(self._errors))
         self.model.jobs.append(job)
         self._note(f"{job} starts on node {node} with {options}", "start a job")
-        timeout = _TIMEOUT if self.on_s3 else PATIENCE
+        timeout = _TIMEOUT if self.on_s3 else HANG_TIMEOUT
         process = self._open(self._store, node, {**options, "timeout": timeout})
         highest = max((save.step for save in self.model.saves.values()), default=0)
         self._running.append(Running(job, process, self.cluster.s3.token, highest + 1))
@@ -186,7 +186,7 @@ class World:
         if not self._errors:
             self._note_damage_found(" ".join([*outcome.warnings, outcome.message]), before)
             # A restore waits until its node has written what dead jobs left.
-            self._settle(job.node)
+            self._note_writes_ended(job.node)
         model.end_restore(job, step, outcome, restored)
         if rewind and outcome.error not in ("Corrupt", "NotFound"):
             self._allow_for_a_lapse(job, outcome)
@@ -206,7 +206,7 @@ class World:
     def _jobs_on(self, node):
         return [job for job in self.model.jobs if job.node == node]
 
-    def _settle(self, node):
+    def _note_writes_ended(self, node):
         for job in self._jobs_on(node):
             if not job.is_alive and "Outage" not in job.excuses:
                 job.may_write = False
@@ -400,7 +400,7 @@ class World:
             running = self.start(node, overwrite=True)
             self.restore(running)
             self.close(running)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + HANG_TIMEOUT
         while (owed := self.model.owed(self.model.jobs)) and time.monotonic() < deadline:
             time.sleep(0.01)
             self.look()

@@ -50,7 +50,7 @@ def test_an_include_that_the_table_allows_passes(check, name, header):
         ("services/client/include/stoker/a.h", '"common/text.h"', "common/"),
         ("compile_worker/a.cpp", '"checkpoint_stager/commit.h"', "checkpoint_stager/"),
         ("cache_service/a.cpp", '"services/client/cache/uncounted_misses.h"', "services/client/"),
-        ("compile_worker/a.cpp", '"services/client/compile/plan.h"', "services/client/"),
+        ("compile_worker/a.cpp", '"services/client/compile/build_plan.h"', "services/client/"),
         ("services/contracts/a.cpp", '"services/client/cache/admin.h"', "services/client/"),
         ("device_agent/a.cpp", "<torch/script.h>", "<torch/>"),
         ("device_agent/a.cpp", '"device_agent/torch/a.h"', "device_agent/torch/"),

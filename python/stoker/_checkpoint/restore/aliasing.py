@@ -19,7 +19,7 @@ class Firmness(enum.IntEnum):
     FIRM = 2  # A module's, or one that the script would not see replaced.
 
 
-class Reservation(NamedTuple):
+class Fill(NamedTuple):
     """Memory that a saved tensor, or a piece of one, is to be read into."""
 
     saved: SavedTensor
@@ -70,12 +70,10 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     )
 
 
-def saved_alike(reservation: Reservation) -> bool:
-    """Whether the saved tensor was expanded along the same dimensions as the reserved one is."""
-    strides = reservation.saved.about.get("strides")
-    return strides is not None and [not s for s in strides] == [
-        not s for s in reservation.memory.stride()
-    ]
+def saved_alike(fill: Fill) -> bool:
+    """Whether the saved tensor was expanded along the same dimensions as the one to fill is."""
+    strides = fill.saved.about.get("strides")
+    return strides is not None and [not s for s in strides] == [not s for s in fill.memory.stride()]
 
 
 def unexpanded(read: Read) -> Read:
@@ -88,42 +86,42 @@ def unexpanded(read: Read) -> Read:
     return Read(read.saved, offsets, target.detach().as_strided(sizes, target.stride()))
 
 
-def distinct(reservations: list[Reservation]) -> list[Reservation]:
-    """Drops the reservations that repeat an earlier one's view."""
-    views: dict[Any, Reservation] = {}
-    for reservation in reservations:
-        memory = reservation.memory
-        views.setdefault((memory.data_ptr(), memory.dtype, memory.shape, memory.stride()), reservation)
+def distinct(fills: list[Fill]) -> list[Fill]:
+    """Drops the fills that repeat an earlier one's view."""
+    views: dict[Any, Fill] = {}
+    for fill in fills:
+        memory = fill.memory
+        views.setdefault((memory.data_ptr(), memory.dtype, memory.shape, memory.stride()), fill)
     return list(views.values())
 
 
-def overlaps(reservations: list[Reservation]) -> list[tuple[Reservation, Reservation]]:
+def overlaps(fills: list[Fill]) -> list[tuple[Fill, Fill]]:
     """Finds tensors of one storage that overlap in the state as they did not when saved."""
     found = []
-    last, end = reservations[0], 0
-    for reservation in sorted(reservations, key=lambda reservation: reservation.memory.data_ptr()):
-        memory = reservation.memory
+    last, end = fills[0], 0
+    for fill in sorted(fills, key=lambda fill: fill.memory.data_ptr()):
+        memory = fill.memory
         start, extent = memory.data_ptr(), reach(memory.shape, memory.stride())
         # Those with gaps, such as two columns of a matrix, may only interleave.
         solid = extent <= memory.numel()
         collides = start < end and (solid or start == last.memory.data_ptr())
-        if collides and reservation is not last and not saved_together(last, reservation):
-            found.append((last, reservation))
+        if collides and fill is not last and not saved_together(last, fill):
+            found.append((last, fill))
         stop = start + (extent if solid else 1) * memory.itemsize
         if stop > end:
-            last, end = reservation, stop
+            last, end = fill, stop
     return found
 
 
-def giving_way(reservations: list[Reservation]) -> set[int]:
-    """The `id` of each reservation of one storage that must go, for the rest to be filled."""
+def giving_way(fills: list[Fill]) -> set[int]:
+    """The `id` of each fill of one storage that must go, for the rest to be carried out."""
     gone: set[int] = set()
-    while len(reservations := [reservation for reservation in reservations if id(reservation) not in gone]) > 1:
+    while len(fills := [fill for fill in fills if id(fill) not in gone]) > 1:
         losers = {
-            id(reservation)
-            for pair in overlaps(reservations)
-            for reservation, rival in (pair, pair[::-1])
-            if reservation.firmness is Firmness.LOOSE or reservation.firmness < rival.firmness
+            id(fill)
+            for pair in overlaps(fills)
+            for fill, rival in (pair, pair[::-1])
+            if fill.firmness is Firmness.LOOSE or fill.firmness < rival.firmness
         }
         if not losers:
             break
@@ -131,8 +129,8 @@ def giving_way(reservations: list[Reservation]) -> set[int]:
     return gone
 
 
-def saved_together(a: Reservation, b: Reservation) -> bool:
-    """Whether two reservations lay in one storage when saved, and in the same relation as now."""
+def saved_together(a: Fill, b: Fill) -> bool:
+    """Whether two fills lay in one storage when saved, and in the same relation as now."""
     first, second = a.saved.about, b.saved.about
     if "storage" not in first or first["storage"] != second.get("storage"):
         return False

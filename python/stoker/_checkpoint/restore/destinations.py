@@ -1,8 +1,7 @@
 """Chooses the memory that each saved tensor is read into, and reads them.
 
-A *reservation* asks for a tensor of the state to be filled. A *request* asks for a tensor whose
-memory is chosen later, once all reservations are known, so that it can share memory as it did when
-saved.
+A *fill* reads into a tensor that the state already has. A *request* asks for a tensor whose memory
+is chosen later, once all fills are known, so that it can share memory as it did when saved.
 """
 
 import ctypes
@@ -25,7 +24,7 @@ from stoker._checkpoint.state.shards import (
 from stoker._checkpoint.state.tensors import copy_bits, dtype_named, is_dense
 
 from .aliasing import (
-    Reservation,
+    Fill,
     Firmness,
     distinct,
     giving_way,
@@ -49,7 +48,7 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(slots=True)
 class Request:
-    """A tensor whose memory is chosen after all reservations. Calling it gives the tensor."""
+    """A tensor whose memory is chosen once all fills are known. Calling it gives the tensor."""
 
     saved: SavedTensor
     path: Path
@@ -71,9 +70,9 @@ class Destinations:
     def __init__(self, source: Source, shards: ShardFinder) -> None:
         self._source = source
         self._shards = shards
-        self._storages: dict[int, list[Reservation]] = {}
+        self._storages: dict[int, list[Fill]] = {}
         self._requests: list[Request] = []
-        self._fallbacks: list[tuple[Reservation, Request]] = []
+        self._fallbacks: list[tuple[Fill, Request]] = []
         self._views: dict[Any, Any] = {}
         self._filled_storages: dict[Any, torch.UntypedStorage] = {}
         self._templates: list[torch.Tensor] = []
@@ -83,11 +82,11 @@ class Destinations:
             return [(None, tensor)] if tensor.numel() else []
         return self._shards.find(tensor, path).pieces
 
-    def reserve(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
+    def add_fill(self, saved: SavedTensor, tensor: Any, path: Path, private: bool = False) -> None:
         """Has `saved` read into a dense or sharded `tensor` of its shape."""
         for offsets, memory in self._pieces(tensor, path):
-            reservation = Reservation(saved, offsets, memory, path)
-            self._storages.setdefault(storage_start(memory), []).append(reservation)
+            fill = Fill(saved, offsets, memory, path)
+            self._storages.setdefault(storage_start(memory), []).append(fill)
             self._templates.append(memory)
         if is_dtensor(tensor):
             self._templates.append(tensor)
@@ -106,56 +105,56 @@ class Destinations:
         self._requests.append(request)
         return request
 
-    def reserve_or_replace(
+    def fill_or_replace(
         self, fallback: Request, tensor: torch.Tensor, firmness: Firmness
     ) -> Callable[[], Any]:
-        """As `reserve`, but `fallback` gets new memory if another tensor needs that of `tensor`."""
+        """As `add_fill`, but `fallback` gets new memory if another tensor needs `tensor`'s."""
         fallback.result = tensor
-        reservation = Reservation(fallback.saved, None, tensor, fallback.path, firmness)
-        self._fallbacks.append((reservation, fallback))
+        fill = Fill(fallback.saved, None, tensor, fallback.path, firmness)
+        self._fallbacks.append((fill, fallback))
         if tensor.numel():
-            self._storages.setdefault(storage_start(tensor), []).append(reservation)
+            self._storages.setdefault(storage_start(tensor), []).append(fill)
         return fallback
 
     def resolve_shared_memory(self) -> None:
-        """Decides which tensors given to `reserve_or_replace` are replaced."""
+        """Decides which tensors given to `fill_or_replace` are replaced."""
         losers: set[int] = set()
-        for reservations in self._storages.values():
-            if len(reservations) > 1 and self._source.exact:
-                losers |= giving_way(reservations)
-                reservations[:] = [reservation for reservation in reservations if id(reservation) not in losers]
-        self._storages = {start: reservations for start, reservations in self._storages.items() if reservations}
-        for reservation, fallback in self._fallbacks:
-            if id(reservation) in losers:
+        for fills in self._storages.values():
+            if len(fills) > 1 and self._source.exact:
+                losers |= giving_way(fills)
+                fills[:] = [fill for fill in fills if id(fill) not in losers]
+        self._storages = {start: fills for start, fills in self._storages.items() if fills}
+        for fill, fallback in self._fallbacks:
+            if id(fill) in losers:
                 self._requests.append(fallback)
             else:
-                self._templates.append(reservation.memory)
-                self._note_view(reservation.saved, reservation.memory, private=False)
+                self._templates.append(fill.memory)
+                self._note_view(fill.saved, fill.memory, private=False)
 
     def conflicts(self) -> list[str]:
-        """A message for each reservation of memory that cannot hold what was saved."""
+        """A message for each fill of memory that cannot hold what was saved."""
         found = []
-        for start, reservations in self._storages.items():
-            for reservation in reservations:
-                if start <= 0 or (reservation.memory.is_cpu and not is_allocated(reservation.memory)):
-                    found.append(f"{show(reservation.path)}: its memory in the state has been freed")
-                elif is_expanded(reservation.memory) and not saved_alike(reservation):
+        for start, fills in self._storages.items():
+            for fill in fills:
+                if start <= 0 or (fill.memory.is_cpu and not is_allocated(fill.memory)):
+                    found.append(f"{show(fill.path)}: its memory in the state has been freed")
+                elif is_expanded(fill.memory) and not saved_alike(fill):
                     found.append(
-                        f"{show(reservation.path)}: expanded in the state, so that its elements share "
+                        f"{show(fill.path)}: expanded in the state, so that its elements share "
                         "memory, but not in the checkpoint"
                     )
-            if len(reservations) > 1 and self._source.exact:
+            if len(fills) > 1 and self._source.exact:
                 found += [
                     f"{show(first.path)} and {show(second.path)}: share memory in the state, but "
                     "not in the checkpoint"
-                    for first, second in overlaps(reservations)
+                    for first, second in overlaps(fills)
                 ]
         return found
 
     def check(self) -> None:
         """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
-        reservations = [reservation for reservations in self._storages.values() for reservation in reservations]
-        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in reservations]
+        fills = [fill for fills in self._storages.values() for fill in fills]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in fills]
         for request in self._requests:
             if request.offered is not None:
                 pieces = self._pieces(request.offered, request.path)
@@ -171,8 +170,8 @@ class Destinations:
             raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
         direct: list[Read] = []
         bounced: list[Read] = []
-        for reservations in self._storages.values():
-            for saved, offsets, memory, *_ in reservations if len(reservations) == 1 else distinct(reservations):
+        for fills in self._storages.values():
+            for saved, offsets, memory, *_ in fills if len(fills) == 1 else distinct(fills):
                 read = Read(saved, offsets, memory)
                 plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
                 same = plain and memory.dtype is dtype_named(saved.dtype)
@@ -212,7 +211,7 @@ class Destinations:
             saved = request.saved
             if request.offered is not None and self._is_free(request):
                 request.result = request.offered
-                self.reserve(saved, request.result, request.path)
+                self.add_fill(saved, request.result, request.path)
             elif "offset" in saved.about and not is_sharded(request.like) and not _casts(request):
                 key = saved.rank, saved.about["storage"], request.device, request.private
                 sharing.setdefault(key, []).append(request)
@@ -224,12 +223,12 @@ class Destinations:
     def _is_free(self, request: Request) -> bool:
         """Whether the tensor that `request` offers can be filled without spoiling another."""
         for offsets, memory in self._pieces(request.offered, request.path):
-            reservation = Reservation(request.saved, offsets, memory, request.path)
+            fill = Fill(request.saved, offsets, memory, request.path)
             start = storage_start(memory)
-            if start <= 0 or (is_expanded(memory) and not saved_alike(reservation)):
+            if start <= 0 or (is_expanded(memory) and not saved_alike(fill)):
                 return False
             # A storage may be shared only as it was when saved, or one value would hide another.
-            if start in self._storages and not saved_together(self._storages[start][0], reservation):
+            if start in self._storages and not saved_together(self._storages[start][0], fill):
                 return False
         return True
 
@@ -257,7 +256,7 @@ class Destinations:
 
     def _adopt(self, request: Request, tensor: Any) -> None:
         request.result = _with_flags(tensor, request)
-        self.reserve(request.saved, request.result, request.path, request.private)
+        self.add_fill(request.saved, request.result, request.path, request.private)
 
 
 def _casts(request: Request) -> bool:

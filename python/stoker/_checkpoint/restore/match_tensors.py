@@ -27,8 +27,8 @@ def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope
     if usable and scope.strict and template.dtype is dtype and template.shape == saved.shape:
         if scope.in_place and (firmness := matcher.policy.firmness(path)) is not Firmness.FIRM:
             fallback = Request(saved, path, template.device, dtype, detached=scope.detached)
-            return matcher.destinations.reserve_or_replace(fallback, template, firmness)
-        matcher.destinations.reserve(saved, template, path)
+            return matcher.destinations.fill_or_replace(fallback, template, firmness)
+        matcher.destinations.add_fill(saved, template, path)
         return constant(template)
     if usable and scope.in_place and matcher.policy.may_have_outgrown(path, saved, template):
         return matcher.destinations.request(Request(saved, path, template.device, dtype))
@@ -59,7 +59,7 @@ def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope
         request.dtype = template.dtype
     memory = template if usable or is_sharded(template) else _memory_of(template)
     if memory is not None and scope.strict:
-        matcher.destinations.reserve(saved, memory, path)
+        matcher.destinations.add_fill(saved, memory, path)
         return constant(template)
     if memory is template and fits and template.dtype is request.dtype:
         request.offered = template

@@ -144,9 +144,9 @@ class Client {
   std::future<Result<std::vector<Stored>>> put_async(std::span<const Item> items);
 
   /// Returns a hit, or a miss with the lease to build the key. If another live client holds that
-  /// lease, this waits up to `patience` for its value. It counts as one lookup. Leases are not
+  /// lease, this waits up to `max_wait` for its value. It counts as one lookup. Leases are not
   /// reentrant: asking again for a key that you hold waits like anyone else.
-  Claim get_or_lease(const Key& key, std::chrono::milliseconds patience = std::chrono::minutes(10));
+  Claim get_or_lease(const Key& key, std::chrono::milliseconds max_wait = std::chrono::minutes(10));
 
   [[nodiscard]] Counters counters() const;
 

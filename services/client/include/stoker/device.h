@@ -367,9 +367,9 @@ class Device {
   [[nodiscard]] Result<std::vector<Tensor>> attach_all(std::span<const std::string> names) const;
   Status unpublish(std::string_view name) const;
 
-  /// Makes a new stream. `Overloaded` if the device has 16 besides the default one.
+  /// Returns the stream that work goes to if no other is named.
   [[nodiscard]] Stream default_stream() const;
-  /// Makes a stream. There can be 16 at a time.
+  /// Makes a new stream. `Overloaded` if the device has 16 besides the default one.
   [[nodiscard]] Result<Stream> stream() const;
   [[nodiscard]] Graph graph() const;
   /// Whether every stream's work has ended.

@@ -21,7 +21,7 @@ CONFINED = ["bwrap", "--dev-bind", "/", "/"]
 
 
 @pytest.fixture
-def examine(stack, tmp_path):
+def run_doctor(stack, tmp_path):
     """Runs it after the words given, and gives the findings by name."""
     # PyTorch takes most of the time, so all but its own tests have one that is refused at once.
     old = tmp_path / "old torch"
@@ -45,9 +45,9 @@ def assert_problem(check, detail, mend):
     assert mend in check["mend"], check
 
 
-def test_a_sound_host_has_no_problem_and_no_daemon_is_started(stack, examine):
+def test_a_sound_host_has_no_problem_and_no_daemon_is_started(stack, run_doctor):
     stack.configure(SMALL_BUDGET)
-    checks = examine(PYTHONPATH="")
+    checks = run_doctor(PYTHONPATH="")
     assert list(checks)[4:] == ["memlock", "sandbox", "nvrtc", "driver", "torch", "inductor"]
     assert [check for check in checks.values() if not check["ok"]] == []
     assert re.match("CPU kernels use (avx|amx)", checks["inductor"]["detail"])
@@ -64,45 +64,47 @@ def test_people_get_a_line_for_each_check_and_one_for_each_mend(stack, tmp_path)
     )
 
 
-def test_a_memlock_limit_below_the_budget(stack, examine):
+def test_a_memlock_limit_below_the_budget(stack, run_doctor):
     stack.configure('[stager]\nmemory_budget = "1 GiB"\n')
     too_low = "may lock 64 KiB of its 1 GiB", "memlock unlimited"
-    assert_problem(examine(*LOCKING_64_KIB)["memlock"], *too_low)
+    assert_problem(run_doctor(*LOCKING_64_KIB)["memlock"], *too_low)
     stack.run(*LOCKING_64_KIB, "stoker", "up")
-    assert_problem(examine()["memlock"], *too_low)
+    assert_problem(run_doctor()["memlock"], *too_low)
     stack.cli("down")
     stack.configure(SMALL_BUDGET)
-    assert examine(*LOCKING_64_KIB)["memlock"]["ok"]
+    assert run_doctor(*LOCKING_64_KIB)["memlock"]["ok"]
 
 
-def test_no_bubblewrap_and_a_pool_that_started_without_it(stack, examine):
-    assert_problem(examine(PATH=str(BIN))["sandbox"], "no sandbox.*bwrap", "install bubblewrap")
+def test_no_bubblewrap_and_a_pool_that_started_without_it(stack, run_doctor):
+    assert_problem(run_doctor(PATH=str(BIN))["sandbox"], "no sandbox.*bwrap", "install bubblewrap")
     stack.cli("up", env={"PATH": str(BIN)})
-    assert_problem(examine()["sandbox"], "no sandbox.*when it started", "stoker down")
+    assert_problem(run_doctor()["sandbox"], "no sandbox.*when it started", "stoker down")
     stack.cli("down")
     stack.cli("up")
-    assert examine(PATH=str(BIN))["sandbox"]["ok"]
+    assert run_doctor(PATH=str(BIN))["sandbox"]["ok"]
 
 
-def test_no_user_namespaces(examine):
+def test_no_user_namespaces(run_doctor):
     forbidden = [*CONFINED, "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
-    assert_problem(examine(*forbidden)["sandbox"], "no sandbox.*namespace", "user namespaces")
+    assert_problem(run_doctor(*forbidden)["sandbox"], "no sandbox.*namespace", "user namespaces")
 
 
-def test_no_nvrtc(examine, tmp_path):
+def test_no_nvrtc(run_doctor, tmp_path):
     (wheels,) = Path(sys.prefix).glob("lib/python3*/site-packages/nvidia")
     toolkits = [wheels, *Path("/usr/local").glob("cuda")]
     hidden = [word for folder in toolkits for word in ("--tmpfs", folder.resolve())]
-    assert_problem(examine(*CONFINED, *hidden)["nvrtc"], "cannot find NVRTC", "nvidia-cuda-nvrtc")
+    assert_problem(
+        run_doctor(*CONFINED, *hidden)["nvrtc"], "cannot find NVRTC", "nvidia-cuda-nvrtc"
+    )
     absent = str(tmp_path / "libnvrtc.so")
-    assert_problem(examine(STOKER_NVRTC=absent)["nvrtc"], re.escape(absent), "STOKER_NVRTC")
+    assert_problem(run_doctor(STOKER_NVRTC=absent)["nvrtc"], re.escape(absent), "STOKER_NVRTC")
 
 
-def test_a_driver_older_than_the_toolkit(examine, tmp_path):
+def test_a_driver_older_than_the_toolkit(run_doctor, tmp_path):
     def with_driver(version):
-        return examine(**driver_double(tmp_path), CUDA_DOUBLE_VERSION=str(version))["driver"]
+        return run_doctor(**driver_double(tmp_path), CUDA_DOUBLE_VERSION=str(version))["driver"]
 
-    toolkit = examine()["nvrtc"]["detail"].removeprefix("CUDA ")
+    toolkit = run_doctor()["nvrtc"]["detail"].removeprefix("CUDA ")
     major, minor = map(int, toolkit.split("."))
     assert_problem(
         with_driver(1000 * (major - 1) + 40),
@@ -112,20 +114,20 @@ def test_a_driver_older_than_the_toolkit(examine, tmp_path):
     assert with_driver(1000 * major + 10 * minor)["ok"]
 
 
-def test_a_compiler_that_leaves_inductor_with_scalar_code(examine, tmp_path):
+def test_a_compiler_that_leaves_inductor_with_scalar_code(run_doctor, tmp_path):
     compiler = tmp_path / "old-g++"
     compiler.write_text(
         f'#!/bin/sh\ncase "$*" in *-mavx*) exit 1;; esac\nexec {shutil.which("g++")} "$@"\n'
     )
     compiler.chmod(0o755)
-    assert_problem(examine(PYTHONPATH="", CXX=str(compiler))["inductor"], "scalar", "g++ 12")
+    assert_problem(run_doctor(PYTHONPATH="", CXX=str(compiler))["inductor"], "scalar", "g++ 12")
 
 
-def test_a_variable_that_does_so_and_a_torch_whose_compiler_has_changed(examine, tmp_path):
+def test_a_variable_that_does_so_and_a_torch_whose_compiler_has_changed(run_doctor, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import torch._inductor.remote_cache as caches\ndel caches.RemoteDynamoPGOCache\n"
     )
-    checks = examine(PYTHONPATH=str(tmp_path), ATEN_CPU_CAPABILITY="default")
+    checks = run_doctor(PYTHONPATH=str(tmp_path), ATEN_CPU_CAPABILITY="default")
     assert_problem(checks["inductor"], "scalar", "unset ATEN_CPU_CAPABILITY")
     stood_down = "does not share profiles.*graphs.remote_profiles.*RemoteDynamoPGOCache"
     assert [name for name in checks if name.startswith("patch")] == ["patch graphs.remote_profiles"]
@@ -133,7 +135,7 @@ def test_a_variable_that_does_so_and_a_torch_whose_compiler_has_changed(examine,
     assert checks["torch"]["ok"]
 
 
-def test_a_minor_patch_that_stands_down_is_listed_and_is_no_problem(stack, examine, tmp_path):
+def test_a_minor_patch_that_stands_down_is_listed_and_is_no_problem(stack, run_doctor, tmp_path):
     stack.configure(SMALL_BUDGET)
     # Only a parameter's name changes, so that Inductor can still probe the processor.
     (tmp_path / "sitecustomize.py").write_text(
@@ -141,20 +143,20 @@ def test_a_minor_patch_that_stands_down_is_listed_and_is_no_problem(stack, exami
         "load = VecISA._probe_load\n"
         "VecISA._probe_load = lambda self, path: load(self, path)\n"
     )
-    checks = examine(PYTHONPATH=str(tmp_path))
+    checks = run_doctor(PYTHONPATH=str(tmp_path))
     assert "starts seconds later" in checks["patch kernels.isa_probes"]["detail"]
     assert [check for check in checks.values() if not check["ok"]] == []
 
 
-def test_a_torch_that_is_too_old(examine):
-    assert_problem(examine()["torch"], r"2\.4\.1\+cu121 is older", "install torch 2.11 or later")
+def test_a_torch_that_is_too_old(run_doctor):
+    assert_problem(run_doctor()["torch"], r"2\.4\.1\+cu121 is older", "install torch 2.11 or later")
 
 
-def test_a_config_that_was_refused_and_would_stop_the_next_start(stack, examine):
+def test_a_config_that_was_refused_and_would_stop_the_next_start(stack, run_doctor):
     stack.cli("up")
     stack.configure("[stager]\nmemory_budget = 'lots'\n")
     os.kill(stack.pid("stager"), signal.SIGHUP)
     eventually(lambda: stack.metrics("stager")["stoker_config_valid"] == 0)
-    assert_problem(examine()["stager"], "reload failed", "stager.log")
+    assert_problem(run_doctor()["stager"], "reload failed", "stager.log")
     stack.cli("down")
-    assert_problem(examine()["stager"], "cannot start.*stoker.toml:2", "correct the config")
+    assert_problem(run_doctor()["stager"], "cannot start.*stoker.toml:2", "correct the config")

@@ -17,11 +17,11 @@ namespace stoker::compile {
 /// To make one, set `directory` and the spec's toolchain and flags, call the `add_` functions with
 /// one `HeaderQuery`, and then call `finish`. An error from any of them says why the build cannot
 /// be cached.
-struct Plan {
+struct BuildPlan {
   BuildSpec spec;
   /// The manifests whose digests are in the spec.
-  Manifest headers;
-  Manifest libraries;
+  InputManifest headers;
+  InputManifest libraries;
   /// The requester's working directory, where relative paths start.
   Path directory;
   /// The source's path as it was given, up to and including its last slash.
@@ -36,8 +36,7 @@ struct Plan {
   /// may include a file beside it, it goes among the headers instead.
   Result<Directives> add_source(const std::string& path, HeaderQuery& query);
   /// Adds a directory of headers to the spec's flags and to `query`. `flag` is "-I" or the like,
-  /// and
-  /// `path` must have been through `normalise`.
+  /// and `path` must have been through `normalise`.
   Status add_include_directory(const std::string& flag, const std::string& path,
                                HeaderQuery& query);
   /// Adds the header of an `-include`. As in GCC, it is looked for in `directory` first.

@@ -1,4 +1,4 @@
-#include "services/client/compile/plan.h"
+#include "services/client/compile/build_plan.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -18,7 +18,7 @@ Result<std::string> workspace_path(std::string_view path) {
 
 }  // namespace
 
-Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query) {
+Result<Directives> BuildPlan::add_source(const std::string& path, HeaderQuery& query) {
   if (!FileStamp::of(directory / path).is_file()) {
     return fail(Code::kUnsupported, "{} is not a regular file", path);
   }
@@ -43,15 +43,15 @@ Result<Directives> Plan::add_source(const std::string& path, HeaderQuery& query)
   return directives;
 }
 
-Status Plan::add_include_directory(const std::string& flag, const std::string& path,
-                                   HeaderQuery& query) {
+Status BuildPlan::add_include_directory(const std::string& flag, const std::string& path,
+                                        HeaderQuery& query) {
   STOKER_ASSIGN(const std::string place, workspace_path(path));
   spec.flags.push_back(flag + place);
   query.search_directories.push_back(path);
   return {};
 }
 
-Status Plan::add_forced_include(const std::string& name, HeaderQuery& query) {
+Status BuildPlan::add_forced_include(const std::string& name, HeaderQuery& query) {
   if (name.starts_with('/') || FileStamp::of(directory / name).is_file()) {
     query.files.push_back(normalise(directory, name));
     STOKER_ASSIGN(spec.forced_includes.emplace_back(), workspace_path(query.files.back()));
@@ -62,7 +62,7 @@ Status Plan::add_forced_include(const std::string& name, HeaderQuery& query) {
   return {};
 }
 
-Status Plan::finish(const HeaderQuery& query, const Memo& memo) {
+Status BuildPlan::finish(const HeaderQuery& query, const Memo& memo) {
   STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
   STOKER_ASSIGN(headers, unpack_manifest(packed));
   spec.headers = Digest::of(packed);
@@ -70,8 +70,8 @@ Status Plan::finish(const HeaderQuery& query, const Memo& memo) {
   return {};
 }
 
-Status Plan::read_inputs(const std::vector<Digest>& digests,
-                         const std::function<Status(std::string)>& take) const {
+Status BuildPlan::read_inputs(const std::vector<Digest>& digests,
+                              const std::function<Status(std::string)>& take) const {
   std::unordered_map<Digest, std::string_view> header_paths;
   for (const auto& [path, digest] : headers) {
     header_paths.emplace(digest, path);
@@ -102,7 +102,7 @@ Status Plan::read_inputs(const std::vector<Digest>& digests,
   return {};
 }
 
-std::string Plan::with_requester_paths(std::string_view log) const {
+std::string BuildPlan::with_requester_paths(std::string_view log) const {
   auto prefixes = path_prefixes();
   prefixes.emplace_back(fmt::format("{}/", kSourceDirectory), source_prefix);
   std::string local;
