@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,7 +36,7 @@ class Demo:
 
     def __init__(self, scratch: Path, model: str, text: Path) -> None:
         self.scratch = scratch
-        self.options = [f"--model={model}", f"--text={text}", f"--steps={STEPS}"]
+        self.options = [f"--model={model}", f"--text={text}", f"--steps={STEPS}", "--save-every=4"]
         self.local_caches = scratch / "local-caches"
         self.environment = {
             **os.environ,
@@ -78,7 +77,7 @@ class Demo:
             assert job.stdout is not None
             kernels = {}
             for line in job.stdout:
-                if line.startswith('{"graphs"'):
+                if line.startswith('{"goodput"'):
                     kernels = json.loads(line)["kernels"]
                     continue
                 print(f"    {line}", end="", flush=True)
@@ -112,13 +111,11 @@ def fetch(model: str) -> None:
 def report(cold: Run, restarted: Run, reference: Run) -> bool:
     """Prints the table, and returns whether every loss equals the uninterrupted run's."""
     runs = (cold, restarted)
-    saves = [[s["save_seconds"] for s in run.steps if "save_seconds" in s] for run in runs]
     rows = [
         ("", "cold", "restarted"),
         ("launch to first step", *(f"{run.seconds_to_first_step:.1f} s" for run in runs)),
         ("  of which the step itself", *(f"{run.steps[0]['step_seconds']:.1f} s" for run in runs)),
         ("compiler runs", *(str(run.compiler_runs) for run in runs)),
-        ("blocked per save, median", *(f"{statistics.median(s) * 1e3:.0f} ms" for s in saves)),
         ("steps lost", "", str(cold.steps[-1]["step"] - restarted.steps[0]["step"] + 1)),
         ("state came from", "", str(restarted.steps[0]["restored_from"])),
     ]

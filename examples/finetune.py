@@ -50,7 +50,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--run-dir", type=Path, required=True, help="where checkpoints go")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--save-every", type=int, default=4)
+    parser.add_argument(
+        "--save-every", type=int, help="by default, as often as costs 2%% of the time"
+    )
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
     parser.add_argument("--log", default=os.devnull, help="gets a line of JSON for each step")
@@ -87,37 +89,30 @@ def main() -> None:
 
     # The random state decides the batches and the dropout, so it is part of the checkpoint.
     state = {"model": model, "optimizer": optimizer, "random": stoker.RngState()}
-    with stoker.Checkpointer(arguments.run_dir, keep=2) as checkpoints:
-        last = checkpoints.restore(state)
-        if last is not None:
-            print(f"restored step {last} from {checkpoints.restored_from}", flush=True)
+    checkpoints = stoker.Checkpointer(arguments.run_dir, keep=2)
+    for step in checkpoints.steps(state, arguments.steps, arguments.save_every):
+        started = time.monotonic()
+        batch = windows[torch.randint(len(windows), (arguments.batch,))].to(device)
+        inputs, targets = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
+        loss, logits = forward(inputs, targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-        for step in range(1 if last is None else last + 1, arguments.steps + 1):
-            started = time.monotonic()
-            batch = windows[torch.randint(len(windows), (arguments.batch,))].to(device)
-            inputs, targets = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
-            loss, logits = forward(inputs, targets)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            report: dict[str, Any] = {
-                "step": step,
-                "loss": loss.item(),
-                "accuracy": accuracy(logits, targets),
-                "step_seconds": time.monotonic() - started,
-                "finished_at": time.time(),
-                "restored_from": checkpoints.restored_from,
-                "pid": os.getpid(),
-            }
-            if step % arguments.save_every == 0 or step == arguments.steps:
-                started = time.monotonic()
-                checkpoints.save(step, state)
-                report["save_seconds"] = time.monotonic() - started
-
-            with open(arguments.log, "a") as log:
-                print(json.dumps(report), file=log)
-            line = "step {step:3}  loss {loss:.4f}  accuracy {accuracy:4.0%}".format(**report)
-            print(line, " saved" if "save_seconds" in report else "", flush=True)
+        report: dict[str, Any] = {
+            "step": step,
+            "loss": loss.item(),
+            "accuracy": accuracy(logits, targets),
+            "step_seconds": time.monotonic() - started,
+            "finished_at": time.time(),
+            "restored_from": checkpoints.restored_from,
+            "pid": os.getpid(),
+        }
+        with open(arguments.log, "a") as log:
+            print(json.dumps(report), file=log)
+        print(
+            "step {step:3}  loss {loss:.4f}  accuracy {accuracy:4.0%}".format(**report), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
+      # Long enough to finish a step and store it, which `Checkpointer.steps` does on SIGTERM.
+      terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       enableServiceLinks: false
       nodeSelector: {kubernetes.io/arch: amd64}

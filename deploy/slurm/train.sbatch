@@ -39,6 +39,8 @@ run_node() {
 # A store of its own for each attempt. In the shared one, a restarted rank can read the address
 # that a dead rank left there, and fail to connect.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# After SIGTERM the ranks finish a step and store it. torchrun would kill them after 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 options=(
@@ -50,16 +52,25 @@ options=(
   --rdzv-id="$SLURM_JOB_ID"
 )
 
-# The job ends when this script does, so it outlasts SIGTERM and waits for the tasks.
-trap : TERM
+is_running() { [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; }
+
+# The job ends when this script does, so it outlasts SIGTERM and waits for the tasks. Slurm signals
+# the tasks itself when it ends a job, but `scancel --batch` and `--full` may reach only this script.
+trap 'is_running && scancel --signal=TERM "$SLURM_JOB_ID"' TERM
+# srun answers SIGTERM by killing the tasks, so it is kept out of this script's process group. With
+# SignalChildrenProcesses=yes it is signalled as the job ends, but Slurm then refuses its request.
 # The first node to finish must not end the others, which may still be writing.
-srun --kill-on-bad-exit=0 --wait=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
-  bash -c "$(declare -f run_node); run_node \"\$@\"" run_node "${options[@]}" "$@"
+setsid --wait srun --kill-on-bad-exit=0 --wait=0 \
+  --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+  bash -c "$(declare -f run_node); run_node \"\$@\"" run_node "${options[@]}" "$@" &
+tasks=$!
+while kill -0 "$tasks" 2>/dev/null; do wait "$tasks"; done
+wait "$tasks"
 status=$?
 
 # Slurm does not requeue a job that ends by itself within its grace time. One that is no longer
 # RUNNING has been requeued already, or cancelled.
-if ((status == 143)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+if ((status == 143)) && is_running; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -17,6 +17,8 @@ fi
 # A store of its own for each attempt. In the shared one, a restarted rank can read the address
 # that a dead rank left there, and fail to connect.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# After SIGTERM the ranks finish a step and store it. torchrun would kill them after 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 exec stoker run -- torchrun \
   --nnodes="$nodes" \

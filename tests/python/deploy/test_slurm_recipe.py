@@ -43,7 +43,8 @@ def train_until_paused(slurm, run, partition, env=None):
     eventually(lambda: run.paused() or slurm.ended(job), seconds=120)
     assert run.paused()
     # `staged` needs every rank's part in this node's memory.
-    assert status_of_step(slurm, run) == ("staged" if slurm.nodes == 1 else None)
+    is_staged = slurm.nodes == 1 and run.loop == "save"
+    assert status_of_step(slurm, run) == ("staged" if is_staged else None)
     return job
 
 
@@ -82,6 +83,37 @@ def test_a_preempted_job_is_flushed_requeued_and_resumed_exactly(slurm, run, tmp
     env = before_down(slurm, tmp_path, '[ "$SLURM_NODEID" != 0 ] || sleep 3')
     job = train_until_paused(slurm, run, partition, env)
     assert preempt(slurm, run) == (None, "committed")
+    assert outcome(slurm, job) == ("COMPLETED", 1)
+    run.assert_resumed_exactly("storage")
+
+
+def signal_the_daemons(slurm):
+    """Completes the likeness to `SignalChildrenProcesses=yes`, which Slurm 22.05 lacks.
+
+    This cluster signals every descendant of a task or of the script, but loses private daemons.
+    """
+    daemons = json.loads(slurm.run("stoker", "status", "--json", check=False))["daemons"]
+    assert daemons["stager"]["pid"]
+    pids = [str(each["pid"]) for each in daemons.values() if each["pid"]]
+    slurm.run("sh", "-c", 'kill -TERM "$@"', "kill", *pids)
+
+
+@pytest.mark.parametrize(("nodes", "partition"), [(1, "abrupt"), (2, "abrupt"), (2, "graceful")])
+def test_the_step_under_way_is_saved_though_every_process_is_signalled(slurm, tmp_path, partition):
+    run = RecipeRun(tmp_path, "steps")
+    job = train_until_paused(slurm, run, partition)
+    signal_the_daemons(slurm)
+    assert preempt(slurm, run) == (None, "committed")
+    assert outcome(slurm, job) == ("COMPLETED", 1)
+    run.assert_resumed_exactly("storage")
+    srun_was_signalled = "forcing job termination" in (slurm.folder / f"job-{job}.log").read_text()
+    assert srun_was_signalled == (partition == "abrupt")
+
+
+def test_a_signal_to_the_scripts_group_saves_the_step_and_requeues(slurm, tmp_path):
+    run = RecipeRun(tmp_path, "steps")
+    job = train_until_paused(slurm, run, "graceful")
+    slurm.run("scancel", "--full", "--signal=TERM", job)
     assert outcome(slurm, job) == ("COMPLETED", 1)
     run.assert_resumed_exactly("storage")
 

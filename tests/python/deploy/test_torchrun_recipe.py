@@ -65,8 +65,9 @@ def test_a_killed_rank_restarts_both_nodes_at_the_newest_step(nodes, tmp_path):
     run.assert_resumed_exactly("storage")
 
 
-def test_sigterm_ends_the_job_and_its_newest_step_reaches_storage(nodes, tmp_path):
-    run = RecipeRun(tmp_path)
+@pytest.mark.parametrize("loop", ["save", "steps"])
+def test_sigterm_ends_the_job_and_its_newest_step_reaches_storage(nodes, tmp_path, loop):
+    run = RecipeRun(tmp_path, loop)
     with launched(nodes, run) as launchers:
         eventually(run.paused, seconds=120)
         assert status_of_step(nodes[0], run) != "committed"

@@ -10,11 +10,12 @@ STEPS = 8
 
 
 class RecipeRun:
-    def __init__(self, parent):
+    def __init__(self, parent, loop="save"):
+        self.loop = loop
         self.folder = parent / "a run's données"
         self.folder.mkdir()
         self.checkpoints = self.folder / "checkpoints"
-        self.arguments = [PROGRAMS / "pausing_trainer.py", self.folder]
+        self.arguments = [PROGRAMS / "pausing_trainer.py", self.folder, loop]
         self.env = {
             **WITH_SUPPORT,
             "GLOO_SOCKET_IFNAME": "lo",

@@ -14,9 +14,11 @@ _SAVES_REMEMBERED = 6
 # The first save may have started the stager or waited for its slot, so the second comes within this
 # time, to show what a save really costs.
 _SECOND_SAVE_SECONDS = 5.0
+# A save is put off for up to this long, to time a step that no write slows.
+_QUIET_STEP_SECONDS = 60.0
 # Decisions are this far apart for each rank of the job, so that the store is never kept busy.
 _DECISION_SECONDS_PER_RANK = 0.005
-# They are otherwise at most this many steps apart, since steps may become far slower than they were.
+# They are otherwise at most this many steps apart, since steps may become far slower.
 _MOST_STEPS_UNDECIDED = 100
 _SHORTEST_STEP_SECONDS = 0.001
 
@@ -55,8 +57,10 @@ class SaveCost:
         self._busy_steps = self._quiet_steps = 0
         self._busy_seconds = self._quiet_seconds = 0.0
         self._earlier_quiet_step: float | None = None
+        self._saves_during_writes = 0  # In a row.
 
     def note_save(self, stall: float, is_written: Callable[[], bool]) -> None:
+        self._saves_during_writes = self._saves_during_writes + 1 if self._is_written else 0
         self._slowdowns.extend(self._latest_slowdown())
         self._earlier_quiet_step = self._quiet_step()
         self._stalls.append(stall)
@@ -83,6 +87,12 @@ class SaveCost:
     @property
     def seconds_since_save(self) -> float:
         return self._busy_seconds + self._quiet_seconds
+
+    @property
+    def needs_quiet_step(self) -> bool:
+        """Without a recent one, saves that follow each other closely would seem to slow nothing."""
+        is_stale = self._saves_during_writes >= _SAVES_REMEMBERED
+        return self._quiet_steps == 0 and (self._earlier_quiet_step is None or is_stale)
 
     def seconds(self) -> float:
         """The longest stall is left out, as the first or an accident.
@@ -164,11 +174,11 @@ class MeasuredInterval:
         cost = self._cost
         interval = cost.seconds() * (1 / _SHARE_OF_TIME - 1)
         if cost.saves == 1:
-            if cost.steps_since_save == 1:  # Without a quiet step, no slowdown could be measured.
-                return False, 1
             interval = min(interval, _SECOND_SAVE_SECONDS)
         step_seconds = max(cost.seconds_since_save / cost.steps_since_save, 1e-9)
         is_due = cost.seconds_since_save + step_seconds / 2 >= interval
+        if cost.needs_quiet_step and cost.seconds_since_save < _QUIET_STEP_SECONDS:
+            is_due = False
         seconds = interval if is_due else interval - cost.seconds_since_save
         # A long wait is halved, so that a change of pace or of cost is seen in time.
         steps = min((seconds if seconds < 1 else seconds / 2) / step_seconds, _MOST_STEPS_UNDECIDED)

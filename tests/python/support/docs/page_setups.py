@@ -51,8 +51,12 @@ def write_script():
 def readme():
     write_script()
     os.symlink(BIN.parent, ".venv")
-    yield training(steps=5)
-    assert committed("runs/gpt2") == [4, 3, 2]
+    given = training(steps=10_000)
+    earlier = {"model": given["model"], "optim": given["optimizer"], "rng": stoker.RngState()}
+    with stoker.Checkpointer("runs/gpt2") as saver:
+        saver.save(9997, earlier)
+    yield given
+    assert committed("runs/gpt2") == [9999, 9998, 9997]
     assert Path("ran").read_text() == "stoker-c++"
 
 
@@ -61,9 +65,12 @@ def checkpoints():
     earlier = {"model": given["model"], "optim": given["optimizer"], "rng": stoker.RngState()}
     with stoker.Checkpointer("runs/gpt2") as saver:
         saver.save(1198, earlier | {"epoch": 7})
+    with stoker.Checkpointer("runs/by-hand") as saver:
+        saver.save(1199, earlier | {"epoch": 7})
     yield given | {"torch": torch, "make_model": lambda: torch.nn.Linear(2, 2)}
-    assert [committed(f"runs/{run}") for run in ("gpt2", "sharded", "a")] == [
+    assert [committed(f"runs/{run}") for run in ("gpt2", "by-hand", "sharded", "a")] == [
         [1200, 1199, 1198],
+        [1200, 1199],
         [0],
         [0],
     ]

@@ -1,9 +1,13 @@
-"""A DDP trainer that, unless it resumed, stops after a step that is in memory only."""
+"""A DDP trainer that, unless it resumed, waits for a signal at a step that is not in storage.
+
+With `save` it has staged that step by then. With `steps` it has not, and the signal must save it.
+"""
 
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -20,20 +24,41 @@ def publish(file, value):
     draft.rename(file)
 
 
-def main(folder):
+def pause(folder):
+    publish(folder / f"paused-{dist.get_rank()}", os.getpid())
+    signal.pause()
+
+
+def train_with_save(folder, checkpoints, state):
+    last = checkpoints.restore(state)
+    for step in range(0 if last is None else last + 1, STEPS):
+        train(state, 1)
+        checkpoints.save(step, state)
+        if last is None and step == PAUSED_STEP:
+            pause(folder)
+    return last
+
+
+def train_with_steps(folder, checkpoints, state):
+    taken = []
+    for step in checkpoints.steps(state, STEPS, every=100):
+        train(state, 1)
+        taken.append(step)
+        if checkpoints.restored_from is None and step == PAUSED_STEP:
+            pause(folder)
+            time.sleep(3)  # The rest of a slow step, which nothing may cut short.
+    return taken[0] - 1
+
+
+def main(folder, loop):
+    # A later run's seed is wrong on purpose, so that only a restore can give the right result.
+    seed = 100 if (folder / "paused-0").exists() else 0
     dist.init_process_group("gloo")
-    rank = dist.get_rank()
+    rank, state = dist.get_rank(), ddp_run(seed)
     with stoker.Checkpointer(folder / "checkpoints", storage_every=100) as checkpoints:
-        # This seed is wrong on purpose, so that only a restore can give the right result.
-        last = checkpoints.restore(state := ddp_run(100))
-        if last is None:
-            state = ddp_run(0)
-        for step in range(0 if last is None else last + 1, STEPS):
-            train(state, 1)
-            checkpoints.save(step, state)
-            if last is None and step == PAUSED_STEP:
-                publish(folder / f"paused-{rank}", os.getpid())
-                signal.pause()
+        last = {"save": train_with_save, "steps": train_with_steps}[loop](
+            folder, checkpoints, state
+        )
     report = {
         "step": last,
         "source": checkpoints.restored_from,
@@ -46,4 +71,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
