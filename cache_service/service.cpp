@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "cache_service/job_metrics.h"
 #include "cache_service/leases/lease_requests.h"
 #include "cache_service/requests/request_router.h"
 #include "cache_service/store/rocksdb_memory.h"
@@ -130,6 +131,7 @@ class CacheService final : public host::Service {
     mallopt(M_MMAP_THRESHOLD, 16 << 20);
     mallopt(M_TRIM_THRESHOLD, 32 << 20);
     std::set_new_handler(wait_for_memory_in_rocksdb);
+    jobs_ = std::make_unique<JobMetrics>(context);
     running_ = std::make_unique<RunningCache>(context);
     return running_->start(
         directory_.empty() ? context.home.data_directory(Daemon::kCache) : directory_, size_cap_,
@@ -138,7 +140,7 @@ class CacheService final : public host::Service {
 
   void reload() override { running_->configure(size_cap_, lease_timeout_); }
   void drain(const std::function<void()>& done) override { running_->drain(done); }
-  bool busy() const override { return running_->busy(); }
+  bool busy() const override { return running_->busy() || jobs_->has_live_jobs(); }
   Status health() const override { return running_->health(); }
 
  private:
@@ -147,6 +149,7 @@ class CacheService final : public host::Service {
   Bytes size_cap_ = gibibytes(10);
   Duration lease_timeout_ = 10s;
   Tiers::Addresses behind_;
+  std::unique_ptr<JobMetrics> jobs_;
   std::unique_ptr<RunningCache> running_;
 };
 

@@ -55,6 +55,9 @@ StagerMetrics::StagerMetrics(host::Metrics& metrics)
       at_risk_from_cluster(at_risk(metrics, "cluster")),
       locked_bytes(slot_bytes(metrics, "true")),
       unlocked_bytes(slot_bytes(metrics, "false")),
+      job_slot_bytes(metrics.job_series(
+          "stoker_stager_job_slot_bytes",
+          "A job's memory in slots, `held_for` a trainer, a restart or a peer.")),
       budget_bytes(metrics.gauge("stoker_stager_memory_budget_bytes", "The cap on all slots.")),
       orphaned_bytes(metrics.gauge("stoker_stager_orphaned_bytes",
                                    "Memory in slots that are kept for a job to restart.")),

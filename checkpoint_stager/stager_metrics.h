@@ -30,6 +30,7 @@ struct StagerMetrics {
   host::Gauge& at_risk_from_cluster;
   host::Gauge& locked_bytes;
   host::Gauge& unlocked_bytes;
+  host::JobSeries& job_slot_bytes;
   host::Gauge& budget_bytes;
   host::Gauge& orphaned_bytes;
   host::Gauge& pending_writes;

@@ -1,12 +1,15 @@
 #include "checkpoint_stager/stager_service.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 
 #include "checkpoint_stager/handover/final_flush.h"
 #include "checkpoint_stager/handover/takeover.h"
+#include "checkpoint_stager/memory/memory_by_job.h"
+#include "checkpoint_stager/session/job_log.h"
 #include "checkpoint_stager/session/rank_session.h"
 #include "checkpoint_stager/session/restore_requests.h"
 #include "common/random.h"
@@ -16,6 +19,7 @@
 #include "services/contracts/checkpoint/wire.h"
 #include "services/host/log.h"
 #include "services/stack/connect.h"
+#include "services/stack/user.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -64,6 +68,7 @@ class StagerService final : public host::Service {
                                      .allocators = ThreadPool(workers),
                                      .scanners = ThreadPool(workers)});
     stack_ = host.stack;
+    user_ = user_name(::geteuid());
     local_copies_ = host.home.data_directory(Daemon::kStager) / "unwritten";
     pool_ = std::make_unique<SlotPool>(*context_);
     attempts_ = std::make_unique<AttemptTable>(*context_);
@@ -83,6 +88,7 @@ class StagerService final : public host::Service {
     host.loop.every(kReclaimPeriod, [this] {
       pool_->reclaim(snapshot_lifetime_);
       measure_risk();
+      context_->metrics.job_slot_bytes.set(memory_by_job(pool_->rings(), user_));
     });
     host.loop.every(kDeletionCheckPeriod, [this] { pool_->find_deleted_directories(); });
     return {};
@@ -149,6 +155,7 @@ class StagerService final : public host::Service {
       replicas_->end_session(peer.session);
       if (const auto session = sessions_.extract(peer.session)) {
         session.mapped()->end(RankSession::Ending::kDied);
+        JobLog::note_departure(*session.mapped(), RankSession::Ending::kDied);
       }
     });
   }
@@ -193,6 +200,7 @@ class StagerService final : public host::Service {
       }
       sessions_[call.peer().session] =
           std::make_shared<RankSession>(*context_, *pool_, *attempts_, std::move(attempt), options);
+      job_log_.note_arrival(options, call.peer().pid);
     }
     rpc::Outgoing<schema::StagerOpen::Reply> reply;
     reply->setProtocol(kProtocolVersion);
@@ -206,8 +214,9 @@ class StagerService final : public host::Service {
     if (const auto session = sessions_.extract(call.peer().session)) {
       std::vector<Fd> pipe = call.take_descriptors();
       claim = session.mapped()->claim();
-      session.mapped()->end(call.request().getKeepSnapshot() ? kClosedForRestart : kFinished,
-                            pipe.empty() ? Fd() : std::move(pipe[0]));
+      const auto ending = call.request().getKeepSnapshot() ? kClosedForRestart : kFinished;
+      session.mapped()->end(ending, pipe.empty() ? Fd() : std::move(pipe[0]));
+      JobLog::note_departure(*session.mapped(), ending);
     }
     // Pruned steps may still be being deleted. Answer only after that, since the caller may be
     // about to move or delete the directory.
@@ -256,6 +265,8 @@ class StagerService final : public host::Service {
 
   std::string followed_peer_;
   Stack stack_;
+  std::string user_;
+  JobLog job_log_;
   Path local_copies_;
   DescriptorStore descriptor_store_;
   std::unique_ptr<SlotPool> pool_;

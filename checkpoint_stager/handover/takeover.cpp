@@ -18,7 +18,7 @@ Takeover::Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempt
       STOKER_ASSIGN(const WriterOptions writer, read_options(kept.snapshot->getWriter()));
       const std::shared_ptr<Attempt> attempt = attempts.find(writer);
       trainers.emplace(kept.snapshot->getPid(), attempt);
-      return adopt_save(kept, *attempt);
+      return adopt_save(kept, writer, *attempt);
     }();
     if (!taken) {
       log::info("dropped a slot of the last stager: {}", taken.error().message);
@@ -31,7 +31,8 @@ Takeover::Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempt
   }
 }
 
-Status Takeover::adopt_save(DescriptorStore::Kept& kept, Attempt& attempt) {
+Status Takeover::adopt_save(DescriptorStore::Kept& kept, const WriterOptions& writer,
+                            Attempt& attempt) {
   const auto seal = kept.snapshot->getSave();
   std::vector<Fd> none;
   STOKER_ASSIGN(DirectoryView directory, read_view(seal.getTarget().getDirectory(), none));
@@ -48,7 +49,7 @@ Status Takeover::adopt_save(DescriptorStore::Kept& kept, Attempt& attempt) {
 
   SlotPool::Ring& ring = rings_[{directory.identity, save->rank}];
   if (!ring) {
-    ring = pool_.add_ring(save->rank, SlotRing::Holder::kNobody);
+    ring = pool_.add_ring(writer, SlotRing::Holder::kNobody);
   }
   pool_.adopt(*ring, slot).save = save;
   save->take_image(std::move(image));

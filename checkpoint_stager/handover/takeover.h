@@ -17,7 +17,7 @@ class Takeover {
   Takeover(StagerContext& context, SlotPool& pool, AttemptTable& attempts);
 
  private:
-  Status adopt_save(DescriptorStore::Kept& kept, Attempt& attempt);
+  Status adopt_save(DescriptorStore::Kept& kept, const WriterOptions& writer, Attempt& attempt);
   void flush_at_death(pid_t trainer, const std::shared_ptr<Attempt>& attempt);
 
   StagerContext& context_;

@@ -58,9 +58,10 @@ void SlotPool::set_budget(Bytes budget) {
   publish_gauges();
 }
 
-SlotPool::Ring SlotPool::add_ring(uint32_t rank, Holder holder) {
+SlotPool::Ring SlotPool::add_ring(const WriterOptions& writer, Holder holder) {
   const Ring ring = rings_.emplace_back(std::make_shared<SlotRing>());
-  ring->rank = rank;
+  ring->job = writer.job;
+  ring->rank = writer.rank;
   ring->holder = holder;
   ring->idle_since = context_.clock.now();
   return ring;

@@ -22,7 +22,7 @@ class SlotPool {
   /// it are not made again.
   void set_budget(Bytes budget);
   /// Adds an empty ring. The pool keeps it while it has slots, or while anything else refers to it.
-  Ring add_ring(uint32_t rank, SlotRing::Holder holder);
+  Ring add_ring(const WriterOptions& writer, SlotRing::Holder holder);
   [[nodiscard]] const std::list<Ring>& rings() const { return rings_; }
   /// Moves into `ring` the slots that dead jobs left for its rank in that directory.
   void inherit(SlotRing& ring, const std::string& directory_identity);

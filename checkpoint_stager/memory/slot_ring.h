@@ -76,6 +76,7 @@ struct SlotRing {
   void note_commits();
 
   std::vector<RingEntry> entries;
+  job::JobLabel job;
   uint32_t rank = 0;
   Holder holder = Holder::kSession;
   /// When its job went, or its host was last heard from.

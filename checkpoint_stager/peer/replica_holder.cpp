@@ -99,10 +99,13 @@ Result<uint64_t> ReplicaHolder::receive(const rpc::Call<schema::StagerReplicate>
   directory = {.path = directory.path, .identity = "replica", .modes = directory.modes};
   STOKER_ASSIGN(auto save, read_snapshot(context_, call.request().getSnapshot(), directory,
                                          Claim::Holder::kPeer));
+  const WriterOptions writer = save->destination.claim()->writer();
   RemoteRing& remote = remote_rings_[{directory.path, seal.getDirectoryId(), save->rank}];
   if (!remote.ring) {
-    remote.ring = pool_.add_ring(save->rank, SlotRing::Holder::kOtherHost);
+    remote.ring = pool_.add_ring(writer, SlotRing::Holder::kOtherHost);
   }
+  // The ring may be left from an earlier job in the same directory.
+  remote.ring->job = writer.job;
   note_contact(remote, call.peer().session);
   if (remote.incoming && remote.incoming->is_whole()) {
     // The previous replica is still being checksummed, so the sender must ask again.

@@ -46,7 +46,7 @@ RankSession::RankSession(StagerContext& context, SlotPool& pool, AttemptTable& a
       attempts_(attempts),
       attempt_(std::move(attempt)),
       options_(std::move(options)),
-      ring_(pool.add_ring(options_.rank, SlotRing::Holder::kSession)) {}
+      ring_(pool.add_ring(options_, SlotRing::Holder::kSession)) {}
 
 void RankSession::serve(const rpc::Call<schema::StagerClaim>& call) {
   const auto request = call.request();
@@ -375,6 +375,7 @@ Status RankSession::stage(const rpc::Call<schema::StagerSeal>& call) {
   if (!seal.getResubmitted()) {
     context_.metrics.save_time.Observe(to_seconds(save->sealed_at - acquiring_since_));
   }
+  last_save_ = claim_ ? fmt::format("step {}", save->info.step) : save->destination.path().native();
   staged_at_ = std::max(staged_at_, save->info.saved_at);
   last_sequence_ = std::max(last_sequence_, save->info.sequence);
   saves_.emplace(save->info.sequence, save);

@@ -32,6 +32,9 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
   void serve(const rpc::Call<schema::StagerAbort>& call);
   void serve(const rpc::Call<schema::StagerWait>& call);
 
+  [[nodiscard]] const WriterOptions& options() const { return options_; }
+  /// Names the save that it sealed last, such as "step 57". It is empty if there is none.
+  [[nodiscard]] const std::string& last_save() const { return last_save_; }
   /// Null unless it has claimed a directory of steps.
   [[nodiscard]] const std::shared_ptr<Claim>& claim() const { return claim_; }
   /// Returns how much training time would be lost if the trainer died now, if this host were lost,
@@ -87,6 +90,7 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
 
   const WallTime opened_at_ = context_.clock.wall();
   uint64_t staged_at_ = 0;  ///< The `saved_at` of its newest save.
+  std::string last_save_;
   bool has_ended_ = false;
   uint64_t last_sequence_ = 0;
   std::shared_ptr<const Plan> plan_;  ///< The last plan that the client sent.

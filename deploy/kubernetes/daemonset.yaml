@@ -68,7 +68,12 @@ spec:
         # The kubelet makes a hostPath for root alone, and each daemon makes a folder in these.
         - name: folders
           image: stoker-daemons:0.2.0
-          command: [install, -d, -o, root, -g, stoker, -m, "1775", /run/stoker, /var/lib/stoker]
+          command:
+            - sh
+            - -ec
+            - |
+              install -d -o root -g stoker -m 1775 /run/stoker /var/lib/stoker
+              install -d -o root -g stoker -m 3770 /var/lib/stoker/jobs
           securityContext: {runAsUser: 0}
           volumeMounts:
             - {name: sockets, mountPath: /run/stoker}

@@ -82,11 +82,14 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: sockets, mountPath: /run/stoker}
+            - {name: jobs, mountPath: /var/lib/stoker/jobs}
             - {name: checkpoints, mountPath: /checkpoints}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: sockets
           hostPath: {path: /run/stoker, type: DirectoryOrCreate}
+        - name: jobs
+          hostPath: {path: /var/lib/stoker/jobs, type: DirectoryOrCreate}
         - name: checkpoints
           persistentVolumeClaim: {claimName: checkpoints}
         - name: shm

@@ -41,6 +41,56 @@ groups:
           summary: "{{ $labels.device }} on {{ $labels.host }} is lost"
           description: Run `stoker devices` there for the driver's error.
 
+  - name: stoker-jobs
+    rules:
+      - alert: StokerJobHangs
+        expr: stoker_job_hung == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} of {{ $labels.user }} on {{ $labels.host }} hangs, and will not be restarted"
+          description: Its output says why, and has each rank's stack. Stop it, and run it again.
+
+      - alert: StokerJobIsNotAdvancing
+        expr: stoker_job_step_age_seconds > 3600 unless stoker_job_hung == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} of {{ $labels.user }} on {{ $labels.host }} has made no step for {{ $value | humanizeDuration }}"
+          description: It may be evaluating, or in an endless loop. See `stoker jobs show` there.
+
+      # The second line ends the alert when the job ends.
+      - alert: StokerJobKeepsFailing
+        expr: |
+          increase(stoker_job_failures_total[30m]) >= 3
+          and stoker_job_failures_total
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} of {{ $labels.user }} on {{ $labels.host }} keeps failing: {{ $labels.cause }}"
+          description: Run `stoker jobs show` there for each failure's rank and cost.
+
+      # A young job has spent most of its time on starting.
+      - alert: StokerJobGoodputIsLow
+        expr: |
+          stoker_job_goodput_ratio < 0.8
+          and sum without (part) (stoker_job_spent_seconds) > 3600
+          unless stoker_job_hung == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} of {{ $labels.user }} on {{ $labels.host }} trains for only {{ $value | humanizePercentage }} of its time"
+          description: Run `stoker jobs show` there to see where the rest went.
+
+      - alert: StokerJobFillsTheStager
+        expr: |
+          sum without (held_for) (stoker_stager_job_slot_bytes)
+          / on (instance) group_left stoker_stager_memory_budget_bytes > 0.9
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.job_name }} of {{ $labels.user }} on {{ $labels.host }} holds {{ $value | humanizePercentage }} of its stager's memory"
+          description: That user's other jobs may have to save straight to storage. Raise stager.memory_budget.
+
   - name: stoker-checkpoints
     rules:
       - alert: StokerWorkAtRisk

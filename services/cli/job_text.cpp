@@ -14,7 +14,9 @@ std::string seconds_text(double seconds) {
 
 std::string cause_text(const job::AttemptRecord& attempt) {
   const job::Cause cause = attempt.cause.value_or(job::Cause::kFinished);
-  std::string text(cause == job::Cause::kOutOfMemory ? "out of memory" : name_of(cause));
+  std::string text(cause == job::Cause::kOutOfMemory ? "out of memory"
+                   : cause == job::Cause::kExit      ? "error exit"
+                                                     : name_of(cause));
   if (attempt.rank) {
     text += fmt::format(" in rank {}", *attempt.rank);
   }
@@ -33,12 +35,10 @@ std::string goodput_text(const job::AttemptTotals& totals) {
                      seconds_text(totals.seconds.training), seconds_text(totals.seconds.total()));
 }
 
-std::string overhead_text(const job::TimeSpent& seconds) {
-  // Anything shorter would be printed as 0.0 s.
-  constexpr double kShortest = 0.05;
+std::string parts_text(const job::TimeSpent& seconds) {
   std::vector<std::string> parts;
   for (const job::TimePart& part : job::kTimeParts) {
-    if (part.seconds != &job::TimeSpent::training && seconds.*part.seconds >= kShortest) {
+    if (seconds.*part.seconds >= kShortestSeconds) {
       parts.push_back(fmt::format("{} {}", part.name, seconds_text(seconds.*part.seconds)));
     }
   }

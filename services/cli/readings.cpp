@@ -8,6 +8,35 @@
 #include "services/schema/daemon.capnp.h"
 
 namespace stoker::cli {
+namespace {
+
+/// Reads `name="value",name="value"}`, undoing the escapes of Prometheus's text format.
+std::map<std::string, std::string> parse_labels(std::string_view text) {
+  std::map<std::string, std::string> labels;
+  for (std::size_t equals = 0; (equals = text.find("=\"")) != text.npos;) {
+    std::string& value = labels[std::string(text.substr(0, equals))];
+    std::size_t at = equals + 2;
+    for (; at + 1 < text.size() && text[at] != '"'; ++at) {
+      const bool is_escaped = text[at] == '\\';
+      at += is_escaped ? 1 : 0;
+      value += is_escaped && text[at] == 'n' ? '\n' : text[at];
+    }
+    text.remove_prefix(std::min(at + 2, text.size()));
+  }
+  return labels;
+}
+
+}  // namespace
+
+std::vector<Reading::Series> Reading::series(std::string_view name) const {
+  const std::string start = fmt::format("{}{{", name);
+  std::vector<Series> found;
+  for (auto at = metrics.lower_bound(start); at != metrics.end() && at->first.starts_with(start);
+       ++at) {
+    found.push_back({parse_labels(std::string_view(at->first).substr(start.size())), at->second});
+  }
+  return found;
+}
 
 double Reading::sum(std::string_view name) const {
   double total = 0;

@@ -25,6 +25,13 @@ struct Reading {
   /// Adds up the series that have this name, whatever their labels. A name with labels selects just
   /// that series.
   double sum(std::string_view name) const;
+
+  struct Series {
+    std::map<std::string, std::string> labels;
+    double value = 0;
+  };
+  /// Returns each series that has this name and any labels.
+  std::vector<Series> series(std::string_view name) const;
 };
 
 /// Lists the trouble that a daemon is working around, such as an upstream cache that is down.

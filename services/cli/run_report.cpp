@@ -65,7 +65,9 @@ std::string goodput_lines(const job::AttemptTotals& totals) {
   if (!totals.goodput()) {
     return "";
   }
-  const std::string overhead = overhead_text(totals.seconds);
+  job::TimeSpent rest = totals.seconds;
+  rest.training = 0;
+  const std::string overhead = parts_text(rest);
   return fmt::format("stoker: {}\n{}", goodput_text(totals),
                      overhead.empty() ? "" : fmt::format("stoker: the rest: {}\n", overhead));
 }

@@ -8,8 +8,10 @@
 
 #include "common/text.h"
 #include "services/cli/foreground.h"
+#include "services/cli/job_views.h"
 #include "services/cli/json.h"
 #include "services/cli/readings.h"
+#include "services/stack/job_history.h"
 
 namespace stoker::cli {
 namespace {
@@ -33,7 +35,7 @@ struct Row {
 using enum Daemon;
 using enum Unit;
 
-// With the four headings and the footer, they fill 24 lines.
+// With the four headings and the footer, they fill 24 lines while there is no job.
 // clang-format off
 constexpr auto kRows = std::to_array<Row>({
     {kStager, "trainers", "ranks with a checkpointer", "stoker_stager_trainers", kLevel},
@@ -58,9 +60,13 @@ constexpr auto kRows = std::to_array<Row>({
 });
 // clang-format on
 
+/// The screen lists at most this many jobs, and as many holders of memory.
+constexpr std::size_t kMostJobsShown = 8;
+
 struct Frame {
   Instant at = std::chrono::steady_clock::now();
   std::map<Daemon, Reading> readings;
+  std::vector<job::StoredJob> jobs;
 };
 
 Frame read_frame(const Home& home) {
@@ -68,6 +74,7 @@ Frame read_frame(const Home& home) {
   for (const Daemon daemon : kDaemons) {
     frame.readings[daemon] = read_daemon(home, daemon);
   }
+  frame.jobs = read_jobs(home, WhichJobs::kLive).jobs;
   return frame;
 }
 
@@ -86,8 +93,40 @@ std::string state_of(const Reading& reading) {
   return warnings.empty() ? "healthy" : fmt::format("healthy, but {}", fmt::join(warnings, "; "));
 }
 
+/// Returns the stager's memory by job, largest first.
+std::vector<Reading::Series> slots_by_job(const Frame& frame) {
+  auto holders = frame.readings.at(kStager).series("stoker_stager_job_slot_bytes");
+  std::ranges::stable_sort(holders, std::greater(), &Reading::Series::value);
+  return holders;
+}
+
+std::string draw_jobs(std::span<const job::StoredJob> jobs) {
+  if (jobs.size() <= kMostJobsShown) {
+    return jobs.empty() ? "" : narrow_job_table(jobs);
+  }
+  return fmt::format("{}and {} more; see `stoker jobs`\n",
+                     narrow_job_table(jobs.first(kMostJobsShown)), jobs.size() - kMostJobsShown);
+}
+
+std::string draw_slots(const Frame& frame) {
+  std::vector<Reading::Series> holders = slots_by_job(frame);
+  holders.resize(std::min(holders.size(), kMostJobsShown));
+  std::string lines;
+  for (auto& [labels, bytes] : holders) {
+    const std::string& held_for = labels["held_for"];
+    const std::string id = labels["job_id"].empty() ? "" : "  " + short_id(labels["job_id"]);
+    lines += fmt::format("    {:<30}{:>12}{}{}\n",
+                         printable(fmt::format("{} of {}", labels["job_name"], labels["user"])),
+                         amount(bytes, kBytes), id,
+                         held_for == "restart" ? "  kept for a restart"
+                         : held_for == "peer"  ? "  a peer's replica"
+                                               : "");
+  }
+  return lines;
+}
+
 std::string draw(const Frame& now, const Frame& before) {
-  std::string screen;
+  std::string screen = draw_jobs(now.jobs);
   for (const Row* last = nullptr; const Row& row : kRows) {
     const Reading& reading = now.readings.at(row.daemon);
     if (const Row* above = std::exchange(last, &row);
@@ -108,6 +147,9 @@ std::string draw(const Frame& now, const Frame& before) {
           "{:>14}/s", row.unit == kCount ? fmt::format("{:.1f}", rate) : amount(rate, kBytes));
     }
     screen += '\n';
+    if (row.key == "slot_bytes") {
+      screen += draw_slots(now);
+    }
   }
   return screen;
 }
@@ -124,7 +166,14 @@ std::string as_json(const Frame& frame) {
           row.unit == kSeconds ? Json(value) : Json(static_cast<std::uint64_t>(value));
     }
   }
-  return Json{{"daemons", daemons}}.dump(2, ' ', false, Json::error_handler_t::replace);
+  Json jobs = Json::array();
+  std::ranges::transform(frame.jobs, std::back_inserter(jobs), job_as_json);
+  Json slots = Json::array();
+  for (const auto& [labels, bytes] : slots_by_job(frame)) {
+    slots.emplace_back(labels)["bytes"] = static_cast<std::uint64_t>(bytes);
+  }
+  return Json{{"daemons", daemons}, {"jobs", jobs}, {"slots", slots}}.dump(
+      2, ' ', false, Json::error_handler_t::replace);
 }
 
 /// The alternate screen, with long lines cut and keys delivered as they are pressed, Ctrl-C among

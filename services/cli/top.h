@@ -11,8 +11,8 @@ struct TopOptions {
   bool as_json = false;
 };
 
-/// Shows the daemons' figures. A terminal is redrawn until q or Ctrl-C, and any other output gets
-/// one screen.
+/// Shows the live jobs and the daemons' figures. A terminal is redrawn until q or Ctrl-C, and any
+/// other output gets one screen.
 Result<int> top(const TopOptions& options);
 
 }  // namespace stoker::cli

@@ -83,7 +83,8 @@ void HttpEndpoint::report_health(Status health) {
 
 HttpEndpoint::Page HttpEndpoint::page(std::string_view path) {
   if (path == "/metrics") {
-    return {200, metrics_.render()};
+    return {200,
+            metrics_.render(reasons_ == Reasons::kShown ? JobNames::kShown : JobNames::kWithheld)};
   }
   if (path == "/-/ready") {
     return ready_ ? Page{200, "ready\n"} : Page{503, "starting or stopping\n"};

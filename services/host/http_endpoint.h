@@ -16,7 +16,7 @@ namespace stoker::host {
 /// Serves /metrics, /-/healthy and /-/ready on threads of its own. Thread-safe.
 class HttpEndpoint {
  public:
-  /// Whether /-/healthy says why the daemon is unhealthy.
+  /// Whether /-/healthy says why the daemon is unhealthy, and /metrics names jobs and users.
   enum class Reasons : std::uint8_t { kWithheld, kShown };
 
   /// `address` is HOST:PORT; port 0 takes a free one.

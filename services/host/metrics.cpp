@@ -28,8 +28,18 @@ Histogram& Metrics::histogram(const std::string& name, const std::string& help,
       .Add(labels, buckets);
 }
 
-std::string Metrics::render() const {
-  return prometheus::TextSerializer().Serialize(registry_->Collect());
+JobSeries& Metrics::job_series(const std::string& name, const std::string& help,
+                               JobSeries::Type type) {
+  const std::scoped_lock lock(mutex_);
+  return job_series_.emplace_back(name, help, type);
+}
+
+std::string Metrics::render(JobNames names) const {
+  std::vector<prometheus::MetricFamily> families = registry_->Collect();
+  for (const std::scoped_lock lock(mutex_); const JobSeries& series : job_series_) {
+    families.push_back(series.collect(names));
+  }
+  return prometheus::TextSerializer().Serialize(families);
 }
 
 }  // namespace stoker::host

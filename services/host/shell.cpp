@@ -171,7 +171,7 @@ void Shell::answer_status() {
   });
   server_->handle<schema::DaemonMetrics>([this](const rpc::Call<schema::DaemonMetrics>& call) {
     rpc::Call<schema::DaemonMetrics>::Reply reply;
-    reply->setText(rpc::data(metrics_.render()));
+    reply->setText(rpc::data(metrics_.render(JobNames::kShown)));
     call.reply(std::move(reply));
   });
   trace::serve(*server_);

@@ -101,6 +101,9 @@ struct StagerOpen {
     retired9 @9 :List(Variable);
     protocol @10 :UInt32;
     # The version of this protocol. Each side refuses any version but its own.
+    jobId @11 :Data;
+    jobName @12 :Data;
+    # These only label the job in the log and the metrics. The id is that of its `stoker run`.
   }
   struct Variable {
     name @0 :Data;

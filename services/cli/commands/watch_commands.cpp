@@ -2,6 +2,7 @@
 
 #include "services/cli/commands/commands.h"
 #include "services/cli/doctor.h"
+#include "services/cli/jobs.h"
 #include "services/cli/top.h"
 #include "services/cli/trace.h"
 
@@ -23,9 +24,25 @@ void add_watch_commands(Commands& commands) {
            "stoker doctor", [as_json] { return doctor(*as_json); })
       .add_flag("--json", *as_json, "Report as JSON");
 
+  const auto job_name = std::make_shared<std::optional<std::string>>();
+  CLI::App& listing = commands.add(
+      "jobs", "List this host's jobs, live and past", "stoker jobs", [as_json, job_name] {
+        return *job_name ? show_job(**job_name, *as_json) : list_jobs(*as_json);
+      });
+  listing.add_flag("--json", *as_json, "Report as JSON");
+  // CLI11 runs a command's callback after that of its subcommand, so `jobs` acts for both.
+  CLI::App& showing = commands.add("show", "Show a job's attempts, and where their seconds went",
+                                   "stoker jobs show train", {}, &listing);
+  showing
+      .add_option_function<std::string>(
+          "NAME", [job_name](const std::string& name) { *job_name = name; },
+          "A name, for the newest job that has it, or an id")
+      ->required();
+  showing.add_flag("--json", *as_json, "Report as JSON");
+
   const auto view = std::make_shared<TopOptions>();
-  CLI::App& watching = commands.add("top", "Watch the daemons, live", "stoker top --interval 5",
-                                    [view] { return top(*view); });
+  CLI::App& watching = commands.add("top", "Watch the jobs and the daemons, live",
+                                    "stoker top --interval 5", [view] { return top(*view); });
   watching.add_option("--interval", view->interval, "Seconds between screens; 1 by default")
       ->type_name("SECONDS")
       ->check(check_seconds);

@@ -33,6 +33,7 @@ Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions
   if (options.attempt.empty() && options.world_size == 1) {
     options.attempt = new_attempt();
   }
+  options.job = job::label_of_this_process();
   STOKER_TRY(validate(options));
   STOKER_ASSIGN(rpc::ChannelOptions channel, channel_options(stack, Daemon::kStager));
   // A forked child must not destroy it: its threads and locks are the parent's.

@@ -1,5 +1,6 @@
 #include "services/contracts/checkpoint/wire.h"
 
+#include "services/contracts/job/stored_job.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
@@ -79,6 +80,8 @@ void write_options(const WriterOptions& options, schema::StagerOpen::Request::Bu
     out.setDirectory(rpc::data(options.directory->native()));
   }
   out.setAttempt(options.attempt);
+  out.setJobId(rpc::data(options.job.id));
+  out.setJobName(rpc::data(options.job.name));
   out.setRank(options.rank);
   out.setWorldSize(options.world_size);
   out.setKeep(options.keep);
@@ -99,6 +102,8 @@ Result<WriterOptions> read_options(schema::StagerOpen::Request::Reader in) {
                         .skip_when_behind = in.getSkipWhenBehind(),
                         .slots = in.getSlots(),
                         .commit_timeout = timeout > 0 ? from_seconds(timeout) : Duration::zero()};
+  options.job = {job::bounded_name(rpc::view(in.getJobId())),
+                 job::bounded_name(rpc::view(in.getJobName()))};
   if (in.hasDirectory()) {
     options.directory = rpc::view(in.getDirectory());
   }

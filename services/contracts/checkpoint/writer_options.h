@@ -6,6 +6,7 @@
 
 #include "common/clock.h"
 #include "common/files/file_system.h"
+#include "services/contracts/job/job_label.h"
 
 namespace stoker::checkpoint {
 
@@ -28,6 +29,8 @@ struct WriterOptions {
   /// How long a written part waits for the other ranks' parts, and how long storage may be unable
   /// to take steps before the job is told.
   Duration commit_timeout = std::chrono::minutes(10);
+  /// `Writer::create` fills this in.
+  job::JobLabel job = {};
 };
 
 Status validate(const WriterOptions& options);

@@ -50,8 +50,22 @@ WAITS_TO_30, WAITS_TO_100, WAITS = (
     for bound in ("30", "100", "+Inf")
 )
 SANDBOXED = "compile", "stoker_compile_sandboxed", ""
+JOB = 'job_id="1a2b",job_name="gpt2",user="ann"'
+HUNG, STEP_AGE, GOODPUT = (
+    ("cache", f"stoker_job_{name}", JOB) for name in ("hung", "step_age_seconds", "goodput_ratio")
+)
+JOB_FAILURES = "cache", "stoker_job_failures_total", f'{JOB},cause="out_of_memory"'
+JOB_AGE = "cache", "stoker_job_spent_seconds", f'{JOB},part="training"'
+JOB_SLOTS = "stager", "stoker_stager_job_slot_bytes", f'{JOB},held_for="trainer"'
 
 HEALTHY = {
+    HUNG: 0,
+    STEP_AGE: 2,
+    GOODPUT: 0.95,
+    JOB_FAILURES: 0,
+    JOB_AGE: 7200,
+    JOB_SLOTS: 2**30,
+    ("stager", "stoker_stager_memory_budget_bytes", ""): 2**32,
     **dict.fromkeys([UP, AGENT_HEALTHY, CONFIG_VALID, DEVICE, SANDBOXED], 1),
     **dict.fromkeys([FAILED_SAVES, OUTAGES, PEER_DOWN, FAILED_REPLICAS, UNLOCKED, ERRORS], 0),
     **dict.fromkeys([CORRUPT, REBUILDS, TIER_DOWN, TIER_ERRORS, DROPPED, RESTART], 0),
@@ -75,6 +89,31 @@ FAULTS = [
     ("StokerReloadFailed", {CONFIG_VALID: 0}, "stoker-stager on node7 kept its old config or keys"),
     ("StokerRestartNeeded", {RESTART: 1}, "stoker-cache on node7 has not applied its config"),
     ("StokerDeviceUnhealthy", {DEVICE: 0, AGENT_HEALTHY: 0}, "cuda:1 on node7 is lost"),
+    (
+        "StokerJobHangs",
+        {HUNG: 1, STEP_AGE: 7200, GOODPUT: 0.5},
+        "gpt2 of ann on node7 hangs, and will not be restarted",
+    ),
+    (
+        "StokerJobIsNotAdvancing",
+        {STEP_AGE: 7200},
+        "gpt2 of ann on node7 has made no step for 2h 0m 0s",
+    ),
+    (
+        "StokerJobKeepsFailing",
+        {JOB_FAILURES: 0.005},
+        "gpt2 of ann on node7 keeps failing: out_of_memory",
+    ),
+    (
+        "StokerJobGoodputIsLow",
+        {GOODPUT: 0.5},
+        "gpt2 of ann on node7 trains for only 50% of its time",
+    ),
+    (
+        "StokerJobFillsTheStager",
+        {JOB_SLOTS: 2**32},
+        "gpt2 of ann on node7 holds 100% of its stager's memory",
+    ),
     (
         "StokerWorkAtRisk",
         {TRAINER_RISK: 7200, NODE_RISK: 7200, CLUSTER_RISK: 7200},
@@ -194,6 +233,7 @@ def test_a_fault_raises_its_alert_alone_until_it_heals(replay, alert, fault, sum
     labels = {**labels_of(daemon), **yaml.safe_load("{" + own.replace("=", ": ") + "}")}
     # What is summed for each host keeps fewer.
     kept = {
+        "StokerJobFillsTheStager": {name: labels[name] for name in labels.keys() - {"held_for"}},
         "StokerWorkAtRisk": {"host": "node7", "loss": "node"},
         "StokerStorageIsBehind": {"host": "node7"},
         "StokerSavingIsSlow": {"host": "node7"},
@@ -229,8 +269,9 @@ def test_a_minute_of_every_fault_that_loses_nothing_wakes_nobody(replay):
         {NODE_RISK: 3500, CLUSTER_RISK: 3600, SAVING: 0.75, BACKLOG: 1000},
         {ERRORS: 0.15, TIER_ERRORS: 0.15, WAITS_TO_30: 2.75},
         dict.fromkeys([TRAINERS, SAVING, HITS, TIER_HITS, WAITS_TO_30, WAITS_TO_100, WAITS], 0),
+        {GOODPUT: 0.1, JOB_AGE: 3000, STEP_AGE: 3000, JOB_FAILURES: 0.001},
     ],
-    ids=["saves just in time", "builds just well enough", "idle"],
+    ids=["saves just in time", "builds just well enough", "idle", "a young job"],
 )
 def test_a_host_within_the_limits_is_quiet(replay, state):
     replay(history(state), [expect(FIRING, at, {}) for at in range(ONSET, END)])

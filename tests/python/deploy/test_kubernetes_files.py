@@ -132,6 +132,13 @@ def test_the_trainer_shares_the_stagers_user_sockets_and_checkpoint_path():
         assert mounted_at(job, trainer, path) == mounted_at(node, stager, path)
 
 
+def test_the_nodes_cache_can_read_the_record_of_the_job():
+    job, node = pod_of("Job"), pod_of("DaemonSet")
+    records = mounted_at(job, job["containers"][0], "/var/lib/stoker/jobs")
+    data = mounted_at(node, named(node["containers"], "cache"), "/var/lib/stoker")
+    assert records["hostPath"]["path"] == data["hostPath"]["path"] + "/jobs"
+
+
 def test_the_images_are_of_this_version():
     version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
     text = "".join(file.read_text() for file in [FOLDER / "Dockerfile", *MANIFESTS])
