@@ -12,11 +12,12 @@
 namespace stoker {
 namespace {
 
-/// This process's cgroups and their ancestors, any of which may set a limit: those of cgroup v2,
+/// A process's cgroups and their ancestors, any of which may set a limit: those of cgroup v2,
 /// and those of the v1 hierarchy that holds `controller`.
-std::vector<Path> cgroups(const Path& root, const std::string& controller) {
+std::vector<Path> cgroups(const Path& root, const std::string& controller,
+                          const std::string& process = "self") {
   std::vector<Path> folders;
-  std::ifstream membership(root / "proc/self/cgroup");
+  std::ifstream membership(root / "proc" / process / "cgroup");
   std::string id;
   std::string controllers;
   std::string group;
@@ -105,6 +106,8 @@ Bytes free_memory(const Path& root) {
   }
   return free;
 }
+
+std::vector<Path> memory_cgroups(pid_t pid) { return cgroups("/", "memory", std::to_string(pid)); }
 
 ProcessUsage process_usage() {
   auto status = read_fields("/proc/self/status");

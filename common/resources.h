@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <cstddef>
+#include <vector>
 
 #include "common/bytes.h"
 #include "common/files/file_system.h"
@@ -17,6 +18,8 @@ Bytes usable_memory(const Path& root = "/");
 /// How much more this process could allocate before it or its cgroup ran out. Cached files count
 /// as free, since the kernel drops them first.
 Bytes free_memory(const Path& root = "/");
+/// Returns the folders of the cgroups that may limit a process's memory, outermost first.
+std::vector<Path> memory_cgroups(pid_t pid);
 
 /// What /proc/self/status tells of this process.
 struct ProcessUsage {

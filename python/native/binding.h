@@ -57,6 +57,7 @@ void bind_cache(nb::module_& parent);
 void bind_checkpoint(nb::module_& parent);
 void bind_compile(nb::module_& parent);
 void bind_device(nb::module_& parent);
+void bind_job(nb::module_& parent);
 void bind_model(nb::module_& parent);
 
 // These add to a submodule: `bind_restore` to `checkpoint`, and `bind_tensor` to `device`.

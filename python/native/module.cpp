@@ -34,5 +34,6 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_compile(module);
   bind_device(module);
+  bind_job(module);
   bind_model(module);
 }

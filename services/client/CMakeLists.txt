@@ -1,5 +1,5 @@
 add_library(stoker_client STATIC)
-stoker_sources(stoker_client cache checkpoint compile device model)
+stoker_sources(stoker_client cache checkpoint compile device job model)
 target_link_libraries(stoker_client
   PUBLIC stoker_stack
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip)

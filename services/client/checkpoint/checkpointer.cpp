@@ -10,6 +10,7 @@
 #include "services/client/checkpoint/snapshot.h"
 #include "services/client/checkpoint/storage_schedule.h"
 #include "services/client/checkpoint/writer.h"
+#include "services/client/job/progress.h"
 #include "services/contracts/checkpoint/exit_status.h"
 #include "services/object_store/storage.h"
 
@@ -248,6 +249,7 @@ Status Checkpointer::reserve(std::span<const NamedTensor> tensors) {
 }
 
 Result<SaveHandle> Checkpointer::save(int64_t step, std::span<const NamedTensor> tensors) {
+  const job::InPhase saving(job::Phase::kSaving);
   STOKER_ASSIGN(DescribedTensors described, describe(tensors));
   STOKER_TRY(state_->plan_for(std::move(described.items)));
   const Plan& plan = *state_->plan;

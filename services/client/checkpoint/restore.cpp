@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "services/client/checkpoint/listing_wire.h"
+#include "services/client/job/progress.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/step_policy.h"
@@ -252,7 +253,10 @@ Result<RestoreOutcome> restore_step(Writer& writer, const RestoreOptions& option
   if (options.rewind && !options.step) {
     return fail(Code::kInvalidArgument, "a rewind needs the step to go back to");
   }
-  return Restore(writer, options, hooks).run();
+  const job::InPhase restoring(job::Phase::kRestoring);
+  STOKER_ASSIGN(RestoreOutcome outcome, Restore(writer, options, hooks).run());
+  job::note_restored(outcome.step);
+  return outcome;
 }
 
 }  // namespace stoker::checkpoint

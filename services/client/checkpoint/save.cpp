@@ -2,6 +2,7 @@
 
 #include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/writer_session.h"
+#include "services/client/job/progress.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -140,6 +141,7 @@ Result<bool> Save::done() {
 }
 
 Status Save::wait(Deadline deadline) {
+  const job::InPhase saving(job::Phase::kSaving);
   Status asked = fetch_outcomes(name_.sequence, deadline);
   if (!asked && asked.error().code == Code::kTimeout && deadline.expired()) {
     // A very short wait may time out before the stager answers, even if the save has ended.

@@ -9,6 +9,7 @@
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer_session.h"
+#include "services/client/job/progress.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/object_store/storage.h"
 #include "services/object_store/url.h"
@@ -132,6 +133,9 @@ Result<std::shared_ptr<Save>> Writer::begin(const SaveRequest& request) {
   save->name_.target = target ? *target : request.target;
   const Status filled = target ? fill(request, *save) : target.error();
   if (filled) {
+    if (std::holds_alternative<StepTarget>(*target)) {
+      job::note_saved(request.step);
+    }
     return save;
   }
   if (filled.error().code == Code::kCancelled) {
@@ -291,6 +295,7 @@ std::vector<std::string> Writer::take_warnings() {
 }
 
 Status Writer::close(Ending ending) {
+  const job::InPhase saving(job::Phase::kSaving);
   const std::shared_ptr<WriterSession> open = session();
   if (!open) {
     return {};
