@@ -35,6 +35,7 @@ if _TYPE_CHECKING:
     from stoker._device.memory_stats import MemoryStats
     from stoker._device.tune import Tuning, tune
     from stoker._device.variant_runner import Trial
+    from stoker._job.progress import heartbeat
     from stoker._model.model import Model
     from stoker._native import __version__
     from stoker._native.device import Event, Graph, Kernel, Stream, Temporary, Tensor
@@ -47,6 +48,7 @@ _LAZY = {
     "enable_compile_cache": "stoker._compile",
     "Checkpointer": "stoker._checkpoint",
     "RngState": "stoker._checkpoint",
+    "heartbeat": "stoker._job.progress",
     "load": "stoker._adapters.files",
     "save": "stoker._adapters.files",
     "device": "stoker._device.device",
@@ -114,6 +116,7 @@ __all__ = [
     "custom_op",
     "device",
     "enable_compile_cache",
+    "heartbeat",
     "load",
     "save",
     "tune",

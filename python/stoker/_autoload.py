@@ -3,11 +3,20 @@
 import os
 import warnings
 
+from stoker._job import SOCKET_VARIABLE
+
 SWITCH = "STOKER_TORCH_COMPILE"
 
 
 def activate() -> None:
     """The `torch.backends` entry point, which every `import torch` calls."""
+    if SOCKET_VARIABLE in os.environ:
+        try:
+            from stoker._job.progress import watch_torch
+
+            watch_torch()
+        except Exception as error:  # Anything raised here would break `import torch`.
+            warnings.warn(f"`stoker run` cannot watch this process: {error}", stacklevel=1)
     if os.environ.get(SWITCH) != "1":
         return
     try:

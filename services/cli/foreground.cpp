@@ -33,18 +33,24 @@ Result<ExitStatus> Foreground::run(const Command& command) {
       {{signals_.get(), POLLIN, 0}, {child->exit_descriptor(), POLLIN, 0}}};
   while (events[1].revents == 0) {
     ::poll(events.data(), events.size(), -1);
-    for (signalfd_siginfo signal{}; ::read(signals_.get(), &signal, sizeof signal) > 0;) {
-      const auto number = static_cast<int>(signal.ssi_signo);
-      told_to_stop_ = told_to_stop_ || (number != SIGUSR1 && number != SIGUSR2);
+    for (const int number : take_signals()) {
       // A signal from the terminal's keys has reached the command already, so it is not passed on.
-      if (signal.ssi_code != SI_KERNEL || number == SIGHUP) {
+      if (!is_from_keys_) {
         child->signal(number);
-      } else if (number == SIGINT) {
-        interrupted_ = true;
       }
     }
   }
   return child->wait(Deadline::never());
+}
+
+std::vector<int> Foreground::take_signals() {
+  std::vector<int> numbers;
+  for (signalfd_siginfo signal{}; ::read(signals_.get(), &signal, sizeof signal) > 0;) {
+    const int number = numbers.emplace_back(signal.ssi_signo);
+    is_from_keys_ = signal.ssi_code == SI_KERNEL && number != SIGHUP;
+    interrupted_ = interrupted_ || (is_from_keys_ && number == SIGINT);
+  }
+  return numbers;
 }
 
 void Foreground::die_if_interrupted(const ExitStatus& status) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "common/fd.h"
 #include "common/process/subprocess.h"
@@ -14,20 +15,20 @@ class Foreground {
   Foreground();
 
   Result<ExitStatus> run(const Command& command);
-  /// Returns a descriptor that becomes readable when a signal arrives. Watch it only while no
-  /// command runs.
-  int signals() const { return signals_.get(); }
+  /// Returns a descriptor that becomes readable when a signal arrives, for a caller that does not
+  /// use `run`.
+  const Fd& signals() const { return signals_; }
+  /// Returns the signals that have arrived, without waiting.
+  std::vector<int> take_signals();
 
-  /// Whether a signal has asked this process to stop, in which case the command should not be
-  /// restarted.
-  bool told_to_stop() const { return told_to_stop_; }
   /// If Ctrl-C killed the command, this dies of SIGINT too. A shell leaves a loop at Ctrl-C only if
   /// its own child died of that signal.
   void die_if_interrupted(const ExitStatus& status) const;
 
  private:
   Fd signals_;
-  bool told_to_stop_ = false;
+  /// Whether the last signal came from the terminal's keys, and whether any of those was Ctrl-C.
+  bool is_from_keys_ = false;
   bool interrupted_ = false;
 };
 

@@ -7,6 +7,7 @@
 #include "common/process/subprocess.h"
 #include "common/version.h"
 #include "services/cli/commands/commands.h"
+#include "services/cli/supervisor/witness.h"
 #include "services/cli/usage.h"
 #include "services/stack/python_program.h"
 
@@ -44,6 +45,9 @@ CLI::App& Commands::group(const std::string& name, const std::string& purpose,
 
 int main(int argc, char** argv) {
   using namespace stoker;
+  if (argc == 3 && argv[1] == cli::kWitnessArgument) {
+    return cli::run_witness(argv[2]);
+  }
   CLI::App app("Gives a training job back the time it loses to compiling, saving and crashes.",
                "stoker");
   app.set_version_flag("--version", fmt::format("stoker {}", kVersion));

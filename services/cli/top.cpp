@@ -208,7 +208,8 @@ class Terminal {
 
   /// Waits until the deadline. Returns false if q, Ctrl-C or a signal came first.
   bool wait(Deadline deadline) const {
-    std::array<pollfd, 2> events{{{foreground_.signals(), POLLIN, 0}, {STDIN_FILENO, POLLIN, 0}}};
+    std::array<pollfd, 2> events{
+        {{foreground_.signals().get(), POLLIN, 0}, {STDIN_FILENO, POLLIN, 0}}};
     while (::poll(events.data(), events.size(), deadline.poll_timeout()) > 0) {
       char key = 0;
       if (events[0].revents != 0 || ::read(STDIN_FILENO, &key, 1) != 1 || key == 'q' ||

@@ -48,9 +48,9 @@ Result<ExitStatus> watch(Foreground& foreground, const TraceOptions& options) {
   if (options.command.empty()) {
     say(fmt::format("stoker: recording{}; Ctrl-C stops\n",
                     options.seconds ? fmt::format(" for {} s", *options.seconds) : ""));
-    wait_readable(foreground.signals(), options.seconds
-                                            ? Deadline::after(from_seconds(*options.seconds))
-                                            : Deadline::never());
+    wait_readable(foreground.signals().get(), options.seconds
+                                                  ? Deadline::after(from_seconds(*options.seconds))
+                                                  : Deadline::never());
     return ExitStatus();
   }
   Command command{

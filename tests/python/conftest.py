@@ -1,8 +1,12 @@
+import os
 import signal
+import uuid
+from pathlib import Path
 
 import pytest
 from support.faults.faulty_storage import Storage
-from support.private_stack import PrivateStack
+from support.host_abilities import require_root
+from support.private_stack import PrivateStack, eventually
 
 
 def pytest_addoption(parser):
@@ -47,3 +51,27 @@ def storage(stack):
     storage = Storage(stack)
     yield storage
     storage.crash()
+
+
+@pytest.fixture
+def limited(stack):
+    """Returns the start of a command that runs in a new cgroup with that much memory."""
+    require_root("make a cgroup")
+    folder = f"stoker-test-{uuid.uuid4().hex}"
+    version_1 = Path("/sys/fs/cgroup/memory")
+    cgroup = (version_1 if version_1.is_dir() else Path("/sys/fs/cgroup")) / folder
+    limit = cgroup / ("memory.limit_in_bytes" if version_1.is_dir() else "memory.max")
+    if not os.access(cgroup.parent, os.W_OK):
+        pytest.skip("this machine has no memory cgroup that the tests may write to")
+    cgroup.mkdir()
+
+    def start(mebibytes):
+        if not limit.exists():
+            pytest.skip("new cgroups have no memory controller here")
+        limit.write_text(str(mebibytes << 20))
+        return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
+
+    yield start
+    stack.cli("down")
+    eventually(lambda: not (cgroup / "cgroup.procs").read_text())
+    cgroup.rmdir()

@@ -11,6 +11,7 @@ import torch
 
 from stoker import InvalidArgument, PermissionDenied
 from stoker._checkpoint import read_retries
+from stoker._job import progress
 from stoker._native import checkpoint as native
 
 from . import archive
@@ -18,6 +19,7 @@ from .paths import AnyPath, NoSuchPath, local, replacing, sync
 from .pending import FileSaveHandle, pending
 
 
+@progress.Saving()
 def save(
     obj: object,
     f: AnyPath | IO[bytes] | None = None,
@@ -112,6 +114,7 @@ def _check_writable(path: str) -> None:
             raise PermissionDenied(f"cannot save {path}: {needed} is read-only")
 
 
+@progress.Restoring()
 def load(
     f: AnyPath | IO[bytes], map_location: Any = None, pickle_module: Any = None, **options: Any
 ) -> Any:

@@ -24,6 +24,7 @@ from stoker._checkpoint.save.handle import SaveHandle
 from stoker._checkpoint.save.saver import Saver, collector_paused
 from stoker._checkpoint.state.origins import Origins, is_temporary
 from stoker._checkpoint.state.survey import Survey
+from stoker._job import progress
 from stoker._native import checkpoint as native
 
 from . import arguments, exit_status, usage_checks
@@ -189,6 +190,7 @@ class Checkpointer:
         if not self._saver.has_saved:
             self._closer.close_dropped_in_same_directory()
         with (
+            progress.Saving(),
             Hold() as hold,
             usage_checks.explaining_a_wait("save", self._ranks.size),
             self._saver.order.turn(hold),
@@ -271,7 +273,7 @@ class Checkpointer:
         options = restoration.Options(weights_only, per_rank, cast, partial)
         interrupted = self._half_restored
         try:
-            with Hold() as hold, self._saver.order.turn(hold):
+            with progress.Restoring(), Hold() as hold, self._saver.order.turn(hold):
                 try:
                     restored, notes = self._restore(hold, state, is_named, step, rewind, options)
                 except BaseException as error:

@@ -32,6 +32,7 @@ TORCH_COMPILE = [
     "autotune.template_timings",
 ]
 TRITON = ["triton_stages", "triton_cache_manager"]
+JOB = ["compile_timing"]
 # The code that needs one of these applies it, and only for as long as it needs it.
 ON_DEMAND = [
     "convolution_guards",
@@ -39,6 +40,11 @@ ON_DEMAND = [
     "dcp_future",
     "lightning_callback",
     "os_exit",
+    "standby.import_statements",
+    "standby.interpreter_start",
+    "standby.no_device",
+    "standby.parent_pid",
+    "standby.variable_reads",
     "stateful_dataloader",
 ]
 

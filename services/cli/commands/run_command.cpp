@@ -4,12 +4,13 @@
 #include <fstream>
 
 #include "common/process/subprocess.h"
+#include "common/text.h"
 #include "services/cli/commands/commands.h"
 #include "services/cli/foreground.h"
 #include "services/cli/run_report.h"
+#include "services/cli/supervisor/job_supervisor.h"
 #include "services/client/compile/run_log.h"
 #include "services/stack/connect.h"
-#include "services/stack/job_history.h"
 #include "services/stack/pool_files.h"
 
 namespace stoker::cli {
@@ -19,7 +20,10 @@ constexpr std::string_view kWrapper = "stoker-c++";
 
 struct RunOptions {
   std::vector<std::string> command;
+  std::string name;
   int restarts = 0;
+  std::string hang_timeout = "auto";
+  bool no_standby = false;
   bool as_json = false;
 };
 
@@ -52,7 +56,47 @@ void start_daemons() {
   }
 }
 
+/// Names a job after its script or module, or else after its program.
+std::string name_after(const std::vector<std::string>& command) {
+  for (auto word = command.begin(); word != command.end(); ++word) {
+    if (word->ends_with(".py") || word->ends_with(".sh")) {
+      return Path(*word).stem();
+    }
+    if (*word == "-m" && word + 1 != command.end() && !word[1].starts_with("torch.distributed")) {
+      return word[1];
+    }
+  }
+  return Path(command.front()).filename();
+}
+
+Result<Duration> parse_hang_time(std::string_view text) {
+  const Result<Duration> time = parse_duration(text);
+  if (!time || *time < 1s) {
+    return fail(Code::kInvalidArgument, "\"{}\" is not a time of 1 s or more", printable(text));
+  }
+  return time;
+}
+
+Result<HangLimit> parse_hang_limit(const std::string& text) {
+  constexpr const char* kFloorVariable = "STOKER_MIN_HANG_TIMEOUT";
+  const std::string word = lower_case(text);
+  if (word == "off") {
+    return HangLimit(HangLimit::Mode::kOff, {});
+  }
+  if (word != "auto") {
+    STOKER_ASSIGN(const Duration time, parse_hang_time(text));
+    return HangLimit(HangLimit::Mode::kFixed, time);
+  }
+  const Result<Duration> floor =
+      parse_hang_time(environment_variable(kFloorVariable).value_or("60"));
+  if (!floor) {
+    return within(kFloorVariable, floor.error());
+  }
+  return HangLimit(HangLimit::Mode::kAuto, *floor);
+}
+
 Result<int> run_job(const RunOptions& options) {
+  STOKER_ASSIGN(const HangLimit hang_limit, parse_hang_limit(options.hang_timeout));
   STOKER_ASSIGN(const Home home, Home::find());
   Command command{.arguments = options.command,
                   .environment = caching_environment(home),
@@ -65,54 +109,47 @@ Result<int> run_job(const RunOptions& options) {
   const Fd log = compile::create_run_log(*command.environment);
   const std::string log_path = command.environment->at("STOKER_RUN_LOG");
 
-  job::JobRecord record;
-  record.id = command.environment->at("STOKER_RUN_ID");
-  record.name = Path(options.command[0]).filename();
-  record.pid = ::getpid();
-  record.command = options.command;
-  record.began = SystemClock().wall();
-  JobPublisher publisher(home);
-  const auto publish = [&] {
-    if (const Status published = publisher.publish(record); !published) {
-      say(fmt::format("stoker: {}\n", published.error().message));
-    }
-  };
-
   Foreground foreground;
-  for (int restarts = 0;; ++restarts) {
-    job::AttemptRecord& attempt = record.attempts.emplace_back();
-    attempt.began = SystemClock().wall();
-    publish();
-    STOKER_ASSIGN(const ExitStatus status, foreground.run(command));
-    attempt.cause = status.success()            ? job::Cause::kFinished
-                    : foreground.told_to_stop() ? job::Cause::kStopped
-                    : status.signal != 0        ? job::Cause::kSignal
-                                                : job::Cause::kExit;
-    attempt.ending = status.describe();
-    attempt.seconds.starting = to_seconds(SystemClock().wall() - attempt.began);
-    if (status.success() || foreground.told_to_stop() || restarts == options.restarts) {
-      record.exit_status = status.shell_code();
-      publish();
-      std::ifstream lines(log_path);
-      say(report_run(lines, record, options.as_json));
-      foreground.die_if_interrupted(status);
-      return status.shell_code();
-    }
-    say(fmt::format("stoker: {} ended with {}; restart {} of {}\n", options.command[0],
-                    status.describe(), restarts + 1, options.restarts));
+  STOKER_ASSIGN(
+      const JobOutcome outcome,
+      supervise(foreground, home,
+                {.command = std::move(command),
+                 .name = options.name.empty() ? name_after(options.command) : options.name,
+                 .restarts = options.restarts,
+                 .keeps_standbys = !options.no_standby,
+                 .hang_limit = hang_limit}));
+  if (!outcome.record.gave_up.empty()) {
+    say(fmt::format("stoker: giving up: {}\n", outcome.record.gave_up));
   }
+  std::ifstream lines(log_path);
+  say(report_run(lines, outcome.record, options.as_json));
+  foreground.die_if_interrupted(outcome.status);
+  return outcome.status.shell_code();
 }
 
 }  // namespace
 
 void add_run_command(Commands& commands) {
   const auto options = std::make_shared<RunOptions>();
-  CLI::App& command = commands.add("run", "Run the command after -- with compile caching on",
-                                   "stoker run --restarts 3 -- python train.py",
-                                   [options] { return run_job(*options); });
+  CLI::App& command = commands.add(
+      "run", "Run the command after --: cache its compiling, find hangs, and restart it",
+      "stoker run --restarts 3 -- python train.py", [options] { return run_job(*options); });
   command.add_option("--restarts", options->restarts, "Start it again if it fails, up to N times")
       ->type_name("N")
       ->check(CLI::Range(0, 1'000'000).description(""));
+  command.add_option("--name", options->name, "The job's name; by default, its script's")
+      ->type_name("NAME");
+  command
+      .add_option("--hang-timeout", options->hang_timeout,
+                  "How long with no step is a hang; auto also counts other signs of life")
+      ->type_name("auto|off|SECONDS")
+      ->check([](const std::string& text) {
+        return lower_case(text) == "auto" || parse_hang_limit(text)
+                   ? ""
+                   : "give auto, off, or seconds from 1 up";
+      });
+  command.add_flag("--no-standby", options->no_standby,
+                   "Keep no warm interpreter for each rank, and so restart cold");
   command.add_flag("--json", options->as_json, "Give the closing report as one line of JSON");
   options->command = commands.trailing();
   command.parse_complete_callback([options] {

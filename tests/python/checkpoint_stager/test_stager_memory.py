@@ -4,7 +4,6 @@ import os
 import resource
 import subprocess
 import time
-import uuid
 from pathlib import Path
 
 import psutil
@@ -12,7 +11,6 @@ import pytest
 import torch
 from support.checkpoint.exactness import assert_same
 from support.checkpoint.numbered_steps import listed, restored, script
-from support.host_abilities import require_root
 from support.private_stack import BIN, eventually
 from support.stores.mock_store import MockStore, use_endpoint
 
@@ -85,30 +83,6 @@ def test_stored_slots_are_given_back_when_memory_runs_short(tmp_path, stack, sho
         eventually(lambda: slot_bytes(stack) == 0 and slots_of(trainer.pid) < MIB)
         trainer.communicate(b"\n")
     assert (trainer.returncode, restored(tmp_path / "run")) == (0, 3)
-
-
-@pytest.fixture
-def limited(stack):
-    """Returns the start of a command that runs in a new cgroup with that much memory."""
-    require_root("make a cgroup")
-    folder = f"stoker-test-{uuid.uuid4().hex}"
-    version_1 = Path("/sys/fs/cgroup/memory")
-    cgroup = (version_1 if version_1.is_dir() else Path("/sys/fs/cgroup")) / folder
-    limit = cgroup / ("memory.limit_in_bytes" if version_1.is_dir() else "memory.max")
-    if not os.access(cgroup.parent, os.W_OK):
-        pytest.skip("this machine has no memory cgroup that the tests may write to")
-    cgroup.mkdir()
-
-    def start(mebibytes):
-        if not limit.exists():
-            pytest.skip("new cgroups have no memory controller here")
-        limit.write_text(str(mebibytes * MIB))
-        return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
-
-    yield start
-    stack.cli("down")
-    eventually(lambda: not (cgroup / "cgroup.procs").read_text())
-    cgroup.rmdir()
 
 
 def test_a_job_that_fits_its_cgroup_with_torch_save_fits_with_stoker(tmp_path, stack, limited):

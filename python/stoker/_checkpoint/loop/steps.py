@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from stoker._checkpoint.save.handle import SaveHandle
+from stoker._job import connection, progress
 
 from .interval import FixedInterval, MeasuredInterval
 from .loader_workers import LoaderWorkers
@@ -28,7 +29,7 @@ class Saving(NamedTuple):
 
 
 class Loop:
-    """One rank's loop. `store` is the job's, under a prefix of this loop's, or None for one rank."""
+    """One rank's loop. `store` is the job's, under this loop's prefix, or None for one rank."""
 
     def __init__(self, every: int | None, keep_every: int, store: Any, ranks: int) -> None:
         self._interval = (
@@ -51,6 +52,7 @@ class Loop:
                 last.wait()
             self.end()
             if (number := self._stop.signal) is not None:
+                connection.tell(was_preempted=True)
                 self._signals.run_scripts_handlers()
                 raise SystemExit(128 + number)
         except BaseException:
@@ -80,6 +82,7 @@ class Loop:
         for step in steps:
             yield step
             # The step's body has ended.
+            progress.note_loop_step(step)
             self._signals.catch()
             self._workers.shelter()
             if stop.is_last(step) or step == last:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from stoker._checkpoint.signals import get_action, set_action
+from stoker._job import connection
 
 STOP_SIGNALS = (int(signal.SIGTERM), int(signal.SIGUSR1))
 _CAUGHT = (*STOP_SIGNALS, int(signal.SIGCHLD))
@@ -90,10 +91,9 @@ class StopSignals:
             _catching[self] = None
             handler = _Catcher(self, number)
         self._seen[number] = handler
-        # Here `is_only_handler` may have changed.
+        connection.tell(only_loop_handles_sigterm=self._is_only_handler())
 
-    @property
-    def is_only_handler(self) -> bool:
+    def _is_only_handler(self) -> bool:
         """Whether SIGTERM is caught, and the script has no handler of its own for it."""
         catcher = self._seen[signal.SIGTERM]
         if not (self.is_catching and isinstance(catcher, _Catcher)):
@@ -132,7 +132,8 @@ class StopSignals:
                     signal.set_wakeup_fd(self._scripts_wakeup if is_ours else newer)
                 self._wakeup = None
             _catching.pop(self, None)
-        self.is_catching = False  # This too changes `is_only_handler`.
+        self.is_catching = False
+        connection.tell(only_loop_handles_sigterm=False)
 
     def run_scripts_handlers(self) -> None:
         """Call it after `put_back`."""

@@ -1,0 +1,6 @@
+"""What must run inside a job's processes for `stoker run`, whose supervisor is in services/cli/.
+
+Python imports this package as it starts under `stoker run`, so it imports nothing itself.
+"""
+
+SOCKET_VARIABLE = "STOKER_RUN_SOCKET"

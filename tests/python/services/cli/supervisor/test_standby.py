@@ -1,0 +1,195 @@
+"""A promoted standby behaves as a new process would, or is not used."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.private_stack import eventually
+from support.supervised_job import PYTHON, TRAINER, SupervisedJob, causes, is_gone, torchrun
+
+# An installed library, which reads a variable as it is imported.
+LIBRARY = """
+import os
+MODE = os.environ.get("LIBRARY_MODE")
+print("library says hello", flush=True)
+"""
+# It prints all that it can see of itself. Its first attempt then goes on until it is killed.
+SCRIPT = """
+import json, os, signal, sys, threading, time
+with open("runs", "a") as runs:
+    runs.write("x")
+if os.path.exists("mode"):
+    os.environ["LIBRARY_MODE"] = open("mode").read()
+import library, helper, stoker
+variables = {k: v for k, v in os.environ.items() if not k.startswith("STOKER_")}
+opened = [n for n in range(200) if os.path.exists(f"/proc/self/fd/{n}")]
+inherited = filter(os.get_inheritable, opened)
+streams = sys.stdin, sys.stdout, sys.stderr
+print("facts", json.dumps({
+    "argv": sys.argv, "orig_argv": sys.orig_argv, "path": sys.path, "flags": str(sys.flags),
+    "main": [__name__, globals().get("__file__"), sys.modules["__main__"].__dict__ is globals()],
+    "variables": variables, "cwd": os.getcwd(), "umask": os.umask(0o22),
+    "name": open("/proc/self/comm").read(), "threads": threading.active_count(),
+    "descriptors": {n: os.readlink(f"/proc/self/fd/{n}") for n in inherited},
+    "streams": [(s.name, s.encoding, s.line_buffering) for s in streams],
+    "signals": [str(signal.getsignal(n)) for n in range(1, 32)],
+    "scheduling": [os.sched_getscheduler(0), os.nice(0), open("/proc/self/oom_score_adj").read()],
+    "group": os.getpgrp(), "mode": library.MODE, "helper": helper.VALUE,
+}), flush=True)
+signal.signal(signal.SIGUSR1, lambda *_: print("got", flush=True))
+stoker.heartbeat()
+print("pid", os.getpid(), flush=True)
+while os.environ["STOKER_ATTEMPT"] == "1" or os.path.exists("stay"):
+    stoker.heartbeat()
+    time.sleep(0.05)
+sys.exit(int(os.environ.get("STATUS", "0")))
+"""
+
+
+class Workplace:
+    """A job's folder, beside a virtual environment that has the library and sees Stoker's."""
+
+    def __init__(self, stack, root):
+        self.stack, self.folder = stack, root / "my jöb"
+        self.folder.mkdir()
+        subprocess.run([*PYTHON, "-m", "venv", "--without-pip", root / "venv"], check=True)
+        self.python = root / "venv/bin/python"
+        (self.packages,) = root.glob("venv/lib/*/site-packages")
+        ours = next(each for each in sys.path if (Path(each) / "stoker.pth").exists())
+        (self.packages / "stoker").symlink_to(Path(ours) / "stoker")
+        (self.packages / "stoker.pth").symlink_to(Path(ours) / "stoker.pth")
+        (self.packages / "library.py").write_text(LIBRARY)
+        (self.folder / "train.py").write_text(SCRIPT)
+        (self.folder / "helper.py").write_text("VALUE = 1\n")
+
+    def start(self, *command, options=(), **more):
+        command = command or [self.python, "train.py"]
+        return SupervisedJob(
+            self.stack, ["--restarts=1", *options], command, cwd=self.folder, **more
+        )
+
+
+@pytest.fixture
+def workplace(shared_stack, tmp_path):
+    return Workplace(shared_stack, tmp_path)
+
+
+def fail_once_ready(job, change=lambda: None):
+    (pid,) = job.await_lines("pid")
+    job.await_standbys()
+    change()
+    job.kill_rank(pid)
+
+
+def facts(job):
+    return [json.loads(line) for line in job.lines("facts")]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["train.py", "two words", "", "é"], ["-u", "-O", "-m", "train"], ["-c", "import train"]],
+    ids=["script", "module", "text"],
+)
+def test_a_promoted_standby_sees_what_a_new_process_does(workplace, arguments):
+    script = 'umask 027; trap "" HUP; exec 7>seven; export GREETING="a b"; "$@"; exit $?'
+    command = ["sh", "-c", script, "-", workplace.python, *arguments]
+    with workplace.start(*command, env={"STATUS": "7"}) as job:
+        fail_once_ready(job)
+        assert [each["standby"] for each in job.finish(7)["attempts"]] == [False, True]
+        cold, warm = facts(job)
+        assert warm == cold
+        assert len(job.lines("library says hello")) == 2
+    assert (workplace.folder / "runs").read_text() == "xx"
+
+
+def test_edits_to_the_jobs_own_code_are_seen(workplace):
+    def edit():
+        (workplace.folder / "helper.py").write_text("VALUE = 222\n")
+
+    with workplace.start() as job:
+        fail_once_ready(job, edit)
+        assert job.finish()["attempts"][1]["standby"]
+        assert [each["helper"] for each in facts(job)] == [1, 222]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "reason"),
+    [
+        ("../venv/lib/*/site-packages/library.py", "MODE = 'new'", "library.py has changed"),
+        ("library.py", "MODE = 'new'", "gained or lost a module named library"),
+        ("settings", "export LIBRARY_MODE=new", "the variable LIBRARY_MODE has changed"),
+        ("mode", "new", "the script set LIBRARY_MODE differently"),
+    ],
+    ids=["upgraded library", "shadowed library", "launcher's variable", "script's variable"],
+)
+def test_a_standby_whose_imports_are_out_of_date_is_not_used(workplace, file, text, reason):
+    def change():
+        next(workplace.folder.glob(file), workplace.folder / file).write_text(text)
+
+    (workplace.folder / "settings").touch()
+    with workplace.start("sh", "-c", '. ./settings; exec "$0" train.py', workplace.python) as job:
+        fail_once_ready(job, change)
+        assert not job.finish()["attempts"][1]["standby"]
+        assert [each["mode"] for each in facts(job)] == [None, "new"]
+        assert reason in job.errors
+
+
+def test_a_standby_that_has_died_costs_only_a_cold_start(workplace):
+    with workplace.start() as job:
+        fail_once_ready(job, lambda: job.kill_rank(job.standbys()[0]))
+        assert [each["standby"] for each in job.finish()["attempts"]] == [False, False]
+
+
+def test_a_waiting_standby_yields_to_the_job_and_ends_with_it(workplace):
+    with workplace.start() as job:
+        (standby,) = job.await_standbys()
+        assert os.sched_getscheduler(standby) in (os.SCHED_IDLE, os.SCHED_BATCH)
+        assert Path(f"/proc/{standby}/oom_score_adj").read_text() == "1000\n"
+        job.signal(signal.SIGTERM)
+        job.finish(128 + signal.SIGTERM)
+        assert is_gone(standby)
+
+
+def test_no_standby_restarts_cold(workplace):
+    with workplace.start(options=["--no-standby"]) as job:
+        job.kill_rank(*job.await_lines("pid"))
+        assert [each["standby"] for each in job.finish()["attempts"]] == [False, False]
+
+
+@pytest.mark.parametrize("to_group", [False, True])
+def test_a_promoted_standby_gets_each_signal_once(workplace, to_group):
+    (workplace.folder / "stay").touch()
+    with workplace.start() as job:
+        fail_once_ready(job)
+        pid = job.await_lines("pid", 2)[1]
+        (os.killpg if to_group else os.kill)(job.process.pid, signal.SIGUSR1)
+        job.await_lines("got")
+        job.signal(signal.SIGTERM)
+        last = job.finish(128 + signal.SIGTERM)["attempts"][1]
+        assert (last["cause"], last["standby"]) == ("stopped", True)
+        assert len(job.lines("got")) == 1
+        eventually(lambda: is_gone(pid))
+
+
+def test_ranks_that_restart_from_standbys_train_as_if_never_killed(shared_stack, tmp_path):
+    def run(name, *troubles):
+        (tmp_path / name).mkdir()
+        command = [*torchrun(2), TRAINER, 10, *troubles]
+        return SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path / name)
+
+    with run("undisturbed") as job:
+        job.finish()
+        expected = sorted(job.lines("weights"))
+    with run("killed", "1:6:1:wait_for_go") as job:
+        (rank,) = job.await_lines("waiting")
+        job.await_standbys(3)
+        job.kill_rank(rank)
+        report = job.finish()
+        assert sorted(job.lines("weights")) == expected
+        assert "standby" not in job.errors.rpartition('{"goodput')[0]
+    assert causes(report) == [("signal", 1), ("finished", None)]
+    assert report["attempts"][1]["standby"]
