@@ -12,12 +12,13 @@ from stoker._compile import graph_key, toolchain
 from stoker._errors import Unsupported
 from stoker._model.conditions import CompilerAssumptions, assumed_by_export
 from stoker._model.program import arguments, folder_of
+from stoker._model.size_one import axes_that_may_be_one
 from stoker._native import __version__
 from stoker._patches import convolution_guards
 
 _NOTES_VERSION = 1
 # It is part of the cache key. Raise it whenever a change here alters the package of a program.
-_RECIPE = 3
+_RECIPE = 4
 _VARIABLE = re.compile(r"(TORCHINDUCTOR|AOT_?INDUCTOR|TRITON)_(?!.*CACHE|HOME$|COMPILE_THREADS$).*")
 
 
@@ -42,7 +43,8 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
 
     device = _device_for(target)
     assumed = assumed_by_export(program)
-    assumed_by_compiler = CompilerAssumptions(program)
+    may_be_one = axes_that_may_be_one(program)
+    assumed_by_compiler = CompilerAssumptions(program, may_be_one)
     options = _options()
     with convolution_guards.suppressed():
         # A signature lists what the program writes to only once its graph has been functionalized.
@@ -52,7 +54,7 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
         if writes.buffers_to_mutate:
             # Constant folding would take a buffer whose elements start out equal for a constant.
             options["joint_graph_constant_folding"] = False
-        leaves = arguments(program, writes.user_inputs_to_mutate.values())
+        leaves = arguments(program, writes.user_inputs_to_mutate.values(), may_be_one)
         program = move_to_device_pass(program, device)
         aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
     notes = {

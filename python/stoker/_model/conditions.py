@@ -8,6 +8,7 @@ two values.
 
 import ast
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,9 +20,6 @@ from stoker._patches import export_guards
 
 Condition = dict[str, object]
 Steps = list[object]
-
-# Tracing takes each dynamic size for 2 or more, to simplify strides. The code serves 1 as well.
-_NOT_AN_ASSUMPTION = re.compile(r"True|L\['\w+'\]\.size\(\)\[\d+\] (!= 1|>= 2)")
 
 _OPERATORS = {
     ast.Add: "+",
@@ -59,7 +57,16 @@ def assumed_by_export(program: torch.export.ExportedProgram) -> list[Condition]:
 class CompilerAssumptions:
     """Collects the guards that compiling adds to a program's sizes. Make it before compiling."""
 
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
+    def __init__(
+        self, program: torch.export.ExportedProgram, may_be_one: Mapping[str, list[int]]
+    ) -> None:
+        # Tracing asks whether sizes are 1 to simplify strides, also where the code serves 1.
+        self._not_assumptions = {"True"} | {
+            f"L[{name!r}].size()[{axis}] {test}"
+            for name, axes in may_be_one.items()
+            for axis in axes
+            for test in ("!= 1", ">= 2")
+        }
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = {
             node.name: node.meta["val"]
@@ -90,7 +97,7 @@ class CompilerAssumptions:
     def conditions(self) -> list[Condition]:
         guards = self._shapes.guards[self._guards_before :] if self._shapes else []
         texts = dict.fromkeys(self._in_sizes(guard.expr) for guard in guards)
-        assumed = [text for text in texts if not _NOT_AN_ASSUMPTION.fullmatch(text)]
+        assumed = [text for text in texts if text not in self._not_assumptions]
         return [_condition(text, self._tensors, "the compiler") for text in assumed]
 
     def _in_sizes(self, expression: Any) -> str:

@@ -6,7 +6,7 @@ import os
 import pickle
 import zipfile
 from collections import namedtuple
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -63,11 +63,14 @@ def folder_of(archive: zipfile.ZipFile) -> str:
 
 
 def arguments(
-    program: torch.export.ExportedProgram, written: Collection[str]
+    program: torch.export.ExportedProgram,
+    written: Collection[str],
+    may_be_one: Mapping[str, list[int]],
 ) -> list[dict[str, object]]:
     """Describes each leaf of the program's inputs, for the package's notes.
 
-    A tensor has its sizes, and whether it is among the `written`. Any other leaf has its `repr`.
+    A tensor has its sizes, whether it is among the `written`, and its axes in `may_be_one`. Any
+    other leaf has its `repr`.
     """
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     leaves: list[dict[str, object]] = []
@@ -79,7 +82,8 @@ def arguments(
         elif isinstance(spec.arg, TensorArgument):
             sizes = [str(size).replace(" - ", " + -1*") for size in examples[spec.arg.name].shape]
             name = spec.arg.name
-            leaves.append({"name": name, "sizes": sizes, "written": name in written})
+            about = {"sizes": sizes, "written": name in written, "may_be_one": may_be_one[name]}
+            leaves.append({"name": name, **about})
         else:
             raise Unsupported(f"its input {spec.arg.name} is dynamic but no tensor; make it one")
     return leaves

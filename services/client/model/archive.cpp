@@ -64,6 +64,18 @@ Result<std::string> package_folder(const ZipArchive& zip) {
   return folders.empty() ? "" : *folders.begin();
 }
 
+/// The code is compiled for dynamic sizes of 2 or more, and only some of it is right at 1. If the
+/// input's notes do not list those axes, all of them may be 1, as under PyTorch's own loader.
+void allow_a_size_of_one(Input& input, const Json& notes) {
+  const auto listed = notes.find("may_be_one");
+  for (std::size_t axis = 0; axis < input.dimensions.size(); ++axis) {
+    if (input.dimensions[axis].least == 2 &&
+        (listed == notes.end() || std::count(listed->begin(), listed->end(), Json(axis)) != 0)) {
+      input.dimensions[axis].least = 1;
+    }
+  }
+}
+
 Status read_notes(const ZipArchive& zip, Description& package) {
   STOKER_ASSIGN(const Json notes, read_json(zip, kNotes));
   if (notes.at("version") != kNotesVersion) {
@@ -87,6 +99,7 @@ Status read_notes(const ZipArchive& zip, Description& package) {
           size = Polynomial::parse(sizes[axis]);
         }
       }
+      allow_a_size_of_one(input, argument);
     }
   }
   for (const Json& note : notes.value("conditions", Json::array())) {
@@ -175,7 +188,13 @@ Result<Description> describe_package(const ZipArchive& zip, const std::string& f
 
   STOKER_ASSIGN(const std::string source, zip.read(stem + ".cpp", kLargestText));
   STOKER_TRY(read_wrapper(source, package));
-  STOKER_TRY(zip.members().contains(kNotes) ? read_notes(zip, package) : Status());
+  if (zip.members().contains(kNotes)) {
+    STOKER_TRY(read_notes(zip, package));
+  } else {
+    for (Input& input : package.inputs) {
+      allow_a_size_of_one(input, Json::object());
+    }
+  }
   for (const Input& input : package.inputs) {
     if (!input.on_device || input.dimensions.size() > agent::kMaxModelDimensions) {
       return fail(Code::kUnsupported,

@@ -24,7 +24,12 @@ Status check_sizes(const Input& input, const dlpack::Tensor& given, const Bindin
     const int64_t size = given.shape[axis];
     const auto expected = dimension.size ? dimension.size->evaluate(bindings) : std::nullopt;
     if (size < dimension.least || size > dimension.most) {
-      return refuse(input, given, fmt::format(": dimension {} is out of range", axis));
+      const std::string_view why =
+          size == 1 && dimension.least == 2
+              ? "; the compiled code is not known to be right at a size of 1, so export the model "
+                "for that size too"
+              : "";
+      return refuse(input, given, fmt::format(": dimension {} is out of range{}", axis, why));
     }
     if (expected && size != *expected) {
       return refuse(

@@ -210,8 +210,7 @@ class WrapperReader {
       return false;
     }
     if (words[1] == "<") {
-      // The compiler assumes that every dynamic size is at least 2, but PyTorch accepts 1 as well.
-      dimension->least = *bound == 2 ? 1 : *bound;
+      dimension->least = *bound;
     } else if (words[1] == ">") {
       dimension->most = *bound;
     }

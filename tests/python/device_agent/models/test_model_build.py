@@ -60,9 +60,9 @@ def test_a_package_that_aotinductor_made_by_itself_runs_and_is_checked(cpu, shar
         model(image[:, :9].clone(), row, scale=None)
     with pytest.raises(ValueError, match="does not record the value that export fixed"):
         model(image, row, scale=3)
-    given = networks.inputs(5)
-    expected = networks.NET(*given)
-    torch.testing.assert_close(model(*given, scale=None), expected, rtol=1e-4, atol=1e-4)
+    for given in map(networks.inputs, (1, 5)):
+        expected = networks.NET(*given)
+        torch.testing.assert_close(model(*given, scale=None), expected, rtol=1e-4, atol=1e-4)
 
 
 class Diagonal(torch.nn.Module):
@@ -145,9 +145,9 @@ def test_a_hugging_face_model_builds_as_it_is_with_a_dynamic_length(cpu, tmp_pat
     example = {"input_ids": torch.randint(50, (1, 8))}
     program = torch.export.export(module, (), example, dynamic_shapes=length)
     torch.export.save(program, tmp_path / "gpt2.pt2")
-    tokens = torch.randint(50, (1, 21))
-    result = cpu.load_model(tmp_path / "gpt2.pt2")(input_ids=tokens)
-    torch.testing.assert_close(result["logits"], module(tokens).logits)
+    model = cpu.load_model(tmp_path / "gpt2.pt2")
+    for tokens in torch.randint(50, (1, 21)), torch.randint(50, (1, 1)):
+        torch.testing.assert_close(model(input_ids=tokens)["logits"], module(tokens).logits)
 
 
 class OddlyNamed(torch.nn.Module):
