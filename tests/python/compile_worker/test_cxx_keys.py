@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support.compile.cxx_project import SHARED, Project, metric, returning
-from support.private_stack import PrivateStack, eventually
+from support.private_stack import REPOSITORY, PrivateStack, eventually
 
 USES_N = returning("N", '#include "n.h"')
 ONE, TWO = "#define N 1\n", "#define N 2\n"
@@ -198,6 +198,32 @@ def test_a_source_that_names_its_path_gets_the_right_one(project):
     for name in ("a/k.cpp", "bbb/k.cpp"):
         project.write({name: returning("sizeof __FILE__ - 1")})
         assert project.build(source=name) == ("built", len(name))
+
+
+@pytest.mark.parametrize("change", ["replaced", "folder replaced", "edited"])
+def test_a_header_that_another_host_has_changed_on_nfs_misses(shared_stack, tmp_path, change):
+    """A package manager replaces files or folders, and people edit their own in place."""
+    project = Project(shared_stack, tmp_path)  # LD_PRELOAD takes no path with a space.
+    source = REPOSITORY / "tests/python/support/faults/nfs_attribute_cache.cpp"
+    project.run("g++", *SHARED, source, "-o", "nfs.so")
+    mount, attributes = project.folder / "mount", project.folder / "attributes"
+    attributes.mkdir()
+    project.env["LD_PRELOAD"] = str(project.folder / "nfs.so")
+    project.env |= {"NFS_MOUNT": str(mount), "NFS_ATTRIBUTES": str(attributes)}
+    include = mount / ("own" if change == "edited" else "site-packages") / "library/include"
+    header = include / "n.h"
+    project.write({"k.cpp": returning("N", f"#include <n.h>\n// {change}"), header: ONE})
+    # Nothing is remembered of a file until it has been left alone for two seconds.
+    eventually(lambda: time.time() > header.stat().st_ctime + 2.1)
+    assert project.build(f"-I{include}") == ("built", 1)
+    assert any(entry.name.endswith("|n.h") for entry in attributes.iterdir())
+
+    if change == "replaced":
+        header.rename(include / "old.h")
+    elif change == "folder replaced":
+        include.parent.rename(include.parent.with_name("old"))
+    project.write({header: TWO})
+    assert project.build(f"-I{include}") == ("built", 2)
 
 
 def test_a_copied_cache_hits_from_another_home_and_another_directory(stack, tmp_path):
