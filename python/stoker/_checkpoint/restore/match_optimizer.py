@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -165,7 +167,8 @@ def _by_name(
 
     group_of = {name: at for at, group in enumerate(saved.groups) for name in group.names}
     params, numbers = optimizers.parameters(target), optimizers.numbers(own)
-    settings: list[Build] = []
+    # Each group's place in the checkpoint, and what matches its settings.
+    to_match: list[tuple[int, Callable[[], Build]]] = []
     state: dict[Any, Build] = {}
     # L-BFGS keeps one flat vector for all its parameters, which depends on their order. So may any
     # state that belongs to no single parameter.
@@ -187,7 +190,9 @@ def _by_name(
                 f"its parameters were in group {moved[0]}, and a scheduler keeps its rates by "
                 "position; build the groups in the order that they were saved in",
             )
-        settings.append(_settings(matcher, candidates, group, target.defaults, here))
+        position = saved.groups[sources[0]].position if sources else at
+        arguments = candidates, group, target.defaults, (*path, "param_groups", position)
+        to_match.append((position, functools.partial(_settings, matcher, *arguments)))
         on_device = _keeps_step_on_device(matcher, candidates, group, here)
         for i in members:
             name, where = names[i], (*path, "state", str(labels[i]))
@@ -204,6 +209,9 @@ def _by_name(
         if name not in group_of:  # State of the optimizer as a whole.
             old = own["state"].get(name, MISSING)
             state[name] = matcher.match(child, old, (*path, "state", str(name)), _INSIDE)
+    # A setting that groups share refers back to the first of them, so they go in the saved order.
+    matched = {match: match() for _, match in sorted(to_match, key=lambda each: each[0])}
+    settings = [matched[match] for _, match in to_match]
 
     def load() -> None:
         restored = {"state": _built(state), "param_groups": [make() for make in settings]}
@@ -352,7 +360,7 @@ def _settings(
             path, f"saved by another kind of optimizer, which has {has} and lacks {lacks}"
         )
     builds = {
-        key: matcher.match(child, own.get(key, MISSING), (*path, key), _INSIDE)
+        key: matcher.match(child, own.get(key, MISSING), (*path, key), _scope_of_setting(child))
         for key, child in saved.items()
         if key not in ("params", "param_names")
     }
@@ -361,7 +369,14 @@ def _settings(
     return lambda: skipped | _built(builds) | unsaved
 
 
+def _scope_of_setting(node: Node) -> Scope:
+    """Tensors such as a rate are filled. Other values are copies, which groups may share."""
+    has_tensor_form = isinstance(node, SavedTensor) or getattr(node, "kind", None) == "tuple"
+    return _INSIDE if has_tensor_form else PRIVATE
+
+
 def _equal(matcher: Matcher, a: Node | None, b: Node | None, path: Path) -> bool:
+    a, b = (n.children[0] if isinstance(n, Branch) and n.kind == "same" else n for n in (a, b))
     if isinstance(a, SavedValue) and isinstance(b, SavedValue):
         return bool(matcher.load(a, path) == matcher.load(b, path))
     return a == b

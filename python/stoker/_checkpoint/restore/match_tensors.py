@@ -19,6 +19,9 @@ from .tree import Branch, SavedTensor
 if TYPE_CHECKING:
     from .matcher import Matcher
 
+# PyTorch's fused optimizers take this state to lie in memory just as its parameter does.
+_FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
+
 
 def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope: Scope) -> Build:
     """Matches an ordinary tensor. It is read into the template if that fits, or into new memory."""
@@ -62,8 +65,8 @@ def dense(matcher: Matcher, saved: SavedTensor, template: Any, path: Path, scope
         matcher.destinations.add_fill(saved, memory, path)
         return constant(template)
     if memory is template and fits and template.dtype is request.dtype:
-        request.offered = template
-        request.like = template
+        if scope.owner is None or _may_take_layout(matcher, request, scope.owner, template):
+            request.offered = request.like = template
     elif scope.strict and not _is_meta(template):
         return _into_wrapper(matcher, request, template, path)
     return matcher.destinations.request(request)
@@ -184,7 +187,8 @@ def _follow_parameter(matcher: Matcher, request: Request, owner: Owner) -> None:
     if owner.saved_device in (None, saved.device.partition(":")[0]):
         request.device = param.device
     # A plain tensor that was kept for a sharded parameter is this rank's own, and stays plain.
-    if "sharded" in saved.about or (len(saved.shape) == param.ndim and not owner.was_sharded):
+    is_alike = len(saved.shape) == param.ndim and not owner.was_sharded
+    if "sharded" in saved.about or (is_alike and _may_take_layout(matcher, request, owner, param)):
         request.like = param
     if (
         matcher.cast
@@ -192,6 +196,21 @@ def _follow_parameter(matcher: Matcher, request: Request, owner: Owner) -> None:
         and owner.saved_dtype in (None, saved.dtype)
     ):
         request.dtype = param.dtype
+
+
+def _may_take_layout(matcher: Matcher, request: Request, owner: Owner, other: Any) -> bool:
+    """Whether optimizer state may have the strides of `other`, instead of those that were saved.
+
+    Strides decide how sums and matrix products round, and `torch.load` keeps them.
+    """
+    about = request.saved.about
+    if not (matcher.source.exact and tensors.is_dense(other)) or "sharded" in about:
+        return True
+    if owner.step_on_device and request.path[-1] in _FUSED_STATE:
+        return True
+    if "strides" in about:
+        return bool(tuple(about["strides"]) == other.stride())
+    return bool(other.is_contiguous())
 
 
 def composite(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:

@@ -192,7 +192,7 @@ class Capture:
             )
             if added:
                 self.added.append((path, value))
-            with self._inside_stateful(notes_sharing=not isinstance(value, nn.Module | Optimizer)):
+            with self._inside_stateful(notes_sharing=True):
                 node = self._stateful(value, path, added)
             return ("added", node) if added else node
         if isinstance(value, dict):

@@ -133,6 +133,47 @@ def test_what_a_state_dict_holds_twice_is_one_again(tmp_path):
     assert fresh.current is fresh.stages["first"]
 
 
+class Notes(nn.Linear):
+    def __init__(self, notes):
+        super().__init__(1, 1)
+        self.notes = notes
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, notes):
+        self.notes = notes
+
+
+def test_what_layers_share_as_extra_state_is_one_again(tmp_path):
+    saved = nn.Sequential(Notes(notes := {"calls": 3}), Notes(notes))
+    model = nn.Sequential(Notes(notes := {}), Notes(notes))
+    round_trip(tmp_path, {"model": saved}, {"model": model})
+    assert model[0].notes is model[1].notes and model[0].notes == {"calls": 3}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
+@pytest.mark.parametrize("norms", [[0.5], {"mean": torch.ones(1)}])
+def test_what_an_optimizers_groups_share_is_one_again(tmp_path, norms, order):
+    def make(order, shared, own):
+        model = nn.ParameterList([torch.ones(1) for _ in range(3)])
+        groups = [{"params": [model[at]], "norms": shared if at < 2 else own} for at in order]
+        return {"model": model, "optim": torch.optim.SGD(groups)}
+
+    state = round_trip(tmp_path, make((0, 1, 2), norms, [7]), make(order, [], []))
+    found = [state["optim"].param_groups[order.index(at)]["norms"] for at in range(3)]
+    assert_same(found, [norms, norms, [7]])
+    assert found[0] is found[1]
+
+
+def test_groups_that_shared_a_setting_may_be_joined(tmp_path):
+    model, tags = nn.Linear(1, 1), ["a"]
+    apart = torch.optim.SGD([{"params": [param], "tags": tags} for param in model.parameters()])
+    joined = torch.optim.SGD(model.parameters())
+    round_trip(tmp_path, {"model": model, "optim": apart}, {"model": model, "optim": joined})
+    assert joined.param_groups[0]["tags"] == ["a"]
+
+
 def test_objects_in_a_state_dict_come_back_to_an_owner_that_has_none_yet(tmp_path):
     def model():
         tied = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))

@@ -419,6 +419,19 @@ def test_a_save_warns_once_of_a_variable_that_a_restore_would_not_fill(tmp_path)
     assert sum(str(each.message).startswith("x: restore puts") for each in caught) == 1
 
 
+def test_a_save_does_not_warn_of_a_variable_in_a_dict_that_has_no_name(tmp_path):
+    x, path = torch.zeros(2), []
+    with stoker.Checkpointer(tmp_path) as checkpoints, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*restore puts a new value")
+        for step in range(STEPS):
+            path.append(x)
+            x = x + 1
+            checkpoints.save(step, {"x": x})
+        x = torch.zeros(2)
+        checkpoints.restore({"x": x})
+    assert x.tolist() == [STEPS] * 2
+
+
 def test_a_rollback_fills_what_only_the_state_holds(tmp_path):
     state = {"history": [1], "means": {"a": torch.ones(1)}}
     with stoker.Checkpointer(tmp_path) as checkpoints, warnings.catch_warnings():

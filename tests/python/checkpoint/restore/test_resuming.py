@@ -121,6 +121,41 @@ def test_float32_state_of_bfloat16_parameters_is_not_rounded(tmp_path, optimizer
     assert optimizer is MasterWeights or state["optim"].loaded
 
 
+@pytest.mark.parametrize("optimizer", [MasterWeights, OwnLoading])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_optimizer_state_keeps_its_strides(tmp_path, optimizer, is_used):
+    """Shampoo's eigenvectors are column-major, and a product with a row-major copy rounds apart."""
+
+    def build():
+        model = nn.Linear(3, 3, bias=False)
+        return {"model": model, "optim": optimizer(model.parameters())}
+
+    saved, state = build(), build()
+    basis = torch.randn(3, 3).T
+    saved["optim"].state[saved["model"].weight] = {"master": basis}
+    if is_used:
+        state["optim"].step()
+    round_trip(tmp_path, saved, state)
+    restored = state["optim"].state[state["model"].weight]["master"]
+    assert torch.equal(restored, basis) and restored.stride() == basis.stride()
+
+
+def test_a_fused_optimizers_state_takes_the_new_layout_of_its_parameter(tmp_path):
+    def build(layout):
+        model = nn.Conv2d(2, 2, 2, bias=False).to(memory_format=layout)
+        return {"model": model, "optim": torch.optim.Adam(model.parameters(), fused=True)}
+
+    def step(state):
+        weight = state["model"].weight
+        weight.grad = torch.empty_like(weight).copy_(torch.arange(16.0).view(weight.shape))
+        state["optim"].step()
+        return weight
+
+    step(saved := build(torch.contiguous_format))
+    state = round_trip(tmp_path, saved, build(torch.channels_last))
+    torch.testing.assert_close(step(state), step(saved))
+
+
 def test_lbfgs_keeps_its_history(tmp_path):
     def build():
         model = nn.Linear(3, 1)
