@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import enum
+import hashlib
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -114,7 +116,13 @@ class Describer:
     def contents(self, tensor: torch.Tensor) -> str:
         """Returns a digest of a real tensor's elements, even while a graph is being traced."""
         with torch.utils._python_dispatch._disable_current_modes():
-            return code_identity.digest(repr(tensor.tolist()))
+            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            if not is_plain or tensor.is_quantized or tensor.layout != torch.strided:
+                return code_identity.digest(repr(tensor.tolist()))
+            # A model's weights are too many to list, so their memory is read as it is.
+            dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+            return hashlib.sha256(memory).hexdigest()
 
     def _distributed(self, value: Any) -> str | None:
         distributed = torch.distributed

@@ -81,6 +81,12 @@ def foreign(decompositions: Mapping[Any, object] | None) -> list[ForeignPatch]:
     ]
 
 
+def among(compilers: Iterable[Any]) -> list[ForeignPatch]:
+    """Lists the compilers that hold foreign code, as when a back end passes `inner_compile`."""
+    functions = (getattr(each, "compiler_fn", each) for each in compilers if callable(each))
+    return [ForeignPatch("a back end", f) for f in functions if code_identity.foreign_parts(f)]
+
+
 def arrangement(decompositions: Mapping[Any, object] | None) -> dict[str, str]:
     """Digests the tables that a job can change with no foreign code, as by deleting an entry."""
     from torch._inductor.decomposition import select_decomp_table

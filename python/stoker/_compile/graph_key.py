@@ -11,6 +11,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,13 +43,21 @@ _IRRELEVANT_NOTES = frozenset(
         "val",
     ]
 )
+# Tracing leaves these notes for Inductor. Its others name sources, or count a process's work.
+_NOTES_FOR_INDUCTOR = (
+    "custom",
+    "dislike_padding",
+    "inductor_realize_to_strides",
+    "low_precision_pointwise_barrier",
+    "user_visible_output_idxs",
+)
 
 
 class GraphKey:
     """Stoker's part of the key of one graph, for the autograd cache or else the FX graph cache.
 
     `inputs` and `facts` are what the key is made of. `decompositions` is the table that autograd
-    has been given.
+    has been given, and `compilers` are the functions that it hands its graphs to.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class GraphKey:
         *,
         for_autograd: bool,
         decompositions: Mapping[Any, object] | None = None,
+        compilers: Sequence[object] = (),
     ) -> None:
         self._for_autograd = for_autograd
         # The FX graph cache is given the outcome of tracing. So a value that only tracing acts on
@@ -68,11 +78,14 @@ class GraphKey:
         self.facts: dict[str, str] = {}
         # The search for patches is slow, so it goes first, while the processor is still being
         # probed. What probing might change is read after `_host` has waited for that.
-        self._add_patches(decompositions)
+        self._add_patches(decompositions, compilers)
         self.facts |= _host(graph, inputs, vector_isa) | constants.facts()
         self._add_switches()
         self._add_nodes(graph)
         self._add_ranks(graph)
+        if not for_autograd:
+            # A backward graph may overwrite these saved tensors. Under `retain_graph` it has none.
+            self.facts["donated buffers"] = str(torch._inductor.utils.get_donated_idxs() or [])
         self.assumptions = Assumptions(inputs, self._tracing.symbols)
         self.facts["assumptions"] = self.assumptions.at_lookup
 
@@ -96,9 +109,11 @@ class GraphKey:
             describe = self._lowering if name.startswith("torch._inductor.") else self._tracing
             self.facts[name] = describe(value)
 
-    def _add_patches(self, decompositions: Mapping[Any, object] | None) -> None:
+    def _add_patches(
+        self, decompositions: Mapping[Any, object] | None, compilers: Sequence[object]
+    ) -> None:
         self.facts |= foreign_patches.arrangement(decompositions)
-        for patch in foreign_patches.foreign(decompositions):
+        for patch in foreign_patches.foreign(decompositions) + foreign_patches.among(compilers):
             describe = self._lowering if patch.is_in_inductor else self._tracing
             describe.foreign_code.append(patch.place)
             name = f"patch of {patch.place}"
@@ -119,8 +134,22 @@ class GraphKey:
                 notes = {k: v for k, v in node.meta.items() if k not in _IRRELEVANT_NOTES}
                 hidden.append(self._named_by(node, graph) + self._tracing(notes))
             else:
-                hidden.append(self._lowering(node.meta.get("custom")))
+                hints = list(map(node.meta.get, _NOTES_FOR_INDUCTOR))
+                hidden.append(self._frozen_weight(node) + self._lowering(hints))
         self.facts["constants and notes"] = code_identity.digest(repr(hidden))
+
+    def _frozen_weight(self, node: torch.fx.Node) -> str:
+        """Describes the weight that a node reads under `freezing`. PyTorch keys only its form.
+
+        Yet Inductor builds scalars into the code, merges weights that are one tensor, and stores
+        those that it has packed for a template with the entry.
+        """
+        if node.op != "get_attr" or not torch._inductor.config.freezing:
+            return ""
+        value = attrgetter(str(node.target))(node.graph.owning_module)
+        if not isinstance(value, torch.Tensor):
+            return ""
+        return self._lowering(value) + self._lowering.contents(value)
 
     def _foreign_call(self, node: torch.fx.Node, operator: Any) -> str:
         """Describes a call of a custom operator. The code depends on what it says it returns."""

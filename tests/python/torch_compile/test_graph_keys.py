@@ -118,6 +118,22 @@ def test_wrapping_what_no_compile_calls_leaves_the_key_alone(monkeypatch, name):
     assert (key().digest(), key().why_unsound()) == (before.digest(), None)
 
 
+def test_frozen_weights_are_keyed_by_their_values_and_by_which_are_tied():
+    def digest(first, second):
+        graph = torch.fx.Graph()
+        graph.output([graph.get_attr("first"), graph.get_attr("second")])
+        module = torch.fx.GraphModule({"first": first, "second": second}, graph)
+        with torch._inductor.config.patch(freezing=True):
+            return graph_key.GraphKey(module, [], lambda: "avx2", for_autograd=False).digest()
+
+    weight = torch.ones(16, 16, dtype=torch.bfloat16)
+    edited = weight.clone()
+    edited[-1, -1] = 2
+    apart = digest(weight, weight.clone())
+    assert apart == digest(weight.clone(), weight)
+    assert len({apart, digest(weight, weight), digest(weight, edited)}) == 3
+
+
 def test_the_values_of_a_constant_are_in_the_key_but_not_those_of_a_buffer():
     def digest(value, is_buffer):
         graph = torch.fx.Graph()

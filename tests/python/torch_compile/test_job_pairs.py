@@ -86,6 +86,7 @@ def test_the_second_job_equals_its_own_cold_compile(jobs, fact):
         ("lowering_swapped_for_another_of_torchs", 1, 1),
         ("scheduled_float", 2, 2),
         ("float_that_is_specialised_late", 1, 2),  # The second graph is traced again.
+        ("frozen_scalar", 0, 1),
         ("patched_decomposition", 0, 1),
         ("patched_lowering", 0, 0),
     ],

@@ -84,6 +84,14 @@ def test_a_cached_backward_follows_a_switch_that_is_set_after_the_forward(warm):
     assert results["autograd_hits"] == 4
 
 
+def test_a_job_that_retains_its_graph_gets_no_backward_that_overwrites_saved_tensors(warm):
+    results, _ = under_stoker(warm, "retained_graph")
+    gradients = results["retained_graph"]
+    assert gradients["twice, traced again"] == gradients["twice"] == 2 * gradients["once"]
+    assert "non-empty donated buffers" in gradients["retained too late"]  # As in a cold compile.
+    assert results["autograd_hits"] == 2
+
+
 @pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX2")
 def test_a_graph_made_for_another_vector_isa_misses_and_explain_says_so(warm):
     # On the same node, as when hosts share a home: the local cache must miss too.

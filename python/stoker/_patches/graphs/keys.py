@@ -4,6 +4,8 @@
 PyTorch's local caches get the right keys too.
 """
 
+import contextvars
+import functools
 import inspect
 from typing import Any
 
@@ -14,6 +16,9 @@ from stoker._patches.patch import Mismatch, Patch, expect
 
 PATCH = Patch(__name__, tested_with="torch 2.14", without_it="does not cache graphs")
 
+# What autograd has been given to compile the present graph with. PyTorch's key is not shown these.
+_compilers = contextvars.ContextVar[tuple[object, ...]]("compilers", default=())
+
 
 def are_sound() -> bool:
     """Whether all the patches are on that keep a hit equal to a fresh compile.
@@ -21,6 +26,22 @@ def are_sound() -> bool:
     If not, nothing is shared, and the local caches are as in stock PyTorch.
     """
     return PATCH.is_on() and lookups.PATCH.is_on() and stores.PATCH.is_on()
+
+
+@PATCH.installer("torch._dynamo.backends.common")
+def install_around_autograd(common: Any) -> None:
+    compile_graph = expect(common.aot_module_simplified, "mod", "args", "fw_compiler")
+
+    @functools.wraps(compile_graph)
+    def note_compilers(*arguments: Any, **named: Any) -> Any:
+        roles = "fw_compiler", "bw_compiler", "inference_compiler", "partition_fn"
+        outer = _compilers.set(tuple(map(named.get, roles)))
+        try:
+            return compile_graph(*arguments, **named)
+        finally:
+            _compilers.reset(outer)
+
+    common.aot_module_simplified = note_compilers
 
 
 @PATCH.installer("torch._inductor.codecache")
@@ -62,6 +83,7 @@ def _add_to_key(details: Any, graph: Any, inputs: Any, for_autograd: bool) -> st
             toolchain.vector_isa,
             for_autograd=for_autograd,
             decompositions=decompositions,
+            compilers=_compilers.get() if for_autograd else (),
         )
     except (RuntimeError, ValueError) as error:  # An unusual tensor may refuse any question.
         return f"the key cannot describe this graph: {error}"

@@ -4,8 +4,12 @@ PyTorch looks a graph up when its forward runs, but usually compiles the backwar
 first runs. A job may change a global switch in between, so the key cannot say what the backward was
 compiled under. The entry therefore records that. A job that hits compares the record with its own
 switches at its first backward, and compiles the entry's backward graph again if they differ.
+
+`retain_graph` is found out as late. A backward that was compiled without it may overwrite saved
+tensors, which PyTorch calls donated buffers, and so is compiled again for a job that retains them.
 """
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -31,6 +35,7 @@ class _Forward(threading.local):
     """While this thread looks up or compiles a forward graph, the compiler for its backward."""
 
     backward_compiler: Callable[..., Boxed] | None = None
+    metadata: Any = None  # Of the entry that has hit, while it is being loaded.
 
 
 _forward = _Forward()
@@ -72,6 +77,20 @@ def install_at_store(autograd_cache: Any) -> None:
 
 @PATCH.installer("torch._functorch._aot_autograd.aot_autograd_result")
 def install_at_hit(results: Any) -> None:
+    entries = results.GenericAOTAutogradResult
+    load = expect(entries.wrap_post_compile, "self")
+
+    @functools.wraps(load)
+    def load_and_note(entry: Any, *arguments: Any, **named: Any) -> Any:
+        # `_CheckedBackward` changes the metadata, which must stay true to the entry's own code.
+        entry = copy.copy(entry)
+        _forward.metadata = entry.runtime_metadata = copy.copy(entry.runtime_metadata)
+        try:
+            return load(entry, *arguments, **named)
+        finally:
+            _forward.metadata = None
+
+    entries.wrap_post_compile = load_and_note
     for backward in (results.CompiledBackward, results.BundledCompiledBackward):
         backward.post_compile = _checking(expect(backward.post_compile, "self", "result"))
 
@@ -85,7 +104,8 @@ def _checking(post_compile: Callable[..., Boxed]) -> Callable[..., Boxed]:
         if not hasattr(self, _RECORD) or _forward.backward_compiler is None:
             return cached
         settings, graph = getattr(self, _RECORD)
-        checked = _CheckedBackward(cached, settings, graph, _forward.backward_compiler)
+        compiler, metadata = _forward.backward_compiler, _forward.metadata
+        checked = _CheckedBackward(cached, settings, graph, compiler, metadata)
         run: Any = torch.compiler.disable(checked.run)
         run._boxed_call = True
         return run  # type: ignore[no-any-return]
@@ -94,15 +114,24 @@ def _checking(post_compile: Callable[..., Boxed]) -> Callable[..., Boxed]:
 
 
 class _CheckedBackward:
-    """Runs the cached backward, or one of its own if the switches at its first call differ."""
+    """Runs the cached backward, or one of its own if its first call shows that it does not fit."""
 
     def __init__(
-        self, cached: Boxed, settings: dict[str, str], graph: Any, compiler: Callable[..., Boxed]
+        self,
+        cached: Boxed,
+        settings: dict[str, str],
+        graph: Any,
+        compiler: Callable[..., Boxed],
+        metadata: Any,
     ) -> None:
         self._cached = cached
         self._unchecked_settings: dict[str, str] | None = settings
         self._graph = graph
         self._compiler = compiler
+        # Autograd refuses `retain_graph` while its metadata lists donated buffers. So they are
+        # listed only once the first call has settled on the code that overwrites them.
+        self._metadata = metadata
+        self._donated, metadata.bw_donated_idxs = metadata.bw_donated_idxs, []
         self._is_stale = False
         self._by_layout: dict[object, Boxed] = {}
 
@@ -111,6 +140,10 @@ class _CheckedBackward:
             # Compiling imports config modules that a job which hits may never load.
             present = present_settings()
             self._is_stale = any(present.get(name, was) != was for name, was in recorded.items())
+            if self._donated and torch._C._autograd._get_current_graph_task_keep_graph():
+                self._is_stale = True
+            if not self._is_stale:
+                self._metadata.bw_donated_idxs = self._donated
             self._unchecked_settings = None
         if not self._is_stale:
             return self._cached(arguments)

@@ -6,7 +6,7 @@ negate four floats or take their absolute values, so that they share kernels and
 
 import torch
 from torch import distributed
-from torch._inductor import decomposition, lowering, pattern_matcher
+from torch._inductor import compile_fx, decomposition, lowering, pattern_matcher
 from torch._inductor.fx_passes import post_grad
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -102,6 +102,20 @@ def tensor_that_is_assumed_constant(second):
         return torch.arange(16.0) + second
 
     return compiled(lambda x: table()[:4] + x)
+
+
+@fact
+def frozen_scalar(second):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor(2.0 + second))
+
+        def forward(self, x):
+            return x * self.scale
+
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        return compiled(Scaled().eval())
 
 
 # Ranks
@@ -220,6 +234,20 @@ def overridden_operator(second):
     library = torch.library.Library("aten", "IMPL")
     library.impl("cosh", lambda x: x.neg() if second else x.abs(), "AutogradCPU")
     return compiled(lambda x: x.cosh())
+
+
+@fact
+def back_end_that_edits_the_traced_graph(second):
+    def edit_and_compile(module, *arguments, **named):
+        for node in module.graph.find_nodes(op="call_function", target=aten.tanh.default):
+            node.target = aten.neg.default if second else aten.abs.default
+        module.recompile()
+        return compile_fx.compile_fx_inner(module, *arguments, **named)
+
+    def back_end(module, inputs):
+        return compile_fx.compile_fx(module, inputs, inner_compile=edit_and_compile)
+
+    return torch.compile(lambda x: x.tanh(), backend=back_end)(torch.arange(4.0)).tolist()
 
 
 @fact

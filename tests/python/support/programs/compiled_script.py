@@ -49,6 +49,37 @@ def switch_before_backward():
     return [[gradient(size, switch) for switch in order] for size, order in orders.items()]
 
 
+def retained_graph():
+    """Jobs that run a backward twice, after one whose backward may overwrite a saved tensor."""
+
+    def job(function, *passes):
+        """Each pass is a forward, and has the `retain_graph` of each of its backwards."""
+        torch._dynamo.reset()
+        x = torch.full((2, 2), 0.25, requires_grad=True)
+        step = torch.compile(function)
+        for backwards in passes:
+            y = step(x)
+            for retain in backwards:
+                try:
+                    y.backward(torch.ones(2, 2), retain_graph=retain)
+                except RuntimeError as error:
+                    return str(error)
+        return x.grad[0, 0].item()
+
+    def first(x):
+        return torch.mm(x, x).sin()
+
+    def spelled_differently(x):  # It misses the autograd cache, and is traced to the same graphs.
+        return torch.sin(x.mm(x))
+
+    return {
+        "once": job(first, [False]),
+        "twice": job(first, [True, False]),
+        "twice, traced again": job(spelled_differently, [True, False]),
+        "retained too late": job(first, [False], [True, False]),
+    }
+
+
 def two_sets_of_guards():
     """One graph under one key, built once for long inputs and once for short."""
 
