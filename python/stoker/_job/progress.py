@@ -76,26 +76,27 @@ class _OptimizerWatch:
     def _before_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         if self._torch.compiler.is_compiling():
             return
-        if self._first is not None and self._first() is not None:
-            return
-        if _is_step_for_allocating():
-            return
-        is_first = self._first is None
-        self._first = weakref.ref(optimizer)
-        if is_first:
-            _note_beginning()
+        if self._first is None and self._is_counted(optimizer):
             self._tell_start(optimizer)
 
     def _after_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         # A call would break the graph of a compiled step, but Dynamo replays an assignment.
         if self._torch.compiler.is_compiling():
             self._compiled.has_stepped = True
-        elif self._first is None:
-            return
-        elif self._first() is optimizer:
+        elif self._is_counted(optimizer):
             native.note_optimizer_step()
-        else:
+        elif self._first is not None:
             native.note_heartbeat()
+
+    def _is_counted(self, optimizer: Any) -> bool:
+        """Either hook may be the first to ask, since Dynamo can compile one and not the other."""
+        if self._first is not None and (first := self._first()) is not None:
+            return first is optimizer
+        if _is_step_for_allocating():
+            return False
+        self._first = weakref.ref(optimizer)
+        _note_beginning()
+        return True
 
     def _pass_on_compiled_steps(self) -> None:
         if self._compiled.has_stepped:

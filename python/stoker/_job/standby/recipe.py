@@ -14,6 +14,8 @@ from stoker._job.standby.launch import Launch, Variables
 LIMIT_VARIABLE = "STOKER_STANDBY_IMPORTS"
 """How many imports a recipe may have, once a later one has proved wrong to make early."""
 
+TRACED_FILES = "torch._dynamo.funcname_cache"
+
 # Each is a variable's value, or None if it has been removed.
 Changes = dict[bytes, bytes | None]
 Stamp = tuple[int, int, int]
@@ -45,6 +47,7 @@ class Recipe(NamedTuple):
     is_cut_short: bool
     variables_at_first_step: Changes
     compiles: bool
+    traced_files: list[str]  # The installed files that Dynamo has traced through.
     device_count: int
     own_files: dict[str, Stamp | None]
 
@@ -96,7 +99,7 @@ class _Recorder:
         self.launch = launch
         self.limit = limit
         self.variables_at_first_step: Changes | None = None
-        self._imports = list(imports)
+        self._imports = {each.name: each for each in imports}
         self._seen: tuple[Variables, Changes, list[str]] = launch.variables, {}, []
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
@@ -119,32 +122,36 @@ class _Recorder:
         # A library may make tensors as it is imported, which a standby would give the wrong dtype.
         if is_by_script and self.limit is None and _has_set_default_dtype():
             self.limit = len(self._installed())
-        self._imports.append(Import(name, is_by_script, *self._seen[1:]))
+        # An earlier search for the name either failed, or only asked whether the module exists.
+        self._imports.pop(name, None)
+        self._imports[name] = Import(name, is_by_script, *self._seen[1:])
 
     def _installed(self) -> list[Import]:
-        """The first import of each installed module, unless that is still going on."""
-        found: dict[str, Import] = {}
-        for each in list(self._imports):
+        """The import of each installed module, unless that is still going on."""
+        found = []
+        for each in list(self._imports.values()):
             module = sys.modules.get(each.name)
             if (file := file_of(module)) and is_library(file):
                 spec = object.__getattribute__(module, "__dict__").get("__spec__")
                 parent = each.name.rpartition(".")[0]
                 # A package that runs the job as it is imported must not be, nor anything inside it.
                 if not getattr(spec, "_initializing", False) and not _is_initializing(parent):
-                    found.setdefault(each.name, each)
-        return list(found.values())
+                    found.append(each)
+        return found
 
     def recipe(self) -> Recipe:
         if self.variables_at_first_step is None:
             self.variables_at_first_step = changes(self.launch.variables, dict(variables_now()))
         files = [file for module in list(sys.modules.values()) if (file := file_of(module))]
         torch = sys.modules.get("torch")
+        traced = list(getattr(sys.modules.get(TRACED_FILES), "cache", ()))
         return Recipe(
             self.launch,
             self._installed()[: self.limit],
             is_cut_short=self.limit is not None,
             variables_at_first_step=self.variables_at_first_step,
             compiles=_has_compiled(),
+            traced_files=list(filter(is_library, traced)),
             device_count=torch.cuda.device_count() if torch else 0,
             own_files={file: stamp(file) for file in files if not is_library(file)},
         )

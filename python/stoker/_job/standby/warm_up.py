@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from stoker._job import SOCKET_VARIABLE
 from stoker._job.standby import IS_STANDBY, launch, promotion
 from stoker._job.standby.assumptions import Assumptions, set_variables
-from stoker._job.standby.recipe import Changes, Import, Recipe, changes, is_library, variables_now
+from stoker._job.standby.recipe import TRACED_FILES, Changes, Import, Recipe, changes, is_library, variables_now
 from stoker._patches.import_hook import after_import
 from stoker._patches.standby.no_device import keeping_off_devices
 from stoker._patches.standby.variable_reads import noting_reads
@@ -25,6 +25,7 @@ from stoker._patches.standby.variable_reads import noting_reads
 # the others, neither it nor its children are taken for a part of that attempt.
 _RENDEZVOUS = (b"MASTER_ADDR", b"MASTER_PORT")
 _HIDDEN = (*_RENDEZVOUS, SOCKET_VARIABLE.encode(), b"STOKER_STANDBYS", b"STOKER_RUN_LOG")
+_TRIES_OF_GRAPH = 2
 
 
 def run(instructions: str) -> None:
@@ -37,7 +38,7 @@ def run(instructions: str) -> None:
             _move_above(each, max(recipe.launch.descriptors)) for each in (control, recipe_file)
         )
         launch.imitate(recipe.launch)
-        _begin(recipe, control, recipe_file, limit=len(recipe.imports) + 1)
+        _begin(recipe, control, recipe_file, limit=len(recipe.imports) + _TRIES_OF_GRAPH)
     warm_up = _WarmUp(recipe, control, recipe_file, limit[0])
     with socket.socket(fileno=control) as supervisor:
         try:
@@ -57,7 +58,7 @@ def _move_above(descriptor: int, floor: int) -> int:
 def _begin(recipe: Recipe, control: int, recipe_file: int, limit: int) -> NoReturn:
     """Replaces this process with one that has the live one's command line and variables.
 
-    That makes the recipe's first `limit` imports. The tiny graph counts as one after the last.
+    That makes the recipe's first `limit` imports. Any more are tries of the tiny graph.
     """
     # The numbers of the descriptors that the script will be given must stay taken. What libraries
     # print is kept, to be shown if the standby is used.
@@ -109,7 +110,7 @@ class _WarmUp:
             # With a GPU, PyTorch uses it to compile even a graph for the CPU.
             wants_graph = recipe.compiles and not recipe.device_count
             if wants_graph and is_whole and self._limit > self._at and not self._is_claimed():
-                self._within(recipe.variables_at_first_step, _compile_tiny_graph)
+                self._within(recipe.variables_at_first_step, self._warm_compiler)
                 assumptions.has_compiled = True
         self._at = -1
         finders.remove(self)
@@ -127,8 +128,19 @@ class _WarmUp:
         return bool(waiting.poll(0))
 
     def _stop_here(self) -> NoReturn:
+        self._start_over(limit=self._at)
+
+    def _start_over(self, limit: int) -> NoReturn:
         launch.imitate(self._recipe.launch)
-        _begin(self._recipe, self._control, self._recipe_file, limit=self._at)
+        _begin(self._recipe, self._control, self._recipe_file, limit)
+
+    def _warm_compiler(self) -> None:
+        # To compile anew sets up Inductor's passes for good, before the script could choose them.
+        if not _load_tiny_graph():
+            self._start_over(limit=self._limit - 1)
+        # Dynamo tokenizes each file that it traces through.
+        for file in self._recipe.traced_files:
+            sys.modules[TRACED_FILES].get_funcname(file, 0)
 
     def _keep_off_devices(self, cuda: ModuleType) -> None:
         if self._at >= 0:  # Otherwise it is the script that has imported torch.
@@ -172,8 +184,9 @@ class _WarmUp:
         except BaseException:
             self._stop_here()
         fresh = changes(before, variables_now())
-        # The script would set such a variable after the library, where it had set it before.
-        if any(name in variables and name not in made for name in fresh):
+        # The script would set such a variable after the library, where it had set it before. One
+        # with a private name was the library's own in the live process too.
+        if any(name in variables and name not in made and name[:1] != b"_" for name in fresh):
             self._stop_here()
         made |= fresh
 
@@ -201,14 +214,16 @@ def _shared_state() -> dict[str, object]:
     return state
 
 
-def _compile_tiny_graph() -> None:
-    """Has the compiler build the tables and load the modules that any first graph needs."""
+def _load_tiny_graph() -> bool:
+    """Has the compiler do what any first graph needs. Returns whether the graph was cached."""
     torch = sys.modules["torch"]
     weight = torch.ones(2, 2, requires_grad=True)
     torch.compile(_tiny_graph)(torch.ones(2, 2), weight).backward()
+    was_cached = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] > 0
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     torch._inductor.metrics.reset()
+    return bool(was_cached)
 
 
 def _tiny_graph(data: Any, weight: Any) -> Any:

@@ -16,6 +16,7 @@ PATCH = Patch(__name__, tested_with="Python 3.11", without_it="keeps no standby"
 def call_before_imports(pending: dict[str, Callable[[], None]]) -> Callable[[], None]:
     """Calls each once, when its module or one inside that is imported. Returns what undoes this."""
     plain = builtins.__import__
+    seen: set[str] = set()
 
     def undo() -> None:
         pending.clear()
@@ -25,8 +26,10 @@ def call_before_imports(pending: dict[str, Callable[[], None]]) -> Callable[[], 
     def checking(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        module = name if level == 0 else ""
+        # Dynamo runs tens of thousands of import statements, so a name is looked at only once.
+        module = name if level == 0 and name not in seen else ""
         while module:
+            seen.add(module)
             if callback := pending.pop(module, None):
                 callback()
                 if not pending:

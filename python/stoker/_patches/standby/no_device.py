@@ -30,8 +30,10 @@ def keeping_off_devices(cuda: Any, count: int, stop: Callable[[], NoReturn]) -> 
     if not PATCH.is_on():
         stop()
     with contextlib.ExitStack() as stack:
-        # This is the first thing that PyTorch calls when it initialises CUDA.
-        stack.enter_context(replaced(cuda, "_is_in_bad_fork", stop))
+        # This is the first thing that PyTorch calls when it initialises CUDA. Where there is no
+        # GPU that may go on and fail, as Inductor expects it to.
+        if count:
+            stack.enter_context(replaced(cuda, "_is_in_bad_fork", stop))
         if hasattr(native := cuda.torch._C, "_cuda_getDeviceCount"):
             stack.enter_context(replaced(native, "_cuda_getDeviceCount", lambda: count))
         yield

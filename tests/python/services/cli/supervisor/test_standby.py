@@ -138,6 +138,29 @@ def test_a_standby_whose_imports_are_out_of_date_is_not_used(workplace, file, te
         assert reason in job.errors
 
 
+def test_a_library_that_is_found_only_at_a_second_try_is_imported_early(workplace):
+    (workplace.packages / "vendored").mkdir()
+    (workplace.packages / "library.py").rename(workplace.packages / "vendored/library.py")
+    probe = "import importlib.util, sys; importlib.util.find_spec('library')\n"
+    extend = f"sys.path.append({str(workplace.packages / 'vendored')!r})\n"
+    report = "print('early', 'library' in sys.modules)\n"
+    (workplace.folder / "train.py").write_text(report.join([probe + extend, SCRIPT]))
+    with workplace.start() as job:
+        fail_once_ready(job)
+        job.finish()
+        assert job.lines("early") == ["False", "True"]
+
+
+def test_a_library_that_draws_random_numbers_is_imported_after_the_scripts_seed(workplace):
+    (workplace.packages / "library.py").write_text("import random\nMODE = random.random()")
+    (workplace.folder / "train.py").write_text("import random; random.seed(1)\n" + SCRIPT)
+    with workplace.start() as job:
+        fail_once_ready(job)
+        job.finish()
+        cold, warm = facts(job)
+        assert warm["mode"] == cold["mode"]
+
+
 def test_a_standby_that_has_died_costs_only_a_cold_start(workplace):
     with workplace.start() as job:
         fail_once_ready(job, lambda: job.kill_rank(job.standbys()[0]))
@@ -193,3 +216,38 @@ def test_ranks_that_restart_from_standbys_train_as_if_never_killed(shared_stack,
         assert "standby" not in job.errors.rpartition('{"goodput')[0]
     assert causes(report) == [("signal", 1), ("finished", None)]
     assert report["attempts"][1]["standby"]
+
+
+COMPILED = """
+import os, sys, time, torch
+print("early", "torch._inductor.lowering" in sys.modules)
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters())
+forward, step = torch.compile(model), torch.compile(optimizer.step)
+for _ in range(3):
+    forward(torch.randn(4, 8)).square().mean().backward()
+    step()
+counters = torch._dynamo.utils.counters
+print("weights", model[0].weight.sum().item(), counters["stats"]["unique_graphs"])
+print("misses", counters["inductor"]["fxgraph_cache_miss"])
+print("pid", os.getpid(), flush=True)
+while os.environ.get("STOKER_ATTEMPT") == "1":
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.full
+def test_a_promoted_standby_hits_the_graphs_of_a_new_process(shared_stack, tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED)
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "OMP_NUM_THREADS": "1"}
+    bare = shared_stack.run(*PYTHON, "train.py", cwd=tmp_path, env=env).stdout
+    command = [*PYTHON, "train.py"]
+    with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=env) as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"]
+        assert job.lines("early") == ["False", "True"]
+        assert job.lines("misses")[1] == "0"
+        cold, warm = job.lines("weights")
+    assert warm == cold
+    assert f"weights {cold}" in bare
