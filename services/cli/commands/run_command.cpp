@@ -10,6 +10,7 @@
 #include "services/cli/run_report.h"
 #include "services/cli/supervisor/job_supervisor.h"
 #include "services/client/compile/run_log.h"
+#include "services/contracts/job/job_label.h"
 #include "services/stack/connect.h"
 #include "services/stack/pool_files.h"
 
@@ -56,19 +57,6 @@ void start_daemons() {
   }
 }
 
-/// Names a job after its script or module, or else after its program.
-std::string name_after(const std::vector<std::string>& command) {
-  for (auto word = command.begin(); word != command.end(); ++word) {
-    if (word->ends_with(".py") || word->ends_with(".sh")) {
-      return Path(*word).stem();
-    }
-    if (*word == "-m" && word + 1 != command.end() && !word[1].starts_with("torch.distributed")) {
-      return word[1];
-    }
-  }
-  return Path(command.front()).filename();
-}
-
 Result<Duration> parse_hang_time(std::string_view text) {
   const Result<Duration> time = parse_duration(text);
   if (!time || *time < 1s) {
@@ -110,14 +98,14 @@ Result<int> run_job(const RunOptions& options) {
   const std::string log_path = command.environment->at("STOKER_RUN_LOG");
 
   Foreground foreground;
-  STOKER_ASSIGN(
-      const JobOutcome outcome,
-      supervise(foreground, home,
-                {.command = std::move(command),
-                 .name = options.name.empty() ? name_after(options.command) : options.name,
-                 .restarts = options.restarts,
-                 .keeps_standbys = !options.no_standby,
-                 .hang_limit = hang_limit}));
+  STOKER_ASSIGN(const JobOutcome outcome,
+                supervise(foreground, home,
+                          {.command = std::move(command),
+                           .name = options.name.empty() ? job::name_of_command(options.command)
+                                                        : options.name,
+                           .restarts = options.restarts,
+                           .keeps_standbys = !options.no_standby,
+                           .hang_limit = hang_limit}));
   if (!outcome.record.gave_up.empty()) {
     say(fmt::format("stoker: giving up: {}\n", outcome.record.gave_up));
   }

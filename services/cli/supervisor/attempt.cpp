@@ -59,8 +59,10 @@ AttemptOutcome Attempt::run() {
 
 AttemptProgress Attempt::progress(std::optional<Instant> worked_until) const {
   const Instant now = std::chrono::steady_clock::now();
+  // A job that was left hanging did no work meanwhile, even if a timeout then ends it with an
+  // error.
   return measure_progress(processes_.members(), options_.began,
-                          worked_until.value_or(is_hung_ ? watch_.last_sign_at() : now), now);
+                          is_hung_ ? watch_.last_sign_at() : worked_until.value_or(now), now);
 }
 
 bool Attempt::would_restart() const {
@@ -191,7 +193,7 @@ Failure Attempt::investigate_hang(bool is_doomed) {
   Failure failure{
       .cause = job::Cause::kHang,
       .ending = fmt::format(
-          "a hang: no {} for {}",
+          "no {} for {}",
           limit_.mode() == HangLimit::Mode::kAuto ? "sign of life" : "step or heartbeat",
           to_string(watch_.quiet())),
       .at = watch_.last_sign_at()};
@@ -238,7 +240,7 @@ Failure Attempt::investigate_hang(bool is_doomed) {
         found->is_stopped ? "is stopped" : "is not in the collective where the rest wait");
   }
   const std::optional<std::int64_t> step = progress().last_step;
-  say(fmt::format("stoker: {}{}{}\n", failure.ending,
+  say(fmt::format("stoker: a hang: {}{}{}\n", failure.ending,
                   step ? fmt::format(" after step {}", *step) : "", blame));
   say(collect_stacks(processes_, ranks, make_hang_folder(options_.hangs_folder, options_.label),
                      is_doomed));

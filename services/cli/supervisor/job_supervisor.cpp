@@ -51,6 +51,7 @@ class Bookkeeper {
   }
 
   void end_attempt(const AttemptOutcome& outcome) {
+    const bool was_hung = record.is_hung;
     note_progress(outcome.progress, false);
     job::AttemptRecord& attempt = record.attempts.back();
     attempt.cause = outcome.was_stopped ? job::Cause::kStopped : job::Cause::kFinished;
@@ -62,6 +63,9 @@ class Bookkeeper {
       attempt.exception = failure->exception;
       add_up_loss(record.attempts.size() - 1);
     }
+    if (was_hung && attempt.cause != job::Cause::kFinished && attempt.cause != job::Cause::kHang) {
+      attempt.ending += ", while it hung";
+    }
     if (outcome.progress.steps > 0) {
       trained_ = {record.attempts.size() - 1, outcome.progress};
     }
@@ -69,10 +73,8 @@ class Bookkeeper {
 
   void publish() {
     next_publishing_ = Deadline::after(kPublishingInterval - 100ms);
-    if (const Status published = publisher_.publish(record);
-        !published && !std::exchange(has_complained_, true)) {
-      say(fmt::format("stoker: this job will be missing from `stoker jobs`: {}\n",
-                      published.error().message));
+    if (const Status published = publisher_.publish(record); !published) {
+      say(fmt::format("stoker: {}\n", published.error().message));
     }
   }
 
@@ -90,7 +92,6 @@ class Bookkeeper {
 
   JobPublisher publisher_;
   Deadline next_publishing_ = Deadline::never();
-  bool has_complained_ = false;
   /// The last attempt that took a step and has ended, by its index.
   std::optional<std::pair<std::size_t, AttemptProgress>> trained_;
 };
@@ -99,10 +100,12 @@ class Bookkeeper {
 std::string describe_failure(const Failure& failure) {
   const std::string_view first_line =
       std::string_view(failure.exception).substr(0, failure.exception.find('\n'));
-  const bool names_rank = failure.rank && failure.cause != job::Cause::kHang;
-  return printable(fmt::format(
-      "{} ended with {}{}", names_rank ? fmt::format("rank {}", *failure.rank) : "the attempt",
-      failure.ending, first_line.empty() ? "" : fmt::format(" ({})", first_line)));
+  const bool is_hang = failure.cause == job::Cause::kHang;
+  return printable(
+      fmt::format("{} ended with {}{}{}",
+                  failure.rank && !is_hang ? fmt::format("rank {}", *failure.rank) : "the attempt",
+                  is_hang ? "a hang: " : "", failure.ending,
+                  first_line.empty() ? "" : fmt::format(" ({})", first_line)));
 }
 
 }  // namespace
