@@ -13,6 +13,7 @@ import pytest
 from support.hosts.prometheus_server import scraping
 from support.monitored_job import build_command, driver_double, running_job
 from support.private_stack import REPOSITORY, PrivateStack, eventually
+from support.waiting_job import choose_metrics_addresses, tell, waiting_job
 
 pytestmark = pytest.mark.full
 
@@ -27,13 +28,20 @@ HEALTH = "Unhealthy devices and daemons"
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with PrivateStack(folder / "home") as stack:
+        choose_metrics_addresses(stack)
         stack.cli("up", env=driver_double(folder))
         stack.cli("devices")
-        with scraping(stack, folder / "prometheus") as server, running_job(stack, folder) as order:
+        with (
+            scraping(stack, folder / "prometheus") as server,
+            running_job(stack, folder) as order,
+            waiting_job(stack, "--restarts=1") as restarted,
+        ):
+            tell(restarted, 3)
             building = order("compile_graph") + order("launch")
             order("launch")
             saving = sum(order("save") for _ in range(3))
             order("commit")
+            order("step")
             yield SimpleNamespace(
                 stack=stack,
                 folder=folder,

@@ -30,6 +30,12 @@ def launch_in_thread():
     thread.join()
 
 
+def step():
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.sum().backward()
+    torch.optim.SGD([weight], lr=0.1).step()
+
+
 def save():
     saves.append(checkpoints.save(len(saves) + 1, state))
 
