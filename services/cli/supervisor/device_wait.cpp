@@ -27,9 +27,8 @@ DeviceWait::DeviceWait(const Member& member) : member_(member) {
     const bool is_driver = std::ranges::any_of(kSpinningDrivers, is_named);
     has_driver_ = has_driver_ || is_driver;
     if (is_driver || std::ranges::any_of(kSpinningHelpers, is_named)) {
-      char* dash = nullptr;
-      const std::uintptr_t begin = std::strtoull(line.data(), &dash, 16);
-      spinning_code_.emplace_back(begin, std::strtoull(dash + 1, nullptr, 16));
+      const std::string mapping(line);
+      spinning_code_.emplace_back(number_after(mapping, "", 16), number_after(mapping, "-", 16));
     }
   }
 }

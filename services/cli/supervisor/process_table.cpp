@@ -24,7 +24,8 @@ std::optional<ProcessInfo> parse_stat(pid_t pid, const std::string& line) {
   }
   const auto fields = split(std::string_view(line).substr(close + 2), ' ');
   const auto field = [&](std::size_t number) {
-    return number - 3 < fields.size() ? std::strtoll(fields[number - 3].data(), nullptr, 10) : 0;
+    const std::string text(number - 3 < fields.size() ? fields[number - 3] : "0");
+    return std::strtoll(text.c_str(), nullptr, 10);
   };
   static const Duration tick = Duration(1s) / ::sysconf(_SC_CLK_TCK);
   return ProcessInfo{.pid = pid,

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <mutex>
 
@@ -231,7 +232,8 @@ void begin_phase(Phase phase) {
 }
 
 void end_phase() {
-  if (phase_depth > 0 && --phase_depth == 0 && timed_phase != nullptr) {
+  phase_depth = std::max(phase_depth - 1, 0);
+  if (phase_depth == 0 && timed_phase != nullptr) {
     if (const std::int64_t began = timed_phase->began_at.exchange(0); began != 0) {
       timed_phase->spent += time_now() - began;
     }

@@ -113,3 +113,33 @@ def test_a_second_hang_at_one_step_doubles_the_limit(shared_stack, tmp_path):
     options, env = ["--restarts=5", "--hang-timeout=4"], {"PAUSE_SECONDS": "6.5"}
     with SupervisedJob(shared_stack, options, command, cwd=tmp_path, env=env) as job:
         assert causes(job.finish()) == [("hang", 0), ("hang", 0), ("finished", None)]
+
+
+SPIN = """
+#include <time.h>
+extern "C" void spin(int seconds) {
+  for (time_t end = time(0) + seconds; time(0) < end;) {
+    for (volatile int i = 0; i < 10000000; i = i + 1) {}
+  }
+}
+"""
+# The same native loop is work in one library, and a wait for the device in the other.
+SPINNING = f"""
+import ctypes, os, stoker
+driver, work = ctypes.CDLL("./libcuda.so.1"), ctypes.CDLL("./libwork.so")
+stoker.heartbeat()
+if os.environ["STOKER_ATTEMPT"] == "1":
+    work.spin({PAUSE})
+    print("worked", flush=True)
+    driver.spin(1000)
+"""
+
+
+def test_spinning_in_the_gpus_driver_is_a_hang_and_other_computing_is_not(shared_stack, tmp_path):
+    (tmp_path / "spin.cpp").write_text(SPIN)
+    for name in ("libcuda.so.1", "libwork.so"):
+        shared_stack.run("g++", "-shared", "-fPIC", "spin.cpp", "-o", name, cwd=tmp_path)
+    command = [*PYTHON, "-c", SPINNING]
+    with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=QUICK) as job:
+        assert causes(job.finish()) == [("hang", 0), ("finished", None)]
+        assert job.output == "worked\n"
