@@ -126,6 +126,8 @@ class StagerService final : public host::Service {
     return context_->queues.is_writing() || !pool_->unwritten().empty();
   }
 
+  [[nodiscard]] bool holds_work() const override { return busy() || replicas_->has_replicas(); }
+
  private:
   /// What becomes of a request that arrives while the stager is stopping.
   enum class WhileDraining : uint8_t { kServe, kHold };

@@ -24,8 +24,9 @@ class Pool {
   /// Sends all builds back to their clients, and calls `done` once no compiler is running.
   void close(std::function<void()> done) { scheduler_.close(std::move(done)); }
 
+  bool has_builds() const { return scheduler_.busy(); }
   /// Whether the daemon must not exit as idle: it has builds, or has joined another pool.
-  bool busy() const { return scheduler_.busy() || joined_pool_; }
+  bool busy() const { return has_builds() || joined_pool_; }
   /// An error if the disk is stuck, or if the pool that this one has joined cannot be reached.
   Status health() const;
 

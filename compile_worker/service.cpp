@@ -74,6 +74,7 @@ class CompileService final : public host::Service {
 
   void drain(const std::function<void()>& done) override { pool_->close(done); }
   bool busy() const override { return pool_->busy(); }
+  bool holds_work() const override { return pool_->has_builds(); }
   Status health() const override { return pool_->health(); }
 
  private:

@@ -64,7 +64,7 @@ class AgentService final : public host::Service {
       files.rlim_cur = files.rlim_max;
       ::setrlimit(RLIMIT_NOFILE, &files);
     }
-    clear_models_folder(context.home);
+    models_lock_ = claim_models_folder(context.home);
     catalog_ = std::make_unique<DeviceCatalog>(context, settings_);
     STOKER_TRY(catalog_->add_backend("cpu"));
     STOKER_TRY(catalog_->add_backend("cuda"));
@@ -88,6 +88,8 @@ class AgentService final : public host::Service {
     }
   }
 
+  host::Succession succession() const override { return host::Succession::kSideBySide; }
+
   Status health() const override {
     for (const ManagedDevice* device : catalog_->known()) {
       STOKER_TRY(device->health());
@@ -97,6 +99,7 @@ class AgentService final : public host::Service {
 
  private:
   AgentSettings settings_;
+  Fd models_lock_;
   std::unique_ptr<DeviceCatalog> catalog_;
   std::unique_ptr<Supervisor> supervisor_;
 };

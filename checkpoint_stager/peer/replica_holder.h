@@ -22,6 +22,8 @@ class ReplicaHolder {
   /// Treats the host of that session as lost, without waiting for its silence to last.
   void end_session(rpc::SessionId session);
 
+  [[nodiscard]] bool has_replicas() const { return !remote_rings_.empty(); }
+
   /// Calls `done` once no unwritten replica for the directory is in doubt. That is when each one's
   /// host has been heard from since this call, or else the replica's write has been queued.
   void await_hosts(const Path& directory, std::function<void()> done);

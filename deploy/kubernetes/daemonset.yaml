@@ -48,6 +48,11 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: stoker-node}
+  # One node at a time, and its old pod ends first, since two could not share /run/stoker. Saves on
+  # that node wait for the new stager.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
   template:
     metadata:
       labels: {app.kubernetes.io/name: stoker-node}
@@ -96,7 +101,7 @@ spec:
           readinessProbe:
             httpGet: {path: /-/ready, port: cache}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: cache}
+            httpGet: {path: /-/live, port: cache}
             failureThreshold: 6
           resources:
             requests: {cpu: 250m, memory: 1Gi}
@@ -119,7 +124,7 @@ spec:
           readinessProbe:
             httpGet: {path: /-/ready, port: compile}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: compile}
+            httpGet: {path: /-/live, port: compile}
             failureThreshold: 6
           # The limits set the number of workers.
           resources:
@@ -167,7 +172,7 @@ spec:
           readinessProbe:
             httpGet: {path: /-/ready, port: agent}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: agent}
+            httpGet: {path: /-/live, port: agent}
             failureThreshold: 6
           resources:
             requests: {cpu: 250m, memory: 1Gi}

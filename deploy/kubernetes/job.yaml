@@ -51,9 +51,13 @@ spec:
         runAsGroup: 7470
       initContainers:
         # A trainer that came before the node's daemons would start its own, which die with the pod.
+        # Each daemon's folder is enough: a cache on a full volume is unhealthy, but stops no job.
         - name: wait-for-daemons
           image: stoker-trainer:0.2.0
-          command: [sh, -c, "until stoker status; do sleep 2; done"]
+          command:
+            - sh
+            - -c
+            - until cd /run/stoker && ls -d cache compile agent stager-*; do sleep 2; done
           volumeMounts:
             - {name: sockets, mountPath: /run/stoker}
       containers:

@@ -71,7 +71,7 @@ spec:
           readinessProbe:
             httpGet: {path: /-/ready, port: metrics}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: metrics}
+            httpGet: {path: /-/live, port: metrics}
             failureThreshold: 6
           resources:
             requests: {cpu: "1", memory: 2Gi}

@@ -1,5 +1,8 @@
 #include "device_agent/models/model_host.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include "common/process/subprocess.h"
 #include "device_agent/executor/torch_loader.h"
 
@@ -7,10 +10,17 @@ namespace stoker::agent {
 
 Path models_folder(const Home& home) { return home.data_directory(Daemon::kAgent) / "models"; }
 
-void clear_models_folder(const Home& home) {
+Fd claim_models_folder(const Home& home) {
+  const Path folder = models_folder(home);
   std::error_code ignored;
-  std::filesystem::remove_all(models_folder(home), ignored);
-  std::filesystem::create_directories(models_folder(home), ignored);
+  std::filesystem::create_directories(folder.parent_path(), ignored);
+  Fd lock(::open((folder.native() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {
+    std::filesystem::remove_all(folder, ignored);
+  }
+  ::flock(lock.get(), LOCK_SH | LOCK_NB);
+  std::filesystem::create_directories(folder, ignored);
+  return lock;
 }
 
 Result<Path> find_libtorch(const AgentSettings& settings) {

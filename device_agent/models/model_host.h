@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "common/fd.h"
 #include "device_agent/agent_settings.h"
 #include "services/stack/home.h"
 
@@ -12,9 +13,10 @@ namespace stoker::agent {
 /// The folder that holds a subfolder of code for each loaded model. An executor can open the files
 /// in it, but where Linux has Landlock it cannot list them to find another client's.
 Path models_folder(const Home& home);
-/// Creates the folder, or empties it of what an earlier agent left. Errors are ignored, since they
-/// should fail only the loading of models, and not the agent's start.
-void clear_models_folder(const Home& home);
+/// Creates the folder, and empties it of what earlier agents left, unless one of them is still
+/// serving its last clients. Keep the result for as long as the folder is in use. Errors are
+/// ignored, since they should fail only the loading of models, and not the agent's start.
+Fd claim_models_folder(const Home& home);
 
 /// Returns the folder of PyTorch's libraries. If models cannot run here, the `Unavailable` error
 /// says what to do.

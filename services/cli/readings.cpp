@@ -66,6 +66,9 @@ std::vector<std::string> warnings_of(const Reading& reading) {
   if (!reading.keys_awaiting_restart.empty()) {
     warnings.push_back("it must be restarted to apply " + reading.keys_awaiting_restart);
   }
+  if (!reading.outdated.empty()) {
+    warnings.push_back(reading.outdated);
+  }
   return warnings;
 }
 
@@ -86,8 +89,12 @@ Reading read_daemon(const Home& home, Daemon daemon, Duration timeout) {
     const pid_t pid = home.endpoint(daemon).holder().value_or(0);
     return {.pid = pid, .problem = pid != 0 ? status.error().message : "not running"};
   }
-  Reading reading{(*status)->getPid(), (*status)->getVersion(), (*status)->getProblem(),
-                  (*status)->getReloadProblem(), (*status)->getKeysAwaitingRestart()};
+  Reading reading{(*status)->getPid(),
+                  (*status)->getVersion(),
+                  (*status)->getProblem(),
+                  (*status)->getReloadProblem(),
+                  (*status)->getKeysAwaitingRestart(),
+                  (*status)->getOutdated()};
   rpc::Request<schema::DaemonMetrics> ask_metrics;
   if (const auto reply =
           channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(timeout))) {

@@ -19,6 +19,8 @@ struct Reading {
   std::string reload_problem{};
   /// The config keys, such as "listen, upstream", whose new values take a restart.
   std::string keys_awaiting_restart{};
+  /// Says that its program has changed on disk, if it has.
+  std::string outdated{};
   /// The value of each series, such as `stoker_cache_lookups_total{result="hit"}`.
   std::map<std::string, double, std::less<>> metrics{};
 

@@ -32,6 +32,7 @@ Status begin(std::list<rpc::Channel>& daemons, Timeline& timeline) {
   for (const Daemon daemon : kDaemons) {
     STOKER_ASSIGN(rpc::ChannelOptions options, channel_options({}, daemon));
     if (const auto start = std::exchange(options.start_daemon, nullptr)) {
+      options.retire_outdated = nullptr;
       STOKER_TRY(start(Deadline::never()));
     }
     if (const Status begun = collect(daemons.emplace_back(std::move(options)), timeline); !begun) {

@@ -89,10 +89,13 @@ HttpEndpoint::Page HttpEndpoint::page(std::string_view path) {
   if (path == "/-/ready") {
     return ready_ ? Page{200, "ready\n"} : Page{503, "starting or stopping\n"};
   }
-  if (path == "/-/healthy") {
+  if (path == "/-/healthy" || path == "/-/live") {
     const std::scoped_lock lock(mutex_);
     if (stuck_at_.expired()) {
       return {503, "stuck\n"};
+    }
+    if (path == "/-/live") {
+      return {200, "live\n"};
     }
     if (health_) {
       return {200, "healthy\n"};
@@ -100,7 +103,7 @@ HttpEndpoint::Page HttpEndpoint::page(std::string_view path) {
     return {503, reasons_ == Reasons::kShown ? health_.error().message + "\n"
                                              : "unhealthy; `stoker status` gives the reason\n"};
   }
-  return {404, "try /metrics, /-/healthy or /-/ready\n"};
+  return {404, "try /metrics, /-/healthy, /-/live or /-/ready\n"};
 }
 
 }  // namespace stoker::host

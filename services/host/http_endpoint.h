@@ -13,7 +13,7 @@ struct mg_context;
 
 namespace stoker::host {
 
-/// Serves /metrics, /-/healthy and /-/ready on threads of its own. Thread-safe.
+/// Serves /metrics, /-/healthy, /-/live and /-/ready on threads of its own. Thread-safe.
 class HttpEndpoint {
  public:
   /// Whether /-/healthy says why the daemon is unhealthy, and /metrics names jobs and users.
@@ -27,7 +27,7 @@ class HttpEndpoint {
   const std::string& metrics_url() const { return metrics_url_; }
   void set_ready(bool ready) { ready_ = ready; }
   /// Sets what /-/healthy answers. A daemon that has not called this for 30 seconds is reported as
-  /// stuck.
+  /// stuck, which alone fails /-/live: a restart mends that, but not a full disk or a lost device.
   void report_health(Status health);
 
  private:

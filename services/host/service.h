@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 #include "common/clock.h"
@@ -29,6 +30,15 @@ struct Context {
   bool is_private = false;
 };
 
+/// How a private daemon makes way for a new one, once its program has changed on disk.
+enum class Succession : std::uint8_t {
+  /// Jobs lose nothing by using it, so it serves on until it has neither clients nor work.
+  kWhenUnused,
+  /// It could serve no new client without its installation. So a new daemon starts at once, and
+  /// this one stays only for the clients that it has.
+  kSideBySide,
+};
+
 /// What makes one daemon differ from the others. Every call comes on the loop's thread.
 class Service {
  public:
@@ -45,6 +55,9 @@ class Service {
   virtual void drain(const std::function<void()>& done) { done(); }
   /// Whether work is under way that should keep a private daemon with no clients alive.
   virtual bool busy() const { return false; }
+  /// Whether stopping now would lose something, even if no client is connected.
+  virtual bool holds_work() const { return busy(); }
+  virtual Succession succession() const { return Succession::kWhenUnused; }
   /// Returns why the daemon cannot do its job, or success if it can. It is called every second, so
   /// it must be quick.
   virtual Status health() const { return {}; }

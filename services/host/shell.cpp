@@ -6,8 +6,11 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
+#include <fstream>
 
+#include "common/text.h"
 #include "common/version.h"
 #include "services/host/log.h"
 #include "services/host/trace.h"
@@ -26,9 +29,11 @@ sigset_t handled_signals() {
   return signals;
 }
 
-bool is_unlinked(const Fd& file) {
-  struct stat status{};
-  return ::fstat(file.get(), &status) == 0 && status.st_nlink == 0;
+/// The pool stays connected to the cache for as long as it runs, whether or not it has work.
+bool is_pool(const rpc::Peer& peer) {
+  std::string name;
+  std::ifstream(fmt::format("/proc/{}/comm", peer.pid)) >> name;
+  return name == fmt::format("stoker-{}", name_of(Daemon::kCompile));
 }
 
 /// Reads the allow-list, but only for a daemon that serves other hosts. A mistake in the file
@@ -80,8 +85,7 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
   if (is_shared) {
     ::umask(0007);  // The daemon's group must be able to use its sockets.
   }
-  STOKER_TRY(home_.create_for(daemon_));
-  STOKER_ASSIGN(lock_, home_.endpoint(daemon_).lock());
+  STOKER_TRY(endpoint_.lock(home_, daemon_, program_.to_text()));
   STOKER_TRY(serve_metrics());
   server_ = std::make_unique<rpc::Server>(*loop_);
   if (is_shared) {
@@ -97,7 +101,7 @@ Status Shell::start(FileSystem& files, Launcher& launcher) {
   tick();
   loop_->every(1s, [this] { tick(); });
   http_->set_ready(true);
-  STOKER_TRY(server_->listen(home_.endpoint(daemon_)));
+  STOKER_TRY(endpoint_.listen(*loop_, *server_, [this] { mend_endpoint(); }));
   ::sd_notify(0, "READY=1");
   log::info("version {} is ready in {}; metrics are at {}", kVersion, home_.root(),
             http_->metrics_url());
@@ -164,9 +168,26 @@ void Shell::answer_status() {
     reply->setAddress(address_);
     reply->setReloadProblem(reload_problem_);
     reply->setKeysAwaitingRestart(fmt::to_string(fmt::join(keys_awaiting_restart_, ", ")));
-    if (const Status health = service_->health(); !health) {
-      reply->setProblem(health.error().message);
+    if (const Status healthy = health(); !healthy) {
+      reply->setProblem(healthy.error().message);
+    } else if (program_.has_changed()) {
+      const std::string change = fmt::format("its program {} has been deleted, moved or replaced",
+                                             printable(program_.path().native()));
+      if (can_retire()) {
+        reply->setProblem(change + "; `stoker up` or the next job starts a new one");
+      } else if (!line_.is_private) {
+        reply->setOutdated(change + "; restart it");
+      } else if (service_->succession() == Succession::kSideBySide) {
+        reply->setProblem(change + "; run `stoker up` once its clients have gone");
+      } else {
+        reply->setOutdated(change + "; it serves on while it is in use");
+      }
     }
+    call.reply(std::move(reply));
+  });
+  server_->handle<schema::DaemonRetire>([this](const rpc::Call<schema::DaemonRetire>& call) {
+    rpc::Call<schema::DaemonRetire>::Reply reply;
+    reply->setIsLeaving(retire_if_outdated());
     call.reply(std::move(reply));
   });
   server_->handle<schema::DaemonMetrics>([this](const rpc::Call<schema::DaemonMetrics>& call) {
@@ -204,6 +225,8 @@ void Shell::observe_requests() {
 }
 
 void Shell::reload() {
+  // `stoker up` sends the signal, and from another network namespace it cannot recall the daemon.
+  mend_endpoint();
   // The keys are reloaded separately, so that a mistake in the config cannot keep a revoked key
   // working.
   const auto keys = read_keys(home_, daemon_, !address_.empty());
@@ -254,21 +277,107 @@ void Shell::drain() {
 }
 
 void Shell::tick() {
-  Status health = service_->health();
-  metrics_.gauge("stoker_healthy", "Whether the daemon can do its job").Set(health ? 1 : 0);
+  Status healthy = health();
+  metrics_.gauge("stoker_healthy", "Whether the daemon can do its job").Set(healthy ? 1 : 0);
   metrics_.gauge("stoker_sessions", "Clients connected")
       .Set(static_cast<double>(server_->session_count()));
-  http_->report_health(std::move(health));
+  http_->report_health(std::move(healthy));
   ::sd_notify(0, "WATCHDOG=1");
-  if (server_->session_count() > 0 || !address_.empty() || service_->busy()) {
+  const bool is_idle = server_->session_count() == 0 && address_.empty() && !service_->busy();
+  if (!is_idle) {
     last_active_ = clock_.now();
-  } else if (line_.is_private) {
-    // Once its home has been deleted, no client can find this daemon, and neither can `stoker
-    // down`.
-    if (is_unlinked(lock_) || clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s)) {
+  }
+  if (endpoint_.is_released()) {
+    if (!is_in_use()) {
       drain();
     }
+    return;
   }
+  // A private home may be on a network file system, where a stall would stop this thread. So a
+  // daemon that jobs are using looks there only when it is recalled.
+  const bool is_lost = (is_idle || home_.is_system()) && check_endpoint();
+  if (is_idle && line_.is_private &&
+      (is_lost || clock_.now() - last_active_ > std::max<Duration>(idle_exit_, 1s))) {
+    endpoint_.hold_recalls();
+    drain();
+  }
+}
+
+Status Shell::health() const { return reachable_ ? service_->health() : reachable_; }
+
+bool Shell::is_in_use() const {
+  return service_->holds_work() || !std::ranges::all_of(server_->working_peers(), is_pool);
+}
+
+bool Shell::can_retire() const {
+  // Two daemons cannot both listen at the address for other hosts.
+  const bool can_overlap = service_->succession() == Succession::kSideBySide && address_.empty();
+  return line_.is_private && (can_overlap || !is_in_use());
+}
+
+bool Shell::retire_if_outdated() {
+  if (draining_ || endpoint_.is_released()) {
+    return endpoint_.is_released() || !is_in_use();
+  }
+  if (!can_retire() || !program_.has_changed()) {
+    return false;
+  }
+  log::info("making way for a new daemon, since {} has changed", program_.path());
+  if (is_in_use()) {
+    step_aside();
+  } else {
+    server_->stop_listening();
+    endpoint_.hold_recalls();
+    drain();
+  }
+  return true;
+}
+
+void Shell::step_aside() {
+  // The next daemon needs the metrics address.
+  if (auto moved =
+          HttpEndpoint::listen(kAnyLocalPort, metrics_, HttpEndpoint::Reasons::kWithheld)) {
+    http_ = *std::move(moved);
+  }
+  endpoint_.release();
+}
+
+void Shell::mend_endpoint() {
+  if (endpoint_.is_released() || endpoint_.is_intact()) {
+    reachable_ = {};
+    return;
+  }
+  // Whoever deletes a home wants a new stack, and this daemon's data has gone with it. Only a
+  // stager keeps all that matters in memory, where a restarted job must find it.
+  if (endpoint_.has_lost_home() && (daemon_ != Daemon::kStager || !is_in_use())) {
+    log::info("making way for a new daemon, since the home has been deleted");
+    step_aside();
+    return;
+  }
+  const Status mended = endpoint_.mend();
+  if (mended) {
+    log::warning("made the lock or sockets again, since something had deleted them");
+    reachable_ = {};
+  } else if (mended.error().code == Code::kAlreadyExists) {
+    log::warning("making way, since {}", mended.error().message);
+    step_aside();
+  } else if (reachable_) {
+    reachable_ = within("its sockets have been deleted", mended.error());
+    log::error("{}", reachable_.error().message);
+  }
+}
+
+bool Shell::check_endpoint() {
+  const bool is_broken = !endpoint_.is_intact();
+  // Wait a tick before mending, so as not to put files into a folder that is being removed.
+  if (!std::exchange(was_endpoint_broken_, is_broken) && is_broken) {
+    return false;
+  }
+  if (!home_.is_system() && !endpoint_.has_folder()) {
+    return true;
+  }
+  mend_endpoint();
+  return false;
 }
 
 }  // namespace stoker::host

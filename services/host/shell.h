@@ -6,14 +6,16 @@
 #include <vector>
 
 #include "services/host/command_line.h"
+#include "services/host/endpoint_keeper.h"
 #include "services/host/http_endpoint.h"
 #include "services/host/service.h"
+#include "services/stack/installed_program.h"
 
 namespace stoker::host {
 
 /// Runs one service as a daemon, from start to exit: config, lock, signals, metrics, health, and
-/// the exit of an idle private daemon. Call `configure`, `start` and `run` in turn. It blocks
-/// signals, so start it before the process has other threads.
+/// the exit of a private daemon that is idle or outdated. Call `configure`, `start` and `run` in
+/// turn. It blocks signals, so start it before the process has other threads.
 class Shell {
  public:
   Shell(Daemon daemon, std::unique_ptr<Service> service);
@@ -38,6 +40,19 @@ class Shell {
   void note_restart_needed();
   void drain();
   void tick();
+  Status health() const;
+
+  /// Whether a job would lose anything if the daemon stopped now.
+  bool is_in_use() const;
+  /// Whether a client that asked could have this daemon replaced now, were it outdated.
+  bool can_retire() const;
+  /// Returns whether the daemon is leaving its endpoint.
+  bool retire_if_outdated();
+  /// Gives the endpoint to another daemon. This one exits when its last client has gone.
+  void step_aside();
+  void mend_endpoint();
+  /// Mends the endpoint unasked, where that is safe. Returns whether it has been deleted for good.
+  bool check_endpoint();
 
   const Daemon daemon_;
   Settings settings_;
@@ -51,9 +66,10 @@ class Shell {
   std::vector<std::string> keys_awaiting_restart_;
   CommandLine line_;
   Home home_;
+  const InstalledProgram program_ = InstalledProgram::own();
 
   // These members are in this order because each must outlive those below it.
-  Fd lock_;
+  EndpointKeeper endpoint_;
   Fd signals_;
   SystemClock clock_;
   Metrics metrics_;
@@ -67,6 +83,9 @@ class Shell {
   std::string address_;
   Instant last_active_ = clock_.now();
   bool draining_ = false;
+  bool was_endpoint_broken_ = false;  ///< As of the last `check_endpoint`.
+  /// Why clients cannot reach the daemon, if its endpoint could not be mended.
+  Status reachable_;
 };
 
 }  // namespace stoker::host

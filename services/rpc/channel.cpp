@@ -8,9 +8,12 @@
 
 #include "common/catching.h"
 #include "services/rpc/link.h"
+#include "services/rpc/recall.h"
 
 namespace stoker::rpc {
 namespace {
+
+constexpr Duration kRecallTime = 5s;
 
 bool nothing_listens(const Error& error) {
   return error.code == Code::kNotFound || error.code == Code::kUnavailable;
@@ -51,7 +54,14 @@ class Channel::Impl {
   }
 
   Result<std::shared_ptr<Link>> connect(const ChannelOptions& options, Deadline deadline) {
+    if (options.retire_outdated && !closing_ && !live_link()) {
+      STOKER_TRY(options.retire_outdated(deadline));
+    }
     Result<std::shared_ptr<Link>> link = dial(options);
+    if (!link && nothing_listens(link.error()) && !options.start_daemon && !options.remote) {
+      STOKER_TRY(recall(options.endpoint, std::min(deadline, Deadline::after(kRecallTime))));
+      link = dial(options);
+    }
     // No lock is held while the daemon starts, so no other caller waits past its own deadline for
     // it.
     if (!link && nothing_listens(link.error()) && options.start_daemon) {

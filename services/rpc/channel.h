@@ -29,6 +29,9 @@ struct ChannelOptions {
   /// If set, the channel goes to this other host instead of the endpoint, and cannot pass
   /// descriptors.
   std::optional<Remote> remote{};
+  /// If set, this is called before each new connection, and may have the daemon make way for the
+  /// one that `start_daemon` starts.
+  std::function<Status(Deadline)> retire_outdated{};
 };
 
 inline ChannelOptions with_silence_limit(ChannelOptions options, Duration silence_limit) {

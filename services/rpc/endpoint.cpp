@@ -1,6 +1,7 @@
 #include "services/rpc/endpoint.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 namespace stoker::rpc {
 namespace {
@@ -21,7 +22,7 @@ std::optional<pid_t> holder_of(const Fd& file) {
 }  // namespace
 
 Result<Fd> Endpoint::lock() const {
-  const Path path = directory / (name + ".lock");
+  const Path path = lock_file();
   Fd file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0640));
   if (file && ::fcntl(file.get(), F_SETLK, &kWholeFile) == 0) {
     return file;
@@ -34,7 +35,7 @@ Result<Fd> Endpoint::lock() const {
 }
 
 std::optional<pid_t> Endpoint::holder() const {
-  return holder_of(Fd(::open((directory / (name + ".lock")).c_str(), O_RDONLY | O_CLOEXEC)));
+  return holder_of(Fd(::open(lock_file().c_str(), O_RDONLY | O_CLOEXEC)));
 }
 
 Result<SocketPaths> SocketPaths::open(const Endpoint& endpoint) {
@@ -44,6 +45,14 @@ Result<SocketPaths> SocketPaths::open(const Endpoint& endpoint) {
     return fail_errno("cannot open {}", endpoint.directory);
   }
   paths.stem_ = fmt::format("/proc/self/fd/{}/{}", paths.directory_.get(), endpoint.name);
+  return paths;
+}
+
+Result<SocketPaths> SocketPaths::find(const Endpoint& endpoint) {
+  STOKER_ASSIGN(SocketPaths paths, open(endpoint));
+  if (::access((paths.stem_ + ".rpc").c_str(), F_OK) != 0) {
+    return fail_errno("cannot connect");
+  }
   return paths;
 }
 

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <optional>
 #include <string>
 
@@ -16,6 +17,11 @@ struct Endpoint {
   Path directory;
   std::string name;
 
+  Path lock_file() const { return directory / (name + ".lock"); }
+  std::array<Path, 2> socket_files() const {
+    return {directory / (name + ".rpc"), directory / (name + ".side")};
+  }
+
   /// Locks the endpoint for this process until the descriptor closes, since a second ZeroMQ bind
   /// would silently steal the path. `AlreadyExists`, naming the holder, if it is taken.
   Result<Fd> lock() const;
@@ -29,6 +35,9 @@ struct Endpoint {
 class SocketPaths {
  public:
   static Result<SocketPaths> open(const Endpoint& endpoint);
+  /// This is `open` for a client. It fails with `NotFound` if the ZeroMQ socket is missing, of
+  /// which ZeroMQ itself would say nothing.
+  static Result<SocketPaths> find(const Endpoint& endpoint);
 
   std::string rpc_address() const { return "ipc://" + stem_ + ".rpc"; }
   std::string side_path() const { return stem_ + ".side"; }

@@ -124,6 +124,13 @@ void FrameSocket::close_without_waiting(std::unique_ptr<FrameSocket> socket) {
   }
 }
 
+Status FrameSocket::bind(const std::string& address) {
+  const bool is_bound = zmq_bind(socket_.handle(), address.c_str()) == 0;
+  Status bound = is_bound ? Status() : fail_errno("cannot listen");
+  receive_soon();  // Like a send, this can swallow the edge of a message that has arrived.
+  return bound;
+}
+
 bool FrameSocket::send(Frames frames) {
   bool sent = true;
   for (std::size_t i = 0; sent && i < frames.size(); ++i) {

@@ -32,6 +32,9 @@ class FrameSocket {
   /// context waits for ZeroMQ's thread, which may be stuck resolving a host name.
   static void close_without_waiting(std::unique_ptr<FrameSocket> socket);
 
+  /// Listens at one more address. Connections that were made at the others stay.
+  Status bind(const std::string& address);
+
   /// Queues a message. Returns false if the peer has gone.
   bool send(Frames frames);
 

@@ -37,7 +37,7 @@ Link::Link(EventLoop& loop, const ChannelOptions& options)
 Result<std::shared_ptr<Link>> Link::dial(EventLoop& loop, const ChannelOptions& options) {
   std::shared_ptr<Link> link(new Link(loop, options));
   if (!options.remote) {
-    STOKER_ASSIGN(link->paths_, SocketPaths::open(options.endpoint));
+    STOKER_ASSIGN(link->paths_, SocketPaths::find(options.endpoint));
     STOKER_ASSIGN(SideSocket side, SideSocket::connect(link->paths_.side_path(), link->session_));
     link->side_.emplace(std::move(side));
   }

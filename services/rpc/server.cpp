@@ -138,11 +138,12 @@ class Server::Impl {
 
   Status listen(const Endpoint& endpoint) {
     STOKER_ASSIGN(paths_, SocketPaths::open(endpoint));
-    STOKER_ASSIGN(socket_, FrameSocket::open(loop_, zmq::socket_type::router,
-                                             std::bind_front(&Impl::receive, this, std::nullopt),
-                                             [this](zmq::socket_t& socket) {
-                                               socket.bind(paths_.rpc_address());
-                                             }));
+    if (!socket_) {
+      STOKER_ASSIGN(socket_, FrameSocket::open(loop_, zmq::socket_type::router,
+                                               std::bind_front(&Impl::receive, this, std::nullopt),
+                                               [](zmq::socket_t& /*unbound*/) {}));
+    }
+    STOKER_TRY(socket_->bind(paths_.rpc_address()));
     // The side socket is opened last, since clients take it to mean that the daemon is ready.
     return sessions_.listen(paths_.side_path());
   }
@@ -170,7 +171,7 @@ class Server::Impl {
     });
   }
 
-  std::size_t session_count() const { return sessions_.size(); }
+  SessionTable& sessions() { return sessions_; }
 
   std::map<std::uint64_t, Method> methods;
   std::vector<std::function<void(const Peer&)>> end_callbacks;
@@ -255,6 +256,9 @@ class Server::Impl {
     address.answered.method = method->second.name;
     note_origin(header.get(), *session, address.answered);
     STOKER_TRY(authorize(session->peer, method->second));
+    if (method->second.name != "Ping" && !method->second.name.starts_with("Daemon")) {
+      session->is_working = true;
+    }
     if (frames.size() != 3) {
       return fail(Code::kInvalidArgument, "malformed request: it must be a header and a body");
     }
@@ -372,7 +376,11 @@ Status Server::listen(const Endpoint& endpoint) {
   return listening ? listening : within(endpoint.directory.native(), listening.error());
 }
 
-std::size_t Server::session_count() const { return impl_->session_count(); }
+void Server::stop_listening() { impl_->sessions().stop_listening(); }
+
+std::size_t Server::session_count() const { return impl_->sessions().size(); }
+
+std::vector<Peer> Server::working_peers() const { return impl_->sessions().working_peers(); }
 
 std::vector<std::string> Server::method_names() const {
   std::vector<std::string> names{std::string(AnsweredRequest().method)};

@@ -67,8 +67,10 @@ class Server {
   void admit_other_users();
 
   /// Starts to serve this host. It replaces whatever sockets are at the endpoint, so the caller
-  /// must hold the endpoint's lock.
+  /// must hold the endpoint's lock. Calling it again makes new sockets, and ends no session.
   Status listen(const Endpoint& endpoint);
+  /// Takes no more clients from this host. Those that are connected are still served.
+  void stop_listening();
 
   /// Starts to serve other hosts at HOST:PORT. Returns the address with the port that is in use,
   /// which matters if port 0 was asked for.
@@ -77,6 +79,8 @@ class Server {
   void allow(AllowList keys);
 
   std::size_t session_count() const;
+  /// The clients that have done more than ping the daemon, or call the methods of daemon.capnp.
+  std::vector<Peer> working_peers() const;
   std::vector<std::string> method_names() const;
 
  private:

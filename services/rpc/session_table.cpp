@@ -18,8 +18,29 @@ SessionTable::~SessionTable() {
 }
 
 Status SessionTable::listen(const std::string& path) {
-  STOKER_ASSIGN(listener_, SideSocket::listen(path));
+  STOKER_ASSIGN(Fd listener, SideSocket::listen(path));
+  stop_listening();
+  listener_ = std::move(listener);
   return loop_.watch(listener_.get(), [this] { accept_waiting(); });
+}
+
+void SessionTable::stop_listening() {
+  accept_waiting();
+  loop_.unwatch(listener_.get());
+  if (const auto timer = std::exchange(resume_, std::nullopt)) {
+    loop_.cancel(*timer);
+  }
+  listener_.reset();
+}
+
+std::vector<Peer> SessionTable::working_peers() const {
+  std::vector<Peer> peers;
+  for (const auto& [id, session] : sessions_) {
+    if (session.is_working) {
+      peers.push_back(session.peer);
+    }
+  }
+  return peers;
 }
 
 Session* SessionTable::find(const std::string& routing_name, bool remote) {
@@ -78,7 +99,7 @@ void SessionTable::forget(const Session& session) {
 }
 
 void SessionTable::accept_waiting() {
-  while (!resume_) {
+  while (listener_ && !resume_) {
     Result<SideSocket> side = SideSocket::accept(listener_);
     if (side) {
       admit(*std::move(side));

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/event_loop.h"
 #include "services/rpc/call.h"
@@ -30,6 +31,8 @@ struct Session {
   /// This becomes readable when a local client's process ends.
   Fd process{};
   std::string routing_name{};
+  /// Whether it has called a method other than those that every daemon has.
+  bool is_working = false;
   std::shared_ptr<SessionLoad> load = std::make_shared<SessionLoad>();
 };
 
@@ -41,7 +44,9 @@ class SessionTable {
   SessionTable(EventLoop& loop, std::function<void(const Peer&)> on_end);
   ~SessionTable();
 
+  /// Takes new clients at the path, and no longer at an earlier one.
   Status listen(const std::string& path);
+  void stop_listening();
   /// Returns the session with that ZeroMQ routing id, or null. Do not keep the pointer past the
   /// current callback.
   Session* find(const std::string& routing_name, bool remote);
@@ -50,6 +55,7 @@ class SessionTable {
   void end_remote_if(const std::function<bool(const Session&)>& condition);
   void end(SessionId id);
   std::size_t size() const { return sessions_.size(); }
+  std::vector<Peer> working_peers() const;
   /// How many of this process's descriptors the sessions take up, ZeroMQ's among them.
   std::size_t descriptors() const;
 

@@ -19,6 +19,17 @@ struct DaemonStatus {
     keysAwaitingRestart @6 :Text;
     # The config keys, such as "listen, upstream", that a reload changed but that the daemon reads
     # only when it starts.
+    outdated @7 :Text;
+    # Says that the daemon's program has changed on disk, if it has and the daemon works on.
+  }
+}
+
+struct DaemonRetire {
+  # Asks a private daemon whose program has changed on disk to give up its endpoint. It does so only
+  # if that costs no job anything.
+  struct Request {}
+  struct Reply {
+    isLeaving @0 :Bool;
   }
 }
 

@@ -10,12 +10,19 @@
 #include "common/process/subprocess.h"
 #include "common/random.h"
 #include "services/rpc/await.h"
+#include "services/rpc/channel.h"
+#include "services/rpc/recall.h"
 #include "services/rpc/side_socket.h"
+#include "services/schema/daemon.capnp.h"
+#include "services/stack/installed_program.h"
 
 namespace stoker {
 namespace {
 
 constexpr Duration kLongestStart = 60s;
+/// How long a daemon is given to answer a recall, or a request to retire.
+constexpr Duration kAnswerTime = 2s;
+constexpr Duration kPollPeriod = 5ms;
 constexpr Bytes kLogRotationSize = mebibytes(16);
 
 Result<Path> program_of(Daemon daemon, const Path& programs) {
@@ -76,11 +83,55 @@ Status launch(const Home& home, Daemon daemon, const Path& programs, Deadline de
               said.empty() ? fmt::format("see {}", home.log_file(daemon)) : said);
 }
 
+std::optional<InstalledProgram> program_in_lock(const rpc::Endpoint& endpoint) {
+  const auto text = read_file(local_file_system(), endpoint.lock_file(), kibibytes(8));
+  return text ? InstalledProgram::parse(*text) : std::nullopt;
+}
+
 }  // namespace
 
 bool is_listening(const rpc::Endpoint& endpoint) {
-  const auto paths = rpc::SocketPaths::open(endpoint);
+  const auto paths = rpc::SocketPaths::find(endpoint);
   return paths && rpc::SideSocket::connect(paths->side_path(), random_u64());
+}
+
+std::optional<pid_t> find_daemon(const rpc::Endpoint& endpoint) {
+  if (!endpoint.holder() || !is_listening(endpoint)) {
+    (void)rpc::recall(endpoint, Deadline::after(kAnswerTime));
+  }
+  return endpoint.holder();
+}
+
+Status retire_outdated_daemon(const Home& home, Daemon daemon, const Path& programs,
+                              Deadline deadline) {
+  const rpc::Endpoint endpoint = home.endpoint(daemon);
+  const std::optional<InstalledProgram> program = program_in_lock(endpoint);
+  // An outdated daemon is better than none, so leave it if this client has no other to start.
+  if (!program || !program->has_changed() || !program_of(daemon, programs)) {
+    return {};
+  }
+  const std::optional<pid_t> pid = endpoint.holder();
+  if (!pid) {
+    return {};
+  }
+  // The daemon decides, since in another container the path may mean something else.
+  rpc::Channel channel({.endpoint = endpoint});
+  rpc::Request<schema::DaemonRetire> request;
+  const auto reply =
+      channel.call<schema::DaemonRetire>(request, std::min(deadline, Deadline::after(kAnswerTime)));
+  if (!reply || !(*reply)->getIsLeaving()) {
+    return !reply && reply.error().code == Code::kCancelled ? reply.error() : Status();
+  }
+  deadline = std::min(deadline, Deadline::after(kLongestStart));
+  while (endpoint.holder() == pid && program_in_lock(endpoint) == program) {
+    if (deadline.expired()) {
+      return fail(Code::kTimeout, "the outdated stoker-{} is slow to stop; see {}", name_of(daemon),
+                  home.log_file(daemon));
+    }
+    STOKER_TRY(rpc::check_interrupt());
+    std::this_thread::sleep_for(kPollPeriod);
+  }
+  return {};
 }
 
 Status start_private_daemon(const Home& home, Daemon daemon, const Path& programs,
@@ -88,6 +139,10 @@ Status start_private_daemon(const Home& home, Daemon daemon, const Path& program
   STOKER_TRY(home.create());
   deadline = std::min(deadline, Deadline::after(kLongestStart));
   const rpc::Endpoint endpoint = home.endpoint(daemon);
+  if (!is_listening(endpoint)) {
+    STOKER_TRY(rpc::recall(endpoint, deadline));
+  }
+  STOKER_TRY(retire_outdated_daemon(home, daemon, programs, deadline));
   while (!is_listening(endpoint)) {
     if (!endpoint.holder()) {
       // Losing the race to another starter is no failure: wait for the winner.
@@ -101,13 +156,13 @@ Status start_private_daemon(const Home& home, Daemon daemon, const Path& program
                   name_of(daemon), home.log_file(daemon));
     }
     STOKER_TRY(rpc::check_interrupt());
-    std::this_thread::sleep_for(5ms);
+    std::this_thread::sleep_for(kPollPeriod);
   }
   return {};
 }
 
 Status stop_daemon(const Home& home, Daemon daemon, Deadline deadline) {
-  const std::optional<pid_t> pid = home.endpoint(daemon).holder();
+  const std::optional<pid_t> pid = find_daemon(home.endpoint(daemon));
   if (!pid) {
     return {};
   }

@@ -15,8 +15,19 @@ inline constexpr std::string_view kReadyReport = "ready";
 /// Whether a daemon takes clients at the endpoint now.
 bool is_listening(const rpc::Endpoint& endpoint);
 
-/// Returns once the daemon takes clients, starting it if no process holds its lock. Any number of
-/// processes may call this at once. `programs` is as in `Stack`.
+/// Returns the daemon's pid, as `Endpoint::holder` does, after having it restore any of its files
+/// that were deleted.
+std::optional<pid_t> find_daemon(const rpc::Endpoint& endpoint);
+
+/// If the running daemon's own program has been deleted, moved or replaced, asks it to make way,
+/// and waits until it has. It succeeds if the daemon stays, too. Whose program it is does not
+/// matter, so installations that share a home leave each other's daemons alone. `programs` is as in
+/// `Stack`.
+Status retire_outdated_daemon(const Home& home, Daemon daemon, const Path& programs,
+                              Deadline deadline);
+
+/// Returns once the daemon takes clients, starting it if there is none or it is outdated. Any
+/// number of processes may call this at once. `programs` is as in `Stack`.
 Status start_private_daemon(const Home& home, Daemon daemon, const Path& programs,
                             Deadline deadline);
 

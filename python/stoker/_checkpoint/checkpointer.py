@@ -48,7 +48,8 @@ class Checkpointer:
             next forward and backward pass, and must not change until `step` or `wait`.
         overwrite: Lets a run that did not call `restore` save at or below an existing step.
         when_behind: Whether a save waits or is skipped while storage holds up every slot.
-        timeout: Seconds that a written step waits for the other ranks' parts before it fails.
+        timeout: Seconds that a written step waits for the other ranks' parts before it fails, and
+            that a call waits for a stager that the system is restarting.
     """
 
     def __init__(

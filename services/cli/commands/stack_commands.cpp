@@ -44,12 +44,23 @@ Json status_of(const Home& home, Daemon daemon) {
       {"system", home.uses_system(daemon)}};
 }
 
+/// An outdated daemon that `up` had to leave running may have finished its work since. This
+/// replaces it, where `status_of` would advise running `up` again.
+Json status_after_up(const Home& home, Daemon daemon) {
+  Json status = status_of(home, daemon);
+  if (status["healthy"] == false && status.contains("version") && !home.uses_system(daemon) &&
+      start_private_daemon(home, daemon, Path(), Deadline::never())) {
+    return status_of(home, daemon);
+  }
+  return status;
+}
+
 /// Returns whether all four are healthy.
-bool report_status(const Home& home, bool as_json) {
+bool report_status(const Home& home, bool as_json, Json (&read)(const Home&, Daemon)) {
   Json daemons;
   bool all_healthy = true;
   for (const Daemon daemon : kDaemons) {
-    const Json& status = daemons[std::string(name_of(daemon))] = status_of(home, daemon);
+    const Json& status = daemons[std::string(name_of(daemon))] = read(home, daemon);
     const bool healthy = status["healthy"];
     all_healthy = all_healthy && healthy;
     if (!as_json) {
@@ -93,7 +104,7 @@ bool report_warnings(const Home& home) {
 Result<int> status(bool as_json) {
   STOKER_ASSIGN(const Home home, own_home());
   report_warnings(home);
-  return report_status(home, as_json) ? 0 : 1;
+  return report_status(home, as_json, status_of) ? 0 : 1;
 }
 
 Result<int> up(bool as_json) {
@@ -104,7 +115,7 @@ Result<int> up(bool as_json) {
     if (home.uses_system(daemon)) {
       continue;
     }
-    if (const pid_t running = home.endpoint(daemon).holder().value_or(0); running > 0) {
+    if (const pid_t running = find_daemon(home.endpoint(daemon)).value_or(0); running > 0) {
       ::kill(running, SIGHUP);
     }
     starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
@@ -125,7 +136,7 @@ Result<int> up(bool as_json) {
     return 1;
   }
   const bool config_taken = report_warnings(home);
-  return report_status(home, as_json) && config_taken ? 0 : 1;
+  return report_status(home, as_json, status_after_up) && config_taken ? 0 : 1;
 }
 
 std::string work_left(const Home& home, Daemon daemon) {
@@ -141,7 +152,7 @@ std::string work_left(const Home& home, Daemon daemon) {
 /// it is told to stop.
 std::optional<Error> flush_stager(const Home& home, bool is_final, Deadline deadline) {
   const rpc::Endpoint endpoint = home.endpoint(Daemon::kStager);
-  const pid_t running = endpoint.holder().value_or(0);
+  const pid_t running = find_daemon(endpoint).value_or(0);
   if (running <= 0) {
     return std::nullopt;
   }
@@ -187,7 +198,8 @@ Result<int> down(bool force) {
 void add_stack_commands(Commands& commands) {
   const auto as_json = std::make_shared<bool>(false);
   commands
-      .add("up", "Start the daemons that are not running, and have the rest reread their config",
+      .add("up",
+           "Start the daemons that are missing or outdated, and have the rest reread their config",
            "STOKER_HOME=/scratch/stoker stoker up", [as_json] { return up(*as_json); })
       .add_flag("--json", *as_json, "Report as JSON");
   const auto force = std::make_shared<bool>(false);

@@ -77,7 +77,13 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
   request->setAttempt(step_.save.attempt);
   request->setSequence(step_.save.sequence);
   request->setRank(rank);
-  STOKER_ASSIGN(const auto reply, stager_->call<schema::StagerBorrow>(request, Deadline::never()));
+  const auto answered = stager_->call<schema::StagerBorrow>(request, Deadline::never());
+  if (!answered && answered.error().code == Code::kUnavailable) {
+    // A stager that stops writes its steps first, so the caller should list them again.
+    return fail(Code::kNotFound, "step {} is no longer in memory: {}", step_.save.step,
+                answered.error().message);
+  }
+  STOKER_ASSIGN(const auto reply, answered);
   std::vector<Fd> descriptors = reply.take_descriptors();
   if (descriptors.size() != 1) {
     return fail(Code::kInternal, "the stager lent a part without its memory");

@@ -37,14 +37,18 @@ Result<std::shared_ptr<Writer>> Writer::create(const Stack& stack, WriterOptions
   options.job = job::label_of_this_process();
   STOKER_TRY(validate(options));
   STOKER_ASSIGN(rpc::ChannelOptions channel, channel_options(stack, Daemon::kStager));
+  STOKER_ASSIGN(const Home home, Home::find(stack.home));
+  using Starter = WriterSession::StagerStarter;
+  const Starter own = channel.start_daemon ? Starter::kClient : Starter::kUser;
+  const Starter starter = home.uses_system(Daemon::kStager) ? Starter::kSystem : own;
   // A forked child must not destroy it: its threads and locks are the parent's.
   std::shared_ptr<Writer> writer(new Writer(options), [](Writer* self) {
     if (!self->in_forked_child()) {
       delete self;
     }
   });
-  writer->session_ =
-      std::make_shared<WriterSession>(std::move(options), std::move(channel), writer->tracker_);
+  writer->session_ = std::make_shared<WriterSession>(std::move(options), std::move(channel),
+                                                     starter, writer->tracker_);
   return writer;
 }
 

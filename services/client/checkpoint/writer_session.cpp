@@ -14,13 +14,15 @@
 #include "services/contracts/checkpoint/stream_buffer.h"
 #include "services/contracts/checkpoint/wire.h"
 #include "services/object_store/url.h"
+#include "services/stack/private_daemon.h"
 
 namespace stoker::checkpoint {
 namespace {
 
 constexpr Duration kConnectTime = 30s;
-/// How long a stager that has died is given to come back, if this client cannot start one.
+/// A call is repeated for this long, and this often at least, while stagers die or fail to start.
 constexpr Duration kRestartTime = 10s;
+constexpr int kLeastRetries = 3;
 constexpr Duration kRetryPause = 50ms;
 
 Error error_of(schema::StagerOutcome::Reader outcome) {
@@ -84,8 +86,10 @@ std::string local_id(const DirectoryView& view) {
 }  // namespace
 
 WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel,
-                             SaveTracker& tracker)
+                             StagerStarter starter, SaveTracker& tracker)
     : options_(std::move(options)),
+      starter_(starter),
+      endpoint_(channel.endpoint),
       tracker_(tracker),
       channel_(std::make_shared<rpc::Channel>(std::move(channel))) {
   // Look the object store up now, so that the writer keeps to it if the environment changes later.
@@ -97,9 +101,12 @@ WriterSession::WriterSession(WriterOptions options, rpc::ChannelOptions channel,
 // `Unavailable` covers both ways of losing a stager. A call fails with it if the stager dies
 // meanwhile, and a new stager gives it as the answer to a session that it does not know.
 template <class Operation>
-auto WriterSession::with_reconnects(const Operation& operation) -> decltype(operation()) {
+auto WriterSession::with_reconnects(const Operation& operation,
+                                    const std::function<Status()>& check_wait)
+    -> decltype(operation()) {
   std::optional<Deadline> give_up_at;
-  for (;;) {
+  for (int retries = 0;; ++retries) {
+    STOKER_TRY(await_stager(check_wait));
     const Status connected = connect();
     decltype(operation()) result = connected ? operation() : connected.error();
     if (result || result.error().code != Code::kUnavailable || !ever_connected_) {
@@ -107,12 +114,37 @@ auto WriterSession::with_reconnects(const Operation& operation) -> decltype(oper
     }
     if (!give_up_at) {
       give_up_at = Deadline::after(kRestartTime);
-    } else if (give_up_at->expired()) {
+    } else if (give_up_at->expired() && retries >= kLeastRetries) {
       return result;
     }
     std::this_thread::sleep_for(kRetryPause);
     STOKER_TRY(rpc::check_interrupt());
   }
+}
+
+bool WriterSession::is_stager_away() const {
+  const bool is_expected =
+      starter_ == StagerStarter::kSystem || (starter_ == StagerStarter::kUser && ever_connected_);
+  // systemd removes the folder when a stager is stopped for good, and keeps it over a restart.
+  return is_expected && channel_->session() == 0 &&
+         ::access(endpoint_.directory.c_str(), F_OK) == 0 && !is_listening(endpoint_);
+}
+
+Status WriterSession::await_stager(const std::function<Status()>& check_wait) {
+  const Duration limit = std::max(options_.commit_timeout, kRestartTime);
+  while (is_stager_away()) {
+    STOKER_TRY(check_wait ? check_wait() : Status());
+    if (stager_due_.load().is_never()) {
+      stager_due_ = Deadline::after(limit);
+    } else if (stager_due_.load().expired()) {
+      return fail(Code::kUnavailable, "no stoker-stager has run in {} for {}; see `stoker status`",
+                  endpoint_.directory, stoker::to_string(limit));
+    }
+    std::this_thread::sleep_for(kRetryPause);
+    STOKER_TRY(rpc::check_interrupt());
+  }
+  stager_due_ = Deadline::never();
+  return {};
 }
 
 Status WriterSession::open() {
@@ -138,17 +170,21 @@ Status WriterSession::connect() {
   return {};
 }
 
+void WriterSession::finish_committed() {
+  for (const Submission& save : tracker_.pending()) {
+    if (save.slot && save.slot->stamp() == ~save.stamp) {
+      tracker_.finish(save.sequence, SaveState::kDurable, {});
+    }
+  }
+}
+
 // Each slot's stamp says what became of its save under the last stager, as `Slot` describes.
 Status WriterSession::resubmit_pending() {
   const auto is_final = [](const Status& status) {
     return !status && status.error().code != Code::kUnavailable &&
            status.error().code != Code::kTimeout && status.error().code != Code::kCancelled;
   };
-  for (const Submission& save : tracker_.pending()) {
-    if (save.slot && save.slot->stamp() == ~save.stamp) {
-      tracker_.finish(save.sequence, SaveState::kDurable, {});
-    }
-  }
+  finish_committed();
   std::vector<Submission> pending = tracker_.pending();
   const Status claimed = pending.empty() ? Status() : resume_claim();
   if (!is_final(claimed)) {
@@ -388,6 +424,7 @@ Result<WriterSession::Stream> WriterSession::open_stream(const Submission& save)
 
 Result<bool> WriterSession::has_lost(uint64_t session) {
   STOKER_TRY(wait(0, Deadline::never()));
+  STOKER_TRY(open());
   return session_ != session;
 }
 
@@ -442,7 +479,15 @@ void WriterSession::abort(const Submission& save, const std::string& reason) {
 }
 
 Status WriterSession::wait(uint64_t until, Deadline deadline) {
-  return with_reconnects([&]() -> Status {
+  bool needs_stager = true;
+  const auto check_wait = [&]() -> Status {
+    finish_committed();
+    needs_stager = std::ranges::binary_search(tracker_.pending_sequences(), until);
+    return needs_stager && !deadline.expired()
+               ? Status()
+               : fail(Code::kTimeout, "the stager is away, and has not come back in time");
+  };
+  const auto ask = [&]() -> Status {
     const std::vector<uint64_t> pending = tracker_.pending_sequences();
     rpc::Request<schema::StagerWait> request;
     request->setPending(array(pending));
@@ -451,7 +496,9 @@ Status WriterSession::wait(uint64_t until, Deadline deadline) {
     STOKER_ASSIGN(const auto reply, channel_->call<schema::StagerWait>(request, deadline));
     record_outcomes_and_warnings(reply.get(), tracker_);
     return {};
-  });
+  };
+  const Status waited = with_reconnects(ask, check_wait);
+  return needs_stager ? waited : Status();
 }
 
 Status WriterSession::rewind(int64_t step) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,12 +13,21 @@
 namespace stoker::checkpoint {
 
 /// Makes a writer's calls to its stager. If the stager dies, the next call reaches or starts
-/// another, and submits the pending saves to it again. The outcomes and warnings that replies carry
-/// go into the tracker. Thread-safe. Calls block, and an interruption fails them with `Cancelled`.
+/// another, or waits for the one that the system starts, and submits the pending saves to it again.
+/// The outcomes and warnings that replies carry go into the tracker. Thread-safe. Calls block, and
+/// an interruption fails them with `Cancelled`.
 class WriterSession {
  public:
+  /// Who starts a stager when there is none.
+  enum class StagerStarter : uint8_t {
+    kClient,
+    kUser,    ///< Starting is turned off, and the user may or may not be running one.
+    kSystem,  ///< systemd or Kubernetes.
+  };
+
   /// `tracker` must outlive the session.
-  WriterSession(WriterOptions options, rpc::ChannelOptions channel, SaveTracker& tracker);
+  WriterSession(WriterOptions options, rpc::ChannelOptions channel, StagerStarter starter,
+                SaveTracker& tracker);
 
   [[nodiscard]] const std::shared_ptr<rpc::Channel>& channel() const { return channel_; }
   /// Connects, and starts a stager if need be.
@@ -66,7 +76,8 @@ class WriterSession {
   void abort(const Submission& save, const std::string& reason);
 
   /// Waits until the save with the sequence number `until` has ended, and records the outcomes of
-  /// all that have. If `until` is 0, it only fetches the outcomes.
+  /// all that have. If `until` is 0, it only fetches the outcomes. While the stager is away, it
+  /// waits for the next only if the last did not store that save.
   Status wait(uint64_t until, Deadline deadline);
   Status rewind(int64_t step);
   Status finish_commits();
@@ -83,8 +94,16 @@ class WriterSession {
   };
 
   /// Connects and calls `operation`, and repeats both for a while if the stager has gone.
+  /// While the stager is away, `check_wait` may end the wait with an error.
   template <class Operation>
-  auto with_reconnects(const Operation& operation) -> decltype(operation());
+  auto with_reconnects(const Operation& operation, const std::function<Status()>& check_wait = {})
+      -> decltype(operation());
+  /// Whether there is no stager now, and someone else is expected to start one.
+  [[nodiscard]] bool is_stager_away() const;
+  /// Waits while that is so, but no longer than the job's timeout from when it was first seen.
+  Status await_stager(const std::function<Status()>& check_wait);
+  /// Finishes the pending saves whose slots show that a stager committed them before it went.
+  void finish_committed();
   Status connect();
   /// Opens the directory that a save to `target` changes, as it is now.
   Result<DirectoryView> locate(const Target& target);
@@ -102,6 +121,8 @@ class WriterSession {
                                                            Fd descriptor);
 
   const WriterOptions options_;
+  const StagerStarter starter_;
+  const rpc::Endpoint endpoint_;
   SaveTracker& tracker_;
   const std::shared_ptr<rpc::Channel> channel_;
   std::atomic<bool> may_overwrite_ = false;
@@ -113,6 +134,8 @@ class WriterSession {
   /// The channel's session id, which is set only once the stager knows this writer and its saves.
   std::atomic<uint64_t> session_ = 0;
   std::atomic<bool> ever_connected_ = false;
+  /// When to stop waiting for a stager that is away. It is `never` while there is a stager.
+  std::atomic<Deadline> stager_due_ = Deadline::never();
   std::weak_ptr<const Plan> stagers_plan_;  ///< The plan last sent, which need not be sent again.
   std::optional<DirectoryView> directory_;  ///< The directory of steps, as of the last save.
   std::optional<Seen> seen_;

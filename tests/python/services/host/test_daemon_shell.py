@@ -30,6 +30,7 @@ def test_up_starts_four_healthy_daemons_and_down_stops_them(stack):
         assert status["metrics_url"].startswith("http://127.0.0.1:")
         site = status["metrics_url"].removesuffix("/metrics")
         assert http_get(f"{site}/-/healthy") == "healthy\n"
+        assert http_get(f"{site}/-/live") == "live\n"
         assert http_get(f"{site}/-/ready") == "ready\n"
         assert "\nstoker_healthy 1" in http_get(status["metrics_url"])
         assert os.getsid(status["pid"]) == status["pid"]
