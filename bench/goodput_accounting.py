@@ -29,9 +29,9 @@ class Attempt:
         return self.times("step")[0] - self.times("restored")[0]
 
     def mean_step_seconds(self) -> float:
-        """The mean over the steps after the first, including the saves between and after them."""
+        """The mean over the steps after the first, including the saves between them."""
         steps = self.times("step")
-        return (self.times("finished")[0] - steps[0]) / (len(steps) - 1)
+        return (steps[-1] - steps[0]) / (len(steps) - 1)
 
     def time_until(self, kind: str) -> float:
         """The mean time from the end of a step until an event of its save.
@@ -44,7 +44,8 @@ class Attempt:
 
 
 def wall_time(attempts: Sequence[Attempt]) -> float:
-    return attempts[-1].times("finished")[0] - attempts[0].began
+    """The time until the last step has finished. A save after that is counted for nobody."""
+    return attempts[-1].times("step")[-1] - attempts[0].began
 
 
 def time_lost(attempts: Sequence[Attempt], uninterrupted: Attempt) -> dict[str, float]:
@@ -94,7 +95,3 @@ class SaveCost:
         """Returns the best interval for someone who knows exactly when the kills will come."""
         possible = range(math.ceil(self.until_safe), steps)
         return min(possible, key=lambda interval: self.predicted_loss(interval, steps, kills))
-
-    def interval_by_young(self, steps: int, kills: Sequence[int]) -> int:
-        """Returns the best interval given only the rate of kills, by Young's formula."""
-        return max(1, round(math.sqrt(2 * self.lost * steps / len(kills))))

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +16,16 @@ from compile_step import build
 
 
 def emit(event: str, **details: object) -> None:
-    os.write(1, json.dumps({"event": event, "at": time.monotonic(), **details}).encode() + b"\n")
+    line = json.dumps({"event": event, "at": time.monotonic(), "pid": os.getpid(), **details})
+    os.write(1, line.encode() + b"\n")
 
 
-class NoCheckpoints:
-    def restore(self) -> int | None:
-        return None
+def steps_under_stoker(folder: Path, state: dict[str, Any], stop: int) -> Iterator[int]:
+    import stoker
 
-    def save(self, step: int) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class StokerCheckpoints:
-    def __init__(self, folder: Path, model: torch.nn.Module, optimizer: Any) -> None:
-        import stoker
-
-        self._checkpoints = stoker.Checkpointer(folder, keep=2)
-        self._state = {"model": model, "optim": optimizer}
-
-    def restore(self) -> int | None:
-        return self._checkpoints.restore(self._state)
-
-    def save(self, step: int) -> None:
-        self._checkpoints.save(step, self._state)
-        emit("safe", step=step)
-
-    def close(self) -> None:
-        self._checkpoints.close()
+    checkpoints = stoker.Checkpointer(folder, keep=2)
+    emit("started")
+    return checkpoints.steps(state, stop)
 
 
 class DcpCheckpoints:
@@ -80,17 +61,30 @@ class DcpCheckpoints:
     def _complete_steps(self) -> list[int]:
         return sorted(int(found.parent.name) for found in self._folder.glob("*/.metadata"))
 
-    def restore(self) -> int | None:
+    def steps(self, stop: int, interval: int) -> Iterator[int]:
+        """Restores at once. Checkpoints are named for the number of steps that they have had."""
+        emit("started")
+        return self._saving_between(range(self._restore(), stop), interval)
+
+    def _saving_between(self, steps: range, interval: int) -> Iterator[int]:
+        for index in steps:
+            yield index
+            if (done := index + 1) % interval == 0 and done < steps.stop:
+                self._save(done)
+                emit("unblocked", step=done)
+        self._wait()
+
+    def _restore(self) -> int:
         if not (steps := self._complete_steps()):
-            return None
+            return 0
         for parameter in self._model.parameters():
             moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
         self._dcp.load(self._state(), checkpoint_id=self._folder / str(steps[-1]))
         return steps[-1]
 
-    def save(self, step: int) -> None:
-        self.close()
+    def _save(self, step: int) -> None:
+        self._wait()
         self._pending = self._dcp.async_save(
             self._state(),
             checkpoint_id=self._folder / str(step),
@@ -105,7 +99,7 @@ class DcpCheckpoints:
         for old in self._complete_steps()[:-2]:
             shutil.rmtree(self._folder / str(old))
 
-    def close(self) -> None:
+    def _wait(self) -> None:
         if self._pending:
             self._pending.result()
 
@@ -115,7 +109,7 @@ def main() -> None:
     parser.add_argument("saver", choices=["none", "stoker", "thread", "process"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", type=int)
-    parser.add_argument("interval", type=int)
+    parser.add_argument("interval", type=int, help="steps between stock's saves")
     arguments = parser.parse_args()
 
     transformers.logging.set_verbosity_error()
@@ -125,27 +119,24 @@ def main() -> None:
     model, batch = build("distilgpt2", edited=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     compiled = torch.compile(model.train())
-    checkpoints: NoCheckpoints | StokerCheckpoints | DcpCheckpoints = NoCheckpoints()
+    steps: Iterable[int] = range(arguments.steps)
     if arguments.saver == "stoker":
-        checkpoints = StokerCheckpoints(arguments.folder, model, optimizer)
-    elif arguments.saver != "none":
+        state = {"model": model, "optim": optimizer}
+        steps = steps_under_stoker(arguments.folder, state, arguments.steps)
+    elif arguments.saver == "none":
+        emit("started")
+    else:
         checkpoints = DcpCheckpoints(arguments.folder, model, optimizer, arguments.saver)
-    emit("started")
-    last = checkpoints.restore() or 0
+        steps = checkpoints.steps(arguments.steps, arguments.interval)
     emit("restored")
 
-    for step in range(last + 1, arguments.steps + 1):
-        torch.manual_seed(step)
+    for index in steps:
+        torch.manual_seed(index)
         batch["input_ids"].random_(model.config.vocab_size)
         compiled(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        emit("step", step=step)
-        if step % arguments.interval == 0 and step < arguments.steps:
-            checkpoints.save(step)
-            emit("unblocked", step=step)
-    checkpoints.close()
-    emit("finished")
+        emit("step", step=index + 1)
 
     digest = hashlib.sha256()
     for parameter in model.parameters():

@@ -25,6 +25,13 @@ class Section(NamedTuple):
     checks: list[Check]
 
 
+def count(text: str) -> int:
+    """The type of an option that says how many times to do something."""
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
 def interleaved(contenders: Sequence[_T], rounds: int) -> Iterator[_T]:
     """Yields each contender once a round. The order rotates, so that none is always first."""
     for number in range(rounds):

@@ -1,6 +1,7 @@
-"""Runs finetune.py, kills it, restarts it as on a new node, and compares with a run left alone."""
+"""Runs finetune.py through a kill and a hang, and compares it with a run left alone."""
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -17,18 +18,23 @@ from typing import Any
 
 EXAMPLES = Path(__file__).resolve().parent
 STOKER = Path(sys.executable).with_name("stoker")
-STEPS = 24
-KILL_AFTER = 14
+STEPS = 16
+#: The trainer gets each signal the first time that it finishes that step.
+FAULTS = {5: signal.SIGKILL, 11: signal.SIGSTOP}
+HANG_SECONDS = 6
 
 
 @dataclass
 class Run:
     steps: list[dict[str, Any]]
+    attempts: list[dict[str, Any]]  # As `stoker run --json` reports them.
     seconds_to_first_step: float
     compiler_runs: int
 
-    def losses(self) -> dict[int, float]:
-        return {report["step"]: report["loss"] for report in self.steps}
+    def first_steps(self) -> list[dict[str, Any]]:
+        """The first step of each attempt."""
+        by_process = itertools.groupby(self.steps, lambda step: step["pid"])
+        return [next(steps) for _, steps in by_process]
 
 
 class Demo:
@@ -36,7 +42,7 @@ class Demo:
 
     def __init__(self, scratch: Path, model: str, text: Path) -> None:
         self.scratch = scratch
-        self.options = [f"--model={model}", f"--text={text}", f"--steps={STEPS}", "--save-every=4"]
+        self.options = [f"--model={model}", f"--text={text}", f"--steps={STEPS}"]
         self.local_caches = scratch / "local-caches"
         self.environment = {
             **os.environ,
@@ -57,11 +63,14 @@ class Demo:
         prefix = "stoker_compile_builds_total"
         return round(sum(float(line.split()[-1]) for line in lines if line.startswith(prefix)))
 
-    def train(self, run_dir: str, kill_after: int | None = None) -> Run:
-        log = self.scratch / "steps.jsonl"
-        log.write_text("")
-        command = [STOKER, "run", "--json", "--", sys.executable, EXAMPLES / "finetune.py"]
-        command += [*self.options, f"--run-dir={self.scratch / run_dir}", f"--log={log}"]
+    def train(self, name: str, faults: dict[int, signal.Signals]) -> Run:
+        log = self.scratch / f"{name}.jsonl"
+        command = [STOKER, "run", "--json", f"--name={name}"]
+        if faults:
+            command += ["--restarts=5", f"--hang-timeout={HANG_SECONDS}"]
+        command += ["--", sys.executable, EXAMPLES / "finetune.py", *self.options]
+        command += [f"--run-dir={self.scratch / name}", f"--log={log}"]
+        faults_left = dict(faults)
         builds_before, launched = self.pool_builds(), time.time()
         with (
             subprocess.Popen(
@@ -75,21 +84,21 @@ class Demo:
         ):
             cleanup.callback(job.kill)
             assert job.stdout is not None
-            kernels = {}
             for line in job.stdout:
                 if line.startswith('{"goodput"'):
-                    kernels = json.loads(line)["kernels"]
+                    closing = json.loads(line)
                     continue
                 print(f"    {line}", end="", flush=True)
-                if line.split()[:2] == ["step", str(kill_after)]:
-                    os.kill(read_steps(log)[0]["pid"], signal.SIGKILL)
+                if line.startswith("step ") and (step := int(line.split()[1])) in faults_left:
+                    announce(f"Sending the trainer {faults_left[step].name}")
+                    os.kill(read_steps(log)[-1]["pid"], faults_left.pop(step))
             job.wait()
-        if job.returncode != (0 if kill_after is None else 128 + signal.SIGKILL):
+        if job.returncode != 0:
             raise SystemExit(f"The trainer ended with status {job.returncode}.")
-        steps = read_steps(log)
+        steps, kernels = read_steps(log), closing["kernels"]
         outside_pool = kernels["built_locally"] + kernels["not_cacheable"]
         compiler_runs = self.pool_builds() - builds_before + outside_pool
-        return Run(steps, steps[0]["finished_at"] - launched, compiler_runs)
+        return Run(steps, closing["attempts"], steps[0]["finished_at"] - launched, compiler_runs)
 
 
 def read_steps(log: Path) -> list[dict[str, Any]]:
@@ -108,24 +117,43 @@ def fetch(model: str) -> None:
     AutoModelForCausalLM.from_pretrained(model)
 
 
-def report(cold: Run, restarted: Run, reference: Run) -> bool:
-    """Prints the table, and returns whether every loss equals the uninterrupted run's."""
-    runs = (cold, restarted)
+def print_table(title: str, rows: list[tuple[str, ...]]) -> None:
+    announce(title)
+    for label, *cells in rows:
+        print(f"    {label:<28}" + "".join(f"{cell:>12}" for cell in cells))
+
+
+def report_failures(run: Run) -> None:
+    parts = ["noticing it", "starting again", "restoring", "compiling", "repeating steps"]
+    costs = ["seconds lost", *(f"  in {part}" for part in parts)]
+    columns = [("cause", *costs, "restarted from a standby", "state came from")]
+    for failed, later, first in zip(
+        run.attempts, run.attempts[1:], run.first_steps()[1:], strict=False
+    ):
+        seconds = [failed["seconds_lost"], failed["seconds"]["detecting"]]
+        seconds += [later["seconds"][part] for part in ("starting", "restoring", "compiling")]
+        seconds.append(failed["seconds"]["repeating"])
+        source = "yes" if later["standby"] else "no", str(first["restored_from"])
+        columns.append((failed["cause"], *(f"{each:.1f}" for each in seconds), *source))
+    print_table("What each failure cost", list(zip(*columns, strict=True)))
+
+
+def report_starts(cold: Run, new_node: Run) -> None:
+    runs = (cold, new_node)
     rows = [
-        ("", "cold", "restarted"),
+        ("", "cold", "new node"),
         ("launch to first step", *(f"{run.seconds_to_first_step:.1f} s" for run in runs)),
         ("  of which the step itself", *(f"{run.steps[0]['step_seconds']:.1f} s" for run in runs)),
         ("compiler runs", *(str(run.compiler_runs) for run in runs)),
-        ("steps lost", "", str(cold.steps[-1]["step"] - restarted.steps[0]["step"] + 1)),
-        ("state came from", "", str(restarted.steps[0]["restored_from"])),
     ]
-    announce("Measured")
-    for row in rows:
-        print("    {:<28}{:>10}{:>12}".format(*row))
-    expected = reference.losses()
-    different = sorted(
-        {n for run in runs for n, loss in run.losses().items() if loss != expected[n]}
-    )
+    print_table("What the cache saved", rows)
+
+
+def report_losses(interrupted: Run, reference: Run) -> bool:
+    """Returns whether every loss equals the uninterrupted run's."""
+    expected = {each["step"]: each["loss"] for each in reference.steps}
+    found = {(each["step"], each["loss"]) for each in interrupted.steps}
+    different = sorted({step for step, _ in found ^ set(expected.items())})
     if different:
         print(f"\n    The losses of steps {different} differ from the uninterrupted run's.")
     else:
@@ -156,18 +184,16 @@ def main() -> int:
         try:
             announce("Starting the four daemons")
             print(demo.stoker("up"), end="")
-            announce(
-                f"Training from cold caches, which compiles first; SIGKILL after step {KILL_AFTER}"
-            )
-            cold = demo.train("killed", kill_after=KILL_AFTER)
-            announce("Restarting with PyTorch's local caches wiped")
+            announce("Training from cold caches, which compiles first")
+            interrupted = demo.train("interrupted", FAULTS)
+            announce("Training once more, uninterrupted, with PyTorch's local caches wiped")
             shutil.rmtree(demo.local_caches)
-            restarted = demo.train("killed")
-            announce("Training once more, uninterrupted, to compare")
-            reference = demo.train("uninterrupted")
+            reference = demo.train("uninterrupted", {})
         finally:
             demo.stoker("down")
-    return 0 if report(cold, restarted, reference) else 1
+    report_failures(interrupted)
+    report_starts(interrupted, reference)
+    return 0 if report_losses(interrupted, reference) else 1
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def world() -> tuple[int, int]:
 
 def job_store(prefix: str) -> Any:
     """The part of the job's key-value store that is under `prefix`."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 class Ranks:

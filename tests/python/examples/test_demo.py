@@ -31,7 +31,7 @@ def small_model(tmp_path):
     return tmp_path / "model"
 
 
-def test_a_killed_run_resumes_from_memory_bit_for_bit_with_no_compiler(
+def test_a_run_resumes_from_a_kill_and_a_hang_bit_for_bit_and_a_new_node_runs_no_compiler(
     shared_stack, small_model, tmp_path
 ):
     scratch = tmp_path / "scratch"
@@ -39,9 +39,12 @@ def test_a_killed_run_resumes_from_memory_bit_for_bit_with_no_compiler(
     output = shared_stack.run(
         sys.executable, DEMO, "--model", small_model, env={"TMPDIR": str(scratch)}
     ).stdout
-    assert "All 24 losses equal the uninterrupted run's, bit for bit." in output
+    assert "All 16 losses equal the uninterrupted run's, bit for bit." in output
     assert re.search(r"compiler runs +[1-9]\d* +0\n", output)
-    assert re.search(r"state came from +memory\n", output)
+    assert re.search(r"cause +signal +hang\n", output)
+    assert re.search(r"state came from +memory +memory\n", output)
+    noticing_the_hang = re.search(r"in noticing it +\S+ +(\S+)\n", output)[1]
+    assert float(noticing_the_hang) >= 5
     assert not list(scratch.glob("stoker-demo-*"))
     for pid in re.findall(r"pid (\d+)", output):
         assert not is_running(pid)
