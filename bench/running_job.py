@@ -19,7 +19,6 @@ import psutil
 Event = dict[str, Any]
 
 _LONGEST_SILENCE_SECONDS = 600
-_RECVMSG = "47"  # The system call in which a standby waits to be claimed.
 
 
 class RunningJob:
@@ -52,30 +51,22 @@ class RunningJob:
 
     def await_standbys(self, least: int, seconds: float) -> set[int]:
         """Returns the pids of the standbys once all are ready, or of those that are by the end."""
-        deadline, earlier = time.monotonic() + seconds, set[int]()
+        deadline = time.monotonic() + seconds
         while True:
             time.sleep(0.25)
-            standbys = self._standbys()
-            waiting = {pid for pid, is_waiting in standbys.items() if is_waiting}
-            # One look might have caught a standby in a call to a daemon.
-            ready, earlier = waiting & earlier, waiting
-            if len(ready) == len(standbys) >= least or time.monotonic() > deadline:
+            names = {}
+            for process in self._launcher.children():
+                with contextlib.suppress(OSError):
+                    names[process.pid] = Path(f"/proc/{process.pid}/comm").read_text().strip()
+            ready = {pid for pid, name in names.items() if name == "stoker-standby"}
+            all_are_ready = len(ready) >= least and "stoker-warming" not in names.values()
+            if all_are_ready or time.monotonic() > deadline:
                 return ready
-
-    def _standbys(self) -> dict[int, bool]:
-        """Returns whether each standby is waiting for a message, by its pid."""
-        found = {}
-        for process in self._launcher.children():
-            folder = Path(f"/proc/{process.pid}")
-            with contextlib.suppress(OSError):
-                if (folder / "comm").read_text() == "stoker-standby\n":
-                    found[process.pid] = (folder / "syscall").read_text().split()[0] == _RECVMSG
-        return found
 
 
 @contextlib.contextmanager
 def running(command: Sequence[object], environment: dict[str, str]) -> Iterator[RunningJob]:
-    """Kills all of the job's processes at the end. Shows its standard error only on a failure."""
+    """Kills all of the job's processes at the end. Shows Stoker's errors, and all on a failure."""
     with tempfile.TemporaryFile("a+", errors="replace") as errors:
         launcher = subprocess.Popen(
             [str(word) for word in command],
@@ -91,6 +82,9 @@ def running(command: Sequence[object], environment: dict[str, str]) -> Iterator[
             errors.seek(0)
             sys.stderr.write(errors.read())
             raise
+        else:
+            errors.seek(0)
+            sys.stderr.writelines(line for line in errors if line.startswith("stoker: "))
         finally:
             job.send_to_all(signal.SIGSTOP)  # So that none starts another meanwhile.
             job.send_to_all(signal.SIGKILL)
