@@ -91,12 +91,13 @@ def _reopen(stream: Any, number: int) -> None:
     Libraries hold the stream already, in their log handlers, so it must stay the same object.
     """
     is_buffered = not isinstance(stream.buffer, io.FileIO)
-    raw: Any = stream.buffer.raw if is_buffered else stream.buffer
-    name, encoding, errors = raw.name, stream.encoding, stream.errors
-    write_through = stream.write_through
-    raw.__init__(number, raw.mode, closefd=False)
-    raw.name = name
+    old: Any = stream.buffer.raw if is_buffered else stream.buffer
+    encoding, errors, write_through = stream.encoding, stream.errors, stream.write_through
+    # This one must be new, since it remembers for good whether its first file could seek.
+    raw: Any = io.FileIO(number, old.mode, closefd=False)
+    raw.name = old.name
+    buffer = stream.buffer if is_buffered else raw
     if is_buffered:
-        stream.buffer.__init__(raw, max(os.fstat(number).st_blksize, 1024))
+        buffer.__init__(raw, max(os.fstat(number).st_blksize, 1024))
     by_line = not write_through and (number == 2 or raw.isatty())
-    stream.__init__(stream.buffer, encoding, errors, "\n", by_line, write_through)
+    stream.__init__(buffer, encoding, errors, "\n", by_line, write_through)

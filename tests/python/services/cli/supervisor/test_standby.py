@@ -251,3 +251,15 @@ def test_a_promoted_standby_hits_the_graphs_of_a_new_process(shared_stack, tmp_p
         cold, warm = job.lines("weights")
     assert warm == cold
     assert f"weights {cold}" in bare
+
+
+@pytest.mark.parametrize("flags", [[], ["-u"]], ids=["buffered", "unbuffered"])
+def test_a_standby_is_used_when_its_output_is_a_pipe(stack, tmp_path, flags):
+    workplace = Workplace(stack, tmp_path)
+    piped = ["bash", "-o", "pipefail", "-c", '"$@" | cat', "bash", workplace.python, *flags]
+    with workplace.start(*piped, "train.py") as job:
+        (first,) = job.await_lines("pid")
+        (standby,) = job.await_standbys()
+        job.kill_rank(first)
+        job.finish()
+        assert job.lines("pid") == [first, str(standby)]
