@@ -22,7 +22,7 @@ fi
 run_node() {
   local job status stopped=false
   trap 'stopped=true; kill -TERM "${job:-}" 2>/dev/null' TERM
-  stoker run -- torchrun "$@" &
+  stoker run --restarts="${RESTARTS:-3}" -- torchrun "$@" &
   job=$!
   wait "$job"
   status=$?
@@ -36,9 +36,6 @@ run_node() {
   return "$status"
 }
 
-# A store of its own for each attempt. In the shared one, a restarted rank can read the address
-# that a dead rank left there, and fail to connect.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 # After SIGTERM the ranks finish a step and store it. torchrun would kill them after 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
@@ -46,7 +43,6 @@ mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 options=(
   --nnodes="$SLURM_JOB_NUM_NODES"
   --nproc-per-node="${RANKS_PER_NODE:-auto}"
-  --max-restarts="${RESTARTS:-3}"
   --rdzv-backend=c10d
   --rdzv-endpoint="${RENDEZVOUS:-${nodes[0]}:29400}"
   --rdzv-id="$SLURM_JOB_ID"

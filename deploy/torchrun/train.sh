@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a training script under torchrun, which restarts every rank when one fails.
+# Runs a training script under torchrun, and restarts every rank when one fails or hangs.
 # Give the same command on each node. See docs/operations/schedulers.md.
 # Usage: [NODES=2 RENDEZVOUS=HOST:PORT] train.sh [TORCHRUN OPTION]... SCRIPT [ARGUMENT]...
 set -euo pipefail
@@ -14,16 +14,12 @@ if [[ $nodes != 1 && -z ${RENDEZVOUS:-} ]]; then
   exit 2
 fi
 
-# A store of its own for each attempt. In the shared one, a restarted rank can read the address
-# that a dead rank left there, and fail to connect.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 # After SIGTERM the ranks finish a step and store it. torchrun would kill them after 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
-exec stoker run -- torchrun \
+exec stoker run --restarts="${RESTARTS:-3}" -- torchrun \
   --nnodes="$nodes" \
   --nproc-per-node="${RANKS_PER_NODE:-auto}" \
-  --max-restarts="${RESTARTS:-3}" \
   --rdzv-backend=c10d \
   --rdzv-endpoint="${RENDEZVOUS:-localhost:0}" \
   --rdzv-id="${JOB_NAME:-train}" \

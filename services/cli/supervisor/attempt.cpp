@@ -14,6 +14,8 @@ constexpr Duration kTimeForNews = 1500ms;
 /// How long the other nodes have to say where their ranks hang.
 constexpr Duration kTimeForHungRanks = 6s;
 constexpr Duration kTimeForStoreToGo = 15s;
+/// torchrun's rendezvous may be on a node that ends its attempt a little later than the store's.
+constexpr Duration kTimeForRendezvousToGo = 2s;
 
 }  // namespace
 
@@ -51,6 +53,8 @@ AttemptOutcome Attempt::run() {
   if (NodeLink* nodes = watch_.other_nodes(); nodes != nullptr && outcome.will_restart) {
     processes_.wait_until([&] { return nodes->view().is_closed || processes_.told_to_stop(); },
                           Deadline::after(kTimeForStoreToGo));
+    processes_.wait_until([&] { return processes_.told_to_stop(); },
+                          Deadline::after(kTimeForRendezvousToGo));
   }
   outcome.progress = progress(failure ? std::optional(failure->at) : std::nullopt);
   outcome.failure = std::move(failure);
@@ -129,6 +133,9 @@ std::optional<Failure> Attempt::check_for_crash() {
   }
   Failure failure = describe_crash(members, processes_.command_status(), processes_.oom_watch());
   NodeLink* nodes = watch_.other_nodes();
+  if (nodes != nullptr) {
+    nodes->expect_news();
+  }
   if (nodes != nullptr && !failure.lost_peer && !std::exchange(has_posted_crash_, true)) {
     nodes->post(to_news(failure));
     processes_.wait_until([&] { return nodes->view().is_closed; }, Deadline::after(kTimeForNews));
@@ -150,6 +157,7 @@ std::optional<Failure> Attempt::check_for_crash() {
     return std::nullopt;
   }
   if (first->facts.parent == processes_.command_pid()) {
+    prefer_cause_elsewhere(failure);
     return failure;
   }
   for (Member* rank : survivors) {  // A script around torchrun decides for itself what comes next.
@@ -268,6 +276,7 @@ void Attempt::prefer_cause_elsewhere(Failure& failure) {
   }
   if (news.empty()) {
     failure.rank.reset();  // The rank at fault is on another node, which has not named it.
+    failure.ending = "the loss of a rank on another node";
     return;
   }
   const Instant at = failure.at;

@@ -18,6 +18,7 @@ struct NodeLink::Shared {
   int ranks_to_watch = 0;
   bool has_sign = false;
   std::string to_post;
+  bool expects_news = false;
   bool is_done = false;
 
   /// Exchanges with the store about once a second, until it hangs up or the link is destroyed.
@@ -52,8 +53,10 @@ struct NodeLink::Shared {
 
       lock.lock();
       view = std::move(fresh);
-      changed.wait_for(lock, view.news.empty() ? 1000ms : 250ms,
-                       [&] { return is_done || !to_post.empty(); });
+      const bool expected_news = expects_news;
+      changed.wait_for(lock, view.news.empty() && !expects_news ? 1000ms : 100ms, [&] {
+        return is_done || !to_post.empty() || expects_news != expected_news;
+      });
     }
     return {};
   }
@@ -92,6 +95,12 @@ void NodeLink::note_sign_of_life() {
 void NodeLink::post(const std::string& line) {
   const std::scoped_lock lock(shared_->mutex);
   shared_->to_post += line + '\n';
+  shared_->changed.notify_one();
+}
+
+void NodeLink::expect_news() {
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->expects_news = true;
   shared_->changed.notify_one();
 }
 

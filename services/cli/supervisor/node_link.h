@@ -36,6 +36,8 @@ class NodeLink {
   void note_sign_of_life();
   /// Adds a line of text to every node's `news`.
   void post(const std::string& line);
+  /// Has the store read more often from now on, since it may be about to end with a failed node.
+  void expect_news();
   View view() const;
 
  private:
