@@ -30,16 +30,13 @@ std::vector<const Member*> leading_members(const Members& members) {
 }
 
 /// Returns how long the process took to start: the time up to its first beat, less its phases and
-/// less what a step usually takes.
+/// less the step itself.
 Duration time_to_start(const job::ProgressPage& page, Instant since) {
   Duration before = job::from_page_time(page.first_beat_at) - since;
-  Duration after(page.last_beat_at - page.first_beat_at);
   for (const job::ProgressPage::PhaseTimes& phase : page.phases) {
     before -= Duration(phase.spent_before_first_beat);
-    after -= Duration(phase.spent - phase.spent_before_first_beat);
   }
-  const Duration step = page.steps > 1 ? std::max(after, {}) / (page.steps - 1) : Duration();
-  return std::max(before - step, {});
+  return std::max(before - Duration(page.shortest_step), {});
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ struct Attachment {
   std::int64_t counted_when_numbered = 0;
   /// Whether the job's numbers seem to grow by one with each step of the optimizer.
   bool follows_optimizer = true;
+  std::int64_t counted_at = 0;  ///< When the last step was counted.
   bool has_optimizer = false;
   bool has_loop = false;
 
@@ -44,9 +45,12 @@ struct Attachment {
     page->last_beat_at = now;
   }
 
-  void count_step() const {
+  void count_step() {
     beat();
-    ++page->steps;
+    const std::int64_t step = page->last_beat_at - std::exchange(counted_at, page->last_beat_at);
+    if (const std::int64_t steps = ++page->steps; steps > 1) {
+      page->shortest_step = steps == 2 ? step : std::min<std::int64_t>(page->shortest_step, step);
+    }
     page->training_thread = ::gettid();
   }
 

@@ -37,6 +37,8 @@ struct ProgressPage {
   /// How many steps this process has finished, and the thread that finished the last.
   Number steps = 0;
   Number training_thread = 0;
+  /// The shortest time from one step to the next, or 0 before the second.
+  Number shortest_step = 0;
 
   /// These three are in the job's own numbers for its steps, where it has told them.
   Number resumed_from = kNoStep;
