@@ -13,6 +13,10 @@ from stoker._job.standby import recipe
 from stoker._native import job as native
 
 _WEIGHTS_SUMMED = 4
+_OPTIMIZERS_DESCRIBED = 4
+# Another optimizer that takes this many steps in a row is the one that trains now, as after a
+# search for the learning rate.
+_STEPS_TO_TAKE_OVER = 10
 
 
 def heartbeat() -> None:
@@ -57,11 +61,14 @@ class Restoring(Saving):
 
 
 class _OptimizerWatch:
-    """Counts the steps of the first optimizer to take one. Those of any other are heartbeats."""
+    """Counts the steps of one optimizer, at first the first. Those of any other are heartbeats."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._first: weakref.ref[Any] | None = None
+        self._counted: weakref.ref[Any] | None = None
+        self._other, self._others_steps = 0, 0  # The id of the last other to step, and its run.
+        self._seen: set[int] = set()
+        self._starts: list[str] = []
         self._compiled = types.SimpleNamespace(has_stepped=False)
         hooks = sys.modules["torch.optim.optimizer"]
         hooks.register_optimizer_step_pre_hook(self._before_step)
@@ -71,32 +78,38 @@ class _OptimizerWatch:
 
     def _forget(self) -> None:
         global _has_begun
-        self._first, _has_begun = None, False
+        self._counted, self._seen, self._starts, _has_begun = None, set(), [], False
 
     def _before_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         if self._torch.compiler.is_compiling():
             return
-        if self._first is None and self._is_counted(optimizer):
+        is_new = len(self._seen) < _OPTIMIZERS_DESCRIBED and id(optimizer) not in self._seen
+        if is_new and not _is_step_for_allocating():
+            self._seen.add(id(optimizer))
+            _note_beginning()
             self._tell_start(optimizer)
 
     def _after_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         # A call would break the graph of a compiled step, but Dynamo replays an assignment.
         if self._torch.compiler.is_compiling():
             self._compiled.has_stepped = True
-        elif self._is_counted(optimizer):
+            return
+        counted = None if self._counted is None else self._counted()
+        if counted is None and _is_step_for_allocating():
+            return
+        steps = 1
+        if counted is not None and counted is not optimizer:
+            steps += self._others_steps if self._other == id(optimizer) else 0
+            self._other, self._others_steps = id(optimizer), steps
+            if steps < _STEPS_TO_TAKE_OVER:
+                native.note_heartbeat()
+                return
+        if counted is not optimizer:
+            self._counted = weakref.ref(optimizer)
+            _note_beginning()  # Dynamo may have compiled the other hook, and not this one.
+        self._others_steps = 0
+        for _ in range(steps):
             native.note_optimizer_step()
-        elif self._first is not None:
-            native.note_heartbeat()
-
-    def _is_counted(self, optimizer: Any) -> bool:
-        """Either hook may be the first to ask, since Dynamo can compile one and not the other."""
-        if self._first is not None and (first := self._first()) is not None:
-            return first is optimizer
-        if _is_step_for_allocating():
-            return False
-        self._first = weakref.ref(optimizer)
-        _note_beginning()
-        return True
 
     def _pass_on_compiled_steps(self) -> None:
         if self._compiled.has_stepped:
@@ -113,13 +126,13 @@ class _OptimizerWatch:
                 return  # To read a tensor would spoil the CUDA graph.
             if int(taken) > 0:
                 native.note_optimizer_resumed(int(taken))
-            groups = optimizer.param_groups
-            trained = [
-                each for group in groups for each in group["params"] if each.grad is not None
-            ]
-            local = [getattr(each, "_local_tensor", each) for each in trained[-_WEIGHTS_SUMMED:]]
-            sums = [float(each.detach().sum(dtype=torch.float32)) for each in local]
-            connection.tell(starting_weights=" ".join(map(repr, sums)))
+            weights = [each for group in optimizer.param_groups for each in group["params"]]
+            # The gradients tell apart runs that begin with the same weights on other data.
+            for weight in [each for each in weights if each.grad is not None][-_WEIGHTS_SUMMED:]:
+                for tensor, digits in ((weight, 9), (weight.grad, 3)):
+                    local = getattr(tensor, "_local_tensor", tensor).detach()
+                    self._starts.append(f"{float(local.sum(dtype=torch.float32)):.{digits}g}")
+            connection.tell(starting_weights=" ".join(self._starts))
         except Exception:  # An optimizer or a tensor of an unusual kind only stays unknown.
             return
 

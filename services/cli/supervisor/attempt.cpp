@@ -41,6 +41,18 @@ AttemptOutcome Attempt::run() {
   } else if (!failure && !command->success()) {
     failure = describe_crash(processes_.members(), command, processes_.oom_watch());
     prefer_cause_elsewhere(*failure);
+  } else if (const Member* first = first_to_fail(processes_.members());
+             !failure && first != nullptr && first->has_beaten() &&
+             !first->facts.exception.empty()) {
+    say(fmt::format(
+        "stoker: rank {} raised an exception, but the command succeeded and is not restarted; a "
+        "pipeline passes a failure on only after `set -o pipefail`\n",
+        first->rank()));
+  }
+  outcome.needs_cold_start = failure && needs_cold_start();
+  if (outcome.needs_cold_start) {
+    failure = Failure{
+        .ending = "a standby that could not be used", .at = failure->at, .status = failure->status};
   }
   outcome.status = command.value_or(failure && failure->status ? *failure->status
                                                                : ExitStatus{.signal = SIGKILL});
@@ -70,7 +82,12 @@ AttemptProgress Attempt::progress(std::optional<Instant> worked_until) const {
 }
 
 bool Attempt::would_restart() const {
-  return !processes_.told_to_stop() && policy_.would_restart(progress());
+  return !processes_.told_to_stop() && (needs_cold_start() || policy_.would_restart(progress()));
+}
+
+bool Attempt::needs_cold_start() const {
+  return std::ranges::any_of(processes_.members(),
+                             [](const Member& each) { return each.facts.needs_cold_start; });
 }
 
 bool Attempt::launcher_restarts() const {

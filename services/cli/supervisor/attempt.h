@@ -16,6 +16,8 @@ struct AttemptOutcome {
   std::optional<Failure> failure;
   bool was_stopped = false;
   bool will_restart = false;
+  /// Whether it failed only because a standby was used, so that its restart is free.
+  bool needs_cold_start = false;
   AttemptProgress progress;
 };
 
@@ -48,6 +50,7 @@ class Attempt {
   bool would_restart() const;
   bool launcher_restarts() const;
   bool was_preempted() const;
+  bool needs_cold_start() const;
   void ask_for_recipes();
   /// Each of these returns a failure if the attempt is to be ended for it.
   std::optional<Failure> check_for_crash();

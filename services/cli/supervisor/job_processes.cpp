@@ -283,7 +283,10 @@ void JobProcesses::let_signalled_finish() {
     const ProcessTable job = table();
     const bool group_had_it = group_witness_->had(signal, {});
     for (const ProcessInfo* target : signal_targets(job, ::getpid(), signal)) {
-      if (!target->ignores(signal) && signalled_.insert(target->pid).second && !group_had_it) {
+      const bool is_told_by_launcher = std::ranges::any_of(
+          job.ancestors_of(target->pid), [&](pid_t each) { return signalled_.contains(each); });
+      if (!target->ignores(signal) && !is_told_by_launcher &&
+          signalled_.insert(target->pid).second && !group_had_it) {
         ::kill(target->pid, signal);
       }
     }
@@ -323,12 +326,12 @@ void JobProcesses::end_attempt() {
   const ProcessTable job = table();
   std::set<pid_t> killed;
   for (Member& member : members_) {
-    if (const ProcessInfo* process = job.find(member.pid); process != nullptr && member.is_rank()) {
+    if (member.is_rank() && job.all.contains(member.pid)) {
       killed.insert(member.pid);
       member.was_killed_by_us = true;
-      if (member.facts.under_torchrun && job.all.contains(process->parent)) {
-        killed.insert(process->parent);
-      }
+    }
+    if (member.is_rank() && member.facts.under_torchrun && job.all.contains(member.facts.parent)) {
+      killed.insert(member.facts.parent);
     }
   }
   // A script that is still running must not go on to its next command.

@@ -152,6 +152,13 @@ Result<JobOutcome> supervise(Foreground& foreground, const Home& home, Superviso
     if (!outcome.failure || processes.told_to_stop()) {
       break;
     }
+    if (outcome.needs_cold_start) {
+      say("stoker: restarting without standbys, from now on; this restart is not counted\n");
+      options.keeps_standbys = false;
+      environment.erase("STOKER_STANDBYS");
+      processes.standbys().dismiss_waiting();
+      continue;
+    }
     const std::string failure = describe_failure(*outcome.failure);
     if (!outcome.will_restart) {
       if (policy.has_restarts_left()) {

@@ -27,7 +27,9 @@ struct Facts {
 
   std::string executable;
   bool from_standby = false;
-  /// A summary of the weights before its first step.
+  /// Whether it is a promoted standby that has found, too late, that it should not have been used.
+  bool needs_cold_start = false;
+  /// A summary of the weights and their gradients before its first step.
   std::string starting_weights;
   /// Whether SIGTERM's only handler is that of `Checkpointer.steps`, and whether that has ended the
   /// loop for a signal.

@@ -28,12 +28,17 @@ std::optional<ProcessInfo> parse_stat(pid_t pid, const std::string& line) {
     return std::strtoll(text.c_str(), nullptr, 10);
   };
   static const Duration tick = Duration(1s) / ::sysconf(_SC_CLK_TCK);
+  timespec uptime{};
+  ::clock_gettime(CLOCK_BOOTTIME, &uptime);
+  const Instant booted_at =
+      std::chrono::steady_clock::now() - uptime.tv_sec * 1s - uptime.tv_nsec * 1ns;
   return ProcessInfo{.pid = pid,
                      .parent = static_cast<pid_t>(field(4)),
                      .group = static_cast<pid_t>(field(5)),
                      .name = line.substr(open + 1, close - open - 1),
                      .state = line[close + 2],
                      .threads = static_cast<int>(field(20)),
+                     .began_at = booted_at + field(22) * tick,
                      .cpu = (field(14) + field(15)) * tick,
                      .cpu_of_children = (field(16) + field(17)) * tick,
                      .caught = static_cast<std::uint64_t>(field(34)),

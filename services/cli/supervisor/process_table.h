@@ -24,6 +24,7 @@ struct ProcessInfo {
   /// As in `ps`. 'T' is stopped by a signal, 't' by a debugger, and 'Z' is dead.
   char state = 'R';
   int threads = 1;
+  Instant began_at;
   Duration cpu{};
   /// What the children that it has reaped had used.
   Duration cpu_of_children{};

@@ -23,7 +23,8 @@ bool RestartPolicy::started_elsewhere(const AttemptProgress& progress) const {
 
 bool RestartPolicy::got_further(const AttemptProgress& progress) const {
   if (progress.steps == 0) {
-    return !furthest_ && progress.seconds.total() > kLongAttemptSeconds;
+    // Heartbeats alone do not tell how far a job is, so it gets the benefit of the doubt.
+    return !furthest_ && (progress.last_beat_at || progress.seconds.total() > kLongAttemptSeconds);
   }
   if (!furthest_ || started_elsewhere(progress)) {
     return true;

@@ -14,6 +14,20 @@ bool is_shell(const ProcessInfo& process) {
   return shells.contains(std::filesystem::read_symlink(link, gone).filename());
 }
 
+/// A trap on EXIT has bash catch every fatal signal, only to die of it. Its script is the only
+/// evidence of whether it also has a trap for a signal that is not meant to stop it.
+bool would_die_of_notice(const ProcessInfo& process, int signal) {
+  if (is_stop_signal(signal) || !process.catches(SIGVTALRM) || !is_shell(process)) {
+    return false;
+  }
+  std::error_code none;
+  const bool has_script =
+      std::filesystem::is_regular_file(fmt::format("/proc/{}/fd/255", process.pid), none);
+  const std::string script =
+      read_proc(process.pid, "cmdline") + (has_script ? read_proc(process.pid, "fd/255") : "");
+  return script.find(signal == SIGUSR1 ? "USR1" : "USR2") == std::string::npos;
+}
+
 /// The processes that get a signal, out of one process and its descendants.
 struct Route {
   std::vector<const ProcessInfo*> targets;
@@ -21,7 +35,7 @@ struct Route {
 };
 
 Route route_from(const ProcessTable& job, const ProcessInfo& process, int signal) {
-  const bool handles = process.catches(signal);
+  const bool handles = process.catches(signal) && !would_die_of_notice(process, signal);
   if (handles && !is_shell(process)) {
     return {{&process}, true};
   }

@@ -17,6 +17,8 @@ constexpr double kBusyShare = 0.05;
 /// large collective must carry to count as moving.
 constexpr double kTrickle = 512;
 constexpr double kBulk = 256 * 1024;
+/// The kernel rounds the time at which a thread began down to this.
+constexpr Duration kClockTick = 10ms;
 
 std::vector<std::uint64_t> system_call_of(pid_t pid, pid_t thread) {
   std::istringstream words(read_proc(pid, fmt::format("task/{}/syscall", thread)));
@@ -42,6 +44,21 @@ bool is_timed_sleep(const std::vector<std::uint64_t>& call) {
                              ((call[0] == SYS_select || call[0] == SYS_pselect6) && call[1] == 0));
 }
 
+/// This is how asyncio sleeps.
+bool is_timed_epoll(const std::vector<std::uint64_t>& call) {
+  return call.size() > 4 && (call[0] == SYS_epoll_wait || call[0] == SYS_epoll_pwait) &&
+         static_cast<int>(call[4]) > 0;
+}
+
+/// Whether it waits for a descriptor or a lock, with a timeout. Idle threads do that too.
+bool is_timed_wait(const std::vector<std::uint64_t>& call) {
+  return is_timed_epoll(call) ||
+         (call.size() > 5 &&
+          ((call[0] == SYS_poll && static_cast<int>(call[3]) > 0) ||
+           (call[0] == SYS_ppoll && call[3] != 0) || (call[0] == SYS_futex && call[4] != 0) ||
+           ((call[0] == SYS_select || call[0] == SYS_pselect6) && call[5] != 0)));
+}
+
 /// A restart would not help a job that waits for its user's input, or for a reader of its output.
 bool waits_for_standard_stream(const std::vector<std::uint64_t>& call) {
   return call.size() > 1 && (call[0] == SYS_read || call[0] == SYS_write) &&
@@ -63,8 +80,10 @@ void SignsOfLife::measure(const std::vector<Member*>& ranks, const ProcessTable&
         const std::uint64_t served = bytes_moved(read_proc(pid, fmt::format("task/{}/io", thread)));
         usage.io -= std::min(usage.io, served);
       }
-      usage.threads[thread] = {.cpu = read_thread(pid, thread).value_or(ProcessInfo{}).cpu,
+      const ProcessInfo info = read_thread(pid, thread).value_or(ProcessInfo{});
+      usage.threads[thread] = {.cpu = info.cpu,
                                .wakeups = number_after(status, "\nvoluntary_ctxt_switches:"),
+                               .began_at = info.began_at,
                                .call = system_call_of(pid, thread)};
     }
   }
@@ -95,6 +114,7 @@ bool SignsOfLife::look(const std::vector<Member*>& ranks, const ProcessTable& jo
   std::map<pid_t, Verdict> verdicts;
   std::set<pid_t> launchers;
   bool any_waits_alone = false;
+  Instant new_after{};
   waiting_.clear();
   for (const Member* rank : ranks) {
     const ProcessInfo* process = job.find(rank->pid);
@@ -110,8 +130,15 @@ bool SignsOfLife::look(const std::vector<Member*>& ranks, const ProcessTable& jo
       waiting_.insert(rank->pid);
     }
     any_waits_alone = any_waits_alone || verdict == Verdict::kWaitsAlone;
-    const std::vector<pid_t> ancestors = job.ancestors_of(rank->pid);
-    launchers.insert(ancestors.begin(), ancestors.end());
+    if (rank->facts.under_torchrun) {
+      const std::vector<pid_t> ancestors = job.ancestors_of(rank->pid);
+      launchers.insert(ancestors.begin(), ancestors.end());
+    }
+    // A loader starts workers for each epoch, and the idle ones wait with a timeout.
+    new_after =
+        std::max(new_after, rank->place() == "loader"
+                                ? Instant::max()
+                                : job::from_page_time(rank->page().last_beat_at) - kClockTick);
   }
   return any_waits_alone && std::ranges::any_of(job.all, [&](const auto& entry) {
            const auto& [pid, process] = entry;
@@ -122,7 +149,7 @@ bool SignsOfLife::look(const std::vector<Member*>& ranks, const ProcessTable& jo
                std::ranges::find_if(line, [&](pid_t each) { return verdicts.contains(each); });
            const bool is_rank = verdicts.contains(pid);
            return (owner == line.end() || verdicts[*owner] == Verdict::kWaitsAlone) &&
-                  is_helping(process, is_rank, !is_rank && launchers.contains(pid));
+                  is_helping(process, is_rank, !is_rank && launchers.contains(pid), new_after);
          });
 }
 
@@ -159,7 +186,7 @@ SignsOfLife::Verdict SignsOfLife::judge(const Member& rank, const ProcessInfo& p
     return any_is_stopped ? Verdict::kWaitsForPeers : Verdict::kAlive;
   }
   if (place == "timed wait" || place == "debugger" || is_timed_sleep(thread.call) ||
-      waits_for_standard_stream(thread.call)) {
+      (place == "own" && is_timed_wait(thread.call)) || waits_for_standard_stream(thread.call)) {
     return Verdict::kAlive;
   }
   const Verdict verdict = judge_threads(rank, may_interrupt);
@@ -204,21 +231,25 @@ SignsOfLife::Verdict SignsOfLife::judge_threads(const Member& rank, bool may_int
   return spinning_.contains(rank.pid) ? Verdict::kWaitsForPeers : Verdict::kWaitsAlone;
 }
 
-bool SignsOfLife::is_helping(const ProcessInfo& process, bool is_rank, bool is_launcher) {
+bool SignsOfLife::is_helping(const ProcessInfo& process, bool is_rank, bool is_torchrun,
+                             Instant new_after) {
   Usage& now = now_[process.pid];
   Usage& before = before_[process.pid];
   // torchrun keeps polling its rendezvous. `stoker-c++` is idle while the pool builds for it.
   if ((!is_rank && is_busy(now.cpu - before.cpu)) ||
-      moves_data(process.pid, is_launcher ? kBulk : kTrickle) || process.name == "stoker-c++") {
+      moves_data(process.pid, is_torchrun ? kBulk : kTrickle) || process.name == "stoker-c++") {
     return true;
   }
-  // Launchers and Inductor's idle workers poll with short sleeps for as long as they live.
+  // torchrun and Inductor's idle workers poll with short sleeps for as long as they live.
   const bool polls =
-      is_launcher || read_proc(process.pid, "cmdline").find("compile_worker") != std::string::npos;
+      is_torchrun || read_proc(process.pid, "cmdline").find("compile_worker") != std::string::npos;
   return process.state != 'T' && std::ranges::any_of(now.threads, [&](const auto& entry) {
            const auto& [thread, usage] = entry;
-           return is_timed_sleep(usage.call) &&
-                  (!polls || (is_launcher && usage.wakeups == before.threads[thread].wakeups));
+           const bool sleeps = is_timed_sleep(usage.call) ||
+                               (!is_rank && thread == process.pid && is_timed_epoll(usage.call)) ||
+                               (usage.began_at > new_after && is_timed_wait(usage.call));
+           return sleeps &&
+                  (!polls || (is_torchrun && usage.wakeups == before.threads[thread].wakeups));
          });
 }
 

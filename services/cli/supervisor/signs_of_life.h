@@ -32,6 +32,7 @@ class SignsOfLife {
   struct ThreadUsage {
     Duration cpu{};
     std::uint64_t wakeups = 0;
+    Instant began_at;
     /// Its system call's number and arguments. It is empty for a thread that is running.
     std::vector<std::uint64_t> call;
   };
@@ -48,7 +49,8 @@ class SignsOfLife {
   Verdict judge(const Member& rank, const ProcessInfo& process, bool any_is_stopped,
                 bool may_interrupt);
   Verdict judge_threads(const Member& rank, bool may_interrupt);
-  bool is_helping(const ProcessInfo& process, bool is_rank, bool is_launcher);
+  /// A thread that began after `new_after` is taken to have been started for the work in hand.
+  bool is_helping(const ProcessInfo& process, bool is_rank, bool is_torchrun, Instant new_after);
   bool is_busy(Duration cpu) const;
   bool moves_data(pid_t pid, double bytes_per_second);
 

@@ -6,14 +6,13 @@ import sys
 from importlib.machinery import PathFinder
 
 from stoker._job.standby.launch import Launch, Variables
+from stoker._job.standby.own_code import LIBRARY_FOLDERS, is_library
 from stoker._job.standby.recipe import (
-    LIBRARY_FOLDERS,
     Changes,
     Import,
     Recipe,
     changes,
     file_of,
-    is_library,
     stamp,
     variables_now,
 )
@@ -47,7 +46,7 @@ class Assumptions:
         self.recipe = recipe
         self.imported: list[Import] = []
         self.is_cut_short = self.has_compiled = False
-        self.variables_read: set[bytes] = set()
+        self.variables_read: dict[bytes, int] = {}  # The last import that read each.
         self.made_by_libraries: Changes = {}
         self.output: dict[int, bytes] = {}  # What the imports printed, by descriptor.
         self.search_path = list(sys.path)  # As the script should find it, but for its own folder.

@@ -2,7 +2,6 @@
 
 import marshal
 import os
-import site
 import socket
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from stoker._job.standby.launch import Launch, Variables
+from stoker._job.standby.own_code import STANDARD_LIBRARY, is_library
 
 LIMIT_VARIABLE = "STOKER_STANDBY_IMPORTS"
 """How many imports a recipe may have, once a later one has proved wrong to make early."""
@@ -20,15 +20,10 @@ TRACED_FILES = "torch._dynamo.funcname_cache"
 Changes = dict[bytes, bytes | None]
 Stamp = tuple[int, int, int]
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
-LIBRARY_FOLDERS = tuple(
-    os.path.join(folder, "")
-    for folder in (_STANDARD_LIBRARY, *site.getsitepackages(), site.USER_SITE or _STANDARD_LIBRARY)
-)
 _STOKER = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _IMPORT_MACHINERY = (
     "<frozen importlib",
-    os.path.join(_STANDARD_LIBRARY, "importlib"),
+    os.path.join(STANDARD_LIBRARY, "importlib"),
     os.path.join(_STOKER, "_patches", "import_hook"),
     os.path.join(_STOKER, "_patches", "standby"),
 )
@@ -57,11 +52,6 @@ class Recipe(NamedTuple):
             os.pread(descriptor, os.fstat(descriptor).st_size, 0)
         )
         return Recipe(Launch(*launch), [Import(*each) for each in imports], *rest)
-
-
-def is_library(path: str) -> bool:
-    """Whether the file or folder is installed, unlike the job's own code and editable packages."""
-    return os.path.join(path, "").startswith(LIBRARY_FOLDERS) or path.startswith("<frozen ")
 
 
 def stamp(path: str) -> Stamp | None:
@@ -98,6 +88,7 @@ class _Recorder:
     def __init__(self, launch: Launch, imports: Iterable[Import], limit: int | None) -> None:
         self.launch = launch
         self.limit = limit
+        self._cores = os.sched_getaffinity(0)
         self.variables_at_first_step: Changes | None = None
         self._imports = {each.name: each for each in imports}
         self._seen: tuple[Variables, Changes, list[str]] = launch.variables, {}, []
@@ -119,12 +110,23 @@ class _Recorder:
             importer.f_globals.get("__name__") == "__main__"
             or not is_library(importer.f_code.co_filename)
         )
-        # A library may make tensors as it is imported, which a standby would give the wrong dtype.
-        if is_by_script and self.limit is None and _has_set_default_dtype():
+        if is_by_script and self.limit is None and self._has_set_up_imports():
             self.limit = len(self._installed())
         # An earlier search for the name either failed, or only asked whether the module exists.
         self._imports.pop(name, None)
         self._imports[name] = Import(name, is_by_script, *self._seen[1:])
+
+    def _has_set_up_imports(self) -> bool:
+        """Whether the script has changed something that libraries take note of as they load."""
+        torch = sys.modules.get("torch")
+        is_loaded = torch is not None and "get_default_dtype" in vars(torch)
+        return (
+            sys.stdout is not sys.__stdout__
+            or sys.stderr is not sys.__stderr__
+            or os.sched_getaffinity(0) != self._cores
+            or any(module is None for module in list(sys.modules.values()))
+            or (torch is not None and is_loaded and torch.get_default_dtype() != torch.float32)
+        )
 
     def _installed(self) -> list[Import]:
         """The import of each installed module, unless that is still going on."""
@@ -155,13 +157,6 @@ class _Recorder:
             device_count=torch.cuda.device_count() if torch else 0,
             own_files={file: stamp(file) for file in files if not is_library(file)},
         )
-
-
-def _has_set_default_dtype() -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or "get_default_dtype" not in vars(torch):
-        return False
-    return bool(torch.get_default_dtype() != torch.float32)
 
 
 def _is_initializing(package: str) -> bool:

@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 from stoker._job import SOCKET_VARIABLE
 from stoker._job.standby import IS_STANDBY, launch, promotion
 from stoker._job.standby.assumptions import Assumptions, set_variables
-from stoker._job.standby.recipe import TRACED_FILES, Changes, Import, Recipe, changes, is_library, variables_now
+from stoker._job.standby.own_code import is_library
+from stoker._job.standby.recipe import TRACED_FILES, Changes, Import, Recipe, changes, variables_now
 from stoker._patches.import_hook import after_import
 from stoker._patches.standby.no_device import keeping_off_devices
 from stoker._patches.standby.variable_reads import noting_reads
@@ -150,7 +151,7 @@ class _WarmUp:
     def _note_read(self, name: bytes) -> None:
         if name in _RENDEZVOUS and name in self._recipe.launch.variables:
             self._stop_here()
-        self._assumptions.variables_read.add(name)
+        self._assumptions.variables_read[name] = self._at
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -29,6 +29,46 @@ def test_a_job_that_fails_at_one_step_is_given_up(shared_stack, tmp_path):
         assert "giving up: 3 attempts in a row got no further than step 3" in job.errors
 
 
+# Each keeps its own progress in a file, gets further with each attempt, and fails four times.
+ADVANCING = {
+    "heartbeats": "stoker.heartbeat()",
+    "folds with one seed": "train(data=done, steps=5 - done)",
+    "a probe that stays": "probe = train(data=0, steps=2); train(data=0, steps=12, seed=done)",
+}
+ADVANCING_SCRIPT = """
+import pathlib, stoker
+def train(data, steps, seed=0):
+    import torch
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(steps):
+        model(torch.ones(2) * data).sum().backward()
+        optimizer.step()
+    return optimizer
+done = len(pathlib.Path("done").read_text())
+{}
+pathlib.Path("done").write_text("x" * (done + 1))
+assert done == 4
+"""
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(k, marks=[] if k == "heartbeats" else pytest.mark.full) for k in ADVANCING],
+)
+def test_a_job_that_advances_in_its_own_way_is_not_given_up(shared_stack, tmp_path, kind):
+    (tmp_path / "done").touch()
+    command = [*PYTHON, "-c", ADVANCING_SCRIPT.format(ADVANCING[kind])]
+    with SupervisedJob(shared_stack, ["--restarts=9"], command, cwd=tmp_path) as job:
+        assert job.finish()["restarts"] == 4
+
+
+def test_an_exception_that_a_pipeline_hides_is_pointed_out(shared_stack):
+    script = "python -c 'import stoker; stoker.heartbeat(); 1 / 0' | cat"
+    assert "set -o pipefail" in shared_stack.cli("run", "--", "sh", "-c", script).stderr
+
+
 def test_the_first_rank_to_fail_is_named_and_not_those_that_lost_it(shared_stack, tmp_path):
     command = [*torchrun(2), TRAINER, 10, "1:4:1:fail", "2:7:1:die"]
     with SupervisedJob(shared_stack, ["--restarts=2"], command, cwd=tmp_path) as job:

@@ -1,5 +1,6 @@
 """`stoker run` finds a job that hangs, and leaves alone one that is only slow."""
 
+import contextlib
 import pickle
 import re
 import socket
@@ -143,3 +144,40 @@ def test_spinning_in_the_gpus_driver_is_a_hang_and_other_computing_is_not(shared
     with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=QUICK) as job:
         assert causes(job.finish()) == [("hang", 0), ("finished", None)]
         assert job.output == "worked\n"
+
+
+WAITS = f"""
+import asyncio, multiprocessing, os, select, subprocess, sys, threading, time, stoker
+from concurrent.futures import ThreadPoolExecutor
+in_thread = lambda work: ThreadPoolExecutor().submit(work).result()
+if sys.argv[1] == "for_more_work":
+    with multiprocessing.Pool(1) as pool:
+        pool.apply(stoker.heartbeat)
+        for _ in range({PAUSE} * 2):
+            time.sleep(0.5)
+    sys.exit()
+stoker.heartbeat()
+held = threading.Lock()
+held.acquire()
+{{
+    "in_select": lambda: select.select([os.pipe()[0]], [], [], {PAUSE}),
+    "for_lock": lambda: held.acquire(timeout={PAUSE}),
+    "for_asyncio": lambda: in_thread(lambda: asyncio.run(asyncio.sleep({PAUSE}))),
+    "for_event": lambda: in_thread(lambda: threading.Event().wait({PAUSE})),
+    "for_child": lambda: subprocess.run(
+        [sys.executable, "-c", "import asyncio; asyncio.run(asyncio.sleep({PAUSE}))"]
+    ),
+}}[sys.argv[1]]()
+"""
+
+
+def test_a_wait_with_a_timeout_is_no_hang(shared_stack, tmp_path):
+    def start(kind):
+        command = [*PYTHON, "-c", WAITS, kind]
+        return SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=QUICK)
+
+    kinds = ["in_select", "for_lock", "for_asyncio", "for_event", "for_child", "for_more_work"]
+    with contextlib.ExitStack() as stack:
+        jobs = {kind: stack.enter_context(start(kind)) for kind in kinds}
+        endings = {kind: job.process.wait(60) == 0 and job.errors for kind, job in jobs.items()}
+    assert [kind for kind, errors in endings.items() if not errors or "hang" in errors] == []

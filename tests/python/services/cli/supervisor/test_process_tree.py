@@ -24,6 +24,11 @@ while (number := os.read(read, 1)[0]) != signal.SIGUSR2:
 LAUNCHERS = {
     "python": [*PYTHON, "listener.py"],
     "script": ["bash", "-c", "python listener.py; echo after"],
+    "script with a clean-up": [
+        "bash",
+        "-c",
+        "trap 'rm -f lock' EXIT; python listener.py; echo after",
+    ],
     "pipeline": ["sh", "-c", "python listener.py | cat"],
     "forwarding script": ["bash", "-c", "trap 'kill $!' TERM; python listener.py & wait; wait"],
 }
@@ -67,9 +72,10 @@ def test_the_trainer_gets_a_signal_once(shared_stack, tmp_path, launcher, send):
         assert "after" not in job.output
 
 
-def test_a_notice_reaches_the_trainer_and_spares_its_script(shared_stack, tmp_path):
+@pytest.mark.parametrize("launcher", ["script", "script with a clean-up"])
+def test_a_notice_reaches_the_trainer_and_spares_its_script(shared_stack, tmp_path, launcher):
     (tmp_path / "listener.py").write_text(LISTENER)
-    with SupervisedJob(shared_stack, [], LAUNCHERS["script"], cwd=tmp_path) as job:
+    with SupervisedJob(shared_stack, [], LAUNCHERS[launcher], cwd=tmp_path) as job:
         job.await_lines("listening")
         job.signal(signal.SIGUSR1)
         assert job.await_lines("got") == ["10"]

@@ -161,6 +161,72 @@ def test_a_library_that_draws_random_numbers_is_imported_after_the_scripts_seed(
         assert warm["mode"] == cold["mode"]
 
 
+@pytest.mark.parametrize("how", ["module", "command", "from a folder"])
+def test_the_jobs_own_package_is_not_run_early_though_it_is_installed(workplace, how):
+    (package := workplace.packages / "mine").mkdir()
+    (package / "__init__.py").touch()
+    (package / "log.py").write_text("open('log', 'a').write('x')")
+    (package / "train.py").write_text("import mine.log\n" + SCRIPT)
+    (workplace.packages / "helper.py").write_text("VALUE = 1")
+    arguments = {"module": ["-m", "mine.train"], "from a folder": ["-c", "import mine.train"]}
+    arguments["command"] = [workplace.python.with_name("mine")]
+    arguments["command"][0].write_text("import mine.log\nfrom mine.train import main\n")
+    if how == "from a folder":
+        (record := workplace.packages / "mine-1.dist-info").mkdir()
+        (record / "direct_url.json").write_text('{"dir_info": {}, "url": "file:///src"}')
+        (record / "RECORD").write_text("mine/log.py,,\n")
+    with workplace.start(workplace.python, *arguments[how]) as job:
+        job.await_standbys()
+        assert (workplace.folder / "log").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    ("set_up", "mode"),
+    [
+        ("import sys; sys.stderr = open('errors', 'a')", "sys.stderr.name"),
+        (
+            "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
+            "os.sched_getaffinity(0)",
+        ),
+        ("import sys; sys.modules['csv'] = None", "'csv' in sys.modules"),
+    ],
+    ids=["stream", "cores", "blocked module"],
+)
+def test_a_library_sees_what_the_script_has_set_up_for_it(workplace, set_up, mode):
+    (workplace.packages / "library.py").write_text(f"import os, sys\nMODE = str({mode})")
+    (workplace.packages / "earlier.py").touch()
+    (workplace.folder / "train.py").write_text(f"import earlier\n{set_up}\n{SCRIPT}")
+    with workplace.start() as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"]
+        cold, warm = facts(job)
+        assert warm["mode"] == cold["mode"]
+
+
+def test_a_variable_that_no_library_reads_may_differ(workplace):
+    prelude = "import os; os.environ['RUN_NAME'] = os.environ['STOKER_ATTEMPT']"
+    (workplace.folder / "train.py").write_text(prelude + SCRIPT)
+    with workplace.start() as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"]
+
+
+def test_a_script_that_starts_again_has_its_input_and_no_old_children(workplace):
+    prelude = """
+import os, subprocess, sys
+print("input", sys.stdin.read().strip(), flush=True)
+print("child", subprocess.Popen(["sleep", "1000"]).pid, flush=True)
+os.environ["LIBRARY_MODE"] = os.environ["STOKER_ATTEMPT"]
+"""
+    (workplace.folder / "train.py").write_text(prelude + SCRIPT)
+    (workplace.folder / "stay").write_text("text")
+    with workplace.start("sh", "-c", 'exec "$0" train.py <stay', workplace.python) as job:
+        fail_once_ready(job)
+        job.await_lines("pid", 2)
+        assert job.lines("input") == ["text"] * 3
+        assert [is_gone(pid) for pid in job.lines("child")] == [True, True, False]
+
+
 def test_a_standby_that_has_died_costs_only_a_cold_start(workplace):
     with workplace.start() as job:
         fail_once_ready(job, lambda: job.kill_rank(job.standbys()[0]))
@@ -263,3 +329,22 @@ def test_a_standby_is_used_when_its_output_is_a_pipe(stack, tmp_path, flags):
         job.kill_rank(first)
         job.finish()
         assert job.lines("pid") == [first, str(standby)]
+
+
+IN_GROUP = """
+import os, time, torch.distributed as dist, stoker
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+os.environ["OMP_PLACES"] = "cores" if os.environ["STOKER_ATTEMPT"] == "1" else "threads"
+import yaml
+stoker.heartbeat()
+print("pid", os.getpid(), flush=True)
+while os.environ["STOKER_ATTEMPT"] == "1":
+    time.sleep(0.05)
+"""
+
+
+def test_a_standby_that_proves_wrong_inside_its_group_costs_no_restart(shared_stack, tmp_path):
+    command, env = [*PYTHON, "-c", IN_GROUP], {"GLOO_SOCKET_IFNAME": "lo"}
+    with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=env) as job:
+        fail_once_ready(job)
+        assert causes(job.finish()) == [("signal", 0), ("exit", None), ("finished", None)]
