@@ -25,6 +25,9 @@ def is_in_group() -> bool:
 def describe() -> dict[str, object]:
     variables = os.environ
     facts: dict[str, object] = {"parent": os.getppid()}
+    if processes := sys.modules.get("multiprocessing.process"):
+        target = getattr(processes.current_process(), "_target", None)
+        facts["under_spawn"] = getattr(target, "__module__", "") == "torch.multiprocessing.spawn"
     if "TORCHELASTIC_RUN_ID" in variables:
         facts["under_torchrun"] = True
         facts["launcher_restarts"] = variables.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

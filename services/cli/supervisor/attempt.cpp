@@ -105,10 +105,14 @@ bool Attempt::was_preempted() const {
 
 void Attempt::ask_for_recipes() {
   Members& members = processes_.members();
-  const auto is_due = [](const Member& each) {
-    return each.socket && each.has_beaten() && !each.was_asked_for_recipe;
-  };
-  if (!options_.keeps_standbys || std::ranges::none_of(members, is_due)) {
+  // A rank may take its first step while this runs, so that is looked at only once.
+  std::set<pid_t> due;
+  for (const Member& member : members) {
+    if (member.socket && member.has_beaten() && !member.was_asked_for_recipe) {
+      due.insert(member.pid);
+    }
+  }
+  if (!options_.keeps_standbys || due.empty()) {
     return;
   }
   // Any standby that this attempt has not claimed by its first step is of no use to it.
@@ -126,8 +130,8 @@ void Attempt::ask_for_recipes() {
   }
   for (Member& member : members) {
     const bool is_wanted = wanted.contains(member.pid);
-    if ((is_wanted || is_due(member)) && !std::exchange(member.was_asked_for_recipe, true) &&
-        is_wanted) {
+    if ((is_wanted || due.contains(member.pid)) &&
+        !std::exchange(member.was_asked_for_recipe, true) && is_wanted) {
       job::send_packet(member.socket.get(), "recipe");
     }
   }
@@ -159,10 +163,10 @@ std::optional<Failure> Attempt::check_for_crash() {
     return std::nullopt;
   }
 
-  // torchrun would send the other ranks SIGTERM and give them 30 s. That is cut short, unless the
-  // script has a use for the signal. After an exception torchrun still has the logs to print.
-  if (!first->facts.under_torchrun || !first->status || first->status->signal == 0 ||
-      processes_.command_status() || !would_restart()) {
+  // The launcher would send the other ranks SIGTERM and give them 30 s. That is cut short, unless
+  // the script has a use for the signal. After an exception the launcher has the logs to print.
+  if (!(first->facts.under_torchrun || first->facts.under_spawn) || !first->status ||
+      first->status->signal == 0 || processes_.command_status() || !would_restart()) {
     return std::nullopt;
   }
   const ProcessTable job = processes_.table();
@@ -173,11 +177,12 @@ std::optional<Failure> Attempt::check_for_crash() {
       })) {
     return std::nullopt;
   }
-  if (first->facts.parent == processes_.command_pid()) {
+  if (first->facts.under_torchrun && first->facts.parent == processes_.command_pid()) {
     prefer_cause_elsewhere(failure);
     return failure;
   }
-  for (Member* rank : survivors) {  // A script around torchrun decides for itself what comes next.
+  for (Member* rank :
+       survivors) {  // A script around the launcher decides for itself what comes next.
     processes_.kill(*rank);
   }
   return std::nullopt;

@@ -21,6 +21,7 @@ struct Facts {
   int store_port = 0;
   std::string store_prefix;
   bool under_torchrun = false;
+  bool under_spawn = false;  ///< That is `torch.multiprocessing.spawn`.
   pid_t parent = 0;
   /// Whether torchrun will restart the ranks by itself.
   bool launcher_restarts = false;

@@ -43,7 +43,7 @@ def await_claim(supervisor: socket.socket, assumptions: Assumptions) -> None:
 
     launch = launch._replace(pid=os.getpid())
     imported = assumptions.imported
-    recipe.is_from_standby = True
+    recipe.is_from_standby, recipe.has_tiny_graph = True, assumptions.has_compiled
     recipe.start_recording(
         launch, limit=len(imported) if assumptions.is_cut_short else None, imported=imported
     )

@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     is_cut_short: bool
     variables_at_first_step: Changes
     compiles: bool
+    has_tiny_graph: bool  # Whether this process found that in the cache, as a standby.
     traced_files: list[str]  # The installed files that Dynamo has traced through.
     device_count: int
     own_files: dict[str, Stamp | None]
@@ -153,6 +154,7 @@ class _Recorder:
             is_cut_short=self.limit is not None,
             variables_at_first_step=self.variables_at_first_step,
             compiles=_has_compiled(),
+            has_tiny_graph=has_tiny_graph,
             traced_files=list(filter(is_library, traced)),
             device_count=torch.cuda.device_count() if torch else 0,
             own_files={file: stamp(file) for file in files if not is_library(file)},
@@ -173,7 +175,7 @@ def _has_compiled() -> bool:
 
 
 _recorder: _Recorder | None = None
-is_from_standby = False
+is_from_standby = has_tiny_graph = False
 before_first_step: list[Callable[[], None]] = []
 
 

@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import select
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -26,7 +27,6 @@ from stoker._patches.standby.variable_reads import noting_reads
 # the others, neither it nor its children are taken for a part of that attempt.
 _RENDEZVOUS = (b"MASTER_ADDR", b"MASTER_PORT")
 _HIDDEN = (*_RENDEZVOUS, SOCKET_VARIABLE.encode(), b"STOKER_STANDBYS", b"STOKER_RUN_LOG")
-_TRIES_OF_GRAPH = 2
 
 
 def run(instructions: str) -> None:
@@ -39,7 +39,7 @@ def run(instructions: str) -> None:
             _move_above(each, max(recipe.launch.descriptors)) for each in (control, recipe_file)
         )
         launch.imitate(recipe.launch)
-        _begin(recipe, control, recipe_file, limit=len(recipe.imports) + _TRIES_OF_GRAPH)
+        _begin(recipe, control, recipe_file, limit=len(recipe.imports) + 1)
     warm_up = _WarmUp(recipe, control, recipe_file, limit[0])
     with socket.socket(fileno=control) as supervisor:
         try:
@@ -59,7 +59,7 @@ def _move_above(descriptor: int, floor: int) -> int:
 def _begin(recipe: Recipe, control: int, recipe_file: int, limit: int) -> NoReturn:
     """Replaces this process with one that has the live one's command line and variables.
 
-    That makes the recipe's first `limit` imports. Any more are tries of the tiny graph.
+    That makes the recipe's first `limit` imports. The tiny graph counts as one after the last.
     """
     # The numbers of the descriptors that the script will be given must stay taken. What libraries
     # print is kept, to be shown if the standby is used.
@@ -83,6 +83,7 @@ class _WarmUp:
         self._recipe, self._control, self._recipe_file = recipe, control, recipe_file
         self._limit = limit
         self._at = 0
+        self._pid = os.getpid()
         self._assumptions = Assumptions(recipe, launch.current())
         self._guards = contextlib.ExitStack()
         for descriptor in (control, recipe_file):
@@ -112,7 +113,6 @@ class _WarmUp:
             wants_graph = recipe.compiles and not recipe.device_count
             if wants_graph and is_whole and self._limit > self._at and not self._is_claimed():
                 self._within(recipe.variables_at_first_step, self._warm_compiler)
-                assumptions.has_compiled = True
         self._at = -1
         finders.remove(self)
         assumptions.is_cut_short = recipe.is_cut_short or self._limit < len(recipe.imports)
@@ -123,25 +123,45 @@ class _WarmUp:
         _name_process("stoker-standby")
         return assumptions
 
-    def _is_claimed(self) -> bool:
+    def _is_claimed(self, until: int | None = None) -> bool:
+        """With `until`, it waits for a claim or for that descriptor, whichever comes first."""
         waiting = select.poll()
-        waiting.register(self._control, select.POLLIN)
-        return bool(waiting.poll(0))
+        for descriptor in (self._control, self._control if until is None else until):
+            waiting.register(descriptor, select.POLLIN)
+        return self._control in dict(waiting.poll(0 if until is None else None))
 
     def _stop_here(self) -> NoReturn:
-        self._start_over(limit=self._at)
-
-    def _start_over(self, limit: int) -> NoReturn:
+        if os.getpid() != self._pid:
+            os._exit(1)
         launch.imitate(self._recipe.launch)
-        _begin(self._recipe, self._control, self._recipe_file, limit)
+        _begin(self._recipe, self._control, self._recipe_file, limit=self._at)
 
     def _warm_compiler(self) -> None:
-        # To compile anew sets up Inductor's passes for good, before the script could choose them.
-        if not _load_tiny_graph():
-            self._start_over(limit=self._limit - 1)
+        # To compile anew takes long, and sets up Inductor's passes before the script could choose
+        # them. So a child does that, and this process only loads what is cached.
+        is_cached = self._recipe.has_tiny_graph or self._child_finds_graph()
+        if is_cached or self._child_finds_graph():
+            if not _load_tiny_graph():
+                self._stop_here()
+            self._assumptions.has_compiled = True
         # Dynamo tokenizes each file that it traces through.
         for file in self._recipe.traced_files:
-            sys.modules[TRACED_FILES].get_funcname(file, 0)
+            if not self._is_claimed():
+                sys.modules[TRACED_FILES].get_funcname(file, 0)
+
+    def _child_finds_graph(self) -> bool:
+        """Has a child load the tiny graph, or else compile it, unless a claim comes first."""
+        if self._is_claimed():
+            return False
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(0 if _load_tiny_graph() else 1)
+            finally:
+                os._exit(1)
+        with open(os.pidfd_open(child), "rb", buffering=0) as ended:
+            self._is_claimed(until=ended.fileno())
+        os.kill(child, signal.SIGKILL)
+        return os.waitpid(child, 0)[1] == 0
 
     def _keep_off_devices(self, cuda: ModuleType) -> None:
         if self._at >= 0:  # Otherwise it is the script that has imported torch.
