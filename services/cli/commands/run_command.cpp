@@ -58,7 +58,7 @@ void start_daemons() {
 }
 
 Result<Duration> parse_hang_time(std::string_view text) {
-  const Result<Duration> time = parse_duration(text);
+  Result<Duration> time = parse_duration(text);
   if (!time || *time < 1s) {
     return fail(Code::kInvalidArgument, "\"{}\" is not a time of 1 s or more", printable(text));
   }

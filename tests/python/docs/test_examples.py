@@ -20,6 +20,7 @@ ELSEWHERE = {
     ("docs/backends.md", ""): "packaging/test_plugin.py",
     ("docs/checkpoints.md#object-storage", ""): "cluster/test_s3_checkpoints.py",
     ("docs/gpu.md", ""): "the tests that scripts/gpu-bundle runs",
+    ("docs/jobs.md", ""): "services/cli/supervisor/",
     ("docs/kernels.md#another-host", ""): "device_agent/test_remote.py",
     ("docs/operations.md#systemd", ""): "systemd/",
     ("docs/operations.md#the-c-client", ""): "packaging/test_find_package.py",

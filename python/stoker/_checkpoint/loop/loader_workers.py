@@ -18,7 +18,7 @@ _forks = 0
 
 
 def _count_fork() -> None:
-    global _forks
+    global _forks  # noqa: PLW0603
     _forks += 1
 
 

@@ -1,6 +1,6 @@
 """Has the ranks agree on the step at which to stop, when a signal has reached any of them.
 
-1. A rank that gets a signal posts a *request* in the job's store, which a thread of each rank polls.
+1. A rank that gets a signal posts a *request* in the job's store, which each rank's thread polls.
 2. On seeing it, that thread *answers* with the step that its rank has begun. The rank begins no
    other until there is a verdict.
 3. The last to answer posts the *verdict*: the furthest of those steps. Every rank runs up to it.

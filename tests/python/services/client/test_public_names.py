@@ -14,7 +14,7 @@ import stoker
 ERRORS = """AlreadyExists Cancelled CompileError Corrupt DeviceLost Error Internal InvalidArgument
 KernelFault NotFound OutOfMemory Overloaded PermissionDenied StorageError Timeout Unavailable
 Unsupported Outage"""
-FUNCTIONS = "custom_op device enable_compile_cache load save tune"
+FUNCTIONS = "custom_op device enable_compile_cache heartbeat load save tune"
 TYPES = "Checkpointer FileSaveHandle RngState SaveHandle Trial Tuning"
 TYPES_WITHOUT_TORCH = "Device Event Graph Kernel MemoryStats Model Stream Temporary Tensor"
 HEADERS = [
@@ -92,7 +92,7 @@ def test_the_adapters_classes_add_next_to_nothing_to_their_bases():
 
 def test_checkpoints(tmp_path):
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        assert public(checkpoints) == "close missing restore restored_from save"
+        assert public(checkpoints) == "close missing restore restored_from save steps"
         assert public(checkpoints.save(0, {})) == "done skipped step wait"
     assert public(stoker.RngState()) == "load_state_dict state_dict"
     handle = stoker.save({}, tmp_path / "file.pt")
