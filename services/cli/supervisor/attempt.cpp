@@ -140,7 +140,8 @@ void Attempt::ask_for_recipes() {
 std::optional<Failure> Attempt::check_for_crash() {
   Members& members = processes_.members();
   const auto has_crashed = [](const Member& each) {
-    return each.facts.in_group && !each.was_killed_by_us &&
+    return (each.facts.in_group || (each.facts.under_torchrun && each.is_rank())) &&
+           !each.was_killed_by_us &&
            (!each.facts.exception.empty() || (each.status && !each.status->success()));
   };
   // A torchrun that restarts its own ranks is left to, and may go on without a node.

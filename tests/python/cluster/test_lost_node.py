@@ -3,7 +3,7 @@
 import json
 import re
 
-from support.private_stack import REPOSITORY, eventually
+from support.private_stack import REPOSITORY, descendants, eventually
 from support.programs import PROGRAMS
 from support.programs.compiled_trainer import LOST_AT
 
@@ -47,6 +47,11 @@ def test_a_fresh_node_resumes_from_the_peers_memory_exactly_and_compiles_nothing
     eventually(lambda: len(list(tmp_path.glob("paused-*"))) == 2, seconds=400)
     eventually(lambda: newest_on(first) == [(LOST_AT, "staged")])
     assert not list(run.glob("step-*"))
+    # A standby builds the kernels of its tiny graph, once for the cluster.
+    for job in (survivor, victim):
+        eventually(
+            lambda job=job: [*descendants(job.pid).values()].count("stoker-standby") == 2, 200
+        )
     builds = [node.metrics("compile")["stoker_compile_builds_total"] for node in (first, second)]
     assert sum(builds) > 0
 
