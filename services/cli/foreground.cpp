@@ -33,9 +33,9 @@ Result<ExitStatus> Foreground::run(const Command& command) {
       {{signals_.get(), POLLIN, 0}, {child->exit_descriptor(), POLLIN, 0}}};
   while (events[1].revents == 0) {
     ::poll(events.data(), events.size(), -1);
-    for (const int number : take_signals()) {
+    for (const auto [number, is_from_keys] : take_signals()) {
       // A signal from the terminal's keys has reached the command already, so it is not passed on.
-      if (!is_from_keys_) {
+      if (!is_from_keys) {
         child->signal(number);
       }
     }
@@ -43,14 +43,15 @@ Result<ExitStatus> Foreground::run(const Command& command) {
   return child->wait(Deadline::never());
 }
 
-std::vector<int> Foreground::take_signals() {
-  std::vector<int> numbers;
+std::vector<Foreground::Signal> Foreground::take_signals() {
+  std::vector<Signal> arrived;
   for (signalfd_siginfo signal{}; ::read(signals_.get(), &signal, sizeof signal) > 0;) {
-    const int number = numbers.emplace_back(signal.ssi_signo);
-    is_from_keys_ = signal.ssi_code == SI_KERNEL && number != SIGHUP;
-    interrupted_ = interrupted_ || (is_from_keys_ && number == SIGINT);
+    const auto number = static_cast<int>(signal.ssi_signo);
+    const bool is_from_keys = signal.ssi_code == SI_KERNEL && number != SIGHUP;
+    interrupted_ = interrupted_ || (is_from_keys && number == SIGINT);
+    arrived.push_back({number, is_from_keys});
   }
-  return numbers;
+  return arrived;
 }
 
 void Foreground::die_if_interrupted(const ExitStatus& status) const {

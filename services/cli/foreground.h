@@ -18,8 +18,12 @@ class Foreground {
   /// Returns a descriptor that becomes readable when a signal arrives, for a caller that does not
   /// use `run`.
   const Fd& signals() const { return signals_; }
+  struct Signal {
+    int number = 0;
+    bool is_from_keys = false;  ///< The terminal sent it, to the whole process group.
+  };
   /// Returns the signals that have arrived, without waiting.
-  std::vector<int> take_signals();
+  std::vector<Signal> take_signals();
 
   /// If Ctrl-C killed the command, this dies of SIGINT too. A shell leaves a loop at Ctrl-C only if
   /// its own child died of that signal.
@@ -27,8 +31,7 @@ class Foreground {
 
  private:
   Fd signals_;
-  /// Whether the last signal came from the terminal's keys, and whether any of those was Ctrl-C.
-  bool is_from_keys_ = false;
+  /// Whether Ctrl-C has been pressed.
   bool interrupted_ = false;
 };
 

@@ -75,8 +75,8 @@ void JobProcesses::handle_events(Deadline deadline) {
   }
   standbys_.add_events(events);
   events.add(foreground_.signals(), [&] {
-    for (const int number : foreground_.take_signals()) {
-      queue_signal(number, 0);
+    for (const Foreground::Signal signal : foreground_.take_signals()) {
+      queue_signal(signal.number, 0);
     }
   });
   events.add(child_events_, [] {});
