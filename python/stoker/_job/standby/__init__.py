@@ -29,15 +29,16 @@ def prepare() -> None:
 
 def _wait_as_standby() -> None:
     try:
-        from stoker._job.standby import warm_up
+        from stoker._job.standby import own_code, warm_up
 
+        own_code.find_own_packages()
         warm_up.run(os.environ.pop(IS_STANDBY))
     except BaseException:  # Whatever goes wrong, the script must not run beside the live attempt.
         os._exit(1)
 
 
 def _start_as_live_process() -> None:
-    from stoker._job.standby import launch, recipe, stand_in
+    from stoker._job.standby import launch, own_code, recipe, stand_in
 
     limit = os.environ.pop(recipe.LIMIT_VARIABLE, None)
     try:
@@ -45,4 +46,5 @@ def _start_as_live_process() -> None:
     except OSError:  # Its folder has been deleted, or there is no /proc.
         return
     stand_in.hand_over_if_possible(own)
+    own_code.find_own_packages()
     recipe.start_recording(own, limit=None if limit is None else int(limit))

@@ -41,16 +41,21 @@ def _packages_from_folders() -> set[str]:
     return names
 
 
-_OWN_PACKAGES = tuple(
-    folder + name + ending
-    for name in (_packages_of_program() | _packages_from_folders()) - _ALWAYS_LIBRARIES
-    for folder in LIBRARY_FOLDERS[1:]
-    for ending in ("/", ".py/")
-)
+_own_packages: list[str] = []
+
+
+def find_own_packages() -> None:
+    """Call this before the script runs, while `sys.argv` is still as the interpreter set it."""
+    _own_packages[:] = [
+        folder + name + ending
+        for name in (_packages_of_program() | _packages_from_folders()) - _ALWAYS_LIBRARIES
+        for folder in LIBRARY_FOLDERS[1:]
+        for ending in ("/", ".py/")
+    ]
 
 
 def is_library(path: str) -> bool:
     """Whether the file or folder is installed, and is not the job's own or an editable package."""
     path = os.path.join(path, "")
-    is_installed = path.startswith(LIBRARY_FOLDERS) and not path.startswith(_OWN_PACKAGES)
+    is_installed = path.startswith(LIBRARY_FOLDERS) and not path.startswith(tuple(_own_packages))
     return is_installed or path.startswith("<frozen ")

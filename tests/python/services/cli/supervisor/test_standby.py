@@ -348,3 +348,7 @@ def test_a_standby_that_proves_wrong_inside_its_group_costs_no_restart(shared_st
     with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=env) as job:
         fail_once_ready(job)
         assert causes(job.finish()) == [("signal", 0), ("exit", None), ("finished", None)]
+
+
+def test_a_process_with_no_standby_is_not_asked_for_its_arguments(shared_stack):
+    shared_stack.run(*PYTHON, "-c", "import sys; sys.argv = []; import stoker; stoker.heartbeat()")
