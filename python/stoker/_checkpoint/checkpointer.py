@@ -15,7 +15,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from stoker import Cancelled, InvalidArgument
-from stoker._checkpoint.loop.steps import Loop, Saving
+from stoker._checkpoint.loop.steps import CheckpointerCalls, Loop
 from stoker._checkpoint.restore import restoration
 from stoker._checkpoint.restore.sources.merging import PerRank
 from stoker._checkpoint.save import auto_close
@@ -167,7 +167,9 @@ class Checkpointer:
         store = job_store(f"stoker/{self._attempt}/steps") if ranks > 1 else None
         self._loop = Loop(every, self._keep_every, store, ranks)
         left = range(0 if last is None else last + 1, stop)
-        return self._loop.run(left, Saving(save, save_last, self.close, self._close_unfinished))
+        return self._loop.run(
+            left, CheckpointerCalls(save, save_last, self.close, self._close_unfinished)
+        )
 
     def _close_unfinished(self) -> None:
         # This does not count as `close`, so that a later call of that still raises a failure.

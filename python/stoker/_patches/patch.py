@@ -28,7 +28,7 @@ class Patch:
     `without_it` ends a sentence that begins with "Stoker". It is given as a warning, and as a
     problem by `stoker doctor`. A `minor` patch only saves a little time, so it gives no warning,
     and the doctor lists it without failing. A `quiet` one gives no warning because its caller
-    raises an error instead.
+    raises an error instead, or because it serves only `stoker run`'s standbys and accounts.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ from .stop_agreement import LoneStop, StopAgreement
 from .stop_signals import StopSignals
 
 
-class Saving(NamedTuple):
+class CheckpointerCalls(NamedTuple):
     """What the loop needs of its checkpointer."""
 
     save: Callable[[int], SaveHandle]
@@ -43,7 +43,7 @@ class Loop:
         self._cleanup = contextlib.ExitStack()
         self._pid = os.getpid()
 
-    def run(self, steps: range, saving: Saving) -> Iterator[int]:
+    def run(self, steps: range, saving: CheckpointerCalls) -> Iterator[int]:
         """Python closes this generator when the body raises or breaks, without saying which."""
         try:
             if steps:
@@ -77,7 +77,9 @@ class Loop:
         self._signals.catch()
         self._workers.shelter()
 
-    def _run_to_last_save(self, steps: range, saving: Saving) -> Generator[int, None, SaveHandle]:
+    def _run_to_last_save(
+        self, steps: range, saving: CheckpointerCalls
+    ) -> Generator[int, None, SaveHandle]:
         interval, stop, last = self._interval, self._stop, steps[-1]
         for step in steps:
             yield step
