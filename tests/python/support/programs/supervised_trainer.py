@@ -63,7 +63,10 @@ def deadlock():
 
 
 def deadlock_holding_python():
-    ctypes.PyDLL(None).pause()
+    # Unlike `pause`, a mutex is not woken by the signal that asks for the stacks.
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
 
 
 def loop_for_ever():
