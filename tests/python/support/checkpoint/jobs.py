@@ -14,27 +14,27 @@ import torch
 import torch.distributed as dist
 
 KILLED = "killed"
+PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"]
-)
+_context.set_forkserver_preload(PRELOADED)
 
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_job(size, function, *arguments, homes=None):
+def run_job(size, function, *arguments, homes=None, backend="gloo", context=_context):
     """Runs `function(rank, *arguments)` on each rank, and returns what each returned, or KILLED.
 
-    `homes` gives each rank's stack, and so its stager.
+    `homes` gives each rank's stack, and so its stager. With no `backend` there is no group.
     """
     homes = homes or [os.environ["STOKER_HOME"]] * size
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _context.Process(
-                target=_rank_main, args=(rank, size, folder, str(homes[rank]), function, arguments)
+            context.Process(
+                target=_rank_main,
+                args=(rank, size, folder, str(homes[rank]), backend, function, arguments),
             )
             for rank in range(size)
         ]
@@ -64,20 +64,21 @@ def _result(folder, rank):
         return pickle.load(file)
 
 
-def _rank_main(rank, size, folder, home, function, arguments):
+def _rank_main(rank, size, folder, home, backend, function, arguments):
     os.environ |= {"STOKER_HOME": home, "GLOO_SOCKET_IFNAME": "lo"}
     if size > 1:
         torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     status = 0
     try:
-        dist.init_process_group(
-            "gloo",
-            init_method=f"file://{folder}/rendezvous",
-            rank=rank,
-            world_size=size,
-            timeout=datetime.timedelta(seconds=100),
-        )
+        if backend is not None:
+            dist.init_process_group(
+                backend,
+                init_method=f"file://{folder}/rendezvous",
+                rank=rank,
+                world_size=size,
+                timeout=datetime.timedelta(seconds=100),
+            )
         result = function(rank, *arguments)
     except BaseException:
         result, status = f"rank {rank}: {traceback.format_exc()}", 1
