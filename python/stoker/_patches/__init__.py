@@ -23,6 +23,7 @@ TORCH_COMPILE = [
     "graphs.lookups",
     "graphs.stores",
     "graphs.lazy_backward",
+    "graphs.ddp_pieces",
     "graphs.remote_graphs",
     "graphs.remote_profiles",
     "graphs.partition_collectives",

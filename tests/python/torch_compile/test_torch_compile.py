@@ -117,6 +117,17 @@ def test_graphs_that_will_not_load_are_rebuilt_and_then_hit(warm, stack):
     assert builds(stack) == 0
 
 
+def test_the_pieces_of_a_graph_that_is_split_for_ddp_hit_each_by_itself(warm):
+    script = PROGRAMS / "split_for_ddp.py"
+    results, _ = under_stoker(warm, script=script, GLOO_SOCKET_IFNAME="lo")
+    cold, again, edited, traced = results.values()
+    assert (cold["hits"], cold["of"]) == (0, 3)
+    assert again == cold | {"hits": 3}
+    assert 0 < edited["hits"] < 3
+    assert traced["hits"] == 0
+    assert edited["digest"] == traced["digest"] != cold["digest"]
+
+
 def test_ranks_build_each_kernel_once_and_finish_though_only_one_is_warm(warm, tmp_path):
     def rank(number):
         arguments = [number, tmp_path / "rendezvous"]

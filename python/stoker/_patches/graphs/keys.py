@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker._compile import precompiled_header, ranks, toolchain
 from stoker._compile.graph_key import GraphKey, devices
-from stoker._patches.graphs import lazy_backward, lookups, stores
+from stoker._patches.graphs import ddp_pieces, lazy_backward, lookups, stores
 from stoker._patches.patch import Mismatch, Patch, expect
 
 PATCH = Patch(__name__, tested_with="torch 2.14", without_it="does not cache graphs")
@@ -89,6 +89,8 @@ def _add_to_key(details: Any, graph: Any, inputs: Any, for_autograd: bool) -> st
         return f"the key cannot describe this graph: {error}"
     if reason := key.why_unsound():
         return reason
+    if for_autograd and ddp_pieces.is_compiling_piece():
+        key.facts["split for DDP"] = "yes"
     details.stoker = key.digest()
     lookups.expect_lookup(vars(details), key)
     return None
