@@ -20,6 +20,7 @@ constexpr Duration kTimeForRendezvousToGo = 2s;
 }  // namespace
 
 AttemptOutcome Attempt::run() {
+  processes_.standbys().expect_restart(options_.keeps_standbys);
   std::optional<Failure> failure;
   for (Deadline next_look = Deadline::after(1s); !failure && !processes_.command_status();) {
     processes_.handle_events(next_look);
@@ -117,7 +118,7 @@ void Attempt::ask_for_recipes() {
   }
   // Any standby that this attempt has not claimed by its first step is of no use to it.
   if (!std::exchange(has_dismissed_old_standbys_, true)) {
-    processes_.standbys().dismiss_waiting();
+    processes_.standbys().dismiss_older_than(options_.began);
   }
   const ProcessTable job = processes_.table();
   std::set<pid_t> wanted;

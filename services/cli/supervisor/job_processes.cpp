@@ -168,7 +168,7 @@ void JobProcesses::hear_newcomer(Newcomer& newcomer) {
 
 void JobProcesses::hear_member(Member& member) {
   while (member.socket) {
-    const auto packet = job::receive_packet(member.socket.get());
+    auto packet = job::receive_packet(member.socket.get());
     if (!packet) {
       member.socket.reset();
     } else if (!*packet) {
@@ -176,7 +176,7 @@ void JobProcesses::hear_member(Member& member) {
     } else if ((*packet)->word == "facts") {
       member.learn((*packet)->text);
     } else if ((*packet)->word == "recipe" && member.was_asked_for_recipe) {
-      standbys_.prepare(member, (*packet)->text, (*packet)->descriptor);
+      standbys_.prepare(member, (*packet)->text, std::move((*packet)->descriptor));
     }
   }
 }

@@ -57,18 +57,31 @@ void set_scheduling(pid_t pid, int policy) {
 
 }  // namespace
 
-void StandbyPool::prepare(const Member& member, const std::string& key, const Fd& recipe) {
-  const auto is_waiting = [](const Standby& each) {
-    return each.state == Standby::State::kWaiting;
-  };
-  if (std::ranges::any_of(
-          standbys_, [&](const Standby& each) { return is_waiting(each) && each.key == key; })) {
+void StandbyPool::prepare(const Member& member, const std::string& key, Fd recipe) {
+  for (Standby& standby : standbys_) {
+    if (standby.state != Standby::State::kWaiting || standby.origin.key != key) {
+      continue;
+    }
+    // An old recipe is no good once the process that followed it has had to start again cold.
+    if (standby.is_successor && !member.facts.from_standby) {
+      dismiss(standby);
+      continue;
+    }
+    if (standby.is_successor) {
+      standby.origin.recipe = std::move(recipe);  // Its own successor gets the newer one.
+    }
     return;
   }
+  start({.key = key, .executable = member.facts.executable, .recipe = std::move(recipe)},
+        /*is_successor=*/false);
+}
+
+void StandbyPool::start(Origin origin, bool is_successor) {
   // Those that have only just started have yet to take their memory.
   const Instant now = std::chrono::steady_clock::now();
-  const auto growing = std::ranges::count_if(
-      standbys_, [&](const Standby& each) { return is_waiting(each) && now < each.since + 10s; });
+  const auto growing = std::ranges::count_if(standbys_, [&](const Standby& each) {
+    return each.state == Standby::State::kWaiting && now < each.since + 10s;
+  });
   if (free_memory() < memory_to_leave() + Bytes{kStandbySize.count * (growing + 2)}) {
     if (!std::exchange(has_told_of_memory_, true)) {
       say("stoker: memory is too short for a standby, so a restart will be cold\n");
@@ -82,18 +95,20 @@ void StandbyPool::prepare(const Member& member, const std::string& key, const Fd
   // The interpreter finds the variable as it starts, and then replaces itself as the recipe says.
   Environment environment = current_environment();
   environment["STOKER_STANDBY"] = "3 4";
-  const auto pid = children_.start({.arguments = {member.facts.executable, "-c", ""},
-                                    .environment = std::move(environment),
-                                    .descriptors = {{3, ends->second.get()}, {4, recipe.get()}},
-                                    .die_with_parent = true,
-                                    .keep_ignored_signals = true});
+  const auto pid =
+      children_.start({.arguments = {origin.executable, "-c", ""},
+                       .environment = std::move(environment),
+                       .descriptors = {{3, ends->second.get()}, {4, origin.recipe.get()}},
+                       .die_with_parent = true,
+                       .keep_ignored_signals = true});
   if (!pid) {
     return;
   }
   std::ofstream(fmt::format("/proc/{}/oom_score_adj", *pid)) << 1000;
   const bool is_idle = can_undo_idle_priority();
   set_scheduling(*pid, is_idle ? SCHED_IDLE : SCHED_BATCH);
-  standbys_.push_back({.key = key,
+  standbys_.push_back({.origin = std::move(origin),
+                       .is_successor = is_successor,
                        .pid = *pid,
                        .control = std::move(ends->first),
                        .since = now,
@@ -102,7 +117,7 @@ void StandbyPool::prepare(const Member& member, const std::string& key, const Fd
 
 void StandbyPool::claim(const std::string& key, pid_t claimant, Fd connection) {
   const auto standby = std::ranges::find_if(standbys_, [&](const Standby& each) {
-    return each.state == Standby::State::kWaiting && each.key == key;
+    return each.state == Standby::State::kWaiting && each.origin.key == key;
   });
   const auto ends = job::make_packet_pair();
   if (standby == standbys_.end() || !ends) {
@@ -135,9 +150,11 @@ void StandbyPool::give_up_claim(Standby& standby, std::string_view why) {
   dismiss(standby);
 }
 
-void StandbyPool::dismiss_waiting() {
+void StandbyPool::dismiss_waiting() { dismiss_older_than(Instant::max()); }
+
+void StandbyPool::dismiss_older_than(Instant time) {
   for (Standby& standby : standbys_) {
-    if (standby.state == Standby::State::kWaiting) {
+    if (standby.state == Standby::State::kWaiting && standby.since < time) {
       dismiss(standby);
     }
   }
@@ -178,6 +195,10 @@ void StandbyPool::hear_standby(Standby& standby) {
     job::send_packet(standby.stand_in_connection.get(), "promoted");
     job::send_packet(standby.control.get(), "promoted");
     standby.control.reset();
+    // At any other priority, the successor could slow the restart down.
+    if (may_restart_ && can_undo_idle_priority()) {
+      start(std::move(standby.origin), /*is_successor=*/true);
+    }
   } else if (*packet) {
     give_up_claim(standby, (*packet)->text);
   }

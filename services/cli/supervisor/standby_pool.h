@@ -17,16 +17,23 @@ namespace stoker::cli {
 /// A new Python process claims its standby before it runs any of the script. If the standby finds
 /// that it can behave as that process would, it is promoted. The new process then only stands in
 /// for it, so that the launcher has a child to signal and to wait for.
+///
+/// A standby is started once its process is stepping, or at once when its predecessor is promoted.
+/// A job that is starting leaves most cores idle, and one that is stepping may leave none.
 class StandbyPool {
  public:
   explicit StandbyPool(Children& children) : children_(children) {}
 
   /// Starts a standby for `member` from its recipe, unless there is one or memory is short.
-  void prepare(const Member& member, const std::string& key, const Fd& recipe);
+  void prepare(const Member& member, const std::string& key, Fd recipe);
+  /// Says whether the attempt that is beginning could be followed by another.
+  void expect_restart(bool is_possible) { may_restart_ = is_possible; }
   /// Takes over the connection of a new process, which is closed if it is to start cold.
   void claim(const std::string& key, pid_t claimant, Fd connection);
   /// Ends the standbys that are waiting.
   void dismiss_waiting();
+  /// Ends the waiting standbys that were started before this time.
+  void dismiss_older_than(Instant time);
   /// Ends waiting standbys if memory has become short, and overdue claims. Call it each second.
   void tend();
 
@@ -42,10 +49,19 @@ class StandbyPool {
   std::vector<std::pair<pid_t, int>> take_signals() { return std::exchange(signals_, {}); }
 
  private:
+  /// What a standby is started from.
+  struct Origin {
+    std::string key;
+    std::string executable;
+    Fd recipe;
+  };
+
   struct Standby {
     enum class State : std::uint8_t { kWaiting, kClaimed, kPromoted, kDismissed };
 
-    std::string key;
+    Origin origin;
+    /// Whether it was started from the recipe of a standby that had just been promoted.
+    bool is_successor = false;
     pid_t pid = 0;
     Fd control;
     State state = State::kWaiting;
@@ -55,14 +71,16 @@ class StandbyPool {
     Fd stand_in_connection;
   };
 
+  void start(Origin origin, bool is_successor);
   static void dismiss(Standby& standby);
   static void give_up_claim(Standby& standby, std::string_view why);
-  static void hear_standby(Standby& standby);
+  void hear_standby(Standby& standby);
   void hear_stand_in(Standby& standby);
 
   Children& children_;
   std::list<Standby> standbys_;
   std::vector<std::pair<pid_t, int>> signals_;
+  bool may_restart_ = false;
   bool has_told_of_memory_ = false;
 };
 

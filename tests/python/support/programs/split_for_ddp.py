@@ -36,7 +36,11 @@ def train(middle):
         for each in (output, *(weight.grad for weight in model.parameters())):
             digest.update(each.detach().contiguous().numpy())
     counts = counters["aot_autograd"]
-    return {"digest": digest.hexdigest(), "hits": counts["autograd_cache_hit"], "of": counts["total"]}
+    return {
+        "digest": digest.hexdigest(),
+        "hits": counts["autograd_cache_hit"],
+        "of": counts["total"],
+    }
 
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -48,6 +48,12 @@ while os.environ["STOKER_ATTEMPT"] == "1" or os.path.exists("stay"):
     time.sleep(0.05)
 sys.exit(int(os.environ.get("STATUS", "0")))
 """
+SECOND_NEVER_STEPS = """
+if os.environ["STOKER_ATTEMPT"] == "2":
+    print("stuck", os.getpid(), flush=True)
+    signal.pause()
+stoker.heartbeat()
+"""
 
 
 class Workplace:
@@ -66,10 +72,10 @@ class Workplace:
         (self.folder / "train.py").write_text(SCRIPT)
         (self.folder / "helper.py").write_text("VALUE = 1\n")
 
-    def start(self, *command, options=(), **more):
+    def start(self, *command, options=(), restarts=1, **more):
         command = command or [self.python, "train.py"]
         return SupervisedJob(
-            self.stack, ["--restarts=1", *options], command, cwd=self.folder, **more
+            self.stack, [f"--restarts={restarts}", *options], command, cwd=self.folder, **more
         )
 
 
@@ -241,6 +247,21 @@ def test_a_waiting_standby_yields_to_the_job_and_ends_with_it(workplace):
         job.signal(signal.SIGTERM)
         job.finish(128 + signal.SIGTERM)
         assert is_gone(standby)
+
+
+def test_the_next_standby_warms_up_while_a_restart_begins(workplace):
+    script = SCRIPT.replace('stoker.heartbeat()\nprint("pid"', SECOND_NEVER_STEPS + 'print("pid"')
+    (workplace.folder / "train.py").write_text(script)
+    with workplace.start(restarts=2) as job:
+        (first,) = job.await_lines("pid")
+        (standby,) = job.await_standbys()
+        if os.sched_getscheduler(standby) != os.SCHED_IDLE:
+            pytest.skip("a process here has no right to return from idle priority")
+        job.kill_rank(first)
+        (second,) = job.await_lines("stuck")
+        job.await_standbys()
+        job.kill_rank(second)
+        assert job.finish()["attempts"][2]["standby"]
 
 
 def test_no_standby_restarts_cold(workplace):
