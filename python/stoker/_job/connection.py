@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from stoker._job import endings, ranks, whereabouts
+from stoker._job import descriptors, endings, ranks, whereabouts
 from stoker._job.standby import recipe
 from stoker._native import job as native
 
@@ -29,7 +29,7 @@ class _Connection:
         self.training_thread = threading.main_thread().ident or 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, os.dup(descriptor))
         self._socket.setblocking(True)  # The script may have set a default timeout.
-        self._stack_file = os.memfd_create("stoker-stacks")
+        self._stack_file = descriptors.memfd_create("stoker-stacks")
         self._answering = threading.Lock()
         # The signal is for when a stuck thread holds Python's lock, so that ours cannot run.
         faulthandler.register(signal.SIGRTMIN + native.STACK_SIGNAL_OFFSET, self._stack_file)

@@ -102,6 +102,10 @@ class LinkPlanner {
     if (!found || is_toolchains(*found)) {
       return {};
     }
+    // The linker looks for what a script names in the script's own folder first.
+    if (name == "gcc_s" && find({"libgcc_s.so.1"}) != found->parent_path() / "libgcc_s.so.1") {
+      return fail(Code::kUnsupported, "{} is not beside the first libgcc_s.so.1", *found);
+    }
     return add_file("lib/" + found->filename().native(), *found);
   }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "common/text.h"
 #include "services/contracts/compile/build_spec.h"
 
 namespace stoker::compile {
@@ -82,6 +83,13 @@ Result<std::string> without_code(File& file, Elf64_Ehdr header) {
   return view.replace(0, sizeof header, raw(std::span(&header, 1)));
 }
 
+/// Whether this is the linker script that GCC installs as libgcc_s.so.
+bool is_gccs_script(std::string_view text) {
+  const std::size_t end_of_comment = text.find("*/");
+  return text.starts_with("/* ") && end_of_comment != std::string_view::npos &&
+         trim(text.substr(end_of_comment + 2)) == "GROUP ( libgcc_s.so.1 -lgcc )";
+}
+
 }  // namespace
 
 Result<std::string> linker_view(const Path& path) {
@@ -93,6 +101,12 @@ Result<std::string> linker_view(const Path& path) {
   const bool elf = start.starts_with(ELFMAG) && header.e_ident[EI_CLASS] == ELFCLASS64;
   if (start.starts_with("!<arch>\n") || (elf && header.e_type == ET_REL)) {
     return read_file(local_file_system(), path, kMaxFileSize);
+  }
+  if (!elf && path.filename() == "libgcc_s.so") {
+    if (auto text = read_file(local_file_system(), path, kMaxFileSize);
+        text && is_gccs_script(*text)) {
+      return text;
+    }
   }
   if (!elf || header.e_type != ET_DYN) {
     return fail(Code::kUnsupported, "{} is not an object, an archive or a shared library", path);

@@ -149,6 +149,24 @@ def test_a_shared_library_counts_by_its_symbols_and_links_as_the_real_one(projec
     assert link_against(data + "int m; int n() { return 2; }") == "built"
 
 
+def test_a_folder_with_its_own_libgcc_as_conda_has_is_linked_in_the_pool(project):
+    (project.folder / "lib").mkdir()
+    for name in ("libgcc_s.so", "libgcc_s.so.1"):
+        shutil.copy(
+            project.run("g++", f"-print-file-name={name}").stdout.strip(), project.folder / "lib"
+        )
+    project.write(
+        {"k.cpp": "void f(); int value() { try { f(); } catch (...) { throw; } return 1; }"}
+    )
+    link = [*SHARED, "k.cpp", "-Llib"]
+    project.cxx(*link, "-o", "ours.so")
+    project.run("g++", *link, "-o", "real.so")
+    assert (project.folder / "ours.so").read_bytes() == (project.folder / "real.so").read_bytes()
+    project.write({"lib/libgcc_s.so": "/* Another script. */ GROUP ( libgcc_s.so.1 -lgcc -lm )"})
+    project.cxx(*link, "-o", "ours.so")
+    assert project.results() == ["built", "passed"]
+
+
 def test_an_object_is_the_real_compilers_bit_for_bit(project):
     source = "#include <cassert>\n#include <vector>\n#include <n.h>\n"
     source += "int f(std::vector<int>& v) { assert(v.size()); return v.at(1) + g(v[0]); }"

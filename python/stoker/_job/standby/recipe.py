@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from stoker._job import descriptors
 from stoker._job.standby.launch import Launch, Variables
 from stoker._job.standby.own_code import STANDARD_LIBRARY, is_library
 
@@ -200,7 +201,7 @@ def send(supervisor: socket.socket) -> None:
     if all(each.name.partition(".")[0] in sys.stdlib_module_names for each in recipe.imports):
         return
     plain: Any = tuple(recipe.launch), list(map(tuple, recipe.imports)), *recipe[2:]
-    with open(os.memfd_create("stoker-recipe"), "wb") as file:
+    with open(descriptors.memfd_create("stoker-recipe"), "wb") as file:
         file.write(marshal.dumps(plain))
         file.flush()
         socket.send_fds(supervisor, [f"recipe {recipe.launch.key}".encode()], [file.fileno()])

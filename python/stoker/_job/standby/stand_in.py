@@ -8,7 +8,7 @@ import resource
 import socket
 from typing import NoReturn
 
-from stoker._job import SOCKET_VARIABLE
+from stoker._job import SOCKET_VARIABLE, descriptors
 from stoker._job.standby.launch import Launch
 
 MOST_DESCRIPTORS = 200
@@ -31,7 +31,7 @@ def hand_over_if_possible(launch: Launch) -> None:
                 return
             with (
                 socket.socket(fileno=offered[0]) as standby,
-                open(os.memfd_create("stoker-launch"), "wb") as file,
+                open(descriptors.memfd_create("stoker-launch"), "wb") as file,
             ):
                 file.write(marshal.dumps(tuple(launch)))
                 file.flush()

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from stoker._job import SOCKET_VARIABLE
+from stoker._job import SOCKET_VARIABLE, descriptors
 from stoker._job.standby import IS_STANDBY, launch, promotion
 from stoker._job.standby.assumptions import Assumptions, set_variables
 from stoker._job.standby.own_code import is_library
@@ -64,7 +64,11 @@ def _begin(recipe: Recipe, control: int, recipe_file: int, limit: int) -> NoRetu
     # The numbers of the descriptors that the script will be given must stay taken. What libraries
     # print is kept, to be shown if the standby is used.
     for number in recipe.launch.descriptors:
-        source = os.memfd_create("stoker-output") if number in (1, 2) else os.open(os.devnull, 0)
+        source = (
+            descriptors.memfd_create("stoker-output")
+            if number in (1, 2)
+            else os.open(os.devnull, 0)
+        )
         if source != number:
             os.dup2(source, number)
             os.close(source)
@@ -158,7 +162,7 @@ class _WarmUp:
                 os._exit(0 if _load_tiny_graph() else 1)
             finally:
                 os._exit(1)
-        with open(os.pidfd_open(child), "rb", buffering=0) as ended:
+        with open(descriptors.pidfd_open(child), "rb", buffering=0) as ended:
             self._is_claimed(until=ended.fileno())
         os.kill(child, signal.SIGKILL)
         return os.waitpid(child, 0)[1] == 0

@@ -233,6 +233,14 @@ os.environ["LIBRARY_MODE"] = os.environ["STOKER_ATTEMPT"]
         assert [is_gone(pid) for pid in job.lines("child")] == [True, True, False]
 
 
+def test_a_python_that_lacks_newer_system_calls_has_a_standby(workplace):
+    remove = "import os; vars(os).pop('memfd_create', 0); vars(os).pop('pidfd_open', 0)\n"
+    (workplace.packages / "old_libc.pth").write_text(remove)
+    with workplace.start() as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"]
+
+
 def test_a_standby_that_has_died_costs_only_a_cold_start(workplace):
     with workplace.start() as job:
         fail_once_ready(job, lambda: job.kill_rank(job.standbys()[0]))
