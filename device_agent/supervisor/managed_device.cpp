@@ -4,6 +4,7 @@
 
 #include "common/digest.h"
 #include "device_agent/models/model_host.h"
+#include "services/contracts/device/cuda_memory_port.h"
 #include "services/host/log.h"
 
 namespace stoker::agent {
@@ -29,6 +30,7 @@ ManagedDevice::ManagedDevice(const host::Context& host, const AgentSettings& set
       ordinal_(ordinal),
       name_(fmt::format("{}:{}", backend.name, ordinal)),
       models_folder_(models_folder(host.home)),
+      probe_(backend, ordinal, host.clock),
       executors_(host.loop, host.launcher, [this] { return executor_command(); }),
       healthy_(host.metrics.gauge("stoker_agent_device_healthy", "Whether the device works.",
                                   {{"device", name_}})) {
@@ -40,7 +42,11 @@ ManagedDevice::ManagedDevice(const host::Context& host, const AgentSettings& set
         &host.metrics.counter("stoker_agent_faults_total", "Executors lost, by cause.",
                               {{"device", name_}, {"cause", cause}});
   }
-  std::ignore = probe();
+  record(probe_.ask_here());
+  if (info_.memory_kind == STOKER_MEMORY_CUDA && is_under_mps(uuid())) {
+    log::warning("{} is shared through NVIDIA MPS, so a kernel's fault can end every process on it",
+                 name_);
+  }
 }
 
 std::string ManagedDevice::uuid() const {
@@ -73,17 +79,21 @@ Result<std::shared_ptr<Memory>> ManagedDevice::reserve(Bytes size) {
 }
 
 Status ManagedDevice::probe() {
-  StokerDeviceInfo info{.struct_size = sizeof info};
-  const Status described = invoke(backend_.describe_device, ordinal_, &info);
-  if (described) {
-    info.model[sizeof info.model - 1] = info.target[sizeof info.target - 1] = '\0';
-    info_ = info;
+  record(probe_.ask());
+  return health_;
+}
+
+void ManagedDevice::probe_in_background() { record(probe_.poll()); }
+
+void ManagedDevice::record(const std::optional<DeviceProbe::Answer>& answer) {
+  if (answer && *answer) {
+    info_ = **answer;
     if (!health_) {
       log::info("{} works again", name_);
     }
     health_ = {};
-  } else if (health_) {
-    health_ = fail(Code::kDeviceLost, "{} is lost: {}", name_, described.error().message);
+  } else if (answer && health_) {
+    health_ = fail(Code::kDeviceLost, "{} is lost: {}", name_, answer->error().message);
     log::error("{}", health_.error().message);
     executors_.drop_spare();
   }
@@ -92,7 +102,6 @@ Status ManagedDevice::probe() {
   // of the system needs too.
   const Bytes fitting{info_.memory_bytes / (info_.memory_kind == STOKER_MEMORY_HOST ? 2 : 1)};
   budget_->limit = settings_.memory_limit.count != 0 ? settings_.memory_limit : fitting;
-  return health_;
 }
 
 void ManagedDevice::reload() {

@@ -6,6 +6,7 @@
 #include "device_agent/backends/backend.h"
 #include "device_agent/memory/budget.h"
 #include "device_agent/models/weight_store.h"
+#include "device_agent/supervisor/device_probe.h"
 #include "device_agent/supervisor/executor_pool.h"
 #include "services/host/service.h"
 
@@ -35,8 +36,11 @@ class ManagedDevice final : public MemorySource {
   Bytes round_up(Bytes size) const override;
   Result<std::shared_ptr<Memory>> reserve(Bytes size) override;
 
-  /// Asks the back end whether the device works now, and returns the updated `health`.
+  /// Asks the back end whether the device works now, and returns the updated `health`. If the
+  /// driver is slow to answer, the last known health stands.
   Status probe();
+  /// Keeps `health` up to date without waiting for a driver. Call it at regular intervals.
+  void probe_in_background();
   /// It is `DeviceLost` if the last probe failed.
   const Status& health() const { return health_; }
   /// Applies changed settings. Executors that are in use keep the old ones.
@@ -48,6 +52,7 @@ class ManagedDevice final : public MemorySource {
   const std::string& last_fault() const { return last_fault_; }
 
  private:
+  void record(const std::optional<DeviceProbe::Answer>& answer);
   Command executor_command() const;
 
   const AgentSettings& settings_;
@@ -56,6 +61,7 @@ class ManagedDevice final : public MemorySource {
   const uint32_t ordinal_;
   const std::string name_;
   const Path models_folder_;
+  DeviceProbe probe_;
   StokerDeviceInfo info_{};
   std::shared_ptr<Budget> budget_ = std::make_shared<Budget>();
   WeightStore weights_;

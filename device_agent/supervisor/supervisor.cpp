@@ -88,7 +88,7 @@ void Supervisor::watch_all() {
 
 void Supervisor::probe_devices() {
   for (ManagedDevice* device : catalog_.known()) {
-    std::ignore = device->probe();
+    device->probe_in_background();
     device->weights().age(kProbePeriod);
   }
   update_gauges();

@@ -220,6 +220,9 @@ void bind_device(nb::module_& parent) {
   module.def("await_producer", [](nb::handle capsule) {
     blocking([where = device_in_capsule(capsule)] { return agent::await_gpu_work(where); });
   });
+  module.def("let_caller_order_streams", agent::let_caller_order_streams, "on"_a);
+  module.def(
+      "is_under_mps", [](const std::string& uuid) { return agent::is_under_mps(uuid); }, "uuid"_a);
   module.def("open", open, "names"_a, "only"_a, "debug"_a, "memory_quota"_a.none());
 }
 

@@ -1,13 +1,14 @@
 """`stoker.custom_op`, which registers a kernel as a PyTorch operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from stoker._device.dlpack import capsule_of
+from stoker._device.dlpack import CPU, capsule_of
 from stoker._errors import InvalidArgument
-from stoker._native.device import Kernel, Tensor
+from stoker._native.device import Kernel, Tensor, let_caller_order_streams
 
 Extents = int | Sequence[int]
 
@@ -39,17 +40,20 @@ def custom_op(
         raise InvalidArgument(f"{kernel!r} has no pointer to write through, and so no effect")
 
     def run(*values: Any) -> None:
-        placed = _place(kernel, values, written)
-        kernel(
-            *(placed[i][0] if i in placed else value for i, value in enumerate(values)),
-            grid=grid(*values) if callable(grid) else grid,
-            block=block(*values) if callable(block) else block,
-            timeout=timeout,
-        )
-        kernel._device.synchronize()
-        for i in written:
-            if (tensor := placed[i])[1]:
-                values[i].copy_(torch.from_dlpack(tensor[0]))
+        blocks, threads = (each(*values) if callable(each) else each for each in (grid, block))
+        with _in_order_of_current_streams(values):
+            placed = _place(kernel, values, written)
+            kernel(
+                *(placed[i][0] if i in placed else value for i, value in enumerate(values)),
+                grid=blocks,
+                block=threads,
+                timeout=timeout,
+            )
+            kernel._device.synchronize()
+            for i in written:
+                tensor, is_copy = placed[i]
+                if is_copy:
+                    _copy_back(tensor, values[i])
 
     schema = ", ".join(
         f"{_schema_type(kind, i in written, i)} arg{i}" for i, kind in enumerate(types)
@@ -59,6 +63,29 @@ def custom_op(
     )
     _refuse_gradients(definition, name)
     return definition
+
+
+@contextmanager
+def _in_order_of_current_streams(values: Sequence[Any]) -> Iterator[None]:
+    """Like PyTorch's own operators, one of Stoker's comes after the current stream's work only.
+
+    The client would otherwise wait for every stream, and so for collectives and checkpoint copies.
+    """
+    for gpu in {each.device for each in values if isinstance(each, torch.Tensor) and each.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()
+    let_caller_order_streams(True)
+    try:
+        yield
+    finally:
+        let_caller_order_streams(False)
+
+
+def _copy_back(copy: Tensor, value: torch.Tensor) -> None:
+    if value.is_cuda:
+        value.copy_(torch.from_dlpack(copy))
+        torch.cuda.current_stream(value.device).synchronize()  # The copy's memory is freed next.
+    else:
+        value.copy_(torch.from_dlpack(copy.__dlpack__(dl_device=CPU)))
 
 
 def _refuse_gradients(definition: Any, name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,7 +35,15 @@ def device(
     ):
         raise InvalidArgument(f"memory_quota must be a number of bytes, not {memory_quota!r}")
     names = [str(name)] if only else [str(each) for each in name]
-    return Device(native.open(names, only, bool(debug), memory_quota))
+    opened = native.open(names, only, bool(debug), memory_quota)
+    if not opened.takes_host_memory and native.is_under_mps(opened.uuid):
+        warnings.warn(
+            f"{opened.name} is shared through NVIDIA MPS, so a kernel that crashes or times out "
+            "can end this process and every other on that GPU; stop MPS to have kernels isolated",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return Device(opened)
 
 
 def _text(value: object, what: str) -> str:

@@ -60,6 +60,7 @@ enum class DeviceAttribute : int {
   kMaxSharedBytesOptIn = 97,
   kHasVirtualMemory = 102,
   kHasDescriptorHandles = 103,
+  kIsUnderMps = 133,
 };
 
 enum class FunctionAttribute : int {

@@ -15,6 +15,8 @@ namespace {
 using cuda::driver;
 using cuda::legacy_stream;
 
+thread_local bool caller_orders_streams = false;
+
 cuda::Address address_of(const std::byte* pointer) {
   return reinterpret_cast<cuda::Address>(pointer);
 }
@@ -118,6 +120,9 @@ class CudaMemoryPort final : public MemoryPort {
   }
 
   std::shared_ptr<const void> lend() override {
+    if (caller_orders_streams) {
+      return nullptr;
+    }
     ++*loans_;
     return {nullptr, [loans = loans_, context = context_, owner = owner_](const void*) {
               if (::getpid() == owner) {
@@ -129,7 +134,8 @@ class CudaMemoryPort final : public MemoryPort {
 
   Status wait_for_borrowers() override {
     // A borrower may have used any stream, so wait for the whole context.
-    return *loans_ != 0 && ::getpid() == owner_ ? synchronize(context_) : Status();
+    const bool must_wait = *loans_ != 0 && !caller_orders_streams && ::getpid() == owner_;
+    return must_wait ? synchronize(context_) : Status();
   }
 
  private:
@@ -187,6 +193,21 @@ Status await_gpu_work(dlpack::Device device) {
   }
   STOKER_ASSIGN(const auto context, cuda::Context::retain(device.device_id));
   return synchronize(context);
+}
+
+void let_caller_order_streams(bool on) { caller_orders_streams = on; }
+
+bool is_under_mps(std::string_view uuid) {
+  const auto uuids = visible_uuids();
+  if (!uuids) {
+    return false;
+  }
+  const auto found = std::ranges::find(*uuids, uuid);
+  const auto device = cuda::device_at(static_cast<int>(found - uuids->begin()));
+  int shared = 0;
+  return device &&
+         driver().cuDeviceGetAttribute(&shared, cuda::DeviceAttribute::kIsUnderMps, *device) &&
+         shared != 0;
 }
 
 Result<std::string> identify_cuda_device(std::string_view name) {

@@ -162,3 +162,42 @@ def test_a_gpu_that_leaves_the_bus_is_lost_and_no_kernel_is_blamed(double_folder
 
     (double_folder / "lost").unlink()
     assert values(stoker.device("cuda:0").zeros(1)) == [0]
+
+
+def stick_the_driver(folder):
+    """Returns once the agent's periodic probe is blocked in the driver."""
+    stoker.device("cuda:0").close()
+    (folder / "calls").touch()
+    (folder / "stuck").touch()
+    eventually(lambda: "stuck" in (folder / "calls").read_text())
+
+
+@needs_double
+def test_the_agent_serves_on_while_its_probe_is_stuck_in_the_driver(double_folder, stack):
+    stick_the_driver(double_folder)
+    with stoker.device("cpu") as device:
+        assert values(device.zeros(1)) == [0]
+    (double_folder / "stuck").unlink()
+    assert values(stoker.device("cuda:0").zeros(1)) == [0]
+
+
+@needs_double
+@pytest.mark.full
+def test_a_gpu_is_lost_for_as_long_as_its_driver_stays_silent(double_folder, stack):
+    stick_the_driver(double_folder)
+    eventually(lambda: not stack.status()["agent"]["healthy"], seconds=100)
+    with pytest.raises(stoker.DeviceLost, match="its driver has not answered"):
+        stoker.device("cuda:0")
+    (double_folder / "stuck").unlink()
+    eventually(lambda: stack.status()["agent"]["healthy"])
+
+
+@needs_double
+def test_client_and_agent_say_that_mps_voids_the_isolation(stack, monkeypatch, recwarn):
+    stoker.device("cuda:0").close()
+    assert not recwarn
+    stack.cli("down")
+    monkeypatch.setenv("CUDA_DOUBLE_MPS", "1")
+    with pytest.warns(RuntimeWarning, match="cuda:0 is shared through NVIDIA MPS"):
+        stoker.device("cuda:0").close()
+    assert stack.log("agent").count("cuda:0 is shared through NVIDIA MPS") == 1

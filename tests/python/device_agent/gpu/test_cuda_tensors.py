@@ -5,7 +5,15 @@ import sys
 
 import numpy as np
 import pytest
-from support.device.cuda_library import KERNELS, Producer, SideStream, tensor_in_capsule, values
+import torch
+from support.device.cuda_library import (
+    KERNELS,
+    Producer,
+    SideStream,
+    needs_double,
+    tensor_in_capsule,
+    values,
+)
 
 import stoker
 
@@ -52,6 +60,22 @@ def test_a_launch_waits_for_what_a_borrower_has_queued(gpu, keeps_the_view):
         del view, capsule
     scale(x, 2.0, SIZE // 4, grid=SIZE // 1024, block=256)
     assert set(values(x)) == {ONES * 2}
+
+
+@needs_double
+def test_a_custom_op_leaves_other_streams_alone_and_a_launch_still_waits(gpu):
+    """The double starts a stream's work only when something waits for it."""
+    kernel, borrowed = gpu.kernel(KERNELS, "scale"), gpu.zeros(1)
+    scale = stoker.custom_op("double::scale", kernel, grid=1, block=32)
+    capsule = borrowed.__dlpack__()
+    address = tensor_in_capsule(capsule).data
+    SideStream().fill(address, 4, 1)
+    x = torch.ones(4)
+    scale(x, 2.0, 4)
+    assert x.tolist() == [2] * 4
+    assert SideStream().read(address) == 0
+    kernel(borrowed, 2.0, 1, grid=1, block=32)
+    assert values(borrowed) == [ONES * 2]
 
 
 def test_memory_is_not_unmapped_under_a_borrowers_queued_work(gpu):

@@ -87,6 +87,18 @@ def test_a_custom_op_passes_opcheck_and_compiles_whole(gpu):
     assert triple_successor(x).eq(6).all()
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_custom_op_follows_the_current_stream(gpu, in_place):
+    scale = stoker.custom_op("gpu::ordered", gpu.kernel(KERNELS, "scale"), grid=4, block=256)
+    x = torch.from_dlpack(gpu.zeros(1000)) if in_place else torch.zeros(1000, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW)
+        x.fill_(3)
+        scale(x, 2.0, 1000)
+        assert x.eq(6).all()
+
+
 def test_a_checkpoint_holds_an_agents_buffer(gpu, tmp_path):
     x = gpu.tensor(torch.ones(1000))
     gpu.kernel(KERNELS, "scale")(x, 5.0, 1000, grid=4, block=256)

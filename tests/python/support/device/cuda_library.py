@@ -89,6 +89,14 @@ class SideStream:
             for value in [byte ^ 0xFF] * 200 + [byte]:
                 call("cuMemsetD8Async", c_void_p(address), value, c_size_t(size), self.handle)
 
+    def read(self, address):
+        """Returns one byte, without waiting for any other stream."""
+        byte = c_uint8()
+        with self:
+            call("cuMemcpyDtoHAsync_v2", byref(byte), c_void_p(address), c_size_t(1), self.handle)
+            call("cuStreamSynchronize", self.handle)
+        return byte.value
+
 
 class Producer:
     """Bytes on a GPU that are still being written, offered through DLPack."""

@@ -96,6 +96,16 @@ int driver_version() { return std::stoi(variable("CUDA_DOUBLE_VERSION", "13090")
 
 bool is_lost() { return ::access(control_file("lost").c_str(), F_OK) == 0; }
 
+void block_while_stuck() {
+  const std::string file = control_file("stuck");
+  if (::access(file.c_str(), F_OK) == 0) {
+    record_call("stuck");
+  }
+  while (::access(file.c_str(), F_OK) == 0) {
+    ::usleep(10'000);
+  }
+}
+
 void record_call(const char* name) {
   std::ofstream(control_file("calls"), std::ios::app) << name << '\n';
 }
@@ -181,7 +191,8 @@ Outcome cuDeviceGetAttribute(int* value, DeviceAttribute attribute, DeviceId dev
                                               {Is::kCapabilityMajor, capability / 10},
                                               {Is::kCapabilityMinor, capability % 10},
                                               {Is::kMaxSharedBytesOptIn, kOptInSharedBytes},
-                                              {Is::kHasVirtualMemory, 1},
+                                              {Is::kIsUnderMps, std::stoi(variable("CUDA_DOUBLE_MPS", "0"))},
+ {Is::kHasVirtualMemory, 1},
                                               {Is::kHasDescriptorHandles, shares}};
   require(values.contains(attribute), "the double knows only the attributes that Stoker reads");
   *value = values.at(attribute);

@@ -13,8 +13,9 @@
 //   same source as built for the host (twins.cpp), and its bad access is a sticky error.
 //
 // It reads CUDA_VISIBLE_DEVICES (ordinals), CUDA_DOUBLE_VERSION (as 12040), CUDA_DOUBLE_SHARES (0
-// for a driver with no descriptors) and CUDA_DOUBLE_FOLDER. A file named "lost" in that folder
-// takes the GPUs off the bus, and "calls" lists the calls for graphs and pinning.
+// for a driver with no descriptors), CUDA_DOUBLE_MPS (1 for a GPU under MPS) and
+// CUDA_DOUBLE_FOLDER. A file named "lost" in that folder takes the GPUs off the bus, one named
+// "stuck" blocks allocations, and "calls" lists those, and the calls for graphs and pinning.
 
 #include <array>
 #include <condition_variable>
@@ -120,6 +121,7 @@ void announce();
 int gpu_of(DeviceId device);
 int driver_version();
 bool is_lost();
+void block_while_stuck();
 void record_call(const char* name);
 
 /// The live objects of a kind. None is ever freed, so a stale handle is never mistaken for a new.

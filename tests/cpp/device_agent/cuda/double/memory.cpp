@@ -111,6 +111,7 @@ Outcome cuMemGetAllocationGranularity(std::size_t* granularity,
 
 Outcome cuMemCreate(AllocationHandle* handle, std::size_t size,
                     const AllocationProperties* properties, unsigned long long flags) {
+  block_while_stuck();
   const Call call;
   check(*properties);
   require(flags == 0 && size != 0 && size % kGranularity == 0, "a size is whole granules");
