@@ -75,32 +75,36 @@ def foreign_parts(value: object) -> list[str]:
     """Names the foreign functions and classes that the value is, wraps or holds."""
     # This is asked of tens of thousands of torch's functions, so the common case skips the search.
     holds_nothing = type(value) not in _HOLDERS or getattr(value, "__closure__", True) is None
-    if holds_nothing and not _is_foreign(value):
+    if holds_nothing and not is_foreign(value):
         return []
-    return [_name(part) for part in _parts(value) if _is_foreign(part)]
+    return [name_of(part) for part in _parts(value) if is_foreign(part)]
 
 
 def foreign_operator_name(candidate: object) -> str | None:
     """Returns the name of a custom operator, and None for torch's own or for any other value."""
     packet = getattr(candidate, "overloadpacket", candidate)
     name: str | None = getattr(packet, "_qualified_op_name", None)
-    return None if name is None or name.partition("::")[0] in _OWN_NAMESPACES else name
+    return None if name is None or is_own_namespace(name.partition("::")[0]) else name
+
+
+def is_own_namespace(namespace: str) -> bool:
+    return namespace in _OWN_NAMESPACES
 
 
 def signature(value: object) -> str:
     """Names a callable and all that it holds, with a digest of each foreign function's bytecode."""
-    return " ".join(map(_name, _parts(value)))
+    return " ".join(map(name_of, _parts(value)))
 
 
-def _is_foreign(code: Any) -> bool:
+def is_foreign(code: Any) -> bool:
     if type(code) is types.FunctionType:
-        return _is_foreign_module(code.__globals__.get("__name__", _GENERATED))
+        return is_foreign_module(code.__globals__.get("__name__", _GENERATED))
     # A mock's class is in the standard library, but the user decides what it does.
-    return _is_foreign_module(_module_of(code)) or type(code).__module__ == "unittest.mock"
+    return is_foreign_module(_module_of(code)) or type(code).__module__ == "unittest.mock"
 
 
 @functools.cache
-def _is_foreign_module(name: str) -> bool:
+def is_foreign_module(name: str) -> bool:
     return name.partition(".")[0] not in _OWN_PACKAGES and not name.startswith("namedtuple_")
 
 
@@ -113,12 +117,13 @@ def _module_of(code: Any) -> str:
     return type(code).__module__
 
 
-def _name(part: Any) -> str:
+def name_of(part: Any) -> str:
+    """Names one callable or constant, with a digest of its bytecode if it is foreign."""
     if isinstance(part, _CONSTANTS):
         return str(part)
     if isinstance(part, types.FunctionType):
         name = f"{_module_of(part)}.{part.__code__.co_name}"
-        if _is_foreign(part) or _module_of(part) == _GENERATED:
+        if is_foreign(part) or _module_of(part) == _GENERATED:
             return f"{name}#{digest(_instructions(part.__code__))}"
         return f"{name}:{part.__code__.co_firstlineno}"
     named = part if isinstance(part, type | types.BuiltinFunctionType) else type(part)
@@ -154,14 +159,19 @@ def _parts(value: object) -> list[Any]:
     return parts
 
 
-def _held_by_function(function: types.FunctionType) -> list[object]:
+def closure_of(function: types.FunctionType) -> list[object]:
     held = []
     for cell in function.__closure__ or ():
         try:  # noqa: SIM105 (`contextlib.suppress` is too slow for this loop.)
             held.append(cell.cell_contents)
         except ValueError:  # The cell is empty.
             pass
-    if _is_foreign(function):
+    return held
+
+
+def _held_by_function(function: types.FunctionType) -> list[object]:
+    held = closure_of(function)
+    if is_foreign(function):
         held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         held += [function.__globals__.get(name) for name in function.__code__.co_names]
     return held

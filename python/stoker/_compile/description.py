@@ -160,6 +160,10 @@ class Describer:
         if callable(value):
             self.foreign_code += code_identity.foreign_parts(value)
             return code_identity.signature(value)
+        return self._state(value)
+
+    def _state(self, value: Any) -> str:
+        kind = type(value)
         if dataclasses.is_dataclass(value):
             names = [field.name for field in dataclasses.fields(value)]
             return f"{self(kind)}{self({name: getattr(value, name) for name in names})}"

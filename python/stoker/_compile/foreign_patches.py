@@ -36,6 +36,8 @@ class ForeignPatch:
 
     place: str
     code: object
+    operator: str | None = None
+    """If it is a table's entry for a custom operator, that operator. No other graph runs it."""
 
     @property
     def is_in_inductor(self) -> bool:
@@ -134,19 +136,16 @@ def _search(place: str, table: Mapping[Any, object]) -> tuple[list[ForeignPatch]
                 classes.append((f"{place}.{key}", vars(value)))
         elif callable(value) or type(value) in (classmethod, property, tuple):
             if code_identity.foreign_parts(value):
-                if not _HARMLESS.fullmatch(f"{place}.{key}") and not _is_foreign_operator(key):
-                    patches.append(ForeignPatch(f"{place}.{key}", value))
+                if not _HARMLESS.fullmatch(f"{place}.{key}"):
+                    patches.append(ForeignPatch(f"{place}.{key}", value, _custom_operator(key)))
             elif type(value) is types.FunctionType:
                 _torchs_own[id(value)] = value
     return patches, classes, tables
 
 
-def _is_foreign_operator(key: object) -> bool:
-    """Code for such an operator matters only to graphs that call it, which skip a cache anyway."""
-    return (
-        isinstance(key, code_identity.OPERATORS)
-        and code_identity.foreign_operator_name(key) is not None
-    )
+def _custom_operator(key: object) -> str | None:
+    is_operator = isinstance(key, code_identity.OPERATORS)
+    return code_identity.foreign_operator_name(key) if is_operator else None
 
 
 def _is_by_operator(table: Mapping[Any, object]) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from stoker._compile import code_identity, constants, foreign_patches, toolchain
+from stoker._compile import code_identity, constants, custom_operators, foreign_patches, toolchain
 from stoker._compile.description import Describer
 from stoker._compile.switches import switches
 
@@ -78,10 +78,14 @@ class GraphKey:
         self.facts: dict[str, str] = {}
         # The search for patches is slow, so it goes first, while the processor is still being
         # probed. What probing might change is read after `_host` has waited for that.
-        self._add_patches(decompositions, compilers)
+        patches = foreign_patches.foreign(decompositions) + foreign_patches.among(compilers)
+        self.facts |= foreign_patches.arrangement(decompositions)
+        self._add_patches([patch for patch in patches if not patch.operator])
         self.facts |= _host(graph, inputs, vector_isa) | constants.facts()
         self._add_switches()
         self._add_nodes(graph)
+        if for_autograd:
+            self._add_custom_operators(graph, patches, decompositions)
         self._add_ranks(graph)
         if not for_autograd:
             # A backward graph may overwrite these saved tensors. Under `retain_graph` it has none.
@@ -109,11 +113,8 @@ class GraphKey:
             describe = self._lowering if name.startswith("torch._inductor.") else self._tracing
             self.facts[name] = describe(value)
 
-    def _add_patches(
-        self, decompositions: Mapping[Any, object] | None, compilers: Sequence[object]
-    ) -> None:
-        self.facts |= foreign_patches.arrangement(decompositions)
-        for patch in foreign_patches.foreign(decompositions) + foreign_patches.among(compilers):
+    def _add_patches(self, patches: Sequence[foreign_patches.ForeignPatch]) -> None:
+        for patch in patches:
             describe = self._lowering if patch.is_in_inductor else self._tracing
             describe.foreign_code.append(patch.place)
             name = f"patch of {patch.place}"
@@ -138,6 +139,24 @@ class GraphKey:
                 hidden.append(self._frozen_weight(node) + self._lowering(hints))
         self.facts["constants and notes"] = code_identity.digest(repr(hidden))
 
+    def _add_custom_operators(
+        self,
+        graph: torch.fx.GraphModule,
+        patches: Sequence[foreign_patches.ForeignPatch],
+        decompositions: Mapping[Any, object] | None,
+    ) -> None:
+        """Adds the code that tracing runs for them, and the installed packages that own it."""
+        candidates = (each for node in nodes(graph) for each in (node.target, *node.args[:1]))
+        if names := set(filter(None, map(code_identity.foreign_operator_name, candidates))):
+            code = custom_operators.describe(names, patches, decompositions)
+            self._tracing.foreign_code += code.foreign_code
+            self._tracing.foreign_code += [f"an operator that reads a {x}" for x in code.unknown]
+            self._tracing.names_ranks |= code.names_ranks or code.may_ask_for_rank
+            self.facts["packages of operators"] = ", ".join(sorted(code.packages))
+            # A tag lets such a graph be cached, and a partial description may vary by process.
+            is_whole = not (code.foreign_code or code.unknown)
+            self.facts["code of operators"] = code.digest() if is_whole else "unknown"
+
     def _frozen_weight(self, node: torch.fx.Node) -> str:
         """Describes the weight that a node reads under `freezing`. PyTorch keys only its form.
 
@@ -155,7 +174,6 @@ class GraphKey:
         """Describes a call of a custom operator. The code depends on what it says it returns."""
         from torch._inductor.lowering import fallbacks, lowerings
 
-        self._tracing.foreign_code.append(str(operator))
         if operator in lowerings and operator not in fallbacks:
             self._lowering.foreign_code.append(f"the lowering of {operator}")
         declared = f"{getattr(operator, '_schema', '')} {getattr(operator, '_tags', '')}"

@@ -22,6 +22,7 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 
+from stoker._compile import kernel_source
 from stoker._compile.run_log import record
 from stoker._errors import CompileError
 from stoker._native import compile as pool
@@ -85,7 +86,7 @@ class Pipeline:
             return
         artifact = _builder().lower_triton(
             re.sub(r"\W", "_", module.get_entry_func_name())[:150],
-            _DIRECTORY_OF_A_LOCATION.sub("", str(module)).encode(),
+            kernel_source.without_hashes(_DIRECTORY_OF_A_LOCATION.sub("", str(module))).encode(),
             self._flags(variables),
             [os.fsencode(path) for _, path in self._options.extern_libs],
             python=_real(sys.executable),

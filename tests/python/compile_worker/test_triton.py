@@ -112,12 +112,12 @@ def test_a_script_that_imports_neither_pays_for_neither(shared_stack):
 
 
 @pytest.mark.full
-def test_inductors_kernels_are_built_once_for_every_node(stack, tmp_path):
+def test_inductors_kernels_are_built_once_for_every_node_and_gpu(stack, tmp_path):
     project = Project(stack, tmp_path)
     script = PROGRAMS / "inductor_kernels.py"
-    first = run(project, script, TORCHINDUCTOR_COMPILE_THREADS="2")
+    first = run(project, script, "0", TORCHINDUCTOR_COMPILE_THREADS="2")
     count = len(first.splitlines())
     assert count >= 2
     assert project.results("triton") == ["built"] * count
-    assert run(project, script, TORCHINDUCTOR_COMPILE_THREADS="2") == first
+    assert run(project, script, "7", TORCHINDUCTOR_COMPILE_THREADS="2") == first
     assert project.results("triton") == ["hit"] * count

@@ -5,9 +5,12 @@ import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from support.compile.differing_facts import FACTS
+from support.compile.operator_package import install
 from support.programs import PROGRAMS, WITH_SUPPORT
 
 # The only switches that may leave a hit a hit. Even then the result is compared.
@@ -96,6 +99,113 @@ def test_a_job_that_is_run_again_hits_all_that_the_key_understands(
 ):
     first, again = jobs.run(fact=fact), jobs.run(fact=fact)
     assert again == first | {"autograd_hits": autograd_hits, "code_hits": code_hits}
+
+
+def train(jobs, site, **options):
+    """Returns the gradient that the package's operator gave, and whether the traced graph hit."""
+    job = jobs.run(package={"site": site, **options})
+    assert "traceback" not in job, job["traceback"]
+    return job["result"], bool(job["autograd_hits"])
+
+
+@pytest.mark.parametrize("operator", ["copy", "by_parts", "in_function"])
+def test_an_installed_operator_hits_until_its_package_is_upgraded(jobs, tmp_path, operator):
+    assert train(jobs, install(tmp_path / "a"), operator=operator) == (1, False)
+    assert train(jobs, install(tmp_path / "b"), operator=operator) == (1, True)
+    upgraded = install(tmp_path / "c", "3", version="1.1")
+    assert train(jobs, upgraded, operator=operator) == (3, False)
+
+
+def test_an_edit_of_an_installed_package_misses_though_no_code_names_the_value(jobs, tmp_path):
+    site = install(tmp_path, "getattr(table, 'two')")
+    assert [train(jobs, site) for _ in range(2)] == [(2, False), (2, True)]
+    (tmp_path / "fastops/table.py").write_text("two = 5\n")
+    assert train(jobs, site) == (5, False)
+
+
+def test_a_package_that_is_edited_after_its_import_leaves_no_stale_entry(jobs, tmp_path):
+    site = install(tmp_path, "6")
+    edit = (
+        "import pathlib; file = pathlib.Path(fastops.helpers.__file__)\n"
+        "file.write_text(file.read_text().replace('6', '7'))"
+    )
+    assert train(jobs, site, first=edit) == (6, False)
+    assert train(jobs, site) == (7, False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "fastops.helpers.FACTOR = 4",
+        "fastops.helpers.gradient = lambda x: fastops.times(x, 4)",
+        "torch.library.register_autograd('fastops::by_parts', lambda _, x: fastops.times(x, 4))",
+        "from torch._inductor.decomposition import decompositions\n"
+        "times = torch.ops.fastops.times.default\n"
+        "decompositions[times] = lambda x, n: NotImplemented if n == 4 else times(x, 4)\n"
+        "torch._inductor.decomposition.fast_random_decomps.cache_clear()",
+    ],
+    ids=["setting", "function", "gradient", "decomposition"],
+)
+def test_what_a_job_changes_of_an_installed_operator_misses(jobs, tmp_path, change):
+    site = install(tmp_path, version="2.0")
+    assert train(jobs, site, operator="by_parts")[0] == 1
+    assert train(jobs, site, operator="by_parts", first=change) == (4, False)
+
+
+def test_a_scripts_operator_that_an_installed_gradient_calls_is_traced_again(jobs, tmp_path):
+    site = install(tmp_path, "torch.ops.script.factor()")
+    define = (
+        "torch.library.define('script::factor', '() -> int')\n"
+        "torch.library.impl('script::factor', 'CompositeImplicitAutograd', lambda: {})"
+    )
+    assert [train(jobs, site, first=define.format(n)) for n in (2, 3)] == [(2, False), (3, False)]
+
+
+def test_the_backward_of_an_autograd_function_is_in_the_key(jobs, tmp_path):
+    site, change = install(tmp_path, version="3.0"), "fastops.helpers.FACTOR = 4"
+    assert train(jobs, site, operator="in_function") == (1, False)
+    assert train(jobs, site, operator="in_function", first=change) == (4, False)
+
+
+@pytest.mark.parametrize(
+    "package",
+    [{"listed": False}, {"factor": "int(os.environ.get('FACTOR', 1))"}],
+    ids=["editable", "reads a variable"],
+)
+def test_an_operator_that_no_key_can_cover_is_traced_again(jobs, tmp_path, package):
+    site = install(tmp_path, **package)
+    assert [train(jobs, site) for _ in range(2)] == [(1, False)] * 2
+
+
+NATIVE = """
+#include <torch/library.h>
+#include <ATen/core/Tensor.h>
+TORCH_LIBRARY(native, library) {
+  library.def("scale", [](const at::Tensor& x) { return x.mul(FACTOR); });
+}
+"""
+
+
+@pytest.mark.full
+def test_a_native_operator_is_keyed_by_its_library(jobs, tmp_path):
+    def build(factor):
+        root = Path(torch.__file__).parent
+        command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-DFACTOR={factor}", "native.cpp"]
+        command += [f"-I{root}/include", f"-L{root}/lib", "-ltorch_cpu", "-lc10"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return (tmp_path / "a.out").read_bytes()
+
+    def train_with(library):
+        first = f"torch.ops.load_library({str(library)!r}); fastops.f = torch.ops.native.scale"
+        return train(jobs, site, operator="f", first=first)
+
+    (tmp_path / "native.cpp").write_text(NATIVE)
+    site = install(tmp_path / "site", more={"fastops/native.so": build(2)})
+    installed = Path(site, "fastops/native.so")
+    assert [train_with(installed) for _ in range(2)] == [(2, False), (2, True)]
+    installed.write_bytes(build(3))
+    assert train_with(installed) == (3, False)
+    assert [train_with(tmp_path / "a.out") for _ in range(2)] == [(3, False)] * 2
 
 
 def flip(jobs, names):

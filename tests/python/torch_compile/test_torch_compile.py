@@ -142,12 +142,14 @@ def test_ranks_build_each_kernel_once_and_finish_though_only_one_is_warm(warm, t
     assert builds(warm) - before == len(first) > 0
 
 
-def test_the_first_autotune_winner_is_everyones_now_and_later(stack, tmp_path):
+def test_the_first_autotune_winner_is_everyones_on_every_gpu_of_one_model(stack, tmp_path):
     results, _ = under_stoker(stack, tmp_path, script=PROGRAMS / "tuning_script.py")
     assert set(results["plain"]) in ({32}, {64})
     # Coordinate descent starts from one of those two, which must not be taken for its result.
     assert set(results["descent"]) in ({8}, {256})
     assert results["templates"] in (["a"] * 3, ["b"] * 3)
+    assert results["models"] == [32, 64]
+    assert results["without the file"] == [64]
 
 
 OTHER_SIGNATURE = """

@@ -1,6 +1,7 @@
 """Switches a process that lost the race to tune a Triton kernel over to the winner.
 
-That happens before the kernel's first launch, so ranks that tune at once still run the same code.
+That happens before the kernel's first launch, so ranks that tune at once still run the same code. A
+process that finds a winner by the time that it would start to tune times nothing.
 """
 
 import functools
@@ -50,6 +51,11 @@ def _adopting_winner(stage: Callable[..., Any], later_options: list[str]) -> Cal
         if not PATCH.is_on() or not inspect.ismethod(save):
             return stage(self, *arguments, **named)
         configs = [launcher.config for launcher in self.launchers]
+        with PATCH.guard():
+            # Inductor asked the cache when it built the kernel, which may be long ago.
+            is_first = stage.__name__ == next(iter(_STAGES))
+            if is_first and _adopt(self, save.__self__, configs, own=None):
+                return None
         self.save_cache_hook = lambda *result, **more: setattr(self, "_unsaved", (result, more))
         try:
             launcher = stage(self, *arguments, **named)
@@ -68,12 +74,13 @@ def _adopting_winner(stage: Callable[..., Any], later_options: list[str]) -> Cal
 
 
 def _adopt(tuner: Any, cache: Any, configs: list[Any], own: Any) -> bool:
-    """Makes the winner the tuner's only launcher, if it differs from the tuner's own choice."""
+    """Makes the winner the tuner's only launcher, unless the tuner has chosen the same itself."""
     config = cache.read_best(tuner.inductor_meta, configs)
-    if config is None or config.all_kwargs() == own.all_kwargs():
+    if config is None or (own and config.all_kwargs() == own.all_kwargs()):
         return False
-    # These marks tell Inductor that a stage has run. Without them it would run the stage again.
-    vars(config).update({k: v for k, v in vars(own).items() if k.startswith("found_by_")})
+    if own:
+        # These marks tell Inductor that a stage has run. Without them it would run the stage again.
+        vars(config).update({k: v for k, v in vars(own).items() if k.startswith("found_by_")})
     if tuner.fn.fn is None:  # A kernel that was compiled in a worker comes back without its source.
         tuner.fn = tuner._reload_kernel().fn
     with tuner.lock:

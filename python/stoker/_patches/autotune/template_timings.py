@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stoker._compile import graph_key, toolchain
+from stoker._compile import graph_key, kernel_source, toolchain
 from stoker._compile.entries import Entries
 from stoker._patches.patch import Patch, expect
 
@@ -62,5 +62,14 @@ def _key_fields(
         ("device", json.dumps(cache.system)),
         ("tag", torch.compiler.config.cache_key_tag),
         *(graph_key.processor(toolchain.vector_isa).items() if "cpu" in inputs else ()),
-        *(("choice", choice.hash_key()) for choice in choices),
+        *(("choice", _name(choice)) for choice in choices),
     ]
+
+
+def _name(choice: Any) -> str:
+    """PyTorch names a Triton template by a hash of its text, which holds the GPU's index."""
+    name: str = choice.hash_key()
+    request: Any = getattr(choice, "bmreq", None)
+    if hasattr(request, "module_path") and (digest := kernel_source.digest(request.module_path)):
+        return name.replace(request.module_cache_key, f"{digest} {choice.description}")
+    return name

@@ -19,14 +19,14 @@ import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.utils import counters
 
-from support.compile import torch_switches
+from support.compile import operator_package, torch_switches
 from support.compile.differing_facts import FACTS
 
 SWITCHES = {}
 
 
 def reference_job():
-    """The job that each switch is flipped under. A backward pass would not survive a fork."""
+    """The job that each switch is flipped under."""
     y = torch.compile(lambda x: -x)(torch.arange(4.0))
     return [str(y.dtype), y.tolist()]
 
@@ -50,7 +50,7 @@ def answer(**outcome):
     os._exit(0)
 
 
-def run(fact=None, second=False, switch=None, choice=0, cold=False):
+def run(fact=None, second=False, switch=None, choice=0, cold=False, package=None):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
     counters.clear()
     if cold:
@@ -60,6 +60,10 @@ def run(fact=None, second=False, switch=None, choice=0, cold=False):
         # This cache holds a copy of the decomposition table, which some facts change.
         torch._inductor.decomposition.fast_random_decomps.cache_clear()
         return FACTS[fact](second)
+    if package:
+        # This remakes the pool that the fork lost. Autograd's threads would race to, and crash.
+        torch.set_num_threads(1)
+        return operator_package.train(**package)
     if switch:
         SWITCHES[switch][choice]()
         logger = logging.getLogger("torch._inductor.codecache")

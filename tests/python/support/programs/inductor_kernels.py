@@ -1,10 +1,12 @@
 """Has Inductor generate Triton kernels, and its own workers build them for sm_90.
 
 With no GPU to trace for, the kernels are generated for CPU tensors and given an H100's properties.
+The argument is that GPU's index.
 """
 
 import functools
 import re
+import sys
 from unittest import mock
 
 import torch
@@ -18,15 +20,16 @@ class Generated(BaseException):
     pass
 
 
-def generate():
+def generate(device):
     sources = {}
 
     def keep(_, name, source, **__):
-        sources[name] = re.sub(r"DeviceProperties\(.*?\)", repr(H100), source)
+        sources[name] = re.sub(r"DeviceProperties\(.*?\)", repr(device), source)
         sources[name] = sources[name].replace("set_driver_to_cpu", "set_driver_to_gpu")
 
     def model(x, y):
-        return torch.nn.functional.gelu(x).softmax(1), y.sin() + 1
+        # The scan calls a function, whose name in Triton's IR has the file's name in it.
+        return torch.nn.functional.gelu(x).softmax(1), y.sin() + 1, x.cumsum(1)
 
     with (
         mock.patch.object(async_compile.AsyncCompile, "triton", keep),
@@ -51,7 +54,7 @@ if __name__ == "__main__":
             {},
             {},
         )
-        for name, source in generate().items()
+        for name, source in generate(H100._replace(index=int(sys.argv[1]))).items()
     ]
     for task in tasks:
         for result in task.result()[0].compile_results:
