@@ -15,16 +15,50 @@ WorkQueues::~WorkQueues() {
   emptied_.wait(lock, [&] { return queues_.empty(); });
 }
 
-void WorkQueues::submit(const QueueName& name, Task task) {
+void WorkQueues::submit(const QueueName& name, Task task, std::optional<TaskOwner> owner) {
+  // The entry is made first, so that a lack of memory cannot leave an empty queue behind.
+  Queue added;
+  added.push_back({std::move(task), std::move(owner)});
   const std::scoped_lock lock(mutex_);
-  const auto [found, is_new] = queues_.try_emplace(name);
-  found->second.tasks.push_back(std::move(task));
-  if (!is_new) {
-    return;
+  const auto queue = queues_.try_emplace(name).first;
+  queue->second.splice(queue->second.end(), added);
+  start_ready(queue);
+}
+
+WorkQueues::Queue::iterator WorkQueues::next_ready(Queue& queue) {
+  const auto first = queue.begin();
+  if (first == queue.end() || !first->is_running) {
+    return first;
   }
-  const auto serve = [this, name] { work(name); };
-  if (!catching([&] { found->second.thread = std::jthread(serve); })) {
-    standby_.submit(serve);
+  int running = 0;
+  auto ready = queue.end();
+  for (auto entry = first; entry != queue.end(); ++entry) {
+    if (!entry->owner || entry->owner->attempt != first->owner->attempt) {
+      break;
+    }
+    const auto is_same_rank = [&](const Entry& other) {
+      return other.owner->rank == entry->owner->rank;
+    };
+    if (entry->is_running) {
+      ++running;
+    } else if (ready == queue.end() && std::none_of(first, entry, is_same_rank)) {
+      ready = entry;
+    }
+  }
+  return running < kMostAtOnce ? ready : queue.end();
+}
+
+void WorkQueues::start_ready(Queues::iterator queue) {
+  Queue& entries = queue->second;
+  for (auto entry = next_ready(entries); entry != entries.end(); entry = next_ready(entries)) {
+    const auto serve = [this, queue, entry] { work(queue, entry); };
+    if (!catching([&] { entry->thread = std::jthread(serve); })) {
+      if (std::ranges::any_of(entries, &Entry::is_running)) {
+        return;  // A thread that the queue has already will come to it.
+      }
+      standby_.submit(serve);
+    }
+    entry->is_running = true;
   }
 }
 
@@ -33,7 +67,7 @@ void WorkQueues::after(const std::function<bool(const QueueName&)>& chosen, Task
   const std::scoped_lock lock(mutex_);
   for (auto& [name, queue] : queues_) {
     if (chosen(name)) {
-      queue.tasks.emplace_back([when_all_done] {});
+      queue.push_back({[when_all_done] {}});
     }
   }
 }
@@ -44,21 +78,27 @@ bool WorkQueues::is_writing() const {
                              [](const auto& queue) { return !queue.first.directory.empty(); });
 }
 
-void WorkQueues::work(const QueueName& name) {
+void WorkQueues::work(Queues::iterator queue, Queue::iterator entry) {
   std::jthread previous;
   std::unique_lock lock(mutex_);
-  Queue& queue = queues_.at(name);
-  while (!queue.tasks.empty()) {
-    Task task = std::move(queue.tasks.front());
-    queue.tasks.pop_front();
+  std::jthread own = std::move(entry->thread);
+  Queue& entries = queue->second;
+  while (entry != entries.end()) {
+    entry->is_running = true;
+    start_ready(queue);
+    Task task = std::move(entry->task);
     lock.unlock();
     run_or_report(task);
     task = nullptr;
     lock.lock();
+    entries.erase(entry);
+    entry = next_ready(entries);
   }
-  previous = std::exchange(last_ended_, std::move(queue.thread));
-  queues_.erase(name);
-  emptied_.notify_all();
+  previous = std::exchange(last_ended_, std::move(own));
+  if (entries.empty()) {
+    queues_.erase(queue);
+    emptied_.notify_all();
+  }
 }
 
 }  // namespace stoker::checkpoint

@@ -236,6 +236,18 @@ bool Attempt::has_unfinished_save() const {
   });
 }
 
+std::vector<std::shared_ptr<StagedSave>> Attempt::saves_under_way(
+    std::string_view directory_identity) const {
+  std::vector<std::shared_ptr<StagedSave>> saves;
+  for (const auto& [sequence, round] : rounds_) {
+    std::ranges::copy_if(round.saves, std::back_inserter(saves), [&](const auto& save) {
+      return save->is_due && (save->is_queued() || !save->has_ended()) &&
+             save->destination.store().identity() == directory_identity;
+    });
+  }
+  return saves;
+}
+
 bool Attempt::is_in_outage() const {
   return storage_wait_.is_active() && storage_wait_.cause().code == Code::kOutage &&
          has_unfinished_save();

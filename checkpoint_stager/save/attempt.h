@@ -63,6 +63,10 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   /// there are none.
   bool refresh_stores(const DirectoryView& view);
 
+  /// Returns its saves for that directory that are meant for storage and have not ended, or whose
+  /// writes have not. The oldest comes first.
+  [[nodiscard]] std::vector<std::shared_ptr<StagedSave>> saves_under_way(
+      std::string_view directory_identity) const;
   /// Whether writes are suspended until storage works again.
   [[nodiscard]] bool waits_for_storage() const { return storage_wait_.is_active(); }
   /// Whether it has an unfinished save that is waiting for an object store to come back.

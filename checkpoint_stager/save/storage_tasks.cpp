@@ -23,6 +23,7 @@ struct CommitTask {
 
   /// Every step of a commit is safe to repeat, so it starts again if it runs out of memory.
   void run(bool may_commit) const {
+    const std::scoped_lock turn(flags->committing);
     retry_on_exhaustion([&] { commit_and_tidy(may_commit); });
   }
 
@@ -160,7 +161,8 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
     }
   };
   if (!is_streamed_file) {
-    context.queues.submit(save.destination.store().queue(), std::move(write));
+    context.queues.submit(save.destination.store().queue(), std::move(write),
+                          TaskOwner{save.info.attempt, save.rank});
     return;
   }
   // A stream goes at its trainer's pace, and that may be suspended. So it waits its turn in the
@@ -177,8 +179,9 @@ void queue_commit(StagerContext& context, const StagedSave& save, bool may_commi
                   std::function<void(const CommitStatus&)> report) {
   const CommitTask task{context, save.destination, save.part(), std::move(flags),
                         std::move(report)};
-  context.queues.submit(save.destination.store().queue(),
-                        [task, may_commit] { task.run(may_commit); });
+  context.queues.submit(
+      save.destination.store().queue(), [task, may_commit] { task.run(may_commit); },
+      TaskOwner{save.info.attempt, save.rank});
 }
 
 void keep_lease(StagerContext& context, const std::shared_ptr<Claim>& claim) {

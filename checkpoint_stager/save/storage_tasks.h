@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <mutex>
 
 #include "checkpoint_stager/save/staged_save.h"
 #include "checkpoint_stager/storage/commit.h"
@@ -19,6 +20,8 @@ struct AttemptFlags {
   std::atomic<bool> is_store_away = false;
   /// The steps that earlier attempts left incomplete have been removed, which is done once.
   std::atomic<bool> has_swept = false;
+  /// Ranks write side by side, and then take turns at the commit, so that only one of them does it.
+  std::mutex committing;
 };
 
 /// The callbacks of `queue_write`, which run on the loop.

@@ -63,6 +63,11 @@ void RankSession::serve(const rpc::Call<schema::StagerClaim>& call) {
   attempts_.flush_departed(*view);
   ClaimTerms terms{request.getRequiredId(), unless_negative<uint64_t>(request.getSeenUntil()),
                    unless_negative<int64_t>(request.getFirstStep())};
+  if (const auto earlier = attempts_.find_predecessor(view->identity, options_.attempt);
+      earlier && !earlier->must_finish_first && earlier->queue == store_->queue() &&
+      terms.seen_until >= earlier->saved_at) {
+    terms.predecessor = earlier->attempt;
+  }
   const auto claim = std::make_shared<Claim>(store_, options_, std::move(terms),
                                              Claim::Holder::kRank, context_.lease_time);
   keep_lease(context_, claim);
@@ -112,6 +117,9 @@ Result<rpc::Outgoing<schema::StagerClaim::Reply>> RankSession::accept(
     }
   }
   pool_.inherit(*ring_, claim->store().identity());
+  if (options_.rank == 0 && !terms.predecessor.empty()) {
+    succeed_predecessor(claim);
+  }
   if (findings.nan_keys) {
     nans_.start_from(*findings.nan_keys);
   }
@@ -122,6 +130,20 @@ Result<rpc::Outgoing<schema::StagerClaim::Reply>> RankSession::accept(
     reply->setWarning(findings.warning);
   }
   return reply;
+}
+
+// This is queued behind the predecessor's writes, and ahead of the job's own.
+void RankSession::succeed_predecessor(const std::shared_ptr<Claim>& claim) {
+  const auto warn_if_stranded = [weak = weak_from_this(), identity = claim->store().identity()] {
+    const std::shared_ptr<RankSession> self = weak.lock();
+    if (const auto why = self ? self->attempts_.find_stranded_step(identity) : std::nullopt) {
+      self->warnings_.push_back(why->message);
+    }
+  };
+  context_.queues.submit(claim->store().queue(), [&loop = context_.loop, claim, warn_if_stranded] {
+    claim->take_over();
+    loop.post(warn_if_stranded);
+  });
 }
 
 void RankSession::serve(const rpc::Call<schema::StagerRewind>& call) {

@@ -53,6 +53,9 @@ class RankSession : public std::enable_shared_from_this<RankSession> {
 
   /// Makes `claim` the session's, in place of any earlier one, and returns the reply to the client.
   Result<rpc::Outgoing<schema::StagerClaim::Reply>> accept(const std::shared_ptr<Claim>& claim);
+  /// Has the claim take the directory over once its predecessor's writes have ended, and warns the
+  /// rank if they failed.
+  void succeed_predecessor(const std::shared_ptr<Claim>& claim);
   void answer_reserve(const rpc::Call<schema::StagerReserve>& call);
   void update_account(capnp::List<schema::StagerOpen::Variable>::Reader variables);
 

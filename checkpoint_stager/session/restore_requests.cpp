@@ -33,6 +33,7 @@ void describe(const StagedSave& save, const SlotRing& ring,
   part.setHasDiverged(save.image()->has_diverged());
   if (const std::shared_ptr<Claim> claim = save.destination.claim()) {
     part.setDirectoryId(claim->terms().directory_id);
+    part.setIsLeftBehind(save.is_due && !claim->has_rank());
   }
 }
 
@@ -65,6 +66,13 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
             queue.directory == path.parent_path());
   };
   flush();
+  if (const auto predecessor =
+          call.request().getForRestart() ? attempts_.find_predecessor(identity) : std::nullopt) {
+    rpc::Outgoing<schema::StagerSettle::Reply> reply;
+    reply->setPredecessor(predecessor->attempt);
+    call.reply(std::move(reply));
+    return;
+  }
   // The reply is sent when the last copy of this pointer goes. It goes through the loop, so that
   // the stager has taken in the outcomes of those writes by then.
   const std::shared_ptr<void> when_all_done(

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint_stager/storage/commit.h"
+#include "common/catching.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/host/log.h"
 
@@ -86,7 +87,13 @@ Status Claim::track_loss(Status outcome) {
 
 // Only rank 0 becomes the owner. The other ranks just make sure that they do not write into another
 // job's run.
-Status Claim::acquire() { return take_directory(writer_.rank == 0); }
+Status Claim::acquire() { return take_directory(writer_.rank == 0, terms().predecessor); }
+
+void Claim::take_over() {
+  if (has_rank_ && is_granted_ && !catching([this] { return check_may_commit(); })) {
+    is_lost_ = true;
+  }
+}
 
 Status Claim::check_id() {
   STOKER_ASSIGN(const std::string id, read_directory_id(store_->files(), store_->path()));
@@ -114,7 +121,7 @@ Status Claim::check(bool is_commit) {
   return take_directory(speaks_for_job);
 }
 
-Status Claim::take_directory(bool becomes_owner) {
+Status Claim::take_directory(bool speaks_for_job, std::string_view spared_owner) {
   const std::scoped_lock taking(taking_);
   FileSystem& files = store_->files();
   const Status outcome = [&]() -> Status {
@@ -125,11 +132,11 @@ Status Claim::take_directory(bool becomes_owner) {
     } else {
       STOKER_TRY(check_id());
     }
-    STOKER_TRY(wait_for_rivals(becomes_owner));
+    STOKER_TRY(wait_for_rivals(speaks_for_job));
     STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
     STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
     STOKER_TRY(check_steps(listing));
-    if (becomes_owner && owner != writer_.attempt) {
+    if (speaks_for_job && owner != writer_.attempt && (owner.empty() || owner != spared_owner)) {
       // Commit the last owner's finished steps now, since its uncommitted parts count as abandoned
       // once the owner has changed.
       STOKER_TRY(commit_written_steps(*store_, listing));
@@ -152,7 +159,7 @@ Status Claim::take_directory(bool becomes_owner) {
 // theirs at once, the one with the higher attempt id withdraws.
 Status Claim::wait_for_rivals(bool takes_lease) {
   FileSystem& files = store_->files();
-  LeaseWatch watch(files, store_->path(), writer_.attempt);
+  LeaseWatch watch(files, store_->path(), writer_.attempt, terms().predecessor);
   const Instant began = SystemClock().now();
   for (;;) {
     STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));

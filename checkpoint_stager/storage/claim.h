@@ -22,6 +22,10 @@ struct ClaimTerms {
   /// For a job that has not looked, its first step. The claim fails unless that is higher than
   /// every step in the directory.
   std::optional<int64_t> first_step = {};
+  /// If given, an attempt that has gone, and whose last steps the job has seen in this stager's
+  /// memory. The claim does not wait for their writes, which are ahead of the job's own in the
+  /// directory's queue. That attempt stays the owner until `take_over`, or the job's first write.
+  std::string predecessor = {};
 };
 
 /// One rank's right to change a directory of steps. Thread-safe.
@@ -53,6 +57,9 @@ class Claim {
   /// the directory back.
   Status check_may_write() { return check(false); }
   Status check_may_commit() { return check(true); }
+  /// Becomes the owner, once the predecessor's writes have ended. If that fails, the claim counts
+  /// as lost, so that the job's next save claims again and hears why.
+  void take_over();
   /// Records in the directory that a stored step is now the newest. Returns the time given to the
   /// rewind, which is at least `not_before`.
   Result<uint64_t> rewind(int64_t step, uint64_t not_before);
@@ -104,7 +111,8 @@ class Claim {
  private:
   Status check(bool is_commit);
   Status check_id();
-  Status take_directory(bool becomes_owner);
+  /// If `speaks_for_job`, it takes the lease, and becomes the owner unless `spared_owner` is that.
+  Status take_directory(bool speaks_for_job, std::string_view spared_owner = {});
   Status wait_for_rivals(bool takes_lease);
   /// Fails if the listing breaks the terms, and otherwise fills in the terms and the findings.
   Status check_steps(const Listing& listing);

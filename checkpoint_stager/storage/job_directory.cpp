@@ -5,6 +5,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "services/contracts/checkpoint/read_retry.h"
+
 namespace stoker::checkpoint {
 namespace {
 
@@ -127,25 +129,43 @@ Result<std::unique_ptr<File>> JobDirectory::open(const Path& path, OpenMode mode
 Result<std::unique_ptr<File>> JobDirectory::create_replacement(const Path& path,
                                                                const Path& original,
                                                                Caching caching) {
-  struct stat status{};
-  if (::stat(local_path(original).c_str(), &status) != 0) {
-    if (errno != ENOENT) {
-      return fail_errno("cannot inspect {}", original);
+  STOKER_ASSIGN(auto file, open_privately(path, OpenMode::kCreate, caching));
+  if (const Status copied = copy_permissions(original, path); !copied) {
+    if (copied.error().code != Code::kNotFound) {
+      return copied.error();
     }
-    return open(path, OpenMode::kCreate, caching);
-  }
-  Result<std::unique_ptr<File>> file = open_privately(path, OpenMode::kCreate, caching);
-  if (file) {
-    const mode_t mode = join_group(local_path(path), status.st_gid, status.st_mode & ACCESSPERMS);
-    // With an access list, the group's bits of the mode stand for the list, not for the group.
-    std::string list(kibibytes(64).count, '\0');
-    const ssize_t size =
-        ::getxattr(local_path(original).c_str(), kAccessList, list.data(), list.size());
-    size > 0 ? ::setxattr(local_path(path).c_str(), kAccessList, list.data(), size, 0)
-             : ::removexattr(local_path(path).c_str(), kAccessList);
-    change_mode(local_path(path), mode, std::filesystem::perm_options::replace);
+    give_job_modes(path, DEFFILEMODE);
   }
   return file;
+}
+
+Status JobDirectory::copy_permissions(const Path& original, const Path& path) const {
+  struct stat status{};
+  STOKER_TRY(with_retries([&]() -> Status {
+    return ::stat(local_path(original).c_str(), &status) == 0
+               ? Status()
+               : fail_errno("cannot inspect {}", original);
+  }));
+  const mode_t bits = S_ISDIR(status.st_mode) ? ACCESSPERMS | S_ISGID : ACCESSPERMS;
+  const mode_t mode = join_group(local_path(path), status.st_gid, status.st_mode & bits);
+  // With an access list, the group's bits of the mode stand for the list, not for the group.
+  std::string list(kibibytes(64).count, '\0');
+  const ssize_t size =
+      ::getxattr(local_path(original).c_str(), kAccessList, list.data(), list.size());
+  size > 0 ? ::setxattr(local_path(path).c_str(), kAccessList, list.data(), size, 0)
+           : ::removexattr(local_path(path).c_str(), kAccessList);
+  change_mode(local_path(path), mode, std::filesystem::perm_options::replace);
+  return {};
+}
+
+// A folder that cannot be opened cannot be synced by itself, so its whole file system is.
+Status JobDirectory::sync_name(const Path& path) {
+  Status synced = sync_directory(path.parent_path());
+  if (synced || synced.error().code != Code::kPermissionDenied) {
+    return synced;
+  }
+  const Fd file(::open(local_path(path).c_str(), O_WRONLY | O_CLOEXEC));
+  return file && ::syncfs(file.get()) == 0 ? Status() : fail_errno("cannot sync {}", path);
 }
 
 Result<FileInfo> JobDirectory::info(const Path& path) {

@@ -33,6 +33,10 @@ class JobDirectory final : public FileSystem {
   /// Creates a file that is going to replace `original`, with that one's permissions if it exists.
   Result<std::unique_ptr<File>> create_replacement(const Path& path, const Path& original,
                                                    Caching caching);
+  /// Gives a file or a folder the group, the mode and the access list of `original`.
+  Status copy_permissions(const Path& original, const Path& path) const;
+  /// Makes a file's name durable, even in a folder that may be written and not read.
+  Status sync_name(const Path& path);
   /// Whether the name is a symbolic link, even one that leads nowhere.
   [[nodiscard]] bool is_link(const Path& path) const;
   /// Whether another file system, or another folder of this one, is mounted there.

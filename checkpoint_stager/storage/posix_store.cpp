@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "common/clock.h"
 #include "common/parallel.h"
 #include "common/random.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/read_retry.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -103,8 +105,37 @@ Result<std::string> PosixStore::create_id() {
   return winner;
 }
 
-Status PosixStore::write_draft(const Path& path, std::string_view contents) {
-  STOKER_ASSIGN(const auto file, files_.open(path, OpenMode::kCreate, Caching::kBuffered));
+// This rank's own last part is preferred, since no commit can remove it before this part is
+// there. A file of stock DCP's stands in for both of a part's files.
+Result<Path> PosixStore::find_earlier_file(const Path& folder, const PartName& part,
+                                           std::string_view suffix) {
+  STOKER_ASSIGN(std::vector<std::string> names, with_retries([&] { return files_.list(folder); }));
+  std::erase_if(names, [&](const std::string& name) {
+    const std::optional<PartFileName> other = parse_part_file_name(name);
+    return other ? other->suffix != suffix || other->of(part.save) : !is_stock_data_name(name);
+  });
+  const auto best = std::ranges::max_element(names, {}, [&](const std::string& name) {
+    const std::optional<PartFileName> other = parse_part_file_name(name);
+    return std::tuple(other && other->rank == part.rank,
+                      other && other->attempt == part.save.attempt, other ? other->sequence : 0);
+  });
+  return best == names.end() ? Path() : folder / *best;
+}
+
+Result<std::unique_ptr<File>> PosixStore::create_draft(const Path& path, const Path& earlier,
+                                                       Caching caching) {
+  if (earlier.empty()) {
+    return files_.open(path, OpenMode::kCreate, caching);
+  }
+  // A draft that a killed stager left may have been made read-only, like the earlier file.
+  if (files_.info(path)) {
+    STOKER_TRY(files_.remove(path));
+  }
+  return files_.create_replacement(path, earlier, caching);
+}
+
+Status PosixStore::write_draft(const Path& path, const Path& earlier, std::string_view contents) {
+  STOKER_ASSIGN(const auto file, create_draft(path, earlier, Caching::kBuffered));
   STOKER_TRY(file->write_at(0, bytes_of(contents)));
   return file->sync();
 }
@@ -131,7 +162,8 @@ Status PosixStore::write_part_files(const Path& folder, const PartName& part,
   const Path index = folder / draft_name(part, kIndexSuffix);
   const auto create = [&]() -> Result<std::unique_ptr<File>> {
     STOKER_TRY(make_step_folder(folder, part.save.step));
-    return files_.open(data, OpenMode::kCreate, Caching::kDirect);
+    STOKER_ASSIGN(const Path earlier, find_earlier_file(folder, part, kDataSuffix));
+    return create_draft(data, earlier, Caching::kDirect);
   };
   Result<std::unique_ptr<File>> file = create();
   if (!file && file.error().code == Code::kNotFound) {
@@ -143,7 +175,8 @@ Status PosixStore::write_part_files(const Path& folder, const PartName& part,
   STOKER_ASSIGN(const std::string text,
                 image != nullptr ? (*image)->index(part.save, part.rank)
                                  : std::get<std::shared_ptr<PartStream>>(source)->read_index());
-  STOKER_TRY(write_draft(index, text));
+  STOKER_ASSIGN(const Path earlier_index, find_earlier_file(folder, part, kIndexSuffix));
+  STOKER_TRY(write_draft(index, earlier_index, text));
   STOKER_TRY(files_.rename(data, folder / part_file_name(part.save, part.rank, kDataSuffix)));
   // This is last, since another stager may commit the part the moment that this name appears.
   return files_.rename(index, folder / part_file_name(part.save, part.rank, kIndexSuffix));
@@ -160,6 +193,7 @@ Status PosixStore::write_part(const Path& folder, const PartName& part, const Pa
 Status PosixStore::copy_file(const Path& from, const Path& to, const std::string& name,
                              const PartName& by) {
   STOKER_TRY(make_step_folder(to, by.save.step));
+  STOKER_TRY(files_.copy_permissions(from, to));
   if (files_.info(to / name) || files_.link(from / name, to / name)) {
     return {};
   }
@@ -205,8 +239,8 @@ std::optional<PublishError> PosixStore::publish(const Path& folder, const PartNa
   const Path metadata_draft = folder / draft_name(by, ".metadata");
   const Path manifest_draft = folder / draft_name(by, ".manifest");
   const auto prepare = [&]() -> Status {
-    STOKER_TRY(write_draft(metadata_draft, metadata));
-    STOKER_TRY(write_draft(manifest_draft, encode_manifest(manifest)));
+    STOKER_TRY(write_draft(metadata_draft, folder / kMetadataName, metadata));
+    STOKER_TRY(write_draft(manifest_draft, folder / kManifestName, encode_manifest(manifest)));
     // The parts' names must be durable before the files that refer to them appear.
     return files_.sync_directory(folder);
   };
@@ -294,7 +328,7 @@ Status PosixStore::write_file(const Path& path, const SaveInfo& save, const Part
     (void)files_.remove(draft);
     return within(fmt::format("cannot write {}", path), written.error());
   }
-  return files_.sync_directory(path.parent_path());
+  return files_.sync_name(path);
 }
 
 }  // namespace stoker::checkpoint

@@ -41,7 +41,13 @@ class PosixStore final : public StepStore {
   Status write_part_files(const Path& folder, const PartName& part, const PartSource& source);
   Status copy_contents(const Path& from, const Path& draft, const Path& to);
   void remove_abandoned_drafts(const Path& folder);
-  Status write_draft(const Path& path, std::string_view contents);
+  /// Returns the file in `folder` whose permissions the part's file with that suffix should keep,
+  /// or an empty path if the step is being saved for the first time.
+  Result<Path> find_earlier_file(const Path& folder, const PartName& part, std::string_view suffix);
+  /// Creates a draft with the permissions of `earlier`, or with the job's if there is no such file.
+  Result<std::unique_ptr<File>> create_draft(const Path& path, const Path& earlier,
+                                             Caching caching);
+  Status write_draft(const Path& path, const Path& earlier, std::string_view contents);
   void remove_drafts(const Path& folder, const PartName& part);
 
   JobDirectory files_;

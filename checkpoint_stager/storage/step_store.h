@@ -50,7 +50,7 @@ class StepStore {
   [[nodiscard]] const Path& path() const { return queue_.directory; }
   /// The directory's identity, as `DirectoryView` defines it.
   [[nodiscard]] const std::string& identity() const { return queue_.identity; }
-  /// The work queue in which changes to this directory run, one at a time.
+  /// The work queue in which changes to this directory run.
   [[nodiscard]] const QueueName& queue() const { return queue_; }
   [[nodiscard]] Path control_folder() const;
 

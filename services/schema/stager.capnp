@@ -286,8 +286,14 @@ struct StagerSettle {
     directoryKey @1 :Text;
     account @2 :List(StagerOpen.Variable);
     # Credentials to write the steps of a dead job with, if its own no longer work.
+    forRestart @3 :Bool;
+    # Answers at once if the writes are all of one job that has gone, and its steps are whole in
+    # this node's memory.
   }
-  struct Reply {}
+  struct Reply {
+    predecessor @0 :Text;
+    # That job's attempt, if the answer did not wait.
+  }
 }
 
 struct StagerFlush {
@@ -327,6 +333,8 @@ struct StagerList {
     directoryId @9 :Text;
     hasDiverged @10 :Bool;
     # Judged by this rank's part alone.
+    isLeftBehind @11 :Bool;
+    # It is meant for storage, and its rank has gone, so its job will not hear if the write fails.
   }
 }
 

@@ -41,7 +41,8 @@ Result<rpc::ChannelOptions> channel_options(const Stack& stack, Daemon daemon) {
       options.start_daemon = std::bind_front(await_restart, options.endpoint);
     }
   } else if (stack.autostart && environment_variable("STOKER_AUTOSTART") != "0") {
-    options.start_daemon = std::bind_front(start_private_daemon, home, daemon, stack.programs);
+    options.start_daemon =
+        std::bind_front(start_private_daemon, home, daemon, stack.programs, Placement::kAnywhere);
     options.retire_outdated = std::bind_front(retire_outdated_daemon, home, daemon, stack.programs);
   }
   return options;

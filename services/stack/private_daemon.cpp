@@ -1,11 +1,16 @@
 #include "services/stack/private_daemon.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
+#include <future>
 #include <thread>
 
+#include "common/catching.h"
 #include "common/process/process_watch.h"
 #include "common/process/subprocess.h"
 #include "common/random.h"
@@ -24,6 +29,7 @@ constexpr Duration kLongestStart = 60s;
 constexpr Duration kAnswerTime = 2s;
 constexpr Duration kPollPeriod = 5ms;
 constexpr Bytes kLogRotationSize = mebibytes(16);
+constexpr size_t kMostCpus = 8192;
 
 Result<Path> program_of(Daemon daemon, const Path& programs) {
   const std::string search_path =
@@ -52,7 +58,33 @@ Result<Fd> open_log(const Path& path) {
   return log;
 }
 
-Status launch(const Home& home, Daemon daemon, const Path& programs, Deadline deadline) {
+/// Frees this thread of its CPU affinity and its memory policy. A sandbox may forbid either call,
+/// and the daemon then works all the same.
+void unpin_this_thread() {
+  std::array<uint64_t, kMostCpus / 64> every_cpu{};
+  every_cpu.fill(UINT64_MAX);
+  ::syscall(SYS_sched_setaffinity, 0, sizeof every_cpu, every_cpu.data());
+  ::syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
+}
+
+// A child inherits the placement of the thread that starts it, so a thread is made for that, and
+// the caller's own stays as it is.
+Result<std::unique_ptr<Process>> start_placed(const Command& command, Placement placement) {
+  if (placement == Placement::kAsCaller) {
+    return local_launcher().start(command);
+  }
+  return catching([&] {
+    return std::async(std::launch::async,
+                      [&] {
+                        unpin_this_thread();
+                        return local_launcher().start(command);
+                      })
+        .get();
+  });
+}
+
+Status launch(const Home& home, Daemon daemon, const Path& programs, Placement placement,
+              Deadline deadline) {
   STOKER_ASSIGN(const Path program, program_of(daemon, programs));
   STOKER_ASSIGN(const Fd log, open_log(home.log_file(daemon)));
   STOKER_ASSIGN(Pipe report, make_pipe());
@@ -61,13 +93,14 @@ Status launch(const Home& home, Daemon daemon, const Path& programs, Deadline de
   // If the job is a systemd service, systemd would take the daemon's notifications for the job's.
   environment.erase("NOTIFY_SOCKET");
   STOKER_ASSIGN(const auto starter,
-                local_launcher().start({.arguments = {program, "--private"},
-                                        .environment = std::move(environment),
-                                        .directory = "/",
-                                        .descriptors = {{STDOUT_FILENO, log.get()},
-                                                        {STDERR_FILENO, log.get()},
-                                                        {kReportDescriptor, report.write.get()}},
-                                        .own_session = true}));
+                start_placed({.arguments = {program, "--private"},
+                              .environment = std::move(environment),
+                              .directory = "/",
+                              .descriptors = {{STDOUT_FILENO, log.get()},
+                                              {STDERR_FILENO, log.get()},
+                                              {kReportDescriptor, report.write.get()}},
+                              .own_session = true},
+                             placement));
   report.write.reset();
   // The report is one write. Waiting for the pipe to close could hang on a forked copy of it.
   if (!starter->wait(deadline) || !wait_readable(report.read.get(), deadline)) {
@@ -135,7 +168,7 @@ Status retire_outdated_daemon(const Home& home, Daemon daemon, const Path& progr
 }
 
 Status start_private_daemon(const Home& home, Daemon daemon, const Path& programs,
-                            Deadline deadline) {
+                            Placement placement, Deadline deadline) {
   STOKER_TRY(home.create());
   deadline = std::min(deadline, Deadline::after(kLongestStart));
   const rpc::Endpoint endpoint = home.endpoint(daemon);
@@ -146,7 +179,7 @@ Status start_private_daemon(const Home& home, Daemon daemon, const Path& program
   while (!is_listening(endpoint)) {
     if (!endpoint.holder()) {
       // Losing the race to another starter is no failure: wait for the winner.
-      if (Status launched = launch(home, daemon, programs, deadline);
+      if (Status launched = launch(home, daemon, programs, placement, deadline);
           launched || !endpoint.holder()) {
         return launched;
       }

@@ -26,10 +26,18 @@ std::optional<pid_t> find_daemon(const rpc::Endpoint& endpoint);
 Status retire_outdated_daemon(const Home& home, Daemon daemon, const Path& programs,
                               Deadline deadline);
 
+/// The CPUs and the memory nodes that a new daemon uses.
+enum class Placement : uint8_t {
+  /// All that its cgroup allows. It serves every job of its user, and outlives the one that happens
+  /// to start it, so that one's pinning is not meant for it.
+  kAnywhere,
+  kAsCaller,  ///< The caller's CPU affinity and memory policy.
+};
+
 /// Returns once the daemon takes clients, starting it if there is none or it is outdated. Any
 /// number of processes may call this at once. `programs` is as in `Stack`.
 Status start_private_daemon(const Home& home, Daemon daemon, const Path& programs,
-                            Deadline deadline);
+                            Placement placement, Deadline deadline);
 
 /// Has the daemon flush and stop, and waits until it has. Succeeds if it was not running.
 Status stop_daemon(const Home& home, Daemon daemon, Deadline deadline);

@@ -54,4 +54,7 @@ def replacing(path: str) -> Iterator[str]:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
-    sync(folder)
+    try:
+        sync(folder)
+    except PermissionError:  # The folder may be written and not read.
+        os.sync()

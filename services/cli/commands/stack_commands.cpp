@@ -49,7 +49,7 @@ Json status_of(const Home& home, Daemon daemon) {
 Json status_after_up(const Home& home, Daemon daemon) {
   Json status = status_of(home, daemon);
   if (status["healthy"] == false && status.contains("version") && !home.uses_system(daemon) &&
-      start_private_daemon(home, daemon, Path(), Deadline::never())) {
+      start_private_daemon(home, daemon, Path(), Placement::kAsCaller, Deadline::never())) {
     return status_of(home, daemon);
   }
   return status;
@@ -119,7 +119,7 @@ Result<int> up(bool as_json) {
       ::kill(running, SIGHUP);
     }
     starts.push_back(std::async(std::launch::async, start_private_daemon, home, daemon, Path(),
-                                Deadline::never()));
+                                Placement::kAsCaller, Deadline::never()));
   }
   {
     const ProgressLine progress("starting the daemons");

@@ -17,6 +17,25 @@ constexpr Duration kCatalogConnectTime = 10s;
 /// since going on would pass over newer steps in silence.
 bool is_gone(const Error& error) { return error.code == Code::kUnavailable; }
 
+/// Sends `StagerSettle`, and returns the predecessor that the answer names, if any.
+Result<std::string> settle(rpc::Channel* stager, const Path& path, bool for_restart) {
+  if (stager == nullptr) {
+    return std::string();
+  }
+  rpc::Request<schema::StagerSettle> request;
+  request->setPath(rpc::data(path.native()));
+  request->setForRestart(for_restart);
+  if (const Result<DirectoryView> view = view_directory(path)) {
+    request->setDirectoryKey(view->identity);
+    write_account(view->account, request->initAccount(static_cast<unsigned>(view->account.size())));
+  }
+  const auto reply = stager->call<schema::StagerSettle>(request, Deadline::never());
+  if (!reply) {
+    return is_gone(reply.error()) ? Result<std::string>(std::string()) : reply.error();
+  }
+  return std::string(reply->get().getPredecessor());
+}
+
 /// The parts of one save that are in memory.
 struct SaveInMemory {
   Step step;
@@ -49,7 +68,8 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
       found = held.insert(found, {{.path = path / step_directory_name(save.step),
                                    .status = StepStatus::kStaged,
                                    .save = save,
-                                   .in_memory = true},
+                                   .in_memory = true,
+                                   .is_left_behind = true},
                                   part.getDirectoryId()});
     }
     found->step.save.saved_at = std::max(found->step.save.saved_at, part.getSavedAt());
@@ -59,6 +79,8 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
     }
     found->step.nans.has_diverged = 2 * found->diverged_ranks.size() > save.world_size;
     found->is_behind_storage = found->is_behind_storage || !part.getAheadOfStorage();
+    found->step.is_left_behind =
+        found->step.is_left_behind && part.getIsLeftBehind() && !part.getAtPeer();
     if (part.getAtPeer()) {
       found->step.at_peer.insert(part.getRank());
     }
@@ -102,17 +124,42 @@ Status await_queued_writes(const Stack& stack, const Path& path) {
 }
 
 Status await_queued_writes(rpc::Channel* stager, const Path& path) {
-  if (stager == nullptr) {
+  STOKER_TRY(settle(stager, path, false));
+  return {};
+}
+
+Result<std::string> await_writes_unless_in_memory(rpc::Channel* stager, FileSystem& files,
+                                                  const Path& directory) {
+  STOKER_ASSIGN(const std::string predecessor, settle(stager, directory, true));
+  if (predecessor.empty()) {
+    return predecessor;
+  }
+  // If another job has had the directory since, the newest step may be on its way from elsewhere.
+  STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
+  return owner == predecessor ? Result<std::string>(predecessor) : settle(stager, directory, false);
+}
+
+Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& directory,
+                       const SaveInfo& save) {
+  STOKER_TRY(await_queued_writes(stager, directory));
+  STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager, directory));
+  STOKER_ASSIGN(const Listing stored, list_directory(files, directory, StepNames::kOwn));
+  STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
+  const auto in_memory = std::ranges::find_if(
+      held, [&](const SaveInMemory& other) { return other.step.save.same_save(save); });
+  if (owner != save.attempt || latest_change(stored) >= save.saved_at ||
+      (in_memory != held.end() && in_memory->is_behind_storage)) {
     return {};
   }
-  rpc::Request<schema::StagerSettle> request;
-  request->setPath(rpc::data(path.native()));
-  if (const Result<DirectoryView> view = view_directory(path)) {
-    request->setDirectoryKey(view->identity);
-    write_account(view->account, request->initAccount(static_cast<unsigned>(view->account.size())));
-  }
-  const auto reply = stager->call<schema::StagerSettle>(request, Deadline::never());
-  return reply || is_gone(reply.error()) ? Status() : reply.error();
+  return in_memory == held.end()
+             ? fail(Code::kUnavailable,
+                    "step {} was restored from the stager's memory, and is now neither there nor "
+                    "in {}",
+                    save.step, directory)
+             : fail(Code::kStorageError,
+                    "step {} was restored from the stager's memory, and cannot be written to {}; "
+                    "the stager keeps it and goes on trying, and its log says why",
+                    save.step, directory);
 }
 
 Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& directory) {

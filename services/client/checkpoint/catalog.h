@@ -21,6 +21,15 @@ Status await_queued_writes(const Stack& stack, const Path& path);
 /// Does the same through an existing connection, or nothing if that is null. `path` must be
 /// canonical.
 Status await_queued_writes(rpc::Channel* stager, const Path& path);
+/// Does the same, unless the writes are all of the directory's owner, which has gone and left its
+/// steps whole in this node's memory. It then returns that attempt at once, and otherwise an empty
+/// string.
+Result<std::string> await_writes_unless_in_memory(rpc::Channel* stager, FileSystem& files,
+                                                  const Path& directory);
+/// Waits for the write of a save that a job left behind. Fails unless the save is then durable, or
+/// another job has gone on in the directory.
+Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& directory,
+                       const SaveInfo& save);
 
 /// Lists the directory's steps, both in storage and in memory. A step number appears twice if it is
 /// stored and a newer save of it is only in memory.

@@ -19,8 +19,8 @@ constexpr int kMostListings = 50;
 constexpr std::string_view kPartlyOverwritten = "; the state's tensors may be partly overwritten";
 
 /// A job that ended on another node may have left a step that its stager is still writing.
-Status await_finishing_writers(const WriterOptions& writer) {
-  LeaseWatch watch(s3::process_storage(), *writer.directory, writer.attempt);
+Status await_finishing_writers(const WriterOptions& writer, const std::string& predecessor) {
+  LeaseWatch watch(s3::process_storage(), *writer.directory, writer.attempt, predecessor);
   for (const Deadline limit = Deadline::after(writer.commit_timeout); !limit.expired();) {
     STOKER_ASSIGN(const auto observations, watch.observe());
     const auto finishing = std::ranges::find_if(observations, [](const auto& seen) {
@@ -42,12 +42,12 @@ class Restore {
       : writer_(writer), options_(options), hooks_(hooks) {}
 
   Result<RestoreOutcome> run() {
-    // Every node must have written what a dead job left before any node looks.
-    Status prepared = writer_.prepare_restore();
-    if (prepared && rank() == 0) {
-      prepared = await_finishing_writers(writer_.options());
+    // A step that is asked for by its number could be pruned by the writes that are under way.
+    STOKER_TRY(prepare(!options_.step));
+    STOKER_ASSIGN(const bool agree, agree_on_predecessor());
+    if (!agree) {
+      STOKER_TRY(prepare(false));
     }
-    STOKER_TRY(on_all_ranks(prepared));
     Result<std::optional<Step>> taken = take_best();
     // A job that is saving may prune a step between its listing and its reading.
     for (int tries = 1;
@@ -58,7 +58,7 @@ class Restore {
     if (!taken) {
       return taken.error();
     }
-    writer_.note_restore(seen_until_);
+    writer_.note_restore(seen_until_, *taken);
     if (const std::optional<Step>& step = *taken) {
       STOKER_TRY(conclude(*step));
     }
@@ -91,6 +91,23 @@ class Restore {
   Status on_all_ranks(const Status& own) const {
     STOKER_TRY(share(own ? Result<Listing>(Listing()) : own.error()));
     return {};
+  }
+
+  /// Waits until every node has written what dead jobs left, or holds all of it in memory.
+  Status prepare(bool may_use_memory) {
+    return on_all_ranks([&]() -> Status {
+      STOKER_ASSIGN(predecessor_, writer_.prepare_restore(may_use_memory));
+      return rank() == 0 ? await_finishing_writers(writer_.options(), predecessor_) : Status();
+    }());
+  }
+
+  /// The ranks disagree if only some of them run on the node that holds the dead job's steps.
+  Result<bool> agree_on_predecessor() const {
+    if (writer_.options().world_size == 1) {
+      return true;
+    }
+    STOKER_ASSIGN(const std::vector<std::string> all, hooks_.gather(predecessor_));
+    return std::ranges::all_of(all, [&](const std::string& each) { return each == predecessor_; });
   }
 
   /// Lists on every rank, and repeats that while a commit by another job makes the ranks disagree.
@@ -211,13 +228,14 @@ class Restore {
   }
 
   /// Records the rewind, if one was asked for. Otherwise, if the restored step was never committed,
-  /// it has the stager finish that.
+  /// it has the stager finish that, unless the stager is at it already.
   Status conclude(const Step& restored) const {
     if (options_.rewind) {
       STOKER_TRY(on_all_ranks(store(restored)));
       return on_all_ranks(rank() == 0 ? writer_.rewind(restored.save.step) : Status());
     }
-    if (restored.status == StepStatus::kWritten && restored.path != directory() && rank() == 0) {
+    if (restored.status == StepStatus::kWritten && restored.path != directory() && rank() == 0 &&
+        restored.save.attempt != predecessor_) {
       writer_.finish_commits();
     }
     return {};
@@ -241,6 +259,8 @@ class Restore {
   Writer& writer_;
   const RestoreOptions& options_;
   const RestoreHooks& hooks_;
+  /// The attempt whose writes this restore does not wait for, or an empty string.
+  std::string predecessor_;
   uint64_t seen_until_ = 0;
   bool has_overwritten_ = false;
   std::vector<Candidate> skipped_;

@@ -244,21 +244,26 @@ void Writer::abandon(int64_t step, const std::string& reason) {
   }
 }
 
-Status Writer::prepare_restore() {
+Result<std::string> Writer::prepare_restore(bool may_use_memory) {
   const std::shared_ptr<WriterSession> open = session();
   Status opened = open ? open->open() : Status();
   has_stager_ = open && opened;
   if (!opened) {
     // A stager that hangs may hold newer steps, which must not be passed over in silence.
     if (opened.error().code == Code::kCancelled || opened.error().code == Code::kTimeout) {
-      return opened;
+      return opened.error();
     }
     tracker_.warn(fmt::format("restoring works, but no save will: {}", opened.error().message));
   }
   if (has_stager_ && !tracker_.pending_sequences().empty()) {
     STOKER_TRY(open->wait(0, Deadline::never()));
   }
-  return await_queued_writes(has_stager_ ? open->channel().get() : nullptr, *options_.directory);
+  rpc::Channel* const stager = has_stager_ ? open->channel().get() : nullptr;
+  if (may_use_memory) {
+    return await_writes_unless_in_memory(stager, s3::process_storage(), *options_.directory);
+  }
+  STOKER_TRY(await_queued_writes(stager, *options_.directory));
+  return std::string();
 }
 
 Result<Listing> Writer::list() {
@@ -267,9 +272,12 @@ Result<Listing> Writer::list() {
                     options_.attempt);
 }
 
-void Writer::note_restore(uint64_t seen_until) {
+void Writer::note_restore(uint64_t seen_until, const std::optional<Step>& restored) {
   if (const auto open = session()) {
     open->note_restore(seen_until);
+    const std::scoped_lock lock(mutex_);
+    restored_unstored_ =
+        restored && restored->is_left_behind ? std::optional(restored->save) : std::nullopt;
   }
 }
 
@@ -314,7 +322,9 @@ Status Writer::close(Ending ending) {
   const bool keep_snapshot = ending == Ending::kAbrupt;
   const bool waits_for_all_ranks =
       !keep_snapshot || options_.world_size == 1 || !options_.directory;
-  Status waited = await_pending(*open, waits_for_all_ranks);
+  const bool has_saved = newest_sealed_ != 0;
+  Status waited =
+      has_saved ? await_pending(*open, waits_for_all_ranks) : await_restored_step(*open);
   if (!waited && waited.error().code == Code::kCancelled) {
     return waited;
   }
@@ -337,8 +347,21 @@ Status Writer::close(Ending ending) {
     session_ = nullptr;
   }
   STOKER_TRY(check());
+  if (!has_saved) {
+    STOKER_TRY(waited);
+  }
   // A job that allows skips has been warned of each, so a skipped last step is no failure for it.
   return options_.skip_when_behind ? Status() : tracker_.check_newest();
+}
+
+// The job that saved that step has gone, so this one must not succeed while it is not stored.
+Status Writer::await_restored_step(WriterSession& session) {
+  std::unique_lock lock(mutex_);
+  const std::optional<SaveInfo> save = restored_unstored_;
+  lock.unlock();
+  return save ? await_left_step(session.channel().get(), s3::process_storage(), *options_.directory,
+                                *save)
+              : Status();
 }
 
 Status Writer::await_pending(WriterSession& session, bool waits_for_all_ranks) {

@@ -77,20 +77,23 @@ class Writer : public std::enable_shared_from_this<Writer> {
   std::vector<std::string> take_warnings();
   [[nodiscard]] std::vector<std::shared_ptr<const Slot>> slots() const { return tracker_.slots(); }
   /// Sends the newest step to storage, waits for the pending saves, and returns what `check` would.
-  /// It also fails if the newest step is not durable and the caller has not been told why. If it is
-  /// interrupted, it may be called again.
+  /// It also fails if the newest step is not durable and the caller has not been told why. For a
+  /// writer that has not saved, that is the step which it restored from what a dead job left in
+  /// memory. If it is interrupted, it may be called again.
   Status close(Ending ending);
 
   // The rest serves `restore_step`, and needs a directory.
 
   /// Reaches the stager, and waits until it has written what is queued for the directory. If no
-  /// stager can start, this only warns, since storage still serves a restore.
-  Status prepare_restore();
+  /// stager can start, this only warns, since storage still serves a restore. With `may_use_memory`
+  /// it waits as `await_writes_unless_in_memory` does, and returns what that returns.
+  Result<std::string> prepare_restore(bool may_use_memory);
   /// Lists the steps that storage and this writer's stager hold.
   Result<Listing> list();
   /// Notes that the job has seen every change to the directory up to that time. It may then save
-  /// any step, unless someone else changes the directory first.
-  void note_restore(uint64_t seen_until);
+  /// any step, unless someone else changes the directory first. `restored` is the step that it
+  /// took.
+  void note_restore(uint64_t seen_until, const std::optional<Step>& restored);
   /// Waits until that save is durable, if it is one of this writer's.
   Status store_staged(const SaveInfo& save);
   /// Claims the directory, and records there that a stored step is now the newest.
@@ -113,6 +116,7 @@ class Writer : public std::enable_shared_from_this<Writer> {
   void warn_of_memory(std::string_view reason);
   void reserve_in_background(Bytes size);
   Status await_pending(WriterSession& session, bool waits_for_all_ranks);
+  Status await_restored_step(WriterSession& session);
 
   const WriterOptions options_;
   const pid_t pid_;
@@ -123,9 +127,10 @@ class Writer : public std::enable_shared_from_this<Writer> {
   std::atomic<bool> warned_of_locking_ = false;
   std::atomic<bool> warned_of_memory_ = false;
 
-  mutable std::mutex mutex_;  ///< Guards the three members below, and `reserver_`.
+  mutable std::mutex mutex_;  ///< Guards the four members below, and `reserver_`.
   uint64_t sequence_ = 0;
-  std::optional<Submission> interrupted_;  ///< The last `begin`, if that was interrupted.
+  std::optional<Submission> interrupted_;      ///< The last `begin`, if that was interrupted.
+  std::optional<SaveInfo> restored_unstored_;  ///< The restored step, if it was left behind.
   std::shared_ptr<WriterSession> session_;
   std::atomic<bool> reserving_ = false;
   std::jthread reserver_;

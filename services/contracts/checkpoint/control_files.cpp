@@ -123,7 +123,8 @@ Result<std::vector<LeaseWatch::Observation>> LeaseWatch::observe() {
     }
     bool one_went = false;
     for (const std::string& name : *names) {
-      if (!name.ends_with(kLeaseSuffix) || name.starts_with(attempt_)) {
+      if (!name.ends_with(kLeaseSuffix) || name.starts_with(attempt_) ||
+          (!predecessor_.empty() && name.starts_with(predecessor_))) {
         continue;
       }
       STOKER_ASSIGN(const auto text, read_if_there(files_, directory_, name));

@@ -50,9 +50,13 @@ struct Lease {
 /// time by its own clock, so hosts need not agree on the time. Not thread-safe.
 class LeaseWatch {
  public:
-  /// Watches every lease but those of `attempt`. `files` must outlive the watch.
-  LeaseWatch(FileSystem& files, Path directory, std::string attempt)
-      : files_(files), directory_(std::move(directory)), attempt_(std::move(attempt)) {}
+  /// Watches every lease but those of `attempt`, and of `predecessor` if that is given. `files`
+  /// must outlive the watch.
+  LeaseWatch(FileSystem& files, Path directory, std::string attempt, std::string predecessor = {})
+      : files_(files),
+        directory_(std::move(directory)),
+        attempt_(std::move(attempt)),
+        predecessor_(std::move(predecessor)) {}
 
   /// A lease is undecided until it has been seen to change, or has stayed the same for its term.
   enum class Verdict : uint8_t { kUndecided, kLive, kLapsed };
@@ -79,6 +83,7 @@ class LeaseWatch {
   FileSystem& files_;
   Path directory_;
   std::string attempt_;
+  std::string predecessor_;
   std::map<std::string, History> history_;
   std::set<std::string> gone_;  ///< Leases that were listed, and had vanished when read.
 };

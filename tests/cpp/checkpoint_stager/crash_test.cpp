@@ -252,7 +252,9 @@ TEST_F(Crash, AFailedSaveWhoseJobDiedUnawareIsWrittenOnceStorageTakesIt) {
   ASSERT_TRUE(eventually([&] { return node_.metric(R"(saves_total{result="failed"})") == 1; }));
   rank.die();
   ASSERT_TRUE(eventually([&] { return node_.metric("storage_outages") == 1; }));
-  EXPECT_EQ(load(), (Loaded{2, 2}));
+  const Rank restart(node_, {directory_});
+  EXPECT_EQ(must(restart.restore()).step, 2);
+  EXPECT_TRUE(fails(restart->close(Ending::kFinished), Code::kStorageError, "step 2"));
 
   node_.mend();
   EXPECT_TRUE(eventually([&] { return stored() == "2 committed, 1 committed"; }));

@@ -31,7 +31,8 @@ void Node::await_fault() const {
 }
 
 pid_t Node::pid() const {
-  must(start_private_daemon(daemons_.home(), Daemon::kStager, stack_.programs, Deadline::never()));
+  must(start_private_daemon(daemons_.home(), Daemon::kStager, stack_.programs, Placement::kAnywhere,
+                            Deadline::never()));
   return daemons_.pid(Daemon::kStager);
 }
 
@@ -93,6 +94,10 @@ std::shared_ptr<Save> Rank::save(int64_t step, float value, bool durable) const 
 Status Rank::commit(int64_t step, float value) const {
   STOKER_ASSIGN(const auto save, try_save(step, value));
   return wait(save);
+}
+
+Result<RestoreOutcome> Rank::restore() const {
+  return restore_step(*writer_, {}, {.fill = [](const Step&) { return Status(); }});
 }
 
 Status wait(const std::shared_ptr<Save>& save) { return save->wait(Deadline::after(60s)); }

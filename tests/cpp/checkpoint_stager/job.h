@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "services/client/checkpoint/catalog.h"
+#include "services/client/checkpoint/restore.h"
 #include "services/client/checkpoint/save.h"
 #include "services/client/checkpoint/writer.h"
 #include "stoker/checkpointer.h"
@@ -65,6 +66,9 @@ class Rank {
   std::shared_ptr<Save> save(int64_t step, float value, bool durable = true) const;
   /// Saves and waits.
   Status commit(int64_t step, float value) const;
+
+  /// Chooses a step as a restore does, and reads nothing. It is for a job of one rank.
+  [[nodiscard]] Result<RestoreOutcome> restore() const;
 
   [[nodiscard]] const Plan& plan() const { return *plan_; }
 

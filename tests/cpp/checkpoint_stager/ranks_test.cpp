@@ -1,3 +1,4 @@
+#include "checkpoint_stager/work_queues.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint_stager/job.h"
 
@@ -77,6 +78,42 @@ TEST_P(Ranks, FailedWriteIsNamedToBothAndTheNextSaveWorks) {
   commit(first, second, 2);
   await_both_nodes();
   EXPECT_EQ(stored(), "2 committed");
+}
+
+TEST_F(Job, ANodesRanksAreWrittenSideBySideUpToALimit) {
+  constexpr uint32_t kRanks = WorkQueues::kMostAtOnce + 2;
+  WriterOptions options{.directory = directory_, .attempt = new_attempt(), .world_size = kRanks};
+  std::vector<Rank> ranks;
+  std::vector<std::shared_ptr<Save>> saves;
+  node_.fault("hold write .distcp");
+  for (; options.rank < kRanks; ++options.rank) {
+    saves.push_back(ranks.emplace_back(node_, options).save(1, 1));
+  }
+  node_.await_fault();
+  ASSERT_TRUE(eventually([&] { return files_of(1).size() >= WorkQueues::kMostAtOnce; }));
+  EXPECT_TRUE(fails(saves.back()->wait(Deadline::after(100ms)), Code::kTimeout));
+  EXPECT_EQ(files_of(1).size(), WorkQueues::kMostAtOnce);
+
+  node_.mend();
+  for (const auto& save : saves) {
+    must(wait(save));
+  }
+  EXPECT_EQ(load(), (Loaded{1, 1}));
+}
+
+TEST_P(Ranks, ARankWhoseWriteStallsHoldsUpOnlyItsOwnLaterParts) {
+  const auto [first, second] = start();
+  node_.fault("hold write -1-0.distcp");
+  for (const int step : {1, 2}) {
+    first.save(step, static_cast<float>(step));
+    second.save(step, static_cast<float>(step));
+  }
+  ASSERT_TRUE(eventually([&] { return stored() == "2 incomplete, 1 incomplete"; }));
+  for (const std::string& name : files_of(2)) {
+    EXPECT_EQ(parse_part_file_name(name).value().rank, 1);
+  }
+  node_.mend();
+  EXPECT_TRUE(eventually([&] { return stored() == "2 committed, 1 committed"; }));
 }
 
 TEST_F(Job, NodeThatDiesInMidWriteIsNamedAndTheNextAttemptSaves) {

@@ -7,7 +7,7 @@ import struct
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support.checkpoint.numbered_steps import save_steps, state_of
+from support.checkpoint.numbered_steps import save_steps, script, state_of
 from support.host_abilities import require_root
 
 import stoker
@@ -89,3 +89,48 @@ def test_a_file_that_is_replaced_keeps_its_access_list(tmp_path):
     before = access_of(path)
     stoker.save(1, path)
     assert access_of(path) == before
+
+
+@pytest.mark.usefixtures("umask")
+@pytest.mark.parametrize("first", ["stoker", "stock"])
+def test_a_step_that_is_saved_again_keeps_the_modes_that_its_user_set(tmp_path, first):
+    step = tmp_path / "step-1"
+    if first == "stoker":
+        save_steps(tmp_path, [1])
+    else:
+        dcp.save(state_of(1), checkpoint_id=step)
+    for file in step.iterdir():
+        file.chmod(0o400 if file.suffix == ".distcp" else 0o640)
+    save_steps(tmp_path, [1, 1, 2], overwrite=True)
+
+    def modes(folder):
+        return {file.suffix or file.name: file.stat().st_mode & 0o777 for file in folder.iterdir()}
+
+    assert (modes(step)[".distcp"], modes(step)[".metadata"]) == (0o400, 0o640)
+    if first == "stoker":
+        assert {file.stat().st_mode & 0o777 for file in step.glob("*.json")} == {0o640}
+    assert set(modes(tmp_path / "step-2").values()) == {0o644}
+
+
+@pytest.mark.usefixtures("umask")
+def test_a_step_that_is_moved_aside_for_nans_keeps_its_folders_mode(tmp_path):
+    save_steps(tmp_path, [1])
+    (tmp_path / "step-1").chmod(0o700)
+    checkpoints = stoker.Checkpointer(tmp_path, overwrite=True)
+    with pytest.warns(RuntimeWarning, match="has NaNs"), checkpoints:
+        checkpoints.save(1, {"w": torch.full([4096], torch.nan)})
+    folders = [path for path in tmp_path.iterdir() if path.name != ".stoker"]
+    assert [stat.filemode(path.stat().st_mode) for path in folders] == ["drwx------"] * 2
+
+
+def test_a_file_is_saved_in_a_folder_that_cannot_be_read(tmp_path, stack):
+    (folder := tmp_path / "drop box").mkdir(0o300)
+    job = script("""
+        stoker.save(state_of(1), sys.argv[1] + "/new.pt")
+        stoker.save(state_of(1), sys.argv[1] + "/old.pt", _use_new_zipfile_serialization=False)
+    """)
+    # Without its capabilities, root is held to permissions like anyone else.
+    stack.run(*["setpriv", "--bounding-set=-all"] * (os.getuid() == 0), *job, folder)
+    folder.chmod(0o700)
+    for name in ("new.pt", "old.pt"):
+        assert torch.equal(torch.load(folder / name)["w"], state_of(1)["w"])

@@ -116,16 +116,8 @@ def test_a_limit_stops_only_the_build_that_passes_it(project, limit, value, sour
 
 
 def test_many_clients_build_each_kernel_once_within_the_pools_cpus(project):
-    project.run(
-        "taskset",
-        "-c",
-        min(os.sched_getaffinity(0)),
-        BIN / "stoker",
-        "build",
-        "k.cpp",
-        "-o",
-        "k.so",
-    )
+    project.run("taskset", "-c", min(os.sched_getaffinity(0)), BIN / "stoker", "up")
+    project.run(BIN / "stoker", "build", "k.cpp", "-o", "k.so")
     assert metric(project.stack, "workers_limit") == 1
     project.write({f"{n}.cpp": returning(n) for n in range(3)})
     clients = [project.start(f"{n}.cpp") for _ in range(8) for n in range(3)]

@@ -185,7 +185,7 @@ class World:
         restored = model.check_restore(job, step, outcome, before)
         if not self._errors:
             self._note_damage_found(" ".join([*outcome.warnings, outcome.message]), before)
-            # A restore waits until its node has written what dead jobs left.
+            # A restore waits for what dead jobs left on its node, or sees all of it in memory.
             self._note_writes_ended(job.node)
         model.end_restore(job, step, outcome, restored)
         if rewind and outcome.error not in ("Corrupt", "NotFound"):
