@@ -75,6 +75,7 @@ _IN_ADAPTERS = {
     "StorageReader": "dcp",
     "StorageWriter": "dcp",
     "Trainer": "huggingface",
+    "async_save": "dcp",
     "get_last_checkpoint": "huggingface",
 }
 

@@ -8,6 +8,8 @@ from stoker import Cancelled, Unsupported
 from stoker._checkpoint.signals import Hold
 from stoker._patches import dcp_future
 
+from .dcp_direct import StagedPart
+
 _POLL_SECONDS = 0.02
 _CALLER_ARRIVAL_SECONDS = 60.0
 # A signal handler that raised would cancel the save, so handlers are held back for this many polls
@@ -18,13 +20,13 @@ _POLLS_BEFORE_HANDLERS = 100
 class CopyBarrier:
     """The meeting point of one `async_save`'s caller and the worker thread in which DCP saves.
 
-    The copy cannot be made on the caller's thread, because DCP shows a writer the planner, the
-    group and the path only in the worker. So the worker copies the live tensors, and the caller
-    waits here so that training cannot change them meanwhile. DCP does not tell a writer when a save
-    fails, so the caller also stops waiting if the worker ends.
+    Unless the caller has staged its part already, the worker copies the live tensors once DCP has
+    planned, and the caller waits here so that training cannot change them meanwhile. DCP does not
+    tell a writer when a save fails, so the caller also stops waiting if the worker ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, staged: StagedPart | None) -> None:
+        self.staged = staged
         self.caller = threading.get_ident()
         self.worker: threading.Thread | None = None
         self.copied = threading.Event()

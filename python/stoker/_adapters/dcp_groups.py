@@ -1,14 +1,16 @@
-"""Tells each rank of a DCP save which attempt it belongs to, using only DCP's own collectives.
+"""Tells each rank of a DCP save which attempt it belongs to.
 
 The stagers commit a checkpoint once they have a part from every rank of one attempt, so the ranks
 must agree on the attempt's id. Each rank puts its process's id in the plan that DCP gathers, and
-the coordinator answers with an `Assignment` in the plan that DCP scatters.
+the coordinator answers with an `Assignment` in the plan that DCP scatters. A save that does
+without DCP's planning passes the same through the job's store.
 """
 
 import functools
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from stoker._checkpoint import exit_status
@@ -45,6 +47,8 @@ class SaveGroups:
     def __init__(self) -> None:
         self.process_id = native.new_attempt()
         self.received = threading.local()
+        # The future of the last `stoker.dcp.async_save`, if there has been one.
+        self.last_direct_save: list[Future[None]] = []
         # This holds each group's current attempt, and this process's writer in that attempt.
         self._writers: dict[str, tuple[str, PathWriter]] = {}
         # The rest is used only on a coordinator. Each list of members gets a group id, and a group
@@ -70,9 +74,8 @@ class SaveGroups:
             Assignment(group, attempt, rank, len(process_ids)) for rank in range(len(process_ids))
         ]
 
-    def writer(self, timeout: float) -> PathWriter:
-        """Returns the writer for the assignment that this thread has just received."""
-        assignment: Assignment | None = self.received.assignment
+    def writer(self, assignment: Assignment | None, timeout: float) -> PathWriter:
+        """Returns this process's writer in the assigned attempt."""
         if assignment is None:
             return pending.writer()
         attempt, writer = self._writers.get(assignment.group, ("", None))
@@ -85,9 +88,9 @@ class SaveGroups:
             self._writers[assignment.group] = assignment.attempt, writer
         return writer
 
-    def confirm(self) -> None:
-        """On the coordinator: notes that every rank wrote this save, so its attempt can go on."""
-        if (assignment := self.received.assignment) is not None:
+    def confirm(self, assignment: Assignment | None) -> None:
+        """Notes that every rank wrote this save, so that the coordinator keeps its attempt."""
+        if assignment is not None and assignment.rank == 0:
             self._reusable_attempts[assignment.group] = assignment.attempt
 
     def _close_writer(self, group: str) -> None:

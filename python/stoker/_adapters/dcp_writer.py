@@ -1,29 +1,31 @@
 """A storage writer for `torch.distributed.checkpoint`."""
 
 import dataclasses
-import io
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from stoker import AlreadyExists, InvalidArgument, Unsupported
+from stoker import InvalidArgument, Unsupported
 from stoker._checkpoint import signals
 from stoker._checkpoint.ranks import world
-from stoker._checkpoint.state import tensors
-from stoker._native import checkpoint as native
-from stoker._patches import dcp_future
+from stoker._patches import dcp_arguments, dcp_future
 
 from .dcp_copy_barrier import CopyBarrier
+from .dcp_direct import Declined, Request, StagedPart, stage_directly
 from .dcp_groups import groups
+from .dcp_parts import check_is_new, check_timeout, stage_part
 from .paths import AnyPath, local
 
 
@@ -45,8 +47,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     def __init__(
         self, path: AnyPath | None = None, *, overwrite: bool = True, timeout: float = 600.0
     ) -> None:
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
+        check_timeout(timeout)
         self._path = None if path is None else local(path)
         self._overwrite = overwrite
         self._timeout = timeout
@@ -73,7 +74,7 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         return "://" not in os.fspath(checkpoint_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Copies nothing: DCP's thread copies the live tensors while the caller waits for it."""
+        """Stages this rank's part if it can. Otherwise that is left to DCP's thread."""
         # The previous save ends with collectives on its own thread. Wait for it, or ranks could run
         # those and this save's first collectives in different orders.
         last = StorageWriter._last_barrier
@@ -81,11 +82,41 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             signals.join(last.worker)
         if torch.cuda.is_initialized():
             for gpu in set(_gpus_of(state_dict)):
-                # The copy is made on DCP's thread, whose CUDA stream does not wait for the
+                # The copy may be made on DCP's thread, whose CUDA stream does not wait for the
                 # caller's.
                 torch.cuda.synchronize(gpu)
-        StorageWriter._last_barrier = self._barrier = CopyBarrier()
-        return state_dict
+        staged = self._stage_before_planning(state_dict)
+        StorageWriter._last_barrier = self._barrier = CopyBarrier(staged)
+        # DCP still plans, for the metadata that it returns, while the caller changes its state.
+        return state_dict if staged is None else _copy_containers(state_dict)
+
+    def _stage_before_planning(self, state_dict: dict[str, Any]) -> StagedPart | None:
+        """Returns None if the save is left to DCP's thread, which also reports what is wrong."""
+        call = dcp_arguments.of_async_save()
+        if call is None or call["storage_writer"] is not self or call["no_dist"]:
+            return None
+        group = call["process_group"]
+        # A rank that saves alone has no collective to wait for.
+        if world()[1] == 1 or not call["use_collectives"] or dist.get_world_size(group) <= 1:
+            return None
+
+        def request() -> Request:
+            path = local(call["checkpoint_id"]) if call["checkpoint_id"] else self._path
+            planner = call["planner"] or DefaultSavePlanner()
+            is_on_thread = call["async_checkpointer_type"] == AsyncCheckpointerType.THREAD
+            if path is None or type(planner) is not DefaultSavePlanner or not is_on_thread:
+                raise Unsupported("this save needs DCP's planning")
+            own_planner = DefaultSavePlanner(
+                flatten_state_dict=planner.flatten_state_dict,
+                flatten_sharded_tensors=planner.flatten_sharded_tensors,
+                dedup_save_to_lowest_rank=planner.dedup_save_to_lowest_rank,
+            )
+            return Request(path, state_dict, own_planner, self._overwrite)
+
+        try:
+            return stage_directly(request, group, self._timeout)
+        except Declined:
+            return None
 
     def synchronize_staging(self) -> None:
         if (barrier := self._barrier) is not None:
@@ -112,8 +143,11 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             self._path = local(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta:
-        self._saving.barrier = self._barrier_of_this_thread()
+        barrier = self._saving.barrier = self._barrier_of_this_thread()
         self._saving.path = self._path
+        self._saving.staged = barrier and barrier.staged
+        if barrier and barrier.staged:
+            barrier.copied.set()
         return StorageMeta(checkpoint_id=self._path)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -124,57 +158,53 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
                 "use_collectives=False makes a checkpoint for each rank in one directory; leave it "
                 "out, or use stoker.Checkpointer, whose saves need no collective"
             )
-        if not self._overwrite:
-            native.await_queued_writes(path)
-            if os.path.exists(os.path.join(path, ".metadata")):
-                raise AlreadyExists(f"{path} holds a checkpoint already, and overwrite is False")
+        if not self._overwrite and self._saving.staged is None:
+            check_is_new(path)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         groups.received.assignment = None
         return dataclasses.replace(plan, storage_data=groups.process_id)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if self._saving.staged is not None:
+            return plans
         assignments = groups.assign([plan.storage_data for plan in plans])
         return [
             dataclasses.replace(p, storage_data=a) for p, a in zip(plans, assignments, strict=True)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        writer, barrier = groups.writer(self._timeout), self._saving.barrier
-        path = self._saving.path
-        try:
-            if barrier is not None:
-                barrier.check_caller_waits()
-            data = [planner.resolve_data(item) for item in plan.items]
-            values = [d.getvalue() for d in data if isinstance(d, io.BytesIO)]
-            data = [_dense_data(d, item) for d, item in zip(data, plan.items, strict=True)]
-            paths = plan.planner_data or getattr(planner, "mappings", None)
-            items = [_native_item(i, d, paths) for i, d in zip(plan.items, data, strict=True)]
-            layout = native.Plan(items)
-        except BaseException as error:
-            writer.abandon(path, str(error) or type(error).__name__)
-            raise
-        dense = [d for d in data if isinstance(d, torch.Tensor)]
-        before_copy = barrier.begin_copy if barrier is not None else lambda: None
-        with signals.Hold() as hold:
-            save = writer.stage(hold, path, layout, dense, values, before_copy=before_copy)
-        results = [
-            WriteResult(item.index, d.nbytes if isinstance(d, torch.Tensor) else d.tell(), None)
-            for item, d in zip(plan.items, data, strict=True)
-        ]
-        del data, dense, values
-        if barrier is not None:
-            barrier.copied.set()
+        part = self._saving.staged or self._stage_as_planned(plan, planner)
+        self._saving.assignment = part.assignment
         # Every rank waits, since each must resubmit its own part if its stager dies.
-        if (failure := signals.outcome_of(save, None)) is not None:
-            raise failure
+        part.wait()
+        results = [
+            WriteResult(each.index, each.tensor_storage_size() or 0, None) for each in plan.items
+        ]
         written: Future[list[WriteResult]] = Future()
         written.set_result(results)
         return written
 
+    def _stage_as_planned(self, plan: SavePlan, planner: SavePlanner) -> StagedPart:
+        assignment, barrier = groups.received.assignment, self._saving.barrier
+        writer, path = groups.writer(assignment, self._timeout), self._saving.path
+        with signals.Hold() as hold:
+            save = stage_part(
+                hold,
+                writer,
+                path,
+                plan,
+                planner,
+                before_reading=barrier.check_caller_waits if barrier else lambda: None,
+                before_copy=barrier.begin_copy if barrier else lambda: None,
+            )
+        if barrier is not None:
+            barrier.copied.set()
+        return StagedPart(assignment, save)
+
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """The stagers have committed the checkpoint already."""
-        groups.confirm()
+        groups.confirm(self._saving.assignment)
 
 
 def _unpickle_writer(
@@ -193,34 +223,8 @@ def _gpus_of(value: Any) -> Iterator[torch.device]:
             yield from _gpus_of(each)
 
 
-def _dense_data(data: Any, item: WriteItem) -> Any:
-    if isinstance(data, io.BytesIO):
-        return data
-    tensor = data if tensors.is_dense(data) else tensors.own_memory(data)
-    if tensor is None or not tensors.is_dense(tensor) or (tensor.numel() and not tensor.data_ptr()):
-        raise InvalidArgument(
-            f"{item.index.fqn} ({type(data).__qualname__}, {tensors.kind_of(data)}) has no dense "
-            "memory of its own; save a dense tensor, or use stoker.Checkpointer"
-        )
-    return tensor
-
-
-def _native_item(item: WriteItem, data: Any, paths: Any) -> native.Item:
-    key = item.index.fqn
-    path = paths.get(key, ()) if isinstance(paths, dict) else ()
-    if not (isinstance(path, tuple) and all(type(part) in (str, int) for part in path)):
-        path = ()
-    if isinstance(data, io.BytesIO):
-        return native.Item(key, "bytes", path=path)
-    tensor_data = item.tensor_data
-    if tensor_data is None or tuple(tensor_data.chunk.sizes) != tuple(data.shape):
-        raise InvalidArgument(f"the planner gave {key} a shape other than the one that it planned")
-    return native.Item(
-        key,
-        dtype=tensors.dtype_name(data.dtype),
-        shape=tensor_data.size,
-        offsets=tensor_data.chunk.offsets,
-        sizes=tensor_data.chunk.sizes,
-        device=str(data.device),
-        path=path,
-    )
+def _copy_containers(value: Any) -> Any:
+    """Copies the mappings and lists into which DCP's planner descends, and nothing in them."""
+    if isinstance(value, Mapping):
+        return {key: _copy_containers(each) for key, each in value.items()}
+    return [_copy_containers(each) for each in value] if isinstance(value, list) else value

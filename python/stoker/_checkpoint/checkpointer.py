@@ -28,7 +28,8 @@ from stoker._job import progress
 from stoker._native import checkpoint as native
 
 from . import arguments, exit_status, usage_checks
-from .ranks import Ranks, job_store, world
+from .meeting import job_store
+from .ranks import Ranks, world
 from .signals import Hold, letting_through
 
 
@@ -76,7 +77,7 @@ class Checkpointer:
         self._schedule = native.StorageSchedule(storage_every, keep_every)
         self._check_state = usage_checks.StateCheck()
         with usage_checks.explaining_a_wait("Checkpointer()", world()[1]):
-            self._ranks = Ranks()
+            self._ranks = Ranks(timeout)
             attempt = self._ranks.gather(native.new_attempt())[0]
             rank, size, slots = self._ranks.rank, self._ranks.size, self._schedule.slots
             path = self._directory

@@ -2,20 +2,18 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
 import stoker
 
 from . import signals
+from .meeting import Meeting
 
 _T = TypeVar("_T")
 # When ranks fail differently, all raise the error that is lowest here. Any other counts as 0.
 _MILDNESS = {"NotFound": 1, "Corrupt": 2}
-
-# There is one gloo group for each default group, so that all checkpointers share its sockets.
-_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def world() -> tuple[int, int]:
@@ -25,42 +23,26 @@ def world() -> tuple[int, int]:
     return 0, 1
 
 
-def job_store(prefix: str) -> Any:
-    """The part of the job's key-value store that is under `prefix`."""
-    c10d: Any = dist.distributed_c10d
-    return c10d.PrefixStore(prefix, c10d._get_default_store())
-
-
 class Ranks:
-    """A gloo group of Stoker's own, so that nothing interleaves with the trainer's collectives.
+    """All ranks of the job. They meet in its store, apart from the trainer's own collectives.
 
     Making one, and every method, is a collective.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         self.rank, self.size = world()
-        self._default: Callable[[], Any] = lambda: None
         if self.size > 1:
-            if dist.group.WORLD not in _groups:
-                _groups[dist.group.WORLD] = dist.new_group(backend="gloo", group_desc="stoker")
-            self._default = weakref.ref(dist.group.WORLD)
+            self._group = weakref.ref(dist.group.WORLD)
+            self._meeting = Meeting("Checkpointer", self.rank, self.size, timeout)
 
     def gather(self, value: _T) -> list[_T]:
         if self.size == 1:
             return [value]
-        if self._default() is None or self._default() is not dist.group.WORLD:
+        if self._group() is None or self._group() is not dist.group.WORLD:
             raise stoker.InvalidArgument(
                 "the process group was destroyed after this Checkpointer was made; make a new one"
             )
-        values: list[Any] = [None] * self.size
-        try:
-            dist.all_gather_object(values, value, group=_groups[dist.group.WORLD])
-        except RuntimeError as error:
-            raise stoker.Unavailable(
-                f"rank {self.rank} could not reach the others, which must all make the same "
-                f"Checkpointer calls: {error}"
-            ) from error
-        return values
+        return self._meeting.gather(value)
 
     def together(self, action: Callable[[], _T]) -> _T:
         """Runs `action` on every rank. If it raises on any, it raises on all.
@@ -73,7 +55,7 @@ class Ranks:
                 result = action()
         except BaseException as error:
             if self.size > 1:
-                kind, message = _describe(error)
+                kind, message = describe_error(error)
                 worst = self._worst((kind, message))
                 if worst is not None and kind in _MILDNESS and type(worst).__name__ != kind:
                     raise worst from error
@@ -92,7 +74,7 @@ class Ranks:
         return error
 
 
-def _describe(error: BaseException) -> tuple[str, str]:
+def describe_error(error: BaseException) -> tuple[str, str]:
     """The name of the `stoker.Error` that other ranks raise for `error`, and its message."""
     if not isinstance(error, Exception):
         return "Cancelled", f"the call was interrupted by {error!r}"

@@ -13,7 +13,7 @@ _LONGEST_TEXT = 1000
 # What gloo, NCCL and the store raise on the ranks that are left when another has died.
 _LOST_PEER = re.compile(
     r"(gloo|Gloo).*(closed by peer|reset by peer|Broken pipe|Connection refused)"
-    r"|remote process exit|ncclRemoteError|DistNetworkError",
+    r"|remote process exit|ncclRemoteError|DistNetworkError|died before the ranks had agreed",
     re.DOTALL,
 )
 

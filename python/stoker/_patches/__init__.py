@@ -41,6 +41,7 @@ JOB = ["compile_timing"]
 ON_DEMAND = [
     "convolution_guards",
     "export_guards",
+    "dcp_arguments",
     "dcp_future",
     "lightning_callback",
     "os_exit",

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import threading
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.checkpoint.exactness import assert_same
 from support.checkpoint.jobs import KILLED, die, run_job
+from support.checkpoint.no_collectives import forbid_collectives
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -15,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import stoker
 from stoker.dcp import StorageReader, StorageWriter
@@ -245,3 +247,118 @@ def save_from_a_child(_rank, folder):
 def test_the_process_based_executor(tmp_path):
     run_job(1, save_from_a_child, tmp_path)
     assert_same(loaded(tmp_path), state_of(1))
+
+
+def mixed_state(rank, mesh, value):
+    """Has shards, values that every rank has, and a tensor of each rank's own."""
+    whole = torch.arange(6.0) + value
+    shard = DTensor.from_local(whole.chunk(2)[rank].clone(), mesh, [Shard(0)])
+    return state_of(value) | {"w": shard, f"only{rank}": torch.tensor(rank + value)}
+
+
+def assert_holds_mixed_state(path, value):
+    def whole(value):
+        own = {f"only{rank}": torch.tensor(rank + value) for rank in range(2)}
+        return state_of(value) | {"w": torch.arange(6.0) + value, **own}
+
+    assert_same(loaded(path, dcp.FileSystemReader, whole(0)), whole(value))
+
+
+def save_while_planning_stalls(rank, folder, is_killed):
+    mesh, group = init_device_mesh("cpu", (2,)), dist.new_group(backend="gloo")
+    may_plan = threading.Semaphore(0)
+    plan = dcp.DefaultSavePlanner.create_global_plan
+    dcp.DefaultSavePlanner.create_global_plan = lambda *given: may_plan.acquire() and plan(*given)
+    writer = StorageWriter(overwrite=False)
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    for value in (1, 2):
+        state = mixed_state(rank, mesh, value)
+        future = dcp.async_save(
+            state,
+            checkpoint_id=folder / str(value),
+            storage_writer=writer,
+            planner=planner,
+            process_group=group,
+        )
+        state["w"].to_local().zero_()
+        state.pop("model")["w"].zero_()
+        assert not future.done()
+        dist.barrier()
+        if is_killed:
+            die()
+        may_plan.release()
+        assert "model.w" in future.result().state_dict_metadata
+    refused = dcp.async_save(state, storage_writer=writer, process_group=group)
+    return str(refused.exception())
+
+
+def test_async_save_returns_after_the_copy_while_dcp_is_still_planning(tmp_path):
+    for refusal in run_job(2, save_while_planning_stalls, tmp_path, False):
+        assert "overwrite is False" in refusal
+    for value in (1, 2):
+        assert_holds_mixed_state(tmp_path / str(value), value)
+    attempts = {file.name.partition("-")[0] for file in tmp_path.glob("*/*.distcp")}
+    assert len(attempts) == 1, "the second save did not keep the first one's slots"
+
+
+def test_a_save_survives_a_job_that_is_killed_while_dcp_is_planning(tmp_path):
+    assert run_job(2, save_while_planning_stalls, tmp_path, True) == [KILLED] * 2
+    assert StorageReader(tmp_path / "1").exists()
+    assert_holds_mixed_state(tmp_path / "1", 1)
+
+
+def save_in_turn_with_and_without_planning(rank, folder):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def failure(value, planner=None, **extra):
+        state, writer = mixed_state(rank, mesh, value) | extra, StorageWriter(folder / str(value))
+        return dcp.async_save(state, storage_writer=writer, planner=planner).exception()
+
+    assert failure(1) is None
+    assert "no plan" in str(failure(2, BrokenPlanner() if rank == 1 else None))
+    assert "sparse_coo" in str(failure(3, sparse=torch.eye(2).to_sparse()))
+    assert failure(4, type("Own", (dcp.DefaultSavePlanner,), {})()) is None
+    lowest = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    assert failure(5, lowest, a=torch.full([99], rank), b=torch.full([99], rank)) is None
+
+
+def test_other_planners_and_one_ranks_failure_still_reach_the_future(tmp_path):
+    run_job(2, save_in_turn_with_and_without_planning, tmp_path)
+    assert [StorageReader(tmp_path / name).exists() for name in "23"] == [False, False]
+    for value in (1, 4, 5):
+        assert_holds_mixed_state(tmp_path / str(value), value)
+    differing = loaded(tmp_path / "5", template={key: torch.ones(99) for key in "ab"})
+    assert not any(tensor.any() for tensor in differing.values())
+
+
+def save_without_collectives(rank, folder):
+    mesh = init_device_mesh("cpu", (2,))
+    states = {value: mixed_state(rank, mesh, value) for value in (1, 2)}
+    forbid_collectives()
+    for value, state in states.items():
+        future = stoker.dcp.async_save(state, folder / str(value))
+        state["w"].to_local().zero_()
+    future.result()
+    with pytest.raises(stoker.AlreadyExists, match="on rank 1"):
+        stoker.dcp.async_save(state, folder / "1", overwrite=rank == 0)
+    own = {f"own{rank}": torch.eye(2).to_sparse() if rank == 1 else 0}
+    assert "sparse_coo" in str(stoker.dcp.async_save(own, folder / "3").exception())
+
+
+def test_stokers_async_save_needs_no_process_group_that_works(tmp_path, stack, shared_stack):
+    run_job(2, save_without_collectives, tmp_path, homes=[stack.home, shared_stack.home])
+    for value in (1, 2):
+        assert_holds_mixed_state(tmp_path / str(value), value)
+    assert not StorageReader(tmp_path / "3").exists()
+
+
+def test_stokers_async_save_on_one_rank_ends_when_durable(tmp_path, storage):
+    model = torch.nn.Linear(2, 2)
+    storage.hold(".metadata")
+    future = stoker.dcp.async_save({"model": model}, tmp_path)
+    storage.await_fault()
+    assert not future.done()
+    storage.release()
+    future.result()
+    back = loaded(tmp_path, dcp.FileSystemReader, {"model": torch.nn.Linear(2, 2)})
+    assert_same(back["model"].state_dict(), model.state_dict())

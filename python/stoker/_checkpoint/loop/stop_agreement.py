@@ -161,6 +161,10 @@ class StopAgreement:
             else:
                 verdict = self._answer()
         self._decide(verdict)
+        with contextlib.suppress(RuntimeError):
+            if self._store.add("left", 1) == self._ranks:
+                for key in "request", "furthest", "answers", "verdict", "left":
+                    self._store.delete_key(key)
 
     def _answer(self) -> int:
         store = self._store

@@ -74,7 +74,7 @@ def test_calls_return_the_exported_types(tmp_path):
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("dcp", "StorageReader StorageWriter"),
+        ("dcp", "StorageReader StorageWriter async_save"),
         ("huggingface", "Trainer get_last_checkpoint"),
         ("lightning", "CheckpointIO"),
     ],
