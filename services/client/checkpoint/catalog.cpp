@@ -151,6 +151,16 @@ Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& dire
       (in_memory != held.end() && in_memory->is_behind_storage)) {
     return {};
   }
+  for (const Step& step : stored.steps) {
+    if (step.save.step == save.step && step.status == StepStatus::kUnreadable) {
+      return *step.problem;
+    }
+    // A manifest that has been damaged no longer says whose it is, and hides no failed write.
+    if (step.save.step == save.step && step.status == StepStatus::kDamaged &&
+        in_memory == held.end()) {
+      return {};
+    }
+  }
   return in_memory == held.end()
              ? fail(Code::kUnavailable,
                     "step {} was restored from the stager's memory, and is now neither there nor "

@@ -52,6 +52,8 @@ class World:
         self._umask = umask
         self._running = []
         self._never_damaged = set()
+        # Dead jobs whose last writes a restore did not wait for.
+        self._finishing = []
         # The disk or store that has been told to fail, and the errors that this can cause.
         self._failing = None
         self._errors = set()
@@ -209,7 +211,15 @@ class World:
     def _note_writes_ended(self, node):
         for job in self._jobs_on(node):
             if not job.is_alive and "Outage" not in job.excuses:
+                if job.may_write and job.saves and not job.saves[-1].is_stored:
+                    self._finishing.append(job)
                 job.may_write = False
+
+    def _delay_last_writes(self):
+        """A fault may put those writes off, and a job on another node then does not wait."""
+        while self._finishing:
+            job = self._finishing.pop()
+            job.may_write = not job.saves[-1].is_stored
 
     def close(self, running):
         outcome = self._call(running, "close")
@@ -311,6 +321,7 @@ class World:
 
     def _spread(self, errors):
         self._errors = errors
+        self._delay_last_writes()
         self.model.excuse(errors, self.model.jobs)
 
     def fail(self, place, kind, spared, failed):
@@ -343,6 +354,7 @@ class World:
 
     def expire_token(self):
         self._note("the token expires", "expire the token")
+        self._delay_last_writes()
         self.model.excuse({"Outage"}, self.model.jobs)
         self.cluster.s3.token += 1
 
