@@ -260,7 +260,10 @@ Result<std::string> Writer::prepare_restore(bool may_use_memory) {
   }
   rpc::Channel* const stager = has_stager_ ? open->channel().get() : nullptr;
   if (may_use_memory) {
-    return await_writes_unless_in_memory(stager, s3::process_storage(), *options_.directory);
+    STOKER_ASSIGN(std::string predecessor, await_writes_unless_in_memory(
+                                               stager, s3::process_storage(), *options_.directory));
+    has_predecessor_ = !predecessor.empty();
+    return predecessor;
   }
   STOKER_TRY(await_queued_writes(stager, *options_.directory));
   return std::string();
@@ -359,9 +362,12 @@ Status Writer::await_restored_step(WriterSession& session) {
   std::unique_lock lock(mutex_);
   const std::optional<SaveInfo> save = restored_unstored_;
   lock.unlock();
-  return save ? await_left_step(session.channel().get(), s3::process_storage(), *options_.directory,
-                                *save)
-              : Status();
+  rpc::Channel* const stager = session.channel().get();
+  if (save) {
+    return await_left_step(stager, s3::process_storage(), *options_.directory, *save);
+  }
+  // The caller may be about to move or delete the directory.
+  return has_predecessor_ ? await_queued_writes(stager, *options_.directory) : Status();
 }
 
 Status Writer::await_pending(WriterSession& session, bool waits_for_all_ranks) {

@@ -123,7 +123,8 @@ class Writer : public std::enable_shared_from_this<Writer> {
   SaveTracker tracker_;
   std::atomic<uint64_t> newest_sealed_ = 0;  ///< A sequence number.
   std::atomic<bool> filling_ = false;
-  std::atomic<bool> has_stager_ = false;  ///< Whether `prepare_restore` reached one.
+  std::atomic<bool> has_stager_ = false;       ///< Whether `prepare_restore` reached one.
+  std::atomic<bool> has_predecessor_ = false;  ///< A restore did not wait for a dead job's writes.
   std::atomic<bool> warned_of_locking_ = false;
   std::atomic<bool> warned_of_memory_ = false;
 
