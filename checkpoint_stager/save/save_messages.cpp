@@ -34,6 +34,7 @@ Result<std::shared_ptr<StagedSave>> read_save(StagerContext& context, const Writ
                                  seal.getStep()));
   SaveInfo info{writer.attempt, seal.getSequence(), seal.getStep(), writer.world_size,
                 seal.getSavedAt()};
+  STOKER_ASSIGN(info.quality, decode_quality(rpc::view(seal.getQuality())));
   return std::make_shared<StagedSave>(context, std::move(info), writer.rank,
                                       std::move(destination));
 }
@@ -66,6 +67,9 @@ void write_snapshot(const StagedSave& save, const WriterOptions& writer,
   seal.setSequence(save.info.sequence);
   seal.setStep(save.info.step);
   seal.setSavedAt(save.info.saved_at);
+  if (const auto quality = encode_quality(save.info.quality)) {
+    seal.setQuality(rpc::data(*quality));
+  }
   seal.setValueSizes(kj::arrayPtr(image.sizes().values.data(), image.sizes().values.size()));
   seal.setStructureSize(image.sizes().structure);
   write_plan(image.plan(), seal.initPlan());

@@ -28,6 +28,9 @@ void describe(const StagedSave& save, const SlotRing& ring,
   part.setStep(save.info.step);
   part.setWorldSize(save.info.world_size);
   part.setSavedAt(save.info.saved_at);
+  if (const auto quality = encode_quality(save.info.quality)) {
+    part.setQuality(rpc::data(*quality));
+  }
   part.setRank(save.rank);
   part.setAheadOfStorage(is_ahead_of_storage(save, ring));
   part.setHasDiverged(save.image()->has_diverged());

@@ -44,7 +44,8 @@ ClaimTerms Claim::terms() const {
 }
 
 Retention Claim::retention() const {
-  return {writer_.keep, writer_.keep_every, writer_.attempt, terms().seen_until.value_or(0)};
+  return {writer_.keep,    writer_.keep_every, writer_.attempt, terms().seen_until.value_or(0),
+          writer_.ranking, writer_.keep_best};
 }
 
 Claim::Findings Claim::findings() const {

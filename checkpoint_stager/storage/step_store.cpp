@@ -45,15 +45,4 @@ Status StepStore::remove_step(const Step& step) {
   return files().remove_if_empty(step.path);
 }
 
-Status remove_matching(FileSystem& files, const Path& folder,
-                       const std::function<bool(const std::string&)>& should_remove) {
-  STOKER_ASSIGN(const std::vector<std::string> names, files.list(folder));
-  for (const std::string& name : names) {
-    if (should_remove(name)) {
-      STOKER_TRY(files.remove(folder / name));
-    }
-  }
-  return {};
-}
-
 }  // namespace stoker::checkpoint

@@ -105,8 +105,4 @@ class StepStore {
   const QueueName queue_;
 };
 
-/// Removes the names in a folder that `should_remove` picks.
-Status remove_matching(FileSystem& files, const Path& folder,
-                       const std::function<bool(const std::string&)>& should_remove);
-
 }  // namespace stoker::checkpoint

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -166,24 +167,27 @@ void bind_save(nb::module_& module) {
 std::shared_ptr<Writer> new_writer(nb::handle directory, std::string attempt, uint32_t rank,
                                    uint32_t world_size, uint64_t keep, uint64_t keep_every,
                                    std::string_view when_behind, uint32_t slots,
-                                   double commit_timeout) {
+                                   double commit_timeout, const std::optional<std::string>& metric,
+                                   bool prefers_high, uint64_t keep_best) {
   if (when_behind != "wait" && when_behind != "skip") {
     raise(fail(Code::kInvalidArgument, "when_behind is 'wait' or 'skip', not '{}'", when_behind));
   }
-  return unwrap(
-      Writer::create(default_stack(),
-                     {directory.is_none() ? std::nullopt : std::optional(to_path(directory)),
-                      std::move(attempt), rank, world_size, keep, keep_every, when_behind == "skip",
-                      slots, from_seconds(std::max(0.0, commit_timeout))}));
+  return unwrap(Writer::create(
+      default_stack(),
+      {directory.is_none() ? std::nullopt : std::optional(to_path(directory)), std::move(attempt),
+       rank, world_size, keep, keep_every, when_behind == "skip", slots,
+       from_seconds(std::max(0.0, commit_timeout)),
+       metric ? std::optional(Ranking{*metric, prefers_high}) : std::nullopt, keep_best}));
 }
 
 std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan& plan,
                                  const std::vector<nb::bytes>& values, const nb::bytes& structure,
-                                 bool durable, nb::handle path, bool awaited) {
+                                 bool durable, nb::handle path, bool awaited, Metrics metrics) {
   std::vector<std::string_view> views(values.size());
   std::ranges::transform(values, views.begin(), view_of);
   SaveRequest request{step, plan.plan, views, view_of(structure), durable};
   request.is_awaited = awaited;
+  request.metrics = std::move(metrics);
   if (!path.is_none()) {
     request.target = plan.plan->container() == Container::kArchive
                          ? Target(FileTarget{to_path(path)})
@@ -193,7 +197,7 @@ std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan&
 }
 
 nb::tuple restore(Writer& writer, std::optional<int64_t> step, bool rewind,
-                  const nb::callable& gather, const nb::callable& fill) {
+                  const nb::callable& gather, const nb::callable& fill, bool best) {
   Callbacks callbacks;
   const RestoreHooks hooks{
       .gather =
@@ -208,7 +212,7 @@ nb::tuple restore(Writer& writer, std::optional<int64_t> step, bool rewind,
           },
       .fill = [&](const Step& found) { return callbacks.call([&] { fill(Step(found)); }); }};
   const RestoreOutcome outcome =
-      callbacks.run([&] { return restore_step(writer, {step, rewind}, hooks); });
+      callbacks.run([&] { return restore_step(writer, {step, rewind, best}, hooks); });
   return nb::make_tuple(outcome.step, texts_from(outcome.warnings));
 }
 
@@ -221,9 +225,10 @@ void bind_writer(nb::module_& module) {
   nb::class_<Writer>(module, "Writer")
       .def(nb::new_(&new_writer), "directory"_a.none(), nb::kw_only(), "attempt"_a = "",
            "rank"_a = 0, "world_size"_a = 1, "keep"_a = 0, "keep_every"_a = 0,
-           "when_behind"_a = "wait", "slots"_a = 2, "commit_timeout"_a = 600.0)
+           "when_behind"_a = "wait", "slots"_a = 2, "commit_timeout"_a = 600.0,
+           "metric"_a = nb::none(), "prefers_high"_a = false, "keep_best"_a = 0)
       .def("allow_overwrite", &Writer::allow_overwrite)
-      .def("restore", restore, "step"_a.none(), "rewind"_a, "gather"_a, "fill"_a)
+      .def("restore", restore, "step"_a.none(), "rewind"_a, "gather"_a, "fill"_a, "best"_a = false)
       .def(
           "reserve",
           [](Writer& self, const PythonPlan& plan, uint64_t value_bytes) {
@@ -232,7 +237,7 @@ void bind_writer(nb::module_& module) {
           "plan"_a, "value_bytes"_a = 0)
       .def("begin", begin_save, "step"_a, "plan"_a, "values"_a = nb::tuple(),
            "structure"_a = nb::bytes(""), nb::kw_only(), "durable"_a = true, "path"_a = nb::none(),
-           "awaited"_a = false)
+           "awaited"_a = false, "metrics"_a = Metrics())
       .def(
           "abandon",
           [](Writer& self, int64_t step, const std::string& reason) {
@@ -266,6 +271,9 @@ void bind_writer(nb::module_& module) {
 void bind_checkpoint(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("checkpoint");
   module.def("new_attempt", new_attempt);
+  module.def(
+      "check_metrics", [](Metrics metrics) { unwrap(encode_quality({std::move(metrics)})); },
+      "metrics"_a);
   module.def("fail_at_exit", fail_at_exit);
   bind_plan(module);
   bind_save(module);

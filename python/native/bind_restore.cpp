@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -47,6 +48,8 @@ void bind_steps(nb::module_& module) {
       .def_prop_ro(
           "problem",
           [](const Step& self) { return text_from(self.problem.value_or(Error()).message); })
+      .def_prop_ro("shown_status", status_name)
+      .def_prop_ro("metrics", [](const Step& self) { return self.save.quality.metrics; })
       .def_ro("in_memory", &Step::in_memory)
       .def_prop_ro("attempt", [](const Step& self) { return self.save.attempt; })
       .def_prop_ro("sequence", [](const Step& self) { return self.save.sequence; })

@@ -28,6 +28,7 @@ if _TYPE_CHECKING:
     from stoker._adapters.files import load, save
     from stoker._adapters.pending import FileSaveHandle
     from stoker._checkpoint import Checkpointer, RngState
+    from stoker._checkpoint.listing import StepInfo, follow, list_steps
     from stoker._checkpoint.save.handle import SaveHandle
     from stoker._compile import enable_compile_cache
     from stoker._device.custom_op import custom_op
@@ -48,6 +49,8 @@ _LAZY = {
     "enable_compile_cache": "stoker._compile",
     "Checkpointer": "stoker._checkpoint",
     "RngState": "stoker._checkpoint",
+    "list_steps": "stoker._checkpoint.listing",
+    "follow": "stoker._checkpoint.listing",
     "heartbeat": "stoker._job.progress",
     "load": "stoker._adapters.files",
     "save": "stoker._adapters.files",
@@ -57,6 +60,7 @@ _LAZY = {
     # The types that those calls return.
     "FileSaveHandle": "stoker._adapters.pending",
     "SaveHandle": "stoker._checkpoint.save.handle",
+    "StepInfo": "stoker._checkpoint.listing",
     "Device": "stoker._device.device",
     "MemoryStats": "stoker._device.memory_stats",
     "Trial": "stoker._device.variant_runner",
@@ -104,6 +108,7 @@ __all__ = [
     "PermissionDenied",
     "RngState",
     "SaveHandle",
+    "StepInfo",
     "StorageError",
     "Stream",
     "Temporary",
@@ -117,7 +122,9 @@ __all__ = [
     "custom_op",
     "device",
     "enable_compile_cache",
+    "follow",
     "heartbeat",
+    "list_steps",
     "load",
     "save",
     "tune",

@@ -104,6 +104,10 @@ struct StagerOpen {
     jobId @11 :Data;
     jobName @12 :Data;
     # These only label the job in the log and the metrics. The id is that of its `stoker run`.
+    keepBest @13 :UInt64;
+    metric @14 :Data;
+    prefersHigh @15 :Bool;
+    # How the job ranks its steps. `metric` is absent if it does not.
   }
   struct Variable {
     name @0 :Data;
@@ -236,6 +240,8 @@ struct StagerSeal {
     # The stamp that a resubmitted slot must have, to show that it still holds this save.
     writesThrough @14 :Bool;
     # A socket and a buffer are attached in place of a slot, as stream_buffer.h describes.
+    quality @15 :Data;
+    # The step's metrics, as `encode_quality` writes them.
   }
   struct Reply {}
 }
@@ -335,6 +341,7 @@ struct StagerList {
     # Judged by this rank's part alone.
     isLeftBehind @11 :Bool;
     # It is meant for storage, and its rank has gone, so its job will not hear if the write fails.
+    quality @12 :Data;
   }
 }
 

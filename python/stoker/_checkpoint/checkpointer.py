@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ from stoker._native import checkpoint as native
 
 from . import arguments, exit_status, usage_checks
 from .meeting import job_store
+from .quality import Metrics, Ranking, plain_metrics
 from .ranks import Ranks, world
 from .signals import Hold, letting_through
 
@@ -44,6 +45,9 @@ class Checkpointer:
             `s3://bucket/prefix`.
         keep: How many of the most recently saved steps to keep. By default, all.
         keep_every: Also keep every step that is a multiple of this.
+        keep_best: Also keep this many steps with the best `metric`.
+        metric: The name of the metric that ranks steps, for `keep_best` and `step="best"`.
+        mode: Whether the lowest value of that metric is the best, or the highest.
         storage_every: Write to storage once in this many steps, and keep the rest in memory.
         overlap: An optimizer, or several. Their parameters and state are then copied beside the
             next forward and backward pass, and must not change until `step` or `wait`.
@@ -59,6 +63,9 @@ class Checkpointer:
         keep: int | None = None,
         *,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
         storage_every: int = 1,
         overlap: Optimizer | Iterable[Optimizer] | None = None,
         overwrite: bool = False,
@@ -73,6 +80,7 @@ class Checkpointer:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
         overlapped = arguments.overlapped(overlap)
+        self._ranking = ranking = Ranking(keep_best, metric, mode)
 
         self._schedule = native.StorageSchedule(storage_every, keep_every)
         self._check_state = usage_checks.StateCheck()
@@ -94,6 +102,9 @@ class Checkpointer:
                     when_behind=when_behind,
                     slots=slots,
                     commit_timeout=timeout,
+                    metric=ranking.metric,
+                    prefers_high=ranking.prefers_high,
+                    keep_best=ranking.keep_best,
                 )
                 if overwrite:
                     writer.allow_overwrite()
@@ -107,6 +118,7 @@ class Checkpointer:
         self._may_skip = when_behind == "skip"
         self._loop: Loop | None = None
         self._has_left_loop = False
+        self._reported: Metrics | None = None  # For the step that the loop is in.
         self._pid = os.getpid()
         self._closed = False
         self._close_failure: Exception | None = None
@@ -157,20 +169,42 @@ class Checkpointer:
         last = self._restore_and_warn(is_named, **call.arguments)
 
         def save(step: int) -> SaveHandle:
-            return self.save(step, state)
+            reported, self._reported = self._reported, None
+            if reported is not None:
+                self._due_in_storage = step
+            return self.save(step, state, metrics=reported)
 
         def save_last(step: int) -> SaveHandle:
             if self._may_skip:
                 self._saver.await_newest(None)
             return save(step)
 
+        def is_reported() -> bool:
+            return self._reported is not None
+
         ranks = self._ranks.size
         store = job_store(f"stoker/{self._attempt}/steps") if ranks > 1 else None
         self._loop = Loop(every, self._keep_every, store, ranks)
         left = range(0 if last is None else last + 1, stop)
         return self._loop.run(
-            left, CheckpointerCalls(save, save_last, self.close, self._close_unfinished)
+            left,
+            CheckpointerCalls(save, save_last, is_reported, self.close, self._close_unfinished),
         )
+
+    def report(self, /, **metrics: Any) -> None:
+        """Gives the step that `steps` is in these metrics, and has it saved to storage.
+
+        Every rank calls it at the same steps. A rank that has no figures calls it with none.
+        """
+        self._check_usable()
+        if self._loop is None:
+            raise InvalidArgument("report is for a loop of steps; otherwise pass metrics to save")
+        given = plain_metrics((self._reported or {}) | metrics)
+        if self._reported is None:
+            # A rank that saved alone would be out of step with the others from then on.
+            with usage_checks.explaining_a_wait("report", self._ranks.size):
+                self._ranks.gather(None)
+        self._reported = given
 
     def _close_unfinished(self) -> None:
         # This does not count as `close`, so that a later call of that still raises a failure.
@@ -178,11 +212,14 @@ class Checkpointer:
         if not self._closed:
             self._closer.close_unless_held_up(keep_snapshot=True)
 
-    def save(self, step: int, state: Any) -> SaveHandle:
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> SaveHandle:
         """Copies `state` to the stager. On return it survives this process, and may change.
 
         Earlier saves' failures that nobody waited for are raised here, after this step has been
         staged all the same.
+
+        Args:
+            metrics: Numbers and text to store with the step. The lowest rank that gives any counts.
         """
         is_named = not is_temporary(sys.getrefcount(state))
         self._check_usable()
@@ -191,6 +228,8 @@ class Checkpointer:
         step = arguments.integer("step", step, 0)
         self._check_state(state)
         self._check_restore_is_over(step)
+        given = {} if metrics is None else plain_metrics(metrics)
+        self._ranking.check_name(given)
         if not self._saver.has_saved:
             self._closer.close_dropped_in_same_directory()
         with (
@@ -204,7 +243,7 @@ class Checkpointer:
             if self._schedule.advance_to(step):
                 self._due_in_storage = step
             durable = step == self._due_in_storage
-            handle = self._saver.save(hold, step, state, durable=durable, is_named=is_named)
+            handle = self._saver.save(hold, step, state, given, durable=durable, is_named=is_named)
             handle._goes_to_storage = durable
         if exit_status.has_waited():  # An exit handler is saving, and nothing else would wait.
             self._closer.close(keep_snapshot=True)
@@ -228,7 +267,7 @@ class Checkpointer:
     def restore(
         self,
         state: Any,
-        step: int | None = None,
+        step: int | Literal["best"] | None = None,
         *,
         rewind: bool = False,
         weights_only: bool = True,
@@ -239,8 +278,8 @@ class Checkpointer:
         """Fills `state` in place, and returns the step, or None if there is no checkpoint.
 
         Args:
-            step: Take this step or raise. By default, the most recently saved that is intact
-                and has not diverged.
+            step: Take this step or raise. "best" is the intact step with the best `metric`. By
+                default, the most recently saved that is intact and has not diverged.
             rewind: Make `step` the newest for good, so that a restart takes it too.
             weights_only: Unpickle only safe types and the classes found in `state`.
             per_rank: At another world size, what to do with values that differed by rank: give
@@ -264,7 +303,7 @@ class Checkpointer:
         self,
         is_named: bool,
         state: Any,
-        step: int | None,
+        step: int | Literal["best"] | None,
         rewind: bool,
         weights_only: bool,
         per_rank: PerRank,
@@ -301,16 +340,18 @@ class Checkpointer:
         hold: Hold,
         state: Any,
         is_named: bool,
-        step: int | None,
+        step: int | Literal["best"] | None,
         rewind: bool,
         options: restoration.Options,
     ) -> tuple[int | None, list[str]]:
         """Returns the step and the warnings. The client library chooses the steps to try."""
 
+        is_best = isinstance(step, str) and step == "best"
+
         def check_arguments() -> tuple[int | None, Origins, Survey]:
             check_root(state)
             arguments.choice("per_rank", options.per_rank, (None, "first", "skip"))
-            wanted = None if step is None else arguments.integer("step", step, 0)
+            wanted = None if step is None or is_best else arguments.integer("step", step, 0)
             earlier = self._saver.origins
             origins = Origins(state, from_restore=True, is_named=is_named, earlier=earlier)
             return wanted, origins, Survey(state)
@@ -331,7 +372,7 @@ class Checkpointer:
             # anywhere else would leave the others stuck in a collective.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
                 restored, notes = self._saver.writer.restore(
-                    wanted, rewind, self._ranks.gather, try_step
+                    wanted, rewind, self._ranks.gather, try_step, is_best
                 )
             self._saver.note_restore(origins, survey)
             self._schedule.resume_from(restored)

@@ -8,7 +8,7 @@ Saving: `Writer.begin` -> `Save.copy` (any number of times) -> `Save.seal` -> `W
 Restoring: `Writer.restore` -> (for each step that it tries) `Snapshot` -> `Snapshot.read`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from typing_extensions import Buffer
@@ -181,6 +181,9 @@ class Writer:
         when_behind: Literal["wait", "skip"] = "wait",
         slots: int = 2,
         commit_timeout: float = 600.0,
+        metric: str | None = None,
+        prefers_high: bool = False,
+        keep_best: int = 0,
     ) -> None: ...
     def allow_overwrite(self) -> None:
         """Lets the first save be at or below an existing step."""
@@ -191,6 +194,7 @@ class Writer:
         rewind: bool,
         gather: Callable[[bytes], list[bytes]],
         fill: Callable[[Step], None],
+        best: bool = False,
     ) -> tuple[int | None, list[str]]:
         """Calls `fill` with each step to try, and returns the one that it took and any warnings.
 
@@ -211,6 +215,7 @@ class Writer:
         durable: bool = True,
         path: str | None = None,
         awaited: bool = False,
+        metrics: Mapping[str, bool | int | float | str] = {},
     ) -> Save:
         """Takes a slot, and copies `values` and `structure` into it.
 
@@ -263,6 +268,12 @@ class Step:
         """As docs/checkpoints.md lists them, but that a step which has diverged keeps its own."""
 
     @property
+    def shown_status(self) -> str:
+        """The status that users see."""
+
+    @property
+    def metrics(self) -> dict[str, bool | int | float | str]: ...
+    @property
     def problem(self) -> str:
         """Why it is damaged."""
 
@@ -280,6 +291,9 @@ class Step:
 
     @property
     def world_size(self) -> int: ...
+
+def check_metrics(metrics: Mapping[str, bool | int | float | str]) -> None:
+    """Raises `InvalidArgument` if they are too large to store with a step."""
 
 def fail_at_exit() -> None:
     """Makes this process exit with 1 if it would have exited with 0."""

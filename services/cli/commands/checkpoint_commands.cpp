@@ -3,16 +3,19 @@
 #include <CLI/CLI.hpp>
 
 #include "common/text.h"
+#include "services/cli/checkpoints/library_checkpoints.h"
+#include "services/cli/checkpoints/model_folder.h"
+#include "services/cli/checkpoints/removal.h"
 #include "services/cli/commands/commands.h"
 #include "services/cli/json.h"
 #include "services/cli/progress.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/restore.h"
-#include "services/client/checkpoint/safetensors.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
 #include "services/contracts/checkpoint/step_policy.h"
 #include "services/object_store/storage.h"
+#include "services/object_store/url.h"
 
 namespace stoker::cli {
 namespace {
@@ -25,16 +28,33 @@ struct CheckpointArguments {
   bool json = false;
   std::string output;
   ExportOptions selection;
+  std::string like;
+  std::string shard_size = "5GiB";
+  std::vector<int64_t> steps;
 };
 
 void print(const Json& report) {
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
+/// A directory's steps or, if it has none, its checkpoints in a library's format.
+struct Found : Listing {
+  bool is_of_library = false;
+};
+
+std::string name_of(const Step& step) {
+  return step.save.step == kNoNumber ? printable(step.path.filename().native())
+                                     : fmt::format("step {}", step.save.step);
+}
+
+Json number_of(const Step& step) {
+  return step.save.step == kNoNumber ? Json() : Json(step.save.step);
+}
+
 /// Runs `read`, showing how much of the step it has got through.
 template <typename Read>
 auto read_showing_progress(std::string_view doing, const Step& step, const Read& read) {
-  const std::string text = fmt::format("{} step {}", doing, step.save.step);
+  const std::string text = fmt::format("{} {}", doing, name_of(step));
   ProgressLine line(text);
   Bytes done;
   return read([&](Bytes more) {
@@ -49,10 +69,20 @@ Status wait_for_stager(const CheckpointArguments& arguments) {
 }
 
 /// The steps of a directory, or the one checkpoint that it is.
-Result<Listing> find_steps(const CheckpointArguments& arguments) {
+Result<Found> find_steps(const CheckpointArguments& arguments) {
   FileSystem& files = s3::process_storage();
-  STOKER_TRY(with_retries([&] { return files.list(arguments.directory); }));
-  STOKER_ASSIGN(Listing listing, list_steps({}, files, arguments.directory));
+  const bool is_local = !s3::is_url(arguments.directory);
+  Found listing;
+  if (std::error_code ignored;
+      !is_local || !std::filesystem::is_regular_file(arguments.directory, ignored)) {
+    STOKER_TRY(with_retries([&] { return files.list(arguments.directory); }));
+    STOKER_ASSIGN(Listing steps, list_steps({}, files, arguments.directory));
+    listing = {std::move(steps)};
+  }
+  if (is_local && listing.steps.empty()) {
+    STOKER_ASSIGN(listing.steps, find_library_checkpoints(arguments.directory));
+    listing.is_of_library = !listing.steps.empty();
+  }
   if (arguments.step) {
     std::erase_if(listing.steps,
                   [&](const Step& step) { return step.save.step != *arguments.step; });
@@ -70,21 +100,46 @@ std::string saved_at(const Step& step) {
   return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(seconds));
 }
 
-Json step_as_json(const Step& step, const Listing& listing) {
-  return {{"step", step.save.step},
+/// A NaN or an infinity becomes null.
+Json metrics_as_json(const Step& step) {
+  Json metrics = Json::object();
+  for (const auto& [name, metric] : step.save.quality.metrics) {
+    metrics[name] = std::visit([](const auto& value) { return Json(value); }, metric);
+  }
+  return metrics;
+}
+
+std::string metrics_as_text(const Step& step) {
+  std::vector<std::string> words;
+  for (const auto& [name, metric] : step.save.quality.metrics) {
+    const auto* real = std::get_if<double>(&metric);
+    const auto text = [](const auto& value) { return fmt::to_string(value); };
+    words.push_back(name + "=" +
+                    (real != nullptr ? fmt::format("{:.6g}", *real) : std::visit(text, metric)));
+  }
+  return printable(fmt::to_string(fmt::join(words, " ")));
+}
+
+Json step_as_json(const Step& step, const Found& listing) {
+  return {{"step", number_of(step)},
           {"status", status_name(step)},
           {"path", step.path.native()},
           {"saved_at", step.readable() ? Json(saved_at(step)) : Json()},
-          {"world_size", step.readable() ? Json(step.save.world_size) : Json()},
+          {"world_size",
+           step.readable() && !listing.is_of_library ? Json(step.save.world_size) : Json()},
           {"bytes", is_stored(step) ? Json(step.size.count) : Json()},
+          {"metrics", metrics_as_json(step)},
           {"in_memory", step.in_memory},
           {"abandoned", is_abandoned(step, listing.rewinds)},
           {"problem", step.problem ? Json(step.problem->message) : Json()}};
 }
 
-std::string note_on(const Step& step, const Listing& listing) {
+std::string note_on(const Step& step, const Found& listing) {
   if (step.problem) {
     return printable(step.problem->message);
+  }
+  if (listing.is_of_library) {
+    return printable(step.path.filename().native());
   }
   if (is_abandoned(step, listing.rewinds)) {
     return "abandoned by a rewind";
@@ -99,7 +154,7 @@ std::string note_on(const Step& step, const Listing& listing) {
 }
 
 Result<int> list_checkpoints(const CheckpointArguments& arguments) {
-  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  STOKER_ASSIGN(const Found listing, find_steps(arguments));
   const std::vector<Step>& steps = listing.steps;
   if (arguments.json) {
     Json described = Json::array();
@@ -112,9 +167,15 @@ Result<int> list_checkpoints(const CheckpointArguments& arguments) {
   static constexpr std::string_view kRow = "{:>10}  {:<10}  {:<20}  {:>5}  {:>10}  {}\n";
   fmt::print(kRow, "STEP", "STATUS", "SAVED", "RANKS", "SIZE", "NOTE");
   for (const Step& step : steps) {
-    fmt::print(kRow, step.save.step, status_name(step), step.readable() ? saved_at(step) : "-",
-               step.readable() ? std::to_string(step.save.world_size) : "-",
-               is_stored(step) ? to_string(step.size) : "-", note_on(step, listing));
+    std::string note = note_on(step, listing);
+    if (!step.save.quality.metrics.empty()) {
+      note += (note.empty() ? "" : "; ") + metrics_as_text(step);
+    }
+    fmt::print(
+        kRow, step.save.step == kNoNumber ? "-" : std::to_string(step.save.step), status_name(step),
+        step.readable() ? saved_at(step) : "-",
+        step.readable() && !listing.is_of_library ? std::to_string(step.save.world_size) : "-",
+        is_stored(step) ? to_string(step.size) : "-", note);
   }
   if (steps.empty()) {
     fmt::print(stderr,
@@ -126,47 +187,58 @@ Result<int> list_checkpoints(const CheckpointArguments& arguments) {
 
 /// Returns what is wrong with a step in storage, or nothing if it has no checksums to go by or has
 /// been removed. A failure to read says nothing about the step, so it is returned as an error.
-Result<std::optional<std::vector<Error>>> find_damage(const Step& step) {
+Result<std::optional<std::vector<Error>>> find_damage(const Step& step, bool is_of_library) {
   if (!is_stored(step) && !step.problem) {
     return std::nullopt;
   }
-  const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
   std::vector<Error> problems =
       read_showing_progress("verifying", step, [&](const Progress& progress) {
+        if (is_of_library) {
+          return verify_library_checkpoint(step.path, progress);
+        }
+        const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
         return snapshot ? (*snapshot)->verify(progress) : std::vector{snapshot.error()};
       });
   for (const Error& problem : problems) {
     if (!is_damage(problem) && problem.code != Code::kUnsupported) {
-      return within(fmt::format("cannot verify step {}", step.save.step), problem);
+      return within("cannot verify " + name_of(step), problem);
     }
   }
   if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
     return std::nullopt;
   }
-  record_damage(s3::process_storage(), step, !problems.empty());
+  if (!is_of_library) {
+    record_damage(s3::process_storage(), step, !problems.empty());
+  }
   return problems;
 }
 
 Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
-  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  STOKER_ASSIGN(const Found listing, find_steps(arguments));
   Json verdicts = Json::array();
-  std::optional<int64_t> newest_intact;
+  const Step* newest_intact = nullptr;
   bool any_damaged = false;
   for (const Step& step : listing.steps) {
-    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems, find_damage(step));
+    STOKER_ASSIGN(const std::optional<std::vector<Error>> problems,
+                  find_damage(step, listing.is_of_library));
     const bool intact = problems && problems->empty();
     any_damaged = any_damaged || (problems && !intact);
-    if (intact && !newest_intact) {
-      newest_intact = step.save.step;
+    if (intact && newest_intact == nullptr) {
+      newest_intact = &step;
     }
     std::string_view status = intact ? "intact" : "damaged";
     if (!problems) {
       status = is_stored(step) ? "pruned" : to_string(step.status);
     }
-    verdicts.push_back({{"step", step.save.step}, {"status", status}, {"problems", Json::array()}});
+    verdicts.push_back({{"step", number_of(step)},
+                        {"status", status},
+                        {"path", step.path.native()},
+                        {"problems", Json::array()}});
     if (!arguments.json) {
-      fmt::print("step {}: {}{}\n", step.save.step, status,
+      fmt::print("{}: {}{}\n",
+                 listing.is_of_library ? printable(step.path.filename().native()) : name_of(step),
+                 status,
                  !problems                ? ", not checked"
                  : step.nans.has_diverged ? ", but diverged"
                                           : "");
@@ -179,11 +251,12 @@ Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
     }
   }
   if (arguments.json) {
-    print({{"steps", verdicts}, {"newest_intact", newest_intact ? Json(*newest_intact) : Json()}});
-  } else if (any_damaged && newest_intact) {
-    fmt::print("The newest intact step is {}.\n", *newest_intact);
+    print({{"steps", verdicts},
+           {"newest_intact", newest_intact != nullptr ? number_of(*newest_intact) : Json()}});
+  } else if (any_damaged && newest_intact != nullptr && newest_intact->save.step != kNoNumber) {
+    fmt::print("The newest intact step is {}.\n", newest_intact->save.step);
   }
-  if (!any_damaged && !newest_intact) {
+  if (!any_damaged && newest_intact == nullptr) {
     return fail(Code::kNotFound, "{} holds no step that Stoker has committed", arguments.directory);
   }
   return any_damaged ? 1 : 0;
@@ -191,10 +264,16 @@ Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
 
 Result<int> export_step(const CheckpointArguments& arguments) {
   STOKER_TRY(wait_for_stager(arguments));
-  STOKER_ASSIGN(const Listing listing, find_steps(arguments));
+  STOKER_ASSIGN(const Found listing, find_steps(arguments));
+  if (listing.is_of_library) {
+    return fail(Code::kUnsupported,
+                "{} is in another library's format, and export takes only a Checkpointer's steps",
+                arguments.directory);
+  }
   STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
   STOKER_ASSIGN(const auto candidates,
-                steps_to_try(arguments.directory, {&listing, 1}, 0, arguments.step));
+                steps_to_try(arguments.directory, {static_cast<const Listing*>(&listing), 1}, 0,
+                             arguments.step));
   if (candidates.empty()) {
     return fail(Code::kNotFound, "{} holds no checkpoint", arguments.directory);
   }
@@ -205,8 +284,12 @@ Result<int> export_step(const CheckpointArguments& arguments) {
   const Step& step = candidates.front().step;
   FileSystem& files = s3::process_storage();
   STOKER_ASSIGN(const auto snapshot, Snapshot::open(files, step, Stack()));
+  STOKER_ASSIGN(const Bytes shard_size, parse_bytes(arguments.shard_size));
   const auto write = [&](const Progress& progress) {
-    return export_safetensors(*snapshot, files, output, arguments.selection, progress);
+    return arguments.like.empty()
+               ? export_safetensors(*snapshot, files, output, arguments.selection, progress)
+               : export_model_folder(*snapshot, files, output, arguments.selection,
+                                     {arguments.like, shard_size}, progress);
   };
   STOKER_ASSIGN(const Exported exported, read_showing_progress("exporting", step, write));
   if (arguments.json) {
@@ -228,7 +311,7 @@ Result<int> export_step(const CheckpointArguments& arguments) {
 Result<int> rewind(const CheckpointArguments& arguments) {
   STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
   const auto check = [](const Step& step) -> Status {
-    STOKER_ASSIGN(const auto problems, find_damage(step));
+    STOKER_ASSIGN(const auto problems, find_damage(step, /*is_of_library=*/false));
     return problems && !problems->empty() ? problems->front() : Status();
   };
   STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true}, {.fill = check}));
@@ -237,17 +320,47 @@ Result<int> rewind(const CheckpointArguments& arguments) {
   return 0;
 }
 
+Result<int> remove_steps(const CheckpointArguments& arguments) {
+  STOKER_TRY(wait_for_stager(arguments));
+  STOKER_ASSIGN(const Found listing, find_steps(arguments));
+  std::vector<const Step*> chosen;
+  for (const int64_t number : std::set(arguments.steps.begin(), arguments.steps.end())) {
+    const size_t before = chosen.size();
+    for (const Step& step : listing.steps) {
+      if (step.save.step != number) {
+        continue;
+      }
+      if (step.status == StepStatus::kStaged) {
+        return fail(Code::kUnavailable, "step {} is not in storage yet, so no step was removed",
+                    number);
+      }
+      chosen.push_back(&step);
+    }
+    if (chosen.size() == before) {
+      return fail(Code::kNotFound, "{} holds no step {}, so no step was removed",
+                  arguments.directory, number);
+    }
+  }
+  for (const Step* step : chosen) {
+    STOKER_TRY(listing.is_of_library ? remove_library_checkpoint(*step)
+                                     : remove_stored_step(s3::process_storage(), *step));
+    fmt::print("Removed {}.\n", printable(step->path.native()));
+  }
+  return 0;
+}
+
 }  // namespace
 
 void add_checkpoint_commands(Commands& commands) {
   const auto arguments = std::make_shared<CheckpointArguments>();
-  CLI::App& group = commands.group("checkpoint", "List, verify, export and rewind checkpoints",
-                                   "stoker checkpoint ls runs/gpt2");
+  CLI::App& group =
+      commands.group("checkpoint", "List, verify, export, rewind and remove checkpoints",
+                     "stoker checkpoint ls runs/gpt2");
   const auto add = [&](const std::string& name, const std::string& purpose,
                        const std::string& example, auto action) -> CLI::App& {
     CLI::App& command =
         commands.add(name, purpose, example, [=] { return action(*arguments); }, &group);
-    command.add_option("DIR", arguments->directory, "A directory of steps, or one checkpoint")
+    command.add_option("DIR", arguments->directory, "A directory of checkpoints, or one of them")
         ->required();
     command.add_option("--step", arguments->step, "Only this step")->type_name("N");
     command.add_flag("--json", arguments->json, "Report as JSON");
@@ -258,13 +371,27 @@ void add_checkpoint_commands(Commands& commands) {
   add("verify", "Check every stored byte against its checksum; exits with 1 on damage",
       "stoker checkpoint verify runs/gpt2 --step 1200", verify_checkpoints);
   CLI::App& exporter =
-      add("export", "Write the newest step's tensors as one safetensors file",
+      add("export", "Write the newest step's tensors as safetensors",
           "stoker checkpoint export runs/gpt2 --prefix model. -o model.safetensors", export_step);
-  exporter.add_option("-o,--output,FILE", arguments->output, "The file to write")
+  exporter
+      .add_option("-o,--output,FILE", arguments->output,
+                  "The file to write, or with --like the folder")
       ->type_name("FILE")
       ->required();
-  exporter.add_option("--prefix", arguments->selection.prefix,
-                      "Only keys that start with this, which is taken off");
+  CLI::Option* const prefix =
+      exporter.add_option("--prefix", arguments->selection.prefix,
+                          "Only keys that start with this, which is taken off");
+  CLI::Option* const like =
+      exporter
+          .add_option("--like", arguments->like,
+                      "Write a folder for from_pretrained, with this model's config and tokenizer")
+          ->type_name("FOLDER")
+          ->needs(prefix);
+  exporter
+      .add_option("--shard-size", arguments->shard_size,
+                  "The most in one file of that folder; 5GiB by default")
+      ->type_name("SIZE")
+      ->needs(like);
   exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default")
       ->type_name("R");
   CLI::App& rewinder = commands.add(
@@ -273,6 +400,14 @@ void add_checkpoint_commands(Commands& commands) {
   rewinder.add_option("DIR", arguments->directory, "A directory of steps")->required();
   rewinder.add_option("STEP", arguments->step, "The step to go back to")
       ->type_name("N")
+      ->required();
+  CLI::App& remover = commands.add(
+      "rm", "Remove steps for good", "stoker checkpoint rm runs/gpt2 100 200",
+      [=] { return remove_steps(*arguments); }, &group);
+  remover.add_option("DIR", arguments->directory, "A directory of steps")->required();
+  remover.add_option("STEP", arguments->steps, "The steps to remove")
+      ->type_name("N")
+      ->check(CLI::NonNegativeNumber)
       ->required();
 }
 

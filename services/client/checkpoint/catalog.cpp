@@ -42,6 +42,7 @@ struct SaveInMemory {
   std::string directory_id;
   std::set<uint32_t> ranks = {};
   std::set<uint32_t> diverged_ranks = {};
+  uint32_t rank_of_metrics = UINT32_MAX;
   bool is_behind_storage = false;
 };
 
@@ -74,6 +75,11 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
     }
     found->step.save.saved_at = std::max(found->step.save.saved_at, part.getSavedAt());
     found->ranks.insert(part.getRank());
+    STOKER_ASSIGN(Quality quality, decode_quality(rpc::view(part.getQuality())));
+    if (!quality.metrics.empty() && part.getRank() < found->rank_of_metrics) {
+      found->step.save.quality = std::move(quality);
+      found->rank_of_metrics = part.getRank();
+    }
     if (part.getHasDiverged()) {
       found->diverged_ranks.insert(part.getRank());
     }

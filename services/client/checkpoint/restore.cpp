@@ -42,16 +42,17 @@ class Restore {
       : writer_(writer), options_(options), hooks_(hooks) {}
 
   Result<RestoreOutcome> run() {
-    // A step that is asked for by its number could be pruned by the writes that are under way.
-    STOKER_TRY(prepare(!options_.step));
+    // A step that is asked for by its number or score could be pruned by the writes that are under
+    // way.
+    STOKER_TRY(prepare(!options_.chooses_step()));
     STOKER_ASSIGN(const bool agree, agree_on_predecessor());
     if (!agree) {
       STOKER_TRY(prepare(false));
     }
     Result<std::optional<Step>> taken = take_best();
     // A job that is saving may prune a step between its listing and its reading.
-    for (int tries = 1;
-         tries < kMostListings && !options_.step && !taken && taken.error().code == Code::kNotFound;
+    for (int tries = 1; tries < kMostListings && !options_.chooses_step() && !taken &&
+                        taken.error().code == Code::kNotFound;
          ++tries) {
       taken = take_best();
     }
@@ -128,6 +129,10 @@ class Restore {
     }
     STOKER_ASSIGN(std::vector<Candidate> candidates,
                   steps_to_try(directory(), listings, rank(), options_.step));
+    if (options_.best) {
+      STOKER_ASSIGN(candidates, best_scores_first(directory(), std::move(candidates),
+                                                  writer_.options().ranking));
+    }
     skipped_.clear();
     for (auto next = candidates.begin(); next != candidates.end(); ++next) {
       if (!next->problem) {
@@ -270,7 +275,7 @@ class Restore {
 
 Result<RestoreOutcome> restore_step(Writer& writer, const RestoreOptions& options,
                                     const RestoreHooks& hooks) {
-  if (options.rewind && !options.step) {
+  if (options.rewind && !options.chooses_step()) {
     return fail(Code::kInvalidArgument, "a rewind needs the step to go back to");
   }
   const job::InPhase restoring(job::Phase::kRestoring);

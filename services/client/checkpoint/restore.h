@@ -19,7 +19,10 @@ struct RestoreHooks {
 
 struct RestoreOptions {
   std::optional<int64_t> step = {};  ///< If given, only this step is tried.
-  bool rewind = false;               ///< Once `step` is restored, records that it is the newest.
+  bool rewind = false;  ///< Once the chosen step is restored, records that it is the newest.
+  bool best = false;    ///< Takes the step with the best score, and not the newest.
+
+  [[nodiscard]] bool chooses_step() const { return step || best; }
 };
 
 struct RestoreOutcome {

@@ -78,8 +78,8 @@ Status Save::write_through(const TensorSource& tensors) {
   const WriterOptions& writer = writer_->options_;
   Submission submission = entry_->submission;
   submission.saved_at = session->next_saved_at();
-  const SaveInfo info{writer.attempt, name_.sequence, step(), writer.world_size,
-                      submission.saved_at};
+  const SaveInfo info{writer.attempt,    name_.sequence,      step(),
+                      writer.world_size, submission.saved_at, submission.quality};
   const std::vector<std::string> tail = std::exchange(tail_, {});
   // If the stager dies in mid-stream, the tensors are still here to be sent to the next one.
   const Result<bool> is_written = [&]() -> Result<bool> {

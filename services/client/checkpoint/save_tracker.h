@@ -10,6 +10,7 @@
 #include "services/client/checkpoint/target.h"
 #include "services/contracts/checkpoint/directory_view.h"
 #include "services/contracts/checkpoint/plan.h"
+#include "services/contracts/checkpoint/quality.h"
 #include "services/contracts/checkpoint/slot.h"
 
 namespace stoker::checkpoint {
@@ -35,6 +36,7 @@ struct Submission {
   Checksums checksums = {};
   std::shared_ptr<const Slot> slot = {};  ///< Null if it was written through, or the slot is gone.
   uint64_t stamp = 0;  ///< The slot has this stamp for as long as it holds this save.
+  Quality quality = {};
 };
 
 /// Tracks the state of a writer's saves, the failures and warnings that the job has yet to hear of,

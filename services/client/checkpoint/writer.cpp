@@ -179,6 +179,7 @@ Status Writer::fill(const SaveRequest& request, Save& save) {
   Submission submission = save.name_;
   submission.durable = request.durable;
   submission.plan = request.plan;
+  submission.quality = {request.metrics, options_.ranking};
   submission.sizes.structure = request.structure.size();
   for (const std::string_view value : request.values) {
     submission.sizes.values.push_back(value.size());

@@ -31,6 +31,7 @@ struct SaveRequest {
   /// The caller will do nothing until the save is durable. A large save then gains nothing from a
   /// new slot, and is written through unless one that fits has been made already.
   bool is_awaited = false;
+  Metrics metrics = {};
 };
 
 /// How a job ends its saves.

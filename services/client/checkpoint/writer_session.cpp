@@ -434,6 +434,8 @@ Status WriterSession::submit(const Submission& save, bool resubmitted, std::vect
   request->setSequence(save.sequence);
   request->setStep(save.step);
   request->setSavedAt(save.saved_at);
+  STOKER_ASSIGN(const std::string quality, encode_quality(save.quality));
+  request->setQuality(rpc::data(quality));
   request->setDirectoryId(save.directory_id);
   request->setDurable(save.durable);
   request->setValueSizes(array(save.sizes.values));

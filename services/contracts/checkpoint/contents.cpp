@@ -55,6 +55,9 @@ Manifest Contents::manifest() const {
   Manifest manifest{.save = parts_.front().save, .nans = summarize_nans(parts_)};
   for (const Part& part : parts_) {
     manifest.save.saved_at = std::max(manifest.save.saved_at, part.save.saved_at);
+    if (manifest.save.quality.metrics.empty()) {
+      manifest.save.quality.metrics = part.save.quality.metrics;
+    }
     manifest.size += part.layout.size;
   }
   return manifest;

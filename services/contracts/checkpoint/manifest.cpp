@@ -32,9 +32,12 @@ std::string checksum_prefix(std::string_view rest) {
 }
 
 Json header(std::string_view format, const SaveInfo& save) {
-  return {{"format", format},          {"version", kFormatVersion}, {"attempt", save.attempt},
-          {"sequence", save.sequence}, {"step", save.step},         {"world_size", save.world_size},
-          {"saved_at", save.saved_at}};
+  Json json = {{"format", format},         {"version", kFormatVersion},
+               {"attempt", save.attempt},  {"sequence", save.sequence},
+               {"step", save.step},        {"world_size", save.world_size},
+               {"saved_at", save.saved_at}};
+  add_quality(save.quality, json);
+  return json;
 }
 
 Json encode(const Payload& payload) { return {payload.offset, payload.size, payload.crc}; }
@@ -172,9 +175,9 @@ Result<Json> parse(std::string_view text, std::string_view format, const OnItem&
 }
 
 SaveInfo decode_save(const Json& json) {
-  SaveInfo save{json.at("attempt").get<std::string>(), natural<uint64_t>(json.at("sequence")),
-                natural<int64_t>(json.at("step")), natural<uint32_t>(json.at("world_size")),
-                natural<uint64_t>(json.at("saved_at"))};
+  SaveInfo save{json.at("attempt").get<std::string>(),  natural<uint64_t>(json.at("sequence")),
+                natural<int64_t>(json.at("step")),      natural<uint32_t>(json.at("world_size")),
+                natural<uint64_t>(json.at("saved_at")), quality_in(json)};
   if (!is_attempt(save.attempt) || save.world_size == 0 || save.world_size > kMaxWorldSize) {
     throw Malformed("its attempt or world size is invalid");
   }

@@ -8,6 +8,7 @@
 
 #include "common/files/file_system.h"
 #include "services/contracts/checkpoint/plan.h"
+#include "services/contracts/checkpoint/quality.h"
 
 namespace stoker::checkpoint {
 
@@ -15,7 +16,7 @@ inline constexpr uint32_t kFormatVersion = 1;
 inline constexpr uint32_t kMaxWorldSize = 1U << 20U;
 
 /// Identifies one save of a whole job. Every rank arrives at the same fields without communicating,
-/// except for `saved_at`.
+/// except for `saved_at` and `quality`.
 struct SaveInfo {
   std::string attempt;    ///< The id of the run of the job that made it.
   uint64_t sequence = 0;  ///< Counts an attempt's saves from 1.
@@ -25,6 +26,8 @@ struct SaveInfo {
   /// every earlier save into the directory, so it orders saves even if clocks differ. A step's time
   /// is the greatest of its parts'.
   uint64_t saved_at = 0;
+  /// A step's quality is that of its lowest rank that gave any metric.
+  Quality quality = {};
 
   [[nodiscard]] bool same_save(const SaveInfo& other) const {
     return attempt == other.attempt && sequence == other.sequence;

@@ -194,6 +194,30 @@ std::set<const Step*> last_before_nans(std::span<const Step* const> steps) {
   return kept;
 }
 
+/// Picks the steps with the best scores. Of two that score alike, the one listed first wins.
+std::set<const Step*> best_scoring(std::span<const Step* const> steps,
+                                   std::span<const Rewind> rewinds, const Retention& policy) {
+  std::multimap<double, const Step*> by_score;
+  for (const Step* step : steps) {
+    const auto score = policy.ranking ? step->save.quality.score(*policy.ranking) : std::nullopt;
+    if (score && !step->is_known_damaged && !step->nans.has_diverged &&
+        !is_abandoned(*step, rewinds)) {
+      by_score.emplace(*score, step);
+    }
+  }
+  std::set<const Step*> kept;
+  std::set<int64_t> counted;
+  for (auto next = by_score.begin(); next != by_score.end() && counted.size() < policy.keep_best;
+       ++next) {
+    kept.insert(next->second);
+    // A link is kept but not counted, since the run that owns its files may prune them.
+    if (!next->second->is_link) {
+      counted.insert(next->second->save.step);
+    }
+  }
+  return kept;
+}
+
 }  // namespace
 
 void sort_newest_first(Listing& listing) {
@@ -289,6 +313,35 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory,
   return candidates;
 }
 
+Result<std::vector<Candidate>> best_scores_first(const Path& directory,
+                                                 std::vector<Candidate> candidates,
+                                                 std::optional<Ranking> ranking) {
+  // Ranks on different nodes may know different metrics for a step that is only in memory.
+  std::erase_if(candidates,
+                [](const Candidate& each) { return each.step.status == StepStatus::kStaged; });
+  for (auto next = candidates.begin(); !ranking && next != candidates.end(); ++next) {
+    ranking = next->step.save.quality.ranking;
+  }
+  if (!ranking && !candidates.empty()) {
+    return fail(Code::kInvalidArgument,
+                "the steps in {} do not say how to rank them; give the Checkpointer a metric",
+                directory);
+  }
+  const auto score = [&](const Candidate& each) { return each.step.save.quality.score(*ranking); };
+  // A step whose manifest is damaged may have been the best, so it stays for the job to be told.
+  const auto is_damaged = [](const Candidate& each) {
+    return each.step.status == StepStatus::kDamaged;
+  };
+  std::erase_if(candidates,
+                [&](const Candidate& each) { return !score(each) && !is_damaged(each); });
+  if (candidates.empty()) {
+    return fail(Code::kNotFound, "{} has no stored step with a number for {}", directory,
+                ranking ? fmt::format("the metric '{}'", ranking->metric) : "any metric");
+  }
+  std::ranges::stable_sort(candidates, {}, score);
+  return candidates;
+}
+
 bool adds_nans(const NanSummary& earlier, const NanSummary& later) {
   return !std::ranges::includes(earlier.keys, later.keys) ||
          (later.has_diverged && !earlier.has_diverged);
@@ -300,7 +353,8 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
     return step->status != StepStatus::kCommitted ||
            (step->save.attempt != policy.attempt && step->save.saved_at > policy.seen_until);
   });
-  const std::set<const Step*> protected_steps = last_before_nans(steps);
+  std::set<const Step*> protected_steps = last_before_nans(steps);
+  protected_steps.merge(best_scoring(steps, listing.rewinds, policy));
   std::vector<Step> pruned;
   std::set<int64_t> better;
   const Step* previous = nullptr;

@@ -41,6 +41,12 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory,
                                             std::span<const Listing> listings, uint32_t rank,
                                             std::optional<int64_t> wanted);
 
+/// Leaves the candidates that are in storage and have a score, with the best score first. Without
+/// `ranking`, it takes that of the first candidate that has one. Fails if none is left.
+Result<std::vector<Candidate>> best_scores_first(const Path& directory,
+                                                 std::vector<Candidate> candidates,
+                                                 std::optional<Ranking> ranking);
+
 /// Whether the later save has NaNs that the earlier one lacks, and so is no substitute for it.
 bool adds_nans(const NanSummary& earlier, const NanSummary& later);
 
@@ -52,10 +58,13 @@ struct Retention {
   /// other attempts' steps that were saved no later than `seen_until`.
   std::string attempt = {};
   uint64_t seen_until = 0;
+  /// The `keep_best` steps with the best scores by this ranking are kept as well.
+  std::optional<Ranking> ranking = {};
+  uint64_t keep_best = 0;
 };
 
 /// Returns the committed steps to remove: those that the job has seen, and that rank below `keep`
-/// better ones. The last step from before a tensor got NaNs is always kept.
+/// better ones. The last step from before a tensor got NaNs is always kept, and so are the best.
 std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy);
 
 }  // namespace stoker::checkpoint

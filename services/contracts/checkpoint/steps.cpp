@@ -252,6 +252,17 @@ Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNam
   return listing;
 }
 
+Status remove_matching(FileSystem& files, const Path& folder,
+                       const std::function<bool(const std::string&)>& should_remove) {
+  STOKER_ASSIGN(const std::vector<std::string> names, files.list(folder));
+  for (const std::string& name : names) {
+    if (should_remove(name)) {
+      STOKER_TRY(files.remove(folder / name));
+    }
+  }
+  return {};
+}
+
 void record_damage(FileSystem& files, const Step& step, bool is_damaged) {
   if (step.status != StepStatus::kCommitted || step.is_link ||
       step.is_known_damaged == is_damaged) {

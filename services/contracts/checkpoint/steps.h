@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -80,6 +81,10 @@ enum class StepNames : uint8_t {
 
 /// Lists what storage holds in `directory`. One that does not exist gives an empty listing.
 Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names);
+
+/// Removes the names in a folder that `should_remove` picks.
+Status remove_matching(FileSystem& files, const Path& folder,
+                       const std::function<bool(const std::string&)>& should_remove);
 
 /// Notes in a committed step's folder whether reading all of it found damage, so that it does not
 /// count toward `keep`. A reader may not be allowed to write there, so a failure is no error.

@@ -86,6 +86,11 @@ void write_options(const WriterOptions& options, schema::StagerOpen::Request::Bu
   out.setWorldSize(options.world_size);
   out.setKeep(options.keep);
   out.setKeepEvery(options.keep_every);
+  out.setKeepBest(options.keep_best);
+  if (options.ranking) {
+    out.setMetric(rpc::data(options.ranking->metric));
+    out.setPrefersHigh(options.ranking->prefers_high);
+  }
   out.setSkipWhenBehind(options.skip_when_behind);
   out.setSlots(options.slots);
   out.setCommitTimeoutSeconds(to_seconds(options.commit_timeout));
@@ -104,6 +109,10 @@ Result<WriterOptions> read_options(schema::StagerOpen::Request::Reader in) {
                         .commit_timeout = timeout > 0 ? from_seconds(timeout) : Duration::zero()};
   options.job = {job::bounded_name(rpc::view(in.getJobId())),
                  job::bounded_name(rpc::view(in.getJobName()))};
+  options.keep_best = in.getKeepBest();
+  if (in.hasMetric()) {
+    options.ranking = {std::string(rpc::view(in.getMetric())), in.getPrefersHigh()};
+  }
   if (in.hasDirectory()) {
     options.directory = rpc::view(in.getDirectory());
   }

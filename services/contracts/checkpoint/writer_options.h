@@ -6,6 +6,7 @@
 
 #include "common/clock.h"
 #include "common/files/file_system.h"
+#include "services/contracts/checkpoint/quality.h"
 #include "services/contracts/job/job_label.h"
 
 namespace stoker::checkpoint {
@@ -29,6 +30,9 @@ struct WriterOptions {
   /// How long a written part waits for the other ranks' parts, and how long storage may be unable
   /// to take steps before the job is told.
   Duration commit_timeout = std::chrono::minutes(10);
+  /// How steps are ranked, and how many of the best are kept besides the `keep` newest.
+  std::optional<Ranking> ranking = {};
+  uint64_t keep_best = 0;
   /// `Writer::create` fills this in.
   job::JobLabel job = {};
 };

@@ -36,9 +36,9 @@ class FixedInterval:
         self._every = every
         self._keep_every = keep_every
 
-    def save_if_due(self, step: int, save: _Save) -> SaveHandle | None:
+    def save_if_due(self, step: int, save: _Save, is_reported: bool = False) -> SaveHandle | None:
         is_due = _is_multiple(step, self._every) or _is_multiple(step, self._keep_every)
-        return save(step) if is_due else None
+        return save(step) if is_due or is_reported else None
 
 
 class SaveCost:
@@ -133,12 +133,12 @@ class MeasuredInterval:
         self._last_interval = 1
         self._has_lost_store = False
 
-    def save_if_due(self, step: int, save: _Save) -> SaveHandle | None:
+    def save_if_due(self, step: int, save: _Save, is_reported: bool = False) -> SaveHandle | None:
         cost, now = self._cost, time.perf_counter()
         if cost.saves:  # The first step is not timed, since it compiles.
             cost.note_step(now - self._step_began)
         self._step_began = now
-        is_due = not cost.saves or _is_multiple(step, self._keep_every)
+        is_due = is_reported or not cost.saves or _is_multiple(step, self._keep_every)
         if not is_due and step >= self._next_decision:
             is_due = self._decide(step)
         if not is_due:

@@ -22,6 +22,8 @@ class CheckpointerCalls(NamedTuple):
     save: Callable[[int], SaveHandle]
     # Stages a step that must not be skipped, however far storage is behind.
     save_last: Callable[[int], SaveHandle]
+    # Whether the body has reported metrics, which makes its step due.
+    is_reported: Callable[[], bool]
     close: Callable[[], None]
     # Closes a run that is to be resumed, whose last step therefore stays in memory. It only warns
     # of a failure, which also fails the process at exit.
@@ -89,7 +91,7 @@ class Loop:
             self._workers.shelter()
             if stop.is_last(step) or step == last:
                 break
-            saved = interval.save_if_due(step, saving.save)
+            saved = interval.save_if_due(step, saving.save, saving.is_reported())
             # A request to stop either finds the next step here, or is seen on the line after.
             stop.step = step + 1
             if stop.is_last(step):

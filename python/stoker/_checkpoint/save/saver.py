@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stoker import Error, InvalidArgument
 from stoker._checkpoint import exit_status
+from stoker._checkpoint.quality import Metrics
 from stoker._checkpoint.signals import Hold, Interrupted
 from stoker._checkpoint.state import pickling
 from stoker._checkpoint.state.changes import Comparison, is_added, read_back_warning
@@ -107,7 +108,7 @@ class Saver:
             self.origins = origins
 
     def save(
-        self, hold: Hold, step: int, state: Any, *, durable: bool, is_named: bool
+        self, hold: Hold, step: int, state: Any, metrics: Metrics, *, durable: bool, is_named: bool
     ) -> SaveHandle:
         """Stages a step. The caller has its turn in `order`, and calls `report` after the hold."""
         self.staging.fence()
@@ -145,7 +146,13 @@ class Saver:
         hold.disturbed = False
         structure = layout.structure(changes)
         begin = functools.partial(
-            self.writer.begin, step, layout.plan, capture.values, structure, durable=durable
+            self.writer.begin,
+            step,
+            layout.plan,
+            capture.values,
+            structure,
+            durable=durable,
+            metrics=metrics,
         )
         try:
             save = self.order.run(hold, begin, fill)

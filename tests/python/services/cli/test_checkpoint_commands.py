@@ -1,4 +1,4 @@
-"""`stoker checkpoint ls`, `verify` and `export`."""
+"""`stoker checkpoint ls`, `verify`, `export` and `rm`."""
 
 import json
 import os
@@ -87,7 +87,6 @@ def test_export_writes_what_safetensors_reads_and_runs_no_pickle(tmp_path, comma
     dtypes = [torch.bool, torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.complex64]
     model = {str(dtype): random_bits((3, 5), dtype) for dtype in dtypes}
     model |= {"empty": torch.ones(0, 2), "é": torch.tensor(3), "t": torch.randn(2, 3).t()}
-    model["tied"] = model["t"]
     with stoker.Checkpointer(tmp_path / "run") as checkpoints, pytest.warns(UserWarning):
         checkpoints.save(
             5, {"model": model, "other": weights(0), "trap": MakesDirectory(tmp_path / "ran")}
@@ -127,3 +126,84 @@ def test_export_of_a_damaged_step_leaves_the_old_file(run, command):
     assert sorted(os.listdir(run.parent)) == [run.name, "out"]
     command("export", run, "--step", 1, "-o", output)
     assert torch.equal(safetensors.torch.load_file(output)["w"], weights(1))
+
+
+def test_export_writes_a_tied_weight_once(tmp_path, command):
+    def network():
+        layers = torch.nn.Sequential(torch.nn.Embedding(512, 64), torch.nn.Linear(64, 512))
+        layers[1].weight = layers[0].weight
+        return layers
+
+    saved, loaded = network(), network()
+    with stoker.Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.save(0, {"early": saved[0].weight, "model": saved})
+    command("export", tmp_path / "run", "--prefix", "model.", "-o", tmp_path / "out")
+    assert sorted(safetensors.torch.load_file(tmp_path / "out")) == ["0.weight", "1.bias"]
+    safetensors.torch.load_model(loaded, tmp_path / "out")
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize(("ties", "shard_size"), [(True, "5GiB"), (False, "8KiB")])
+def test_export_like_makes_a_folder_that_from_pretrained_loads(tmp_path, command, ties, shard_size):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 99, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, tie_word_embeddings=ties)
+    like, out = tmp_path / "base modél", tmp_path / "out"
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(like)
+    (like / "merges.txt").write_text("a b")
+    model = transformers.GPT2LMHeadModel(config)
+    # `from_pretrained` knows nothing of these ties, unless the config has the first.
+    model.lm_head.weight = model.transformer.wte.weight
+    model.transformer.h[1].mlp = model.transformer.h[0].mlp
+    with stoker.Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.save(0, {"model": model, "optim": torch.optim.SGD(model.parameters())})
+
+    arguments = [tmp_path / "run", "--like", like, "--shard-size", shard_size, "-o", out]
+    assert (
+        "must end in a dot" in command("export", *arguments, "--prefix=model", check=False).stderr
+    )
+    command("export", *arguments, "--prefix=model.")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert (loaded.lm_head.weight is loaded.transformer.wte.weight) == ties
+    assert (out / "merges.txt").read_text() == "a b"
+    assert (out / "model.safetensors").exists() == ties
+    assert (out / "model.safetensors.index.json").exists() != ties
+    assert "is not empty" in command("export", *arguments, "--prefix=model.", check=False).stderr
+
+
+def test_rm_removes_every_step_named_or_none_and_only_their_files(run, command):
+    (run / "step-1/notes.txt").write_text("mine")
+    (run / "step-3").symlink_to(run / "step-2")
+    assert "no step 7" in command("rm", run, 1, 7, check=False).stderr
+    assert [each.step for each in stoker.list_steps(run)] == [1, 2, 3]
+    command("rm", run, 1, 3)
+    assert [each.step for each in stoker.list_steps(run)] == [2]
+    assert os.listdir(run / "step-1") == ["notes.txt"]
+    command("verify", run)
+
+
+def test_a_step_that_is_removed_beside_its_job_is_not_restored_from_memory(tmp_path, command):
+    state = {"w": weights(0)}
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"w": weights(step)}).wait()
+        command("rm", tmp_path, 2)
+        assert checkpoints.restore(state) == 1
+        checkpoints.save(2, state)
+
+
+def test_files_of_stoker_save_are_listed_and_verified(tmp_path, command):
+    for number, name in enumerate(["epoch=0-step=10.ckpt", "best.PT"]):
+        stoker.save({"w": weights(number)}, tmp_path / name)
+    listed = json.loads(command("ls", tmp_path, "--json").stdout)["steps"]
+    assert {each["step"] for each in listed} == {10, None}
+    assert command("verify", tmp_path / "best.PT").stdout == "best.PT: intact\n"
+
+    contents = bytearray((tmp_path / "best.PT").read_bytes())
+    contents[contents.index(weights(1).numpy().tobytes())] ^= 1
+    (tmp_path / "best.PT").write_bytes(contents)
+    result = command("verify", tmp_path, check=False)
+    assert result.returncode == 1
+    assert "best.PT: damaged" in result.stdout
+    assert "step=10.ckpt: intact" in result.stdout
