@@ -15,6 +15,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch_checkpointing import CheckpointManager
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 import stoker
 
@@ -33,18 +35,19 @@ class Saver(Protocol):
     def save(self, job: Job, step: int, target: Path) -> Wait: ...
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 class TorchSave:
     name = "`torch.save`"
     in_background = False
 
     def save(self, job: Job, step: int, target: Path) -> Wait:
         torch.save(job.state_dict(), target)
-
-        def sync() -> None:
-            with target.open("rb") as file:
-                os.fsync(file.fileno())
-
-        return sync
+        return lambda: _sync(target)
 
 
 class DcpSave:
@@ -84,6 +87,34 @@ class DcpAsyncSave:
             async_checkpointer_type=self._kind,
         )
         wait: Wait = future.result
+        return wait
+
+
+class TorchCheckpointing:
+    """Meta's torch-checkpointing, which copies beside the next step and writes in a process."""
+
+    name = "`torch-checkpointing`"
+    in_background = True
+
+    def __init__(self, job: Job) -> None:
+        # Its direct writes are not aligned, which ext4 and XFS refuse.
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = CheckpointManager.Config(storage_config=storage).build()
+        job.optimizer.register_step_pre_hook(self._await_copy)
+
+    def _await_copy(self, *_: object) -> None:
+        with self.manager.lock():
+            pass
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        self._state = job.state_dict()
+        written: Any = self.manager.save(str(target), self._state)
+
+        def wait() -> None:
+            written.result()
+            for path in target.rglob("*"):
+                _sync(path)
+
         return wait
 
 

@@ -96,7 +96,8 @@ def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], flo
         savers.Stoker(PLAIN, folder / "plain"),
         savers.Stoker(OVERLAP, folder / "overlap", loop.job.optimizer),
     ]
-    reusing: list[savers.Saver] = [*ours, *map(savers.DcpAsyncSave, AsyncCheckpointerType)]
+    metas = savers.TorchCheckpointing(loop.job)
+    reusing: list[savers.Saver] = [*ours, metas, *map(savers.DcpAsyncSave, AsyncCheckpointerType)]
     others: list[savers.Saver] = [savers.TorchSave()]
     if threads == 1:
         reusing.append(savers.CopyThenWrite(loop.job))
@@ -112,6 +113,7 @@ def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], flo
         samples[saver.name].append(loop.measure(saver, saver.in_background))
     for own in ours:
         own.checkpoints.close()
+    metas.manager.close()
     times = {name: Times(*zip(*rows, strict=True)) for name, rows in samples.items()}
     return times, statistics.median(loop.steps_without_save)
 
@@ -126,7 +128,7 @@ def _section(folder: Path, rounds: int, threads: int, has_targets: bool) -> repo
     stock = [name for name in times if name.startswith("`")]
     best = min(stock, key=lambda name: statistics.median(times[name].lost))
     quickest = min(
-        (name for name in stock if "async_save" in name),
+        (name for name in stock if "async_save" in name or name == savers.TorchCheckpointing.name),
         key=lambda name: statistics.median(times[name].durable),
     )
 

@@ -45,10 +45,16 @@ class StorageReader(FileSystemReader):
         weights_only: Unpickle only PyTorch's safe types, and those given to `add_safe_globals`.
     """
 
-    def __init__(self, path: AnyPath | None = None, *, weights_only: bool = True) -> None:
+    def __init__(
+        self,
+        path: AnyPath | None = None,
+        _extension_registry: Any = None,
+        *,
+        weights_only: bool = True,
+    ) -> None:
         self._weights_only = weights_only
         self._path = None if path is None else local(path)
-        super().__init__(self._path or "")
+        super().__init__(self._path or "", _extension_registry)
         self._step: native.Step | None = None
         self._entries: dict[str, tuple[int, native.Entry]] = {}
         self._failure: Exception | None = None
@@ -142,7 +148,7 @@ class StorageReader(FileSystemReader):
             {key: _describe(entry) for key, entry in entries.items()},
             planner_data={key: tuple(entry.path) or (key,) for key, entry in entries.items()},
             storage_data={},
-            storage_meta=StorageMeta(checkpoint_id=self._path, load_id=self.load_id),
+            storage_meta=StorageMeta(self._path, save_id_of(step), self.load_id),
         )
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
@@ -244,6 +250,10 @@ class StorageReader(FileSystemReader):
             else:
                 yield [(item, target, target)]
         yield direct
+
+
+def save_id_of(step: native.Step) -> str:
+    return f"{step.attempt}-{step.sequence}"
 
 
 def _is_plain_memory(target: torch.Tensor, dtype: torch.dtype) -> bool:

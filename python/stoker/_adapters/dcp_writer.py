@@ -1,15 +1,18 @@
 """A storage writer for `torch.distributed.checkpoint`."""
 
 import dataclasses
+import inspect
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
@@ -20,12 +23,14 @@ from torch.futures import Future
 from stoker import InvalidArgument, Unsupported
 from stoker._checkpoint import signals
 from stoker._checkpoint.ranks import world
+from stoker._native import checkpoint as native
 from stoker._patches import dcp_arguments, dcp_future
 
 from .dcp_copy_barrier import CopyBarrier
 from .dcp_direct import Declined, Request, StagedPart, stage_directly
 from .dcp_groups import groups
 from .dcp_parts import check_is_new, check_timeout, stage_part
+from .dcp_reader import save_id_of
 from .paths import AnyPath, local
 
 
@@ -39,14 +44,42 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         path: The checkpoint's directory. It may be given as `checkpoint_id` instead.
         overwrite: With False, a checkpoint that exists is an error.
         timeout: Seconds that a written part waits for the other ranks' before the save fails.
+
+    The other arguments are stock's. Those that tune its writing have no effect. With `_extensions`
+    or a `serialization_format` of another kind, this makes a stock writer, since the stager writes
+    only plain records.
     """
 
     _synchronize_after_execute = True
     _last_barrier: ClassVar[CopyBarrier | None] = None
 
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        # A subclass has methods of its own, which a stock writer would lack.
+        if cls is StorageWriter:
+            given = inspect.signature(cls.__init__).bind(None, *arguments, **named).arguments
+            if _needs_stock(given.get("_extensions"), given.get("serialization_format")):
+                options = {k: v for k, v in given.items() if k not in ("self", "path", "timeout")}
+                if path := given.get("path"):
+                    native.await_queued_writes(path := local(path))
+                return FileSystemWriter(path or "", **options)
+        return super().__new__(cls)
+
     def __init__(
-        self, path: AnyPath | None = None, *, overwrite: bool = True, timeout: float = 600.0
+        self,
+        path: AnyPath | None = None,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+        _extensions: Sequence[Any] | None = None,
+        serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
+        *,
+        timeout: float = 600.0,
     ) -> None:
+        if _needs_stock(_extensions, serialization_format):
+            raise Unsupported("the stager writes only plain records; subclass FileSystemWriter")
         check_timeout(timeout)
         self._path = None if path is None else local(path)
         self._overwrite = overwrite
@@ -68,6 +101,16 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     @property
     def checkpoint_id(self) -> str | None:
         return self._path
+
+    @property
+    def path(self) -> Path | None:
+        return None if self._path is None else Path(self._path)
+
+    @property
+    def save_id(self) -> str | None:
+        """The id that a reader's metadata gives for the checkpoint at `path`, if there is one."""
+        step = None if self._path is None else native.find_step(self._path)
+        return save_id_of(step) if step is not None and step.status == "committed" else None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -205,6 +248,10 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """The stagers have committed the checkpoint already."""
         groups.confirm(self._saving.assignment)
+
+
+def _needs_stock(extensions: Sequence[Any] | None, form: SerializationFormat | None) -> bool:
+    return bool(extensions) or form not in (None, SerializationFormat.TORCH_SAVE)
 
 
 def _unpickle_writer(

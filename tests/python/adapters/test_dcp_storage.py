@@ -12,6 +12,7 @@ from support.checkpoint.jobs import KILLED, die, run_job
 from support.checkpoint.no_collectives import forbid_collectives
 from torch._subclasses import FakeTensorMode
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -362,3 +363,37 @@ def test_stokers_async_save_on_one_rank_ends_when_durable(tmp_path, storage):
     future.result()
     back = loaded(tmp_path, dcp.FileSystemReader, {"model": torch.nn.Linear(2, 2)})
     assert_same(back["model"].state_dict(), model.state_dict())
+
+
+def test_the_writer_takes_stocks_arguments_in_stocks_order(tmp_path):
+    writer = StorageWriter(tmp_path, False, False, 2, 0, True, False)
+    assert (writer.path, writer.save_id) == (tmp_path, None)
+    dcp.save({"w": torch.ones(2)}, storage_writer=writer)
+    assert StorageReader(tmp_path).read_metadata().storage_meta.save_id == writer.save_id
+    assert writer.save_id is not None
+    with pytest.raises(dcp.CheckpointException, match="overwrite is False"):
+        dcp.save({"w": torch.ones(2)}, storage_writer=writer)
+
+
+class Unchanged(StreamTransformExtension):
+    registry_name = staticmethod(lambda: "stream.unchanged")
+    from_descriptor = staticmethod(lambda _: Unchanged())
+
+    def get_descriptor(self):
+        return "stream.unchanged/1"
+
+    def transform_to(self, output):
+        return output
+
+    def transform_from(self, input):
+        return input
+
+
+def test_a_writer_with_an_extension_saves_as_stock_does(tmp_path):
+    dcp.save({"w": torch.ones(2)}, storage_writer=StorageWriter(tmp_path))
+    writer = StorageWriter(path=tmp_path, _extensions=[Unchanged()], timeout=5)
+    dcp.save({"w": torch.arange(2.0)}, storage_writer=writer)
+    (registry := ExtensionRegistry()).register(Unchanged)
+    state = {"w": torch.zeros(2)}
+    dcp.load(state, storage_reader=StorageReader(tmp_path, registry))
+    assert state["w"].tolist() == [0, 1]
