@@ -8,6 +8,7 @@ the rest when they commit.
 import collections
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -59,8 +60,9 @@ class Declined(Exception):
 
 class _Offer(NamedTuple):
     process_id: str
-    # The size of each item, by its key and its offsets.
-    items: list[tuple[tuple[str, tuple[int, ...]], int]]
+    # Each item's key and offsets, as text, which costs rank 0 far less to compare than tuples do.
+    names: list[str]
+    sizes: list[int]
 
 
 def stage_directly(request: Callable[[], Request], group: Any, timeout: float) -> StagedPart:
@@ -73,9 +75,9 @@ def stage_directly(request: Callable[[], Request], group: Any, timeout: float) -
             check_is_new(path)
         planner.set_up_planner(state_dict, is_coordinator=rank == 0)
         plan = planner.create_local_plan()
-        keys = [(item.index.fqn, tuple(item.index.offset or ())) for item in plan.items]
+        names = [f"{item.index.fqn} {list(item.index.offset or ())}" for item in plan.items]
         sizes = [item.tensor_storage_size() or 1 for item in plan.items]
-        offer = _Offer(groups.process_id, list(zip(keys, sizes, strict=True)))
+        offer = _Offer(groups.process_id, names, sizes)
     except Exception as error:
         offer = describe_error(error)
 
@@ -120,12 +122,14 @@ def _meeting_name(group: Any) -> str:
 
 def _share_out(offers: list[_Offer], to_lowest_rank: bool) -> list[bytearray]:
     """Gives each item to one of the ranks that have it, and flags each rank's own items."""
+    counts = collections.Counter(name for offer in offers for name in offer.names)
+    shares = [bytearray(counts[name] == 1 for name in offer.names) for offer in offers]
+    loads = [sum(itertools.compress(o.sizes, own)) for o, own in zip(offers, shares, strict=True)]
     holders = collections.defaultdict(list)
     for rank, offer in enumerate(offers):
-        for position, (key, size) in enumerate(offer.items):
-            holders[key].append((rank, position, size))
-    shares = [bytearray(len(offer.items)) for offer in offers]
-    loads = [0] * len(offers)
+        for position, name in enumerate(offer.names):
+            if not shares[rank][position]:
+                holders[name].append((rank, position, offer.sizes[position]))
     for copies in holders.values():
         rank, position, size = (
             copies[0] if to_lowest_rank else min(copies, key=lambda c: loads[c[0]])

@@ -147,7 +147,9 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
             path = local(call["checkpoint_id"]) if call["checkpoint_id"] else self._path
             planner = call["planner"] or DefaultSavePlanner()
             is_on_thread = call["async_checkpointer_type"] == AsyncCheckpointerType.THREAD
-            if path is None or type(planner) is not DefaultSavePlanner or not is_on_thread:
+            # A subclass of either may change what is written, in a method that only DCP calls.
+            is_stock = type(planner) is DefaultSavePlanner and type(self) is StorageWriter
+            if path is None or not is_stock or not is_on_thread:
                 raise Unsupported("this save needs DCP's planning")
             own_planner = DefaultSavePlanner(
                 flatten_state_dict=planner.flatten_state_dict,
