@@ -69,6 +69,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
       std::string_view directory_identity) const;
   /// Whether writes are suspended until storage works again.
   [[nodiscard]] bool waits_for_storage() const { return storage_wait_.is_active(); }
+  /// The error that last made it wait for storage. Its message is empty if none has.
+  [[nodiscard]] const Error& last_storage_error() const { return storage_wait_.cause(); }
   /// Whether it has an unfinished save that is waiting for an object store to come back.
   [[nodiscard]] bool is_in_outage() const;
   /// Returns what is keeping its saves from committing, if that is something that they may wait for

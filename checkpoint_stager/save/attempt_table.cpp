@@ -75,11 +75,11 @@ std::optional<Predecessor> AttemptTable::find_predecessor(std::string_view direc
 std::optional<Error> AttemptTable::find_stranded_step(std::string_view directory_identity) {
   for (const auto& attempt : all()) {
     const auto saves = attempt->saves_under_way(directory_identity);
-    const std::optional<Error> obstacle = attempt->obstacle();
-    if (!attempt->is_live() && !saves.empty() && obstacle) {
+    const Error& cause = attempt->last_storage_error();
+    if (!attempt->is_live() && !saves.empty() && !cause.message.empty()) {
       return within(fmt::format("step {}, which an earlier job left in memory, is not in storage",
                                 saves.back()->info.step),
-                    *obstacle);
+                    cause);
     }
   }
   return std::nullopt;

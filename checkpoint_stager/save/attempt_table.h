@@ -32,7 +32,7 @@ class AttemptTable {
   /// under way there.
   std::optional<Predecessor> find_predecessor(std::string_view directory_identity,
                                               std::string_view except = {});
-  /// If storage is refusing a step that a job left for that directory, returns why.
+  /// If a job has left a step for that directory which storage has refused so far, returns why.
   std::optional<Error> find_stranded_step(std::string_view directory_identity);
   /// Sends every job's newest step to storage now, even if the job is waiting out an outage.
   void flush_all();

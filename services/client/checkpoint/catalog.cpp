@@ -136,7 +136,7 @@ Status await_queued_writes(rpc::Channel* stager, const Path& path) {
 
 Result<std::string> await_writes_unless_in_memory(rpc::Channel* stager, FileSystem& files,
                                                   const Path& directory) {
-  STOKER_ASSIGN(const std::string predecessor, settle(stager, directory, true));
+  STOKER_ASSIGN(std::string predecessor, settle(stager, directory, true));
   if (predecessor.empty()) {
     return predecessor;
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <future>
 
 #include "services/contracts/checkpoint/control_files.h"
@@ -9,8 +10,6 @@ namespace {
 /// A job has stored step 1, and died while storage was stalled on its step 2.
 class Restart : public Job {
  protected:
-  Restart() : Job("lease_time = \"2s\"") {}
-
   void die_in_mid_write(uint64_t keep_every = 0) {
     Rank killed(node_, {.directory = directory_, .keep_every = keep_every});
     must(killed.commit(1, 1));
