@@ -1,8 +1,12 @@
 #include "checkpoint_stager/memory/slot_memory.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <array>
 #include <memory>
 
 #include "common/files/file_system.h"
@@ -13,6 +17,19 @@ namespace {
 
 constexpr size_t kHugePage = mebibytes(2).count;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1, which glibc 2.36 does not name.
+
+/// The policy belongs to the shared memory, and so holds for every mapping of it. A sandbox may
+/// refuse the call, which costs only speed.
+void prefer_node(const SharedMemory& memory, int32_t node) {
+  constexpr int32_t kMostNodes = 1024;
+  if (node >= 0 && node < kMostNodes) {
+    std::array<uint64_t, kMostNodes / 64> nodes{};
+    nodes.at(node / 64) = uint64_t{1} << (node % 64);
+    // The kernel reads one bit fewer than it is told.
+    ::syscall(SYS_mbind, memory.data(), memory.size().count, long{MPOL_PREFERRED}, nodes.data(),
+              kMostNodes + 1L, 0L);
+  }
+}
 
 /// Huge pages halve the time to map a slot, and to write it. Most hosts give shared memory none
 /// unless asked by `MADV_COLLAPSE`, which needs an aligned mapping, and one small page already
@@ -61,8 +78,9 @@ std::shared_ptr<const Slot> lock(uint64_t id, SharedMemory memory) {
 
 }  // namespace
 
-Result<std::shared_ptr<const Slot>> make_slot(uint64_t id, Bytes capacity) {
+Result<std::shared_ptr<const Slot>> make_slot(uint64_t id, Bytes capacity, int32_t node) {
   STOKER_ASSIGN(SharedMemory memory, SharedMemory::create("stoker-slot", capacity));
+  prefer_node(memory, node);
   ask_for_huge_pages(memory);
   STOKER_TRY(memory.populate());
   return lock(id, std::move(memory));

@@ -275,21 +275,23 @@ void SlotPool::make_when_freed(const Ring& ring, uint64_t id, Bytes capacity) {
     context_.slots_changed.await([=, this] { make_when_freed(ring, id, capacity); });
     return;
   }
-  context_.allocators.submit([this, &loop = context_.loop, ring, id, capacity] {
-    const auto take = [this, ring, id, slot = catching([&] { return make_slot(id, capacity); })] {
-      if (RingEntry* entry = ring->find(id); entry != nullptr && slot) {
-        entry->slot = *slot;
-        context_.metrics.slots_made.Increment();
-        publish_gauges();
-      } else if (entry != nullptr) {
-        log::warning("cannot make a slot: {}", slot.error().message);
-        ring->growth_failure = slot.error();
-        drop(*ring, id);
-      }
-      context_.slots_changed.notify();
-    };
-    retry_on_exhaustion([&] { loop.post(take); });
-  });
+  context_.allocators.submit(
+      [this, &loop = context_.loop, ring, id, capacity, node = ring->memory_node] {
+        const auto make = [&] { return make_slot(id, capacity, node); };
+        const auto take = [this, ring, id, slot = catching(make)] {
+          if (RingEntry* entry = ring->find(id); entry != nullptr && slot) {
+            entry->slot = *slot;
+            context_.metrics.slots_made.Increment();
+            publish_gauges();
+          } else if (entry != nullptr) {
+            log::warning("cannot make a slot: {}", slot.error().message);
+            ring->growth_failure = slot.error();
+            drop(*ring, id);
+          }
+          context_.slots_changed.notify();
+        };
+        retry_on_exhaustion([&] { loop.post(take); });
+      });
 }
 
 RingEntry& SlotPool::adopt(SlotRing& ring, std::shared_ptr<const Slot> slot) {

@@ -87,6 +87,7 @@ struct SlotRing {
   Fd success_pipe;
   /// How far its trainer's memory is below its peak. The pool leaves that much free.
   Bytes below_peak;
+  int32_t memory_node = -1;  ///< The NUMA node that its new slots should be on, or -1 for any.
   std::optional<Error> growth_failure;  ///< Why the last new slot could not be made.
   /// The `saved_at` of its newest save that is known to be in storage, and of its newest at the
   /// peer.

@@ -182,6 +182,7 @@ void RankSession::serve(const rpc::Call<schema::StagerRecover>& call) {
 
 void RankSession::serve(const rpc::Call<schema::StagerReserve>& call) {
   ring_->below_peak = {call.request().getBelowPeak()};
+  ring_->memory_node = call.request().getMemoryNode();
   pool_.inherit(*ring_, call.request().getDirectoryKey());
   pool_.reserve(ring_, {call.request().getSize()}, options_.slots);
   answer_reserve(call);
@@ -218,6 +219,7 @@ void RankSession::serve(const AcquireCall& call) {
   }
   std::erase_if(saves_, [&](const auto& save) { return !pending.contains(save.first); });
   ring_->below_peak = {call.request().getBelowPeak()};
+  ring_->memory_node = call.request().getMemoryNode();
   update_account(call.request().getAccount());
   stop_filling();
   acquiring_ = call;

@@ -235,6 +235,8 @@ void bind_writer(nb::module_& module) {
             self.reserve(*plan.plan, {value_bytes});
           },
           "plan"_a, "value_bytes"_a = 0)
+      .def_prop_ro("is_reserving", &Writer::is_reserving)
+      .def("prefer_memory_node", &Writer::prefer_memory_node, "node"_a)
       .def("begin", begin_save, "step"_a, "plan"_a, "values"_a = nb::tuple(),
            "structure"_a = nb::bytes(""), nb::kw_only(), "durable"_a = true, "path"_a = nb::none(),
            "awaited"_a = false, "metrics"_a = Metrics())

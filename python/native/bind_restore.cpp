@@ -11,6 +11,7 @@
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/snapshot.h"
+#include "services/client/checkpoint/word_sums.h"
 #include "services/object_store/storage.h"
 
 namespace stoker::python {
@@ -67,6 +68,26 @@ void bind_steps(nb::module_& module) {
         return checksum_all(tasks);
       },
       "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "sum_words",
+      [](const std::vector<std::tuple<uintptr_t, size_t>>& runs, size_t row_words) {
+        std::vector<std::span<const std::byte>> spans;
+        spans.reserve(runs.size());
+        for (const auto& [address, size] : runs) {
+          spans.emplace_back(reinterpret_cast<const std::byte*>(address), size);
+        }
+        std::vector<std::vector<uint64_t>> sums;
+        {
+          const nb::gil_scoped_release released;
+          sums = sum_words(spans, row_words);
+        }
+        nb::list results;
+        for (const std::vector<uint64_t>& words : sums) {
+          results.append(nb::bytes(words.data(), words.size() * sizeof(uint64_t)));
+        }
+        return results;
+      },
+      "runs"_a, "row_words"_a);
   module.def("await_queued_writes", with_stack([](const Stack& stack, const Path& path) {
                return await_queued_writes(stack, path);
              }),

@@ -172,6 +172,8 @@ struct StagerReserve {
     belowPeak @2 :UInt64;
     # How far the job's memory is now below its peak. The stager leaves that much free, since the
     # job will need it again.
+    memoryNode @3 :Int32 = -1;
+    # The NUMA node on which to make the slots, which is that of the rank's GPU, or -1 for any.
   }
   struct Reply {
     slots @0 :List(StagerSlot);
@@ -194,6 +196,7 @@ struct StagerAcquire {
     # The job's credentials for its object store, as they are now.
     writesThrough @7 :Bool;
     # The client wants no slot, and will send its file through a small buffer.
+    memoryNode @8 :Int32 = -1;
   }
   struct Reply {
     union {

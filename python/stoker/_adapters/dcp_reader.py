@@ -26,6 +26,7 @@ from torch.futures import Future
 
 from stoker import Corrupt, InvalidArgument, NotFound, Unavailable, Unsupported
 from stoker._checkpoint import read_retries
+from stoker._checkpoint.accelerator import streams, uploads
 from stoker._checkpoint.ranks import world
 from stoker._checkpoint.restore.sources import stock
 from stoker._checkpoint.state import tensors
@@ -210,7 +211,7 @@ class StorageReader(FileSystemReader):
                         item, _as_torch_archive(data) if is_pickle else io.BytesIO(data)
                     )
                 dense = [item for item in own if item.type is not LoadItemType.BYTE_IO]
-                for batch in self._batches(dense, planner):
+                for batch in self._batches(self._upload(snapshot, rank, dense, planner), planner):
                     snapshot.read([_read_request(item, into) for item, into, _ in batch], rank)
                     for item, into, target in batch:
                         if into is target:
@@ -221,6 +222,34 @@ class StorageReader(FileSystemReader):
                             target.copy_(into)
                         planner.commit_tensor(item, target)
 
+    def _upload(
+        self, snapshot: native.Snapshot, rank: int, items: list[ReadItem], planner: LoadPlanner
+    ) -> list[ReadItem]:
+        """Fills the targets that are on a GPU through pinned memory, and returns the rest."""
+        if not (streams.in_use() and _can_read_together(planner)):
+            return items
+        taken, targets, rest = [], [], []
+        for item in items:
+            target = planner.resolve_tensor(item).detach()
+            dtype = tensors.dtype_named(self._entries[item.storage_index.fqn][1].dtype)
+            if (
+                _is_whole(target)
+                and target.shape == item.lengths
+                and uploads.can_fill(target, dtype)
+            ):
+                taken.append(item)
+                targets.append(target)
+            else:
+                rest.append(item)
+        uploads.fill(
+            targets,
+            lambda hosts: snapshot.read(
+                [_read_request(taken[at], hosts[at]) for at in hosts], rank
+            ),
+        )
+        torch.autograd.graph.increment_version(targets)
+        return rest
+
     def _batches(
         self, items: Sequence[ReadItem], planner: LoadPlanner
     ) -> Iterator[list[tuple[ReadItem, torch.Tensor, torch.Tensor]]]:
@@ -228,12 +257,7 @@ class StorageReader(FileSystemReader):
 
         The memory is the target itself where it can be filled directly, and otherwise a temporary.
         """
-        # A custom planner may hand out the same buffer again once it has been committed, so its
-        # tensors are read one at a time.
-        can_read_together = all(
-            getattr(getattr(planner, name), "__func__", None) is getattr(DefaultLoadPlanner, name)
-            for name in ("resolve_tensor", "commit_tensor")
-        )
+        can_read_together = _can_read_together(planner)
         direct = []
         for item in items:
             target = planner.resolve_tensor(item).detach()
@@ -256,14 +280,26 @@ def save_id_of(step: native.Step) -> str:
     return f"{step.attempt}-{step.sequence}"
 
 
-def _is_plain_memory(target: torch.Tensor, dtype: torch.dtype) -> bool:
+def _can_read_together(planner: LoadPlanner) -> bool:
+    """A custom planner may hand out the same buffer again once it has been committed."""
+    return all(
+        getattr(getattr(planner, name), "__func__", None) is getattr(DefaultLoadPlanner, name)
+        for name in ("resolve_tensor", "commit_tensor")
+    )
+
+
+def _is_whole(target: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor, with memory for each of its elements."""
     return (
         tensors.is_dense(target)
-        and target.is_cpu
-        and target.dtype is dtype
-        and not (target.is_conj() or target.is_neg() or 0 in target.stride())
+        and 0 not in target.stride()
         and target.untyped_storage().nbytes() >= target.nbytes
     )
+
+
+def _is_plain_memory(target: torch.Tensor, dtype: torch.dtype) -> bool:
+    is_flagged = target.is_conj() or target.is_neg()
+    return _is_whole(target) and target.is_cpu and target.dtype is dtype and not is_flagged
 
 
 def _read_request(item: ReadItem, into: torch.Tensor) -> Any:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,10 @@ from torch.futures import Future
 
 from stoker import InvalidArgument, Unsupported
 from stoker._checkpoint import signals
+from stoker._checkpoint.accelerator import streams
 from stoker._checkpoint.ranks import world
+from stoker._checkpoint.state.shards import is_dtensor
+from stoker._checkpoint.state.tensors import is_dense
 from stoker._native import checkpoint as native
 from stoker._patches import dcp_arguments, dcp_future
 
@@ -123,11 +126,12 @@ class StorageWriter(storage.StorageWriter, AsyncStager):
         last = StorageWriter._last_barrier
         if last is not None and last.worker is not None:
             signals.join(last.worker)
-        if torch.cuda.is_initialized():
-            for gpu in set(_gpus_of(state_dict)):
-                # The copy may be made on DCP's thread, whose CUDA stream does not wait for the
-                # caller's.
-                torch.cuda.synchronize(gpu)
+        if streams.in_use():
+            # The copy may be made on DCP's thread, whose streams do not wait for the caller's.
+            tensors = list(_local_tensors(state_dict))
+            for device in filter(streams.owns, {tensor.device for tensor in tensors}):
+                torch.accelerator.synchronize(device)
+            streams.await_pinned(filter(is_dense, tensors))
         staged = self._stage_before_planning(state_dict)
         StorageWriter._last_barrier = self._barrier = CopyBarrier(staged)
         # DCP still plans, for the metadata that it returns, while the caller changes its state.
@@ -262,14 +266,12 @@ def _unpickle_writer(
     return cls(path, overwrite=overwrite, timeout=timeout)
 
 
-def _gpus_of(value: Any) -> Iterator[torch.device]:
+def _local_tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        # A ShardedTensor has a `device`, and no `is_cuda`.
-        if value.device.type == "cuda":
-            yield value.device
+        yield cast(Any, value)._local_tensor if is_dtensor(value) else value
     elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _gpus_of(each)
+            yield from _local_tensors(each)
 
 
 def _copy_containers(value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from stoker import Error
 from stoker._checkpoint import exit_status
+from stoker._checkpoint.accelerator import streams
 from stoker._checkpoint.save.save_order import SaveOrder
 from stoker._checkpoint.save.staging import Staging, filling
 from stoker._checkpoint.signals import Hold
@@ -55,12 +56,14 @@ class PathWriter:
                 self._staging.stage_tensors(save, plan.offsets, tensors)
             after_seal(save)
 
+        streams.await_pinned(tensors)
         with self._order.turn(hold):
+            self._staging.expect(tensor.device for tensor in tensors)
             begin = functools.partial(
                 self._writer.begin, 0, plan, values, path=path, awaited=awaited
             )
             save = self._order.run(hold, begin, fill)
-        for warning in self._writer.take_warnings():
+        for warning in self._staging.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=4)
         return save
 
@@ -75,7 +78,10 @@ class PathWriter:
     def close(self) -> None:
         """Waits for pending saves, frees the slots, and raises any failure not yet raised."""
         with Hold() as hold, self._order.turn(hold):
-            hold.wait(self._writer.close)
+            try:
+                hold.wait(self._writer.close)
+            finally:
+                self._staging.close()
 
     def close_quietly(self) -> None:
         """Closes when there is no caller to raise to. A failure makes the exit status 1."""

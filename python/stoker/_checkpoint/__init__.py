@@ -5,6 +5,7 @@
   (`layout`), and copies that into a slot of the stager's memory (`staging`).
 - `restore/restoration.py` makes one restore: it opens a step (`sources/`), matches the saved tree
   with the state (`matcher`), reads the tensors (`destinations`), and then applies the rest.
+- `accelerator/` has what both need of a GPU: pinned memory, and copies in stream order.
 - `loop/steps.py` is the loop of `Checkpointer.steps`, which restores once and then saves.
 
 A *stateful* object has `state_dict` and `load_state_dict`. A *live* value is a tensor or a stateful

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from .accelerator import streams
+
 
 class RngState:
-    """The global generators of Python, NumPy, torch and CUDA. Put one in the state.
+    """The global generators of Python, NumPy, torch and its accelerator. Put one in the state.
 
     It holds nothing itself. `Checkpointer.restore` loads it last, so that random numbers drawn
     while other objects load do not change the run.
@@ -16,32 +18,38 @@ class RngState:
 
     def state_dict(self) -> dict[str, Any]:
         numpy = _numpy_random()
-        return {
+        state: dict[str, Any] = {
             "python": random.getstate(),
             "numpy": None if numpy is None else (numpy.get_state(legacy=False),),
             "torch": torch.get_rng_state(),
-            "cuda": [torch.cuda.get_rng_state(device) for device in _cuda_devices()],
+            "cuda": [],  # Earlier releases need this key.
         }
+        accelerator = streams.in_use()
+        if accelerator and hasattr(module := torch.get_device_module(accelerator), "get_rng_state"):
+            state[accelerator.type] = list(map(module.get_rng_state, _devices(accelerator)))
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         if state["numpy"] is not None and (numpy := _numpy_random()) is not None:
             numpy.set_state(*state["numpy"])
         torch.set_rng_state(state["torch"])
-        if state["cuda"] and torch.cuda.is_available():
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator and state.get(accelerator.type) and torch.accelerator.is_available():
+            module = torch.get_device_module(accelerator)
             # Otherwise a manual_seed that is still queued would be applied afterwards.
-            torch.cuda.init()
-            for device, generator in zip(_cuda_devices(), state["cuda"], strict=False):
-                torch.cuda.set_rng_state(generator, device)
+            if hasattr(module, "init"):
+                module.init()
+            for device, saved in zip(_devices(accelerator), state[accelerator.type], strict=False):
+                module.set_rng_state(saved, device)
 
 
 def _numpy_random() -> Any:
     return importlib.util.find_spec("numpy") and importlib.import_module("numpy.random")
 
 
-def _cuda_devices() -> list[int]:
+def _devices(accelerator: torch.device) -> list[torch.device]:
     """The current device first, since a rank may be given another device after a restart."""
-    if not torch.cuda.is_initialized():
-        return []
-    current = torch.cuda.current_device()
-    return [current, *(other for other in range(torch.cuda.device_count()) if other != current)]
+    current = torch.accelerator.current_device_index()
+    others = [index for index in range(torch.accelerator.device_count()) if index != current]
+    return [torch.device(accelerator.type, index) for index in (current, *others)]

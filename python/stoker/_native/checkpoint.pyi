@@ -205,6 +205,13 @@ class Writer:
     def reserve(self, plan: Plan, value_bytes: int = 0) -> None:
         """Starts making, locking and pre-faulting slots in the background. Never raises."""
 
+    @property
+    def is_reserving(self) -> bool:
+        """Whether slots are being made in the background, which `slots` may not list yet."""
+
+    def prefer_memory_node(self, node: int) -> None:
+        """Has later slots made on that NUMA node while it has room, or anywhere if it is -1."""
+
     def begin(
         self,
         step: int,
@@ -300,6 +307,9 @@ def fail_at_exit() -> None:
 
 def checksum_memory(addresses: list[int], sizes: list[int]) -> list[int]:
     """The CRC-32 of each of these runs of host memory, which several threads read."""
+
+def sum_words(runs: Sequence[tuple[int, int]], row_words: int) -> list[bytes]:
+    """For each (address, size), the sums of its whole rows of 64-bit words, then of the columns."""
 
 def await_queued_writes(path: str) -> None:
     """Waits until this node's stager has written what it has queued at or under `path`.

@@ -68,6 +68,12 @@ void Writer::allow_overwrite() {
   }
 }
 
+void Writer::prefer_memory_node(int32_t node) {
+  if (const auto open = session()) {
+    open->prefer_memory_node(node);
+  }
+}
+
 void Writer::reserve(const Plan& plan, Bytes value_size) {
   const auto tail = plan.place({std::vector<uint64_t>(plan.value_count()), 0});
   const std::shared_ptr<WriterSession> open = session();

@@ -65,6 +65,10 @@ class Writer : public std::enable_shared_from_this<Writer> {
   /// that. `value_size` estimates the size of the values and the structure. It adds a warning now
   /// if the stager's budget could never hold a slot.
   void reserve(const Plan& plan, Bytes value_size);
+  /// Whether slots are being made in the background, which `slots` may not list yet.
+  [[nodiscard]] bool is_reserving() const { return reserving_; }
+  /// Has later slots made on that NUMA node while it has room, or anywhere if it is -1.
+  void prefer_memory_node(int32_t node);
   /// Begins a save: gets a slot, which may mean waiting for storage, and copies the values and the
   /// structure into it. The `Save` may instead be skipped or have no slot. If this is interrupted,
   /// calling it again for the same step continues the same save.

@@ -311,6 +311,7 @@ Status WriterSession::reserve(Bytes size) {
   rpc::Request<schema::StagerReserve> request;
   request->setSize(size.count);
   request->setBelowPeak(process_usage().below_peak.count);
+  request->setMemoryNode(memory_node_);
   if (const auto view = view_directory(directory_of(StepTarget{}, options_))) {
     request->setDirectoryKey(view->identity);
   }
@@ -339,6 +340,7 @@ Result<WriterSession::Grant> WriterSession::acquire(Submission& save, Bytes size
     request->setLabel(rpc::data(save_label(save.step, save.target)));
     request->setPending(array(tracker_.pending_sequences()));
     request->setBelowPeak(process_usage().below_peak.count);
+    request->setMemoryNode(memory_node_);
     offer_account(fresh_account(), request.get());
     return channel_->call<schema::StagerAcquire>(request, Deadline::never());
   };

@@ -35,8 +35,9 @@ class WriterSession {
   /// Returns the memory budget of the stager that was last reached, or no limit if none has been.
   [[nodiscard]] Bytes memory_budget() const { return memory_budget_; }
 
-  /// These two are as in `Writer`.
+  /// These three are as in `Writer`.
   void allow_overwrite() { may_overwrite_ = true; }
+  void prefer_memory_node(int32_t node) { memory_node_ = node; }
   void note_restore(uint64_t seen_until);
   /// Returns the `saved_at` for a new save. It is the present time, raised if necessary above every
   /// earlier result and above the time of every change that the job has seen in the directory.
@@ -126,6 +127,7 @@ class WriterSession {
   SaveTracker& tracker_;
   const std::shared_ptr<rpc::Channel> channel_;
   std::atomic<bool> may_overwrite_ = false;
+  std::atomic<int32_t> memory_node_ = -1;
   std::atomic<Bytes> memory_budget_ = Bytes{UINT64_MAX};
 
   /// Guards the members below that are not atomic. It is recursive because it is held across calls

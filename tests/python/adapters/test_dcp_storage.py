@@ -79,7 +79,9 @@ def test_staging_waits_for_each_gpu_in_the_state_and_no_other(tmp_path, monkeypa
     state = {"a": first, "b": {"c": [second, first], "d": torch.ones(1)}, "step": 1}
     awaited = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: awaited.append(str(device)))
+    monkeypatch.setattr(
+        torch.accelerator, "synchronize", lambda device: awaited.append(str(device))
+    )
     StorageWriter(tmp_path).stage(state)
     assert sorted(awaited) == ["cuda:1", "cuda:3"]
 

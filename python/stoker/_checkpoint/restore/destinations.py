@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from stoker import OutOfMemory
+from stoker._checkpoint.accelerator import streams, uploads
 from stoker._checkpoint.state.objects import Path, show
 from stoker._checkpoint.state.shards import (
     ShardFinder,
@@ -41,7 +42,7 @@ from .aliasing import (
 )
 from .tree import Read, SavedTensor, Source
 
-# Reads for devices, and casts, pass through a buffer of this size, or of the largest tensor's.
+# Casts, and reads that only verify, pass through a buffer of this size, or of the largest tensor's.
 _BOUNCE_BYTES = 64 << 20
 _HUGE_PAGE = 2 << 20
 
@@ -169,14 +170,24 @@ class Destinations:
         except RuntimeError as error:
             raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
         direct: list[Read] = []
+        uploaded: list[Read] = []
         bounced: list[Read] = []
         for fills in self._storages.values():
             for saved, offsets, memory, *_ in fills if len(fills) == 1 else distinct(fills):
-                read = Read(saved, offsets, memory)
+                read, dtype = unexpanded(Read(saved, offsets, memory)), dtype_named(saved.dtype)
                 plain = memory.is_cpu and not (memory.is_conj() or memory.is_neg())
-                same = plain and memory.dtype is dtype_named(saved.dtype)
-                (direct if same else bounced).append(unexpanded(read))
+                if plain and memory.dtype is dtype:
+                    direct.append(read)
+                else:
+                    (uploaded if uploads.can_fill(memory, dtype) else bounced).append(read)
+        streams.await_pinned(read.target for read in (*direct, *bounced))
         self._source.read(direct)
+        uploads.fill(
+            [read.target for read in uploaded],
+            lambda hosts: self._source.read(
+                [uploaded[at]._replace(target=hosts[at]) for at in hosts]
+            ),
+        )
         if bounced:
             self._read_through_buffer(bounced)
         torch.autograd.graph.increment_version(self._templates)

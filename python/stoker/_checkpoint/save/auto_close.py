@@ -9,9 +9,9 @@ import warnings
 import weakref
 
 from stoker._checkpoint import exit_status, usage_checks
+from stoker._checkpoint.accelerator.threads import THREAD_NAME
 
 from .saver import Saver
-from .staging import COPY_THREAD
 
 # How long a checkpointer that was dropped waits for the other ranks' parts.
 _GRACE_SECONDS = 5.0
@@ -51,8 +51,8 @@ class AutoCloser:
     def _dropped(self, _: object) -> None:
         if self not in _open:
             return
-        if threading.current_thread().name == COPY_THREAD:
-            # The garbage collector has run inside the very copy that closing would wait for.
+        if threading.current_thread().name == THREAD_NAME:
+            # The garbage collector has run on one of the very threads that closing would wait for.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=self._dropped, args=(None,)).start()
         else:

@@ -4,6 +4,7 @@ import hashlib
 
 import torch
 
+from stoker._checkpoint.accelerator import copies
 from stoker._checkpoint.state.tensors import reach
 from stoker._native import checkpoint as native
 
@@ -40,16 +41,26 @@ class Replicas:
         addresses = [tensors[index].data_ptr() for index in self._solid]
         digest = self._outline.copy()
         digest.update(b"%r" % native.checksum_memory(addresses, self._solid_sizes))
-        sums: dict[torch.device, list[torch.Tensor]] = {}
-        for index in self._others:
-            tensor = tensors[index].detach()
-            tensor = tensor if device_digest.works_on(tensor.device) else tensor.cpu()
-            for piece in device_digest.pieces(tensor):
-                sums.setdefault(piece.device, []).extend(device_digest.grid_digest(piece))
-        for parts in sums.values():
-            joined = torch.cat(parts).cpu()
-            digest.update(b"%r" % native.checksum_memory([joined.data_ptr()], [joined.nbytes]))
+        others = [tensors[index].detach() for index in self._others]
+        try:
+            sums = _checksums_of_digests(others, on_host=False)
+        except torch.OutOfMemoryError:
+            sums = _checksums_of_digests(others, on_host=True)
+        digest.update(b"%r" % sums)
         return digest.hexdigest().encode()
+
+
+def _checksums_of_digests(tensors: list[torch.Tensor], on_host: bool) -> list[int]:
+    parts: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if on_host:
+            source = copies.on_host(tensor)
+        else:
+            source = tensor if device_digest.works_on(tensor.device) else tensor.cpu()
+        for piece in device_digest.pieces(source):
+            parts.setdefault(tensor.device, []).extend(device_digest.digest(piece))
+    joined = [torch.cat(there).cpu() for there in parts.values()]
+    return native.checksum_memory([t.data_ptr() for t in joined], [t.nbytes for t in joined])
 
 
 def replica_sets(form: Form) -> dict[RankSet, Replicas]:

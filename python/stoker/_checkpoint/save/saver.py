@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stoker import Error, InvalidArgument
 from stoker._checkpoint import exit_status
+from stoker._checkpoint.accelerator import streams
 from stoker._checkpoint.quality import Metrics
 from stoker._checkpoint.signals import Hold, Interrupted
 from stoker._checkpoint.state import pickling
@@ -179,6 +180,8 @@ class Saver:
             form = self._layout.form
         else:
             restorable.check(capture)
+        streams.await_pinned(capture.tensors)
+        self.staging.expect(form.devices)
         shares = self._replicas.shares(capture, form)
         if self._layout is None or self._layout.form is not form or self._layout.shares != shares:
             self._layout = Layout(capture, form, self._rank, shares)
@@ -197,7 +200,7 @@ class Saver:
 
         `but` is the save that has just been made, whose failure is left for its handle.
         """
-        for warning in self.writer.take_warnings():
+        for warning in self.staging.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
         failures = self._unreported(but)
         for key in failures:
@@ -293,9 +296,10 @@ class Saver:
         try:
             least, likely = slot_sizing.estimate(survey, self._rank, self._world_size, self._shards)
             plan = native.Plan([native.Item("tensors", dtype="uint8", shape=[least])])
+            self.staging.expect(tensor.device for tensor in survey.tensors.values())
         except Exception:  # The save itself will say what is wrong with this state.
             return
-        self.writer.reserve(plan, max(0, likely - least))
+        self.staging.reserve(plan, max(0, likely - least))
 
 
 def _measure_again(capture: Capture, layout: Layout) -> list[int]:

@@ -1,6 +1,7 @@
 """Copies a captured state into a slot and seals it, at once or beside the next training step."""
 
 import contextlib
+import functools
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,17 +10,18 @@ import torch
 
 from stoker import InvalidArgument
 from stoker._checkpoint import signals
+from stoker._checkpoint.accelerator import copies, numa, streams, threads
+from stoker._checkpoint.accelerator.pinning import SlotPinner
 from stoker._checkpoint.state.objects import Path, show
-from stoker._checkpoint.state.tensors import copy_bits
+from stoker._checkpoint.state.tensors import copy_bits, is_dense_run
 from stoker._native import checkpoint as native
 
+from . import device_digest
 from .capture import Capture
-from .cuda import CudaCopier
+from .device_overlap import DeviceOverlap
+from .host_overlap import HostOverlap
 from .layout import Layout, Transfer
-from .overlap import OverlapGuard
 from .write_through import write_through
-
-COPY_THREAD = "stoker-overlap"
 
 
 class _Batch:
@@ -34,19 +36,22 @@ class _Batch:
         slot: native.Slot,
     ) -> None:
         self.slot = slot
+        self.offsets = offsets
         self.direct = array("Q", bytes(8 * len(offsets)))
-        self.cuda: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.other: list[tuple[torch.Tensor, torch.Tensor]] = []
-        memory = None
+        # The sources that streams copy and those that torch copies at once, with their offsets.
+        self.streamed: list[tuple[int, torch.Tensor]] = []
+        self.other: list[tuple[int, torch.Tensor]] = []
         for index, item, direct in transfers:
             if direct:
                 self.direct[item] = addresses[index]
-                continue
-            if memory is None:
-                memory = torch.frombuffer(slot.view(), dtype=torch.uint8)
-            source, start = sources[index].detach(), offsets[item]
-            target = memory[start : start + source.nbytes].view(source.dtype).view(source.shape)
-            (self.cuda if source.is_cuda else self.other).append((target, source))
+            else:
+                source = sources[index].detach()
+                kind = self.streamed if streams.owns(source.device) else self.other
+                kind.append((offsets[item], source))
+
+    @functools.cached_property
+    def memory(self) -> torch.Tensor:
+        return torch.frombuffer(self.slot.view(), dtype=torch.uint8)
 
 
 @contextlib.contextmanager
@@ -64,10 +69,36 @@ class Staging:
 
     def __init__(self, writer: native.Writer) -> None:
         self._writer = writer
-        self._cuda = CudaCopier()
+        self._pinner = SlotPinner(writer)
+        self._side_streams: dict[torch.device, torch.Stream] = {}
         self._thread: threading.Thread | None = None
+        self._warned_of_pinning = False
         # What made an overlapped copy fail.
         self.failures: dict[native.Save, Exception] = {}
+
+    def expect(self, devices: Iterable[torch.device]) -> None:
+        """Says where the state is. Call it before slots are made, so that they suit its GPU."""
+        gpu = next(filter(streams.owns, dict.fromkeys(devices)), None) if streams.in_use() else None
+        if gpu is not None:
+            self._writer.prefer_memory_node(numa.node_of(gpu))
+        self._pinner.device = gpu if gpu is not None and gpu.type == "cuda" else None
+
+    def reserve(self, plan: native.Plan, value_bytes: int) -> None:
+        """Has slots made, and then pinned, in the background."""
+        self.fence()
+        self._writer.reserve(plan, value_bytes)
+        self._pinner.pin_ahead()
+
+    def take_warnings(self) -> list[str]:
+        """The writer's warnings and this object's own, each once."""
+        found = self._writer.take_warnings()
+        if self._pinner.refusal and not self._warned_of_pinning:
+            self._warned_of_pinning = True
+            found.append(
+                f"CUDA could not pin all of the staging memory ({self._pinner.refusal}); saves are "
+                "still correct, but copy from the GPU more slowly"
+            )
+        return found
 
     def stage(
         self,
@@ -94,25 +125,41 @@ class Staging:
 
         if not (overlap and layout.later):
             self._copy_now(save, batch(layout.now + layout.later))
-            save.seal()
+            self._seal(save)
             return
         with contextlib.ExitStack() as cleanup:
-            guard = OverlapGuard(layout.later, capture.tensors)
-            cleanup.callback(guard.close)
-            gpus = {device for device in guard.devices() if device.type == "cuda"}
-            self._copy_now(save, batch(layout.now + guard.refused), gpus)
-            if not (guard.host or guard.device):
-                save.seal()
+            devices, rest = self._fingerprint(layout, capture.tensors)
+            host = HostOverlap(rest, capture.tensors)
+            cleanup.callback(host.close)
+            self._copy_now(save, batch(layout.now + host.refused))
+            if not (host.watched or devices):
+                self._seal(save)
                 return
-            arguments = save, batch(guard.host), guard, layout.offsets, capture.tensor_paths
-            thread = threading.Thread(target=self._finish, args=arguments, name=COPY_THREAD)
-            try:
-                thread.start()
-            except RuntimeError:  # Python is exiting, or the process may have no more threads.
-                self._finish(*arguments)
-            else:
-                self._thread = thread
+            arguments = save, batch(host.watched), host, devices, capture.tensor_paths
+            finish = functools.partial(self._finish, *arguments)
+            self._thread = threads.start(finish)
+            if self._thread is None:
+                finish()
             cleanup.pop_all()
+
+    def _fingerprint(
+        self, layout: Layout, tensors: Sequence[torch.Tensor]
+    ) -> tuple[list[DeviceOverlap], list[Transfer]]:
+        """Prepares the later copies of each device that can vouch for them, and lists the rest."""
+        by_device: dict[torch.device, list[Transfer]] = {}
+        for transfer in layout.later:
+            by_device.setdefault(layout.form.devices[transfer.tensor], []).append(transfer)
+        prepared, rest = [], []
+        for device, transfers in by_device.items():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if streams.owns(device) and device_digest.works_on(device):
+                    if device not in self._side_streams:
+                        self._side_streams[device] = torch.Stream(device)
+                    side = self._side_streams[device]
+                    prepared.append(DeviceOverlap(side, transfers, tensors, layout.offsets))
+                    continue
+            rest += transfers
+        return prepared, rest
 
     def stage_tensors(
         self, save: native.Save, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
@@ -123,74 +170,58 @@ class Staging:
             write_through(save, dict(enumerate(tensors)))
             return
         transfers = [
-            Transfer(at, at, t.is_cpu and t.is_contiguous() and not (t.is_conj() or t.is_neg()))
+            Transfer(at, at, t.is_cpu and is_dense_run(t))
             for at, t in enumerate(tensors)
             if t.numel()
         ]
         addresses = [tensor.data_ptr() for tensor in tensors]
         self._copy_now(save, _Batch(transfers, offsets, tensors, addresses, slot))
-        save.seal()
+        self._seal(save)
 
-    def _copy_now(
-        self, save: native.Save, batch: _Batch, later_gpus: Iterable[torch.device] = ()
-    ) -> None:
-        if devices := {*later_gpus, *(source.device for _, source in batch.cuda)}:
-            self._cuda.unpin_all_but([*self._writer.slots(), batch.slot])
-            self._cuda.pin(batch.slot, next(iter(devices)))
-            self._cuda.order_after_producers(devices)
+    def _copy_now(self, save: native.Save, batch: _Batch) -> None:
+        self._pinner.pin(batch.slot)
         try:
-            if batch.cuda:
-                self._cuda.start(batch.cuda)
+            for offset, source in batch.streamed:
+                copies.download(batch.memory, offset, source)
             save.copy(batch.direct)
-            for target, source in batch.other:
-                copy_bits(target, source)
+            for offset, source in batch.other:
+                copy_bits(copies.shaped_like(batch.memory[offset:], source), source)
         finally:
             # This waits even after a failure, or a copy in flight would land in the next save.
-            if batch.cuda:
-                self._cuda.finish()
+            streams.synchronize({source.device for _, source in batch.streamed})
+
+    def _seal(self, save: native.Save) -> None:
+        save.seal()
+        self._pinner.pin_ahead()  # The stager may now be making the next slot.
 
     def _finish(
         self,
         save: native.Save,
         batch: _Batch,
-        guard: OverlapGuard,
-        offsets: Sequence[int],
+        host: HostOverlap,
+        devices: Sequence[DeviceOverlap],
         paths: Sequence[Path],
     ) -> None:
         """Makes the overlapped copies, and seals `save` unless a tensor changed meanwhile."""
         try:
-            if (changed := self._copy_later(save, batch, guard, offsets)) is not None:
-                raise InvalidArgument(
-                    f"step {save.step} was not saved: {show(paths[changed])} changed while it was "
-                    "being copied; with overlap, wait for the save before changing parameters or "
-                    "optimizer state anywhere but in optimizer.step"
-                )
-            save.seal()
+            if devices and threading.current_thread().name == threads.THREAD_NAME:
+                threads.adopt(devices[0].device)
+            changed = [device.copy(batch.memory) for device in devices]
+            save.copy(batch.direct, 1)
+            for index in (*changed, host.changed(batch.slot.address, batch.offsets)):
+                if index is not None:
+                    raise InvalidArgument(
+                        f"step {save.step} was not saved: {show(paths[index])} changed while it "
+                        "was being copied; with overlap, wait for the save before changing "
+                        "parameters or optimizer state anywhere but in optimizer.step"
+                    )
+            self._seal(save)
         except Exception as error:
             # Its traceback would keep the state and the slot alive for as long as any handle.
             self.failures[save] = error.with_traceback(None)
             save.abort(str(error))
         finally:
-            guard.close()
-
-    def _copy_later(
-        self, save: native.Save, batch: _Batch, guard: OverlapGuard, offsets: Sequence[int]
-    ) -> int | None:
-        """Returns the index of a tensor that was changed before it had been copied."""
-        changed = []
-        try:
-            for device in guard.devices():
-                with self._cuda.side_stream(device):
-                    memory = torch.frombuffer(batch.slot.view(), dtype=torch.uint8)
-                    guard.copy_from_device(device, memory, offsets)
-            save.copy(batch.direct, 1)
-            for device in guard.devices():
-                with self._cuda.side_stream(device):
-                    changed.append(guard.changed_on(device))
-        finally:
-            self._cuda.finish()
-        changed.append(guard.changed_on_host(batch.slot.address, offsets))
-        return next((index for index in changed if index is not None), None)
+            host.close()
 
     def fence(self) -> None:
         """Returns once no copy is reading the state. It may be interrupted and called again."""
@@ -202,4 +233,4 @@ class Staging:
 
     def close(self) -> None:
         self.fence()
-        self._cuda.unpin_all_but(())
+        self._pinner.close()

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from stoker._checkpoint.state.tensors import copy_bits
+from stoker._checkpoint.accelerator import copies
+from stoker._checkpoint.state.tensors import copy_bits, is_dense_run, slices
 from stoker._native import checkpoint as native
 
 _SLICE_BYTES = 4 << 20
@@ -12,15 +13,15 @@ _SLICE_BYTES = 4 << 20
 
 def write_through(save: native.Save, tensors: Mapping[int, torch.Tensor]) -> None:
     """`tensors` has the tensors that are not empty, by their positions in the plan."""
-    slices: Iterator[torch.Tensor] = iter(())
+    remaining: Iterator[torch.Tensor] = iter(())
     current = torch.empty(0)
 
     def more(index: int, offset: int) -> tuple[int, int]:
         # `current` keeps the bytes alive until the next call.
-        nonlocal slices, current
+        nonlocal remaining, current
         if offset == 0:
-            slices = _dense_slices(tensors[index].detach())
-        current = next(slices)
+            remaining = _dense_slices(tensors[index].detach())
+        current = next(remaining)
         return current.data_ptr(), current.nbytes
 
     save.write_through(more)
@@ -28,13 +29,13 @@ def write_through(save: native.Save, tensors: Mapping[int, torch.Tensor]) -> Non
 
 def _dense_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The elements in row-major order and in host memory, with only a little copied at once."""
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if tensor.is_cpu and is_dense_run(tensor):
         yield tensor
-    elif tensor.nbytes <= _SLICE_BYTES:
-        dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        copy_bits(dense, tensor)
+        return
+    for part in slices(tensor, _SLICE_BYTES):
+        dense = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+        try:
+            copy_bits(dense, part)
+        except torch.OutOfMemoryError:
+            copy_bits(dense, copies.on_host(part))
         yield dense
-    else:
-        rows = _SLICE_BYTES * len(tensor) // tensor.nbytes
-        for start in range(0, len(tensor), rows or 1):
-            yield from _dense_slices(tensor[start : start + rows] if rows else tensor[start])

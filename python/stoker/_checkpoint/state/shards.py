@@ -1,6 +1,7 @@
 """Which part of a distributed tensor this rank holds, and which ranks hold the same."""
 
 import copy
+import dataclasses
 import itertools
 from typing import Any, NamedTuple, TypeAlias
 
@@ -184,22 +185,27 @@ def sharded_dimensions(tensor: Any) -> list[int | None] | None:
 def empty_beside(
     param: Any, shape: tuple[int, ...], dtype: torch.dtype, dimensions: list[int | None] | None
 ) -> Any:
-    """A new DTensor on the mesh of `param`, for optimizer state that does not exist yet."""
+    """A new DTensor on the mesh of `param`, for optimizer state that does not exist yet.
+
+    Its memory is where the parameter's is. DTensor's own factories would put it on the mesh's
+    device, although FSDP2 may have offloaded the parameter to the host.
+    """
     from torch.distributed import tensor as dtensor  # Already loaded, as `param` is a DTensor.
 
-    mesh = param.device_mesh
+    mesh, beside = param.device_mesh, _plain_local(param._local_tensor, ())
     if shape == tuple(param.shape):
-        local = torch.empty_like(_plain_local(param._local_tensor, ()), dtype=dtype)
-        return dtensor.DTensor.from_local(
-            local, mesh, param.placements, shape=param.shape, stride=param.stride()
-        )
+        meta = param._spec.tensor_meta._replace(dtype=dtype)
+        spec = dataclasses.replace(param._spec, tensor_meta=meta)
+        return dtensor.DTensor(torch.empty_like(beside, dtype=dtype), spec, requires_grad=False)
     if dimensions is None or len(dimensions) != mesh.ndim:
         dimensions = [
             dim if dim is not None and len(shape) == param.ndim and shape[dim] > 1 else None
             for dim in sharded_dimensions(param) or ()
         ]
     placements = [dtensor.Replicate() if d is None else dtensor.Shard(d) for d in dimensions]
-    return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    made = dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    local = torch.empty_like(made._local_tensor, device=beside.device)
+    return dtensor.DTensor(local, made._spec, requires_grad=False)
 
 
 def empty_sharded_tensor(like: Any, dtype: torch.dtype) -> Any:

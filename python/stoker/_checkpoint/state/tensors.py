@@ -1,7 +1,7 @@
 """Takes the tensors that are not one block of strided memory apart, and puts them together."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,30 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view of its values as integers, since torch lacks kernels for some dtypes."""
     tensor = tensor.resolve_conj().resolve_neg()
     return tensor if tensor.is_complex() else tensor.view(_SAME_SIZE[tensor.element_size()])
+
+
+def is_dense_run(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds just its values, in row-major order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def dense_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values' bytes in row-major order, on its device. They are copied only if need be."""
+    dense = tensor if is_dense_run(tensor) else as_bits(tensor).contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+def slices(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
+    """Views of at most that size, which together are its elements in row-major order."""
+    if tensor.nbytes <= most_bytes:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(most_bytes // tensor.itemsize)
+    elif rows := most_bytes * len(tensor) // tensor.nbytes:
+        yield from tensor.split(rows)
+    else:
+        for row in tensor.unbind():
+            yield from slices(row, most_bytes)
 
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:

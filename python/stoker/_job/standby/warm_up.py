@@ -27,6 +27,11 @@ from stoker._patches.standby.variable_reads import noting_reads
 # the others, neither it nor its children are taken for a part of that attempt.
 _RENDEZVOUS = (b"MASTER_ADDR", b"MASTER_PORT")
 _HIDDEN = (*_RENDEZVOUS, SOCKET_VARIABLE.encode(), b"STOKER_STANDBYS", b"STOKER_RUN_LOG")
+# These hash the installed files of Inductor and of Triton, once in a process.
+_DIGESTS_OF_COMPILERS = (
+    ("torch._inductor.codecache", "torch_key"),
+    ("triton.runtime.cache", "triton_key"),
+)
 
 
 def run(instructions: str) -> None:
@@ -113,9 +118,7 @@ class _WarmUp:
             assumptions.output = {each: _contents(each) for each in (1, 2)}
             self._at = len(recipe.imports)
             is_whole = len(assumptions.imported) == self._at and not recipe.is_cut_short
-            # With a GPU, PyTorch uses it to compile even a graph for the CPU.
-            wants_graph = recipe.compiles and not recipe.device_count
-            if wants_graph and is_whole and self._limit > self._at and not self._is_claimed():
+            if recipe.compiles and is_whole and self._limit > self._at and not self._is_claimed():
                 self._within(recipe.variables_at_first_step, self._warm_compiler)
         self._at = -1
         finders.remove(self)
@@ -141,6 +144,19 @@ class _WarmUp:
         _begin(self._recipe, self._control, self._recipe_file, limit=self._at)
 
     def _warm_compiler(self) -> None:
+        # With a GPU, PyTorch uses it to compile even a graph for the CPU.
+        if self._recipe.device_count:
+            for module, digest in _DIGESTS_OF_COMPILERS:
+                if hasattr(sys.modules.get(module), digest) and not self._is_claimed():
+                    getattr(sys.modules[module], digest)()
+        else:
+            self._warm_with_tiny_graph()
+        # Dynamo tokenizes each file that it traces through.
+        for file in self._recipe.traced_files:
+            if not self._is_claimed():
+                sys.modules[TRACED_FILES].get_funcname(file, 0)
+
+    def _warm_with_tiny_graph(self) -> None:
         # To compile anew takes long, and sets up Inductor's passes before the script could choose
         # them. So a child does that, and this process only loads what is cached.
         is_cached = self._recipe.has_tiny_graph or self._child_finds_graph()
@@ -148,10 +164,6 @@ class _WarmUp:
             if not _load_tiny_graph():
                 self._stop_here()
             self._assumptions.has_compiled = True
-        # Dynamo tokenizes each file that it traces through.
-        for file in self._recipe.traced_files:
-            if not self._is_claimed():
-                sys.modules[TRACED_FILES].get_funcname(file, 0)
 
     def _child_finds_graph(self) -> bool:
         """Has a child load the tiny graph, or else compile it, unless a claim comes first."""

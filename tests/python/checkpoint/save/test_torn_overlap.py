@@ -9,8 +9,7 @@ import torch
 from support.checkpoint.page_watching import needs_page_watch
 
 import stoker
-from stoker._checkpoint.save import device_digest, overlap
-from stoker._checkpoint.save.layout import Transfer
+from stoker._checkpoint.save import host_overlap
 from stoker._checkpoint.save.staging import Staging
 
 SIZE = 100_003
@@ -95,36 +94,6 @@ def test_memory_that_cannot_be_watched_is_copied_at_once(tmp_path, may_copy, mon
     elif kind == "shared":
         weight.share_memory_()
     elif kind == "no userfaultfd":
-        monkeypatch.setattr(overlap, "PageWatch", refuse)
+        monkeypatch.setattr(host_overlap, "PageWatch", refuse)
     saved = save_and_write(tmp_path, weight.requires_grad_(), lambda w: w.data.add_(1), may_copy)
     assert saved.eq(1).all()
-
-
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
-DEVICE_WRITES = {
-    name: write for name, write in WRITES.items() if "element" in name or " in " in name
-}
-DEVICE_WRITES |= {"none": lambda _: None, "every sign": lambda weight: weight.data.neg_()}
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", DEVICE_WRITES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_a_devices_digests_see_a_write_that_is_undone_after_the_copy(
-    monkeypatch, device, name, dtype
-):
-    """The sums are the same on any device, so host memory can take the path of a GPU's."""
-    monkeypatch.setattr(device_digest, "_PIECE_BYTES", 4 * device_digest._ROW_BYTES)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    weight = torch.rand(SIZE + 1, device=device).to(dtype)[1:]
-    original = weight.clone()
-    guard = overlap.OverlapGuard([Transfer(0, 0, False)], [weight])
-    slot = torch.zeros(64 + weight.nbytes, dtype=torch.uint8)
-    DEVICE_WRITES[name](weight)
-    guard.copy_from_device(weight.device, slot, [64])
-    weight.copy_(original)
-    assert guard.changed_on(weight.device) == (None if name == "none" else 0)
-    assert torch.equal(slot[64:].view(dtype), original.cpu()) == (name == "none")

@@ -37,6 +37,9 @@ def install():
                 operator = getattr(getattr(torch.ops.aten, base), overload or "default")
                 if not operator.is_view:
                     overrides.impl(operator, functools.partial(_launch, operator), "CUDA")
+        # These two are registered for all devices at once, and yet launch kernels themselves.
+        conjugate = functools.partial(_launch, torch.ops.aten.conj_physical_.default)
+        overrides.impl("conj_physical_", conjugate, "CUDA")
         overrides.impl("copy_", _copy, "CUDA")
     return overrides
 

@@ -53,12 +53,18 @@ def on_double(test):
         where = test.__module__, test.__name__
         assert run_job_on_double(1, _run_test, *where, arguments, backend=None) == [None]
 
+    run.body = test
     return run
+
+
+def on_gpu_or_double(test):
+    """As `on_double`, but on a host with a GPU the test runs on that."""
+    return test if torch.cuda.is_available() else on_double(test)
 
 
 def _run_test(_, module, name, arguments):
     test = getattr(importlib.import_module(module), name)
-    getattr(test, "__wrapped__", test)(**arguments)
+    getattr(test, "body", test)(**arguments)
 
 
 @functools.cache
