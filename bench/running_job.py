@@ -39,6 +39,9 @@ class RunningJob:
                 return event
         raise RuntimeError("the job ended too soon")
 
+    def await_end(self) -> None:
+        self._launcher.wait(_LONGEST_SILENCE_SECONDS)
+
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
             return [self._launcher, *self._launcher.children(recursive=True)]

@@ -1,6 +1,7 @@
 """Packs Stoker, its libraries, and the GPU tests and benchmarks for a host with no network."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from binaries import BUILD, PLUGINS, ROOT, bundle_libraries, install, move_plugins, run
@@ -17,7 +19,10 @@ LIMIT = 50 << 20
 PARTS = ["services", "cache_service", "compile_worker", "checkpoint_stager", "device_agent"]
 SOURCES = [
     "pyproject.toml",
-    "bench/gpu.py",
+    "bench/gpu*.py",
+    "bench/on_gpu/*.py",
+    "bench/checkpointing/*.py",
+    *(f"bench/{name}.py" for name in ("private_home", "report", "running_job")),
     "examples/kernels/*.*",
     "examples/kernels/vulkan/*.*",
     "tests/python/conftest.py",
@@ -36,8 +41,22 @@ def build(*targets: str) -> None:
     run("cmake", "--build", BUILD, "--parallel", str(os.cpu_count()), "--target", *targets)
 
 
+@contextlib.contextmanager
+def built_beside(torch: Path | None) -> Iterator[None]:
+    """Configures the build for another PyTorch, since the agent runs models with only one."""
+    if torch is None:
+        yield
+        return
+    run("cmake", BUILD, f"-DSTOKER_TORCH={torch.absolute()}")
+    try:
+        yield
+    finally:
+        run("cmake", BUILD, "-USTOKER_TORCH")
+        build("device_agent/all")
+
+
 def add_programs(bundle: Path) -> None:
-    build(*(f"{part}/all" for part in [*PARTS, "python"]), "conformance_tests")
+    build(*(f"{part}/all" for part in [*PARTS, "python"]), "conformance_tests", "cuda_runtime_double")
     programs, site = install(bundle.parent / "prefix")
     programs.rename(bundle / "bin")
     site.rename(bundle / "python")
@@ -45,8 +64,9 @@ def add_programs(bundle: Path) -> None:
     for name in ("conformance_tests", "conformance_kernels.h", "conformance_kernels.comp"):
         shutil.copy(BUILD / "bin" / name, bundle / "bin")
     shutil.copy(shutil.which("bwrap") or "bwrap", bundle / "bin")
-    (bundle / "cuda-double").mkdir()
-    shutil.copy(BUILD / "cuda-double/libcuda.so.1", bundle / "cuda-double")
+    for double in ("cuda-double", "cuda-runtime-double"):
+        (bundle / double).mkdir()
+        shutil.copy(BUILD / double / "libcuda.so.1", bundle / double)
 
 
 def add_python(bundle: Path, version: str) -> None:
@@ -91,17 +111,23 @@ def add_suite(bundle: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/gpu-bundle", description=__doc__)
     parser.add_argument("--python", default="3.12", metavar="VERSION", help="the GPU host's Python")
+    parser.add_argument(
+        "--torch", type=Path, metavar="FOLDER", help="a `torch` package of the GPU host's version"
+    )
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "build/stoker-gpu.tar.gz")
     options = parser.parse_args()
     if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", options.python):
         parser.error("--python takes a version from 3.11 on, such as 3.12")
+    if options.torch and not (options.torch / "lib/libtorch_cpu.so").exists():
+        parser.error(f"--torch takes a folder such as site-packages/torch, not {options.torch}")
     if options.output.is_dir() or not options.output.parent.is_dir():
         parser.error(f"--output takes a file in a folder that exists, not {options.output}")
 
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "stoker-gpu")
         bundle.mkdir()
-        add_programs(bundle)
+        with built_beside(options.torch):
+            add_programs(bundle)
         add_python(bundle, options.python)
         add_libraries(bundle)
         add_suite(bundle)

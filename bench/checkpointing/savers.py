@@ -77,16 +77,41 @@ class DcpAsyncSave:
         )
 
     def save(self, job: Job, step: int, target: Path) -> Wait:
+        wait: Wait = self._start(job, target).result
+        return wait
+
+    def _start(self, job: Job, target: Path) -> Any:
         # DCP's stager reuses its memory only for storages that are still alive, so they are kept.
         self._state = job.state_dict()
-        future: Any = dcp.state_dict_saver.async_save(
+        return dcp.state_dict_saver.async_save(
             self._state,
             checkpoint_id=target,
             planner=dcp.default_planner.DefaultSavePlanner(enable_plan_caching=True),
             async_stager=self._stager,
             async_checkpointer_type=self._kind,
         )
-        wait: Wait = future.result
+
+
+class DcpPinnedSave(DcpAsyncSave):
+    """Its best on a GPU: the copy to pinned memory runs until the optimizer's next step."""
+
+    def __init__(self, kind: AsyncCheckpointerType, optimizer: Any, *, on_gpu: bool) -> None:
+        self.name = f"`dcp.async_save`, {kind.value}, pinned and non-blocking"
+        self._kind = kind
+        self._stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=on_gpu,
+                use_shared_memory=kind is AsyncCheckpointerType.PROCESS,
+                use_async_staging=True,
+                use_non_blocking_copy=on_gpu,
+            )
+        )
+        # Torch 2.11 closes this after each save, which frees its memory and fails the next one.
+        vars(self._stager._state_dict_stager)["close"] = lambda: None
+        optimizer.register_step_pre_hook(lambda *_: self._stager.synchronize_staging())
+
+    def save(self, job: Job, step: int, target: Path) -> Wait:
+        wait: Wait = self._start(job, target).upload_completion.result
         return wait
 
 

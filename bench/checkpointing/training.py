@@ -12,7 +12,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import report
 import torch
@@ -40,9 +40,9 @@ class Times(NamedTuple):
     durable: tuple[float, ...]
 
 
-class _Loop:
-    def __init__(self, folder: Path) -> None:
-        self.job = Job.trained()
+class Loop:
+    def __init__(self, job: Any, folder: Path) -> None:
+        self.job = job
         self.steps_without_save: list[float] = []
         self._folder = folder
         self._saves = 0
@@ -84,13 +84,17 @@ class _Loop:
         os.sync()
 
 
+def init_lone_group() -> None:
+    """DCP's process mode needs a group, and makes another for itself."""
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+
+
 def _run(folder: Path, rounds: int, threads: int) -> tuple[dict[str, Times], float]:
     warnings.simplefilter("ignore")
     machine.keep_freed_memory()
-    # DCP's process mode needs a group, and makes another for itself.
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-    loop = _Loop(folder)
+    init_lone_group()
+    loop = Loop(Job.trained(), folder)
     torch.set_num_threads(threads)
     ours = [
         savers.Stoker(PLAIN, folder / "plain"),

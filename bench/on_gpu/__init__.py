@@ -1,0 +1,1 @@
+"""The benchmarks of the GPU suite. `bench/gpu.py` runs them."""
