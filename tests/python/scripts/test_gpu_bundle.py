@@ -83,6 +83,12 @@ def test_the_agent_passes_on_the_double_and_finds_libtorch(bundle):
     assert "needs the driver double" not in report
 
 
+def test_a_sample_of_the_agents_tests_passes_on_the_double(bundle):
+    sample = "-k 'outlives or other_streams or stuck or mps'"
+    status, report, counts = rehearse(bundle, "agent", PYTEST_ADDOPTS=sample)
+    assert (status, counts) == (0, {"agent": (4, 0, 0)}), report
+
+
 @pytest.mark.full
 def test_its_vulkan_parts_pass_on_this_hosts_driver(bundle):
     status, report, counts = run(bundle, "--seconds=3600", "vulkan", "shaders")
