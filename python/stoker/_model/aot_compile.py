@@ -14,7 +14,7 @@ from stoker._model.conditions import CompilerAssumptions, assumed_by_export
 from stoker._model.program import arguments, folder_of
 from stoker._model.size_one import axes_that_may_be_one
 from stoker._native import __version__
-from stoker._patches import convolution_guards
+from stoker._patches import convolution_guards, model_architecture
 
 _NOTES_VERSION = 1
 # It is part of the cache key. Raise it whenever a change here alters the package of a program.
@@ -46,7 +46,7 @@ def compile_package(program: torch.export.ExportedProgram, target: str, package:
     may_be_one = axes_that_may_be_one(program)
     assumed_by_compiler = CompilerAssumptions(program, may_be_one)
     options = _options()
-    with convolution_guards.suppressed():
+    with convolution_guards.suppressed(), model_architecture.taken_from(options):
         # A signature lists what the program writes to only once its graph has been functionalized.
         writes = program.run_decompositions({}).graph_signature
         if parameters := list(writes.parameters_to_mutate.values()):

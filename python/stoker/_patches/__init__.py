@@ -44,6 +44,7 @@ ON_DEMAND = [
     "dcp_arguments",
     "dcp_future",
     "lightning_callback",
+    "model_architecture",
     "os_exit",
     "standby.import_statements",
     "standby.interpreter_start",

@@ -71,6 +71,8 @@ SLOW = ["precision_of_attention", "overlap", "tensor_that_is_assumed_constant"]
     "fact", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW)) for name in FACTS]
 )
 def test_the_second_job_equals_its_own_cold_compile(jobs, fact):
+    if fact == "offset" and torch.__version__ < (2, 12):
+        pytest.skip("this torch compiles the same code for every offset")
     first = jobs.run(fact=fact)
     second = jobs.run(fact=fact, second=True)
     cold = jobs.run(fact=fact, second=True, cold=True)
@@ -138,7 +140,7 @@ def test_a_package_that_is_edited_after_its_import_leaves_no_stale_entry(jobs, t
     [
         "fastops.helpers.FACTOR = 4",
         "fastops.helpers.gradient = lambda x: fastops.times(x, 4)",
-        "torch.library.register_autograd('fastops::by_parts', lambda _, x: fastops.times(x, 4))",
+        "torch.library.impl('fastops::by_parts', 'AutogradCPU', lambda x: x * 4)",
         "from torch._inductor.decomposition import decompositions\n"
         "times = torch.ops.fastops.times.default\n"
         "decompositions[times] = lambda x, n: NotImplemented if n == 4 else times(x, 4)\n"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from support.compile.nodes import (
     PARTS,
     SCRIPT,
@@ -117,6 +118,7 @@ def test_graphs_that_will_not_load_are_rebuilt_and_then_hit(warm, stack):
     assert builds(stack) == 0
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="the patch does not fit this torch")
 def test_the_pieces_of_a_graph_that_is_split_for_ddp_hit_each_by_itself(warm):
     script = PROGRAMS / "split_for_ddp.py"
     results, _ = under_stoker(warm, script=script, GLOO_SOCKET_IFNAME="lo")

@@ -127,7 +127,7 @@ def add_whole_to_shard(rank, mesh):
     mesh = DeviceMesh("cpu", mesh)
     whole = DTensor.from_local(torch.arange(4.0), mesh, [Replicate()])
     shard = DTensor.from_local(torch.zeros(2), mesh, [Shard(0)])
-    return compiled(lambda a, b: (a + b).to_local(), shard, whole)
+    return torch.compile(lambda a, b: a + b, fullgraph=True)(shard, whole).to_local().tolist()
 
 
 @fact
