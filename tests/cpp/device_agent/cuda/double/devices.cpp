@@ -179,21 +179,22 @@ Outcome cuDeviceGetAttribute(int* value, DeviceAttribute attribute, DeviceId dev
   const Call call;
   const int capability = kCapabilities.at(gpu_of(device));
   const int shares = std::stoi(variable("CUDA_DOUBLE_SHARES", "1"));
-  const std::map<DeviceAttribute, int> values{{Is::kMaxBlockThreads, kMaxBlockThreads},
-                                              {Is::kMaxBlockX, kMaxBlock[0]},
-                                              {Is::kMaxBlockY, kMaxBlock[1]},
-                                              {Is::kMaxBlockZ, kMaxBlock[2]},
-                                              {Is::kMaxGridX, kMaxGrid[0]},
-                                              {Is::kMaxGridY, kMaxGrid[1]},
-                                              {Is::kMaxGridZ, kMaxGrid[2]},
-                                              {Is::kMultiprocessors, 4},
-                                              {Is::kComputeMode, kComputeModeDefault},
-                                              {Is::kCapabilityMajor, capability / 10},
-                                              {Is::kCapabilityMinor, capability % 10},
-                                              {Is::kMaxSharedBytesOptIn, kOptInSharedBytes},
-                                              {Is::kIsUnderMps, std::stoi(variable("CUDA_DOUBLE_MPS", "0"))},
- {Is::kHasVirtualMemory, 1},
-                                              {Is::kHasDescriptorHandles, shares}};
+  const std::map<DeviceAttribute, int> values{
+      {Is::kMaxBlockThreads, kMaxBlockThreads},
+      {Is::kMaxBlockX, kMaxBlock[0]},
+      {Is::kMaxBlockY, kMaxBlock[1]},
+      {Is::kMaxBlockZ, kMaxBlock[2]},
+      {Is::kMaxGridX, kMaxGrid[0]},
+      {Is::kMaxGridY, kMaxGrid[1]},
+      {Is::kMaxGridZ, kMaxGrid[2]},
+      {Is::kMultiprocessors, 4},
+      {Is::kComputeMode, kComputeModeDefault},
+      {Is::kCapabilityMajor, capability / 10},
+      {Is::kCapabilityMinor, capability % 10},
+      {Is::kMaxSharedBytesOptIn, kOptInSharedBytes},
+      {Is::kIsUnderMps, std::stoi(variable("CUDA_DOUBLE_MPS", "0"))},
+      {Is::kHasVirtualMemory, 1},
+      {Is::kHasDescriptorHandles, shares}};
   require(values.contains(attribute), "the double knows only the attributes that Stoker reads");
   *value = values.at(attribute);
   return Outcome::kSuccess;
