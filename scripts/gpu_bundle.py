@@ -65,8 +65,9 @@ def add_programs(bundle: Path) -> None:
         shutil.copy(BUILD / "bin" / name, bundle / "bin")
     shutil.copy(shutil.which("bwrap") or "bwrap", bundle / "bin")
     for double in ("cuda-double", "cuda-runtime-double"):
-        (bundle / double).mkdir()
-        shutil.copy(BUILD / double / "libcuda.so.1", bundle / double)
+        folder = bundle / BUILD.relative_to(ROOT) / double  # The tests look for them there.
+        folder.mkdir(parents=True)
+        shutil.copy(BUILD / double / "libcuda.so.1", folder)
 
 
 def add_python(bundle: Path, version: str) -> None:

@@ -23,6 +23,7 @@ import psutil
 
 BUNDLE = Path(__file__).resolve().parent
 PYTHON, STOKER = BUNDLE / "bin/python", BUNDLE / "bin/stoker"
+DOUBLES = BUNDLE / "build/release"
 TESTS = BUNDLE / "tests/python"
 GPU_TESTS = TESTS / "device_agent/gpu"
 VALIDATION_LAYER = "vulkan/explicit_layer.d/VkLayer_khronos_validation.json"
@@ -182,7 +183,7 @@ def make_environment() -> None:
 
 
 def use_driver_double(scratch: Path) -> None:
-    search = [str(BUNDLE / "cuda-double"), os.environ.get("LD_LIBRARY_PATH")]
+    search = [str(DOUBLES / "cuda-double"), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, search))
     os.environ["CUDA_DOUBLE_FOLDER"] = str(scratch)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -193,7 +194,7 @@ def use_runtime_double(scratch: Path) -> None:
     (scratch / "sitecustomize.py").write_text(RUNTIME_DOUBLE_STARTUP)
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (scratch, TESTS)))
     # LD_PRELOAD cannot name a path that has a space, so the library is found by its name.
-    os.environ["LD_LIBRARY_PATH"] = str(BUNDLE / "cuda-runtime-double")
+    os.environ["LD_LIBRARY_PATH"] = str(DOUBLES / "cuda-runtime-double")
     os.environ["LD_PRELOAD"] = "libcuda.so.1"
 
 
