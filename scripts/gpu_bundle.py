@@ -21,7 +21,8 @@ SOURCES = [
     "pyproject.toml",
     "bench/gpu*.py",
     "bench/on_gpu/*.py",
-    "bench/checkpointing/*.py",
+    "bench/checkpointing/__init__.py",
+    *(f"bench/checkpointing/{name}.py" for name in ("machine", "savers", "training", "workload")),
     *(f"bench/{name}.py" for name in ("private_home", "report", "running_job")),
     "examples/kernels/*.*",
     "examples/kernels/vulkan/*.*",
@@ -56,7 +57,9 @@ def built_beside(torch: Path | None) -> Iterator[None]:
 
 
 def add_programs(bundle: Path) -> None:
-    build(*(f"{part}/all" for part in [*PARTS, "python"]), "conformance_tests", "cuda_runtime_double")
+    build(
+        *(f"{part}/all" for part in [*PARTS, "python"]), "conformance_tests", "cuda_runtime_double"
+    )
     programs, site = install(bundle.parent / "prefix")
     programs.rename(bundle / "bin")
     site.rename(bundle / "python")

@@ -15,8 +15,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-from torch_checkpointing import CheckpointManager
-from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 import stoker
 
@@ -122,6 +120,10 @@ class TorchCheckpointing:
     in_background = True
 
     def __init__(self, job: Job) -> None:
+        # The GPU suite imports this module on hosts that lack the package.
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
         # Its direct writes are not aligned, which ext4 and XFS refuse.
         storage = LocalFileSystemStorageConfig(use_direct_io=False)
         self.manager = CheckpointManager.Config(storage_config=storage).build()

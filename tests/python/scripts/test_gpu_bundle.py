@@ -57,6 +57,14 @@ def test_it_needs_no_library_of_the_hosts_but_the_c_and_cxx_runtimes(bundle):
     assert outside <= {"libc", "libm", "libpthread", "libresolv", "libgcc_s", "libstdc++"}
 
 
+def test_its_benchmarks_import_only_what_the_manual_asks_of_a_host(bundle):
+    files = list(bundle.glob("bench/**/*.py"))
+    text = "".join(file.read_text() for file in files)
+    imported = set(re.findall(r"^(?:from|import) (\w+)", text, re.MULTILINE))
+    own = {name for file in files for name in (file.stem, file.parent.name)}
+    assert imported - own - sys.stdlib_module_names == {"psutil", "stoker", "torch", "transformers"}
+
+
 def rehearse(bundle, *parts, **variables):
     return run(bundle, "--rehearse", "--seconds=3600", *parts, **variables)
 
