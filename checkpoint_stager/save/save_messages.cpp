@@ -49,8 +49,8 @@ TailSizes read_sizes(SealReader seal) {
 
 Result<std::shared_ptr<Image>> read_image(std::shared_ptr<const Slot> slot,
                                           std::shared_ptr<const Plan> plan, SealReader seal) {
-  if ((plan->container() == Container::kArchive) != seal.getTarget().isFile()) {
-    return fail(Code::kInvalidArgument, "a file holds an archive, and nothing else does");
+  if (plan->is_lone_file() != seal.getTarget().isFile()) {
+    return fail(Code::kInvalidArgument, "the plan of a lone file must go to a file, and no other");
   }
   Checksums checksums;
   for (const int64_t checksum : seal.getChecksums()) {

@@ -16,7 +16,7 @@ struct StepDestination {
 struct FolderDestination {
   std::shared_ptr<PosixStore> store;
 };
-/// A lone `torch.save` archive in the store's directory.
+/// A lone file in the store's directory.
 struct FileDestination {
   std::shared_ptr<PosixStore> store;
   Path name;

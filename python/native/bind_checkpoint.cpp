@@ -68,14 +68,15 @@ void init_item(Item* self, std::string key, std::string_view kind, std::string_v
   new (self) Item(std::move(item));
 }
 
-PythonPlan archive_plan(const std::vector<std::pair<std::string, int64_t>>& records) {
+template <Container Kind>
+PythonPlan file_plan(const std::vector<std::pair<std::string, int64_t>>& records) {
   std::vector<Item> items;
   items.reserve(records.size());
   for (const auto& [name, size] : records) {
     items.push_back(
         {.key = name, .dtype = find_dtype("uint8"), .shape = {size}, .piece = Box::whole({size})});
   }
-  return {unwrap(Plan::make(std::move(items), Container::kArchive))};
+  return {unwrap(Plan::make(std::move(items), Kind))};
 }
 
 void copy_tensors(const Save& save, nb::handle addresses, unsigned threads) {
@@ -115,7 +116,8 @@ void bind_plan(nb::module_& module) {
             new (self) PythonPlan{unwrap(Plan::make(std::move(items)))};
           },
           "items"_a)
-      .def_static("archive", archive_plan, "records"_a)
+      .def_static("archive", file_plan<Container::kArchive>, "records"_a)
+      .def_static("plain", file_plan<Container::kPlain>, "records"_a)
       .def_prop_ro("offsets", [](const PythonPlan& self) {
         std::vector<uint64_t> offsets;
         offsets.reserve(self.plan->tensors().size());
@@ -148,6 +150,7 @@ void bind_save(nb::module_& module) {
                      return slot ? std::optional(PythonSlot{slot}) : std::nullopt;
                    })
       .def_prop_ro("state", [](const Save& self) { return to_string(self.state()); })
+      .def_prop_ro("file_crc", &Save::file_crc)
       .def("copy", copy_tensors, "addresses"_a, "threads"_a = 0)
       .def("seal", [](Save& self) { blocking([&] { return self.seal(); }); })
       .def("write_through", write_through, "more"_a)
@@ -189,9 +192,8 @@ std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan&
   request.is_awaited = awaited;
   request.metrics = std::move(metrics);
   if (!path.is_none()) {
-    request.target = plan.plan->container() == Container::kArchive
-                         ? Target(FileTarget{to_path(path)})
-                         : Target(FolderTarget{to_path(path)});
+    request.target = plan.plan->is_lone_file() ? Target(FileTarget{to_path(path)})
+                                               : Target(FolderTarget{to_path(path)});
   }
   return blocking([&] { return writer.begin(request); });
 }

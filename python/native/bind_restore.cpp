@@ -185,6 +185,13 @@ void bind_snapshot(nb::module_& module) {
           },
           "keys"_a, "rank"_a)
       .def("read", read_regions, "requests"_a, "rank"_a)
+      .def("verify",
+           [](Snapshot& self) {
+             blocking([&] {
+               const std::vector<Error> problems = self.verify([](Bytes /*read*/) {});
+               return problems.empty() ? Status() : problems.front();
+             });
+           })
       .def("close", &Snapshot::close, nb::call_guard<nb::gil_scoped_release>());
 }
 

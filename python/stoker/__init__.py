@@ -73,6 +73,15 @@ _LAZY = {
     "Temporary": "stoker._native.device",
     "Tensor": "stoker._native.device",
 }
+_ADAPTERS = {
+    "accelerate",
+    "dcp",
+    "deepspeed",
+    "huggingface",
+    "lightning",
+    "pytorch_lightning",
+    "torchtitan",
+}
 # Names that users look for here by mistake, each with the module that the error points them to.
 _IN_ADAPTERS = {
     "CheckpointIO": "lightning",
@@ -132,7 +141,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("dcp", "huggingface", "lightning"):
+    if name in _ADAPTERS:
         return _import_module(f"stoker.{name}")
     if name not in _LAZY:
         hint = f"; it is in stoker.{_IN_ADAPTERS[name]}" if name in _IN_ADAPTERS else ""

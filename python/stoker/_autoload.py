@@ -32,3 +32,10 @@ def watch_triton() -> None:
     from stoker import _patches
 
     _patches.watch(_patches.TRITON)
+
+
+def watch_training_libraries() -> None:
+    """Called by `stoker.pth` under `stoker run --checkpoints`."""
+    from stoker import _patches
+
+    _patches.watch(_patches.CHECKPOINTS)

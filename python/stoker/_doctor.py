@@ -32,9 +32,8 @@ def check_patches() -> list[Finding]:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The findings say the same.
-        patches = _patches.load(
-            _patches.TORCH_COMPILE + _patches.TRITON + _patches.JOB + _patches.ON_DEMAND
-        )
+        names = _patches.TORCH_COMPILE + _patches.TRITON + _patches.JOB + _patches.CHECKPOINTS
+        patches = _patches.load(names + _patches.ON_DEMAND)
         patches = [patch for patch in patches if all(map(find_spec, patch.libraries))]
         enable_compile_cache()
         return [

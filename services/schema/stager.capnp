@@ -39,6 +39,8 @@ struct StagerPlan {
   archive @1 :Bool;
   # The file is one `torch.save` archive, and not a series of DCP records.
   items @2 :List(StagerItem);
+  plain @3 :Bool;
+  # The file is the items' bytes end to end, with no framing.
 }
 
 struct StagerSlot {

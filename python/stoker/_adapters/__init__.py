@@ -1,6 +1,7 @@
-"""The code behind `stoker.save`, `stoker.dcp`, `stoker.huggingface` and `stoker.lightning`.
+"""The code behind `stoker.save`, `stoker.dcp` and the adapters of training libraries.
 
 Every adapter hands its data to the stager through a `path_writer.PathWriter`. The `dcp_` modules
-save a directory from many ranks. The Hugging Face and Lightning adapters save ordinary `.pt` files
-through `files`, and `pending` tracks each such file until it is durable.
+save a directory from many ranks. `files` saves one ordinary `.pt` file, which `pending` tracks
+until it is durable, and `readers` has other code wait for. `folders` saves a set of files as one
+checkpoint, and `libraries` maps each library onto those.
 """

@@ -93,6 +93,11 @@ class SaveGroups:
         if assignment is not None and assignment.rank == 0:
             self._reusable_attempts[assignment.group] = assignment.attempt
 
+    def retract(self, assignment: Assignment | None) -> None:
+        """Undoes a `confirm` that was made before the save turned out to fail."""
+        if assignment is not None:
+            self._reusable_attempts.pop(assignment.group, None)
+
     def _close_writer(self, group: str) -> None:
         self._reusable_attempts.pop(group, None)
         self._writers[group][1].close_quietly()

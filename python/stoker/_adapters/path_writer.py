@@ -24,10 +24,20 @@ class PathWriter:
     """
 
     def __init__(
-        self, attempt: str = "", rank: int = 0, world_size: int = 1, timeout: float = 600.0
+        self,
+        attempt: str = "",
+        rank: int = 0,
+        world_size: int = 1,
+        timeout: float = 600.0,
+        slots: int = 2,
     ) -> None:
         self._writer = native.Writer(
-            None, attempt=attempt, rank=rank, world_size=world_size, commit_timeout=timeout
+            None,
+            attempt=attempt,
+            rank=rank,
+            world_size=world_size,
+            slots=slots,
+            commit_timeout=timeout,
         )
         self._staging = Staging(self._writer)
         self._order = SaveOrder()
@@ -66,6 +76,10 @@ class PathWriter:
         for warning in self._staging.take_warnings():
             warnings.warn(warning, RuntimeWarning, stacklevel=4)
         return save
+
+    def reserve(self, size: int) -> None:
+        """Has slots of that size made in the background."""
+        self._writer.reserve(native.Plan([]), size)
 
     def abandon(self, path: str, reason: str) -> None:
         """Gives up this rank's part of a save. The other ranks' parts fail with `reason`."""

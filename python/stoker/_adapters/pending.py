@@ -13,6 +13,8 @@ from stoker._native import checkpoint as native
 
 from .path_writer import PathWriter
 
+_ROOM_FOR_NAMES = 1 << 20
+
 
 class FileSaveHandle:
     """What `stoker.save` returns: one file on its way to storage. Use it like a `SaveHandle`."""
@@ -46,6 +48,11 @@ class FileSaveHandle:
         return None if self._save is None else signals.outcome_of(self._save, timeout)
 
     @property
+    def _file_crc(self) -> int:
+        assert self._save is not None
+        return self._save.file_crc
+
+    @property
     def _state(self) -> str:
         return "durable" if self._save is None else self._save.state
 
@@ -56,7 +63,8 @@ class PendingFiles:
     Each failure is raised to the script once: by its handle's `wait`, or else by a later call here.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int = 2) -> None:
+        self._slots = slots
         self._lock = threading.RLock()
         self._writer: PathWriter | None = None
         self._handles: dict[FileSaveHandle, None] = {}
@@ -64,9 +72,13 @@ class PendingFiles:
     def writer(self) -> PathWriter:
         with signals.Hold(), self._lock:
             if self._writer is None:
-                self._writer = PathWriter()
+                self._writer = PathWriter(slots=self._slots)
                 exit_status.wait_at_exit(self._wait_at_exit)
             return self._writer
+
+    def reserve(self, size: int) -> None:
+        """Reaches the stager in the background, and has it make slots for files of about `size`."""
+        self.writer().reserve(size + size // 64 + _ROOM_FOR_NAMES)
 
     def stage(
         self, path: str, plan: native.Plan, tensors: Sequence[torch.Tensor], *, awaited: bool

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from stoker._checkpoint import signals
 
+from . import readers
 from .pending import pending
 
 
@@ -31,7 +32,8 @@ class Removals:
         def remove_later() -> None:
             try:
                 if saves.succeeds():
-                    remove()
+                    with readers.not_waiting():
+                        remove()
             except OSError as error:
                 warnings.warn(f"could not remove {path}: {error}", RuntimeWarning, stacklevel=1)
 

@@ -4,3 +4,5 @@ Python imports this package as it starts under `stoker run`, so it imports nothi
 """
 
 SOCKET_VARIABLE = "STOKER_RUN_SOCKET"
+# It is set under `--checkpoints`, and names the log of the checkpoints that the job has written.
+CHECKPOINTS_VARIABLE = "STOKER_CHECKPOINTS"

@@ -75,6 +75,10 @@ class Plan:
         own spacing of records. Each record counts as a tensor in `offsets` and `Save.copy`.
         """
 
+    @staticmethod
+    def plain(records: Sequence[tuple[str, int]]) -> Plan:
+        """As `archive`, for a file that is the records' bytes end to end, and so not aligned."""
+
     @property
     def offsets(self) -> list[int]:
         """Where each tensor item's bytes start in any slot (multiples of 64), in plan order."""
@@ -105,6 +109,10 @@ class Save:
     @property
     def state(self) -> Literal["filling", "staged", "durable", "skipped", "failed"]:
         """As last heard from the stager; `done` asks again."""
+
+    @property
+    def file_crc(self) -> int:
+        """The CRC-32 of the file of a `Plan.plain`, once it is sealed or written through."""
 
     def copy(self, addresses: Buffer, threads: int = 0) -> None:
         """Copies contiguous host tensors into the slot.
@@ -230,7 +238,7 @@ class Writer:
         structure: this rank's opaque description of the state. C++ clients leave it empty.
         durable: False keeps the step in memory only, until a wait, `close` or this process's death.
         path: for a writer without a directory: the checkpoint directory to write, or the file if
-            the plan is a `Plan.archive`. Either is replaced atomically.
+            the plan is a `Plan.archive` or `Plan.plain`. Either is replaced atomically.
         awaited: the caller will do nothing until the save is durable, so no large slot is made.
 
         The first call refuses a second live writer, and a directory with steps that this job has
@@ -383,6 +391,9 @@ class Snapshot:
         of the whole tensor, however it was sharded (None: all). `strides` are the destination's,
         in elements (None: contiguous). Each record that is touched is read once, whole.
         """
+
+    def verify(self) -> None:
+        """Reads every byte of every file, and raises the first thing that is wrong."""
 
     def close(self) -> None:
         """Lets go of the stager's memory. Call it before the next save."""

@@ -37,13 +37,22 @@ TORCH_COMPILE = [
 ]
 TRITON = ["triton_stages", "triton_cache_manager"]
 JOB = ["compile_timing"]
+CHECKPOINTS = [
+    "checkpoints.accelerator_methods",
+    "checkpoints.lightning_methods",
+    "checkpoints.pytorch_lightning_methods",
+    "checkpoints.trainer_methods",
+]
 # The code that needs one of these applies it, and only for as long as it needs it.
 ON_DEMAND = [
+    "checkpoints.deepspeed_methods",
+    "checkpoints.file_access",
+    "checkpoints.file_writers",
+    "checkpoints.titan_methods",
     "convolution_guards",
     "export_guards",
     "dcp_arguments",
     "dcp_future",
-    "lightning_callback",
     "model_architecture",
     "os_exit",
     "standby.import_statements",

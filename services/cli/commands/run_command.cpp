@@ -18,6 +18,8 @@ namespace stoker::cli {
 namespace {
 
 constexpr std::string_view kWrapper = "stoker-c++";
+/// Turns the adapters on, and names the file in which they note the checkpoints of this job.
+constexpr const char* kCheckpointsVariable = "STOKER_CHECKPOINTS";
 
 struct RunOptions {
   std::vector<std::string> command;
@@ -25,6 +27,7 @@ struct RunOptions {
   int restarts = 0;
   std::string hang_timeout = "auto";
   bool no_standby = false;
+  bool stages_checkpoints = false;
   bool as_json = false;
 };
 
@@ -96,6 +99,12 @@ Result<int> run_job(const RunOptions& options) {
 
   const Fd log = compile::create_run_log(*command.environment);
   const std::string log_path = command.environment->at("STOKER_RUN_LOG");
+  const Path checkpoint_log =
+      home.root() / "checkpoint-logs" / command.environment->at("STOKER_RUN_ID");
+  command.environment->erase(kCheckpointsVariable);
+  if (options.stages_checkpoints) {
+    (*command.environment)[kCheckpointsVariable] = checkpoint_log;
+  }
 
   Foreground foreground;
   STOKER_ASSIGN(const JobOutcome outcome,
@@ -106,6 +115,7 @@ Result<int> run_job(const RunOptions& options) {
                            .restarts = options.restarts,
                            .keeps_standbys = !options.no_standby,
                            .hang_limit = hang_limit}));
+  ::unlink(checkpoint_log.c_str());
   if (!outcome.record.gave_up.empty()) {
     say(fmt::format("stoker: giving up: {}\n", outcome.record.gave_up));
   }
@@ -138,6 +148,8 @@ void add_run_command(Commands& commands) {
       });
   command.add_flag("--no-standby", options->no_standby,
                    "Keep no warm interpreter for each rank, and so restart cold");
+  command.add_flag("--checkpoints", options->stages_checkpoints,
+                   "Stage the saves of a Trainer, accelerate or Lightning script, and resume it");
   command.add_flag("--json", options->as_json, "Give the closing report as one line of JSON");
   options->command = commands.trailing();
   command.parse_complete_callback([options] {

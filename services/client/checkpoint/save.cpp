@@ -3,11 +3,33 @@
 #include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/writer_session.h"
 #include "services/client/job/progress.h"
+#include "services/contracts/checkpoint/crc32.h"
 
 namespace stoker::checkpoint {
 namespace {
 
 constexpr int kMostStagersTried = 3;
+
+/// Returns the CRC-32 of the plain file in a slot. It reads only what the copy did not checksum.
+uint32_t crc_of_plain_file(const Submission& save) {
+  const std::vector<Plan::Tensor>& tensors = save.plan->tensors();
+  const auto is_known = [&](size_t i) {
+    return i < save.checksums.size() && save.checksums[i] != kNoChecksum;
+  };
+  std::vector<CopyTask> unread;
+  unread.reserve(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    unread.push_back({.from = save.slot->memory.data() + tensors[i].offset,
+                      .size = is_known(i) ? 0 : tensors[i].size});
+  }
+  const std::vector<uint32_t> read = checksum_all(unread);
+  uint32_t crc = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const uint32_t own = is_known(i) ? static_cast<uint32_t>(save.checksums[i]) : read[i];
+    crc = crc32_join(crc, own, tensors[i].size);
+  }
+  return crc;
+}
 
 }  // namespace
 
@@ -51,6 +73,9 @@ Status Save::seal() {
   }
   SaveTracker& tracker = writer_->tracker_;
   STOKER_ASSIGN(const Submission submission, tracker.stage(entry_, session->next_saved_at()));
+  if (submission.plan->container() == Container::kPlain) {
+    file_crc_ = crc_of_plain_file(submission);
+  }
   writer_->newest_sealed_ = name_.sequence;
   Status sealed = session->seal(submission, granted_in_);
   writer_->filling_ = false;
@@ -81,12 +106,21 @@ Status Save::write_through(const TensorSource& tensors) {
   const SaveInfo info{writer.attempt,    name_.sequence,      step(),
                       writer.world_size, submission.saved_at, submission.quality};
   const std::vector<std::string> tail = std::exchange(tail_, {});
+  const bool is_plain = submission.plan->container() == Container::kPlain;
+  const TensorSource source = [&](size_t tensor, uint64_t offset) {
+    Result<ByteView> more = tensors(tensor, offset);
+    if (more && is_plain) {
+      file_crc_ = crc32(*more, file_crc_);
+    }
+    return more;
+  };
   // If the stager dies in mid-stream, the tensors are still here to be sent to the next one.
   const Result<bool> is_written = [&]() -> Result<bool> {
     for (int stagers = 1;; ++stagers) {
+      file_crc_ = 0;
       STOKER_ASSIGN(const WriterSession::Stream stream, session->open_stream(submission));
       STOKER_ASSIGN(const bool is_durable, send_part(stream.socket.get(), stream.buffer.bytes(),
-                                                     submission, info, writer.rank, tensors, tail));
+                                                     submission, info, writer.rank, source, tail));
       if (is_durable || stagers == kMostStagersTried) {
         return is_durable;
       }

@@ -38,6 +38,9 @@ class Save {
   /// Gives up a save that is still being filled, which makes it fail on the other ranks too.
   void abort(const std::string& reason);
 
+  /// Returns the CRC-32 of a plain file, once `seal` or `write_through` has succeeded.
+  [[nodiscard]] uint32_t file_crc() const { return file_crc_; }
+
   /// Asks the stager whether the save is durable, skipped or failed. It does not wait for that.
   Result<bool> done();
   /// Waits until the whole save is committed, and otherwise returns why it was not. A step that was
@@ -60,6 +63,7 @@ class Save {
   std::vector<std::string> tail_;   ///< The values and the structure, if there is no slot.
   uint64_t granted_in_ = 0;         ///< The stager session that granted the slot.
   Bytes reserve_after_seal_;        ///< If not 0, the size of slots to have made after sealing.
+  std::atomic<uint32_t> file_crc_ = 0;
 };
 
 }  // namespace stoker::checkpoint

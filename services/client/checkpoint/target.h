@@ -12,7 +12,7 @@ struct StepTarget {};
 struct FolderTarget {
   Path path;
 };
-/// One archive as `torch.save` writes it, which replaces the file that is there.
+/// One file, such as a `torch.save` archive, which replaces the one that is there.
 struct FileTarget {
   Path path;
 };

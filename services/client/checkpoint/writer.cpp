@@ -167,9 +167,9 @@ Result<Target> Writer::check_target(const SaveRequest& request) const {
     return fail(Code::kInvalidArgument, "a step cannot be negative, as {} is", request.step);
   }
   if (std::holds_alternative<StepTarget>(target) != options_.directory.has_value() ||
-      (file != nullptr) != (request.plan->container() == Container::kArchive)) {
+      (file != nullptr) != request.plan->is_lone_file()) {
     return fail(Code::kInvalidArgument,
-                "only a writer with a directory saves steps, and only a file holds an archive");
+                "only a writer with a directory saves steps, and a lone file's plan needs a file");
   }
   if (folder != nullptr || file != nullptr) {
     Path& path = folder != nullptr ? folder->path : file->path;

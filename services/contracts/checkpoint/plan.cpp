@@ -90,8 +90,8 @@ Record walk_record(const Item& item, uint64_t size, ImageSink& sink) {
 Result<std::shared_ptr<const Plan>> Plan::make(std::vector<Item> items, Container container) {
   STOKER_TRY(validate(items));
   STOKER_TRY(check_description(items));
-  if (container == Container::kArchive && !std::ranges::all_of(items, &Item::is_tensor)) {
-    return fail(Code::kInvalidArgument, "every entry of an archive must have a fixed size");
+  if (container != Container::kRecords && !std::ranges::all_of(items, &Item::is_tensor)) {
+    return fail(Code::kInvalidArgument, "every entry of a lone file must have a fixed size");
   }
   return std::shared_ptr<const Plan>(new Plan(std::move(items), container));
 }
@@ -116,8 +116,8 @@ Result<Plan::Tail> Plan::place(const TailSizes& sizes) const {
     return fail(Code::kInvalidArgument, "the plan has {} values, and {} were given",
                 value_items_.size(), sizes.values.size());
   }
-  if (container_ == Container::kArchive && sizes.structure != 0) {
-    return fail(Code::kInvalidArgument, "an archive has no place for a structure");
+  if (is_lone_file() && sizes.structure != 0) {
+    return fail(Code::kInvalidArgument, "a lone file has no place for a structure");
   }
   Tail tail;
   ImageSink measure(tensors_end_);
@@ -154,6 +154,9 @@ std::vector<Record> Plan::walk_tensors(ImageSink& sink) const {
       records[i] = records[*item.alias_of];
     } else if (container_ == Container::kArchive) {
       records[i].payload = archive.add_payload(item.key, item.tensor_bytes());
+    } else if (container_ == Container::kPlain) {
+      const uint64_t offset = sink.position();
+      records[i].payload = {offset, item.tensor_bytes(), sink.payload(item.tensor_bytes())};
     } else if (item.is_tensor()) {
       records[i] = walk_record(item, item.tensor_bytes(), sink);
     }

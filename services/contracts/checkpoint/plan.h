@@ -18,6 +18,7 @@ inline constexpr uint32_t kLayoutVersion = 1;
 enum class Container : uint8_t {
   kRecords,  ///< A `.distcp` file: one `torch.save` archive after another.
   kArchive,  ///< A `.pt` file: one archive, with an entry for each item.
+  kPlain,    ///< Any other file: the items' bytes end to end, with no framing.
 };
 
 /// Where an item lies in its data file, in bytes.
@@ -61,6 +62,8 @@ class Plan {
 
   [[nodiscard]] const std::vector<Item>& items() const { return items_; }
   [[nodiscard]] Container container() const { return container_; }
+  /// Whether it is of a lone file, and not of a part of a checkpoint.
+  [[nodiscard]] bool is_lone_file() const { return container_ != Container::kRecords; }
   [[nodiscard]] size_t value_count() const { return items_.size() - tensors_.size(); }
 
   /// Where a tensor's bytes go in the file.

@@ -165,6 +165,7 @@ Result<DirectoryView> read_view(schema::StagerDirectory::Reader in, std::vector<
 void write_plan(const Plan& plan, schema::StagerPlan::Builder out) {
   out.setLayoutVersion(kLayoutVersion);
   out.setArchive(plan.container() == Container::kArchive);
+  out.setPlain(plan.container() == Container::kPlain);
   auto items = out.initItems(static_cast<unsigned>(plan.items().size()));
   for (unsigned i = 0; i < items.size(); ++i) {
     write_item(plan.items()[i], items[i]);
@@ -181,6 +182,9 @@ Result<std::shared_ptr<const Plan>> read_plan(schema::StagerPlan::Reader in) {
   std::vector<Item> items;
   for (const auto item : in.getItems()) {
     STOKER_ASSIGN(items.emplace_back(), read_item(item));
+  }
+  if (in.getPlain()) {
+    return Plan::make(std::move(items), Container::kPlain);
   }
   return Plan::make(std::move(items), in.getArchive() ? Container::kArchive : Container::kRecords);
 }

@@ -1,28 +1,37 @@
+import contextlib
+
 import pytest
 from support.faults.faulty_storage import Storage
 
 
-@pytest.fixture(autouse=True)
-def _own_writer():
-    """This process's writer is bound to the stack of its first save, which differs by test."""
-    yield
+def close_writers():
+    """This process's writers are bound to the stack of their first save, which differs by test."""
+    from stoker._adapters import readers
+    from stoker._adapters.folders import slots
     from stoker._adapters.pending import pending
 
-    try:
-        pending.writer().close()
-    finally:
-        pending.__init__()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(readers._watches.clear)
+        cleanup.callback(slots._writers.clear)
+        cleanup.callback(pending.__init__)
+        for files in (pending, *slots._writers.values()):
+            cleanup.callback(files.writer().close)
+            cleanup.callback(files.wait)
+
+
+@pytest.fixture(autouse=True)
+def _own_writers():
+    yield
+    close_writers()
 
 
 @pytest.fixture
 def storage(stack):
+    close_writers()  # A fixture of a whole module may have saved already.
     storage = Storage(stack)
     yield storage
     storage.release()
-    from stoker._adapters.pending import pending
-
     try:
-        pending.wait()
+        close_writers()
     finally:
-        pending.writer().close()
         storage.crash()

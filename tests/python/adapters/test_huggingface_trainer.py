@@ -1,11 +1,14 @@
 import json
 import os
 import shutil
+import zlib
 
 import pytest
 import torch
 import transformers
 from support.adapters.huggingface_runs import WORST, flip, gpt2, make_trainer
+from support.adapters.ranks import as_launched, turn_on_fsdp
+from support.adapters.small_model import weights_of
 from support.checkpoint.exactness import assert_same
 from support.checkpoint.jobs import KILLED, die, run_job
 from transformers import GPT2LMHeadModel, TrainerCallback
@@ -14,19 +17,19 @@ import stoker
 from stoker.huggingface import Trainer, get_last_checkpoint
 
 
-def train(rank, folder, storage=None, size=1, cls=Trainer):
+def train(rank, folder, storage=None, size=1, cls=Trainer, fsdp=None):
     """With `storage`, dies just after saving step 4, which is then still in memory."""
-    if size > 1:
-        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
-        os.environ |= sizes | {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
-        os.environ |= {"MASTER_ADDR": "127.0.0.1"}
+    as_launched(rank, size)
     actions = storage and {4: lambda: rank or storage.hold("checkpoint-4"), 5: die}
     trainer = make_trainer(folder, actions, cls, save_total_limit=1)
     assert trainer.args.world_size == size
+    if fsdp:
+        turn_on_fsdp(trainer.accelerator, fsdp)
+        trainer.is_fsdp_enabled = True
     trainer.train(
         resume_from_checkpoint=folder.exists() and bool(os.listdir(folder)) and not storage
     )
-    return trainer.steps, trainer.model.state_dict()
+    return trainer.steps, weights_of(trainer.model) if fsdp else trainer.model.state_dict()
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,8 @@ def uninterrupted(tmp_path_factory):
 def test_a_killed_run_resumes_from_its_last_save(tmp_path, storage, uninterrupted):
     assert run_job(1, train, tmp_path, storage) == [KILLED]
     assert (tmp_path / "checkpoint-2/optimizer.pt").exists()
-    assert not (tmp_path / "checkpoint-4/optimizer.pt").exists()
+    written = os.listdir(tmp_path / "checkpoint-4")
+    assert not {"model.safetensors", "optimizer.pt", "trainer_state.json"} & set(written)
     storage.release()
     steps, resumed = train(0, tmp_path)
     assert steps == [5, 6, 7, 8]
@@ -46,12 +50,15 @@ def test_a_killed_run_resumes_from_its_last_save(tmp_path, storage, uninterrupte
 
 
 @pytest.mark.full
-def test_two_killed_ranks_resume(tmp_path, storage):
-    assert run_job(2, train, tmp_path / "killed", storage, 2) == [KILLED] * 2
+@pytest.mark.parametrize("fsdp", [None, "SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+def test_two_killed_ranks_resume(tmp_path, storage, fsdp):
+    assert run_job(2, train, tmp_path / "killed", storage, 2, Trainer, fsdp) == [KILLED] * 2
+    large = "optimizer.pt", "optimizer.bin", "optimizer_0/.metadata"
+    assert not any((tmp_path / "killed/checkpoint-4" / name).exists() for name in large)
     storage.release()
-    steps, resumed = run_job(2, train, tmp_path / "killed", None, 2)[1]
+    steps, resumed = run_job(2, train, tmp_path / "killed", None, 2, Trainer, fsdp)[1]
     assert steps == [5, 6, 7, 8]
-    stock = run_job(2, train, tmp_path / "whole", None, 2, transformers.Trainer)
+    stock = run_job(2, train, tmp_path / "whole", None, 2, transformers.Trainer, fsdp)
     assert_same(resumed, stock[1][1])
 
 
@@ -86,13 +93,13 @@ def test_stock_transformers_reads_the_folders_and_the_reverse(tmp_path, uninterr
 
 def test_damaged_checkpoints_are_passed_over_or_refused(tmp_path, uninterrupted):
     make_trainer(tmp_path).train()
-    flip(tmp_path / "checkpoint-8/pytorch_model.bin")
+    flip(tmp_path / "checkpoint-8/model.safetensors")
     flip(tmp_path / "checkpoint-6/rng_state.pth")
     os.truncate(tmp_path / "checkpoint-4/optimizer.pt", 2000)
     with pytest.warns(RuntimeWarning) as skipped:
         assert get_last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-2")
     assert len(skipped) == 3
-    with pytest.raises(stoker.Corrupt, match=r"pytorch_model\.bin"):
+    with pytest.raises(stoker.Corrupt, match=r"model\.safetensors"):
         make_trainer(tmp_path).train(str(tmp_path / "checkpoint-8"))
     flip(tmp_path / "checkpoint-2/trainer_state.json")
     with pytest.warns(RuntimeWarning), pytest.raises(stoker.Corrupt, match="is intact"):
@@ -114,7 +121,7 @@ def test_a_failed_save_is_raised_and_keeps_the_last_good_checkpoint(tmp_path, st
     with pytest.raises(stoker.StorageError, match="checkpoint-4"):
         make_trainer(tmp_path, save_total_limit=1).train()
     assert os.listdir(tmp_path) == ["checkpoint-2"]
-    storage.fail("checkpoint-2/pytorch_model.bin")
+    storage.fail("checkpoint-2/model.safetensors")
     before = (tmp_path / "checkpoint-2/optimizer.pt").read_bytes()
     with pytest.raises(stoker.StorageError, match="checkpoint-2"):
         make_trainer(tmp_path, learning_rate=1.0).train()
@@ -125,7 +132,7 @@ def test_a_failed_save_is_raised_and_keeps_the_last_good_checkpoint(tmp_path, st
 def test_a_checkpoint_whose_replacement_was_lost_is_still_found(tmp_path):
     make_trainer(tmp_path, max_steps=2).train()
     shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "replaced-checkpoint-2")
-    (tmp_path / "checkpoint-2/pytorch_model.bin").unlink()
+    (tmp_path / "checkpoint-2/model.safetensors").unlink()
     with pytest.warns(RuntimeWarning, match="skipped checkpoint-2"):
         (trainer := make_trainer(tmp_path, save_total_limit=1)).train(True)
     assert trainer.steps[0] == 3
@@ -145,7 +152,6 @@ def test_options_give_what_they_give_the_stock_trainer(tmp_path, options):
         (trainer := make_trainer(folder, cls=cls, **options)).train()
         trainer.save_model(str(folder / "final"))
         names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
-        names = [name.replace("pytorch_model.bin", "model.safetensors") for name in names]
         return sorted(name for name in names if "stoker" not in name), trainer.model.state_dict()
 
     assert_same(outcome(tmp_path / "a", Trainer), outcome(tmp_path / "b", transformers.Trainer))
@@ -166,13 +172,32 @@ class OwnFormat(GPT2LMHeadModel):
         super().save_pretrained(*arguments, **options)
 
 
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [(Plain, "pytorch_model.bin"), (lambda: OwnFormat(gpt2().config), "model.safetensors")],
-)
-def test_other_kinds_of_model_resume(tmp_path, model, name):
-    (whole := make_trainer(tmp_path, model=model, max_steps=4)).train()
-    assert (tmp_path / "checkpoint-2" / name).exists()
+def lora():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(gpt2(), config)
+
+
+MODELS = {
+    "pretrained": (gpt2, "model.safetensors"),
+    "plain": (Plain, "model.safetensors"),
+    "own method": (lambda: OwnFormat(gpt2().config), "model.safetensors"),
+    "lora": (lora, "adapter_model.safetensors"),
+}
+
+
+@pytest.mark.parametrize(("model", "name"), MODELS.values(), ids=MODELS)
+def test_the_weights_are_staged_as_the_file_that_stock_writes(tmp_path, model, name):
+    (
+        whole := make_trainer(tmp_path / "stock", None, transformers.Trainer, model, max_steps=4)
+    ).train()
+    make_trainer(tmp_path, model=model, max_steps=4).train()
+    weights = (tmp_path / "stock/checkpoint-2" / name).read_bytes()
+    assert (tmp_path / "checkpoint-2" / name).read_bytes() == weights
+    listed = json.loads((tmp_path / "checkpoint-2/stoker-files.json").read_text())["files"]
+    assert listed[name] == {"size": len(weights), "crc32": zlib.crc32(weights), "staged": True}
+    assert set(listed) == set(os.listdir(tmp_path / "stock/checkpoint-2"))
     (resumed := make_trainer(tmp_path, model=model, max_steps=4)).train(f"{tmp_path}/checkpoint-2")
     assert resumed.steps == [3, 4]
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
@@ -196,7 +221,7 @@ def test_callbacks_and_pushes_see_a_whole_folder(tmp_path):
     trainer.args.push_to_hub = True
     trainer.train()
     read, pushed = map(set, seen)
-    assert {"optimizer.pt", "pytorch_model.bin"} <= read
+    assert {"optimizer.pt", "model.safetensors"} <= read
     assert {"optimizer.pt", "model.safetensors"} <= pushed
 
 

@@ -9,6 +9,7 @@ from support.checkpoint.exactness import assert_same
 from support.checkpoint.jobs import KILLED, die, run_job
 
 import stoker
+from stoker import FileSaveHandle
 from stoker.lightning import CheckpointIO
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -96,6 +97,18 @@ def test_an_explicit_save_is_there_on_return_and_damage_is_found(tmp_path):
     path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
     with pytest.raises(stoker.Corrupt, match=r"mine\.ckpt"):
         make_trainer(enable_checkpointing=False).fit(Model(), batches(), ckpt_path=path)
+
+
+def test_a_callback_that_opens_a_pending_file_waits_for_it(tmp_path, storage, monkeypatch):
+    outcome, epochs = FileSaveHandle._outcome, []
+
+    def read():  # The file can come only if this waits.
+        monkeypatch.setattr(FileSaveHandle, "_outcome", lambda *a: storage.release() or outcome(*a))
+        epochs.append(torch.load(checkpoint.best_model_path)["epoch"])
+
+    storage.hold("epoch=0")
+    make_trainer(checkpoint := ModelCheckpoint(tmp_path), at_epoch(1, read)).fit(Model(), batches())
+    assert epochs == [0]
 
 
 def test_urls_are_left_to_lightning_and_fabric_can_use_it(tmp_path):

@@ -8,7 +8,6 @@ from support.adapters.huggingface_runs import WORST, flip, make_trainer
 from support.faults.read_faults import fail_reads
 
 import stoker
-from stoker._adapters import trainer_folders
 from stoker._checkpoint import exit_status
 from stoker.huggingface import Trainer, get_last_checkpoint
 
@@ -44,12 +43,12 @@ def test_an_unreadable_checkpoint_is_not_passed_over(run, monkeypatch, name):
 def test_an_unreadable_checkpoint_is_not_removed_to_make_way(run, monkeypatch):
     fail_reads(monkeypatch, "checkpoint-4/stoker-files.json", times=99)
     with pytest.raises(stoker.StorageError):
-        trainer_folders.clear_earlier_save(run / "checkpoint-4")
+        make_trainer(run, max_steps=4, save_steps=4).train()
     assert (run / "checkpoint-4/optimizer.pt").exists()
 
 
 def test_a_damaged_checkpoint_does_not_count_toward_the_limit(run):
-    flip(run / "checkpoint-4/pytorch_model.bin")
+    flip(run / "checkpoint-4/model.safetensors")
     trainer = make_trainer(run, max_steps=6, save_steps=6, save_total_limit=2)
     trainer.train()
     assert steps_in(run) == ["2", "4", "6"]
@@ -88,7 +87,7 @@ def test_a_subclass_finds_the_files_once_the_method_that_it_extends_returns(tmp_
     class Copier(Trainer):
         def _save_checkpoint(self, *arguments):
             super()._save_checkpoint(*arguments)
-            shutil.copy(tmp_path / "checkpoint-2/pytorch_model.bin", tmp_path / "copy.bin")
+            shutil.copy(tmp_path / "checkpoint-2/optimizer.pt", tmp_path / "copy.bin")
 
     make_trainer(tmp_path, cls=Copier, max_steps=2).train()
     assert stoker.load(tmp_path / "copy.bin")

@@ -13,8 +13,9 @@ from support.faults import fuzzing
 from torch.distributed.checkpoint import CheckpointException
 
 import stoker
-from stoker._adapters import trainer_folders
+from stoker._adapters.folders import file_list
 from stoker.dcp import StorageReader, StorageWriter
+from stoker.huggingface import get_last_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -88,13 +89,14 @@ def test_a_torchscript_program_is_not_taken_for_a_value(tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     folder = tmp_path / "checkpoint-1"
-    before = trainer_folders.mark_unfinished(folder)
+    folder.mkdir()
     (folder / "trainer_state.json").write_text("{}")
     (folder / "part").mkdir()
     (folder / "part/config.json").write_text("[]")
     torch.save({}, folder / "optimizer.pt")
-    trainer_folders.write_file_list(folder, before, [])
-    assert trainer_folders.get_last_checkpoint(tmp_path) == str(folder)
+    names = "trainer_state.json", "part/config.json", "optimizer.pt"
+    file_list.write(folder, {name: file_list.describe(folder / name) for name in names})
+    assert get_last_checkpoint(tmp_path) == str(folder)
     return folder
 
 
@@ -105,7 +107,7 @@ def test_a_damaged_list_of_a_trainers_files_gives_stokers_own_error(folder, exam
     def check(data):
         file.write_bytes(data)
         with contextlib.suppress(stoker.Corrupt, stoker.Unsupported):
-            trainer_folders.get_last_checkpoint(folder.parent)
+            get_last_checkpoint(folder.parent)
 
     fuzzing.fuzz(examples, fuzzing.damaged_json(file.read_bytes()), check)
 
@@ -115,4 +117,4 @@ def test_a_list_cannot_name_a_file_outside_its_folder(folder):
     listed = {"version": 1, "files": {"../other": {"size": 0}}}
     (folder / "stoker-files.json").write_text(json.dumps(listed))
     with pytest.raises(stoker.Corrupt, match="not the name of a file in the folder"):
-        trainer_folders.verify(folder)
+        get_last_checkpoint(folder.parent)

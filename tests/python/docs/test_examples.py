@@ -19,6 +19,7 @@ ELSEWHERE = {
     ("README.md", "./scripts/demo"): "examples/test_demo.py",
     ("docs/backends.md", ""): "packaging/test_plugin.py",
     ("docs/checkpoints.md#object-storage", ""): "cluster/test_s3_checkpoints.py",
+    ("docs/checkpoints/adapters.md#with-no-edit", ""): "adapters/test_unedited_scripts.py",
     ("docs/gpu.md", ""): "the tests that scripts/gpu-bundle runs",
     ("docs/jobs.md", ""): "services/cli/supervisor/",
     ("docs/kernels.md#another-host", ""): "device_agent/test_remote.py",

@@ -19,7 +19,7 @@ from support import release_contents as contents
 from support.private_stack import BIN, REPOSITORY, PrivateStack
 
 import stoker
-from stoker._adapters import trainer_folders
+from stoker._adapters.folders import file_list
 from stoker._native import cache
 
 REMOTE = f"{contents.PUBLIC_KEY}@hub.invalid:7470"
@@ -158,9 +158,10 @@ def make_tuning(stack, path):
 
 
 def make_trainer_folder(_, path):
-    before = trainer_folders.mark_unfinished(folder := path / "checkpoint-7")
+    (folder := path / "checkpoint-7").mkdir(parents=True)
     (folder / "trainer_state.json").write_text('{"global_step": 7}\n')
-    trainer_folders.write_file_list(folder, before, ["optimizer.pt"])
+    state = file_list.describe(folder / "trainer_state.json")
+    file_list.write(folder, {"optimizer.pt": {}, "trainer_state.json": state})
     stoker.save(contents.saved_state(), folder / "optimizer.pt").wait()
 
 

@@ -32,7 +32,7 @@ def test_the_package():
     names = f"{ERRORS} {FUNCTIONS} {TYPES} {TYPES_WITHOUT_TORCH}".split()
     assert public(stoker).split() == sorted(names)
     modules = sorted(path.stem for path in (REPOSITORY / "python/stoker").glob("[!_]*"))
-    assert modules == ["dcp", "huggingface", "lightning", "py"]
+    assert modules == sorted({*stoker._ADAPTERS, "py"})
 
 
 def test_type_checkers_are_shown_the_objects_that_are_loaded_at_first_use():
@@ -76,7 +76,9 @@ def test_calls_return_the_exported_types(tmp_path):
     [
         ("dcp", "StorageReader StorageWriter async_save"),
         ("huggingface", "Trainer get_last_checkpoint"),
+        ("accelerate", "stage_saves"),
         ("lightning", "CheckpointIO"),
+        ("pytorch_lightning", "CheckpointIO"),
     ],
 )
 def test_the_adapters(module, names):

@@ -47,7 +47,7 @@ def make_trainer(folder, actions=None, cls=Trainer, model=gpt2, **options):
 def flip(path):
     """Damages one bit of a file, in a place that loading it would use."""
     data = bytearray(path.read_bytes())
-    data[data.index(b"ZZ") + 100 if path.suffix == ".bin" else len(data) // 2] ^= 1
+    data[-100 if path.suffix == ".safetensors" else len(data) // 2] ^= 1
     path.write_bytes(data)
 
 

@@ -106,7 +106,7 @@ def adapters():
     }
     names["future"].result()
     assert names["state"]["step"] == 3
-    for written in ("latest/.metadata", "hf/checkpoint-2/pytorch_model.bin", "lit/last.ckpt"):
+    for written in ("latest/.metadata", "hf/checkpoint-2/model.safetensors", "lit/last.ckpt"):
         assert Path("runs", written).exists()
 
 

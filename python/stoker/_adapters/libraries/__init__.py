@@ -1,0 +1,1 @@
+"""One module for each training library, with only what is particular to it."""

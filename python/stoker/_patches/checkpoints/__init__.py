@@ -1,0 +1,1 @@
+"""Patches that send a training library's checkpoints through the stager."""
