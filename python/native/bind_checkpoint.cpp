@@ -199,7 +199,8 @@ std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan&
 }
 
 nb::tuple restore(Writer& writer, std::optional<int64_t> step, bool rewind,
-                  const nb::callable& gather, const nb::callable& fill, bool best) {
+                  const nb::callable& gather, const nb::callable& fill, bool best,
+                  std::optional<bool> prefers_high) {
   Callbacks callbacks;
   const RestoreHooks hooks{
       .gather =
@@ -213,8 +214,8 @@ nb::tuple restore(Writer& writer, std::optional<int64_t> step, bool rewind,
             });
           },
       .fill = [&](const Step& found) { return callbacks.call([&] { fill(Step(found)); }); }};
-  const RestoreOutcome outcome =
-      callbacks.run([&] { return restore_step(writer, {step, rewind, best}, hooks); });
+  const RestoreOutcome outcome = callbacks.run(
+      [&] { return restore_step(writer, {step, rewind, best, prefers_high}, hooks); });
   return nb::make_tuple(outcome.step, texts_from(outcome.warnings));
 }
 
@@ -230,7 +231,8 @@ void bind_writer(nb::module_& module) {
            "when_behind"_a = "wait", "slots"_a = 2, "commit_timeout"_a = 600.0,
            "metric"_a = nb::none(), "prefers_high"_a = false, "keep_best"_a = 0)
       .def("allow_overwrite", &Writer::allow_overwrite)
-      .def("restore", restore, "step"_a.none(), "rewind"_a, "gather"_a, "fill"_a, "best"_a = false)
+      .def("restore", restore, "step"_a.none(), "rewind"_a, "gather"_a, "fill"_a, "best"_a = false,
+           "prefers_high"_a = nb::none())
       .def(
           "reserve",
           [](Writer& self, const PythonPlan& plan, uint64_t value_bytes) {

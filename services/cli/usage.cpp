@@ -128,10 +128,29 @@ std::string describe(const CLI::App& command, const CLI::ParseError& problem) {
              : fmt::format("{}; there are {}", unknown, fmt::join(known, ", "));
 }
 
+/// CLI11 takes a number with a leading zero for octal. Every option that is shown as N is decimal.
+void read_numbers_as_decimal(CLI::App& command) {
+  const auto without_zeros = [](std::string text) {
+    while (text.size() > 1 && text[0] == '0' && text[1] >= '0' && text[1] <= '9') {
+      text.erase(0, 1);
+    }
+    return text;
+  };
+  for (CLI::Option* option : command.get_options()) {
+    if (const std::string type = option->get_type_name(); type == "N" || type.starts_with("N:")) {
+      option->transform(without_zeros);
+    }
+  }
+  for (CLI::App* inner : command.get_subcommands([](CLI::App*) { return true; })) {
+    read_numbers_as_decimal(*inner);
+  }
+}
+
 }  // namespace
 
 std::optional<int> parse_or_explain(CLI::App& root, int argc, char** argv) {
   set_formatter(root);
+  read_numbers_as_decimal(root);
   std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
   if (!words.empty() && words.front() == "help") {
     words.erase(words.begin());

@@ -47,7 +47,8 @@ class Checkpointer:
         keep_every: Also keep every step that is a multiple of this.
         keep_best: Also keep this many steps with the best `metric`.
         metric: The name of the metric that ranks steps, for `keep_best` and `step="best"`.
-        mode: Whether the lowest value of that metric is the best, or the highest.
+        mode: Whether the lowest value of that metric is the best, or the highest. By default
+            it is the lowest, but `step="best"` goes by what the steps were saved with.
         storage_every: Write to storage once in this many steps, and keep the rest in memory.
         overlap: An optimizer, or several. Their parameters and state are then copied beside the
             next forward and backward pass, and must not change until `step` or `wait`.
@@ -65,7 +66,7 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_best: int | None = None,
         metric: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         storage_every: int = 1,
         overlap: Optimizer | Iterable[Optimizer] | None = None,
         overwrite: bool = False,
@@ -103,7 +104,7 @@ class Checkpointer:
                     slots=slots,
                     commit_timeout=timeout,
                     metric=ranking.metric,
-                    prefers_high=ranking.prefers_high,
+                    prefers_high=bool(ranking.prefers_high),
                     keep_best=ranking.keep_best,
                 )
                 if overwrite:
@@ -119,6 +120,8 @@ class Checkpointer:
         self._loop: Loop | None = None
         self._has_left_loop = False
         self._reported: Metrics | None = None  # For the step that the loop is in.
+        self._metrics_of_last_save: dict[int, Metrics] = {}  # By its step.
+        self._timeout = timeout
         self._pid = os.getpid()
         self._closed = False
         self._close_failure: Exception | None = None
@@ -209,6 +212,13 @@ class Checkpointer:
     def _close_unfinished(self) -> None:
         # This does not count as `close`, so that a later call of that still raises a failure.
         self._has_left_loop = True
+        if self._reported is not None:
+            warnings.warn(
+                "the step of the last report was not saved, since its body did not end; to stop "
+                "early, break at the top of the next step",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         if not self._closed:
             self._closer.close_unless_held_up(keep_snapshot=True)
 
@@ -228,7 +238,10 @@ class Checkpointer:
         step = arguments.integer("step", step, 0)
         self._check_state(state)
         self._check_restore_is_over(step)
-        given = {} if metrics is None else plain_metrics(metrics)
+        # A periodic save may fall on the step that an evaluation has just saved.
+        earlier = self._metrics_of_last_save.get(step, {})
+        given = earlier if metrics is None else plain_metrics(metrics)
+        self._metrics_of_last_save = {step: given}
         self._ranking.check_name(given)
         if not self._saver.has_saved:
             self._closer.close_dropped_in_same_directory()
@@ -295,9 +308,15 @@ class Checkpointer:
             NotFound: There is no such `step`.
         """
         is_named = not is_temporary(sys.getrefcount(state))
-        return self._restore_and_warn(
-            is_named, state, step, rewind, weights_only, per_rank, cast, partial
-        )
+        given = is_named, state, step, rewind, weights_only, per_rank, cast, partial
+        if self._loop is None or not (self._closed or self._has_left_loop):
+            return self._restore_and_warn(*given)
+        # The loop has closed this checkpointer, and scripts often go on to load their best step.
+        metric, mode = self._ranking.metric, self._ranking.mode
+        with Checkpointer(self._directory, metric=metric, mode=mode, timeout=self._timeout) as new:
+            restored = new._restore_and_warn(*given)
+        self._outcome = new._outcome
+        return restored
 
     def _restore_and_warn(
         self,
@@ -372,11 +391,16 @@ class Checkpointer:
             # anywhere else would leave the others stuck in a collective.
             with letting_through() if self._ranks.size == 1 else contextlib.nullcontext():
                 restored, notes = self._saver.writer.restore(
-                    wanted, rewind, self._ranks.gather, try_step, is_best
+                    wanted,
+                    rewind,
+                    self._ranks.gather,
+                    try_step,
+                    is_best,
+                    self._ranking.prefers_high,
                 )
             self._saver.note_restore(origins, survey)
             self._schedule.resume_from(restored)
-            self._due_in_storage = None
+            self._due_in_storage, self._metrics_of_last_save = None, {}
             # Slots are made ahead only for a process that is likely to save, which one that has
             # restored no optimizer is not.
             if restored is None or survey.optimizers:

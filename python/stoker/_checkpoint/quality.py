@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from stoker import InvalidArgument
 from stoker._native import checkpoint as native
@@ -46,11 +46,12 @@ class Ranking:
 
     def __init__(self, keep_best: Any, metric: Any, mode: Any) -> None:
         self.keep_best = 0 if keep_best is None else arguments.integer("keep_best", keep_best, 1)
-        arguments.choice("mode", mode, ("min", "max"))
+        arguments.choice("mode", mode, ("min", "max", None))
         if not (isinstance(metric, str) and metric) and (metric is not None or self.keep_best):
             raise InvalidArgument(f"metric must name the one to rank steps by, not be {metric!r}")
         self.metric: str | None = metric
-        self.prefers_high = mode == "max"
+        self.mode: Literal["min", "max"] | None = mode
+        self.prefers_high = None if mode is None else mode == "max"
         self._has_checked_name = False
 
     def check_name(self, metrics: Metrics) -> None:

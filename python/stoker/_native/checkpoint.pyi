@@ -203,6 +203,7 @@ class Writer:
         gather: Callable[[bytes], list[bytes]],
         fill: Callable[[Step], None],
         best: bool = False,
+        prefers_high: bool | None = None,
     ) -> tuple[int | None, list[str]]:
         """Calls `fill` with each step to try, and returns the one that it took and any warnings.
 

@@ -58,8 +58,12 @@ bool has_archive_name(const Path& path) {
                              [&](const char* each) { return name.ends_with(each); });
 }
 
-/// Whether the file begins as a pickle does, as those of `torch.save` did before it wrote archives.
-bool is_plain_pickle(const Path& path) {
+/// Whether it is a plain pickle, as `torch.save` once wrote, or an archive with its CRCs left out.
+bool lacks_checksums(const Path& path) {
+  if (const auto archive = model::ZipArchive::open(path)) {
+    return std::ranges::all_of(archive->members(),
+                               [](const auto& each) { return each.second.crc == 0; });
+  }
   std::array<std::byte, 1> first{};
   const auto file = local_file_system().open(path, OpenMode::kRead, Caching::kBuffered);
   return file && (*file)->read_at(0, first) && first[0] == std::byte{0x80};
@@ -100,7 +104,7 @@ std::optional<Step> inspect(const Path& path, bool is_named) {
   if (info->is_directory) {
     inspect_listed_folder(found);
   } else {
-    found.status = is_plain_pickle(path) ? StepStatus::kForeign : StepStatus::kCommitted;
+    found.status = lacks_checksums(path) ? StepStatus::kForeign : StepStatus::kCommitted;
     found.size = info->size;
   }
   // These are names such as "checkpoint-500", "global_step500" and "epoch=0-step=500.ckpt".

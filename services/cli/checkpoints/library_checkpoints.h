@@ -14,7 +14,7 @@ namespace stoker::checkpoint {
 inline constexpr int64_t kNoNumber = -1;
 
 /// Returns the checkpoint that `path` is, or else those directly in it, the newest first. Each is
-/// given as a step with the number in its name. One from before PyTorch wrote archives is foreign.
+/// given as a step with the number in its name. A file that has no checksums is foreign.
 Result<std::vector<Step>> find_library_checkpoints(const Path& path);
 
 /// Reads all of a committed one, and returns what is wrong with it.

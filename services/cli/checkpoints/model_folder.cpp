@@ -35,21 +35,40 @@ bool is_tied_on_loading(const Json& config, const Item& item) {
   return ties(config) && ties(text) && text.value("vocab_size", Json()) == item.shape[0];
 }
 
-/// Has the config name the weights' data type, since `from_pretrained` converts them to that.
-/// Returns whether it named another.
+/// Has the config name the widest of the weights' data types, since `from_pretrained` converts them
+/// all to that. Returns whether it named another.
 bool update_dtype(Json& config, std::span<const Item* const> tensors) {
-  const auto first = std::ranges::find_if(tensors, [](const Item* item) {
-    return std::string_view(item->dtype->name).find("float") != std::string_view::npos;
-  });
+  const Dtype* widest = nullptr;
+  for (const Item* item : tensors) {
+    if (item->dtype->name.find("float") != std::string_view::npos &&
+        (widest == nullptr || item->dtype->size > widest->size)) {
+      widest = item->dtype;
+    }
+  }
   bool has_changed = false;
   for (const char* field : {"dtype", "torch_dtype"}) {
-    if (first != tensors.end() && config.contains(field) &&
-        config[field] != (*first)->dtype->name) {
-      config[field] = (*first)->dtype->name;
+    if (widest != nullptr && config.contains(field) && config[field] != widest->name) {
+      config[field] = widest->name;
       has_changed = true;
     }
   }
   return has_changed;
+}
+
+/// Fails if the prefix leaves more than a weight's name in its module. `from_pretrained` would find
+/// none of its weights, and only warn.
+Status check_prefix(const Item& first, const std::string& prefix) {
+  const std::string name = first.key.substr(prefix.size());
+  if (name.starts_with('.')) {
+    return fail(Code::kInvalidArgument, "the prefix must end in a dot, as in --prefix {}.", prefix);
+  }
+  const auto* own = first.path.empty() ? nullptr : std::get_if<std::string>(&first.path.back());
+  if (own != nullptr && own->find('.') != std::string::npos && name.ends_with("." + *own)) {
+    return fail(Code::kInvalidArgument,
+                "the prefix must be the model's place in the state, as in --prefix {}",
+                first.key.substr(0, first.key.size() - own->size()));
+  }
+  return {};
 }
 
 std::vector<TensorSelection> divide(std::span<const Item* const> tensors, Bytes shard_size) {
@@ -126,10 +145,7 @@ Result<Exported> export_model_folder(Snapshot& snapshot, FileSystem& files, cons
   STOKER_ASSIGN(const TensorSelection selection,
                 select_tensors(snapshot.contents(), options,
                                [&](const Item& item) { return is_tied_on_loading(config, item); }));
-  if (selection.tensors.front()->key.substr(options.prefix.size()).starts_with('.')) {
-    return fail(Code::kInvalidArgument, "the prefix must end in a dot, as in --prefix {}.",
-                options.prefix);
-  }
+  STOKER_TRY(check_prefix(*selection.tensors.front(), options.prefix));
   Exported exported{.tensors = selection.tensors.size(),
                     .values_left_out = selection.values_left_out};
   const Path draft = path.parent_path() / fmt::format(".{}.tmp", random_hex(8));

@@ -271,6 +271,12 @@ Result<int> export_step(const CheckpointArguments& arguments) {
                 arguments.directory);
   }
   STOKER_ASSIGN(const Path output, canonical_path(arguments.output));
+  if (const std::string name = output.filename();
+      name == kManifestName || is_stock_metadata_name(name) || is_stock_data_name(name) ||
+      parse_part_file_name(name)) {
+    return fail(Code::kInvalidArgument,
+                "{} has the name of a checkpoint's own file; choose another", output);
+  }
   STOKER_ASSIGN(const auto candidates,
                 steps_to_try(arguments.directory, {static_cast<const Listing*>(&listing), 1}, 0,
                              arguments.step));
@@ -327,7 +333,7 @@ Result<int> remove_steps(const CheckpointArguments& arguments) {
   for (const int64_t number : std::set(arguments.steps.begin(), arguments.steps.end())) {
     const size_t before = chosen.size();
     for (const Step& step : listing.steps) {
-      if (step.save.step != number) {
+      if (step.save.step != number || number == kNoNumber) {
         continue;
       }
       if (step.status == StepStatus::kStaged) {
@@ -393,7 +399,7 @@ void add_checkpoint_commands(Commands& commands) {
       ->type_name("SIZE")
       ->needs(like);
   exporter.add_option("--rank", arguments->selection.rank, "Whose per-rank tensors; 0 by default")
-      ->type_name("R");
+      ->type_name("N");
   CLI::App& rewinder = commands.add(
       "rewind", "Check a step and make it the newest for good, abandoning higher ones",
       "stoker checkpoint rewind runs/gpt2 1200", [=] { return rewind(*arguments); }, &group);
@@ -405,10 +411,7 @@ void add_checkpoint_commands(Commands& commands) {
       "rm", "Remove steps for good", "stoker checkpoint rm runs/gpt2 100 200",
       [=] { return remove_steps(*arguments); }, &group);
   remover.add_option("DIR", arguments->directory, "A directory of steps")->required();
-  remover.add_option("STEP", arguments->steps, "The steps to remove")
-      ->type_name("N")
-      ->check(CLI::NonNegativeNumber)
-      ->required();
+  remover.add_option("STEP", arguments->steps, "The steps to remove")->type_name("N")->required();
 }
 
 }  // namespace stoker::cli

@@ -130,8 +130,9 @@ class Restore {
     STOKER_ASSIGN(std::vector<Candidate> candidates,
                   steps_to_try(directory(), listings, rank(), options_.step));
     if (options_.best) {
-      STOKER_ASSIGN(candidates, best_scores_first(directory(), std::move(candidates),
-                                                  writer_.options().ranking));
+      STOKER_ASSIGN(candidates,
+                    best_scores_first(directory(), std::move(candidates), writer_.options().ranking,
+                                      options_.prefers_high));
     }
     skipped_.clear();
     for (auto next = candidates.begin(); next != candidates.end(); ++next) {

@@ -21,6 +21,8 @@ struct RestoreOptions {
   std::optional<int64_t> step = {};  ///< If given, only this step is tried.
   bool rewind = false;  ///< Once the chosen step is restored, records that it is the newest.
   bool best = false;    ///< Takes the step with the best score, and not the newest.
+  /// Whether a high score is better. By default it is as the job that saved the steps had it.
+  std::optional<bool> prefers_high = {};
 
   [[nodiscard]] bool chooses_step() const { return step || best; }
 };

@@ -63,7 +63,8 @@ Status ZipArchive::list() {
     if (folder.empty() || !name.starts_with(folder)) {
       return fail(Code::kCorrupt, "it is not a .pt2 archive, whose members lie in one folder");
     }
-    if (!members_.emplace(name.substr(folder.size()), Member{index, {member.size}}).second) {
+    if (!members_.emplace(name.substr(folder.size()), Member{index, {member.size}, member.crc})
+             .second) {
       return fail(Code::kCorrupt, "it has two members named \"{}\"", printable(name));
     }
   }

@@ -24,6 +24,7 @@ class ZipArchive {
     uint64_t index = 0;
     /// The uncompressed size.
     Bytes size;
+    uint32_t crc = 0;
   };
 
   /// Reads one member from its start. It must not outlive the archive.

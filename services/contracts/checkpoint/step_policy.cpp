@@ -315,12 +315,17 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory,
 
 Result<std::vector<Candidate>> best_scores_first(const Path& directory,
                                                  std::vector<Candidate> candidates,
-                                                 std::optional<Ranking> ranking) {
+                                                 std::optional<Ranking> ranking,
+                                                 std::optional<bool> prefers_high) {
   // Ranks on different nodes may know different metrics for a step that is only in memory.
   std::erase_if(candidates,
                 [](const Candidate& each) { return each.step.status == StepStatus::kStaged; });
-  for (auto next = candidates.begin(); !ranking && next != candidates.end(); ++next) {
-    ranking = next->step.save.quality.ranking;
+  for (const Candidate& each : candidates) {
+    if (const std::optional<Ranking>& saved = each.step.save.quality.ranking;
+        saved && (!ranking || ranking->metric == saved->metric)) {
+      ranking = {saved->metric, prefers_high.value_or(saved->prefers_high)};
+      break;
+    }
   }
   if (!ranking && !candidates.empty()) {
     return fail(Code::kInvalidArgument,

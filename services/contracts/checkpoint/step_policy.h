@@ -42,10 +42,12 @@ Result<std::vector<Candidate>> steps_to_try(const Path& directory,
                                             std::optional<int64_t> wanted);
 
 /// Leaves the candidates that are in storage and have a score, with the best score first. Without
-/// `ranking`, it takes that of the first candidate that has one. Fails if none is left.
+/// `ranking`, it takes that of the first candidate that has one. Without `prefers_high`, it takes
+/// the direction of the first that was ranked by the same metric. Fails if none is left.
 Result<std::vector<Candidate>> best_scores_first(const Path& directory,
                                                  std::vector<Candidate> candidates,
-                                                 std::optional<Ranking> ranking);
+                                                 std::optional<Ranking> ranking,
+                                                 std::optional<bool> prefers_high);
 
 /// Whether the later save has NaNs that the earlier one lacks, and so is no substitute for it.
 bool adds_nans(const NanSummary& earlier, const NanSummary& later);

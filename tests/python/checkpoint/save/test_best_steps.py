@@ -149,3 +149,28 @@ def test_follow_gives_each_step_once_as_it_commits(tmp_path):
     again = next(steps)
     assert (again.step, again.metrics) == (2, {"loss": 8})
     assert [each.step for each in stoker.follow(tmp_path / "run", timeout=0)] == [0, 1, 2]
+
+
+def test_the_best_step_is_by_the_saved_mode_unless_one_is_given(tmp_path):
+    save_run(tmp_path, [3, 9, 1], metric="loss", mode="max")
+    for options, best in [({"metric": "loss"}, 1), ({"metric": "loss", "mode": "min"}, 2)]:
+        assert stoker.Checkpointer(tmp_path, **options).restore({"w": weights(0)}, "best") == best
+
+
+def test_a_step_that_is_saved_again_at_once_keeps_its_metrics(tmp_path):
+    with stoker.Checkpointer(tmp_path, keep=1, keep_best=1, metric="loss") as checkpoints:
+        for step, metrics in [(1, {"loss": 1}), (1, None), (2, None), (3, {"loss": 9})]:
+            checkpoints.save(step, {"w": weights(step)}, metrics)
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_a_break_after_a_report_warns_and_the_best_step_is_restored_after_the_loop(tmp_path):
+    checkpoints, state = stoker.Checkpointer(tmp_path, metric="loss"), {"w": weights(0)}
+    with pytest.warns(RuntimeWarning, match="last report was not saved"):
+        for step in checkpoints.steps(state, 9):
+            state["w"].copy_(weights(step))
+            checkpoints.report(loss=abs(step - 1))
+            if step == 3:
+                break
+    assert checkpoints.restore(state, step="best") == 1
+    assert torch.equal(state["w"], weights(1))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from support.checkpoint.jobs import KILLED, die, run_job
 from support.checkpoint.no_collectives import forbid_collectives
 from support.checkpoint.numbered_steps import state_of
+from support.cuda_runtime.launch import run_job_on_double
 from support.private_stack import eventually
 
 import stoker
@@ -140,3 +141,17 @@ def restore_without_rank(rank, directory, lost):
 def test_a_rank_that_dies_on_this_host_is_named_without_a_timeout(tmp_path, lost):
     told = run_job(2, restore_without_rank, tmp_path, lost)
     assert (told[lost], told[1 - lost]) == (KILLED, f"rank {lost} died")
+
+
+def save_and_resume_with_nccl_alone(_rank, directory):
+    for step in (1, 2):
+        with stoker.Checkpointer(directory / "run") as checkpoints:
+            last = checkpoints.restore(state_of(0))
+            checkpoints.save(step, state_of(step))
+    stoker.dcp.async_save(state_of(3), directory / "latest").result()
+    return last, [dist.get_backend(group) for group in dist.distributed_c10d._world.pg_map]
+
+
+def test_a_job_that_has_only_nccl_gets_no_other_group(tmp_path):
+    ended = run_job_on_double(2, save_and_resume_with_nccl_alone, tmp_path, backend="nccl")
+    assert ended == [(1, ["nccl"])] * 2

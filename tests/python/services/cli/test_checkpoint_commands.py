@@ -162,6 +162,9 @@ def test_export_like_makes_a_folder_that_from_pretrained_loads(tmp_path, command
     assert (
         "must end in a dot" in command("export", *arguments, "--prefix=model", check=False).stderr
     )
+    assert (
+        "as in --prefix model." in command("export", *arguments, "--prefix", "", check=False).stderr
+    )
     command("export", *arguments, "--prefix=model.")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -207,3 +210,23 @@ def test_files_of_stoker_save_are_listed_and_verified(tmp_path, command):
     assert result.returncode == 1
     assert "best.PT: damaged" in result.stdout
     assert "step=10.ckpt: intact" in result.stdout
+
+
+def test_a_step_with_leading_zeros_is_decimal(tmp_path, command):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        for step in (0, 64, 100):
+            checkpoints.save(step, {"w": weights(0)})
+    assert "step 100: intact" in command("verify", tmp_path, "--step=0100").stdout
+    command("rm", tmp_path, "000100", "000")
+    assert [each.step for each in stoker.list_steps(tmp_path)] == [64]
+
+
+def test_export_does_not_write_over_a_file_of_a_step(run, command):
+    assert command("export", run, "-o", run / "step-2/.metadata", check=False).returncode == 1
+    command("verify", run)
+
+
+def test_a_file_that_was_saved_without_checksums_is_not_called_damaged(tmp_path, command):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(weights(0), tmp_path / "bare.pt")
+    assert "bare.pt: foreign, not checked" in command("verify", tmp_path, check=False).stdout
