@@ -1,11 +1,11 @@
 """The libraries that only `scripts/setup --full` installs, each on two ranks."""
 
+import functools
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.adapters.huggingface_runs import flip
 from support.adapters.ranks import as_launched, use_more_libraries
 from support.adapters.small_model import loss_at, make_model, weights_of
 from support.checkpoint.exactness import assert_same
@@ -25,9 +25,12 @@ def make_engine(rank, stage, staged=True):
     as_launched(rank, 2)
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
+    from deepspeed.utils import numa
 
     # It would compile this shortcut for collectives, and gloo serves without it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # On a CPU, ZeRO 3 runs numactl in every step, and so would wait for a write that is held.
+    numa.get_numa_cores = functools.cache(numa.get_numa_cores)
     model = make_model()
     config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
@@ -73,12 +76,13 @@ def resume_engine(rank, folder, storage, stage):
     assert (folder / "latest").read_text() == "global_step2"
     assert not (folder / "failing").exists()
     if rank == 0:
-        flip(folder / "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt")
+        shard = folder / "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt"
+        shard.write_bytes(shard.read_bytes().replace(b"exp_avg_sq", b"exp_avg_SQ"))
     with pytest.raises(stoker.Corrupt, match="rank_1_mp_rank_00_optim"):
         engine.load_checkpoint(folder)
 
 
-@pytest.mark.parametrize("stage", [2])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_killed_deepspeed_ranks_resume_and_latest_names_only_what_is_durable(
     tmp_path, storage, stage
 ):
