@@ -23,6 +23,7 @@ struct ListedFile {
   Path path;
   std::optional<uint64_t> size;
   std::optional<uint32_t> crc;
+  bool is_staged = false;  ///< The stager writes it, after the list.
 };
 
 /// Returns nothing while the library is still saving.
@@ -45,7 +46,8 @@ Result<std::optional<std::vector<ListedFile>>> read_list(const Path& folder) try
     files.push_back(
         {folder / name,
          facts.contains("size") ? std::optional(facts["size"].get<uint64_t>()) : std::nullopt,
-         facts.contains("crc32") ? std::optional(facts["crc32"].get<uint32_t>()) : std::nullopt});
+         facts.contains("crc32") ? std::optional(facts["crc32"].get<uint32_t>()) : std::nullopt,
+         facts.empty() || facts.value("staged", false)});
   }
   return files;
 } catch (const Json::exception&) {
@@ -81,6 +83,12 @@ void inspect_listed_folder(Step& step) {
   step.status = *list ? StepStatus::kCommitted : StepStatus::kIncomplete;
   for (const ListedFile& file : list->value_or(std::vector<ListedFile>())) {
     const Result<FileInfo> info = local_file_system().info(file.path);
+    if (!info && (info.error().code != Code::kNotFound || !file.is_staged)) {
+      const bool is_missing = info.error().code == Code::kNotFound;
+      step.status = is_missing ? StepStatus::kDamaged : StepStatus::kUnreadable;
+      step.problem = is_missing ? fail(Code::kCorrupt, "{} is missing", file.path) : info.error();
+      return;
+    }
     if (!info) {
       step.status = StepStatus::kIncomplete;
     } else if (file.path.filename() != kManifestName) {

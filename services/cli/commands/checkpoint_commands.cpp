@@ -194,7 +194,8 @@ Result<std::optional<std::vector<Error>>> find_damage(const Step& step, bool is_
   std::vector<Error> problems =
       read_showing_progress("verifying", step, [&](const Progress& progress) {
         if (is_of_library) {
-          return verify_library_checkpoint(step.path, progress);
+          return step.problem ? std::vector{*step.problem}
+                              : verify_library_checkpoint(step.path, progress);
         }
         const auto snapshot = Snapshot::open(s3::process_storage(), step, std::nullopt);
         return snapshot ? (*snapshot)->verify(progress) : std::vector{snapshot.error()};

@@ -230,3 +230,24 @@ def test_a_file_that_was_saved_without_checksums_is_not_called_damaged(tmp_path,
     with torch.utils.serialization.config.patch("save.compute_crc32", False):
         torch.save(weights(0), tmp_path / "bare.pt")
     assert "bare.pt: foreign, not checked" in command("verify", tmp_path, check=False).stdout
+
+
+def test_a_librarys_folders_are_listed_verified_and_removed(tmp_path, command):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = stoker.accelerate.stage_saves(accelerate.Accelerator(cpu=True))
+    model = torch.nn.Linear(100, 100)
+    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    for step in range(1, 5):
+        accelerator.save_state(tmp_path / f"checkpoint-{step}")
+    flipped = tmp_path / "checkpoint-1/model.safetensors"
+    contents = bytearray(flipped.read_bytes())
+    contents[-1] ^= 1
+    flipped.write_bytes(contents)
+    (tmp_path / "checkpoint-2/model.safetensors").unlink()
+    (tmp_path / "checkpoint-3/random_states_0.pkl").unlink()
+
+    report = json.loads(command("verify", tmp_path, "--json", check=False).stdout)
+    statuses = {each["step"]: each["status"] for each in report["steps"]}
+    assert statuses == {1: "damaged", 2: "incomplete", 3: "damaged", 4: "intact"}
+    command("rm", tmp_path, 1, 2, 3)
+    assert os.listdir(tmp_path) == ["checkpoint-4"]

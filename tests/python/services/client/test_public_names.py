@@ -14,8 +14,8 @@ import stoker
 ERRORS = """AlreadyExists Cancelled CompileError Corrupt DeviceLost Error Internal InvalidArgument
 KernelFault NotFound OutOfMemory Overloaded PermissionDenied StorageError Timeout Unavailable
 Unsupported Outage"""
-FUNCTIONS = "custom_op device enable_compile_cache heartbeat load save tune"
-TYPES = "Checkpointer FileSaveHandle RngState SaveHandle Trial Tuning"
+FUNCTIONS = "custom_op device enable_compile_cache follow heartbeat list_steps load save tune"
+TYPES = "Checkpointer FileSaveHandle RngState SaveHandle StepInfo Trial Tuning"
 TYPES_WITHOUT_TORCH = "Device Event Graph Kernel MemoryStats Model Stream Temporary Tensor"
 HEADERS = [
     *REPOSITORY.glob("common/include/stoker/*"),
@@ -89,12 +89,12 @@ def test_the_adapters_classes_add_next_to_nothing_to_their_bases():
     classes = [stoker.dcp.StorageReader, stoker.dcp.StorageWriter]
     classes += [stoker.huggingface.Trainer, stoker.lightning.CheckpointIO]
     added = [public(each, besides=each.__bases__) for each in classes]
-    assert added == ["exists", "checkpoint_id", "", ""]
+    assert added == ["exists", "checkpoint_id path save_id", "", ""]
 
 
 def test_checkpoints(tmp_path):
     with stoker.Checkpointer(tmp_path) as checkpoints:
-        assert public(checkpoints) == "close missing restore restored_from save steps"
+        assert public(checkpoints) == "close missing report restore restored_from save steps"
         assert public(checkpoints.save(0, {})) == "done skipped step wait"
     assert public(stoker.RngState()) == "load_state_dict state_dict"
     handle = stoker.save({}, tmp_path / "file.pt")
