@@ -89,6 +89,17 @@ def uses_of_folder(folder: str, awaited: Collection[str]) -> Concerns:
     return concerns
 
 
+def uses_of_folders_around(file: str, top: str) -> Concerns:
+    """Listing or moving a folder in `top` that has the file, and starting a program."""
+
+    def concerns(access: Access, path: str) -> bool:
+        if access is Access.READ:
+            return _is_within(file, path) and _is_within(path, top)
+        return access is Access.RUN or (access is Access.REMOVE and _is_within(file, path))
+
+    return concerns
+
+
 def uses_of_file(file: str) -> Concerns:
     folder, suffix = os.path.dirname(file), os.path.splitext(file)[1]
 

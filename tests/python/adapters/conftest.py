@@ -26,6 +26,13 @@ def _own_writers():
 
 
 @pytest.fixture
+def attempt(tmp_path, monkeypatch):
+    """Has this process act as the attempt with the number that the returned function is given."""
+    monkeypatch.setenv("STOKER_CHECKPOINTS", str(tmp_path / "log"))
+    return lambda number: monkeypatch.setenv("STOKER_ATTEMPT", str(number))
+
+
+@pytest.fixture
 def storage(stack):
     close_writers()  # A fixture of a whole module may have saved already.
     storage = Storage(stack)

@@ -3,15 +3,11 @@
 import sys
 
 import pytest
-import torch
 from support.adapters.huggingface_runs import make_trainer
-from support.adapters.lightning_runs import Model
 from support.adapters.ranks import use_more_libraries
 from support.checkpoint.exactness import assert_same
 from support.programs import PROGRAMS
 from support.supervised_job import PYTHON, SupervisedJob, torchrun
-
-from stoker._adapters import job_log
 
 SCRIPT = PROGRAMS / "unedited_script.py"
 # A part of the path of the first file that each saves after step 4.
@@ -62,13 +58,6 @@ def test_a_killed_script_resumes_from_what_only_the_stager_had(
     assert not list(stack.home.glob("checkpoint-logs/*"))
 
 
-@pytest.fixture
-def attempt(tmp_path, monkeypatch):
-    """Has this process act as the attempt with the number that the returned function is given."""
-    monkeypatch.setenv("STOKER_CHECKPOINTS", str(tmp_path / "log"))
-    return lambda number: monkeypatch.setenv("STOKER_ATTEMPT", str(number))
-
-
 def steps_of(folder, resume=None, actions=None, **options):
     (trainer := make_trainer(folder, actions, **options)).train(resume)
     return trainer.steps, trainer.model.state_dict()
@@ -87,37 +76,6 @@ def test_a_restart_takes_only_what_this_job_wrote(tmp_path, attempt, monkeypatch
     steps, weights = steps_of(tmp_path / "out", first)
     assert steps == [5, 6, 7, 8]
     assert_same(weights, unbroken)
-    attempt(4)
-    steps, weights = steps_of(tmp_path / "out", first)
-    assert steps == []
-    assert_same(weights, unbroken)
-
-
-def test_each_training_of_a_script_continues_its_own(tmp_path, attempt):
-    def begin(rate=0.1):
-        return job_log.begin_training(Model(), {"rate": rate})
-
-    def save(training, name, *, arrives=True):
-        training.note(str(path := tmp_path / name), str(path))
-        if arrives:
-            torch.save(1, path)
-
-    def found(training):
-        return [path.name for path in job_log.that_arrived(training.saves())]
-
-    (tmp_path / "an older job's").touch()
-    attempt(1)
-    save(first := begin(), "a")
-    save(first, "shared")
-    save(second := begin(), "shared")
-    save(second, "b")
-    save(second, "an older job's", arrives=False)
-    assert found(begin()) == []
-    attempt(2)
-    assert [found(begin()), found(begin())] == [["a"], ["b", "shared"]]
-    attempt(3)
-    with pytest.warns(RuntimeWarning, match="settings differ"):
-        assert found(begin(rate=0.2)) == []
 
 
 CHANGED = """

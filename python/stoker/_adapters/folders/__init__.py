@@ -8,5 +8,6 @@
 4. A thread waits for that, and only then removes older checkpoints. After a failure it puts back
    what the folder held (`commit`).
 
-`choice` picks the folder to resume from, and those to remove.
+`choice` picks the folder to resume from, and those to remove. `edits` follows what the script
+itself changes in a whole one.
 """

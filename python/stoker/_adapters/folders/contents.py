@@ -64,6 +64,11 @@ def _keep_aside(folder: Path, names: list[str]) -> None:
         elif not target.exists():
             # A listed file is removed before the library runs, so it is never overwritten.
             _duplicate(source, target, may_link=file_list.NAME in names)
+    for name in file_list.unchecked_files(folder):
+        # A load hook needs these. They stay in the folder too, so a link would not do.
+        if not (draft / name).exists() and os.path.getsize(folder / name) <= _LARGEST_COPIED_BYTES:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            _duplicate(folder / name, draft / name, may_link=False)
     for part in {draft, *(_entry_path(draft, name).parent for name in names)}:
         sync(part)
     drop_replaced(folder)

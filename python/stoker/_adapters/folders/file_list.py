@@ -4,15 +4,17 @@ A folder is *whole* if all its files are there at their full size, and *intact* 
 match too.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from stoker import Corrupt, Unsupported
+from stoker import Corrupt, Error, Unsupported
 from stoker._adapters import archive
 from stoker._limited_read import read_limited
 from stoker._native import checkpoint as native
@@ -27,6 +29,7 @@ Entries: TypeAlias = dict[str, dict[str, int]]
 _VERSION = 1
 _LARGEST_MIB = 64
 _LONGEST_NAME = 1024
+_MOST_SEARCHED = 2000
 _ARCHIVE_SUFFIXES = (".pt", ".pth", ".bin")
 
 
@@ -34,10 +37,15 @@ class Unfinished(Corrupt):
     """The save never got as far as writing all its files."""
 
 
-def write(folder: Path, entries: Entries | None) -> None:
+def write(folder: Path, entries: Entries | None, unchecked: Sequence[str] = ()) -> None:
     """Replaces the list. None marks the folder as unfinished."""
+    stored = {
+        "version": _VERSION,
+        "files": entries,
+        **({"unchecked": unchecked} if unchecked else {}),
+    }
     draft = folder / f".{NAME}-{secrets.token_hex(8)}"
-    draft.write_text(json.dumps({"version": _VERSION, "files": entries}, indent=2) + "\n")
+    draft.write_text(json.dumps(stored, indent=2) + "\n")
     draft.replace(folder / NAME)
 
 
@@ -79,6 +87,54 @@ def owned_files(folder: Path, layout: Layout) -> Iterator[str]:
                     yield str(path.relative_to(folder))
 
 
+def written_by_hooks(folder: Path, layout: Layout) -> list[str]:
+    """The files that are not the layout's and were written since the folder was marked unfinished.
+
+    The folder may hold any amount of the script's own, so the search is limited.
+    """
+    began, names = (folder / NAME).stat().st_mtime_ns, []
+    tops = [top for top in folder.iterdir() if top.name[0] != "." and not layout.owns(top.name)]
+    below = (path for top in tops if not top.is_symlink() for path in top.rglob("*"))
+    for path in itertools.islice(itertools.chain(tops, below), _MOST_SEARCHED):
+        with contextlib.suppress(OSError):
+            is_new = path.is_file() and path.stat().st_mtime_ns >= began
+            if is_new and path.name[0] != "." and path.name != NAME:
+                names.append(str(path.relative_to(folder)))
+    return names
+
+
+def unchecked_files(folder: Path) -> list[str]:
+    """The files that hooks wrote in the folder's save, and that have not been changed since."""
+    names = []
+    with contextlib.suppress(Error, OSError, ValueError, TypeError, AttributeError, RecursionError):
+        listed = (folder / NAME).stat().st_mtime_ns
+        for name in json.loads(read_limited(folder / NAME, _LARGEST_MIB)).get("unchecked", ()):
+            _check_entry(name, {})
+            if (folder / name).is_file() and (folder / name).stat().st_mtime_ns <= listed:
+                names.append(name)
+    return names
+
+
+def is_outdated(folder: Path, layout: Layout) -> bool:
+    """Whether the library, run without Stoker, has saved all of the folder again since its list."""
+    try:
+        return _is_outdated(folder, layout, read(folder) or {})
+    except (Error, OSError):
+        return False
+
+
+def _is_outdated(folder: Path, layout: Layout, entries: Entries) -> bool:
+    # In Stoker's own save, the files that are not staged come before the list.
+    if layout.last_file not in entries or all(not e or e.get("staged") for e in entries.values()):
+        return False
+    listed, paths = (folder / NAME).stat().st_mtime_ns, [folder / name for name in entries]
+    if not all(path.is_file() and path.stat().st_mtime_ns > listed for path in paths):
+        return False
+    # In a copy the files may be newer too, but they are the same.
+    crc = describe(folder / layout.last_file)["crc32"]
+    return crc != entries[layout.last_file].get("crc32", crc)
+
+
 def describe(path: Path) -> dict[str, int]:
     """Reads a file, and returns its entry."""
     size = crc = 0
@@ -94,6 +150,8 @@ def check_whole(folder: Path, layout: Layout) -> Entries:
         return _check_stock_folder(folder, layout)
     if (entries := read(folder)) is None:
         raise Unfinished(f"{folder} was never completed")
+    if _is_outdated(folder, layout, entries):
+        return _check_stock_folder(folder, layout)
     if missing := [name for name in entries if not (folder / name).is_file()]:
         awaited = [name for name in missing if not entries[name] or entries[name].get("staged")]
         kind = Unfinished if awaited else Corrupt

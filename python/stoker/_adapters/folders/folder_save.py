@@ -144,7 +144,10 @@ class _Save:
         conclude = functools.partial(commit.tell_leader, folder, ranks.rank)
         if ranks.is_leader:
             written = self._written_by_library(staged)
-            file_list.write(folder, staged | {n: file_list.describe(folder / n) for n in written})
+            entries = staged | {name: file_list.describe(folder / name) for name in written}
+            with readers.not_waiting():
+                unchecked = set(file_list.written_by_hooks(folder, self._layout)) - set(entries)
+            file_list.write(folder, entries, sorted(unchecked))
             others = {rank: by_rank[rank] for rank in ranks.sharing if rank != ranks.rank}
             conclude = functools.partial(self._conclude, written, staged, others)
         awaited = {*also_changes, *(str(folder / name) for name in staged)}

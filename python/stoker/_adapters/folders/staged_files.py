@@ -97,13 +97,13 @@ class StagedFiles:
         with readers.not_waiting():
             handle = slots.for_file(len(self._writes)).stage(path, plan, data, awaited=False)
         self._writes[name] = handle
-        watch = readers.Watch(
-            lambda access, used: used == path,
-            functools.partial(self._hand_back, name),
-            is_over=lambda: False,
+        watches = (
+            readers.Watch(lambda _, used: used == path, functools.partial(self._hand_back, name)),
+            readers.Watch(readers.uses_of_folders_around(path, str(self._folder)), handle.wait),
         )
-        self._watches.append(watch)
-        readers.watch(watch)
+        for watch in watches:
+            self._watches.append(watch)
+            readers.watch(watch)
         return handle
 
     def _hand_back(self, name: str) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker import AlreadyExists, Corrupt, NotFound
-from stoker._adapters.folders import choice, file_list, slots
+from stoker._adapters.folders import choice, edits, file_list, slots
 from stoker._adapters.folders.folder_save import FolderSaver
 from stoker._adapters.folders.layout import Layout
 from stoker._adapters.folders.ranks import Ranks
-from stoker._patches.checkpoints import accelerator_methods
+from stoker._patches.checkpoints import accelerator_methods, file_access
 
 _Call = Callable[..., Any]
 _Accelerator = TypeVar("_Accelerator")
@@ -32,6 +32,7 @@ LAYOUT = Layout(is_small=_SMALL_FILE.fullmatch, owns=_OWN_NAME.fullmatch)
 _NUMBERED_FOLDER = re.compile(r"checkpoint_([0-9]+)")
 
 _savers: weakref.WeakKeyDictionary[Any, FolderSaver] = weakref.WeakKeyDictionary()
+_saved_folders: set[Path] = set()
 
 
 def stage_saves(accelerator: _Accelerator) -> _Accelerator:
@@ -60,6 +61,17 @@ def _is_leader(accelerator: Any) -> bool:
 
 def _saver(accelerator: Any) -> FolderSaver:
     return _savers.setdefault(accelerator, FolderSaver(LAYOUT))
+
+
+def _allow_exports_to(folder: Any) -> None:
+    """A script may save a model of its own over one of the folder's files, which is no damage."""
+    _saved_folders.add(Path(os.path.realpath(folder)))
+    file_access.before_tensors_are_written.add(_before_export)
+
+
+def _before_export(file: str) -> None:
+    if (path := Path(os.path.realpath(file))).parent in _saved_folders:
+        edits.give_up_list(path)
 
 
 def prepare(call: _Call, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,12 +104,14 @@ def save_state(
         if ranks.size == 1 and not is_leader:
             with saver.following(output_dir):
                 return call(output_dir, *args, **kwargs)
+        _allow_exports_to(output_dir)
         with saver.saving(output_dir, ranks):
             return call(output_dir, *args, **kwargs)
 
     root = Path(accelerator.project_dir, "checkpoints")
     folder, limit = root / f"checkpoint_{accelerator.save_iteration}", project.total_limit
     older: list[Path] = []
+    _allow_exports_to(folder)
 
     def before() -> None:
         _refuse_if_whole(folder)

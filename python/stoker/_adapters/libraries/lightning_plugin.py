@@ -6,6 +6,7 @@ name of its method, which is `call`. Nothing here imports Lightning, which has t
 """
 
 import contextvars
+import copy
 import functools
 import importlib
 import os
@@ -120,11 +121,14 @@ def on_train_start(call: Callable[[], None], trainer: Any, pl_module: Any, **_: 
 
 
 def _save_checkpoint(call: Callable[[], None], self: Any, trainer: Any, filepath: _Path) -> None:
-    # Without the optimizer's state, a checkpoint cannot be resumed from.
-    target = _resolved_path(filepath)
-    if target is not None and trainer in _trainings and not self.save_weights_only:
-        with readers.not_waiting():
-            _trainings[trainer].note(target, target)
+    if (target := _resolved_path(filepath)) is not None and trainer in _trainings:
+        # Without the optimizer's state, or from its very end, a training would not end as it did.
+        if self.save_weights_only or _is_ending(trainer):
+            _trainings[trainer].rule_out(target)
+        else:
+            folders = [os.fspath(each.dirpath) for each in _model_checkpoints(trainer)]
+            with readers.not_waiting():
+                _trainings[trainer].note(target, target, trainer.global_step, folders=folders)
     # A subclass's own method may use the file as soon as this one returns.
     is_stock = sum("_save_checkpoint" in vars(kind) for kind in type(self).__mro__) == 1
     token = _may_write_later.set(is_stock and not any(map(_reads_checkpoints, trainer.loggers)))
@@ -132,6 +136,17 @@ def _save_checkpoint(call: Callable[[], None], self: Any, trainer: Any, filepath
         call()
     finally:
         _may_write_later.reset(token)
+
+
+def _is_ending(trainer: Any) -> bool:
+    epochs = trainer.current_epoch + trainer.is_last_batch
+    is_at_limit = 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs
+    return bool(trainer.should_stop or is_at_limit)
+
+
+def _model_checkpoints(trainer: Any) -> list[Any]:
+    callbacks = trainer.checkpoint_callbacks
+    return [each for each in callbacks if hasattr(each, "_ModelCheckpoint__resolve_ckpt_dir")]
 
 
 def _reads_checkpoints(logger: Any) -> bool:
@@ -171,6 +186,8 @@ def _find_last_checkpoints(call: Callable[[], set[str]], self: Any, trainer: Any
 def on_train_end(call: Callable[[], None], trainer: Any, **_: Any) -> None:
     """Makes every rank wait until the files are durable, since any of them may load one next."""
     call()
+    if (training := _trainings.pop(trainer, None)) is not None:
+        training.finish(trainer.global_step)
     trainer.strategy.checkpoint_io.teardown()
     trainer.strategy.barrier()
 
@@ -194,15 +211,40 @@ def _restore_modules_and_callbacks(
     own = strategy.broadcast(_own_checkpoint(trainer) if trainer.is_global_zero else None)
     if own is None:
         call(checkpoint_path, weights_only)
-    else:
-        # This job made the file, which may hold any object of the script's.
-        call(own, bool(weights_only))
+        return
+    # A logger opens a new folder in each attempt, and a callback that has moved forgets its best.
+    for callback, folder in zip(_model_checkpoints(trainer), own["folders"], strict=True):
+        callback.dirpath = folder
+    # This job made the file, which may hold any object of the script's.
+    call(own["checkpoint"], bool(weights_only))
 
 
-def _own_checkpoint(trainer: Any) -> str | None:
-    """Returns the newest intact file that an earlier attempt of this job wrote."""
-    module = trainer.lightning_module
-    if (training := job_log.begin_training(module, module.hparams)) is None:
+def _settings(trainer: Any) -> list[object]:
+    """What tells one `fit` from another. Asking a module for its loader could change it."""
+    source = getattr(getattr(trainer.fit_loop, "_data_source", None), "instance", None)
+    return [
+        trainer.lightning_module.hparams,
+        (trainer.datamodule, getattr(trainer.datamodule, "hparams", None), job_log.size_of(source)),
+        (trainer.max_epochs, trainer.max_steps, trainer.accumulate_grad_batches),
+        (trainer.default_root_dir, trainer.callbacks),
+        [_given_folder(each, trainer) for each in _model_checkpoints(trainer)],
+    ]
+
+
+def _given_folder(callback: Any, trainer: Any) -> Any:
+    """The script's `dirpath`, which Lightning overwrites, or its own without a logger's version."""
+    if not hasattr(callback, "_stoker_given_folder"):
+        (unset := copy.copy(callback)).dirpath = None
+        folder = callback.dirpath
+        if trainer.loggers and folder == unset._ModelCheckpoint__resolve_ckpt_dir(trainer):
+            folder = os.path.dirname(os.path.dirname(folder))
+        callback._stoker_given_folder = folder
+    return callback._stoker_given_folder
+
+
+def _own_checkpoint(trainer: Any) -> job_log.Line | None:
+    """Returns the note of the newest intact file that an earlier attempt of this job wrote."""
+    if (training := job_log.begin_training(trainer.lightning_module, _settings(trainer))) is None:
         return None
     _trainings[trainer] = training
     saves = training.saves()
@@ -215,7 +257,7 @@ def _own_checkpoint(trainer: Any) -> str | None:
             warnings.warn(f"skipped a checkpoint: {error}", RuntimeWarning, stacklevel=1)
         else:
             print(f"stoker: resuming from {path}", file=sys.stderr, flush=True)
-            return path
+            return next(each for each in saves if each["checkpoint"] == path)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import sys
@@ -17,18 +18,21 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from stoker import Corrupt, InvalidArgument
 from stoker._adapters import job_log
-from stoker._adapters.folders import choice, contents, file_list, slots
+from stoker._adapters.folders import choice, contents, edits, file_list, slots
 from stoker._adapters.folders.folder_save import FolderSaver
 from stoker._adapters.folders.layout import Layout
 from stoker._adapters.folders.ranks import Ranks
 from stoker._adapters.paths import AnyPath, local
 from stoker._patches.checkpoints import trainer_methods
+from stoker._patches.patch import replaced
 
 _Call = Callable[..., Any]
 
 _SMALL_FILE = re.compile(r"rng_state(_\d+)?\.pth|scheduler\.pt|scaler\.pt|training_args\.bin")
 LAYOUT = Layout(is_small=_SMALL_FILE.fullmatch, last_file="trainer_state.json")
 
+# A training may still be resumed exactly after such a file has been edited.
+_DESCRIPTIONS = "config.json", ".md"
 _REPLACED_PREFIX = "replaced-"
 _FOLDER_NAME = re.compile(rf"({_REPLACED_PREFIX})?checkpoint-([0-9]+)")
 
@@ -42,8 +46,10 @@ class _Run:
     # those may be pruned, since any other may belong to another run.
     prunable: dict[Path, set[str]] = dataclasses.field(default_factory=dict)
     training: job_log.Training | None = None
-    is_restart: bool = False
+    lacks_callback_states: bool = False
     is_saving: bool = False
+    # The folders as they were when a save handed them to the script's own code.
+    handed_over: list[edits.Snapshot] = dataclasses.field(default_factory=list)
 
     def prunable_in(self, output_dir: Path) -> set[str]:
         if output_dir not in self.prunable:
@@ -95,12 +101,14 @@ def train(
     # The trials of a search differ from one attempt to the next.
     is_trial = (args[0] if args else kwargs.get("trial")) is not None
     resume = None if is_trial else _own_checkpoint(trainer, ranks)
-    run.is_restart = resume is not None
+    run.lacks_callback_states = resume is not None
     resume = resume or _named_checkpoint(resume_from_checkpoint, output_dir, ranks)
     run.prunable.clear()
     ranks.on_leaders(lambda: len(run.prunable_in(output_dir)))
+    handler = trainer.callback_handler
+    on_save = functools.partial(_on_save, handler.on_save, run)
     try:
-        with slots.reserving_only(_file_sizes(trainer)):
+        with slots.reserving_only(_file_sizes(trainer)), replaced(handler, "on_save", on_save):
             return call(resume and str(resume), *args, **kwargs)
     except BaseException:
         # The script should see the trainer's own exception. A checkpoint's failure is only warned
@@ -116,18 +124,21 @@ def _own_checkpoint(trainer: Any, ranks: Ranks) -> Path | None:
     """Returns the newest that an earlier attempt of this job wrote, under `--checkpoints`."""
     run = _run_of(trainer)
 
-    def begin() -> list[dict[str, Any]]:
+    def begin() -> list[job_log.Line]:
         # Without the optimizer's state, a resumed run would silently differ from an unbroken one.
         if not trainer.args.save_only_model:
             settings = {k: v for k, v in vars(trainer.args).items() if k[0] != "_"}
-            run.training = job_log.begin_training(trainer.model, settings)
+            size = job_log.size_of(trainer.train_dataset)
+            run.training = job_log.begin_training(trainer.model, (settings, size))
         return run.training.saves() if run.training else []
 
     if not (saves := ranks.on_leaders(begin)):
         return None
     for directory in job_log.directories(saves):
         choice.await_stagers(directory, ranks)
-    candidates = ranks.on_leaders(lambda: job_log.that_arrived(saves))
+    candidates = ranks.on_leaders(
+        lambda: [f for f in job_log.that_arrived(saves) if not file_list.is_outdated(f, LAYOUT)]
+    )
     with contextlib.suppress(Corrupt):  # Each has been warned of.
         if (found := choice.first_intact(candidates, LAYOUT, ranks)) and ranks.rank == 0:
             print(f"stoker: resuming from {found}", file=sys.stderr, flush=True)
@@ -182,11 +193,35 @@ def _file_sizes(trainer: Any) -> list[int]:
 
 
 def _run_epoch(call: _Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock method takes a step too many if it resumes from the last one in mid-epoch."""
-    if _run_of(trainer).is_restart and trainer.state.global_step >= trainer.state.max_steps:
-        trainer.control.should_training_stop = True
-        return None
+    if (run := _run_of(trainer)).lacks_callback_states:
+        run.lacks_callback_states = False
+        _restore_callbacks(trainer)
     return call(*args, **kwargs)
+
+
+def _restore_callbacks(trainer: Any) -> None:
+    """The library's option for this would replace the objects, which the script may still hold."""
+    for name, stored in trainer.state.stateful_callbacks.items():
+        alike = [each for each in trainer.callback_handler.callbacks if type(each).__name__ == name]
+        # Where there are several of one class, each save adds their states to a list.
+        states = stored[-len(alike) :] if isinstance(stored, list) else [stored]
+        for callback, state in zip(alike, states, strict=False):
+            for attribute, value in state.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+
+
+def _on_save(call: _Call, run: _Run, *args: Any, **kwargs: Any) -> Any:
+    """Runs the callbacks. What they have changed in a checkpoint is no damage."""
+    control = call(*args, **kwargs)
+    while run.handed_over:
+        snapshot = run.handed_over.pop()
+        changed = snapshot.changes()
+        if run.training and not all(
+            name.endswith(_DESCRIPTIONS) and changed[name] for name in changed
+        ):
+            run.training.rule_out(local(snapshot.folder))
+        snapshot.accept(changed)
+    return control
 
 
 def _save_checkpoint(
@@ -205,8 +240,14 @@ def _save_checkpoint(
         if folder.is_symlink():  # It may lead to another run, so nothing is written through it.
             contents.remove(link)
             folder.rename(link)
-        if run.training is not None:
-            run.training.note(local(folder), local(folder / file_list.NAME))
+        if run.training is None:
+            return
+        step = trainer.state.global_step
+        # From its last checkpoint, a training would not end as it did.
+        if trainer.control.should_training_stop or step >= trainer.state.max_steps:
+            run.training.rule_out(local(folder))
+        else:
+            run.training.note(local(folder), local(folder / file_list.NAME), step)
 
     def on_success() -> None:
         contents.remove(link)
@@ -229,6 +270,7 @@ def _save_checkpoint(
         kept += filter(None, [trainer.state.best_model_checkpoint])
     if trainer.args.push_to_hub or _may_read_checkpoints(trainer):
         run.saver.wait(for_all_ranks=True)
+        run.handed_over = edits.snapshots((folder.parent / name for name in prunable), LAYOUT)
     if trainer.args.push_to_hub:
         trainer._push_from_checkpoint(str(folder))
 
@@ -277,6 +319,8 @@ def _load_best_model(call: _Call, trainer: Any) -> None:
 def _finalize_training(call: _Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     run, ranks = _run_of(trainer), _ranks(trainer)
     ranks.exchange(run.saver.wait)
+    if run.training is not None:
+        run.training.finish(trainer.state.global_step)
     limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint
     if limit == 1 and best is not None:
         # The stock method would remove every other folder, even if the best one is damaged.

@@ -1,18 +1,20 @@
 """Tells the adapters before this process uses a file, so that it can wait for a pending one.
 
 Python's audit events announce most uses. Those that have none are wrapped: `os.stat`, which is how
-code asks whether a file exists, and the function with which safetensors opens a file from Rust.
+code asks whether a file exists, and those with which safetensors and `torch.save` open one.
 """
 
 import enum
+import functools
 import os
 import sys
+import types
 from collections.abc import Callable, Sized
 from typing import Any
 
 from stoker._patches.patch import Patch
 
-# It has no installer, since it uses only documented functions.
+# It has no installer, since a function that is not there is only left unwrapped.
 PATCH = Patch(
     __name__,
     tested_with="Python 3.11",
@@ -51,19 +53,34 @@ _EVENTS = {
 _Listener = Callable[[Access, str], None]
 
 
+# Each module's function that writes tensors natively, and the position of its path.
+_TENSOR_WRITERS = {
+    "torch.serialization": ("_open_zipfile_writer", 0),
+    "safetensors.torch": ("serialize_file", 1),
+}
+# Each of these is told of the path before those functions write it, even if nothing is pending.
+before_tensors_are_written: set[Callable[[str], None]] = set()
+
+
 class _Announced:
-    """Stands in for a built-in function whose first argument is a path.
+    """Stands in for a built-in function that takes a path.
 
     Like a built-in and unlike a Python function, it does not become a method inside a class.
     """
 
-    def __init__(self, stock: Any, access: Access, announce: Callable[[Access, Any], None]) -> None:
-        self.__wrapped__, self._access, self._announce = stock, access, announce
+    def __init__(self, stock: Any, announce: Callable[[Any], None], position: int = 0) -> None:
+        self.__wrapped__, self._announce, self._position = stock, announce, position
         self.__name__ = stock.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._announce(self._access, args[0] if args else kwargs.get("path"))
+        if len(args) > self._position:
+            self._announce(args[self._position])
+        else:
+            self._announce(kwargs.get("path", kwargs.get("filename")))
         return self.__wrapped__(*args, **kwargs)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
 
 
 def listen(listener: _Listener, *, while_any: Sized) -> None:
@@ -72,6 +89,12 @@ def listen(listener: _Listener, *, while_any: Sized) -> None:
     def announce(access: Access, path: Any) -> None:
         if while_any and isinstance(path, str | bytes | os.PathLike):
             listener(access, os.fsdecode(path))
+
+    def announce_tensors(path: Any) -> None:
+        announce(Access.WRITE, path)
+        if isinstance(path, str | os.PathLike):
+            for tell in before_tensors_are_written:
+                tell(os.fsdecode(path))
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if not while_any or event not in _EVENTS:
@@ -87,13 +110,26 @@ def listen(listener: _Listener, *, while_any: Sized) -> None:
     if not _is_listening:
         _is_listening.append(True)
         sys.addaudithook(audit)
-        stat = _Announced(os.stat, Access.STAT, announce)
+        stat = _Announced(os.stat, functools.partial(announce, Access.STAT))
         for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             functions.add(stat)
         os.stat = stat
-    for module in filter(None, map(sys.modules.get, ("safetensors", "safetensors.torch"))):
-        if not isinstance(stock := getattr(module, "safe_open", None), _Announced | None):
-            vars(module)["safe_open"] = _Announced(stock, Access.READ, announce)
+    for name, (function, position) in _TENSOR_WRITERS.items():
+        if (stock := _unwrapped(name, function)) is not None:
+            setattr(sys.modules[name], function, _Announced(stock, announce_tensors, position))
+    if (stock := _unwrapped("safetensors", "safe_open")) is not None:
+        safe_open = _Announced(stock, functools.partial(announce, Access.READ))
+        # Any module may have imported it by name already. This lookup wakes no lazy module.
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), types.ModuleType):
+                names = object.__getattribute__(module, "__dict__")
+                if names.get("safe_open") is stock:
+                    names["safe_open"] = safe_open
+
+
+def _unwrapped(module: str, name: str) -> Any:
+    function = getattr(sys.modules.get(module), name, None)
+    return None if isinstance(function, _Announced) else function
 
 
 _is_listening: list[bool] = []
