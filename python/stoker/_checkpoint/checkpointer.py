@@ -173,9 +173,10 @@ class Checkpointer:
 
         def save(step: int) -> SaveHandle:
             reported, self._reported = self._reported, None
-            if reported is not None:
-                self._due_in_storage = step
-            return self.save(step, state, metrics=reported)
+            if reported is None:
+                return self.save(step, state)
+            self._due_in_storage = step
+            return self.save(step, state, reported)
 
         def save_last(step: int) -> SaveHandle:
             if self._may_skip:

@@ -11,6 +11,7 @@ import dis
 import functools
 import importlib.util
 import logging
+import re
 import sys
 import types
 from collections import deque
@@ -23,7 +24,13 @@ from stoker._compile import code_identity, installed_packages
 from stoker._compile.description import Describer
 
 # Code that has one of these names reads something that no key holds.
-_UNSEEN_INPUTS = {"environ", "getenv", "open", "globals", "eval", "exec", "import_module"}
+_UNSEEN_INPUTS = {"environ", "getenv", "open", "input", "globals", "eval", "exec", "__import__"}
+# Any other module of the standard library may read a file, a variable, a clock or the like.
+_PURE_MODULES = re.compile(
+    r"_?(abc|bisect|builtins|cmath|collections|contextlib|contextvars|copy|dataclasses|enum"
+    r"|fractions|functools|heapq|itertools|logging|math|numbers|operator|re|string|thread"
+    r"|threading|types|typing|warnings|weakref)"
+)
 # The objects in which `torch.library` keeps what has been registered are from these modules.
 _REGISTRY_MODULES = "torch._library."
 # These of their attributes hold kernels for devices, which tracing runs only to fold a constant.
@@ -39,6 +46,7 @@ _BOOKKEEPING = {
 }
 # Nothing in these can change what is traced.
 _STATELESS = (logging.Logger, types.GetSetDescriptorType, types.MemberDescriptorType)
+_PLAIN_DATA = (int, float, str, tuple, list, dict, set, type(None))
 _WRAPPERS = (staticmethod, classmethod, property, functools._lru_cache_wrapper)
 
 
@@ -57,14 +65,35 @@ class ReachableCode(Describer):
         self._pending: deque[tuple[Any, bool]] = deque()
         self._numbers: dict[tuple[int, bool], tuple[int, object]] = {}
         self._is_traced = True
+        # The foreign modules that traced code can reach, each with the attributes described so far.
+        self._modules: dict[types.ModuleType, set[str]] = {}
 
     def add(self, label: str, value: object, *, is_traced: bool = True) -> None:
         """Describes a value and all that it reaches. Of code that is not traced, only its owner."""
         self._is_traced = is_traced
         self._lines.append(f"{label}: {self._held_by_torch(value)}")
-        while self._pending:
-            part, self._is_traced = self._pending.popleft()
-            self._lines.append(self._contents_of(part))
+        while self._pending or self._add_attributes():
+            while self._pending:
+                part, self._is_traced = self._pending.popleft()
+                self._lines.append(self._contents_of(part))
+
+    def _add_attributes(self) -> bool:
+        """Describes more of the modules that have been reached, and returns whether there was any.
+
+        A module may be passed around, so any function might read it. It is therefore described by
+        every attribute that any code names, and by all its plain data, whose name may be computed.
+        """
+        self._is_traced, count = True, len(self._lines)
+        for module, described in list(self._modules.items()):
+            for name, value in sorted(vars(module).items()):
+                is_read = name in self.names or isinstance(value, _PLAIN_DATA)
+                is_special = name.startswith("__") and name not in self.names
+                if name not in described and (
+                    name == "__getattr__" or (is_read and not is_special)
+                ):
+                    described.add(name)
+                    self._lines.append(f"{module.__name__}.{name}: {self(value)}")
+        return len(self._lines) > count
 
     def add_file(self, file: str) -> None:
         if package := installed_packages.identity(file):
@@ -91,6 +120,10 @@ class ReachableCode(Describer):
             self.names.add(value.name)
         if isinstance(value, types.ModuleType):
             self._add_module(value.__name__)
+            if self._is_traced and _is_foreign_module(value):
+                self._modules.setdefault(value, set())
+                if type(value) is not types.ModuleType:  # Its values may be anywhere.
+                    self._give_up(value)
             return value.__name__
         if isinstance(value, _STATELESS):
             return str(type(value))
@@ -122,8 +155,7 @@ class ReachableCode(Describer):
         if isinstance(part, type):
             return name + self._class(part)
         if isinstance(part, types.BuiltinFunctionType):
-            if code_identity.is_foreign(part):
-                self._add_module(part.__module__)
+            self._add_module(part.__module__ or "builtins")
             # A method of an object, such as `settings.get`, reads that object.
             is_method = part.__module__ is None and not isinstance(part.__self__, type)
             return name + (self(part.__self__) if is_method else "")
@@ -131,6 +163,8 @@ class ReachableCode(Describer):
             return self([part.__func__, part.__self__])
         if isinstance(part, functools.partial):
             return self([part.func, part.args, part.keywords])
+        if self._is_traced and _has_cached_results(part):
+            self.foreign_code.append(f"{name}, which has cached results")
         if isinstance(part, _WRAPPERS):
             return self(part.fget if isinstance(part, property) else part.__wrapped__)
         if type(part).__module__.startswith(_REGISTRY_MODULES):
@@ -147,6 +181,7 @@ class ReachableCode(Describer):
 
     def _function(self, function: types.FunctionType) -> str:
         if not code_identity.is_foreign(function):
+            self._add_module(function.__globals__.get("__name__", "builtins"))
             return self._held_by_torch(code_identity.closure_of(function))
         self._add_module(function.__globals__["__name__"])
         if not self._is_traced:
@@ -157,32 +192,33 @@ class ReachableCode(Describer):
         self.names.update(names, filter(str.isidentifier, texts))
         if unseen := sorted(_UNSEEN_INPUTS.intersection(names)):
             self.foreign_code.append(f"{function.__qualname__}, which uses `{unseen[0]}`")
-        scopes = [function.__globals__]
         values = [*code_identity.closure_of(function), *(function.__defaults__ or ())]
         values += (function.__kwdefaults__ or {}).values()
         for module in (name for body in bodies for name in _imports(body, function.__globals__)):
             self._add_module(module)
             if code_identity.is_foreign_module(module):
                 values += [sys.modules.get(module), sys.modules.get(module.partition(".")[0])]
-        # What the code reads of a module is among its names too, as `size` is in `settings.size`.
-        for scope in scopes:
-            values += [scope[name] for name in names if name in scope]
-            for value in values:
-                if _is_foreign_module(value) and all(vars(value) is not each for each in scopes):
-                    scopes.append(vars(value))
+        values += [function.__globals__[name] for name in names if name in function.__globals__]
         return self([values, vars(function)])
 
     def _class(self, kind: type) -> str:
         members = {name: each for name, each in vars(kind).items() if name not in _BOOKKEEPING}
+        self._add_module(kind.__module__)
         if not code_identity.is_foreign(kind):
             # `torch.library` makes a class for each gradient, which its module does not have.
             is_generated = kind.__module__.startswith(("torch._library", "torch.autograd.function"))
             return self._held_by_torch(members) if is_generated else ""
-        self._add_module(kind.__module__)
         return self([kind.__bases__, members]) if self._is_traced else ""
 
     def _add_module(self, name: str) -> None:
         if not code_identity.is_foreign_module(name):
+            top = name.partition(".")[0]
+            if (
+                self._is_traced
+                and top in sys.stdlib_module_names
+                and not _PURE_MODULES.fullmatch(top)
+            ):
+                self.foreign_code.append(f"{name}, which may read what no key holds")
             return
         if file := getattr(sys.modules.get(name), "__file__", None):
             self.add_file(file)
@@ -193,6 +229,13 @@ class ReachableCode(Describer):
 def _holds_code(value: object) -> bool:
     is_registry = type(value).__module__.startswith(_REGISTRY_MODULES)
     return callable(value) or isinstance(value, _WRAPPERS) or is_registry
+
+
+def _has_cached_results(value: Any) -> bool:
+    """The job may have changed an object that such a function of a package hands out."""
+    if not isinstance(value, functools._lru_cache_wrapper):
+        return False
+    return bool(value.cache_info().currsize and code_identity.foreign_parts(value.__wrapped__))
 
 
 def _is_foreign_module(value: object) -> bool:

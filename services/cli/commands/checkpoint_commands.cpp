@@ -42,7 +42,7 @@ struct Found : Listing {
   bool is_of_library = false;
 };
 
-std::string name_of(const Step& step) {
+std::string label_of_step(const Step& step) {
   return step.save.step == kNoNumber ? printable(step.path.filename().native())
                                      : fmt::format("step {}", step.save.step);
 }
@@ -54,7 +54,7 @@ Json number_of(const Step& step) {
 /// Runs `read`, showing how much of the step it has got through.
 template <typename Read>
 auto read_showing_progress(std::string_view doing, const Step& step, const Read& read) {
-  const std::string text = fmt::format("{} {}", doing, name_of(step));
+  const std::string text = fmt::format("{} {}", doing, label_of_step(step));
   ProgressLine line(text);
   Bytes done;
   return read([&](Bytes more) {
@@ -202,7 +202,7 @@ Result<std::optional<std::vector<Error>>> find_damage(const Step& step, bool is_
       });
   for (const Error& problem : problems) {
     if (!is_damage(problem) && problem.code != Code::kUnsupported) {
-      return within("cannot verify " + name_of(step), problem);
+      return within("cannot verify " + label_of_step(step), problem);
     }
   }
   if (std::ranges::count(problems, Code::kNotFound, &Error::code) != 0) {
@@ -237,12 +237,13 @@ Result<int> verify_checkpoints(const CheckpointArguments& arguments) {
                         {"path", step.path.native()},
                         {"problems", Json::array()}});
     if (!arguments.json) {
-      fmt::print("{}: {}{}\n",
-                 listing.is_of_library ? printable(step.path.filename().native()) : name_of(step),
-                 status,
-                 !problems                ? ", not checked"
-                 : step.nans.has_diverged ? ", but diverged"
-                                          : "");
+      fmt::print(
+          "{}: {}{}\n",
+          listing.is_of_library ? printable(step.path.filename().native()) : label_of_step(step),
+          status,
+          !problems                ? ", not checked"
+          : step.nans.has_diverged ? ", but diverged"
+                                   : "");
     }
     for (const Error& problem : problems.value_or(std::vector<Error>())) {
       verdicts.back()["problems"].push_back(problem.message);

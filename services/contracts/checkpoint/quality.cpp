@@ -1,5 +1,7 @@
 #include "services/contracts/checkpoint/quality.h"
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -9,7 +11,7 @@ namespace {
 using Json = nlohmann::json;
 
 /// JSON has no NaN or infinity, so those are written as `["nan"]`, `["inf"]` and `["-inf"]`.
-Json encode(const Metric& metric) {
+Json encode_metric(const Metric& metric) {
   if (const double* number = std::get_if<double>(&metric);
       number != nullptr && !std::isfinite(*number)) {
     return Json::array({std::isnan(*number) ? "nan" : fmt::to_string(*number)});
@@ -17,7 +19,7 @@ Json encode(const Metric& metric) {
   return std::visit([](const auto& value) { return Json(value); }, metric);
 }
 
-Metric decode(const Json& json) {
+Metric decode_metric(const Json& json) {
   if (json.is_array()) {
     return std::strtod(json.at(0).get_ref<const std::string&>().c_str(), nullptr);
   }
@@ -57,7 +59,7 @@ std::optional<double> Quality::score(const Ranking& by) const {
 
 void add_quality(const Quality& quality, Json& document) {
   for (const auto& [name, metric] : quality.metrics) {
-    document["metrics"][name] = encode(metric);
+    document["metrics"][name] = encode_metric(metric);
   }
   if (quality.ranking) {
     document["ranking"] =
@@ -69,7 +71,7 @@ Quality quality_in(const Json& document) {
   Quality quality;
   if (const auto metrics = document.find("metrics"); metrics != document.end()) {
     for (const auto& [name, metric] : metrics->get_ref<const Json::object_t&>()) {
-      quality.metrics[name] = decode(metric);
+      quality.metrics[name] = decode_metric(metric);
     }
   }
   if (const auto ranking = document.find("ranking"); ranking != document.end()) {
