@@ -88,7 +88,9 @@ Status Claim::track_loss(Status outcome) {
 
 // Only rank 0 becomes the owner. The other ranks just make sure that they do not write into another
 // job's run.
-Status Claim::acquire() { return take_directory(writer_.rank == 0, terms().predecessor); }
+Status Claim::acquire() {
+  return take_directory(writer_.rank == 0, Caller::kAlone, terms().predecessor);
+}
 
 void Claim::take_over() {
   if (has_rank_ && is_granted_ && !catching([this] { return check_may_commit(); })) {
@@ -103,7 +105,7 @@ Status Claim::check_id() {
 
 Status Claim::check(bool is_commit) {
   if (!is_granted_) {
-    STOKER_TRY(acquire());
+    STOKER_TRY(take_directory(writer_.rank == 0, Caller::kInQueue, terms().predecessor));
   }
   if (const Status same = check_id(); !same) {
     return track_loss(same);
@@ -119,10 +121,10 @@ Status Claim::check(bool is_commit) {
   if (const std::scoped_lock lock(mutex_); !speaks_for_job && owner == owner_when_granted_) {
     return {};  // Rank 0 has yet to make its claim.
   }
-  return take_directory(speaks_for_job);
+  return take_directory(speaks_for_job, Caller::kInQueue);
 }
 
-Status Claim::take_directory(bool speaks_for_job, std::string_view spared_owner) {
+Status Claim::take_directory(bool speaks_for_job, Caller caller, std::string_view spared_owner) {
   const std::scoped_lock taking(taking_);
   FileSystem& files = store_->files();
   const Status outcome = [&]() -> Status {
@@ -133,7 +135,7 @@ Status Claim::take_directory(bool speaks_for_job, std::string_view spared_owner)
     } else {
       STOKER_TRY(check_id());
     }
-    STOKER_TRY(wait_for_rivals(speaks_for_job));
+    STOKER_TRY(wait_for_rivals(speaks_for_job, caller));
     STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
     STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
     STOKER_TRY(check_steps(listing));
@@ -158,7 +160,7 @@ Status Claim::take_directory(bool speaks_for_job, std::string_view spared_owner)
 
 // A job writes its own lease and then looks for others', so two can never both get in. If two write
 // theirs at once, the one with the higher attempt id withdraws.
-Status Claim::wait_for_rivals(bool takes_lease) {
+Status Claim::wait_for_rivals(bool takes_lease, Caller caller) {
   FileSystem& files = store_->files();
   LeaseWatch watch(files, store_->path(), writer_.attempt, terms().predecessor);
   const Instant began = SystemClock().now();
@@ -180,7 +182,10 @@ Status Claim::wait_for_rivals(bool takes_lease) {
                         stoker::to_string(waited), store_->path(), lease.holder());
         log::warning("{}", findings_.warning);
       }
-      if (verdict == Verdict::kLive && (!lease.is_finishing || waited > writer_.commit_timeout)) {
+      // This stager's own writes may be queued behind the caller, and would then never finish.
+      const bool will_finish = lease.is_finishing && waited <= writer_.commit_timeout &&
+                               !(caller == Caller::kInQueue && lease.is_of_this_process());
+      if (verdict == Verdict::kLive && !will_finish) {
         return taken(lease);
       }
     }
@@ -249,7 +254,7 @@ Status Claim::finish_commits() {
   const std::scoped_lock taking(taking_);
   const Status outcome = [&]() -> Status {
     STOKER_TRY(store_->establish_id(writer_.attempt));
-    STOKER_TRY(wait_for_rivals(true));
+    STOKER_TRY(wait_for_rivals(true, Caller::kAlone));
     STOKER_ASSIGN(const Listing listing,
                   list_directory(store_->files(), store_->path(), StepNames::kOwn));
     return commit_written_steps(*store_, listing);

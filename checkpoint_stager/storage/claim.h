@@ -109,11 +109,14 @@ class Claim {
   [[nodiscard]] Findings findings() const;
 
  private:
+  /// Whether the caller may be holding up the directory's work queue.
+  enum class Caller : uint8_t { kAlone, kInQueue };
+
   Status check(bool is_commit);
   Status check_id();
   /// If `speaks_for_job`, it takes the lease, and becomes the owner unless `spared_owner` is that.
-  Status take_directory(bool speaks_for_job, std::string_view spared_owner = {});
-  Status wait_for_rivals(bool takes_lease);
+  Status take_directory(bool speaks_for_job, Caller caller, std::string_view spared_owner = {});
+  Status wait_for_rivals(bool takes_lease, Caller caller);
   /// Fails if the listing breaks the terms, and otherwise fills in the terms and the findings.
   Status check_steps(const Listing& listing);
   /// Updates `is_lost_` if the outcome says who has the directory, and returns the outcome.

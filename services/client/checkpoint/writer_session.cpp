@@ -20,6 +20,7 @@ namespace stoker::checkpoint {
 namespace {
 
 constexpr Duration kConnectTime = 30s;
+constexpr Duration kTimeToAbort = 5s;
 /// A call is repeated for this long, and this often at least, while stagers die or fail to start.
 constexpr Duration kRestartTime = 10s;
 constexpr int kLeastRetries = 3;
@@ -478,6 +479,9 @@ void WriterSession::abort(const Submission& save, const std::string& reason) {
     if (const auto view = view_directory(directory_of(save.target, options_))) {
       (void)send_target(save.target, *view, request);
     }
+    // The process may be about to end, and a message that was still unsent would go with it.
+    (void)channel_->call<schema::StagerAbort>(request, Deadline::after(kTimeToAbort));
+    return;
   }
   channel_->send<schema::StagerAbort>(request, Deadline::after(kConnectTime), [](const auto&) {});
 }

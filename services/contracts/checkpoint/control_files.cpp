@@ -106,6 +106,8 @@ std::string Lease::encode() const {
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
+bool Lease::is_of_this_process() const { return pid == ::getpid() && pid_space == own_pid_space(); }
+
 std::string Lease::holder() const {
   return pid == 0 ? "an unknown stager"
                   : fmt::format("the stager with process id {} on {}", pid, printable(host));

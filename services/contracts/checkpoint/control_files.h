@@ -42,6 +42,7 @@ struct Lease {
   /// Text that cannot be parsed, as after a power cut, gives a lease with default values.
   static Lease decode(std::string_view text);
   [[nodiscard]] std::string encode() const;
+  [[nodiscard]] bool is_of_this_process() const;
   /// Describes the holder for messages, as in "the stager with process id 412 on node7".
   [[nodiscard]] std::string holder() const;
 };

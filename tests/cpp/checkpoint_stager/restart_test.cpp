@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <future>
+#include <thread>
 
 #include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint_stager/job.h"
 
 namespace stoker::checkpoint {
@@ -53,6 +55,22 @@ TEST_F(Restart, RestoresAndSavesWhileTheDeadJobsStepIsBeingWritten) {
   must(rank->close(Ending::kFinished));
   EXPECT_EQ(stored(), "3 committed, 2 committed");
   EXPECT_EQ(load(2), (Loaded{2, 2}));
+}
+
+TEST_F(Restart, ItsLastStepIsWrittenThoughALostSaveOfTheJobBeforeIsStillBeingPolled) {
+  Rank lone(node_, {.directory = directory_, .attempt = new_attempt(), .rank = 1, .world_size = 2});
+  lone.save(1, 1);
+  ASSERT_TRUE(eventually([&] { return stored() == "1 incomplete"; }));
+  lone.die();
+
+  // Its commit removes that part. The next poll then asks whose the directory is, in the queue.
+  Rank second(node_, {.directory = directory_});
+  must(second.restore());
+  must(second.commit(1, 10));
+  std::this_thread::sleep_for(100ms);
+  second.save(2, 20);
+  second.die();
+  EXPECT_TRUE(eventually([&] { return stored() == "2 committed, 1 committed"; }));
 }
 
 TEST_F(Restart, ItsSavesNeverTakeTheSlotThatIsBeingWritten) {
