@@ -69,7 +69,8 @@ def slices(tensor: torch.Tensor, most_bytes: int) -> Iterator[torch.Tensor]:
     elif tensor.is_contiguous():
         yield from tensor.view(-1).split(most_bytes // tensor.itemsize)
     elif rows := most_bytes * len(tensor) // tensor.nbytes:
-        yield from tensor.split(rows)
+        # `split` would make every view at once, and an expanded tensor may have billions.
+        yield from (tensor[first : first + rows] for first in range(0, len(tensor), rows))
     else:
         for row in tensor.unbind():
             yield from slices(row, most_bytes)
