@@ -1,0 +1,98 @@
+"""Measures what a save costs when most of the state is as it was at the last one."""
+
+import os
+import shutil
+import statistics
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import report
+import torch
+
+import stoker
+
+from . import machine
+
+LAYERS, WIDTH, RANK = 64, 2048, 10
+SAVES = 4
+
+
+class Cost(NamedTuple):
+    """The seconds from the call of `save` until the step was durable, and the bytes written."""
+
+    seconds: float
+    written: int
+
+
+def _written_bytes() -> int:
+    """All that the stager has passed to `write` and its kin, by the kernel's count."""
+    lines = Path(f"/proc/{machine.stager_pid()}/io").read_text().splitlines()
+    return int(dict(line.split(": ") for line in lines)["wchar"])
+
+
+def _fine_tune(folder: Path) -> tuple[int, list[Cost]]:
+    """Returns the bytes that each training step changes, and the cost of each save."""
+    warnings.simplefilter("ignore")
+    model = torch.nn.ParameterDict()
+    for layer in range(LAYERS):
+        model[f"base{layer}"] = torch.nn.Parameter(torch.rand(WIDTH, WIDTH), requires_grad=False)
+        model[f"down{layer}"] = torch.rand(RANK, WIDTH)
+        model[f"up{layer}"] = torch.rand(WIDTH, RANK)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True)
+    costs = []
+    with stoker.Checkpointer(folder, keep=2) as checkpoints:
+        for step in range(SAVES):
+            for parameter in trained:
+                parameter.grad = torch.rand_like(parameter)
+            optimizer.step()
+            before, start = _written_bytes(), time.perf_counter()
+            checkpoints.save(step, {"model": model, "optim": optimizer}).wait()
+            costs.append(Cost(time.perf_counter() - start, _written_bytes() - before))
+            machine.await_idle(machine.stager_pid())
+    # AdamW has two moments for each parameter.
+    return 3 * sum(parameter.nbytes for parameter in trained), costs
+
+
+def lora(folder: Path, rounds: int) -> report.Section:
+    """A frozen model of 1 GiB, with adapters that are 1% of its size."""
+    runs = []
+    for _ in range(rounds):
+        machine.stoker("up")
+        changed, costs = machine.in_new_process(_fine_tune, folder / "run")
+        runs.append(costs)
+        machine.stoker("down")
+        shutil.rmtree(folder / "run")
+        os.sync()
+    rows = [
+        [
+            str(number + 1),
+            report.spread([costs[number].seconds for costs in runs]),
+            f"{statistics.median(costs[number].written for costs in runs) / 1e6:.1f}",
+        ]
+        for number in range(SAVES)
+    ]
+    later = [cost for costs in runs for cost in costs[1:]]
+    written = max(cost.written for cost in later)
+    return report.Section(
+        report.table(["Save", "Seconds until durable", "MB written"], rows),
+        [
+            report.Check(
+                "LoRA, written by a later save",
+                f"{written / 1e6:.1f} MB",
+                f"{changed / 1e6:.1f} MB changed",
+                f"{written / changed:.3g}x as much",
+                "at most 2",
+                written <= 2 * changed,
+            ),
+            report.faster(
+                "LoRA, a later save until durable",
+                [cost.seconds for cost in later],
+                "the first save",
+                [costs[0].seconds for costs in runs],
+                5,
+            ),
+        ],
+    )
