@@ -16,7 +16,10 @@ STOKER = Path(sys.executable).parent / "stoker"
 class Home:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.environment = os.environ | {"STOKER_HOME": str(folder)}
+        self.environment = os.environ | {
+            "STOKER_HOME": str(folder),
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
 
     def stoker(self, *arguments: str) -> str:
         return subprocess.check_output([STOKER, *arguments], env=self.environment, text=True)

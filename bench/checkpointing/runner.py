@@ -31,7 +31,7 @@ def main(
 
     sections = []
     with tempfile.TemporaryDirectory() as home:
-        os.environ["STOKER_HOME"] = home
+        os.environ |= {"STOKER_HOME": home, "AWS_EC2_METADATA_DISABLED": "true"}
         for name in arguments.sections:
             start = time.monotonic()
             with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.directory) as folder:

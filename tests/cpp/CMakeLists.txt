@@ -16,7 +16,8 @@ function(stoker_add_test name)
   if(test_PROGRAMS)
     add_dependencies(${name} ${test_PROGRAMS})
   endif()
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES ENVIRONMENT AWS_EC2_METADATA_DISABLED=true)
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt */*/CMakeLists.txt)

@@ -7,6 +7,7 @@ import pytest
 from support.faults.faulty_storage import Storage
 from support.host_abilities import require_root
 from support.private_stack import PrivateStack, eventually
+from support.stores.no_account import forget_account
 
 
 def pytest_addoption(parser):
@@ -35,6 +36,7 @@ def _stack_in(folder, patch):
 def shared_stack(tmp_path_factory):
     """The stack of every test that asks for no other, so that none touches the user's own."""
     with pytest.MonkeyPatch.context() as patch:
+        forget_account(patch, tmp_path_factory.mktemp("account"))
         yield from _stack_in(tmp_path_factory.mktemp("shared"), patch)
 
 

@@ -1,5 +1,4 @@
 import contextlib
-import os
 
 import pytest
 from support.faults.memory_cap import capped
@@ -29,8 +28,6 @@ def capped_stack(_capped_daemons, monkeypatch):
 @pytest.fixture
 def store(monkeypatch, tmp_path):
     """The only S3 endpoint and account that the test's commands know."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
     with ScriptedStore() as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
         monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))

@@ -69,7 +69,9 @@ class PrivateStack:
     @property
     def env(self):
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-        return {**os.environ, "STOKER_HOME": str(self.home), "PATH": path}
+        # The long tests run without pytest, which would have set this variable.
+        defaults = {"AWS_EC2_METADATA_DISABLED": "true"}
+        return {**defaults, **os.environ, "STOKER_HOME": str(self.home), "PATH": path}
 
     def configure(self, text):
         (self.home / "stoker.toml").write_text(text)

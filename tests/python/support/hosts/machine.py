@@ -140,6 +140,7 @@ class Machine:
             "nsenter", "--all", f"--target={self.init}",
             "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups",
             "env", "-i", f"--chdir={home}", f"PATH={PATH}", f"HOME={home}", f"USER={user}",
+            "AWS_EC2_METADATA_DISABLED=true",
             *map(str, command),
         ]
         # fmt: on

@@ -70,7 +70,8 @@ class ScratchRoot:
         become = ["runuser", "--user", user, "--"]
         # The user's home, or "/" for one who has none.
         shell = ["sh", "-c", 'cd 2>/dev/null; exec "$@"', "-"]
-        return [*enter, *become, "env", f"PATH={PATH}", "LANG=C.UTF-8", *shell, *command]
+        variables = [f"PATH={PATH}", "LANG=C.UTF-8", "AWS_EC2_METADATA_DISABLED=true"]
+        return [*enter, *become, "env", *variables, *shell, *command]
 
     def run(self, *command, user="root", check=True, input=""):
         result = subprocess.run(

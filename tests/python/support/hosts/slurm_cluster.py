@@ -86,7 +86,12 @@ class SlurmCluster:
         self.unshare = subprocess.Popen(
             ["unshare", *NAMESPACES, "--kill-child", "--mount-proc", "bash", "-c", INIT],
             cwd=self.folder,
-            env={"PATH": PATH, "NODES": str(self.nodes), **self.env},
+            env={
+                "PATH": PATH,
+                "NODES": str(self.nodes),
+                "AWS_EC2_METADATA_DISABLED": "true",
+                **self.env,
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -17,6 +17,7 @@ import uuid
 from xml.sax.saxutils import escape
 
 from support.stores.loopback_server import Handler, LoopbackServer, s3_error
+from support.stores.no_account import forget_account
 
 
 def serve_over_tls(server, folder):
@@ -33,14 +34,13 @@ def serve_over_tls(server, folder):
 
 def use_endpoint(monkeypatch, folder, endpoint, key_id="ID", secret="secret"):
     """Makes `endpoint` the only store that this process, and those that it starts, know of."""
+    forget_account(monkeypatch, folder)
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+        if name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", key_id)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(folder / "aws config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(folder / "aws credentials"))
 
 
 @dataclasses.dataclass
