@@ -134,7 +134,7 @@ void Image::await(uint64_t size) const {
 Result<std::string> Image::index(const SaveInfo& save, uint32_t rank) const {
   await(kScanned);
   STOKER_TRY(scanned_);
-  return encode_index(save, rank, plan_->items(), layout_, file_crc_);
+  return encode_index(save, rank, plan_->items(), layout_, one_data_file(layout_.size, file_crc_));
 }
 
 }  // namespace stoker::checkpoint

@@ -78,11 +78,13 @@ struct CommitOptions {
 Status copy_step(StepStore& store, const Path& from, const Path& to, const PartName& by,
                  Manifest manifest) {
   STOKER_ASSIGN(const Contents contents, Contents::read(store.files(), from, manifest.save));
-  for (uint32_t rank = 0; rank < manifest.save.world_size; ++rank) {
-    for (const std::string_view suffix : {kDataSuffix, kIndexSuffix}) {
-      STOKER_TRY(store.copy_file(from, to, part_file_name(manifest.save, rank, suffix), by));
+  for (const Part& part : contents.parts()) {
+    for (const DataFile& file : part.files) {
+      STOKER_TRY(store.copy_file(from, to, part_file_name(part.save, part.rank, file.suffix), by));
     }
+    STOKER_TRY(store.copy_file(from, to, part_file_name(part.save, part.rank, kIndexSuffix), by));
   }
+  manifest.has_split_parts = contents.manifest().has_split_parts;
   // Make the metadata again, since the old folder's may have been replaced by now.
   const std::string metadata = encode_dcp_metadata(contents);
   manifest.metadata_crc = crc32(metadata);

@@ -107,7 +107,8 @@ void place_in_storage(PickleWriter& out, const Contents& contents, Contents::Pie
   end_fields(out);
   begin_fields(out, kFileSystem, "_StorageInfo");
   out.string("relative_path");
-  out.string(part_file_name(contents.parts()[piece.rank].save, piece.rank, kDataSuffix));
+  const Part& part = contents.parts()[piece.rank];
+  out.string(part_file_name(part.save, piece.rank, part.files[contents.record(piece).file].suffix));
   out.string("offset");
   out.integer(static_cast<int64_t>(contents.record(piece).offset));
   out.string("length");

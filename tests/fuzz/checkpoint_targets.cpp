@@ -112,7 +112,7 @@ bool part_index(std::string_view input) {
     return false;
   }
   const std::string text =
-      encode_index(part->save, part->rank, part->items, part->layout, part->file_crc);
+      encode_index(part->save, part->rank, part->items, part->layout, part->files);
   expect(must(decode_index(text)).items == part->items, "an index reads back");
   return restore(*part, text);
 }
@@ -134,7 +134,7 @@ bool slot_image(std::string_view input) {
   image.frame_and_scan(true);
   Part part = must(decode_index(must(image.index(sample_save(), 0))));
   expect(part.layout.size == image.size().count, "an index covers its whole file");
-  expect(seal->hasChecksums() || part.file_crc == crc32(image.bytes()),
+  expect(seal->hasChecksums() || part.files[0].crc == crc32(image.bytes()),
          "a file has the checksum that its index gives");
   const auto contents = Contents::join({std::move(part)});
   return contents && !encode_dcp_metadata(*contents).empty();

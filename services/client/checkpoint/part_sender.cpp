@@ -93,7 +93,8 @@ Result<bool> send_part(int socket, std::span<std::byte> buffer, const Submission
   out.end_file();
   if (plan.container() == Container::kRecords) {
     mark_nans(plan.items(), sender.items_with_nans, layout);
-    const std::string index = encode_index(name, rank, plan.items(), layout, sender.file_crc);
+    const std::string index =
+        encode_index(name, rank, plan.items(), layout, one_data_file(layout.size, sender.file_crc));
     const uint64_t size = index.size();
     out.send(std::as_bytes(std::span(&size, 1)));
     out.send(bytes_of(index));

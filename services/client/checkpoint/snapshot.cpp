@@ -1,7 +1,6 @@
 #include "services/client/checkpoint/snapshot.h"
 
 #include <algorithm>
-#include <numeric>
 #include <tuple>
 
 #include "services/client/checkpoint/catalog.h"
@@ -16,12 +15,52 @@ namespace {
 
 constexpr Duration kReturnTime = 5s;
 constexpr Bytes kMaxMetadataSize = gibibytes(4);
-constexpr uint32_t kMostFilesHeld = 64;
+constexpr size_t kMostFilesHeld = 64;
 
 Scatter into_string(std::string& text, const Payload& payload) {
   text.resize(payload.size);
   const Box all = Box::whole({static_cast<int64_t>(payload.size)});
   return {all, all, reinterpret_cast<std::byte*>(text.data()), {1}, 1};
+}
+
+/// Returns where an item lies, or the structure if no item is given.
+Record record_of(const Part& part, std::optional<uint32_t> item) {
+  const Payload& structure = part.layout.structure;
+  return item ? part.layout.records[*item] : Record{structure.offset, structure.size, structure};
+}
+
+std::string name_of(const Part& part, std::optional<uint32_t> item) {
+  return item ? fmt::format("'{}'", part.items[*item].key) : "the state's structure";
+}
+
+/// Returns what one data file holds of a part, in the form that `record_of` takes, by offset.
+std::vector<std::optional<uint32_t>> items_in_file(const Part& part, uint32_t file) {
+  std::vector<std::optional<uint32_t>> items;
+  for (uint32_t i = 0; i < part.items.size(); ++i) {
+    if (!part.items[i].alias_of && part.layout.records[i].file == file) {
+      items.emplace_back(i);
+    }
+  }
+  if (file == 0) {
+    items.emplace_back();
+  }
+  std::ranges::stable_sort(items, {}, [&](auto item) { return record_of(part, item).offset; });
+  return items;
+}
+
+bool is_same_payload(const Record& one, const Record& other) {
+  return one.payload.size == other.payload.size && one.payload.crc == other.payload.crc;
+}
+
+Error truncated(const Part& part, uint32_t file, const Path& path, Bytes size) {
+  const auto items = items_in_file(part, file);
+  const auto lost = std::ranges::find_if(items, [&](auto item) {
+    const Record record = record_of(part, item);
+    return record.offset + record.length > size.count;
+  });
+  return fail(Code::kCorrupt, "{} is truncated: it has {} of its {} bytes{}", path, size.count,
+              part.files[file].size,
+              lost == items.end() ? "" : ", and ends within " + name_of(part, *lost));
 }
 
 }  // namespace
@@ -49,7 +88,6 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
   std::vector<Part> parts;
   for (uint32_t rank = 0; rank < step.save.world_size; ++rank) {
     snapshot->borrowed_.emplace_back();
-    snapshot->data_files_.emplace_back();
     Result<Part> part = snapshot->borrow(rank);
     if (!part && part.error().code != Code::kCancelled &&
         snapshot->source_of(rank) == Source::kPeer) {
@@ -93,12 +131,15 @@ Result<Part> Snapshot::borrow(uint32_t rank) {
                 SharedMemory::map(std::move(descriptors[0]), SharedMemory::Access::kRead));
   memory.close_descriptor();
   borrowed_[rank] = std::move(memory);
+  opened_in_memory_.try_emplace(rank);
   return part;
 }
 
 Result<Part> Snapshot::open_at_peer(uint32_t rank) {
   Result<Part> part = PeerPart(*stager_, step_.save, rank).index();
-  if (!part) {
+  if (part) {
+    opened_in_memory_.try_emplace(rank);
+  } else {
     // Stop using the peer, so that one that has fallen silent is waited for only once.
     step_.at_peer.clear();
   }
@@ -114,28 +155,43 @@ Source Snapshot::source_of(uint32_t rank) const {
 
 Result<Part> Snapshot::open_stored(uint32_t rank) {
   Result<Part> part = read_index(files_, step_.path, step_.save, rank);
-  auto file = open_data(rank);
-  if (!part || !file) {
-    return explain_missing(part ? file.error() : part.error());
+  if (!part) {
+    return explain_missing(part.error());
   }
-  STOKER_ASSIGN(const Bytes size, with_retries([&] { return (*file)->size(); }));
-  if (rank < kMostFilesHeld) {
-    data_files_[rank] = *std::move(file);
-  }
-  if (size.count >= part->layout.size) {
-    return part;
-  }
-  std::string lost = "the state's structure";
-  uint64_t first_lost = part->layout.size;
-  for (size_t i = 0; i < part->items.size(); ++i) {
-    const Record& record = part->layout.records[i];
-    if (record.offset + record.length > size.count && record.offset < first_lost) {
-      first_lost = record.offset;
-      lost = fmt::format("'{}'", part->items[i].key);
+  for (uint32_t number = 0; number < part->files.size(); ++number) {
+    auto file = open_data(*part, number);
+    if (!file) {
+      return explain_missing(file.error());
+    }
+    STOKER_ASSIGN(const Bytes size, with_retries([&] { return (*file)->size(); }));
+    if (size.count < part->files[number].size) {
+      return truncated(*part, number, data_path(*part, number), size);
+    }
+    if (data_files_.size() < kMostFilesHeld) {
+      data_files_[{rank, number}] = *std::move(file);
     }
   }
-  return fail(Code::kCorrupt, "{} is truncated: it has {} of its {} bytes, and ends within {}",
-              data_path(rank), size.count, part->layout.size, lost);
+  return part;
+}
+
+Result<const Part*> Snapshot::part_to_read(uint32_t rank) {
+  const Part& opened = contents_->parts()[rank];
+  const auto found = opened_in_memory_.find(rank);
+  if (found == opened_in_memory_.end() || source_of(rank) != Source::kStorage) {
+    return &opened;
+  }
+  std::optional<Part>& stored = found->second;
+  if (!stored) {
+    STOKER_ASSIGN(Part part, open_stored(rank));
+    if (!std::ranges::equal(part.items, opened.items, {}, &Item::key, &Item::key) ||
+        !std::ranges::equal(part.layout.records, opened.layout.records, is_same_payload) ||
+        part.layout.structure.size != opened.layout.structure.size) {
+      return fail(Code::kCorrupt, "rank {}'s part in {} is not the one that its stager had", rank,
+                  step_.path);
+    }
+    stored = std::move(part);
+  }
+  return &*stored;
 }
 
 Result<std::string> Snapshot::structure(uint32_t rank) {
@@ -145,7 +201,7 @@ Result<std::string> Snapshot::structure(uint32_t rank) {
   }
   std::string text;
   const Payload& payload = contents_->parts()[rank].layout.structure;
-  STOKER_TRY(fetch({{rank, payload, "", into_string(text, payload)}}));
+  STOKER_TRY(fetch({{rank, std::nullopt, into_string(text, payload)}}));
   return text;
 }
 
@@ -159,7 +215,7 @@ Result<std::vector<std::string>> Snapshot::values(std::span<const std::string> k
       return fail(Code::kNotFound, "{} has no value '{}' for rank {}", step_.path, keys[i], rank);
     }
     const Payload& payload = contents_->record(pieces[0]).payload;
-    wants.push_back({pieces[0].rank, payload, keys[i], into_string(values[i], payload)});
+    wants.push_back({pieces[0].rank, pieces[0].index, into_string(values[i], payload)});
   }
   STOKER_TRY(fetch(std::move(wants)));
   return values;
@@ -190,7 +246,7 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
       if (request.to == nullptr) {
         return fail(Code::kInvalidArgument, "the destination of '{}' is null", request.key);
       }
-      wants.push_back({piece.rank, contents_->record(piece).payload, item.key,
+      wants.push_back({piece.rank, piece.index,
                        Scatter(item.piece, region, request.to, strides, item.dtype->size)});
     }
   }
@@ -204,54 +260,82 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
 }
 
 Status Snapshot::fetch(std::vector<WantedPayload> wants) {
-  const auto location = [](const WantedPayload& want) {
-    return std::tuple(want.rank, want.payload.offset, want.payload.size);
+  std::ranges::stable_sort(wants, {}, &WantedPayload::rank);
+  for (std::span<WantedPayload> rest = wants; !rest.empty();) {
+    const uint32_t rank = rest.front().rank;
+    const std::span<WantedPayload> own =
+        std::ranges::equal_range(rest, rank, {}, &WantedPayload::rank);
+    const bool is_at_peer = source_of(rank) == Source::kPeer;
+    Status fetched = fetch_from_part(rank, own);
+    if (!fetched && is_at_peer && source_of(rank) != Source::kPeer) {
+      fetched = fetch_from_part(rank, own);  // The peer has failed, and storage has the step too.
+    }
+    STOKER_TRY(fetched);
+    rest = rest.subspan(own.size());
+  }
+  return {};
+}
+
+Status Snapshot::fetch_from_part(uint32_t rank, std::span<WantedPayload> wants) {
+  STOKER_ASSIGN(const Part* part, part_to_read(rank));
+  const auto location = [&](const WantedPayload& want) {
+    const Record record = record_of(*part, want.item);
+    return std::tuple(record.file, record.payload.offset, record.payload.size);
   };
   std::ranges::stable_sort(wants, {}, location);
   for (auto want = wants.begin(); want != wants.end();) {
-    const uint32_t rank = want->rank;
+    const uint32_t file = record_of(*part, want->item).file;
     std::vector<Extent> extents;
     std::vector<const WantedPayload*> firsts;
-    for (; want != wants.end() && want->rank == rank; ++want) {
+    for (; want != wants.end() && record_of(*part, want->item).file == file; ++want) {
       if (firsts.empty() || location(*firsts.back()) != location(*want)) {
+        const Payload payload = record_of(*part, want->item).payload;
         firsts.push_back(&*want);
-        extents.push_back({want->payload.offset, want->payload.size});
+        extents.push_back({payload.offset, payload.size});
       }
-      extents.back().destinations.push_back(std::move(want->destination));
+      extents.back().destinations.push_back(want->destination);
     }
-    STOKER_TRY(read_part(rank, extents, {}));
+    STOKER_TRY(read_data(*part, file, extents, {}));
     for (size_t i = 0; i < extents.size(); ++i) {
-      if (extents[i].crc != firsts[i]->payload.crc) {
-        return damaged(rank, firsts[i]->key);
+      if (extents[i].crc != record_of(*part, firsts[i]->item).payload.crc) {
+        return damaged(*part, firsts[i]->item);
       }
     }
   }
   return {};
 }
 
-Status Snapshot::read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress) {
-  if (const std::optional<SharedMemory>& memory = borrowed_[rank]) {
+Status Snapshot::read_data(const Part& part, uint32_t file, std::span<Extent> extents,
+                           const Progress& progress) {
+  if (const std::optional<SharedMemory>& memory = borrowed_[part.rank]) {
     return read_extents(memory->bytes(), extents, progress);
   }
-  if (source_of(rank) == Source::kPeer) {
-    Status read = read_extents(PeerPart(*stager_, step_.save, rank), extents, progress);
-    if (read || read.error().code == Code::kCancelled || step_.status == StepStatus::kStaged) {
-      return read;
+  if (source_of(part.rank) == Source::kPeer) {
+    Status read = read_extents(PeerPart(*stager_, step_.save, part.rank), extents, progress);
+    if (!read && read.error().code != Code::kCancelled && step_.status != StepStatus::kStaged) {
+      step_.at_peer.clear();
     }
-    step_.at_peer.clear();
+    return read;
   }
-  if (const std::shared_ptr<File>& file = data_files_[rank]) {
-    return read_extents(*file, data_path(rank), extents, progress);
+  if (const auto held = data_files_.find({part.rank, file}); held != data_files_.end()) {
+    return read_extents(*held->second, data_path(part, file), extents, progress);
   }
-  const auto file = open_data(rank);
-  return file ? read_extents(**file, data_path(rank), extents, progress)
-              : explain_missing(file.error());
+  const auto opened = open_data(part, file);
+  return opened ? read_extents(**opened, data_path(part, file), extents, progress)
+                : explain_missing(opened.error());
 }
 
 std::vector<Error> Snapshot::verify(const Progress& progress) {
   std::vector<Error> problems;
   for (const Part& part : contents_->parts()) {
-    verify_part(part, progress, problems);
+    const Result<const Part*> read = part_to_read(part.rank);
+    if (!read) {
+      problems.push_back(read.error());
+      continue;
+    }
+    for (uint32_t file = 0; file < (*read)->files.size(); ++file) {
+      verify_data(**read, file, progress, problems);
+    }
   }
   if (step_.status != StepStatus::kCommitted) {
     return problems;
@@ -269,39 +353,35 @@ std::vector<Error> Snapshot::verify(const Progress& progress) {
   return problems;
 }
 
-void Snapshot::verify_part(const Part& part, const Progress& progress,
+void Snapshot::verify_data(const Part& part, uint32_t file, const Progress& progress,
                            std::vector<Error>& problems) {
-  std::vector<std::pair<Payload, std::string_view>> payloads = {{part.layout.structure, ""}};
-  for (size_t i = 0; i < part.items.size(); ++i) {
-    if (!part.items[i].alias_of && part.layout.records[i].payload.size != 0) {
-      payloads.emplace_back(part.layout.records[i].payload, part.items[i].key);
-    }
+  const std::vector<std::optional<uint32_t>> items = items_in_file(part, file);
+  std::vector<Extent> extents;  // For each record: its head, its payload and its tail.
+  for (const std::optional<uint32_t> item : items) {
+    const Record record = record_of(part, item);
+    const uint64_t tail = record.payload.offset + record.payload.size;
+    extents.push_back({record.offset, record.payload.offset - record.offset});
+    extents.push_back({record.payload.offset, record.payload.size});
+    extents.push_back({tail, record.offset + record.length - tail});
   }
-  std::ranges::sort(payloads, {}, [](const auto& named) { return named.first.offset; });
-  std::vector<Extent> extents;  // Each payload, after the framing that leads up to it.
-  uint64_t at = 0;
-  for (const auto& [payload, key] : payloads) {
-    extents.push_back({at, payload.offset - std::min(at, payload.offset)});
-    extents.push_back({payload.offset, payload.size});
-    at = payload.offset + payload.size;
-  }
-  if (const Status read = read_part(part.rank, extents, progress); !read) {
+  if (const Status read = read_data(part, file, extents, progress); !read) {
     problems.push_back(read.error());
     return;
   }
   const size_t known = problems.size();
-  for (size_t i = 0; i < payloads.size(); ++i) {
-    if (extents[(2 * i) + 1].crc != payloads[i].first.crc) {
-      problems.push_back(damaged(part.rank, payloads[i].second));
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (extents[(3 * i) + 1].crc != record_of(part, items[i]).payload.crc) {
+      problems.push_back(damaged(part, items[i]));
     }
   }
-  const uint32_t file_crc = std::accumulate(
-      extents.begin(), extents.end(), 0U,
-      [](uint32_t crc, const Extent& extent) { return crc32_join(crc, extent.crc, extent.size); });
-  if (problems.size() == known && file_crc != part.file_crc) {
+  uint32_t crc = 0;
+  for (const Extent& extent : extents) {
+    crc = crc32_join(crc, extent.crc, extent.size);
+  }
+  if (problems.size() == known && crc != part.files[file].crc) {
     problems.push_back(fail(Code::kCorrupt,
                             "{} fails its checksum between records; only stock DCP reads that",
-                            data_path(part.rank)));
+                            data_path(part, file)));
   }
 }
 
@@ -318,7 +398,7 @@ void Snapshot::close() {
     (void)stager_->call<schema::StagerReturn>(request, Deadline::after(kReturnTime));
   }
   stager_.reset();
-  std::ranges::fill(data_files_, nullptr);
+  data_files_.clear();
 }
 
 // A missing file is damage if the step's manifest is still there. Otherwise the step has been
@@ -337,19 +417,19 @@ Error Snapshot::explain_missing(const Error& error) const {
                     step_.path);
 }
 
-Result<std::unique_ptr<File>> Snapshot::open_data(uint32_t rank) const {
+Result<std::unique_ptr<File>> Snapshot::open_data(const Part& part, uint32_t file) const {
   return with_retries(
-      [&] { return files_.open(data_path(rank), OpenMode::kRead, Caching::kDirect); });
+      [&] { return files_.open(data_path(part, file), OpenMode::kRead, Caching::kDirect); });
 }
 
-Path Snapshot::data_path(uint32_t rank) const {
-  return step_.path / part_file_name(step_.save, rank, kDataSuffix);
+Path Snapshot::data_path(const Part& part, uint32_t file) const {
+  return step_.path / part_file_name(step_.save, part.rank, part.files[file].suffix);
 }
 
-Error Snapshot::damaged(uint32_t rank, std::string_view key) const {
-  return fail(Code::kCorrupt, "{} fails its checksum in {}{}",
-              key.empty() ? "the state's structure" : fmt::format("'{}'", key),
-              source_of(rank) != Source::kStorage ? "the stager's copy of " : "", data_path(rank));
+Error Snapshot::damaged(const Part& part, std::optional<uint32_t> item) const {
+  return fail(Code::kCorrupt, "{} fails its checksum in {}{}", name_of(part, item),
+              source_of(part.rank) != Source::kStorage ? "the stager's copy of " : "",
+              data_path(part, record_of(part, item).file));
 }
 
 }  // namespace stoker::checkpoint

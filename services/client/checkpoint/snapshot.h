@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -60,8 +61,7 @@ class Snapshot {
   /// A payload to read and check, and where its bytes go.
   struct WantedPayload {
     uint32_t rank;
-    Payload payload;
-    std::string_view key;  ///< Empty for the structure.
+    std::optional<uint32_t> item;  ///< Its position in the part, or nothing for the structure.
     Scatter destination;
   };
 
@@ -70,21 +70,30 @@ class Snapshot {
   Result<Part> open_at_peer(uint32_t rank);
   Result<Part> open_stored(uint32_t rank);
   [[nodiscard]] Source source_of(uint32_t rank) const;
+  /// Returns the index that goes with `source_of(rank)`. A split part lies in its files otherwise
+  /// than in a slot, so one that was opened in memory needs its stored index to be read from
+  /// storage.
+  Result<const Part*> part_to_read(uint32_t rank);
   Status fetch(std::vector<WantedPayload> wants);
-  Status read_part(uint32_t rank, std::span<Extent> extents, const Progress& progress);
-  void verify_part(const Part& part, const Progress& progress, std::vector<Error>& problems);
+  Status fetch_from_part(uint32_t rank, std::span<WantedPayload> wants);
+  Status read_data(const Part& part, uint32_t file, std::span<Extent> extents,
+                   const Progress& progress);
+  void verify_data(const Part& part, uint32_t file, const Progress& progress,
+                   std::vector<Error>& problems);
   [[nodiscard]] Error explain_missing(const Error& error) const;
-  [[nodiscard]] Result<std::unique_ptr<File>> open_data(uint32_t rank) const;
-  [[nodiscard]] Path data_path(uint32_t rank) const;
-  [[nodiscard]] Error damaged(uint32_t rank, std::string_view key) const;
+  [[nodiscard]] Result<std::unique_ptr<File>> open_data(const Part& part, uint32_t file) const;
+  [[nodiscard]] Path data_path(const Part& part, uint32_t file) const;
+  [[nodiscard]] Error damaged(const Part& part, std::optional<uint32_t> item) const;
 
   FileSystem& files_;
   Step step_;
   std::shared_ptr<rpc::Channel> stager_;
   std::vector<std::optional<SharedMemory>> borrowed_;  ///< The slots borrowed, by rank.
-  /// The data files, by rank. The first few are held open, so that they can still be read if a job
-  /// prunes the step meanwhile.
-  std::vector<std::shared_ptr<File>> data_files_;
+  /// The first few data files, by rank and number. They are held open, so that they can still be
+  /// read if a job prunes the step meanwhile.
+  std::map<std::pair<uint32_t, uint32_t>, std::unique_ptr<File>> data_files_;
+  /// The ranks whose indexes came from a stager, with their stored ones once those are needed.
+  std::map<uint32_t, std::optional<Part>> opened_in_memory_;
   std::unique_ptr<const Contents> contents_;
   Source source_ = Source::kStorage;
 };

@@ -59,6 +59,7 @@ Manifest Contents::manifest() const {
       manifest.save.quality.metrics = part.save.quality.metrics;
     }
     manifest.size += part.layout.size;
+    manifest.has_split_parts = manifest.has_split_parts || part.is_split();
   }
   return manifest;
 }

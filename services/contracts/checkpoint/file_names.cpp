@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <map>
 
 #include "common/random.h"
 #include "common/text.h"
@@ -13,6 +14,10 @@ namespace {
 
 constexpr size_t kAttemptDigits = 16;
 constexpr std::string_view kBeforeNansPrefix = "before-nans-";
+
+bool is_hex(std::string_view text) {
+  return text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
 
 /// Takes "-<digits>" off the front of `text`.
 template <class T>
@@ -41,10 +46,7 @@ bool is_before_nans_name(std::string_view name, int64_t step) {
 
 std::string new_attempt() { return random_hex(kAttemptDigits / 2); }
 
-bool is_attempt(std::string_view text) {
-  return text.size() == kAttemptDigits &&
-         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
+bool is_attempt(std::string_view text) { return text.size() == kAttemptDigits && is_hex(text); }
 
 std::string step_directory_name(int64_t step) { return fmt::format("step-{}", step); }
 
@@ -92,6 +94,38 @@ std::optional<PartFileName> parse_part_file_name(std::string_view name) {
   }
   parsed.suffix = name;
   return parsed;
+}
+
+std::optional<SplitSuffix> SplitSuffix::parse(std::string_view suffix) {
+  if (suffix.size() <= kTokenDigits) {
+    return std::nullopt;
+  }
+  SplitSuffix parsed{std::string(suffix.substr(1, kTokenDigits))};
+  std::string_view rest = suffix.substr(1 + kTokenDigits);
+  if (!is_hex(parsed.token) || !take_number(rest, parsed.number) || !rest.starts_with("-of")) {
+    return std::nullopt;
+  }
+  rest.remove_prefix(std::string_view("-of").size());
+  return take_number(rest, parsed.count) && parsed.text() == suffix ? std::optional(parsed)
+                                                                    : std::nullopt;
+}
+
+std::string SplitSuffix::text() const {
+  return fmt::format(".{}-{}-of-{}{}", token, number, count, kDataSuffix);
+}
+
+bool has_data_files(const std::vector<std::string>& names, const SaveInfo& save, uint32_t rank) {
+  const std::string part = part_file_name(save, rank, "");
+  std::map<std::string, uint32_t> found_by_token;
+  for (auto name = std::ranges::lower_bound(names, part + ".");
+       name != names.end() && name->starts_with(part + "."); ++name) {
+    const std::string_view suffix = std::string_view(*name).substr(part.size());
+    const std::optional<SplitSuffix> split = SplitSuffix::parse(suffix);
+    if (suffix == kDataSuffix || (split && ++found_by_token[split->token] == split->count)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool is_stock_data_name(std::string_view name) {

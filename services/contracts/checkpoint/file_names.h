@@ -59,6 +59,23 @@ struct PartFileName {
 };
 std::optional<PartFileName> parse_part_file_name(std::string_view name);
 
+/// The suffix of one data file of a split part, ".<token>-<number>-of-<count>.distcp".
+struct SplitSuffix {
+  static constexpr size_t kTokenDigits = 8;
+
+  /// Hex digits that are random for each try at writing the part. Two tries may split it in
+  /// different ways, so they must never use the same name.
+  std::string token;
+  uint32_t number = 0;  ///< It counts from 1.
+  uint32_t count = 0;
+
+  static std::optional<SplitSuffix> parse(std::string_view suffix);
+  [[nodiscard]] std::string text() const;
+};
+
+/// Whether a folder's sorted `names` include a whole set of data files for that rank's part.
+bool has_data_files(const std::vector<std::string>& names, const SaveInfo& save, uint32_t rank);
+
 /// Whether the name is one that stock DCP (PyTorch Distributed Checkpoint) gives its data files.
 bool is_stock_data_name(std::string_view name);
 /// Whether the name is that of DCP's metadata, either for a whole job or for one rank that saved

@@ -19,6 +19,8 @@ constexpr std::string_view kRewindsFormat = "stoker-checkpoint-rewinds";
 constexpr Bytes kMaxManifestSize = mebibytes(1);
 constexpr Bytes kMaxIndexSize = gibibytes(1);
 constexpr int kMaxDepth = 8;
+constexpr uint32_t kFirstVersion = 1;
+constexpr uint32_t kSplitVersion = 2;
 
 /// Says that a document is invalid. The decoders catch it along with the JSON library's own
 /// exceptions, so it never leaves this file.
@@ -31,8 +33,8 @@ std::string checksum_prefix(std::string_view rest) {
   return fmt::format(R"({{"crc32":"{:08x}",)", crc32(rest));
 }
 
-Json header(std::string_view format, const SaveInfo& save) {
-  Json json = {{"format", format},         {"version", kFormatVersion},
+Json header(std::string_view format, const SaveInfo& save, bool is_split) {
+  Json json = {{"format", format},         {"version", is_split ? kSplitVersion : kFirstVersion},
                {"attempt", save.attempt},  {"sequence", save.sequence},
                {"step", save.step},        {"world_size", save.world_size},
                {"saved_at", save.saved_at}};
@@ -70,6 +72,9 @@ Json encode(const Item& item, const Record& record) {
   }
   if (record.has_nan) {
     json["nan"] = true;
+  }
+  if (record.file != 0) {
+    json["file"] = record.file;
   }
   for (const auto& element : item.path) {
     std::visit([&](const auto& value) { json["path"].push_back(value); }, element);
@@ -132,7 +137,8 @@ void decode_item(const Json& json, Part& part) {
   }
   const Json& record = json.at("record");
   part.layout.records.push_back({natural<uint64_t>(record.at(0)), natural<uint64_t>(record.at(1)),
-                                 decode_payload(json.at("payload")), json.value("nan", false)});
+                                 decode_payload(json.at("payload")), json.value("nan", false),
+                                 json.contains("file") ? natural<uint32_t>(json.at("file")) : 0});
   part.items.push_back(std::move(item));
 }
 
@@ -184,22 +190,47 @@ SaveInfo decode_save(const Json& json) {
   return save;
 }
 
+std::vector<DataFile> decode_files(const Json& index) {
+  if (!index.contains("files")) {
+    return one_data_file(natural<uint64_t>(index.at("size")),
+                         natural<uint32_t>(index.at("file_crc32")));
+  }
+  const Json& list = index.at("files");
+  std::vector<DataFile> files;
+  for (const Json& file : list.get_ref<const Json::array_t&>()) {
+    files.push_back({file.at(0).get<std::string>(), natural<uint64_t>(file.at(1)),
+                     natural<uint32_t>(file.at(2))});
+    const std::optional<SplitSuffix> name = SplitSuffix::parse(files.back().suffix);
+    if (!name || name->number != files.size() || name->count != list.size()) {
+      throw Malformed("the name of a data file is invalid");
+    }
+  }
+  if (files.size() < 2) {
+    throw Malformed("it lists too few data files");
+  }
+  return files;
+}
+
 Status check_layout(const Part& part) {
   if (const Status valid = validate(part.items); !valid) {
     return fail(Code::kCorrupt, "{}", valid.error().message);
   }
-  const uint64_t size = std::min(part.layout.size, kMaxBytes);
-  const auto inside = [&](const Payload& payload) {
-    return payload.offset <= size && payload.size <= size - payload.offset;
+  const auto inside = [](const Payload& inner, uint64_t begin, uint64_t end) {
+    return begin <= inner.offset && inner.offset <= end && inner.size <= end - inner.offset;
+  };
+  const auto is_in_file = [&](const Payload& run, uint32_t file) {
+    return file < part.files.size() && inside(run, 0, std::min(part.files[file].size, kMaxBytes));
   };
   for (size_t i = 0; i < part.items.size(); ++i) {
     const Item& item = part.items[i];
-    const Payload& payload = part.layout.records[i].payload;
-    if (!inside(payload) || (item.is_tensor() && payload.size != item.tensor_bytes())) {
+    const Record& record = part.layout.records[i];
+    if (!is_in_file({record.offset, record.length}, record.file) ||
+        !inside(record.payload, record.offset, record.offset + record.length) ||
+        (item.is_tensor() && record.payload.size != item.tensor_bytes())) {
       return fail(Code::kCorrupt, "the record of '{}' does not fit it or its file", item.key);
     }
   }
-  if (!inside(part.layout.structure)) {
+  if (!is_in_file(part.layout.structure, 0)) {
     return fail(Code::kCorrupt, "the structure does not fit its file");
   }
   return {};
@@ -233,12 +264,23 @@ auto read_document(FileSystem& files, const Path& path, Bytes limit, const Decod
 
 }  // namespace
 
+std::vector<DataFile> one_data_file(uint64_t size, uint32_t crc) {
+  return {{std::string(kDataSuffix), size, crc}};
+}
+
 std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<Item>& items,
-                         const Layout& layout, uint32_t file_crc) {
-  Json json = header(kIndexFormat, save);
+                         const Layout& layout, const std::vector<DataFile>& files) {
+  const bool is_split = files.size() > 1;
+  Json json = header(kIndexFormat, save, is_split);
   json["rank"] = rank;
   json["size"] = layout.size;
-  json["file_crc32"] = file_crc;
+  if (is_split) {
+    for (const DataFile& file : files) {
+      json["files"].push_back({file.suffix, file.size, file.crc});
+    }
+  } else {
+    json["file_crc32"] = files.front().crc;
+  }
   json["structure"] = encode(layout.structure);
   std::string rest = json.dump().substr(1);
   rest.pop_back();
@@ -251,7 +293,7 @@ std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  Json json = header(kManifestFormat, manifest.save);
+  Json json = header(kManifestFormat, manifest.save, manifest.has_split_parts);
   json["size"] = manifest.size;
   json["metadata_crc32"] = manifest.metadata_crc;
   if (manifest.nans.is_known) {
@@ -262,7 +304,7 @@ std::string encode_manifest(const Manifest& manifest) {
 }
 
 std::string encode_rewinds(const std::vector<Rewind>& rewinds) {
-  Json json = {{"format", kRewindsFormat}, {"version", kFormatVersion}, {"rewinds", Json::array()}};
+  Json json = {{"format", kRewindsFormat}, {"version", kFirstVersion}, {"rewinds", Json::array()}};
   for (const Rewind& rewind : rewinds) {
     json["rewinds"].push_back({rewind.step, rewind.at, rewind.attempt});
   }
@@ -277,7 +319,7 @@ Result<Part> decode_index(std::string_view text) try {
   part.rank = natural<uint32_t>(json.at("rank"));
   part.layout.size = natural<uint64_t>(json.at("size"));
   part.layout.structure = decode_payload(json.at("structure"));
-  part.file_crc = natural<uint32_t>(json.at("file_crc32"));
+  part.files = decode_files(json);
   STOKER_TRY(check_layout(part));
   return part;
 } catch (const std::bad_alloc&) {
@@ -294,6 +336,7 @@ Result<Manifest> decode_manifest(std::string_view text) try {
     manifest.nans.keys.push_back(natural<uint32_t>(key));
   }
   std::ranges::sort(manifest.nans.keys);
+  manifest.has_split_parts = json.at("version") == kSplitVersion;
   manifest.nans.is_known = json.contains("nan_keys");
   manifest.nans.has_diverged = !manifest.nans.keys.empty() && json.value("diverged", false);
   return manifest;

@@ -12,7 +12,8 @@
 
 namespace stoker::checkpoint {
 
-inline constexpr uint32_t kFormatVersion = 1;
+/// The newest version that can be read. It is written only for split parts, and steps with any.
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr uint32_t kMaxWorldSize = 1U << 20U;
 
 /// Identifies one save of a whole job. Every rank arrives at the same fields without communicating,
@@ -34,13 +35,27 @@ struct SaveInfo {
   }
 };
 
-/// Describes what one rank's data file holds. It is stored beside that file, as its index.
+/// One of a part's data files.
+struct DataFile {
+  std::string suffix;  ///< What `part_file_name` takes to make its name.
+  uint64_t size = 0;
+  /// The CRC-32 of all that the part uses of it, in order: its records, and then the structure.
+  uint32_t crc = 0;
+};
+
+/// Describes what one rank's data files hold. It is stored beside them, as their index.
+///
+/// Most parts have one data file, which is the image of a slot. A *split* part has several, so that
+/// other steps can share those that hold unchanged tensors. They may have bytes that it does not
+/// use.
 struct Part {
   SaveInfo save;
   uint32_t rank = 0;
   std::vector<Item> items;
   Layout layout;
-  uint32_t file_crc = 0;  ///< The CRC-32 of the whole data file.
+  std::vector<DataFile> files;
+
+  [[nodiscard]] bool is_split() const { return files.size() > 1; }
 };
 
 /// Which of a step's tensors have NaNs.
@@ -57,9 +72,10 @@ struct NanSummary {
 /// The summary of a whole save. A step is committed once this has been stored in its folder.
 struct Manifest {
   SaveInfo save;
-  uint64_t size = 0;          ///< The total size of the ranks' data files, in bytes.
+  uint64_t size = 0;          ///< The sum of the ranks' `Layout::size`.
   uint32_t metadata_crc = 0;  ///< The CRC-32 of `.metadata`, by which stock DCP reads the step.
   NanSummary nans = {};
+  bool has_split_parts = false;
 };
 
 /// A stored record that the job went back to `step`. It counts as a new save of that step, and
@@ -72,13 +88,16 @@ struct Rewind {
   friend bool operator==(const Rewind&, const Rewind&) = default;
 };
 
+/// Describes the one data file of a part that is not split.
+std::vector<DataFile> one_data_file(uint64_t size, uint32_t crc);
+
 std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<Item>& items,
-                         const Layout& layout, uint32_t file_crc);
+                         const Layout& layout, const std::vector<DataFile>& files);
 std::string encode_manifest(const Manifest& manifest);
 std::string encode_rewinds(const std::vector<Rewind>& rewinds);
 
 /// The decoders fail with `Unsupported` for a newer format, and with `Corrupt` for any damage. What
-/// they accept is safe to act on: every record lies within the file's stated size.
+/// they accept is safe to act on: every record lies within its file's stated size.
 Result<Part> decode_index(std::string_view text);
 Result<Manifest> decode_manifest(std::string_view text);
 Result<std::vector<Rewind>> decode_rewinds(std::string_view text);

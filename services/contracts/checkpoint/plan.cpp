@@ -85,7 +85,33 @@ Record walk_record(const Item& item, uint64_t size, ImageSink& sink) {
   return record;
 }
 
+/// Collects the framing of one record.
+class FramingCollector final : public ImageSink {
+ public:
+  FramingCollector(uint64_t offset, uint32_t crc) : ImageSink(offset), crc_(crc) {}
+
+  Framing collected;
+
+ private:
+  void on_framing(uint64_t /*offset*/, std::string_view bytes) override {
+    (is_past_payload_ ? collected.tail : collected.head) += bytes;
+  }
+  uint32_t on_payload(uint64_t /*offset*/, uint64_t /*size*/) override {
+    is_past_payload_ = true;
+    return crc_;
+  }
+
+  uint32_t crc_;
+  bool is_past_payload_ = false;
+};
+
 }  // namespace
+
+Framing frame_tensor(const Item& item, uint64_t offset, uint32_t crc) {
+  FramingCollector sink(offset, crc);
+  walk_record(item, item.tensor_bytes(), sink);
+  return std::move(sink.collected);
+}
 
 Result<std::shared_ptr<const Plan>> Plan::make(std::vector<Item> items, Container container) {
   STOKER_TRY(validate(items));

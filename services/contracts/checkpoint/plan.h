@@ -28,7 +28,18 @@ struct Record {
   uint64_t length = 0;
   Payload payload;  ///< The item's own bytes, without the framing.
   bool has_nan = false;
+  uint32_t file = 0;  ///< Which of its part's data files it is in. In a slot there is only one.
 };
+
+/// The bytes of a record that come before its payload, and those that come after.
+struct Framing {
+  std::string head;
+  std::string tail;
+};
+
+/// Returns the framing of a tensor's record that starts at `offset` in a file, and whose payload
+/// has the checksum `crc`.
+Framing frame_tensor(const Item& item, uint64_t offset, uint32_t crc);
 
 /// The sizes in bytes of a file's *tail*, which is what follows the tensors. They may change from
 /// save to save under one plan.
@@ -45,8 +56,8 @@ inline constexpr int64_t kNoChecksum = -1;
 /// Where everything lies in one save's file.
 struct Layout {
   std::vector<Record> records;  ///< One for each item.
-  Payload structure;
-  uint64_t size = 0;
+  Payload structure;            ///< It is always in the first data file.
+  uint64_t size = 0;            ///< The size of it all as one file, which is how a slot holds it.
 };
 
 /// The validated items of one rank, and the layout of the data file that holds them. One plan

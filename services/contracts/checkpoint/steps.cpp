@@ -25,7 +25,7 @@ bool has(const Names& names, std::string_view name) {
 bool has_every_part(const Names& names, const SaveInfo& save) {
   for (uint32_t rank = 0; rank < save.world_size; ++rank) {
     if (!has(names, part_file_name(save, rank, kIndexSuffix)) ||
-        !has(names, part_file_name(save, rank, kDataSuffix))) {
+        !has_data_files(names, save, rank)) {
       return false;
     }
   }

@@ -47,14 +47,12 @@ std::vector<int32_t> positions(const Box& box, const Shape& shape) {
 Part part_with(std::vector<Item> items) {
   const auto plan = must(Plan::make(std::move(items)));
   ImageSink measure;
-  return {{new_attempt(), 1, 5},
-          0,
-          plan->items(),
-          plan->walk({std::vector<uint64_t>(plan->value_count(), 9), 2}, measure)};
+  const Layout layout = plan->walk({std::vector<uint64_t>(plan->value_count(), 9), 2}, measure);
+  return {{new_attempt(), 1, 5}, 0, plan->items(), layout, one_data_file(layout.size, 0)};
 }
 
 std::string encode(const Part& part) {
-  return encode_index(part.save, 0, part.items, part.layout, 0);
+  return encode_index(part.save, 0, part.items, part.layout, part.files);
 }
 
 TEST(Checksum, IsZipsAndJoinsAtAnySplit) {
@@ -233,7 +231,7 @@ TEST(Index, RefusesRecordsThatDoNotFitThoughItsChecksumHolds) {
 
 TEST(Manifest, NewerFormatIsRefusedByVersionAndNonsenseAsDamage) {
   EXPECT_TRUE(
-      fails(decode_manifest(R"({"version": 2, "anything": []})"), Code::kUnsupported, "version 2"));
+      fails(decode_manifest(R"({"version": 3, "anything": []})"), Code::kUnsupported, "version 3"));
   for (const std::string& text : {std::string(), std::string("[]"), std::string(1 << 20, '[')}) {
     EXPECT_TRUE(fails(decode_manifest(text), Code::kCorrupt));
   }
