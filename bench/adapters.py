@@ -16,7 +16,7 @@ BUILD = Path(__file__).parents[1] / "build"
 #: `scripts/setup --bench` installs DeepSpeed and torchtitan here.
 LIBRARIES = BUILD / "libraries/site-packages"
 #: Each size of the state, with how many jobs save it, and the most of stock's stall that is wanted.
-SIZES = {"10 MB": (10**7, 3, 1.0), "1 GB": (10**9, 1, 0.2)}
+SIZES = {"10 MB": (10**7, 7, 1.0), "1 GB": (10**9, 1, 0.2)}
 
 
 def stalls(library: str, size: int, is_staged: bool, directory: Path) -> list[float]:

@@ -7,6 +7,7 @@ that is about to be loaded.
 import errno
 import io
 import os
+import pickle
 import struct
 import sys
 import zipfile
@@ -17,10 +18,13 @@ import torch
 
 from stoker import Corrupt, InvalidArgument
 
+from . import plain_tensors
+
 _CHUNK_BYTES = 1 << 20
 _DIRECTORY_ATTRIBUTE = 0x10
 _ZIP_MAGIC = b"PK\3\4"
 _PICKLE_MAGIC = b"\x80"
+_COMMON_TYPES = frozenset({int, float, bool, str, tuple, list, dict, type, torch.Tensor})
 
 
 class _StorageCollector:
@@ -35,24 +39,35 @@ class _StorageCollector:
         self._dtypes: dict[int, torch.dtype] = {}
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if isinstance(value, torch.storage.TypedStorage):
+        if type(value) in _COMMON_TYPES:  # This is asked about every object that is pickled.
+            return None
+        if isinstance(value, plain_tensors.StorageOf):
+            storage, dtype = value
+            kind, count = plain_tensors.storage_class(dtype), storage.nbytes() // dtype.itemsize
+        elif isinstance(value, torch.storage.TypedStorage):
             storage, dtype = value._untyped_storage, value.dtype
             kind, count = getattr(torch, value._pickle_storage_type()), value._size()
         elif isinstance(value, torch.UntypedStorage):
             storage, dtype, kind, count = value, torch.uint8, torch.UntypedStorage, value.nbytes()
         else:
             return None
-        if storage.nbytes() and storage.device.type == "meta":
+        size, device = storage.nbytes(), storage.device
+        if size and device.type == "meta":
             raise InvalidArgument("a storage on the meta device has no contents to save")
-        if storage.nbytes() and self._dtypes.setdefault(storage.data_ptr(), dtype) != dtype:
+        if size and self._dtypes.setdefault(storage.data_ptr(), dtype) != dtype:
             raise InvalidArgument(
                 "a .pt file cannot hold views of one storage with different dtypes; clone one"
             )
         if storage._cdata not in self._keys:
             self._keys[storage._cdata] = str(len(self.found))
             self.found.append(storage)
-        key = self._keys[storage._cdata]
-        return "storage", kind, key, torch.serialization.location_tag(storage), count
+        return (
+            "storage",
+            kind,
+            self._keys[storage._cdata],
+            torch.serialization.location_tag(storage),
+            count,
+        )
 
 
 def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.Tensor]:
@@ -67,7 +82,10 @@ def records(obj: object, pickle_module: Any, protocol: int) -> dict[str, torch.T
 
     stream = io.BytesIO()
     try:
-        Pickler(stream, protocol=protocol).dump(obj)
+        pickler = Pickler(stream, protocol=protocol)
+        if pickle_module is pickle:
+            pickler.dispatch_table = plain_tensors.dispatch_table(protocol)
+        pickler.dump(obj)
         found = {"data.pkl": torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)}
         for key, storage in enumerate(storages.found):
             empty = torch.empty(0, dtype=torch.uint8, device=storage.device)

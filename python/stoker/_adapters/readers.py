@@ -27,8 +27,13 @@ _this_thread = threading.local()
 os.register_at_fork(after_in_child=_watches.clear)
 
 
-def watch(save: Watch) -> None:
+def prepare() -> None:
+    """Installs the hooks. That takes some milliseconds, which a first save is spared."""
     file_access.listen(_before_access, while_any=_watches)
+
+
+def watch(save: Watch) -> None:
+    prepare()
     _watches[save] = None
 
 

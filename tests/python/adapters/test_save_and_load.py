@@ -50,7 +50,9 @@ def test_stock_torch_reads_the_file(tmp_path, mmap):
 
 
 def test_records_are_those_of_torch_save(tmp_path):
-    state = varied_state() | {"meta": torch.empty(3, device="meta")}
+    (tagged := torch.ones(2)).tag = "kept"
+    unusual = [tagged, torch.ones(2, requires_grad=True), torch.tensor([1 + 2j]).conj().imag]
+    state = varied_state() | {"meta": torch.empty(3, device="meta"), "unusual": unusual}
     stoker.save(state, tmp_path / "ours.pt").wait()
     torch.save(state, tmp_path / "stock.pt")
     with zipfile.ZipFile(tmp_path / "ours.pt") as ours, zipfile.ZipFile(tmp_path / "stock.pt") as z:

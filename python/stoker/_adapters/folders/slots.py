@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from stoker._adapters import readers
 from stoker._adapters.pending import PendingFiles
 
 # A save with more files than this goes round again, and waits for the first ones' writes.
@@ -27,6 +28,7 @@ def for_file(position: int) -> PendingFiles:
 
 def reserve(sizes: Iterable[int]) -> None:
     """Has slots made in the background for files of about these sizes, ahead of the first save."""
+    readers.prepare()
     for position, size in enumerate(() if _is_foreseen.get() else sizes):
         for_file(position).reserve(size)
 

@@ -60,7 +60,9 @@ def _is_leader(accelerator: Any) -> bool:
 
 
 def _saver(accelerator: Any) -> FolderSaver:
-    return _savers.setdefault(accelerator, FolderSaver(LAYOUT))
+    if accelerator not in _savers:
+        _savers[accelerator] = FolderSaver(LAYOUT)
+    return _savers[accelerator]
 
 
 def _allow_exports_to(folder: Any) -> None:

@@ -36,8 +36,9 @@ class CheckpointEngine(TorchCheckpointEngine):  # type: ignore[misc]
         super().__init__()
         self.zipfile_serialization = True
         self._saver = FolderSaver(LAYOUT)
+        self._own_root: Path | None = None  # No dead job is still writing there.
         if deepspeed_methods.wrap(engine, self._save_checkpoint, self._load_checkpoint):
-            slots.reserve([0, 0])
+            slots.reserve(_file_sizes(engine))
 
     def _save_checkpoint(
         self,
@@ -58,7 +59,9 @@ class CheckpointEngine(TorchCheckpointEngine):  # type: ignore[misc]
         root, ranks = Path(local(save_dir)), _ranks(engine)
 
         def before() -> None:
-            choice.await_stagers(root, Ranks())
+            if root != self._own_root:
+                choice.await_stagers(root, Ranks())
+                self._own_root = root
             _finish_dead_jobs_save(root)
             if save_latest:
                 root.mkdir(parents=True, exist_ok=True)
@@ -102,6 +105,19 @@ class CheckpointEngine(TorchCheckpointEngine):  # type: ignore[misc]
         if (folder := ranks.on_leaders(listed_folder)) is not None:
             tag = os.path.relpath(choice.intact_version(folder, LAYOUT, ranks), root)
         return call(load_dir, tag, *args, **kwargs)
+
+
+def _file_sizes(engine: Any) -> list[int]:
+    """Foresees this rank's files with ZeRO 1 or 2: the weights, and its share of the optimizer."""
+    with contextlib.suppress(AttributeError):
+        if engine.zero_optimization_stage() in (1, 2):
+            weights = list(engine.module.parameters())
+            # ZeRO saves its copy of each trained weight in float32, beside the optimizer's state.
+            trained = sum(each.numel() for each in weights if each.requires_grad)
+            states = 2 if "betas" in engine.optimizer.param_groups[0] else 0
+            share = trained * 4 * (1 + states) // engine.dp_world_size
+            return [slots.size_of(weights), share] if engine.save_non_zero_checkpoint else [share]
+    return [0, 0]
 
 
 def _ranks(engine: Any) -> Ranks:
