@@ -82,7 +82,8 @@ class _Connection:
                 ranks.save_flight_recorder(text)
             finally:
                 self.tell(finished_report=True)
-        elif word == "recipe":
+        elif word == "recipe" and (text != "if-worker" or ranks.is_loader_worker()):
+            self.tell(is_loader_worker=ranks.is_loader_worker())
             recipe.send(self._socket)
 
 

@@ -22,6 +22,11 @@ def is_in_group() -> bool:
     return _default_group() is not None
 
 
+def is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def describe() -> dict[str, object]:
     variables = os.environ
     facts: dict[str, object] = {"parent": os.getppid()}

@@ -36,7 +36,7 @@ TORCH_COMPILE = [
     "autotune.template_timings",
 ]
 TRITON = ["triton_stages", "triton_cache_manager"]
-JOB = ["compile_timing"]
+JOB = ["compile_timing", "rendezvous_delay"]
 CHECKPOINTS = [
     "checkpoints.accelerator_methods",
     "checkpoints.lightning_methods",

@@ -20,7 +20,7 @@ constexpr Duration kTimeForRendezvousToGo = 2s;
 }  // namespace
 
 AttemptOutcome Attempt::run() {
-  processes_.standbys().expect_restart(options_.keeps_standbys);
+  processes_.standbys().begin_attempt(options_.keeps_standbys);
   std::optional<Failure> failure;
   for (Deadline next_look = Deadline::after(1s); !failure && !processes_.command_status();) {
     processes_.handle_events(next_look);
@@ -121,19 +121,26 @@ void Attempt::ask_for_recipes() {
     processes_.standbys().dismiss_older_than(options_.began);
   }
   const ProcessTable job = processes_.table();
-  std::set<pid_t> wanted;
+  std::map<pid_t, std::string> questions;
   for (const Member* rank : watch_.ranks()) {
-    if (rank->has_beaten()) {
-      const std::vector<pid_t> launchers = job.ancestors_of(rank->pid);
-      wanted.insert(rank->pid);
-      wanted.insert(launchers.begin(), launchers.end());
+    if (!rank->has_beaten()) {
+      continue;
+    }
+    questions[rank->pid] = "recipe";
+    for (const pid_t launcher : job.ancestors_of(rank->pid)) {
+      questions[launcher] = "recipe";
+    }
+    for (const auto& [pid, process] : job.all) {
+      if (process.parent == rank->pid && due.contains(rank->pid)) {
+        questions.try_emplace(pid, "recipe if-worker");
+      }
     }
   }
   for (Member& member : members) {
-    const bool is_wanted = wanted.contains(member.pid);
+    const bool is_wanted = questions.contains(member.pid);
     if ((is_wanted || due.contains(member.pid)) &&
         !std::exchange(member.was_asked_for_recipe, true) && is_wanted) {
-      job::send_packet(member.socket.get(), "recipe");
+      job::send_packet(member.socket.get(), questions[member.pid]);
     }
   }
 }

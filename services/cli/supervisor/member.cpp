@@ -11,11 +11,11 @@ namespace stoker::cli {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Facts, rank, world_size, in_group, store_host, store_port,
                                    store_prefix, under_torchrun, under_spawn, parent,
-                                   launcher_restarts, executable, from_standby, needs_cold_start,
-                                   starting_weights, only_loop_handles_sigterm, was_preempted,
-                                   probe, place, stack_file, python_thread, wrote_stacks,
-                                   collectives, finished_report, exception, exception_at, lost_peer,
-                                   is_exiting)
+                                   launcher_restarts, executable, from_standby, is_loader_worker,
+                                   needs_cold_start, starting_weights, only_loop_handles_sigterm,
+                                   was_preempted, probe, place, stack_file, python_thread,
+                                   wrote_stacks, collectives, finished_report, exception,
+                                   exception_at, lost_peer, is_exiting)
 
 namespace {
 

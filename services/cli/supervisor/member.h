@@ -28,6 +28,8 @@ struct Facts {
 
   std::string executable;
   bool from_standby = false;
+  /// Whether it is a `DataLoader`'s worker. It says so only when it is asked for a recipe.
+  bool is_loader_worker = false;
   /// Whether it is a promoted standby that has found, too late, that it should not have been used.
   bool needs_cold_start = false;
   /// A summary of the weights and their gradients before its first step.

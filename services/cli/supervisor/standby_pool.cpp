@@ -57,9 +57,16 @@ void set_scheduling(pid_t pid, int policy) {
 
 }  // namespace
 
+void StandbyPool::begin_attempt(bool may_restart) {
+  attempt_began_ = std::chrono::steady_clock::now();
+  may_restart_ = may_restart;
+}
+
 void StandbyPool::prepare(const Member& member, const std::string& key, Fd recipe) {
+  const pid_t worker = member.facts.is_loader_worker ? member.pid : 0;
   for (Standby& standby : standbys_) {
-    if (standby.state != Standby::State::kWaiting || standby.origin.key != key) {
+    if (standby.state != Standby::State::kWaiting || standby.origin.key != key ||
+        standby.origin.worker != worker) {
       continue;
     }
     // An old recipe is no good once the process that followed it has had to start again cold.
@@ -72,7 +79,10 @@ void StandbyPool::prepare(const Member& member, const std::string& key, Fd recip
     }
     return;
   }
-  start({.key = key, .executable = member.facts.executable, .recipe = std::move(recipe)},
+  start({.key = key,
+         .executable = member.facts.executable,
+         .recipe = std::move(recipe),
+         .worker = worker},
         /*is_successor=*/false);
 }
 
@@ -82,8 +92,10 @@ void StandbyPool::start(Origin origin, bool is_successor) {
   const auto growing = std::ranges::count_if(standbys_, [&](const Standby& each) {
     return each.state == Standby::State::kWaiting && now < each.since + 10s;
   });
-  if (free_memory() < memory_to_leave() + Bytes{kStandbySize.count * (growing + 2)}) {
-    if (!std::exchange(has_told_of_memory_, true)) {
+  // A job may have dozens of workers, and their standbys must not crowd out those of the ranks.
+  const Bytes to_leave = origin.worker == 0 ? memory_to_leave() : Bytes{usable_memory().count / 2};
+  if (free_memory() < to_leave + Bytes{kStandbySize.count * (growing + 2)}) {
+    if (origin.worker == 0 && !std::exchange(has_told_of_memory_, true)) {
       say("stoker: memory is too short for a standby, so a restart will be cold\n");
     }
     return;
@@ -117,7 +129,9 @@ void StandbyPool::start(Origin origin, bool is_successor) {
 
 void StandbyPool::claim(const std::string& key, pid_t claimant, Fd connection) {
   const auto standby = std::ranges::find_if(standbys_, [&](const Standby& each) {
-    return each.state == Standby::State::kWaiting && each.origin.key == key;
+    // A loader starts workers for each epoch, which must not use up those kept for a restart.
+    return each.state == Standby::State::kWaiting && each.origin.key == key &&
+           (each.origin.worker == 0 || each.since < attempt_began_);
   });
   const auto ends = job::make_packet_pair();
   if (standby == standbys_.end() || !ends) {
@@ -197,6 +211,7 @@ void StandbyPool::hear_standby(Standby& standby) {
     standby.control.reset();
     // At any other priority, the successor could slow the restart down.
     if (may_restart_ && can_undo_idle_priority()) {
+      standby.origin.worker = standby.origin.worker == 0 ? 0 : standby.pid;
       start(std::move(standby.origin), /*is_successor=*/true);
     }
   } else if (*packet) {

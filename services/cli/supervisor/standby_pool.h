@@ -26,8 +26,8 @@ class StandbyPool {
 
   /// Starts a standby for `member` from its recipe, unless there is one or memory is short.
   void prepare(const Member& member, const std::string& key, Fd recipe);
-  /// Says whether the attempt that is beginning could be followed by another.
-  void expect_restart(bool is_possible) { may_restart_ = is_possible; }
+  /// Says that an attempt is beginning, and whether it could be followed by another.
+  void begin_attempt(bool may_restart);
   /// Takes over the connection of a new process, which is closed if it is to start cold.
   void claim(const std::string& key, pid_t claimant, Fd connection);
   /// Ends the standbys that are waiting.
@@ -54,6 +54,8 @@ class StandbyPool {
     std::string key;
     std::string executable;
     Fd recipe;
+    /// If it is for a loader's worker, that worker. Workers of several ranks may share a key.
+    pid_t worker = 0;
   };
 
   struct Standby {
@@ -80,6 +82,7 @@ class StandbyPool {
   Children& children_;
   std::list<Standby> standbys_;
   std::vector<std::pair<pid_t, int>> signals_;
+  Instant attempt_began_;
   bool may_restart_ = false;
   bool has_told_of_memory_ = false;
 };

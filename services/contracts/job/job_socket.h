@@ -21,7 +21,7 @@
 ///   To a process      probe NUMBER    say where the training thread is
 ///                     count           say how many collectives have begun
 ///                     report FOLDER   write the stacks, and save the flight recorder there
-///                     recipe          send one
+///                     recipe          send one; with `if-worker`, only if it is a loader's worker
 ///                     offer           with a connection to the standby
 ///                     promoted        the standby has taken its place
 ///                     ended STATUS    the standby has exited, or died of the signal -STATUS

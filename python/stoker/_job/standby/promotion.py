@@ -37,6 +37,9 @@ def await_claim(supervisor: socket.socket, assumptions: Assumptions) -> None:
     supervisor.send(b"ready")
     if supervisor.recv(16) != b"promoted":
         raise SystemExit
+    # From here on descriptors get the numbers that they would in a new process. Those of a child
+    # that it spawns must be as they were last time, for that child's standby to be used.
+    supervisor.close()
     for descriptor, printed in assumptions.output.items():
         with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
             stream.write(printed)

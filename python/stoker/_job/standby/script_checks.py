@@ -77,8 +77,10 @@ def _start_cold(launch: Launch, input_position: int | None, why: str, limit: int
     """`limit` keeps the next standby from making the import that could not be made early."""
     print(f"stoker: starting again without the standby, since {why}", file=sys.stderr, flush=True)
     sys.stdout.flush()
-    # A rank cannot join its group a second time, so the whole attempt has to begin again.
-    if ranks.is_in_group() or os.getpid() != launch.pid:
+    # A rank cannot join its group a second time, and a child of `multiprocessing` cannot read its
+    # task again. So the whole attempt has to begin again.
+    is_spawned = "--multiprocessing-fork" in launch.arguments
+    if ranks.is_in_group() or is_spawned or os.getpid() != launch.pid:
         from stoker._job import connection
 
         connection.attach()

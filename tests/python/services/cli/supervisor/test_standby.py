@@ -381,3 +381,80 @@ def test_a_standby_that_proves_wrong_inside_its_group_costs_no_restart(shared_st
 
 def test_a_process_with_no_standby_is_not_asked_for_its_arguments(shared_stack):
     shared_stack.run(*PYTHON, "-c", "import sys; sys.argv = []; import stoker; stoker.heartbeat()")
+
+
+SPAWNED_WORKERS = """
+import os, time, torch, stoker
+class Pids(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        return os.getpid()
+if __name__ == "__main__":
+    options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "spawn"}
+    loader = torch.utils.data.DataLoader(Pids(), **options)
+    def print_workers():
+        batches = iter(loader)
+        print("workers", next(batches), next(batches), flush=True)
+        return batches
+    alive = print_workers()
+    stoker.heartbeat()
+    while not os.path.exists("next epoch"):
+        time.sleep(0.05)
+    del alive
+    print_workers()
+    print("pid", os.getpid(), flush=True)
+    while os.environ["STOKER_ATTEMPT"] == "1":
+        time.sleep(0.05)
+"""
+
+
+@pytest.mark.full
+def test_spawned_workers_have_standbys_for_a_restart_and_not_for_an_epoch(shared_stack, tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNED_WORKERS)
+    with SupervisedJob(shared_stack, ["--restarts=1"], [*PYTHON, "train.py"], cwd=tmp_path) as job:
+        standbys = set(map(str, job.await_standbys(3)))
+        (tmp_path / "next epoch").touch()
+        job.kill_rank(*job.await_lines("pid"))
+        job.finish()
+        promoted = [len(standbys & set(line.split())) for line in job.lines("workers")]
+    assert promoted == [0, 0, 2, 0]
+
+
+SPAWNED_RANK = """
+import multiprocessing, os, time
+def train():
+    import stoker
+    stoker.heartbeat()
+    print("pid", os.getpid(), flush=True)
+    while os.environ["STOKER_ATTEMPT"] == "1":
+        time.sleep(0.05)
+if __name__ == "__main__":
+    (rank := multiprocessing.get_context("spawn").Process(target=train)).start()
+    rank.join()
+    raise SystemExit(rank.exitcode != 0)
+os.environ["LIBRARY_MODE"] = os.environ["STOKER_ATTEMPT"]
+import library
+"""
+
+
+def test_a_spawned_standby_that_proves_wrong_does_not_wait_for_its_task_again(workplace):
+    (workplace.folder / "train.py").write_text(SPAWNED_RANK)
+    with workplace.start() as job:
+        fail_once_ready(job)
+        assert causes(job.finish()) == [("signal", 0), ("exit", None), ("finished", None)]
+
+
+@pytest.mark.parametrize(("most_nodes", "waits"), [(1, False), (2, True)])
+def test_a_lone_torchrun_does_not_wait_before_its_rendezvous(shared_stack, most_nodes, waits):
+    script = f"""
+import random, torch
+from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+random.uniform = lambda *_: print("waits") or 0
+options = dict(local_addr="127.0.0.1", last_call_timeout=1)
+meeting = RendezvousParameters("c10d", "127.0.0.1:0", "job", 1, {most_nodes}, **options)
+handler = registry.get_rendezvous_handler(meeting)
+assert handler.next_rendezvous().world_size == 1
+handler.shutdown()
+"""
+    assert ("waits" in shared_stack.cli("run", "--", *PYTHON, "-c", script).stdout) == waits
