@@ -7,6 +7,7 @@ from checkpointing import runner, unchanged
 
 SECTIONS = {
     "lora": unchanged.lora,
+    "dense": unchanged.dense,
 }
 
 if __name__ == "__main__":

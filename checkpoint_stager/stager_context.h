@@ -22,6 +22,8 @@ struct StagerContext {
   /// The present value of the setting `lease_time`. It also sets how often storage that has failed
   /// is probed.
   const Duration& lease_time;
+  /// The present value of the setting `share_unchanged`.
+  const bool& shares_unchanged;
   /// Fires when a slot has been made, freed or scanned, or the save in one has changed its state.
   ChangeSignal slots_changed{loop};
   /// The threads that make and free slots.

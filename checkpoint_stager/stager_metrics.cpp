@@ -32,6 +32,11 @@ StagerMetrics::StagerMetrics(host::Metrics& metrics)
       failed(saves(metrics, "failed")),
       written_bytes(
           metrics.counter("stoker_stager_written_bytes_total", "Bytes of slots written.")),
+      shared_bytes(metrics.counter("stoker_stager_shared_bytes_total",
+                                   "Bytes not written, since an earlier step had them.")),
+      damaged_steps(
+          metrics.counter("stoker_stager_damaged_steps_total",
+                          "Steps found damaged by a save that would have shared their files.")),
       slots_made(metrics.counter("stoker_stager_slots_made_total", "Slots allocated.")),
       parts_lent(metrics.counter("stoker_stager_parts_lent_total",
                                  "Ranks' snapshots opened from memory by a restore.")),

@@ -14,6 +14,8 @@ struct StagerMetrics {
   host::Counter& skipped;
   host::Counter& failed;
   host::Counter& written_bytes;
+  host::Counter& shared_bytes;
+  host::Counter& damaged_steps;
   host::Counter& slots_made;
   host::Counter& parts_lent;
   host::Counter& cleanup_errors;

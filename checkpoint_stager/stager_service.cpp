@@ -47,6 +47,8 @@ class StagerService final : public host::Service {
                  "How long other jobs wait for a directory after this stager falls silent");
     settings.add("stop_timeout", stop_timeout_,
                  "How long a stager that is stopping tries an object store that is away");
+    settings.add("share_unchanged", shares_unchanged_,
+                 "Whether steps share the files of tensors that have not changed");
     settings.add_checked("peer", peer_, check_remote_address,
                          "KEY@HOST:PORT of the stager that keeps replicas of this one's snapshots");
     settings.add("peer_rate", peer_rate_, kibibytes(64),
@@ -65,6 +67,7 @@ class StagerService final : public host::Service {
                                      .metrics = StagerMetrics(host.metrics),
                                      .descriptor_store = descriptor_store_,
                                      .lease_time = lease_time_,
+                                     .shares_unchanged = shares_unchanged_,
                                      .allocators = ThreadPool(workers),
                                      .scanners = ThreadPool(workers)});
     stack_ = host.stack;
@@ -261,6 +264,7 @@ class StagerService final : public host::Service {
   Bytes budget_{usable_memory().count / 2};
   Duration snapshot_lifetime_ = 30min;
   Duration lease_time_ = kDefaultLeaseTime;
+  bool shares_unchanged_ = true;
   Duration stop_timeout_ = 1min;
   std::string peer_;
   Bytes peer_rate_ = mebibytes(256);

@@ -1,4 +1,4 @@
-"""Measures what a save costs when most of the state is as it was at the last one."""
+"""Measures what sharing unchanged tensors gains for LoRA, and what it costs dense training."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ import torch
 import stoker
 
 from . import machine
+from .workload import Job
 
 LAYERS, WIDTH, RANK = 64, 2048, 10
 SAVES = 4
@@ -96,3 +97,33 @@ def lora(folder: Path, rounds: int) -> report.Section:
             ),
         ],
     )
+
+
+def _train_densely(folder: Path, rounds: int) -> dict[bool, list[float]]:
+    """Returns the seconds until each save was durable, by whether the stager was sharing."""
+    warnings.simplefilter("ignore")
+    job = Job.trained()
+    config = Path(os.environ["STOKER_HOME"]) / "stoker.toml"
+    times: dict[bool, list[float]] = {True: [], False: []}
+    with stoker.Checkpointer(folder, keep=1) as checkpoints:
+        for step, shares in enumerate([True, False, *report.interleaved([True, False], rounds)]):
+            config.write_text(f"[stager]\nshare_unchanged = {str(shares).lower()}\n")
+            machine.stoker("up")  # It has the stager read its config again.
+            job.step()
+            machine.await_idle(machine.stager_pid())
+            start = time.perf_counter()
+            checkpoints.save(step, job.state).wait()
+            times[shares].append(time.perf_counter() - start)
+    config.unlink()
+    # The first two saves made the slots.
+    return {shares: samples[1:] for shares, samples in times.items()}
+
+
+def dense(folder: Path, rounds: int) -> report.Section:
+    """GPT-2 with AdamW, where every tensor changes. Twice the rounds make a small gap visible."""
+    times = machine.in_new_process(_train_densely, folder, 2 * rounds)
+    rows = [[str(shares).lower(), report.spread(samples)] for shares, samples in times.items()]
+    check = report.at_most(
+        "Dense training, until durable", times[True], "with sharing off", times[False], 1.05
+    )
+    return report.Section(report.table(["Sharing", "Seconds until durable"], rows), [check])

@@ -97,8 +97,9 @@ void Image::find_nans() {
     }
   }
   if (!items_with_nans_.empty()) {
-    mark_nans(items, items_with_nans_, layout_);
-    const Part part{.items = items, .layout = layout_};
+    // Other threads are reading `layout_` by now, so the marks go in a copy.
+    Part part{.items = items, .layout = layout_};
+    mark_nans(items, items_with_nans_, part.layout);
     has_diverged_ = summarize_nans({&part, 1}).has_diverged;
   }
 }
@@ -131,10 +132,18 @@ void Image::await(uint64_t size) const {
   }
 }
 
-Result<std::string> Image::index(const SaveInfo& save, uint32_t rank) const {
+Status Image::mark_nans_in(Layout& layout) const {
   await(kScanned);
   STOKER_TRY(scanned_);
-  return encode_index(save, rank, plan_->items(), layout_, one_data_file(layout_.size, file_crc_));
+  mark_nans(plan_->items(), items_with_nans_, layout);
+  return {};
+}
+
+Result<std::string> Image::index(const SaveInfo& save, uint32_t rank) const {
+  STOKER_TRY(framing_outcome());
+  Layout layout = layout_;
+  STOKER_TRY(mark_nans_in(layout));
+  return encode_index(save, rank, plan_->items(), layout, one_data_file(layout.size, file_crc_));
 }
 
 }  // namespace stoker::checkpoint

@@ -28,6 +28,11 @@ class Image {
   void await(uint64_t size) const;
   /// Waits until the whole file is final. It fails only if memory ran out during the framing.
   [[nodiscard]] Status framing_outcome() const;
+  /// Where everything lies in the slot, with no NaNs marked. Call it only once `framing_outcome`
+  /// has succeeded.
+  [[nodiscard]] const Layout& framed_layout() const { return layout_; }
+  /// Waits for `frame_and_scan` to finish, and marks the NaNs in a layout of this image's items.
+  [[nodiscard]] Status mark_nans_in(Layout& layout) const;
   /// Waits for `frame_and_scan` to finish, and returns the part's encoded index.
   [[nodiscard]] Result<std::string> index(const SaveInfo& save, uint32_t rank) const;
 

@@ -82,13 +82,16 @@ struct CommitTask {
   }
 };
 
-Status write_own_part(const CommitTask& task, const PartSource& source) {
-  STOKER_TRY(write_part(task.destination, task.part, source));
+Status write_own_part(const CommitTask& task, const PartSource& source, bool may_share) {
+  STOKER_ASSIGN(const WriteTotals totals,
+                write_part(task.destination, task.part, source, may_share));
   if (const auto* stream = std::get_if<std::shared_ptr<PartStream>>(&source)) {
     (*stream)->acknowledge();
   }
-  const Bytes size = std::visit([](const auto& bytes) { return bytes->size(); }, source);
-  task.context.metrics.written_bytes.Increment(static_cast<double>(size.count));
+  StagerMetrics& metrics = task.context.metrics;
+  metrics.written_bytes.Increment(static_cast<double>(totals.written.count));
+  metrics.shared_bytes.Increment(static_cast<double>(totals.shared.count));
+  metrics.damaged_steps.Increment(static_cast<double>(totals.damaged_steps));
   return {};
 }
 
@@ -131,6 +134,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
   const bool is_streamed_file =
       save.has_stream() && save.destination.as<FileDestination>() != nullptr;
   auto write = [task, claim, source = save.start_write(), request = save.sealed_by,
+                may_share = context.shares_unchanged,
                 on_written = std::move(reports.on_written)]() mutable {
     std::optional<trace::Span> span;
     retry_on_exhaustion([&] { span.emplace("write", request, task.destination.path().native()); });
@@ -139,7 +143,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
         return store_is_away();
       }
       update_lease_of_departed(claim);
-      return source ? write_own_part(task, *source) : Status();
+      return source ? write_own_part(task, *source, may_share) : Status();
     });
     source.reset();
     if (!written && written.error().code == Code::kOutage) {

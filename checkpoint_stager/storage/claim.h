@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "checkpoint_stager/sharing/stored_part.h"
 #include "checkpoint_stager/storage/held_lease.h"
 #include "services/contracts/checkpoint/step_policy.h"
 #include "services/contracts/checkpoint/writer_options.h"
@@ -82,6 +83,8 @@ class Claim {
 
   [[nodiscard]] StepStore& store() const { return *store_; }
   [[nodiscard]] const WriterOptions& writer() const { return writer_; }
+  /// What the rank's writes under this claim have left for the next to share.
+  [[nodiscard]] PartHistory& history() { return history_; }
   [[nodiscard]] Duration lease_time() const { return lease_time_; }
   /// Returns the terms, with the id and the time filled in once `acquire` has found them. During an
   /// outage they may still be missing.
@@ -128,6 +131,7 @@ class Claim {
   const Holder holder_;
   const Duration lease_time_;
   HeldLease lease_;
+  PartHistory history_;
 
   std::atomic<bool> has_rank_;
   std::atomic<int> writes_ = 0;

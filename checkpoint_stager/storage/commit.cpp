@@ -182,16 +182,28 @@ Error explain(const Destination& destination, const Error& error) {
 
 }  // namespace
 
-Status write_part(const Destination& destination, const PartName& part, const PartSource& source) {
+Result<WriteTotals> write_part(const Destination& destination, const PartName& part,
+                               const PartSource& source, bool may_share) {
   STOKER_TRY(destination.check_may_write());
   StepStore& store = destination.store();
-  const Path index = destination.path() / part_file_name(part.save, part.rank, kIndexSuffix);
-  Status written;
-  if (const auto* file = destination.as<FileDestination>()) {
-    written = file->store->write_file(destination.path(), part.save, source);
-  } else if (!store.files().open(index, OpenMode::kRead, Caching::kBuffered)) {
-    written = store.write_part(destination.path(), part, source);
-  }
+  const Path path = destination.path();
+  const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
+  const WriteTotals whole{std::visit([](const auto& bytes) { return bytes->size(); }, source)};
+  Result<WriteTotals> written = [&]() -> Result<WriteTotals> {
+    if (const auto* file = destination.as<FileDestination>()) {
+      STOKER_TRY(file->store->write_file(path, part.save, source));
+      return whole;
+    }
+    if (store.files().open(path / part_file_name(part.save, part.rank, kIndexSuffix),
+                           OpenMode::kRead, Caching::kBuffered)) {
+      return WriteTotals();
+    }
+    if (const auto claim = destination.claim(); claim && may_share && image != nullptr) {
+      return write_sharing(store, path, part, *image, claim->history());
+    }
+    STOKER_TRY(store.write_part(path, part, source));
+    return whole;
+  }();
   return written ? written : explain(destination, written.error());
 }
 

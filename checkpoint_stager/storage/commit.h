@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint_stager/sharing/sharing_write.h"
 #include "checkpoint_stager/storage/destination.h"
 
 /// The steps that take a save from its parts to its commit, on any kind of store. All of these
@@ -10,8 +11,10 @@
 namespace stoker::checkpoint {
 
 /// Checks that the job may write, and durably stores one rank's part, or the whole of a lone file.
-/// A part that is there already is left alone.
-Status write_part(const Destination& destination, const PartName& part, const PartSource& source);
+/// A part that is there already is left alone. With `may_share`, a step that comes from a slot
+/// shares what is unchanged with the rank's last one.
+Result<WriteTotals> write_part(const Destination& destination, const PartName& part,
+                               const PartSource& source, bool may_share = false);
 
 /// Where a save stands in storage.
 struct CommitStatus {

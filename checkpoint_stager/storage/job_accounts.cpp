@@ -69,6 +69,20 @@ Status JobAccounts::upload(const Path& url, Bytes size,
   return account->storage.upload(url, size, fill);
 }
 
+Status JobAccounts::put_new(const Path& url, ByteView contents) {
+  return call(&s3::Storage::put_new, url, contents);
+}
+
+Status JobAccounts::put_joined(const Path& url, std::span<const ByteView> pieces) {
+  return call(&s3::Storage::put_joined, url, pieces);
+}
+
+Result<std::string> JobAccounts::etag(const Path& url) { return call(&s3::Storage::etag, url); }
+
+Status JobAccounts::copy(const Path& from, const Path& to, const std::string& etag) {
+  return call(&s3::Storage::copy, from, to, etag);
+}
+
 Result<std::unique_ptr<File>> JobAccounts::open(const Path& path, OpenMode mode, Caching caching) {
   return call(&FileSystem::open, path, mode, caching);
 }

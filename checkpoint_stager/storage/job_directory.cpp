@@ -5,6 +5,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "services/contracts/checkpoint/read_retry.h"
 
 namespace stoker::checkpoint {
@@ -24,6 +26,14 @@ mode_t join_group(const Path& path, gid_t group, mode_t mode) {
   const bool is_in_group = (::stat(path.c_str(), &status) == 0 && status.st_gid == group) ||
                            ::chown(path.c_str(), static_cast<uid_t>(-1), group) == 0;
   return is_in_group ? mode : mode & ~static_cast<mode_t>(S_IRWXG);
+}
+
+/// Returns a file's access list, which is empty if it has none.
+std::string access_list_of(const Path& path) {
+  std::string list(kibibytes(64).count, '\0');
+  list.resize(
+      std::max<ssize_t>(::getxattr(path.c_str(), kAccessList, list.data(), list.size()), 0));
+  return list;
 }
 
 /// Some file systems have no modes, so a failure is no error.
@@ -149,13 +159,19 @@ Status JobDirectory::copy_permissions(const Path& original, const Path& path) co
   const mode_t bits = S_ISDIR(status.st_mode) ? ACCESSPERMS | S_ISGID : ACCESSPERMS;
   const mode_t mode = join_group(local_path(path), status.st_gid, status.st_mode & bits);
   // With an access list, the group's bits of the mode stand for the list, not for the group.
-  std::string list(kibibytes(64).count, '\0');
-  const ssize_t size =
-      ::getxattr(local_path(original).c_str(), kAccessList, list.data(), list.size());
-  size > 0 ? ::setxattr(local_path(path).c_str(), kAccessList, list.data(), size, 0)
-           : ::removexattr(local_path(path).c_str(), kAccessList);
+  const std::string list = access_list_of(local_path(original));
+  list.empty() ? ::removexattr(local_path(path).c_str(), kAccessList)
+               : ::setxattr(local_path(path).c_str(), kAccessList, list.data(), list.size(), 0);
   change_mode(local_path(path), mode, std::filesystem::perm_options::replace);
   return {};
+}
+
+Result<JobDirectory::Access> JobDirectory::access_of(const Path& path) const {
+  struct stat status{};
+  if (::lstat(local_path(path).c_str(), &status) != 0) {
+    return fail_errno("cannot inspect {}", path);
+  }
+  return Access{status.st_uid, status.st_gid, status.st_mode, access_list_of(local_path(path))};
 }
 
 // A folder that cannot be opened cannot be synced by itself, so its whole file system is.

@@ -35,6 +35,17 @@ class JobDirectory final : public FileSystem {
                                                    Caching caching);
   /// Gives a file or a folder the group, the mode and the access list of `original`.
   Status copy_permissions(const Path& original, const Path& path) const;
+  /// All that decides who may use a file. `mode` includes its type.
+  struct Access {
+    uid_t owner = 0;
+    gid_t group = 0;
+    mode_t mode = 0;
+    std::string list;
+
+    friend bool operator==(const Access&, const Access&) = default;
+  };
+  /// A symbolic link is not followed.
+  [[nodiscard]] Result<Access> access_of(const Path& path) const;
   /// Makes a file's name durable, even in a folder that may be written and not read.
   Status sync_name(const Path& path);
   /// Whether the name is a symbolic link, even one that leads nowhere.

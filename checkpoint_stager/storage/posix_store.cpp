@@ -47,19 +47,44 @@ Status write_stream(File& file, PartStream& stream, uint64_t padded) {
   });
 }
 
-Status write_data(File& file, const PartSource& source) {
-  const Bytes size = std::visit([](const auto& bytes) { return bytes->size(); }, source);
+Status write_slot_runs(File& file, std::span<const ByteView> runs, uint64_t padded) {
+  std::vector<std::pair<uint64_t, ByteView>> writes;
+  uint64_t offset = 0;
+  for (const ByteView& given : runs) {
+    // The last run is padded from the slot, which is a whole number of pages.
+    const ByteView run(given.data(), &given == &runs.back() ? padded - offset : given.size());
+    for (uint64_t done = 0; done < run.size(); done += kWriteSize) {
+      writes.emplace_back(offset + done,
+                          run.subspan(done, std::min(kWriteSize, run.size() - done)));
+    }
+    offset += run.size();
+  }
+  return run_parallel(writes.size(), file.direct() ? kWritesInFlight : 1,
+                      [&](size_t index, unsigned /*thread*/) {
+                        return file.write_at(writes[index].first, writes[index].second);
+                      });
+}
+
+/// Gives a file `size` durable bytes. `write` must fill it up to the padded size that it is given.
+Status fill_file(File& file, Bytes size, const std::function<Status(uint64_t padded)>& write) {
   const uint64_t unit = file.direct() ? kDirectAlignment : 1;
   const Bytes padded{(size.count + unit - 1) / unit * unit};
   STOKER_TRY(file.reserve(padded));
   // Set the size first, since the file system runs writes that extend a file one at a time.
   STOKER_TRY(file.truncate(padded));
-  const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
-  STOKER_TRY(image != nullptr ? write_image(file, **image, padded.count)
-                              : write_stream(file, *std::get<std::shared_ptr<PartStream>>(source),
-                                             padded.count));
+  STOKER_TRY(write(padded.count));
   STOKER_TRY(file.truncate(size));
   return file.sync();
+}
+
+Status write_data(File& file, const PartSource& source) {
+  const Bytes size = std::visit([](const auto& bytes) { return bytes->size(); }, source);
+  return fill_file(file, size, [&](uint64_t padded) {
+    const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
+    return image != nullptr
+               ? write_image(file, **image, padded)
+               : write_stream(file, *std::get<std::shared_ptr<PartStream>>(source), padded);
+  });
 }
 
 }  // namespace
@@ -112,7 +137,8 @@ Result<Path> PosixStore::find_earlier_file(const Path& folder, const PartName& p
   STOKER_ASSIGN(std::vector<std::string> names, with_retries([&] { return files_.list(folder); }));
   std::erase_if(names, [&](const std::string& name) {
     const std::optional<PartFileName> other = parse_part_file_name(name);
-    return other ? other->suffix != suffix || other->of(part.save) : !is_stock_data_name(name);
+    return other ? !other->suffix.ends_with(suffix) || other->of(part.save)
+                 : !is_stock_data_name(name);
   });
   const auto best = std::ranges::max_element(names, {}, [&](const std::string& name) {
     const std::optional<PartFileName> other = parse_part_file_name(name);
@@ -124,14 +150,12 @@ Result<Path> PosixStore::find_earlier_file(const Path& folder, const PartName& p
 
 Result<std::unique_ptr<File>> PosixStore::create_draft(const Path& path, const Path& earlier,
                                                        Caching caching) {
-  if (earlier.empty()) {
-    return files_.open(path, OpenMode::kCreate, caching);
-  }
-  // A draft that a killed stager left may have been made read-only, like the earlier file.
+  // A draft that a killed stager left may be read-only, or may be a second name of an index.
   if (files_.info(path)) {
     STOKER_TRY(files_.remove(path));
   }
-  return files_.create_replacement(path, earlier, caching);
+  return earlier.empty() ? files_.open(path, OpenMode::kCreate, caching)
+                         : files_.create_replacement(path, earlier, caching);
 }
 
 Status PosixStore::write_draft(const Path& path, const Path& earlier, std::string_view contents) {
@@ -156,30 +180,49 @@ Status PosixStore::make_step_folder(const Path& folder, int64_t step) {
   return files_.make_directories(folder);
 }
 
+Result<std::unique_ptr<File>> PosixStore::create_data_file(const Path& path, const PartName& part) {
+  const auto create = [&]() -> Result<std::unique_ptr<File>> {
+    STOKER_TRY(make_step_folder(path.parent_path(), part.save.step));
+    STOKER_ASSIGN(const Path earlier, find_earlier_file(path.parent_path(), part, kDataSuffix));
+    return create_draft(path, earlier, Caching::kDirect);
+  };
+  Result<std::unique_ptr<File>> file = create();
+  // Another stager may have tidied the folder away while it was still empty.
+  return !file && file.error().code == Code::kNotFound ? create() : std::move(file);
+}
+
+Status PosixStore::write_index_draft(const Path& folder, const PartName& part,
+                                     std::string_view index) {
+  STOKER_ASSIGN(const Path earlier, find_earlier_file(folder, part, kIndexSuffix));
+  return write_draft(folder / draft_name(part, kIndexSuffix), earlier, index);
+}
+
+// A link, unlike a rename, leaves an existing index alone. Where there are no links, no part is
+// split, so all who write one write the same bytes.
+Status PosixStore::publish_index(const Path& folder, const PartName& part) {
+  const Path draft = folder / draft_name(part, kIndexSuffix);
+  const Path index = folder / part_file_name(part.save, part.rank, kIndexSuffix);
+  const Status linked = files_.link(draft, index);
+  if (!linked && linked.error().code != Code::kAlreadyExists && !files_.info(index)) {
+    return files_.rename(draft, index);
+  }
+  (void)files_.remove(draft);
+  return {};
+}
+
 Status PosixStore::write_part_files(const Path& folder, const PartName& part,
                                     const PartSource& source) {
   const Path data = folder / draft_name(part, kDataSuffix);
-  const Path index = folder / draft_name(part, kIndexSuffix);
-  const auto create = [&]() -> Result<std::unique_ptr<File>> {
-    STOKER_TRY(make_step_folder(folder, part.save.step));
-    STOKER_ASSIGN(const Path earlier, find_earlier_file(folder, part, kDataSuffix));
-    return create_draft(data, earlier, Caching::kDirect);
-  };
-  Result<std::unique_ptr<File>> file = create();
-  if (!file && file.error().code == Code::kNotFound) {
-    file = create();  // Another stager may have tidied the folder away while it was still empty.
-  }
-  STOKER_TRY(file);
-  STOKER_TRY(write_data(**file, source));
+  STOKER_ASSIGN(const auto file, create_data_file(data, part));
+  STOKER_TRY(write_data(*file, source));
   const auto* image = std::get_if<std::shared_ptr<const Image>>(&source);
-  STOKER_ASSIGN(const std::string text,
+  STOKER_ASSIGN(const std::string index,
                 image != nullptr ? (*image)->index(part.save, part.rank)
                                  : std::get<std::shared_ptr<PartStream>>(source)->read_index());
-  STOKER_ASSIGN(const Path earlier_index, find_earlier_file(folder, part, kIndexSuffix));
-  STOKER_TRY(write_draft(index, earlier_index, text));
+  STOKER_TRY(write_index_draft(folder, part, index));
   STOKER_TRY(files_.rename(data, folder / part_file_name(part.save, part.rank, kDataSuffix)));
   // This is last, since another stager may commit the part the moment that this name appears.
-  return files_.rename(index, folder / part_file_name(part.save, part.rank, kIndexSuffix));
+  return publish_index(folder, part);
 }
 
 Status PosixStore::write_part(const Path& folder, const PartName& part, const PartSource& source) {
@@ -188,6 +231,49 @@ Status PosixStore::write_part(const Path& folder, const PartName& part, const Pa
     remove_drafts(folder, part);
   }
   return written;
+}
+
+Status PosixStore::write_index(const Path& folder, const PartName& part, std::string_view index) {
+  Status written = write_index_draft(folder, part, index);
+  if (written) {
+    written = publish_index(folder, part);
+  }
+  if (!written) {
+    remove_drafts(folder, part);
+  }
+  return written;
+}
+
+Status PosixStore::write_runs(const Path& path, const PartName& part,
+                              std::span<const ByteView> runs) {
+  Bytes size;
+  for (const ByteView run : runs) {
+    size += Bytes{run.size()};
+  }
+  STOKER_ASSIGN(const auto file, create_data_file(path, part));
+  return fill_file(*file, size,
+                   [&](uint64_t padded) { return write_slot_runs(*file, runs, padded); });
+}
+
+// All names of a file have the same owner and permissions, so it is shared only if a new file would
+// get those too.
+Status PosixStore::share_file(const Path& from, const Path& to, const PartName& part,
+                              const std::string& /*version*/) {
+  if (files_.is_link(from.parent_path())) {
+    return fail(Code::kUnsupported, "{} is a link to another run's step", from.parent_path());
+  }
+  STOKER_TRY(create_data_file(to, part));
+  STOKER_ASSIGN(const JobDirectory::Access wanted, files_.access_of(to));
+  STOKER_TRY(files_.remove(to));
+  STOKER_TRY(files_.link(from, to));
+  STOKER_ASSIGN(const JobDirectory::Access found, files_.access_of(to));
+  if (found != wanted) {
+    return fail(Code::kUnsupported, "{} has another owner or other permissions than a new file",
+                from);
+  }
+  // A user may have copied the earlier step here, and not synced it.
+  STOKER_ASSIGN(const auto file, files_.open(to, OpenMode::kRead, Caching::kBuffered));
+  return file->sync();
 }
 
 Status PosixStore::copy_file(const Path& from, const Path& to, const std::string& name,

@@ -21,6 +21,13 @@ class PosixStore final : public StepStore {
   /// Always succeeds, since only the write itself can tell whether there is room for it.
   Status probe() override { return {}; }
   Status write_part(const Path& folder, const PartName& part, const PartSource& source) override;
+  Status write_index(const Path& folder, const PartName& part, std::string_view index) override;
+  Status write_runs(const Path& path, const PartName& part,
+                    std::span<const ByteView> runs) override;
+  /// There is none, since a disk can damage a file without changing its date.
+  Result<std::string> version_of(const Path& /*path*/) override { return std::string(); }
+  Status share_file(const Path& from, const Path& to, const PartName& part,
+                    const std::string& version) override;
   Status copy_file(const Path& from, const Path& to, const std::string& name,
                    const PartName& by) override;
   void discard_part(const Path& folder, const PartName& part) override;
@@ -38,6 +45,10 @@ class PosixStore final : public StepStore {
   bool move_to_trash(const Path& folder) override;
   Result<std::string> create_id();
   Status make_step_folder(const Path& folder, int64_t step);
+  /// Makes the step's folder if need be, and creates one of the part's data files there.
+  Result<std::unique_ptr<File>> create_data_file(const Path& path, const PartName& part);
+  Status write_index_draft(const Path& folder, const PartName& part, std::string_view index);
+  Status publish_index(const Path& folder, const PartName& part);
   Status write_part_files(const Path& folder, const PartName& part, const PartSource& source);
   Status copy_contents(const Path& from, const Path& draft, const Path& to);
   void remove_abandoned_drafts(const Path& folder);

@@ -52,7 +52,29 @@ Status S3Store::write_part(const Path& folder, const PartName& part, const PartS
     index = stream.read_index();
   }
   STOKER_TRY(index);
-  return put(folder / part_file_name(part.save, part.rank, kIndexSuffix), *index);
+  return write_index(folder, part, *index);
+}
+
+Status S3Store::write_index(const Path& folder, const PartName& part, std::string_view index) {
+  const Path url = folder / part_file_name(part.save, part.rank, kIndexSuffix);
+  Status stored = objects_.put_new(url, bytes_of(index));
+  if (stored || stored.error().code == Code::kAlreadyExists) {
+    return {};
+  }
+  // Some stores refuse a write that has a condition.
+  return stored.error().code == Code::kOutage ? stored : put(url, index);
+}
+
+Status S3Store::write_runs(const Path& path, const PartName& /*part*/,
+                           std::span<const ByteView> runs) {
+  return objects_.put_joined(path, runs);
+}
+
+Result<std::string> S3Store::version_of(const Path& path) { return objects_.etag(path); }
+
+Status S3Store::share_file(const Path& from, const Path& to, const PartName& /*part*/,
+                           const std::string& version) {
+  return objects_.copy(from, to, version);
 }
 
 Status S3Store::copy_file(const Path& from, const Path& to, const std::string& name,

@@ -19,8 +19,16 @@ std::shared_ptr<StepStore> StepStore::open(FileSystem& local_files, const Direct
 Path StepStore::control_folder() const { return path() / kControlName; }
 
 void StepStore::discard_part(const Path& folder, const PartName& part) {
-  for (const std::string_view suffix : {kIndexSuffix, kDataSuffix}) {
-    (void)files().remove(folder / part_file_name(part.save, part.rank, suffix));
+  const auto path = [&](std::string_view suffix) {
+    return folder / part_file_name(part.save, part.rank, suffix);
+  };
+  const Result<Part> stored = read_index(files(), path(kIndexSuffix));
+  (void)files().remove(path(kIndexSuffix));
+  (void)files().remove(path(kDataSuffix));
+  if (stored && stored->is_split()) {
+    for (const DataFile& file : stored->files) {
+      (void)files().remove(path(file.suffix));
+    }
   }
 }
 

@@ -75,6 +75,20 @@ class StepStore {
 
   /// Stores one rank's data durably, and then its index, whose name says that the part is whole.
   virtual Status write_part(const Path& folder, const PartName& part, const PartSource& source) = 0;
+  /// Stores a part's index, as `write_part` does last. An index that is there already stays, since
+  /// two stagers that write the same part may lay it out in different ways.
+  virtual Status write_index(const Path& folder, const PartName& part, std::string_view index) = 0;
+  /// Durably stores a data file of a split part, under a name that nobody else uses. The runs are
+  /// of a slot, and aligned as `Split::Written` says.
+  virtual Status write_runs(const Path& path, const PartName& part,
+                            std::span<const ByteView> runs) = 0;
+  /// Returns a text that changes whenever the file's bytes do, or an empty one if there is none.
+  virtual Result<std::string> version_of(const Path& path) = 0;
+  /// Makes `to` a data file of a split part, with the bytes of `from`, without sending them. Fails
+  /// if the store cannot do that, or if a `version` is given and `from` has another. A failure may
+  /// leave something at `to`.
+  virtual Status share_file(const Path& from, const Path& to, const PartName& part,
+                            const std::string& version) = 0;
   /// Puts the file `name` of the folder `from` in the folder `to` as well, on behalf of the part
   /// `by`. A file that is there already is left alone.
   virtual Status copy_file(const Path& from, const Path& to, const std::string& name,

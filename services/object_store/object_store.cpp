@@ -1,6 +1,7 @@
 #include "services/object_store/object_store.h"
 
 #include <algorithm>
+#include <array>
 #include <pugixml.hpp>
 #include <sstream>
 
@@ -16,8 +17,10 @@ constexpr int kMostPages = 10'000;
 constexpr Bytes kLargestListing = mebibytes(128);
 constexpr unsigned kPartsInFlight = 8;
 constexpr Bytes kUploadBuffer = mebibytes(8);
-/// A store joins an upload's parts before it answers the completion, so that may be silent for
-/// longer.
+/// The parts of a copy are this many times as large as an upload's, since they take no memory here.
+constexpr std::uint64_t kCopiedPartFactor = 4;
+/// A store joins an upload's parts, or makes a copy, before it answers. So those requests may be
+/// silent for longer.
 constexpr Duration kCompletionSilenceLimit = 1min;
 
 Result<pugi::xml_node> parse_reply(pugi::xml_document& document, const Response& response,
@@ -78,10 +81,11 @@ Result<Response> ObjectStore::get_range(const Url& url, std::uint64_t offset, By
 
 Status ObjectStore::put(const Url& url, ByteView contents) {
   const Bytes size{contents.size()};
-  return put_parts(url, {size, part_size_for(size, options_.part_size), kPartsInFlight,
-                         [&](std::uint64_t offset, std::size_t length) -> Result<ByteView> {
-                           return contents.subspan(offset, length);
-                         }});
+  return put_parts(url,
+                   {size, part_size_for(size, options_.part_size), kPartsInFlight,
+                    [&](std::uint64_t offset, std::size_t length, unsigned) -> Result<ByteView> {
+                      return contents.subspan(offset, length);
+                    }});
 }
 
 Status ObjectStore::upload(const Url& url, Bytes size,
@@ -89,11 +93,68 @@ Status ObjectStore::upload(const Url& url, Bytes size,
   const Bytes each = part_size_for(size, std::min(options_.part_size, kUploadBuffer));
   std::vector<std::byte> buffer;
   STOKER_TRY(catching([&] { buffer.resize(std::min(size, each).count); }));
-  return put_parts(url, {size, each, 1, [&](std::uint64_t, std::size_t length) -> Result<ByteView> {
-                           const auto piece = std::span(buffer).first(length);
-                           STOKER_TRY(piece.empty() ? Status() : fill(piece));
-                           return ByteView(piece);
-                         }});
+  return put_parts(
+      url, {size, each, 1, [&](std::uint64_t, std::size_t length, unsigned) -> Result<ByteView> {
+              const auto piece = std::span(buffer).first(length);
+              STOKER_TRY(piece.empty() ? Status() : fill(piece));
+              return ByteView(piece);
+            }});
+}
+
+Status ObjectStore::put_joined(const Url& url, std::span<const ByteView> pieces) {
+  std::vector<std::uint64_t> starts = {0};
+  for (const ByteView piece : pieces) {
+    starts.push_back(starts.back() + piece.size());
+  }
+  std::array<std::vector<std::byte>, kPartsInFlight> buffers;
+  const auto read = [&](std::uint64_t offset, std::size_t length,
+                        unsigned thread) -> Result<ByteView> {
+    std::vector<std::byte>& joined = buffers.at(thread);
+    joined.clear();
+    for (size_t index = std::ranges::upper_bound(starts, offset) - starts.begin() - 1;
+         joined.size() < length; ++index) {
+      const ByteView rest = pieces[index].subspan(offset + joined.size() - starts[index]);
+      if (joined.empty() && rest.size() >= length) {
+        return rest.first(length);
+      }
+      const ByteView taken = rest.first(std::min(rest.size(), length - joined.size()));
+      STOKER_TRY(catching([&] { joined.reserve(length); }));
+      joined.insert(joined.end(), taken.begin(), taken.end());
+    }
+    return ByteView(joined);
+  };
+  const Bytes size{starts.back()};
+  return put_parts(url, {size, part_size_for(size, std::min(options_.part_size, kUploadBuffer)),
+                         kPartsInFlight, read});
+}
+
+Status ObjectStore::copy(const Url& from, const Url& to, const std::string& etag) {
+  STOKER_ASSIGN(const Response first, get_range(from, 0, {1}, etag));
+  const auto send_copy = [&](Request& put) {
+    put.copy_source = from;
+    put.silence_limit = kCompletionSilenceLimit;
+    return transport_.send(put);
+  };
+  const Bytes each = part_size_for(first.size, {options_.part_size.count * kCopiedPartFactor});
+  const auto copy_part = [&](Request& put, std::uint64_t offset, std::size_t length,
+                             unsigned) -> Result<std::string> {
+    put.amazon_headers["x-amz-copy-source-range"] =
+        fmt::format("bytes={}-{}", offset, offset + length - 1);
+    STOKER_ASSIGN(const Response copied, send_copy(put));
+    pugi::xml_document document;
+    STOKER_ASSIGN(const auto root, parse_reply(document, copied, "CopyPartResult", to));
+    return std::string(root.child_value("ETag"));
+  };
+  if (first.size <= each) {
+    Request put = request("PUT", to);
+    STOKER_TRY(send_copy(put));
+  } else {
+    STOKER_TRY(upload_in_parts(to, {first.size, each, kPartsInFlight, {}}, copy_part));
+  }
+  // Stores differ over "x-amz-copy-source-if-match", and SeaweedFS fails it for a source that was
+  // uploaded in parts. So the source is looked at before and after.
+  STOKER_TRY(get_range(from, 0, {1}, first.etag));
+  return {};
 }
 
 Status ObjectStore::put_new(const Url& url, ByteView contents) {
@@ -107,10 +168,20 @@ Status ObjectStore::put_new(const Url& url, ByteView contents) {
 Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
   if (parts.total <= parts.each) {
     Request put = request("PUT", url);
-    STOKER_ASSIGN(put.body, parts.read(0, parts.total.count));
+    STOKER_ASSIGN(put.body, parts.read(0, parts.total.count, 0));
     STOKER_TRY(transport_.send(put));
     return {};
   }
+  const auto put_part = [&](Request& put, std::uint64_t offset, std::size_t length,
+                            unsigned thread) -> Result<std::string> {
+    STOKER_ASSIGN(put.body, parts.read(offset, length, thread));
+    STOKER_ASSIGN(const Response stored, send_for_upload(put));
+    return stored.etag;
+  };
+  return upload_in_parts(url, parts, put_part);
+}
+
+Status ObjectStore::upload_in_parts(const Url& url, const Parts& parts, const PartSender& send) {
   Request begin = request("POST", url);
   begin.query = {{"uploads", ""}};
   STOKER_ASSIGN(const Response begun, transport_.send(begin));
@@ -119,7 +190,7 @@ Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
                 parse_reply(document, begun, "InitiateMultipartUploadResult", url));
   const std::string upload = root.child_value("UploadId");
 
-  Status uploaded = send_and_join(url, parts, upload);
+  Status uploaded = send_and_join(url, parts, send, upload);
   if (!uploaded) {
     // Abort the upload, even after an interrupt, or the store would keep its parts and charge for
     // them.
@@ -133,18 +204,19 @@ Status ObjectStore::put_parts(const Url& url, const Parts& parts) {
   return uploaded;
 }
 
-Status ObjectStore::send_and_join(const Url& url, const Parts& parts, const std::string& upload) {
+Status ObjectStore::send_and_join(const Url& url, const Parts& parts, const PartSender& send,
+                                  const std::string& upload) {
   const std::uint64_t each = parts.each.count;
   std::vector<std::string> etags((parts.total.count + each - 1) / each);
-  STOKER_TRY(run_parallel(etags.size(), parts.in_flight, [&](size_t index, unsigned) -> Status {
-    Request put = request("PUT", url);
-    put.query = {{"partNumber", std::to_string(index + 1)}, {"uploadId", upload}};
-    const std::uint64_t offset = index * each;
-    STOKER_ASSIGN(put.body, parts.read(offset, std::min(each, parts.total.count - offset)));
-    STOKER_ASSIGN(const Response stored, send_for_upload(put));
-    etags[index] = stored.etag;
-    return {};
-  }));
+  STOKER_TRY(
+      run_parallel(etags.size(), parts.in_flight, [&](size_t index, unsigned thread) -> Status {
+        Request put = request("PUT", url);
+        put.query = {{"partNumber", std::to_string(index + 1)}, {"uploadId", upload}};
+        const std::uint64_t offset = index * each;
+        STOKER_ASSIGN(etags[index],
+                      send(put, offset, std::min(each, parts.total.count - offset), thread));
+        return {};
+      }));
   const std::string list = completion_of(etags);
   Request complete = request("POST", url);
   complete.query = {{"uploadId", upload}};

@@ -36,6 +36,12 @@ class ObjectStore {
   /// the upload, and is returned unchanged.
   Status upload(const Url& url, Bytes size,
                 const std::function<Status(std::span<std::byte> piece)>& fill);
+  /// Like `put`, for an object that is those pieces laid end to end.
+  Status put_joined(const Url& url, std::span<const ByteView> pieces);
+  /// Has the store copy an object, a large one in parts. No bytes pass through this process. If
+  /// the source changes meanwhile, or `etag` is given and it has another, the error is `NotFound`,
+  /// and a copy may have been made.
+  Status copy(const Url& from, const Url& to, const std::string& etag);
   /// Stores an object in one request, unless it exists (`AlreadyExists`).
   Status put_new(const Url& url, ByteView contents);
 
@@ -55,12 +61,17 @@ class ObjectStore {
     /// How many parts are sent at once. With 1, `read` is called in order, and its bytes are sent
     /// before the next call.
     unsigned in_flight;
-    std::function<Result<ByteView>(std::uint64_t offset, std::size_t length)> read;
+    std::function<Result<ByteView>(std::uint64_t offset, std::size_t length, unsigned thread)> read;
   };
+  /// Completes and sends the request for one part of an upload, and returns that part's ETag.
+  using PartSender = std::function<Result<std::string>(Request& put, std::uint64_t offset,
+                                                       std::size_t length, unsigned thread)>;
 
   Request request(const char* method, const Url& url) const;
   Status put_parts(const Url& url, const Parts& parts);
-  Status send_and_join(const Url& url, const Parts& parts, const std::string& upload);
+  Status upload_in_parts(const Url& url, const Parts& parts, const PartSender& send);
+  Status send_and_join(const Url& url, const Parts& parts, const PartSender& send,
+                       const std::string& upload);
   Result<Response> send_for_upload(const Request& request);
 
   Transport transport_;

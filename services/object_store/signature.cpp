@@ -59,8 +59,9 @@ std::string_view take_until(std::string_view& text, std::string_view ends) {
 
 }  // namespace
 
-Result<std::vector<std::string>> signed_headers(const Account& account, std::string_view method,
-                                                std::string_view address, ByteView body) {
+Result<std::vector<std::string>> signed_headers(
+    const Account& account, std::string_view method, std::string_view address, ByteView body,
+    const std::map<std::string, std::string>& amazon_headers) {
   const bool is_tls = lower_case(take_until(address, ":")) == "https";
   address.remove_prefix(std::min(address.size(), std::string_view("://").size()));
   const std::string_view host = take_until(address, "/?");
@@ -76,7 +77,10 @@ Result<std::vector<std::string>> signed_headers(const Account& account, std::str
   const std::string time = fmt::format("{:%Y%m%dT%H%M%SZ}", fmt::gmtime(std::time(nullptr)));
   std::map<std::string_view, std::string> headers{
       {"host", std::string(host)}, {"x-amz-content-sha256", payload}, {"x-amz-date", time}};
-  if (method == "PUT") {
+  for (const auto& [name, value] : amazon_headers) {
+    headers[name] = printable(value);
+  }
+  if (method == "PUT" && !headers.contains("x-amz-copy-source")) {
     STOKER_ASSIGN(headers["content-md5"], md5_base64(body));
   }
   if (!account.session_token.empty()) {

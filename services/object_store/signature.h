@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,9 @@ namespace stoker::s3 {
 ///
 /// The headers of a PUT include Content-MD5, so that the store checks the body. That is the one
 /// checksum that every store accepts, and a bucket with Object Lock refuses an upload that has
-/// none.
-Result<std::vector<std::string>> signed_headers(const Account& account, std::string_view method,
-                                                std::string_view address, ByteView body);
+/// none. `amazon_headers` are signed, and returned with the rest.
+Result<std::vector<std::string>> signed_headers(
+    const Account& account, std::string_view method, std::string_view address, ByteView body,
+    const std::map<std::string, std::string>& amazon_headers = {});
 
 }  // namespace stoker::s3

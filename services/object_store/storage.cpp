@@ -146,6 +146,28 @@ Status Storage::upload(const Path& url, Bytes size,
   return store_of(url)->upload(object, size, fill);
 }
 
+Status Storage::put_new(const Path& url, ByteView contents) {
+  STOKER_ASSIGN(const Url object, Url::parse(url.native()));
+  return store_of(url)->put_new(object, contents);
+}
+
+Status Storage::put_joined(const Path& url, std::span<const ByteView> pieces) {
+  STOKER_ASSIGN(const Url object, Url::parse(url.native()));
+  return store_of(url)->put_joined(object, pieces);
+}
+
+Result<std::string> Storage::etag(const Path& url) {
+  STOKER_ASSIGN(const Url object, Url::parse(url.native()));
+  STOKER_ASSIGN(const Response first, store_of(url)->get_range(object, 0, {1}, ""));
+  return first.etag;
+}
+
+Status Storage::copy(const Path& from, const Path& to, const std::string& etag) {
+  STOKER_ASSIGN(const Url source, Url::parse(from.native()));
+  STOKER_ASSIGN(const Url target, Url::parse(to.native()));
+  return store_of(to)->copy(source, target, etag);
+}
+
 Storage& process_storage() {
   struct Owned {
     pid_t owner = ::getpid();

@@ -31,8 +31,9 @@ struct Streams {
   std::string received;
   Bytes limit;
   Duration silence_limit;
-  /// While a store joins an upload's parts, which can take minutes, it sends only an occasional
-  /// space. Such an exchange has no minimum speed, and times out only at `silence_ends`.
+  /// While a store joins an upload's parts or makes a copy, which can take minutes, it sends only
+  /// an occasional space. Such an exchange has no minimum speed, and times out only at
+  /// `silence_ends`.
   bool may_trickle;
   Deadline silence_ends = Deadline::after(silence_limit);
   Deadline next_interrupt_check = Deadline::after(kInterruptPeriod);
@@ -48,6 +49,15 @@ std::string escape(std::string_view text) {
   return escaped.get();
 }
 
+/// Returns the object's key, escaped and with a slash in front.
+std::string escaped_path(const Url& url) {
+  std::string path;
+  for (const Path& name : Path(url.key)) {
+    path += "/" + escape(name.native());
+  }
+  return path;
+}
+
 std::string address_of(const Account& account, const Request& request) {
   const std::string& bucket = request.url.bucket;
   const std::string& amazon = account.amazon_host;
@@ -58,9 +68,7 @@ std::string address_of(const Account& account, const Request& request) {
     address = bucket.find('.') == std::string::npos ? fmt::format("https://{}.{}", bucket, amazon)
                                                     : fmt::format("https://{}/{}", amazon, bucket);
   }
-  for (const Path& name : Path(request.url.key)) {
-    address += "/" + escape(name.native());
-  }
+  address += escaped_path(request.url);
   char separator = '?';
   for (const auto& [name, value] : request.query) {
     address += fmt::format("{}{}={}", std::exchange(separator, '&'), name, escape(value));
@@ -195,8 +203,8 @@ Error error_of_reply(const Account& account, long status, const std::string& bod
               status == 301 ? "; set AWS_REGION to the bucket's" : "");
 }
 
-/// Whether the body reports success. The completion of an upload can fail, or be cut short, after
-/// its status of 200 has been sent.
+/// Whether the body reports success. A copy, or the completion of an upload, can fail, or be cut
+/// short, after its status of 200 has been sent.
 bool is_result(const std::string& body) {
   pugi::xml_document document;
   return document.load_buffer(body.data(), body.size()) &&
@@ -206,19 +214,23 @@ bool is_result(const std::string& body) {
 Result<Response> exchange(CURL* curl, const Account& account, const Request& request,
                           bool& throttled) {
   const std::string address = address_of(account, request);
+  std::map<std::string, std::string> amazon_headers = request.amazon_headers;
+  if (const std::optional<Url>& source = request.copy_source) {
+    amazon_headers["x-amz-copy-source"] = "/" + source->bucket + escaped_path(*source);
+  }
   STOKER_ASSIGN(std::vector<std::string> lines,
-                signed_headers(account, request.method, address, request.body));
+                signed_headers(account, request.method, address, request.body, amazon_headers));
   lines.insert(lines.end(), request.headers.begin(), request.headers.end());
   std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
   for (const std::string& line : lines) {
     headers.reset(curl_slist_append(headers.release(), line.c_str()));
   }
-  const bool is_post = std::string_view(request.method) == "POST";
+  const bool answers_late = std::string_view(request.method) == "POST" || request.copy_source;
   Streams streams{request.body,
                   {},
                   std::max(request.longest_reply, kLongestError),
                   request.silence_limit,
-                  is_post};
+                  answers_late};
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, address.c_str());
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
@@ -236,7 +248,7 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
   }
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
-  if (status / 100 != 2 || (is_post && !is_result(streams.received))) {
+  if (status / 100 != 2 || (answers_late && !is_result(streams.received))) {
     return error_of_reply(account, status, streams.received, throttled);
   }
   return Response{std::move(streams.received), header_of(curl, "ETag"), object_size(curl)};

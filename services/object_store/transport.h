@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "services/object_store/account.h"
@@ -15,6 +16,10 @@ struct Request {
   /// The query's parameters. A map keeps them sorted, which the signature requires.
   std::map<std::string, std::string> query{};
   std::vector<std::string> headers{};
+  /// Headers whose names start with "x-amz-", in lower case. The signature must cover those.
+  std::map<std::string, std::string> amazon_headers{};
+  /// For a PUT, the object whose bytes the store takes in place of a body.
+  std::optional<Url> copy_source{};
   ByteView body{};
   Bytes longest_reply = mebibytes(16);
   /// An attempt times out once the store has been silent for this long.

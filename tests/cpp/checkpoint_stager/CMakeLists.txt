@@ -8,7 +8,7 @@ set_target_properties(faulty-stager PROPERTIES
 stoker_add_test(checkpoint_test
   SOURCES job.cpp checkpointer_test.cpp crash_test.cpp directory_test.cpp format_test.cpp
     memory_test.cpp nans_test.cpp power_cut_test.cpp ranks_test.cpp read_error_test.cpp
-    restart_test.cpp step_policy_test.cpp transitions_test.cpp
+    restart_test.cpp sharing_test.cpp step_policy_test.cpp transitions_test.cpp
   LIBRARIES stoker_stager stoker_test_disk
   PROGRAMS stoker-stager faulty-stager)
 

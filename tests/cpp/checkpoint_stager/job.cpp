@@ -50,13 +50,23 @@ double Node::slot_bytes() const {
   return metric(R"(slot_bytes{locked="true"})") + metric(R"(slot_bytes{locked="false"})");
 }
 
-Rank::Rank(const Node& node, const WriterOptions& options, int64_t elements)
+Rank::Rank(const Node& node, const WriterOptions& options, int64_t elements, OtherTensors others)
     : writer_(must(Writer::create(node.stack(), options))) {
-  const int64_t share = elements / options.world_size;
-  plan_ = must(Plan::make({{.key = "w",
-                            .dtype = find_dtype("float32"),
-                            .shape = {elements},
-                            .piece = {{share * options.rank}, {share}}}}));
+  const auto sharded = [&](const std::string& key, int64_t whole) -> Item {
+    const int64_t share = whole / options.world_size;
+    return {.key = key,
+            .dtype = find_dtype("float32"),
+            .shape = {whole},
+            .piece = {{share * options.rank}, {share}}};
+  };
+  std::vector<Item> items = {sharded("w", elements)};
+  for (const auto& [key, share] :
+       {std::pair("frozen", others.frozen), {"trained", others.trained}}) {
+    if (share != 0) {
+      items.push_back(sharded(key, share * options.world_size));
+    }
+  }
+  plan_ = must(Plan::make(std::move(items)));
 }
 
 Result<std::shared_ptr<Save>> Rank::fill(int64_t step, float value, bool durable,
@@ -66,8 +76,14 @@ Result<std::shared_ptr<Save>> Rank::fill(int64_t step, float value, bool durable
       auto save,
       writer_->begin({.step = step, .plan = plan_, .durable = durable, .target = target}));
   if (save->slot()) {
-    const std::vector<float> data(plan_->tensors()[0].size / sizeof(float), value);
-    STOKER_TRY(save->copy(std::array{std::as_bytes(std::span(data)).data()}, 0));
+    std::vector<std::vector<float>> data;
+    std::vector<const std::byte*> sources;
+    for (const Item& item : plan_->items()) {
+      data.emplace_back(element_count(item.piece.sizes),
+                        item.key == "frozen" ? OtherTensors::kFrozen : value);
+      sources.push_back(std::as_bytes(std::span(data.back())).data());
+    }
+    STOKER_TRY(save->copy(sources, 0));
   }
   return save;
 }

@@ -51,10 +51,20 @@ class Node {
 
 inline constexpr int64_t kElements = 3000;
 
+/// The elements that each rank has of two more tensors: "frozen", which always holds `kFrozen`, and
+/// "trained", which holds what "w" does.
+struct OtherTensors {
+  static constexpr float kFrozen = 7;
+
+  int64_t frozen = 0;
+  int64_t trained = 0;
+};
+
 /// A rank that saves its share of the float tensor "w". Destroying it is its death.
 class Rank {
  public:
-  Rank(const Node& node, const WriterOptions& options, int64_t elements = kElements);
+  Rank(const Node& node, const WriterOptions& options, int64_t elements = kElements,
+       OtherTensors others = {});
 
   Writer* operator->() const { return writer_.get(); }
   void die() { writer_ = nullptr; }

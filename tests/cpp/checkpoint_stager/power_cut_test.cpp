@@ -4,7 +4,9 @@
 #include <atomic>
 #include <fstream>
 #include <map>
+#include <set>
 
+#include "checkpoint_stager/sharing/split.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "tests/cpp/checkpoint_stager/job.h"
@@ -21,6 +23,8 @@ constexpr std::string_view kUsersFile = "notes.txt";
 constexpr int64_t kStep = 5;
 constexpr float kOld = 1;
 constexpr float kNew = 2;
+/// Enough floats to be worth a file of their own.
+constexpr int64_t kMany = (kLeastShared + kibibytes(16)).count / sizeof(float);
 
 /// A save of `kNew` as `kStep`, after saves of `kOld`.
 struct Scenario {
@@ -31,6 +35,7 @@ struct Scenario {
   uint32_t nodes = 1;
   bool has_users_file = false;  ///< In the first step, which then cannot be renamed away.
   bool stands_alone = false;    ///< Saved to a path, as the adapters do.
+  OtherTensors others = {};     ///< With any, the save is split into several files.
 
   [[nodiscard]] bool has(int64_t step) const { return std::ranges::count(earlier, step) != 0; }
   [[nodiscard]] bool prunes(int64_t step) const { return std::ranges::count(pruned, step) != 0; }
@@ -53,6 +58,13 @@ Result<float> read_whole(const Step& step, bool is_at_rest) {
   if (std::ranges::count(data, data[0]) != kElements) {
     return fail(Code::kCorrupt, "{} mixes two saves", step.path);
   }
+  if (const auto frozen = snapshot->contents().find("frozen", 0); !frozen.empty()) {
+    std::vector<float> kept(element_count(snapshot->contents().item(frozen[0]).shape));
+    STOKER_TRY(snapshot->read({{{"frozen", reinterpret_cast<std::byte*>(kept.data())}}}, 0));
+    if (std::ranges::count(kept, OtherTensors::kFrozen) != std::ssize(kept)) {
+      return fail(Code::kCorrupt, "{} has lost its frozen tensor", step.path);
+    }
+  }
   return data[0];
 }
 
@@ -62,12 +74,20 @@ Status check_for_stock(const Path& step, uint32_t ranks) {
   if (!metadata) {
     return {};
   }
-  STOKER_ASSIGN(const auto names, local_file_system().list(step));
-  const auto whole = std::ranges::count_if(names, [&](const std::string& name) {
-    return name.ends_with(kDataSuffix) && metadata->find(name) != std::string::npos &&
-           std::filesystem::file_size(step / name) > kElements / ranks * sizeof(float);
-  });
-  return whole == ranks ? Status() : fail(Code::kCorrupt, "{} offers stock DCP too little", step);
+  std::set<uint32_t> named_ranks;
+  for (size_t end = 0; (end = metadata->find(kDataSuffix, end)) != std::string::npos;) {
+    end += kDataSuffix.size();
+    // A pickled string comes after its length, which for a short one ends in a zero byte.
+    const size_t start = metadata->rfind('\0', end - 1) + 1;
+    const std::string name = metadata->substr(start, end - start);
+    STOKER_ASSIGN(const FileInfo file, local_file_system().info(step / name));
+    if (file.size.count <= kElements / ranks * sizeof(float)) {
+      return fail(Code::kCorrupt, "{} is too short for stock DCP", step / name);
+    }
+    named_ranks.insert(parse_part_file_name(name).value_or(PartFileName()).rank);
+  }
+  return named_ranks.size() == ranks ? Status()
+                                     : fail(Code::kCorrupt, "{} offers stock DCP too little", step);
 }
 
 Status check_image(const Scenario& scenario, const Path& directory, bool acknowledged) {
@@ -114,7 +134,8 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
         .keep = scenario.pruned.empty() ? 0 : scenario.earlier.size()};
     std::vector<Rank> ranks;
     for (; options.rank < scenario.ranks; ++options.rank) {
-      ranks.emplace_back(nodes_.at(options.rank % scenario.nodes), options);
+      ranks.emplace_back(nodes_.at(options.rank % scenario.nodes), options, kElements,
+                         scenario.others);
     }
     return ranks;
   }
@@ -188,6 +209,9 @@ class PowerCut : public ::testing::TestWithParam<Scenario> {
 
     if (run.outcome.failed.empty()) {
       EXPECT_TRUE(run.acknowledged);
+      const Path saved = directory / step_directory_name(kStep);
+      EXPECT_EQ(must(read_manifest(local_file_system(), saved)).has_split_parts,
+                scenario.others.frozen != 0);
       for (const int64_t step : scenario.pruned) {
         EXPECT_FALSE(read_manifest(local_file_system(), directory / step_directory_name(step)));
       }
@@ -219,7 +243,14 @@ INSTANTIATE_TEST_SUITE_P(
         Scenario{.name = "TwoNodes", .earlier = {1}, .pruned = {1}, .ranks = 2, .nodes = 2},
         Scenario{.name = "Pruning", .earlier = {1, 2}, .pruned = {1}},
         Scenario{
-            .name = "PruningAroundAFile", .earlier = {1}, .pruned = {1}, .has_users_file = true}),
+            .name = "PruningAroundAFile", .earlier = {1}, .pruned = {1}, .has_users_file = true},
+        Scenario{
+            .name = "SharingWithAPrunedStep", .earlier = {1}, .pruned = {1}, .others = {kMany}},
+        Scenario{.name = "SharingOverAStep", .earlier = {kStep}, .others = {kMany}},
+        Scenario{.name = "SettingFrozenTensorsApart",
+                 .earlier = {1},
+                 .pruned = {1},
+                 .others = {kMany, kMany + 1}}),
     ::testing::PrintToStringParamName());
 
 TEST_P(PowerCut, AtAnyPointKeepsWhatWasAcknowledgedAndOffersNothingTorn) {

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from support.checkpoint.frozen_weights import MIB, assert_stock_loads, save_tuned, tuned_state
 from support.private_stack import REPOSITORY, eventually
 from support.stores.seaweed import KEY_ID, READER_ID, SECRET
 
@@ -62,6 +63,18 @@ def test_parts_go_up_together_the_marker_goes_last_and_stock_dcp_reads_a_copy(
     copy = state_of(0, 40)
     dcp.load(copy, checkpoint_id=tmp_path)
     assert torch.equal(copy["weights"], state_of(7, 40)["weights"])
+
+
+@pytest.mark.parametrize("frozen", [2 * MIB, 40 * MIB], ids=["at once", "in parts"])
+def test_the_store_copies_unchanged_tensors_and_stock_dcp_reads_the_last_step(
+    proxy, stack, tmp_path, frozen
+):
+    sizes = frozen, frozen // 4
+    save_tuned(f"{proxy.url}/a b+é", [1, 2, 3], sizes, keep=1)
+    assert stack.metrics("stager")["stoker_stager_shared_bytes_total"] > 4 * frozen
+    for key in proxy.seaweed.keys(f"{proxy.prefix}/a b+é/step-3"):
+        (tmp_path / key.rpartition("/")[2]).write_bytes(proxy.seaweed.get(key))
+    assert_stock_loads(tmp_path, tuned_state(3, *sizes))
 
 
 def test_old_steps_are_pruned_and_the_commands_see_the_rest(proxy, stack, tmp_path):

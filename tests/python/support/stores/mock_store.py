@@ -74,6 +74,8 @@ class MockStore(LoopbackServer):
             base64.b64decode(digest) != hashlib.md5(request.body).digest()
         ):
             return _error(400, "BadDigest")
+        if "x-amz-copy-source" in request.headers:
+            return self._copy(request)
         if "list-type" in request.query:
             return self._list(f"{request.key.rstrip('/')}/", request.query["prefix"])
         if "uploads" in request.query or "uploadId" in request.query:
@@ -90,6 +92,15 @@ class MockStore(LoopbackServer):
             for name in sorted(names)
         ]
         return _result("ListBucket", "".join(entries))
+
+    def _copy(self, request):
+        source = urllib.parse.unquote(request.headers["x-amz-copy-source"]).removeprefix("/")
+        if (contents := self.objects.get(source)) is None:
+            return _error(404, "NoSuchKey")
+        if "uploadId" in request.query:
+            return _error(501, "NotImplemented")
+        self.objects[request.key] = contents
+        return _result("CopyObject", "")
 
     def _multipart(self, request):
         if "uploads" in request.query:
