@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "common/random.h"
-
 namespace stoker::checkpoint {
 namespace {
 
@@ -148,8 +146,7 @@ Result<Exported> export_model_folder(Snapshot& snapshot, FileSystem& files, cons
   STOKER_TRY(check_prefix(*selection.tensors.front(), options.prefix));
   Exported exported{.tensors = selection.tensors.size(),
                     .values_left_out = selection.values_left_out};
-  const Path draft = path.parent_path() / fmt::format(".{}.tmp", random_hex(8));
-  const auto write = [&]() -> Status {
+  const auto write = [&](const Path& draft) -> Status {
     STOKER_TRY(files.make_directories(draft));
     STOKER_TRY(copy_description(files, folder.like, draft));
     if (update_dtype(config, selection.tensors)) {
@@ -158,14 +155,9 @@ Result<Exported> export_model_folder(Snapshot& snapshot, FileSystem& files, cons
     STOKER_ASSIGN(exported.size,
                   write_shards(snapshot, files, draft, divide(selection.tensors, folder.shard_size),
                                options, progress));
-    STOKER_TRY(files.sync_directory(draft));
-    STOKER_TRY(files.rename(draft, path));
-    return files.sync_directory(path.parent_path());
+    return files.sync_directory(draft);
   };
-  if (const Status written = write(); !written) {
-    (void)files.remove(draft);
-    return within(fmt::format("cannot export to {}", path), written.error());
-  }
+  STOKER_TRY(export_through_draft(files, path, write));
   return exported;
 }
 

@@ -140,23 +140,32 @@ Result<Bytes> write_safetensors(Snapshot& snapshot, FileSystem& files, const Pat
   return write_file(snapshot, *file, selection, options, progress);
 }
 
+Status export_through_draft(FileSystem& files, const Path& path,
+                            const std::function<Status(const Path& draft)>& write) {
+  const Path draft = path.parent_path() / fmt::format(".{}.tmp", random_hex(8));
+  const auto write_and_rename = [&]() -> Status {
+    STOKER_TRY(write(draft));
+    STOKER_TRY(files.rename(draft, path));
+    return files.sync_directory(path.parent_path());
+  };
+  if (const Status written = write_and_rename(); !written) {
+    (void)files.remove(draft);
+    return within(fmt::format("cannot export to {}", path), written.error());
+  }
+  return {};
+}
+
 Result<Exported> export_safetensors(Snapshot& snapshot, FileSystem& files, const Path& path,
                                     const ExportOptions& options, const Progress& progress) {
   STOKER_ASSIGN(const TensorSelection selection,
                 select_tensors(snapshot.contents(), options, [](const Item&) { return true; }));
   Exported exported{.tensors = selection.tensors.size(),
                     .values_left_out = selection.values_left_out};
-  const Path draft = path.parent_path() / fmt::format(".{}.tmp", random_hex(8));
-  const auto write = [&]() -> Status {
+  STOKER_TRY(export_through_draft(files, path, [&](const Path& draft) -> Status {
     STOKER_ASSIGN(exported.size,
                   write_safetensors(snapshot, files, draft, selection, options, progress));
-    STOKER_TRY(files.rename(draft, path));
-    return files.sync_directory(path.parent_path());
-  };
-  if (const Status written = write(); !written) {
-    (void)files.remove(draft);
-    return within(fmt::format("cannot export to {}", path), written.error());
-  }
+    return {};
+  }));
   return exported;
 }
 

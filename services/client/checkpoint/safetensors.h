@@ -41,7 +41,12 @@ Result<Bytes> write_safetensors(Snapshot& snapshot, FileSystem& files, const Pat
                                 TensorSelection selection, const ExportOptions& options,
                                 const Progress& progress);
 
-/// Exports a checkpoint as one safetensors file, which appears whole or not at all.
+/// Has `write` make a file or folder under a hidden name, and renames that to `path`. So an export
+/// appears whole or not at all.
+Status export_through_draft(FileSystem& files, const Path& path,
+                            const std::function<Status(const Path& draft)>& write);
+
+/// Exports a checkpoint as one safetensors file.
 Result<Exported> export_safetensors(Snapshot& snapshot, FileSystem& files, const Path& path,
                                     const ExportOptions& options, const Progress& progress);
 

@@ -21,7 +21,7 @@ def _libraries(monkeypatch):
     use_more_libraries(monkeypatch)
 
 
-def make_engine(rank, stage, staged=True):
+def import_deepspeed(rank):
     as_launched(rank, 2)
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
@@ -31,6 +31,11 @@ def make_engine(rank, stage, staged=True):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # On a CPU, ZeRO 3 runs numactl in every step, and so would wait for a write that is held.
     numa.get_numa_cores = functools.cache(numa.get_numa_cores)
+    return deepspeed
+
+
+def make_engine(rank, stage, staged=True):
+    deepspeed = import_deepspeed(rank)
     model = make_model()
     config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
@@ -91,6 +96,35 @@ def test_killed_deepspeed_ranks_resume_and_latest_names_only_what_is_durable(
     assert (tmp_path / "latest").read_text() == "global_step1"
     storage.release()
     assert run_job(2, resume_engine, tmp_path, storage, stage) == [None, None]
+
+
+def run_trainer(rank, folder, storage=None, staged=True):
+    """With `storage`, dies just after saving step 4, which is then still in memory."""
+    import_deepspeed(rank)
+    import transformers
+    from support.adapters.huggingface_runs import make_trainer
+
+    actions = storage and {4: lambda: rank or storage.hold("checkpoint-4"), 5: die}
+    config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 2}}
+    cls = stoker.huggingface.Trainer if staged else transformers.Trainer
+    # With `use_cpu`, accelerate would leave DeepSpeed out.
+    trainer = make_trainer(
+        folder, actions, cls, deepspeed=config, use_cpu=False, save_total_limit=1
+    )
+    trainer.train(resume_from_checkpoint=staged and not storage)
+    assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"
+    return trainer.steps, trainer.model.state_dict()
+
+
+def test_a_killed_trainer_resumes_from_deepspeeds_staged_files(tmp_path, storage, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert run_job(2, run_trainer, tmp_path / "killed", storage) == [KILLED] * 2
+    assert list(tmp_path.glob("killed/checkpoint-2/global_step2/*.pt"))
+    assert not list(tmp_path.glob("killed/checkpoint-4/global_step4/*.pt"))
+    storage.release()
+    steps, resumed = run_job(2, run_trainer, tmp_path / "killed")[1]
+    assert steps == [5, 6, 7, 8]
+    assert_same(resumed, run_job(2, run_trainer, tmp_path / "whole", None, False)[1][1])
 
 
 class Titan:

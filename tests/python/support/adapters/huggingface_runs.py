@@ -30,11 +30,11 @@ class Steps(TrainerCallback):
 def make_trainer(folder, actions=None, cls=Trainer, model=gpt2, **options):
     """`actions` maps a step to what to call as it begins. `options` are TrainingArguments."""
     transformers.set_seed(0)
-    arguments = {"max_steps": 8, "save_steps": 2, "learning_rate": 0.01} | options
+    arguments = {"max_steps": 8, "save_steps": 2, "learning_rate": 0.01, "use_cpu": True} | options
     trainer = cls(
         model(),
         TrainingArguments(
-            str(folder), per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **arguments
+            str(folder), per_device_train_batch_size=2, disable_tqdm=True, **arguments
         ),
         train_dataset=DATA,
         eval_dataset=DATA[:2],
