@@ -14,7 +14,7 @@ from stoker._adapters.folders import choice, edits, file_list, slots
 from stoker._adapters.folders.folder_save import FolderSaver
 from stoker._adapters.folders.layout import Layout
 from stoker._adapters.folders.ranks import Ranks
-from stoker._patches.checkpoints import accelerator_methods, file_access
+from stoker._patches.checkpoints import accelerator_methods, file_access, trainer_methods
 
 _Call = Callable[..., Any]
 _Accelerator = TypeVar("_Accelerator")
@@ -78,7 +78,9 @@ def _before_export(file: str) -> None:
 
 def prepare(call: _Call, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     prepared = call(*args, **kwargs)
-    _reserve(accelerator)
+    # A Trainer that is left to save by itself calls this too, and would never use the slots.
+    if trainer_methods.PATCH.failure is None:
+        _reserve(accelerator)
     return prepared
 
 
