@@ -3,11 +3,13 @@
 The summary goes to standard output, and each section's samples to standard error.
 """
 
-from checkpointing import runner, unchanged
+from checkpointing import kept_steps, many_ranks, runner, unchanged
 
 SECTIONS = {
     "lora": unchanged.lora,
     "dense": unchanged.dense,
+    "many-ranks": many_ranks.many_ranks,
+    "kept-steps": kept_steps.kept_steps,
 }
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ Status write_local_copy(FileSystem& files, const StagedSave& save, const Path& f
   STOKER_TRY(write_part(copy, save.part(), save.image()));
   // If the job has ranks on other nodes, the step stays incomplete until someone puts their copies
   // beside this one.
-  const CommitStatus status = try_commit(copy, save.part(), true);
+  const CommitStatus status = try_commit(copy, save.part());
   return status.state > CommitStatus::State::kWaiting ? status.refusal.error
                                                       : files.sync_directory(folder);
 }

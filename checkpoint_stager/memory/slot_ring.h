@@ -35,7 +35,7 @@ struct SlotRing {
     /// restore may need this rank's part of that same save.
     kReplicated,
     /// Its save is the newest, or the newest that every rank has sealed, or one that `keep_every`
-    /// keeps and that is not written yet.
+    /// or `keep_best` keeps and that is not written yet.
     kEssential,
   };
 

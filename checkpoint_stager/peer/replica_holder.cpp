@@ -27,7 +27,8 @@ Result<bool> store_replica(const Destination& destination, const PartName& part,
                            const PartSource& source, host::Counter& written) {
   StepStore& store = destination.store();
   STOKER_ASSIGN(const Listing listing,
-                list_directory(store.files(), store.path(), StepNames::kOwn));
+                list_directory(store.files(), store.path(), StepNames::kOwn,
+                               ListingScope::recent(ListingScope::Depth::kFolders)));
   if (std::ranges::any_of(listing.steps, [&](const Step& step) {
         // Within one attempt, compare sequence numbers, which do not depend on the hosts' clocks.
         return step.status == StepStatus::kCommitted &&
@@ -38,7 +39,7 @@ Result<bool> store_replica(const Destination& destination, const PartName& part,
   }
   STOKER_TRY(write_part(destination, part, source));
   written.Increment();
-  const CommitStatus status = try_commit(destination, part, true);
+  const CommitStatus status = try_commit(destination, part);
   if (status.state > CommitStatus::State::kWaiting) {
     return status.refusal.error;
   }

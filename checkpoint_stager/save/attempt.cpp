@@ -15,6 +15,9 @@ using State = StagedSave::State;
 
 constexpr Duration kShortestPoll = 10ms;
 constexpr Duration kLongestPoll = 1s;
+/// The stagers that only wait for a commit pause at least this long for each of the job's ranks, so
+/// that their requests together do not grow with the job.
+constexpr Duration kPollPausePerRank = std::chrono::microseconds(250);
 /// Finished rounds are remembered for this many saves, so that a rank that lags behind the others
 /// still hears at once that a save was refused.
 constexpr uint64_t kRoundsRemembered = 256;
@@ -35,9 +38,15 @@ Attempt::Attempt(StagerContext& context, WriterOptions options)
 
 bool Attempt::join(uint32_t rank) {
   flags_->is_live = true;
-  ever_here_.insert(rank);
+  note_rank(rank);
   departures_.erase(rank);
   return present_.insert(rank).second;
+}
+
+void Attempt::note_rank(uint32_t rank) {
+  ever_here_.insert(rank);
+  flags_->has_first_rank = ever_here_.contains(0);
+  flags_->is_all_here = is_all_here();
 }
 
 void Attempt::leave(uint32_t rank, uint64_t next_sequence, bool has_died,
@@ -60,6 +69,9 @@ void Attempt::leave(uint32_t rank, uint64_t next_sequence, bool has_died,
     retry_unreported_failure();
   }
   flush_all();
+  if (!is_live()) {
+    take_over_commits();
+  }
 }
 
 // A job that died before it heard of a failed write will save nothing newer. Its last whole save is
@@ -96,7 +108,11 @@ const Refusal* Attempt::skipped(uint64_t sequence) const {
 
 void Attempt::add(const std::shared_ptr<StagedSave>& save, bool is_requested) {
   const uint64_t sequence = save->info.sequence;
-  ever_here_.insert(save->rank);
+  note_rank(save->rank);
+  save->may_be_among_best = [weak = weak_from_this(), sequence] {
+    const std::shared_ptr<Attempt> self = weak.lock();
+    return self && self->may_be_among_best(sequence);
+  };
   Round& round = rounds_[sequence];
   std::erase_if(round.saves, [&](const auto& earlier) { return earlier->rank == save->rank; });
   round.saves.push_back(save);
@@ -131,6 +147,51 @@ void Attempt::add(const std::shared_ptr<StagedSave>& save, bool is_requested) {
     flush(sequence);
   }
   forget_old_rounds();
+}
+
+void Attempt::note_rewind() { rewound_after_ = rounds_.empty() ? 0 : rounds_.rbegin()->first; }
+
+// A save is out of the running once `keep_best` other steps are known to beat it. Only this
+// attempt's latest line of history is known here, so a save is spared if in doubt.
+bool Attempt::may_be_among_best(uint64_t sequence) const {
+  if (options_.keep_best == 0 || !options_.ranking || !rounds_.contains(sequence)) {
+    return false;
+  }
+  // A step has the metrics of its lowest rank that gave any, which may be on another node.
+  const auto quality_of = [this](const Round& round) -> std::optional<Quality> {
+    for (uint32_t rank = 0; rank < options_.world_size; ++rank) {
+      const auto save = std::ranges::find(round.saves, rank, &StagedSave::rank);
+      if (save == round.saves.end()) {
+        return std::nullopt;
+      }
+      if (!(*save)->info.quality.metrics.empty()) {
+        return (*save)->info.quality;
+      }
+    }
+    return Quality();
+  };
+  const std::optional<Quality> own = quality_of(rounds_.at(sequence));
+  const std::optional<double> score = own ? own->score(*options_.ranking) : std::nullopt;
+  if (!score) {
+    return !own;
+  }
+  uint64_t better = 0;
+  int64_t lowest_step = INT64_MAX;
+  for (const auto& [other, round] : rounds_ | std::views::reverse) {
+    if (other <= rewound_after_ || round.refusal || !round.is_due || round.saves.empty() ||
+        round.saves.front()->info.step >= lowest_step) {
+      continue;
+    }
+    lowest_step = round.saves.front()->info.step;
+    const std::optional<double> theirs =
+        quality_of(round).value_or(Quality()).score(*options_.ranking);
+    // Of two steps that score alike, the newer wins.
+    if (theirs && (*theirs < *score || (*theirs == *score && other > sequence)) &&
+        std::ranges::all_of(round.saves, &StagedSave::is_sound)) {
+      ++better;
+    }
+  }
+  return better < options_.keep_best;
 }
 
 void Attempt::refuse(uint64_t sequence, uint32_t rank, const Refusal& refusal,
@@ -202,6 +263,18 @@ void Attempt::flush_all() {
   }
   for (const uint64_t sequence : held | std::views::reverse) {
     flush(sequence);
+  }
+}
+
+void Attempt::take_over_commits() {
+  if (is_all_here()) {
+    return;  // The last write of each save commits it.
+  }
+  for (const auto& [sequence, round] : rounds_) {
+    if (round.is_due && !round.refusal) {
+      round.flags->takes_over = true;
+      poll(sequence);
+    }
   }
 }
 
@@ -325,7 +398,14 @@ void Attempt::resume() {
 
 void Attempt::write(const std::shared_ptr<StagedSave>& save) {
   const auto self = shared_from_this();
-  queue_write(context_, *save, flags_,
+  const std::shared_ptr<RoundFlags> round = rounds_[save->info.sequence].flags;
+  if (!is_live()) {
+    round->takes_over = true;  // Rank 0's stager may have been lost with the job.
+  }
+  if (save->info.step < std::exchange(last_written_step_, save->info.step)) {
+    flags_->last_step_back = std::max<uint64_t>(flags_->last_step_back, save->info.sequence);
+  }
+  queue_write(context_, *save, {flags_, round},
               {[self, save, had_stream = save->has_stream()](const Status& status) {
                  self->on_written(save, status, had_stream);
                },
@@ -395,52 +475,84 @@ void Attempt::on_commit_tried(const Destination& destination, uint64_t sequence,
   }
 }
 
-void Attempt::await_others(uint64_t sequence, Round& round, const std::vector<uint32_t>& missing) {
+// Another node may be unable to reach an object store for a while, which must not fail the job.
+bool Attempt::tolerates_delay(const Round& round) const {
+  return round.saves.front()->destination.store().has_outages() && is_live();
+}
+
+std::optional<Refusal> Attempt::reason_to_give_up(uint64_t sequence, const Round& round,
+                                                  std::span<const uint32_t> missing) const {
+  // Where a delay is tolerated, the timeout only skips this save, and only once a later one is due.
+  const bool has_successor = std::any_of(rounds_.upper_bound(sequence), rounds_.end(),
+                                         [](const auto& later) { return later.second.is_due; });
+  if (context_.clock.now() - round.written_at < options_.commit_timeout ||
+      (tolerates_delay(round) && !has_successor)) {
+    return std::nullopt;
+  }
+  const std::string limit = stoker::to_string(options_.commit_timeout);
+  return Refusal{missing.empty() ? fail(Code::kTimeout, "no stager committed it within {}", limit)
+                                 : fail(Code::kTimeout,
+                                        "no part came from {} within {}; every rank must save the "
+                                        "same steps, to one directory",
+                                        name_ranks(missing), limit),
+                 tolerates_delay(round) || !round.is_requested};
+}
+
+// The stagers stand in line by their ranks, so that few of them look while the first is only slow.
+// Each also looks before it gives a save up.
+bool Attempt::is_time_to_take_over(uint64_t sequence, const Round& round) const {
+  const auto place =
+      static_cast<int64_t>(std::max<size_t>(*ever_here_.begin() / ever_here_.size(), 1));
+  const Duration patience = std::min(context_.lease_time * place, options_.commit_timeout) / 4;
+  return context_.clock.now() - std::max(round.written_at, round.parts_sought_at) >= patience ||
+         (!round.is_requested && committed_sequence_ > sequence) ||
+         reason_to_give_up(sequence, round, {});
+}
+
+void Attempt::await_others(uint64_t sequence, Round& round,
+                           const std::optional<std::vector<uint32_t>>& missing) {
   // There is no need to poll while a write is queued here, since each write tries the commit.
   if (round.refusal || round.is_polling || round.saves.empty() ||
       std::ranges::any_of(round.saves, &StagedSave::is_queued)) {
     return;
   }
-  // This node flushed the save for its own reasons, and a later one has committed since. The other
-  // nodes have moved on, and their parts will not come.
-  if (!round.is_requested && !missing.empty() && committed_sequence_ > sequence) {
-    end_round(round, {fail(Code::kOverloaded, "other nodes kept that step in memory only"), true},
-              true);
-    return;
-  }
-  // Another node may be unable to reach the object store for a while, which must not fail the job.
-  // So the timeout only skips this save, and only once a later one is due.
-  const bool tolerates_delay = round.saves.front()->destination.store().has_outages() && is_live();
-  if (tolerates_delay && round.is_requested && sequence > committed_sequence_) {
-    lagging_ranks_ = missing;
+  if (missing) {
+    round.parts_sought_at = context_.clock.now();
+    // This node flushed the save for its own reasons, and a later one has committed since. The
+    // other nodes have moved on, and their parts will not come.
+    if (!round.is_requested && !missing->empty() && committed_sequence_ > sequence) {
+      end_round(round, {fail(Code::kOverloaded, "other nodes kept that step in memory only"), true},
+                true);
+      return;
+    }
+    if (tolerates_delay(round) && round.is_requested && sequence > committed_sequence_) {
+      lagging_ranks_ = *missing;
+    }
+    if (const std::optional<Refusal> refusal = reason_to_give_up(sequence, round, *missing)) {
+      // The parts are not removed, since another stager may be committing them at this moment.
+      end_round(round, *refusal, false);
+      return;
+    }
   }
   const Duration waited = context_.clock.now() - round.written_at;
-  const bool has_successor = std::any_of(rounds_.upper_bound(sequence), rounds_.end(),
-                                         [](const auto& later) { return later.second.is_due; });
-  if (waited >= options_.commit_timeout && (!tolerates_delay || has_successor)) {
-    // The parts are not removed, since another stager may be committing them at this moment.
-    const std::string limit = stoker::to_string(options_.commit_timeout);
-    end_round(round,
-              {missing.empty() ? fail(Code::kTimeout, "no stager committed it within {}", limit)
-                               : fail(Code::kTimeout,
-                                      "no part came from {} within {}; every rank must save the "
-                                      "same steps, to one directory",
-                                      name_ranks(missing), limit),
-               tolerates_delay || !round.is_requested},
-              false);
-    return;
-  }
+  const Duration pause =
+      std::max(std::clamp(waited / 8, kShortestPoll, kLongestPoll),
+               flags_->has_first_rank ? Duration() : kPollPausePerRank * world_size());
   round.is_polling = true;
-  context_.loop.after(std::clamp(waited / 8, kShortestPoll, kLongestPoll),
-                      [self = shared_from_this(), sequence] { self->poll(sequence); });
+  context_.loop.after(pause, [self = shared_from_this(), sequence] {
+    self->rounds_[sequence].is_polling = false;
+    self->poll(sequence);
+  });
 }
 
 void Attempt::poll(uint64_t sequence) {
-  Round& round = rounds_[sequence];
-  round.is_polling = false;
+  const Round& round = rounds_[sequence];
   const auto written = std::ranges::find(round.saves, State::kWritten, &StagedSave::state);
   if (written == round.saves.end()) {
     return;
+  }
+  if (!flags_->has_first_rank && is_time_to_take_over(sequence, round)) {
+    round.flags->takes_over = true;
   }
   const Destination& destination = (*written)->destination;
   // Once this node's part of a later save of the same step is on its way, that one may commit at
@@ -450,7 +562,7 @@ void Attempt::poll(uint64_t sequence) {
         return later.second.is_due && !later.second.refusal && !later.second.saves.empty() &&
                later.second.saves.front()->destination.is_same_as(destination);
       });
-  queue_commit(context_, **written, may_commit, flags_,
+  queue_commit(context_, **written, may_commit, {flags_, round.flags},
                [self = shared_from_this(), destination, sequence](const CommitStatus& status) {
                  self->on_commit_tried(destination, sequence, status);
                });

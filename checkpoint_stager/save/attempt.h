@@ -57,6 +57,11 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   void write_through(const std::shared_ptr<StagedSave>& save);
   /// Flushes every save that is only in memory, back to the newest that all ranks have sealed.
   void flush_all();
+  /// Has this stager commit each due save that is whole once this node's parts are written, and not
+  /// wait for rank 0's stager to do so. The work is in the directory's queue when this returns.
+  void take_over_commits();
+  /// Notes that the job is going back to an earlier step, so that its saves so far may not rank.
+  void note_rewind();
   /// If the attempt is waiting for storage, retries its writes now instead of after the next probe.
   void retry_now();
   /// Offers the view's credentials to the unfinished saves for that directory. Returns false if
@@ -90,15 +95,29 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
     bool is_requested = false;  ///< The job has asked for that, so the other nodes' parts go too.
     bool is_polling = false;    ///< A timer will look for the other ranks' parts again.
     Instant written_at;         ///< When the last of this node's parts became durable.
+    Instant parts_sought_at;    ///< When this node last looked for the other ranks' parts.
     std::optional<Refusal> refusal;
+    std::shared_ptr<RoundFlags> flags = std::make_shared<RoundFlags>();
   };
+
+  void note_rank(uint32_t rank);
+  /// Whether `keep_best` may keep that save, as far as this node can tell.
+  [[nodiscard]] bool may_be_among_best(uint64_t sequence) const;
 
   void write(const std::shared_ptr<StagedSave>& save);
   void on_written(const std::shared_ptr<StagedSave>& save, const Status& status, bool had_stream);
   void on_commit_tried(const Destination& destination, uint64_t sequence,
                        const CommitStatus& status);
   /// Decides whether to look for the `missing` ranks' parts again later, or to give the save up.
-  void await_others(uint64_t sequence, Round& round, const std::vector<uint32_t>& missing);
+  void await_others(uint64_t sequence, Round& round,
+                    const std::optional<std::vector<uint32_t>>& missing);
+  /// Returns why to give up on a written save, if `missing` are the parts that have not come.
+  [[nodiscard]] std::optional<Refusal> reason_to_give_up(uint64_t sequence, const Round& round,
+                                                         std::span<const uint32_t> missing) const;
+  /// Whether a missing part may be late only because its node cannot reach the store.
+  [[nodiscard]] bool tolerates_delay(const Round& round) const;
+  /// Whether this stager has waited long enough for another to commit the save.
+  [[nodiscard]] bool is_time_to_take_over(uint64_t sequence, const Round& round) const;
   /// Tries again to commit a save of which this node has written a part.
   void poll(uint64_t sequence);
 
@@ -117,7 +136,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
 
   StagerContext& context_;
   const WriterOptions options_;
-  const std::shared_ptr<AttemptFlags> flags_ = std::make_shared<AttemptFlags>();
+  const std::shared_ptr<AttemptFlags> flags_ =
+      std::make_shared<AttemptFlags>(options_.commit_timeout);
   std::set<uint32_t> present_;  ///< The ranks that have a session now.
   std::set<uint32_t> ever_here_;
   /// For each rank that has left, the first save that it has no part in.
@@ -132,6 +152,8 @@ class Attempt : public std::enable_shared_from_this<Attempt> {
   std::vector<uint32_t> lagging_ranks_;
   uint64_t committed_at_ = 0;
   uint64_t committed_sequence_ = 0;
+  int64_t last_written_step_ = 0;
+  uint64_t rewound_after_ = 0;  ///< The last save before the job's latest rewind.
 };
 
 }  // namespace stoker::checkpoint

@@ -87,10 +87,15 @@ std::optional<Error> AttemptTable::find_stranded_step(std::string_view directory
 
 bool AttemptTable::any_in_outage() { return std::ranges::any_of(all(), &Attempt::is_in_outage); }
 
+void AttemptTable::take_over_commits() {
+  std::ranges::for_each(all(), &Attempt::take_over_commits);
+}
+
 void AttemptTable::flush_all() {
   for (const auto& attempt : all()) {
     attempt->retry_now();
     attempt->flush_all();
+    attempt->take_over_commits();
   }
 }
 

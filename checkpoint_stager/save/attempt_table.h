@@ -34,6 +34,8 @@ class AttemptTable {
                                               std::string_view except = {});
   /// If a job has left a step for that directory which storage has refused so far, returns why.
   std::optional<Error> find_stranded_step(std::string_view directory_identity);
+  /// Calls `Attempt::take_over_commits` for every job.
+  void take_over_commits();
   /// Sends every job's newest step to storage now, even if the job is waiting out an outage.
   void flush_all();
   [[nodiscard]] bool any_in_outage();

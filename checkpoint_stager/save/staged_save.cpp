@@ -131,6 +131,7 @@ void StagedSave::frame_and_scan(EventLoop::Task done) const {
 }
 
 void StagedSave::release_slot() {
+  was_sound_ = is_sound();
   image_ = nullptr;
   if (state_ == kHeld) {
     refuse({fail(Code::kOverloaded, "step {} was kept in memory only, and its slot has been reused",
@@ -142,7 +143,13 @@ void StagedSave::release_slot() {
 bool StagedSave::is_milestone() const {
   const std::shared_ptr<Claim> claim = destination.claim();
   const uint64_t every = claim ? claim->writer().keep_every : 0;
-  return every != 0 && static_cast<uint64_t>(info.step) % every == 0;
+  return (every != 0 && static_cast<uint64_t>(info.step) % every == 0) ||
+         (may_be_among_best && may_be_among_best());
+}
+
+bool StagedSave::is_sound() const {
+  return state_ <= kCommitted &&
+         (image_ ? image_->is_scanned() && !image_->has_diverged() : was_sound_);
 }
 
 }  // namespace stoker::checkpoint

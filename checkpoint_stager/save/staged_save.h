@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -87,8 +88,10 @@ class StagedSave {
   [[nodiscard]] PartName part(Author author = Author::kOwnStager) const {
     return {info, rank, author};
   }
-  /// Whether `keep_every` keeps it, so that no later save makes it needless.
+  /// Whether `keep_every` keeps it, or `keep_best` may, so that no later save makes it needless.
   [[nodiscard]] bool is_milestone() const;
+  /// Whether it has not been refused, and is known not to have diverged.
+  [[nodiscard]] bool is_sound() const;
 
   const SaveInfo info;
   const uint32_t rank;
@@ -102,6 +105,7 @@ class StagedSave {
   bool is_complete = false;   ///< Every rank is known to have sealed it.
   bool was_reported = false;  ///< Its job has been told how it ended.
   unsigned loan_count = 0;    ///< How many restores have borrowed its slot.
+  std::function<bool()> may_be_among_best;
   /// How far its copy to the peer has got.
   enum class Replica : uint8_t { kNone, kSending, kSent };
   Replica replica = Replica::kNone;
@@ -116,6 +120,7 @@ class StagedSave {
   std::shared_ptr<Image> image_;
   std::shared_ptr<PartStream> stream_;
   bool is_queued_ = false;
+  bool was_sound_ = false;  ///< When it gave up its slot.
   ChangeSignal ended_;
 };
 

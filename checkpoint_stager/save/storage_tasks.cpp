@@ -4,6 +4,7 @@
 #include "checkpoint_stager/storage/cleanup.h"
 #include "checkpoint_stager/storage/notices.h"
 #include "common/catching.h"
+#include "services/contracts/checkpoint/settled_steps.h"
 #include "services/host/log.h"
 #include "services/host/trace.h"
 
@@ -19,17 +20,25 @@ struct CommitTask {
   Destination destination;
   PartName part;
   std::shared_ptr<AttemptFlags> flags;
+  std::shared_ptr<RoundFlags> round;
   std::function<void(const CommitStatus&)> report;
+  CommitTurn::Terms turn{context.lease_time, flags->commit_timeout};
 
   /// Every step of a commit is safe to repeat, so it starts again if it runs out of memory.
   void run(bool may_commit) const {
-    const std::scoped_lock turn(flags->committing);
-    retry_on_exhaustion([&] { commit_and_tidy(may_commit); });
+    const std::scoped_lock lock(flags->committing);
+    const CommitRole role{
+        .looks_for_parts =
+            round->writes == 0 && (round->takes_over.exchange(false) || flags->has_first_rank),
+        .may_commit = may_commit,
+        .turn = flags->is_all_here ? std::nullopt : std::optional(turn),
+        .describer = &flags->describer};
+    retry_on_exhaustion([&] { commit_and_tidy(role); });
   }
 
-  void commit_and_tidy(bool may_commit) const {
+  void commit_and_tidy(const CommitRole& role) const {
     const trace::Span span("commit");
-    const CommitStatus status = attempt_commit(may_commit);
+    const CommitStatus status = attempt_commit(role);
     const std::shared_ptr<Claim> claim = destination.claim();
     const bool tidies_directory = status.state == CommitStatus::State::kCommittedNow && claim;
     if (status.state == CommitStatus::State::kSuperseded) {
@@ -39,8 +48,15 @@ struct CommitTask {
       clean(
           [&] { return remove_replaced(destination, part.save, status.replaced, flags->is_live); });
     }
-    if (tidies_directory) {
-      clean([&] { return prune(*claim); });
+    // A later save of a lower step unsettles that step as it commits, which this must not undo. One
+    // that is queued from now on cannot commit before this task has ended.
+    const bool may_settle = tidies_directory && flags->last_step_back <= part.save.sequence;
+    std::optional<Listing> listing;
+    if (tidies_directory && claim->writer().keep != 0) {
+      clean([&]() -> Status {
+        STOKER_ASSIGN(listing, prune(*claim));
+        return {};
+      });
     }
     if (tidies_directory && flags->is_live && !flags->has_swept.exchange(true)) {
       clean([&] { return remove_incomplete(*claim); });
@@ -49,6 +65,10 @@ struct CommitTask {
     if (tidies_directory) {
       run_or_report([&] { clean([&] { return destination.store().empty_trash(); }); });
     }
+    // A job that prunes nothing has no listing at hand, and makes one only now and then.
+    if (may_settle && (listing || flags->commits++ % kRecentSteps == 0)) {
+      run_or_report([&] { (void)settle(*claim, std::move(listing)); });
+    }
     if (tidies_directory && flags->is_live) {
       run_or_report([&] {
         remove_stale_notices(destination.store().files(), destination.notice_folder(), part.save);
@@ -56,12 +76,12 @@ struct CommitTask {
     }
   }
 
-  [[nodiscard]] CommitStatus attempt_commit(bool may_commit) const {
+  [[nodiscard]] CommitStatus attempt_commit(const CommitRole& role) const {
     const Result<CommitStatus> tried = catching([&]() -> Result<CommitStatus> {
       if (flags->is_store_away) {
         return store_is_away();
       }
-      return try_commit(destination, part, may_commit);
+      return try_commit(destination, part, role);
     });
     CommitStatus status =
         tried ? *tried
@@ -122,10 +142,14 @@ void renew_later(StagerContext& context, const std::weak_ptr<Claim>& weak, Durat
 
 }  // namespace
 
-void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<AttemptFlags> flags,
-                 WriteReports reports) {
-  const CommitTask task{context, save.destination, save.part(), std::move(flags),
+void queue_write(StagerContext& context, StagedSave& save, TaskFlags flags, WriteReports reports) {
+  const CommitTask task{context,
+                        save.destination,
+                        save.part(),
+                        std::move(flags.attempt),
+                        std::move(flags.round),
                         std::move(reports.on_commit_tried)};
+  ++task.round->writes;
   const std::shared_ptr<Claim> claim = save.destination.claim();
   if (claim) {
     claim->begin_write();
@@ -146,6 +170,7 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
       return source ? write_own_part(task, *source, may_share) : Status();
     });
     source.reset();
+    --task.round->writes;
     if (!written && written.error().code == Code::kOutage) {
       task.flags->is_store_away = true;
     }
@@ -178,14 +203,30 @@ void queue_write(StagerContext& context, StagedSave& save, std::shared_ptr<Attem
                         });
 }
 
-void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit,
-                  std::shared_ptr<AttemptFlags> flags,
+void queue_commit(StagerContext& context, const StagedSave& save, bool may_commit, TaskFlags flags,
                   std::function<void(const CommitStatus&)> report) {
-  const CommitTask task{context, save.destination, save.part(), std::move(flags),
+  const CommitTask task{context,
+                        save.destination,
+                        save.part(),
+                        std::move(flags.attempt),
+                        std::move(flags.round),
                         std::move(report)};
-  context.queues.submit(
-      save.destination.store().queue(), [task, may_commit] { task.run(may_commit); },
-      TaskOwner{save.info.attempt, save.rank});
+  // If the job has gone, a restart elsewhere must wait for this as it would for a write.
+  const std::shared_ptr<Claim> leased = task.round->takes_over ? save.destination.claim() : nullptr;
+  if (leased) {
+    leased->begin_write();
+  }
+  const auto commit = [task, may_commit, leased] {
+    task.run(may_commit);
+    if (leased) {
+      leased->end_write();
+    }
+    if (!task.flags->is_store_away) {
+      update_lease_of_departed(leased);
+    }
+  };
+  context.queues.submit(save.destination.store().queue(), commit,
+                        TaskOwner{save.info.attempt, save.rank});
 }
 
 void keep_lease(StagerContext& context, const std::shared_ptr<Claim>& claim) {

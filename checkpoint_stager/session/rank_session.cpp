@@ -151,6 +151,7 @@ void RankSession::serve(const rpc::Call<schema::StagerRewind>& call) {
     call.fail(fail(Code::kInvalidArgument, "a rewind needs a claim"));
     return;
   }
+  attempt_->note_rewind();
   context_.queues.submit(claim_->store().queue(), [call, claim = claim_] {
     const Result<uint64_t> at = catching(
         [&] { return claim->rewind(call.request().getStep(), call.request().getNotBefore()); });

@@ -62,6 +62,8 @@ void RestoreRequests::serve(const rpc::Call<schema::StagerSettle>& call) {
     if (!identity.empty()) {
       attempts_.flush_departed({.identity = identity, .account = account});
     }
+    // The caller is about to list storage, and must find there every save whose parts are written.
+    attempts_.take_over_commits();
   };
   const auto is_chosen = [path, identity](const QueueName& queue) {
     return !queue.directory.empty() &&

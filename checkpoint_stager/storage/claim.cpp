@@ -5,6 +5,7 @@
 #include "checkpoint_stager/storage/commit.h"
 #include "common/catching.h"
 #include "services/contracts/checkpoint/control_files.h"
+#include "services/contracts/checkpoint/settled_steps.h"
 #include "services/host/log.h"
 
 namespace stoker::checkpoint {
@@ -137,12 +138,13 @@ Status Claim::take_directory(bool speaks_for_job, Caller caller, std::string_vie
     }
     STOKER_TRY(wait_for_rivals(speaks_for_job, caller));
     STOKER_ASSIGN(const std::string owner, read_owner(files, store_->path()));
-    STOKER_ASSIGN(const Listing listing, list_directory(files, store_->path(), StepNames::kOwn));
+    STOKER_ASSIGN(const Listing listing, list_for_terms(speaks_for_job, owner));
     STOKER_TRY(check_steps(listing));
     if (speaks_for_job && owner != writer_.attempt && (owner.empty() || owner != spared_owner)) {
       // Commit the last owner's finished steps now, since its uncommitted parts count as abandoned
       // once the owner has changed.
       STOKER_TRY(commit_written_steps(*store_, listing));
+      STOKER_TRY(pass_on_settled_steps(files, store_->path(), owner, writer_.attempt));
       STOKER_TRY(files.replace(store_->control_folder() / kOwnerName,
                                bytes_of(writer_.attempt + "\n"), Durability::kSynced));
     }
@@ -203,6 +205,29 @@ Status Claim::wait_for_rivals(bool takes_lease, Caller caller) {
   }
 }
 
+// A step's folder has files of every rank, so all ranks together must not list it. Where rank 0
+// will look, or has looked, for all that manifests do not show, the others read only those.
+Result<Listing> Claim::list_for_terms(bool speaks_for_job, std::string_view owner) const {
+  using enum ListingScope::Depth;
+  const std::optional<uint64_t> seen_until = terms().seen_until;
+  const bool is_shallow = !speaks_for_job && (seen_until || owner == writer_.attempt);
+  STOKER_ASSIGN(Listing listing,
+                list_directory(store_->files(), store_->path(), StepNames::kOwn,
+                               ListingScope::recent(is_shallow ? kManifests : kIndexes)));
+  // Such a step is both newer and higher than any that was omitted, so those change nothing.
+  const auto is_recent_of_others = [&](const Step& step) {
+    return step.save.attempt != writer_.attempt && step.save.saved_at > listing.settled.newest_at;
+  };
+  // A manifest that seems to break the terms may be one whose step stock DCP has overwritten.
+  const bool is_in_doubt =
+      is_shallow && seen_until && latest_change(listing, writer_.attempt) > *seen_until;
+  if (!is_in_doubt &&
+      (listing.omitted.empty() || std::ranges::any_of(listing.steps, is_recent_of_others))) {
+    return listing;
+  }
+  return list_directory(store_->files(), store_->path(), StepNames::kOwn);
+}
+
 Status Claim::check_steps(const Listing& listing) {
   const std::scoped_lock lock(mutex_);
   const uint64_t latest = latest_change(listing, writer_.attempt);
@@ -255,8 +280,8 @@ Status Claim::finish_commits() {
   const Status outcome = [&]() -> Status {
     STOKER_TRY(store_->establish_id(writer_.attempt));
     STOKER_TRY(wait_for_rivals(true, Caller::kAlone));
-    STOKER_ASSIGN(const Listing listing,
-                  list_directory(store_->files(), store_->path(), StepNames::kOwn));
+    STOKER_ASSIGN(const Listing listing, list_directory(store_->files(), store_->path(),
+                                                        StepNames::kOwn, ListingScope::recent()));
     return commit_written_steps(*store_, listing);
   }();
   is_contending_ = false;

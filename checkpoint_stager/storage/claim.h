@@ -120,6 +120,8 @@ class Claim {
   /// If `speaks_for_job`, it takes the lease, and becomes the owner unless `spared_owner` is that.
   Status take_directory(bool speaks_for_job, Caller caller, std::string_view spared_owner = {});
   Status wait_for_rivals(bool takes_lease, Caller caller);
+  /// Lists as little of the directory as `check_steps` needs.
+  Result<Listing> list_for_terms(bool speaks_for_job, std::string_view owner) const;
   /// Fails if the listing breaks the terms, and otherwise fills in the terms and the findings.
   Status check_steps(const Listing& listing);
   /// Updates `is_lost_` if the outcome says who has the directory, and returns the outcome.

@@ -1,6 +1,7 @@
 #include "checkpoint_stager/storage/cleanup.h"
 
 #include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/settled_steps.h"
 
 namespace stoker::checkpoint {
 
@@ -30,14 +31,11 @@ Status remove_replaced(const Destination& destination, const SaveInfo& committed
   return now.nans.keys.empty() ? store.remove_step(link) : Status();
 }
 
-Status prune(Claim& claim) {
+Result<Listing> prune(Claim& claim) {
   const Retention policy = claim.retention();
-  if (policy.keep == 0) {
-    return {};
-  }
   StepStore& store = claim.store();
-  STOKER_ASSIGN(const Listing listing,
-                list_directory(store.files(), store.path(), StepNames::kOwn));
+  STOKER_ASSIGN(Listing listing, list_directory(store.files(), store.path(), StepNames::kOwn,
+                                                scope_for_pruning(policy)));
   Status outcome;
   for (const Step& step : steps_to_prune(listing, policy)) {
     STOKER_TRY(claim.check_may_commit());
@@ -46,13 +44,29 @@ Status prune(Claim& claim) {
       outcome = std::move(gone);
     }
   }
-  return outcome;
+  STOKER_TRY(outcome);
+  return listing;
+}
+
+Status settle(Claim& claim, std::optional<Listing> listing) {
+  const Retention policy = claim.retention();
+  StepStore& store = claim.store();
+  if (!listing) {
+    STOKER_ASSIGN(listing, list_directory(store.files(), store.path(), StepNames::kOwn,
+                                          scope_for_pruning(policy)));
+  }
+  const std::optional<SettledSteps> settled = steps_to_settle(*listing, policy);
+  if (!settled) {
+    return {};
+  }
+  STOKER_TRY(claim.check_may_commit());
+  return write_settled_steps(store.files(), store.path(), *settled);
 }
 
 Status remove_incomplete(Claim& claim) {
   StepStore& store = claim.store();
-  STOKER_ASSIGN(const Listing listing,
-                list_directory(store.files(), store.path(), StepNames::kOwn));
+  STOKER_ASSIGN(const Listing listing, list_directory(store.files(), store.path(), StepNames::kOwn,
+                                                      ListingScope::recent()));
   for (const Step& step : listing.steps) {
     // An incomplete step with a `problem` was whole once, and stock DCP may still read it.
     if (step.status != StepStatus::kIncomplete || step.problem || step.is_link) {

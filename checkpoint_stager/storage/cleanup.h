@@ -15,8 +15,12 @@ Status remove_replaced(const Destination& destination, const SaveInfo& committed
 
 /// Removes the steps that `steps_to_prune` chooses, checking the claim before each. Their files may
 /// stay on disk until `StepStore::empty_trash`. A step that cannot be removed is tried again after
-/// the next commit.
-Status prune(Claim& claim);
+/// the next commit. Returns the listing from which it chose.
+Result<Listing> prune(Claim& claim);
+
+/// Records the steps that `steps_to_settle` chooses, so that later listings need not open them.
+/// `listing` must have the scope of `scope_for_pruning`, and is made now if it is absent.
+Status settle(Claim& claim, std::optional<Listing> listing);
 
 /// Removes the steps that other attempts left incomplete, if the claim still holds.
 Status remove_incomplete(Claim& claim);

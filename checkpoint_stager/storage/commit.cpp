@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint_stager/storage/dcp_metadata.h"
-#include "checkpoint_stager/storage/notices.h"
-#include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
 #include "services/contracts/checkpoint/step_policy.h"
@@ -62,7 +59,9 @@ bool has_commit_since(const Destination& destination, const SaveInfo& save) {
     const auto committed = committed_save(destination);
     return committed && *committed && is_later(**committed);
   }
-  const Result<Listing> listing = list_directory(store.files(), store.path(), StepNames::kOwn);
+  const Result<Listing> listing =
+      list_directory(store.files(), store.path(), StepNames::kOwn,
+                     ListingScope::recent(ListingScope::Depth::kManifests));
   return listing && std::ranges::any_of(listing->steps, [&](const Step& step) {
            return step.status == StepStatus::kCommitted && is_later(step.save);
          });
@@ -76,7 +75,7 @@ struct CommitOptions {
 
 /// Gives the save in `from` a folder of its own, in which it is a committed step like any other.
 Status copy_step(StepStore& store, const Path& from, const Path& to, const PartName& by,
-                 Manifest manifest) {
+                 const Manifest& manifest) {
   STOKER_ASSIGN(const Contents contents, Contents::read(store.files(), from, manifest.save));
   for (const Part& part : contents.parts()) {
     for (const DataFile& file : part.files) {
@@ -84,12 +83,12 @@ Status copy_step(StepStore& store, const Path& from, const Path& to, const PartN
     }
     STOKER_TRY(store.copy_file(from, to, part_file_name(part.save, part.rank, kIndexSuffix), by));
   }
-  manifest.has_split_parts = contents.manifest().has_split_parts;
   // Make the metadata again, since the old folder's may have been replaced by now.
-  const std::string metadata = encode_dcp_metadata(contents);
-  manifest.metadata_crc = crc32(metadata);
+  StepDescription step = StepDescriber().describe(contents);
+  step.manifest.save = manifest.save;
+  step.manifest.nans = manifest.nans;
   const std::optional<PublishError> failure =
-      store.publish(to, {manifest.save, by.rank, by.author}, manifest, metadata);
+      store.publish(to, {manifest.save, by.rank, by.author}, step);
   return failure ? failure->error : Status();
 }
 
@@ -118,24 +117,29 @@ Status keep_save_before_nans(StepStore& store, const Path& folder, const PartNam
   const Status copied =
       is_stock ? copy_stock_step(store, folder, store.path() / before_nans_name(by.save), by)
                : copy_step(store, folder, store.path() / before_nans_name(old->save), by,
-                           {.save = old->save, .size = old->size.count, .nans = old->nans});
+                           {.save = old->save, .nans = old->nans});
   // The old save's files are gone if another stager has already copied it and then replaced it,
   // which is no failure.
   return copied || is_damage(copied.error()) ? Status() : copied;
 }
 
-/// Joins the ranks' indexes, and stores DCP's metadata and the manifest.
-CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
+/// Returns what it means for a commit that the save's indexes could not be read or joined.
+CommitStatus undescribed(const Error& error) {
+  const bool ranks_disagree = error.code == Code::kInvalidArgument;
+  return stopped(ranks_disagree ? kRefused : kFailed, error);
+}
+
+/// Stores DCP's metadata and the manifest.
+CommitStatus publish(StepStore& store, const Path& folder, const PartName& by, StepDescription step,
                      const CommitOptions& options) {
-  const Result<Contents> contents = Contents::read(store.files(), folder, by.save);
-  if (!contents) {
-    const bool ranks_disagree = contents.error().code == Code::kInvalidArgument;
-    return stopped(ranks_disagree ? kRefused : kFailed, contents.error());
-  }
-  const std::string metadata = encode_dcp_metadata(*contents);
-  Manifest manifest = contents->manifest();
+  Manifest& manifest = step.manifest;
   manifest.save.saved_at = std::max(manifest.save.saved_at, options.not_before);
   manifest.nans.is_known = options.is_step;
+  if (const Status unsettled =
+          options.is_step ? unsettle(store.files(), store.path(), by.save.step) : Status();
+      !unsettled) {
+    return stopped(kFailed, unsettled.error());
+  }
   if (options.is_step && !manifest.nans.keys.empty()) {
     if (const Status kept = keep_save_before_nans(store, folder, by, manifest.nans); !kept) {
       return stopped(
@@ -143,35 +147,100 @@ CommitStatus publish(StepStore& store, const Path& folder, const PartName& by,
           within("cannot keep the earlier save of that step, which has fewer NaNs", kept.error()));
     }
   }
-  manifest.metadata_crc = crc32(metadata);
-  if (const std::optional<PublishError> failure = store.publish(folder, by, manifest, metadata)) {
+  if (const std::optional<PublishError> failure = store.publish(folder, by, step)) {
     return stopped(failure->changed_nothing ? kFailed : kUncertain, failure->error);
   }
   return {kCommittedNow};
 }
 
-CommitStatus commit(const Destination& destination, const PartName& part,
-                    const std::optional<SaveInfo>& existing) {
+/// Whether what a folder has committed is this save, or a later one of its attempt.
+bool is_at_least(const std::optional<SaveInfo>& existing, const SaveInfo& save) {
+  return existing && existing->attempt == save.attempt && existing->sequence >= save.sequence;
+}
+
+/// Reads what the folder has committed into `existing`. Returns where the save stands, if that
+/// tells.
+std::optional<CommitStatus> check_folder(const Destination& destination, const SaveInfo& save,
+                                         std::optional<SaveInfo>& existing) {
+  const Result<std::optional<SaveInfo>> found = committed_save(destination);
+  if (!found) {
+    return stopped(kUncertain, found.error());
+  }
+  existing = *found;
+  if (is_at_least(existing, save)) {
+    return confirm(destination, existing->same_save(save) ? kCommitted : kSuperseded);
+  }
+  return std::nullopt;
+}
+
+/// Returns where the save stands if the job may not commit it over `existing`.
+std::optional<CommitStatus> check_right(const Destination& destination, const SaveInfo& save,
+                                        const std::optional<SaveInfo>& existing) {
   if (const Status allowed = destination.check_may_commit(); !allowed) {
     const Code code = allowed.error().code;
     return stopped(code == Code::kNotFound || code == Code::kAlreadyExists ? kRefused : kUncertain,
                    allowed.error());
   }
+  const std::shared_ptr<Claim> claim = destination.claim();
+  if (claim && existing && existing->attempt != save.attempt &&
+      existing->saved_at > claim->retention().seen_until) {
+    return stopped(kRefused, fail(Code::kAlreadyExists,
+                                  "another job has saved that step since this one last looked"));
+  }
+  return std::nullopt;
+}
+
+CommitStatus commit(const Destination& destination, const PartName& part,
+                    std::optional<SaveInfo> existing, StepDescriber& describer) {
+  if (std::optional<CommitStatus> status = check_right(destination, part.save, existing)) {
+    return *std::move(status);
+  }
+  StepStore& store = destination.store();
+  Result<StepDescription> step = describer.describe(store.files(), destination.path(), part.save);
+  // Many ranks' indexes take long to read, and another stager or job may have gone on meanwhile.
+  if (part.save.world_size > 1) {
+    std::optional<CommitStatus> status = check_folder(destination, part.save, existing);
+    status = status ? status : check_right(destination, part.save, existing);
+    if (status) {
+      return *std::move(status);
+    }
+  }
+  if (!step) {
+    return undescribed(step.error());
+  }
   CommitOptions options{.is_step = false};
   if (const std::shared_ptr<Claim> claim = destination.claim()) {
-    const uint64_t seen_until = claim->retention().seen_until;
-    if (existing && existing->attempt != part.save.attempt && existing->saved_at > seen_until) {
-      return stopped(kRefused, fail(Code::kAlreadyExists,
-                                    "another job has saved that step since this one last looked"));
-    }
     // The step must count as newer than all that the job has seen. Its client normally sees to
     // that, but one that began during an outage did not know the times of the steps that were
     // there.
-    options = {.not_before = seen_until + part.save.sequence};
+    options = {.not_before = claim->retention().seen_until + part.save.sequence};
   }
-  CommitStatus status = publish(destination.store(), destination.path(), part, options);
+  CommitStatus status = publish(store, destination.path(), part, *std::move(step), options);
   status.replaced = existing;
   return status;
+}
+
+/// Waits until it is this stager's turn to commit a whole save, or another has ended the save.
+CommitStatus commit_in_turn(const Destination& destination, const PartName& part, CommitRole role) {
+  FileSystem& files = destination.store().files();
+  const auto is_needless = [&] {
+    const Result<std::optional<SaveInfo>> found = committed_save(destination);
+    return !found || is_at_least(*found, part.save);
+  };
+  const CommitTurn turn(files, destination.notice_folder(), part, *role.turn, is_needless);
+  role.turn.reset();
+  CommitStatus status = try_commit(destination, part, role);
+  if (status.state >= kFailed && status.refusal.error.code != Code::kOutage) {
+    post_resignation(files, destination.notice_folder(), part);
+  }
+  return status;
+}
+
+/// Whether, as far as a few small reads can tell, the save is only waiting for another stager.
+bool is_on_course(const Destination& destination, const PartName& part) {
+  FileSystem& files = destination.store().files();
+  return !has_bad_news(files, destination.notice_folder(), part.save) &&
+         files.info(destination.path() / part_file_name(part.save, part.rank, kIndexSuffix));
 }
 
 /// If a file was not found because the whole directory has gone, returns that plainer error.
@@ -207,22 +276,27 @@ Result<WriteTotals> write_part(const Destination& destination, const PartName& p
   return written ? written : explain(destination, written.error());
 }
 
-CommitStatus try_commit(const Destination& destination, const PartName& part, bool may_commit) {
+CommitStatus try_commit(const Destination& destination, const PartName& part,
+                        const CommitRole& role) {
   const SaveInfo& save = part.save;
-  const Result<std::optional<SaveInfo>> found = committed_save(destination);
-  if (!found) {
-    return stopped(kUncertain, found.error());
+  std::optional<SaveInfo> existing;
+  if (std::optional<CommitStatus> status = check_folder(destination, save, existing)) {
+    return *std::move(status);
   }
-  const std::optional<SaveInfo>& existing = *found;
-  if (existing && existing->attempt == save.attempt && existing->sequence >= save.sequence) {
-    return confirm(destination, existing->same_save(save) ? kCommitted : kSuperseded);
+  if (!role.looks_for_parts && is_on_course(destination, part)) {
+    return {kWaiting};
   }
   Result<std::vector<uint32_t>> missing = missing_ranks(destination, save);
   if (!missing) {
     return stopped(kUncertain, missing.error());
   }
-  if (missing->empty() && may_commit) {
-    CommitStatus status = commit(destination, part, existing);
+  if (missing->empty() && role.may_commit && role.turn) {
+    return commit_in_turn(destination, part, role);
+  }
+  if (missing->empty() && role.may_commit) {
+    StepDescriber unshared;
+    CommitStatus status =
+        commit(destination, part, existing, role.describer != nullptr ? *role.describer : unshared);
     const bool lost_a_race =
         status.refusal.error.code == Code::kNotFound && has_commit_since(destination, save);
     return lost_a_race ? CommitStatus{kCommitted} : status;
@@ -247,8 +321,12 @@ CommitStatus try_commit(const Destination& destination, const PartName& part, bo
 Status commit_written_steps(StepStore& store, const Listing& listing) {
   for (const Step& step : listing.steps) {
     if (step.status == StepStatus::kWritten && !step.is_link) {
+      Result<StepDescription> described =
+          StepDescriber().describe(store.files(), step.path, step.save);
       const CommitStatus status =
-          publish(store, step.path, {.save = step.save, .author = Author::kSuccessor}, {});
+          described ? publish(store, step.path, {.save = step.save, .author = Author::kSuccessor},
+                              *std::move(described), {})
+                    : undescribed(described.error());
       if (status.state != kCommittedNow) {
         return within(fmt::format("cannot finish the commit of {}", step.path),
                       status.refusal.error);

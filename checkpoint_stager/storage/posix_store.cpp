@@ -134,6 +134,15 @@ Result<std::string> PosixStore::create_id() {
 // there. A file of stock DCP's stands in for both of a part's files.
 Result<Path> PosixStore::find_earlier_file(const Path& folder, const PartName& part,
                                            std::string_view suffix) {
+  // The folder has files of every rank, so it is listed only if it holds an earlier checkpoint.
+  const auto is_missing = [&](std::string_view name) {
+    const Result<FileInfo> info = files_.info(folder / name);
+    return !info && info.error().code == Code::kNotFound;
+  };
+  if (std::ranges::all_of(std::array{kManifestName, kMetadataName, kFirstRankMetadataName},
+                          is_missing)) {
+    return Path();
+  }
   STOKER_ASSIGN(std::vector<std::string> names, with_retries([&] { return files_.list(folder); }));
   std::erase_if(names, [&](const std::string& name) {
     const std::optional<PartFileName> other = parse_part_file_name(name);
@@ -320,13 +329,17 @@ void PosixStore::discard_part(const Path& folder, const PartName& part) {
 }
 
 std::optional<PublishError> PosixStore::publish(const Path& folder, const PartName& by,
-                                                const Manifest& manifest,
-                                                std::string_view metadata) {
+                                                const StepDescription& step) {
   const Path metadata_draft = folder / draft_name(by, ".metadata");
   const Path manifest_draft = folder / draft_name(by, ".manifest");
+  const Path map_draft = folder / draft_name(by, kPieceMapSuffix);
   const auto prepare = [&]() -> Status {
-    STOKER_TRY(write_draft(metadata_draft, folder / kMetadataName, metadata));
-    STOKER_TRY(write_draft(manifest_draft, folder / kManifestName, encode_manifest(manifest)));
+    STOKER_TRY(write_draft(metadata_draft, folder / kMetadataName, step.metadata));
+    STOKER_TRY(write_draft(manifest_draft, folder / kManifestName, encode_manifest(step.manifest)));
+    if (!step.piece_map.empty()) {
+      STOKER_TRY(write_draft(map_draft, metadata_draft, step.piece_map));
+      STOKER_TRY(files_.rename(map_draft, folder / part_file_name(by.save, 0, kPieceMapSuffix)));
+    }
     // The parts' names must be durable before the files that refer to them appear.
     return files_.sync_directory(folder);
   };
@@ -341,8 +354,9 @@ std::optional<PublishError> PosixStore::publish(const Path& folder, const PartNa
   if (renamed) {
     return std::nullopt;
   }
-  (void)files_.remove(metadata_draft);
-  (void)files_.remove(manifest_draft);
+  for (const Path& draft : {metadata_draft, manifest_draft, map_draft}) {
+    (void)files_.remove(draft);
+  }
   return PublishError{renamed.error(), !prepared};
 }
 

@@ -32,7 +32,7 @@ class PosixStore final : public StepStore {
                    const PartName& by) override;
   void discard_part(const Path& folder, const PartName& part) override;
   std::optional<PublishError> publish(const Path& folder, const PartName& by,
-                                      const Manifest& manifest, std::string_view metadata) override;
+                                      const StepDescription& step) override;
   Status sync_commit(const Path& folder) override;
   Status remove_step(const Step& step) override;
   Status empty_trash() override;

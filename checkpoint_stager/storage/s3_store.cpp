@@ -92,11 +92,16 @@ Status S3Store::copy_file(const Path& from, const Path& to, const std::string& n
   });
 }
 
-std::optional<PublishError> S3Store::publish(const Path& folder, const PartName& /*by*/,
-                                             const Manifest& manifest, std::string_view metadata) {
-  Status stored = put(folder / kMetadataName, metadata);
+std::optional<PublishError> S3Store::publish(const Path& folder, const PartName& by,
+                                             const StepDescription& step) {
+  Status stored = step.piece_map.empty()
+                      ? Status()
+                      : put(folder / part_file_name(by.save, 0, kPieceMapSuffix), step.piece_map);
   if (stored) {
-    stored = put(folder / kManifestName, encode_manifest(manifest));
+    stored = put(folder / kMetadataName, step.metadata);
+  }
+  if (stored) {
+    stored = put(folder / kManifestName, encode_manifest(step.manifest));
   }
   return stored ? std::nullopt : std::optional(PublishError{stored.error()});
 }

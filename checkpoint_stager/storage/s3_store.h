@@ -30,7 +30,7 @@ class S3Store final : public StepStore {
   Status copy_file(const Path& from, const Path& to, const std::string& name,
                    const PartName& by) override;
   std::optional<PublishError> publish(const Path& folder, const PartName& by,
-                                      const Manifest& manifest, std::string_view metadata) override;
+                                      const StepDescription& step) override;
   Status sync_commit(const Path& /*folder*/) override { return {}; }
   Status empty_trash() override { return {}; }
 

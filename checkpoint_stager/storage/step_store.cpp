@@ -19,6 +19,9 @@ std::shared_ptr<StepStore> StepStore::open(FileSystem& local_files, const Direct
 Path StepStore::control_folder() const { return path() / kControlName; }
 
 void StepStore::discard_part(const Path& folder, const PartName& part) {
+  if (part.rank == 0 && part.save.world_size > 1) {
+    (void)files().remove(folder / part_file_name(part.save, 0, kPieceMapSuffix));
+  }
   const auto path = [&](std::string_view suffix) {
     return folder / part_file_name(part.save, part.rank, suffix);
   };

@@ -5,6 +5,7 @@
 
 #include "checkpoint_stager/save/image.h"
 #include "checkpoint_stager/save/part_stream.h"
+#include "checkpoint_stager/storage/step_describer.h"
 #include "checkpoint_stager/work_queues.h"
 #include "services/contracts/checkpoint/directory_view.h"
 #include "services/contracts/checkpoint/steps.h"
@@ -95,10 +96,10 @@ class StepStore {
                            const PartName& by) = 0;
   /// Removes what there is of a part of a save that can never commit.
   virtual void discard_part(const Path& folder, const PartName& part);
-  /// Stores `.metadata` and then the manifest, which is the commit. It is durable on success.
+  /// Stores the piece map, `.metadata` and last the manifest, which is the commit. It is durable on
+  /// success.
   virtual std::optional<PublishError> publish(const Path& folder, const PartName& by,
-                                              const Manifest& manifest,
-                                              std::string_view metadata) = 0;
+                                              const StepDescription& step) = 0;
   /// Makes durable a commit that another stager published, which may have died just after.
   virtual Status sync_commit(const Path& folder) = 0;
 

@@ -7,6 +7,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "python/native/text.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/copy.h"
@@ -104,19 +106,25 @@ void bind_steps(nb::module_& module) {
              "path"_a);
 }
 
-std::vector<Entry> entries(const Snapshot& snapshot, uint32_t rank) {
+std::vector<Entry> entries(Snapshot& snapshot, uint32_t rank) {
+  blocking([&] { return snapshot.open_first_pieces(rank); });
   const Contents& contents = snapshot.contents();
-  std::vector<Entry> found;
+  std::vector<std::span<const Contents::Piece>> keys;
   for (const std::vector<Contents::Piece>& all : contents.keys()) {
-    const std::span<const Contents::Piece> pieces = contents.find(contents.item(all[0]).key, rank);
-    if (pieces.empty()) {
-      continue;
+    if (const auto pieces = contents.find(contents.item(all[0]).key, rank); !pieces.empty()) {
+      keys.push_back(pieces);
     }
+  }
+  // The order must not depend on which parts were opened first.
+  std::ranges::sort(keys, {},
+                    [](auto pieces) { return std::pair(pieces[0].rank, pieces[0].index); });
+  std::vector<Entry> found;
+  for (const std::span<const Contents::Piece> pieces : keys) {
     Entry& entry = found.emplace_back(contents.item(pieces[0]));
     if (entry.item.alias_of) {
       entry.alias_of = contents.item({pieces[0].rank, *entry.item.alias_of}).key;
     }
-    if (pieces.size() == 1) {
+    if (entry.item.piece.sizes == entry.item.shape) {
       entry.checksum = contents.record(pieces[0]).payload.crc;
     }
   }
@@ -156,8 +164,10 @@ void bind_snapshot(nb::module_& module) {
       .def(nb::new_([](const Step& step, bool memory) {
              const std::optional<Stack> stack =
                  memory ? std::optional(default_stack()) : std::nullopt;
-             return std::shared_ptr<Snapshot>(
-                 blocking([&] { return Snapshot::open(s3::process_storage(), step, stack); }));
+             return std::shared_ptr<Snapshot>(blocking([&] {
+               return Snapshot::open(s3::process_storage(), step, stack,
+                                     Snapshot::Indexes::kAsNeeded);
+             }));
            }),
            "step"_a, "memory"_a = true)
       .def_prop_ro("world_size",
@@ -173,6 +183,8 @@ void bind_snapshot(nb::module_& module) {
             return bytes_from(blocking([&] { return self.structure(rank); }));
           },
           "rank"_a)
+      .def("open_all_parts",
+           [](Snapshot& self) { blocking([&] { return self.open_all_parts(); }); })
       .def("entries", entries, "rank"_a)
       .def(
           "values",

@@ -1,12 +1,13 @@
 // Checkpoints, in storage and in a slot.
 #include "checkpoint_stager/save/save_messages.h"
-#include "checkpoint_stager/storage/dcp_metadata.h"
 #include "checkpoint_stager/storage/notices.h"
+#include "checkpoint_stager/storage/step_describer.h"
 #include "common/text.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/piece_map.h"
 #include "services/contracts/checkpoint/wire.h"
 #include "tests/fuzz/call_script.h"
 #include "tests/fuzz/target.h"
@@ -91,7 +92,8 @@ bool restore(const Part& part, std::string_view index) {
     return false;
   }
   Snapshot& snapshot = **opened;
-  expect(!encode_dcp_metadata(snapshot.contents()).empty(), "a step can be described to DCP");
+  expect(!StepDescriber().describe(snapshot.contents()).metadata.empty(),
+         "a step can be described to DCP");
   expect(!snapshot.verify({}).empty(), "a step with no manifest fails to verify");
   bool whole = snapshot.structure(0).ok();
   for (const Item& item : part.items) {
@@ -119,6 +121,16 @@ bool part_index(std::string_view input) {
 
 std::string part_index_seed() { return must(sample_image().index(sample_save(), 0)); }
 
+bool piece_map(std::string_view input) {
+  const auto map = PieceMap::decode(with_checksum(input));
+  return map && !map->first_ranks(1).empty() &&
+         !map->ranks_within("w", 0, Box::whole({2, 3})).empty();
+}
+
+std::string piece_map_seed() {
+  return PieceMap::encode(must(Contents::join({must(decode_index(part_index_seed()))})));
+}
+
 /// The input is a request to seal a slot, as text.
 bool slot_image(std::string_view input) {
   rpc::Outgoing<schema::StagerSeal::Request> seal;
@@ -137,7 +149,7 @@ bool slot_image(std::string_view input) {
   expect(seal->hasChecksums() || part.files[0].crc == crc32(image.bytes()),
          "a file has the checksum that its index gives");
   const auto contents = Contents::join({std::move(part)});
-  return contents && !encode_dcp_metadata(*contents).empty();
+  return contents && !StepDescriber().describe(*contents).metadata.empty();
 }
 
 /// A file's name, and from the second line its contents.
@@ -168,6 +180,7 @@ std::vector<Target> checkpoint_targets() {
           {"rewinds", rewinds, rewinds_seed},
           {"lease", lease, lease_seed},
           {"part-index", part_index, part_index_seed},
+          {"piece-map", piece_map, piece_map_seed},
           {"slot-image", slot_image},
           {"notice", notice}};
 }

@@ -87,7 +87,7 @@ class Checkpointer:
         self._check_state = usage_checks.StateCheck()
         with usage_checks.explaining_a_wait("Checkpointer()", world()[1]):
             self._ranks = Ranks(timeout)
-            attempt = self._ranks.gather(native.new_attempt())[0]
+            attempt = self._ranks.broadcast(native.new_attempt())
             rank, size, slots = self._ranks.rank, self._ranks.size, self._schedule.slots
             path = self._directory
 

@@ -68,8 +68,11 @@ class Meeting:
         self._failure: tuple[str, str] | None = None
         # The process of each other rank on this host, so that its death ends a wait at once.
         self._neighbours: dict[int, tuple[str, str]] = {}
-        for other, process in enumerate(self.gather(_identify("self"))):
-            if process and other != rank and _identify(process[0]) == process:
+        own = _identify("self")
+        boot = own[1].split()[0] if own else ""
+        for other, process in enumerate(self.gather(own)):
+            is_near = process and other != rank and process[1].startswith(boot)
+            if process and is_near and _identify(process[0]) == process:
                 self._neighbours[other] = process
 
     def gather(self, value: _T) -> list[_T]:

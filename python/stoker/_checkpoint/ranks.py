@@ -1,6 +1,8 @@
 """Collectives by which the ranks of a job agree when they open and restore. A save uses none."""
 
+import pickle
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,6 +16,7 @@ from .meeting import Meeting
 _T = TypeVar("_T")
 # When ranks fail differently, all raise the error that is lowest here. Any other counts as 0.
 _MILDNESS = {"NotFound": 1, "Corrupt": 2}
+_MOST_BYTES_A_ROUND = 4 << 20  # A TCPStore refuses a value of more than 8 MiB.
 
 
 def world() -> tuple[int, int]:
@@ -43,6 +46,17 @@ class Ranks:
                 "the process group was destroyed after this Checkpointer was made; make a new one"
             )
         return self._meeting.gather(value)
+
+    def broadcast(self, value: _T) -> _T:
+        """Returns a copy of rank 0's value, of any size."""
+        unsent = zlib.compress(pickle.dumps(value), 1) if self.rank == 0 else b""
+        received, is_last = b"", False
+        while not is_last:
+            part, unsent = unsent[:_MOST_BYTES_A_ROUND], unsent[_MOST_BYTES_A_ROUND:]
+            part, is_last = self.gather((part, not unsent))[0]
+            received += part
+        copy: _T = pickle.loads(zlib.decompress(received))
+        return copy
 
     def together(self, action: Callable[[], _T]) -> _T:
         """Runs `action` on every rank. If it raises on any, it raises on all.

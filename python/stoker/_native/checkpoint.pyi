@@ -380,6 +380,9 @@ class Snapshot:
     def source(self) -> Literal["memory", "peer", "storage"]:
         """The furthest that a tensor has been read from; until then, the nearest with a part."""
 
+    def open_all_parts(self) -> None:
+        """Reads every rank's index now. Otherwise each is read when it is first needed."""
+
     def structure(self, rank: int) -> bytes: ...
     def entries(self, rank: int) -> list[Entry]: ...
     def values(self, keys: Sequence[str], rank: int) -> list[bytes]:

@@ -36,15 +36,24 @@ Result<std::string> settle(rpc::Channel* stager, const Path& path, bool for_rest
   return std::string(reply->get().getPredecessor());
 }
 
-/// The parts of one save that are in memory.
-struct SaveInMemory {
-  Step step;
-  std::string directory_id;
-  std::set<uint32_t> ranks = {};
-  std::set<uint32_t> diverged_ranks = {};
-  uint32_t rank_of_metrics = UINT32_MAX;
-  bool is_behind_storage = false;
-};
+/// Adds what memory holds to the steps that storage has. A save that was once committed is listed
+/// only while storage still has it, so that a step which the user deletes stays deleted.
+void merge(const SaveInMemory& held, bool may_be_staged, std::vector<Step>& steps) {
+  const auto stored = std::ranges::find_if(
+      steps, [&](const Step& step) { return step.save.same_save(held.step.save); });
+  if (stored != steps.end()) {
+    stored->in_memory = true;
+    stored->at_peer = held.step.at_peer;
+  } else if (may_be_staged && !held.is_behind_storage &&
+             held.ranks.size() == held.step.save.world_size) {
+    std::erase_if(steps, [&](const Step& step) {
+      return step.path == held.step.path && step.status == StepStatus::kIncomplete;
+    });
+    steps.push_back(held.step);
+  }
+}
+
+}  // namespace
 
 Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Path& path) {
   std::vector<SaveInMemory> held;
@@ -94,25 +103,6 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
   return held;
 }
 
-/// Adds what memory holds to the steps that storage has. A save that was once committed is listed
-/// only while storage still has it, so that a step which the user deletes stays deleted.
-void merge(const SaveInMemory& held, bool may_be_staged, std::vector<Step>& steps) {
-  const auto stored = std::ranges::find_if(
-      steps, [&](const Step& step) { return step.save.same_save(held.step.save); });
-  if (stored != steps.end()) {
-    stored->in_memory = true;
-    stored->at_peer = held.step.at_peer;
-  } else if (may_be_staged && !held.is_behind_storage &&
-             held.ranks.size() == held.step.save.world_size) {
-    std::erase_if(steps, [&](const Step& step) {
-      return step.path == held.step.path && step.status == StepStatus::kIncomplete;
-    });
-    steps.push_back(held.step);
-  }
-}
-
-}  // namespace
-
 std::shared_ptr<rpc::Channel> reach_running_stager(Stack stack) {
   stack.autostart = false;
   Result<rpc::ChannelOptions> options = channel_options(stack, Daemon::kStager);
@@ -149,7 +139,8 @@ Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& dire
                        const SaveInfo& save) {
   STOKER_TRY(await_queued_writes(stager, directory));
   STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager, directory));
-  STOKER_ASSIGN(const Listing stored, list_directory(files, directory, StepNames::kOwn));
+  STOKER_ASSIGN(const Listing stored,
+                list_directory(files, directory, StepNames::kOwn, ListingScope::recent()));
   STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
   const auto in_memory = std::ranges::find_if(
       held, [&](const SaveInMemory& other) { return other.step.save.same_save(save); });
@@ -180,14 +171,15 @@ Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& dire
 
 Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& directory) {
   STOKER_ASSIGN(const Path resolved, canonical_path(directory));
-  return list_steps(reach_running_stager(stack), files, resolved, "");
+  const std::shared_ptr<rpc::Channel> stager = reach_running_stager(stack);
+  STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager.get(), resolved));
+  STOKER_ASSIGN(Listing listing, list_directory(files, resolved, StepNames::kAny));
+  return add_memory(std::move(listing), held, stager, files, resolved, "");
 }
 
-Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
+Result<Listing> add_memory(Listing listing, std::span<const SaveInMemory> held,
+                           const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
                            const Path& directory, std::string_view attempt) {
-  // List memory before storage. A save that commits in between is then seen twice, and not missed.
-  STOKER_ASSIGN(const std::vector<SaveInMemory> held, list_in_memory(stager.get(), directory));
-  STOKER_ASSIGN(Listing listing, list_directory(files, directory, StepNames::kAny));
   if (held.empty()) {
     return listing;
   }

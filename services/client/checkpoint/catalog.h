@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "services/contracts/checkpoint/directory_view.h"
@@ -34,9 +35,23 @@ Status await_left_step(rpc::Channel* stager, FileSystem& files, const Path& dire
 /// Lists the directory's steps, both in storage and in memory. A step number appears twice if it is
 /// stored and a newer save of it is only in memory.
 Result<Listing> list_steps(const Stack& stack, FileSystem& files, const Path& directory);
-/// Does the same through an existing connection, which may be null. `attempt` is the caller's own,
-/// and `directory` must be canonical.
-Result<Listing> list_steps(const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
+
+/// The parts of one save that are in memory.
+struct SaveInMemory {
+  Step step;
+  std::string directory_id;
+  std::set<uint32_t> ranks = {};
+  std::set<uint32_t> diverged_ranks = {};
+  uint32_t rank_of_metrics = UINT32_MAX;
+  bool is_behind_storage = false;
+};
+
+/// These are the two halves of `list_steps`, with storage listed in between. In that order, a save
+/// that commits meanwhile is seen twice, and not missed. `stager` may be null, the paths must be
+/// canonical, and `attempt` is the caller's own.
+Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Path& path);
+Result<Listing> add_memory(Listing listing, std::span<const SaveInMemory> held,
+                           const std::shared_ptr<rpc::Channel>& stager, FileSystem& files,
                            const Path& directory, std::string_view attempt);
 
 /// Returns the checkpoint in the folder `path` itself, whatever the folder is called.

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "services/client/checkpoint/listing_wire.h"
+#include "services/client/checkpoint/job_listings.h"
 #include "services/client/job/progress.h"
 #include "services/contracts/checkpoint/control_files.h"
 #include "services/contracts/checkpoint/file_names.h"
@@ -39,7 +39,7 @@ Status await_finishing_writers(const WriterOptions& writer, const std::string& p
 class Restore {
  public:
   Restore(Writer& writer, const RestoreOptions& options, const RestoreHooks& hooks)
-      : writer_(writer), options_(options), hooks_(hooks) {}
+      : writer_(writer), options_(options), hooks_(hooks), lister_(writer, hooks) {}
 
   Result<RestoreOutcome> run() {
     // A step that is asked for by its number or score could be pruned by the writes that are under
@@ -54,6 +54,7 @@ class Restore {
     for (int tries = 1; tries < kMostListings && !options_.chooses_step() && !taken &&
                         taken.error().code == Code::kNotFound;
          ++tries) {
+      lister_.list_separately();
       taken = take_best();
     }
     if (!taken) {
@@ -70,33 +71,9 @@ class Restore {
   [[nodiscard]] uint32_t rank() const { return writer_.options().rank; }
   [[nodiscard]] const Path& directory() const { return *writer_.options().directory; }
 
-  /// Returns every rank's listing, or else the first rank's error on all of them.
-  Result<std::vector<Listing>> share(Result<Listing> own) const {
-    if (writer_.options().world_size == 1 || (!own && own.error().code == Code::kCancelled)) {
-      STOKER_ASSIGN(Listing listing, std::move(own));
-      return std::vector{std::move(listing)};
-    }
-    STOKER_ASSIGN(const auto texts, hooks_.gather(encode_listing(own)));
-    std::vector<Listing> listings;
-    for (const std::string& text : texts) {
-      Result<Listing> listing = listings.size() == rank() ? own : decode_listing(text);
-      if (!listing) {
-        return within(fmt::format("on rank {}", listings.size()), listing.error());
-      }
-      listings.push_back(*std::move(listing));
-    }
-    return listings;
-  }
-
-  /// Waits for every rank, and fails on all of them if `own` is an error on any.
-  Status on_all_ranks(const Status& own) const {
-    STOKER_TRY(share(own ? Result<Listing>(Listing()) : own.error()));
-    return {};
-  }
-
   /// Waits until every node has written what dead jobs left, or holds all of it in memory.
   Status prepare(bool may_use_memory) {
-    return on_all_ranks([&]() -> Status {
+    return lister_.on_all_ranks([&]() -> Status {
       STOKER_ASSIGN(predecessor_, writer_.prepare_restore(may_use_memory));
       return rank() == 0 ? await_finishing_writers(writer_.options(), predecessor_) : Status();
     }());
@@ -111,31 +88,78 @@ class Restore {
     return std::ranges::all_of(all, [&](const std::string& each) { return each == predecessor_; });
   }
 
-  /// Lists on every rank, and repeats that while a commit by another job makes the ranks disagree.
-  Result<std::vector<Listing>> list() const {
-    for (int tries = 1;; ++tries) {
-      STOKER_ASSIGN(std::vector<Listing> listings, share(writer_.list()));
-      if (tries == kMostListings || agree_on_storage(listings)) {
-        return listings;
+  /// Restores the best step that is intact. Returns nothing if there is no checkpoint to restore.
+  /// It looks among the recent steps first, and lists the settled ones only if one of those might
+  /// be next.
+  Result<std::optional<Step>> take_best() {
+    if (!options_.best) {
+      const auto is_unwanted = [this](int64_t step, size_t) { return step != options_.step; };
+      STOKER_ASSIGN(const JobListings recent, list({.may_omit = is_unwanted}));
+      std::optional<uint64_t> omitted_until;
+      for (const Listing& listing : recent.distinct) {
+        if (!listing.omitted.empty()) {
+          omitted_until = std::max(omitted_until.value_or(0), listing.settled.newest_at);
+        }
+      }
+      if (!omitted_until) {
+        return take_from(recent);
+      }
+      STOKER_ASSIGN(std::optional<Step> taken, take_recent(recent, *omitted_until));
+      if (taken) {
+        return taken;
       }
     }
+    STOKER_ASSIGN(const JobListings all, list({}));
+    return take_from(all);
   }
 
-  /// Restores the best step that is intact. Returns nothing if there is no checkpoint to restore.
-  Result<std::optional<Step>> take_best() {
-    STOKER_ASSIGN(const std::vector<Listing> listings, list());
-    for (const Listing& listing : listings) {
+  Result<JobListings> list(const ListingScope& scope) {
+    const bool finishes_commit =
+        writer_.options().world_size > 1 && !options_.chooses_step() && predecessor_.empty();
+    STOKER_ASSIGN(JobListings listings, lister_.list(scope, finishes_commit));
+    for (const Listing& listing : listings.distinct) {
       seen_until_ = std::max(seen_until_, latest_change(listing));
     }
+    return listings;
+  }
+
+  /// Tries the steps that come first whatever the omitted ones hold, of which none was saved after
+  /// `omitted_until`. Returns nothing if that does not decide it.
+  Result<std::optional<Step>> take_recent(const JobListings& listings, uint64_t omitted_until) {
+    Result<std::vector<Candidate>> candidates =
+        steps_to_try(directory(), listings.distinct, listings.own, options_.step);
+    if (!candidates || (options_.step && candidates->size() > 1)) {
+      return std::nullopt;
+    }
+    const auto first_in_doubt = std::ranges::find_if(*candidates, [&](const Candidate& each) {
+      return !options_.step && each.step.save.saved_at <= omitted_until;
+    });
+    return try_in_turn(*candidates, static_cast<size_t>(first_in_doubt - candidates->begin()));
+  }
+
+  Result<std::optional<Step>> take_from(const JobListings& listings) {
     STOKER_ASSIGN(std::vector<Candidate> candidates,
-                  steps_to_try(directory(), listings, rank(), options_.step));
+                  steps_to_try(directory(), listings.distinct, listings.own, options_.step));
     if (options_.best) {
       STOKER_ASSIGN(candidates,
                     best_scores_first(directory(), std::move(candidates), writer_.options().ranking,
                                       options_.prefers_high));
     }
+    STOKER_ASSIGN(std::optional<Step> taken, try_in_turn(candidates, candidates.size()));
+    // If every step was merely incomplete, the job may start afresh. If one was damaged, starting
+    // afresh would hide a loss, so fail.
+    if (!taken && std::ranges::any_of(skipped_, [](const Candidate& candidate) {
+          return candidate.problem->code == Code::kCorrupt;
+        })) {
+      return nothing_intact(listings.distinct[listings.own]);
+    }
+    return taken;
+  }
+
+  /// Restores the first intact step among the first `count` candidates, if there is one.
+  Result<std::optional<Step>> try_in_turn(std::span<Candidate> candidates, size_t count) {
     skipped_.clear();
-    for (auto next = candidates.begin(); next != candidates.end(); ++next) {
+    for (auto next = candidates.begin(); next != candidates.first(count).end(); ++next) {
       if (!next->problem) {
         const Status filled = hooks_.fill(next->step);
         if (filled) {
@@ -152,13 +176,6 @@ class Restore {
         }
       }
       skipped_.push_back(*next);
-    }
-    // If every step was merely incomplete, the job may start afresh. If one was damaged, starting
-    // afresh would hide a loss, so fail.
-    if (std::ranges::any_of(skipped_, [](const Candidate& candidate) {
-          return candidate.problem->code == Code::kCorrupt;
-        })) {
-      return nothing_intact(listings[rank()]);
     }
     return std::nullopt;
   }
@@ -237,8 +254,8 @@ class Restore {
   /// it has the stager finish that, unless the stager is at it already.
   Status conclude(const Step& restored) const {
     if (options_.rewind) {
-      STOKER_TRY(on_all_ranks(store(restored)));
-      return on_all_ranks(rank() == 0 ? writer_.rewind(restored.save.step) : Status());
+      STOKER_TRY(lister_.on_all_ranks(store(restored)));
+      return lister_.on_all_ranks(rank() == 0 ? writer_.rewind(restored.save.step) : Status());
     }
     if (restored.status == StepStatus::kWritten && restored.path != directory() && rank() == 0 &&
         restored.save.attempt != predecessor_) {
@@ -265,6 +282,7 @@ class Restore {
   Writer& writer_;
   const RestoreOptions& options_;
   const RestoreHooks& hooks_;
+  JobLister lister_;
   /// The attempt whose writes this restore does not wait for, or an empty string.
   std::string predecessor_;
   uint64_t seen_until_ = 0;

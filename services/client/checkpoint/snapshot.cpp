@@ -8,6 +8,7 @@
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
+#include "services/contracts/checkpoint/tiling.h"
 #include "services/schema/stager.capnp.h"
 
 namespace stoker::checkpoint {
@@ -52,6 +53,26 @@ bool is_same_payload(const Record& one, const Record& other) {
   return one.payload.size == other.payload.size && one.payload.crc == other.payload.crc;
 }
 
+/// Whether those pieces cover a region of their tensor exactly once.
+bool cover(const Contents& contents, std::span<const Contents::Piece> pieces, const Box& region) {
+  Tiling tiling;
+  for (const Contents::Piece piece : pieces) {
+    Box within = contents.item(piece).piece;
+    if (!Scatter::intersect(within, region)) {
+      continue;
+    }
+    for (size_t axis = 0; axis < within.sizes.size(); ++axis) {
+      const int64_t start = within.offsets[axis] - region.offsets[axis];
+      within.offsets[axis] = std::max<int64_t>(start, 0);
+      within.sizes[axis] =
+          std::min(start + within.sizes[axis], region.sizes[axis]) - within.offsets[axis];
+    }
+    tiling.add(within);
+  }
+  return element_count(region.sizes) == 0 ||
+         tiling.verdict(region.sizes) == Tiling::Verdict::kExact;
+}
+
 Error truncated(const Part& part, uint32_t file, const Path& path, Bytes size) {
   const auto items = items_in_file(part, file);
   const auto lost = std::ranges::find_if(items, [&](auto item) {
@@ -65,12 +86,17 @@ Error truncated(const Part& part, uint32_t file, const Path& path, Bytes size) {
 
 }  // namespace
 
-Snapshot::Snapshot(FileSystem& files, Step step) : files_(files), step_(std::move(step)) {}
+Snapshot::Snapshot(FileSystem& files, Step step)
+    : files_(files),
+      step_(std::move(step)),
+      borrowed_(step_.save.world_size),
+      contents_(step_.save.world_size) {}
 
 Snapshot::~Snapshot() { close(); }
 
 Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& step,
-                                                 const std::optional<Stack>& memory) {
+                                                 const std::optional<Stack>& memory,
+                                                 Indexes indexes) {
   if (!step.readable()) {
     return step.problem.value_or(
         step.status == StepStatus::kForeign
@@ -85,26 +111,87 @@ Result<std::unique_ptr<Snapshot>> Snapshot::open(FileSystem& files, const Step& 
       snapshot->stager_ = reach_running_stager(*memory);
     }
   }
-  std::vector<Part> parts;
-  for (uint32_t rank = 0; rank < step.save.world_size; ++rank) {
-    snapshot->borrowed_.emplace_back();
-    Result<Part> part = snapshot->borrow(rank);
-    if (!part && part.error().code != Code::kCancelled &&
-        snapshot->source_of(rank) == Source::kPeer) {
-      part = snapshot->open_at_peer(rank);
+  // A step that lacks a file should fail before anything is overwritten, so it is opened whole.
+  if (indexes == Indexes::kAsNeeded && step.save.world_size > 1 &&
+      step.status == StepStatus::kCommitted && !step.is_known_damaged) {
+    Result<PieceMap> map = PieceMap::read(files, step.path, step.save);
+    if (map) {
+      snapshot->map_ = *std::move(map);
+      return snapshot;
     }
-    if (!part && part.error().code != Code::kCancelled && step.status != StepStatus::kStaged) {
-      part = snapshot->open_stored(rank);
+    if (!is_damage(map.error()) && map.error().code != Code::kUnsupported) {
+      return map.error();
     }
-    STOKER_ASSIGN(parts.emplace_back(), std::move(part));
-    snapshot->source_ = std::min(snapshot->source_, snapshot->source_of(rank));
   }
-  Result<Contents> contents = Contents::join(std::move(parts));
-  if (!contents) {
-    return fail(Code::kCorrupt, "{}: {}", step.path, contents.error().message);
-  }
-  snapshot->contents_ = std::make_unique<Contents>(*std::move(contents));
+  STOKER_TRY(snapshot->open_all_parts());
   return snapshot;
+}
+
+Status Snapshot::open_part(uint32_t rank) {
+  if (rank >= step_.save.world_size || contents_.has_part(rank)) {
+    return {};
+  }
+  Result<Part> part = borrow(rank);
+  if (!part && part.error().code != Code::kCancelled && source_of(rank) == Source::kPeer) {
+    part = open_at_peer(rank);
+  }
+  if (!part && part.error().code != Code::kCancelled && step_.status != StepStatus::kStaged) {
+    part = open_stored(rank);
+  }
+  STOKER_TRY(part);
+  nearest_ = std::min(nearest_, source_of(rank));
+  const Status added = contents_.add(rank, *std::move(part));
+  return added ? added : fail(Code::kCorrupt, "{}: {}", step_.path, added.error().message);
+}
+
+Status Snapshot::open_parts(std::span<const uint32_t> ranks) {
+  for (const uint32_t rank : ranks) {
+    STOKER_TRY(open_part(rank));
+  }
+  return {};
+}
+
+Status Snapshot::open_all_parts() {
+  if (has_all_parts_) {
+    return {};
+  }
+  for (uint32_t rank = 0; rank < step_.save.world_size; ++rank) {
+    STOKER_TRY(open_part(rank));
+  }
+  if (const Status covered = contents_.check_coverage(); !covered) {
+    return fail(Code::kCorrupt, "{}: {}", step_.path, covered.error().message);
+  }
+  has_all_parts_ = true;
+  return {};
+}
+
+Status Snapshot::open_first_pieces(uint32_t rank) {
+  STOKER_TRY(open_part(rank));
+  return has_all_parts_ ? Status() : open_parts(map_.first_ranks(rank));
+}
+
+Result<std::span<const Contents::Piece>> Snapshot::find(const std::string& key, uint32_t rank) {
+  if (contents_.find(key, rank).empty()) {
+    STOKER_TRY(open_part(rank));
+  }
+  if (contents_.find(key, rank).empty()) {
+    const std::optional<uint32_t> first = map_.first_rank(key, rank);
+    STOKER_TRY(first ? open_part(*first) : open_all_parts());
+  }
+  return contents_.find(key, rank);
+}
+
+// The map is only advice. If the parts that it names do not cover the region, all are opened.
+Status Snapshot::open_region(const std::string& key, uint32_t rank, const Box& region) {
+  const auto is_open = [&] {
+    return has_all_parts_ || cover(contents_, contents_.find(key, rank), region);
+  };
+  if (is_open()) {
+    return {};
+  }
+  STOKER_TRY(open_part(rank));
+  STOKER_TRY(open_parts(map_.ranks_within(key, rank, region)));
+  return is_open() ? Status() : open_all_parts();
 }
 
 Result<Part> Snapshot::borrow(uint32_t rank) {
@@ -175,7 +262,7 @@ Result<Part> Snapshot::open_stored(uint32_t rank) {
 }
 
 Result<const Part*> Snapshot::part_to_read(uint32_t rank) {
-  const Part& opened = contents_->parts()[rank];
+  const Part& opened = contents_.parts()[rank];
   const auto found = opened_in_memory_.find(rank);
   if (found == opened_in_memory_.end() || source_of(rank) != Source::kStorage) {
     return &opened;
@@ -199,8 +286,9 @@ Result<std::string> Snapshot::structure(uint32_t rank) {
     return fail(Code::kInvalidArgument, "{} was saved by {} ranks, so it has no rank {}",
                 step_.path, step_.save.world_size, rank);
   }
+  STOKER_TRY(open_part(rank));
   std::string text;
-  const Payload& payload = contents_->parts()[rank].layout.structure;
+  const Payload& payload = contents_.parts()[rank].layout.structure;
   STOKER_TRY(fetch({{rank, std::nullopt, into_string(text, payload)}}));
   return text;
 }
@@ -210,11 +298,11 @@ Result<std::vector<std::string>> Snapshot::values(std::span<const std::string> k
   std::vector<std::string> values(keys.size());
   std::vector<WantedPayload> wants;
   for (size_t i = 0; i < keys.size(); ++i) {
-    const std::span<const Contents::Piece> pieces = contents_->find(keys[i], rank);
-    if (pieces.empty() || contents_->item(pieces[0]).is_tensor()) {
+    STOKER_ASSIGN(const std::span<const Contents::Piece> pieces, find(keys[i], rank));
+    if (pieces.empty() || contents_.item(pieces[0]).is_tensor()) {
       return fail(Code::kNotFound, "{} has no value '{}' for rank {}", step_.path, keys[i], rank);
     }
-    const Payload& payload = contents_->record(pieces[0]).payload;
+    const Payload& payload = contents_.record(pieces[0]).payload;
     wants.push_back({pieces[0].rank, pieces[0].index, into_string(values[i], payload)});
   }
   STOKER_TRY(fetch(std::move(wants)));
@@ -224,12 +312,12 @@ Result<std::vector<std::string>> Snapshot::values(std::span<const std::string> k
 Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
   std::vector<WantedPayload> wants;
   for (const ReadRequest& request : requests) {
-    const std::span<const Contents::Piece> pieces = contents_->find(request.key, rank);
-    if (pieces.empty() || !contents_->item(pieces[0]).is_tensor()) {
+    STOKER_ASSIGN(const std::span<const Contents::Piece> pieces, find(request.key, rank));
+    if (pieces.empty() || !contents_.item(pieces[0]).is_tensor()) {
       return fail(Code::kNotFound, "{} has no tensor '{}' for rank {}", step_.path, request.key,
                   rank);
     }
-    const Shape& shape = contents_->item(pieces[0]).shape;
+    const Shape& shape = contents_.item(pieces[0]).shape;
     const Box region = request.region.value_or(Box::whole(shape));
     if (!region.lies_within(shape) ||
         (request.strides && request.strides->size() != shape.size())) {
@@ -238,8 +326,9 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
                   to_string(region.sizes));
     }
     const Shape strides = request.strides.value_or(dense_strides(region.sizes));
-    for (const Contents::Piece piece : pieces) {
-      const Item& item = contents_->item(piece);
+    STOKER_TRY(open_region(request.key, rank, region));
+    for (const Contents::Piece piece : contents_.find(request.key, rank)) {
+      const Item& item = contents_.item(piece);
       if (!Scatter::intersect(item.piece, region)) {
         continue;
       }
@@ -254,7 +343,7 @@ Status Snapshot::read(std::span<const ReadRequest> requests, uint32_t rank) {
   std::ranges::transform(wants, std::inserter(ranks, ranks.end()), &WantedPayload::rank);
   Status fetched = fetch(std::move(wants));
   for (const uint32_t read_from : ranks) {
-    source_ = std::max(source_, source_of(read_from));
+    furthest_read_ = std::max(source(), source_of(read_from));
   }
   return fetched;
 }
@@ -326,8 +415,11 @@ Status Snapshot::read_data(const Part& part, uint32_t file, std::span<Extent> ex
 }
 
 std::vector<Error> Snapshot::verify(const Progress& progress) {
+  if (const Status opened = open_all_parts(); !opened) {
+    return {opened.error()};
+  }
   std::vector<Error> problems;
-  for (const Part& part : contents_->parts()) {
+  for (const Part& part : contents_.parts()) {
     const Result<const Part*> read = part_to_read(part.rank);
     if (!read) {
       problems.push_back(read.error());
@@ -339,6 +431,11 @@ std::vector<Error> Snapshot::verify(const Progress& progress) {
   }
   if (step_.status != StepStatus::kCommitted) {
     return problems;
+  }
+  // Steps of one rank have no map, and nor do those of earlier releases.
+  if (const auto map = PieceMap::read(files_, step_.path, step_.save);
+      !map && map.error().code != Code::kNotFound) {
+    problems.push_back(map.error());
   }
   const Path path = step_.path / kMetadataName;
   const Result<Manifest> manifest = read_manifest(files_, step_.path);

@@ -9,7 +9,7 @@
 
 #include "common/shared_memory.h"
 #include "services/client/checkpoint/part_reader.h"
-#include "services/contracts/checkpoint/contents.h"
+#include "services/contracts/checkpoint/piece_map.h"
 #include "services/contracts/checkpoint/steps.h"
 #include "stoker/checkpointer.h"
 #include "stoker/stack.h"
@@ -32,17 +32,30 @@ struct ReadRequest {
 /// whose per-rank items are meant.
 class Snapshot {
  public:
+  /// When the ranks' indexes are read.
+  enum class Indexes : uint8_t {
+    kAll,
+    /// Each is read when a call needs it, if the step has a `PieceMap`. Then any call may fail as
+    /// `open` can.
+    kAsNeeded,
+  };
+
   /// Opens a step. Each part comes from the memory of a stager if that has it, or else from that
   /// stager's peer, or else from storage. `memory` says which stack's stager to ask, and without it
   /// only storage is used. `files` must outlive the snapshot.
   static Result<std::unique_ptr<Snapshot>> open(FileSystem& files, const Step& step,
-                                                const std::optional<Stack>& memory);
+                                                const std::optional<Stack>& memory,
+                                                Indexes indexes = Indexes::kAll);
   ~Snapshot();
 
-  [[nodiscard]] const Contents& contents() const { return *contents_; }
+  /// The parts that have been opened so far.
+  [[nodiscard]] const Contents& contents() const { return contents_; }
+  Status open_all_parts();
+  /// Opens enough parts for `contents` to have the first piece of each key that `rank` sees.
+  Status open_first_pieces(uint32_t rank);
   /// Returns the furthest source that a tensor has been read from, where memory is nearest and
   /// storage is furthest. Before any read, it is the nearest source that has a part.
-  [[nodiscard]] Source source() const { return source_; }
+  [[nodiscard]] Source source() const { return furthest_read_.value_or(nearest_); }
 
   /// Returns the description of the state's nesting that the rank saved with its items.
   Result<std::string> structure(uint32_t rank);
@@ -66,6 +79,12 @@ class Snapshot {
   };
 
   Snapshot(FileSystem& files, Step step);
+  Status open_part(uint32_t rank);
+  Status open_parts(std::span<const uint32_t> ranks);
+  /// Returns a key's pieces as `rank` sees it, of which there is at least one if the key exists.
+  Result<std::span<const Contents::Piece>> find(const std::string& key, uint32_t rank);
+  /// Opens the parts that hold a region of a tensor.
+  Status open_region(const std::string& key, uint32_t rank, const Box& region);
   Result<Part> borrow(uint32_t rank);
   Result<Part> open_at_peer(uint32_t rank);
   Result<Part> open_stored(uint32_t rank);
@@ -94,8 +113,11 @@ class Snapshot {
   std::map<std::pair<uint32_t, uint32_t>, std::unique_ptr<File>> data_files_;
   /// The ranks whose indexes came from a stager, with their stored ones once those are needed.
   std::map<uint32_t, std::optional<Part>> opened_in_memory_;
-  std::unique_ptr<const Contents> contents_;
-  Source source_ = Source::kStorage;
+  Contents contents_;
+  PieceMap map_;
+  bool has_all_parts_ = false;
+  Source nearest_ = Source::kStorage;
+  std::optional<Source> furthest_read_;
 };
 
 }  // namespace stoker::checkpoint

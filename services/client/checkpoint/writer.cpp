@@ -276,10 +276,9 @@ Result<std::string> Writer::prepare_restore(bool may_use_memory) {
   return std::string();
 }
 
-Result<Listing> Writer::list() {
+std::shared_ptr<rpc::Channel> Writer::stager_for_restore() {
   const std::shared_ptr<WriterSession> open = has_stager_ ? session() : nullptr;
-  return list_steps(open ? open->channel() : nullptr, s3::process_storage(), *options_.directory,
-                    options_.attempt);
+  return open ? open->channel() : nullptr;
 }
 
 void Writer::note_restore(uint64_t seen_until, const std::optional<Step>& restored) {

@@ -93,8 +93,8 @@ class Writer : public std::enable_shared_from_this<Writer> {
   /// stager can start, this only warns, since storage still serves a restore. With `may_use_memory`
   /// it waits as `await_writes_unless_in_memory` does, and returns what that returns.
   Result<std::string> prepare_restore(bool may_use_memory);
-  /// Lists the steps that storage and this writer's stager hold.
-  Result<Listing> list();
+  /// Returns the connection to the stager that `prepare_restore` reached, or null.
+  std::shared_ptr<rpc::Channel> stager_for_restore();
   /// Notes that the job has seen every change to the directory up to that time. It may then save
   /// any step, unless someone else changes the directory first. `restored` is the step that it
   /// took.

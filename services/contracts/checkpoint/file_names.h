@@ -12,9 +12,13 @@ namespace stoker::checkpoint {
 
 inline constexpr std::string_view kManifestName = "stoker.json";
 inline constexpr std::string_view kMetadataName = ".metadata";
+/// What stock DCP writes in its place when it saves without collectives.
+inline constexpr std::string_view kFirstRankMetadataName = "__0.metadata";
 inline constexpr std::string_view kControlName = ".stoker";
 inline constexpr std::string_view kDataSuffix = ".distcp";
 inline constexpr std::string_view kIndexSuffix = ".json";
+/// A save's `PieceMap` is named as a file of rank 0's part.
+inline constexpr std::string_view kPieceMapSuffix = ".pieces";
 
 /// Returns a random attempt id, of 16 hex digits.
 std::string new_attempt();

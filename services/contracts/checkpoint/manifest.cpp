@@ -1,8 +1,10 @@
 #include "services/contracts/checkpoint/manifest.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
+#include "common/digest.h"
 #include "common/text.h"
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
@@ -16,6 +18,7 @@ using Json = nlohmann::json;
 constexpr std::string_view kManifestFormat = "stoker-checkpoint";
 constexpr std::string_view kIndexFormat = "stoker-checkpoint-part";
 constexpr std::string_view kRewindsFormat = "stoker-checkpoint-rewinds";
+constexpr std::string_view kItemsField = R"(,"items":[)";
 constexpr Bytes kMaxManifestSize = mebibytes(1);
 constexpr Bytes kMaxIndexSize = gibibytes(1);
 constexpr int kMaxDepth = 8;
@@ -80,6 +83,39 @@ Json encode(const Item& item, const Record& record) {
     std::visit([&](const auto& value) { json["path"].push_back(value); }, element);
   }
   return json;
+}
+
+std::string digest_placement(const std::vector<Item>& items, const Layout& layout, size_t files) {
+  std::string fields;
+  const auto add = [&](auto... numbers) {
+    const std::array words{static_cast<uint64_t>(numbers)...};
+    fields += text_of(std::as_bytes(std::span(words)));
+  };
+  const auto add_text = [&](std::string_view text) {
+    add(text.size());
+    fields += text;
+  };
+  add(files);
+  for (size_t i = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    const Record& record = layout.records[i];
+    add_text(item.key);
+    add(item.kind, item.per_rank, item.holder.value_or(UINT32_MAX),
+        item.optimizer.value_or(UINT32_MAX), record.has_nan, item.path.size());
+    for (const auto& element : item.path) {
+      const auto* name = std::get_if<std::string>(&element);
+      add(element.index());
+      name != nullptr ? add_text(*name) : add(std::get<int64_t>(element));
+    }
+    if (item.is_tensor()) {
+      add_text(item.dtype->name);
+      add(record.file, record.offset, record.length, item.shape.size());
+      for (size_t axis = 0; axis < item.shape.size(); ++axis) {
+        add(item.shape[axis], item.piece.offsets[axis], item.piece.sizes[axis]);
+      }
+    }
+  }
+  return Digest::of(fields).hex();
 }
 
 /// Reads a whole number that must be neither negative nor too large for `T`.
@@ -246,6 +282,18 @@ Error damaged(const std::exception& problem) {
               printable(std::string_view(problem.what()).substr(0, 120)));
 }
 
+/// Checks all of an index's text, and parses only what comes before its items.
+Result<Part> decode_index_header(std::string_view text) {
+  text = trim(text);
+  const std::string_view rest = text.substr(std::min(checksum_prefix("").size(), text.size()));
+  const size_t items_at = rest.rfind(kItemsField);
+  if (items_at == std::string_view::npos || !text.starts_with(checksum_prefix(rest))) {
+    return decode_index(text);
+  }
+  const std::string head = std::string(rest.substr(0, items_at)) + "}";
+  return decode_index(checksum_prefix(head) + head);
+}
+
 template <class Decode>
 auto read_document(FileSystem& files, const Path& path, Bytes limit, const Decode& decode)
     -> decltype(decode("")) {
@@ -282,9 +330,10 @@ std::string encode_index(const SaveInfo& save, uint32_t rank, const std::vector<
     json["file_crc32"] = files.front().crc;
   }
   json["structure"] = encode(layout.structure);
+  json["placement"] = digest_placement(items, layout, files.size());
   std::string rest = json.dump().substr(1);
   rest.pop_back();
-  rest += R"(,"items":[)";
+  rest += kItemsField;
   for (size_t i = 0; i < items.size(); ++i) {
     rest.append(i == 0 ? "" : ",").append(encode(items[i], layout.records[i]).dump());
   }
@@ -320,6 +369,7 @@ Result<Part> decode_index(std::string_view text) try {
   part.layout.size = natural<uint64_t>(json.at("size"));
   part.layout.structure = decode_payload(json.at("structure"));
   part.files = decode_files(json);
+  part.placement = json.value("placement", "");
   STOKER_TRY(check_layout(part));
   return part;
 } catch (const std::bad_alloc&) {
@@ -358,6 +408,23 @@ Result<std::vector<Rewind>> decode_rewinds(std::string_view text) try {
   return damaged(problem);
 }
 
+std::string encode_document(std::string_view format, Json fields) {
+  fields["format"] = format;
+  fields["version"] = kFirstVersion;
+  return with_checksum(fields);
+}
+
+Status decode_document(std::string_view text, std::string_view format,
+                       const std::function<void(const Json&)>& take) try {
+  STOKER_ASSIGN(const Json json, parse(text, format, [](const Json&) {}));
+  take(json);
+  return {};
+} catch (const std::bad_alloc&) {
+  return fail(Code::kOutOfMemory, "there is no memory to read it");
+} catch (const std::exception& problem) {
+  return damaged(problem);
+}
+
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory) {
   return read_document(files, step_directory / kManifestName, kMaxManifestSize, decode_manifest);
 }
@@ -367,9 +434,10 @@ Result<Part> read_index(FileSystem& files, const Path& path) {
 }
 
 Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
-                        uint32_t rank) {
+                        uint32_t rank, IndexDetail detail) {
   const Path path = step_directory / part_file_name(save, rank, kIndexSuffix);
-  Result<Part> part = read_index(files, path);
+  Result<Part> part = read_document(
+      files, path, kMaxIndexSize, detail == IndexDetail::kAll ? decode_index : decode_index_header);
   STOKER_TRY(part);
   if (!part->save.same_save(save) || part->rank != rank ||
       part->save.world_size != save.world_size) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -54,6 +55,9 @@ struct Part {
   std::vector<Item> items;
   Layout layout;
   std::vector<DataFile> files;
+  /// A digest of all that a commit takes from the items and their records, except for where the
+  /// values lie. It stays the same from save to save under one plan. Old indexes have none.
+  std::string placement = {};
 
   [[nodiscard]] bool is_split() const { return files.size() > 1; }
 };
@@ -102,12 +106,23 @@ Result<Part> decode_index(std::string_view text);
 Result<Manifest> decode_manifest(std::string_view text);
 Result<std::vector<Rewind>> decode_rewinds(std::string_view text);
 
+/// These serve other documents with a checksum, a format and a version. `take` reads the fields,
+/// and throws if they are not valid.
+std::string encode_document(std::string_view format, nlohmann::json fields);
+Status decode_document(std::string_view text, std::string_view format,
+                       const std::function<void(const nlohmann::json&)>& take);
+
+enum class IndexDetail : uint8_t {
+  kAll,
+  kHeader,  ///< The items and their records may be left out, which is many times faster.
+};
+
 /// The readers retry after a transient error. They fail with `NotFound` if there is no such file,
 /// and otherwise as the decoders do.
 Result<Manifest> read_manifest(FileSystem& files, const Path& step_directory);
 Result<Part> read_index(FileSystem& files, const Path& path);
 /// Reads the index of one rank of a save. Fails with `Corrupt` if the file describes another.
 Result<Part> read_index(FileSystem& files, const Path& step_directory, const SaveInfo& save,
-                        uint32_t rank);
+                        uint32_t rank, IndexDetail detail = IndexDetail::kAll);
 
 }  // namespace stoker::checkpoint

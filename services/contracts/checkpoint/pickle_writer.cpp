@@ -46,12 +46,36 @@ void PickleWriter::global(std::string_view module, std::string_view name) {
   const auto index = static_cast<uint64_t>(found - globals_.begin());
   if (found == globals_.end()) {
     globals_.emplace_back(module, name);
-    out_.append("c").append(module).append("\n").append(name).append("\n");  // GLOBAL
-    out_ += 'q';  // BINPUT: one byte is enough for our few classes and every dtype
+    if (module.empty()) {
+      string(name);
+    } else {
+      out_.append("c").append(module).append("\n").append(name).append("\n");  // GLOBAL
+    }
+    out_ += 'q';  // BINPUT: one byte is enough for our few classes and symbols, and every dtype
   } else {
     out_ += 'h';  // BINGET
   }
   little_endian(index, 1);
+}
+
+void PickleWriter::remember(uint32_t memo) {
+  out_ += 'r';  // LONG_BINPUT
+  little_endian(memo, 4);
+}
+
+void PickleWriter::recall(uint32_t memo) {
+  out_ += 'j';  // LONG_BINGET
+  little_endian(memo, 4);
+}
+
+void PickleWriter::pop() { out_ += '0'; }  // POP
+
+void PickleWriter::append(const PickleWriter& rest) {
+  // Leave room for an ending, so that a large pickle is not copied once more.
+  constexpr size_t kRoom = size_t{1} << 16U;
+  out_.reserve(out_.size() + rest.out_.size() + kRoom);
+  out_.append(rest.out_, PickleWriter().out_.size());
+  globals_ = rest.globals_;
 }
 
 void PickleWriter::begin_tuple() { out_ += '('; }  // MARK

@@ -9,8 +9,8 @@
 namespace stoker::checkpoint {
 
 /// Writes a Python pickle of protocol 2, using only opcodes that `torch.load(weights_only=True)`
-/// accepts. Calls push onto the unpickler's stack, so arguments come before what consumes them.
-/// Stoker's C++ has no unpickler.
+/// accepts, but for that of `pop`. Calls push onto the unpickler's stack, so arguments come before
+/// what consumes them. Stoker's C++ has no unpickler.
 class PickleWriter {
  public:
   PickleWriter();
@@ -24,6 +24,18 @@ class PickleWriter {
   /// Pushes a class, function or constant, by name. Repeats are written as references. The names
   /// must outlive the writer.
   void global(std::string_view module, std::string_view name);
+
+  /// Pushes a string that recurs, such as a field's name, in the same way.
+  void symbol(std::string_view text) { global({}, text); }
+
+  /// Numbers below this are those by which `global` and `symbol` refer to what they pushed.
+  static constexpr uint32_t kFirstMemo = 256;
+  /// Notes the top of the stack under a number, by which `recall` pushes it again.
+  void remember(uint32_t memo);
+  void recall(uint32_t memo);
+  void pop();
+  /// Goes on with all that `rest` has written. This writer must have pushed no global or symbol.
+  void append(const PickleWriter& rest);
 
   void begin_tuple();
   void end_tuple();

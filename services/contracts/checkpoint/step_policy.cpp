@@ -7,6 +7,9 @@
 #include <ranges>
 #include <tuple>
 
+#include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/settled_steps.h"
+
 namespace stoker::checkpoint {
 namespace {
 
@@ -38,22 +41,34 @@ std::optional<uint64_t> date_of(const Step& step, std::span<const Rewind> rewind
   return date;
 }
 
-/// Returns the steps, best first. The line of history that leads to the newest save comes first.
-/// After it come the incomplete steps, and those that the job left behind by rewinding or by saving
-/// a lower step.
-std::vector<const Step*> best_first(const Listing& listing) {
+/// Returns the line of history that leads to the newest save, from that one back. It leaves out the
+/// incomplete steps, and those that the job left behind by rewinding or by saving a lower step.
+std::vector<const Step*> history_of(const Listing& listing) {
   std::vector<const Step*> history;
-  std::vector<const Step*> rest;
   int64_t lowest = INT64_MAX;
   for (const Step& step : listing.steps) {
-    const bool is_left_behind = step.save.step > lowest || is_abandoned(step, listing.rewinds);
-    (is_left_behind || step.status == StepStatus::kIncomplete ? rest : history).push_back(&step);
-    if (!is_left_behind && date_of(step, listing.rewinds)) {
+    if (step.save.step > lowest || is_abandoned(step, listing.rewinds) ||
+        step.status == StepStatus::kIncomplete) {
+      continue;
+    }
+    history.push_back(&step);
+    if (date_of(step, listing.rewinds)) {
       lowest = step.save.step;
     }
   }
-  history.insert(history.end(), rest.begin(), rest.end());
   return history;
+}
+
+/// Returns the steps, best first: the line of history, and then the rest.
+std::vector<const Step*> best_first(const Listing& listing) {
+  const std::vector<const Step*> history = history_of(listing);
+  std::vector<const Step*> steps = history;
+  for (const Step& step : listing.steps) {
+    if (!std::ranges::binary_search(history, &step)) {
+      steps.push_back(&step);
+    }
+  }
+  return steps;
 }
 
 /// Whether stock DCP wrote its step after Stoker saved `ours`. File times alone would mislead,
@@ -109,7 +124,7 @@ MergedListing merge_listings(std::span<const Listing> listings) {
       ++rank;
     }
     if (rank < listings.size()) {
-      all.missed_by[identity] = rank;
+      all.missed_by[identity] = listings[rank].rank.value_or(rank);
     }
     all.listing.steps.push_back(std::move(seen.first));
   }
@@ -215,6 +230,28 @@ std::set<const Step*> best_scoring(std::span<const Step* const> steps,
       counted.insert(next->second->save.step);
     }
   }
+  return kept;
+}
+
+bool is_milestone(int64_t step, const Retention& policy) {
+  return policy.keep_every != 0 && static_cast<uint64_t>(step) % policy.keep_every == 0;
+}
+
+/// Returns the committed steps that the job has seen, best first.
+std::vector<const Step*> seen_steps(const Listing& listing, const Retention& policy) {
+  std::vector<const Step*> steps = best_first(listing);
+  std::erase_if(steps, [&](const Step* step) {
+    return step->status != StepStatus::kCommitted ||
+           (step->save.attempt != policy.attempt && step->save.saved_at > policy.seen_until);
+  });
+  return steps;
+}
+
+/// Picks the steps that are kept for what they hold, however old they are.
+std::set<const Step*> protected_among(std::span<const Step* const> steps, const Listing& listing,
+                                      const Retention& policy) {
+  std::set<const Step*> kept = last_before_nans(steps);
+  kept.merge(best_scoring(steps, listing.rewinds, policy));
   return kept;
 }
 
@@ -353,13 +390,9 @@ bool adds_nans(const NanSummary& earlier, const NanSummary& later) {
 }
 
 std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy) {
-  std::vector<const Step*> steps = best_first(listing);
-  std::erase_if(steps, [&](const Step* step) {
-    return step->status != StepStatus::kCommitted ||
-           (step->save.attempt != policy.attempt && step->save.saved_at > policy.seen_until);
-  });
-  std::set<const Step*> protected_steps = last_before_nans(steps);
-  protected_steps.merge(best_scoring(steps, listing.rewinds, policy));
+  const std::vector<const Step*> history = history_of(listing);
+  const std::vector<const Step*> steps = seen_steps(listing, policy);
+  const std::set<const Step*> protected_steps = protected_among(steps, listing, policy);
   std::vector<Step> pruned;
   std::set<int64_t> better;
   const Step* previous = nullptr;
@@ -369,10 +402,15 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
     const bool is_copy = previous != nullptr && previous->save.step == step->save.step &&
                          previous->save.same_save(step->save);
     previous = step;
-    const bool is_milestone =
-        policy.keep_every != 0 && static_cast<uint64_t>(step->save.step) % policy.keep_every == 0;
-    if (policy.keep != 0 && better.size() >= policy.keep && !is_milestone && !is_copy &&
-        !protected_steps.contains(step)) {
+    // The omitted steps are in the line of history, where a higher step is a better one.
+    const std::vector<int64_t>& omitted = listing.omitted;
+    const size_t better_omitted =
+        std::ranges::binary_search(history, step)
+            ? static_cast<size_t>(omitted.end() -
+                                  std::ranges::upper_bound(omitted, step->save.step))
+            : omitted.size();
+    if (policy.keep != 0 && better.size() + better_omitted >= policy.keep &&
+        !is_milestone(step->save.step, policy) && !is_copy && !protected_steps.contains(step)) {
       pruned.push_back(*step);
     }
     // A link does not count toward `keep`, since the run that owns its files may prune them at any
@@ -382,6 +420,48 @@ std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy
     }
   }
   return pruned;
+}
+
+ListingScope scope_for_pruning(const Retention& policy) {
+  return {ListingScope::Depth::kFolders, [policy](int64_t step, size_t higher_steps) {
+            return policy.keep == 0 || higher_steps < policy.keep || is_milestone(step, policy);
+          }};
+}
+
+std::optional<SettledSteps> steps_to_settle(const Listing& listing, const Retention& policy) {
+  const std::vector<const Step*> history = history_of(listing);
+  const std::vector<const Step*> seen = seen_steps(listing, policy);
+  const std::set<const Step*> protected_steps = protected_among(seen, listing, policy);
+  std::set<int64_t> pruned;
+  for (const Step& step : steps_to_prune(listing, policy)) {
+    pruned.insert(step.save.step);
+  }
+  SettledSteps settled{policy.attempt, listing.settled.newest_at, listing.omitted};
+  size_t sound_steps = 0;
+  size_t added = 0;
+  int64_t lowest = INT64_MAX;
+  for (const Step* step : seen) {
+    if (!std::ranges::binary_search(history, step)) {
+      break;
+    }
+    const int64_t number = step->save.step;
+    const bool is_sound = number < std::exchange(lowest, number) && !step->is_link &&
+                          !step->is_known_damaged &&
+                          step->path.filename() == step_directory_name(number);
+    // A step that follows one which is not in the line of history may be what left that one behind,
+    // so listings must go on showing it.
+    const Step* const older = step == &listing.steps.back() ? nullptr : std::next(step);
+    const bool follows_history = older == nullptr || older->status == StepStatus::kIncomplete ||
+                                 (older->readable() && std::ranges::binary_search(history, older));
+    if (is_sound && ++sound_steps > kRecentSteps && follows_history &&
+        !protected_steps.contains(step) && !pruned.contains(number)) {
+      settled.numbers.push_back(number);
+      settled.newest_at = std::max(settled.newest_at, *date_of(*step, listing.rewinds));
+      added += static_cast<size_t>(!std::ranges::binary_search(listing.settled.numbers, number));
+    }
+  }
+  std::ranges::sort(settled.numbers);
+  return added >= kRecentSteps ? std::optional(settled) : std::nullopt;
 }
 
 }  // namespace stoker::checkpoint

@@ -69,4 +69,12 @@ struct Retention {
 /// better ones. The last step from before a tensor got NaNs is always kept, and so are the best.
 std::vector<Step> steps_to_prune(const Listing& listing, const Retention& policy);
 
+/// Returns the scope of a listing that has every step which that policy may prune.
+ListingScope scope_for_pruning(const Retention& policy);
+
+/// Returns a new record of the directory's settled steps, if enough steps have become old since the
+/// last. Steps that are now kept for their scores or for their lack of NaNs are not settled. If
+/// those go, omitting the settled steps may have a few others kept in their place, and never fewer.
+std::optional<SettledSteps> steps_to_settle(const Listing& listing, const Retention& policy);
+
 }  // namespace stoker::checkpoint

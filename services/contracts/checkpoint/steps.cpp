@@ -14,6 +14,7 @@
 namespace stoker::checkpoint {
 namespace {
 
+using Depth = ListingScope::Depth;
 using Names = std::vector<std::string>;
 
 constexpr std::string_view kDamagedSuffix = ".damaged";
@@ -138,11 +139,27 @@ Result<std::optional<Step>> inspect_folder(FileSystem& files, const Path& path,
   return step;
 }
 
+/// Like `inspect_folder`, but it trusts a manifest, and looks no further if there is none.
+Result<std::optional<Step>> inspect_manifest(FileSystem& files, const Path& path) {
+  const Result<Manifest> manifest = read_manifest(files, path);
+  if (!manifest) {
+    return manifest.error().code == Code::kNotFound ? Result<std::optional<Step>>(std::nullopt)
+                                                    : inspect_folder(files, path, std::nullopt);
+  }
+  Step step{.path = path};
+  take_manifest(step, StepStatus::kCommitted, *manifest);
+  return step;
+}
+
 /// Like `inspect_folder`, but an error that concerns only this step becomes the step's status, so
 /// that the rest of the directory can still be listed.
 Result<std::optional<Step>> inspect_step(FileSystem& files, const Path& path,
-                                         const std::optional<std::string>& owner) {
-  Result<std::optional<Step>> found = inspect_folder(files, path, owner);
+                                         const std::optional<std::string>& owner,
+                                         Depth depth = Depth::kIndexes) {
+  Result<std::optional<Step>> found =
+      depth == Depth::kManifests
+          ? inspect_manifest(files, path)
+          : inspect_folder(files, path, depth == Depth::kIndexes ? owner : std::nullopt);
   if (!found && found.error().code == Code::kNotFound) {
     return std::nullopt;
   }
@@ -165,7 +182,7 @@ Status read_modification_times(FileSystem& files, std::vector<Step>& steps) {
   for (Step& step : steps) {
     const bool is_foreign = step.status == StepStatus::kForeign;
     for (const std::string_view name :
-         {is_foreign ? kMetadataName : kManifestName, std::string_view("__0.metadata")}) {
+         {is_foreign ? kMetadataName : kManifestName, kFirstRankMetadataName}) {
       if (const Result<FileInfo> info = local_info(files, step.path / name)) {
         step.modified_at = std::max(step.modified_at, info->modified_at);
       } else if (info.error().code != Code::kNotFound && (is_foreign || step.readable())) {
@@ -176,43 +193,119 @@ Status read_modification_times(FileSystem& files, std::vector<Step>& steps) {
   return {};
 }
 
-Result<std::vector<Step>> list_numbered(FileSystem& files, const Path& directory,
-                                        StepNames wanted) {
-  const auto list = [&]() -> Result<Names> {
-    Result<Names> names = with_retries([&] { return files.list(directory); });
-    if (names) {
-      std::erase_if(*names, [](const std::string& name) { return !parse_numbered_name(name); });
+/// A folder whose name has a step's number.
+struct NumberedFolder {
+  std::string name;
+  NumberedName number;
+
+  /// Whether it is "step-<n>", which is the only sort of folder that is ever settled.
+  [[nodiscard]] bool is_usual() const {
+    return number.style == NumberedName::Style::kOwn && name.starts_with("step-");
+  }
+  friend bool operator<(const NumberedFolder& a, const NumberedFolder& b) {
+    return a.name < b.name;
+  }
+  friend bool operator==(const NumberedFolder& a, const NumberedFolder& b) {
+    return a.name == b.name;
+  }
+};
+using NumberedFolders = std::vector<NumberedFolder>;
+
+Result<NumberedFolders> list_folders(FileSystem& files, const Path& directory, StepNames wanted) {
+  Result<Names> names = with_retries([&] { return files.list(directory); });
+  NumberedFolders folders;
+  if (!names) {
+    return names.error().code == Code::kNotFound ? Result<NumberedFolders>(folders) : names.error();
+  }
+  for (std::string& name : *names) {
+    const std::optional<NumberedName> number = parse_numbered_name(name);
+    if (number && (wanted == StepNames::kAny || number->style == NumberedName::Style::kOwn)) {
+      folders.push_back({std::move(name), *number});
     }
-    return names || names.error().code != Code::kNotFound ? std::move(names) : Names();
+  }
+  return folders;
+}
+
+/// Fills in the listing's settled and omitted steps. The lowest settled step is never omitted: if
+/// another program has begun again in the directory, that is the first that it overwrites.
+void choose_omitted(const NumberedFolders& folders, const SettledSteps& recorded,
+                    const ListingScope::MayOmit& may_omit, Listing& listing) {
+  std::vector<int64_t> present;
+  for (const NumberedFolder& folder : folders) {
+    if (folder.is_usual()) {
+      present.push_back(folder.number.step);
+    }
+  }
+  std::ranges::sort(present);
+  listing.settled = {recorded.owner, recorded.newest_at};
+  std::vector<int64_t>& settled = listing.settled.numbers;
+  std::ranges::set_intersection(present, recorded.numbers, std::back_inserter(settled));
+  for (size_t i = 1; i < settled.size(); ++i) {
+    if (may_omit(settled[i], folders.size() - i - 1)) {
+      listing.omitted.push_back(settled[i]);
+    }
+  }
+}
+
+/// Whether all that was opened bears out the record of settled steps.
+bool agrees_with_settled_steps(const Listing& listing) {
+  const SettledSteps& settled = listing.settled;
+  const auto contradicts = [&](int64_t number, uint64_t at) {
+    return number <= settled.numbers.back() && at > settled.newest_at;
   };
+  size_t opened = 0;
+  bool has_newer = false;
+  for (const Step& step : listing.steps) {
+    if (contradicts(step.save.step, step.save.saved_at)) {
+      return false;
+    }
+    if (step.status == StepStatus::kCommitted) {
+      has_newer = has_newer || step.save.saved_at > settled.newest_at;
+      opened += static_cast<size_t>(std::ranges::binary_search(settled.numbers, step.save.step) &&
+                                    step.path.filename() == step_directory_name(step.save.step));
+    }
+  }
+  return has_newer && opened + listing.omitted.size() == settled.numbers.size() &&
+         std::ranges::none_of(listing.rewinds, [&](const Rewind& rewind) {
+           return contradicts(rewind.step, rewind.at);
+         });
+}
+
+Result<Listing> list_numbered(FileSystem& files, const Path& directory, StepNames wanted,
+                              const ListingScope& scope) {
   STOKER_ASSIGN(const std::string owner, read_owner(files, directory));
   // A running job may prune a step while it is being listed, and the step that replaced it may have
   // been missed. So list again if the directory turns out to have changed in that way.
   for (;;) {
-    std::vector<Step> steps;
-    Names empty;
-    STOKER_ASSIGN(const Names names, list());
-    for (const std::string& name : names) {
-      using enum NumberedName::Style;
-      const NumberedName::Style style = parse_numbered_name(name)->style;
-      if (wanted == StepNames::kOwn && style != kOwn) {
+    Listing listing;
+    NumberedFolders empty;
+    STOKER_ASSIGN(const NumberedFolders folders, list_folders(files, directory, wanted));
+    if (scope.may_omit && folders.size() > kRecentSteps) {
+      STOKER_ASSIGN(const SettledSteps recorded, read_settled_steps(files, directory, owner));
+      choose_omitted(folders, recorded, scope.may_omit, listing);
+    }
+    for (const NumberedFolder& folder : folders) {
+      if (folder.is_usual() && std::ranges::binary_search(listing.omitted, folder.number.step)) {
         continue;
       }
-      STOKER_ASSIGN(std::optional<Step> step, inspect_step(files, directory / name, owner));
+      STOKER_ASSIGN(std::optional<Step> step,
+                    inspect_step(files, directory / folder.name, owner, scope.depth));
       if (!step) {
-        empty.push_back(name);
-      } else if (style != kDecorated || step->status == StepStatus::kForeign) {
+        empty.push_back(folder);
+      } else if (folder.number.style != NumberedName::Style::kDecorated ||
+                 step->status == StepStatus::kForeign) {
         // A step of Stoker's with a name such as "bad-step-5" was put aside on purpose.
-        steps.push_back(*std::move(step));
+        listing.steps.push_back(*std::move(step));
       }
     }
-    const bool has_any = names.empty() || std::ranges::any_of(steps, &Step::readable);
+    const bool has_any = folders.empty() || std::ranges::any_of(listing.steps, &Step::readable);
     if (empty.empty() && has_any) {
-      return steps;
+      return listing;
     }
-    STOKER_ASSIGN(const Names now, list());
-    if (has_any ? std::ranges::includes(now, empty) : now == names) {
-      return steps;
+    STOKER_ASSIGN(const NumberedFolders now, list_folders(files, directory, wanted));
+    if (has_any ? std::includes(now.begin(), now.end(), empty.begin(), empty.end())
+                : now == folders) {
+      return listing;
     }
   }
 }
@@ -237,9 +330,9 @@ Result<std::optional<Step>> find_stored_step(FileSystem& files, const Path& path
   return step;
 }
 
-Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names) {
-  Listing listing;
-  STOKER_ASSIGN(listing.steps, list_numbered(files, directory, names));
+Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names,
+                               const ListingScope& scope) {
+  STOKER_ASSIGN(Listing listing, list_numbered(files, directory, names, scope));
   if (names == StepNames::kAny && listing.steps.empty()) {
     STOKER_ASSIGN(std::optional<Step> itself, inspect_step(files, directory, std::string()));
     if (itself) {
@@ -248,6 +341,9 @@ Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNam
   }
   STOKER_TRY(read_modification_times(files, listing.steps));
   STOKER_ASSIGN(listing.rewinds, read_rewinds(files, directory));
+  if (!listing.settled.numbers.empty() && !agrees_with_settled_steps(listing)) {
+    return list_directory(files, directory, names, {scope.depth});
+  }
   sort_newest_first(listing);
   return listing;
 }
@@ -268,6 +364,7 @@ void record_damage(FileSystem& files, const Step& step, bool is_damaged) {
       step.is_known_damaged == is_damaged) {
     return;
   }
+  (void)unsettle(files, step.path.parent_path(), step.save.step);
   const Path marker = step.path / part_file_name(step.save, 0, kDamagedSuffix);
   (void)with_retries([&] {
     return is_damaged ? files.replace(marker, {}, Durability::kSynced) : files.remove(marker);

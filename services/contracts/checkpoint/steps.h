@@ -9,6 +9,7 @@
 
 #include "common/files/file_system.h"
 #include "services/contracts/checkpoint/manifest.h"
+#include "services/contracts/checkpoint/settled_steps.h"
 
 namespace stoker::rpc {
 class Channel;
@@ -66,6 +67,13 @@ std::string_view status_name(const Step& step);
 struct Listing {
   std::vector<Step> steps;  ///< In the order of `sort_newest_first`.
   std::vector<Rewind> rewinds;
+  /// The settled steps that are still there, if the listing was allowed to omit any.
+  SettledSteps settled = {};
+  /// Those of them that are not among `steps`, in rising order. If there are any, `steps` has the
+  /// lowest settled step, and one that is newer than all of them.
+  std::vector<int64_t> omitted = {};
+  /// Among the listings of a job, the rank that made it, if that is not its position.
+  std::optional<uint32_t> rank = {};
 };
 
 /// Returns the checkpoint in the folder `path` itself, if there is one.
@@ -79,8 +87,31 @@ enum class StepNames : uint8_t {
   kAny,
 };
 
+/// What a listing may leave out, so that its cost grows neither with the steps nor with their
+/// ranks.
+struct ListingScope {
+  enum class Depth : uint8_t {
+    /// It reads only manifests. So it sees no step without one, no missing file, and nothing of
+    /// what stock DCP wrote.
+    kManifests,
+    kFolders,  ///< It lists each step's folder too. A written step counts as incomplete.
+    kIndexes,  ///< It also reads the indexes of a step that may be written.
+  };
+  using MayOmit = std::function<bool(int64_t step, size_t higher_steps)>;
+
+  /// Returns a scope that omits as many settled steps as it can.
+  static ListingScope recent(Depth depth = Depth::kIndexes) {
+    return {depth, [](int64_t, size_t) { return true; }};
+  }
+
+  Depth depth = Depth::kIndexes;
+  /// Says whether a settled step may go unopened. If this is empty, none does.
+  MayOmit may_omit = {};
+};
+
 /// Lists what storage holds in `directory`. One that does not exist gives an empty listing.
-Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names);
+Result<Listing> list_directory(FileSystem& files, const Path& directory, StepNames names,
+                               const ListingScope& scope = {});
 
 /// Removes the names in a folder that `should_remove` picks.
 Status remove_matching(FileSystem& files, const Path& folder,

@@ -6,9 +6,10 @@ set_target_properties(faulty-stager PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/faulty")
 
 stoker_add_test(checkpoint_test
-  SOURCES job.cpp checkpointer_test.cpp crash_test.cpp directory_test.cpp format_test.cpp
-    memory_test.cpp nans_test.cpp power_cut_test.cpp ranks_test.cpp read_error_test.cpp
-    restart_test.cpp sharing_test.cpp step_policy_test.cpp transitions_test.cpp
+  SOURCES job.cpp checkpointer_test.cpp committer_test.cpp crash_test.cpp directory_test.cpp
+    format_test.cpp many_parts_test.cpp memory_test.cpp nans_test.cpp power_cut_test.cpp
+    ranks_test.cpp read_error_test.cpp restart_test.cpp settled_steps_test.cpp
+    sharing_test.cpp step_policy_test.cpp transitions_test.cpp
   LIBRARIES stoker_stager stoker_test_disk
   PROGRAMS stoker-stager faulty-stager)
 

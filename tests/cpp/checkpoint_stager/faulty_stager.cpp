@@ -3,7 +3,9 @@
 //   fail <operation> <text>   fails it as a full disk would
 //   crash <n> -               dies at the nth change to storage from now
 //   fail-nth <n> -            fails that change alone, and makes ./held
-// Beneath that, it takes turns at the test's simulated disk, if there is one.
+// If the file $STOKER_HOME/reads exists, it adds a line for each file that it opens to read, and
+// for each folder that it lists. Beneath that, it takes turns at the test's simulated disk, if
+// there is one.
 
 #include <linux/capability.h>
 #include <sys/syscall.h>
@@ -50,6 +52,14 @@ Status meet_fault(std::string_view operation, const Path& path) {
   }
 }
 
+void note_read(std::string_view operation, const Path& path) {
+  static const Path log = Path(environment_variable("STOKER_HOME").value()) / "reads";
+  if (::access(log.c_str(), F_OK) == 0) {
+    std::ofstream(log, std::ios::app)
+        << fmt::format("{} {}\n", operation, testing::real_name(path));
+  }
+}
+
 class FaultyFile final : public File {
  public:
   FaultyFile(std::unique_ptr<File> real, Path path)
@@ -89,10 +99,16 @@ class FaultyFileSystem final : public FileSystem {
       STOKER_TRY(meet_fault("create", path));
     }
     STOKER_ASSIGN(auto file, real_.open(path, mode, caching));
+    if (mode == OpenMode::kRead) {
+      note_read("open", path);
+    }
     return std::make_unique<FaultyFile>(std::move(file), path);
   }
   Result<FileInfo> info(const Path& path) override { return real_.info(path); }
-  Result<std::vector<std::string>> list(const Path& path) override { return real_.list(path); }
+  Result<std::vector<std::string>> list(const Path& path) override {
+    note_read("list", path);
+    return real_.list(path);
+  }
   Status make_directories(const Path& path) override {
     STOKER_TRY(meet_fault("create", path));
     return real_.make_directories(path);

@@ -1,5 +1,7 @@
 #include "tests/cpp/checkpoint_stager/job.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <csignal>
 #include <fstream>
@@ -28,6 +30,17 @@ void Node::await_fault() const {
   if (!eventually([&] { return met_fault(); })) {
     throw std::runtime_error("the stager never met the fault");
   }
+}
+
+void Node::watch_reads() const { std::ofstream(stack_.home / "reads").flush(); }
+
+int Node::count_reads(const std::string& pattern) const {
+  std::ifstream reads(stack_.home / "reads");
+  int count = 0;
+  for (std::string line; std::getline(reads, line);) {
+    count += static_cast<int>(::fnmatch(pattern.c_str(), line.c_str(), 0) == 0);
+  }
+  return count;
 }
 
 pid_t Node::pid() const {

@@ -33,6 +33,10 @@ class Node {
   void mend() const { fault(""); }
   [[nodiscard]] bool met_fault() const;
   void await_fault() const;
+  /// Forgets the stager's reads so far, and has it note those from now on.
+  void watch_reads() const;
+  /// Counts those that match a shell pattern. Each is "open PATH" or "list PATH".
+  [[nodiscard]] int count_reads(const std::string& pattern) const;
 
   [[nodiscard]] pid_t pid() const;
   void kill() const { daemons_.kill(Daemon::kStager); }

@@ -8,6 +8,11 @@ namespace {
 /// Two ranks, on one node or on two.
 class Ranks : public Job, public ::testing::WithParamInterface<int> {
  protected:
+  /// With a short lease, a stager soon takes over the commits of one that has died.
+  static constexpr const char* kConfig = "lease_time = \"1 s\"";
+
+  Ranks() : Job(kConfig), other_(kConfig) {}
+
   const Node& second_node() const { return GetParam() == 1 ? node_ : other_; }
 
   std::pair<Rank, Rank> start(WriterOptions options = {}) const {
@@ -63,7 +68,7 @@ TEST_P(Ranks, EverySaveIsReportedDurableThoughItIsPrunedOrOverwrittenAtOnce) {
   must(first->close(Ending::kFinished));
   must(second->close(Ending::kFinished));
   EXPECT_EQ(stored(), "9 committed");
-  EXPECT_EQ(files_of(9).size(), 6);
+  EXPECT_EQ(files_of(9).size(), 7);
   EXPECT_EQ(load(), (Loaded{9, 29}));
 }
 

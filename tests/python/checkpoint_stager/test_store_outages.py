@@ -66,6 +66,22 @@ def test_a_first_save_during_an_outage_is_staged_and_written_later(store, restor
     assert restored(RUN) == 1000
 
 
+@pytest.mark.parametrize(
+    ("losses", "kept"),
+    [((5, 1, 3, 4, 2, 3), [1, 5]), ((1, 2, 3, 4, 5, 6), [0, 5]), ((6, 5, 4, 3, 2, 1), [5])],
+)
+def test_a_best_step_is_not_replaced_unwritten_during_an_outage(store, losses, kept):
+    with stoker.Checkpointer(RUN, keep=1, keep_best=1, metric="loss") as checkpoints:
+        checkpoints.save(0, state_of(0), {"loss": losses[0]}).wait()
+        store.fault = lambda _: AWAY
+        # These return, so the steps that are not the best do not hold up training.
+        for step, loss in enumerate(losses[1:], 1):
+            checkpoints.save(step, state_of(step), {"loss": loss})
+        store.fault = lambda _: None
+    assert committed(store) == kept
+    assert restored(RUN, step="best") == kept[0]
+
+
 def test_a_claim_that_an_outage_put_off_still_guards_the_steps_that_are_there(store):
     save_steps(RUN, [5])
     store.fault = lambda _: AWAY

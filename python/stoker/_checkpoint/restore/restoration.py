@@ -10,6 +10,7 @@ from stoker import InvalidArgument
 from stoker._checkpoint.ranks import Ranks
 from stoker._checkpoint.state.changes import read_back_warning
 from stoker._checkpoint.state.origins import Origins
+from stoker._checkpoint.state.pickling import Trust
 from stoker._native import checkpoint as native
 
 from .matcher import Matcher
@@ -42,10 +43,17 @@ def restore_step(
     before_overwriting: Callable[[], None],
 ) -> Outcome:
     """Every rank calls this for the same step. If a stage fails on one rank, it raises on all."""
+
+    def make_trust() -> Trust:
+        trust = Trust(options.weights_only)
+        trust.vouch(state)
+        return trust
+
+    merged = opening.merge_once(step, ranks, options.per_rank, make_trust)
     with contextlib.ExitStack() as cleanup:
 
         def open_and_match() -> Restoration:
-            source = opening.open_step(step, ranks, options.per_rank)
+            source = opening.open_step(step, ranks, options.per_rank, merged)
             cleanup.callback(source.close)
             restoration = Restoration(source, state, origins, options)
             cleanup.callback(restoration.close)

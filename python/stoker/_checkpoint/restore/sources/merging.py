@@ -1,6 +1,7 @@
 """Joins the trees of all saving ranks into the one that another world size restores."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -104,7 +105,7 @@ class Merger:
 def join_changes(ranks: Sequence[Changes]) -> Changes:
     """What any of the saving ranks had replaced is replaced on every rank."""
     lists: Any = zip(*(changes[1:] for changes in ranks), strict=True)
-    joined = ([item for items in column for item in items] for column in lists)
+    joined = (list(dict.fromkeys(itertools.chain(*column))) for column in lists)
     return Changes(all(changes.from_restore for changes in ranks), *joined)
 
 

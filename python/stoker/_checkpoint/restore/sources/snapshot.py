@@ -6,7 +6,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -31,16 +31,33 @@ from .tree_parser import parse
 _T = TypeVar("_T")
 
 
+class Merged(NamedTuple):
+    """What all saving ranks' trees come to, for a job with another number of ranks."""
+
+    root: Node
+    changes: Changes | None
+    exact: bool
+
+
 class SnapshotSource:
-    """One rank's `Source`. If a step in memory is damaged, it reads the one in storage."""
+    """One rank's `Source`. If a step in memory is damaged, it reads the one in storage.
+
+    At another world size, `merged` spares it the reading of every saving rank's tree.
+    """
 
     def __init__(
-        self, step: native.Step, rank: int = 0, world_size: int = 1, per_rank: PerRank = None
+        self,
+        step: native.Step,
+        rank: int = 0,
+        world_size: int = 1,
+        per_rank: PerRank = None,
+        merged: Merged | None = None,
     ) -> None:
         self._step = step
         self._rank = rank
         self._world_size = world_size
         self._per_rank = per_rank
+        self._merged = merged
         self._entries: dict[int, dict[str, native.Entry]] = {}
         self._values: dict[int, dict[str, bytes]] = {}
         self._may_fall_back = step.in_memory and step.status != "staged"
@@ -59,7 +76,7 @@ class SnapshotSource:
     def changes(self) -> Changes | None:
         if self._snapshot.world_size == self._world_size:
             return self._changes.get(self._rank)
-        return join_changes(list(self._changes.values())) if self._changes else None
+        return self._merged.changes if self._merged else None
 
     def _from_storage(self, damage: Corrupt) -> native.Snapshot:
         if not self._may_fall_back:
@@ -92,15 +109,24 @@ class SnapshotSource:
         return SavedTensor(key, rank, entry.dtype, tuple(entry.shape), entry.device, entry.per_rank)
 
     def root(self, trust: Trust) -> Node:
-        saved_by = self._snapshot.world_size
-        if saved_by == self._world_size:
+        if self._snapshot.world_size == self._world_size:
             return self._tree(self._rank)
+        self._merged = self._merged or self.merge(trust)
+        self.exact = self._merged.exact
+        return self._merged.root
+
+    def merge(self, trust: Trust) -> Merged:
+        """Reads and joins the trees of all saving ranks."""
+        saved_by = self._snapshot.world_size
+        self._call(native.Snapshot.open_all_parts)
         reason = (
             f"differs among the {saved_by} ranks that saved it, and there are now "
             f'{self._world_size}; pass per_rank="first" or per_rank="skip"'
         )
         merger = Merger(lambda a, b: self._equal(a, b, trust), self._per_rank, reason)
-        return merger.merge([self._tree(rank) for rank in range(saved_by)])
+        root = merger.merge([self._tree(rank) for rank in range(saved_by)])
+        changes = join_changes(list(self._changes.values())) if self._changes else None
+        return Merged(root, changes, self.exact)
 
     def _tree(self, rank: int) -> Node:
         structure = self._call(lambda snapshot: snapshot.structure(rank))
