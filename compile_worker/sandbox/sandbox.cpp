@@ -86,15 +86,12 @@ bool Sandbox::is_complete(const Path& root, const Installation& toolchain) const
 Result<Command> Sandbox::wrap(const SandboxView& view,
                               const std::vector<std::string>& arguments) const {
   Command command{.directory = view.directory};
-  // SOURCE_DATE_EPOCH is invalid on purpose. GCC then fails on `__DATE__` and `__TIME__`, even
-  // where the source hid them from the client's scan, so no output that depends on the time is
-  // cached.
-  Environment environment{
-      {"PATH", view.toolchain.name.search_path}, {"TMPDIR", "."}, {"SOURCE_DATE_EPOCH", "none"}};
+  Environment environment = view.variables;
+  environment["PATH"] = view.toolchain.name.search_path;
   if (is_confined()) {
     command.arguments = preamble();
     append(command.arguments, {"--ro-bind", view.root, "/", "--dev-bind", "/dev/null", "/dev/null",
-                               "--bind", view.directory, "/job", "--chdir", "/job"});
+                               "--bind", view.directory, "/job", "--chdir", view.start});
     for (const auto& [name, path] : view.inputs) {
       append(command.arguments, {"--ro-bind", path, "/job/" + name});
     }

@@ -19,6 +19,12 @@ struct SandboxView {
   Path directory;
   /// Directories that it can read, each by the name that it has inside `directory`.
   std::map<std::string, Path> inputs;
+  /// Its environment, apart from the search paths. SOURCE_DATE_EPOCH is invalid on purpose. GCC
+  /// then fails on `__DATE__` and `__TIME__`, even where the source hid them from the client's
+  /// scan, so no output that depends on the time is cached.
+  Environment variables{{"TMPDIR", "."}, {"SOURCE_DATE_EPOCH", "none"}};
+  /// Where in `root` a confined compiler starts. By default that is where it sees `directory`.
+  Path start = "/job";
 };
 
 /// Confines compilers with bubblewrap, so that they have no network, see no other process, and can

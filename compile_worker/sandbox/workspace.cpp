@@ -84,6 +84,34 @@ Result<std::string> Workspace::read(const Path& name) const {
   return read_file(local_file_system(), path, kMaxFileSize);
 }
 
+Result<std::string> Workspace::read_only_output() const {
+  STOKER_ASSIGN(const auto names, local_file_system().list(directory_.path()));
+  for (const std::string& name : names) {
+    if (name != "output" && !name.starts_with("stoker.")) {
+      return fail(Code::kUnsupported, "the compiler also writes {}", name);
+    }
+  }
+  return read("output");
+}
+
+Result<TemporaryDirectory> Workspace::make_own_root(const Path& start) {
+  if (!is_confined()) {
+    return fail(Code::kUnsupported, "only a sandbox can show a compiler the requester's paths");
+  }
+  STOKER_ASSIGN(auto root, TemporaryDirectory::create(workspace_context_.scratch));
+  using Copy = std::filesystem::copy_options;
+  std::error_code error;
+  std::filesystem::copy(view_.root, root.path(), Copy::recursive | Copy::create_hard_links, error);
+  if (error) {
+    return system_error(error.value(), "cannot copy the toolchain");
+  }
+  STOKER_TRY(local_file_system().make_directories(root.path() / start.relative_path()));
+  view_.root = root.path();
+  view_.start = start;
+  view_.variables["TMPDIR"] = inner_directory();
+  return root;
+}
+
 Result<Command> Workspace::prepare(const std::vector<std::string>& arguments,
                                    const BuildLimits& limits) const {
   STOKER_ASSIGN(Command command, workspace_context_.sandbox.wrap(view_, arguments));

@@ -59,6 +59,12 @@ class Workspace {
   bool is_confined() const { return workspace_context_.sandbox.is_confined(); }
   /// Lets the compiler read the directory `path`, as the subdirectory `name` of the workspace.
   void show(std::string_view name, const Path& path) { view_.inputs[std::string(name)] = path; }
+  /// The variables that the compiler will have, for a toolchain to change.
+  Environment& variables() { return view_.variables; }
+  /// Makes a root directory that has the toolchain and nothing else, to which files may be added.
+  /// The compiler then runs in it, starting in `start`, and so it must outlive the run.
+  /// `Unsupported` if there is no sandbox.
+  Result<TemporaryDirectory> make_own_root(const Path& start);
 
   /// Returns a command that runs `arguments` here, confined and limited, for a caller that starts
   /// the process itself. That caller must also enforce the limit on elapsed time.
@@ -70,6 +76,9 @@ class Workspace {
 
   /// Reads a file that the compiler wrote. `Unsupported` if there is no regular file of that name.
   Result<std::string> read(const Path& name) const;
+  /// Reads the file "output". `Unsupported` if the compiler left any other whose name does not
+  /// start with "stoker.", since a flag may have asked for it, and a hit would not bring it.
+  Result<std::string> read_only_output() const;
 
  private:
   Workspace(const WorkspaceContext& workspace_context, SandboxView view,

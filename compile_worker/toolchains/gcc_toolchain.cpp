@@ -1,9 +1,8 @@
 #include "compile_worker/toolchains/gcc_toolchain.h"
 
 #include <algorithm>
-#include <ranges>
 
-#include "services/contracts/compile/depfile.h"
+#include "compile_worker/toolchains/gcc_arguments.h"
 #include "services/contracts/compile/record.h"
 #include "services/contracts/compile/string_list.h"
 
@@ -31,33 +30,6 @@ static_assert(!__builtin_has_attribute(__stoker_plain, target), "#pragma target 
 static_assert(!__builtin_has_attribute(__stoker_plain, optimize), "#pragma optimize is in force");
 )";
 
-/// A source that uses `__TIMESTAMP__` cannot be cached, but it can hide that from the client's scan
-/// by pasting tokens. With this definition any expansion of the macro is an error, after which the
-/// client builds for itself. `-Werror=date-time` is not enough, because `-w`, a pragma or a system
-/// header silences it.
-constexpr const char* kFailingTimestamp = "-D__TIMESTAMP__=__TIMESTAMP__##+";
-
-constexpr const char* kAssemblerInputs = "assembler.d";
-
-/// A source can hide an `.incbin` from the client's scan by joining strings. Without a sandbox, the
-/// assembler would then read a file that the cache key does not cover. So this checks the
-/// assembler's own list of the files that it read.
-Status check_assembler_inputs(const Workspace& workspace) {
-  STOKER_ASSIGN(const std::string rule, workspace.read(kAssemblerInputs));
-  for (const Path file : parse_depfile(rule)) {
-    if (file.is_absolute() || std::ranges::count(file, Path("..")) != 0) {
-      return fail(Code::kUnsupported, "its assembly reads {}, which is not among its inputs", file);
-    }
-  }
-  return {};
-}
-
-void add_forced_includes(const BuildSpec& spec, std::vector<std::string>& arguments) {
-  for (const std::string& header : spec.forced_includes) {
-    append(arguments, {"-include", header});
-  }
-}
-
 /// Builds can share a precompiled header only if all of these are equal.
 Digest precompiled_header_id(const BuildSpec& spec, const std::string& includes) {
   Hasher hasher;
@@ -71,15 +43,8 @@ std::vector<std::string> GccToolchain::command_for(const BuildSpec& spec,
                                                    const Workspace& workspace) const {
   std::vector<std::string> arguments{installation().driver};
   append(arguments, spec.flags);
-  append(arguments, {"-Wno-builtin-macro-redefined", "-U__TIMESTAMP__", kFailingTimestamp});
-  // Have the output name files by the requester's paths. GCC uses the last mapping that matches, so
-  // the most specific ones go last.
-  const auto prefixes = path_prefixes();
-  for (const auto& [inner, outer] : prefixes | std::views::reverse) {
-    arguments.push_back(fmt::format("-ffile-prefix-map={}={}", inner, outer));
-  }
-  arguments.push_back(fmt::format("-fdebug-prefix-map={}={}", workspace.inner_directory(),
-                                  spec.working_directory.empty() ? "." : spec.working_directory));
+  append(arguments, forbid_time_macro("__TIMESTAMP__"));
+  append(arguments, path_maps(spec, workspace));
   return arguments;
 }
 
@@ -91,7 +56,7 @@ Result<PrecompiledHeader> GccToolchain::precompile(const ReadyBuild& ready,
   const std::string header = fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile);
   STOKER_TRY(workspace.directory().write(header, includes + kNoPragmaInForce));
   std::vector<std::string> arguments = command_for(ready.spec, workspace);
-  add_forced_includes(ready.spec, arguments);
+  append(arguments, forced_includes(ready.spec));
   append(arguments, {"-x", "c++-header", header, "-o", header + ".gch"});
   STOKER_ASSIGN(std::string log, workspace.run(arguments, limits, stop));
   // If GCC rejects a precompiled header, it silently reads the header's text instead, which lacks
@@ -108,7 +73,7 @@ Result<Product> GccToolchain::build(const ReadyBuild& ready, const BuildLimits& 
   const Preamble preamble = split_preamble(spec.source_text);
   PrecompiledHeaders::Header header;
   // With `-w` nothing is precompiled, because it would silence a check in `kNoPragmaInForce`.
-  if (!preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
+  if (!spec.is_c && !preamble.includes.empty() && ready.headers->size >= kWorthPrecompiling &&
       std::ranges::count(spec.flags, "-w") == 0) {
     const Digest id = precompiled_header_id(spec, preamble.includes);
     if (spec.headers_only) {
@@ -143,38 +108,24 @@ Result<Product> GccToolchain::compile(const ReadyBuild& ready, const Precompiled
   std::vector<std::string> arguments = command_for(spec, workspace);
   if (spec.has_inline_source()) {
     STOKER_TRY(workspace.directory().write(spec.source_path, text));
-    arguments.push_back(
-        fmt::format("-ffile-prefix-map={}/={}", kSourceDirectory, spec.source_directory));
   }
   if (header != nullptr) {
     workspace.show(kPrecompiledDirectory,
                    header->workspace.directory().path() / kPrecompiledDirectory);
     append(arguments, {"-include", fmt::format("{}/{}", kPrecompiledDirectory, kPreambleFile)});
   } else {
-    add_forced_includes(spec, arguments);
+    append(arguments, forced_includes(spec));
   }
-  if (spec.link_arguments.empty()) {
-    append(arguments, {"-c", "-x", "c++", spec.source_path});
-  }
-  for (const std::string& word : spec.link_arguments) {
-    if (word.empty()) {
-      append(arguments, {"-x", "c++", spec.source_path});
-    } else if (word.starts_with('-')) {
-      arguments.push_back(word);
-    } else {
-      append(arguments, {"-x", "none", word});
-    }
-  }
-  append(arguments, {"-o", "output"});
+  append(arguments, inputs_and_output(spec));
   const bool assembles_unconfined = !workspace.is_confined() && !spec.source_path.empty();
   if (assembles_unconfined) {
-    arguments.push_back(fmt::format("-Wa,--MD,{}", kAssemblerInputs));
+    arguments.emplace_back(kListAssemblerInputs);
   }
 
   Product product;
   STOKER_ASSIGN(product.log, workspace.run(arguments, limits, stop));
   if (assembles_unconfined) {
-    STOKER_TRY(check_assembler_inputs(workspace));
+    STOKER_TRY(check_files_read(workspace, kAssemblerInputs));
   }
   STOKER_ASSIGN(product.bytes, workspace.read("output"));
   if (header != nullptr) {

@@ -6,8 +6,8 @@
 
 namespace stoker::compile {
 
-/// Compiles C++ to objects and shared objects with GCC. When several builds start with the same
-/// large headers, it precompiles those.
+/// Compiles C and C++ to objects and shared objects with GCC. When several builds start with the
+/// same large C++ headers, it precompiles those.
 class GccToolchain final : public Toolchain {
  public:
   /// `precompiled_builds` counts the builds that used a precompiled header.

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 
+#include "compile_worker/toolchains/clang_toolchain.h"
 #include "compile_worker/toolchains/gcc_toolchain.h"
 #include "compile_worker/toolchains/glsl_toolchain.h"
+#include "compile_worker/toolchains/nvcc_toolchain.h"
 #include "compile_worker/toolchains/nvrtc_toolchain.h"
 #include "compile_worker/toolchains/triton_toolchain.h"
 #include "services/contracts/compile/gcc_installation.h"
 #include "services/contracts/compile/glsl_installation.h"
+#include "services/contracts/compile/nvcc_installation.h"
 #include "services/contracts/compile/nvrtc_installation.h"
 #include "services/contracts/compile/real_compiler.h"
 #include "services/contracts/compile/triton_installation.h"
@@ -32,8 +35,27 @@ constexpr auto kKinds = std::to_array<ToolchainKind>({
          [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
            return identify_gcc(launcher, memo, name.program, name.search_path);
          },
-     .find_own = [](const Requester& self) { return find_gcc(self, {}); },
+     .find_own = find_own_compiler,
      .make = make<GccToolchain, &ToolchainMetrics::precompiled_builds>},
+    {.name = "clang",
+     .identify =
+         [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {
+           return identify_clang(launcher, memo, name.program, name.search_path);
+         },
+     .find_own = find_own_compiler,
+     .make = make<ClangToolchain>},
+    {.name = "nvcc",
+     .identify = [](Launcher& launcher, const Memo& memo,
+                    const ToolchainName& name) -> Result<Installation> {
+       if (name.components.size() != 1) {
+         return fail(Code::kInvalidArgument, "nvcc needs one host compiler");
+       }
+       STOKER_ASSIGN(const Installation gcc,
+                     identify_gcc(launcher, memo, name.components[0], name.search_path));
+       return identify_nvcc(launcher, memo, name.program, gcc);
+     },
+     .find_own = nullptr,
+     .make = make<NvccToolchain>},
     {.name = "glsl",
      .identify =
          [](Launcher& launcher, const Memo& memo, const ToolchainName& name) {

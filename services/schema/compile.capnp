@@ -30,6 +30,8 @@ struct CompileJob {
   headers @8 :Data;
   libraries @9 :Data;
   headersOnly @10 :Bool;
+  isC @11 :Bool;
+  movedFolders @12 :UInt8;
 }
 
 struct CompileSubmit {

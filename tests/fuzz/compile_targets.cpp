@@ -133,7 +133,8 @@ bool elf(std::string_view input) {
          "weakening symbols moves nothing");
   const Path file = scratch() / "library.so";
   write_file(file, input);
-  const bool linkable = linker_view(file).ok();
+  DebugFolders folders;
+  const bool linkable = linker_view({file, kFoldersOfAnObject}, folders).ok();
   const auto parameters = agent::read_signature(input, "scale");
   if (!parameters) {
     return false;

@@ -25,7 +25,8 @@ from stoker._patches.graphs import operator_kernels
 # Tracing runs a kernel under one of these keys only to fold a constant.
 _DEVICE_KEY = re.compile(r"CPU|CUDA|XPU|MPS|MTIA|PrivateUse1")
 # The dispatcher says where each registration was made. For Python it gives a placeholder or a file.
-_REGISTERED_AT = re.compile(r"registered at (.+?):\d+")
+# A line starts with the kernel's key, or with "debug" for the schema.
+_REGISTERED_AT = re.compile(r"^(\w+).*?registered at (.+?):\d+", re.MULTILINE)
 _PYTHON_PLACE = re.compile(r"/dev/null|.*\.py|<.*>")
 
 
@@ -98,10 +99,13 @@ def _add_operator(
     code.add(name, registered)
     if operator in lowerings and operator not in fallbacks:
         code.foreign_code.append(f"the lowering of {operator}")
-    for place in sorted(set(_REGISTERED_AT.findall(torch._C._dispatch_dump(name)))):
-        if not _PYTHON_PLACE.fullmatch(place):
-            for library in _libraries_built_from(place) or [place]:
-                code.add_file(library)
+    for key, place in sorted(set(_REGISTERED_AT.findall(torch._C._dispatch_dump(name)))):
+        if _PYTHON_PLACE.fullmatch(place):
+            continue
+        if key != "debug" and not _DEVICE_KEY.fullmatch(key):
+            code.add_native(f"the {key} kernel of {name}")
+        for library in _libraries_built_from(place) or [place]:
+            code.add_file(library)
 
 
 @functools.cache

@@ -101,6 +101,10 @@ class ReachableCode(Describer):
         else:
             self.foreign_code.append(f"{file}, which is in no installed package")
 
+    def add_native(self, what: str) -> None:
+        """Notes native code that tracing runs, which could read any variable, file or switch."""
+        self.foreign_code.append(f"{what}, which is native code that tracing runs")
+
     @property
     def may_ask_for_rank(self) -> bool:
         return any("rank" in name or "world_size" in name for name in self.names)
@@ -155,7 +159,10 @@ class ReachableCode(Describer):
         if isinstance(part, type):
             return name + self._class(part)
         if isinstance(part, types.BuiltinFunctionType):
-            self._add_module(part.__module__ or "builtins")
+            module = part.__module__ or "builtins"
+            self._add_module(module)
+            if self._is_traced and code_identity.is_foreign_module(module):
+                self.add_native(name)
             # A method of an object, such as `settings.get`, reads that object.
             is_method = part.__module__ is None and not isinstance(part.__self__, type)
             return name + (self(part.__self__) if is_method else "")
@@ -222,6 +229,8 @@ class ReachableCode(Describer):
             return
         if file := getattr(sys.modules.get(name), "__file__", None):
             self.add_file(file)
+            if self._is_traced and file.endswith(".so"):
+                self.add_native(name)
         else:
             self.foreign_code.append(f"{name}, whose file is not known")
 

@@ -1,6 +1,6 @@
-/// stoker-c++ takes the place of the C++ compiler. If a cache key can cover all that a command
-/// depends on, the output comes from the cache or the pool. Any other command goes to the real
-/// compiler unchanged.
+/// stoker-c++ takes the place of the C++ compiler, or goes in front of any compiler. If a cache key
+/// can cover all that a command depends on, the output comes from the cache or the pool. Any other
+/// command goes to the real compiler unchanged.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -13,6 +13,7 @@
 #include "common/fd.h"
 #include "services/client/compile/builder.h"
 #include "services/client/compile/cxx_plan.h"
+#include "services/client/compile/nvcc_plan.h"
 #include "services/client/compile/output_file.h"
 #include "services/client/compile/run_log.h"
 #include "services/contracts/compile/real_compiler.h"
@@ -28,10 +29,12 @@ constexpr const char* kNested = "STOKER_CXX_NESTED";
 /// `--help` prints this before the real compiler's own help.
 constexpr std::string_view kHelp =
     R"(stoker-c++ takes GCC's command line, and builds through Stoker's cache and pool.
-The real compiler is $STOKER_CXX, or g++. With --stoker-key as the first argument, it
-prints the command's key and its parts, or why it is not cached.
+The real compiler is the first argument, which may be GCC, Clang or nvcc. Without one it
+is $STOKER_CXX, or g++. With --stoker-key before all else, it prints the command's key and
+its parts, or why it is not cached.
 
-Example: stoker-c++ -O2 -c scale.cpp -o scale.o
+Examples: stoker-c++ -O2 -c scale.cpp -o scale.o
+          stoker-c++ nvcc -arch=sm_90 -c scale.cu -o scale.o
 
 )";
 
@@ -62,27 +65,30 @@ Status check_parent_is_no_cache() {
 /// One run of this program.
 class Invocation {
  public:
-  explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
-    requester_.environment[kNested] = "1";
-  }
+  explicit Invocation(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {}
 
   /// Returns the program's exit status.
   Result<int> run() {
     const std::string first = arguments_.empty() ? "" : arguments_.front();
+    requester_.environment[kNested] = "1";
     // This and --stoker-precompile are private to the Python package of the same release.
     if (first == "--stoker-toolchain-digest") {
       STOKER_ASSIGN(const Digest digest, toolchain_digest(requester_));
       print(STDOUT_FILENO, digest.hex() + '\n');
       return 0;
     }
+    if (first == "--stoker-key" || first == "--stoker-precompile") {
+      arguments_.erase(arguments_.begin());
+    }
+    if (first == "--help" && arguments_.size() == 1) {
+      print(STDOUT_FILENO, kHelp);
+    }
+    STOKER_TRY(take_compiler());
     if (first == "--stoker-key") {
       return print_key();
     }
     if (first == "--stoker-precompile") {
       return precompile();
-    }
-    if (first == "--help" && arguments_.size() == 1) {
-      print(STDOUT_FILENO, kHelp);
     }
     if (is_query(arguments_)) {
       return run_real_compiler();
@@ -93,8 +99,33 @@ class Invocation {
   }
 
  private:
+  /// Whether the first argument is a compiler, as for a launcher, and not an option or an input.
+  bool starts_with_compiler() const {
+    if (arguments_.empty() || arguments_[0].find_first_of("-@") == 0 ||
+        is_named_like_input(arguments_[0])) {
+      return false;
+    }
+    const auto program = compiler_named(requester_, arguments_[0]);
+    return program ? ::access(program->c_str(), X_OK) == 0 : FileStamp::of(arguments_[0]).mode == 0;
+  }
+
+  /// Finds the real compiler, and takes it out of the arguments if it is among them.
+  Status take_compiler() {
+    // Under `stoker run` the compiler that a launcher is given may be this program too.
+    while (!arguments_.empty() && Path(arguments_[0]).filename() == "stoker-c++") {
+      arguments_.erase(arguments_.begin());
+    }
+    if (starts_with_compiler()) {
+      STOKER_ASSIGN(compiler_.emplace_back(), compiler_named(requester_, arguments_[0]));
+      arguments_.erase(arguments_.begin());
+    } else {
+      STOKER_ASSIGN(compiler_, real_compiler(requester_));
+    }
+    return {};
+  }
+
   Result<int> print_key() {
-    const auto cxx = plan_cxx(requester_, std::span(arguments_).subspan(1));
+    const auto cxx = plan_cxx(requester_, compiler_, arguments_);
     if (!cxx) {
       return within("this command is not cached", cxx.error());
     }
@@ -110,7 +141,7 @@ class Invocation {
   Result<int> precompile() {
     // The caller does not wait for this process, so have it end when the caller does.
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    STOKER_ASSIGN(CxxPlan cxx, plan_cxx(requester_, std::span(arguments_).subspan(1)));
+    STOKER_ASSIGN(CxxPlan cxx, plan_cxx(requester_, compiler_, arguments_));
     STOKER_TRY(builder_.precompile(std::move(cxx.plan)));
     return 0;
   }
@@ -118,7 +149,8 @@ class Invocation {
   /// Plans the build, gets it from the cache or the pool, and writes the output files. If the
   /// command cannot be cached, or the pool cannot build it, this runs the real compiler.
   Result<int> compile() {
-    const auto cxx = plan_cxx(requester_, arguments_);
+    const std::future<void> connecting = builder_.connect_early();
+    const auto cxx = plan_cxx(requester_, compiler_, arguments_);
     if (!cxx) {
       artifact_.origin = BuildOrigin::kUnkeyed;
       return run_real_compiler();
@@ -142,8 +174,13 @@ class Invocation {
   }
 
   Result<int> run_real_compiler() {
-    Command command{.environment = requester_.environment, .die_with_parent = true};
-    STOKER_ASSIGN(command.arguments, real_compiler(requester_));
+    Environment environment = requester_.environment;
+    if (is_nvcc(compiler_) && Path(requester_.variable("STOKER_CXX")).filename() != "nvcc") {
+      // This program may rightly be nvcc's host compiler.
+      environment.erase(kNested);
+    }
+    Command command{
+        .arguments = compiler_, .environment = std::move(environment), .die_with_parent = true};
     append(command.arguments, arguments_);
     command.descriptors = streams_;
     STOKER_ASSIGN(const auto process, requester_.launcher.start(command));
@@ -186,29 +223,37 @@ class Invocation {
 
   Instant start_ = SystemClock().now();
   std::map<int, int> streams_ = open_streams();
+  std::vector<std::string> compiler_;
   std::vector<std::string> arguments_;
   Builder builder_{Stack{}};
   Requester requester_ = builder_.requester();
   Artifact artifact_;
 };
 
-Result<int> run(std::vector<std::string> arguments) {
+Status check_caller() {
   if (environment_variable(kNested)) {
     return fail(Code::kInvalidArgument,
                 "the real compiler leads back to stoker-c++; set STOKER_CXX to the path of g++");
   }
-  STOKER_TRY(check_parent_is_no_cache());
-  return Invocation(std::move(arguments)).run();
+  return check_parent_is_no_cache();
+}
+
+/// Exits without destructors. Closing the connections in order would add a tenth to a hit's time.
+[[noreturn]] void exit_with(const Result<int>& status) {
+  if (!status) {
+    print(STDERR_FILENO, "stoker-c++: " + status.error().message + '\n');
+  }
+  std::_Exit(status ? *status : 1);
 }
 
 }  // namespace
 }  // namespace stoker::compile
 
 int main(int argc, char** argv) {
-  const auto status = stoker::compile::run({argv + 1, argv + argc});
-  if (status) {
-    return *status;
+  using namespace stoker::compile;
+  if (const stoker::Status allowed = check_caller(); !allowed) {
+    exit_with(allowed.error());
   }
-  stoker::compile::print(STDERR_FILENO, "stoker-c++: " + status.error().message + '\n');
-  return 1;
+  Invocation invocation({argv + 1, argv + argc});
+  exit_with(invocation.run());
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "services/client/compile/linker_view.h"
+#include "services/client/compile/moved_folders.h"
 #include "services/contracts/compile/normal_path.h"
 
 namespace stoker::compile {
@@ -16,9 +16,19 @@ Result<std::string> workspace_path(std::string_view path) {
   return fmt::format("{}/{}", kHeaderDirectory, place);
 }
 
+/// Rewrites a word that ends in a `workspace_path`, for the folders that have been moved.
+void follow_move(std::string& word, const std::vector<std::string>& folders) {
+  if (const std::size_t at = word.find(fmt::format("{}/", kHeaderDirectory));
+      at != std::string::npos && !word.starts_with("-D")) {
+    const std::size_t place = at + kHeaderDirectory.size() + 1;
+    word.replace(place, std::string::npos, place_after_moving(word.substr(place), folders));
+  }
+}
+
 }  // namespace
 
-Result<Directives> BuildPlan::add_source(const std::string& path, HeaderQuery& query) {
+Result<Directives> BuildPlan::add_source(const std::string& path, HeaderQuery& query,
+                                         bool may_inline) {
   if (!FileStamp::of(directory / path).is_file()) {
     return fail(Code::kUnsupported, "{} is not a regular file", path);
   }
@@ -28,7 +38,7 @@ Result<Directives> BuildPlan::add_source(const std::string& path, HeaderQuery& q
     return fail(Code::kUnsupported, "{} uses {}", path, directives.uncacheable);
   }
   source_prefix = path.substr(0, path.rfind('/') + 1);
-  if (directives.computed_include ||
+  if (!may_inline || directives.computed_include ||
       std::ranges::any_of(directives.headers, [&](const HeaderName& header) {
         return header.quoted && FileStamp::of(directory / source_prefix / header.name).is_file();
       })) {
@@ -63,9 +73,17 @@ Status BuildPlan::add_forced_include(const std::string& name, HeaderQuery& query
 }
 
 Status BuildPlan::finish(const HeaderQuery& query, const Memo& memo) {
-  STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
-  STOKER_ASSIGN(headers, unpack_manifest(packed));
-  spec.headers = Digest::of(packed);
+  STOKER_ASSIGN(HeaderClosure closure, header_closure(query, memo));
+  STOKER_ASSIGN(headers, unpack_manifest(closure.packed_manifest));
+  moved_folders = std::move(closure.moved_folders);
+  spec.moved_folders = static_cast<std::uint8_t>(moved_folders.size());
+  follow_move(spec.source_path, moved_folders);
+  for (auto* words : {&spec.flags, &spec.forced_includes}) {
+    for (std::string& word : *words) {
+      follow_move(word, moved_folders);
+    }
+  }
+  spec.headers = Digest::of(closure.packed_manifest);
   spec.libraries = Digest::of(pack_manifest(libraries));
   return {};
 }
@@ -84,11 +102,12 @@ Status BuildPlan::read_inputs(const std::vector<Digest>& digests,
       return pack_manifest(libraries);
     }
     if (const auto header = header_paths.find(digest); header != header_paths.end()) {
-      return read_file(local_file_system(), directory / requester_path(header->second),
-                       kMaxFileSize);
+      return read_file(local_file_system(),
+                       directory / requester_path(header->second, moved_folders), kMaxFileSize);
     }
     if (const auto library = library_files.find(digest); library != library_files.end()) {
-      return linker_view(library->second);
+      DebugFolders known_already;
+      return linker_view(library->second, known_already);
     }
     if (const auto file = whole_files.find(digest); file != whole_files.end()) {
       return read_file(local_file_system(), file->second, kMaxFileSize);
@@ -105,6 +124,10 @@ Status BuildPlan::read_inputs(const std::vector<Digest>& digests,
 std::string BuildPlan::with_requester_paths(std::string_view log) const {
   auto prefixes = path_prefixes();
   prefixes.emplace_back(fmt::format("{}/", kSourceDirectory), source_prefix);
+  for (std::size_t number = 0; number < moved_folders.size(); ++number) {
+    prefixes.emplace_back(fmt::format("{}/{}", kHeaderDirectory, moved_folder(number)),
+                          moved_folders[number] + '/');
+  }
   std::string local;
   while (!log.empty()) {
     const std::size_t at = std::min(log.find("stoker."), log.size());

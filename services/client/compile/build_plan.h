@@ -7,7 +7,9 @@
 
 #include "services/client/compile/directives.h"
 #include "services/client/compile/header_closure.h"
+#include "services/client/compile/linker_view.h"
 #include "services/contracts/compile/build_spec.h"
+#include "services/contracts/compile/debug_folders.h"
 
 namespace stoker::compile {
 
@@ -26,15 +28,21 @@ struct BuildPlan {
   Path directory;
   /// The source's path as it was given, up to and including its last slash.
   std::string source_prefix;
+  /// The requester's path for each `moved_folder` among the headers.
+  std::vector<std::string> moved_folders;
+  /// What to write over the placeholders in the output's debug information.
+  DebugFolders debug_folders;
   /// The entries of `libraries` that are uploaded as their `linker_view`, by digest.
-  std::map<Digest, Path> library_files;
+  std::map<Digest, LinkedFile> library_files;
   /// The entries of `libraries` that are uploaded whole, by digest.
   std::map<Digest, Path> whole_files;
 
   /// Adds the source, notes in `query` what it includes, and returns its directives. Normally the
   /// source is inline: its text goes in the spec, so its directory is not in the cache key. If it
-  /// may include a file beside it, it goes among the headers instead.
-  Result<Directives> add_source(const std::string& path, HeaderQuery& query);
+  /// may include a file beside it, it goes among the headers instead, as it does unless
+  /// `may_inline`.
+  Result<Directives> add_source(const std::string& path, HeaderQuery& query,
+                                bool may_inline = true);
   /// Adds a directory of headers to the spec's flags and to `query`. `flag` is "-I" or the like,
   /// and `path` must have been through `normalise`.
   Status add_include_directory(const std::string& flag, const std::string& path,

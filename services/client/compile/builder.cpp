@@ -1,5 +1,6 @@
 #include "services/client/compile/builder.h"
 
+#include "common/catching.h"
 #include "services/stack/pool_files.h"
 
 namespace stoker::compile {
@@ -7,6 +8,7 @@ namespace {
 
 Result<Artifact> artifact_from(const BuildPlan& plan, std::string_view packed) {
   STOKER_ASSIGN(Product product, unpack_product(packed));
+  STOKER_TRY(fill_placeholders(product.bytes, plan.debug_folders));
   Artifact artifact;
   artifact.bytes = std::move(product.bytes);
   artifact.log = plan.with_requester_paths(product.log);
@@ -31,6 +33,7 @@ Builder::Builder(const Stack& stack)
     : stack_(stack), cache_(cache::Client::open(stack)), pool_(PoolClient::open(stack)) {
   if (const auto home = Home::find(stack.home); home && home->create()) {
     memo_directory_ = memo_directory(*home);
+    cache_socket_ = home->endpoint(Daemon::kCache).socket_files()[0];
   }
 }
 
@@ -39,6 +42,20 @@ Requester Builder::requester() const {
   const Path directory = std::filesystem::current_path(removed);
   return {local_launcher(), Memo(memo_directory_), current_environment(),
           removed ? Path("/proc/self/cwd") : directory};
+}
+
+std::future<void> Builder::connect_early() {
+  std::future<void> connecting;
+  if (cache_ && FileStamp::of(cache_socket_).mode != 0) {
+    // Any request connects. If this one fails or gets no thread, the lookup connects for itself.
+    std::ignore = catching([&] {
+      connecting = std::async(std::launch::async, [cache = *cache_]() mutable {
+        const cache::Key absent{.name = "none/0"};
+        std::ignore = cache.contains({&absent, 1});
+      });
+    });
+  }
+  return connecting;
 }
 
 Result<Artifact> Builder::fetch(const BuildPlan& plan, BuildPriority priority,

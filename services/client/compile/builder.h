@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <memory>
 
 #include "services/client/compile/pool_client.h"
@@ -21,6 +22,10 @@ class Builder {
   /// Captures this process's current environment and directory, for planning a build.
   Requester requester() const;
 
+  /// Connects to a cache that is already running, in the background, so that a short-lived process
+  /// can plan its build meanwhile. Destroying the result waits for that.
+  std::future<void> connect_early();
+
   /// Returns the artifact from the cache or the pool. If neither can provide it, the result has no
   /// bytes and the origin `kLocal`, and the caller should run the compiler itself. That output is
   /// never cached, because outside the pool a compiler can read files that the key does not cover.
@@ -38,6 +43,7 @@ class Builder {
  private:
   Stack stack_;
   Path memo_directory_;
+  Path cache_socket_;
   Result<cache::Client> cache_;
   Result<std::unique_ptr<PoolClient>> pool_;
 };

@@ -113,7 +113,15 @@ class BuildCall {
     }
     append(arguments, request_.options);
     append(arguments, {"-o", output()});
-    const auto cxx = plan_cxx(requester_, arguments);
+    auto cxx = plan_cxx(requester_, command, arguments);
+    if (cxx && request_.source) {
+      // The scratch directory is about to go, and its name would make each output different.
+      for (auto& [number, folder] : cxx->plan.debug_folders) {
+        if (folder.starts_with(requester_.directory.native())) {
+          folder.replace(0, requester_.directory.native().size(), ".");
+        }
+      }
+    }
     append(command, arguments);
     return build(cxx ? Result<BuildPlan>(cxx->plan) : cxx.error(), std::move(command), false);
   }

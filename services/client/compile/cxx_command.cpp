@@ -22,6 +22,13 @@ bool starts_with_any(std::string_view word, Words prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return word.starts_with(prefix); });
 }
 
+std::optional<SourceLanguage> language_of(std::string_view extension) {
+  if (is_any(extension, {".cpp", ".cc", ".cxx", ".c++", ".C", ".CPP"})) {
+    return SourceLanguage::kCxx;
+  }
+  return extension == ".c" ? std::optional(SourceLanguage::kByDriver) : std::nullopt;
+}
+
 /// Whether a flag reads or writes files of its own, runs other programs, reports on the run itself,
 /// or changes how text and headers are read. A cached build could not reproduce any of that.
 bool has_side_effects(std::string_view flag) {
@@ -58,6 +65,9 @@ bool has_side_effects(std::string_view flag) {
                                 "-fversion",
                                 "-fvtable-verify",
                                 "-gsplit-dwarf",
+                                "-gcc-",
+                                "-gen-",
+                                "-mllvm",
                                 "-m16",
                                 "-m32",
                                 "-mx32",
@@ -174,8 +184,11 @@ class Parser {
       shared_ = true;
     } else if (auto language = value_of("-x")) {
       word_ = "-x " + *language;
-      forced_cxx_ = *language == "c++";
-      return forced_cxx_ || *language == "none";
+      forced_language_.reset();
+      if (*language == "c" || *language == "c++") {
+        forced_language_ = *language == "c" ? SourceLanguage::kC : SourceLanguage::kCxx;
+      }
+      return forced_language_ || *language == "none";
     } else if (auto macro = value_of("-D")) {
       command_.flags.push_back("-D" + *macro);
       return is_cacheable_macro(*macro);
@@ -195,8 +208,10 @@ class Parser {
   }
 
   bool plain_flag() {
-    if (word_.starts_with("-g") && !word_.starts_with("-gno-") && !word_.starts_with("-gz")) {
-      command_.full_debug_info = !word_.ends_with('0') && !word_.ends_with('1');
+    if (word_.starts_with("-gz")) {
+      command_.compresses_debug_info = word_ != "-gz=none";
+    } else if (word_.starts_with("-g") && !word_.starts_with("-gno-")) {
+      command_.debug_info = word_ != "-g0";
     }
     command_.flags.push_back(word_);
     return !has_side_effects(word_) &&
@@ -210,7 +225,8 @@ class Parser {
     if (word_.starts_with('@')) {
       return false;
     }
-    if (forced_cxx_ || is_any(extension, {".cpp", ".cc", ".cxx", ".c++", ".C", ".CPP"})) {
+    if (const auto language = forced_language_ ? forced_language_ : language_of(extension)) {
+      command_.language = *language;
       command_.link.push_back({LinkItem::Kind::kSource, word_});
       return std::exchange(command_.source, word_).empty();
     }
@@ -224,7 +240,7 @@ class Parser {
       return fail(Code::kUnsupported, "it links an executable");
     }
     if (command_.source.empty() && (files == 0 || !command_.links)) {
-      return fail(Code::kUnsupported, "it has no C++ source");
+      return fail(Code::kUnsupported, "it has no C or C++ source");
     }
     if (!command_.links && files > 0) {
       return fail(Code::kUnsupported, "-c with an object file");
@@ -241,40 +257,46 @@ class Parser {
     if (command_.output == "-") {
       return fail(Code::kUnsupported, "it writes to standard output");
     }
-    return finish_depfile();
-  }
-
-  Status finish_depfile() {
-    DepfileRequest& depfile = command_.depfile;
-    if (!depfile.wanted) {
-      if (depfile.path.empty() && depfile.targets.empty() && !depfile.phony_targets) {
-        return {};
-      }
-      return fail(Code::kUnsupported, "-MF, -MT or -MP without -MD");
-    }
-    if (command_.source.empty() || depfile.path == "-") {
-      return fail(Code::kUnsupported, "-MD without a source or a file to write");
-    }
-    if (depfile.path.empty()) {
-      depfile.path = std::filesystem::path(command_.output).replace_extension(".d");
-    }
-    if (depfile.targets.empty()) {
-      depfile.targets.push_back(quote_for_make(command_.output));
-    }
-    return {};
+    return complete_depfile_request(command_);
   }
 
   std::span<const std::string> rest_;
   std::string word_;
   bool shared_ = false;
-  bool forced_cxx_ = false;
+  std::optional<SourceLanguage> forced_language_;
   CxxCommand command_;
 };
 
 }  // namespace
 
+Status complete_depfile_request(CxxCommand& command) {
+  DepfileRequest& depfile = command.depfile;
+  if (!depfile.wanted) {
+    if (depfile.path.empty() && depfile.targets.empty() && !depfile.phony_targets) {
+      return {};
+    }
+    return fail(Code::kUnsupported, "-MF, -MT or -MP without -MD");
+  }
+  if (command.source.empty() || depfile.path == "-") {
+    return fail(Code::kUnsupported, "-MD without a source or a file to write");
+  }
+  if (depfile.path.empty()) {
+    depfile.path = std::filesystem::path(command.output).replace_extension(".d");
+  }
+  if (depfile.targets.empty()) {
+    depfile.targets.push_back(quote_for_make(command.output));
+  }
+  return {};
+}
+
 Result<CxxCommand> parse_cxx_command(std::span<const std::string> arguments) {
   return Parser(arguments).run();
+}
+
+bool is_named_like_input(const std::string& word) {
+  const std::string extension = std::filesystem::path(word).extension();
+  return language_of(extension) || word.find(".so.") != std::string::npos ||
+         is_any(extension, {".o", ".a", ".so", ".cu", ".s", ".S", ".i", ".ii", ".h", ".hpp"});
 }
 
 bool is_query(std::span<const std::string> arguments) {

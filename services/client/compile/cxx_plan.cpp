@@ -3,177 +3,106 @@
 #include <algorithm>
 
 #include "services/client/compile/link_plan.h"
-#include "services/contracts/compile/depfile.h"
+#include "services/client/compile/nvcc_plan.h"
 #include "services/contracts/compile/gcc_installation.h"
-#include "services/contracts/compile/normal_path.h"
 #include "services/contracts/compile/real_compiler.h"
 #include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
 namespace {
 
-/// These variables change what GCC runs, reads or writes in ways that the cache key does not cover.
-Status check_environment(const Requester& requester) {
-  for (const char* name :
-       {"GCC_EXEC_PREFIX", "COMPILER_PATH", "GCC_COMPARE_DEBUG", "DEPENDENCIES_OUTPUT",
-        "SUNPRO_DEPENDENCIES", "LD_RUN_PATH", "GNUTARGET", "LDEMULATION"}) {
-    if (!requester.variable(name).empty()) {
+/// Refuses what only Clang gives a meaning that the cache key would not cover.
+Status check_for_clang(const Requester& requester, const CxxCommand& command) {
+  for (const auto& [name, value] : requester.environment) {
+    if (name == "CCC_OVERRIDE_OPTIONS" || name.starts_with("CLANG_CONFIG_") ||
+        name.starts_with("CC_PRINT_") || name.starts_with("CC_LOG_")) {
       return fail(Code::kUnsupported, "{} is set", name);
     }
   }
-  return {};
-}
-
-/// Returns every directory that GCC would search for headers: the command's, the environment's and
-/// its own. The build gets them all as explicit flags.
-std::vector<IncludeDirectory> search_directories(const Requester& requester,
-                                                 const Installation& gcc,
-                                                 const CxxCommand& command) {
-  std::vector<IncludeDirectory> directories = command.include_directories;
-  for (const auto& [variable, flag] :
-       {std::pair{"CPATH", "-I"}, std::pair{"CPLUS_INCLUDE_PATH", "-isystem"}}) {
-    const std::string value = requester.variable(variable);
-    for (const std::string_view path : split(value, ':')) {
-      directories.push_back({flag, std::string(path)});
-    }
-  }
-  for (const std::string& path : gcc.include_directories) {
-    directories.push_back({"-isystem", path});
-  }
-
-  // GCC ignores a directory that it already has under another name, such as a symbolic link. The
-  // build's tree has no links, so give such directories one name, for GCC to do the same there.
-  std::vector<std::pair<FileStamp, std::string>> seen;
-  for (IncludeDirectory& directory : directories) {
-    directory.path = normalise(requester.directory, directory.path);
-    const FileStamp stamp = FileStamp::of(requester.directory / directory.path);
-    for (const auto& [earlier, path] : seen) {
-      if (earlier.same_file(stamp)) {
-        directory.path = path;
+  // Sanitizers read lists from Clang's own folder, and the others search for headers differently.
+  for (const std::string& flag : command.flags) {
+    for (const std::string_view start :
+         {"-fsanitize", "-fxray", "-fms-", "-fimplicit-module", "-fcxx-modules", "-fopenmp-targets",
+          "-fsycl", "-fhip", "-fcoverage", "-ffile-compilation", "-fdebug-compilation",
+          "-fno-integrated"}) {
+      if (flag.starts_with(start)) {
+        return fail(Code::kUnsupported, "the argument {}", flag);
       }
     }
-    seen.emplace_back(stamp, directory.path);
   }
-  return directories;
-}
-
-/// Runs the real preprocessor, and returns the files that it read.
-Result<std::vector<std::string>> preprocess(const Requester& requester, const Installation& gcc,
-                                            const CxxCommand& command,
-                                            const std::vector<IncludeDirectory>& directories) {
-  std::vector<std::string> arguments{
-      gcc.driver, "-M", "-MT", "x", "-w", "-nostdinc", "-fno-canonical-system-headers"};
-  append(arguments, command.machine_flags);
-  append(arguments, command.flags);
-  for (const auto& [flag, path] : directories) {
-    append(arguments, {flag, path});
-  }
-  for (const std::string& name : command.forced_includes) {
-    append(arguments, {"-include", name});
-  }
-  append(arguments, {"-x", "c++", normalise(requester.directory, command.source)});
-  STOKER_ASSIGN(const std::string rule,
-                query_program(requester.launcher, {.arguments = std::move(arguments),
-                                                   .environment = Environment{},
-                                                   .directory = requester.directory}));
-  return parse_depfile(rule);
-}
-
-/// Returns the headers that -MMD could list, which leaves out system headers. What makes a system
-/// header is the search directory that it is found through, and not its own path. So this searches
-/// again without the system's directories.
-Result<InputManifest> user_headers(HeaderQuery query,
-                                   const std::vector<IncludeDirectory>& directories,
-                                   const Memo& memo) {
-  query.search_directories.clear();
-  for (const auto& [flag, path] : directories) {
-    if (flag != "-isystem" && flag != "-idirafter") {
-      query.search_directories.push_back(path);
+  for (const auto& [flag, path] : command.include_directories) {
+    if (FileStamp::of(requester.directory / path).is_file()) {
+      return fail(Code::kUnsupported, "{} may be a header map", path);
     }
   }
-  STOKER_ASSIGN(const std::string packed, header_closure(query, memo));
-  return unpack_manifest(packed);
+  return {};
 }
 
-Status plan_source(const Requester& requester, const Installation& gcc, CxxPlan& cxx,
-                   HeaderQuery& query) {
-  CxxCommand& command = cxx.command;
+/// Returns the flags that choose the processor, with "native" replaced by what it means here.
+Result<std::vector<std::string>> processor_flags(const Requester& requester,
+                                                 const Installation& gcc,
+                                                 const CxxCommand& command) {
+  std::vector<std::string> flags = command.machine_flags;
+  if (is_clang(gcc) && join(flags, " ").find("=native") != std::string::npos) {
+    // Clang's answer overrides flags such as -mno-avx, so it has to include their effect.
+    std::ranges::copy_if(command.flags, std::back_inserter(flags),
+                         [](const std::string& flag) { return flag.starts_with("-m"); });
+  }
+  return resolve_native(requester, gcc, flags);
+}
+
+Result<CxxPlan> plan_gcc_or_clang(const Requester& requester,
+                                  const std::vector<std::string>& compiler,
+                                  std::span<const std::string> arguments) {
+  CxxPlan cxx;
+  STOKER_ASSIGN(cxx.command, parse_cxx_command(arguments));
+  const CxxCommand& command = cxx.command;
+  STOKER_TRY(check_gcc_command(requester, command));
+  STOKER_ASSIGN(const Installation gcc, find_compiler(requester, compiler, arguments));
+  if (is_clang(gcc)) {
+    STOKER_TRY(check_for_clang(requester, command));
+  }
   BuildSpec& spec = cxx.plan.spec;
-  const auto directories = search_directories(requester, gcc, command);
-  append(spec.flags, {"-nostdinc", "-fno-canonical-system-headers"});
-  for (const auto& [flag, path] : directories) {
-    STOKER_TRY(cxx.plan.add_include_directory(flag, path, query));
+  spec.toolchain = gcc.name;
+  spec.is_c = command.language == SourceLanguage::kC;
+  if (command.language == SourceLanguage::kByDriver) {
+    STOKER_ASSIGN(const bool is_cxx, takes_c_for_cxx(requester, gcc));
+    spec.is_c = !is_cxx;
   }
-  // GCC includes stdc-predef.h implicitly, but not under the -nostdinc that was just added.
-  if (std::ranges::count(command.flags, "-ffreestanding") == 0 &&
-      std::ranges::any_of(gcc.include_directories, [](const std::string& directory) {
-        return FileStamp::of(directory + "/stdc-predef.h").is_file();
-      })) {
-    command.forced_includes.insert(command.forced_includes.begin(), "stdc-predef.h");
+  STOKER_ASSIGN(spec.flags, processor_flags(requester, gcc, command));
+  append(spec.flags, command.flags);
+
+  SourcePlanner planner(requester, gcc, cxx);
+  if (!command.source.empty()) {
+    std::vector<std::string> preprocessor{gcc.driver};
+    append(preprocessor, command.machine_flags);
+    append(preprocessor, command.flags);
+    append(preprocessor, planner.search_flags());
+    append(preprocessor, {"-x", spec.is_c ? "c" : "c++"});
+    if (planner.has_predefining_header()) {
+      auto& forced = cxx.command.forced_includes;
+      forced.insert(forced.begin(), kPredefiningHeader);
+    }
+    STOKER_TRY(planner.add_source(std::move(preprocessor), false));
   }
-  for (const std::string& name : command.forced_includes) {
-    STOKER_TRY(cxx.plan.add_forced_include(name, query));
+  if (command.links) {
+    STOKER_TRY(plan_link(requester, gcc, command, cxx.plan));
   }
-  STOKER_ASSIGN(const Directives directives, cxx.plan.add_source(command.source, query));
-  if (spec.has_inline_source() && (directives.names_own_path || command.full_debug_info)) {
-    spec.source_directory = cxx.plan.source_prefix;
-  }
-  if (command.full_debug_info) {
-    spec.working_directory = requester.directory;
-  }
-  if ((spec.source_directory + spec.working_directory).find('=') != std::string::npos) {
-    return fail(Code::kUnsupported, "GCC cannot map a path with \"=\" in it");
-  }
-  query.preprocess = [&, directories] { return preprocess(requester, gcc, command, directories); };
-  if (command.depfile.wanted && !command.depfile.system_headers) {
-    STOKER_ASSIGN(cxx.dependencies, user_headers(query, directories, requester.memo));
-  }
-  return {};
+  STOKER_TRY(planner.finish());
+  return cxx;
 }
 
 }  // namespace
 
-Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments) {
-  CxxPlan cxx;
-  STOKER_ASSIGN(cxx.command, parse_cxx_command(arguments));
-  STOKER_TRY(check_environment(requester));
-  const FileStamp output = FileStamp::of(requester.directory / cxx.command.output);
-  for (const LinkItem& item : cxx.command.link) {
-    if (output.same_file(FileStamp::of(requester.directory / item.text))) {
-      return fail(Code::kUnsupported, "its output is one of its inputs");
-    }
-  }
-  STOKER_ASSIGN(const Installation gcc, find_gcc(requester, arguments));
-  BuildPlan& plan = cxx.plan;
-  plan.directory = requester.directory;
-  plan.spec.toolchain = gcc.name;
-  STOKER_ASSIGN(plan.spec.flags, resolve_native(requester, gcc, cxx.command.machine_flags));
-  append(plan.spec.flags, cxx.command.flags);
-
-  HeaderQuery query;
-  query.directory = requester.directory;
-  if (!cxx.command.source.empty()) {
-    STOKER_TRY(plan_source(requester, gcc, cxx, query));
-  }
-  if (cxx.command.links) {
-    STOKER_TRY(plan_link(requester, gcc, cxx.command, plan));
-  }
-  STOKER_TRY(plan.finish(query, requester.memo));
-  if (cxx.command.depfile.wanted && cxx.command.depfile.system_headers) {
-    cxx.dependencies = plan.headers;
-  }
-  return cxx;
+Result<CxxPlan> plan_cxx(const Requester& requester, const std::vector<std::string>& compiler,
+                         std::span<const std::string> arguments) {
+  return is_nvcc(compiler) ? plan_nvcc(requester, compiler.front(), arguments)
+                           : plan_gcc_or_clang(requester, compiler, arguments);
 }
 
-std::string CxxPlan::depfile() const {
-  std::vector<std::string> files{command.source};
-  for (const auto& [place, digest] : dependencies) {
-    std::string path = requester_path(place);
-    if (!place.ends_with('/') && path != command.source) {
-      files.push_back(std::move(path));
-    }
-  }
-  return format_depfile(command.depfile.targets, files, command.depfile.phony_targets);
+Result<CxxPlan> plan_cxx(const Requester& requester, std::span<const std::string> arguments) {
+  STOKER_ASSIGN(const auto compiler, real_compiler(requester));
+  return plan_cxx(requester, compiler, arguments);
 }
 
 }  // namespace stoker::compile

@@ -1,6 +1,7 @@
 #include "services/client/compile/directives.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "common/text.h"
@@ -125,19 +126,46 @@ class Scanner {
       if (auto header = header_name()) {
         found_.headers.push_back(std::move(*header));
       } else {
-        found_.computed_include = true;
+        computed_include();
       }
     } else if (name == "define") {
       defining_ = take_word();
       if (take("(")) {
         skip_space();
         parameter_ = take("...") ? "__VA_ARGS__" : take_word();
+      } else {
+        note_thrust_header();
       }
     } else if (name == "pragma" && take_word() == "once") {
       found_.pragma_once = true;
     } else if (name == "embed") {
       found_.uncacheable = "#embed";
     }
+  }
+
+  /// Thrust chooses among its back ends by a macro such as `<__THRUST_HOST_SYSTEM_ROOT/sort.h>`,
+  /// which it defines and then includes. Knowing that saves running the preprocessor on nearly
+  /// every CUDA source. With a back end of its own, a build fails in the pool for lack of a header.
+  void note_thrust_header() {
+    skip_space();
+    if (take("<__THRUST_HOST_SYSTEM_ROOT/") || take("<__THRUST_DEVICE_SYSTEM_ROOT/")) {
+      thrust_headers_.emplace(defining_, take_count(rest_.find_first_of(">\n")));
+    }
+  }
+
+  void computed_include() {
+    const auto [first, last] = thrust_headers_.equal_range(take_word());
+    found_.computed_include |= first == last;
+    for (auto header = first; header != last; ++header) {
+      for (const std::string system : {"cpp", "cuda", "omp", "tbb"}) {
+        found_.headers.push_back({"thrust/system/" + system + '/' + std::string(header->second)});
+      }
+    }
+  }
+
+  bool line_number_follows() const {
+    const std::size_t end = rest_.find_first_of(in_directive_ ? ";\n" : ";{}#");
+    return rest_.substr(0, end).find("__LINE__") != std::string_view::npos;
   }
 
   /// Handles what follows `__has_include`. Unless the header's name can be read from the text, the
@@ -213,8 +241,8 @@ class Scanner {
       raw_literal();
     } else if (text == "__DATE__" || text == "__TIME__" || text == "__TIMESTAMP__") {
       found_.uncacheable = text;
-    } else if (text == "__FILE__" || text == "__BASE_FILE__" || text == "__builtin_FILE" ||
-               text == "source_location") {
+    } else if ((text == "__FILE__" && !line_number_follows()) || text == "__BASE_FILE__" ||
+               text == "__builtin_FILE" || text == "source_location") {
       found_.names_own_path = true;
     } else if (in_directive_ && tests_for_header(text)) {
       header_test();
@@ -239,6 +267,8 @@ class Scanner {
   std::string_view defining_;
   std::string_view parameter_;
   bool in_directive_ = false;
+  /// For each such macro, the header's name within a back end's folder.
+  std::multimap<std::string_view, std::string_view> thrust_headers_;
   Directives found_;
 };
 

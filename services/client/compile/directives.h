@@ -22,7 +22,8 @@ struct Directives {
   /// True if it has `#include MACRO`, which only a real preprocessor can resolve.
   bool computed_include = false;
   bool pragma_once = false;
-  /// True if it mentions `__FILE__` or the like, so that its path may end up in the output.
+  /// True if it mentions `__FILE__` or the like, so that its path may matter to the program. A
+  /// `__FILE__` that `__LINE__` follows is taken for part of a message, and does not count.
   bool names_own_path = false;
   /// Names something in the file that no cache key can cover, such as "__TIME__". Empty if there is
   /// none.

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "services/client/compile/moved_folders.h"
 #include "services/contracts/compile/normal_path.h"
 #include "services/contracts/compile/string_list.h"
 
@@ -24,8 +25,10 @@ class HeaderWalk {
   HeaderWalk(const HeaderQuery& query, FileDependencies& dependencies)
       : query_(query), dependencies_(dependencies) {}
 
-  Result<std::string> run() && {
+  /// Returns the packed manifest, followed by the folders that were moved.
+  Result<Memo::Answer> run() && {
     for (const std::string& directory : query_.search_directories) {
+      entered_.insert(directory);
       if (FileStamp::of(on_disk(directory)).is_directory()) {
         STOKER_TRY(add_directory(directory));
       }
@@ -40,7 +43,16 @@ class HeaderWalk {
     if (computed_include_ || !uncacheable_.empty()) {
       STOKER_TRY(ask_preprocessor());
     }
-    return pack_manifest(manifest_);
+    Memo::Answer answer;
+    if (query_.moves_folders && !needs_real_paths_) {
+      answer = choose_moved_folders(query_, entered_);
+    }
+    InputManifest moved;
+    for (const auto& [place, digest] : manifest_) {
+      moved.emplace(place_after_moving(place, answer), digest);
+    }
+    answer.insert(answer.begin(), pack_manifest(moved));
+    return answer;
   }
 
  private:
@@ -64,8 +76,10 @@ class HeaderWalk {
     }
     for (auto up = path.find("/../"); up != std::string::npos; up = path.find("/../", up + 1)) {
       STOKER_TRY(add_directory(path.substr(0, up + 1)));
+      entered_.insert(lexically_normal(path.substr(0, up + 3)));
     }
     if (files_.insert(normal).second) {
+      entered_.insert(parent_of(normal));
       pending_.push_back(normal);
     }
     return {};
@@ -129,10 +143,9 @@ class HeaderWalk {
     STOKER_ASSIGN(const std::string place, tree_path(path));
     const Digest digest = manifest_[place] = Digest::of(text);
     const Directives directives = scan_directives(text);
-    computed_include_ |= directives.computed_include &&
-                         std::ranges::none_of(query_.self_contained, [&](const auto& directory) {
-                           return path.starts_with(directory + '/');
-                         });
+    computed_include_ |= directives.computed_include && !is_under_any(path, query_.self_contained);
+    needs_real_paths_ |= directives.names_own_path && !is_installed(path) &&
+                         !is_under_any(path, query_.standard_directories);
     if (!directives.uncacheable.empty()) {
       uncacheable_[path] = directives.uncacheable;
     }
@@ -140,6 +153,7 @@ class HeaderWalk {
     const Path target = std::filesystem::is_symlink(on_disk(path), ignored)
                             ? std::filesystem::canonical(on_disk(path), ignored)
                             : Path();
+    bool includes_neighbour = false;
     for (const HeaderName& header : directives.headers) {
       const std::string beside = parent_of(path) + '/' + header.name;
       // If a system header is a symbolic link, GCC may look for its quoted includes beside the
@@ -151,22 +165,28 @@ class HeaderWalk {
       }
       if (header.quoted && dependencies_.watch(on_disk(beside)).is_file()) {
         STOKER_TRY(add_file(beside));
-        if (directives.pragma_once) {
-          note_identical_copy(path, digest);
-        }
+        includes_neighbour = true;
       }
       STOKER_TRY(search(header.name, path));
+    }
+    if (directives.pragma_once || query_.merges_equal_files) {
+      note_identical_copy(path, digest, includes_neighbour);
     }
     return {};
   }
 
   /// In the pool's tree, files with equal contents are hard links, so `#pragma once` takes them for
-  /// one file. That changes the result only if they include their neighbours, which may differ.
-  /// This is called for such files, and marks two separate copies of one as uncacheable.
-  void note_identical_copy(const std::string& path, const Digest& digest) {
-    const std::string& first = once_.try_emplace(digest, path).first->second;
-    if (!dependencies_.watch(on_disk(first)).same_file(dependencies_.watch(on_disk(path)))) {
-      uncacheable_[path] = uncacheable_[first] = "#pragma once, and has an identical copy";
+  /// one file, and Clang always does. That changes the result only if they include their
+  /// neighbours, which may differ. This marks separate copies of such a file as uncacheable.
+  void note_identical_copy(const std::string& path, const Digest& digest, bool includes_neighbour) {
+    Copies& copies = copies_[digest];
+    copies.paths.push_back(path);
+    copies.include_neighbours |= includes_neighbour;
+    for (const std::string& other : copies.paths) {
+      if (copies.include_neighbours &&
+          !dependencies_.watch(on_disk(other)).same_file(dependencies_.watch(on_disk(path)))) {
+        uncacheable_[path] = uncacheable_[other] = "its neighbours, and has an identical copy";
+      }
     }
   }
 
@@ -207,17 +227,26 @@ class HeaderWalk {
   std::unordered_set<std::string> files_;
   std::unordered_set<std::string> searched_;
   std::unordered_set<std::string> absent_from_;
-  std::unordered_map<Digest, std::string> once_;
+  /// The directories that a search starts in, or climbs to.
+  std::set<std::string> entered_;
+  struct Copies {
+    std::vector<std::string> paths;
+    bool include_neighbours = false;
+  };
+  std::unordered_map<Digest, Copies> copies_;
   /// For each file that would make the build uncacheable if it were used, the reason.
   std::map<std::string, std::string> uncacheable_;
   bool computed_include_ = false;
+  bool needs_real_paths_ = false;
 };
 
 }  // namespace
 
-Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
-  std::vector<std::string> question{"headers 2"};
-  for (const auto* paths : {&query.search_directories, &query.files, &query.self_contained}) {
+Result<HeaderClosure> header_closure(const HeaderQuery& query, const Memo& memo) {
+  std::vector<std::string> question{
+      fmt::format("headers 3 {} {}", query.merges_equal_files, query.moves_folders)};
+  for (const auto* paths : {&query.search_directories, &query.files, &query.self_contained,
+                            &query.standard_directories}) {
     for (const std::string& path : *paths) {
       question.push_back(path);
       if (!path.starts_with('/')) {
@@ -229,12 +258,11 @@ Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo) {
   for (const HeaderName& header : query.names) {
     question.push_back(header.name);
   }
-  const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
-    STOKER_ASSIGN(std::string manifest, HeaderWalk(query, dependencies).run());
-    return Memo::Answer{std::move(manifest)};
+  const auto compute = [&](FileDependencies& dependencies) {
+    return HeaderWalk(query, dependencies).run();
   };
   STOKER_ASSIGN(Memo::Answer answer, memo.get_or_compute(question, compute));
-  return std::move(answer.at(0));
+  return HeaderClosure{std::move(answer.at(0)), {answer.begin() + 1, answer.end()}};
 }
 
 }  // namespace stoker::compile

@@ -28,16 +28,28 @@ struct HeaderQuery {
   /// do. If a header is missed that way, the pool's build fails for lack of it; it is never
   /// silently wrong.
   std::vector<std::string> self_contained;
+  /// True if the compiler takes two files with equal contents for one, as Clang does in the pool's
+  /// tree, where they are hard links.
+  bool merges_equal_files = false;
+  /// True if folders may be moved; see moved_folders.h.
+  bool moves_folders = false;
+  /// The toolchain's own directories, which are never moved.
+  std::vector<std::string> standard_directories;
   /// Runs the real preprocessor, and returns the files that it read. It is called only if a header
   /// has `#include MACRO` or something uncacheable, to learn what is really used. If it is empty,
   /// such a header makes the build uncacheable.
   std::function<Result<std::vector<std::string>>()> preprocess;
 };
 
-/// Finds every file that preprocessing could read, whichever way its conditionals go, and returns
-/// them as a packed manifest. A compiler that sees only these files finds the same headers as it
-/// would on this host, and misses the same ones. `Unsupported` if a file that is used depends on
-/// something else, such as the time.
-Result<std::string> header_closure(const HeaderQuery& query, const Memo& memo);
+struct HeaderClosure {
+  std::string packed_manifest;
+  /// The requester's path for each `moved_folder` in the manifest.
+  std::vector<std::string> moved_folders;
+};
+
+/// Finds every file that preprocessing could read, whichever way its conditionals go. A compiler
+/// that sees only these files finds the same headers as it would on this host, and misses the same
+/// ones. `Unsupported` if a file that is used depends on something else, such as the time.
+Result<HeaderClosure> header_closure(const HeaderQuery& query, const Memo& memo);
 
 }  // namespace stoker::compile

@@ -16,6 +16,7 @@ class LinkPlanner {
       : requester_(requester), gcc_(gcc), plan_(plan) {}
 
   Status run(const CxxCommand& command) {
+    restores_placeholders_ = !command.compresses_debug_info;
     STOKER_ASSIGN(const auto standard, library_search_path(requester_, gcc_));
     add_directories(command.library_directories);
     const std::size_t first_standard = directories_.size();
@@ -85,9 +86,10 @@ class LinkPlanner {
       case LinkItem::Kind::kFile:
         break;
     }
-    const std::string place =
-        fmt::format("{}/{}", plan_.spec.link_arguments.size(), Path(item.text).filename());
-    STOKER_TRY(add_file(place, requester_.directory / item.text));
+    const std::size_t position = plan_.spec.link_arguments.size();
+    const std::string place = fmt::format("{}/{}", position, Path(item.text).filename());
+    STOKER_TRY(add_file(place, {requester_.directory / item.text,
+                                restores_placeholders_ ? position * kFoldersOfAnObject : 0}));
     return fmt::format("{}/{}", kLibraryDirectory, place);
   }
 
@@ -106,22 +108,32 @@ class LinkPlanner {
     if (name == "gcc_s" && find({"libgcc_s.so.1"}) != found->parent_path() / "libgcc_s.so.1") {
       return fail(Code::kUnsupported, "{} is not beside the first libgcc_s.so.1", *found);
     }
-    return add_file("lib/" + found->filename().native(), *found);
+    return add_file("lib/" + found->filename().native(), {*found});
   }
 
-  Status add_file(const std::string& place, const Path& path) {
+  Status add_file(const std::string& place, const LinkedFile& file) {
+    // The answer is the view's digest, followed by the folders of its placeholders.
     const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
-      if (!dependencies.watch(path).is_file()) {
-        return fail(Code::kUnsupported, "{} is not a regular file", path);
+      if (!dependencies.watch(file.path).is_file()) {
+        return fail(Code::kUnsupported, "{} is not a regular file", file.path);
       }
-      STOKER_ASSIGN(const std::string view, linker_view(path));
-      return Memo::Answer{Digest::of(view).hex()};
+      DebugFolders folders;
+      STOKER_ASSIGN(const std::string view, linker_view(file, folders));
+      Memo::Answer answer{Digest::of(view).hex()};
+      for (const auto& [number, folder] : folders) {
+        answer.push_back(folder);
+      }
+      return answer;
     };
     STOKER_ASSIGN(const auto answer,
-                  requester_.memo.get_or_compute({"linker view 1", path}, compute));
+                  requester_.memo.get_or_compute(
+                      {"linker view 2", file.path, std::to_string(file.first_folder)}, compute));
     const Digest digest = Digest::from_hex(answer.at(0)).value_or(Digest{});
     plan_.libraries[place] = digest;
-    plan_.library_files[digest] = path;
+    plan_.library_files[digest] = file;
+    for (std::size_t i = 1; i < answer.size(); ++i) {
+      plan_.debug_folders[file.first_folder + i - 1] = answer[i];
+    }
     return {};
   }
 
@@ -129,6 +141,7 @@ class LinkPlanner {
   const Installation& gcc_;
   BuildPlan& plan_;
   std::vector<Path> directories_;
+  bool restores_placeholders_ = true;
 };
 
 }  // namespace

@@ -92,7 +92,8 @@ bool is_gccs_script(std::string_view text) {
 
 }  // namespace
 
-Result<std::string> linker_view(const Path& path) {
+Result<std::string> linker_view(const LinkedFile& linked, DebugFolders& folders) {
+  const Path& path = linked.path;
   STOKER_ASSIGN(const auto file,
                 local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
   Elf64_Ehdr header{};
@@ -100,7 +101,11 @@ Result<std::string> linker_view(const Path& path) {
   const std::string_view start = raw(std::span(&header, 1));
   const bool elf = start.starts_with(ELFMAG) && header.e_ident[EI_CLASS] == ELFCLASS64;
   if (start.starts_with("!<arch>\n") || (elf && header.e_type == ET_REL)) {
-    return read_file(local_file_system(), path, kMaxFileSize);
+    auto whole = read_file(local_file_system(), path, kMaxFileSize);
+    if (whole && linked.first_folder != 0) {
+      folders = restore_placeholders(*whole, linked.first_folder);
+    }
+    return whole;
   }
   if (!elf && path.filename() == "libgcc_s.so") {
     if (auto text = read_file(local_file_system(), path, kMaxFileSize);

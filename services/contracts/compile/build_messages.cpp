@@ -82,6 +82,8 @@ void write_spec(const BuildSpec& spec, schema::CompileJob::Builder message) {
   message.setHeaders(rpc::data(spec.headers.bytes));
   message.setLibraries(rpc::data(spec.libraries.bytes));
   message.setHeadersOnly(spec.headers_only);
+  message.setIsC(spec.is_c);
+  message.setMovedFolders(spec.moved_folders);
 }
 
 Result<BuildSpec> read_spec(schema::CompileJob::Reader message) {
@@ -97,6 +99,8 @@ Result<BuildSpec> read_spec(schema::CompileJob::Reader message) {
   STOKER_ASSIGN(spec.headers, read_digest(message.getHeaders()));
   STOKER_ASSIGN(spec.libraries, read_digest(message.getLibraries()));
   spec.headers_only = message.getHeadersOnly();
+  spec.is_c = message.getIsC();
+  spec.moved_folders = message.getMovedFolders();
   if (spec.has_inline_source() && spec.source_path.rfind('/') != kSourceDirectory.size()) {
     return fail(Code::kInvalidArgument, "a build's source must be directly in {}",
                 kSourceDirectory);

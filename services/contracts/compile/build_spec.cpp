@@ -15,12 +15,14 @@ constexpr std::string_view kProductTag = "product 1";
 
 /// This is part of every cache key. Raise the number whenever the pool would build the same spec
 /// differently, so that older products are not reused.
-constexpr std::string_view kKeyTag = "job 2";
+constexpr std::string_view kKeyTag = "job 3";
 
 /// The place of the requester's working directory in the tree. It is nested in dummy directories,
 /// so that a path may start with up to `kMostClimbs` of "../" and still be inside the tree.
 constexpr std::string_view kRelativeRoot = "r/_/_/_/_/_/_/_/_/";
 constexpr std::size_t kMostClimbs = 8;
+/// No real folder has such a name, so an `#include "../…"` cannot stray from one into another.
+constexpr std::string_view kMovedRoot = "m/stoker.folder.";
 
 std::string_view relative_root(std::size_t climbs) {
   return kRelativeRoot.substr(0, kRelativeRoot.size() - (2 * climbs));
@@ -110,6 +112,7 @@ cache::Key cache_key_of(const BuildSpec& spec, const InputManifest& headers,
   }
   hasher.field(spec.source_path).field(source).field(spec.source_directory);
   hasher.field(spec.working_directory).field(spec.headers).field(spec.libraries);
+  hasher.field(spec.is_c ? "c" : "").field(std::to_string(spec.moved_folders));
   if (spec.headers_only) {
     hasher.field("headers only");
   }
@@ -118,6 +121,7 @@ cache::Key cache_key_of(const BuildSpec& spec, const InputManifest& headers,
   key.fields = {{"toolchain", short_hex(spec.toolchain.digest)},
                 {"source", short_hex(source)},
                 {"source name", spec.source_path.substr(spec.source_path.rfind('/') + 1)},
+                {"language", spec.is_c ? "C" : ""},
                 {"source directory", spec.source_directory},
                 {"working directory", spec.working_directory},
                 {"all flags, in order", short_hex(Digest::of(join(spec.flags, " ")))},
@@ -179,7 +183,17 @@ Result<std::string> tree_path(std::string_view path) {
   return std::string(relative_root(climbs)).append(path == "." ? "" : path);
 }
 
-std::string requester_path(std::string_view tree_path) {
+std::string moved_folder(std::size_t number) { return fmt::format("{}{}/", kMovedRoot, number); }
+
+std::string requester_path(std::string_view tree_path, std::span<const std::string> moved) {
+  if (tree_path.starts_with(kMovedRoot)) {
+    tree_path.remove_prefix(kMovedRoot.size());
+    std::size_t number = 0;
+    const std::string_view rest(std::from_chars(tree_path.begin(), tree_path.end(), number).ptr,
+                                tree_path.end());
+    return (number < moved.size() ? moved[number] : fmt::format("<folder {}>", number + 1)) +
+           std::string(rest);
+  }
   for (std::size_t climbs = 0; climbs <= kMostClimbs; ++climbs) {
     if (tree_path.starts_with(relative_root(climbs))) {
       return climb(climbs).append(tree_path.substr(relative_root(climbs).size()));

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +26,9 @@ inline constexpr std::string_view kHeaderDirectory = "stoker.in";
 inline constexpr std::string_view kLibraryDirectory = "stoker.lib";
 inline constexpr std::string_view kSourceDirectory = "stoker.src";
 
+/// In the flags of an nvcc build, this ends those of the host compiler and starts nvcc's own.
+inline constexpr std::string_view kEndOfHostFlags = "--";
+
 /// Lists a tree of files, as the digest of each by its relative path. A path that ends in a slash
 /// is a directory. A packed manifest is uploaded like any other input, and a spec names it by its
 /// digest.
@@ -41,7 +46,7 @@ struct ToolchainName {
   std::string program;
   /// The PATH on which GCC finds its assembler and linker.
   std::string search_path;
-  /// Any further paths that the kind needs; see `TritonPaths`.
+  /// Any further paths that the kind needs; see `TritonPaths` and `identify_nvcc`.
   std::vector<std::string> components{};
 };
 
@@ -59,11 +64,15 @@ struct BuildSpec {
   /// `kSourceDirectory`, and is written from `source_text`. Any other is among the headers.
   std::string source_path;
   std::string source_text;
+  /// True if GCC or Clang is to compile the source as C, and not as C++.
+  bool is_c = false;
   /// The requester's names for `kSourceDirectory` and for the workspace, to put in the output for
-  /// `__FILE__` and debuggers. They are empty if the output does not need them, so that the same
-  /// source hits from any directory.
+  /// `__FILE__` and debuggers. They are normally empty, so that the same source hits from any
+  /// directory, and debug information then gets the placeholders of debug_folders.h.
   std::string source_directory;
   std::string working_directory;
+  /// How many of the requester's folders are at a `moved_folder` in the tree of headers.
+  std::uint8_t moved_folders = 0;
   /// The digests of the manifests of `kHeaderDirectory` and `kLibraryDirectory`.
   Digest headers;
   Digest libraries;
@@ -110,8 +119,12 @@ struct PoolResult {
 /// paths go under "a/" and relative ones under "r/", so a project that uses relative paths hits
 /// wherever it is checked out. `Unsupported` if the path starts with too many "..".
 Result<std::string> tree_path(std::string_view path);
-/// Reverses `tree_path`.
-std::string requester_path(std::string_view tree_path);
+/// Returns the place in `kHeaderDirectory`, with a slash at its end, of a folder that goes by a
+/// number and not by its absolute path. That lets a second checkout of a project hit.
+std::string moved_folder(std::size_t number);
+/// Reverses `tree_path`. `moved` has the requester's path for each `moved_folder`. One that it
+/// lacks is shown by its number.
+std::string requester_path(std::string_view tree_path, std::span<const std::string> moved = {});
 /// Returns each prefix that paths have in the workspace, with the requester's prefix for the same
 /// place. The first that matches a path is the right one.
 std::vector<std::pair<std::string, std::string>> path_prefixes();

@@ -20,40 +20,21 @@ Result<std::string> query_gcc(Launcher& launcher, const Installation& gcc,
                        {.arguments = std::move(arguments), .environment = std::move(environment)});
 }
 
-/// Fills in an `Installation` by asking GCC which files it uses.
+/// Fills in an `Installation` by asking GCC or Clang which files it uses.
 class GccInspector {
  public:
   GccInspector(Launcher& launcher, Installation& gcc, FileDependencies& dependencies)
       : launcher_(launcher), gcc_(gcc), dependencies_(dependencies) {}
 
   Status run() {
-    STOKER_TRY(add_program(gcc_.driver));
-    for (const char* name : {"cc1plus", "as", "collect2", "ld"}) {
-      STOKER_ASSIGN(const std::string found, print("-print-prog-name=", name));
-      STOKER_ASSIGN(const Path program, find_program(found, gcc_.name.search_path));
-      STOKER_TRY(add_program(program));
-      // Watch the directory too, since a specs file that appears there would change what GCC does.
-      dependencies_.watch(program.parent_path());
-    }
-    for (const char* name : {"lto-wrapper", "liblto_plugin.so", "specs", "libgomp.spec"}) {
-      STOKER_ASSIGN(const std::string program, print("-print-prog-name=", name));
-      STOKER_ASSIGN(const std::string file, print("-print-file-name=", name));
-      add_file(program);
-      add_file(file);
-    }
+    STOKER_TRY(add_program_files(launcher_, gcc_.driver, files_));
+    STOKER_TRY(is_clang(gcc_) ? add_clangs_files() : add_gccs_files());
     STOKER_TRY(add_link_inputs());
-    STOKER_TRY(find_include_directories());
-
-    // The digest covers the files' names but not their directories, so the same GCC has the same
-    // digest wherever it is installed.
-    std::multiset<std::string> parts;
-    for (const std::string& file : files_) {
-      STOKER_ASSIGN(const Digest digest, dependencies_.watch_and_digest(file));
-      parts.insert(digest.hex() + Path(file).filename().native());
+    STOKER_ASSIGN(gcc_.include_directories, find_include_directories("c++"));
+    if (auto directories = find_include_directories("c")) {
+      gcc_.other_include_directories = *std::move(directories);
     }
-    gcc_.name.digest = Digest::of(join({parts.begin(), parts.end()}, "/"));
-    gcc_.files.assign(files_.begin(), files_.end());
-    return {};
+    return set_files(gcc_, files_, dependencies_);
   }
 
  private:
@@ -68,18 +49,46 @@ class GccInspector {
     }
   }
 
-  Status add_program(const std::string& path) {
-    STOKER_ASSIGN(const auto file,
-                  local_file_system().open(path, OpenMode::kRead, Caching::kBuffered));
-    std::array<std::byte, 4> magic{};
-    STOKER_TRY(file->read_at(0, magic));
-    if (text_of(magic) != "\177ELF") {
-      return fail(Code::kUnsupported, "{} is a script, which could run anything", path);
+  Status add_program(const char* name) {
+    STOKER_ASSIGN(const std::string found, print("-print-prog-name=", name));
+    STOKER_ASSIGN(const Path program, find_program(found, gcc_.name.search_path));
+    // Watch the directory too, since a specs file that appears there would change what GCC does.
+    dependencies_.watch(program.parent_path());
+    return add_program_files(launcher_, program, files_);
+  }
+
+  Status add_gccs_files() {
+    for (const char* name : {"cc1plus", "as", "collect2", "ld"}) {
+      STOKER_TRY(add_program(name));
     }
-    add_file(path);
-    STOKER_ASSIGN(const auto libraries, libraries_of(launcher_, path));
-    for (const std::string& library : libraries) {
-      add_file(library);
+    for (const char* name : {"cc1", "lto-wrapper", "liblto_plugin.so", "specs", "libgomp.spec"}) {
+      STOKER_ASSIGN(const std::string program, print("-print-prog-name=", name));
+      STOKER_ASSIGN(const std::string file, print("-print-file-name=", name));
+      add_file(program);
+      add_file(file);
+    }
+    return {};
+  }
+
+  /// Clang's defaults depend on the distribution, and on the newest GCC that it finds by that one's
+  /// crtbegin.o. The sandbox must show it both.
+  Status add_clangs_files() {
+    std::error_code ignored;
+    for (const Path& folder : {Path("/etc/clang"), Path(gcc_.driver).parent_path(),
+                               std::filesystem::canonical(gcc_.driver, ignored).parent_path()}) {
+      dependencies_.watch(folder);
+    }
+    STOKER_ASSIGN(const std::string version, query_gcc(launcher_, gcc_, {"--version"}));
+    if (version.find("Configuration file:") != std::string::npos) {
+      return fail(Code::kUnsupported, "{} reads a configuration file", gcc_.driver);
+    }
+    STOKER_TRY(add_program("ld"));
+    STOKER_ASSIGN(const std::string start_file, print("-print-file-name=", "crtbegin.o"));
+    add_file(start_file);
+    dependencies_.watch(Path(start_file).parent_path().parent_path());
+    for (const char* name : {"os-release", "lsb-release", "debian_version", "redhat-release",
+                             "gentoo-release", "SuSE-release"}) {
+      add_file(fmt::format("/etc/{}", name));
     }
     return {};
   }
@@ -89,9 +98,11 @@ class GccInspector {
   /// installed.
   Status add_link_inputs() {
     STOKER_ASSIGN(const auto scratch, TemporaryDirectory::create());
-    std::vector<std::string> arguments{"-shared",       "-ffast-math", "-pthread",
-                                       "-Wl,--verbose", "-x",          "assembler",
-                                       "/dev/null",     "-o",          scratch.path() / "empty.so",
+    std::vector<std::string> arguments{"-shared",   "-ffast-math",
+                                       "-pthread",  "-Wl,--verbose",
+                                       "-x",        "assembler",
+                                       "/dev/null", "-lm",
+                                       "-o",        scratch.path() / "empty.so",
                                        "-fopenmp"};
     auto trace = query_gcc(launcher_, gcc_, arguments);
     if (!trace) {
@@ -112,22 +123,23 @@ class GccInspector {
 
   /// GCC leaves out the directories that do not exist. Those are watched, so that it is identified
   /// again if one appears.
-  Status find_include_directories() {
+  Result<std::vector<std::string>> find_include_directories(const char* language) {
     STOKER_ASSIGN(
         const std::string report,
-        query_gcc(launcher_, gcc_, {"-E", "-v", "-x", "c++", "/dev/null", "-o", "/dev/null"}));
+        query_gcc(launcher_, gcc_, {"-E", "-v", "-x", language, "/dev/null", "-o", "/dev/null"}));
     constexpr std::string_view kAbsent = "ignoring nonexistent directory \"";
+    std::vector<std::string> directories;
     bool listing = false;
     for (const std::string_view line : split(report, '\n')) {
       listing = line.starts_with("#include <...>") || (listing && line.starts_with(' '));
       if (listing && line.starts_with(' ')) {
-        gcc_.include_directories.push_back(normalise("/", std::string(line.substr(1))));
+        directories.push_back(normalise("/", std::string(line.substr(1))));
       } else if (line.starts_with(kAbsent)) {
         dependencies_.watch(
             std::string(line.substr(kAbsent.size(), line.size() - kAbsent.size() - 1)));
       }
     }
-    return {};
+    return directories;
   }
 
   Launcher& launcher_;
@@ -145,16 +157,61 @@ std::string boot_id() {
   return file && (*file)->read_at(0, id) ? std::string(text_of(id)) : "";
 }
 
+/// Adds to `flags` those for the processor among the words of a command that the driver would run.
+void add_processor_flags(const std::vector<std::string_view>& words, bool of_clang,
+                         std::vector<std::string>& flags) {
+  for (std::size_t i = 1; i < words.size(); ++i) {
+    const std::string word(words[i]);
+    if (words[i - 1] == "--param") {
+      flags.push_back("--param=" + word);
+    } else if (words[i - 1] == "-target-cpu") {
+      flags.push_back("-march=" + word);
+    } else if (words[i - 1] == "-tune-cpu") {
+      flags.push_back("-mtune=" + word);
+    } else if (words[i - 1] == "-target-feature") {
+      append(flags, {"-Xclang", "-target-feature", "-Xclang", word});
+    } else if (!of_clang && (word.starts_with("-m") || word.starts_with("--param="))) {
+      flags.push_back(word);
+    }
+  }
+}
+
+Result<Installation> identify_driver(Launcher& launcher, const Memo& memo, ToolchainName name) {
+  Installation gcc;
+  gcc.driver = name.program;
+  gcc.name = std::move(name);
+  return memoize_installation(memo, gcc, [&](Installation& found, FileDependencies& dependencies) {
+    return GccInspector(launcher, found, dependencies).run();
+  });
+}
+
 }  // namespace
 
 Result<Installation> identify_gcc(Launcher& launcher, const Memo& memo, const std::string& program,
                                   const std::string& search_path) {
-  Installation gcc;
-  gcc.name = {.kind = "gcc", .digest = {}, .program = program, .search_path = search_path};
-  gcc.driver = program;
-  return memoize_installation(memo, gcc, [&](Installation& found, FileDependencies& dependencies) {
-    return GccInspector(launcher, found, dependencies).run();
-  });
+  return identify_driver(
+      launcher, memo,
+      {.kind = "gcc", .digest = {}, .program = program, .search_path = search_path});
+}
+
+Result<Installation> identify_clang(Launcher& launcher, const Memo& memo,
+                                    const std::string& program, const std::string& search_path) {
+  return identify_driver(
+      launcher, memo,
+      {.kind = "clang", .digest = {}, .program = program, .search_path = search_path});
+}
+
+Result<bool> takes_c_for_cxx(const Requester& requester, const Installation& gcc) {
+  const auto compute = [&](FileDependencies&) -> Result<Memo::Answer> {
+    STOKER_ASSIGN(const auto scratch, TemporaryDirectory::create());
+    STOKER_TRY(scratch.write("empty.c", ""));
+    STOKER_ASSIGN(const std::string macros,
+                  query_gcc(requester.launcher, gcc, {"-E", "-dM", scratch.path() / "empty.c"}));
+    return Memo::Answer{macros.find("#define __cplusplus") != std::string::npos ? "c++" : "c"};
+  };
+  STOKER_ASSIGN(const auto answer,
+                requester.memo.get_or_compute({"language 1", gcc.name.digest.hex()}, compute));
+  return answer.at(0) == "c++";
 }
 
 Result<std::vector<std::string>> resolve_native(const Requester& requester, const Installation& gcc,
@@ -173,16 +230,8 @@ Result<std::vector<std::string>> resolve_native(const Requester& requester, cons
     std::erase(plan, '"');
     Memo::Answer flags;
     for (const std::string_view line : split(plan, '\n')) {
-      if (!line.starts_with(' ')) {
-        continue;
-      }
-      const std::vector<std::string_view> words = split(line, ' ');
-      for (std::size_t i = 1; i < words.size(); ++i) {
-        if (words[i - 1] == "--param") {
-          flags.push_back("--param=" + std::string(words[i]));
-        } else if (words[i].starts_with("-m") || words[i].starts_with("--param=")) {
-          flags.emplace_back(words[i]);
-        }
+      if (line.starts_with(' ')) {
+        add_processor_flags(split(line, ' '), is_clang(gcc), flags);
       }
     }
     if (flags.empty() || join(flags, " ").find("=native") != std::string::npos) {
@@ -207,8 +256,15 @@ Result<std::vector<std::string>> library_search_path(const Requester& requester,
     constexpr std::string_view kStart = "libraries: =";
     for (const std::string_view line : split(report, '\n')) {
       if (line.starts_with(kStart)) {
-        const auto directories = split(line.substr(kStart.size()), ':');
-        return Memo::Answer(directories.begin(), directories.end());
+        // Clang searches LIBRARY_PATH last, and leaves it out of this report.
+        const std::string path = fmt::format(
+            "{}{}", line.substr(kStart.size()),
+            is_clang(gcc) && !environment.empty() ? ":" + environment["LIBRARY_PATH"] : "");
+        Memo::Answer directories;
+        for (const std::string_view directory : split(path, ':')) {
+          directories.emplace_back(directory.empty() ? "." : directory);
+        }
+        return directories;
       }
     }
     return fail(Code::kUnsupported, "{} does not say where its libraries are", gcc.driver);

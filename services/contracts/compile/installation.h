@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,9 @@ struct Installation {
   std::vector<std::string> directories;
   /// The directories that it searches for headers by default.
   std::vector<std::string> include_directories;
+  /// For GCC and Clang, those that it searches in C. For nvcc, those that it gives as -isystem,
+  /// where the first list has its -I.
+  std::vector<std::string> other_include_directories;
 };
 
 /// Runs a short command, such as `gcc -print-search-dirs`, and returns its standard output followed
@@ -46,6 +50,15 @@ Result<std::string> query_program(Launcher& launcher, Command command);
 /// `plugin` at run time, those that the plugin needs are included too.
 Result<std::vector<std::string>> libraries_of(Launcher& launcher, const std::string& program,
                                               const std::string& plugin = "");
+
+/// Adds a program and the libraries that it loads to `files`. `Unsupported` if it is a script.
+Status add_program_files(Launcher& launcher, const std::string& program,
+                         std::set<std::string>& files);
+
+/// Gives an installation these files, and their digest. That covers their names but not their
+/// directories, so a toolchain has the same digest wherever it is installed.
+Status set_files(Installation& installation, const std::set<std::string>& files,
+                 FileDependencies& dependencies);
 
 /// Completes an installation whose name and driver are set. `identify` fills in the digest, the
 /// files and the directories. It is slow, so it runs only if something that it watched last time

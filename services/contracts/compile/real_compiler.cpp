@@ -58,14 +58,41 @@ std::string driver_in(std::string_view plan) {
   return "";
 }
 
-Result<bool> is_gcc_driver(const Requester& requester, const std::string& program) {
+/// Returns "gcc" or "clang" if the program is such a driver itself, and not a wrapper of one.
+/// Otherwise the result is empty.
+Result<std::string> driver_kind(const Requester& requester, const std::string& program) {
   const auto compute = [&](FileDependencies& dependencies) -> Result<Memo::Answer> {
     dependencies.watch(program);
     STOKER_ASSIGN(const std::string plan, dry_run(requester, {program}, trivial_command()));
-    return Memo::Answer{driver_in(plan)};
+    if (driver_in(plan) == program) {
+      return Memo::Answer{"gcc"};
+    }
+    std::error_code ignored;
+    const std::string runs_itself =
+        fmt::format("\n \"{}\" \"-cc1\" ", std::filesystem::canonical(program, ignored));
+    return Memo::Answer{plan.find(runs_itself) != std::string::npos ? "clang" : ""};
   };
-  STOKER_ASSIGN(const auto answer, requester.memo.get_or_compute({"driver 1", program}, compute));
-  return answer.at(0) == program;
+  STOKER_ASSIGN(const auto answer, requester.memo.get_or_compute({"driver 2", program}, compute));
+  return answer.at(0);
+}
+
+/// Returns the GCC that a wrapper would run with these arguments, if it leaves them unchanged.
+Result<Path> gcc_behind(const Requester& requester, const std::vector<std::string>& wrapper,
+                        std::span<const std::string> arguments) {
+  STOKER_ASSIGN(const std::string wrapped, dry_run(requester, wrapper, arguments));
+  const std::string name = driver_in(wrapped);
+  if (name.empty()) {
+    return fail(Code::kUnsupported, "{} is not GCC, Clang or a wrapper of GCC", wrapper.front());
+  }
+  STOKER_ASSIGN(const std::string bare, dry_run(requester, {name}, arguments));
+  STOKER_ASSIGN(Path driver, on_path(requester, name));
+  STOKER_ASSIGN(const std::string kind, driver_kind(requester, driver));
+  STOKER_ASSIGN(const std::string wrapped_path, include_path(requester, wrapper));
+  STOKER_ASSIGN(const std::string bare_path, include_path(requester, {name}));
+  if (kind != "gcc" || bare != wrapped || bare_path != wrapped_path) {
+    return fail(Code::kUnsupported, "{} changes the compiler's command", join(wrapper, " "));
+  }
+  return driver;
 }
 
 /// Returns a PATH of only the directories in which the assembler and the linker are first found.
@@ -97,8 +124,8 @@ Result<std::vector<std::string>> real_compiler(const Requester& requester) {
     command.assign(words.begin(), words.end());
     std::erase(command, "");
   }
-  const auto program = on_path(requester, command.front());
-  if (!program || !FileStamp::of(*program).is_file()) {
+  const auto program = compiler_named(requester, command.front());
+  if (!program) {
     return fail(Code::kNotFound,
                 "cannot find the C++ compiler {}; install it, or name another in STOKER_CXX",
                 setting);
@@ -107,39 +134,44 @@ Result<std::vector<std::string>> real_compiler(const Requester& requester) {
   return command;
 }
 
-Result<Installation> find_gcc(const Requester& requester, std::span<const std::string> arguments) {
-  STOKER_ASSIGN(const auto command, real_compiler(requester));
-  Path driver = command.front();
-  bool direct = false;
-  if (command.size() == 1) {
-    STOKER_ASSIGN(direct, is_gcc_driver(requester, driver));
+Result<Path> compiler_named(const Requester& requester, const std::string& name) {
+  auto program = on_path(requester, name);
+  if (!program || !FileStamp::of(*program).is_file()) {
+    return fail(Code::kNotFound, "cannot find the compiler {}", name);
   }
-  if (!direct) {
-    STOKER_ASSIGN(const std::string wrapped, dry_run(requester, command, arguments));
-    const std::string name = driver_in(wrapped);
-    if (name.empty()) {
-      return fail(Code::kUnsupported, "{} is not GCC", driver);
-    }
-    STOKER_ASSIGN(const std::string bare, dry_run(requester, {name}, arguments));
-    STOKER_ASSIGN(driver, on_path(requester, name));
-    STOKER_ASSIGN(direct, is_gcc_driver(requester, driver));
-    STOKER_ASSIGN(const std::string wrapped_path, include_path(requester, command));
-    STOKER_ASSIGN(const std::string bare_path, include_path(requester, {name}));
-    if (!direct || bare != wrapped || bare_path != wrapped_path) {
-      return fail(Code::kUnsupported, "{} changes the compiler's command", join(command, " "));
-    }
+  return program;
+}
+
+Result<Installation> find_compiler(const Requester& requester,
+                                   const std::vector<std::string>& command,
+                                   std::span<const std::string> arguments) {
+  Path driver = command.front();
+  std::string kind;
+  if (command.size() == 1) {
+    STOKER_ASSIGN(kind, driver_kind(requester, driver));
+  }
+  if (kind.empty()) {
+    STOKER_ASSIGN(driver, gcc_behind(requester, command, arguments));
   }
   std::error_code error;
-  const Path real = std::filesystem::canonical(driver, error);
+  const Path real =
+      kind == "clang" ? std::filesystem::canonical(driver.parent_path(), error) / driver.filename()
+                      : std::filesystem::canonical(driver, error);
   if (error) {
     return system_error(error.value(), driver.native());
   }
-  return identify_gcc(requester.launcher, requester.memo, real, binutils_path(requester));
+  const auto identify = kind == "clang" ? identify_clang : identify_gcc;
+  return identify(requester.launcher, requester.memo, real, binutils_path(requester));
+}
+
+Result<Installation> find_own_compiler(const Requester& requester) {
+  STOKER_ASSIGN(const auto command, real_compiler(requester));
+  return find_compiler(requester, command, trivial_command());
 }
 
 Result<Digest> toolchain_digest(const Requester& requester) {
-  if (const auto gcc = find_gcc(requester, trivial_command())) {
-    return gcc->name.digest;
+  if (const auto compiler = find_own_compiler(requester)) {
+    return compiler->name.digest;
   }
   STOKER_ASSIGN(const auto command, real_compiler(requester));
   STOKER_ASSIGN(const Digest program, requester.memo.digest_of_file(command.front()));

@@ -1,6 +1,7 @@
 #include "compile_worker/toolchains/precompiled_headers.h"
 #include "services/client/compile/cxx_command.h"
 #include "services/client/compile/directives.h"
+#include "services/client/compile/nvcc_command.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/depfile.h"
 #include "services/contracts/compile/string_list.h"
@@ -61,6 +62,33 @@ TEST(Directives, ReportsWhatNoKeyCanCover) {
   EXPECT_TRUE(scan_directives("#include NAME").computed_include);
 }
 
+TEST(Directives, ResolvesThrustsChoiceOfBackEnd) {
+  const char* const text = "#define H <__THRUST_HOST_SYSTEM_ROOT/detail/sort.h>\n#include H\n";
+  EXPECT_FALSE(scan_directives(text).computed_include);
+  EXPECT_EQ(headers_in(text).at(1), "thrust/system/cuda/detail/sort.h");
+  EXPECT_TRUE(scan_directives("#define H <OTHER_ROOT/sort.h>\n#include H").computed_include);
+}
+
+TEST(Directives, TellsAMessageFromAUseOfThePath) {
+  EXPECT_FALSE(scan_directives("fail(__FILE__,\n __LINE__);").names_own_path);
+  EXPECT_TRUE(scan_directives("open(__FILE__); line = __LINE__;").names_own_path);
+  EXPECT_TRUE(scan_directives("#define HERE __FILE__\n#define LINE __LINE__").names_own_path);
+}
+
+TEST(NvccCommand, SetsPathsAndHostFlagsApart) {
+  const NvccCommand command = must(parse_nvcc_command(
+      words("-c -c k.cu -I a,b -isystem=/s -O3 -arch sm_90 -DA=1 -Xcompiler '-fPIC',-march=native "
+            "--compiler-bindir=g++ -lcuda --generate-dependencies-with-compile"),
+      "/"));
+  EXPECT_EQ(command.flags, (Words{"-c", "-O3", "-arch", "sm_90", "-DA=1", "-Xcompiler=-fPIC"}));
+  EXPECT_EQ(command.machine_flags, Words{"-march=native"});
+  EXPECT_EQ(command.include_directories.at(2).path, "/s");
+  EXPECT_EQ(command.host_compiler, "g++");
+  EXPECT_EQ(command.depfile.path, "k.d");
+  EXPECT_FALSE(command.device_code_has_paths);
+  EXPECT_TRUE(must(parse_nvcc_command(words("-c k.cu -lineinfo"), "/")).device_code_has_paths);
+}
+
 TEST(CxxCommand, SetsPathsApartFromFlags) {
   const CxxCommand command = must(parse_cxx_command(
       words("k.cpp -D A=1 -O3 -march=native -shared -I inc -isystem/s -o k.so -lm -L/l -MMD")));
@@ -84,7 +112,7 @@ TEST(CxxCommand, RefusesWhatItDoesNotUnderstand) {
                                   "-Wl,-T,x",
                                   "-Wa,-I.",
                                   "-DNOW=__TIME__",
-                                  "-x c",
+                                  "-x assembler",
                                   "-I",
                                   "libx.so",
                                   "--sysroot=/",

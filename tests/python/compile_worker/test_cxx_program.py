@@ -116,7 +116,7 @@ def test_a_failed_build_gives_structured_diagnostics_and_sarif(project):
 
 def test_c_is_built_as_c(project):
     project.write({"k.c": "long value(void) { return sizeof 'a'; }"})
-    assert stoker_build(project, "k.c", "-o", "k.so")["origin"] == "unkeyed"
+    assert stoker_build(project, "k.c", "-o", "k.so")["origin"] == "pool"
     assert value_of(project.folder / "k.so") == 4
 
 

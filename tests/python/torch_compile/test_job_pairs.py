@@ -183,13 +183,23 @@ NATIVE = """
 #include <torch/library.h>
 #include <ATen/core/Tensor.h>
 TORCH_LIBRARY(native, library) {
-  library.def("scale", [](const at::Tensor& x) { return x.mul(FACTOR); });
+  library.def("scale(Tensor x) -> Tensor");
+  library.impl("scale", c10::kCPU, [](const at::Tensor& x) { return x.mul(FACTOR); });
 }
+TORCH_LIBRARY(traced, library) {
+  library.def("scale", [](const at::Tensor& x) { return x.mul(std::atoi(std::getenv("SCALE"))); });
+}
+"""
+
+WITH_NATIVE_KERNEL = """
+fastops.f = torch.ops.native.scale
+torch.library.register_fake("native::scale", torch.empty_like)
+torch.library.register_autograd("native::scale", fastops.helpers.native_gradient)
 """
 
 
 @pytest.mark.full
-def test_a_native_operator_is_keyed_by_its_library(jobs, tmp_path):
+def test_a_native_kernel_is_keyed_by_its_library_unless_tracing_runs_it(jobs, tmp_path):
     def build(factor):
         root = Path(torch.__file__).parent
         command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-DFACTOR={factor}", "native.cpp"]
@@ -197,14 +207,19 @@ def test_a_native_operator_is_keyed_by_its_library(jobs, tmp_path):
         subprocess.run(command, cwd=tmp_path, check=True)
         return (tmp_path / "a.out").read_bytes()
 
-    def train_with(library):
-        first = f"torch.ops.load_library({str(library)!r}); fastops.f = torch.ops.native.scale"
+    def train_with(library, setup=WITH_NATIVE_KERNEL):
+        first = f"torch.ops.load_library({str(library)!r})\n{setup}"
         return train(jobs, site, operator="f", first=first)
 
     (tmp_path / "native.cpp").write_text(NATIVE)
-    site = install(tmp_path / "site", more={"fastops/native.so": build(2)})
+    helpers = b"import torch\ndef native_gradient(_, x): return torch.ops.native.scale(x)"
+    files = {"fastops/native.so": build(2), "fastops/helpers.py": helpers}
+    site = install(tmp_path / "site", more=files)
     installed = Path(site, "fastops/native.so")
     assert [train_with(installed) for _ in range(2)] == [(2, False), (2, True)]
+    for scale in 4, 5:
+        setup = f"import os; os.environ['SCALE'] = '{scale}'; fastops.f = torch.ops.traced.scale"
+        assert train_with(installed, setup) == (scale, False)
     installed.write_bytes(build(3))
     assert train_with(installed) == (3, False)
     assert [train_with(tmp_path / "a.out") for _ in range(2)] == [(3, False)] * 2

@@ -67,8 +67,19 @@ def test_a_modules_value_is_in_the_key_however_it_is_read(load, source):
         ("import pathlib\ndef read(): return pathlib.Path('file').read_text()", ""),
         ("from time import time\ndef read(): return time()", ""),
         ("import functools\n@functools.cache\ndef read(): return {}\nread()", ""),
+        ("from markupsafe import _speedups as c\ndef read(): return c._escape_inner('')", ""),
+        ("from markupsafe._speedups import _escape_inner as f\ndef read(): return f('')", ""),
     ],
-    ids=["config module", "lazy attribute", "variable", "file", "clock", "cached result"],
+    ids=[
+        "config module",
+        "lazy attribute",
+        "variable",
+        "file",
+        "clock",
+        "cached result",
+        "native module",
+        "native function",
+    ],
 )
 def test_code_that_reads_what_no_key_holds_has_no_key(load, source, table):
     assert key_of(load(source, table).read) is None

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import uuid
@@ -41,6 +42,13 @@ def value_of(library):
     function = ctypes.CDLL(copy).value
     function.restype = ctypes.c_long
     return function()
+
+
+def source_files_in(binary):
+    """Returns the files that a debugger would open for the lines of an object or a library."""
+    symbols = subprocess.check_output(["nm", "--defined-only", "-l", binary], text=True)
+    places = (line.partition("\t")[2] for line in symbols.splitlines())
+    return {place.rpartition(":")[0] for place in places if place.startswith("/")}
 
 
 def python_workers(stack):
@@ -85,6 +93,11 @@ class Project:
         self.write({name: f"#!/bin/sh\n{text}\n"})
         os.chmod(self.folder / name, 0o755)
         return str(self.folder / name)
+
+    def dependencies(self, name):
+        """Returns the files that a dependency file lists."""
+        rule = (self.folder / name).read_text().replace("\\\n", " ").splitlines()[0]
+        return {(self.folder / word).resolve() for word in shlex.split(rule.partition(":")[2])}
 
     def patched_compiler(self, name):
         """Makes a GCC that differs from the system's by a few bytes, and returns its driver."""
