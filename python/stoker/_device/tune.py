@@ -1,7 +1,6 @@
 """`stoker.tune`, which finds a kernel's fastest correct variant and shares it through the cache."""
 
 import hashlib
-import itertools
 import json
 import math
 import os
@@ -15,14 +14,16 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from stoker._device import guided_search
 from stoker._device.device import Device, Source, read_source
-from stoker._device.variant_runner import Trial, Variant, VariantRunner, is_tensor
+from stoker._device.search_space import SearchSpace, Variant
+from stoker._device.variant_runner import Trial, VariantRunner, is_tensor
 from stoker._errors import Error, InvalidArgument
 from stoker._native import cache
 from stoker._native.device import Kernel
 
 Extents = int | Sequence[int]
-_MOST_VARIANTS = 4000
+_MOST_TRIALS = 4000
 # The version of the cache entry, which is part of its key.
 _FORMAT = 1
 
@@ -71,6 +72,8 @@ def tune(
     space: Mapping[str, Iterable[int | float | str]],
     arguments: Sequence[Any],
     expected: Mapping[int, object],
+    restrict: Callable[[Variant], object] | None = None,
+    budget: int | None = None,
     options: Sequence[str] = (),
     headers: Mapping[str, str] | None = None,
     grid: Extents | Callable[[Variant], Extents] | None = None,
@@ -81,13 +84,17 @@ def tune(
     retune: bool = False,
     progress: bool | None = None,
 ) -> Tuning:
-    """Tries every combination of `space`, whose names are macros of the source.
+    """Tries the combinations of `space`, whose names are macros of the source.
+
+    Those for which `restrict` is false are skipped. If more than `budget` are left, a search with
+    Optuna chooses that many.
 
     `arguments` are copied and never changed. `expected` gives, by index, what tensors among them
     must hold after one launch. Variants that are wrong, crash or run past `timeout` are passed
     over. Progress goes to standard error, by default if that is a terminal.
     """
-    variants = _expand(space)
+    variants = SearchSpace(space, restrict)
+    count = _count_trials(variants, budget)
     if not isinstance(device, Device):
         raise InvalidArgument(f"tune takes what stoker.device returns, not {device!r}")
     if (
@@ -115,7 +122,7 @@ def tune(
         "device": [device.model, device.target, device._native.compute_units],
         "source": [hashlib.sha256(read_source(source)[0]).hexdigest(), name, headers],
         "options": list(options),
-        "space": [[variant, launch(variant)] for variant in variants],
+        "space": _describe_search(variants, count, launch),
         "arguments": [[_type_name(a), list(a.shape)] if is_tensor(a) else a for a in arguments],
         "tolerance": tolerance,
     }
@@ -147,7 +154,7 @@ def tune(
             cached, trials = best is not None, [best] if best else []
             if best is None:
                 started = time.monotonic()
-                trials = _search(name, variants, runner, attempt, progress)
+                trials = _search(name, variants, count, runner, attempt, progress)
                 best = _fastest(name, trials)
                 entry = json.dumps(
                     {"parameters": best.parameters, "seconds": best.seconds}
@@ -187,32 +194,43 @@ def _type_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _expand(space: Mapping[str, Iterable[int | float | str]]) -> list[Variant]:
-    choices = {}
-    for macro in sorted(space):
-        values: Any = space[macro]
-        if not macro.isidentifier() or isinstance(values, str) or not isinstance(values, Iterable):
+def _count_trials(variants: SearchSpace, budget: int | None) -> int:
+    if budget is None:
+        if len(variants) > _MOST_TRIALS:
             raise InvalidArgument(
-                f"space must map names of macros to lists, not {macro!r} to {values!r}"
+                f"the space has {len(variants):,} variants, and at most {_MOST_TRIALS:,} can be "
+                "tried; give a budget, such as 200, or restrict it"
             )
-        listed = itertools.islice(values, _MOST_VARIANTS + 1)
-        choices[macro] = [value.item() if hasattr(value, "item") else value for value in listed]
-    if not 0 < math.prod(map(len, choices.values())) <= _MOST_VARIANTS:
-        raise InvalidArgument(f"the space must have 1 to {_MOST_VARIANTS} variants")
-    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+        return len(variants)
+    if type(budget) is not int or not 1 <= budget <= _MOST_TRIALS:
+        raise InvalidArgument(f"the budget must be 1 to {_MOST_TRIALS:,} trials, not {budget!r}")
+    return min(budget, len(variants))
 
 
-def _decode(stored: bytes | None, variants: list[Variant]) -> Trial | None:
+def _describe_search(
+    variants: SearchSpace, count: int, launch: Callable[[Variant], dict[str, Any]]
+) -> object:
+    """Returns all that the cache key needs of the variants and of how many are tried."""
+    if count == len(variants):
+        return [[variant, launch(variant)] for variant in variants]
+    digest = hashlib.sha256()
+    for variant in variants:
+        digest.update(repr((variant, launch(variant))).encode())
+    return {"digest": digest.hexdigest(), "budget": count}
+
+
+def _decode(stored: bytes | None, variants: SearchSpace) -> Trial | None:
     try:
         entry = json.loads(stored or b"")
-        return Trial(variants[variants.index(entry["parameters"])], "ok", float(entry["seconds"]))
+        return Trial(variants.find(entry["parameters"]), "ok", float(entry["seconds"]))
     except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
 
 
 def _search(
     name: str,
-    variants: list[Variant],
+    variants: SearchSpace,
+    count: int,
     runner: VariantRunner,
     attempt: Callable[[Variant, Kernel | Trial], Trial],
     progress: bool | None,
@@ -221,18 +239,27 @@ def _search(
         if sys.stderr.isatty() if progress is None else progress:
             print(f"{name}: {text}", file=sys.stderr, flush=True)
 
-    # Finish every build before timing anything, since running compilers would skew the times.
-    show(f"building {len(variants)} variants")
-    builders = ThreadPoolExecutor(min(64, 4 * (os.cpu_count() or 1)))
-    try:
-        built = list(builders.map(runner.build, variants))
-    finally:
-        builders.shutdown(wait=False, cancel_futures=True)
-    trials = []
-    for variant, kernel in zip(variants, built, strict=True):
-        trials.append(trial := attempt(variant, kernel))
-        result = _duration(trial.seconds) or trial.outcome
-        show(f"{len(trials)}/{len(variants)} {describe(variant)} {result}")
+    trials: list[Trial] = []
+
+    def measure(batch: list[Variant]) -> list[float | None]:
+        # Finish every build before timing anything, since running compilers would skew the times.
+        builders = ThreadPoolExecutor(min(64, 4 * (os.cpu_count() or 1)))
+        try:
+            built = list(builders.map(runner.build, batch))
+        finally:
+            builders.shutdown(wait=False, cancel_futures=True)
+        for variant, kernel in zip(batch, built, strict=True):
+            trials.append(trial := attempt(variant, kernel))
+            result = _duration(trial.seconds) or trial.outcome
+            show(f"{len(trials)}/{count} {describe(variant)} {result}")
+        return [trial.seconds for trial in trials[-len(batch) :]]
+
+    if count == len(variants):
+        show(f"building {count} variants")
+        measure(list(variants))
+    else:
+        show(f"trying {count} of {len(variants):,} variants")
+        guided_search.search(variants, count, measure)
     return trials
 
 

@@ -6,16 +6,17 @@ import argparse
 import dataclasses
 import json
 import sys
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 import stoker
+from stoker._device.search_space import Variant
 
-if TYPE_CHECKING:  # This imports PyTorch, which is too slow for --help or a usage error.
-    from stoker._device.variant_runner import Variant
+_TENSOR_FILES = "a .npy file, or a .npz or .pt file that holds one tensor"
 
 
 def _number(text: str) -> int | float | str:
@@ -31,9 +32,54 @@ def _value(text: str) -> object:
     if not isinstance(number := _number(text), str):
         return number
     try:
-        return np.load(text, allow_pickle=False)
-    except (EOFError, OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{text} is no number or .npy file: {error}") from error
+        with open(text, "rb") as file:
+            is_npy = file.read(6) == b"\x93NUMPY"
+        tensors = [np.load(text, allow_pickle=False)] if is_npy else _read_archive(text)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from error
+    except Exception as error:  # Each library has many errors for a file that it cannot read.
+        raise argparse.ArgumentTypeError(
+            f"{text} is damaged, or holds more than plain numbers; give {_TENSOR_FILES}"
+        ) from error
+    if len(tensors) != 1 or not hasattr(tensors[0], "__dlpack__"):
+        raise argparse.ArgumentTypeError(
+            f"{text} is not {_TENSOR_FILES}; write one with numpy.save, which keeps its type"
+        )
+    return tensors[0]
+
+
+def _read_archive(file: str) -> list[Any]:
+    """Returns what a file of numpy.savez or torch.save holds, and nothing for any other file."""
+    if not zipfile.is_zipfile(file):
+        return []
+    with zipfile.ZipFile(file) as archive:
+        is_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
+    if not is_torch:
+        with np.load(file, allow_pickle=False) as arrays:
+            return list(arrays.values())
+    import torch  # It is too slow to import for --help or a usage error.
+
+    saved = torch.load(file, map_location="cpu", weights_only=True)
+    values = saved.values() if isinstance(saved, dict) else [saved]
+    return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _restriction(text: str) -> Callable[[Variant], object]:
+    """Makes a function of the variant from a Python expression, such as "ROWS * COLUMNS <= 64"."""
+    try:
+        code = compile(text.strip(), "--restrict", "eval")
+    except SyntaxError as error:
+        raise argparse.ArgumentTypeError(f"{text} is not a Python expression") from error
+
+    def allows(variant: Variant) -> object:
+        try:
+            return eval(code, dict(variant))
+        except Exception as error:
+            raise stoker.InvalidArgument(
+                f"cannot evaluate {text} for {variant}: {error}"
+            ) from error
+
+    return allows
 
 
 def _choices(text: str) -> tuple[str, list[int | float | str]]:
@@ -93,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_value,
         action="append",
         required=True,
-        help="each argument in turn: a number or .npy file",
+        help="each argument in turn: a number, or a .npy, .npz or .pt file of one tensor",
     )
     add(
         "--expect",
@@ -103,6 +149,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="INDEX=FILE",
         help="an argument's right value after one launch",
     )
+    add(
+        "--restrict",
+        type=_restriction,
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="skip variants for which this Python is false, as 'ROWS * COLUMNS <= 64'",
+    )
+    add("--budget", type=int, help="search a larger space within this many trials")
     add("--device", default="cpu", help="such as cuda:0; cpu by default")
     add("--option", action="append", default=[], help="a compiler flag, as --option=-O3")
     add("--grid", type=_extents, help="on a GPU, such as 1024/TILE,1024/TILE")
@@ -125,6 +180,8 @@ def main() -> int:
             space=dict(given.space),
             arguments=given.arg,
             expected=dict(given.expect),
+            restrict=lambda variant: all(allows(variant) for allows in given.restrict),
+            budget=given.budget,
             options=given.option,
             grid=given.grid,
             block=given.block,

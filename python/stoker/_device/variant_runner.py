@@ -9,10 +9,10 @@ import torch
 
 from stoker._device.device import Device, device
 from stoker._device.dlpack import CPU
+from stoker._device.search_space import Variant
 from stoker._errors import CompileError, InvalidArgument, KernelFault, Timeout
 from stoker._native.device import Kernel, Tensor
 
-Variant = dict[str, int | float | str]
 Outcome = Literal["ok", "wrong", "crashed", "hung", "not built", "refused"]
 
 _TIMING_SECONDS = 0.1

@@ -1,11 +1,15 @@
 import json
+import re
 import runpy
 
 import numpy as np
 import pytest
+import torch
 from support.private_stack import REPOSITORY
 
 import stoker
+from stoker._device import guided_search
+from stoker._device.search_space import SearchSpace
 
 DOUBLE = """
 void twice(float* x, float* y, long n) {
@@ -69,12 +73,79 @@ def test_cached_winner_that_has_turned_wrong_is_replaced(cpu, tmp_path):
         ([2, 3], "(?s)no variant.*wrong.*crashed"),
         ([], "1 to"),
         (range(10**12), "1 to"),
+        (range(5000), "give a budget"),
         (4, "lists"),
     ],
 )
 def test_hopeless_search_is_an_error(cpu, ways, text):
     with pytest.raises(stoker.InvalidArgument, match=text):
         tune(cpu, ways)
+
+
+def test_restricted_variants_are_never_built_and_have_their_own_winner(cpu):
+    assert tune(cpu, [0, 1], size=7).parameters == {"HOW": 1}
+    tuning = tune(cpu, [0, 1], size=7, restrict=lambda variant: variant["HOW"] != 1, budget=9)
+    assert (tuning.cached, [trial.parameters for trial in tuning.trials]) == (False, [{"HOW": 0}])
+    with pytest.raises(stoker.InvalidArgument, match="allows none of the 2"):
+        tune(cpu, [0, 1], restrict=lambda _: False)
+    with pytest.raises(stoker.InvalidArgument, match="budget must be"):
+        tune(cpu, [0, 1], budget=0)
+
+
+def test_a_space_of_100000_is_searched_within_the_budget_and_cached(cpu):
+    def search(budget):
+        return stoker.tune(
+            cpu,
+            "void sum(int* x) { *x = (A + B + C + D + E) % 2; }",
+            "sum",
+            space=dict.fromkeys("ABCDE", range(10)),
+            arguments=[np.zeros(1, np.int32)],
+            expected={0: np.ones(1, np.int32)},
+            restrict=lambda variant: sum(variant.values()) % 2,
+            budget=budget,
+        )
+
+    first, again = search(6), search(6)
+    assert [trial.outcome for trial in first.trials] == ["ok"] * 6
+    assert (again.cached, again.parameters) == (True, first.parameters)
+    assert not search(1).cached
+
+
+def test_the_search_finds_the_best_of_100000_in_200_trials():
+    space = dict.fromkeys("ABCD", (32, 1, 2, 3, 4, 6, 8, 12, 16, 24)) | {"KIND": list("abcdefghij")}
+    best = {"A": 3, "B": 16, "C": 6, "D": 8}
+    seconds = {}
+
+    def measure(variants):
+        for variant in variants:
+            assert variant["A"] <= variant["B"] and str(variant) not in seconds
+            distance = sum(abs(np.log2(variant[macro] / best[macro])) for macro in best)
+            fails = variant["C"] * variant["D"] > 100
+            seconds[str(variant)] = None if fails else 10 + distance + (variant["KIND"] != "g")
+        return [seconds[str(variant)] for variant in variants]
+
+    guided_search.search(SearchSpace(space, lambda v: v["A"] <= v["B"]), 200, measure)
+    assert len(seconds) == 200
+    assert min(filter(None, seconds.values())) <= 10.5
+
+
+def test_tune_command_reads_tensor_files_or_says_what_it_takes(shared_stack, tmp_path):
+    (tmp_path / "twice.cpp").write_text(DOUBLE)
+    torch.save(torch.nn.Parameter(torch.ones(3)), tmp_path / "x.pt")
+    np.savez(tmp_path / "y.npz", y=np.zeros(3, np.float32))
+    np.save(tmp_path / "right.npy", np.full(3, 2, np.float32))
+    np.savez(tmp_path / "two.npz", x=np.ones(3), y=np.ones(3))
+    np.savetxt(tmp_path / "x.csv", np.ones(3))
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "right.npy").read_bytes()[:-1])
+
+    def run(x):
+        command = ["tune", "twice.cpp", "twice", "--space=HOW=1,2,7,8", "--expect=1=right.npy"]
+        options = ["--restrict", "HOW != 2", "--budget=2", "--json", "--arg", x, "--arg=y.npz"]
+        return shared_stack.cli(*command, *options, "--arg=3", cwd=tmp_path, check=False)
+
+    assert [trial["outcome"] for trial in json.loads(run("x.pt").stdout)["trials"]] == ["ok", "ok"]
+    for file in ("two.npz", "x.csv", "cut.npy"):
+        assert re.search(f"{file} is .* .npz or .pt file that holds one tensor", run(file).stderr)
 
 
 def test_tune_command(shared_stack, tmp_path):
