@@ -1,5 +1,5 @@
 # What the supervisor and the executor both hold.
-set(both executor/control.cpp executor/torch_loader.cpp)
+set(both executor/control.cpp executor/onnx_loader.cpp executor/torch_loader.cpp)
 add_library(stoker_backends STATIC ${both})
 stoker_sources(stoker_backends backends backends/cpu backends/cuda)
 target_include_directories(stoker_backends PUBLIC include)
@@ -18,6 +18,7 @@ target_link_libraries(stoker-executor PRIVATE stoker_backends PkgConfig::libsecc
 add_executable(stoker-agent main.cpp)
 target_link_libraries(stoker-agent PRIVATE stoker_agent)
 add_dependencies(stoker-agent stoker-executor)
+add_subdirectory(onnx)
 add_subdirectory(torch)
 add_subdirectory(vulkan)
 

@@ -54,6 +54,9 @@ class AgentService final : public host::Service {
     keys.add_checked("libtorch", settings_.libtorch, check_paths,
                      "The absolute path of PyTorch's lib folder, for models; empty for that of the "
                      "PyTorch installed beside the agent");
+    keys.add_checked("onnxruntime", settings_.onnxruntime, check_paths,
+                     "The absolute path of libonnxruntime.so, for ONNX models; empty for the one "
+                     "installed beside the agent");
     keys.mark_start_only({"plugins"});
   }
 

@@ -23,6 +23,7 @@ struct AgentSettings {
   int64_t max_clients = 256;
   std::string plugins;
   std::string libtorch;
+  std::string onnxruntime;
 };
 
 }  // namespace stoker::agent

@@ -10,7 +10,7 @@
 #include "stoker/backend.h"
 
 /// The protocol of the control socket between the supervisor and an executor. Each packet is one
-/// struct. The supervisor sends `ControlMessage`s, and the executor sends only a `CrashReport` as
+/// struct. The supervisor sends `ControlMessage`s, and the executor sends only `CrashReport`s as
 /// it dies. Launches do not come this way, but through the launch queue.
 namespace stoker::agent {
 
@@ -18,7 +18,7 @@ namespace stoker::agent {
 inline constexpr int kControlDescriptor = 3;
 /// The executor's first argument. An executor with another version refuses to start, since it would
 /// misread these structs.
-inline constexpr uint32_t kControlVersion = 1;
+inline constexpr uint32_t kControlVersion = 2;
 /// The extra last argument that makes `stoker-executor` run as a `ForkServer`.
 inline constexpr const char* kAsForkServer = "fork-server";
 
@@ -78,6 +78,10 @@ struct CrashReport {
   uint32_t has_address = 0;
   uint64_t address = 0;
   std::array<char, 512> message{};
+  /// If a signal came while a kernel's code was on the stack, this is the inode of its binary's
+  /// memfd. `frames` then has that code's addresses in the binary, innermost first, and then zeros.
+  uint64_t binary = 0;
+  std::array<uint64_t, 8> frames{};
 };
 
 struct ControlSockets {

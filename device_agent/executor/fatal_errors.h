@@ -16,7 +16,7 @@ void report_fatal_signals();
 void set_current_stream(uint32_t stream);
 
 /// Sends the report and exits, without running destructors. It is safe in a signal handler.
-[[noreturn]] void die(CrashReport report);
+[[noreturn]] void die(const CrashReport& report);
 [[noreturn]] void die(const Error& error);
 
 /// Dies if `status` is an error.

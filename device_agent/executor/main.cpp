@@ -1,7 +1,7 @@
 // stoker-executor, the disposable process in which one client's kernels run. Only stoker-agent
 // starts it, as `stoker-executor VERSION BACK_END ORDINAL MEMORY_LIMIT MODELS LIBTORCH
-// [fork-server]`. The main thread applies the supervisor's control messages, and each stream has a
-// thread that runs its ring of the launch queue.
+// ONNXRUNTIME [fork-server]`. The main thread applies the supervisor's control messages, and each
+// stream has a thread that runs its ring of the launch queue.
 #include <malloc.h>
 #include <unistd.h>
 
@@ -15,6 +15,7 @@
 #include "device_agent/executor/confinement.h"
 #include "device_agent/executor/fatal_errors.h"
 #include "device_agent/executor/fork_server_loop.h"
+#include "device_agent/executor/onnx_loader.h"
 #include "device_agent/executor/stream_runner.h"
 #include "device_agent/executor/torch_loader.h"
 
@@ -26,8 +27,7 @@ struct Arguments {
   uint32_t ordinal;
   Bytes memory_limit;
   Path models;
-  /// The folder of PyTorch's libraries. It is empty if this agent cannot run models.
-  Path libtorch;
+  ModelRuntimes runtimes;
   bool as_fork_server;
 };
 
@@ -86,12 +86,16 @@ Status serve(ResourceTable& table, ModelTable& models) {
 }
 
 std::vector<Path> files_of_models(const Arguments& arguments) {
-  if (arguments.libtorch.empty()) {
-    return {};
+  const auto& [libtorch, onnxruntime] = arguments.runtimes;
+  std::vector<Path> files{arguments.models};
+  if (!libtorch.empty()) {
+    // Even on a CPU, a CUDA build of libtorch needs libraries from the packages beside its own.
+    files.insert(files.end(), {torch_plugin(), libtorch, libtorch / "../../nvidia"});
   }
-  // Even on a CPU, a CUDA build of libtorch needs libraries from the packages beside its own.
-  return {arguments.models, torch_plugin(), arguments.libtorch,
-          arguments.libtorch / "../../nvidia"};
+  if (!onnxruntime.empty()) {
+    files.insert(files.end(), {onnx_plugin(), onnxruntime});
+  }
+  return files;
 }
 
 Status run(const Arguments& arguments) {
@@ -101,7 +105,7 @@ Status run(const Arguments& arguments) {
   // Offer this process to the out-of-memory killer first, since it is the cheapest one to lose.
   std::ofstream("/proc/self/oom_score_adj") << 1000;
   if (arguments.as_fork_server) {
-    STOKER_TRY(load_torch(arguments.libtorch, /*with_cuda=*/false));
+    STOKER_TRY(load_torch(arguments.runtimes.libtorch, /*with_cuda=*/false));
     ::malloc_trim(0);
     run_fork_server();
   }
@@ -113,7 +117,7 @@ Status run(const Arguments& arguments) {
                  : confine(arguments.memory_limit, files_of_models(arguments)));
   ResourceTable table(*backend, device);
   ModelTable models(
-      table, arguments.libtorch,
+      table, arguments.runtimes,
       {arguments.backend == "cuda" ? dlpack::DeviceType::kCuda : dlpack::DeviceType::kCpu,
        static_cast<int32_t>(arguments.ordinal)});
   return serve(table, models);
@@ -124,11 +128,14 @@ Status run(const Arguments& arguments) {
 
 int main(int argc, char** argv) {
   using namespace stoker;
-  if (argc < 7 || argv[1] != std::to_string(agent::kControlVersion)) {
+  if (argc < 8 || argv[1] != std::to_string(agent::kControlVersion)) {
     std::fputs("stoker-executor is run only by a stoker-agent of the same release\n", stderr);
     return 2;
   }
-  agent::require(
-      agent::run({argv[2], static_cast<uint32_t>(std::strtoul(argv[3], nullptr, 10)),
-                  Bytes{std::strtoull(argv[4], nullptr, 10)}, argv[5], argv[6], argc > 7}));
+  agent::require(agent::run({argv[2],
+                             static_cast<uint32_t>(std::strtoul(argv[3], nullptr, 10)),
+                             Bytes{std::strtoull(argv[4], nullptr, 10)},
+                             argv[5],
+                             {argv[6], argv[7]},
+                             argc > 8}));
 }

@@ -1,10 +1,14 @@
 #include "device_agent/executor/model_table.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <functional>
 
+#include "common/process/subprocess.h"
+#include "device_agent/executor/host_copies.h"
 #include "device_agent/executor/model_heap.h"
+#include "device_agent/executor/onnx_loader.h"
 #include "device_agent/executor/torch_loader.h"
 
 namespace stoker::agent {
@@ -21,7 +25,7 @@ Status check_version(std::string_view built, const libtorch::Runtime& runtime) {
   return {};
 }
 
-Status describe(const libtorch::Outputs& outputs, std::vector<PlacedTensor>& tensors) {
+Status describe(const ModelOutputs& outputs, std::vector<PlacedTensor>& tensors) {
   tensors.clear();
   for (const dlpack::Tensor& view : outputs.describe()) {
     PlacedTensor& placed = tensors.emplace_back(
@@ -95,7 +99,8 @@ Status ModelTable::run_step(const QueuedCommand& command, std::vector<PlacedTens
                             Pending& pending) {
   const std::shared_lock running(running_);
   const Pending last_run = std::move(pending);
-  STOKER_ASSIGN(libtorch::Runner* const runner, runner_of(command.kernel));
+  STOKER_ASSIGN(ModelRunner* const runner,
+                runner_of(command.kernel, static_cast<ModelEngine>(command.position)));
   const auto step = static_cast<ModelStep>(command.target);
   if (step == ModelStep::kLoad) {
     return {};
@@ -113,21 +118,23 @@ Status ModelTable::run_step(const QueuedCommand& command, std::vector<PlacedTens
   return {};
 }
 
-Result<libtorch::Runner*> ModelTable::runner_of(uint64_t id) {
+Result<ModelRunner*> ModelTable::runner_of(uint64_t id, ModelEngine engine) {
   std::unique_lock lock(mutex_);
   added_.wait(lock, [&] { return models_.contains(id); });
   Model& model = models_.at(id);
   lock.unlock();
   const std::scoped_lock loading(model.loading);
   if (!model.runner) {
-    STOKER_ASSIGN(model.runner, load(model.folder));
+    STOKER_ASSIGN(model.runner, engine == ModelEngine::kTorch
+                                    ? load_package(model.folder)
+                                    : load_onnx_model(model.folder, engine));
   }
   return model.runner.get();
 }
 
-Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
+Result<std::unique_ptr<ModelRunner>> ModelTable::load_package(const Path& folder) {
   STOKER_ASSIGN(const libtorch::Runtime* runtime,
-                load_torch(libtorch_, device_.device_type == dlpack::DeviceType::kCuda));
+                load_torch(runtimes_.libtorch, device_.device_type == dlpack::DeviceType::kCuda));
   STOKER_ASSIGN(std::string list,
                 read_file(local_file_system(), folder / kModelWeightList, gibibytes(1)));
   WeightListHeader header;
@@ -147,6 +154,21 @@ Result<std::unique_ptr<libtorch::Runner>> ModelTable::load(const Path& folder) {
   }
   keep_freed_heap();
   return runtime->load(folder / kModelLibrary, device_, weights, kModelFrames);
+}
+
+Result<std::unique_ptr<ModelRunner>> ModelTable::load_onnx_model(const Path& folder,
+                                                                 ModelEngine engine) {
+  OnnxRequest request{
+      .library = runtimes_.onnxruntime,
+      .model = folder / kOnnxModel,
+      .gpu = engine == ModelEngine::kOnnxOnCuda ? std::optional(device_.device_id) : std::nullopt};
+  const std::string threads = environment_variable("OMP_NUM_THREADS").value_or("");
+  std::from_chars(threads.data(), threads.data() + threads.size(), request.threads);
+  STOKER_ASSIGN(auto runner, load_onnx(request));
+  if (&resources_.backend() == cpu_backend()) {
+    return runner;
+  }
+  return with_host_copies(std::move(runner), resources_);
 }
 
 dlpack::Tensor ModelTable::view_of(const PlacedTensor& placed) {

@@ -115,7 +115,7 @@ void StreamRunner::launch_one(const QueuedCommand& command) {
 
 bool StreamRunner::launch_graph(uint64_t key, uint32_t count) {
   if (table_.backend().launch_graph == nullptr || count > kMaxGraphNodes ||
-      !spin_until([&] { return ring_.submitted - taken_ >= count; }, kGraphWait)) {
+      !await_commands(count, kGraphWait)) {
     return false;
   }
   struct Node {
@@ -223,14 +223,20 @@ void StreamRunner::step_model(const QueuedCommand& command) {
 }
 
 void StreamRunner::release_heap_when_idle() {
-  const auto has_work = [this] { return ring_.submitted != taken_; };
-  while (holds_heap_ && !spin_until(has_work, kSpin)) {
-    const Deadline idle = Deadline::after(kHeapKeptFor);
-    while (!has_work() && !idle.expired()) {
-      ring_.work.sleep_unless(has_work, idle.remaining());
-    }
-    holds_heap_ = has_work() || !models_.release_heap();
+  while (holds_heap_ && !await_commands(1, kHeapKeptFor)) {
+    holds_heap_ = !models_.release_heap();
   }
+}
+
+bool StreamRunner::await_commands(uint32_t count, Duration limit) {
+  const auto queued = [&] { return ring_.submitted - taken_ >= count; };
+  const Deadline deadline = Deadline::after(limit);
+  if (!spin_until(queued, kSpin)) {
+    while (!queued() && !deadline.expired()) {
+      ring_.work.sleep_unless(queued, deadline.remaining());
+    }
+  }
+  return queued();
 }
 
 void StreamRunner::record(const QueuedCommand& command) {

@@ -40,6 +40,9 @@ class StreamRunner {
   void step_model(const QueuedCommand& command);
   /// Waits for the next command, and releases the models' heap memory if none comes for a while.
   void release_heap_when_idle();
+  /// Waits for up to `limit` until the ring holds `count` new commands, and returns whether it
+  /// does.
+  bool await_commands(uint32_t count, Duration limit);
   void record(const QueuedCommand& command);
   void wait(const QueuedCommand& command);
   /// Waits while the client is paused, and then marks the next `count` commands as started. That

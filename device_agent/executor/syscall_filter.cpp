@@ -25,7 +25,7 @@ constexpr auto kComputingSyscalls = std::to_array<int>({
     SYS_clock_gettime, SYS_clock_getres, SYS_clock_nanosleep, SYS_nanosleep, SYS_gettimeofday,
     SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getrusage, SYS_getrandom, SYS_uname,
     SYS_sysinfo, SYS_exit, SYS_exit_group, SYS_madvise,
-    SYS_arch_prctl, SYS_access, SYS_readlink, SYS_poll, SYS_pause, SYS_time,
+    SYS_arch_prctl, SYS_access, SYS_readlink, SYS_poll, SYS_pause, SYS_time, SYS_stat, SYS_lstat,
 #if defined(__SANITIZE_ADDRESS__)
     SYS_pipe, SYS_pipe2,  // UBSan writes to a pipe to find out whether memory can be read.
 #endif

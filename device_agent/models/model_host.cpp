@@ -4,9 +4,25 @@
 #include <sys/file.h>
 
 #include "common/process/subprocess.h"
+#include "device_agent/executor/onnx_loader.h"
 #include "device_agent/executor/torch_loader.h"
 
 namespace stoker::agent {
+namespace {
+
+/// Returns the paths in a folder, or none if it cannot be listed.
+std::vector<Path> paths_under(const Path& folder) {
+  const auto names = local_file_system().list(folder);
+  std::vector<Path> paths;
+  for (const std::string& name : names ? *names : std::vector<std::string>()) {
+    paths.push_back(folder / name);
+  }
+  return paths;
+}
+
+Path own_libraries() { return program_directory().parent_path() / "lib"; }
+
+}  // namespace
 
 Path models_folder(const Home& home) { return home.data_directory(Daemon::kAgent) / "models"; }
 
@@ -34,17 +50,47 @@ Result<Path> find_libtorch(const AgentSettings& settings) {
   if (!settings.libtorch.empty()) {
     return Path(settings.libtorch);
   }
-  const Path libraries = program_directory().parent_path() / "lib";
-  const auto names = files.list(libraries);
-  for (const std::string& name : names ? *names : std::vector<std::string>()) {
-    if (Path folder = libraries / name / "site-packages/torch/lib"; files.info(folder)) {
+  for (const Path& python : paths_under(own_libraries())) {
+    if (Path folder = python / "site-packages/torch/lib"; files.info(folder)) {
       return folder;
     }
   }
   return fail(Code::kUnavailable,
               "the agent needs libtorch to run models, and no PyTorch is installed under {}; set "
               "agent.libtorch to a folder such as /opt/venv/lib/python3.11/site-packages/torch/lib",
-              libraries);
+              own_libraries());
+}
+
+Result<Path> find_onnxruntime(const AgentSettings& settings) {
+  if (!local_file_system().info(onnx_plugin())) {
+    return fail(
+        Code::kUnavailable,
+        "this agent cannot run ONNX models, since its plug-in {} is missing; install Stoker "
+        "again, and `pip install onnxruntime` beside it",
+        onnx_plugin());
+  }
+  if (!settings.onnxruntime.empty()) {
+    return Path(settings.onnxruntime);
+  }
+  // A wheel keeps the library in its package, and conda's package has it among the others.
+  std::vector<Path> folders;
+  for (const Path& python : paths_under(own_libraries())) {
+    folders.push_back(python / "site-packages/onnxruntime/capi");
+  }
+  folders.push_back(own_libraries());
+  for (const Path& folder : folders) {
+    for (const Path& file : paths_under(folder)) {
+      if (file.filename().native().starts_with("libonnxruntime.so")) {
+        return file;
+      }
+    }
+  }
+  return fail(
+      Code::kUnavailable,
+      "the agent needs ONNX Runtime to run ONNX models, and none is installed under {}; run "
+      "`pip install onnxruntime` in that environment, or set agent.onnxruntime to the path "
+      "of libonnxruntime.so",
+      own_libraries());
 }
 
 std::string describe_processor() {

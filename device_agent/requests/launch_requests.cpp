@@ -26,6 +26,9 @@ Result<Reply<schema::AgentRecover>> handle_recover(Supervisor& supervisor, Clien
   Reply<schema::AgentRecover> reply;
   reply->setCode(static_cast<uint16_t>(fault.code));
   reply->setMessage(fault.message);
+  const ClientContext::CrashSite site = client.context->take_crash_site();
+  reply->setBinary(rpc::data(site.binary));
+  reply->setFrames({site.frames.data(), site.frames.size()});
   return reply;
 }
 

@@ -8,20 +8,28 @@ namespace {
 
 Status handle_open_model(Supervisor& supervisor, Client& client,
                          const Call<schema::AgentOpenModel>& call) {
-  STOKER_TRY(find_libtorch(supervisor.settings()));
-  const auto open = [&supervisor, call]() -> Result<Reply<schema::AgentOpenModel>> {
+  ManagedDevice& device = client.context->device();
+  const bool is_onnx = call.request().getIsOnnx();
+  if (const auto runtime = (is_onnx ? find_onnxruntime : find_libtorch)(supervisor.settings());
+      !runtime) {
+    // The user may now install it, which an executor that was started earlier could not read.
+    device.executors().drop_spare();
+    return runtime.error();
+  }
+  const auto open = [&supervisor, call, is_onnx]() -> Result<Reply<schema::AgentOpenModel>> {
     // The session may have ended while the fork server was starting.
     STOKER_ASSIGN(const Client* owner, supervisor.find_client(call.peer().session));
     STOKER_ASSIGN(const uint64_t handle,
                   owner->context->add_model(rpc::view(call.request().getName()),
-                                            models_folder(supervisor.host().home)));
+                                            models_folder(supervisor.host().home), !is_onnx));
     Reply<schema::AgentOpenModel> reply;
     reply->setHandle(handle);
     reply->setProcessor(describe_processor());
     return reply;
   };
-  if (ManagedDevice& device = client.context->device(); device.has_driver()) {
-    // A driver does not survive a fork, so the client's executor loads libtorch for itself.
+  if (is_onnx || device.has_driver()) {
+    // A driver does not survive a fork, so the client's executor loads libtorch for itself. It does
+    // the same with ONNX Runtime, which is quick to load.
     call.finish(open());
   } else {
     device.executors().start_fork_server([call, open] { call.finish(open()); });

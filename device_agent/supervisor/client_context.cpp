@@ -57,8 +57,9 @@ Result<uint64_t> ClientContext::add_kernel(schema::AgentAddKernel::Request::Read
   return kernel->message.id;
 }
 
-Result<uint64_t> ClientContext::add_model(std::string_view name, const Path& parent) {
-  const bool is_first = !std::exchange(runs_models_, true);
+Result<uint64_t> ClientContext::add_model(std::string_view name, const Path& parent,
+                                          bool needs_libtorch) {
+  const bool is_first = needs_libtorch && !std::exchange(uses_libtorch_, true);
   if (is_first && executor_ && kernels_.all().empty() && device_.executors().has_fork_server()) {
     // The client has no kernels, so nothing can be running. Swap the executor for one from the fork
     // server, which is quicker than having this one load libtorch.
@@ -149,6 +150,15 @@ Error ClientContext::recover() {
   return fault;
 }
 
+ClientContext::CrashSite ClientContext::take_crash_site() {
+  const std::optional<CrashReport> crash = std::exchange(crash_, std::nullopt);
+  auto binary = crash ? kernels_.read_binary_with_lines(crash->binary) : std::nullopt;
+  if (!crash || !binary) {
+    return {};
+  }
+  return {*std::move(binary), {crash->frames.begin(), std::ranges::find(crash->frames, 0U)}};
+}
+
 void ClientContext::set_paused(bool paused) {
   if (std::exchange(paused_, paused) != paused) {
     queue().paused = paused ? 1 : 0;
@@ -164,8 +174,8 @@ bool ClientContext::is_running_kernel() const {
 
 Status ClientContext::bind_executor() {
   STOKER_TRY(device_.health());
-  STOKER_ASSIGN(executor_,
-                runs_models_ ? device_.executors().take_for_models() : device_.executors().take());
+  STOKER_ASSIGN(executor_, uses_libtorch_ ? device_.executors().take_for_models()
+                                          : device_.executors().take());
   executor_->on_end([this](const ExecutorProcess::Ending& ending) { on_executor_end(ending); });
   watchdog_ = Watchdog(device_.has_driver());
   overdue_.reset();
@@ -220,6 +230,7 @@ void ClientContext::on_executor_end(const ExecutorProcess::Ending& ending) {
                        : within(name_running_work(evidence) + " did not finish", device.error());
   log::warning("{}, {}: {}", device_.name(), client_, fault.message);
   device_.count_fault(fault);
+  crash_ = ending.report;
   executor_.reset();
   set_fault(std::move(fault));
 }

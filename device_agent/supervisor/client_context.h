@@ -22,6 +22,12 @@ namespace stoker::agent {
 /// The device and the clock must outlive the context. Use it only on the event loop's thread.
 class ClientContext {
  public:
+  /// Where a kernel with debug information crashed, as in `AgentRecover`'s reply.
+  struct CrashSite {
+    std::string binary;
+    std::vector<uint64_t> frames;
+  };
+
   /// Creates the launch queue and binds an executor to it. `client` names the client in the log.
   static Result<std::unique_ptr<ClientContext>> open(ManagedDevice& device,
                                                      Allocator::Options options, const Clock& clock,
@@ -51,7 +57,7 @@ class ClientContext {
   Result<uint64_t> add_kernel(schema::AgentAddKernel::Request::Reader request);
   /// Creates an empty model, whose files will be in a new folder under `parent`, and returns its
   /// handle.
-  Result<uint64_t> add_model(std::string_view name, const Path& parent);
+  Result<uint64_t> add_model(std::string_view name, const Path& parent, bool needs_libtorch);
   Status append_to_model(uint64_t model, std::string_view file, ByteView bytes) {
     return kernels_.append_to_model(model, file, bytes);
   }
@@ -69,6 +75,8 @@ class ClientContext {
   /// Drops the queued commands, binds a new executor, and returns the error that ended the last
   /// one. If no executor can be started, the queue is marked as faulted again with that error.
   Error recover();
+  /// Returns the site of the last crash, once. It is empty if that is not known.
+  CrashSite take_crash_site();
 
   /// While the client is paused its executor starts no launch, though running ones go on.
   void set_paused(bool paused);
@@ -94,7 +102,7 @@ class ClientContext {
   std::bitset<kMaxStreams> streams_ = 1U << kLoadStream | 1U << kDefaultStream;
   std::vector<uint64_t> released_;
   bool paused_ = false;
-  bool runs_models_ = false;
+  bool uses_libtorch_ = false;
   /// The sum of the rings' completed counts at the last `watch`.
   uint64_t counted_ = 0;
 
@@ -105,6 +113,7 @@ class ClientContext {
   /// Set once the executor has been killed for a timeout, to explain its end.
   std::optional<Watchdog::Overdue> overdue_;
   std::optional<Error> fault_;
+  std::optional<CrashReport> crash_;
 };
 
 }  // namespace stoker::agent

@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::size_t kTailLength = 1024;
 constexpr std::size_t kLogLimit = 64 * 1024;
+constexpr int kMostReports = 256;
 
 }  // namespace
 
@@ -95,11 +96,16 @@ void ExecutorProcess::finish() {
   }
   const Result<ExitStatus> status = process_->wait(Deadline::never());
   Ending ending{status ? *status : ExitStatus{}, std::nullopt, std::move(output_tail_)};
-  // If the executor exited with messages unread, the first `recv` only reports ECONNRESET, and the
-  // second gets the report.
-  for (int tries = 0; tries < 2 && !ending.report; ++tries) {
-    if (CrashReport report;
-        ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report) {
+  // If the executor exited with messages unread, the first `recv` only reports ECONNRESET. Then
+  // come up to two reports from each thread that crashed, of which the second may have its frames.
+  for (int tries = 0; tries < kMostReports && !(ending.report && ending.report->binary != 0);
+       ++tries) {
+    CrashReport report;
+    const bool came = ::recv(control_.get(), &report, sizeof report, MSG_DONTWAIT) == sizeof report;
+    if (!came && tries != 0) {
+      break;
+    }
+    if (came && (!ending.report || report.binary != 0)) {
       report.message.back() = '\0';
       ending.report = report;
     }

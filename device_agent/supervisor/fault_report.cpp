@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <span>
 
 #include "common/text.h"
 
@@ -41,6 +42,12 @@ std::string name_argument(const FaultEvidence& evidence, const QueuedCommand& co
   const Allocator::Buffer* buffer = index < command.argument_count
                                         ? evidence.allocator.find(command.arguments[index].buffer)
                                         : nullptr;
+  // The further words of a struct are not arguments of their own to the user.
+  const auto kernel = evidence.kernels.all().find(command.kernel);
+  if (kernel != evidence.kernels.all().end() && index < kMaxParameters) {
+    index -= std::ranges::count(std::span(kernel->second.message.parameters).first(index + 1),
+                                uint32_t{STOKER_PARAMETER_STRUCT_REST}, &StokerParameter::kind);
+  }
   return fmt::format("argument {}{}", index, buffer != nullptr ? ", " + buffer->describe() : "");
 }
 

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/text.h"
 #include "services/rpc/message.h"
@@ -51,7 +53,8 @@ Result<const KernelStore::Kernel*> KernelStore::add(
   message.id = handles_.next();
   size_ += Bytes{binary.size()};
   return &(kernels_[message.id] = {printable(rpc::view(request.getName())), message,
-                                   std::make_shared<const Fd>(std::move(copy))});
+                                   std::make_shared<const Fd>(std::move(copy)), nullptr,
+                                   request.getHasLines()});
 }
 
 Result<const KernelStore::Kernel*> KernelStore::add_model(std::string_view name,
@@ -87,6 +90,19 @@ Status KernelStore::append_to_model(uint64_t handle, std::string_view file, Byte
   Status appended = model->append(file, bytes);
   models_size_ += model->size();
   return appended;
+}
+
+std::optional<std::string> KernelStore::read_binary_with_lines(uint64_t inode) const {
+  for (const auto& [handle, kernel] : kernels_) {
+    struct stat file{};
+    if (kernel.has_lines && ::fstat(kernel.binary->get(), &file) == 0 && file.st_ino == inode) {
+      std::string bytes(kernel.message.bytes, '\0');
+      if (::pread(kernel.binary->get(), bytes.data(), bytes.size(), 0) == std::ssize(bytes)) {
+        return bytes;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 Result<KernelStore::Kernel> KernelStore::remove(uint64_t handle) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "device_agent/executor/control.h"
@@ -28,6 +29,8 @@ class KernelStore {
     /// A kernel has a binary, in a sealed memfd, and a model has `model`. The other is null.
     std::shared_ptr<const Fd> binary;
     std::unique_ptr<StoredModel> model{};
+    /// Whether the client says that the binary has debug information.
+    bool has_lines = false;
   };
 
   /// Stores a kernel. The result is valid until the kernel is removed. `Overloaded` if the client
@@ -39,6 +42,8 @@ class KernelStore {
   Result<StoredModel*> find_model(uint64_t handle) const;
   Status append_to_model(uint64_t handle, std::string_view file, ByteView bytes);
   Result<Kernel> remove(uint64_t handle);
+  /// Returns the contents of the binary whose memfd has that inode, if it has debug information.
+  std::optional<std::string> read_binary_with_lines(uint64_t inode) const;
   const std::map<uint64_t, Kernel>& all() const { return kernels_; }
 
  private:

@@ -123,11 +123,14 @@ Command ManagedDevice::executor_command() const {
   }
   environment["OMP_NUM_THREADS"] =
       std::to_string(settings_.threads != 0 ? settings_.threads : int64_t{info_.compute_units});
+  // ONNX Runtime would otherwise try to report its use to its makers.
+  environment["ORT_DISABLE_TELEMETRY"] = "1";
   const Result<Path> libtorch = find_libtorch(settings_);
+  const Result<Path> onnxruntime = find_onnxruntime(settings_);
   return {.arguments = {program_directory() / "stoker-executor", std::to_string(kControlVersion),
                         source_, std::to_string(ordinal_),
                         std::to_string(settings_.executor_memory.count), models_folder_,
-                        libtorch ? *libtorch : Path()},
+                        libtorch ? *libtorch : Path(), onnxruntime ? *onnxruntime : Path()},
           .environment = std::move(environment),
           .directory = "/",
           .limits = {{RLIMIT_CORE, 0}},

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 #include <stdexcept>
 #include <system_error>
 
@@ -107,7 +108,56 @@ at::Tensor constant_of(const Weight& weight) {
   return weight.on_host ? tensor.cpu() : weight.is_state ? tensor.clone() : tensor;
 }
 
-class TorchOutputs final : public Outputs {
+/// A model's library catches every exception, prints it on `std::cerr`, and returns only a status.
+/// This stands behind that stream, and keeps a copy of what each thread prints.
+class PrintedErrors final : public std::streambuf {
+ public:
+  /// Returns the result of `call`. If that throws after printing a cause, this throws the cause.
+  template <class Call>
+  static auto explain(Call call) {
+    // It is never destroyed, since the stream outlives everything.
+    [[maybe_unused]] static const auto* const installed = new PrintedErrors;
+    printed().clear();
+    try {
+      return call();
+    } catch (const std::exception&) {
+      // An operator that failed prints its own error before the model prints a vaguer one.
+      for (const std::string_view mark : {"Exception in aoti_torch: ", "Error: "}) {
+        if (const std::size_t at = printed().find(mark); at != std::string::npos) {
+          throw std::runtime_error(printed().substr(at + mark.size()));
+        }
+      }
+      throw;
+    }
+  }
+
+ protected:
+  std::streamsize xsputn(const char* text, std::streamsize count) override {
+    if (printed().size() < kMostKept) {
+      printed().append(text, count);
+    }
+    return original_->sputn(text, count);
+  }
+
+  int_type overflow(int_type character) override {
+    const char byte = traits_type::to_char_type(character);
+    return character == traits_type::eof() || xsputn(&byte, 1) == 1 ? 0 : traits_type::eof();
+  }
+
+ private:
+  static constexpr std::size_t kMostKept = 64 << 10;
+
+  PrintedErrors() : original_(std::cerr.rdbuf()) { std::cerr.rdbuf(this); }
+
+  static std::string& printed() {
+    thread_local std::string text;
+    return text;
+  }
+
+  std::streambuf* const original_;
+};
+
+class TorchOutputs final : public ModelOutputs {
  public:
   TorchOutputs(std::vector<at::Tensor> tensors, c10::Device device)
       : tensors_(std::move(tensors)), device_(device) {}
@@ -142,7 +192,7 @@ class TorchOutputs final : public Outputs {
   const c10::Device device_;
 };
 
-class TorchRunner final : public Runner {
+class TorchRunner final : public ModelRunner {
  public:
   TorchRunner(const std::string& library, c10::Device device, std::span<const Weight> weights,
               uint32_t frames)
@@ -159,11 +209,12 @@ class TorchRunner final : public Runner {
     }
   }
 
-  std::unique_ptr<Outputs> run(std::span<const dlpack::Tensor> inputs) override {
+  std::unique_ptr<ModelOutputs> run(std::span<const dlpack::Tensor> inputs) override {
     const c10::InferenceMode no_gradients;
     std::vector<at::Tensor> tensors(inputs.size());
     std::ranges::transform(inputs, tensors.begin(), borrow);
-    auto outputs = std::make_unique<TorchOutputs>(runner_->boxed_run(std::move(tensors)), device_);
+    auto outputs = std::make_unique<TorchOutputs>(
+        PrintedErrors::explain([&] { return runner_->boxed_run(std::move(tensors)); }), device_);
     finish(device_);
     return outputs;
   }
@@ -175,8 +226,8 @@ class TorchRunner final : public Runner {
   std::unique_ptr<torch::inductor::AOTIModelContainerRunner> runner_;
 };
 
-std::unique_ptr<Runner> load(const std::string& library, dlpack::Device device,
-                             std::span<const Weight> weights, uint32_t frames) {
+std::unique_ptr<ModelRunner> load(const std::string& library, dlpack::Device device,
+                                  std::span<const Weight> weights, uint32_t frames) {
   return std::make_unique<TorchRunner>(library, device_of(device), weights, frames);
 }
 

@@ -47,6 +47,11 @@ void bind_work(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("name", &Kernel::name)
       .def_prop_ro("parameters", parameters_of)
+      .def_prop_ro("parameter_names",
+                   [](const Kernel& self) {
+                     const auto names = self.parameter_names();
+                     return std::vector(names.begin(), names.end());
+                   })
       .def_prop_ro("_device", &Kernel::device)
       .def("__call__",
            [](const Kernel& self, const nb::args& values, const nb::kwargs& keywords) {

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -45,6 +46,14 @@ std::vector<std::string> inputs_of(const Model& model) {
   return inputs;
 }
 
+std::vector<std::string> input_names_of(const Model& model) {
+  std::vector<std::string> names;
+  for (const model::Input& input : model.impl()->description.inputs) {
+    names.push_back(input.name);
+  }
+  return names;
+}
+
 auto member(std::string model::Description::* text) {
   return [text](const Model& model) { return bytes_from(model.impl()->description.*text); };
 }
@@ -56,6 +65,9 @@ void bind_model(nb::module_& parent) {
   nb::class_<Model>(module, "Model")
       .def_prop_ro("name", [](const Model& self) { return self.impl()->name; })
       .def_prop_ro("inputs", inputs_of)
+      .def_prop_ro("input_names", input_names_of)
+      .def_prop_ro("provider", [](const Model& self) { return std::string(self.provider()); })
+      .def_prop_ro("passed_over", &Model::passed_over)
       .def_prop_ro("input_tree", member(&model::Description::input_tree))
       .def_prop_ro("output_tree", member(&model::Description::output_tree))
       .def_prop_ro("arguments", member(&model::Description::arguments))

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "python/native/text.h"
+
 namespace stoker::python {
 namespace {
 
@@ -34,6 +36,19 @@ std::array<std::uint32_t, 3> to_extents(nb::handle value, std::string_view what)
   }
   std::ranges::copy(given, extents.begin());
   return extents;
+}
+
+/// Takes the bytes and the tensors that `stoker._device.by_value.convert` gives for a struct.
+Struct to_struct(nb::handle parts, std::size_t index) {
+  Struct whole{std::string(view_of(nb::cast<nb::bytes>(parts[0])))};
+  for (const auto [offset, tensor] : nb::cast<nb::dict>(parts[1])) {
+    if (!nb::isinstance<Tensor>(tensor)) {
+      refuse("argument {} holds a {} where a pointer goes, and not one of the device's tensors",
+             index, nb::inst_name(tensor).c_str());
+    }
+    whole.pointers.emplace(nb::cast<std::size_t>(offset), nb::cast<Tensor>(tensor));
+  }
+  return whole;
 }
 
 }  // namespace
@@ -80,8 +95,10 @@ Argument to_argument(nb::handle value, std::size_t index) {
       PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr())) {
     return to_argument(item, index);
   }
-  refuse("argument {} is a {}, and a kernel takes tensors, numbers and None", index,
-         nb::inst_name(value).c_str());
+  const nb::object converted =
+      nb::module_::import_("stoker._device.by_value").attr("convert")(value, index);
+  return nb::isinstance<nb::tuple>(converted) ? to_struct(converted, index)
+                                              : to_argument(converted, index);
 }
 
 std::vector<Argument> to_arguments(const nb::args& values) {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,9 @@ enum class Level : std::uint8_t { kDebug, kInfo, kWarning, kError };
 
 /// Sets up the log, with `program` in each entry. Call it once, before anything is logged.
 void start(const std::string& program);
+/// Says that standard output and standard error go to the file at `path`, which is then rotated
+/// whenever it has grown too large.
+void rotate_as(const std::filesystem::path& path);
 /// Drops entries below a level: "debug", "info", "warning" or "error".
 void set_level(const std::string& name);
 void write(Level level, fmt::string_view format, fmt::format_args args);

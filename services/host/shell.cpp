@@ -60,6 +60,9 @@ Shell::Shell(Daemon daemon, std::unique_ptr<Service> service)
 Status Shell::configure(CommandLine line) {
   STOKER_ASSIGN(home_, Home::find());
   line_ = std::move(line);
+  if (line_.is_private) {
+    log::rotate_as(home_.log_file(daemon_));
+  }
   if (line_.config.file.empty()) {
     line_.config.file = home_.config_file();
   }

@@ -142,6 +142,9 @@ struct AgentAddKernel {
     entry @1 :Text;
     binary @2 :Data;
     parameters @3 :List(Parameter);
+    # One for each word of a launch, as `StokerParameter` in stoker/backend.h.
+    hasLines @4 :Bool;
+    # Whether the binary has debug information by which the client can name the line of a crash.
   }
   struct Reply {
     handle @0 :UInt64;
@@ -154,6 +157,8 @@ struct AgentAddKernel {
     integer @0;
     float @1;
     pointer @2;
+    structStart @3;
+    structRest @4;
   }
 }
 
@@ -172,6 +177,10 @@ struct AgentRecover {
     code @0 :UInt16;
     # The `stoker::Code` of the fault.
     message @1 :Text;
+    binary @2 :Data;
+    # The binary in which the crash happened, if it has lines. The agent does not parse it.
+    frames @3 :List(UInt64);
+    # The addresses in that binary of the calls that were in progress, innermost first.
   }
 }
 
@@ -223,6 +232,7 @@ struct AgentOpenModel {
   # `AgentModelWeights` fill it, and then it is run through the launch queue.
   struct Request {
     name @0 :Text;
+    isOnnx @1 :Bool;
   }
   struct Reply {
     handle @0 :UInt64;

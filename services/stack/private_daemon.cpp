@@ -20,6 +20,7 @@
 #include "services/rpc/side_socket.h"
 #include "services/schema/daemon.capnp.h"
 #include "services/stack/installed_program.h"
+#include "services/stack/log_file.h"
 
 namespace stoker {
 namespace {
@@ -28,7 +29,6 @@ constexpr Duration kLongestStart = 60s;
 /// How long a daemon is given to answer a recall, or a request to retire.
 constexpr Duration kAnswerTime = 2s;
 constexpr Duration kPollPeriod = 5ms;
-constexpr Bytes kLogRotationSize = mebibytes(16);
 constexpr size_t kMostCpus = 8192;
 
 Result<Path> program_of(Daemon daemon, const Path& programs) {
@@ -44,18 +44,6 @@ Result<Path> program_of(Daemon daemon, const Path& programs) {
                 name_of(daemon), search_path);
   }
   return std::filesystem::absolute(*found);
-}
-
-Result<Fd> open_log(const Path& path) {
-  FileSystem& files = local_file_system();
-  if (const auto log = files.info(path); log && log->size > kLogRotationSize) {
-    (void)files.rename(path, path.native() + ".1");
-  }
-  Fd log(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
-  if (!log) {
-    return fail_errno("cannot open {}", path);
-  }
-  return log;
 }
 
 /// Frees this thread of its CPU affinity and its memory policy. A sandbox may forbid either call,

@@ -4,6 +4,7 @@
 
 #include "services/client/model/archive.h"
 #include "services/client/model/npy.h"
+#include "services/client/model/onnx_file.h"
 #include "tests/fuzz/target.h"
 
 namespace stoker::fuzz {
@@ -101,11 +102,38 @@ std::string npy_seed() {
          std::string(24, 'x');
 }
 
+bool onnx(std::string_view input) {
+  const auto file = parse_onnx(std::string(input));
+  if (file) {
+    exercise(file->description);
+    for (const auto& [name, needed] : file->data_files) {
+      expect(Path(name).filename() == name && name != "..", "weights lie beside the model");
+    }
+  }
+  return file.ok();
+}
+
+/// A model with an input float32[n, 3], an output, and a weight in another file.
+std::string onnx_seed() {
+  const auto field = [](int number, const std::string& bytes) {
+    return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+  };
+  const std::string shape = field(1, field(2, "n")) + field(1, "\x08\x03");
+  const std::string type = field(2, field(1, "\x08\x01" + field(2, shape)));
+  const std::string weight =
+      field(8, "w") + field(13, field(1, "location") + field(2, "w.data")) + "\x70\x01";
+  const std::string graph =
+      field(5, weight) + field(11, field(1, "x") + type) + field(12, field(1, "y") + type);
+  return "\x08\x09" + field(7, graph) + field(8, "\x10\x12");
+}
+
 }  // namespace
 
 std::vector<Target> model_targets() {
-  return {
-      {"model_members", model_members}, {"model_zip", model_zip, zip_seed}, {"npy", npy, npy_seed}};
+  return {{"model_members", model_members},
+          {"model_zip", model_zip, zip_seed},
+          {"npy", npy, npy_seed},
+          {"onnx", onnx, onnx_seed}};
 }
 
 }  // namespace stoker::fuzz

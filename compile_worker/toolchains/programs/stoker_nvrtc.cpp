@@ -12,12 +12,16 @@
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
+#include <optional>
 #include <set>
+#include <span>
 
 #include "common/files/file_system.h"
+#include "common/files/temporary_directory.h"
 #include "common/text.h"
 #include "services/contracts/compile/build_spec.h"
 #include "services/contracts/compile/cuda_bundle.h"
+#include "services/contracts/compile/nvrtc_headers.h"
 
 namespace stoker::compile {
 namespace {
@@ -91,14 +95,37 @@ struct Task {
   std::vector<std::string> targets;
   std::vector<std::string> names;
   std::vector<std::string> options;
+  /// What to use in the place of <cuda.h>, if anything.
+  std::optional<std::string> driver_header;
   std::set<std::string> logs_printed;
 };
+
+/// Many sources include <cuda.h> out of habit, or for its types. NVRTC refuses the host functions
+/// that it declares, so this returns its text with those marked as device functions.
+std::optional<std::string> driver_header_for_device(std::span<const std::string> options) {
+  constexpr std::string_view kMarker = "\n#define CUDAAPI\n";
+  for (const std::string& option : options) {
+    if (!option.starts_with("-I")) {
+      continue;
+    }
+    if (auto text =
+            read_file(local_file_system(), Path(option.substr(2)) / "cuda.h", mebibytes(64))) {
+      const std::size_t at = text->find(kMarker);
+      return at == std::string::npos
+                 ? std::nullopt
+                 : std::optional(text->insert(at + kMarker.size() - 1, " __device__"));
+    }
+  }
+  return std::nullopt;
+}
 
 Result<std::string> compile(const Nvrtc& nvrtc, Task& task, const std::string& target,
                             Product& product) {
   void* program = nullptr;
-  STOKER_TRY(nvrtc.call("nvrtcCreateProgram", &program, task.text.c_str(), task.path.c_str(), 0,
-                        nullptr, nullptr));
+  const char* const header = task.driver_header ? task.driver_header->c_str() : "";
+  const char* const header_name = "cuda.h";
+  STOKER_TRY(nvrtc.call("nvrtcCreateProgram", &program, task.text.c_str(), task.path.c_str(),
+                        task.driver_header ? 1 : 0, &header, &header_name));
   for (const std::string& name : task.names) {
     STOKER_TRY(nvrtc.call("nvrtcAddNameExpression", program, name.c_str()));
   }
@@ -195,6 +222,14 @@ Status run(const std::vector<std::string>& arguments) {
       task.options.push_back(word);
     }
   }
+  // These are searched last. Headers given to NVRTC in memory would hide the user's of the same
+  // name.
+  STOKER_ASSIGN(const auto standard, TemporaryDirectory::create(Path(arguments[1]).parent_path()));
+  for (const auto& [name, header] : nvrtc_standard_headers()) {
+    STOKER_TRY(standard.write(name, header));
+  }
+  task.options.push_back("-I" + standard.path().native());
+  task.driver_header = driver_header_for_device(task.options);
   const bool bundled = task.targets.size() != 1;
   if (bundled) {
     add_fallback(task.targets);

@@ -36,6 +36,8 @@ struct Module {
   std::string path;
   void* library = nullptr;
   void* function = nullptr;
+  /// If it is not null, this calls `function` with the arguments in a launch's words.
+  void (*call)(void* function, const uint64_t* words) = nullptr;
   std::vector<StokerParameter> parameters;
 
   ~Module() {
@@ -145,8 +147,9 @@ StokerStatus read_memory(StokerDevice* /*device*/, uint64_t address, void* to, u
   return STOKER_OK;
 }
 
-/// An entry of the form "*name" names a variable that holds the function's address. Kernels built
-/// from source use that form, since it works for static and mangled functions too.
+/// An entry of the form "*name" names a variable that holds two addresses, for `Module::function`
+/// and `Module::call`. Kernels built from source use that form, since it works for static and
+/// mangled functions too, and for those that take structs.
 StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* source,
                          StokerKernel** kernel, StokerError* error) {
   auto module = std::make_unique<Module>();
@@ -174,7 +177,11 @@ StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* sou
     }
     return refuse(STOKER_INVALID_ARGUMENT, error, text);
   }
-  module->function = indirect ? *static_cast<void**>(symbol) : symbol;
+  module->function = symbol;
+  if (indirect) {
+    module->function = static_cast<void**>(symbol)[0];
+    module->call = reinterpret_cast<decltype(module->call)>(static_cast<void**>(symbol)[1]);
+  }
   module->parameters.assign(source->parameters, source->parameters + source->parameter_count);
   *kernel = reinterpret_cast<StokerKernel*>(module.release());
   return STOKER_OK;
@@ -193,7 +200,11 @@ StokerStatus create_stream(StokerDevice* /*device*/, StokerStream** stream,
 StokerStatus launch(StokerStream* /*stream*/, StokerKernel* kernel, const StokerLaunch* launch,
                     StokerError* /*error*/) {
   const auto* module = reinterpret_cast<const Module*>(kernel);
-  call_native(module->function, module->parameters, launch->arguments);
+  if (module->call != nullptr) {
+    module->call(module->function, launch->arguments);
+  } else {
+    call_native(module->function, module->parameters, launch->arguments);
+  }
   return STOKER_OK;
 }
 

@@ -71,6 +71,13 @@ Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernel
   STOKER_TRY(check_not_truncated(image));
   auto kernel = std::make_unique<Kernel>();
   kernel->parameter_count_ = source.parameter_count;
+  for (uint32_t i = 0; i < source.parameter_count; ++i) {
+    if (source.parameters[i].kind != STOKER_PARAMETER_STRUCT_REST || i == 0) {
+      kernel->first_words_.push_back(i);
+      kernel->sizes_.push_back(0);
+    }
+    kernel->sizes_.back() += source.parameters[i].size;
+  }
   STOKER_TRY(kernel->load_module(image));
   const Outcome found =
       driver().cuModuleGetFunction.unchecked(&kernel->function_, kernel->module_, source.entry);
@@ -84,7 +91,7 @@ Result<std::unique_ptr<Kernel>> Kernel::load(DeviceId device, const StokerKernel
   // Load the function now. The driver would otherwise do so at its first launch, which might then
   // have to wait for every other stream.
   STOKER_TRY(driver().cuFuncLoad(kernel->function_));
-  STOKER_TRY(kernel->check_parameters(source));
+  STOKER_TRY(kernel->check_parameters());
   STOKER_TRY(kernel->learn_limits(device));
   return kernel;
 }
@@ -96,8 +103,8 @@ Kernel::~Kernel() {
 }
 
 KernelNode Kernel::bind(const StokerLaunch& launch, Pointers& pointers) const {
-  for (uint32_t i = 0; i < parameter_count_; ++i) {
-    pointers[i] = const_cast<uint64_t*>(&launch.arguments[i]);
+  for (std::size_t i = 0; i < first_words_.size(); ++i) {
+    pointers[i] = const_cast<uint64_t*>(&launch.arguments[first_words_[i]]);
   }
   return {.function = function_,
           .grid = std::to_array(launch.grid),
@@ -125,7 +132,7 @@ Status Kernel::load_module(const std::string& image) {
               log[0] != '\0' ? ". " : "", trim(log.data()));
 }
 
-Status Kernel::check_parameters(const StokerKernelSource& source) const {
+Status Kernel::check_parameters() const {
   std::vector<std::size_t> actual;
   while (actual.size() <= agent::kMaxParameters) {
     std::size_t offset = 0;
@@ -138,14 +145,10 @@ Status Kernel::check_parameters(const StokerKernelSource& source) const {
     STOKER_TRY(check(outcome, driver().cuFuncGetParamInfo.name));
     actual.push_back(size);
   }
-  std::vector<std::size_t> declared(source.parameter_count);
-  for (std::size_t i = 0; i < declared.size(); ++i) {
-    declared[i] = source.parameters[i].size;
-  }
-  if (actual != declared) {
+  if (actual != sizes_) {
     return fail(Code::kInvalidArgument,
                 "its parameters take ({}) bytes, and those of the signature take ({})",
-                fmt::join(actual, ", "), fmt::join(declared, ", "));
+                fmt::join(actual, ", "), fmt::join(sizes_, ", "));
   }
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "services/contracts/device/cuda_driver.h"
 #include "services/contracts/device/launch_queue.h"
@@ -26,6 +27,7 @@ class Kernel {
   Kernel& operator=(const Kernel&) = delete;
   ~Kernel();
 
+  /// The number of words in a launch, in which a struct may take several.
   uint32_t parameter_count() const { return parameter_count_; }
   /// These may be lower than the device's limits, because of the kernel's registers,
   /// `__launch_bounds__` or static shared memory.
@@ -36,12 +38,15 @@ class Kernel {
 
  private:
   Status load_module(const std::string& image);
-  Status check_parameters(const StokerKernelSource& source) const;
+  Status check_parameters() const;
   Status learn_limits(DeviceId device);
 
   ModuleHandle module_ = nullptr;
   FunctionHandle function_ = nullptr;
   uint32_t parameter_count_ = 0;
+  /// For each of the function's own parameters, where it starts among those words, and its size.
+  std::vector<uint32_t> first_words_;
+  std::vector<std::size_t> sizes_;
   StokerKernelLimits limits_{};
 };
 

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define STOKER_ABI_MAJOR 1
-#define STOKER_ABI_MINOR 1
+#define STOKER_ABI_MINOR 2
 
 /* Whether a structure that the other side made is new enough to have a member. */
 #define STOKER_HAS(pointer, type, member) \
@@ -75,7 +75,11 @@ typedef struct StokerDeviceInfo {
 typedef enum StokerParameterKind {
   STOKER_PARAMETER_INTEGER = 0,
   STOKER_PARAMETER_FLOAT = 1,
-  STOKER_PARAMETER_POINTER = 2
+  STOKER_PARAMETER_POINTER = 2,
+  /* Since 1.2, and only for kernels that the pool built. A struct that is passed by value counts as
+   * one parameter for each 8 of its bytes: a START, and then a REST for each further word. */
+  STOKER_PARAMETER_STRUCT_START = 3,
+  STOKER_PARAMETER_STRUCT_REST = 4
 } StokerParameterKind;
 
 typedef struct StokerParameter {

@@ -17,15 +17,17 @@ def custom_op(
     name: str,
     kernel: Kernel,
     *,
+    mutates: Sequence[str | int] | None = None,
     grid: Extents | Callable[..., Extents] | None = None,
     block: Extents | Callable[..., Extents] | None = None,
     timeout: float | None = None,
 ) -> Callable[..., None]:
     """Registers the kernel as the operator `name`, such as "mylib::scale", and returns it.
 
-    It takes the kernel's arguments, with PyTorch tensors for pointers, and changes those whose
-    pointers are not const. `grid` and `block` may be functions of the arguments. It has no
-    gradient, so a tensor that needs one is `InvalidArgument`.
+    It takes the kernel's arguments, with PyTorch tensors for pointers. It changes those that
+    `mutates` lists by name or by index, or else all whose pointers are not const. `grid` and
+    `block` may be functions of the arguments. It has no gradient, so a tensor that needs one is
+    `InvalidArgument`.
     """
     namespace, _, operator = name.partition("::")
     if not (name.isascii() and namespace.isidentifier() and operator.isidentifier()):
@@ -35,9 +37,9 @@ def custom_op(
             f"custom_op takes what device.kernel returns, not a {type(kernel).__name__}"
         )
     types = kernel.parameters
-    written = [i for i, kind in enumerate(types) if kind.endswith("*") and "const" not in kind]
-    if not written:
-        raise InvalidArgument(f"{kernel!r} has no pointer to write through, and so no effect")
+    if any(kind.startswith("struct") for kind in types):
+        raise InvalidArgument(f"{kernel!r} takes a struct, which a PyTorch operator cannot")
+    written = _written_parameters(kernel, mutates)
 
     def run(*values: Any) -> None:
         blocks, threads = (each(*values) if callable(each) else each for each in (grid, block))
@@ -63,6 +65,25 @@ def custom_op(
     )
     _refuse_gradients(definition, name)
     return definition
+
+
+def _written_parameters(kernel: Kernel, mutates: Sequence[str | int] | None) -> list[int]:
+    types, names = kernel.parameters, kernel.parameter_names
+    writable = [i for i, kind in enumerate(types) if kind.endswith("*") and "const" not in kind]
+    if not writable:
+        raise InvalidArgument(f"{kernel!r} has no pointer to write through, and so no effect")
+    if mutates is None:
+        return writable
+    if not isinstance(mutates, list | tuple | set) or not mutates:
+        raise InvalidArgument(f"mutates must list one or more parameters, and is {mutates!r}")
+    by_name = {names[i]: i for i in writable if names and names[i]}
+    for each in mutates:
+        if each not in [*by_name, *writable]:
+            choices = f"{list(by_name)}" if by_name else f"{writable}, whose names are not known"
+            raise InvalidArgument(
+                f"mutates lists {each!r}, and kernel {kernel.name} can write only to {choices}"
+            )
+    return sorted({by_name[each] if isinstance(each, str) else int(each) for each in mutates})
 
 
 @contextmanager

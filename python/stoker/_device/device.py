@@ -133,16 +133,23 @@ class Device:
         return self._native.kernel(contents, name, flags, texts, path)
 
     def load_model(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> Model:
-        """Loads a .pt2 archive. An exported program is first built as by `stoker model build`.
+        """Loads a .pt2 archive or an ONNX file. `timeout` is for each call, in seconds.
 
-        `timeout` is for each call, in seconds.
+        An exported program is first built as by `stoker model build`.
         """
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgument(
-                f"load_model takes the path of a .pt2 archive, not a {type(path).__name__}; "
-                "write one with torch.export.save"
+                f"load_model takes the path of a .pt2 archive or an ONNX file, not a "
+                f"{type(path).__name__}; write one with torch.export.save"
             )
-        return Model(native_model.load(self._native, path, timeout))
+        model = Model(native_model.load(self._native, path, timeout))
+        if why := model.passed_over.get(self.name):
+            warnings.warn(
+                f"{os.fspath(path)} runs on the CPU, and not on {self.name}: {why}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return model
 
     def tensor(self, source: object, *, label: str = "") -> native.Tensor:
         """Copies any DLPack producer to the device. `label` names it in faults and statistics."""

@@ -1,10 +1,15 @@
+import ctypes
+import enum
 from collections.abc import Sequence
 from typing import Any, TypeAlias
+
+import numpy
 
 from stoker._device.memory_stats import MemoryStats
 
 _Extents: TypeAlias = int | Sequence[int]
-_Argument: TypeAlias = Tensor | Temporary | int | float | None
+_Struct: TypeAlias = ctypes.Structure | ctypes.Union | numpy.void | bytes
+_Argument: TypeAlias = Tensor | Temporary | int | float | enum.Enum | _Struct | None
 
 class Tensor:
     """A dense row-major array in the agent's memory."""
@@ -51,6 +56,10 @@ class Kernel:
     @property
     def parameters(self) -> list[str]:
         """The parameters' types, such as ["const float32*", "int64"]."""
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """The names in the source. It is empty if they are not known, as for a binary."""
 
     @property
     def _device(self) -> Device: ...

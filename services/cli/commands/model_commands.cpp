@@ -9,6 +9,7 @@
 #include "services/client/model/archive.h"
 #include "services/client/model/build.h"
 #include "services/client/model/npy.h"
+#include "services/client/model/onnx_file.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "stoker/device.h"
 
@@ -20,18 +21,21 @@ constexpr Bytes kLargestInput = gibibytes(16);
 struct ModelArguments {
   std::string file;
   bool as_json = false;
-  std::string device = "cpu";
+  std::vector<std::string> devices{"cpu"};
   std::vector<std::string> inputs;
   std::string target;
   std::string output;
 };
 
-Result<model::Description> describe_archive(const std::string& file) {
-  Result<model::Archive> archive = model::open_archive(file);
-  if (!archive) {
-    return within("cannot read " + printable(file), archive.error());
-  }
-  return std::move(archive->description);
+Result<model::Description> describe_model_file(const std::string& file) {
+  const auto description_of = [&](auto opened) -> Result<model::Description> {
+    if (!opened) {
+      return within("cannot read " + printable(file), opened.error());
+    }
+    return std::move(opened->description);
+  };
+  return model::is_onnx(file) ? description_of(model::read_onnx(file))
+                              : description_of(model::open_archive(file));
 }
 
 void print_model_as_json(const model::Description& model) {
@@ -50,15 +54,22 @@ void print_model_as_json(const model::Description& model) {
     inputs.push_back(
         {{"name", input.name}, {"dtype", data_type_name(input.dtype)}, {"shape", shape}});
   }
-  const Json report{{"kind", model.is_package ? "package" : "program"},
-                    {"device", model.device},
-                    {"gpu", or_null(model.gpu)},
-                    {"processor", or_null(model.processor)},
-                    {"torch", or_null(model.torch_version)},
-                    {"inputs", inputs},
-                    {"outputs", model.outputs},
-                    {"weight_bytes", model.weights.count},
-                    {"shares_weights", !model.embeds_weights}};
+  Json report{{"kind", model.is_onnx      ? "onnx"
+                       : model.is_package ? "package"
+                                          : "program"},
+              {"device", or_null(model.device)},
+              {"gpu", or_null(model.gpu)},
+              {"processor", or_null(model.processor)},
+              {"torch", or_null(model.torch_version)},
+              {"inputs", inputs},
+              {"outputs", model.outputs},
+              {"weight_bytes", model.weights.count},
+              {"shares_weights", !model.embeds_weights && !model.is_onnx}};
+  if (model.is_onnx) {
+    report["producer"] = or_null(model.producer);
+    report["opset"] = model.opset;
+    report["output_names"] = model.output_names;
+  }
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -66,24 +77,30 @@ void print_model(const model::Description& model) {
   const auto row = [](std::string_view name, std::string_view value) {
     fmt::print("{:<9}{}\n", name, value);
   };
-  row("kind", model.is_package ? "an AOTInductor package"
-                               : "an exported program, which `stoker model build` compiles");
-  row("device", trim(model.device + " " + model.gpu));
-  if (model.is_package) {
-    row("host", model.processor);
+  if (model.is_onnx) {
+    row("kind", fmt::format("an ONNX model of operator set {}", model.opset));
+    row("made by", model.producer.empty() ? "not recorded" : model.producer);
+  } else {
+    row("kind", model.is_package ? "an AOTInductor package"
+                                 : "an exported program, which `stoker model build` compiles");
+    row("device", trim(model.device + " " + model.gpu));
+    if (model.is_package) {
+      row("host", model.processor);
+    }
+    row("torch", model.torch_version.empty() ? "not recorded" : model.torch_version);
   }
-  row("torch", model.torch_version.empty() ? "not recorded" : model.torch_version);
   for (const model::Input& input : model.inputs) {
     row("input", fmt::format("{}: {}", input.name, input.describe()));
   }
-  row("outputs", std::to_string(model.outputs));
+  row("outputs", model.is_onnx ? fmt::format("{}", fmt::join(model.output_names, ", "))
+                               : std::to_string(model.outputs));
   row("weights",
       fmt::format("{}{}", model.weights,
                   model.embeds_weights ? ", in its library: each client has a copy" : ""));
 }
 
 Result<int> inspect(const ModelArguments& options) {
-  STOKER_ASSIGN(const auto model, describe_archive(options.file));
+  STOKER_ASSIGN(const auto model, describe_model_file(options.file));
   options.as_json ? print_model_as_json(model) : print_model(model);
   return 0;
 }
@@ -106,7 +123,8 @@ Status write_output(const Tensor& tensor, const Path& file) {
 }
 
 /// Reads the inputs before loading the model, so that a bad file is reported without a long build.
-Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
+Result<std::vector<Tensor>> load_and_call(const ModelArguments& options,
+                                          std::map<std::string, std::string>& passed_over) {
   std::vector<model::Array> arrays;
   for (const std::string& file : options.inputs) {
     STOKER_ASSIGN(arrays.emplace_back(), read_input(file));
@@ -114,8 +132,11 @@ Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
   std::vector<dlpack::Tensor> inputs(arrays.size());
   std::ranges::transform(arrays, inputs.begin(), &model::Array::view);
   ProgressLine progress("loading the model, and building it if it is an exported program");
-  STOKER_ASSIGN(const Device device, Device::open(options.device));
+  STOKER_ASSIGN(const Device device, options.devices.size() == 1
+                                         ? Device::open(options.devices[0])
+                                         : Device::open_first(options.devices));
   STOKER_ASSIGN(const Model model, device.load_model(options.file));
+  passed_over = model.passed_over();
   progress.set("running the model");
   // A model on a GPU takes only inputs that are already there.
   std::vector<Tensor> placed;
@@ -127,7 +148,11 @@ Result<std::vector<Tensor>> load_and_call(const ModelArguments& options) {
 }
 
 Result<int> run_model(const ModelArguments& options) {
-  STOKER_ASSIGN(const auto outputs, load_and_call(options));
+  std::map<std::string, std::string> passed_over;
+  STOKER_ASSIGN(const auto outputs, load_and_call(options, passed_over));
+  for (const auto& [device, reason] : passed_over) {
+    fmt::print(stderr, "stoker: passed over {}: {}\n", printable(device), reason);
+  }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& output = outputs[i];
     if (output.dtype().code == dlpack::TypeCode::kOpaqueHandle) {
@@ -145,7 +170,11 @@ Result<int> run_model(const ModelArguments& options) {
 
 /// Checks the archive and the target, and then replaces this process with the Python builder.
 Result<int> build_model(const ModelArguments& options) {
-  STOKER_ASSIGN(const auto model, describe_archive(options.file));
+  STOKER_ASSIGN(const auto model, describe_model_file(options.file));
+  if (model.is_onnx) {
+    return fail(Code::kInvalidArgument, "{} is an ONNX model, which needs no build",
+                printable(options.file));
+  }
   if (model.is_package) {
     return fail(Code::kInvalidArgument,
                 "{} is a package already; build from what torch.export.save wrote",
@@ -164,14 +193,14 @@ Result<int> build_model(const ModelArguments& options) {
 
 void add_model_commands(Commands& commands) {
   const auto options = std::make_shared<ModelArguments>();
-  CLI::App& group =
-      commands.group("model", "Inspect, build and run the .pt2 archives of torch.export",
-                     "stoker model inspect net.pt2");
+  CLI::App& group = commands.group(
+      "model", "Inspect, build and run the .pt2 archives of torch.export, and ONNX models",
+      "stoker model inspect net.pt2");
   const auto add = [&](const char* name, const char* purpose, const char* example,
                        Result<int> (*action)(const ModelArguments&)) -> CLI::App& {
     CLI::App& command = commands.add(
         name, purpose, example, [options, action] { return action(*options); }, &group);
-    command.add_option("FILE", options->file, "The .pt2 archive")->required();
+    command.add_option("FILE", options->file, "The model's file")->required();
     return command;
   };
 
@@ -193,7 +222,12 @@ void add_model_commands(Commands& commands) {
   running.add_option("--input", options->inputs, "Each input in turn, as numpy.save writes it")
       ->type_name("FILE")
       ->allow_extra_args(false);
-  running.add_option("--device", options->device, "Such as cuda:0")->capture_default_str();
+  running
+      .add_option("--device", options->devices,
+                  "Such as cuda:0, or cuda,cpu for the first that works")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->capture_default_str();
   running
       .add_option("-o,--output", options->output,
                   "A folder for the outputs, as 0.npy, 1.npy and so on")

@@ -71,6 +71,8 @@ Result<QueuedArgument> encode(const Kernel::Impl& kernel, const Parameter& param
   if (given == nullptr) {
     return refuse(std::holds_alternative<Temporary>(argument.value)
                       ? "it was given a temporary outside its graph"
+                  : std::holds_alternative<std::shared_ptr<const Struct>>(argument.value)
+                      ? "it was given a struct and not a tensor"
                       : "it was given a number and not a tensor");
   }
   const Tensor::Impl& tensor = *given->impl();
@@ -103,6 +105,49 @@ Status check_bound(const KernelLimits& limits, const QueuedArgument& tensor) {
                     "needs; pass a copy",
                     limits.bound_alignment));
   }
+  return {};
+}
+
+/// Adds a struct to the launch, as one argument for each 8 of its bytes.
+Status append_struct(const Kernel::Impl& kernel, const Parameter& parameter,
+                     const Argument& argument, CheckedLaunch& launch) {
+  const auto* held = std::get_if<std::shared_ptr<const Struct>>(&argument.value);
+  if (held == nullptr) {
+    return refuse("it was not given a struct");
+  }
+  const auto& [bytes, pointers] = **held;
+  if (bytes.size() != size_of(parameter)) {
+    return refuse(fmt::format("it was given one of {}; check its members' types and its padding",
+                              bytes.size()));
+  }
+  const std::span words = std::span(launch.command.arguments)
+                              .subspan(launch.command.argument_count, (bytes.size() + 7) / 8);
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    bytes.copy(reinterpret_cast<char*>(&words[i].value), 8, 8 * i);
+  }
+  // The type that a member points to is not known, so it takes any tensor.
+  constexpr Parameter kMember{Parameter::Kind::kConstPointer, {TypeCode::kOpaqueHandle, 0, 1}};
+  for (const auto& [offset, tensor] : pointers) {
+    if (offset % 8 != 0 || offset / 8 >= bytes.size() / 8) {
+      return refuse(fmt::format("it was given a tensor at byte {}, where no pointer fits", offset));
+    }
+    STOKER_ASSIGN(words[offset / 8], encode(kernel, kMember, tensor, launch.keep_alive));
+  }
+  launch.command.argument_count += words.size();
+  return {};
+}
+
+Status append_argument(const Kernel::Impl& kernel, std::size_t index, const Argument& argument,
+                       CheckedLaunch& launch) {
+  const Parameter& parameter = kernel.parameters[index];
+  if (parameter.kind == Parameter::Kind::kStruct) {
+    return append_struct(kernel, parameter, argument, launch);
+  }
+  STOKER_ASSIGN(const auto encoded, encode(kernel, parameter, argument, launch.keep_alive));
+  if (((kernel.limits.bound_pointers >> index) & 1) != 0) {
+    STOKER_TRY(check_bound(kernel.limits, encoded));
+  }
+  launch.command.arguments[launch.command.argument_count++] = encoded;
   return {};
 }
 
@@ -189,19 +234,11 @@ Result<CheckedLaunch> check_launch(const Kernel::Impl& kernel, std::span<const A
   launch.keep_alive.reserve(arguments.size() + 1);
   launch.keep_alive.push_back(kernel.handle);
   launch.command.kernel = *kernel.handle;
-  launch.command.argument_count = static_cast<uint32_t>(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    auto encoded = encode(kernel, kernel.parameters[i], arguments[i], launch.keep_alive);
-    if (encoded && ((kernel.limits.bound_pointers >> i) & 1) != 0) {
-      if (const Status bound = check_bound(kernel.limits, *encoded); !bound) {
-        encoded = bound.error();
-      }
-    }
-    if (!encoded) {
+    if (const Status added = append_argument(kernel, i, arguments[i], launch); !added) {
       return fail(Code::kInvalidArgument, "argument {} of kernel {} is {}, but {}", i, kernel.name,
-                  describe(kernel.parameters[i]), encoded.error().message);
+                  describe(kernel.parameters[i]), added.error().message);
     }
-    launch.command.arguments[i] = *encoded;
   }
   const Status grid = encode_grid(kernel, options, launch.command);
   const Result<uint32_t> timeout = encode_timeout(*kernel.device, options.timeout);

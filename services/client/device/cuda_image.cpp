@@ -1,8 +1,12 @@
 #include "services/client/device/cuda_image.h"
 
+#include <algorithm>
 #include <limits>
+#include <set>
 
+#include "common/text.h"
 #include "services/client/compile/builder.h"
+#include "services/client/device/source_outline.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/nvrtc_installation.h"
 
@@ -11,6 +15,9 @@ namespace {
 
 /// The target to fall back to. Every NVRTC since 11.8 supports it.
 constexpr int kFallbackCapability = 90;
+/// From this capability on, each architecture has a form with the suffix "a", which adds the
+/// instructions that later GPUs may lack, such as Hopper's wgmma.
+constexpr int kFirstWithOwnFeatures = 90;
 
 bool is_bundle(std::string_view binary) { return binary.starts_with("stoker bundle "); }
 
@@ -21,23 +28,71 @@ Result<bool> installed_nvrtc_supports(const Stack& stack, int capability) {
   return compile::nvrtc_supports(requester.launcher, nvrtc, capability);
 }
 
+/// Blanks each function and variable of the source that NVRTC refused as host code, and returns
+/// whether there was any. Types stay, since without a specialization a kernel might still build.
+bool blank_host_code(std::string& text, const Path& path, std::string_view log) {
+  std::set<uint32_t> refused;
+  for (const Diagnostic& each : parse_diagnostics(log)) {
+    if (each.severity == Diagnostic::Severity::kError &&
+        Path(each.file).filename() == path.filename() &&
+        each.message.find("allowed in JIT mode") != std::string::npos) {
+      refused.insert(each.line);
+    }
+  }
+  const std::string original = text;
+  uint32_t line = 1;
+  std::size_t counted = 0;
+  const auto line_at = [&](std::size_t offset) {
+    line += std::count(original.data() + counted, original.data() + offset, '\n');
+    counted = offset;
+    return line;
+  };
+  for (const Declaration& declaration : outline(original)) {
+    const auto next = refused.lower_bound(line_at(declaration.begin));
+    if (next != refused.end() && *next <= line_at(declaration.end) && !declaration.is_device_code &&
+        !declaration.defines_type) {
+      blank(text, declaration);
+    }
+  }
+  return text != original;
+}
+
+/// NVRTC compiles only device code, and names the host code that it meets. That cannot affect a
+/// kernel, so it is left out and the build is tried again.
+Result<Artifact> build_device_code(const Compiler& compiler, BuildRequest& request) {
+  for (bool is_whole = true;; is_whole = false) {
+    Result<Artifact> built = compiler.build(request);
+    if (built || built.error().code != Code::kCompileError || !request.source) {
+      return built;
+    }
+    if (!blank_host_code(*request.source, request.path, built.error().message)) {
+      return is_whole ? built
+                      : fail(Code::kCompileError,
+                             "{}\nThe source's host functions and variables were left out; mark "
+                             "those that a kernel uses __device__",
+                             trim(built.error().message));
+    }
+  }
+}
+
 }  // namespace
 
-Result<Artifact> build_or_fall_back(const Stack& stack, BuildRequest request) {
+Result<Artifact> build_for_gpu(const Stack& stack, BuildRequest request) {
   const Compiler compiler(stack);
-  Result<Artifact> built = compiler.build(request);
   const auto target = compile::CudaTarget::parse(request.target);
-  if (built || built.error().code != Code::kCompileError || !target ||
-      target->capability <= kFallbackCapability) {
+  if (!target || target->capability < kFirstWithOwnFeatures || target->suffix != '\0') {
+    return build_device_code(compiler, request);
+  }
+  request.target += 'a';
+  Result<Artifact> built = build_device_code(compiler, request);
+  if (built || built.error().message.find("--gpu-architecture") == std::string::npos) {
     return built;
   }
   // NVRTC is asked only after a failure, so that a hit in the cache starts no process.
-  if (const auto supported = installed_nvrtc_supports(stack, target->capability);
-      !supported || *supported) {
-    return built;
-  }
-  request.target = fmt::format("sm_{0},compute_{0}", kFallbackCapability);
-  return compiler.build(request);
+  STOKER_ASSIGN(const bool supported, installed_nvrtc_supports(stack, target->capability));
+  request.target = supported ? fmt::format("sm_{}", target->capability)
+                             : fmt::format("sm_{0},compute_{0}", kFallbackCapability);
+  return build_device_code(compiler, request);
 }
 
 Result<std::string> described_image(std::string_view binary) {

@@ -11,10 +11,11 @@
 /// unchanged.
 namespace stoker::agent {
 
-/// Builds the request. If its target is a GPU too new for the installed NVRTC, it builds a bundle
-/// with PTX instead, which the driver can compile for that GPU.
-Result<Artifact> build_or_fall_back(const Stack& stack, BuildRequest request);
-/// Returns the ELF file from which to read the signature, out of a binary that `build_or_fall_back`
+/// Builds the device code of the request's source for exactly the GPU that its target names, which
+/// for "sm_90" is "sm_90a". If that GPU is too new for the installed NVRTC, it builds a bundle with
+/// PTX instead, which the driver can compile.
+Result<Artifact> build_for_gpu(const Stack& stack, BuildRequest request);
+/// Returns the ELF file from which to read the signature, out of a binary that `build_for_gpu`
 /// built.
 Result<std::string> described_image(std::string_view binary);
 /// Returns the bundle's best cubin for the device or, if none suits it, its PTX.

@@ -131,8 +131,12 @@ Result<Device> Device::open_first(std::span<const std::string> names,
   std::map<std::string, std::string> passed_over;
   std::vector<std::string> reasons;
   std::optional<Device> last_resort;
-  for (const std::string& name : names) {
+  for (std::size_t next = 1; const std::string& name : names) {
     Result<Device> device = open(name, options);
+    const auto later = names.subspan(next++);
+    if (device) {
+      device->impl_->later_choices.assign(later.begin(), later.end());
+    }
     if (device && device->impl_->emulated) {
       device->impl_->passed_over = passed_over;
       last_resort = last_resort.value_or(*device);

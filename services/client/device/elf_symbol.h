@@ -11,6 +11,13 @@ namespace stoker::agent {
 /// damaged or has no such variable.
 std::optional<std::string_view> read_elf_symbol(std::string_view file, std::string_view name);
 
+/// Returns the symbol, mangled or not, of the first function with a name such as "ops::scale". The
+/// result points into `file`.
+std::optional<std::string_view> find_elf_function(std::string_view file, std::string_view name);
+
+/// Whether the file has debug information that relates its code to lines of source.
+bool has_line_table(std::string_view file);
+
 /// Makes a shared object's GNU-unique symbols weak, and returns any other file unchanged. g++ gives
 /// that binding to the static variables of inline functions and templates. The loader keeps one
 /// copy of such a symbol in a process, so every kernel would share those of the first one loaded.

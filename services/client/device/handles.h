@@ -22,6 +22,8 @@ struct Device::Impl {
 
   DeviceInfo info;
   std::map<std::string, std::string> passed_over;
+  /// The names that came after this device's in the list of `open_first`.
+  std::vector<std::string> later_choices;
   /// The agent's `launch_timeout`, or 0 for no limit.
   uint32_t launch_timeout_ms = 0;
   /// The -march value for the agent's processor, for building CPU kernels from another host.
@@ -59,6 +61,7 @@ struct Kernel::Impl {
   std::shared_ptr<const uint64_t> handle;
   std::string name;
   std::vector<Parameter> parameters;
+  std::vector<std::string> parameter_names{};
   agent::KernelLimits limits{};
 };
 

@@ -2,6 +2,7 @@
 // launch_queue.h follows it from there.
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "common/files/file_system.h"
 #include "common/text.h"
@@ -9,6 +10,7 @@
 #include "services/client/device/cuda_image.h"
 #include "services/client/device/elf_symbol.h"
 #include "services/client/device/signature.h"
+#include "services/client/device/signature_probe.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "stoker/compiler.h"
 
@@ -19,6 +21,9 @@ using agent::Submitter;
 using Wire = schema::AgentAddKernel;
 
 Wire::Kind wire_kind(const Parameter& parameter) {
+  if (parameter.kind == Parameter::Kind::kStruct) {
+    return Wire::Kind::STRUCT_START;
+  }
   if (parameter.kind != Parameter::Kind::kScalar) {
     return Wire::Kind::POINTER;
   }
@@ -33,11 +38,19 @@ Result<std::shared_ptr<const uint64_t>> upload_binary(const Kernel::Impl& kernel
   request->setName(kernel.name);
   request->setEntry(entry);
   request->setBinary(rpc::data(binary));
-  auto parameters = request->initParameters(static_cast<unsigned>(kernel.parameters.size()));
+  request->setHasLines(agent::has_line_table(binary));
+  std::vector<std::pair<Wire::Kind, std::size_t>> words;
+  for (const Parameter& parameter : kernel.parameters) {
+    const std::size_t bytes = agent::size_of(parameter);
+    for (std::size_t at = 0; at < bytes; at += 8) {
+      words.emplace_back(at == 0 ? wire_kind(parameter) : Wire::Kind::STRUCT_REST,
+                         std::min<std::size_t>(bytes - at, 8));
+    }
+  }
+  auto parameters = request->initParameters(static_cast<unsigned>(words.size()));
   for (unsigned i = 0; i < parameters.size(); ++i) {
-    const Wire::Kind kind = wire_kind(kernel.parameters[i]);
-    parameters[i].setKind(kind);
-    parameters[i].setBytes(kind == Wire::Kind::POINTER ? 8 : kernel.parameters[i].dtype.bits / 8);
+    parameters[i].setKind(words[i].first);
+    parameters[i].setBytes(words[i].second);
   }
   STOKER_ASSIGN(const auto reply, kernel.device->session->call<Wire>(request));
   return agent::own_kernel(kernel.device->session, reply->getHandle());
@@ -99,6 +112,11 @@ Result<Kernel> upload_and_load(Kernel::Impl kernel, std::string_view binary,
 
 bool is_spirv(std::string_view bytes) { return bytes.starts_with("\x03\x02\x23\x07"); }
 
+bool turns_on_debug_information(std::string_view option) {
+  return option == "-g" || option == "-g1" || option == "-g2" || option == "-g3" ||
+         option.starts_with("-ggdb");
+}
+
 BuildRequest request_for(const Device::Impl& device, const KernelSource& source) {
   BuildRequest request{
       .source = source.text, .target = device.info.target, .headers = source.headers};
@@ -111,6 +129,10 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
       // A C file is compiled as C++, because the signature probe uses templates.
       request.options.insert(request.options.end(), {"-std=c++20", "-fpermissive"});
     }
+    if (std::ranges::any_of(source.options, turns_on_debug_information)) {
+      // With DWARF 5, the addr2line of binutils 2.40 gives some lines the wrong file.
+      request.options.emplace_back("-gdwarf-4");
+    }
     if (device.info.remote) {
       request.options.push_back("-march=" + device.instruction_set);
     }
@@ -118,7 +140,6 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
     request.path = "kernel.comp";
   } else {
     request.path = "kernel.cu";
-    request.name_expressions = {source.name};
   }
   if (const Path file = source.path; file.has_filename()) {
     // The source is compiled in a folder of its own, but must still find the headers beside the
@@ -143,6 +164,84 @@ Error with_language_hint(Error error, std::string_view text, const DeviceInfo& d
   return error;
 }
 
+/// Returns the functions that share a build with the kernel, itself included, or none if it needs a
+/// build of its own. Optional functions, which are mostly helpers, are left out unless the kernel
+/// is one of them, since naming one makes the compiler emit it.
+std::vector<agent::Declaration> build_companions(std::vector<agent::Declaration> functions,
+                                                 const std::string& name) {
+  const auto kernel = std::ranges::find(functions, name, &agent::Declaration::full_name);
+  if (kernel == functions.end() || kernel->is_template) {
+    return {};
+  }
+  const bool with_optional = kernel->is_optional;
+  std::set<std::string> listed{"main"};
+  std::erase_if(functions, [&](const agent::Declaration& function) {
+    return function.is_template || (function.is_optional && !with_optional) ||
+           !listed.insert(function.full_name()).second;
+  });
+  return functions.size() > 1 ? functions : std::vector<agent::Declaration>();
+}
+
+/// Builds one kernel from source, and loads it.
+class KernelBuild {
+ public:
+  KernelBuild(std::shared_ptr<Device::Impl> device, const KernelSource& source,
+              BuildRequest request)
+      : device_(std::move(device)),
+        source_(source),
+        request_(std::move(request)),
+        functions_(agent::functions_of(source)) {}
+
+  Result<Kernel> run() const {
+    STOKER_ASSIGN(const std::string probe, agent::probe_one(source_.name));
+    const auto companions = build_companions(functions_, source_.name);
+    const auto place = std::ranges::find(companions, source_.name, &agent::Declaration::full_name);
+    if (place != companions.end()) {
+      // The outline is only a guess. If anything is amiss, a build of this kernel alone either
+      // succeeds or gives the right error.
+      Result<Kernel> kernel =
+          build_and_load(agent::probe_all(companions), std::to_string(place - companions.begin()));
+      if (kernel || (kernel.error().code != Code::kCompileError &&
+                     kernel.error().code != Code::kInvalidArgument)) {
+        return kernel;
+      }
+    }
+    return build_and_load(probe, "");
+  }
+
+ private:
+  /// `suffix` ends the names of the probe's variables for this kernel.
+  Result<Kernel> build_and_load(const std::string& probe, const std::string& suffix) const {
+    const std::string& name = source_.name;
+    const bool on_cpu = request_.target == "cpu";
+    BuildRequest request = request_;
+    request.source = source_.text + probe;
+    if (!on_cpu && suffix.empty()) {
+      request.name_expressions = {name};
+    }
+    Result<Artifact> built = on_cpu ? Compiler(device_->stack).build(request)
+                                    : agent::build_for_gpu(device_->stack, std::move(request));
+    if (!built) {
+      return with_language_hint(agent::without_probe(built.error(), name), source_.text,
+                                device_->info);
+    }
+    STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
+    STOKER_ASSIGN(auto parameters, agent::read_signature(described, name, suffix));
+    const std::string entry =
+        on_cpu           ? fmt::format("*{}{}", agent::kEntrySymbol, suffix)
+        : suffix.empty() ? built->lowered_names[name]
+                         : std::string(agent::find_elf_function(described, name).value_or(name));
+    auto names = agent::find_parameter_names(functions_, name, parameters.size());
+    return upload_and_load({device_, {}, name, std::move(parameters), std::move(names)},
+                           built->bytes, entry);
+  }
+
+  const std::shared_ptr<Device::Impl> device_;
+  const KernelSource& source_;
+  const BuildRequest request_;
+  const std::vector<agent::Declaration> functions_;
+};
+
 }  // namespace
 
 Result<Kernel> Device::kernel(const KernelSource& source) const {
@@ -165,18 +264,7 @@ Result<Kernel> Device::kernel(const KernelSource& source) const {
     STOKER_ASSIGN(const Artifact shader, Compiler(impl_->stack).build(request));
     return load(shader.bytes, source.name, "");
   }
-  const bool on_cpu = request.target == "cpu";
-  STOKER_ASSIGN(const std::string probe, agent::signature_probe(source.name));
-  request.source = source.text + probe;
-  Result<Artifact> built = agent::build_or_fall_back(impl_->stack, request);
-  if (!built) {
-    return with_language_hint(agent::without_probe(built.error(), source.name), source.text,
-                              info());
-  }
-  STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
-  STOKER_ASSIGN(auto parameters, agent::read_signature(described, source.name));
-  return upload_and_load({impl_, {}, source.name, std::move(parameters)}, built->bytes,
-                         on_cpu ? "*stoker_kernel" : built->lowered_names[source.name]);
+  return KernelBuild(impl_, source, std::move(request)).run();
 }
 
 Result<Kernel> Device::load(std::string_view binary, const std::string& name,
@@ -194,6 +282,8 @@ Device Kernel::device() const { return Device(impl_->device); }
 const std::string& Kernel::name() const { return impl_->name; }
 
 std::span<const Parameter> Kernel::parameters() const { return impl_->parameters; }
+
+std::span<const std::string> Kernel::parameter_names() const { return impl_->parameter_names; }
 
 std::string to_string(const Parameter& parameter) { return agent::describe(parameter); }
 

@@ -1,12 +1,12 @@
 #include "services/client/device/signature.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstring>
 #include <sstream>
 
 #include "common/text.h"
 #include "services/client/device/elf_symbol.h"
+#include "services/client/device/signature_probe.h"
 #include "services/contracts/device/launch_queue.h"
 
 namespace stoker::agent {
@@ -16,60 +16,6 @@ using dlpack::data_type_of;
 using dlpack::TypeCode;
 
 constexpr dlpack::DataType kAnything{TypeCode::kOpaqueHandle, 0, 1};
-
-// The probe defines `stoker_signature`, an array of 32-bit words. The first is 1 if the function
-// returns void and 2 if not. It is never 0, since an array of zeros would not be stored in the
-// file. Each later word describes a parameter, with a byte each for its `Parameter::Kind`, its
-// DLPack type code and its bits. The probe follows the user's source, so it includes no header, and
-// prefixes every name to avoid the user's macros.
-constexpr std::string_view kProbe = R"(
-template <class> struct stoker_Type { enum : unsigned { stoker_word = 3 << 8, stoker_void = 0 }; };
-template <> struct stoker_Type<void> { enum : unsigned { stoker_word = 3 << 8, stoker_void = 1 }; };
-#define STOKER_TYPE(type, code) template <> struct stoker_Type<type> { \
-  enum : unsigned { stoker_word = (code) << 8 | sizeof(type) << 19, stoker_void = 0 }; };
-STOKER_TYPE(signed char, 0) STOKER_TYPE(short, 0) STOKER_TYPE(int, 0) STOKER_TYPE(long, 0)
-STOKER_TYPE(long long, 0) STOKER_TYPE(unsigned char, 1) STOKER_TYPE(unsigned short, 1)
-STOKER_TYPE(unsigned, 1) STOKER_TYPE(unsigned long, 1) STOKER_TYPE(unsigned long long, 1)
-STOKER_TYPE(float, 2) STOKER_TYPE(double, 2) STOKER_TYPE(bool, 6)
-STOKER_TYPE(char, char(-1) < char(1) ? 0 : 1)
-#if defined(__FLT16_MAX__) && defined(__x86_64__) && !defined(__CUDACC__)
-STOKER_TYPE(_Float16, 2)
-#endif
-#ifdef __CUDA_FP16_H__
-STOKER_TYPE(__half, 2)
-#endif
-#ifdef __CUDA_BF16_H__
-STOKER_TYPE(__nv_bfloat16, 4)
-#endif
-template <class stoker_T> struct stoker_Target : stoker_Type<stoker_T> {};
-template <class stoker_T> struct stoker_Target<volatile stoker_T> : stoker_Target<stoker_T> {};
-template <> struct stoker_Target<char> : stoker_Type<void> {};
-template <class stoker_T> struct stoker_Parameter : stoker_Type<stoker_T> {};
-template <class stoker_T> struct stoker_Parameter<stoker_T*> {
-  enum : unsigned { stoker_word = stoker_Target<stoker_T>::stoker_word | 1 };
-};
-template <class stoker_T> struct stoker_Parameter<const stoker_T*> {
-  enum : unsigned { stoker_word = stoker_Target<stoker_T>::stoker_word | 2 };
-};
-template <class stoker_R, class... stoker_A> struct stoker_Signature {
-  unsigned stoker_words[sizeof...(stoker_A) + 1] = {
-      2 - stoker_Type<stoker_R>::stoker_void, stoker_Parameter<stoker_A>::stoker_word...};
-};
-#ifdef __CUDACC__
-template <class stoker_R, class... stoker_A>
-__device__ stoker_Signature<stoker_R, stoker_A...> stoker_describe(stoker_R (*)(stoker_A...));
-extern "C" { __device__ decltype(stoker_describe(&STOKER_KERNEL)) stoker_signature{}; }
-#else
-template <class stoker_R, class... stoker_A>
-stoker_Signature<stoker_R, stoker_A...> stoker_describe(stoker_R (*)(stoker_A...));
-#pragma GCC visibility push(default)
-extern "C" {
-decltype(&STOKER_KERNEL) stoker_kernel = &STOKER_KERNEL;
-decltype(stoker_describe(stoker_kernel)) stoker_signature{};
-}
-#pragma GCC visibility pop
-#endif
-)";
 
 const std::map<std::string, dlpack::DataType>& c_types() {
   static const auto* const types =
@@ -147,58 +93,30 @@ Result<std::vector<Parameter>> checked(std::vector<Parameter> parameters, std::s
     return fail(Code::kInvalidArgument, "{} has {} parameters, and the limit is {}", whose,
                 parameters.size(), kMaxParameters);
   }
+  std::size_t words = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
+    words += (size_of(parameters[i]) + 7) / 8;
     if (parameters[i].kind == Parameter::Kind::kScalar && !is_native(parameters[i].dtype)) {
       return fail(Code::kInvalidArgument,
-                  "parameter {} of {} is not a pointer, an integer, a bool, a float or a double; "
-                  "pass it through a pointer",
+                  "parameter {} of {} is not a pointer, an integer, a bool, an enum, a float, a "
+                  "double or a trivially copyable struct; pass it through a pointer",
                   i, whose);
     }
+  }
+  if (words > kMaxParameters) {
+    return fail(Code::kInvalidArgument,
+                "the parameters of {} take {} bytes, and the limit is {}; pass a large struct "
+                "through a pointer",
+                whose, 8 * words, 8 * kMaxParameters);
   }
   return parameters;
 }
 
 }  // namespace
 
-Result<std::string> signature_probe(std::string_view kernel_name) {
-  const auto allowed = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c >= 0x80 ||
-           std::string_view("_:<>, -*").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  if (trim(kernel_name).empty() || !std::ranges::all_of(kernel_name, allowed)) {
-    return fail(Code::kInvalidArgument, "\"{}\" is not the name of a function",
-                printable(kernel_name));
-  }
-  return fmt::format("\n\n#line 1 \"kernel name\"\n#define STOKER_KERNEL {}{}", kernel_name,
-                     kProbe);
-}
-
-Error without_probe(Error error, std::string_view kernel_name) {
-  if (error.code != Code::kCompileError) {
-    return error;
-  }
-  constexpr std::string_view kMark = "error: ";
-  std::istringstream lines(error.message);
-  std::string others;
-  std::string first;
-  for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with("kernel name")) {
-      others += line + '\n';
-    } else if (const std::size_t at = line.find(kMark); first.empty() && at != std::string::npos) {
-      first = line.substr(at + kMark.size());
-    }
-  }
-  if (!first.empty()) {
-    error.message = others.find(kMark) != std::string::npos
-                        ? others
-                        : fmt::format("cannot find kernel {}: {}", kernel_name, first);
-  }
-  return error;
-}
-
-Result<std::vector<Parameter>> read_signature(std::string_view binary,
-                                              std::string_view kernel_name) {
-  const auto words = read_elf_symbol(binary, "stoker_signature");
+Result<std::vector<Parameter>> read_signature(std::string_view binary, std::string_view kernel_name,
+                                              std::string_view suffix) {
+  const auto words = read_elf_symbol(binary, fmt::format("{}{}", kSignatureSymbol, suffix));
   if (!words || words->empty() || words->size() % 4 != 0) {
     return fail(Code::kInvalidArgument,
                 "the binary of kernel {} does not describe its parameters; check that its options "
@@ -213,8 +131,12 @@ Result<std::vector<Parameter>> read_signature(std::string_view binary,
   std::vector<Parameter> parameters;
   for (std::size_t at = 4; at < words->size(); at += 4) {
     const auto byte = [&](std::size_t i) { return static_cast<uint8_t>((*words)[at + i]); };
+    const auto kind = static_cast<Parameter::Kind>(byte(0));
+    const auto struct_bytes = static_cast<uint16_t>(byte(2) | byte(3) << 8U);
     parameters.push_back(
-        {static_cast<Parameter::Kind>(byte(0)), {static_cast<TypeCode>(byte(1)), byte(2), 1}});
+        {kind, kind == Parameter::Kind::kStruct
+                   ? dlpack::DataType{TypeCode::kOpaqueHandle, 8, struct_bytes}
+                   : dlpack::DataType{static_cast<TypeCode>(byte(1)), byte(2), 1}});
   }
   return checked(std::move(parameters), fmt::format("kernel {}", kernel_name));
 }
@@ -233,7 +155,16 @@ Result<std::vector<Parameter>> parse_signature(std::string_view text) {
   return checked(std::move(parameters), "the signature");
 }
 
+std::size_t size_of(const Parameter& parameter) {
+  const bool by_value =
+      parameter.kind == Parameter::Kind::kScalar || parameter.kind == Parameter::Kind::kStruct;
+  return by_value ? parameter.dtype.element_bits() / 8 : sizeof(uint64_t);
+}
+
 std::string describe(const Parameter& parameter) {
+  if (parameter.kind == Parameter::Kind::kStruct) {
+    return fmt::format("struct of {} bytes", size_of(parameter));
+  }
   return fmt::format(
       "{}{}{}", parameter.kind == Parameter::Kind::kConstPointer ? "const " : "",
       parameter.dtype.code == TypeCode::kOpaqueHandle ? "void" : data_type_name(parameter.dtype),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "services/client/device/source_line.h"
 #include "services/schema/rpc.capnp.h"
 
 namespace stoker::agent {
@@ -241,7 +242,13 @@ Status Submitter::recover() {
   if (relay_) {
     relay_->restart();
   }
-  epoch_->fault = Error{static_cast<Code>(reply->getCode()), reply->getMessage()};
+  std::vector<uint64_t> frames;
+  for (const uint64_t address : reply->getFrames()) {
+    frames.push_back(address);
+  }
+  const Error fault{static_cast<Code>(reply->getCode()), reply->getMessage()};
+  const auto line = find_source_line(rpc::view(reply->getBinary()), frames);
+  epoch_->fault = line ? within(*line, fault) : fault;
   for (StreamState& state : streams_) {
     for (const InFlight& lost : state.in_flight) {
       state.unreported = state.unreported_by_thread[lost.thread] = epoch_;

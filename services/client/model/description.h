@@ -25,10 +25,11 @@ struct Constant {
   bool is_state = false;
 };
 
-/// What a .pt2 archive holds, as far as can be told without running any of it.
+/// What a .pt2 archive or an ONNX file holds, as far as can be told without running any of it.
 struct Description {
-  /// True for a compiled package, and false for an exported program.
+  /// If it is neither a compiled package nor an ONNX model, it is an exported program.
   bool is_package = false;
+  bool is_onnx = false;
   /// The kind of device that it was exported or built for: "cpu" or "cuda".
   std::string device;
   /// The version of PyTorch that made it. It is empty if the archive does not say.
@@ -36,6 +37,14 @@ struct Description {
   std::vector<Input> inputs;
   uint32_t outputs = 0;
   Bytes weights;
+
+  // These three are only for an ONNX model.
+
+  /// The program that wrote it, with its version. It is empty if the file does not say.
+  std::string producer;
+  /// The version of ONNX's standard operators that it uses, or 0 if it uses none.
+  int64_t opset = 0;
+  std::vector<std::string> output_names;
 
   // The rest is only for a package.
 

@@ -4,6 +4,7 @@
 
 #include "services/client/device/handles.h"
 #include "services/client/model/description.h"
+#include "services/contracts/device/model_frame.h"
 
 namespace stoker {
 
@@ -14,6 +15,8 @@ struct Model::Impl {
   std::shared_ptr<const uint64_t> handle;
   std::string name;
   model::Description description;
+  agent::ModelEngine engine = agent::ModelEngine::kTorch;
+  std::map<std::string, std::string> passed_over;
   /// The limit on each call, or 0 for none.
   uint32_t timeout_ms = 0;
 

@@ -57,6 +57,12 @@ std::vector<std::string_view> split_outside_brackets(std::string_view text, char
   return pieces;
 }
 
+Polynomial Polynomial::symbol(std::string_view name) {
+  Polynomial size;
+  size.terms_.push_back({1, {std::string(name)}});
+  return size;
+}
+
 std::optional<Polynomial> Polynomial::parse(std::string_view text) {
   if (text.size() > kLongestText) {
     return std::nullopt;

@@ -16,6 +16,8 @@ using Bindings = std::map<std::string, int64_t>;
 class Polynomial {
  public:
   explicit Polynomial(int64_t constant) : terms_{{constant, {}}} {}
+  /// Makes the dynamic size of that name.
+  static Polynomial symbol(std::string_view name);
   /// Parses an expression as Inductor prints it in C++, such as "36L", "s0" or "(-1L) + 2L*s0*s1".
   /// Returns nothing for any other kind of expression.
   static std::optional<Polynomial> parse(std::string_view text);

@@ -97,7 +97,7 @@ class Call {
     if (header.error[0] != '\0') {
       const auto code = static_cast<Code>(header.code);
       const bool passed_on = code == Code::kInvalidArgument || code == Code::kUnsupported ||
-                             code == Code::kUnavailable;
+                             code == Code::kUnavailable || code == Code::kCorrupt;
       return Error{passed_on ? code : Code::kKernelFault, printable(trim(header.error.data()))};
     }
     std::vector<PlacedTensor> answer(
@@ -112,6 +112,7 @@ class Call {
     const Tensor::Impl& frame = *frame_->impl();
     agent::QueuedCommand command{.operation = agent::Operation::kModel};
     command.target = static_cast<uint32_t>(step);
+    command.position = static_cast<uint64_t>(model_.engine);
     command.kernel = *model_.handle;
     command.timeout_ms =
         step == ModelStep::kRun ? model_.timeout_ms : model_.device->launch_timeout_ms;
@@ -271,6 +272,14 @@ Status Model::Impl::prepare() {
   STOKER_TRY(call->run_step(ModelStep::kLoad));
   return {};
 }
+
+std::string_view Model::provider() const {
+  return impl_->engine == agent::ModelEngine::kOnnxOnCpu    ? "CPUExecutionProvider"
+         : impl_->engine == agent::ModelEngine::kOnnxOnCuda ? "CUDAExecutionProvider"
+                                                            : "";
+}
+
+const std::map<std::string, std::string>& Model::passed_over() const { return impl_->passed_over; }
 
 Result<std::vector<Tensor>> Model::run(std::span<const dlpack::Tensor> inputs) const {
   Result<std::vector<Tensor>> outputs = run_model(*impl_, inputs);

@@ -7,6 +7,7 @@
 
 #include "common/text.h"
 #include "services/contracts/compile/normal_path.h"
+#include "services/contracts/compile/nvrtc_headers.h"
 #include "services/contracts/compile/string_list.h"
 
 namespace stoker::compile {
@@ -46,6 +47,9 @@ Result<Installation> identify_nvrtc(Launcher& launcher, const Memo& memo, const 
           STOKER_ASSIGN(const Digest digest, dependencies.watch_and_digest(file));
           hasher.field(digest);
           found.files.push_back(file);
+        }
+        for (const auto& [name, text] : nvrtc_standard_headers()) {
+          hasher.field(name).field(text);
         }
         found.name.digest = hasher.finish();
         dependencies.watch(runner);

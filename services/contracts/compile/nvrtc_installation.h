@@ -5,7 +5,7 @@
 namespace stoker::compile {
 
 /// Identifies the NVRTC `library`, as run by `runner`, which is a `stoker-nvrtc`. The digest covers
-/// NVIDIA's libraries.
+/// NVIDIA's libraries, and the standard headers that `runner` supplies.
 Result<Installation> identify_nvrtc(Launcher& launcher, const Memo& memo, const Path& runner,
                                     const Path& library);
 

@@ -23,7 +23,8 @@
 namespace stoker::agent {
 
 /// The version of this layout and of model_frame.h. The agent refuses a client with another.
-inline constexpr uint32_t kQueueVersion = 2;
+inline constexpr uint32_t kQueueVersion = 3;
+/// The most arguments of a launch. A struct counts as one for each 8 of its bytes.
 inline constexpr uint32_t kMaxParameters = 32;
 /// How many unfinished commands a stream can hold.
 inline constexpr uint32_t kRingCapacity = 1024;
@@ -68,11 +69,15 @@ class Doorbell {
   std::atomic<uint32_t> word_;
 };
 
-/// Takes one turn of a busy wait that began at `start`, and returns false once `limit` has passed.
-/// After the first microseconds each turn yields the core, which the awaited thread may need.
+/// Takes one turn of a busy wait that began at `start`, and returns false once the caller should
+/// sleep instead. That is after `limit`, or almost at once if the thread's core is busy.
+///
+/// After the first microseconds each turn yields the core, which the awaited thread may need. On an
+/// idle core that is the quickest way to wait. On a busy one it is the slowest, since it gives away
+/// a whole time slice, whereas a sleeper that is woken runs at once.
 bool keep_spinning(std::chrono::steady_clock::time_point start, std::chrono::nanoseconds limit);
 
-/// Busy-waits until `ready()`. Returns false if `limit` passed first.
+/// Busy-waits until `ready()`. Returns false if `keep_spinning` did so first.
 template <typename Condition>
 bool spin_until(Condition ready, std::chrono::nanoseconds limit) {
   if (ready()) {

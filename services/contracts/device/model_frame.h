@@ -24,6 +24,11 @@ inline constexpr const char* kModelLibrary = "model.so";
 inline constexpr const char* kModelOperators = "model.json";
 /// A `WeightListHeader`, followed by a `PlacedWeight` for each weight that is not in the library.
 inline constexpr const char* kModelWeightList = "manifest";
+/// An ONNX model has none of those, but this file, and its external weights under their own names.
+inline constexpr const char* kOnnxModel = "stoker-model.onnx";
+
+/// What runs a model. A command carries it in `position`.
+enum class ModelEngine : uint8_t { kTorch, kOnnxOnCpu, kOnnxOnCuda };
 
 /// A call takes two steps, because the client cannot allocate the outputs until `kRun` has told it
 /// their shapes.

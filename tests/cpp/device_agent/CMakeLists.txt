@@ -8,6 +8,7 @@ endforeach()
 stoker_add_test(agent_tests
   SOURCES
     allocator_test.cpp
+    busy_wait_test.cpp
     description_test.cpp
     supervisor_test.cpp
     syscall_filter_test.cpp

@@ -100,3 +100,33 @@ def test_a_source_with_a_byte_order_mark_and_the_toolkits_templates_is_cached(pr
     command = ["build", "k.cu", "--target", "sm_90", "-o", "out", "--json", "--", "-I", "inc"]
     report = json.loads(project.run(BIN / "stoker", *command).stdout)
     assert report["origin"] == "pool", report
+
+
+STANDARD_HEADERS = """assert ctype errno float inttypes limits math stdarg stdbool stddef stdint
+stdio stdlib string time"""
+USES_THEM = r"""#include <cuda.h>
+#include <cuda_bf16.h>
+#include <cuda/std/limits>
+#include <cub/block/block_reduce.cuh>
+struct Pair { uint8_t a; std::int64_t b; };
+template <class T> using Limits = cuda::std::numeric_limits<T>;
+static_assert(offsetof(Pair, b) == 8 && INT_MIN == Limits<int>::min());
+static_assert(INT64_MIN == Limits<int64_t>::min() && SIZE_MAX == Limits<std::size_t>::max());
+static_assert(FLT_MAX == Limits<float>::max() && FLT_MIN == Limits<float>::min());
+static_assert(FLT_EPSILON == Limits<float>::epsilon() && DBL_MAX == Limits<double>::max());
+static_assert(INFINITY > FLT_MAX && NAN != NAN);
+__global__ void k(float* x, uint n) {
+  assert(n != 0);
+  *x = std::sqrt(*x) + fmaxf(*x, -INFINITY) * M_PI;
+  memset(malloc(n), 0, n);
+  printf("%d\n", FROM_THE_USER);
+}
+"""
+
+
+def test_standard_headers_are_there_and_never_hide_the_users(project):
+    includes = "".join(f"#include <{n}.h>\n#include <c{n}>\n" for n in STANDARD_HEADERS.split())
+    project.write({"k.cu": includes + USES_THEM, "inc/errno.h": "#define FROM_THE_USER 1"})
+    command = ["build", "k.cu", "--target", "compute_90", "-o", "out", "--json", "-I", "inc"]
+    reports = [json.loads(project.run(BIN / "stoker", *command).stdout) for _ in range(2)]
+    assert [(r["origin"], r["diagnostics"]) for r in reports] == [("pool", []), ("cache", [])]

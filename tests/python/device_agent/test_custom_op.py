@@ -115,3 +115,27 @@ def test_a_name_can_be_defined_again(device):
         again = stoker.custom_op("stoker_test::again", device.kernel(AXPY, "axpy"))
     with pytest.raises(stoker.InvalidArgument, match="no gradient"):
         again(torch.ones(2, requires_grad=True), torch.ones(2), 1.0, 2)
+
+
+UNQUALIFIED = """template <class T>
+void add(T* __restrict__ out, /* read, only */ T* a, T* b, const T* c, int n = 1) {
+  while (n--) out[n] = a[n] + b[n] + c[n];
+}"""
+
+
+@pytest.mark.parametrize("mutates", [["out"], [0]])
+def test_mutates_names_the_only_tensors_that_are_written(device, mutates):
+    add = stoker.custom_op(
+        "stoker_test::add", device.kernel(UNQUALIFIED, "add<float>"), mutates=mutates
+    )
+    out, ones = torch.zeros(3), torch.ones(1).expand(3)  # Copying `ones` back would be an error.
+    add(out, ones, ones, ones, 3)
+    assert (out.tolist(), ones._version) == ([3, 3, 3], 0)
+    torch.library.opcheck(add, (out, torch.randn(3), torch.randn(3), torch.randn(3), 3))
+
+
+@pytest.mark.parametrize("mutates", [["result"], ["c"], ["n"], [9], [], "out"])
+def test_mutates_must_name_pointers_that_can_be_written(device, mutates):
+    kernel = device.kernel(UNQUALIFIED, "add<float>")
+    with pytest.raises(stoker.InvalidArgument, match=r"only to \['out', 'a', 'b'\]|must list"):
+        stoker.custom_op("stoker_test::refused", kernel, mutates=mutates)

@@ -95,7 +95,8 @@ def test_parameter_types_come_from_the_compiler(cpu):
     ("source", "name", "text"),
     [
         ("int f() { return 1; }", "f", "returns a value"),
-        ("struct S { int a; }; void f(int, S) {}", "f", "parameter 1"),
+        ("struct S { ~S(); }; void f(int, S) {}", "f", "parameter 1"),
+        ("struct S { char a[249]; }; void f(int, S) {}", "f", "264 bytes, and the limit is 256"),
         ("void f(float&) {}", "f", "parameter 0"),
         ("void f(" + ",".join(["int"] * 33) + ") {}", "f", "limit is 32"),
         ("void f() {}", "f); int x = (0", "not the name of a function"),

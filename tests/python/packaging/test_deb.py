@@ -54,7 +54,7 @@ def test_its_files_are_roots_and_only_root_may_write_them(deb):
     programs = {row[5].removeprefix("./usr/bin/") for row in rows if "./usr/bin/s" in row[5]}
     assert programs == {file.name for file in BIN.glob("stoker*")}
     plugins = re.findall(r"\./usr/libexec/stoker/(\S+\.so)$", listing, re.MULTILINE)
-    assert sorted(plugins) == ["backends/vulkan.so", "torch-runtime.so"]
+    assert sorted(plugins) == ["backends/vulkan.so", "onnx-runtime.so", "torch-runtime.so"]
 
 
 def test_the_wheels_client_resumes_after_a_kill_on_the_systems_daemons(host, wheel_venv):

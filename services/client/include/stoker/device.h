@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <variant>
 #include <vector>
 
@@ -121,6 +122,19 @@ struct Temporary {
   size_t index = 0;
 };
 
+/// A struct to pass to a kernel by value. Its size is checked at launch, and its members are not.
+struct Struct {
+  template <typename T>
+    requires std::is_trivially_copyable_v<T>
+  static Struct of(const T& value, std::map<size_t, Tensor> pointers = {}) {
+    return {std::string(reinterpret_cast<const char*>(&value), sizeof value), std::move(pointers)};
+  }
+
+  std::string bytes;
+  /// The tensors that its pointer members are to point to, by each member's `offsetof`.
+  std::map<size_t, Tensor> pointers{};
+};
+
 /// A value for a kernel's parameter. It must fit the parameter's type, which is checked at launch.
 struct Argument {
   Argument(Tensor tensor) : value(std::move(tensor)) {}
@@ -132,8 +146,14 @@ struct Argument {
   Argument(T number) : value(uint64_t{number}) {}
   template <std::floating_point T>
   Argument(T number) : value(static_cast<double>(number)) {}
+  template <typename T>
+    requires std::is_enum_v<T>
+  Argument(T member) : Argument(static_cast<std::underlying_type_t<T>>(member)) {}
+  Argument(Struct whole) : value(std::make_shared<const Struct>(std::move(whole))) {}
 
-  std::variant<std::nullptr_t, int64_t, uint64_t, double, Tensor, Temporary> value;
+  std::variant<std::nullptr_t, int64_t, uint64_t, double, Tensor, Temporary,
+               std::shared_ptr<const Struct>>
+      value;
 };
 
 /// A point in a stream. If a fault discards the work before it, every call returns that error.
@@ -186,11 +206,11 @@ struct LaunchOptions {
 };
 
 struct Parameter {
-  enum class Kind : uint8_t { kScalar, kPointer, kConstPointer };
+  enum class Kind : uint8_t { kScalar, kPointer, kConstPointer, kStruct };
 
   Kind kind = Kind::kScalar;
   /// The type of the scalar, or of what is pointed to. `kOpaqueHandle` accepts a tensor of any
-  /// type.
+  /// type. An enum has its underlying type, and a struct has a lane for each of its bytes.
   dlpack::DataType dtype;
 };
 
@@ -205,6 +225,9 @@ class Kernel {
   [[nodiscard]] Device device() const;
   [[nodiscard]] const std::string& name() const;
   [[nodiscard]] std::span<const Parameter> parameters() const;
+  /// The names that the source gives the parameters. The result is empty if they are not known, as
+  /// for a precompiled kernel or one that a macro defines.
+  [[nodiscard]] std::span<const std::string> parameter_names() const;
 
   /// Checks the arguments and queues the launch. It blocks only while 1,024 others are queued.
   ///
@@ -253,10 +276,17 @@ class Graph {
   std::shared_ptr<Impl> impl_;
 };
 
-/// A model that AOTInductor compiled. Calls from several threads run at once, over one copy of the
-/// weights.
+/// A model that AOTInductor compiled, or an ONNX model. Calls from several threads run at once,
+/// over one copy of the weights.
 class Model {
  public:
+  /// The execution provider that runs an ONNX model, such as "CPUExecutionProvider". It is empty
+  /// for any other model.
+  [[nodiscard]] std::string_view provider() const;
+  /// The devices given to `Device::open_first` that the model does not run on, and why. It leaves
+  /// out those after the one that it does.
+  [[nodiscard]] const std::map<std::string, std::string>& passed_over() const;
+
   /// Takes the model's tensors in the order that `stoker model inspect` lists them, and returns
   /// once its outputs are complete. An output that is None is an empty tensor of `kOpaqueHandle`.
   ///
@@ -335,14 +365,15 @@ class Device {
   /// The names that `open_first` passed over, and why.
   [[nodiscard]] const std::map<std::string, std::string>& passed_over() const;
 
-  /// Builds through the cache and the compile pool, and loads the result.
+  /// Builds through the cache and the compile pool, and loads the result. The kernels of one source
+  /// share a build, except for the instances of templates.
   [[nodiscard]] Result<Kernel> kernel(const KernelSource& source) const;
   /// Loads a binary built elsewhere. `signature` lists its C types, as "const float*, long".
   [[nodiscard]] Result<Kernel> load(std::string_view binary, const std::string& name,
                                     std::string_view signature) const;
 
-  /// Loads a .pt2 archive. A package needs no Python. An exported program is first built as by
-  /// `stoker model build`, which does.
+  /// Loads a .pt2 archive or an ONNX file. Only an exported program needs Python, since it is first
+  /// built as by `stoker model build`.
   [[nodiscard]] Result<Model> load_model(const std::string& path,
                                          const ModelOptions& options = {}) const;
 

@@ -45,6 +45,58 @@ def test_types_come_from_the_source_of_templates_and_half_precision(gpu):
     assert gpu.kernel(source, "ops::cast").parameters == ["const float16*", "bfloat16*", "bool"]
 
 
+def test_a_struct_and_an_enum_arrive_in_a_launch_and_in_a_graph(gpu):
+    box = np.dtype([("depth", "i2"), ("width", "f8"), ("height", "f4")], align=True)
+    small, large = np.array([(2, 3, 5), (2, 3, 7)], box)
+    volume_of, out = gpu.kernel(KERNELS, "volume_of"), gpu.zeros(1, "float64")
+    volume_of(-1, small, out, **ONE)
+    assert values(out) == [-30]
+    graph = gpu.graph()
+    for _ in range(2):
+        last = graph.add(volume_of, 1, small, out, **ONE)
+    graph.launch()
+    graph.set_argument(last, 1, large)
+    graph.launch()
+    assert values(out) == [42]
+
+
+ORDINARY = r"""#include <stdint.h>
+#include <stdio.h>
+#include <iostream>
+#include <vector>
+#include <cuda_runtime.h>
+#define CHECK(call) if (call) exit(1)
+int launches = 0;
+void launch(float* x);
+__global__ void first(float* x, uint32_t n) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("wgmma.fence.sync.aligned;");
+#endif
+}
+template <class> constexpr int kWidth = 0;
+#define SPECIALIZE(type) template <> constexpr int kWidth<type> = 1;
+SPECIALIZE(int8_t)
+void launch(float* x) {
+  first<<<1, 1>>>(x, ++launches);
+  CHECK(cudaDeviceSynchronize());
+}
+namespace ops { __global__ void second(int8_t* y) { static_assert(kWidth<int8_t> == 1); } }
+int main() {
+  std::vector<float> host(4);
+  std::cout << host[0];
+}
+"""
+
+
+def test_an_ordinary_file_is_built_once_for_exactly_this_gpu(stack):
+    gpu = stoker.device("cuda:0")
+    assert gpu.kernel(ORDINARY, "first").parameters == ["float32*", "uint32"]
+    assert gpu.kernel(ORDINARY, "ops::second").parameter_names == ["y"]
+    assert stack.cli("cache", "ls", "--json").stdout.count('"key"') == 1
+    with pytest.raises(stoker.CompileError, match=r'(?s)"half_of" is undefined.*__device__'):
+        gpu.kernel("int half_of(int n) { return n / 2; }\n__global__ void k() { half_of(2); }", "k")
+
+
 def test_what_the_last_kernel_prints_reaches_the_agents_log(gpu, shared_stack):
     gpu.kernel(KERNELS, "greet")(**ONE)
     gpu.synchronize()

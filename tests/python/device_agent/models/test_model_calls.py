@@ -78,7 +78,7 @@ def test_a_value_that_export_fixed_cannot_be_changed(model):
 
 
 def test_an_index_outside_a_table_fails_that_call_alone(model):
-    with pytest.raises(stoker.Error, match="cannot run"):
+    with pytest.raises(stoker.InvalidArgument, match=r"cannot run .*: index out of bounds"):
         model(IMAGE, ROW + 10, scale=2)
     check(model)
 

@@ -37,3 +37,14 @@ template <class T>
 __global__ void store(T* x, T value) {
   *x = value;
 }
+
+enum class Sign : signed char { kMinus = -1, kPlus = 1 };
+struct Box {
+  short depth;
+  double width;
+  float height;
+};
+
+extern "C" __global__ void volume_of(Sign sign, Box box, double* out) {
+  *out = static_cast<int>(sign) * box.depth * box.width * box.height;
+}

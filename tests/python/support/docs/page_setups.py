@@ -144,6 +144,7 @@ def models():
     expected = names["net"](torch.ones(5, 36))
     torch.testing.assert_close(names["y"], expected)
     torch.testing.assert_close(torch.from_numpy(numpy.load("results/0.npy")), expected)
+    torch.testing.assert_close(names["z"], expected)
 
 
 def vulkan():

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <sstream>
 #include <utility>
 
@@ -94,7 +95,13 @@ Outcome read_ptx(std::string_view text, int capability, Functions& functions) {
     OpaqueFunction& function = functions[std::string(text.substr(at + 7, open - at - 7))];
     std::istringstream list(std::string(text.substr(open + 1, text.find(')', open) - open - 1)));
     for (std::string word; list >> word;) {
-      if (word == ".param" && list >> word) {
+      if (word != ".param" || !(list >> word)) {
+        continue;
+      }
+      if (word == ".align") {  // A struct is an array of bytes, as in ".align 8 .b8 name[24]".
+        list.ignore(std::numeric_limits<std::streamsize>::max(), '[') >>
+            function.sizes.emplace_back();
+      } else {
         function.sizes.push_back(std::stoul(word.substr(2)) / 8);
       }
     }
@@ -122,9 +129,11 @@ Outcome prepare_launch(const Call& call, const KernelNode& node, Work& work) {
   const Twin* twin = find_twin(function.name);
   require(twin != nullptr && twin->sizes == function.sizes,
           "the double runs only kernels whose twin has the same parameters");
-  std::vector<uint64_t> arguments(function.sizes.size());
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    std::memcpy(&arguments[i], node.parameters[i], function.sizes[i]);
+  std::vector<uint64_t> arguments;
+  for (std::size_t i = 0; i < function.sizes.size(); ++i) {
+    const std::size_t first = arguments.size();
+    arguments.resize(first + (function.sizes[i] + 7) / 8);
+    std::memcpy(&arguments[first], node.parameters[i], function.sizes[i]);
   }
   work = {[=] { return run_twin(*twin, node, arguments); }, {arguments.begin(), arguments.end()}};
   return Outcome::kSuccess;

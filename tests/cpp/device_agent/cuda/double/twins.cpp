@@ -3,6 +3,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 #include <utility>
 
 #include "tests/cpp/device_agent/cuda/double/driver.h"
@@ -79,13 +80,15 @@ void run_grid(const Twin& twin, const KernelNode& shape, const std::vector<uint6
   }
 }
 
+/// Takes a parameter's words from the front of `words`.
 template <class Parameter>
-Parameter decode(uint64_t word) {
+Parameter decode(const uint64_t*& words) {
+  const uint64_t* const first = std::exchange(words, words + (sizeof(Parameter) + 7) / 8);
   if constexpr (std::is_pointer_v<Parameter>) {
-    return static_cast<Parameter>(host_pointer(word));
+    return static_cast<Parameter>(host_pointer(*first));
   } else {
     Parameter value;
-    std::memcpy(&value, &word, sizeof value);
+    std::memcpy(&value, first, sizeof value);
     return value;
   }
 }
@@ -93,9 +96,8 @@ Parameter decode(uint64_t word) {
 template <class... Parameters>
 Twin twin_of(void (*kernel)(Parameters...)) {
   return {{sizeof(Parameters)...}, [kernel](const std::vector<uint64_t>& words) {
-            [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
-              kernel(decode<Parameters>(words[kIndex])...);
-            }(std::index_sequence_for<Parameters...>{});
+            [[maybe_unused]] const uint64_t* next = words.data();
+            std::apply(kernel, std::tuple<Parameters...>{decode<Parameters>(next)...});
           }};
 }
 
@@ -117,13 +119,20 @@ void flush_prints() { outbox(stdout).flush(stdout); }
 void flush_assertions() { outbox(stderr).flush(stderr); }
 
 const Twin* find_twin(const std::string& name) {
-  static const auto* const twins = new std::map<std::string, Twin>{
-      {"add", twin_of(add)},         {"echo", twin_of(echo)},
-      {"fill", twin_of(fill)},       {"gated_fill", twin_of(gated_fill)},
-      {"bounded", twin_of(bounded)}, {"give_up", twin_of(give_up)},
-      {"locate", twin_of(locate)},   {"scale", twin_of(scale)},
-      {"greet", twin_of(greet)},     {"insist", twin_of(insist)},
-      {"spin", twin_of(spin)},       {"_Z5storeIiEvPT_S0_", twin_of(store<int>)}};
+  static const auto* const twins =
+      new std::map<std::string, Twin>{{"add", twin_of(add)},
+                                      {"echo", twin_of(echo)},
+                                      {"fill", twin_of(fill)},
+                                      {"gated_fill", twin_of(gated_fill)},
+                                      {"bounded", twin_of(bounded)},
+                                      {"give_up", twin_of(give_up)},
+                                      {"locate", twin_of(locate)},
+                                      {"scale", twin_of(scale)},
+                                      {"greet", twin_of(greet)},
+                                      {"insist", twin_of(insist)},
+                                      {"spin", twin_of(spin)},
+                                      {"_Z5storeIiEvPT_S0_", twin_of(store<int>)},
+                                      {"volume_of", twin_of(volume_of)}};
   return twins->contains(name) ? &twins->at(name) : nullptr;
 }
 
