@@ -70,7 +70,7 @@ def mean_times(steps: list[Callable[[], object]], rounds: int, burst: int) -> li
 def empty_launches(home: Home) -> Iterator[report.Check]:
     one = CORES[:1]
     for what, executors, busy, limit in [
-        ("Empty launch and wait from Python, all on one idle core", one, [], 1),
+        ("Empty launch and wait from Python, all on one idle core", one, [], None),
         ("The same, beside one busy process on the core", one, one, 10),
         ("The same, with the executor free to use an idle core", CORES, one, 10),
         ("The same, with that core busy too", CORES, CORES, 10),

@@ -25,7 +25,7 @@ def fits_registers(variant: dict[str, int | float | str]) -> bool:
 
 def compare(device: stoker.Device) -> report.Check:
     a, b = torch.randn(SIZE, SIZE), torch.randn(SIZE, SIZE)
-    arguments = [*map(device.tensor, (a, b, torch.zeros(SIZE, SIZE))), SIZE, SIZE, SIZE]
+    tensors = [device.tensor(each) for each in (a, b, torch.zeros(SIZE, SIZE))]
 
     def tune(budget: int | None) -> stoker.Tuning:
         return stoker.tune(
@@ -33,7 +33,7 @@ def compare(device: stoker.Device) -> report.Check:
             SOURCE,
             "matmul",
             space=SPACE,
-            arguments=arguments,
+            arguments=[*tensors, SIZE, SIZE, SIZE],
             expected={2: a @ b},
             restrict=fits_registers,
             budget=budget,
@@ -48,7 +48,7 @@ def compare(device: stoker.Device) -> report.Check:
     for which in report.interleaved([0, 1], 40):
         start = time.perf_counter()
         for _ in range(20):
-            winners[which].kernel(*arguments)
+            winners[which].kernel(*tensors, SIZE, SIZE, SIZE)
         device.synchronize()
         samples[which].append((time.perf_counter() - start) / 20)
     what = f"The winner of {len(winners[0].trials)} trials"

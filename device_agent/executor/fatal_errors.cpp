@@ -8,7 +8,10 @@
 
 #include <algorithm>
 #include <csignal>
-#include <string_view>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
 
 namespace stoker::agent {
 namespace {
@@ -65,9 +68,29 @@ void on_signal(int number, siginfo_t* details, void* /*context*/) {
   die(report);
 }
 
+/// Prints an uncaught exception, such as one that cannot leave an OpenMP region, and aborts.
+[[noreturn]] void on_terminate() {
+  // Several threads may throw at once. The first to get here prints, and the rest wait for the end.
+  static std::recursive_mutex printing;
+  const std::scoped_lock lock(printing);
+  try {
+    if (const std::exception_ptr thrown = std::current_exception()) {
+      std::rethrow_exception(thrown);
+    }
+  } catch (const std::exception& problem) {
+    const std::string_view cause = without_stack_trace(problem.what());
+    std::fprintf(stderr, "uncaught exception: %.*s\n", static_cast<int>(cause.size()),
+                 cause.data());
+  } catch (...) {
+    __gnu_cxx::__verbose_terminate_handler();
+  }
+  std::abort();
+}
+
 }  // namespace
 
 void report_fatal_signals() {
+  std::set_terminate(on_terminate);
   struct sigaction action{};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "common/result.h"
 #include "device_agent/executor/control.h"
@@ -10,7 +11,13 @@
 /// replacing it cheap.
 namespace stoker::agent {
 
-/// Installs handlers that report a fatal signal and then exit, without a core file.
+/// Cuts off the stack trace that libtorch appends to an exception's message.
+inline std::string_view without_stack_trace(std::string_view message) {
+  return message.substr(0, message.find("\nException raised"));
+}
+
+/// Installs handlers that report a fatal signal or an uncaught exception and then exit, without a
+/// core file.
 void report_fatal_signals();
 /// Makes the reports that this thread sends name `stream`.
 void set_current_stream(uint32_t stream);

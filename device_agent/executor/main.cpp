@@ -108,6 +108,11 @@ Status run(const Arguments& arguments) {
     STOKER_TRY(load_torch(arguments.runtimes.libtorch, /*with_cuda=*/false));
     ::malloc_trim(0);
     run_fork_server();
+  } else {
+    // By default OpenMP's threads spin for milliseconds at each barrier. On busy cores that uses up
+    // their share of the time, and keeps out the thread that they wait for. Models keep the
+    // default, since they have hundreds of short parallel regions in a row.
+    ::setenv("GOMP_SPINCOUNT", "3000", /*replace=*/0);
   }
   STOKER_ASSIGN(const StokerBackend* backend, load_backend(arguments.backend));
   StokerDevice* device = nullptr;

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "common/process/subprocess.h"
+#include "device_agent/executor/fatal_errors.h"
 #include "device_agent/executor/host_copies.h"
 #include "device_agent/executor/model_heap.h"
 #include "device_agent/executor/onnx_loader.h"
@@ -72,9 +73,7 @@ Status ModelTable::perform(const QueuedCommand& command, Pending& pending) {
   try {
     outcome = run_step(command, tensors, pending);
   } catch (const std::exception& problem) {
-    // libtorch appends a stack trace to its message, which is of no use to the client.
-    const std::string_view text = problem.what();
-    outcome = fail(Code::kInvalidArgument, "{}", text.substr(0, text.find("\nException raised")));
+    outcome = fail(Code::kInvalidArgument, "{}", without_stack_trace(problem.what()));
   }
   if (!outcome) {
     header.code = static_cast<uint32_t>(outcome.error().code);

@@ -6,7 +6,8 @@ add_library(stoker_fuzz_targets OBJECT
   daemon_targets.cpp inert_launcher.cpp object_store_targets.cpp ring_target.cpp target.cpp
   absent_torch.cpp model_targets.cpp vulkan_targets.cpp)
 stoker_batch(stoker_fuzz_targets executor "${executor}/redzones.cpp" "${executor}/model_table.cpp"
-  "${executor}/resource_table.cpp" "${executor}/model_heap.cpp" "${executor}/stream_runner.cpp")
+  "${executor}/resource_table.cpp" "${executor}/model_heap.cpp" "${executor}/stream_runner.cpp"
+  "${executor}/host_copies.cpp")
 target_link_libraries(stoker_fuzz_targets PUBLIC
   stoker_agent stoker_cache_service stoker_compile stoker_spirv stoker_stager
   CapnProto::capnpc cppzmq PkgConfig::libzip PkgConfig::libzstd)

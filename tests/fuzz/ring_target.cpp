@@ -19,7 +19,7 @@ struct Death : std::exception {};
 }  // namespace
 
 void agent::set_current_stream(uint32_t /*stream*/) {}
-void agent::die(CrashReport /*report*/) { throw Death(); }
+void agent::die(const CrashReport& /*report*/) { throw Death(); }
 void agent::die(const Error& /*error*/) { throw Death(); }
 
 namespace fuzz {
@@ -133,7 +133,7 @@ struct Client final : MemorySource {
   KernelStore kernels;
   std::vector<ControlMessage> messages;
   ResourceTable table{kBackend, nullptr};
-  ModelTable models{table, "/nonexistent", {}};
+  ModelTable models{table, {"/nonexistent", ""}, {}};
   Allocator allocator{*this, {.quota = mebibytes(64)}, clock};
   uint64_t buffer = must(allocator.allocate({64}, "weights"))->handle;
 };

@@ -39,7 +39,7 @@ def convert(value: Any, index: int) -> int | tuple[bytes, dict[int, object]]:
 
 def _pointed_to(struct: Any, index: int) -> Iterator[tuple[int, object]]:
     """Yields the members that are a `ctypes.py_object`, which stands for a pointer to a tensor."""
-    for offset, kind in _pointer_members(type(struct)):
+    for offset, kind in _pointer_members(struct.__class__):
         if not ctypes.c_void_p.from_buffer(struct, offset).value:
             continue
         if not issubclass(kind, ctypes.py_object):

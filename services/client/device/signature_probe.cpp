@@ -1,5 +1,7 @@
 #include "services/client/device/signature_probe.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cctype>
 #include <set>

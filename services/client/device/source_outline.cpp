@@ -1,5 +1,7 @@
 #include "services/client/device/source_outline.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cctype>
 #include <set>
@@ -187,7 +189,7 @@ class Outliner {
     };
     return !head.empty() && std::ranges::all_of(head[0], is_capital) &&
            is_word_character(tokens_[at][0]) &&
-           std::string_view(head.back().data(), tokens_[at].data()).find('\n') !=
+           std::string_view(head.back().begin(), tokens_[at].begin()).find('\n') !=
                std::string_view::npos &&
            (head.size() == 1 || (head[1] == "(" && closing_bracket(head, 1) == head.size() - 1));
   }

@@ -125,7 +125,7 @@ Status prepare_with_own_provider(Model::Impl& model) {
 
 /// Tries the device's own provider, and then the CPU's if the list of devices goes on to one.
 Status choose_provider(Model::Impl& model) {
-  const Status own = prepare_with_own_provider(model);
+  Status own = prepare_with_own_provider(model);
   const DeviceInfo& device = model.device->info;
   if (own || model.engine == agent::ModelEngine::kOnnxOnCpu) {
     return own;

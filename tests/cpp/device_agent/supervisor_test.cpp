@@ -130,7 +130,7 @@ TEST(Supervisor, LostDeviceIsToldFromABadKernelAndHeals) {
 
 TEST(Backends, PluginOfAnotherMajorVersionIsRefused) {
   EXPECT_TRUE(
-      fails(load_backend(PLUGIN_V2), Code::kUnsupported, "ABI 2.1, and this agent has 1.1"));
+      fails(load_backend(PLUGIN_V2), Code::kUnsupported, "ABI 2.2, and this agent has 1.2"));
   EXPECT_TRUE(fails(load_backend("/no/such.so"), Code::kInvalidArgument, "/no/such.so"));
 }
 

@@ -107,7 +107,7 @@ stdio stdlib string time"""
 USES_THEM = r"""#include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda/std/limits>
-#include <cub/block/block_reduce.cuh>
+#include <cuda/std/cstdint>
 struct Pair { uint8_t a; std::int64_t b; };
 template <class T> using Limits = cuda::std::numeric_limits<T>;
 static_assert(offsetof(Pair, b) == 8 && INT_MIN == Limits<int>::min());

@@ -70,7 +70,7 @@ def test_one_of_another_major_version_is_refused_with_both_named(project, stack,
     stack.configure(f"[agent]\nplugins = '{built_for(project, tmp_path, major, 3)}'")
     refusal = stack.run(BIN / "stoker-agent", check=False, timeout=60)
     assert refusal.returncode == 1
-    assert f"built for back-end ABI {major}.3, and this agent has 1.1" in refusal.stderr
+    assert f"built for back-end ABI {major}.3, and this agent has 1.2" in refusal.stderr
 
 
 def test_those_installed_beside_the_agent_need_no_config_and_cannot_stop_it(

@@ -1,5 +1,6 @@
 """ONNX models, through the real ONNX Runtime."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,7 +15,7 @@ import onnx
 import onnx.parser
 import pytest
 import torch
-from support.private_stack import BIN, REPOSITORY, PrivateStack, descendants
+from support.private_stack import BIN, REPOSITORY, PrivateStack, descendants, eventually
 
 import stoker
 
@@ -124,6 +125,13 @@ def test_weights_beside_the_model_are_found_and_checked(cpu, tmp_path):
         cpu.load_model(file)
 
 
+def crash_executors_with_models(stack):
+    for pid in descendants(stack.pid("agent")):
+        with contextlib.suppress(OSError):  # It may have ended already.
+            if "libonnxruntime" in Path(f"/proc/{pid}/maps").read_text():
+                os.kill(pid, signal.SIGSEGV)
+
+
 def test_a_crash_or_a_timeout_fails_one_call_and_the_file_is_not_needed_again(
     cpu, net, onnx_stack, tmp_path
 ):
@@ -136,9 +144,7 @@ def test_a_crash_or_a_timeout_fails_one_call_and_the_file_is_not_needed_again(
     endless = cpu.load_model(tmp_path / "endless.onnx")
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(endless, np.array(2**62))
-        for pid in descendants(onnx_stack.pid("agent")):
-            if "libonnxruntime" in Path(f"/proc/{pid}/maps").read_text():
-                os.kill(pid, signal.SIGSEGV)
+        eventually(lambda: crash_executors_with_models(onnx_stack) or call.done())
         assert "SIGSEGV" in str(call.exception())
     check(model)
 
