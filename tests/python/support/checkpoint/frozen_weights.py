@@ -40,8 +40,9 @@ def assert_equal(found, wanted):
 
 def assert_restores(directory, step, wanted):
     """Checks that Stoker reads that state from the step's files."""
+    found = blank_like(wanted)
     with stoker.Checkpointer(directory) as checkpoints:
-        assert checkpoints.restore(found := blank_like(wanted), step=step) == step
+        assert checkpoints.restore(found, step=step) == step
     assert checkpoints.restored_from == "storage"
     assert_equal(found, wanted)
 
