@@ -4,6 +4,7 @@
 #include "checkpoint_stager/sharing/shared_damage.h"
 #include "checkpoint_stager/sharing/split.h"
 #include "common/catching.h"
+#include "common/parallel.h"
 #include "common/random.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/host/log.h"
@@ -11,16 +12,18 @@
 namespace stoker::checkpoint {
 namespace {
 
-/// One try at storing a part as a `Split` says. Call `share`, and then `write` if that succeeded.
-/// Unless the index may have been stored, its files are removed when it is destroyed.
+/// One try at storing a part as a `Split` says. Call `share`, then `check` and `write`, which
+/// may run side by side, and last `finish` if all succeeded. Unless the index may have been stored,
+/// its files are removed when it is destroyed.
 class SplitWrite {
  public:
   SplitWrite(StepStore& store, const Path& folder, const PartName& part, const Image& image,
-             Split split)
+             const StoredPart& earlier, Split split)
       : store_(store),
         folder_(folder),
         part_(part),
         image_(image),
+        earlier_(earlier),
         split_(std::move(split)),
         proofs_(split_.written.size() + split_.shared.size()) {
     SplitSuffix suffix{random_hex(SplitSuffix::kTokenDigits / 2), 1,
@@ -35,26 +38,41 @@ class SplitWrite {
     run_or_report([this] { remove_files(); });
   }
 
-  /// Puts the earlier part's files in the folder, and checks what they hold.
-  Status share(const StoredPart& earlier) {
+  /// Puts the earlier part's files in the folder.
+  Status share() {
     if (split_.shared.empty()) {
       // Splitting is of no use unless the next save can share, so try that on a small file.
       const Path trial = begin_file(0);
-      STOKER_TRY(store_.share_file(earlier.path_of(kIndexSuffix), trial, part_, ""));
+      STOKER_TRY(store_.share_file(earlier_.path_of(kIndexSuffix), trial, part_, ""));
       return store_.files().remove(trial);
     }
-    auto number = static_cast<uint32_t>(split_.written.size());
-    for (const uint32_t old_number : split_.shared) {
-      STOKER_TRY(share_file(earlier, old_number, number++));
+    for (size_t i = 0; i < split_.shared.size(); ++i) {
+      const Path from = earlier_.path_of(earlier_.files[split_.shared[i]].suffix);
+      STOKER_ASSIGN(old_versions_.emplace_back(), store_.version_of(from));
+      STOKER_TRY(store_.share_file(from, begin_file(split_.written.size() + i), part_,
+                                   old_versions_.back()));
     }
     return {};
   }
 
-  /// Stores the other files, and then the index. Returns the part as it is stored.
-  Result<StoredPart> write() {
-    for (uint32_t number = 0; number < split_.written.size(); ++number) {
+  /// Fails unless the shared files hold the slot's bytes.
+  Status check() {
+    for (size_t i = 0; i < split_.shared.size(); ++i) {
+      STOKER_TRY(check_file(split_.written.size() + i, split_.shared[i], old_versions_[i]));
+    }
+    return {};
+  }
+
+  /// Stores the files that are not shared.
+  Status write() {
+    for (size_t number = 0; number < split_.written.size(); ++number) {
       STOKER_TRY(write_file(number));
     }
+    return {};
+  }
+
+  /// Stores the index, and returns the part as it is stored.
+  Result<StoredPart> finish() {
     const std::vector<Item>& items = image_.plan().items();
     STOKER_TRY(image_.mark_nans_in(split_.layout));
     StoredPart stored(folder_, part_.save, part_.rank, items, split_.layout, files_);
@@ -75,39 +93,39 @@ class SplitWrite {
   }
 
   [[nodiscard]] const WriteTotals& totals() const { return totals_; }
-  /// After `share` has failed, the records that were not as their checksums promised.
+  /// After `check` has failed, the records that were not as their checksums promised.
   [[nodiscard]] const std::vector<ExpectedFile::Entry>& suspects() const { return suspects_; }
 
  private:
-  Path begin_file(uint32_t number) {
-    return made_.emplace_back(folder_ /
-                              part_file_name(part_.save, part_.rank, files_[number].suffix));
+  [[nodiscard]] Path path_of(size_t number) const {
+    return folder_ / part_file_name(part_.save, part_.rank, files_[number].suffix);
   }
 
-  [[nodiscard]] ExpectedFile expect(uint32_t number) const {
-    return {number, image_.plan().items(), split_.layout, image_.framed_layout(), image_.bytes()};
+  Path begin_file(size_t number) { return made_.emplace_back(path_of(number)); }
+
+  [[nodiscard]] ExpectedFile expect(size_t number) const {
+    return {static_cast<uint32_t>(number), image_.plan().items(), split_.layout,
+            image_.framed_layout(), image_.bytes()};
   }
 
   // The file is read by its new name, so what is checked is what this step keeps, whatever becomes
   // of the earlier step.
-  Status share_file(const StoredPart& earlier, uint32_t old_number, uint32_t number) {
+  Status check_file(size_t number, uint32_t old_number, const std::string& old_version) {
     const ExpectedFile expected = expect(number);
-    const Path from = earlier.path_of(earlier.files[old_number].suffix);
+    const Path from = earlier_.path_of(earlier_.files[old_number].suffix);
     if (!expected.is_framed_alike()) {
       return fail(Code::kUnsupported, "{} is laid out in another way", from);
     }
-    files_[number].size = earlier.files[old_number].size;
+    files_[number].size = earlier_.files[old_number].size;
     files_[number].crc = expected.crc();
-    STOKER_ASSIGN(const std::string old_version, store_.version_of(from));
-    const Path path = begin_file(number);
-    STOKER_TRY(store_.share_file(from, path, part_, old_version));
+    const Path path = path_of(number);
     STOKER_ASSIGN(const std::string version, store_.version_of(path));
     STOKER_ASSIGN(const auto file, store_.files().open(path, OpenMode::kRead, Caching::kDirect));
     STOKER_ASSIGN(const Bytes size, file->size());
     bool is_proved = false;
     if (!version.empty()) {
       STOKER_ASSIGN(const Digest digest, expected.digest());
-      is_proved = earlier.proofs[old_number] == StoredPart::Proof{old_version, digest};
+      is_proved = earlier_.proofs[old_number] == StoredPart::Proof{old_version, digest};
       proofs_[number] = {version, digest};
     }
     if (size.count < files_[number].size) {
@@ -120,7 +138,7 @@ class SplitWrite {
                              : fail(Code::kCorrupt, "{} does not hold the same bytes", from);
   }
 
-  Status write_file(uint32_t number) {
+  Status write_file(size_t number) {
     const Split::Written& file = split_.written[number];
     std::vector<ByteView> runs;
     runs.reserve(file.runs.size());
@@ -148,7 +166,9 @@ class SplitWrite {
   const Path& folder_;
   const PartName& part_;
   const Image& image_;
+  const StoredPart& earlier_;
   Split split_;
+  std::vector<std::string> old_versions_;  ///< Of the files that were shared, in order.
   std::vector<std::optional<StoredPart::Proof>> proofs_;
   std::vector<DataFile> files_;
   std::vector<Path> made_;
@@ -192,10 +212,21 @@ Result<WriteTotals> write_sharing(StepStore& store, const Path& folder, const Pa
   std::vector<ExpectedFile::Entry> suspects;
   STOKER_ASSIGN(std::optional<Split> split, choose_split(*image, history));
   if (split && history.last) {
-    SplitWrite write(store, folder, part, *image, *std::move(split));
-    const Status shared = catching([&] { return write.share(*history.last); });
+    SplitWrite write(store, folder, part, *image, *history.last, *std::move(split));
+    Status shared = catching([&] { return write.share(); });
+    // A store that cannot share refuses at every save, which is worth saying only once.
+    const bool is_news = shared || !std::exchange(history.has_logged_refusal, true);
     if (shared) {
-      STOKER_ASSIGN(history.last, write.write());
+      STOKER_TRY(run_parallel(2, 2, [&](size_t task, unsigned /*thread*/) -> Status {
+        if (task == 0) {
+          return write.write();
+        }
+        shared = catching([&] { return write.check(); });
+        return {};
+      }));
+    }
+    if (shared) {
+      STOKER_ASSIGN(history.last, write.finish());
       history.expects_unchanged = true;
       return write.totals();
     }
@@ -203,8 +234,7 @@ Result<WriteTotals> write_sharing(StepStore& store, const Path& folder, const Pa
       return shared.error();
     }
     suspects = write.suspects();
-    // A store that cannot share refuses at every save, which is worth saying only once.
-    if (!suspects.empty() || !std::exchange(history.has_logged_refusal, true)) {
+    if (is_news) {
       log::warning("rank {}'s part of {} shares nothing with earlier steps: {}", part.rank, folder,
                    shared.error().message);
     }

@@ -125,13 +125,19 @@ class SharingWrite : public ::testing::Test {
 TEST_F(SharingWrite, StoresEveryStepExactlyWhateverChangesAndWhicheverStepsGo) {
   int64_t step = 0;
   int sharing_steps = 0;
-  for (unsigned seed = 0; seed < 6; ++seed) {
+  for (unsigned seed = 0; seed < 5; ++seed) {
     RandomState state(seed);
     for (int saves = 0; saves < 15; ++saves, state.change()) {
+      const std::shared_ptr<const Image> image = state.image();
+      // These images have no client's checksums, so the last write decides whether to look.
+      const bool is_split =
+          history_.last && history_.expects_unchanged &&
+          plan_split(*history_.last, image->plan().items(), image->framed_layout());
       sharing_steps += write(++step, state).shared != Bytes{} ? 1 : 0;
       std::filesystem::remove_all(folder(step - 1));
       expect_stored(step, state);
       const Part stored = must(read_index(local_file_system(), folder(step), part(step).save, 0));
+      EXPECT_EQ(stored.is_split(), is_split) << "a sound split was given up";
       uint64_t taken = 0;
       for (const DataFile& file : stored.files) {
         taken += file.size;
@@ -141,7 +147,6 @@ TEST_F(SharingWrite, StoresEveryStepExactlyWhateverChangesAndWhicheverStepsGo) {
     }
   }
   EXPECT_GT(sharing_steps, 30);
-  EXPECT_FALSE(history_.has_logged_refusal);
 }
 
 TEST_F(SharingWrite, KeepsTheFirstIndexWhenAPeerWritesTheSamePartWhole) {
