@@ -35,7 +35,7 @@ def _time(folder: Path, rounds: int) -> dict[tuple[int, str], list[float]]:
     turns = report.interleaved(list(jobs), WARM_UP + SAMPLES_PER_ROUND * rounds)
     for turn, count in enumerate(turns):
         for tensor in state.values():
-            tensor += 1
+            tensor.add_(1)
         start = time.perf_counter()
         jobs[count].save(2 * (MANY + turn) + 1, state).wait()
         durable = time.perf_counter()

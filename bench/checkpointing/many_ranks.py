@@ -27,8 +27,9 @@ from . import counting_store, machine
 FEW, MANY, RANKS_PER_NODE = 8, 1024, 8
 LAYERS, TENSORS_PER_LAYER, SHARD = 97, 12, (2, 8)
 SAVES, RANKS_SAMPLED = 2, 7
+KINDS = "value", "mean", "square"
 KEYS = [
-    f"optim.state.layers.{layer}.block{number // 3}.weight.{('value', 'mean', 'square')[number % 3]}"
+    f"optim.state.layers.{layer}.block{number // 3}.weight.{KINDS[number % 3]}"
     for layer in range(LAYERS)
     for number in range(TENSORS_PER_LAYER)
 ]

@@ -1,5 +1,7 @@
 #include "checkpoint_stager/storage/step_describer.h"
 
+#include <malloc.h>
+
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/piece_map.h"
 
@@ -14,8 +16,15 @@ Result<StepDescription> StepDescriber::describe(FileSystem& files, const Path& f
     }
   }
   placed_.reset();
-  STOKER_ASSIGN(const Contents contents, Contents::read(files, folder, save));
-  return describe(contents);
+  Result<StepDescription> described = [&]() -> Result<StepDescription> {
+    STOKER_ASSIGN(const Contents contents, Contents::read(files, folder, save));
+    return describe(contents);
+  }();
+  if (save.world_size > 1) {
+    // Many ranks' indexes take gigabytes in small pieces, which malloc would otherwise keep.
+    ::malloc_trim(0);
+  }
+  return described;
 }
 
 StepDescription StepDescriber::describe(const Contents& contents) {

@@ -1,5 +1,6 @@
 // What a commit and a restore read of a save with many parts.
 
+#include <algorithm>
 #include <random>
 
 #include "checkpoint_stager/storage/step_describer.h"
@@ -39,8 +40,8 @@ TEST(PieceMap, DoesNotGrowWithTheRanks) {
 }
 
 TEST(PieceMap, NamesJustTheRanksThatHoldARegion) {
-  std::mt19937 random(
-      1);  // NOLINT(cert-msc*,bugprone-random-generator-seed): a failure must recur.
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must recur.
+  std::mt19937 random(1);
   const auto below = [&](int64_t end) { return static_cast<int64_t>(random()) % end; };
   for (int round = 0; round < 300; ++round) {
     const Shape shape{1 + below(40), 1 + below(40)};

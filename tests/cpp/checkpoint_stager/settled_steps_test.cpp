@@ -1,5 +1,6 @@
 // Old steps that listings leave unopened must not change what is restored, or have more pruned.
 
+#include <algorithm>
 #include <fstream>
 #include <random>
 
