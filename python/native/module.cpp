@@ -2,6 +2,7 @@
 
 #include "common/version.h"
 #include "python/native/text.h"
+#include "services/object_store/key_lookup.h"
 
 namespace stoker::python {
 
@@ -29,6 +30,9 @@ NB_MODULE(_native, module) {
   // Clients that live until the interpreter exits are not leaks.
   nb::set_leak_warnings(false);
   module.attr("__version__") = std::string(stoker::kVersion);
+  if (const nb::object python = nb::module_::import_("sys").attr("executable"); nb::bool_(python)) {
+    stoker::s3::use_python(to_path(python));
+  }
 
   bind_cache(module);
   bind_checkpoint(module);

@@ -141,9 +141,13 @@ Result<Account> find_account(const Environment& variables) {
       .session_token = first_of(values, {has_keys ? "AWS_SESSION_TOKEN" : "aws_session_token"}),
       .ca_bundle = first_of(values, {"AWS_CA_BUNDLE", "ca_bundle"}),
       .unproxied_hosts = first_of(variables, {"no_proxy", "NO_PROXY"})};
-  if (account.key_id.empty() || account.secret.empty()) {
+  if (!has_keys && !first_of(values, {"role_arn"}).empty()) {
+    // The profile's own keys, if it has any, serve only to take on that role.
+    account.key_id = account.secret = account.session_token = "";
+  }
+  if (account.key_id.empty() != account.secret.empty()) {
     return fail(Code::kPermissionDenied,
-                "there are no credentials for S3; set AWS_ACCESS_KEY_ID and "
+                "the credentials for S3 are incomplete; set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or put them under [{}] in {}",
                 printable(name),
                 credentials_path.empty() ? "~/.aws/credentials" : credentials_path);

@@ -13,6 +13,7 @@ struct Account {
   /// The host to use if `endpoint` is empty, such as "s3.us-east-1.amazonaws.com".
   std::string amazon_host;
   std::string region;
+  /// It is empty if the keys have to be fetched, which `AccountSource` does.
   std::string key_id;
   std::string secret;
   std::string session_token;
@@ -29,6 +30,7 @@ Environment account_variables();
 
 /// Works out the account as the AWS tools do: from the variables, then the credentials file, then
 /// the config file. The files are read at each call, so keys may be rotated under a running job.
+/// It starts no program and asks no service.
 Result<Account> find_account(const Environment& variables);
 
 }  // namespace stoker::s3

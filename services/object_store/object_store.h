@@ -20,7 +20,7 @@ class ObjectStore {
   ObjectStore(Environment variables, Options options)
       : transport_(std::move(variables)), options_(options) {}
 
-  const Environment& variables() const { return transport_.variables(); }
+  AccountSource& accounts() { return transport_.accounts(); }
 
   Result<Response> get(const Url& url, Bytes limit);
   /// Reads as much of the range as the object has. If `etag` is given and the object has since been

@@ -54,10 +54,12 @@ class ObjectFile final : public File {
 
 void Storage::use_account(const Path& prefix, const Environment& variables) {
   const std::scoped_lock lock(mutex_);
-  if (auto& store = stores_[prefix]; !store || store->variables() != variables) {
+  if (auto& store = stores_[prefix]; !store || store->accounts().variables() != variables) {
     store = std::make_shared<ObjectStore>(variables, ObjectStore::Options());
   }
 }
+
+Result<Environment> Storage::hand_over_account() { return store_of({})->accounts().hand_over(); }
 
 std::shared_ptr<ObjectStore> Storage::store_of(const Path& path) {
   use_account({}, account_variables());

@@ -23,6 +23,8 @@ class Storage final : public FileSystem {
   /// Has requests for anything under `prefix` use a client's `account_variables` instead of this
   /// process's own.
   void use_account(const Path& prefix, const Environment& variables);
+  /// Returns this process's own account, in the form that another gives to `use_account`.
+  Result<Environment> hand_over_account();
 
   Result<std::unique_ptr<File>> open(const Path& path, OpenMode mode, Caching caching) override;
   Result<FileInfo> info(const Path& path) override;

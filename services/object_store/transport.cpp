@@ -25,6 +25,12 @@ constexpr Bytes kLongestError = kibibytes(64);
 constexpr std::array<std::string_view, 4> kDamagedUpload{
     "BadDigest", "InvalidDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"};
 
+/// What a refusal says beyond its error.
+struct RefusalHints {
+  bool is_throttled = false;
+  bool has_expired = false;
+};
+
 /// The bytes of one exchange, as libcurl's callbacks see them.
 struct Streams {
   ByteView unsent;
@@ -171,19 +177,20 @@ Code code_of(CURLcode outcome) {
 }
 
 Error error_of_reply(const Account& account, long status, const std::string& body,
-                     bool& throttled) {
+                     RefusalHints& hints) {
   pugi::xml_document document;
   document.load_buffer(body.data(), body.size());
   const std::string name = document.child("Error").child_value("Code");
   // MinIO says "SlowDownRead" or "SlowDownWrite". R2 and GCS answer 429, for example to a second
   // write of one key within a second.
-  throttled = status == 429 || (status == 503 && name.starts_with("SlowDown"));
+  hints.is_throttled = status == 429 || (status == 503 && name.starts_with("SlowDown"));
   // MinIO reports an expired session token as "InvalidAccessKeyId".
-  const bool has_expired =
+  hints.has_expired =
       name == "ExpiredToken" || (name == "InvalidAccessKeyId" && !account.session_token.empty());
   Code code = Code::kStorageError;
   if (status >= 500 || status == 200 || status == 408 || status == 409 || status == 429 ||
-      name == "RequestTimeout" || has_expired || std::ranges::count(kDamagedUpload, name) != 0) {
+      name == "RequestTimeout" || hints.has_expired ||
+      std::ranges::count(kDamagedUpload, name) != 0) {
     code = status == 501 ? Code::kUnsupported : Code::kOutage;
   } else if (name == "NoSuchKey" || name == "NoSuchUpload") {
     code = Code::kNotFound;
@@ -212,7 +219,7 @@ bool is_result(const std::string& body) {
 }
 
 Result<Response> exchange(CURL* curl, const Account& account, const Request& request,
-                          bool& throttled) {
+                          RefusalHints& hints) {
   const std::string address = address_of(account, request);
   std::map<std::string, std::string> amazon_headers = request.amazon_headers;
   if (const std::optional<Url>& source = request.copy_source) {
@@ -249,14 +256,14 @@ Result<Response> exchange(CURL* curl, const Account& account, const Request& req
   long status = 0;
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
   if (status / 100 != 2 || (answers_late && !is_result(streams.received))) {
-    return error_of_reply(account, status, streams.received, throttled);
+    return error_of_reply(account, status, streams.received, hints);
   }
   return Response{std::move(streams.received), header_of(curl, "ETag"), object_size(curl)};
 }
 
 }  // namespace
 
-Transport::Transport(Environment variables) : variables_(std::move(variables)) {}
+Transport::Transport(Environment variables) : accounts_(std::move(variables)) {}
 
 Transport::~Transport() {
   for (CURL* curl : idle_) {
@@ -264,22 +271,13 @@ Transport::~Transport() {
   }
 }
 
-Result<Account> Transport::current_account() {
-  Result<Account> found = find_account(variables_);
-  const std::scoped_lock lock(mutex_);
-  if (found) {
-    account_ = *found;
-  }
-  return account_ ? *account_ : found;
-}
-
 Result<Response> Transport::send(const Request& request) {
-  STOKER_ASSIGN(const Account account, current_account());
   int silences = 0;
   Duration pause = kFirstPause;
   // Amazon throttles a burst, such as many ranks restoring, for the seconds that it takes to scale.
   const Deadline throttling_ends = Deadline::after(kMostSilences * request.silence_limit);
   for (int attempts = 1;; ++attempts, pause = std::min(2 * pause, kLongestPause)) {
+    STOKER_ASSIGN(const Account account, accounts_.current());
     bool throttled = false;
     Result<Response> response = attempt(account, request, throttled);
     if (response) {
@@ -308,7 +306,12 @@ Result<Response> Transport::attempt(const Account& account, const Request& reque
   }
   std::erase(idle_, curl);
   lock.unlock();
-  Result<Response> response = exchange(curl, account, request, throttled);
+  RefusalHints hints;
+  Result<Response> response = exchange(curl, account, request, hints);
+  throttled = hints.is_throttled;
+  if (hints.has_expired) {
+    accounts_.note_expired(account);
+  }
   lock.lock();
   idle_.push_back(curl);
   return response;

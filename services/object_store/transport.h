@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "services/object_store/account.h"
+#include "services/object_store/account_source.h"
 #include "services/object_store/url.h"
 
 namespace stoker::s3 {
@@ -42,30 +42,26 @@ struct Response {
 /// thread was interrupted. The store checks the body of every PUT, and a damaged one is sent again.
 class Transport {
  public:
-  /// The account is found from `variables`, by `find_account`.
+  /// The account is found from `variables`, by an `AccountSource`.
   explicit Transport(Environment variables);
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   ~Transport();
 
-  const Environment& variables() const { return variables_; }
+  AccountSource& accounts() { return accounts_; }
   /// Sends a request and waits for its reply. One that meets an outage is tried up to `attempts`
   /// times, and one that times out is tried twice. A throttled one is retried for twice
   /// `silence_limit`.
   Result<Response> send(const Request& request);
 
  private:
-  /// Reads the account afresh. While its files cannot be read, as when they are being rewritten, it
-  /// returns the last good one.
-  Result<Account> current_account();
   /// Sets `throttled` if the store asks its clients to slow down.
   Result<Response> attempt(const Account& account, const Request& request, bool& throttled);
 
-  const Environment variables_;
+  AccountSource accounts_;
   std::mutex mutex_;
   /// libcurl handles that are not in use. Each keeps its connection open.
   std::vector<void*> idle_;
-  std::optional<Account> account_;
 };
 
 }  // namespace stoker::s3

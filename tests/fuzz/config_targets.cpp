@@ -68,8 +68,8 @@ bool aws_profile(std::string_view input) {
   write_file(file, input);
   const auto account =
       s3::find_account({{"AWS_SHARED_CREDENTIALS_FILE", file}, {"AWS_CONFIG_FILE", file}});
-  expect(!account || (!account->secret.empty() && !account->region.empty() &&
-                      !account->endpoint.ends_with('/')),
+  expect(!account || (account->secret.empty() == account->key_id.empty() &&
+                      !account->region.empty() && !account->endpoint.ends_with('/')),
          "an account is complete");
   return account.ok();
 }

@@ -16,7 +16,7 @@ std::string last_sent;
 
 }  // namespace
 
-s3::Transport::Transport(Environment variables) : variables_(std::move(variables)) {}
+s3::Transport::Transport(Environment variables) : accounts_(std::move(variables)) {}
 s3::Transport::~Transport() = default;
 
 Result<s3::Response> s3::Transport::send(const Request& request) {

@@ -9,6 +9,7 @@
 #include "common/resources.h"
 #include "services/contracts/checkpoint/read_retry.h"
 #include "services/object_store/account.h"
+#include "services/object_store/storage.h"
 #include "services/object_store/url.h"
 
 namespace stoker::checkpoint {
@@ -16,7 +17,8 @@ namespace {
 
 /// Two stores may each have a bucket of one name, so the endpoint is part of the identity.
 Result<DirectoryView> view_prefix(const Path& url) {
-  DirectoryView view{.path = url, .account = s3::account_variables()};
+  DirectoryView view{.path = url};
+  STOKER_ASSIGN(view.account, s3::process_storage().hand_over_account());
   STOKER_ASSIGN(const s3::Account account, s3::find_account(view.account));
   view.identity = Digest::of(fmt::format("{} {}", account.endpoint, url)).hex().substr(0, 32);
   return view;
