@@ -3,11 +3,12 @@
 The summary goes to standard output, and each section's samples to standard error.
 """
 
-from checkpointing import kept_steps, many_ranks, runner, unchanged
+from checkpointing import kept_steps, many_ranks, runner, unchanged, values
 
 SECTIONS = {
     "lora": unchanged.lora,
     "dense": unchanged.dense,
+    "values": values.other_values,
     "many-ranks": many_ranks.many_ranks,
     "kept-steps": kept_steps.kept_steps,
 }

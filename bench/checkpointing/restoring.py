@@ -116,7 +116,7 @@ def restores(folder: Path, rounds: int) -> report.Section:
         ),
         [
             check("Restore from memory after SIGKILL", cold=False, fresh=False, least=5),
-            check("The same, into a fresh optimizer", cold=False, fresh=True, least=None),
+            check("The same, into a fresh optimizer", cold=False, fresh=True, least=5),
             check("Restore from disk, cold", cold=True, fresh=False, least=3),
         ],
     )

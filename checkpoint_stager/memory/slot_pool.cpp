@@ -90,9 +90,12 @@ Bytes SlotPool::used() const {
   return total;
 }
 
-Bytes SlotPool::capacity_for(Bytes size) const {
-  // Leave a little room to spare, since the values and the structure vary from save to save.
-  const Bytes roomy = whole_pages(size + kibibytes(64) + Bytes{size.count / 512});
+Bytes SlotPool::capacity_for(Bytes size, uint32_t times_outgrown) const {
+  // Leave a little room to spare, since the values and the structure vary from save to save. A save
+  // waits for each new slot, so a state that keeps growing gets more, up to an eighth of its size.
+  const uint64_t factor = uint64_t{1} << (2 * std::min(times_outgrown, 3U));
+  const Bytes roomy =
+      whole_pages(size + Bytes{factor * (kibibytes(64).count + (size.count / 512))});
   return roomy <= budget_ ? roomy : whole_pages(size);
 }
 
@@ -170,12 +173,16 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
   if (size > budget_ || whole_pages(size) > budget_) {
     return {.kind = Offer::Kind::kNoRoom, .reason = why_no_room(*ring, size)};
   }
-  const Bytes capacity = capacity_for(size);
   for (;;) {
+    Bytes capacity = capacity_for(size, ring->times_outgrown);
     std::optional<std::vector<Victim>> room;
     const SlotRing::Move move = ring->next_move(size, limit, [&] {
-      room =
-          find_room(*ring, capacity, ring->entries.empty() ? Need::kFirstSlot : Need::kAnotherSlot);
+      const Need need = ring->entries.empty() ? Need::kFirstSlot : Need::kAnotherSlot;
+      // Room to grow is not worth another job's slot.
+      if (ring->times_outgrown != 0 && shortfall(capacity, need) > Bytes{}) {
+        capacity = capacity_for(size);
+      }
+      room = find_room(*ring, capacity, need);
       return room && !ring->growth_failure;
     });
     switch (move.kind) {
@@ -207,6 +214,7 @@ SlotPool::Offer SlotPool::acquire(const Ring& ring, Bytes size, size_t limit) {
     }
     // The slot is too small, or a restore has borrowed it. A borrower keeps its own mapping, so the
     // slot can be replaced without waiting for it.
+    ring->times_outgrown += entry.save && entry.capacity < size ? 1 : 0;
     drop(*ring, entry.id);
   }
 }

@@ -83,7 +83,7 @@ class SlotPool {
   };
 
   [[nodiscard]] Bytes used() const;
-  [[nodiscard]] Bytes capacity_for(Bytes size) const;
+  [[nodiscard]] Bytes capacity_for(Bytes size, uint32_t times_outgrown = 0) const;
   /// Returns how much memory would have to be freed before a slot of `capacity` could be made.
   [[nodiscard]] Bytes shortfall(Bytes capacity, Need need) const;
   [[nodiscard]] std::vector<Victim> spare_slots(const SlotRing* requester, Need need) const;

@@ -88,6 +88,8 @@ struct SlotRing {
   /// How far its trainer's memory is below its peak. The pool leaves that much free.
   Bytes below_peak;
   int32_t memory_node = -1;  ///< The NUMA node that its new slots should be on, or -1 for any.
+  /// How many slots that had held one of its saves have been too small for a later one.
+  uint32_t times_outgrown = 0;
   std::optional<Error> growth_failure;  ///< Why the last new slot could not be made.
   /// The `saved_at` of its newest save that is known to be in storage, and of its newest at the
   /// peer.

@@ -16,7 +16,8 @@ constexpr int kMostStepsSearched = 4;
 }  // namespace
 
 uint64_t fingerprint(const Item& item, uint32_t crc) {
-  const uint32_t form = crc32(std::as_bytes(std::span(item.piece.sizes)), crc32(item.dtype->name));
+  const uint32_t type = crc32(item.loads_as, crc32(item.dtype->name));
+  const uint32_t form = crc32(std::as_bytes(std::span(item.piece.sizes)), type);
   return (uint64_t{form} << 32U) | crc;
 }
 

@@ -80,8 +80,9 @@ void tensor_properties(PickleWriter& out, const Dtype& dtype) {
 void describe_key(PickleWriter& out, SizeFields& sizes, const Contents& contents,
                   const Pieces& pieces) {
   const Item& item = contents.item(pieces.front());
-  begin_fields(out, kMetadata, item.is_tensor() ? "TensorStorageMetadata" : "BytesStorageMetadata");
-  if (item.is_tensor()) {
+  begin_fields(out, kMetadata,
+               item.loads_as_tensor() ? "TensorStorageMetadata" : "BytesStorageMetadata");
+  if (item.loads_as_tensor()) {
     out.symbol("properties");
     tensor_properties(out, *item.dtype);
     sizes.write(out, "size", item.shape);
@@ -155,7 +156,7 @@ DcpMetadata::DcpMetadata(const Contents& contents) : file_memos_{PickleWriter::k
   begin_dict_field("storage_data", [&](const Pieces& pieces, uint32_t key_memo) {
     for (const Contents::Piece piece : visible_pieces(contents, pieces)) {
       const Item& item = contents.item(piece);
-      if (!item.is_tensor()) {
+      if (!item.loads_as_tensor()) {
         values_.push_back(piece);
         continue;
       }

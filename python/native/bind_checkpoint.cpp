@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -47,14 +48,16 @@ nb::list texts_from(const std::vector<std::string>& texts) {
 void init_item(Item* self, std::string key, std::string_view kind, std::string_view dtype,
                Shape shape, const OptionalShape& offsets, const OptionalShape& sizes,
                std::string device, bool per_rank, std::optional<uint32_t> alias_of, KeyPath path,
-               std::optional<uint32_t> holder, std::optional<uint32_t> optimizer) {
+               std::optional<uint32_t> holder, std::optional<uint32_t> optimizer,
+               std::string loads_as) {
   Item item{.key = std::move(key),
             .kind = unwrap(parse_kind(kind)),
             .per_rank = per_rank,
             .holder = holder,
             .alias_of = alias_of,
             .path = std::move(path),
-            .optimizer = optimizer};
+            .optimizer = optimizer,
+            .loads_as = std::move(loads_as)};
   if (item.is_tensor()) {
     item.dtype = find_dtype(dtype);
     if (item.dtype == nullptr) {
@@ -79,7 +82,8 @@ PythonPlan file_plan(const std::vector<std::pair<std::string, int64_t>>& records
   return {unwrap(Plan::make(std::move(items), Kind))};
 }
 
-void copy_tensors(const Save& save, nb::handle addresses, unsigned threads) {
+void copy_tensors(const Save& save, nb::handle addresses, unsigned threads,
+                  const std::vector<std::tuple<size_t, Shape, Shape, uint32_t>>& strided) {
   Py_buffer buffer;
   if (PyObject_GetBuffer(addresses.ptr(), &buffer, PyBUF_SIMPLE) != 0) {
     throw nb::python_error();
@@ -88,7 +92,11 @@ void copy_tensors(const Save& save, nb::handle addresses, unsigned threads) {
   std::copy_n(static_cast<const std::byte*>(buffer.buf), sources.size() * sizeof(uint64_t),
               std::as_writable_bytes(std::span(sources)).begin());
   PyBuffer_Release(&buffer);
-  blocking([&] { return save.copy(sources, threads); });
+  std::map<size_t, StridedSource> layouts;
+  for (const auto& [position, sizes, strides, element_size] : strided) {
+    layouts[position] = {sizes, strides, element_size};
+  }
+  blocking([&] { return save.copy(sources, threads, layouts); });
 }
 
 void write_through(Save& save, const nb::callable& more) {
@@ -108,7 +116,8 @@ void bind_plan(nb::module_& module) {
       .def("__init__", init_item, "key"_a, "kind"_a = "tensor", "dtype"_a = "",
            "shape"_a = nb::tuple(), "offsets"_a = nb::none(), "sizes"_a = nb::none(),
            "device"_a = "cpu", "per_rank"_a = false, "alias_of"_a = nb::none(),
-           "path"_a = nb::tuple(), "holder"_a = nb::none(), "optimizer"_a = nb::none());
+           "path"_a = nb::tuple(), "holder"_a = nb::none(), "optimizer"_a = nb::none(),
+           "loads_as"_a = "");
   nb::class_<PythonPlan>(module, "Plan")
       .def(
           "__init__",
@@ -151,7 +160,7 @@ void bind_save(nb::module_& module) {
                    })
       .def_prop_ro("state", [](const Save& self) { return to_string(self.state()); })
       .def_prop_ro("file_crc", &Save::file_crc)
-      .def("copy", copy_tensors, "addresses"_a, "threads"_a = 0)
+      .def("copy", copy_tensors, "addresses"_a, "threads"_a = 0, "strided"_a = nb::tuple())
       .def("seal", [](Save& self) { blocking([&] { return self.seal(); }); })
       .def("write_through", write_through, "more"_a)
       .def("abort", &Save::abort, "reason"_a)
@@ -175,12 +184,21 @@ std::shared_ptr<Writer> new_writer(nb::handle directory, std::string attempt, ui
   if (when_behind != "wait" && when_behind != "skip") {
     raise(fail(Code::kInvalidArgument, "when_behind is 'wait' or 'skip', not '{}'", when_behind));
   }
-  return unwrap(Writer::create(
-      default_stack(),
-      {directory.is_none() ? std::nullopt : std::optional(to_path(directory)), std::move(attempt),
-       rank, world_size, keep, keep_every, when_behind == "skip", slots,
-       from_seconds(std::max(0.0, commit_timeout)),
-       metric ? std::optional(Ranking{*metric, prefers_high}) : std::nullopt, keep_best}));
+  const Stack stack = default_stack();
+  const WriterOptions options{
+      directory.is_none() ? std::nullopt : std::optional(to_path(directory)),
+      std::move(attempt),
+      rank,
+      world_size,
+      keep,
+      keep_every,
+      when_behind == "skip",
+      slots,
+      from_seconds(std::max(0.0, commit_timeout)),
+      metric ? std::optional(Ranking{*metric, prefers_high}) : std::nullopt,
+      keep_best};
+  // It may wait for an object store's credentials.
+  return blocking([&] { return Writer::create(stack, options); });
 }
 
 std::shared_ptr<Save> begin_save(Writer& writer, int64_t step, const PythonPlan& plan,

@@ -12,8 +12,10 @@
 #include "python/native/text.h"
 #include "services/client/checkpoint/catalog.h"
 #include "services/client/checkpoint/copy.h"
+#include "services/client/checkpoint/huge_pages.h"
 #include "services/client/checkpoint/snapshot.h"
 #include "services/client/checkpoint/word_sums.h"
+#include "services/contracts/checkpoint/crc32.h"
 #include "services/object_store/storage.h"
 
 namespace stoker::python {
@@ -39,6 +41,17 @@ auto with_stack(Function function) {
     const Path converted = to_path(path);
     return blocking([&] { return function(stack, converted); });
   };
+}
+
+uint32_t checksum_buffer(nb::handle data, uint32_t previous) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(data.ptr(), &buffer, PyBUF_SIMPLE) != 0) {
+    throw nb::python_error();
+  }
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> held(&buffer, PyBuffer_Release);
+  const nb::gil_scoped_release released;
+  return crc32(ByteView(static_cast<const std::byte*>(buffer.buf), static_cast<size_t>(buffer.len)),
+               previous);
 }
 
 void bind_steps(nb::module_& module) {
@@ -70,6 +83,18 @@ void bind_steps(nb::module_& module) {
         return checksum_all(tasks);
       },
       "addresses"_a, "sizes"_a, nb::call_guard<nb::gil_scoped_release>());
+  module.def("crc32", checksum_buffer, "data"_a, "previous"_a = 0);
+  module.def(
+      "prefer_huge_pages",
+      [](const std::vector<std::tuple<uintptr_t, size_t>>& blocks) {
+        std::vector<std::span<std::byte>> spans;
+        spans.reserve(blocks.size());
+        for (const auto& [address, size] : blocks) {
+          spans.emplace_back(reinterpret_cast<std::byte*>(address), size);
+        }
+        prefer_huge_pages(std::move(spans));
+      },
+      "blocks"_a, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "sum_words",
       [](const std::vector<std::tuple<uintptr_t, size_t>>& runs, size_t row_words) {
@@ -156,6 +181,7 @@ void bind_snapshot(nb::module_& module) {
           [](const Entry& self) { return self.item.is_tensor() ? self.item.dtype->name : ""; })
       .def_prop_ro("shape", [](const Entry& self) { return self.item.shape; })
       .def_prop_ro("device", [](const Entry& self) { return self.item.device; })
+      .def_prop_ro("loads_as", [](const Entry& self) { return self.item.loads_as; })
       .def_prop_ro("per_rank", [](const Entry& self) { return self.item.per_rank; })
       .def_prop_ro("path", [](const Entry& self) { return self.item.path; })
       .def_ro("alias_of", &Entry::alias_of)

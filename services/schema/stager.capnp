@@ -24,6 +24,7 @@ struct StagerItem {
   path @9 :List(PathElement);
   holder @10 :Int64 = -1;
   optimizer @11 :Int64 = -1;
+  loadsAs @12 :Text;
 
   struct PathElement {
     union {

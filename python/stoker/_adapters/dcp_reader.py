@@ -29,7 +29,7 @@ from stoker._checkpoint import read_retries
 from stoker._checkpoint.accelerator import streams, uploads
 from stoker._checkpoint.ranks import world
 from stoker._checkpoint.restore.sources import stock
-from stoker._checkpoint.state import tensors
+from stoker._checkpoint.state import buffers, pickling, tensors
 from stoker._native import checkpoint as native
 
 from . import archive, dcp_pickles
@@ -203,7 +203,12 @@ class StorageReader(FileSystemReader):
             by_rank.setdefault(self._entries[item.storage_index.fqn][0], []).append(item)
         with contextlib.closing(native.Snapshot(step, memory)) as snapshot:
             for rank, own in by_rank.items():
-                values = [item for item in own if item.type is LoadItemType.BYTE_IO]
+                values = []
+                for item in (item for item in own if item.type is LoadItemType.BYTE_IO):
+                    if (entry := self._entries[item.storage_index.fqn][1]).loads_as:
+                        planner.load_bytes(item, _buffer_as_archive(snapshot, rank, entry))
+                    else:
+                        values.append(item)
                 keys = [item.storage_index.fqn for item in values]
                 for item, key, data in zip(values, keys, snapshot.values(keys, rank), strict=True):
                     is_pickle = self._entries[key][1].kind == "pickle"
@@ -309,11 +314,20 @@ def _read_request(item: ReadItem, into: torch.Tensor) -> Any:
 
 def _describe(entry: native.Entry) -> TensorStorageMetadata | BytesStorageMetadata:
     """A tensor is shown as one chunk, since a snapshot reads any region however it was sharded."""
-    if entry.kind != "tensor":
+    if entry.kind != "tensor" or entry.loads_as:
         return BytesStorageMetadata()
     shape = torch.Size(entry.shape)
     whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
     return TensorStorageMetadata(TensorProperties(tensors.dtype_named(entry.dtype)), shape, [whole])
+
+
+def _buffer_as_archive(snapshot: native.Snapshot, rank: int, entry: native.Entry) -> io.BytesIO:
+    """Reads an array or a byte string that a Checkpointer saved as a tensor."""
+    if not buffers.describes(entry.loads_as, entry.dtype, entry.shape):
+        raise Corrupt(f"{entry.key} does not have the shape of a {entry.loads_as!r}")
+    value = buffers.empty(entry.loads_as, entry.shape)
+    snapshot.read([(entry.key, buffers.as_tensor(value).data_ptr(), None, None, None)], rank)
+    return _as_torch_archive(pickling.dumps(value)[0])
 
 
 def _as_torch_archive(pickled: bytes) -> io.BytesIO:

@@ -44,6 +44,9 @@ class Item:
         Where the key lies in the nested state, for DCP's `planner_data`. Optional.
     optimizer:
         For a parameter, the position among the state's optimizers of the one that trains it.
+    loads_as:
+        For a tensor that carries another value's bytes, what stock DCP is to make of it: "bytes",
+        "bytearray", or an array of this NumPy dtype, each of whose elements is the last axis.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Item:
         path: Sequence[str | int] = (),
         holder: int | None = None,
         optimizer: int | None = None,
+        loads_as: str = "",
     ) -> None: ...
 
 class Plan:
@@ -114,12 +118,18 @@ class Save:
     def file_crc(self) -> int:
         """The CRC-32 of the file of a `Plan.plain`, once it is sealed or written through."""
 
-    def copy(self, addresses: Buffer, threads: int = 0) -> None:
-        """Copies contiguous host tensors into the slot.
+    def copy(
+        self,
+        addresses: Buffer,
+        threads: int = 0,
+        strided: Sequence[tuple[int, Sequence[int], Sequence[int], int]] = (),
+    ) -> None:
+        """Copies host tensors into the slot.
 
         `addresses` holds one uint64 for each tensor item, in plan order, as `array("Q")` does. A
         zero leaves that tensor to another call, or to the caller, who writes it at its
-        `Plan.offsets`. `threads=0` picks a number from the size and the CPUs.
+        `Plan.offsets`. `threads=0` picks a number from the size and the CPUs. `strided` has the
+        position, sizes, strides and element size of each tensor that is not contiguous.
         """
 
     def seal(self) -> None:
@@ -317,6 +327,12 @@ def fail_at_exit() -> None:
 def checksum_memory(addresses: list[int], sizes: list[int]) -> list[int]:
     """The CRC-32 of each of these runs of host memory, which several threads read."""
 
+def crc32(data: Buffer, previous: int = 0) -> int:
+    """As `zlib.crc32`, but several times as fast."""
+
+def prefer_huge_pages(blocks: Sequence[tuple[int, int]]) -> None:
+    """Asks for huge pages under newly allocated memory, given by addresses and sizes."""
+
 def sum_words(runs: Sequence[tuple[int, int]], row_words: int) -> list[bytes]:
     """For each (address, size), the sums of its whole rows of 64-bit words, then of the columns."""
 
@@ -348,6 +364,8 @@ class Entry:
     def shape(self) -> list[int]: ...
     @property
     def device(self) -> str: ...
+    @property
+    def loads_as(self) -> str: ...
     @property
     def per_rank(self) -> bool: ...
     @property

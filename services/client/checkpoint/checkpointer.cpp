@@ -67,7 +67,7 @@ Status check_match(const Contents& contents, const std::vector<Item>& wanted, co
   for (const Item& item : wanted) {
     const std::span<const Contents::Piece> pieces = contents.find(item.key, 0);
     const Item* saved = pieces.empty() ? nullptr : &contents.item(pieces.front());
-    if (saved == nullptr || !saved->is_tensor()) {
+    if (saved == nullptr || !saved->loads_as_tensor()) {
       mismatches.push_back(fmt::format("it has no tensor '{}'", item.key));
     } else if (saved->dtype != item.dtype || saved->shape != item.shape) {
       mismatches.push_back(fmt::format("'{}' was saved as {} {} and is wanted as {} {}", item.key,
@@ -99,17 +99,16 @@ Result<Source> read_step(const Step& step, const DescribedTensors& into,
 }
 
 Status copy_and_seal(Save& save, const Plan& plan, const DescribedTensors& tensors) {
-  std::vector<const std::byte*> dense(tensors.requests.size());
-  for (size_t i = 0; i < dense.size(); ++i) {
-    const Item& item = plan.items()[i];
-    if (const ReadRequest& request = tensors.requests[i]; request.strides) {
-      gather(save.slot()->memory.data() + plan.tensors()[i].offset, request.to, item.shape,
-             *request.strides, item.dtype->size);
-    } else {
-      dense[i] = request.to;
+  std::vector<const std::byte*> sources;
+  std::map<size_t, StridedSource> strided;
+  for (size_t i = 0; i < tensors.requests.size(); ++i) {
+    const ReadRequest& request = tensors.requests[i];
+    sources.push_back(request.to);
+    if (request.strides) {
+      strided[i] = {plan.items()[i].shape, *request.strides, plan.items()[i].dtype->size};
     }
   }
-  STOKER_TRY(save.copy(dense, 0));
+  STOKER_TRY(save.copy(sources, 0, strided));
   return save.seal();
 }
 

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "common/parallel.h"
+#include "services/client/checkpoint/transpose.h"
 #include "services/contracts/checkpoint/crc32.h"
 
 #ifdef __SSE2__
@@ -20,20 +21,6 @@ constexpr uint64_t kShareSize = 2 << 20;
 /// which stays in the cache and is what gets checksummed.
 constexpr size_t kEchoSize = 32 << 10;
 constexpr size_t kEchoAlignment = 64;
-
-void gather_axis(std::byte*& to, const std::byte* from, std::span<const int64_t> sizes,
-                 std::span<const int64_t> strides, int64_t element_size) {
-  if (sizes.empty() || (sizes.size() == 1 && strides[0] == 1)) {
-    const auto size = static_cast<size_t>(element_size * (sizes.empty() ? 1 : sizes[0]));
-    std::memcpy(to, from, size);
-    to += size;
-    return;
-  }
-  for (int64_t i = 0; i < sizes[0]; ++i) {
-    gather_axis(to, from + (i * strides[0] * element_size), sizes.subspan(1), strides.subspan(1),
-                element_size);
-  }
-}
 
 /// `memcpy` with non-temporal stores: the destination is neither read first nor left in the cache.
 /// With `Echo`, the bytes go to `echo` as well, which stays in the cache.
@@ -69,6 +56,30 @@ void stream(std::byte* to, const std::byte* from, size_t size, std::byte* echo) 
   }
 #endif
   copy_plainly(size - done);
+}
+
+/// Copies `count` runs of `size` bytes. A size that is known when compiling needs no call for each.
+void copy_runs(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+               int64_t count, int64_t size) {
+  const auto each = [&](auto copy) {
+    for (int64_t i = 0; i < count; ++i) {
+      copy(to + (i * to_stride), from + (i * from_stride));
+    }
+  };
+  switch (size) {
+    case 1:
+      return each([](std::byte* run, const std::byte* source) { *run = *source; });
+    case 2:
+      return each([](std::byte* run, const std::byte* source) { std::memcpy(run, source, 2); });
+    case 4:
+      return each([](std::byte* run, const std::byte* source) { std::memcpy(run, source, 4); });
+    case 8:
+      return each([](std::byte* run, const std::byte* source) { std::memcpy(run, source, 8); });
+    default:
+      return each([&](std::byte* run, const std::byte* source) {
+        stream<false>(run, source, size, nullptr);
+      });
+  }
 }
 
 /// The source is read once, so the checksum fits the copy even if another thread is changing it.
@@ -124,7 +135,12 @@ std::vector<uint32_t> share_out(std::span<const CopyTask> tasks, unsigned thread
 
 std::vector<uint32_t> copy_all(std::span<const CopyTask> tasks, unsigned threads) {
   return share_out(tasks, threads, [](const CopyTask& task, uint64_t skip, uint64_t size) {
-    return copy_and_checksum(task.to + skip, task.from + skip, size);
+    if (task.strided == nullptr) {
+      return copy_and_checksum(task.to + skip, task.from + skip, size);
+    }
+    const std::span packed(task.to + skip, size);
+    task.strided->pack(skip, packed);
+    return crc32(packed);
   });
 }
 
@@ -137,7 +153,8 @@ std::vector<uint32_t> checksum_all(std::span<const CopyTask> tasks) {
 void gather(std::byte* to, const std::byte* from, const Shape& sizes, const Shape& strides,
             uint32_t element_size) {
   if (element_count(sizes) != 0) {
-    gather_axis(to, from, sizes, strides, element_size);
+    Scatter::of_source(from, sizes, strides, element_size)
+        .pack(0, {to, element_count(sizes) * element_size});
   }
 }
 
@@ -153,44 +170,100 @@ bool Scatter::intersect(const Box& piece, const Box& region) {
 
 Scatter::Scatter(const Box& piece, const Box& region, std::byte* to, const Shape& strides,
                  uint32_t element_size)
-    : run_(element_size), to_(to) {
-  int64_t from_stride = element_size;
-  for (size_t d = piece.sizes.size(); d-- > 0; from_stride *= piece.sizes[d]) {
+    : run_(element_size), region_(to) {
+  int64_t piece_stride = element_size;
+  int64_t extent = element_size;
+  for (size_t d = piece.sizes.size(); d-- > 0; piece_stride *= piece.sizes[d]) {
     const int64_t first = std::max(piece.offsets[d], region.offsets[d]);
     const int64_t count =
         std::min(piece.offsets[d] + piece.sizes[d], region.offsets[d] + region.sizes[d]) - first;
-    const int64_t to_stride = strides[d] * element_size;
-    from_ += (first - piece.offsets[d]) * from_stride;
-    to_ += (first - region.offsets[d]) * to_stride;
-    if (axes_.empty() && from_stride == run_ && to_stride == run_) {
+    const int64_t region_stride = strides[d] * element_size;
+    start_ += (first - piece.offsets[d]) * piece_stride;
+    region_ += (first - region.offsets[d]) * region_stride;
+    Axis* const inner = axes_.empty() ? nullptr : &axes_.front();
+    if (inner == nullptr && piece_stride == run_ && region_stride == run_) {
       run_ *= count;
+    } else if (inner != nullptr && piece_stride == inner->count * inner->piece_stride &&
+               region_stride == inner->count * inner->region_stride) {
+      inner->count *= count;
     } else if (count != 1) {
-      axes_.insert(axes_.begin(), {count, from_stride, to_stride});
+      axes_.insert(axes_.begin(), {count, piece_stride, region_stride, extent});
     }
+    extent += (count - 1) * piece_stride;
   }
+}
+
+// Both directions share their code, so the side that is only read loses its `const` on the way.
+// NOLINTBEGIN(cppcoreguidelines-pro-type-const-cast)
+Scatter Scatter::of_source(const std::byte* from, const Shape& sizes, const Shape& strides,
+                           uint32_t element_size) {
+  return {Box::whole(sizes), Box::whole(sizes), const_cast<std::byte*>(from), strides,
+          element_size};
 }
 
 void Scatter::take(uint64_t offset, std::span<const std::byte> bytes) const {
-  take_axis(0, from_ - static_cast<int64_t>(offset), to_, bytes);
+  copy_part(Direction::kToRegion, 0, start_ - static_cast<int64_t>(offset), region_,
+            {const_cast<std::byte*>(bytes.data()), bytes.size()});
+}
+// NOLINTEND(cppcoreguidelines-pro-type-const-cast)
+
+void Scatter::pack(uint64_t offset, std::span<std::byte> bytes) const {
+  copy_part(Direction::kToPiece, 0, start_ - static_cast<int64_t>(offset), region_, bytes);
 }
 
-// `from` is where this slice starts in `bytes`; it is negative if the slice starts before them.
-void Scatter::take_axis(size_t axis, int64_t from, std::byte* to,
-                        std::span<const std::byte> bytes) const {
+bool Scatter::rearranges() const { return !axes_.empty() && can_transpose(run_); }
+
+void Scatter::copy_part(Direction direction, size_t axis, int64_t at, std::byte* region,
+                        std::span<std::byte> bytes) const {
   const auto size = static_cast<int64_t>(bytes.size());
   if (axis == axes_.size()) {
-    const int64_t first = std::max<int64_t>(from, 0);
-    const int64_t end = std::min(from + run_, size);
-    if (first < end) {
-      stream<false>(to + (first - from), bytes.data() + first, static_cast<size_t>(end - first),
-                    nullptr);
+    const int64_t first = std::max<int64_t>(at, 0);
+    const int64_t end = std::min(at + run_, size);
+    if (first < end && direction == Direction::kToRegion) {
+      stream<false>(region + (first - at), bytes.data() + first, end - first, nullptr);
+    } else if (first < end) {
+      std::memcpy(bytes.data() + first, region + (first - at), end - first);
     }
     return;
   }
-  const auto [count, from_stride, to_stride] = axes_[axis];
-  for (int64_t i = std::max<int64_t>(-from / from_stride, 0);
-       i < count && from + (i * from_stride) < size; ++i) {
-    take_axis(axis + 1, from + (i * from_stride), to + (i * to_stride), bytes);
+  const auto [count, piece_stride, region_stride, extent] = axes_[axis];
+  for (int64_t i = std::max<int64_t>(-at / piece_stride, 0);
+       i < count && at + (i * piece_stride) < size;) {
+    const int64_t here = at + (i * piece_stride);
+    if (here < 0 || here + extent > size) {
+      copy_part(direction, axis + 1, here, region + (i++ * region_stride), bytes);
+      continue;
+    }
+    const int64_t whole = std::min(count - i, ((size - here - extent) / piece_stride) + 1);
+    copy_whole(direction, axis, whole, bytes.data() + here, region + (i * region_stride));
+    i += whole;
+  }
+}
+
+void Scatter::copy_whole(Direction direction, size_t axis, int64_t count, std::byte* piece,
+                         std::byte* region) const {
+  const Axis& own = axes_[axis];
+  const Axis& last = axes_.back();
+  const bool to_region = direction == Direction::kToRegion;
+  if (axis + 1 == axes_.size()) {
+    if (to_region) {
+      copy_runs(region, own.region_stride, piece, own.piece_stride, count, run_);
+    } else {
+      copy_runs(piece, own.piece_stride, region, own.region_stride, count, run_);
+    }
+  } else if (axis + 2 == axes_.size() && own.region_stride == run_ && last.piece_stride == run_ &&
+             can_transpose(run_)) {
+    // A transposed matrix is one of these, and so is each image of a channels-last tensor.
+    if (to_region) {
+      transpose(region, last.region_stride, piece, own.piece_stride, count, last.count, run_);
+    } else {
+      transpose(piece, own.piece_stride, region, last.region_stride, last.count, count, run_);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      copy_whole(direction, axis + 1, axes_[axis + 1].count, piece + (i * own.piece_stride),
+                 region + (i * own.region_stride));
+    }
   }
 }
 

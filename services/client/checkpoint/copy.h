@@ -9,11 +9,16 @@
 
 namespace stoker::checkpoint {
 
+class Scatter;
+
 /// One run of bytes to copy. The source and the destination must not overlap.
 struct CopyTask {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
   uint64_t size = 0;
+  /// If this is set, the bytes are packed from the strided tensor that it describes, and not
+  /// `from`.
+  const Scatter* strided = nullptr;
 };
 
 /// Copies every task, sharing the bytes evenly among `threads`, or among a suitable number if that
@@ -36,25 +41,43 @@ class Scatter {
   Scatter(const Box& piece, const Box& region, std::byte* to, const Shape& strides,
           uint32_t element_size);
 
+  /// Describes the whole of a strided tensor that is only read, by `pack`.
+  static Scatter of_source(const std::byte* from, const Shape& sizes, const Shape& strides,
+                           uint32_t element_size);
+
   static bool intersect(const Box& piece, const Box& region);
+
+  /// Whether it moves single elements. That goes faster the more bytes it is given at once.
+  [[nodiscard]] bool rearranges() const;
 
   /// Copies the wanted elements out of `bytes`, which are the piece's bytes from `offset` on. They
   /// must hold whole elements.
   void take(uint64_t offset, std::span<const std::byte> bytes) const;
+  /// Does the reverse of `take`: it fills `bytes` from the region.
+  void pack(uint64_t offset, std::span<std::byte> bytes) const;
 
  private:
+  enum class Direction : uint8_t { kToRegion, kToPiece };
+
+  /// Strides and sizes are in bytes.
   struct Axis {
     int64_t count;
-    int64_t from_stride;  ///< In bytes, like the next.
-    int64_t to_stride;
+    int64_t piece_stride;
+    int64_t region_stride;
+    int64_t extent;  ///< From the first byte of one position in the piece to just past its last.
   };
 
-  void take_axis(size_t axis, int64_t from, std::byte* to, std::span<const std::byte> bytes) const;
+  /// Copies what `bytes` has of a slice that starts at `at` in it, which may be before its start.
+  void copy_part(Direction direction, size_t axis, int64_t at, std::byte* region,
+                 std::span<std::byte> bytes) const;
+  /// Copies `count` whole positions of an axis.
+  void copy_whole(Direction direction, size_t axis, int64_t count, std::byte* piece,
+                  std::byte* region) const;
 
   std::vector<Axis> axes_;  ///< Outermost first, without those folded into `run_`.
   int64_t run_;             ///< Bytes that are contiguous on both sides.
-  int64_t from_ = 0;
-  std::byte* to_;
+  int64_t start_ = 0;       ///< Where the first wanted byte is in the piece.
+  std::byte* region_;
 };
 
 }  // namespace stoker::checkpoint

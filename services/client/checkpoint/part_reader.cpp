@@ -31,8 +31,11 @@ struct Segment {
 using Fetch = std::function<Result<ByteView>(uint64_t begin, uint64_t end, unsigned thread)>;
 
 void consume(Segment& segment, ByteView bytes) {
-  for (uint64_t done = 0; done < bytes.size(); done += kCachedBlockSize) {
-    const ByteView block = bytes.subspan(done, std::min(kCachedBlockSize, bytes.size() - done));
+  const uint64_t step = std::ranges::any_of(segment.extent->destinations, &Scatter::rearranges)
+                            ? bytes.size()
+                            : kCachedBlockSize;
+  for (uint64_t done = 0; done < bytes.size(); done += step) {
+    const ByteView block = bytes.subspan(done, std::min(step, bytes.size() - done));
     segment.crc = crc32(block, segment.crc);
     for (const Scatter& destination : segment.extent->destinations) {
       destination.take(segment.offset - segment.extent->offset + done, block);

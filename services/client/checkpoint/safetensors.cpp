@@ -110,7 +110,7 @@ Result<TensorSelection> select_tensors(const Contents& contents, const ExportOpt
       continue;
     }
     const Item& item = contents.item(pieces[0]);
-    if (!item.is_tensor()) {
+    if (!item.loads_as_tensor()) {
       ++selection.values_left_out;
       continue;
     }

@@ -1,5 +1,7 @@
 #include "services/client/checkpoint/save.h"
 
+#include <deque>
+
 #include "services/client/checkpoint/copy.h"
 #include "services/client/checkpoint/writer_session.h"
 #include "services/client/job/progress.h"
@@ -40,7 +42,8 @@ Save::~Save() { abort("the save was dropped before it was sealed"); }
 
 std::string Save::label() const { return save_label(name_.step, name_.target); }
 
-Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) const {
+Status Save::copy(std::span<const std::byte* const> sources, unsigned threads,
+                  const std::map<size_t, StridedSource>& strided) const {
   const std::shared_ptr<const Plan> plan = plan_.lock();
   const std::shared_ptr<const Slot> into = slot();
   if (!plan || !into) {
@@ -53,10 +56,23 @@ Status Save::copy(std::span<const std::byte* const> sources, unsigned threads) c
   }
   std::vector<CopyTask> tasks;
   std::vector<size_t> copied;
+  std::deque<Scatter> layouts;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (const auto [offset, size] = plan->tensors()[i]; sources[i] != nullptr && size != 0) {
-      tasks.push_back({into->memory.data() + offset, sources[i], size});
-      copied.push_back(i);
+    const auto [offset, size] = plan->tensors()[i];
+    if (sources[i] == nullptr || size == 0) {
+      continue;
+    }
+    tasks.push_back({into->memory.data() + offset, sources[i], size});
+    copied.push_back(i);
+    if (const auto found = strided.find(i); found != strided.end()) {
+      const auto& [sizes, strides, element_size] = found->second;
+      if (strides.size() != sizes.size() || element_count(sizes) * element_size != size) {
+        return fail(Code::kInvalidArgument,
+                    "tensor {} of the plan is not one of {} with strides {}", i, to_string(sizes),
+                    to_string(strides));
+      }
+      tasks.back().strided =
+          &layouts.emplace_back(Scatter::of_source(sources[i], sizes, strides, element_size));
     }
   }
   writer_->tracker_.note_checksums(*entry_, copied, copy_all(tasks, threads));

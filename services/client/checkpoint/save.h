@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -8,6 +9,13 @@
 #include "services/client/checkpoint/writer.h"
 
 namespace stoker::checkpoint {
+
+/// How a tensor that is not dense lies in memory. Strides are in elements.
+struct StridedSource {
+  Shape sizes;
+  Shape strides;
+  uint32_t element_size;
+};
 
 /// One save of one rank, as `Writer::begin` returns it. Unless it was skipped, the caller goes on
 /// in one of two ways:
@@ -27,10 +35,12 @@ class Save {
   /// Returns the slot to fill. It is null if the save has none, or is no longer being filled.
   [[nodiscard]] std::shared_ptr<const Slot> slot() const { return writer_->tracker_.slot(*entry_); }
 
-  /// Copies tensors into the slot. `sources` has the address of each of the plan's tensors, which
-  /// must be dense, or null for one that the caller puts in place itself. What this copies is
-  /// checksummed, so nothing else may then write over it. If `threads` is 0, it picks a number.
-  Status copy(std::span<const std::byte* const> sources, unsigned threads) const;
+  /// Copies tensors into the slot. `sources` has the address of each of the plan's tensors, or null
+  /// for one that the caller puts in place itself. Those that are not dense are also in `strided`,
+  /// by position. What this copies is checksummed, so nothing else may then write over it. If
+  /// `threads` is 0, it picks a number.
+  Status copy(std::span<const std::byte* const> sources, unsigned threads,
+              const std::map<size_t, StridedSource>& strided = {}) const;
   /// Hands the filled slot to the stager. Once this succeeds, the save outlives this process.
   Status seal();
   /// Sends the tensors straight to storage, and returns once this rank's part is durable.

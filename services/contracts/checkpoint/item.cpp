@@ -41,10 +41,16 @@ Status validate_tensor(const Item& item, std::span<const Item> earlier) {
                 item.key, to_string(item.piece.offsets), to_string(item.piece.sizes),
                 to_string(item.shape));
   }
+  if (!item.loads_as.empty() &&
+      (!is_name(item.loads_as) || item.shape.empty() || item.piece.sizes != item.shape)) {
+    return fail(Code::kInvalidArgument,
+                "'{}' cannot load as {}: that takes a whole tensor with axes", item.key,
+                printable(item.loads_as));
+  }
   if (item.alias_of) {
     const Item* target = *item.alias_of < earlier.size() ? &earlier[*item.alias_of] : nullptr;
     if (target == nullptr || !target->is_tensor() || target->dtype != item.dtype ||
-        target->piece.sizes != item.piece.sizes) {
+        target->piece.sizes != item.piece.sizes || target->loads_as != item.loads_as) {
       return fail(Code::kInvalidArgument,
                   "'{}' can only share the record of an earlier tensor of its dtype and sizes",
                   item.key);

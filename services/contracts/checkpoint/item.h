@@ -64,8 +64,14 @@ struct Item {
   std::vector<std::variant<std::string, int64_t>> path = {};
   /// If it is a parameter, the position among the state's optimizers of the one that trains it.
   std::optional<uint32_t> optimizer = {};
+  /// For a tensor that only carries another Python value's bytes, what its record unpickles as:
+  /// "bytes", "bytearray", or an array of this NumPy dtype, each of whose elements is the last
+  /// axis.
+  std::string loads_as = {};
 
   [[nodiscard]] bool is_tensor() const { return kind == Kind::kTensor; }
+  /// Whether other programs, such as stock DCP, are to see a tensor.
+  [[nodiscard]] bool loads_as_tensor() const { return is_tensor() && loads_as.empty(); }
   [[nodiscard]] uint64_t tensor_bytes() const { return element_count(piece.sizes) * dtype->size; }
   friend bool operator==(const Item&, const Item&) = default;
 };

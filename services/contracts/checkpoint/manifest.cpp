@@ -56,6 +56,9 @@ Json encode(const Item& item, const Record& record) {
     json["dtype"] = item.dtype->name;
     json["shape"] = item.shape;
     json["device"] = item.device;
+    if (!item.loads_as.empty()) {
+      json["loads_as"] = item.loads_as;
+    }
     if (item.piece != Box::whole(item.shape)) {
       json["offsets"] = item.piece.offsets;
       json["sizes"] = item.piece.sizes;
@@ -109,6 +112,7 @@ std::string digest_placement(const std::vector<Item>& items, const Layout& layou
     }
     if (item.is_tensor()) {
       add_text(item.dtype->name);
+      add_text(item.loads_as);
       add(record.file, record.offset, record.length, item.shape.size());
       for (size_t axis = 0; axis < item.shape.size(); ++axis) {
         add(item.shape[axis], item.piece.offsets[axis], item.piece.sizes[axis]);
@@ -150,6 +154,7 @@ void decode_item(const Json& json, Part& part) {
     item.dtype = find_dtype(json.at("dtype").get<std::string>());
     item.shape = decode_shape(json.at("shape"));
     item.device = json.at("device").get<std::string>();
+    item.loads_as = json.value("loads_as", "");
     item.piece = json.contains("sizes")
                      ? Box{decode_shape(json.at("offsets")), decode_shape(json.at("sizes"))}
                      : Box::whole(item.shape);

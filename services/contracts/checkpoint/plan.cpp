@@ -14,9 +14,10 @@ constexpr Bytes kLargestDescription = mebibytes(60);
 /// Estimates from above how many bytes an item takes in that message.
 Bytes description_size(const Item& item) {
   const auto text = [](std::string_view letters) { return ((letters.size() / 8) + 1) * 8; };
-  constexpr uint64_t kFixed = 144;
+  constexpr uint64_t kFixed = 152;
   constexpr uint64_t kPerAxisOrPathElement = 24;
   uint64_t size = kFixed + text(item.key) + text(item.device) +
+                  (item.loads_as.empty() ? 0 : text(item.loads_as)) +
                   (kPerAxisOrPathElement * (item.shape.size() + item.path.size()));
   for (const auto& element : item.path) {
     if (const auto* name = std::get_if<std::string>(&element)) {
@@ -40,9 +41,8 @@ Status check_description(const std::vector<Item>& items) {
   return {};
 }
 
-/// Returns the pickle of a dense CPU tensor whose storage is the archive's entry "data/0".
-std::string tensor_pickle(const Item& item) {
-  PickleWriter pickle;
+/// Pushes a dense CPU tensor whose storage is the archive's entry "data/0".
+void push_tensor(PickleWriter& pickle, const Item& item) {
   pickle.global("torch._utils", "_rebuild_tensor_v3");
   pickle.begin_tuple();
   pickle.begin_tuple();
@@ -61,6 +61,32 @@ std::string tensor_pickle(const Item& item) {
   pickle.integer_tuple({});
   pickle.call();  // no backward hooks
   pickle.global("torch", item.dtype->name);
+  pickle.end_tuple();
+  pickle.call();
+}
+
+/// Returns the pickle of an item's tensor, or of the value whose bytes that tensor carries.
+std::string tensor_pickle(const Item& item) {
+  PickleWriter pickle;
+  if (item.loads_as.empty()) {
+    push_tensor(pickle, item);
+    return std::move(pickle).finish();
+  }
+  if (item.loads_as == "bytes" || item.loads_as == "bytearray") {
+    pickle.global("builtins", item.loads_as);
+    pickle.begin_tuple();
+  } else {
+    pickle.global("numpy", "ndarray");
+    pickle.begin_tuple();
+    pickle.integer_tuple(std::span(item.shape).first(item.shape.size() - 1));
+    pickle.string(item.loads_as);
+  }
+  // The last argument is a buffer, which an array is and a tensor is not.
+  pickle.global("numpy", "asarray");
+  pickle.begin_tuple();
+  push_tensor(pickle, item);
+  pickle.end_tuple();
+  pickle.call();
   pickle.end_tuple();
   pickle.call();
   return std::move(pickle).finish();

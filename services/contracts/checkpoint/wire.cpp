@@ -27,6 +27,9 @@ void write_item(const Item& item, schema::StagerItem::Builder out) {
     out.setOffsets(array(item.piece.offsets));
     out.setSizes(array(item.piece.sizes));
     out.setDevice(item.device);
+    if (!item.loads_as.empty()) {
+      out.setLoadsAs(item.loads_as);
+    }
   }
   out.setHolder(or_minus_one(item.holder));
   out.setAliasOf(or_minus_one(item.alias_of));
@@ -49,6 +52,7 @@ Result<Item> read_item(schema::StagerItem::Reader in) {
     item.shape = read_shape(in.getShape());
     item.piece = {read_shape(in.getOffsets()), read_shape(in.getSizes())};
     item.device = rpc::view(in.getDevice());
+    item.loads_as = rpc::view(in.getLoadsAs());
   }
   item.holder = unless_negative<uint32_t>(in.getHolder());
   item.alias_of = unless_negative<uint32_t>(in.getAliasOf());

@@ -49,7 +49,7 @@ def test_a_state_may_be_a_hundred_levels_deep_and_no_more(capped_stack, tmp_path
         (lambda: {"k" * 16385: 0}, "starts 'kkk.*16384 bytes or fewer"),
         (lambda: {"w": torch.ones([1] * 65)}, "'w'.*64 dimensions"),
         (lambda: {"w": torch.ones(1).expand(1 << 50)}, "'w'.*1 PiB"),
-        (lambda: {"seen": dict.fromkeys(range(500_000))}, "limit of 500000 .* at seen"),
+        (lambda: dict.fromkeys(range(500_000)), "limit of 500000 .* at the state"),
         (lambda: {"all": [torch.ones(1)] * 500_000}, "limit of 500000 .* at all"),
         (lambda: {f"{n:16000}": 0 for n in range(2000)}, "2000 tensors .* limit of 60 MiB"),
         (lambda: {"deep": nested(100_000, WRAPPERS["list"], 0)}, r"deep\.top .*cannot be pickled"),
@@ -63,10 +63,16 @@ def test_a_state_past_a_limit_is_refused_and_the_next_is_saved(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("leaf", [{}, torch.ones(1)], ids=["containers", "tensors"])
-def test_a_small_state_that_unfolds_into_a_huge_tree_is_refused(capped_stack, tmp_path, leaf):
-    state = nested(40, lambda inner: {"a": inner, "b": inner}, leaf)
+def test_a_small_state_that_unfolds_into_a_huge_tree_is_refused(capped_stack, tmp_path):
+    state = nested(40, lambda inner: {"a": inner, "b": inner}, torch.ones(1))
     assert_refused(tmp_path, state, "limit of 500000")
+
+
+def test_plain_data_that_would_unfold_into_a_huge_tree_is_one_pickle(capped_stack, tmp_path):
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(0, nested(40, lambda inner: {"a": inner, "b": inner}, {}))
+        checkpoints.restore(restored := {})
+    assert restored["top"]["a"] is restored["top"]["b"]
 
 
 def test_a_state_beyond_memory_and_disk_is_refused_whatever_the_budget(stack, tmp_path):

@@ -4,8 +4,6 @@ A *fill* reads into a tensor that the state already has. A *request* asks for a 
 is chosen later, once all fills are known, so that it can share memory as it did when saved.
 """
 
-import ctypes
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +20,8 @@ from stoker._checkpoint.state.shards import (
     is_dtensor,
     is_sharded,
 )
-from stoker._checkpoint.state.tensors import copy_bits, dtype_named, is_dense
+from stoker._checkpoint.state.tensors import copy_bits, dtype_named, is_dense, reach
+from stoker._native import checkpoint as native
 
 from .aliasing import (
     Fill,
@@ -44,7 +43,6 @@ from .tree import Read, SavedTensor, Source
 
 # Casts, and reads that only verify, pass through a buffer of this size, or of the largest tensor's.
 _BOUNCE_BYTES = 64 << 20
-_HUGE_PAGE = 2 << 20
 
 
 @dataclass(slots=True)
@@ -77,6 +75,8 @@ class Destinations:
         self._views: dict[Any, Any] = {}
         self._filled_storages: dict[Any, torch.UntypedStorage] = {}
         self._templates: list[torch.Tensor] = []
+        self._buffers: list[tuple[Read, bool]] = []
+        self._new_memory: list[torch.Tensor] = []
 
     def _pieces(self, tensor: Any, path: Path) -> Sequence[tuple[Any, torch.Tensor]]:
         if is_dense(tensor):
@@ -92,6 +92,12 @@ class Destinations:
         if is_dtensor(tensor):
             self._templates.append(tensor)
         self._note_view(saved, tensor, private)
+
+    def add_buffer(self, saved: SavedTensor, memory: torch.Tensor, is_new: bool) -> None:
+        """Has `saved` read into the memory of an array or a byte string, after all tensors."""
+        self._buffers.append((Read(saved, None, memory), is_new))
+        if is_new:
+            self._new_memory.append(memory)
 
     def _note_view(self, saved: SavedTensor, tensor: Any, private: bool) -> None:
         """Remembers `tensor`, so that what shared its storage when saved can do so again."""
@@ -156,6 +162,7 @@ class Destinations:
         """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
         fills = [fill for fills in self._storages.values() for fill in fills]
         reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in fills]
+        reads += [read for read, is_new in self._buffers if not is_new]
         for request in self._requests:
             if request.offered is not None:
                 pieces = self._pieces(request.offered, request.path)
@@ -169,6 +176,7 @@ class Destinations:
             self._allocate()
         except RuntimeError as error:
             raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
+        _prefer_huge_pages(self._new_memory)
         direct: list[Read] = []
         uploaded: list[Read] = []
         bounced: list[Read] = []
@@ -190,11 +198,18 @@ class Destinations:
         )
         if bounced:
             self._read_through_buffer(bounced)
+        if self._buffers:
+            self._source.read([read for read, _ in self._buffers])
+            # A bytearray cannot be resized while there is a view of it.
+            self._buffers.clear()
+        self._new_memory.clear()
         torch.autograd.graph.increment_version(self._templates)
 
     def _read_through_buffer(self, reads: list[Read], deliver: bool = True) -> None:
         sizes = [read.target.numel() * dtype_named(read.saved.dtype).itemsize for read in reads]
-        buffer = _empty(max(*sizes, min(_BOUNCE_BYTES, sum(sizes))), torch.device("cpu"))
+        room = max(*sizes, min(_BOUNCE_BYTES, sum(sizes)))
+        buffer = torch.empty(room, dtype=torch.uint8, device="cpu")
+        _prefer_huge_pages([buffer])
         batch: list[tuple[Read, torch.Tensor]] = []
         used = 0
 
@@ -228,6 +243,7 @@ class Destinations:
                 sharing.setdefault(key, []).append(request)
             else:
                 self._adopt(request, _new_tensor(request))
+                self._new_memory += (m for _, m in self._pieces(request.result, request.path))
         for key, requests in sharing.items():
             self._allocate_together(requests, self._filled_storages.get(key))
 
@@ -260,7 +276,8 @@ class Destinations:
                 continue
             if storage is None:
                 size = max(end for _, end in spans) - low
-                storage = _empty(size, request.device).untyped_storage()
+                self._new_memory.append(torch.empty(size, dtype=torch.uint8, device=request.device))
+                storage = self._new_memory[-1].untyped_storage()
             offset = (saved.about["offset"] - low) // request.dtype.itemsize
             tensor = torch.empty(0, dtype=request.dtype, device=request.device)
             self._adopt(request, tensor.set_(storage, offset, saved.shape, saved.about["strides"]))
@@ -293,25 +310,20 @@ def _new_tensor(request: Request) -> Any:
     if is_sharded(like) and tuple(like.shape) == saved.shape:
         return empty_sharded_tensor(like, request.dtype)
     if like is not None and is_dense(like) and like.shape == saved.shape:
-        tensor = torch.empty_like(like, dtype=request.dtype, device=request.device)
-    elif "strides" in saved.about:
+        return torch.empty_like(like, dtype=request.dtype, device=request.device)
+    if "strides" in saved.about:
         strides = saved.about["strides"]
-        tensor = torch.empty_strided(
-            saved.shape, strides, dtype=request.dtype, device=request.device
-        )
-    else:
-        tensor = torch.empty(saved.shape, dtype=request.dtype, device=request.device)
-    return _on_huge_pages(tensor)
+        return torch.empty_strided(saved.shape, strides, dtype=request.dtype, device=request.device)
+    return torch.empty(saved.shape, dtype=request.dtype, device=request.device)
 
 
-def _empty(size: int, device: torch.device) -> torch.Tensor:
-    return _on_huge_pages(torch.empty(size, dtype=torch.uint8, device=device))
+def _prefer_huge_pages(new: list[torch.Tensor]) -> None:
+    """Page faults are most of the cost of reading into new memory, and this makes them few."""
+    native.prefer_huge_pages([(each.data_ptr(), each.nbytes) for each in new if _is_block(each)])
 
 
-def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Asks for huge pages. Page faults are most of the cost of reading into new memory."""
-    if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and tensor.is_contiguous():
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
-    return tensor
+def _is_block(tensor: torch.Tensor) -> bool:
+    """Whether it is host memory with no gaps, so that a read will touch all of its pages."""
+    return tensor.is_cpu and (
+        tensor.is_contiguous() or reach(tensor.shape, tensor.stride()) == tensor.numel()
+    )

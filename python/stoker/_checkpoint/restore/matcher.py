@@ -25,7 +25,6 @@ from stoker._checkpoint.state.objects import (
     Path,
     class_name,
     holds_live_state,
-    holds_stateful,
     is_stateful,
     show,
 )
@@ -34,7 +33,14 @@ from stoker._checkpoint.state.origins import Origins
 from stoker._checkpoint.state.pickling import Trust, UntrustedError
 from stoker._checkpoint.state.shards import ShardFinder, is_dtensor, is_sharded, sharded_dimensions
 
-from . import match_containers, match_module, match_optimizer, match_stateful, match_tensors
+from . import (
+    match_containers,
+    match_module,
+    match_optimizer,
+    match_stateful,
+    match_tensors,
+    match_values,
+)
 from .destinations import Destinations
 from .fill_policy import FillPolicy
 from .refilling import Refiller
@@ -61,6 +67,7 @@ _BRANCHES = {
     "attributed": match_tensors.attributed,
 }
 _NOUNS = dict.fromkeys(("composite", "subclass", "attributed"), "tensor") | {
+    "buffer": "plain value",
     "object": "plain object",
     "stateful": "stateful object",
 }
@@ -91,6 +98,7 @@ class Matcher:
         self.filled_modules = 0
         self.state_dicts = StateDicts()
         self.last: list[Build] = []  # These run after every other build.
+        self.bulk_values: dict[Path, match_values.Places] = {}  # For links from later ones.
         self._matched: dict[Path, tuple[Any, Build]] = {}  # For paths that a later one repeats.
         self._refilled: dict[int, Any] = {}
         self.root = source.root(self.trust)
@@ -179,7 +187,8 @@ class Matcher:
             if build is not None:
                 return build
         is_dict = isinstance(inner, Branch) and inner.kind == "dict"
-        if isinstance(node, SavedOptimizer) or not (wrapped or is_dict):
+        is_bulk_dict = isinstance(inner, SavedValue) and inner.is_bulk_dict
+        if isinstance(node, SavedOptimizer) or not (wrapped or is_dict or is_bulk_dict):
             return self._mismatch(node, target, path)
         if isinstance(target, nn.Module) and isinstance(inner, Branch) and is_dict:
             return match_module.module(self, inner, target, path)
@@ -190,7 +199,9 @@ class Matcher:
     def _plain(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
         """Matches a node with anything else: a container, a tensor, a scalar or nothing."""
         if isinstance(node, SavedValue):
-            return self._value(node, template, path, scope)
+            return match_values.pickled(self, node, template, path, scope)
+        if isinstance(node, Branch) and node.kind == "buffer":
+            return match_values.buffer(self, node, template, path, scope)
         if isinstance(node, NotSaved):
             return self.match(node, template, path, scope)
         is_object = isinstance(node, SavedOptimizer) or (
@@ -221,20 +232,6 @@ class Matcher:
             return fits and _is_class(node, template)
         return fits or (bool(path) and not (scope.in_place and holds_live_state(template)))
 
-    def _value(self, node: SavedValue, template: Any, path: Path, scope: Scope) -> Build:
-        value = self.load(node, path)
-        if value is MISSING or type(template) in SCALARS or template is MISSING:
-            return constant(value)
-        is_weight = isinstance(template, torch.Tensor) and scope.strict and template.ndim > 0
-        if (is_weight and value is not None) or (scope.in_place and holds_stateful(template)):
-            return self.problem(
-                path,
-                f"{_describe(value)} in the checkpoint, but {_describe(template)} in the state",
-            )
-        if scope.in_place:
-            return lambda: self.refiller.refill(template, value, path)
-        return constant(value)
-
     def _mismatch(self, node: Node, template: Any, path: Path) -> Build:
         if isinstance(node, Branch):
             saved = f"a {_NOUNS.get(node.kind, node.kind)}"
@@ -242,7 +239,7 @@ class Matcher:
             nouns = {SavedTensor: "a tensor", SavedOptimizer: "an optimizer"}
             saved = nouns.get(type(node), "a plain value")
         return self.problem(
-            path, f"{saved} in the checkpoint, but {_describe(template)} in the state"
+            path, f"{saved} in the checkpoint, but {match_values.describe(template)} in the state"
         )
 
     def _check_kind(self, saved: str | None, target: Any, path: Path) -> bool:
@@ -262,6 +259,10 @@ class Matcher:
     @functools.cached_property
     def index(self) -> ParameterIndex:
         return ParameterIndex(self.state, self.state_dicts)
+
+    def build_at(self, path: Path) -> Any:
+        """The restored value at `path`, or MISSING. Only a build may call this."""
+        return self._matched[path][1]() if path in self._matched else MISSING
 
     def problem(self, path: Path, text: str) -> Build:
         """Records a mismatch. Matching goes on, so that one error can list them all."""
@@ -348,14 +349,12 @@ class Matcher:
         return True
 
 
-def _describe(template: Any) -> str:
-    return "a tensor" if isinstance(template, torch.Tensor) else f"a {type(template).__qualname__}"
-
-
 def _same_kind(node: Node, template: Any) -> bool:
     """Whether `node` has parts that could be matched with those of `template`."""
     if not isinstance(node, Branch):
         return isinstance(node, SavedValue) or isinstance(template, torch.Tensor)
+    if node.kind == "buffer":
+        return True
     if node.kind == "same":
         return _same_kind(node.children[0], template)
     if isinstance(template, torch.Tensor):

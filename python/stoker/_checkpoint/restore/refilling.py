@@ -3,7 +3,7 @@
 import copy
 import pickle
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container
 from typing import Any
 
@@ -13,9 +13,11 @@ from stoker._checkpoint.state.objects import (
     Path,
     is_frozen,
     is_instance,
+    met_twice,
     object_state,
     set_object_state,
 )
+from stoker._checkpoint.state.plain_data import DICTS, held_containers
 
 from .fill_policy import FillPolicy
 
@@ -30,24 +32,29 @@ class Refiller:
         self._taken = taken
         self._policy = policy
         self._filled: dict[int, Any] = {}
-        self._shared: set[int] = set()
+        self._shared: dict[int, Any] = {}
+        self._linked: dict[int, Any] = {}
+
+    def keep_as_it_is(self, value: Any) -> None:
+        """Has `value` put in the state itself, since several parts of the state share it."""
+        self._linked[id(value)] = value
 
     def refill(self, target: Any, value: Any, path: Path) -> Any:
         """Makes `target` equal to `value` and returns it, or returns `value` if it cannot."""
-        self._shared = _met_twice(value) if type(target) is type(value) else set()
+        self._shared = met_twice(value) if type(target) is type(value) else {}
         return self._refill(target, value, path)
 
     def _refill(self, target: Any, value: Any, path: Path) -> Any:
         if type(target) is not type(value) or type(value) in SCALARS or target is value:
             return value
         # What the copy refers to twice must stay one object.
-        if id(value) in self._shared or id(target) in self._taken:
+        if id(value) in self._shared or id(value) in self._linked or id(target) in self._taken:
             return value
         if type(value) is tuple:
             return tuple(self._items(target, value, path))
         if self._policy.replaces(path):
             # What the run carried over from the old value into the new one is still filled.
-            if type(value) in (list, deque, dict) or _has_only_attributes(value):
+            if type(value) in (list, deque) or _is_bare_dict(value) or _has_only_attributes(value):
                 self._change(value, target, value, path)
             return value
         if id(target) in self._filled:
@@ -58,13 +65,15 @@ class Refiller:
         return copy.deepcopy(target) if self._policy.copies(path) else target
 
     def _items(self, own: Any, values: Any, path: Path) -> list[Any]:
-        if SCALARS.issuperset(map(type, own)):
+        if SCALARS.issuperset(map(type, own)) or held_containers(own) == set():
             return list(values)
         pairs = enumerate(zip(own, values, strict=False))
         items = [self._refill(old, new, (*path, at)) for at, (old, new) in pairs]
         return items + list(values)[len(items) :]
 
     def _entries(self, own: Any, values: dict[Any, Any], path: Path) -> dict[Any, Any]:
+        if not own or held_containers(own) == set():
+            return dict(values)
         return {
             key: self._refill(own.get(key), item, (*path, str(key))) for key, item in values.items()
         }
@@ -75,8 +84,10 @@ class Refiller:
             items = self._items(own, value, path)
             target.clear()
             target.extend(items)
-        elif type(target) in (dict, set):
-            entries = self._entries(own, value, path) if type(target) is dict else value
+        elif type(target) is set or _is_bare_dict(value):
+            entries = value if type(target) is set else self._entries(own, value, path)
+            if type(target) is defaultdict:
+                target.default_factory = value.default_factory or own.default_factory
             target.clear()
             target.update(entries)
         elif type(target) is bytearray:
@@ -94,6 +105,10 @@ class Refiller:
         else:
             return False
         return True
+
+
+def _is_bare_dict(value: Any) -> bool:
+    return type(value) in DICTS and not getattr(value, "__dict__", None)
 
 
 def _has_only_attributes(value: Any) -> bool:
@@ -114,26 +129,6 @@ def _change_numpy(target: Any, value: Any) -> bool:
     else:
         return False
     return True
-
-
-def _met_twice(root: Any) -> set[int]:
-    """The identities of the objects that `root` refers to by more than one path."""
-    seen: dict[int, Any] = {}
-    twice = set()
-    pending = [root]
-    while pending:
-        if id(value := pending.pop()) in seen:
-            twice.add(id(value))
-            continue
-        seen[id(value)] = value
-        if isinstance(value, dict):
-            inner = [*value, *value.values()]
-        elif isinstance(value, list | tuple | deque | set | frozenset):
-            inner = list(value)
-        else:
-            inner = [] if (state := object_state(value)) is MISSING else [state]
-        pending.extend(item for item in inner if type(item) not in SCALARS)
-    return twice
 
 
 def _pickles_alike(a: Any, b: Any) -> bool:

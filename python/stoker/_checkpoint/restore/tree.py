@@ -29,12 +29,19 @@ class SavedTensor:
     own_pieces: Sequence[tuple["SavedTensor", tuple[int, ...]]] = ()
 
 
+# A place within a bulk value: the number of a container, and a position in that.
+Place: TypeAlias = tuple[int, int]
+
+
 @dataclass(slots=True)
 class SavedValue:
     """A pickle. `rank` is the saving rank through which it is read."""
 
     key: str
     rank: int
+    # For a bulk value, the places in it that hold what is also at a path, or at a place under that.
+    links: Sequence[tuple[Place, Path, Place | None]] | None = None
+    is_bulk_dict: bool = False
 
 
 @dataclass(slots=True)

@@ -15,7 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stoker import InvalidArgument
-from stoker._checkpoint.state import blank_modules, loaders, modules, optimizers, pickling, tensors
+from stoker._checkpoint.state import (
+    blank_modules,
+    buffers,
+    loaders,
+    modules,
+    optimizers,
+    pickling,
+    tensors,
+)
 from stoker._checkpoint.state.class_labels import kind_of
 from stoker._checkpoint.state.objects import (
     MAX_DEPTH,
@@ -25,13 +33,17 @@ from stoker._checkpoint.state.objects import (
     asking_for_state,
     beside,
     class_name,
+    contents,
     get_state,
     holds_live_state,
     holds_stateful,
+    is_immutable,
     is_stateful,
+    met_twice,
     object_state,
     show,
 )
+from stoker._checkpoint.state.plain_data import DICTS
 from stoker._checkpoint.state.shards import (
     ShardFinder,
     is_pending_collective,
@@ -39,7 +51,7 @@ from stoker._checkpoint.state.shards import (
     sharded_dimensions,
 )
 
-from . import tensor_roles
+from . import bulk_values, tensor_roles
 
 # Keys of other types are pickled. That includes bool: True equals 1, so a tree with one of them
 # would be taken for an unchanged tree with the other.
@@ -77,6 +89,7 @@ class Capture:
 
     `tensors` and `tensor_paths` run in parallel, as do `values` and `value_paths`.
     `places` has the tensors that are not this rank's alone, by index.
+    `loads_as` has the types of the arrays and byte strings that some tensors stand for, by index.
     `deferrable` has the indices of the tensors that only the optimizers in `overlap` change.
     `statefuls` has each object that gave a state dict, with its path and what it gave.
     `added` has those of them for which `is_added` says that a restart's state will have none.
@@ -94,6 +107,7 @@ class Capture:
         self.tensors: list[torch.Tensor] = []
         self.tensor_paths: list[Path] = []
         self.places: dict[int, Place] = {}
+        self.loads_as: dict[int, str] = {}
         self.values: list[bytes] = []
         self.value_paths: list[Path] = []
         self.needs: list[NeededClasses] = []
@@ -107,6 +121,8 @@ class Capture:
         self._state_dicts = modules.StateDicts()
         self._open: set[int] = set()
         self._seen: dict[int, tuple[Path, Any]] = {}
+        self._bulk: list[bulk_values.BulkValue] = []
+        self._never_bulk: dict[int, Any] = {}
         self._notes_sharing = True
         self._statefuls = 0
         self._containers = 0
@@ -119,6 +135,7 @@ class Capture:
         self._marks = bool(self._replicas or self._deferrable)
         check_root(state)
         self.tree = self._node(state, ())
+        bulk_values.link(self._bulk, self._seen)
 
     @functools.cached_property
     def index(self) -> optimizers.ParameterIndex:
@@ -178,11 +195,13 @@ class Capture:
         """Undoes the walk back to the point at which the lists had these lengths."""
         for index in range(tensor_count, len(self.tensors)):
             self.places.pop(index, None)
+            self.loads_as.pop(index, None)
             self.deferrable.discard(index)
         del self.tensors[tensor_count:], self.tensor_paths[tensor_count:]
         del self.values[values:], self.value_paths[values:], self.needs[needs:]
         while len(self._seen) > seen:
             self._seen.popitem()
+        self._bulk[:] = [each for each in self._bulk if id(each.value) in self._seen]
 
     def _compound(self, value: Any, path: Path) -> Any:
         if type(value) not in _BUILT_IN and is_stateful(value):
@@ -195,10 +214,16 @@ class Capture:
             with self._inside_stateful(notes_sharing=True):
                 node = self._stateful(value, path, added)
             return ("added", node) if added else node
+        if buffers.is_buffer(value):
+            return self._buffer(value, path)
+        lists_a_dict = _lists_a_dict(value)
+        may_be_bulk = type(value) in DICTS or (type(value) is list and lists_a_dict)
+        if may_be_bulk and path and (node := self._bulk_value(value, path)):
+            return node
         if isinstance(value, dict):
             return self._dict(value, path)
         # As in DCP, a list is one value unless there is a tensor or a dict in it.
-        if path and not (holds_live_state(value) or _lists_a_dict(value)):
+        if path and not (lists_a_dict or _needs_parts(value)):
             return self._value(value, path)
         if isinstance(value, list | tuple | collections.deque):
             kind = next(c for c in (list, tuple, collections.deque) if isinstance(value, c))
@@ -211,6 +236,24 @@ class Capture:
         if (state := object_state(value)) is not MISSING:
             return "object", self._class(value, path), self._parts(state, path)
         return self._value(value, path)
+
+    def _buffer(self, value: Any, path: Path) -> Any:
+        index = self._add(buffers.as_tensor(value), path, None, value)
+        self.loads_as[index] = buffers.type_of(value)
+        return "buffer", index, self.loads_as[index], buffers.order_of(value)
+
+    def _bulk_value(self, value: Any, path: Path) -> Any:
+        """The node for a big dict or list as one pickle, or None if it is to be taken apart."""
+        if id(value) in self._never_bulk or (parts := bulk_values.parts_if_bulk(value)) is None:
+            return None
+        try:
+            _, index = self._value(bulk_values.picklable(value), path)
+        except InvalidArgument:  # Its items may pickle one by one, or else the error names one.
+            return None
+        links: list[Any] = []
+        if self._notes_sharing and self._seen[id(value)][0] == path:
+            self._bulk.append(bulk_values.BulkValue(path, value, parts, links))
+        return "bulk", index, type(value) is not list, links
 
     def _parts(self, state: Any, path: Path) -> Any:
         """The node for an object's attributes, which have the object's own path as their prefix."""
@@ -231,6 +274,9 @@ class Capture:
         """
         of_module = names is not None
         self._check_room(path, len(mapping))
+        if bulk_values.is_optimizer_state(mapping):
+            for part in (dict.get(mapping, "state"), dict.get(mapping, "param_groups")):
+                self._never_bulk[id(part)] = part
         names = tuple(mapping) if names is None else tuple(names)
         key_types = set(map(type, names))
         keys: Any = names
@@ -366,14 +412,15 @@ class Capture:
 
         A state dict is restored as a private copy, so it can share containers only within itself.
         """
-        outer = self._seen, self._notes_sharing
-        self._seen, self._notes_sharing = {}, notes_sharing
+        outer = self._seen, self._bulk, self._notes_sharing
+        self._seen, self._bulk, self._notes_sharing = {}, [], notes_sharing
         self._statefuls += 1
         try:
             yield
+            bulk_values.link(self._bulk, self._seen)
         finally:
             self._statefuls -= 1
-            self._seen, self._notes_sharing = outer
+            self._seen, self._bulk, self._notes_sharing = outer
 
     def _stateful(self, value: Any, path: Path, added: bool) -> Any:
         with asking_for_state(value, path):
@@ -447,7 +494,22 @@ def check_root(state: Any) -> None:
         )
 
 
+def _needs_parts(value: Any) -> bool:
+    """Whether it holds a tensor, a stateful object or a buffer, and so is not one pickle."""
+    has_buffer = False
+    for _, item in contents(value):
+        if isinstance(item, torch.Tensor) or is_stateful(item):
+            return True
+        has_buffer = has_buffer or buffers.is_buffer(item)
+    # Its other parts become separate pickles, which could not share an object.
+    return has_buffer and all(
+        is_immutable(each) or buffers.is_buffer(each) for each in met_twice(value).values()
+    )
+
+
 def _lists_a_dict(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
     pending, seen = [value], set()
     while pending:
         items = pending.pop()

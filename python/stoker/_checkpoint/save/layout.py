@@ -17,7 +17,7 @@ from stoker._native import checkpoint as native
 
 from .capture import Capture, Place
 
-TREE_VERSION = 2
+TREE_VERSION = 3
 
 
 RankSet: TypeAlias = tuple[int, ...]
@@ -37,6 +37,7 @@ class Form(NamedTuple):
     tensor_paths: list[Path]
     value_paths: list[Path]
     places: dict[int, Place]
+    loads_as: dict[int, str]
     deferrable: set[int]
     types: list[type]
     dtypes: list[torch.dtype]
@@ -68,6 +69,7 @@ def measure(capture: Capture) -> tuple[Form, list[int]]:
         capture.tensor_paths,
         capture.value_paths,
         capture.places,
+        capture.loads_as,
         capture.deferrable,
         list(map(type, found)),
         dtypes,
@@ -159,8 +161,9 @@ class Layout:
                 if tensor.numel():
                     transfers.append(Transfer(index, len(items), direct))
             alias_of = None if original == index else staged[original]
+            may_be_trained = alias_of is None and index not in form.loads_as
             optimizer = (
-                optimizer_of.get((tensor.data_ptr(), tensor.device)) if alias_of is None else None
+                optimizer_of.get((tensor.data_ptr(), tensor.device)) if may_be_trained else None
             )
             key = own_keys.get(index, tensor_keys[index])
             place = None if index in own_keys else form.places.get(index)
@@ -221,7 +224,7 @@ def identical_views(form: Form) -> dict[int, int]:
     found = {}
     for index, where in form.shared.items():
         place = form.places.get(index)
-        view = form.dtypes[index], form.shapes[index], form.strides[index]
+        view = form.dtypes[index], form.shapes[index], form.strides[index], form.loads_as.get(index)
         first = firsts.setdefault((where, view, place and place.replicas), index)
         if first != index and index not in form.lazy and first not in form.lazy:
             found[index] = first
@@ -298,6 +301,7 @@ def _item(
         per_rank=place is None or place.holder is not None,
         alias_of=alias_of,
         optimizer=optimizer,
+        loads_as=form.loads_as.get(index, ""),
         path=_dcp_path(form.tensor_paths[index], key),
         **piece,
     )

@@ -13,7 +13,7 @@ from stoker._checkpoint import signals
 from stoker._checkpoint.accelerator import copies, numa, streams, threads
 from stoker._checkpoint.accelerator.pinning import SlotPinner
 from stoker._checkpoint.state.objects import Path, show
-from stoker._checkpoint.state.tensors import copy_bits, is_dense_run
+from stoker._checkpoint.state.tensors import copy_bits, is_dense, is_dense_run
 from stoker._native import checkpoint as native
 
 from . import device_digest
@@ -41,11 +41,17 @@ class _Batch:
         # The sources that streams copy and those that torch copies at once, with their offsets.
         self.streamed: list[tuple[int, torch.Tensor]] = []
         self.other: list[tuple[int, torch.Tensor]] = []
+        # The sizes, strides and element size of the host tensors that are not dense, by item.
+        self.strided: list[tuple[int, Sequence[int], Sequence[int], int]] = []
         for index, item, direct in transfers:
             if direct:
                 self.direct[item] = addresses[index]
+                continue
+            source = sources[index].detach()
+            if source.is_cpu and is_dense(source) and not (source.is_conj() or source.is_neg()):
+                self.direct[item] = addresses[index]
+                self.strided.append((item, source.shape, source.stride(), source.itemsize))
             else:
-                source = sources[index].detach()
                 kind = self.streamed if streams.owns(source.device) else self.other
                 kind.append((offsets[item], source))
 
@@ -183,7 +189,7 @@ class Staging:
         try:
             for offset, source in batch.streamed:
                 copies.download(batch.memory, offset, source)
-            save.copy(batch.direct)
+            save.copy(batch.direct, strided=batch.strided)
             for offset, source in batch.other:
                 copy_bits(copies.shaped_like(batch.memory[offset:], source), source)
         finally:

@@ -30,11 +30,11 @@ from .origins import (
     Origin,
     Origins,
     children_of,
-    count_holders,
     count_references,
     is_alias,
     local_memory,
 )
+from .plain_data import count_holders
 from .shards import is_sharded
 from .tensors import as_bits
 

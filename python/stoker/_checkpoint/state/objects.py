@@ -14,6 +14,8 @@ import torch
 
 from stoker import InvalidArgument
 
+from .plain_data import held_containers, inner_containers
+
 Path: TypeAlias = tuple[str | int, ...]
 
 SCALARS = frozenset({int, float, str, bool, type(None)})
@@ -157,7 +159,7 @@ def is_frozen(value: Any) -> bool:
 def contents(root: Any) -> Iterator[tuple[Path, Any]]:
     """Yields each value in `root` once, with its path.
 
-    It leaves out scalars, and does not look inside tensors or stateful objects.
+    It leaves out scalars, and does not look inside tensors, stateful objects or long plain data.
     """
     seen: dict[int, Any] = {}
     stack: list[tuple[Path, Any]] = [((), root)]
@@ -168,6 +170,8 @@ def contents(root: Any) -> Iterator[tuple[Path, Any]]:
         seen[id(value)] = value
         yield path, value
         if isinstance(value, torch.Tensor) or is_stateful(value) or len(path) > MAX_DEPTH:
+            continue
+        if inner_containers(value) is not None:
             continue
         children: Iterable[tuple[Any, Any]]
         if isinstance(value, dict):
@@ -191,3 +195,34 @@ def holds_live_state(root: Any) -> bool:
 
 def holds_stateful(root: Any) -> bool:
     return any(is_stateful(value) for _, value in contents(root))
+
+
+def met_twice(root: Any) -> dict[int, Any]:
+    """By identity, the objects that `root` refers to by more than one path."""
+    seen: dict[int, Any] = {}
+    twice = {}
+    pending = [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            twice[id(value)] = value
+            continue
+        seen[id(value)] = value
+        if held_containers(value) == set():
+            continue
+        if isinstance(value, dict):
+            inner = [*value, *value.values()]
+        elif isinstance(value, list | tuple | deque | set | frozenset):
+            inner = list(value)
+        else:
+            inner = [] if (state := object_state(value)) is MISSING else [state]
+        pending.extend(item for item in inner if type(item) not in SCALARS)
+    return twice
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether nothing would change if each place that holds it had a copy."""
+    return (
+        isinstance(value, (*_ATOMS, tuple, frozenset))
+        or is_instance(value, "numpy", "generic")
+        or is_instance(value, "numpy", "dtype")
+    )

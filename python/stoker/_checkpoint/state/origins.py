@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from .objects import MAX_DEPTH, SCALARS, Path, has_state_dict, is_array, is_module_state_dict
+from .plain_data import count_holders, held_containers, items_of
 from .shards import is_dtensor, is_sharded
 from .tensors import is_dense
 
@@ -27,14 +28,6 @@ SEQUENCES = (list, tuple, collections.deque)
 # An object may refer to most of the process, through a logger or a callback.
 _MOST_VALUES = 100_000
 _NEVER_FILLED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, bytes)
-
-
-def count_holders(values: list[Any]) -> list[int]:
-    """How many references each value has, besides the one from `values`."""
-    values.append(object())
-    counts = list(map(sys.getrefcount, values))
-    values.pop()
-    return [count - counts[-1] for count in counts[:-1]]
 
 
 def is_temporary(references: int) -> bool:
@@ -276,7 +269,7 @@ class Origins:
         while pending and len(self.by_path) < _MOST_VALUES:
             path, value = pending.popleft()
             parent, children = self.by_path[path], {}
-            parent.steps, steps, items = _fillable_children(value)
+            parent.steps, steps, items = _fillable_children(value, is_root=not path)
             # A tuple cannot be changed, so to hold one is no way to see a new item.
             readable = parent.is_readable or (parent.is_held and not isinstance(value, tuple))
             for step, holders, item in zip(steps, count_holders(items), items, strict=True):
@@ -335,9 +328,17 @@ def count_references(state: Any) -> collections.Counter[int]:
     return counts
 
 
-def _fillable_children(value: Any) -> tuple[frozenset[Path], list[Path], list[Any]]:
-    """The steps to all that `value` holds, and the steps and items that are not immutable."""
-    children = children_of(value)
+def _fillable_children(
+    value: Any, is_root: bool = False
+) -> tuple[frozenset[Path], list[Path], list[Any]]:
+    """The steps to all that `value` holds, and the steps and items that are not immutable.
+
+    Of long plain data, only the items that something else holds count.
+    """
+    held = None if is_root else held_containers(value)
+    children = {} if held == set() else children_of(value)
+    if held and held <= set(map(id, items_of(value))):
+        children = {step: item for step, item in children.items() if id(item) in held}
     steps = [
         step
         for step, item in children.items()

@@ -21,6 +21,7 @@ import torch
 from torch import _weights_only_unpickler
 
 from .objects import SCALARS, class_name, contents, is_stateful
+from .plain_data import NUMPY_SCALARS
 
 _STORAGE_LOADER = "torch.storage:_load_from_bytes"
 _ARRAY_LOADER = "_frombuffer"
@@ -32,10 +33,6 @@ _PLAIN_TYPES = (
     *(collections.defaultdict, collections.deque, types.SimpleNamespace),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, pathlib.PosixPath, pathlib.PurePosixPath, uuid.UUID),
-)
-_NUMPY_SCALARS = frozenset(
-    {"bool", "bool_", "float16", "float32", "float64", "complex64", "complex128"}
-    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
 
 
@@ -83,7 +80,7 @@ class Pickler(pickle.Pickler):
 def _reduce_numpy(value: Any) -> Any:
     """Spells numbers and numeric arrays without dtype objects, whose state a file could forge."""
     numpy = sys.modules["numpy"]
-    if type(value).__name__ in _NUMPY_SCALARS:
+    if type(value).__name__ in NUMPY_SCALARS:
         return type(value), (value.item(),)
     if type(value) is numpy.ndarray and value.dtype.kind in "biufc":
         order = "F" if value.flags.f_contiguous and not value.flags.c_contiguous else "C"
@@ -112,7 +109,7 @@ def safe_global(name: str) -> Any:
     if name in _always_safe():
         return _always_safe()[name]
     module, _, attribute = name.partition(":")
-    if module == "numpy" and attribute in _NUMPY_SCALARS:
+    if module == "numpy" and attribute in NUMPY_SCALARS:
         return getattr(importlib.import_module("numpy"), attribute, None)
     if module.startswith("numpy.") and attribute == _ARRAY_LOADER:
         return _array_loader()

@@ -14,13 +14,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import modules, optimizers, pickling
+from . import modules, optimizers, pickling, plain_data
 from .objects import SCALARS, class_name, has_state_dict, is_array
 from .shards import is_sharded
 from .tensors import is_dense
 
 # An object may refer to most of the process, through a logger or a callback.
 _MOST_VISITS = 200_000
+_PICKLED_ITEM_BYTES = 12
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _PICKLING_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
@@ -75,6 +76,10 @@ class Survey:
             return [], False
         if cls in (bytes, bytearray) and is_saved:
             self.value_bytes += len(value)
+        if (inner := plain_data.inner_containers(value)) is not None:
+            items = len(value) + sum(map(len, inner.values()))
+            self.value_bytes += _PICKLED_ITEM_BYTES * items if is_saved else 0
+            return [], False
         picks_its_state = not issubclass(cls, _CONTAINERS) and any(
             getattr(cls, name, None) is not getattr(object, name, None)
             for name in _PICKLING_METHODS

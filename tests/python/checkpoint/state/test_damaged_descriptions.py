@@ -5,6 +5,7 @@ import contextlib
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -46,6 +47,8 @@ def every_kind_of_node(best=None):
         "loader": StatefulDataLoader(range(4), shuffle=True),
         "views": (base, base.t(), collections.deque([base[1]], 2)),
         "same": [shared, shared, {(1, 2): 3}],
+        "bulk": [shared, *({"n": n} for n in range(100))],
+        "buffer": np.zeros(32 << 10),
         "object": types.SimpleNamespace(weight=torch.ones(1)),
         "sparse": torch.eye(2).to_sparse(),
         "quantized": torch.quantize_per_tensor(base, 0.1, 0, torch.qint8),

@@ -67,7 +67,7 @@ class Merger:
         if first.kind == "stateful" and first.extras is not None:
             self.merge([node.extras or NotSaved() for node in nodes], unite=False)
         # An object is taken or left as a whole. A mix of two ranks' data loaders would be neither.
-        whole = first.kind in ("stateful", "object", "composite", "subclass")
+        whole = first.kind in ("stateful", "object", "composite", "subclass", "buffer")
         if whole and self._differences > before and not _has_shared_tensor(first):
             return self._differs(first)
         return dataclasses.replace(first, children=children)

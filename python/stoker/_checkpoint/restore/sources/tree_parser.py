@@ -17,6 +17,7 @@ from stoker._checkpoint.restore.tree import (
     entries_of,
 )
 from stoker._checkpoint.save.layout import TREE_VERSION
+from stoker._checkpoint.state import buffers
 from stoker._checkpoint.state.changes import Changes
 
 _Check = Callable[[Any], bool]
@@ -63,6 +64,8 @@ def _row(*checks: _Check) -> _Check:
 
 
 _is_shape = _list_of(_is_count)
+_is_place = _row(_is_count, _is_count)
+_is_link = _row(_is_place, _list_of(_is_name), _optional(_is_place))
 _TENSOR_FIELDS: dict[str, _Check] = {
     "holder": _is_count,
     "storage": _is_text,
@@ -172,6 +175,15 @@ class _Parser:
         match stored:
             case ["value", index]:
                 return self._value(index)
+            case ["bulk", index, bool(is_dict), links] if _list_of(_is_link)(links):
+                value = self._value(index)
+                value.links = [(own, tuple(path), other) for own, path, other in links]
+                value.is_bulk_dict = is_dict
+                return value
+            case ["buffer", index, str(type_name), "C" | "F" as order]:
+                saved = self._tensor(index)
+                _require(buffers.describes(type_name, saved.dtype, saved.shape), "buffer", stored)
+                return Branch("buffer", [saved], about=(type_name, order))
             case ["dict", str() | None as cls, keys, list(children), list() | None as more]:
                 return self._dict(cls, keys, children, more)
             case [
