@@ -17,10 +17,13 @@ from typing import IO, Any
 import torch
 
 from stoker import Corrupt, InvalidArgument
+from stoker._checkpoint.restore.sources.stock import LOCAL_HEADER
+from stoker._native import checkpoint as native
 
 from . import plain_tensors
 
-_CHUNK_BYTES = 1 << 20
+# A chunk of this size is still in the processor's cache when it is checksummed.
+_CHUNK_BYTES = 256 << 10
 _DIRECTORY_ATTRIBUTE = 0x10
 _ZIP_MAGIC = b"PK\3\4"
 _PICKLE_MAGIC = b"\x80"
@@ -154,7 +157,7 @@ def _verify(file: Any, name: str) -> bool:
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 place = f"the record {member.filename}"
-                _verify_record(archive, member)
+                _verify_record(file, archive, member)
         if magic != _ZIP_MAGIC:
             raise ValueError("it does not start as an archive does")
     except (
@@ -165,14 +168,30 @@ def _verify(file: Any, name: str) -> bool:
     return True
 
 
-def _verify_record(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+def _verify_record(file: Any, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
     # PyTorch would read nothing from such a record, and leave the tensor's memory uninitialised.
     if member.file_size and (
         member.external_attr & _DIRECTORY_ATTRIBUTE or not member.compress_size
     ):
         raise ValueError("it is marked as having no contents")
     # A CRC of zero is not checked, since `torch.serialization.set_crc32_options(False)` writes
-    # that. Otherwise `zipfile` checks it once the record has been read to its end.
+    # that. Otherwise `zipfile` checks it once the record has been read to its end, but slowly.
+    is_stored = member.compress_type == zipfile.ZIP_STORED
     with archive.open(member) as record:
+        if member.CRC and is_stored and member.compress_size == member.file_size >= _CHUNK_BYTES:
+            if _checksum_stored(file, member) != member.CRC:
+                raise ValueError("its checksum does not match")
+            return
         while member.CRC and record.read(_CHUNK_BYTES):
             pass
+
+
+def _checksum_stored(file: Any, member: zipfile.ZipInfo) -> int:
+    file.seek(member.header_offset)
+    file.seek(sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))), os.SEEK_CUR)
+    crc, left = 0, member.file_size
+    while left:
+        if not (chunk := file.read(min(left, _CHUNK_BYTES))):
+            raise EOFError("the file ends within it")
+        crc, left = native.crc32(chunk, crc), left - len(chunk)
+    return crc

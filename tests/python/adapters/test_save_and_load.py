@@ -152,10 +152,12 @@ def test_no_flipped_bit_or_cut_loads_as_other_values(tmp_path, save):
     assert caught > len(damaged) / 3
 
 
-def test_damage_is_reported_with_the_file_and_record(tmp_path):
-    stoker.save(torch.zeros(10_000), path := tmp_path / "a.pt").wait()
+@pytest.mark.parametrize("count", [10_000, 300_001])
+def test_damage_is_reported_with_the_file_and_record(tmp_path, count):
+    stoker.save(torch.zeros(count), path := tmp_path / "a.pt").wait()
+    assert stoker.load(path).shape == (count,)
     with open(path, "r+b") as file:
-        file.seek(20_000)
+        file.seek(4 * count)
         file.write(b"\1")
     with pytest.raises(stoker.Corrupt, match=r"a\.pt.*data/0"):
         stoker.load(path, mmap=True)

@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import secrets
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -140,7 +139,7 @@ def describe(path: Path) -> dict[str, int]:
     size = crc = 0
     with open(path, "rb") as file:
         while chunk := file.read(1 << 20):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            size, crc = size + len(chunk), native.crc32(chunk, crc)
     return {"size": size, "crc32": crc}
 
 

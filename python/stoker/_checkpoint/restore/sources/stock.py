@@ -9,7 +9,6 @@ import pickle
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,10 +20,11 @@ from stoker._checkpoint.restore.tree import Node, Read, SavedTensor, SavedValue,
 from stoker._checkpoint.state.pickling import Trust, restricted_loads
 from stoker._checkpoint.state.tensors import copy_bits, dtype_named
 from stoker._limited_read import read_limited
+from stoker._native import checkpoint as native
 
 from . import stock_metadata
 
-_LOCAL_HEADER = struct.Struct("<26xHH")
+LOCAL_HEADER = struct.Struct("<26xHH")
 LARGEST_METADATA_MIB = 4096
 _RANKS_FILE = re.compile(r"__([0-9]{1,9})(\.metadata|_[0-9]+\.distcp)")
 
@@ -240,10 +240,10 @@ def _members(data: memoryview) -> dict[str, memoryview]:
     members = {}
     for member in zipfile.ZipFile(_View(data)).infolist():
         at = member.header_offset
-        start = at + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(data, at))
+        start = at + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(data, at))
         body = data[start : start + member.file_size]
         # `torch.serialization.set_crc32_options(False)` writes zeros.
-        if member.CRC and zlib.crc32(body) != member.CRC:
+        if member.CRC and native.crc32(body) != member.CRC:
             raise ValueError("its checksum does not match")
         members[member.filename.partition("/")[2]] = body
     return members
