@@ -8,7 +8,7 @@ from stoker._checkpoint.state.objects import Path
 from stoker._checkpoint.state.origins import Origin, Origins
 
 from .aliasing import Firmness
-from .tree import Node, SavedTensor, SavedValue, holds_object
+from .tree import Branch, Node, SavedTensor, SavedValue, holds_object
 
 
 class FillPolicy:
@@ -99,7 +99,8 @@ class FillPolicy:
         has_weights = any(each.is_alias or each.is_trained for each in origin.children.values())
         if not path:  # A note such as the epoch or the loss, but nothing that may be a weight.
             is_number = isinstance(saved, SavedTensor) and not saved.shape and not has_weights
-            is_note = is_number or isinstance(saved, SavedValue)
+            is_buffer = isinstance(saved, Branch) and saved.kind == "buffer"
+            is_note = is_number or is_buffer or isinstance(saved, SavedValue)
             return is_note and origin.is_held and self._began_with_save
         has_objects = any(each.has_state_dict for each in origin.children.values())
         return origin.is_readable and not (has_weights or has_objects or holds_object(saved))

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.checkpoint.exactness import assert_same, flip_byte_of, round_trip
+from support.checkpoint.jobs import run_job
 
 import stoker
 
@@ -233,3 +234,35 @@ def test_unchanged_bytes_under_another_dtype_are_not_shared_with_the_old_record(
     for step, expected in ((2, array), (3, array.view(">u4"))):
         dcp.load(state := {"array": None}, checkpoint_id=tmp_path / f"step-{step}")
         assert_same(state["array"], expected)
+
+
+def test_a_modules_extra_state_may_be_an_array(tmp_path):
+    class Table(torch.nn.Linear):
+        def get_extra_state(self):
+            return self.table
+
+        def set_extra_state(self, state):
+            self.table = state
+
+    saved, held = Table(1, 1), Table(1, 1)
+    saved.table, held.table = array_of("<f4", 1), None
+    assert_same(round_trip(tmp_path, {"model": saved}, {"model": held})["model"].table, saved.table)
+
+
+def state_of_rank(rank):
+    """One rank's array is too small to be a tensor."""
+    mixed = np.zeros(LARGE * rank)
+    return {"equal": array_of("<f4", 1), "own": array_of("<f4", rank), "mixed": mixed}
+
+
+def save_and_restore_on_ranks(rank, directory):
+    assert_same(round_trip(directory, state_of_rank(rank), {}), state_of_rank(rank))
+
+
+def test_each_rank_gets_its_own_array_and_a_smaller_job_those_that_were_equal(tmp_path):
+    run_job(2, save_and_restore_on_ranks, tmp_path)
+    state = {key: np.ones(1) for key in state_of_rank(0)}
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(state, per_rank="skip")
+    assert checkpoints.missing == ["own", "mixed"]
+    assert_same(state["equal"], array_of("<f4", 1))
