@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
+# The version is stated in pyproject.toml alone.
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 # Some of the packages below probe with the C compiler.
-project(Stoker VERSION 0.2.0 LANGUAGES C CXX)
+project(Stoker VERSION ${version} LANGUAGES C CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   message(FATAL_ERROR

@@ -1,4 +1,4 @@
-"""Writes docs/reference/{cli,config,metrics}.md from what the programs beside this Python say.
+"""Writes docs/reference from what the programs beside this Python say, and from the sources.
 
 Each page's text above its marker is written by hand, and stays.
 """
@@ -13,6 +13,8 @@ import tempfile
 import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import api_reference
 
 PAGES = Path(__file__).parents[1] / "docs/reference"
 PROGRAMS = Path(sys.executable).parent
@@ -109,12 +111,13 @@ def metrics(home: Path) -> str:
 
 def pages() -> dict[Path, str]:
     """Returns the text that each page should have."""
-    texts = {}
+    bodies = {"python": api_reference.python(), "cpp": api_reference.cpp()}
     with tempfile.TemporaryDirectory(prefix="stoker-reference-") as home:
-        for describe in (cli, config, metrics):
-            page = PAGES / f"{describe.__name__}.md"
-            introduction = page.read_text("utf-8").partition(MARKER)[0]
-            texts[page] = f"{introduction}{MARKER}\n{describe(Path(home))}"
+        bodies |= {describe.__name__: describe(Path(home)) for describe in (cli, config, metrics)}
+    texts = {}
+    for name, body in bodies.items():
+        page = PAGES / f"{name}.md"
+        texts[page] = f"{page.read_text('utf-8').partition(MARKER)[0]}{MARKER}\n{body}"
     return texts
 
 

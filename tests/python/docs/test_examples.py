@@ -31,7 +31,10 @@ ELSEWHERE = {
         "",
     ): "compile_worker/test_joined_hosts.py",
     ("docs/operations/schedulers.md", ""): "deploy/, except for Docker and kubectl",
-    ("docs/performance.md", ""): "campaign/test_crash_campaign.py; the rest are run by hand",
+    ("docs/performance.md", ""): "bench/",
+    ("docs/reference/", ""): "nothing, since these are declarations",
+    ("docs/reliability.md", ""): "campaign/ and protocol/; the rest are run by hand",
+    ("docs/tutorial.md", ""): "test_tutorial.py",
 }
 SLOW = {"docs/checkpoints/adapters.md", "docs/compiling.md", "docs/kernels.md", "docs/models.md"}
 

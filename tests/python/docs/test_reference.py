@@ -2,11 +2,13 @@
 
 import re
 import runpy
+import sys
 
 import pytest
 from support.docs.manual import PAGES, text_of
 from support.private_stack import REPOSITORY
 
+sys.path.append(str(REPOSITORY / "scripts"))
 reference = runpy.run_path(str(REPOSITORY / "scripts/reference.py"))
 DAEMONS = [f"stoker-{daemon}" for daemon in reference["DAEMONS"]]
 
