@@ -1,5 +1,9 @@
-"""Two system calls that `os` lacks in a Python built against an old C library, as conda's is."""
+"""Makes and moves descriptors.
 
+`os` lacks the two system calls here in a Python built against an old C library, as conda's is.
+"""
+
+import fcntl
 import os
 
 # The calls' numbers on x86-64, and the flag that closes a file in memory at `exec`.
@@ -24,3 +28,10 @@ def _system_call(number: int, *arguments: bytes | int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def move_above(descriptor: int, floor: int) -> int:
+    """Gives a descriptor a number above `floor`, and returns that."""
+    moved: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD, floor + 1)
+    os.close(descriptor)
+    return moved

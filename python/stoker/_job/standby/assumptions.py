@@ -93,7 +93,10 @@ class Assumptions:
                 return f"the process has another {name}"
         if launch.scheduling != os.SCHED_OTHER:
             return "the process has a scheduling policy of its own"
-        if launch.descriptors != earlier.descriptors or launch.descriptors[:3] != [0, 1, 2]:
+        # The earlier process's numbers were kept free of libraries' files. Others may not be.
+        added = set(launch.descriptors) - set(earlier.descriptors)
+        is_taken = any(os.path.lexists(f"/proc/self/fd/{number}") for number in added)
+        if is_taken or not launch.descriptors[:3] == earlier.descriptors[:3] == [0, 1, 2]:
             return "the process has other descriptors"
         for variable in sorted(changes(earlier.variables, launch.variables)):
             if variable in self.variables_read or not PER_ATTEMPT.fullmatch(variable):

@@ -8,6 +8,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+from stoker._job import descriptors
 from stoker._job.standby import recipe, script_checks
 from stoker._job.standby.assumptions import Assumptions, set_variables
 from stoker._job.standby.launch import Launch
@@ -22,9 +23,12 @@ def await_claim(supervisor: socket.socket, assumptions: Assumptions) -> None:
         _, (described, *handed), _, _ = socket.recv_fds(claimant, 16, MOST_DESCRIPTORS + 1)
     launch = Launch(*marshal.loads(os.pread(described, os.fstat(described).st_size, 0)))
     os.close(described)
+    handed = [descriptors.move_above(each, max(launch.descriptors)) for each in handed]
 
     if objection := assumptions.objection(launch) or _join_group(launch):
         refuse(supervisor, objection)
+    for number in set(assumptions.recipe.launch.descriptors) - set(launch.descriptors):
+        os.close(number)
     _take_descriptors(dict(zip(launch.descriptors, handed, strict=True)))
     for name, text in (("oom_score_adj", launch.oom_score), ("comm", launch.name)):
         with open(f"/proc/self/{name}", "w", errors="surrogateescape") as file:
@@ -38,7 +42,7 @@ def await_claim(supervisor: socket.socket, assumptions: Assumptions) -> None:
     if supervisor.recv(16) != b"promoted":
         raise SystemExit
     # From here on descriptors get the numbers that they would in a new process. Those of a child
-    # that it spawns must be as they were last time, for that child's standby to be used.
+    # that it spawns are in its command line, by which the child's own standby is found.
     supervisor.close()
     for descriptor, printed in assumptions.output.items():
         with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:

@@ -1,7 +1,6 @@
 """The life of a standby until it is claimed: it imports the recipe's libraries, and waits."""
 
 import contextlib
-import fcntl
 import gc
 import importlib
 import os
@@ -27,6 +26,8 @@ from stoker._patches.standby.variable_reads import noting_reads
 # the others, neither it nor its children are taken for a part of that attempt.
 _RENDEZVOUS = (b"MASTER_ADDR", b"MASTER_PORT")
 _HIDDEN = (*_RENDEZVOUS, SOCKET_VARIABLE.encode(), b"STOKER_STANDBYS", b"STOKER_RUN_LOG")
+# The next process may be given descriptors with somewhat higher numbers than the live one was.
+_SPARE_DESCRIPTORS = 16
 # These hash the installed files of Inductor and of Triton, once in a process.
 _DIGESTS_OF_COMPILERS = (
     ("torch._inductor.codecache", "torch_key"),
@@ -40,9 +41,8 @@ def run(instructions: str) -> None:
     recipe = Recipe.read(recipe_file)
     if not limit:
         os.setpgid(0, 0)  # Ctrl-C and other signals to the job's group are not for a standby.
-        control, recipe_file = (
-            _move_above(each, max(recipe.launch.descriptors)) for each in (control, recipe_file)
-        )
+        floor = max(recipe.launch.descriptors) + _SPARE_DESCRIPTORS
+        control, recipe_file = (descriptors.move_above(n, floor) for n in (control, recipe_file))
         launch.imitate(recipe.launch)
         _begin(recipe, control, recipe_file, limit=len(recipe.imports) + 1)
     warm_up = _WarmUp(recipe, control, recipe_file, limit[0])
@@ -53,12 +53,6 @@ def run(instructions: str) -> None:
             promotion.await_claim(supervisor, assumptions)
         except Exception as error:
             promotion.refuse(supervisor, f"it failed with {error!r}")
-
-
-def _move_above(descriptor: int, floor: int) -> int:
-    moved: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD, max(floor, 4) + 1)
-    os.close(descriptor)
-    return moved
 
 
 def _begin(recipe: Recipe, control: int, recipe_file: int, limit: int) -> NoReturn:

@@ -112,6 +112,16 @@ def test_a_promoted_standby_sees_what_a_new_process_does(workplace, arguments):
     assert (workplace.folder / "runs").read_text() == "xx"
 
 
+@pytest.mark.parametrize(("number", "is_used"), [(8, True), (3, False)])
+def test_a_descriptor_may_have_any_number_that_no_library_has_taken(workplace, number, is_used):
+    (workplace.packages / "library.py").write_text("MODE, log = 1, open('log', 'a')")
+    script = f'[ "$STOKER_ATTEMPT" = 1 ] && exec 7>out || exec {number}>out; exec "$0" train.py'
+    with workplace.start("sh", "-c", script, workplace.python) as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"] == is_used
+        assert [list(each["descriptors"])[3:] for each in facts(job)] == [["7"], [str(number)]]
+
+
 def test_edits_to_the_jobs_own_code_are_seen(workplace):
     def edit():
         (workplace.folder / "helper.py").write_text("VALUE = 222\n")
