@@ -10,6 +10,7 @@
 #include "services/client/compile/directives.h"
 #include "services/client/compile/linker_view.h"
 #include "services/client/device/elf_symbol.h"
+#include "services/client/device/signature_probe.h"
 #include "services/client/device/signature.h"
 #include "services/contracts/compile/cuda_bundle.h"
 #include "services/contracts/compile/depfile.h"
