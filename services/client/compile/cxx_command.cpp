@@ -30,7 +30,8 @@ std::optional<SourceLanguage> language_of(std::string_view extension) {
 }
 
 /// Whether a flag reads or writes files of its own, runs other programs, reports on the run itself,
-/// or changes how text and headers are read. A cached build could not reproduce any of that.
+/// changes how text and headers are read, or records paths that cannot be mapped. A cached build
+/// could not reproduce any of that.
 bool has_side_effects(std::string_view flag) {
   return flag.find('/') != std::string_view::npos ||
          flag.find("-prefix-map") != std::string_view::npos || flag.ends_with("-report") ||
@@ -56,6 +57,8 @@ bool has_side_effects(std::string_view flag) {
                                 "-finput-charset",
                                 "-fpreprocessed",
                                 "-fdirectives-only",
+                                "-fsanitize",
+                                "-fdiagnostics-absolute-paths",
                                 "-fdiagnostics-format",
                                 "-fdiagnostics-add-output",
                                 "-fdiagnostics-set-output",
@@ -185,6 +188,7 @@ class Parser {
     } else if (auto language = value_of("-x")) {
       word_ = "-x " + *language;
       forced_language_.reset();
+      names_language_ = true;
       if (*language == "c" || *language == "c++") {
         forced_language_ = *language == "c" ? SourceLanguage::kC : SourceLanguage::kCxx;
       }
@@ -228,7 +232,9 @@ class Parser {
     if (const auto language = forced_language_ ? forced_language_ : language_of(extension)) {
       command_.language = *language;
       command_.link.push_back({LinkItem::Kind::kSource, word_});
-      return std::exchange(command_.source, word_).empty();
+      // After `-x none`, g++ takes a .c file for C, and clang++ still takes it for C++.
+      return std::exchange(command_.source, word_).empty() &&
+             !(names_language_ && *language == SourceLanguage::kByDriver);
     }
     command_.link.push_back({LinkItem::Kind::kFile, word_});
     return is_any(extension, {".o", ".a"});
@@ -245,11 +251,6 @@ class Parser {
     if (!command_.links && files > 0) {
       return fail(Code::kUnsupported, "-c with an object file");
     }
-    if (command_.links && std::ranges::any_of(command_.flags, [](const std::string& flag) {
-          return flag.starts_with("-fsanitize");
-        })) {
-      return fail(Code::kUnsupported, "it links a sanitizer's runtime");
-    }
     if (command_.output.empty()) {
       command_.output =
           command_.links ? "a.out" : std::filesystem::path(command_.source).stem().string() + ".o";
@@ -263,6 +264,7 @@ class Parser {
   std::span<const std::string> rest_;
   std::string word_;
   bool shared_ = false;
+  bool names_language_ = false;
   std::optional<SourceLanguage> forced_language_;
   CxxCommand command_;
 };

@@ -19,12 +19,11 @@ Status check_for_clang(const Requester& requester, const CxxCommand& command) {
       return fail(Code::kUnsupported, "{} is set", name);
     }
   }
-  // Sanitizers read lists from Clang's own folder, and the others search for headers differently.
+  // These read files from Clang's own folder, record paths, or search for headers differently.
   for (const std::string& flag : command.flags) {
     for (const std::string_view start :
-         {"-fsanitize", "-fxray", "-fms-", "-fimplicit-module", "-fcxx-modules", "-fopenmp-targets",
-          "-fsycl", "-fhip", "-fcoverage", "-ffile-compilation", "-fdebug-compilation",
-          "-fno-integrated"}) {
+         {"-fxray", "-fms-", "-fimplicit-module", "-fcxx-modules", "-fopenmp-targets", "-fsycl",
+          "-fhip", "-fcoverage", "-ffile-compilation", "-fdebug-compilation", "-fno-integrated"}) {
       if (flag.starts_with(start)) {
         return fail(Code::kUnsupported, "the argument {}", flag);
       }

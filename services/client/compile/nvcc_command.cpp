@@ -176,8 +176,12 @@ class NvccParser {
     if (has_value("x")) {
       return is_cuda_ = value_ == "cu";
     }
-    // These do nothing unless there is a link.
-    if (is("forward-unknown-to-host-compiler") || has_value("library l library-path L")) {
+    // A library does nothing unless there is a link. It is kept all the same, since the word may be
+    // an option that is not listed here, as -legacy-launch-seq is.
+    if (has_value("library l")) {
+      return is_plain_value(value_) && keep_with_value();
+    }
+    if (is("forward-unknown-to-host-compiler") || has_value("library-path L")) {
       return true;
     }
     if (const auto taken = file_option()) {

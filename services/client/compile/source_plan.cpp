@@ -22,6 +22,20 @@ bool any_flag_has(const CxxCommand& command, std::string_view text) {
       command.flags, [&](const std::string& flag) { return flag.find(text) != std::string::npos; });
 }
 
+/// Whether the compiler may assume a C library. The last flag that says so or not decides.
+bool is_hosted(const CxxCommand& command) {
+  bool hosted = true;
+  for (const std::string& flag : command.flags) {
+    const std::string name = flag.substr(flag.starts_with("-Xcompiler=") ? flag.find('=') + 1 : 0);
+    if (name == "-ffreestanding" || name == "-fno-hosted") {
+      hosted = false;
+    } else if (name == "-fhosted" || name == "-fno-freestanding") {
+      hosted = true;
+    }
+  }
+  return hosted;
+}
+
 }  // namespace
 
 std::string CxxPlan::depfile() const {
@@ -41,6 +55,18 @@ Status check_gcc_command(const Requester& requester, const CxxCommand& command) 
         "SUNPRO_DEPENDENCIES", "LD_RUN_PATH", "GNUTARGET", "LDEMULATION"}) {
     if (!requester.variable(name).empty()) {
       return fail(Code::kUnsupported, "{} is set", name);
+    }
+  }
+  // The pool names this header with -include, which looks in more places than GCC would for it.
+  std::vector<Path> searched_by_mistake{"."};
+  for (const auto& [flag, path] : command.include_directories) {
+    if (flag == "-iquote") {
+      searched_by_mistake.emplace_back(path);
+    }
+  }
+  for (const Path& folder : searched_by_mistake) {
+    if (FileStamp::of(requester.directory / folder / kPredefiningHeader).is_file()) {
+      return fail(Code::kUnsupported, "{} has a {} of its own", folder, kPredefiningHeader);
     }
   }
   const FileStamp output = FileStamp::of(requester.directory / command.output);
@@ -101,7 +127,7 @@ std::vector<std::string> SourcePlanner::search_flags() const {
 }
 
 bool SourcePlanner::has_predefining_header() const {
-  return !is_clang(gcc_) && !any_flag_has(cxx_.command, "-ffreestanding") &&
+  return !is_clang(gcc_) && is_hosted(cxx_.command) &&
          std::ranges::any_of(gcc_.include_directories, [](const Path& directory) {
            return FileStamp::of(directory / kPredefiningHeader).is_file();
          });

@@ -23,7 +23,8 @@ struct CxxPlan {
 };
 
 /// Refuses a command if a variable changes what GCC runs, reads or writes in a way that the cache
-/// key does not cover, or if its output is one of its inputs.
+/// key does not cover, if a file would hide GCC's implicit header, or if its output is one of its
+/// inputs.
 Status check_gcc_command(const Requester& requester, const CxxCommand& command);
 
 /// Completes a plan whose command, toolchain, language and flags are set. An error says why the

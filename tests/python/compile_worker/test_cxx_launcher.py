@@ -49,6 +49,41 @@ def test_a_c_file_is_in_the_language_that_its_driver_takes_it_for(project, compi
     ]
 
 
+def test_a_c_file_after_x_none_is_c_even_for_the_cxx_driver(project):
+    source = "#ifdef __cplusplus\nextern \"C\"\n#endif\nlong value(void) { return sizeof 'a'; }"
+    project.write({"k.c": source})
+    project.cxx("g++", *SHARED, "-x", "none", "k.c", "-o", "k.so")
+    assert value_of(project.folder / "k.so") == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "decoy", "wanted"),
+    [
+        (["-fno-hosted"], "unused.h", 0),
+        (["-ffreestanding", "-fhosted"], "unused.h", 1),
+        ([], "stdc-predef.h", 1),
+        (["-iquote", "inc"], "inc/stdc-predef.h", 1),
+    ],
+)
+def test_gccs_implicit_header_is_read_exactly_when_gcc_reads_it(project, flags, decoy, wanted):
+    test = "#ifdef _STDC_PREDEF_H\n#define N 1\n#else\n#define N 0\n#endif"
+    project.write({"src/k.cpp": returning("N", test), decoy: ""})
+    assert build(project, "g++", "src/k.cpp", *flags)[1] == wanted
+
+
+def test_a_sanitizers_reports_have_the_users_paths(project):
+    project.write({"src/k.c": "int next(int n) { return n + 1; }"})
+    project.cxx("gcc", "-fsanitize=undefined", "-c", "src/k.c")
+    assert "src/k.c" in project.run("strings", "k.o").stdout.splitlines()
+
+
+@needs_clang
+def test_clangs_absolute_paths_in_diagnostics_are_the_users(project):
+    project.write({"src/k.c": "void f(void) { int unused; }"})
+    log = project.cxx("clang", "-Wall", "-fdiagnostics-absolute-paths", "-c", "src/k.c").stderr
+    assert log.startswith(f"{project.folder}/src/k.c:1:")
+
+
 @pytest.mark.parametrize(
     ("compiler", "source"),
     [

@@ -80,6 +80,7 @@ def test_architectures_flags_variables_and_the_host_compiler_are_in_the_key(proj
     other_gcc = project.patched_compiler("other")
     commands = [[], ["-arch=sm_80"], ["-arch=sm_90"], TWO_ARCHITECTURES, ["--use_fast_math"]]
     commands += [["-Xcompiler", "-O1"], ["-Xptxas", "-O1"], ["--options-file", "options"]]
+    commands += [["-legacy-launch-seq"]]  # It looks like -l with the name of a library.
     commands += [["-ccbin", "g++"], ["-ccbin", other_gcc]]
     keys = [key_of(project, *command) for command in commands]
     project.write({"options": '-O3 -I"a b"'})
