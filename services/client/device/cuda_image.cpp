@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <set>
 
 #include "common/text.h"
@@ -29,8 +30,9 @@ Result<bool> installed_nvrtc_supports(const Stack& stack, int capability) {
 }
 
 /// Blanks each function and variable of the source that NVRTC refused as host code, and returns
-/// whether there was any. Types stay, since without a specialization a kernel might still build.
-bool blank_host_code(std::string& text, const Path& path, std::string_view log) {
+/// whether there was any. Types stay, and constexpr functions become device code, since without a
+/// specialization or an overload a kernel might still build, and with other constants.
+bool remove_host_code(std::string& text, const Path& path, std::string_view log) {
   std::set<uint32_t> refused;
   for (const Diagnostic& each : parse_diagnostics(log)) {
     if (each.severity == Diagnostic::Severity::kError &&
@@ -47,12 +49,20 @@ bool blank_host_code(std::string& text, const Path& path, std::string_view log) 
     counted = offset;
     return line;
   };
+  std::vector<std::size_t> constexpr_places;
   for (const Declaration& declaration : outline(original)) {
     const auto next = refused.lower_bound(line_at(declaration.begin));
     if (next != refused.end() && *next <= line_at(declaration.end) && !declaration.is_device_code &&
         !declaration.defines_type) {
-      blank(text, declaration);
+      if (declaration.constexpr_at) {
+        constexpr_places.push_back(*declaration.constexpr_at);
+      } else {
+        blank(text, declaration);
+      }
     }
+  }
+  for (const std::size_t at : constexpr_places | std::views::reverse) {
+    text.insert(at, "__device__ ");
   }
   return text != original;
 }
@@ -65,7 +75,7 @@ Result<Artifact> build_device_code(const Compiler& compiler, BuildRequest& reque
     if (built || built.error().code != Code::kCompileError || !request.source) {
       return built;
     }
-    if (!blank_host_code(*request.source, request.path, built.error().message)) {
+    if (!remove_host_code(*request.source, request.path, built.error().message)) {
       return is_whole ? built
                       : fail(Code::kCompileError,
                              "{}\nThe source's host functions and variables were left out; mark "

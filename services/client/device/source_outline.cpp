@@ -222,6 +222,12 @@ class Outliner {
     declaration.end = tokens_[last].data() + tokens_[last].size() - text_.data();
     declaration.is_device_code = has_any(Tokens(tokens_).subspan(first_, last - first_),
                                          {"__global__", "__device__", "__constant__"});
+    for (std::size_t at = first_; at < last && tokens_[at] != "{"; ++at) {
+      if (tokens_[at] == "constexpr" || tokens_[at] == "consteval") {
+        declaration.constexpr_at = tokens_[at].data() - text_.data();
+        break;
+      }
+    }
     declaration.defines_type = std::exchange(in_type_, false);
     declarations_.push_back(std::move(declaration));
     first_ = last + 1;

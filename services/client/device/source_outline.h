@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,8 @@ struct Declaration {
   /// Whether it has one of CUDA's words for code and data on a GPU, such as `__global__`.
   bool is_device_code = false;
   bool defines_type = false;
+  /// Where its `constexpr` or `consteval` lies in the text, if it has one before its body.
+  std::optional<std::size_t> constexpr_at{};
 
   // The rest is set only for the definition of a free function.
 

@@ -97,6 +97,25 @@ def test_an_ordinary_file_is_built_once_for_exactly_this_gpu(stack):
         gpu.kernel("int half_of(int n) { return n / 2; }\n__global__ void k() { half_of(2); }", "k")
 
 
+def test_constexpr_functions_are_not_left_out_as_host_code(gpu):
+    source = """template <class> __host__ __device__ constexpr int width() { return 4; }
+    template <> constexpr int width<char>() { return 1; }
+    constexpr int kWidth = width<char>();
+    template <int> struct Choose { using Type = float; };
+    template <> struct Choose<1> { using Type = signed char; };
+    __global__ void k(Choose<kWidth>::Type* x) {}
+    int main() {}"""
+    assert gpu.kernel(source, "k").parameters == ["int8*"]
+    source = """__host__ __device__ constexpr int tiles(double) { return 0; }
+    static constexpr int tiles(int n) { return (n + 31) / 32; }
+    constexpr int kTiles = tiles(33); int on_host;
+    template <int> struct Choose { using Type = float; };
+    template <> struct Choose<2> { using Type = signed char; };
+    __global__ void k(Choose<kTiles>::Type* x) {}"""
+    for text in source.replace("int on_host;", ""), source:
+        assert gpu.kernel(text, "k").parameters == ["int8*"]
+
+
 def test_what_the_last_kernel_prints_reaches_the_agents_log(gpu, shared_stack):
     gpu.kernel(KERNELS, "greet")(**ONE)
     gpu.synchronize()
