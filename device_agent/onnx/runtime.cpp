@@ -202,12 +202,40 @@ class OnnxRunner final : public ModelRunner {
   const std::vector<std::string> output_names_;
 };
 
+/// Removes a start such as "/src/model.cc:256 void Model::load(int) " from a message.
+std::string_view without_source_location(std::string_view message) {
+  const std::size_t end = message.starts_with('/') ? message.find(") ") : std::string_view::npos;
+  return end == std::string_view::npos ? message : message.substr(end + 2);
+}
+
+/// ONNX Runtime has one code for most of what it finds wrong with a file, and names the agent's
+/// copy of it. This gives such an error the code for its cause, and only the words that explain it.
+Error explain_failed_load(const CallFailed& problem, const std::string& file) {
+  const std::string_view message = problem.what();
+  const std::string mark = file + " failed:";
+  const std::size_t at = message.find(mark);
+  if (at == std::string_view::npos) {
+    return {problem.code, problem.what()};
+  }
+  const std::string cause =
+      "ONNX Runtime: " + std::string(without_source_location(message.substr(at + mark.size())));
+  const auto says = [&](std::string_view words) { return cause.find(words) != std::string::npos; };
+  if (says("Unsupported model IR version") || says("is under development")) {
+    return {Code::kUnsupported,
+            cause + " (upgrade onnxruntime, or export the model for an older version)"};
+  }
+  return {says("is not a registered function/op") ? Code::kUnsupported
+          : says("bad_alloc")                     ? problem.code
+                                                  : Code::kCorrupt,
+          cause};
+}
+
 Result<std::unique_ptr<ModelRunner>> load(const OnnxRequest& request) {
   try {
     static const Library library(request.library);
     return std::make_unique<OnnxRunner>(library, request);
   } catch (const CallFailed& problem) {
-    return Error{problem.code, problem.what()};
+    return explain_failed_load(problem, request.model);
   }
 }
 

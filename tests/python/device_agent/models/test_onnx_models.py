@@ -164,6 +164,28 @@ def test_a_damaged_model_is_a_clear_error(cpu, net, tmp_path):
     check(cpu.load_model(net))
 
 
+def test_a_graph_that_is_not_valid_is_told_from_one_that_is_too_new(cpu, net):
+    unconnected, newer, newer_operators, custom = (onnx.load(net) for _ in range(4))
+    unconnected.graph.node[0].input[0] = "absent"
+    newer.ir_version = newer_operators.opset_import[0].version = 999
+    custom.graph.node[1].domain = custom.opset_import.add(domain="mine", version=1).domain
+    for model, error, text in [
+        (unconnected, stoker.Corrupt, "Invalid model. Node input 'absent'"),
+        (newer, stoker.Unsupported, "Unsupported model IR version: 999.*upgrade"),
+        (newer_operators, stoker.Unsupported, "ONNX Runtime only .*Opset 999.*upgrade"),
+        (custom, stoker.Unsupported, "Fatal error: mine:Relu"),
+    ]:
+        onnx.save(model, net)
+        with pytest.raises(error, match=rf"work\.onnx: ONNX Runtime: {text}"):
+            cpu.load_model(net)
+
+
+def test_bools_and_inputs_that_are_outputs_pass_through(cpu, tmp_path):
+    graph = "flip (bool[n] x) => (bool[n] y, bool[n] x) { y = Not(x) }"
+    outputs = cpu.load_model(write(tmp_path / "flip.onnx", graph))(np.array([True, False]))
+    assert [np.from_dlpack(each).tolist() for each in outputs] == [[False, True], [True, False]]
+
+
 def test_the_commands_take_it(onnx_stack, net, tmp_path):
     report = json.loads(onnx_stack.cli("model", "inspect", net, "--json").stdout)
     assert (report["kind"], report["opset"], report["output_names"]) == ("onnx", 18, ["y", "found"])
