@@ -47,7 +47,7 @@ def search(space: SearchSpace, budget: int, measure: Measure) -> None:
 
 
 def _is_ordered(values: list[Value]) -> bool:
-    return not any(isinstance(value, str) for value in values)
+    return all(isinstance(value, int | float) for value in values)
 
 
 class _Grid:
@@ -61,12 +61,12 @@ class _Grid:
         choices = list(space.choices.values())
         self.sizes = [len(values) for values in choices]
         self.ordered = [_is_ordered(values) for values in choices]
-        columns = [
-            np.argsort(np.argsort(values))[indices] if ordered else indices
-            for values, ordered, indices in zip(
-                choices, self.ordered, np.unravel_index(space.numbers, self.sizes), strict=True
-            )
-        ]
+        columns: list[Any] = []
+        numbers = np.array(space.numbers)
+        for values in reversed(choices):
+            numbers, indices = np.divmod(numbers, len(values))
+            ranks = np.argsort(np.argsort(values))[indices] if _is_ordered(values) else indices
+            columns.insert(0, ranks)
         #: A row for each of the space's numbers.
         self.places = np.stack(columns, axis=1, dtype=np.int32)
         # A random priority below 1 breaks ties. It is infinite once its point is taken.

@@ -1,5 +1,6 @@
 """`stoker.tune`, which finds a kernel's fastest correct variant and shares it through the cache."""
 
+import enum
 import hashlib
 import json
 import math
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker._device import guided_search
+from stoker._device.by_value import as_struct
 from stoker._device.device import Device, Source, read_source
 from stoker._device.search_space import SearchSpace, Variant
 from stoker._device.variant_runner import Trial, VariantRunner, is_tensor
@@ -123,7 +125,7 @@ def tune(
         "source": [hashlib.sha256(read_source(source)[0]).hexdigest(), name, headers],
         "options": list(options),
         "space": _describe_search(variants, count, launch),
-        "arguments": [[_type_name(a), list(a.shape)] if is_tensor(a) else a for a in arguments],
+        "arguments": [_describe_argument(argument, i) for i, argument in enumerate(arguments)],
         "tolerance": tolerance,
     }
     fields = [(fact, json.dumps(value, default=str)) for fact, value in facts.items()]
@@ -190,8 +192,14 @@ def _warn_of_unused(macros: Iterable[str], texts: list[bytes]) -> None:
                 warnings.warn(f"the source does not use {macro}, which space varies", stacklevel=3)
 
 
-def _type_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _describe_argument(value: Any, index: int) -> object:
+    """Returns what the cache key needs of an argument, which is all but what tensors hold."""
+    if is_tensor(value):
+        return [str(value.dtype).removeprefix("torch."), list(value.shape)]
+    if struct := as_struct(value, index):
+        tensors = {at: _describe_argument(each, index) for at, each in struct.tensors.items()}
+        return [struct.raw.hex(), tensors]
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def _count_trials(variants: SearchSpace, budget: int | None) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from stoker._device.by_value import Struct, as_struct
 from stoker._device.device import Device, device
 from stoker._device.dlpack import CPU
 from stoker._device.search_space import Variant
@@ -44,14 +45,23 @@ class _PrivateClient:
 
     def __init__(self, name: str, arguments: Sequence[Any], debug: bool) -> None:
         self.device = device(name, debug=debug)
-        self._originals = arguments
-        self._copies = [self.device.tensor(a) if is_tensor(a) else a for a in arguments]
+        #: Each tensor's copy, with its original.
+        self._tensors: list[tuple[Tensor, Any]] = []
+        self._copies = [self._copy(argument, i) for i, argument in enumerate(arguments)]
+
+    def _copy(self, value: Any, index: int) -> Any:
+        if is_tensor(value):
+            self._tensors.append((self.device.tensor(value), value))
+            return self._tensors[-1][0]
+        if struct := as_struct(value, index):
+            tensors = {offset: self._copy(each, index) for offset, each in struct.tensors.items()}
+            return Struct(struct.raw, tensors)
+        return value
 
     def fresh_arguments(self) -> list[Any]:
         """Resets the copies, which an earlier variant may have changed, and returns them."""
-        for copy, original in zip(self._copies, self._originals, strict=True):
-            if is_tensor(original):
-                copy.copy_from(original)
+        for copy, original in self._tensors:
+            copy.copy_from(original)
         return self._copies
 
 

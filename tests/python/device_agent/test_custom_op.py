@@ -133,6 +133,15 @@ def test_mutates_names_the_only_tensors_that_are_written(device, mutates):
     assert (out.tolist(), ones._version) == ([3, 3, 3], 0)
     torch.library.opcheck(add, (out, torch.randn(3), torch.randn(3), torch.randn(3), 3))
 
+    def around(out):
+        before = out + 1
+        add(out[1:], ones, ones, ones, 2)
+        return before + out
+
+    out = torch.zeros(3)
+    result = torch.compile(around, fullgraph=True, backend="aot_eager")(out)
+    assert (result.tolist(), out.tolist()) == ([1, 4, 4], [0, 3, 3])
+
 
 @pytest.mark.parametrize("mutates", [["result"], ["c"], ["n"], [9], [], "out"])
 def test_mutates_must_name_pointers_that_can_be_written(device, mutates):

@@ -177,3 +177,12 @@ def test_every_variant_of_the_examples_is_right_on_ragged_sizes(cpu):
         examples["tune_int4_matmul"](cpu, 3, 7, 256),
     ):
         assert {trial.outcome for trial in tuning.trials} == {"ok"}, str(tuning)
+
+
+def test_the_search_takes_any_values_and_any_number_of_macros():
+    choices = {"A": [1, None, 2], "B": [(1, 2), (3, 4)]} | {f"FIXED{i}": [0] for i in range(70)}
+    tried = []
+    guided_search.search(
+        SearchSpace(choices, None), 5, lambda batch: tried.extend(batch) or [1.0] * len(batch)
+    )
+    assert len({(variant["A"], variant["B"]) for variant in tried}) == 5

@@ -91,3 +91,55 @@ def test_values_that_do_not_fit_are_refused(cpu):
             kernel(*arguments)
     with pytest.raises(stoker.InvalidArgument, match="takes a struct"):
         stoker.custom_op("stoker_test::spread", spread)
+
+
+@pytest.mark.parametrize("pointer", [ctypes.py_object, ctypes.c_void_p])
+def test_a_union_that_could_hold_a_pointer_passes_its_number(cpu, pointer):
+    class Either(ctypes.Union):
+        _fields_ = (("data", pointer), ("number", ctypes.c_long))
+
+    class Tagged(ctypes.Structure):
+        _fields_ = (("is_data", ctypes.c_bool), ("either", Either))
+
+    source = """struct Tagged { bool is_data; union { long* data; long number; }; };
+    void read(Tagged t, long* out) { *out = t.is_data ? *t.data : t.number; }"""
+    read, out = cpu.kernel(source, "read"), cpu.zeros(1, "int64")
+    read(Tagged(False, Either(number=5)), out)
+    assert np.from_dlpack(out)[0] == 5
+    if pointer is ctypes.py_object:
+        read(Tagged(True, Either(data=cpu.tensor(np.array([6])))), out)
+        assert np.from_dlpack(out)[0] == 6
+
+
+def test_a_copy_of_a_structs_bytes_does_not_hold_its_tensors(cpu):
+    x = cpu.zeros(1)
+    copied = Views.from_buffer_copy(Views(cpu.zeros(1), (None, x), 1))
+    with pytest.raises(stoker.InvalidArgument, match="address of this process"):
+        cpu.kernel(SOURCE, "spread")(copied, x)
+
+
+def test_a_struct_in_the_other_byte_order_is_refused(cpu):
+    class Swapped(ctypes.BigEndianStructure):
+        _fields_ = Pair._fields_
+
+    mix = cpu.kernel(SOURCE, "mix")
+    for pair in Swapped(1, 2), np.ones(1, [("a", "f4"), ("b", ">f4", (1,))])[0]:
+        with pytest.raises(stoker.InvalidArgument, match=r"argument 0 .*byte order"):
+            mix(pair, 3, Mixed(), Mode.ADD, 7, cpu.zeros(7, "float64"))
+
+
+def test_the_tuner_copies_a_structs_tensors_and_keys_it_by_its_contents(cpu):
+    def tune(count):
+        views = Views(cpu.tensor(np.ones(3, np.float32)), (None, to), count)
+        return stoker.tune(
+            cpu,
+            SOURCE + "// WAY",
+            "spread",
+            space={"WAY": [1]},
+            arguments=[views, np.ones(3, np.float32)],
+            expected={1: np.ones(3, np.float32)},
+        )
+
+    to = cpu.zeros(3)
+    assert [tune(count).cached for count in (3, 2, 3)] == [False, False, True]
+    assert not np.from_dlpack(to).any()
