@@ -144,6 +144,9 @@ bool slot_image(std::string_view input) {
   }
   Image& image = **made;
   image.frame_and_scan(true);
+  if (image.plan().container() != Container::kRecords) {
+    return image.framing_outcome().ok();  // Only a file of records has an index.
+  }
   Part part = must(decode_index(must(image.index(sample_save(), 0))));
   expect(part.layout.size == image.size().count, "an index covers its whole file");
   expect(seal->hasChecksums() || part.files[0].crc == crc32(image.bytes()),

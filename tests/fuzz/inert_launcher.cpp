@@ -49,7 +49,7 @@ class InertLauncher final : public Launcher {
       printed = words.front();
     } else if (std::ranges::count(words, "output") > 0) {
       write_file(command.directory / "output", "code");
-      write_file(command.directory / "assembler.d", "output.o: kernel.s\n");
+      write_file(command.directory / "stoker.assembler.d", "output.o: kernel.s\n");
     }
     STOKER_TRY(write_all(command.descriptors.at(STDOUT_FILENO), bytes_of(printed)));
     return std::make_unique<InertProcess>(ExitStatus{.code = fails ? 1 : 0});

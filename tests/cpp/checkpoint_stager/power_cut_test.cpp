@@ -69,25 +69,33 @@ Result<float> read_whole(const Step& step, bool is_at_rest) {
 }
 
 /// Stock DCP takes any `.metadata` as a commit, so every file that it names must be whole.
-Status check_for_stock(const Path& step, uint32_t ranks) {
+Status check_for_stock(const Path& step, const Scenario& scenario) {
   const auto metadata = read_file(local_file_system(), step / kMetadataName, mebibytes(1));
   if (!metadata) {
     return {};
   }
-  std::set<uint32_t> named_ranks;
+  std::set<std::string> names;
   for (size_t end = 0; (end = metadata->find(kDataSuffix, end)) != std::string::npos;) {
     end += kDataSuffix.size();
     // A pickled string comes after its length, which for a short one ends in a zero byte.
     const size_t start = metadata->rfind('\0', end - 1) + 1;
-    const std::string name = metadata->substr(start, end - start);
-    STOKER_ASSIGN(const FileInfo file, local_file_system().info(step / name));
-    if (file.size.count <= kElements / ranks * sizeof(float)) {
-      return fail(Code::kCorrupt, "{} is too short for stock DCP", step / name);
-    }
-    named_ranks.insert(parse_part_file_name(name).value_or(PartFileName()).rank);
+    names.insert(metadata->substr(start, end - start));
   }
-  return named_ranks.size() == ranks ? Status()
-                                     : fail(Code::kCorrupt, "{} offers stock DCP too little", step);
+  std::map<uint32_t, uint64_t> bytes_by_rank;
+  for (const std::string& name : names) {
+    STOKER_ASSIGN(const FileInfo file, local_file_system().info(step / name));
+    bytes_by_rank[parse_part_file_name(name).value_or(PartFileName()).rank] += file.size.count;
+  }
+  const uint64_t floats =
+      kElements / scenario.ranks + scenario.others.frozen + scenario.others.trained;
+  for (const auto& [rank, bytes] : bytes_by_rank) {
+    if (bytes <= floats * sizeof(float)) {
+      return fail(Code::kCorrupt, "rank {}'s files in {} are too short for stock DCP", rank, step);
+    }
+  }
+  return bytes_by_rank.size() == scenario.ranks
+             ? Status()
+             : fail(Code::kCorrupt, "{} offers stock DCP too little", step);
 }
 
 Status check_image(const Scenario& scenario, const Path& directory, bool acknowledged) {
@@ -96,7 +104,7 @@ Status check_image(const Scenario& scenario, const Path& directory, bool acknowl
   std::map<int64_t, float> offered;
   for (const Step& step : listing.steps) {
     const int64_t number = step.save.step;
-    STOKER_TRY(check_for_stock(step.path, scenario.ranks));
+    STOKER_TRY(check_for_stock(step.path, scenario));
     if (step.status != StepStatus::kIncomplete) {
       const bool is_overwritten = number == kStep && scenario.has(kStep) && !acknowledged;
       STOKER_ASSIGN(offered[number], read_whole(step, !is_overwritten && !scenario.prunes(number)));
