@@ -153,7 +153,8 @@ class Checkpointer:
         the same step, make it durable, run the script's handler, and exit with 128 plus the signal.
 
         Args:
-            every: Save the multiples of this. By default, as often as costs 2% of the time.
+            every: Save the multiples of this. By default, as often as costs 2% of the time, or up
+                to 10% in a job that `stoker run` keeps having to restart.
             restore_options: As for `restore`.
         """
         is_named = not is_temporary(sys.getrefcount(state))

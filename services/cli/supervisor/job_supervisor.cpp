@@ -56,6 +56,7 @@ class Bookkeeper {
     job::AttemptRecord& attempt = record.attempts.back();
     attempt.cause = outcome.was_stopped ? job::Cause::kStopped : job::Cause::kFinished;
     attempt.ending = outcome.status.describe();
+    seconds_trained_ += outcome.progress.seconds.training + outcome.progress.seconds.saving;
     if (const std::optional<Failure>& failure = outcome.failure) {
       attempt.cause = failure->cause;
       attempt.rank = failure->rank;
@@ -78,6 +79,9 @@ class Bookkeeper {
     }
   }
 
+  /// How long the attempts that have ended spent in their steps, whether those were kept or lost.
+  double seconds_trained() const { return seconds_trained_; }
+
   job::JobRecord record;
 
  private:
@@ -92,6 +96,7 @@ class Bookkeeper {
 
   JobPublisher publisher_;
   Deadline next_publishing_ = Deadline::never();
+  double seconds_trained_ = 0;
   /// The last attempt that took a step and has ended, by its index.
   std::optional<std::pair<std::size_t, AttemptProgress>> trained_;
 };
@@ -130,6 +135,7 @@ Result<JobOutcome> supervise(Foreground& foreground, const Home& home, Superviso
   Instant began = std::chrono::steady_clock::now();
   for (int number = 1;; ++number) {
     environment["STOKER_ATTEMPT"] = std::to_string(number);
+    environment["STOKER_SECONDS_TRAINED"] = fmt::format("{:.0f}", books.seconds_trained());
     if (const Status started = processes.start(options.command); !started) {
       if (number == 1) {
         return started.error();

@@ -1,6 +1,8 @@
 """Decides after which steps the loop saves, alike on every rank."""
 
 import collections
+import math
+import os
 import statistics
 import time
 import warnings
@@ -10,6 +12,8 @@ from typing import Any
 from stoker._checkpoint.save.handle import SaveHandle
 
 _SHARE_OF_TIME = 0.02
+# A job that keeps failing saves more often, but never spends more than this on it.
+_LARGEST_SHARE_OF_TIME = 0.1
 _SAVES_REMEMBERED = 6
 # The first save may have started the stager or waited for its slot, so the second comes within this
 # time, to show what a save really costs.
@@ -118,6 +122,8 @@ class SaveCost:
 class MeasuredInterval:
     """Saves after the first step, and then as often as costs 2% of the time.
 
+    A job that `stoker run` has had to restart saves more often, if that would lose it less.
+
     Clocks differ, so ranks *decide* at certain steps: whether to save there, and at which step to
     decide next. The first rank to get there posts its decision in the store, and the others follow
     it. No rank waits for another, and the steps in between cost no request.
@@ -132,11 +138,14 @@ class MeasuredInterval:
         self._next_decision = 0
         self._last_interval = 1
         self._has_lost_store = False
+        self._failures = int(os.environ.get("STOKER_ATTEMPT", "1")) - 1
+        self._seconds_trained = float(os.environ.get("STOKER_SECONDS_TRAINED", "0"))
 
     def save_if_due(self, step: int, save: _Save, is_reported: bool = False) -> SaveHandle | None:
         cost, now = self._cost, time.perf_counter()
         if cost.saves:  # The first step is not timed, since it compiles.
             cost.note_step(now - self._step_began)
+            self._seconds_trained += now - self._step_began
         self._step_began = now
         is_due = is_reported or not cost.saves or _is_multiple(step, self._keep_every)
         if not is_due and step >= self._next_decision:
@@ -169,10 +178,19 @@ class MeasuredInterval:
                 return is_due
         return self._cost.steps_since_save >= self._last_interval
 
+    def _seconds_between_saves(self) -> float:
+        cost = self._cost.seconds()
+        usual = cost * (1 / _SHARE_OF_TIME - 1)
+        if self._failures == 0:
+            return usual
+        # This is Young's interval, at which saving and repeated steps together cost the least.
+        best = math.sqrt(2 * cost * self._seconds_trained / self._failures)
+        return min(usual, max(best, cost * (1 / _LARGEST_SHARE_OF_TIME - 1)))
+
     def _propose(self) -> tuple[bool, int]:
         """Whether to save now, and after how many steps to decide again."""
         cost = self._cost
-        interval = cost.seconds() * (1 / _SHARE_OF_TIME - 1)
+        interval = self._seconds_between_saves()
         if cost.saves == 1:
             interval = min(interval, _SECOND_SAVE_SECONDS)
         step_seconds = max(cost.seconds_since_save / cost.steps_since_save, 1e-9)

@@ -18,8 +18,8 @@ from stoker._job.standby.recipe import (
 )
 
 PER_ATTEMPT = re.compile(
-    rb"_|OLDPWD|STOKER_ATTEMPT|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|ERROR_FILE|RESTART_COUNT)"
-    rb"|SLURM_(STEP|SRUN|TASK_PID).*"
+    rb"_|OLDPWD|STOKER_(ATTEMPT|SECONDS_TRAINED)|MASTER_(ADDR|PORT)"
+    rb"|TORCHELASTIC_(RUN_ID|ERROR_FILE|RESTART_COUNT)|SLURM_(STEP|SRUN|TASK_PID).*"
 )
 """Variables that launchers set anew each time, and that no native library reads as it loads."""
 

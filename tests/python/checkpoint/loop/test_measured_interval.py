@@ -54,6 +54,30 @@ def test_saving_takes_a_fiftieth_of_the_time(monkeypatch, step, stall, slowdown)
     assert rank.run(20_000) == pytest.approx(0.02, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("failures", "seconds_trained", "seconds_apart"),
+    [(1000, 100_000, 10), (1000, 0, 4.5), (1, 100_000, 24.5)],
+    ids=["often", "always", "seldom"],
+)
+def test_a_job_that_fails_saves_as_often_as_loses_it_least(
+    monkeypatch, failures, seconds_trained, seconds_apart
+):
+    monkeypatch.setenv("STOKER_ATTEMPT", str(failures + 1))
+    monkeypatch.setenv("STOKER_SECONDS_TRAINED", str(seconds_trained))
+    rank = TimedRank(monkeypatch, step=0.1, stall=0.5)
+    rank.run(2000)
+    assert (rank.saved[-1] - rank.saved[-2]) * 0.1 == pytest.approx(seconds_apart, rel=0.05)
+
+
+def test_one_early_failure_is_forgotten(monkeypatch):
+    monkeypatch.setenv("STOKER_ATTEMPT", "2")
+    monkeypatch.setenv("STOKER_SECONDS_TRAINED", "5")
+    rank = TimedRank(monkeypatch, step=0.1, stall=0.5)
+    assert rank.run(500) > 0.05
+    rank.run(10_000)
+    assert rank.run(20_000) == pytest.approx(0.02, rel=0.1)
+
+
 def test_every_step_is_saved_if_that_is_cheap_enough(monkeypatch):
     rank = TimedRank(monkeypatch, step=10, stall=0.05, steps_to_write=1)
     rank.run(30)

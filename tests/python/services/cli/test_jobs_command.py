@@ -103,6 +103,20 @@ def test_a_name_picks_the_newest_job_and_an_id_any(stack):
     assert shown(stack, older["id"]) == shown(stack, older["id"][:8]) == older
 
 
+def test_an_attempt_is_told_how_long_those_before_it_trained(stack):
+    script = """
+import os, sys, time, stoker
+print(os.environ["STOKER_SECONDS_TRAINED"])
+for _ in range(20 if os.environ["STOKER_ATTEMPT"] == "1" else 0):
+    stoker.heartbeat()
+    time.sleep(0.1)
+sys.exit(os.environ["STOKER_ATTEMPT"] == "1")
+"""
+    run = stack.cli("run", "--restarts=1", "--no-standby", "--", sys.executable, "-c", script)
+    first, second = map(int, run.stdout.split())
+    assert (first, second > 0) == (0, True)
+
+
 def test_the_report_and_the_timeline_account_for_a_failure(stack, tmp_path):
     (tmp_path / "train.py").write_text(DIES_ONCE)
     run = ["run", "--restarts=1", "--no-standby", "--json", "--", sys.executable, "train.py", "out"]
