@@ -14,8 +14,10 @@ import tempfile
 from pathlib import Path
 
 import test_stored_formats as checkpoints
+import test_stored_runs as runs
 import tomllib
 from support import release_contents as contents
+from support.checkpoint.jobs import run_job
 from support.private_stack import BIN, REPOSITORY, PrivateStack
 
 import stoker
@@ -48,6 +50,7 @@ SETTINGS = {
     "lease_time": "11 s",
     "stop_timeout": "45 s",
     "peer": REMOTE,
+    "share_unchanged": False,
     "peer_rate": "19 MiB",
     "launch_timeout": "21 s",
     "hold_limit": "23 s",
@@ -171,6 +174,23 @@ def make_checkpoint(_, path):
     shutil.rmtree(path / ".stoker")
 
 
+def make_run(stack, path):
+    run_job(2, runs.store_run, directory := stack.home / "run")
+    stack.cli("checkpoint", "rewind", directory, str(runs.REWOUND_TO))
+    stack.cli("down")
+    with tarfile.open(path, "w:xz") as archive:
+        for file in sorted(filter(Path.is_file, directory.rglob("*"))):
+            check_anonymous(file.name, file.read_bytes())
+            archive.add(file, file.relative_to(directory))
+
+
+def make_job_record(stack, path):
+    fails_once = '[ "$STOKER_ATTEMPT" = 2 ]'
+    stack.cli("run", "--name=gpt2 é", "--restarts=1", "--", "sh", "-c", fails_once)
+    (folder,) = stack.home.glob("hosts/*/jobs")
+    shutil.copytree(folder, path)
+
+
 def main():
     release = contents.RELEASES / stoker.__version__
     release.mkdir(parents=True, exist_ok=True)
@@ -185,6 +205,8 @@ def main():
         release / "tuning.json": make_tuning,
         release / "trainer": make_trainer_folder,
         checkpoints.RELEASES / stoker.__version__: make_checkpoint,
+        runs.RUNS / f"{stoker.__version__}.tar.xz": make_run,
+        release / "jobs": make_job_record,
         release / "objects": make_objects,
     }
     for path, make in makers.items():
@@ -193,7 +215,9 @@ def main():
                 os.environ.update(stack.env)
                 made = Path(home) / "made"
                 make(stack, made)
-                for file in filter(Path.is_file, [made, *made.rglob("*")]):
+                # An archive's members were checked, and its compressed bytes may spell anything.
+                files = [] if path.suffix == ".xz" else [made, *made.rglob("*")]
+                for file in filter(Path.is_file, files):
                     check_anonymous(path, file.read_bytes())
                 shutil.move(made, path)
             print(path)

@@ -108,6 +108,16 @@ def test_a_tuning_winner_is_taken_from_the_cache(release, stack):
     assert tuning.seconds == json.loads(stored)["seconds"]
 
 
+@pytest.mark.parametrize("stored", sorted(contents.RELEASES.glob("*/jobs")))
+def test_a_jobs_record_is_shown(stored, stack):
+    stack.cli("run", "--", "true")
+    (folder,) = stack.home.glob("hosts/*/jobs")
+    shutil.copytree(stored, folder, dirs_exist_ok=True)
+    job = report(stack, "jobs", "show", "gpt2 é")
+    assert [attempt["cause"] for attempt in job["attempts"]] == ["exit", "finished"]
+    assert (job["state"], job["command"][:2]) == ("finished", ["sh", "-c"])
+
+
 def test_a_saved_file_loads(release):
     loaded, saved = (
         stoker.load(release / "trainer/checkpoint-7/optimizer.pt"),
