@@ -41,10 +41,10 @@ def compare(library: str, label: str, directory: Path) -> list[str]:
         first[is_staged].append(found[0])
         later[is_staged] += found[1:]
     cells = []
-    for samples, limit in ((first, 1.0), (later, most)):
-        check = report.at_most("", samples[True], "", samples[False], limit)
-        ratio = report.marked(check.ratio.removesuffix("x as long"), check.holds)
-        cells += [f"{check.figure} / {check.peer.rstrip(', ')}", ratio]
+    for saves, samples, limit in (("first save", first, 1.0), ("later saves", later, most)):
+        what = f"{library}, {label}, {saves}"
+        check = report.at_most(what, samples[True], "", samples[False], limit)
+        cells += [f"{check.figure} / {check.peer.rstrip(', ')}", report.judged(check)]
     return [library, label, *cells]
 
 
@@ -65,7 +65,7 @@ def main() -> None:
         for library in options.libraries
         for label in options.sizes
     ]
-    header = ["", "State", "First save: Stoker / stock", "Ratio", "Later saves", "Ratio"]
+    header = ["", "State", "First save: Stoker / stock", "Result", "Later saves", "Result"]
     print(report.table(header, rows))
 
 

@@ -24,7 +24,6 @@ import tempfile
 import urllib.request
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +34,12 @@ from redis_peer import as_remote_cache, redis_server
 STEP = Path(__file__).with_name("compile_step.py")
 MODELS = ["gpt2-small", "distilgpt2", "resnet18"]
 ROWS = ["new", "cold", "peers", "changed", "ranks"]
-#: Each ratio names its numerator's and denominator's cases, and then its lowest and highest
-#: acceptable values.
-RATIOS = {
-    "New node over warm node; target at most 1.25": ("Stoker, new node", "Stock, warm", 0, 1.25),
-    "Redis over new node; target 8 on the first": ("Redis, new node", "Stoker, new node", 0, inf),
-    "Cold over stock cold; target at most 1": ("Stoker, cold", "Stock, cold", 0, 1),
-    "Changed model, stock over Stoker; target at least 1.5": (
-        "Stock, cold, changed model",
-        "Stoker, changed model",
-        1.5,
-        inf,
-    ),
+#: Each comparison names Stoker's case, the peer's, and the most of the peer's time that is wanted.
+COMPARISONS = {
+    "A new node, beside a warm stock one": ("Stoker, new node", "Stock, warm", 1.25),
+    "A new node, beside one with Redis": ("Stoker, new node", "Redis, new node", 1 / 8),
+    "Cold, beside stock": ("Stoker, cold", "Stock, cold", 1),
+    "A changed model, beside stock": ("Stoker, changed model", "Stock, cold, changed model", 2 / 3),
 }
 
 
@@ -160,11 +153,11 @@ class ModelRun:
             name: f"{value:.1f}" if name.endswith("(s)") else f"{value:g}"
             for name, value in sorted(medians.items())
         }
-        for name, (above, below, least, most) in RATIOS.items():
-            if f"{above} (s)" in medians and f"{below} (s)" in medians:
-                ratio = medians[f"{above} (s)"] / medians[f"{below} (s)"]
-                floor = 8 if (self.model, above) == (MODELS[0], "Redis, new node") else least
-                figures[name] = report.marked(f"{ratio:.2f}", floor <= ratio <= most)
+        for name, (ours, peer, most) in COMPARISONS.items():
+            mine, other = self.samples.get(f"{ours} (s)"), self.samples.get(f"{peer} (s)")
+            if mine and other:
+                check = report.at_most(f"{self.model}: {name}", mine, peer, other, most)
+                figures[name] = report.judged(check)
         return figures
 
 

@@ -152,14 +152,13 @@ def compare(stock: Setup, ours: Setup, scratch: Path, arguments: argparse.Namesp
 
     def share(peer: str, target: float) -> str:
         ratio = total(medians[OURS]) / total(medians[peer])
-        return report.marked(f"{ratio:.2f}", ratio <= target)
+        check = report.Check(peer, "", "", f"{ratio:.0%}", f"at most {target:.0%}", ratio <= target)
+        return report.judged(check)
 
     kills = len(kills_within(arguments.steps))
-    verdict = (
-        f"{share(KEPT, 1 / 3)} of what stock does with its local caches kept (target: a third)"
-    )
+    verdict = f"{share(KEPT, 1 / 3)} of what stock does with its local caches kept"
     if NEW_NODES in medians:
-        verdict += f", and {share(NEW_NODES, 0.1)} of what it does on new nodes (target: a tenth)"
+        verdict += f", and {share(NEW_NODES, 0.1)} of what it does on new nodes"
     print(
         f"\nTo {kills} kills, Stoker loses {verdict}. Uninterrupted, the {arguments.steps} steps "
         f"take {needed:.0f} s. Stock saved every {stock.interval} steps, in a {stock.saver}."

@@ -153,10 +153,11 @@ def compare_kills(bench: Bench, arguments: argparse.Namespace) -> str:
             _, nvidia = time_kills(bench, Case(model, "ft_launcher", ranks, False), arguments.kills)
         for launcher in arguments.launchers:
             mine, ours = time_kills(bench, Case(model, launcher, ranks, True), arguments.kills)
-            sooner = report.marked(f"{theirs / mine:.1f}x", theirs >= 4 * mine)
+            what = f"{MODELS[model]} on {ranks} under {launcher}"
+            sooner = report.judged(report.faster(what, [mine], "", [theirs], 4))
             rows.append([MODELS[model], str(ranks), f"`{launcher}`", ours, stock, nvidia, sooner])
     header = ["Seconds from SIGKILL to the next step", "Ranks", "Under", "Stoker"]
-    header += ["`torchrun` alone", "`ft_launcher`", "Sooner than `torchrun` (target: 4x)"]
+    header += ["`torchrun` alone", "`ft_launcher`", "Beside `torchrun`"]
     return report.table(header, rows)
 
 
@@ -212,8 +213,10 @@ def time_watched_steps(bench: Bench, model: str, turns: int) -> report.Check:
     watched, bare = seconds.values()
     ratios = [mine / other for mine, other in zip(watched, bare, strict=True)]
     what = f"{MODELS[model]}: a step under watch, with a standby waiting"
+    middle = statistics.median(ratios)
+    least, usual, most = (report.in_words(each, 1) for each in (min(ratios), middle, max(ratios)))
     return report.at_most(what, watched, "bare", bare, 1.01)._replace(
-        ratio=f"{report.spread(ratios)} times as long", holds=statistics.median(ratios) <= 1.01
+        ratio=f"{usual} (from {least} to {most})", holds=middle <= 1.01
     )
 
 

@@ -1,6 +1,10 @@
-"""Compares the benchmarks' samples with their targets, and formats the results as Markdown."""
+"""Formats the benchmarks' results as Markdown, and compares them with their targets.
+
+The tables are for the manual. The targets are for contributors, and go to standard error.
+"""
 
 import statistics
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -49,17 +53,31 @@ def spread(samples: Sequence[float]) -> str:
     return f"{statistics.median(samples):.3f} ({min(samples):.3f} to {max(samples):.3f})"
 
 
+def in_words(mine: float, other: float, less: str = "faster", more: str = "slower") -> str:
+    """Compares our cost with another, as in "3% slower" or "4.2 times faster"."""
+    if min(mine, other) <= 0:  # A difference of two timings can come out so.
+        return "too small to compare"
+    word, factor = (less, other / mine) if mine < other else (more, mine / other)
+    if factor < 1.005:
+        return "the same"
+    if factor < 1.5:
+        return f"{factor - 1:.0%} {word}"
+    return f"{factor:.{1 if factor < 20 else 0}f} times {word}"
+
+
+def _compared(what: str, mine: float, peer: str, other: float) -> Check:
+    return Check(what, duration(mine), f"{duration(other)}, {peer}", in_words(mine, other))
+
+
 def at_most(
     what: str, ours: Sequence[float], peer: str, theirs: Sequence[float], limit: float | None
 ) -> Check:
     """Checks that our median time is at most `limit` times the peer's. None sets no target."""
     mine, other = statistics.median(ours), statistics.median(theirs)
-    check = Check(
-        what, duration(mine), f"{duration(other)}, {peer}", f"{mine / other:#.3g}x as long"
-    )
+    check = _compared(what, mine, peer, other)
     if limit is None:
         return check
-    return check._replace(target=f"at most {limit:g}", holds=mine <= limit * other)
+    return check._replace(target=f"at most {limit:g} times as long", holds=mine <= limit * other)
 
 
 def faster(
@@ -67,12 +85,10 @@ def faster(
 ) -> Check:
     """Checks that we are at least `least` times as fast as the peer. None sets no target."""
     mine, other = statistics.median(ours), statistics.median(theirs)
-    check = Check(
-        what, duration(mine), f"{duration(other)}, {peer}", f"{other / mine:.3g}x as fast"
-    )
+    check = _compared(what, mine, peer, other)
     if least is None:
         return check
-    return check._replace(target=f"at least {least:g}x", holds=other >= least * mine)
+    return check._replace(target=f"at least {least:g} times faster", holds=other >= least * mine)
 
 
 def under(what: str, figure: float, limit: float, unit: str) -> Check:
@@ -84,13 +100,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def marked(figure: str, holds: bool | None) -> str:
-    """Returns the figure, in bold if it misses its target."""
-    return f"**{figure}**" if holds is False else figure
+def judged(check: Check) -> str:
+    """Returns the check's result, and says on standard error whether it meets its target."""
+    if check.holds is not None:
+        verdict = "met" if check.holds else "MISSED"
+        print(f"{verdict}: {check.what}: {check.ratio}; target: {check.target}", file=sys.stderr)
+    return check.ratio
 
 
 def summary(checks: Iterable[Check]) -> str:
     return table(
-        ["", "Stoker", "Compared with", "Result", "Target"],
-        [[*check[:3], marked(check.ratio, check.holds), check.target] for check in checks],
+        ["", "Stoker", "Compared with", "Result"], [[*check[:3], judged(check)] for check in checks]
     )

@@ -189,7 +189,7 @@ def many_ranks(folder: Path, _rounds: int) -> report.Section:
         figures = (
             f"{many:.0f} {unit}",
             f"{few:.0f} {unit} among {FEW}",
-            f"{many / few:.3g}x as much",
+            report.in_words(many, few, "less", "more"),
         )
         return report.Check(f"{MANY:,} ranks, {what}", *figures, "at most 2", many <= 2 * few)
 
@@ -217,7 +217,7 @@ def many_ranks(folder: Path, _rounds: int) -> report.Section:
                 f"{MANY:,} ranks, read by all stagers for a save",
                 f"{most_read * jobs[MANY].sizes['.json'] / 1e6:.0f} MB",
                 f"{jobs[MANY].sizes['.json'] / 1e6:.0f} MB of indexes",
-                f"{most_read:.3g}x as much",
+                report.in_words(most_read, 1, "less", "more"),
                 "at most 2",
                 most_read <= 2,
             ),

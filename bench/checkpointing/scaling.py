@@ -105,7 +105,7 @@ def _growth_section(
                 f"{names[1]}, {stage}",
                 f"{more:.3f} s",
                 f"{less:.3f} s for {names[0]}",
-                f"{more / less:.1f}x for {factor:.1f}x",
+                f"{more / less:.1f} times as long for {factor:.1f} times as much",
                 f"at most {LINEAR_TOLERANCE * factor:.1f}x",
                 more / less <= LINEAR_TOLERANCE * factor,
             )

@@ -84,7 +84,7 @@ def lora(folder: Path, rounds: int) -> report.Section:
                 "LoRA, written by a later save",
                 f"{written / 1e6:.1f} MB",
                 f"{changed / 1e6:.1f} MB changed",
-                f"{written / changed:.3g}x as much",
+                report.in_words(written, changed, "less", "more"),
                 "at most 2",
                 written <= 2 * changed,
             ),

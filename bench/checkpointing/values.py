@@ -104,12 +104,12 @@ def other_values(folder: Path, rounds: int) -> report.Section:
             continue
         checks.append(report.at_most(f"{name}: save", own.save, "`torch.save`", own.torch_save, 1))
         if STATES[name] is not _rows:
-            checks.append(report.at_most("", own.save, CONTIGUOUS, dense.save, 2))
+            checks.append(report.at_most("The same", own.save, CONTIGUOUS, dense.save, 2))
         checks.append(
             report.at_most(f"{name}: restore", own.restore, "`torch.load`", own.torch_load, 1)
         )
         if STATES[name] is not _rows:
-            checks.append(report.at_most("", own.restore, CONTIGUOUS, dense.restore, 2))
+            checks.append(report.at_most("The same", own.restore, CONTIGUOUS, dense.restore, 2))
     return report.Section(
         report.table(
             ["Seconds", "`save`", "`restore`", "`torch.save`", "`torch.load`"],
