@@ -291,7 +291,7 @@ class Step:
     ) -> Literal[
         "committed", "staged", "written", "incomplete", "damaged", "unreadable", "foreign"
     ]:
-        """As docs/checkpoints.md lists them, but that a step which has diverged keeps its own."""
+        """As in docs/reference/checkpoints.md, but a step that has diverged keeps its own."""
 
     @property
     def shown_status(self) -> str:

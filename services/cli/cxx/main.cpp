@@ -33,8 +33,8 @@ The real compiler is the first argument, which may be GCC, Clang or nvcc. Withou
 is $STOKER_CXX, or g++. With --stoker-key before all else, it prints the command's key and
 its parts, or why it is not cached.
 
-Examples: stoker-c++ -O2 -c scale.cpp -o scale.o
-          stoker-c++ nvcc -arch=sm_90 -c scale.cu -o scale.o
+Example: stoker-c++ -O2 -c scale.cpp -o scale.o
+Example: stoker-c++ nvcc -arch=sm_90 -c scale.cu -o scale.o
 
 )";
 

@@ -1,8 +1,8 @@
 """Follows the tutorial with its own script and commands."""
 
+import os
 import shlex
 import signal
-import os
 
 import pytest
 from support.docs.manual import examples_of
@@ -20,6 +20,7 @@ def test_the_killed_and_hung_job_ends_as_the_plain_one_does(stack, tmp_path):
     (tmp_path / "train.py").write_text(plain.replace("time.sleep(0.1)", "pass"))
     last_line = stack.run("python", "train.py", cwd=tmp_path).stdout.splitlines()[-1]
 
+    loop = loop.replace("    ...\n", "")
     (tmp_path / "train.py").write_text(plain.replace("for step in range(600):\n", loop))
     options, command = printed("sh", "#2-")[0].removeprefix("stoker run").split(" -- ")
     with SupervisedJob(stack, shlex.split(options), shlex.split(command), cwd=tmp_path) as job:

@@ -1,4 +1,4 @@
-"""Keeps true what docs/models.md says of where a build stops with no GPU."""
+"""Keeps true what docs/reference/models.md says of where a build stops with no GPU."""
 
 import json
 import sys

@@ -67,6 +67,7 @@ def checkpoints():
         saver.save(1198, earlier | {"epoch": 7})
     with stoker.Checkpointer("runs/by-hand") as saver:
         saver.save(1199, earlier | {"epoch": 7})
+    given["total_steps"] = given.pop("steps")
     yield given | {"torch": torch, "make_model": lambda: torch.nn.Linear(2, 2)}
     assert [committed(f"runs/{run}") for run in ("gpt2", "by-hand", "sharded", "a")] == [
         [1200, 1199, 1198],
@@ -167,7 +168,7 @@ def cluster():
     os.environ["PATH"] = f"{Path.cwd()}:{os.environ['PATH']}"
     yield {}
     assert Path("node7/identity").exists()
-    assert cli("keys", "ls") == []
+    assert [key["name"] for key in cli("keys", "ls")] == ["node1"]
 
 
 SETUPS = {
