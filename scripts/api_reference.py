@@ -12,11 +12,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python/stoker"
-HEADERS = [*sorted(ROOT.glob("services/client/include/stoker/*.h")), ROOT / "common/include/stoker/result.h"]
+HEADERS = [
+    *sorted(ROOT.glob("services/client/include/stoker/*.h")),
+    ROOT / "common/include/stoker/result.h",
+]
 #: Users make objects of these classes themselves. Those of the rest come from calls.
 CONSTRUCTED = {"CheckpointEngine", "Checkpointer", "RngState", "StorageReader", "StorageWriter"}
 #: Their methods are another library's interface, which only that library calls.
-PLUG_INS = {"CheckpointEngine", "CheckpointIO", "CheckpointManager", "StorageReader", "StorageWriter"}
+PLUG_INS = {
+    "CheckpointEngine",
+    "CheckpointIO",
+    "CheckpointManager",
+    "StorageReader",
+    "StorageWriter",
+}
 
 Definition = ast.FunctionDef | ast.ClassDef
 
@@ -34,7 +43,9 @@ def find(source: Path, name: str) -> Definition | None:
         if isinstance(node, Definition) and node.name == name:
             return node
     for statement in ast.walk(tree):
-        if isinstance(statement, ast.ImportFrom) and name in (each.name for each in statement.names):
+        if isinstance(statement, ast.ImportFrom) and name in (
+            each.name for each in statement.names
+        ):
             parents = source.relative_to(PACKAGE.parent).parts[: -statement.level]
             return find(source_of(".".join([*parents, statement.module or ""])), name)
     return None
@@ -79,14 +90,18 @@ def stub_block(definitions: list[Definition]) -> str:
 
 def python() -> str:
     sections, errors = [], []
-    for definition in sorted(public_definitions(PACKAGE / "__init__.py"), key=lambda d: d.name.lower()):
+    for definition in sorted(
+        public_definitions(PACKAGE / "__init__.py"), key=lambda d: d.name.lower()
+    ):
         if find(PACKAGE / "_errors.py", definition.name):
             errors.append(definition)
         else:
             sections.append(f"## stoker.{definition.name}\n\n{stub_block([definition])}")
     sections.append(f"## Errors\n\n{stub_block(errors)}")
     for source in sorted(PACKAGE.glob("[a-z]*.py")):
-        sections.append(f"## stoker.{source.stem}\n\n{stub_block(list(public_definitions(source)))}")
+        sections.append(
+            f"## stoker.{source.stem}\n\n{stub_block(list(public_definitions(source)))}"
+        )
     return "\n".join(sections)
 
 

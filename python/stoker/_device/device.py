@@ -164,6 +164,7 @@ class Device:
     def zeros(
         self, shape: int | Sequence[int], dtype: object = "float32", *, label: str = ""
     ) -> native.Tensor:
+        """Allocates a tensor of zeros."""
         tensor = self.empty(shape, dtype, label=label)
         tensor.zero()
         return tensor
@@ -184,12 +185,15 @@ class Device:
         return dict(zip(listed, self._native.attach(listed), strict=True))
 
     def unpublish(self, name: str) -> None:
+        """Removes the name. Those who have attached the tensor keep it."""
         self._native.unpublish(_text(name, "a name"))
 
     def stream(self) -> native.Stream:
+        """Makes a queue whose launches run beside those of the others."""
         return self._native.stream()
 
     def graph(self) -> native.Graph:
+        """Makes an empty graph of launches."""
         return self._native.graph()
 
     def query(self) -> bool:
@@ -217,6 +221,7 @@ class Device:
         return self._native.memory_stats()
 
     def empty_cache(self) -> None:
+        """Gives back the freed memory that is being kept for reuse."""
         self._native.empty_cache()
 
     def close(self) -> None:

@@ -22,9 +22,15 @@ class Tensor:
     def nbytes(self) -> int: ...
     @property
     def read_only(self) -> bool: ...
-    def view(self, shape: _Extents, dtype: object = None, byte_offset: int = 0) -> Tensor: ...
-    def copy_from(self, source: object) -> None: ...
-    def zero(self) -> None: ...
+    def view(self, shape: _Extents, dtype: object = None, byte_offset: int = 0) -> Tensor:
+        """Returns part of the same memory, under another shape and type."""
+
+    def copy_from(self, source: object) -> None:
+        """Waits for queued work, and copies in a DLPack producer of the same type and shape."""
+
+    def zero(self) -> None:
+        """Waits for queued work, and sets every byte to zero."""
+
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any: ...
@@ -39,18 +45,35 @@ class Tensor:
     ) -> Any: ...
 
 class Event:
-    def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
+    """A point in a stream. If a fault discards the work before it, every call raises that."""
+
+    def query(self) -> bool:
+        """Whether the stream has reached it."""
+
+    def synchronize(self) -> None:
+        """Waits until the stream has reached it."""
+
     def elapsed_since(self, start: Event) -> float:
         """Waits for both events, and returns the seconds between them."""
 
 class Stream:
-    def record(self) -> Event: ...
-    def wait(self, event: Event) -> None: ...
-    def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
+    """A queue of work that runs in order, beside that of other streams."""
+
+    def record(self) -> Event:
+        """Returns an event that is reached once the work queued so far has ended."""
+
+    def wait(self, event: Event) -> None:
+        """Holds back this stream's later work until `event`. It does not block the caller."""
+
+    def query(self) -> bool:
+        """Whether the work queued so far has ended."""
+
+    def synchronize(self) -> None:
+        """Waits for the work queued so far."""
 
 class Kernel:
+    """A compiled function that is loaded on a device."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -71,12 +94,18 @@ class Kernel:
         shared_bytes: int | None = None,
         timeout: float | None = None,
         stream: Stream | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Checks the arguments and queues a launch. A GPU needs `grid` and `block`."""
 
-class Temporary: ...
+class Temporary:
+    """A tensor that exists only within one `Graph`."""
 
 class Graph:
-    def temporary(self, shape: _Extents, dtype: object = "float32") -> Temporary: ...
+    """Launches that are checked once, and then queued together any number of times."""
+
+    def temporary(self, shape: _Extents, dtype: object = "float32") -> Temporary:
+        """Adds scratch memory, which lasts from the first node that takes it to the last."""
+
     def add(
         self,
         kernel: Kernel,
@@ -86,10 +115,17 @@ class Graph:
         block: _Extents | None = None,
         shared_bytes: int | None = None,
         timeout: float | None = None,
-    ) -> int: ...
-    def instantiate(self) -> int: ...
-    def set_argument(self, node: int, index: int, value: _Argument) -> None: ...
-    def launch(self, stream: Stream | None = None) -> None: ...
+    ) -> int:
+        """Adds a launch as the next node, and returns its index."""
+
+    def instantiate(self) -> int:
+        """Allocates the temporaries, and returns their bytes. No node can be added afterwards."""
+
+    def set_argument(self, node: int, index: int, value: _Argument) -> None:
+        """Replaces a node's argument. Launches that are already queued keep the old one."""
+
+    def launch(self, stream: Stream | None = None) -> None:
+        """Queues every node, and first instantiates the graph if need be."""
 
 class Device:
     @property
