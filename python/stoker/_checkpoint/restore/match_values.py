@@ -9,11 +9,19 @@ import torch
 
 from stoker import OutOfMemory
 from stoker._checkpoint.state import buffers
-from stoker._checkpoint.state.objects import MISSING, SCALARS, Path, holds_stateful, show
-from stoker._checkpoint.state.plain_data import dicts_and_lists
+from stoker._checkpoint.state.objects import (
+    MISSING,
+    SCALARS,
+    Path,
+    class_name,
+    holds_live_state,
+    holds_stateful,
+    show,
+)
+from stoker._checkpoint.state.plain_data import dicts_and_lists, items_of
 
 from .scope import Build, Scope, constant
-from .tree import Branch, Place, SavedTensor, SavedValue
+from .tree import Branch, LoadedValue, Node, Place, SavedTensor, SavedValue
 
 if TYPE_CHECKING:
     from .matcher import Matcher
@@ -24,29 +32,52 @@ def describe(value: Any) -> str:
 
 
 def pickled(matcher: Matcher, node: SavedValue, template: Any, path: Path, scope: Scope) -> Build:
-    value = matcher.load(node, path)
-    build = _put(matcher, value, template, path, scope)
-    if node.links is None or value is MISSING:
+    value = node.value if isinstance(node, LoadedValue) else matcher.load(node, path)
+    is_bulk = node.links is not None and value is not MISSING
+    if is_bulk and scope.in_place and _lays_out_live_state(template, value):
+        build = matcher.plain(_taken_apart(node, value), template, path, scope)
+    else:
+        build = _put(matcher, value, template, path, scope, is_bulk)
+    if node.links is None or value is MISSING or isinstance(node, LoadedValue):
         return build
     own = matcher.bulk_values[path] = Places(value)
-    later = []
+    links = []
     try:
         for place, other_path, other_place in node.links:
             if other_place is None:
-                later.append((own.find(place), other_path))
-            elif other_path in matcher.bulk_values:
+                links.append((own.find(place), other_path, MISSING))
+            elif other_path in matcher.bulk_values and other_path != path:
                 container, key = matcher.bulk_values[other_path].find(other_place)
-                _share(matcher, own.find(place), container[key])
+                links.append((own.find(place), other_path, container[key]))
     except (LookupError, TypeError):
         return matcher.problem(path, "its saved links do not fit its saved value")
 
     def build_with_links() -> Any:
-        for slot, other_path in later:
-            if (shared := matcher.build_at(other_path)) is not MISSING:
-                _share(matcher, slot, shared)
+        for (container, key), other_path, part in links:
+            whole = matcher.build_at(other_path)
+            shared = whole if part is MISSING else matcher.refiller.stand_in(part)
+            if shared is not MISSING:
+                container[key] = shared
+                matcher.refiller.keep_as_it_is(shared)
         return build()
 
     return build_with_links
+
+
+def _lays_out_live_state(template: Any, value: Any) -> bool:
+    is_alike = any(isinstance(value, kind) and isinstance(template, kind) for kind in (dict, list))
+    return is_alike and holds_live_state(template)
+
+
+def _taken_apart(node: SavedValue, value: Any) -> Branch:
+    """The node that a shorter dict or list would have had, so that its keys are checked alike."""
+    items: list[Node] = [
+        LoadedValue(node.key, node.rank, links=(), value=item) for item in items_of(value)
+    ]
+    cls = None if type(value) in (dict, list) else class_name(type(value))
+    if isinstance(value, list):
+        return Branch("list", items, cls)
+    return Branch("dict", items, cls, list(value))
 
 
 class Places:
@@ -70,12 +101,6 @@ class Places:
         return container, self._keys[number][position]
 
 
-def _share(matcher: Matcher, slot: tuple[Any, Any], shared: Any) -> None:
-    container, key = slot
-    container[key] = shared
-    matcher.refiller.keep_as_it_is(shared)
-
-
 def buffer(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Scope) -> Build:
     """Matches a large array or byte string. It is read into the template if that fits."""
     (saved,), (type_name, order) = node.children, node.about
@@ -92,7 +117,9 @@ def buffer(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Sco
     return _put(matcher, value, template, path, scope)
 
 
-def _put(matcher: Matcher, value: Any, template: Any, path: Path, scope: Scope) -> Build:
+def _put(
+    matcher: Matcher, value: Any, template: Any, path: Path, scope: Scope, is_bulk: bool = False
+) -> Build:
     """Gives the template the contents of a private copy, or puts that in its place."""
     if value is MISSING or type(template) in SCALARS or template is MISSING:
         return constant(value)
@@ -102,5 +129,5 @@ def _put(matcher: Matcher, value: Any, template: Any, path: Path, scope: Scope) 
             path, f"{describe(value)} in the checkpoint, but {describe(template)} in the state"
         )
     if scope.in_place:
-        return lambda: matcher.refiller.refill(template, value, path)
+        return lambda: matcher.refiller.refill(template, value, path, is_bulk)
     return constant(value)

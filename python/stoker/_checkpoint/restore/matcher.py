@@ -164,7 +164,7 @@ class Matcher:
         if type(template) not in SCALARS and is_stateful(template):
             build = self._stateful(node, template, path, scope)
         else:
-            build = self._plain(node, template, path, scope)
+            build = self.plain(node, template, path, scope)
         if scope.in_place or (scope.private and not isinstance(node, SavedTensor)):
             # One object may stand at several paths, and must be built once.
             build = functools.cache(build)
@@ -196,7 +196,7 @@ class Matcher:
         generators = node.extras if isinstance(node, Branch) and node.kind == "stateful" else None
         return match_stateful.other(self, inner, generators, target, path)
 
-    def _plain(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
+    def plain(self, node: Node, template: Any, path: Path, scope: Scope) -> Build:
         """Matches a node with anything else: a container, a tensor, a scalar or nothing."""
         if isinstance(node, SavedValue):
             return match_values.pickled(self, node, template, path, scope)
@@ -212,7 +212,7 @@ class Matcher:
             return match_stateful.new_object(self, node, path)
         # An object with no counterpart in the state comes back as its state dict.
         if isinstance(node, SavedOptimizer):
-            return self._plain(node.body, template, path, scope)
+            return self.plain(node.body, template, path, scope)
         if isinstance(node, Branch) and node.kind in ("module", "stateful"):
             inner = scope._replace(detached=node.kind == "module")
             return self.match(node.children[0], template, path, inner)

@@ -3,7 +3,7 @@
 import copy
 import pickle
 import random
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container
 from typing import Any
 
@@ -17,7 +17,7 @@ from stoker._checkpoint.state.objects import (
     object_state,
     set_object_state,
 )
-from stoker._checkpoint.state.plain_data import DICTS, held_containers
+from stoker._checkpoint.state.plain_data import DICTS, dicts_and_lists, held_containers
 
 from .fill_policy import FillPolicy
 
@@ -34,24 +34,57 @@ class Refiller:
         self._filled: dict[int, Any] = {}
         self._shared: dict[int, Any] = {}
         self._linked: dict[int, Any] = {}
+        # By identity, each part of a bulk value that has filled an object, and that object.
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._is_bulk = False
 
     def keep_as_it_is(self, value: Any) -> None:
         """Has `value` put in the state itself, since several parts of the state share it."""
         self._linked[id(value)] = value
 
-    def refill(self, target: Any, value: Any, path: Path) -> Any:
-        """Makes `target` equal to `value` and returns it, or returns `value` if it cannot."""
+    def stand_in(self, value: Any) -> Any:
+        """What the state has for a part of a bulk value: the object that it filled, or itself."""
+        return self._stand_ins.get(id(value), (None, value))[1]
+
+    def refill(self, target: Any, value: Any, path: Path, is_bulk: bool = False) -> Any:
+        """Makes `target` equal to `value` and returns it, or returns `value` if it cannot.
+
+        A bulk value's parts are filled as if each had been saved by itself, even if it holds them
+        twice.
+        """
         self._shared = met_twice(value) if type(target) is type(value) else {}
-        return self._refill(target, value, path)
+        self._is_bulk = is_bulk
+        result = self._refill(target, value, path)
+        if is_bulk and not self._shared.keys().isdisjoint(self._stand_ins):
+            self._put_stand_ins(result)
+        return result
+
+    def _put_stand_ins(self, root: Any) -> None:
+        """Reaches the places for which the state had nothing to fill."""
+        for container in dicts_and_lists(root) if isinstance(root, dict | list) else ():
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            for key, item in [each for each in items if id(each[1]) in self._stand_ins]:
+                container[key] = self.stand_in(item)
 
     def _refill(self, target: Any, value: Any, path: Path) -> Any:
         if type(target) is not type(value) or type(value) in SCALARS or target is value:
             return value
         # What the copy refers to twice must stay one object.
-        if id(value) in self._shared or id(value) in self._linked or id(target) in self._taken:
+        if id(value) in self._stand_ins:
+            return self.stand_in(value)
+        is_shared = id(value) in self._shared and not self._is_bulk
+        if is_shared or id(value) in self._linked or id(target) in self._taken:
             return value
         if type(value) is tuple:
             return tuple(self._items(target, value, path))
+        if self._is_bulk:
+            self._stand_ins[id(value)] = value, value  # This ends a cycle.
+        result = self._fill_or_replace(target, value, path)
+        if self._is_bulk:
+            self._stand_ins[id(value)] = value, result
+        return result
+
+    def _fill_or_replace(self, target: Any, value: Any, path: Path) -> Any:
         if self._policy.replaces(path):
             # What the run carried over from the old value into the new one is still filled.
             if type(value) in (list, deque) or _is_bare_dict(value) or _has_only_attributes(value):
@@ -80,7 +113,10 @@ class Refiller:
 
     def _change(self, target: Any, own: Any, value: Any, path: Path) -> bool:
         """Gives `target` the contents of `value`, in the objects that `own` holds where it can."""
-        if type(target) is list or (type(target) is deque and target.maxlen == value.maxlen):
+        if type(target) is list or (self._is_bulk and isinstance(target, list)):
+            list.__init__(target, self._items(own, value, path))
+            getattr(target, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        elif type(target) is deque and target.maxlen == value.maxlen:
             items = self._items(own, value, path)
             target.clear()
             target.extend(items)
@@ -90,6 +126,8 @@ class Refiller:
                 target.default_factory = value.default_factory or own.default_factory
             target.clear()
             target.update(entries)
+        elif self._is_bulk and isinstance(target, dict):
+            self._change_subclass(target, own, value, path)
         elif type(target) is bytearray:
             target[:] = value
         elif type(target) is random.Random:
@@ -105,6 +143,19 @@ class Refiller:
         else:
             return False
         return True
+
+    def _change_subclass(self, target: Any, own: Any, value: Any, path: Path) -> None:
+        """Fills a dict of any class, without calling that class's own methods."""
+        entries = self._entries(own, value, path)
+        attributes = self._entries(
+            getattr(own, "__dict__", {}), getattr(value, "__dict__", {}), (*path, "__dict__")
+        )
+        base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
+        base.clear(target)
+        for key, item in entries.items():
+            base.__setitem__(target, key, item)
+        for name, item in attributes.items():
+            object.__setattr__(target, name, item)
 
 
 def _is_bare_dict(value: Any) -> bool:

@@ -45,6 +45,13 @@ class SavedValue:
 
 
 @dataclass(slots=True)
+class LoadedValue(SavedValue):
+    """A part of a bulk value that has been unpickled."""
+
+    value: Any = None
+
+
+@dataclass(slots=True)
 class Branch:
     """A container or object. Only a dict has `keys`; the meaning of `about` depends on `kind`."""
 

@@ -50,7 +50,13 @@ def parts_if_bulk(value: Any) -> Mapping[int, Any] | None:
         for item in items_of(container)
         if type(item) not in SCALARS
     }
-    return None if id(value) in parts else parts
+    return None if id(value) in parts or any(map(_has_function, parts.values())) else parts
+
+
+def _has_function(value: Any) -> bool:
+    """Whether it is a `defaultdict` whose pickle would have a function, which needs trust."""
+    is_default_dict = isinstance(value, collections.defaultdict)
+    return is_default_dict and not isinstance(value.default_factory, type | None)
 
 
 def _is_big(value: Any) -> bool:
@@ -75,9 +81,7 @@ def _is_big(value: Any) -> bool:
 
 def picklable(value: Any) -> Any:
     """Leaves out a `defaultdict`'s function, as the state tree does. The template's then stays."""
-    if type(value) is collections.defaultdict and type(value.default_factory) is not type:
-        return collections.defaultdict(None, value)
-    return value
+    return collections.defaultdict(None, value) if _has_function(value) else value
 
 
 def link(bulk: Sequence[BulkValue], seen: Mapping[int, tuple[Path, Any]]) -> None:

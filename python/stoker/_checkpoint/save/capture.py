@@ -37,9 +37,7 @@ from stoker._checkpoint.state.objects import (
     get_state,
     holds_live_state,
     holds_stateful,
-    is_immutable,
     is_stateful,
-    met_twice,
     object_state,
     show,
 )
@@ -51,7 +49,7 @@ from stoker._checkpoint.state.shards import (
     sharded_dimensions,
 )
 
-from . import bulk_values, tensor_roles
+from . import bulk_values, shared_parts, tensor_roles
 
 # Keys of other types are pickled. That includes bool: True equals 1, so a tree with one of them
 # would be taken for an unchanged tree with the other.
@@ -217,7 +215,7 @@ class Capture:
         if buffers.is_buffer(value):
             return self._buffer(value, path)
         lists_a_dict = _lists_a_dict(value)
-        may_be_bulk = type(value) in DICTS or (type(value) is list and lists_a_dict)
+        may_be_bulk = type(value) in DICTS or lists_a_dict
         if may_be_bulk and path and (node := self._bulk_value(value, path)):
             return node
         if isinstance(value, dict):
@@ -253,7 +251,7 @@ class Capture:
         links: list[Any] = []
         if self._notes_sharing and self._seen[id(value)][0] == path:
             self._bulk.append(bulk_values.BulkValue(path, value, parts, links))
-        return "bulk", index, type(value) is not list, links
+        return "bulk", index, isinstance(value, dict), links
 
     def _parts(self, state: Any, path: Path) -> Any:
         """The node for an object's attributes, which have the object's own path as their prefix."""
@@ -502,9 +500,7 @@ def _needs_parts(value: Any) -> bool:
             return True
         has_buffer = has_buffer or buffers.is_buffer(item)
     # Its other parts become separate pickles, which could not share an object.
-    return has_buffer and all(
-        is_immutable(each) or buffers.is_buffer(each) for each in met_twice(value).values()
-    )
+    return has_buffer and not shared_parts.has_shared_parts(value)
 
 
 def _lists_a_dict(value: Any) -> bool:

@@ -207,22 +207,24 @@ def met_twice(root: Any) -> dict[int, Any]:
             twice[id(value)] = value
             continue
         seen[id(value)] = value
-        if held_containers(value) == set():
-            continue
-        if isinstance(value, dict):
-            inner = [*value, *value.values()]
-        elif isinstance(value, list | tuple | deque | set | frozenset):
-            inner = list(value)
-        else:
-            inner = [] if (state := object_state(value)) is MISSING else [state]
-        pending.extend(item for item in inner if type(item) not in SCALARS)
+        pending.extend(item for item in parts_of(value) or () if type(item) not in SCALARS)
     return twice
 
 
-def is_immutable(value: Any) -> bool:
-    """Whether nothing would change if each place that holds it had a copy."""
-    return (
-        isinstance(value, (*_ATOMS, tuple, frozenset))
-        or is_instance(value, "numpy", "generic")
-        or is_instance(value, "numpy", "dtype")
-    )
+def parts_of(value: Any) -> list[Any] | None:
+    """What a container or a plain object holds, or None for anything else.
+
+    It leaves out the items of long plain data in which nothing is shared.
+    """
+    if held_containers(value) == set():
+        return []
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return list(value)
+    return None if (state := object_state(value)) is MISSING else [state]
+
+
+def is_atom(value: Any) -> bool:
+    """Whether it has no parts, and nothing would change if each place that holds it had a copy."""
+    return isinstance(value, _ATOMS)

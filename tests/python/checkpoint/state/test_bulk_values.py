@@ -26,6 +26,18 @@ class Logger:
         self.state = state
 
 
+class Settings(dict):
+    pass
+
+
+class History(list):
+    pass
+
+
+def seven():
+    return 7
+
+
 def rows(count, first=0):
     return [{"step": i, "loss": 1 / (i + 1), "lr": [1e-4]} for i in range(first, first + count)]
 
@@ -56,6 +68,7 @@ def kinds(first):
     return {
         "numpy": [{"loss": np.float32(i), "row": np.arange(i % 3)} for i in range(first, 200)],
         "by step": dict(enumerate(rows(200, first), first)),
+        "subclass": History(rows(200, first)),
         "counter": collections.Counter(names),
         "ordered": collections.OrderedDict.fromkeys(reversed(names), (1, 2)),
         "lists": collections.defaultdict(list, {name: [first] for name in names}),
@@ -132,6 +145,47 @@ def test_rows_of_a_data_set_that_the_run_shuffled_are_left_alone(tmp_path):
                 state["pool"].reverse()
                 checkpoints.save(0, state)
     assert (data_set, state["pool"]) == (rows(200), rows(200)[::-1])
+
+
+def test_objects_that_the_script_holds_are_filled_however_often_a_long_value_has_them(tmp_path):
+    for _ in range(2):
+        rng, options, settings = np.random.default_rng(0), {"rate": 1}, Settings(rate=1)
+        workers = [{"rng": rng, "options": options} for _ in range(200)]
+        workers[3]["settings"] = settings
+        fifth = workers[5]
+        state = {"workers": workers, "by number": dict(enumerate(workers))}
+        with stoker.Checkpointer(tmp_path) as checkpoints:
+            if checkpoints.restore(state) is None:
+                rng.random()
+                options["rate"] = settings["rate"] = fifth["done"] = 2
+                workers.append({"rng": rng, "options": options})
+                checkpoints.save(0, state)
+    assert rng.random() == np.random.default_rng(0).random(2)[1]
+    assert options["rate"] == settings["rate"] == fifth["done"] == 2
+    assert len(workers) == 201
+    assert all(each["rng"] is rng and each["options"] is options for each in workers)
+    assert workers[5] is state["by number"][5] is fifth
+
+
+@pytest.mark.parametrize("live", [torch.ones(2), torch.nn.ReLU()], ids=["tensor", "module"])
+def test_keys_must_match_where_the_state_has_more_than_plain_data(tmp_path, live):
+    saved = {"all": dict.fromkeys(range(200), 1) | {"inner": {"n": 1}}}
+    state = {"all": dict.fromkeys(range(200), 0) | {"inner": {"n": 0, "live": live}}}
+    with pytest.raises(stoker.InvalidArgument, match=r"all\.inner\.live: in the state, but not"):
+        round_trip(tmp_path, saved, state)
+    with stoker.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(state, partial=True)
+    assert checkpoints.missing == ["all.inner.live"]
+    assert state == {"all": saved["all"] | {"inner": {"n": 1, "live": live}}}
+
+
+def test_the_functions_of_default_dicts_in_a_long_value_need_no_trust(tmp_path):
+    def build(count):
+        return {"all": {at: collections.defaultdict(seven, count=count) for at in range(200)}}
+
+    restored = round_trip(tmp_path, build(1), build(2))
+    assert restored == build(1)
+    assert restored["all"][3]["new"] == 7
 
 
 def test_a_long_state_dict_loads_into_its_object(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import pickle
 import random
 import sys
@@ -105,7 +106,12 @@ def test_every_kind_keeps_its_type_dtype_and_bytes(tmp_path, has_template):
 
 @pytest.mark.parametrize(
     "wrap",
-    [lambda a: a, lambda a: [a], lambda a: Replay(a, [], []), lambda a: collections.deque([(a,)])],
+    [
+        lambda a: a,
+        lambda a: [a],
+        lambda a: Replay(a, [np.random.default_rng(1)], [np.random.default_rng(2)]),
+        lambda a: collections.deque([(a,)]),
+    ],
     ids=["alone", "list", "object", "deque"],
 )
 def test_an_array_is_saved_and_restored_without_a_copy(tmp_path, wrap):
@@ -172,6 +178,22 @@ def test_what_was_one_object_stays_one_and_two_stay_two(tmp_path):
     assert_same({key: restored[key] for key in saved}, saved)
     assert restored["b"][0] is restored["a"]
     assert restored["object"].first[0] is restored["object"].second[0]
+
+
+def test_what_an_objects_parts_share_through_their_pickles_stays_one(tmp_path):
+    rng, array, log = np.random.default_rng(1), array_of("u1", 1), []
+    pair = (log,)
+    saved = {
+        "bits": Replay(array + 1, [rng], [rng.bit_generator]),
+        "method": Replay(array + 2, log, [log.append]),
+        "argument": Replay(array, [functools.partial(print, array)], []),
+        "tuple": Replay(array + 3, [pair], [pair]),
+    }
+    found = round_trip(tmp_path, saved, {}, weights_only=False)
+    assert found["bits"].first[0].bit_generator is found["bits"].second[0]
+    assert found["method"].second[0].__self__ is found["method"].first
+    assert found["argument"].first[0].args[0] is found["argument"].frames
+    assert found["tuple"].first[0][0] is found["tuple"].second[0][0]
 
 
 def test_an_array_that_the_run_replaced_is_left_alone(tmp_path):
