@@ -1,6 +1,7 @@
 #include "services/cli/checkpoints/removal.h"
 
 #include "services/contracts/checkpoint/file_names.h"
+#include "services/contracts/checkpoint/settled_steps.h"
 
 namespace stoker::checkpoint {
 
@@ -19,7 +20,9 @@ Status remove_stored_step(FileSystem& files, const Step& step) {
     return part ? !step.readable() || part->of(step.save) : is_stock_data_name(name);
   }));
   STOKER_TRY(files.sync_directory(step.path));
-  return files.remove_if_empty(step.path);
+  STOKER_TRY(files.remove_if_empty(step.path));
+  // A user's files may keep the folder there, and a settled folder counts toward `keep`.
+  return unsettle(files, step.path.parent_path(), step.save.step);
 }
 
 }  // namespace stoker::checkpoint

@@ -360,6 +360,11 @@ Status remove_matching(FileSystem& files, const Path& folder,
 }
 
 void record_damage(FileSystem& files, const Step& step, bool is_damaged) {
+  if (step.status == StepStatus::kWritten ||
+      (is_damaged && step.status != StepStatus::kCommitted)) {
+    // It needs no mark, but may have been settled before it lost its manifest.
+    (void)unsettle(files, step.path.parent_path(), step.save.step);
+  }
   if (step.status != StepStatus::kCommitted || step.is_link ||
       step.is_known_damaged == is_damaged) {
     return;

@@ -52,6 +52,24 @@ def test_steps_that_were_found_damaged_do_not_count_toward_keep(tmp_path, stack,
     assert list(listed(stack, tmp_path)) == [36, 35]
 
 
+@pytest.mark.parametrize("fate", ["removed", "damaged manifest", "no manifest"])
+def test_an_old_folder_that_is_no_longer_a_step_does_not_count_toward_keep(tmp_path, stack, fate):
+    with stoker.Checkpointer(tmp_path, keep=20) as checkpoints:
+        for step in range(20):
+            checkpoints.save(step, state_of(step)).wait()
+    assert (tmp_path / ".stoker/settled.json").exists()
+    if fate == "removed":
+        (tmp_path / "step-5/scores.txt").touch()
+        stack.cli("checkpoint", "rm", tmp_path, 5)
+    else:
+        (manifest := tmp_path / "step-5/stoker.json").write_text("x")
+        if fate == "no manifest":
+            manifest.unlink()
+        stack.cli("checkpoint", "verify", tmp_path, check=False)
+    save_steps(tmp_path, [20], keep=20)
+    assert list(listed(stack, tmp_path).values()).count("committed") == 20
+
+
 def test_a_mismatch_after_a_damaged_step_says_that_the_state_has_changed(tmp_path):
     with stoker.Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, state_of(1))
