@@ -125,7 +125,10 @@ class SplitWrite {
     bool is_proved = false;
     if (!version.empty()) {
       STOKER_ASSIGN(const Digest digest, expected.digest());
-      is_proved = earlier_.proofs[old_number] == StoredPart::Proof{old_version, digest};
+      // A store takes a copy's version from the bytes that it copied, so the source's own version
+      // would not show damage that came about in the store.
+      is_proved = version == old_version &&
+                  earlier_.proofs[old_number] == StoredPart::Proof{version, digest};
       proofs_[number] = {version, digest};
     }
     if (size.count < files_[number].size) {

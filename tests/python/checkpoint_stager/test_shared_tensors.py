@@ -285,6 +285,21 @@ def test_an_object_that_was_replaced_is_not_copied_on(stack, store, when):
     assert verdicts(stack, RUN) == {1: "intact", 2: "intact", 3: "damaged", 4: "intact"}
 
 
+def test_a_copy_that_the_store_damaged_is_not_committed(stack, store):
+    def damage_the_copy(request):
+        if request.method == "GET" and "/step-3/" in request.key and ".distcp" in request.key:
+            store.fault = lambda _: None
+            store.objects[request.key] = store.objects[request.key].replace(b"?", b"!")
+
+    with stoker.Checkpointer(RUN) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, tuned_state(step)).wait()
+        store.fault = damage_the_copy
+        for step in (3, 4):
+            checkpoints.save(step, tuned_state(step)).wait()
+    assert verdicts(stack, RUN) == dict.fromkeys((1, 2, 3, 4), "intact")
+
+
 def test_a_change_that_keeps_the_checksum_is_seen_without_reading_back(stack, store):
     state = tuned_state(1)
     with stoker.Checkpointer(RUN) as checkpoints:
