@@ -11,8 +11,8 @@ namespace {
 
 constexpr Duration kLongestLookup = 30s;
 constexpr Bytes kLongestAnswer = kibibytes(256);
-/// The exit status of the script below if its interpreter has no botocore.
-constexpr int kNoBotocore = 77;
+/// What the script below prints if its interpreter has no botocore.
+constexpr std::string_view kNoBotocore = "no botocore\n";
 
 /// Prints what the `aws` command would. The working directory is left off the module path.
 constexpr const char* kBotocoreScript = R"(
@@ -21,7 +21,8 @@ sys.path[:] = filter(None, sys.path)
 try:
     import botocore.session
 except ImportError:
-    sys.exit(77)
+    print("no botocore")
+    sys.exit(1)
 try:
     found = botocore.session.get_session().get_credentials()
     keys = found and found.get_frozen_credentials()
@@ -95,9 +96,10 @@ KeyLookup own_key_lookup() {
   return lookup;
 }
 
+// It goes by what the tools print, since a job that ignores SIGCHLD learns no exit status.
 Result<FetchedKeys> fetch_keys(const KeyLookup& lookup) {
   Result<Output> ran = run_tool(lookup, {lookup.python, "-c", kBotocoreScript});
-  if (is_missing(ran) || (ran && ran->status.code == kNoBotocore)) {
+  if (is_missing(ran) || (ran && ran->out.ends_with(kNoBotocore))) {
     ran = run_tool(lookup, {"aws", "configure", "export-credentials", "--format", "env-no-export"});
     // Version 1 of the command lacks that subcommand, and answers with its usage.
     if (is_missing(ran) || (ran && ran->err.find("usage: aws") != std::string::npos)) {
@@ -108,13 +110,14 @@ Result<FetchedKeys> fetch_keys(const KeyLookup& lookup) {
     }
   }
   STOKER_ASSIGN(const Output output, std::move(ran));
-  if (!output.status.success()) {
+  Result<FetchedKeys> keys = parse_keys(output.out);
+  if (!keys && !output.status.success()) {
     const std::string_view said = trim(output.err);
     return Error{Code::kPermissionDenied, said.empty()
                                               ? "the lookup ended with " + output.status.describe()
                                               : printable(said.substr(said.rfind('\n') + 1))};
   }
-  return parse_keys(output.out);
+  return keys;
 }
 
 Result<FetchedKeys> parse_keys(std::string_view text) {

@@ -140,6 +140,17 @@ def test_they_are_renewed_before_the_store_refuses_them(store, cloud, tmp_path, 
         eventually(lambda: "second" in tokens(store))
 
 
+def test_a_job_that_ignores_sigchld_gets_them(store, cloud, stack, tmp_path):
+    set_profile(tmp_path, PROCESS)
+    job = script("""
+        import signal
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        stoker.Checkpointer(sys.argv[1]).save(1, state_of(1)).wait()
+    """)
+    stack.run(*job, RUN)
+    assert is_committed(store, 1)
+
+
 def test_a_lookup_that_fails_says_why_and_sends_nothing(store, stack, tmp_path):
     assert "no credentials for S3 (botocore found none)" in stack.cli(*LS, check=False).stderr
     set_profile(tmp_path, "credential_process = sh -c 'echo log in first >&2; exit 1'")
