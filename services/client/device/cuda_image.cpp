@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <ranges>
 #include <set>
 
@@ -29,40 +30,65 @@ Result<bool> installed_nvrtc_supports(const Stack& stack, int capability) {
   return compile::nvrtc_supports(requester.launcher, nvrtc, capability);
 }
 
-/// Blanks each function and variable of the source that NVRTC refused as host code, and returns
-/// whether there was any. Types stay, and constexpr functions become device code, since without a
-/// specialization or an overload a kernel might still build, and with other constants.
-bool remove_host_code(std::string& text, const Path& path, std::string_view log) {
-  std::set<uint32_t> refused;
+/// Returns the lines of the source that have an error with these words.
+std::set<uint32_t> lines_with_error(const Path& path, std::string_view log,
+                                    std::string_view words) {
+  std::set<uint32_t> lines;
   for (const Diagnostic& each : parse_diagnostics(log)) {
     if (each.severity == Diagnostic::Severity::kError &&
         Path(each.file).filename() == path.filename() &&
-        each.message.find("allowed in JIT mode") != std::string::npos) {
-      refused.insert(each.line);
+        each.message.find(words) != std::string::npos) {
+      lines.insert(each.line);
     }
   }
+  return lines;
+}
+
+/// Returns the declarations that NVRTC's errors show to be host code, in order. NVRTC says nothing
+/// of a host template's instances, which must go with it.
+std::vector<Declaration> find_host_code(std::string_view text, const Path& path,
+                                        std::string_view log) {
+  const auto refused = lines_with_error(path, log, "allowed in JIT mode");
+  const auto not_in_std = lines_with_error(path, log, R"("std" has no member)");
+  const std::vector<Declaration> all = outline(text);
+  std::vector<Declaration> found;
+  // For each name of a function so far, whether all that have it are blanked.
+  std::map<std::string, bool> is_gone;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const Declaration& each = all[i];
+    const auto has_one_of = [&](const std::set<uint32_t>& lines) {
+      return lines.lower_bound(each.first_line) != lines.upper_bound(each.last_line);
+    };
+    // An error has only a line, which does not say which of several declarations it is about.
+    const bool shares_line = (i > 0 && all[i - 1].last_line == each.first_line) ||
+                             (i + 1 < all.size() && all[i + 1].first_line == each.last_line);
+    const auto primary = is_gone.find(each.instance_of);
+    const bool is_host_code = !each.is_device_code && !each.defines_type &&
+                              ((has_one_of(refused) && !(shares_line && each.may_be_constant)) ||
+                               (each.uses_std_name && has_one_of(not_in_std)) ||
+                               (primary != is_gone.end() && primary->second));
+    if (is_host_code) {
+      found.push_back(each);
+    }
+    if (!each.name.empty()) {
+      is_gone.try_emplace(each.name, true).first->second &= is_host_code && !each.constexpr_at;
+    }
+  }
+  return found;
+}
+
+/// Blanks the source's host code, and returns whether there was any. Types and constants stay, and
+/// constexpr functions become device code. Without one of those a kernel might still build, with
+/// another specialization, overload or constant in its place.
+bool remove_host_code(std::string& text, const Path& path, std::string_view log) {
   const std::string original = text;
-  uint32_t line = 1;
-  std::size_t counted = 0;
-  const auto line_at = [&](std::size_t offset) {
-    line += std::count(original.data() + counted, original.data() + offset, '\n');
-    counted = offset;
-    return line;
-  };
-  std::vector<std::size_t> constexpr_places;
-  for (const Declaration& declaration : outline(original)) {
-    const auto next = refused.lower_bound(line_at(declaration.begin));
-    if (next != refused.end() && *next <= line_at(declaration.end) && !declaration.is_device_code &&
-        !declaration.defines_type) {
-      if (declaration.constexpr_at) {
-        constexpr_places.push_back(*declaration.constexpr_at);
-      } else {
-        blank(text, declaration);
-      }
+  const std::vector<Declaration> host_code = find_host_code(original, path, log);
+  for (const Declaration& declaration : host_code | std::views::reverse) {
+    if (declaration.constexpr_at) {
+      text.insert(*declaration.constexpr_at, "__device__ ");
+    } else {
+      blank(text, declaration);
     }
-  }
-  for (const std::size_t at : constexpr_places | std::views::reverse) {
-    text.insert(at, "__device__ ");
   }
   return text != original;
 }

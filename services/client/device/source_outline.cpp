@@ -142,6 +142,22 @@ std::vector<std::string> last_words(Tokens list) {
   return names;
 }
 
+/// Returns "f" for `template void f<int>(int)` or `template <> void f(int)`, and otherwise nothing.
+std::string_view instantiated_function(Tokens head) {
+  std::size_t at = std::ranges::find(head, "(") - head.begin();
+  if (at < 3 || at == head.size() || head[0] != "template" || (head[1] == "<" && head[2] != ">")) {
+    return {};
+  }
+  for (int angles = 0; --at > 0;) {
+    if (head[at] == ">" || head[at] == "<") {
+      angles += head[at] == ">" ? 1 : -1;
+    } else if (angles == 0) {
+      return head[at];
+    }
+  }
+  return {};
+}
+
 /// Reads the declarations of one file, keeping track of the blocks that are open around them.
 class Outliner {
  public:
@@ -217,17 +233,31 @@ class Outliner {
     return function;
   }
 
+  /// Offsets must be asked for in order.
+  uint32_t line_at(std::size_t offset) {
+    line_ += std::count(text_.data() + counted_, text_.data() + offset, '\n');
+    counted_ = offset;
+    return line_;
+  }
+
   void finish(std::size_t last, Declaration declaration) {
     declaration.begin = tokens_[first_].data() - text_.data();
     declaration.end = tokens_[last].data() + tokens_[last].size() - text_.data();
-    declaration.is_device_code = has_any(Tokens(tokens_).subspan(first_, last - first_),
-                                         {"__global__", "__device__", "__constant__"});
-    for (std::size_t at = first_; at < last && tokens_[at] != "{"; ++at) {
-      if (tokens_[at] == "constexpr" || tokens_[at] == "consteval") {
-        declaration.constexpr_at = tokens_[at].data() - text_.data();
-        break;
+    declaration.first_line = line_at(declaration.begin);
+    declaration.last_line = line_at(declaration.end);
+    const Tokens tokens = Tokens(tokens_).subspan(first_, last + 1 - first_);
+    declaration.is_device_code = has_any(tokens, {"__global__", "__device__", "__constant__"});
+    const Tokens head(tokens.begin(), std::ranges::find(tokens, "{"));
+    for (const std::string_view token : head) {
+      if (!declaration.constexpr_at && (token == "constexpr" || token == "consteval")) {
+        declaration.constexpr_at = token.data() - text_.data();
       }
     }
+    const Tokens type(head.begin(), std::ranges::find(head, "("));
+    declaration.may_be_constant =
+        declaration.name.empty() && has_any(type, {"const", "typedef", "using"});
+    declaration.uses_std_name = head.size() > 2 && head[0] == "using" && head[1] == "std";
+    declaration.instance_of = instantiated_function(head);
     declaration.defines_type = std::exchange(in_type_, false);
     declarations_.push_back(std::move(declaration));
     first_ = last + 1;
@@ -237,7 +267,10 @@ class Outliner {
   const std::vector<std::string_view> tokens_;
   /// The first token of the declaration that is being read.
   std::size_t first_ = 0;
-  /// Whether that declaration has had the body of a type.
+  /// The line of the text that the offset `counted_` is on.
+  uint32_t line_ = 1;
+  std::size_t counted_ = 0;
+  /// Whether the declaration that is being read has had the body of a type.
   bool in_type_ = false;
   /// What comes before the brace of each open namespace or `extern "C"` block.
   std::vector<Tokens> blocks_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,9 +17,18 @@ struct Declaration {
   /// Where it lies in the text, in bytes.
   std::size_t begin = 0;
   std::size_t end = 0;
+  /// The same in lines, which count from 1.
+  uint32_t first_line = 0;
+  uint32_t last_line = 0;
   /// Whether it has one of CUDA's words for code and data on a GPU, such as `__global__`.
   bool is_device_code = false;
   bool defines_type = false;
+  /// Whether it may give a constant or a type's name, which device code can use unmarked.
+  bool may_be_constant = false;
+  /// Whether it is like `using std::cout`.
+  bool uses_std_name = false;
+  /// The function template that it instantiates or specializes, if any.
+  std::string instance_of{};
   /// Where its `constexpr` or `consteval` lies in the text, if it has one before its body.
   std::optional<std::size_t> constexpr_at{};
 

@@ -153,8 +153,9 @@ typedef unsigned long ulong;
 )";
 
 constexpr std::string_view kHostOnlyHeaders =
-    "algorithm chrono fcntl.h fstream functional iomanip iostream map memory numeric omp.h random "
-    "sstream stdexcept string sys/stat.h sys/time.h unistd.h unordered_map vector";
+    "algorithm chrono fcntl.h fstream functional getopt.h iomanip iostream malloc.h map memory "
+    "memory.h numeric omp.h pthread.h random signal.h sstream stdexcept string strings.h "
+    "sys/stat.h sys/time.h unistd.h unordered_map vector";
 
 }  // namespace
 

@@ -116,6 +116,39 @@ def test_constexpr_functions_are_not_left_out_as_host_code(gpu):
         assert gpu.kernel(text, "k").parameters == ["int8*"]
 
 
+@pytest.mark.parametrize("beside", ["using Type = Choose<1>::Type;", "const int kWidth = 1;"])
+def test_what_shares_a_line_with_host_code_is_not_left_out(gpu, beside):
+    kind = "Type" if "Type" in beside else "Choose<kWidth>::Type"
+    source = f"""template <int> struct Choose {{ using Type = float; }};
+    template <> struct Choose<1> {{ using Type = signed char; }};
+    using Type = float;
+    const int kWidth = 4;
+    namespace ops {{
+    int calls; void launch(const float*); {beside}
+    __global__ void k({kind}* x) {{}}
+    }}"""
+    assert gpu.kernel(source, "ops::k").parameters == ["int8*"]
+
+
+def test_what_only_names_host_code_is_left_out_with_it(gpu):
+    source = """#include <iostream>
+    #include <malloc.h>
+    #include <memory.h>
+    using std::cout; using std::endl;
+    template <class T> __global__ void k(T* x) {}
+    template <class T> void launch(T* x) { k<<<1, 1>>>(x); }
+    template void launch<float>(float*);
+    template void launch(double*);
+    template <> void launch<int>(int*) { cout << "no"; }"""
+    assert gpu.kernel(source, "k<float>").parameters == ["float32*"]
+    source += """
+    #define BOTH __host__ __device__
+    template <class T> BOTH T most() { return 1; }
+    template <> BOTH int most<int>() { return std::absent<int>(); }"""
+    with pytest.raises(stoker.CompileError, match="absent"):
+        gpu.kernel(source, "k<float>")
+
+
 def test_what_the_last_kernel_prints_reaches_the_agents_log(gpu, shared_stack):
     gpu.kernel(KERNELS, "greet")(**ONE)
     gpu.synchronize()
