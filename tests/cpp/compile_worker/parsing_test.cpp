@@ -80,7 +80,8 @@ TEST(NvccCommand, SetsPathsAndHostFlagsApart) {
       words("-c -c k.cu -I a,b -isystem=/s -O3 -arch sm_90 -DA=1 -Xcompiler '-fPIC',-march=native "
             "--compiler-bindir=g++ -lcuda --generate-dependencies-with-compile"),
       "/"));
-  EXPECT_EQ(command.flags, (Words{"-c", "-O3", "-arch", "sm_90", "-DA=1", "-Xcompiler=-fPIC", "-lcuda"}));
+  EXPECT_EQ(command.flags,
+            (Words{"-c", "-O3", "-arch", "sm_90", "-DA=1", "-Xcompiler=-fPIC", "-lcuda"}));
   EXPECT_EQ(command.machine_flags, Words{"-march=native"});
   EXPECT_EQ(command.include_directories.at(2).path, "/s");
   EXPECT_EQ(command.host_compiler, "g++");
