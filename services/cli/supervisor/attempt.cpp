@@ -17,6 +17,12 @@ constexpr Duration kTimeForStoreToGo = 15s;
 /// torchrun's rendezvous may be on a node that ends its attempt a little later than the store's.
 constexpr Duration kTimeForRendezvousToGo = 2s;
 
+Failure unusable_standby() {
+  return {.ending = "a standby that could not be used",
+          .at = std::chrono::steady_clock::now(),
+          .status = ExitStatus{.code = 1}};
+}
+
 }  // namespace
 
 AttemptOutcome Attempt::run() {
@@ -25,7 +31,7 @@ AttemptOutcome Attempt::run() {
   for (Deadline next_look = Deadline::after(1s); !failure && !processes_.command_status();) {
     processes_.handle_events(next_look);
     ask_for_recipes();
-    failure = check_for_crash();
+    failure = needs_cold_start() ? end_for_cold_start() : check_for_crash();
     if (!failure && !processes_.command_status() && next_look.expired()) {
       next_look = Deadline::after(1s);
       watch_.look();
@@ -52,8 +58,7 @@ AttemptOutcome Attempt::run() {
   }
   outcome.needs_cold_start = failure && needs_cold_start();
   if (outcome.needs_cold_start) {
-    failure = Failure{
-        .ending = "a standby that could not be used", .at = failure->at, .status = failure->status};
+    failure = unusable_standby();
   }
   outcome.status = command.value_or(failure && failure->status ? *failure->status
                                                                : ExitStatus{.signal = SIGKILL});
@@ -145,6 +150,30 @@ void Attempt::ask_for_recipes() {
   }
 }
 
+bool Attempt::tell_other_nodes(const Failure& crash) {
+  NodeLink* nodes = watch_.other_nodes();
+  if (nodes == nullptr) {
+    return false;
+  }
+  nodes->expect_news();
+  if (crash.lost_peer || std::exchange(has_posted_crash_, true)) {
+    return false;
+  }
+  nodes->post(to_news(crash));
+  processes_.wait_until([&] { return nodes->view().is_closed; }, Deadline::after(kTimeForNews));
+  return true;
+}
+
+std::optional<Failure> Attempt::end_for_cold_start() {
+  if (processes_.told_to_stop()) {
+    return std::nullopt;
+  }
+  // The process's parent cannot be left to end the attempt: it may wait for ever, or succeed.
+  Failure failure = unusable_standby();
+  tell_other_nodes(failure);
+  return failure;
+}
+
 std::optional<Failure> Attempt::check_for_crash() {
   Members& members = processes_.members();
   const auto has_crashed = [](const Member& each) {
@@ -162,13 +191,7 @@ std::optional<Failure> Attempt::check_for_crash() {
     return std::nullopt;
   }
   Failure failure = describe_crash(members, processes_.command_status(), processes_.oom_watch());
-  NodeLink* nodes = watch_.other_nodes();
-  if (nodes != nullptr) {
-    nodes->expect_news();
-  }
-  if (nodes != nullptr && !failure.lost_peer && !std::exchange(has_posted_crash_, true)) {
-    nodes->post(to_news(failure));
-    processes_.wait_until([&] { return nodes->view().is_closed; }, Deadline::after(kTimeForNews));
+  if (tell_other_nodes(failure)) {
     return std::nullopt;
   }
 

@@ -52,7 +52,10 @@ class Attempt {
   bool was_preempted() const;
   bool needs_cold_start() const;
   void ask_for_recipes();
+  /// Returns whether it did, which is once at most.
+  bool tell_other_nodes(const Failure& crash);
   /// Each of these returns a failure if the attempt is to be ended for it.
+  std::optional<Failure> end_for_cold_start();
   std::optional<Failure> check_for_crash();
   std::optional<Failure> check_for_hang();
   Failure investigate_hang(bool is_doomed);
