@@ -55,6 +55,7 @@ ON_DEMAND = [
     "dcp_future",
     "model_architecture",
     "os_exit",
+    "standby.argument_reads",
     "standby.import_statements",
     "standby.interpreter_start",
     "standby.no_device",

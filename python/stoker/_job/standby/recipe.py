@@ -35,6 +35,7 @@ class Import(NamedTuple):
     is_by_script: bool  # Whether the job's own code asked for it, and not a library.
     variables: Changes  # How the environment then differed from the launch's.
     search_path: list[str]
+    has_other_arguments: bool  # Whether `sys.argv` had changed since the interpreter started.
 
 
 class Recipe(NamedTuple):
@@ -91,6 +92,7 @@ class _Recorder:
         self.launch = launch
         self.limit = limit
         self._cores = os.sched_getaffinity(0)
+        self._arguments = list(sys.argv)
         self.variables_at_first_step: Changes | None = None
         self._imports = {each.name: each for each in imports}
         self._seen: tuple[Variables, Changes, list[str]] = launch.variables, {}, []
@@ -116,7 +118,8 @@ class _Recorder:
             self.limit = len(self._installed())
         # An earlier search for the name either failed, or only asked whether the module exists.
         self._imports.pop(name, None)
-        self._imports[name] = Import(name, is_by_script, *self._seen[1:])
+        has_other_arguments = getattr(sys, "argv", None) != self._arguments
+        self._imports[name] = Import(name, is_by_script, *self._seen[1:], has_other_arguments)
 
     def _has_set_up_imports(self) -> bool:
         """Whether the script has changed something that libraries take note of as they load."""

@@ -19,6 +19,7 @@ from stoker._job.standby.assumptions import Assumptions, set_variables
 from stoker._job.standby.own_code import is_library
 from stoker._job.standby.recipe import TRACED_FILES, Changes, Import, Recipe, changes, variables_now
 from stoker._patches.import_hook import after_import
+from stoker._patches.standby.argument_reads import withholding_arguments
 from stoker._patches.standby.no_device import keeping_off_devices
 from stoker._patches.standby.variable_reads import noting_reads
 
@@ -199,7 +200,9 @@ class _WarmUp:
     def _import(self, each: Import) -> None:
         sys.path[:] = each.search_path
         shared = _shared_state()
-        self._within(each.variables, lambda: importlib.import_module(each.name))
+        guard = withholding_arguments(self._stop_here)
+        with guard if each.has_other_arguments else contextlib.nullcontext():
+            self._within(each.variables, lambda: importlib.import_module(each.name))
         self._assumptions.note_search_path(each.search_path)
         # The script may set these up before the import, which then has to come after.
         if any(state != _shared_state()[name] for name, state in shared.items()):

@@ -442,17 +442,58 @@ def train():
 if __name__ == "__main__":
     (rank := multiprocessing.get_context("spawn").Process(target=train)).start()
     rank.join()
+    if os.environ["STOKER_ATTEMPT"] == "2":
+        {parent}
     raise SystemExit(rank.exitcode != 0)
 os.environ["LIBRARY_MODE"] = os.environ["STOKER_ATTEMPT"]
 import library
 """
 
 
-def test_a_spawned_standby_that_proves_wrong_does_not_wait_for_its_task_again(workplace):
-    (workplace.folder / "train.py").write_text(SPAWNED_RANK)
+@pytest.mark.parametrize(
+    "parent",
+    ["pass", "raise SystemExit", "multiprocessing.Queue().get()"],
+    ids=["fails", "succeeds", "waits"],
+)
+def test_a_spawned_standby_that_proves_wrong_restarts_whatever_its_parent_does(workplace, parent):
+    (workplace.folder / "train.py").write_text(SPAWNED_RANK.format(parent=parent))
     with workplace.start() as job:
         fail_once_ready(job)
         assert causes(job.finish()) == [("signal", 0), ("exit", None), ("finished", None)]
+
+
+READS_ARGUMENTS = """
+import multiprocessing, os, sys, time
+{first}
+import library, stoker
+def train():
+    print("facts", library.ARGUMENTS, flush=True)
+    stoker.heartbeat()
+    print("pid", os.getpid(), flush=True)
+    while os.environ["STOKER_ATTEMPT"] == "1":
+        time.sleep(0.05)
+if __name__ == "__main__" and "spawn" in sys.argv:
+    (rank := multiprocessing.get_context("spawn").Process(target=train)).start()
+    rank.join()
+    raise SystemExit(rank.exitcode != 0)
+elif __name__ == "__main__":
+    train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "first"),
+    [(["-m", "train"], ""), (["train.py"], "sys.argv += ['-x']"), (["train.py", "spawn"], "")],
+    ids=["module", "edited", "spawned"],
+)
+def test_a_library_reads_the_arguments_that_it_would_in_a_new_process(workplace, arguments, first):
+    (workplace.packages / "library.py").write_text("import sys; ARGUMENTS = list(sys.argv)")
+    (workplace.folder / "train.py").write_text(READS_ARGUMENTS.format(first=first))
+    with workplace.start(workplace.python, *arguments) as job:
+        fail_once_ready(job)
+        assert job.finish()["attempts"][1]["standby"]
+        cold, warm = job.lines("facts")
+    assert warm == cold
 
 
 @pytest.mark.parametrize(("most_nodes", "waits"), [(1, False), (2, True)])
