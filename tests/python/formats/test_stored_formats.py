@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoint.exactness import assert_same, round_trip
+from support.checkpoint.frozen_weights import assert_restores, tuned_state
 from support.private_stack import REPOSITORY
 
 import stoker
@@ -47,6 +48,19 @@ def test_a_checkpoint_of_each_release_loads(tmp_path, release):
     state = release_state(2)
     with stoker.Checkpointer(tmp_path / "run") as checkpoints:
         assert checkpoints.restore(state) == 0
+    assert_same(comparable(state), comparable(release_state(1)))
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in RELEASES.iterdir()))
+def test_a_directory_may_hold_an_old_step_beside_ones_that_share_files(tmp_path, release):
+    shutil.copytree(RELEASES / release, run := tmp_path / "run")
+    with stoker.Checkpointer(run, overwrite=True) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, tuned_state(step)).wait()
+    assert len(list(run.glob("step-2/*.distcp"))) > 1
+    assert_restores(run, 2, tuned_state(2))
+    with stoker.Checkpointer(run) as checkpoints:
+        checkpoints.restore(state := release_state(2), step=0)
     assert_same(comparable(state), comparable(release_state(1)))
 
 
