@@ -22,6 +22,7 @@ class FillPolicy:
         """`left_out` has the checkpoint's top-level keys that a partial restore's state lacks."""
         self._origins = origins.by_path
         self._replaced: set[Path] = set()
+        self._replaced_whole: set[Path] = set()  # Along with their items that have no origins.
         self._copied: set[Path] = set()
         self.guessed: list[Path] = []  # Replaced though in use, and without proof that it is right.
         self._optional: set[Path] = set()
@@ -46,6 +47,7 @@ class FillPolicy:
         model = self._only_model(doubtful) if doubtful else set()
         self.guessed = self._in_use(doubtful - model) if doubtful else []
         self._replaced = replaced.union(self.guessed) - model
+        self._replaced_whole = {each for each in self._replaced if self._origins[each].omits_items}
         self._copied = set(filter(self._can_replace, changes.copied)) - self._replaced
 
     def _can_replace(self, path: Path) -> bool:
@@ -81,7 +83,11 @@ class FillPolicy:
         return path in self._origins and self._origins[path].is_readable
 
     def replaces(self, path: Path) -> bool:
-        return path in self._replaced
+        if path in self._origins or not self._replaced_whole:
+            return path in self._replaced
+        while path not in self._origins:
+            path = path[:-1]
+        return path in self._replaced_whole
 
     def copies(self, path: Path) -> bool:
         """Whether to fill the value and also put a copy in its place, as the run had done."""

@@ -32,6 +32,13 @@ def is_optimizer_state(value: Any) -> bool:
     return isinstance(value, dict) and dict.__contains__(value, "param_groups")
 
 
+def optimizer_parts(state_dict: Any) -> list[Any]:
+    """The containers that a restore looks into: the state and the groups, and each one's items."""
+    parts = [dict.get(state_dict, "state"), dict.get(state_dict, "param_groups")]
+    containers = [part for part in parts if isinstance(part, dict | list)]
+    return containers + [item for part in containers for item in items_of(part)]
+
+
 def parts_if_bulk(value: Any) -> Mapping[int, Any] | None:
     """`BulkValue.parts` for a bulk dict or list, and None for any other."""
     if not _is_big(value) or getattr(value, "__dict__", None):

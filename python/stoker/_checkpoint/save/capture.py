@@ -273,8 +273,7 @@ class Capture:
         of_module = names is not None
         self._check_room(path, len(mapping))
         if bulk_values.is_optimizer_state(mapping):
-            for part in (dict.get(mapping, "state"), dict.get(mapping, "param_groups")):
-                self._never_bulk[id(part)] = part
+            self._never_bulk |= {id(part): part for part in bulk_values.optimizer_parts(mapping)}
         names = tuple(mapping) if names is None else tuple(names)
         key_types = set(map(type, names))
         keys: Any = names

@@ -118,6 +118,7 @@ class Origin:
     siblings = 1  # How many of the state's values were this one, or shared its memory.
     has_state_dict = is_state_dict = is_tensor = is_sharded = is_trained = False
     is_live = False  # Whether it is a tensor or a stateful object, or holds one.
+    omits_items = False  # Whether it is long plain data, whose unshared items have no origins.
     region: _Region | None = None
     children: Mapping[Path, "Origin"] = types.MappingProxyType({})
     steps: frozenset[Path] = frozenset()  # To all its children, scalars included.
@@ -270,6 +271,8 @@ class Origins:
             path, value = pending.popleft()
             parent, children = self.by_path[path], {}
             parent.steps, steps, items = _fillable_children(value, is_root=not path)
+            if isinstance(value, (dict, *SEQUENCES)) and len(parent.steps) < len(value):
+                parent.omits_items = True
             # A tuple cannot be changed, so to hold one is no way to see a new item.
             readable = parent.is_readable or (parent.is_held and not isinstance(value, tuple))
             for step, holders, item in zip(steps, count_holders(items), items, strict=True):

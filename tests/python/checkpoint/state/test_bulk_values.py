@@ -101,6 +101,19 @@ def test_short_values_and_an_optimizers_groups_keep_dcps_keys(tmp_path):
     assert expected <= stock_keys(tmp_path / "step-0")
 
 
+def test_an_optimizer_whose_group_has_many_settings_gets_its_state(tmp_path):
+    def build():
+        model, scales = torch.nn.Linear(2, 2), [[{"scale": 1}] * 20] * 50
+        return {"model": model, "optim": torch.optim.Adam([{"params": model.weight, "by": scales}])}
+
+    saved = build()
+    saved["model"](torch.ones(2)).sum().backward()
+    saved["optim"].step()
+    restored = round_trip(tmp_path, saved, build())
+    assert_same(*(each["optim"].state[each["model"].weight] for each in (restored, saved)))
+    assert restored["optim"].param_groups[0]["params"][0] is restored["model"].weight
+
+
 def sharing(first):
     history, tags = rows(200, first), ["a"]
     history[3]["tags"] = history[4]["tags"] = tags
@@ -145,6 +158,22 @@ def test_rows_of_a_data_set_that_the_run_shuffled_are_left_alone(tmp_path):
                 state["pool"].reverse()
                 checkpoints.save(0, state)
     assert (data_set, state["pool"]) == (rows(200), rows(200)[::-1])
+
+
+@pytest.mark.parametrize("count", [50, 200], ids=["short", "long"])
+@pytest.mark.parametrize("holds_a_row", [False, True])
+def test_rows_of_a_data_set_that_the_run_replaced_are_left_alone(tmp_path, count, holds_a_row):
+    for _ in range(2):
+        data_set = rows(200)
+        row = data_set[-1] if holds_a_row else None
+        state = {"pool": data_set}
+        with stoker.Checkpointer(tmp_path) as checkpoints:
+            if checkpoints.restore(state) is None:
+                state["pool"] = [{"step": -at, "lr": [at]} for at in range(count)]
+                checkpoints.save(0, state)
+                saved = state["pool"]
+    assert (data_set, state["pool"]) == (rows(200), saved)
+    assert row is None or row is data_set[-1]
 
 
 def test_objects_that_the_script_holds_are_filled_however_often_a_long_value_has_them(tmp_path):
