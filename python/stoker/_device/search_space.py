@@ -1,7 +1,6 @@
 """The variants that `stoker.tune` may try."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,10 +21,13 @@ class SearchSpace:
     def __init__(
         self, space: Mapping[str, Iterable[Value]], restrict: Callable[[Variant], object] | None
     ) -> None:
-        self.choices = {macro: _list_values(macro, space[macro]) for macro in sorted(space)}
-        total = math.prod(map(len, self.choices.values()))
-        if not 0 < total <= MOST_COMBINATIONS:
-            raise InvalidArgument(f"the space must have 1 to {MOST_COMBINATIONS:,} variants")
+        self.choices: dict[str, list[Value]] = {}
+        total = 1
+        for macro in sorted(space):
+            self.choices[macro] = _list_values(macro, space[macro])
+            total *= len(self.choices[macro])
+            if not 0 < total <= MOST_COMBINATIONS:
+                raise InvalidArgument(f"the space must have 1 to {MOST_COMBINATIONS:,} variants")
         if restrict is not None and not callable(restrict):
             raise InvalidArgument(f"restrict must be a function of a variant, not {restrict!r}")
         #: The numbers of the allowed combinations, in order.

@@ -104,5 +104,5 @@ def test_a_kernel_past_the_limit_needs_another_to_be_dropped(capped_stack, binar
 def test_a_space_of_too_many_variants_is_not_expanded(cpu):
     space = {f"M{n}": range(10**9) for n in range(100)}
     x = np.zeros(1, np.int32)
-    with pytest.raises(stoker.InvalidArgument, match="1 to 4000 variants"):
+    with pytest.raises(stoker.InvalidArgument, match="1 to 1,000,000 variants"):
         stoker.tune(cpu, STORE, "store", space=space, arguments=[x, 1], expected={0: x})
