@@ -13,12 +13,15 @@ namespace {
 constexpr Duration kTimeForNews = 1500ms;
 /// How long the other nodes have to say where their ranks hang.
 constexpr Duration kTimeForHungRanks = 6s;
+/// A node joins the store some seconds after its ranks have, and hears only what is posted later.
+constexpr Duration kTimeForNodesToJoin = 5s;
 constexpr Duration kTimeForStoreToGo = 15s;
 /// torchrun's rendezvous may be on a node that ends its attempt a little later than the store's.
 constexpr Duration kTimeForRendezvousToGo = 2s;
 
 Failure unusable_standby() {
   return {.ending = "a standby that could not be used",
+          .needs_cold_start = true,
           .at = std::chrono::steady_clock::now(),
           .status = ExitStatus{.code = 1}};
 }
@@ -56,13 +59,14 @@ AttemptOutcome Attempt::run() {
         "pipeline passes a failure on only after `set -o pipefail`\n",
         first->rank()));
   }
-  outcome.needs_cold_start = failure && needs_cold_start();
-  if (outcome.needs_cold_start) {
+  if (failure && needs_cold_start()) {
     failure = unusable_standby();
   }
+  outcome.needs_cold_start = failure && failure->needs_cold_start;
   outcome.status = command.value_or(failure && failure->status ? *failure->status
                                                                : ExitStatus{.signal = SIGKILL});
-  outcome.will_restart = failure && would_restart();
+  outcome.will_restart =
+      failure && (outcome.needs_cold_start ? !processes_.told_to_stop() : would_restart());
   // What a successful command leaves running in the background is its own affair.
   if (failure || outcome.was_stopped) {
     processes_.end_attempt();
@@ -88,7 +92,7 @@ AttemptProgress Attempt::progress(std::optional<Instant> worked_until) const {
 }
 
 bool Attempt::would_restart() const {
-  return !processes_.told_to_stop() && (needs_cold_start() || policy_.would_restart(progress()));
+  return !processes_.told_to_stop() && policy_.would_restart(progress());
 }
 
 bool Attempt::needs_cold_start() const {
@@ -170,6 +174,12 @@ std::optional<Failure> Attempt::end_for_cold_start() {
   }
   // The process's parent cannot be left to end the attempt: it may wait for ever, or succeed.
   Failure failure = unusable_standby();
+  processes_.wait_until(
+      [&] {
+        watch_.look();
+        return watch_.world_size() == 1 || watch_.sees_all_ranks() || processes_.command_status();
+      },
+      Deadline::after(kTimeForNodesToJoin));
   tell_other_nodes(failure);
   return failure;
 }
@@ -224,7 +234,8 @@ std::optional<Failure> Attempt::check_for_hang() {
   if (processes_.told_to_stop()) {
     return std::nullopt;
   }
-  if (auto failure = watch_.crash_elsewhere(); failure && !launcher_restarts() && would_restart()) {
+  if (auto failure = watch_.crash_elsewhere();
+      failure && (failure->needs_cold_start || (!launcher_restarts() && would_restart()))) {
     return failure;
   }
   if (!watch_.is_hung()) {

@@ -116,6 +116,7 @@ std::string to_news(const Failure& failure) {
                         {"ending", failure.ending},
                         {"exception", failure.exception},
                         {"lost_peer", failure.lost_peer},
+                        {"needs_cold_start", failure.needs_cold_start},
                         {"hung_ranks", failure.hung_ranks}}
       .dump();
 }
@@ -133,6 +134,7 @@ std::vector<Failure> from_news(const std::vector<std::string>& lines) {
                           .ending = news.at("ending"),
                           .exception = news.at("exception"),
                           .lost_peer = news.at("lost_peer"),
+                          .needs_cold_start = news.value("needs_cold_start", false),
                           .hung_ranks = news.at("hung_ranks")});
     } catch (const nlohmann::json::exception&) {
       continue;  // That node may have another release of Stoker.

@@ -28,6 +28,8 @@ struct Failure {
   std::string exception;
   /// Whether the exception tells only that a peer has gone.
   bool lost_peer = false;
+  /// Whether a promoted standby proved wrong, for which no node counts a restart.
+  bool needs_cold_start = false;
   std::vector<HungRank> hung_ranks;
 
   /// These two are not shared with other nodes.

@@ -12,6 +12,7 @@ import os
 import re
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -27,6 +28,7 @@ _NATIVE = re.compile(
     rb"(OMP|GOMP|KMP|MKL|OPENBLAS|GOTO|BLIS|NPY|ONEDNN|DNNL|ATEN|C10|(PY)?TORCH|GLOG|TF|XLA|RAYON"
     rb"|OPENCV|ARROW)_.*"
 )
+_SECONDS_TO_BE_ENDED = 10
 
 
 def install(assumptions: Assumptions, launch: Launch) -> None:
@@ -84,8 +86,12 @@ def _start_cold(launch: Launch, input_position: int | None, why: str, limit: int
         from stoker._job import connection
 
         connection.attach()
-        connection.tell(needs_cold_start=True)
-        os._exit(1)
+        connection.tell(needs_cold_start=True, **ranks.describe())
+        # `stoker run` first tells the other nodes, through a store that may be in this process.
+        try:
+            time.sleep(_SECONDS_TO_BE_ENDED)
+        finally:
+            os._exit(1)
     # What the script's first lines have started or read, they are about to start or read again.
     for children in glob.glob("/proc/self/task/*/children"):
         with contextlib.suppress(OSError), open(children) as file:

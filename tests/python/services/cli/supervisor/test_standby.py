@@ -1,8 +1,10 @@
 """A promoted standby behaves as a new process would, or is not used."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -387,6 +389,38 @@ def test_a_standby_that_proves_wrong_inside_its_group_costs_no_restart(shared_st
     with SupervisedJob(shared_stack, ["--restarts=1"], command, cwd=tmp_path, env=env) as job:
         fail_once_ready(job)
         assert causes(job.finish()) == [("signal", 0), ("exit", None), ("finished", None)]
+
+
+ON_TWO_NODES = """
+import os, sys, time, torch, torch.distributed as dist, stoker
+dist.init_process_group("gloo")
+if os.environ["RANK"] == sys.argv[1]:
+    os.environ["OMP_PLACES"] = "cores" if os.environ["STOKER_ATTEMPT"] == "1" else "threads"
+import yaml
+dist.barrier()
+stoker.heartbeat()
+print("pid", os.getpid(), flush=True)
+while os.environ["STOKER_ATTEMPT"] == "1":
+    dist.barrier()
+    time.sleep(0.05)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("wrong", [1, pytest.param(0, marks=pytest.mark.full)])
+def test_a_standby_that_proves_wrong_costs_other_nodes_no_restart(shared_stack, tmp_path, wrong):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
+    arguments = shared_stack, ["--restarts=1"], [*PYTHON, "-c", ON_TWO_NODES, wrong]
+    with contextlib.ExitStack() as stack:
+        jobs = [
+            stack.enter_context(SupervisedJob(*arguments, cwd=tmp_path, env=env | {"RANK": rank}))
+            for rank in "01"
+        ]
+        fail_once_ready(jobs[wrong], jobs[1 - wrong].await_standbys)
+        for job in jobs[1 - wrong], jobs[wrong]:
+            assert job.finish()["attempts"][1]["ending"] == "a standby that could not be used"
 
 
 def test_a_process_with_no_standby_is_not_asked_for_its_arguments(shared_stack):
