@@ -4,6 +4,7 @@ A *fill* reads into a tensor that the state already has. A *request* asks for a 
 is chosen later, once all fills are known, so that it can share memory as it did when saved.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from stoker import OutOfMemory
 from stoker._checkpoint.accelerator import streams, uploads
+from stoker._checkpoint.state import buffers
 from stoker._checkpoint.state.objects import Path, show
 from stoker._checkpoint.state.shards import (
     ShardFinder,
@@ -39,6 +41,7 @@ from .aliasing import (
     unexpanded,
     view_of,
 )
+from .array_memory import ArrayMemory
 from .tree import Read, SavedTensor, Source
 
 # Casts, and reads that only verify, pass through a buffer of this size, or of the largest tensor's.
@@ -63,10 +66,21 @@ class Request:
         return self.result
 
 
+@dataclass(slots=True)
+class _BufferFill:
+    """A large array or bytearray of the state, and the copy that is read first if it overlaps."""
+
+    saved: SavedTensor
+    target: Any
+    copy: Any = None
+
+
 class Destinations:
     """Gathers every read of one restore. No tensor is written before `read`."""
 
-    def __init__(self, source: Source, shards: ShardFinder) -> None:
+    def __init__(
+        self, source: Source, shards: ShardFinder, is_readable: Callable[[Path], bool]
+    ) -> None:
         self._source = source
         self._shards = shards
         self._storages: dict[int, list[Fill]] = {}
@@ -75,8 +89,10 @@ class Destinations:
         self._views: dict[Any, Any] = {}
         self._filled_storages: dict[Any, torch.UntypedStorage] = {}
         self._templates: list[torch.Tensor] = []
-        self._buffers: list[tuple[Read, bool]] = []
+        self._buffers: list[Read] = []
+        self._buffer_fills: list[_BufferFill] = []
         self._new_memory: list[torch.Tensor] = []
+        self.arrays = ArrayMemory(self._templates, is_readable)
 
     def _pieces(self, tensor: Any, path: Path) -> Sequence[tuple[Any, torch.Tensor]]:
         if is_dense(tensor):
@@ -93,11 +109,29 @@ class Destinations:
             self._templates.append(tensor)
         self._note_view(saved, tensor, private)
 
-    def add_buffer(self, saved: SavedTensor, memory: torch.Tensor, is_new: bool) -> None:
-        """Has `saved` read into the memory of an array or a byte string, after all tensors."""
-        self._buffers.append((Read(saved, None, memory), is_new))
-        if is_new:
-            self._new_memory.append(memory)
+    def add_buffer(self, saved: SavedTensor, buffer: Any) -> None:
+        """Has `saved` read into a new array or byte string, after all tensors."""
+        self._buffers.append(Read(saved, None, buffers.as_tensor(buffer)))
+        self._new_memory.append(self._buffers[-1].target)
+
+    def fill_buffer(self, saved: SavedTensor, target: Any, path: Path) -> Callable[[], Any]:
+        """Has `saved` put in the state's array or bytearray, unless that would spoil a value."""
+        fill = _BufferFill(saved, target)
+        self._buffer_fills.append(fill)
+
+        def build() -> Any:
+            is_filled = fill.copy is None or self.arrays.fill(target, fill.copy, path)
+            return target if is_filled else fill.copy
+
+        return build
+
+    def _place_buffers(self) -> None:
+        for fill in self._buffer_fills:
+            if self.arrays.reserve(fill.target):
+                self._buffers.append(Read(fill.saved, None, buffers.as_tensor(fill.target)))
+            else:
+                fill.copy = copy.copy(fill.target)
+                self.add_buffer(fill.saved, fill.copy)
 
     def _note_view(self, saved: SavedTensor, tensor: Any, private: bool) -> None:
         """Remembers `tensor`, so that what shared its storage when saved can do so again."""
@@ -162,7 +196,7 @@ class Destinations:
         """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
         fills = [fill for fills in self._storages.values() for fill in fills]
         reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in fills]
-        reads += [read for read, is_new in self._buffers if not is_new]
+        reads += [Read(f.saved, None, buffers.as_tensor(f.target)) for f in self._buffer_fills]
         for request in self._requests:
             if request.offered is not None:
                 pieces = self._pieces(request.offered, request.path)
@@ -174,7 +208,8 @@ class Destinations:
         """Gives memory to the requests, and then reads every tensor."""
         try:
             self._allocate()
-        except RuntimeError as error:
+            self._place_buffers()
+        except (RuntimeError, MemoryError) as error:
             raise OutOfMemory(f"the saved tensors cannot be given memory: {error}") from error
         _prefer_huge_pages(self._new_memory)
         direct: list[Read] = []
@@ -199,7 +234,7 @@ class Destinations:
         if bounced:
             self._read_through_buffer(bounced)
         if self._buffers:
-            self._source.read([read for read, _ in self._buffers])
+            self._source.read(self._buffers)
             # A bytearray cannot be resized while there is a view of it.
             self._buffers.clear()
         self._new_memory.clear()

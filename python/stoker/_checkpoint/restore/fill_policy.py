@@ -82,6 +82,15 @@ class FillPolicy:
     def is_readable(self, path: Path) -> bool:
         return path in self._origins and self._origins[path].is_readable
 
+    def shows_replacement(self, path: Path) -> bool:
+        """As `is_readable`, but also for the items of long plain data, which have no origins."""
+        if path in self._origins:
+            return self.is_readable(path)
+        while path not in self._origins:
+            path = path[:-1]
+        holder = self._origins[path]
+        return holder.is_readable or (holder.is_held and not isinstance(holder.get(), tuple))
+
     def replaces(self, path: Path) -> bool:
         if path in self._origins or not self._replaced_whole:
             return path in self._replaced

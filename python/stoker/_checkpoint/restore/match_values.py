@@ -107,13 +107,12 @@ def buffer(matcher: Matcher, node: Branch, template: Any, path: Path, scope: Sco
     assert isinstance(saved, SavedTensor)
     fits = buffers.can_take(template, type_name, saved.shape)
     if fits and matcher.may_refill(template, path, scope):
-        matcher.destinations.add_buffer(saved, buffers.as_tensor(template), is_new=False)
-        return constant(template)
+        return matcher.destinations.fill_buffer(saved, template, path)
     try:
         value = buffers.empty(type_name, saved.shape, order)
     except MemoryError as error:
         raise OutOfMemory(f"{show(path)} cannot be given memory: {error}") from error
-    matcher.destinations.add_buffer(saved, buffers.as_tensor(value), is_new=True)
+    matcher.destinations.add_buffer(saved, value)
     return _put(matcher, value, template, path, scope)
 
 

@@ -92,7 +92,6 @@ class Matcher:
         self.partial = partial
         self.trust = Trust(weights_only)
         self.trust.vouch(state)
-        self.destinations = Destinations(source, ShardFinder())
         self.problems: list[str] = []
         self.missing: list[str] = []  # The keys of the state that are left as they were.
         self.filled_modules = 0
@@ -106,7 +105,8 @@ class Matcher:
         self.policy = FillPolicy(
             origins, source.changes, saved_keys - origins.root.steps if partial else set()
         )
-        self.refiller = Refiller(self._refilled, self.policy)
+        self.destinations = Destinations(source, ShardFinder(), self.policy.shows_replacement)
+        self.refiller = Refiller(self._refilled, self.policy, self.destinations.arrays)
 
     def match_state(self) -> Build:
         """Matches the whole state. Whatever does not fit is then listed in `problems`."""

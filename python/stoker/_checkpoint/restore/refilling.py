@@ -11,6 +11,7 @@ from stoker._checkpoint.state.objects import (
     MISSING,
     SCALARS,
     Path,
+    is_array,
     is_frozen,
     is_instance,
     met_twice,
@@ -19,6 +20,7 @@ from stoker._checkpoint.state.objects import (
 )
 from stoker._checkpoint.state.plain_data import DICTS, dicts_and_lists, held_containers
 
+from .array_memory import ArrayMemory
 from .fill_policy import FillPolicy
 
 # Objects of these packages look mutable to pickle, but are hashed and shared as values.
@@ -28,9 +30,10 @@ _IMMUTABLE_MODULES = frozenset({"uuid", "torch"})
 class Refiller:
     """The refills of one restore. `taken` has the identities of objects that others will fill."""
 
-    def __init__(self, taken: Container[int], policy: FillPolicy) -> None:
+    def __init__(self, taken: Container[int], policy: FillPolicy, arrays: ArrayMemory) -> None:
         self._taken = taken
         self._policy = policy
+        self._arrays = arrays
         self._filled: dict[int, Any] = {}
         self._shared: dict[int, Any] = {}
         self._linked: dict[int, Any] = {}
@@ -73,7 +76,10 @@ class Refiller:
         if id(value) in self._stand_ins:
             return self.stand_in(value)
         is_shared = id(value) in self._shared and not self._is_bulk
-        if is_shared or id(value) in self._linked or id(target) in self._taken:
+        if is_shared or id(value) in self._linked:
+            return value
+        if id(target) in self._taken:
+            self._arrays.check_replaceable(target, value, path)
             return value
         if type(value) is tuple:
             return tuple(self._items(target, value, path))
@@ -91,7 +97,10 @@ class Refiller:
                 self._change(value, target, value, path)
             return value
         if id(target) in self._filled:
-            return target if _pickles_alike(target, value) else value
+            if _pickles_alike(target, value):
+                return target
+            self._arrays.check_replaceable(target, value, path)
+            return value
         if not self._change(target, target, value, path):
             return value
         self._filled[id(target)] = target
@@ -129,11 +138,14 @@ class Refiller:
         elif self._is_bulk and isinstance(target, dict):
             self._change_subclass(target, own, value, path)
         elif type(target) is bytearray:
-            target[:] = value
+            return self._arrays.fill(target, value, path)
         elif type(target) is random.Random:
             target.setstate(value.getstate())
         elif type(target).__module__.startswith("numpy"):
-            return _change_numpy(target, value)
+            if is_array(target):
+                fits = (target.shape, target.dtype) == (value.shape, value.dtype)
+                return fits and target.flags.writeable and self._arrays.fill(target, value, path)
+            return _change_generator(target, value)
         elif is_frozen(target) or type(target).__module__.partition(".")[0] in _IMMUTABLE_MODULES:
             return False
         elif (state := object_state(value)) is not MISSING:
@@ -166,17 +178,13 @@ def _has_only_attributes(value: Any) -> bool:
     return not hasattr(type(value), "__setstate__") and type(object_state(value)) is dict
 
 
-def _change_numpy(target: Any, value: Any) -> bool:
+def _change_generator(target: Any, value: Any) -> bool:
     if is_instance(target, "numpy.random", "Generator"):
         if type(target.bit_generator) is not type(value.bit_generator):
             return False
         target.bit_generator.__setstate__(value.bit_generator.__getstate__())
     elif is_instance(target, "numpy.random", "RandomState"):
         target.set_state(value.get_state(legacy=False))
-    elif is_instance(target, "numpy", "ndarray"):
-        if (target.shape, target.dtype) != (value.shape, value.dtype) or not target.flags.writeable:
-            return False
-        target[...] = value
     else:
         return False
     return True
