@@ -39,6 +39,7 @@ class Run:
         self.directory = folder / "run"
         self.weights = {}
         self._stack = stack
+        self._longest_save = 0.0
 
     def _next_state(self, step, nans=0):
         self.weights[int(step)] = max(self.weights.values(), default=1234.5) + 1
@@ -54,7 +55,9 @@ class Run:
             warnings.simplefilter("ignore")
             with stoker.Checkpointer(directory or self.directory, overwrite=True) as checkpoints:
                 for step in steps:
+                    began = time.monotonic()
                     checkpoints.save(int(step), self._next_state(step, nans)).wait()
+                    self._longest_save = max(self._longest_save, time.monotonic() - began)
 
     def stray_nan(self, step):
         self.save(step, nans=1)
@@ -68,6 +71,8 @@ class Run:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             dcp.save({"model": weights, "optim": moments}, checkpoint_id=self.directory / name)
+        # A stock step is known to be the later only by more than Stoker's took to write.
+        time.sleep(self._longest_save)
         # A file's time is some milliseconds coarse, and is all that dates a stock step.
         os.utime(self.directory / name / ".metadata", ns=(time.time_ns(),) * 2)
 

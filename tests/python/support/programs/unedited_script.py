@@ -119,3 +119,6 @@ if __name__ == "__main__":
     if IS_FIRST_RANK:
         weights = torch.nn.utils.parameters_to_vector(trained.parameters()).detach()
         print("\nweights", hashlib.sha256(weights.numpy()).hexdigest(), flush=True)
+    if torch.distributed.is_initialized():
+        # Gloo's threads can abort a process that exits while they still hold its tensors.
+        torch.distributed.destroy_process_group()
