@@ -149,7 +149,7 @@ class Invocation {
   /// Plans the build, gets it from the cache or the pool, and writes the output files. If the
   /// command cannot be cached, or the pool cannot build it, this runs the real compiler.
   Result<int> compile() {
-    const std::future<void> connecting = builder_.connect_early();
+    [[maybe_unused]] const std::future<void> connecting = builder_.connect_early();
     const auto cxx = plan_cxx(requester_, compiler_, arguments_);
     if (!cxx) {
       artifact_.origin = BuildOrigin::kUnkeyed;

@@ -112,7 +112,10 @@ def test_kernels():
         assert public(device.empty(1)) == (
             "copy_from dtype load_state_dict nbytes read_only shape state_dict view zero"
         )
-        assert public(device.kernel('extern "C" void f() {}', "f")) == "name parameter_names parameters"
+        assert (
+            public(device.kernel('extern "C" void f() {}', "f"))
+            == "name parameter_names parameters"
+        )
         assert public(device.default_stream) == "query record synchronize wait"
         assert public(device.default_stream.record()) == "elapsed_since query synchronize"
         assert public(device.graph()) == "add instantiate launch set_argument temporary"
