@@ -8,7 +8,15 @@
 
 namespace stoker {
 
-/// The object behind a `Model`. Only `frames` changes after it has been loaded.
+/// The agent's memory that one call of a model leaves for the next, since each allocation is a
+/// round trip to the agent.
+struct CallBuffers {
+  Tensor frame;  ///< See model_frame.h.
+  /// Small copies of the last call's inputs, by their positions.
+  std::map<std::size_t, Tensor> inputs{};
+};
+
+/// The object behind a `Model`. Only `spare_buffers` changes after it has been loaded.
 struct Model::Impl {
   std::shared_ptr<Device::Impl> device;
   /// The agent's handle, from `own_kernel`.
@@ -21,8 +29,8 @@ struct Model::Impl {
   uint32_t timeout_ms = 0;
 
   std::mutex mutex;
-  /// The buffers for frames (see model_frame.h) that no call is using. `mutex` guards them.
-  std::vector<Tensor> frames;
+  /// Those that no call is using. `mutex` guards them.
+  std::vector<CallBuffers> spare_buffers;
 
   /// Has the executor load the model now, so that a bad library fails `load_model` and not the
   /// first call.

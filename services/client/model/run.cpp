@@ -16,6 +16,8 @@ using agent::PlacedTensor;
 using agent::Submitter;
 
 constexpr auto kByte = dlpack::data_type_of<uint8_t>();
+/// The most memory for copies of inputs that a call leaves for the next.
+constexpr Bytes kMostKeptInputs = mebibytes(2);
 
 dlpack::Tensor as_view(const std::byte* data, const int64_t& bytes, dlpack::Device device = {}) {
   return {.data = const_cast<std::byte*>(data),
@@ -25,22 +27,23 @@ dlpack::Tensor as_view(const std::byte* data, const int64_t& bytes, dlpack::Devi
           .shape = &bytes};
 }
 
-/// The stream and the frame that one call uses. Both are given back when it is destroyed.
+/// The stream and the buffers that one call uses. They are given back when it is destroyed.
 class Call {
  public:
   static Result<std::unique_ptr<Call>> begin(Model::Impl& model) {
     STOKER_ASSIGN(const uint32_t stream,
                   model.device->submitter->borrow_stream(agent::kModelFrames));
     auto call = std::make_unique<Call>(model, stream);
-    if (const std::scoped_lock lock(model.mutex); !model.frames.empty()) {
-      call->frame_ = std::move(model.frames.back());
-      model.frames.pop_back();
+    if (const std::scoped_lock lock(model.mutex); !model.spare_buffers.empty()) {
+      call->buffers_ = std::move(model.spare_buffers.back());
+      model.spare_buffers.pop_back();
       return call;
     }
     const std::size_t tensors =
         std::max<std::size_t>(model.description.inputs.size(), model.description.outputs);
     const auto bytes = static_cast<int64_t>(sizeof(FrameHeader) + tensors * sizeof(PlacedTensor));
-    STOKER_ASSIGN(call->frame_, Device(model.device).empty(kByte, {bytes}, "a model's frame"));
+    STOKER_ASSIGN(Tensor frame, Device(model.device).empty(kByte, {bytes}, "a model's frame"));
+    call->buffers_ = {std::move(frame)};
     return call;
   }
 
@@ -48,11 +51,33 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() {
-    // After an interrupt or a fault the executor may still use the frame, so it is not reused.
-    if (frame_ && !in_flight_) {
+    // After an interrupt or a fault the executor may still use the buffers, so they are not reused.
+    if (buffers_ && !in_flight_) {
       const std::scoped_lock lock(model_.mutex);
-      model_.frames.push_back(*std::move(frame_));
+      model_.spare_buffers.push_back(*std::move(buffers_));
     }
+  }
+
+  /// Copies the bytes of the input at `position` to the device.
+  Result<Tensor> copy_input(std::size_t position, const dlpack::Tensor& bytes) {
+    std::map<std::size_t, Tensor>& kept = buffers_->inputs;
+    const auto size = static_cast<uint64_t>(bytes.shape[0]);
+    if (const auto old = kept.find(position);
+        old != kept.end() && old->second.size_bytes() == size) {
+      STOKER_ASSIGN(const auto from, agent::StridedView::of(bytes, 0));
+      STOKER_TRY(model_.device->memory->port().write(from, old->second.impl()->data()));
+      return old->second;
+    }
+    kept.erase(position);
+    STOKER_ASSIGN(Tensor copy, Device(model_.device).tensor(bytes, 0, "a model's input"));
+    uint64_t total = size;
+    for (const auto& [_, other] : kept) {
+      total += other.size_bytes();
+    }
+    if (total <= kMostKeptInputs.count) {
+      kept.emplace(position, copy);
+    }
+    return copy;
   }
 
   /// Adds a tensor to the next step's frame, and keeps it alive until the call has ended on the
@@ -72,7 +97,7 @@ class Call {
   /// the executor's answer.
   Result<std::vector<PlacedTensor>> run_step(ModelStep step) {
     Device::Impl& device = *model_.device;
-    const Tensor::Impl& frame = *frame_->impl();
+    const Tensor::Impl& frame = *buffers_->frame.impl();
     std::vector<std::byte> image(frame.layout.bytes);
     FrameHeader header{.count = static_cast<uint32_t>(tensors_.size())};
     std::memcpy(image.data(), &header, sizeof header);
@@ -109,7 +134,7 @@ class Call {
 
  private:
   Result<Submitter::Position> submit(ModelStep step) {
-    const Tensor::Impl& frame = *frame_->impl();
+    const Tensor::Impl& frame = *buffers_->frame.impl();
     agent::QueuedCommand command{.operation = agent::Operation::kModel};
     command.target = static_cast<uint32_t>(step);
     command.position = static_cast<uint64_t>(model_.engine);
@@ -127,7 +152,7 @@ class Call {
 
   Model::Impl& model_;
   const Stream::Impl stream_;
-  std::optional<Tensor> frame_;
+  std::optional<CallBuffers> buffers_;
   std::vector<PlacedTensor> tensors_;
   agent::KeepAlive keep_alive_;
   bool in_flight_ = false;
@@ -174,8 +199,10 @@ struct PlacedInput {
   bool is_copy = false;
 };
 
-Result<PlacedInput> on_device(const std::shared_ptr<Device::Impl>& owner, const model::Input& input,
+Result<PlacedInput> on_device(const Model::Impl& model, Call& call, std::size_t position,
                               const agent::StridedView& view) {
+  const std::shared_ptr<Device::Impl>& owner = model.device;
+  const model::Input& input = model.description.inputs[position];
   const Device device(owner);
   const auto bytes = std::ssize(view.span());
   const dlpack::Tensor span = as_view(view.span().data(), bytes, view.device());
@@ -186,7 +213,7 @@ Result<PlacedInput> on_device(const std::shared_ptr<Device::Impl>& owner, const 
                   "it writes to input {}, so that must be one of the device's own tensors",
                   input.name);
     }
-    STOKER_ASSIGN(Tensor copy, device.tensor(span, 0, "a model's input"));
+    STOKER_ASSIGN(Tensor copy, call.copy_input(position, span));
     return PlacedInput{std::move(copy), true};
   }
   STOKER_TRY(owner->drain(Submitter::Wait::kYes));
@@ -239,8 +266,7 @@ Result<std::vector<Tensor>> run_model(Model::Impl& model, std::span<const dlpack
   STOKER_ASSIGN(const auto call, Call::begin(model));
   std::vector<PlacedInput> placed;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    STOKER_ASSIGN(PlacedInput input,
-                  on_device(model.device, model.description.inputs[i], views[i]));
+    STOKER_ASSIGN(PlacedInput input, on_device(model, *call, i, views[i]));
     call->add(input.memory, inputs[i].dtype, views[i].layout().shape, strides[i]);
     placed.push_back(std::move(input));
   }
