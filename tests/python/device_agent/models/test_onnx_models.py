@@ -186,6 +186,16 @@ def test_bools_and_inputs_that_are_outputs_pass_through(cpu, tmp_path):
     assert [np.from_dlpack(each).tolist() for each in outputs] == [[False, True], [True, False]]
 
 
+def test_each_call_sees_its_own_input_and_keeps_its_own_output(cpu, tmp_path):
+    graph = "same (float[n] x) => (float[n] y, float[n] x) { y = Neg(x) }"
+    model = cpu.load_model(write(tmp_path / "same.onnx", graph))
+    sizes = [4, 4, 8, 4, 2**20, 2**20, 4]
+    inputs = [np.full(size, number, np.float32) for number, size in enumerate(sizes)]
+    for given, (negated, same) in zip(inputs, [model(each) for each in inputs], strict=True):
+        np.testing.assert_array_equal(np.from_dlpack(negated), -given)
+        np.testing.assert_array_equal(np.from_dlpack(same), given)
+
+
 def test_the_commands_take_it(onnx_stack, net, tmp_path):
     report = json.loads(onnx_stack.cli("model", "inspect", net, "--json").stdout)
     assert (report["kind"], report["opset"], report["output_names"]) == ("onnx", 18, ["y", "found"])
