@@ -27,6 +27,7 @@ from stoker._checkpoint.state import (
 from stoker._checkpoint.state.class_labels import kind_of
 from stoker._checkpoint.state.objects import (
     MAX_DEPTH,
+    MAX_NODES,
     MISSING,
     SCALARS,
     Path,
@@ -55,9 +56,6 @@ from . import bulk_values, shared_parts, tensor_roles
 # would be taken for an unchanged tree with the other.
 _KEY_TYPES = frozenset({str, int, type(None)})
 _BUILT_IN = (dict, list, tuple)
-# A container is walked once for each place where it stands, so even a small state can make a tree
-# that would fill the memory.
-_MOST_NODES = 500_000
 
 
 class Place(NamedTuple):
@@ -140,9 +138,9 @@ class Capture:
         return optimizers.ParameterIndex(self._state, self._state_dicts)
 
     def _check_room(self, path: Path, more: int) -> None:
-        if self._containers + len(self.tensors) + len(self.values) + more > _MOST_NODES:
+        if self._containers + len(self.tensors) + len(self.values) + more > MAX_NODES:
             raise InvalidArgument(
-                f"the state passes the limit of {_MOST_NODES} tensors, values and containers at "
+                f"the state passes the limit of {MAX_NODES} tensors, values and containers at "
                 f"{show(path[:5])}; keep many numbers in one list or tensor"
             )
 

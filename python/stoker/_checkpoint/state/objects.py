@@ -20,6 +20,9 @@ Path: TypeAlias = tuple[str | int, ...]
 
 SCALARS = frozenset({int, float, str, bool, type(None)})
 MAX_DEPTH = 100
+# A container is walked once for each place where it stands, so even a small state can make a tree
+# that would fill the memory.
+MAX_NODES = 500_000
 
 # Stands for a value that is not there, where None would be a value.
 MISSING: Any = object()

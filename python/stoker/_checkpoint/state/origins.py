@@ -19,7 +19,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .objects import MAX_DEPTH, SCALARS, Path, has_state_dict, is_array, is_module_state_dict
+from .objects import (
+    MAX_DEPTH,
+    MAX_NODES,
+    SCALARS,
+    Path,
+    has_state_dict,
+    is_array,
+    is_module_state_dict,
+)
 from .plain_data import count_holders, held_containers, items_of
 from .shards import is_dtensor, is_sharded
 from .tensors import is_dense
@@ -270,7 +278,10 @@ class Origins:
         while pending and len(self.by_path) < _MOST_VALUES:
             path, value = pending.popleft()
             parent, children = self.by_path[path], {}
-            parent.steps, steps, items = _fillable_children(value, is_root=not path)
+            all_steps, steps, items = _fillable_children(value, is_root=not path)
+            if len(items) >= MAX_NODES and all(isinstance(each, torch.Tensor) for each in items):
+                continue  # A save refuses so many, and notes on them would first take long.
+            parent.steps = all_steps
             if isinstance(value, (dict, *SEQUENCES)) and len(parent.steps) < len(value):
                 parent.omits_items = True
             # A tuple cannot be changed, so to hold one is no way to see a new item.
