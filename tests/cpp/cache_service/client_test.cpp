@@ -155,6 +155,9 @@ TEST_F(CacheClient, KeysFromFieldsTellEveryChangeApart) {
 }
 
 TEST_F(CacheClient, AForkedChildDoesNotShareItsParentsBuffer) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "ThreadSanitizer cannot start a thread after a fork of several";
+#endif
   const std::string ours = noise(1, 2 << 20);
   const std::string theirs = noise(2, 2 << 20);
   must(client.put({{"v/ours"}, ours}));

@@ -142,6 +142,9 @@ TEST(CacheLease, WaitersDoNotTakeTurnsOnAValueThatCannotBeStored) {
 }
 
 TEST(CacheLease, AForkedChildsExitLeavesItsParentsLease) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "ThreadSanitizer cannot start a thread after a fork of several";
+#endif
   Cache cache;
   Claim claim = cache.client.get_or_lease(kKey);
   const pid_t child = fork();
