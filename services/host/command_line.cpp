@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <array>
+#include <iostream>
 
 #include "common/text.h"
 #include "common/version.h"
@@ -68,8 +69,8 @@ std::variant<CommandLine, int> parse_command_line(Daemon daemon, const Settings&
     if (problem.get_exit_code() == 0) {
       return app.exit(problem);
     }
-    fmt::print(stderr, "{0}: {1}\n{2}\n`{0} --help` says more.\n", program, describe(app, problem),
-               app.get_footer());
+    std::cerr << fmt::format("{0}: {1}\n{2}\n`{0} --help` says more.\n", program,
+                             describe(app, problem), app.get_footer());
     return 2;
   }
   if (!file.empty()) {

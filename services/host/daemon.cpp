@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <iostream>
 
 #include "common/catching.h"
 #include "services/host/log.h"
@@ -93,7 +94,7 @@ int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char**
     report.reset();
   }
   if (!started) {
-    fmt::print(stderr, "{}: {}\n", program, started.error().message);
+    std::cerr << fmt::format("{}: {}\n", program, started.error().message);
     return 1;
   }
   if (only_config) {
