@@ -4,6 +4,23 @@
 #include "services/contracts/checkpoint/settled_steps.h"
 
 namespace stoker::checkpoint {
+namespace {
+
+/// Returns the steps to prune. None goes in favour of a step that `listing` left unopened, whose
+/// files a user may have deleted. If one would, every step is opened.
+Result<std::vector<Step>> choose_steps_to_prune(StepStore& store, Listing listing,
+                                                const Retention& policy) {
+  std::vector<Step> chosen = steps_to_prune(listing, policy);
+  listing.omitted.clear();
+  if (steps_to_prune(listing, policy).size() == chosen.size()) {
+    return chosen;
+  }
+  STOKER_ASSIGN(listing, list_directory(store.files(), store.path(), StepNames::kOwn,
+                                        {ListingScope::Depth::kFolders}));
+  return steps_to_prune(listing, policy);
+}
+
+}  // namespace
 
 Status remove_replaced(const Destination& destination, const SaveInfo& committed,
                        const std::optional<SaveInfo>& replaced, bool is_live) {
@@ -36,8 +53,9 @@ Result<Listing> prune(Claim& claim) {
   StepStore& store = claim.store();
   STOKER_ASSIGN(Listing listing, list_directory(store.files(), store.path(), StepNames::kOwn,
                                                 scope_for_pruning(policy)));
+  STOKER_ASSIGN(const std::vector<Step> chosen, choose_steps_to_prune(store, listing, policy));
   Status outcome;
-  for (const Step& step : steps_to_prune(listing, policy)) {
+  for (const Step& step : chosen) {
     STOKER_TRY(claim.check_may_commit());
     // `NotFound` means that another node of the job has pruned it first.
     if (Status gone = store.remove_step(step); !gone && gone.error().code != Code::kNotFound) {

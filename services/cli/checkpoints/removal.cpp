@@ -21,7 +21,7 @@ Status remove_stored_step(FileSystem& files, const Step& step) {
   }));
   STOKER_TRY(files.sync_directory(step.path));
   STOKER_TRY(files.remove_if_empty(step.path));
-  // A user's files may keep the folder there, and a settled folder counts toward `keep`.
+  // A user's files may keep the folder there, and the record must name only committed steps.
   return unsettle(files, step.path.parent_path(), step.save.step);
 }
 

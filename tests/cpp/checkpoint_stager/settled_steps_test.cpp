@@ -114,6 +114,14 @@ TEST_F(ManySteps, AnOldStepThatIsFoundDamagedNoLongerCounts) {
   EXPECT_EQ(stored_steps(directory_).back().save.step, 6);
 }
 
+TEST_F(ManySteps, NorDoesOneWhoseFilesWereDeletedByHand) {
+  std::filesystem::remove_all(directory_ / "step-15");
+  std::filesystem::create_directory(directory_ / "step-15");
+  run_job(41, 41, {.keep = 35});
+  EXPECT_TRUE(std::filesystem::exists(directory_ / "step-6" / kManifestName));
+  EXPECT_FALSE(std::filesystem::exists(directory_ / "step-5"));
+}
+
 /// Steps with no data, which a test commits, prunes and settles as a stager would.
 class RandomHistory {
  public:
