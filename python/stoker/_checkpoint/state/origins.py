@@ -280,7 +280,8 @@ class Origins:
             parent, children = self.by_path[path], {}
             all_steps, steps, items = _fillable_children(value, is_root=not path)
             if len(items) >= MAX_NODES and all(isinstance(each, torch.Tensor) for each in items):
-                continue  # A save refuses so many, and notes on them would first take long.
+                # A save refuses this many tensors, and their origins would take over 500 MB first.
+                continue
             parent.steps = all_steps
             if isinstance(value, (dict, *SEQUENCES)) and len(parent.steps) < len(value):
                 parent.omits_items = True
