@@ -38,11 +38,18 @@ class ArrayMemory:
         self._tensors = tensors
         self._is_readable = is_readable
         self._spans: list[_Span] | None = None  # They are in order, and apart.
+        self._protected: list[Any] = []  # These are not yet in the spans.
+        self.filled: set[int] = set()  # The identities of the arrays that it has let be filled.
+
+    def protect(self, values: list[Any]) -> None:
+        """Keeps later fills from changing tensors and arrays that an object has loaded itself."""
+        self._protected += (each for each in values if getattr(each, "is_cpu", True))
 
     def reserve(self, target: Any) -> bool:
         """Whether `target` lies apart from all else. If so, the caller is to fill it."""
         if is_apart := not self._near(target):
             self._add(target)
+            self.filled.add(id(target))
         return is_apart
 
     def fill(self, target: Any, value: Any, path: Path) -> bool:
@@ -52,13 +59,14 @@ class ArrayMemory:
             return False
         target[slice(None) if type(target) is bytearray else ...] = value
         self._add(target)
+        self.filled.add(id(target))
         return True
 
     def check_replaceable(self, target: Any, value: Any, path: Path) -> None:
         """Raises if the script would go on with an array that has another value's contents."""
         if not isinstance(target, numpy.ndarray | bytearray) or self._is_readable(path):
             return
-        if _contents(_as_array(target)) != _contents(_as_array(value)):
+        if contents_of(target) != contents_of(value):
             raise InvalidArgument(
                 f"{show(path)}: shares memory with another value in the state, but not in the "
                 "checkpoint, so the state is only partly restored"
@@ -76,11 +84,13 @@ class ArrayMemory:
         return self._spans, slice(first, last)
 
     def _near(self, target: Any) -> list[_Span]:
-        spans, found = self._find(*_bounds(target))
+        while self._protected:
+            self._add(self._protected.pop())
+        spans, found = self._find(*bounds(target))
         return spans[found]
 
     def _add(self, value: Any) -> None:
-        start, end = _bounds(value)
+        start, end = bounds(value)
         if start == end:
             return
         spans, found = self._find(start, end)
@@ -107,7 +117,7 @@ def _as_array(value: Any) -> Any:
     return numpy.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _bounds(value: Any) -> tuple[int, int]:
+def bounds(value: Any) -> tuple[int, int]:
     """The address of its first byte, and the one after its last."""
     if isinstance(value, torch.Tensor) and value.is_contiguous():
         return value.data_ptr(), value.data_ptr() + value.nbytes
@@ -121,8 +131,11 @@ def _bounds(value: Any) -> tuple[int, int]:
     return start, end + array.itemsize
 
 
-def _contents(array: Any) -> Any:
-    """What is equal for arrays with the same saved values, even if those are NaNs or objects."""
+def contents_of(value: Any) -> Any:
+    """What is equal for arrays or tensors with the same values, even NaNs or objects."""
+    if isinstance(value, torch.Tensor):
+        value = value.cpu()  # This keeps the copy alive while the array shows it.
+    array = _as_array(value)
     return list(map(pickle.dumps, array.flat)) if array.dtype.hasobject else array.tobytes()
 
 
@@ -131,13 +144,13 @@ def _would_change(spans: list[_Span], target: Any, value: Any) -> bool:
     target, value = _as_array(target), _as_array(value)
     if target.shape != value.shape:  # A bytearray would move away from its views.
         return True
-    if not target.dtype.hasobject and _contents(target) == _contents(value):
+    if not target.dtype.hasobject and contents_of(target) == contents_of(value):
         return False
     others = (_as_array(each) for span in spans for each in span.values)
     rivals = [each for each in others if numpy.may_share_memory(each, target, _MOST_WORK)]
-    before, own = list(map(_contents, rivals)), target.copy()
+    before, own = list(map(contents_of, rivals)), target.copy()
     try:
         target[...] = value
-        return any(_contents(each) != old for each, old in zip(rivals, before, strict=True))
+        return any(contents_of(each) != old for each, old in zip(rivals, before, strict=True))
     finally:
         target[...] = own

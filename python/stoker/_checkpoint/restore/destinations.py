@@ -172,6 +172,9 @@ class Destinations:
                 self._templates.append(fill.memory)
                 self._note_view(fill.saved, fill.memory, private=False)
 
+    def fills(self) -> list[Fill]:
+        return [fill for fills in self._storages.values() for fill in fills]
+
     def conflicts(self) -> list[str]:
         """A message for each fill of memory that cannot hold what was saved."""
         found = []
@@ -194,8 +197,7 @@ class Destinations:
 
     def check(self) -> None:
         """Reads what is bound for the state's own tensors to verify it, and writes none of them."""
-        fills = [fill for fills in self._storages.values() for fill in fills]
-        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in fills]
+        reads = [Read(saved, offsets, memory) for saved, offsets, memory, *_ in self.fills()]
         reads += [Read(f.saved, None, buffers.as_tensor(f.target)) for f in self._buffer_fills]
         for request in self._requests:
             if request.offered is not None:

@@ -44,10 +44,11 @@ def other(matcher: Matcher, node: Node, generators: Node | None, target: Any, pa
 
     def load() -> Any:
         saved = state()
-        with loading_state(path):
-            if is_loader:
+        if is_loader:
+            with loading_state(path):
                 loaders.load_state_dict(target, saved, positions())
-            else:
+        else:
+            with matcher.guard.around(node, lambda: _own_state(target), path), loading_state(path):
                 set_state(target, saved)
         return target
 

@@ -43,6 +43,7 @@ from . import (
 )
 from .destinations import Destinations
 from .fill_policy import FillPolicy
+from .loading_guard import LoadingGuard
 from .refilling import Refiller
 from .scope import PRIVATE, Build, Scope, constant
 from .tree import (
@@ -106,6 +107,7 @@ class Matcher:
             origins, source.changes, saved_keys - origins.root.steps if partial else set()
         )
         self.destinations = Destinations(source, ShardFinder(), self.policy.shows_replacement)
+        self.guard = LoadingGuard(origins, self.destinations)
         self.refiller = Refiller(self._refilled, self.policy, self.destinations.arrays)
 
     def match_state(self) -> Build:

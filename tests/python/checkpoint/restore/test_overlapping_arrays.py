@@ -100,3 +100,69 @@ def test_windows_in_a_long_list(tmp_path, dtype, were_views):
     restored = round_trip(tmp_path, saved, state, weights_only=False)["windows"]
     for found in (restored, held) if were_views else (restored,):
         assert [each.tolist() for each in found] == [each.tolist() for each in saved["windows"]]
+
+
+class Copying:
+    def __init__(self, z):
+        self.z = z
+
+    def state_dict(self):
+        return {"z": self.z}
+
+    def load_state_dict(self, saved):
+        self.z.data.copy_(saved["z"])
+
+
+class Rebinding(Copying):
+    def load_state_dict(self, saved):
+        self.z = saved["z"]
+
+
+class LoadsItself(torch.nn.Module):
+    def __init__(self, z):
+        super().__init__()
+        self.register_buffer("z", z)
+
+    def _load_from_state_dict(self, *arguments):
+        super()._load_from_state_dict(*arguments)
+
+
+def beside_an_owner(owner, view, order, own, plain):
+    values = {"owner": owner(own), "plain": view(plain)}
+    return {key: values[key] for key in order}
+
+
+views = pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy])
+orders = pytest.mark.parametrize("order", [("owner", "plain"), ("plain", "owner")], ids="-".join)
+
+
+@sizes
+@views
+@orders
+@pytest.mark.parametrize("owner", [Copying, Rebinding, LoadsItself])
+def test_loading_code_and_a_value_in_its_memory_spoil_nothing_in_silence(
+    stack, tmp_path, owner, order, view, n
+):
+    saved = beside_an_owner(owner, view, order, torch.full([n], 1.0), torch.full([n], 2.0))
+    memory = torch.zeros(n)
+    state = beside_an_owner(owner, view, order, memory, memory)
+    is_filled_later = view is torch.Tensor.numpy and n == SMALL and order[0] == "owner"
+    if owner is not Rebinding and not is_filled_later:
+        with pytest.raises(stoker.InvalidArgument, match=r"plain.* and .*owner.*: share memory"):
+            round_trip(tmp_path, saved, state)
+        return
+    round_trip(tmp_path, saved, state)
+    assert (state["owner"].z == 1).all() and (state["plain"] == 2).all()
+    assert (memory == (2 if owner is Rebinding else 1)).all()
+
+
+@sizes
+@views
+@orders
+@pytest.mark.parametrize("owner", [Copying, LoadsItself])
+def test_they_go_on_sharing_memory_if_they_did_when_saved(stack, tmp_path, owner, order, view, n):
+    ones, memory = torch.ones(n), torch.zeros(n)
+    state = beside_an_owner(owner, view, order, memory, memory)
+    round_trip(tmp_path, beside_an_owner(owner, view, order, ones, ones), state)
+    memory += 1
+    assert (state["owner"].z == 2).all() and (state["plain"] == 2).all()
