@@ -83,20 +83,6 @@ void ExpectedFile::add(const Record& record, ByteView head, ByteView payload, By
   used_ += Bytes{record.length};
 }
 
-Result<Digest> ExpectedFile::digest() const {
-  std::vector<Digest> digests(windows_.size());
-  const auto digest_window = [&](size_t index, unsigned /*thread*/) -> Status {
-    Hasher hasher;
-    for (const Segment& segment : windows_[index]) {
-      hasher.field(std::to_string(segment.offset)).field(text_of(segment.bytes));
-    }
-    digests[index] = hasher.finish();
-    return {};
-  };
-  STOKER_TRY(run_parallel(windows_.size(), threads_for(used_.count), digest_window));
-  return Digest::of(std::as_bytes(std::span(digests)));
-}
-
 Result<std::vector<ExpectedFile::Entry>> ExpectedFile::compare(File& file) const {
   std::array<std::unique_ptr<WindowBuffer>, kComparingThreads> buffers;
   std::array<std::set<size_t>, kComparingThreads> differing;

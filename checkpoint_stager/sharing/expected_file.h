@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "common/digest.h"
 #include "services/contracts/checkpoint/manifest.h"
 
 namespace stoker::checkpoint {
@@ -33,8 +32,6 @@ class ExpectedFile {
   [[nodiscard]] Bytes used() const { return used_; }
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
 
-  /// Returns a digest of the bytes and their places. It reads them all, on several threads.
-  [[nodiscard]] Result<Digest> digest() const;
   /// Reads the records from a file, and returns those that differ from the slot's in any byte.
   [[nodiscard]] Result<std::vector<Entry>> compare(File& file) const;
 

@@ -24,10 +24,9 @@ class SplitWrite {
         part_(part),
         image_(image),
         earlier_(earlier),
-        split_(std::move(split)),
-        proofs_(split_.written.size() + split_.shared.size()) {
+        split_(std::move(split)) {
     SplitSuffix suffix{random_hex(SplitSuffix::kTokenDigits / 2), 1,
-                       static_cast<uint32_t>(proofs_.size())};
+                       static_cast<uint32_t>(split_.written.size() + split_.shared.size())};
     for (; suffix.number <= suffix.count; ++suffix.number) {
       files_.push_back({suffix.text()});
     }
@@ -43,14 +42,12 @@ class SplitWrite {
     if (split_.shared.empty()) {
       // Splitting is of no use unless the next save can share, so try that on a small file.
       const Path trial = begin_file(0);
-      STOKER_TRY(store_.share_file(earlier_.path_of(kIndexSuffix), trial, part_, ""));
+      STOKER_TRY(store_.share_file(earlier_.path_of(kIndexSuffix), trial, part_));
       return store_.files().remove(trial);
     }
     for (size_t i = 0; i < split_.shared.size(); ++i) {
       const Path from = earlier_.path_of(earlier_.files[split_.shared[i]].suffix);
-      STOKER_ASSIGN(old_versions_.emplace_back(), store_.version_of(from));
-      STOKER_TRY(store_.share_file(from, begin_file(split_.written.size() + i), part_,
-                                   old_versions_.back()));
+      STOKER_TRY(store_.share_file(from, begin_file(split_.written.size() + i), part_));
     }
     return {};
   }
@@ -58,7 +55,7 @@ class SplitWrite {
   /// Fails unless the shared files hold the slot's bytes.
   Status check() {
     for (size_t i = 0; i < split_.shared.size(); ++i) {
-      STOKER_TRY(check_file(split_.written.size() + i, split_.shared[i], old_versions_[i]));
+      STOKER_TRY(check_file(split_.written.size() + i, split_.shared[i]));
     }
     return {};
   }
@@ -76,7 +73,6 @@ class SplitWrite {
     const std::vector<Item>& items = image_.plan().items();
     STOKER_TRY(image_.mark_nans_in(split_.layout));
     StoredPart stored(folder_, part_.save, part_.rank, items, split_.layout, files_);
-    stored.proofs = proofs_;
     const std::string index = encode_index(part_.save, part_.rank, items, split_.layout, files_);
     std::vector<Path> made = std::exchange(made_, {});
     if (const Status indexed = store_.write_index(folder_, part_, index); !indexed) {
@@ -109,8 +105,9 @@ class SplitWrite {
   }
 
   // The file is read by its new name, so what is checked is what this step keeps, whatever becomes
-  // of the earlier step.
-  Status check_file(size_t number, uint32_t old_number, const std::string& old_version) {
+  // of the earlier step. An unchanged ETag would prove nothing, since a store may keep it for bytes
+  // that have rotted.
+  Status check_file(size_t number, uint32_t old_number) {
     const ExpectedFile expected = expect(number);
     const Path from = earlier_.path_of(earlier_.files[old_number].suffix);
     if (!expected.is_framed_alike()) {
@@ -119,21 +116,11 @@ class SplitWrite {
     files_[number].size = earlier_.files[old_number].size;
     files_[number].crc = expected.crc();
     const Path path = path_of(number);
-    STOKER_ASSIGN(const std::string version, store_.version_of(path));
     STOKER_ASSIGN(const auto file, store_.files().open(path, OpenMode::kRead, Caching::kDirect));
     STOKER_ASSIGN(const Bytes size, file->size());
-    bool is_proved = false;
-    if (!version.empty()) {
-      STOKER_ASSIGN(const Digest digest, expected.digest());
-      // A store takes a copy's version from the bytes that it copied, so the source's own version
-      // would not show damage that came about in the store.
-      is_proved = version == old_version &&
-                  earlier_.proofs[old_number] == StoredPart::Proof{version, digest};
-      proofs_[number] = {version, digest};
-    }
     if (size.count < files_[number].size) {
       suspects_ = expected.entries();
-    } else if (!is_proved) {
+    } else {
       STOKER_ASSIGN(suspects_, expected.compare(*file));
     }
     totals_.shared += expected.used();
@@ -171,8 +158,6 @@ class SplitWrite {
   const Image& image_;
   const StoredPart& earlier_;
   Split split_;
-  std::vector<std::string> old_versions_;  ///< Of the files that were shared, in order.
-  std::vector<std::optional<StoredPart::Proof>> proofs_;
   std::vector<DataFile> files_;
   std::vector<Path> made_;
   std::vector<ExpectedFile::Entry> suspects_;

@@ -27,8 +27,7 @@ StoredPart::StoredPart(Path folder, const SaveInfo& save, uint32_t rank,
     : folder(std::move(folder)),
       save{save.attempt, save.sequence},
       rank(rank),
-      files(std::move(files)),
-      proofs(this->files.size()) {
+      files(std::move(files)) {
   for (size_t i = 0; i < items.size(); ++i) {
     if (items[i].is_tensor() && !items[i].alias_of) {
       const Record& record = layout.records[i];

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "common/digest.h"
 #include "services/contracts/checkpoint/manifest.h"
 
 namespace stoker::checkpoint {
@@ -21,13 +20,6 @@ struct StoredPart {
     uint64_t fingerprint = 0;
     Record record;
   };
-  /// Says that one version of an object was found to hold the bytes with that digest.
-  struct Proof {
-    std::string version;
-    Digest digest;
-
-    friend bool operator==(const Proof&, const Proof&) = default;
-  };
 
   StoredPart(Path folder, const SaveInfo& save, uint32_t rank, std::span<const Item> items,
              const Layout& layout, std::vector<DataFile> files);
@@ -40,8 +32,7 @@ struct StoredPart {
   SaveInfo save;
   uint32_t rank;
   std::vector<DataFile> files;
-  std::vector<std::optional<Proof>> proofs;  ///< One for each file.
-  std::vector<Tensor> tensors;               ///< Sorted by fingerprint.
+  std::vector<Tensor> tensors;  ///< Sorted by fingerprint.
 };
 
 /// Reads a rank's part of one of the directory's highest steps. Returns nothing if none can be

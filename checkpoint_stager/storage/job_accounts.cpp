@@ -77,10 +77,8 @@ Status JobAccounts::put_joined(const Path& url, std::span<const ByteView> pieces
   return call(&s3::Storage::put_joined, url, pieces);
 }
 
-Result<std::string> JobAccounts::etag(const Path& url) { return call(&s3::Storage::etag, url); }
-
-Status JobAccounts::copy(const Path& from, const Path& to, const std::string& etag) {
-  return call(&s3::Storage::copy, from, to, etag);
+Status JobAccounts::copy(const Path& from, const Path& to) {
+  return call(&s3::Storage::copy, from, to);
 }
 
 Result<std::unique_ptr<File>> JobAccounts::open(const Path& path, OpenMode mode, Caching caching) {

@@ -25,8 +25,7 @@ class JobAccounts final : public FileSystem {
   /// These are as in `s3::Storage`.
   Status put_new(const Path& url, ByteView contents);
   Status put_joined(const Path& url, std::span<const ByteView> pieces);
-  Result<std::string> etag(const Path& url);
-  Status copy(const Path& from, const Path& to, const std::string& etag);
+  Status copy(const Path& from, const Path& to);
 
   Result<std::unique_ptr<File>> open(const Path& path, OpenMode mode, Caching caching) override;
   Result<FileInfo> info(const Path& path) override;

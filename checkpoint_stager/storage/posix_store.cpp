@@ -266,8 +266,7 @@ Status PosixStore::write_runs(const Path& path, const PartName& part,
 
 // All names of a file have the same owner and permissions, so it is shared only if a new file would
 // get those too.
-Status PosixStore::share_file(const Path& from, const Path& to, const PartName& part,
-                              const std::string& /*version*/) {
+Status PosixStore::share_file(const Path& from, const Path& to, const PartName& part) {
   if (files_.is_link(from.parent_path())) {
     return fail(Code::kUnsupported, "{} is a link to another run's step", from.parent_path());
   }

@@ -24,10 +24,7 @@ class PosixStore final : public StepStore {
   Status write_index(const Path& folder, const PartName& part, std::string_view index) override;
   Status write_runs(const Path& path, const PartName& part,
                     std::span<const ByteView> runs) override;
-  /// There is none, since a disk can damage a file without changing its date.
-  Result<std::string> version_of(const Path& /*path*/) override { return std::string(); }
-  Status share_file(const Path& from, const Path& to, const PartName& part,
-                    const std::string& version) override;
+  Status share_file(const Path& from, const Path& to, const PartName& part) override;
   Status copy_file(const Path& from, const Path& to, const std::string& name,
                    const PartName& by) override;
   void discard_part(const Path& folder, const PartName& part) override;

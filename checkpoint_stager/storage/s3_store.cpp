@@ -70,11 +70,8 @@ Status S3Store::write_runs(const Path& path, const PartName& /*part*/,
   return objects_.put_joined(path, runs);
 }
 
-Result<std::string> S3Store::version_of(const Path& path) { return objects_.etag(path); }
-
-Status S3Store::share_file(const Path& from, const Path& to, const PartName& /*part*/,
-                           const std::string& version) {
-  return objects_.copy(from, to, version);
+Status S3Store::share_file(const Path& from, const Path& to, const PartName& /*part*/) {
+  return objects_.copy(from, to);
 }
 
 Status S3Store::copy_file(const Path& from, const Path& to, const std::string& name,

@@ -24,9 +24,7 @@ class S3Store final : public StepStore {
   Status write_index(const Path& folder, const PartName& part, std::string_view index) override;
   Status write_runs(const Path& path, const PartName& part,
                     std::span<const ByteView> runs) override;
-  Result<std::string> version_of(const Path& path) override;
-  Status share_file(const Path& from, const Path& to, const PartName& part,
-                    const std::string& version) override;
+  Status share_file(const Path& from, const Path& to, const PartName& part) override;
   Status copy_file(const Path& from, const Path& to, const std::string& name,
                    const PartName& by) override;
   std::optional<PublishError> publish(const Path& folder, const PartName& by,

@@ -83,13 +83,9 @@ class StepStore {
   /// of a slot, and aligned as `Split::Written` says.
   virtual Status write_runs(const Path& path, const PartName& part,
                             std::span<const ByteView> runs) = 0;
-  /// Returns a text that changes whenever the file's bytes do, or an empty one if there is none.
-  virtual Result<std::string> version_of(const Path& path) = 0;
   /// Makes `to` a data file of a split part, with the bytes of `from`, without sending them. Fails
-  /// if the store cannot do that, or if a `version` is given and `from` has another. A failure may
-  /// leave something at `to`.
-  virtual Status share_file(const Path& from, const Path& to, const PartName& part,
-                            const std::string& version) = 0;
+  /// if the store cannot do that. A failure may leave something at `to`.
+  virtual Status share_file(const Path& from, const Path& to, const PartName& part) = 0;
   /// Puts the file `name` of the folder `from` in the folder `to` as well, on behalf of the part
   /// `by`. A file that is there already is left alone.
   virtual Status copy_file(const Path& from, const Path& to, const std::string& name,

@@ -128,8 +128,8 @@ Status ObjectStore::put_joined(const Url& url, std::span<const ByteView> pieces)
                          kPartsInFlight, read});
 }
 
-Status ObjectStore::copy(const Url& from, const Url& to, const std::string& etag) {
-  STOKER_ASSIGN(const Response first, get_range(from, 0, {1}, etag));
+Status ObjectStore::copy(const Url& from, const Url& to) {
+  STOKER_ASSIGN(const Response first, get_range(from, 0, {1}, ""));
   const auto send_copy = [&](Request& put) {
     put.copy_source = from;
     put.silence_limit = kCompletionSilenceLimit;
@@ -151,9 +151,6 @@ Status ObjectStore::copy(const Url& from, const Url& to, const std::string& etag
   } else {
     STOKER_TRY(upload_in_parts(to, {first.size, each, kPartsInFlight, {}}, copy_part));
   }
-  // Stores differ over "x-amz-copy-source-if-match", and SeaweedFS fails it for a source that was
-  // uploaded in parts. So the source is looked at before and after.
-  STOKER_TRY(get_range(from, 0, {1}, first.etag));
   return {};
 }
 

@@ -39,9 +39,8 @@ class ObjectStore {
   /// Like `put`, for an object that is those pieces laid end to end.
   Status put_joined(const Url& url, std::span<const ByteView> pieces);
   /// Has the store copy an object, a large one in parts. No bytes pass through this process. If
-  /// the source changes meanwhile, or `etag` is given and it has another, the error is `NotFound`,
-  /// and a copy may have been made.
-  Status copy(const Url& from, const Url& to, const std::string& etag);
+  /// the source changes meanwhile, the copy may have parts of both versions.
+  Status copy(const Url& from, const Url& to);
   /// Stores an object in one request, unless it exists (`AlreadyExists`).
   Status put_new(const Url& url, ByteView contents);
 

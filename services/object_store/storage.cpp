@@ -158,16 +158,10 @@ Status Storage::put_joined(const Path& url, std::span<const ByteView> pieces) {
   return store_of(url)->put_joined(object, pieces);
 }
 
-Result<std::string> Storage::etag(const Path& url) {
-  STOKER_ASSIGN(const Url object, Url::parse(url.native()));
-  STOKER_ASSIGN(const Response first, store_of(url)->get_range(object, 0, {1}, ""));
-  return first.etag;
-}
-
-Status Storage::copy(const Path& from, const Path& to, const std::string& etag) {
+Status Storage::copy(const Path& from, const Path& to) {
   STOKER_ASSIGN(const Url source, Url::parse(from.native()));
   STOKER_ASSIGN(const Url target, Url::parse(to.native()));
-  return store_of(to)->copy(source, target, etag);
+  return store_of(to)->copy(source, target);
 }
 
 Storage& process_storage() {

@@ -47,10 +47,8 @@ class Storage final : public FileSystem {
   Status put_new(const Path& url, ByteView contents);
   /// Stores an object that is those pieces laid end to end.
   Status put_joined(const Path& url, std::span<const ByteView> pieces);
-  /// Returns the text that the store changes whenever the object does. It may be empty.
-  Result<std::string> etag(const Path& url);
-  /// Has the store copy an object. If an `etag` is given, it fails unless the source has that one.
-  Status copy(const Path& from, const Path& to, const std::string& etag);
+  /// Has the store copy an object.
+  Status copy(const Path& from, const Path& to);
 
  private:
   std::shared_ptr<ObjectStore> store_of(const Path& path);

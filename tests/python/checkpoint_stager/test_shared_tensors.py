@@ -19,6 +19,7 @@ from support.checkpoint.frozen_weights import (
 )
 from support.checkpoint.jobs import run_job
 from support.private_stack import PrivateStack
+from support.stores import mock_store
 from support.stores.mock_store import MockStore, use_endpoint
 
 import stoker
@@ -250,15 +251,9 @@ def objects_of(store, step):
     return sorted(key for key in store.objects if f"/step-{step}/" in key and ".distcp" in key)
 
 
-def test_a_store_copies_unchanged_tensors_and_they_are_read_back_once(stack, store):
+def test_a_store_copies_unchanged_tensors(stack, store):
     save_tuned(RUN, [1, 2, 3, 4], keep=2)
     assert sum(len(request.body) for request in store.requests) < 5 * MIB
-    read_back = {
-        request.key.split("/")[2]
-        for request in store.requests
-        if not request.headers.get("Range", "bytes=0-").startswith("bytes=0-")
-    }
-    assert read_back == {"step-2"}
     assert verdicts(stack, RUN) == {3: "intact", 4: "intact"}
     assert_restores(RUN, 4, tuned_state(4))
 
@@ -270,7 +265,8 @@ def damage_object(store, step):
 
 
 @pytest.mark.parametrize("when", ["before the save", "during the copy"])
-def test_an_object_that_was_replaced_is_not_copied_on(stack, store, when):
+def test_an_object_that_rots_under_the_same_etag_is_not_copied_on(stack, store, monkeypatch, when):
+    monkeypatch.setattr(mock_store, "_etag", lambda _: {"ETag": '"unchanged"'})
     with stoker.Checkpointer(RUN) as checkpoints:
         for step in (1, 2, 3):
             checkpoints.save(step, tuned_state(step)).wait()
@@ -281,7 +277,7 @@ def test_an_object_that_was_replaced_is_not_copied_on(stack, store, when):
                 request.headers["x-amz-copy-source"] and damage_object(store, 3)
             )
         checkpoints.save(4, tuned_state(4))
-    assert total(stack, "damaged_steps") == (when == "before the save")
+    assert total(stack, "damaged_steps") == 1
     assert verdicts(stack, RUN) == {1: "intact", 2: "intact", 3: "damaged", 4: "intact"}
 
 
@@ -300,7 +296,7 @@ def test_a_copy_that_the_store_damaged_is_not_committed(stack, store):
     assert verdicts(stack, RUN) == dict.fromkeys((1, 2, 3, 4), "intact")
 
 
-def test_a_change_that_keeps_the_checksum_is_seen_without_reading_back(stack, store):
+def test_a_change_that_keeps_the_checksum_is_seen_in_a_store(stack, store):
     state = tuned_state(1)
     with stoker.Checkpointer(RUN) as checkpoints:
         for step in (1, 2):
