@@ -94,7 +94,8 @@ class Restore {
   Result<std::optional<Step>> take_best() {
     if (!options_.best) {
       const auto is_unwanted = [this](int64_t step, size_t) { return step != options_.step; };
-      STOKER_ASSIGN(const JobListings recent, list({.may_omit = is_unwanted}));
+      STOKER_ASSIGN(const JobListings recent,
+                    list({.may_omit = is_unwanted, .opens_changed = true}));
       std::optional<uint64_t> omitted_until;
       for (const Listing& listing : recent.distinct) {
         if (!listing.omitted.empty()) {

@@ -247,6 +247,14 @@ void choose_omitted(const NumberedFolders& folders, const SettledSteps& recorded
   }
 }
 
+/// Takes the steps whose folders may have changed since they were settled out of the omitted ones.
+void include_changed(FileSystem& files, const Path& directory, Listing& listing) {
+  std::erase_if(listing.omitted, [&](int64_t step) {
+    const Result<FileInfo> folder = local_info(files, directory / step_directory_name(step));
+    return !folder || folder->is_link || folder->modified_at > listing.settled.newest_at;
+  });
+}
+
 /// Whether all that was opened bears out the record of settled steps.
 bool agrees_with_settled_steps(const Listing& listing) {
   const SettledSteps& settled = listing.settled;
@@ -283,6 +291,9 @@ Result<Listing> list_numbered(FileSystem& files, const Path& directory, StepName
     if (scope.may_omit && folders.size() > kRecentSteps) {
       STOKER_ASSIGN(const SettledSteps recorded, read_settled_steps(files, directory, owner));
       choose_omitted(folders, recorded, scope.may_omit, listing);
+    }
+    if (scope.opens_changed) {
+      include_changed(files, directory, listing);
     }
     for (const NumberedFolder& folder : folders) {
       if (folder.is_usual() && std::ranges::binary_search(listing.omitted, folder.number.step)) {

@@ -107,6 +107,9 @@ struct ListingScope {
   Depth depth = Depth::kIndexes;
   /// Says whether a settled step may go unopened. If this is empty, none does.
   MayOmit may_omit = {};
+  /// Also opens each settled step whose folder has changed since, as when another program has saved
+  /// over it. That takes a `stat` for each. An object store's folders have no dates.
+  bool opens_changed = false;
 };
 
 /// Lists what storage holds in `directory`. One that does not exist gives an empty listing.

@@ -44,8 +44,10 @@ class ManySteps : public Job {
 TEST_F(ManySteps, ARestoreAndASaveOpenOnlyTheRecentOnes) {
   // A restore that opened this one would fail, since it might be the newest.
   const Path manifest = directory_ / "step-10" / kManifestName;
+  const auto date = std::filesystem::last_write_time(manifest.parent_path());
   std::filesystem::remove(manifest);
   std::filesystem::create_symlink(kManifestName, manifest);
+  std::filesystem::last_write_time(manifest.parent_path(), date);
   EXPECT_EQ(load(), (Loaded{40, 40}));
   EXPECT_EQ(load(11), (Loaded{11, 11}));
 
@@ -77,6 +79,16 @@ TEST_F(ManySteps, SoIsOneThatAnEarlierReleaseSavedAgain) {
   must(next.restore());
   next.save(11, 11, false);  // This claims the directory, and stores nothing.
   EXPECT_EQ(steps_opened(), 40);
+}
+
+TEST_F(ManySteps, SoIsOneThatAnotherProgramPutInItsPlace) {
+  const Path other = directory_.native() + "-other";
+  const Rank rank(node_, {other});
+  must(rank.commit(10, 99));
+  must(rank->close(Ending::kFinished));
+  std::filesystem::remove_all(directory_ / "step-10");
+  std::filesystem::rename(other / "step-10", directory_ / "step-10");
+  EXPECT_EQ(load(), (Loaded{10, 99}));
 }
 
 TEST_F(ManySteps, ARewindToAnOldStepHolds) {
