@@ -48,6 +48,8 @@ class Layers:
         for number, line in enumerate(file.read_text(errors="replace").splitlines(), 1):
             if not (include := INCLUDE.match(line)):
                 continue
+            if include[2] == "nlohmann/json.hpp" and name != "common/json.h":
+                yield f"{name}:{number}: include common/json.h, which checks the range of numbers"
             home = self._home_of(include[2], file.parent if include[1] == '"' else None)
             if home is None:
                 continue

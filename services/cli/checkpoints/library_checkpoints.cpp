@@ -1,9 +1,9 @@
 #include "services/cli/checkpoints/library_checkpoints.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <regex>
 
+#include "common/json.h"
 #include "common/text.h"
 #include "services/client/model/zip_archive.h"
 #include "services/contracts/checkpoint/crc32.h"

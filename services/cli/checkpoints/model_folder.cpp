@@ -1,7 +1,8 @@
 #include "services/cli/checkpoints/model_folder.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+
+#include "common/json.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <csignal>
-#include <nlohmann/json.hpp>
+
+#include "common/json.h"
 
 namespace stoker::cli {
 

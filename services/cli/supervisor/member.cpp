@@ -3,8 +3,8 @@
 #include <sys/ioctl.h>
 
 #include <array>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "services/cli/supervisor/process_table.h"
 
 namespace stoker::cli {

@@ -1,6 +1,6 @@
 #include "services/client/checkpoint/listing_wire.h"
 
-#include <nlohmann/json.hpp>
+#include "common/json.h"
 
 namespace stoker::checkpoint {
 namespace {

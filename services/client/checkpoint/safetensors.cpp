@@ -1,8 +1,8 @@
 #include "services/client/checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "common/random.h"
 
 namespace stoker::checkpoint {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <functional>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "common/text.h"
 
 namespace stoker::model {

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
-
+#include "common/json.h"
 #include "common/text.h"
 #include "services/client/model/zip_archive.h"
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <climits>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "common/process/process_watch.h"
 #include "common/text.h"
 #include "services/contracts/checkpoint/file_names.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "common/digest.h"
+#include "common/json.h"
 #include "common/text.h"
 #include "services/contracts/checkpoint/crc32.h"
 #include "services/contracts/checkpoint/file_names.h"
@@ -125,7 +125,7 @@ std::string digest_placement(const std::vector<Item>& items, const Layout& layou
 /// Reads a whole number that must be neither negative nor too large for `T`.
 template <class T>
 T natural(const Json& json) {
-  if (!json.is_number_unsigned() || !std::in_range<T>(json.get<uint64_t>())) {
+  if (!json.is_number_unsigned()) {
     throw Malformed("a number is out of range");
   }
   return json.get<T>();

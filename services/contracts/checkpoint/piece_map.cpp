@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
 

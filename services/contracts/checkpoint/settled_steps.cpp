@@ -1,7 +1,6 @@
 #include "services/contracts/checkpoint/settled_steps.h"
 
-#include <nlohmann/json.hpp>
-
+#include "common/json.h"
 #include "services/contracts/checkpoint/file_names.h"
 #include "services/contracts/checkpoint/read_retry.h"
 

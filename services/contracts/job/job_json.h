@@ -1,7 +1,6 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
-
+#include "common/json.h"
 #include "services/contracts/job/job_totals.h"
 
 /// The JSON that stored records and `--json` have in common.

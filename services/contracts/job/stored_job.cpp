@@ -46,14 +46,6 @@ std::optional<Value> read_optional(const ParsedJson& value) {
   return value.is_null() ? std::nullopt : std::optional(value.get<Value>());
 }
 
-template <class Integer>
-std::optional<Integer> read_integer(const ParsedJson& value) {
-  if (!value.is_null() && !value.is_number_integer()) {
-    throw BadValue("a number is not whole");
-  }
-  return read_optional<Integer>(value);
-}
-
 std::string read_text(const ParsedJson& value) {
   return read_optional<std::string>(value).value_or("");
 }
@@ -86,24 +78,24 @@ std::optional<Cause> read_cause(const ParsedJson& value) {
 AttemptRecord read_attempt(const ParsedJson& json) {
   return {.began = read_time(json.at("began")),
           .cause = read_cause(json.at("cause")),
-          .rank = read_integer<int>(json.at("rank")),
+          .rank = read_optional<int>(json.at("rank")),
           .ending = read_text(json.at("ending")),
           .exception = {},
-          .resumed_from = read_integer<std::int64_t>(json.at("resumed_from")),
-          .last_step = read_integer<std::int64_t>(json.at("last_step")),
+          .resumed_from = read_optional<std::int64_t>(json.at("resumed_from")),
+          .last_step = read_optional<std::int64_t>(json.at("last_step")),
           .standby = json.at("standby").get<bool>(),
           .seconds = read_time_spent(json.at("seconds")),
           .seconds_lost = read_seconds(json.at("seconds_lost"))};
 }
 
 AttemptTotals read_totals(const ParsedJson& json) {
-  AttemptTotals totals{.attempts = read_integer<std::uint32_t>(json.at("attempts")).value_or(0),
+  AttemptTotals totals{.attempts = read_optional<std::uint32_t>(json.at("attempts")).value_or(0),
                        .seconds = read_time_spent(json.at("seconds")),
                        .seconds_lost = read_seconds(json.at("seconds_lost")),
-                       .last_step = read_integer<std::int64_t>(json.at("last_step"))};
+                       .last_step = read_optional<std::int64_t>(json.at("last_step"))};
   for (std::size_t cause = 0; cause < kCauseNames.size(); ++cause) {
     const ParsedJson& count = json.at("causes").at(std::string(kCauseNames.at(cause)));
-    totals.by_cause.at(cause) = read_integer<std::uint32_t>(count).value_or(0);
+    totals.by_cause.at(cause) = read_optional<std::uint32_t>(count).value_or(0);
   }
   return totals;
 }
@@ -116,7 +108,7 @@ Status read_record_file(std::string_view text, std::string_view format, const Re
     if (read_text(json.at("format")) != format) {
       throw BadValue("it has another format");
     }
-    if (read_integer<std::int64_t>(json.at("version")) != kRecordVersion) {
+    if (read_optional<std::int64_t>(json.at("version")) != kRecordVersion) {
       return fail(Code::kUnsupported, "it is from a later release of Stoker");
     }
     read(json);
@@ -222,14 +214,14 @@ Result<StoredJob> decode_public(std::string_view text) {
     JobRecord& record = job.record;
     record.id = read_text(json.at("id"));
     record.name = bounded_name(read_text(json.at("name")));
-    record.pid = read_integer<pid_t>(json.at("pid")).value_or(0);
+    record.pid = read_optional<pid_t>(json.at("pid")).value_or(0);
     record.began = read_time(json.at("began"));
     job.updated_at = read_time(json.at("updated_at"));
     if (const ParsedJson& at = json.at("last_step_at"); !at.is_null()) {
       record.last_step_at = read_time(at);
     }
     record.is_hung = json.at("is_hung").get<bool>();
-    record.exit_status = read_integer<int>(json.at("exit_status"));
+    record.exit_status = read_optional<int>(json.at("exit_status"));
     record.gave_up = read_text(json.at("gave_up"));
     job.earlier = read_totals(json.at("earlier"));
     const auto& attempts = json.at("attempts").get_ref<const ParsedJson::array_t&>();

@@ -2,10 +2,10 @@
 
 #include "services/stack/job_history.h"
 
-#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "common/files/temporary_directory.h"
+#include "common/json.h"
 #include "services/cli/run_report.h"
 #include "services/contracts/job/job_label.h"
 #include "tests/cpp/support/expect.h"

@@ -3,8 +3,8 @@
 
 #include <array>
 #include <iostream>
-#include <nlohmann/json.hpp>
 
+#include "common/json.h"
 #include "stoker/checkpointer.h"
 
 int main(int argc, char** argv) {
