@@ -189,7 +189,9 @@ Status edit_allow_list(const Home& home, const std::string& key,
   }
   std::string text;
   STOKER_TRY(for_each_line(file, [&](const std::string& line) {
-    if (!lower_case(trim(line)).starts_with(key)) {
+    std::string first_word;
+    std::istringstream(line) >> first_word;  // This skips the same spaces as `parse_grant` does.
+    if (!lower_case(first_word).starts_with(key)) {
       text.append(line).push_back('\n');
     }
     return Status();
