@@ -52,6 +52,7 @@ void bind_work(nb::module_& module) {
                      const auto names = self.parameter_names();
                      return std::vector(names.begin(), names.end());
                    })
+      .def_prop_ro("log", [](const Kernel& self) { return text_from(self.log()); })
       .def_prop_ro("_device", &Kernel::device)
       .def("__call__",
            [](const Kernel& self, const nb::args& values, const nb::kwargs& keywords) {

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <xmmintrin.h>
 
 #include <cfenv>
 #include <cstring>
@@ -39,6 +40,8 @@ struct Module {
   /// If it is not null, this calls `function` with the arguments in a launch's words.
   void (*call)(void* function, const uint64_t* words) = nullptr;
   std::vector<StokerParameter> parameters;
+  /// If the kernel uses OpenMP, this runs a function on each of the calling thread's team.
+  void (*on_team)(void (*function)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
 
   ~Module() {
     if (library == nullptr) {
@@ -182,6 +185,8 @@ StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* sou
     module->function = static_cast<void**>(symbol)[0];
     module->call = reinterpret_cast<decltype(module->call)>(static_cast<void**>(symbol)[1]);
   }
+  module->on_team =
+      reinterpret_cast<decltype(module->on_team)>(::dlsym(module->library, "GOMP_parallel"));
   module->parameters.assign(source->parameters, source->parameters + source->parameter_count);
   *kernel = reinterpret_cast<StokerKernel*>(module.release());
   return STOKER_OK;
@@ -197,13 +202,30 @@ StokerStatus create_stream(StokerDevice* /*device*/, StokerStream** stream,
   return STOKER_OK;
 }
 
+/// Returns the settings of both floating-point units, such as rounding and flushing to zero.
+std::pair<unsigned, unsigned> arithmetic_mode() {
+  femode_t mode{};
+  ::fegetmode(&mode);
+  return {mode.__control_word, mode.__mxcsr & ~unsigned{_MM_EXCEPT_MASK}};
+}
+
+void reset_arithmetic_mode(void* /*unused*/) { ::fesetmode(FE_DFL_MODE); }
+
 StokerStatus launch(StokerStream* /*stream*/, StokerKernel* kernel, const StokerLaunch* launch,
                     StokerError* /*error*/) {
   const auto* module = reinterpret_cast<const Module*>(kernel);
+  const auto mode = arithmetic_mode();
   if (module->call != nullptr) {
     module->call(module->function, launch->arguments);
   } else {
     call_native(module->function, module->parameters, launch->arguments);
+  }
+  // A mode that the kernel has set must not change other kernels' results.
+  if (arithmetic_mode() != mode) {
+    reset_arithmetic_mode(nullptr);
+    if (module->on_team != nullptr) {
+      module->on_team(reset_arithmetic_mode, nullptr, 0, 0);
+    }
   }
   return STOKER_OK;
 }

@@ -1,16 +1,19 @@
 """`stoker.custom_op`, which registers a kernel as a PyTorch operator."""
 
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from stoker._device.dlpack import CPU, capsule_of
+from stoker._device.dlpack import CPU, capsule_of, identity_of
 from stoker._errors import InvalidArgument
 from stoker._native.device import Kernel, Tensor, let_caller_order_streams
 
 Extents = int | Sequence[int]
+_STRIDE_NAME = re.compile(r"stride|pitch|^(ld|inc)_?[a-z]?$", re.IGNORECASE)
 
 
 def custom_op(
@@ -27,7 +30,7 @@ def custom_op(
     It takes the kernel's arguments, with PyTorch tensors for pointers. It changes those that
     `mutates` lists by name or by index, or else all whose pointers are not const. `grid` and
     `block` may be functions of the arguments. It has no gradient, so a tensor that needs one is
-    `InvalidArgument`.
+    `InvalidArgument`. The kernel sees each tensor as dense and row-major, whatever its strides.
     """
     namespace, _, operator = name.partition("::")
     if not (name.isascii() and namespace.isidentifier() and operator.isidentifier()):
@@ -40,9 +43,13 @@ def custom_op(
     if any(kind.startswith("struct") for kind in types):
         raise InvalidArgument(f"{kernel!r} takes a struct, which a PyTorch operator cannot")
     written = _written_parameters(kernel, mutates)
+    strides = [i for i, each in enumerate(kernel.parameter_names) if _STRIDE_NAME.search(each)]
 
     def run(*values: Any) -> None:
         blocks, threads = (each(*values) if callable(each) else each for each in (grid, block))
+        if blocks == 0 or (isinstance(blocks, Sequence) and 0 in blocks):
+            return  # An empty batch gives a grid with no work.
+        _refuse_outdated_strides(kernel, values, strides)
         with _in_order_of_current_streams(values):
             placed = _place(kernel, values, written)
             kernel(
@@ -84,6 +91,30 @@ def _written_parameters(kernel: Kernel, mutates: Sequence[str | int] | None) -> 
                 f"mutates lists {each!r}, and kernel {kernel.name} can write only to {choices}"
             )
     return sorted({by_name[each] if isinstance(each, str) else int(each) for each in mutates})
+
+
+def _refuse_outdated_strides(kernel: Kernel, values: Sequence[Any], named: list[int]) -> None:
+    """Raises if the kernel seems to be given strides that a tensor will not have once it is dense.
+
+    That is if the arguments hold all of its strides in a row, or if one of the `named` has a stride
+    that no dense tensor among them has.
+    """
+    tensors = {i: each for i, each in enumerate(values) if isinstance(each, torch.Tensor)}
+    strided = {i: each for i, each in tensors.items() if not each.is_contiguous()}
+    if not strided:
+        return
+    numbers = tuple(each if type(each) is int else None for each in values)
+    dense = {math.prod(t.shape[at + 1 :]) for t in tensors.values() for at in range(t.ndim)}
+    for i, tensor in strided.items():
+        own = tensor.stride()
+        in_a_row = len(own) > 1 and any(
+            numbers[at : at + len(own)] == own for at in range(len(numbers))
+        )
+        if in_a_row or any(numbers[at] in set(own) - dense for at in named):
+            raise InvalidArgument(
+                f"kernel {kernel.name} seems to be given the strides of its argument {i}, but sees "
+                "a dense copy of that; call contiguous() on it first"
+            )
 
 
 @contextmanager
@@ -155,7 +186,7 @@ def _place(
     for i, value in enumerate(values):
         if not isinstance(value, torch.Tensor):
             continue
-        same = next((j for j in placed if _identity(values[j]) == _identity(value)), None)
+        same = next((j for j in placed if identity_of(values[j]) == identity_of(value)), None)
         if same is not None:
             placed[i] = placed[same]
         elif (found := device.find(capsule_of(value, on_host))) is not None:
@@ -174,10 +205,6 @@ def _place(
                     "copied apart; clone one"
                 )
     return placed
-
-
-def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

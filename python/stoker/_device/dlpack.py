@@ -45,6 +45,16 @@ def capsule_without_copy(source: Any) -> object:
     return capsule_of(source, on_host=False)
 
 
+def identity_of(source: Any) -> object:
+    """Returns what is equal for two tensors or arrays that are the same view of the same memory."""
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor):
+        is_lazy = source.is_neg(), source.is_conj()
+        return source.data_ptr(), source.dtype, source.shape, source.stride(), is_lazy
+    if (numpy := sys.modules.get("numpy")) and isinstance(source, numpy.ndarray):
+        return source.ctypes.data, source.dtype, source.shape, source.strides
+    return id(source)
+
+
 def _export(source: Any, on_host: bool) -> object:
     try:
         request: dict[str, object] = {}

@@ -18,6 +18,7 @@ from typing import Any
 from stoker._device import guided_search
 from stoker._device.by_value import as_struct
 from stoker._device.device import Device, Source, read_source
+from stoker._device.included_files import digest_with_headers
 from stoker._device.search_space import SearchSpace, Variant
 from stoker._device.variant_runner import Trial, VariantRunner, is_tensor
 from stoker._errors import Error, InvalidArgument
@@ -122,7 +123,7 @@ def tune(
 
     facts = {
         "device": [device.model, device.target, device._native.compute_units],
-        "source": [hashlib.sha256(read_source(source)[0]).hexdigest(), name, headers],
+        "source": [digest_with_headers(*read_source(source), options), name, headers],
         "options": list(options),
         "space": _describe_search(variants, count, launch),
         "arguments": [_describe_argument(argument, i) for i, argument in enumerate(arguments)],
@@ -140,7 +141,7 @@ def tune(
             return runner.run(variant, built, {**launch(variant), "timeout": timeout}, timed)
 
         def verified(stored: bytes | None) -> Trial | None:
-            """Returns the cached winner if it still passes: a header may have changed since."""
+            """Returns the cached winner if it still passes, with these arguments' contents."""
             winner = _decode(stored, variants)
             if (
                 winner is None

@@ -159,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--budget", type=int, help="search a larger space within this many trials")
     add("--device", default="cpu", help="such as cuda:0; cpu by default")
-    add("--option", action="append", default=[], help="a compiler flag, as --option=-O3")
+    add("--option", action="append", default=[], help="a compiler flag, as --option -O3")
     add("--grid", type=_extents, help="on a GPU, such as 1024/TILE,1024/TILE")
     add("--block", type=_extents, help="on a GPU, such as TILE,TILE")
     add("--rtol", type=float, help="the relative error to allow; by default, the dtype's")
@@ -171,7 +171,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    given = _parser().parse_args()
+    # By itself, argparse would take a value such as -1e-3 or -O3 for another option.
+    words = iter(sys.argv[1:])
+    given = _parser().parse_args(
+        [f"{word}={next(words, '')}" if word in ("--arg", "--option") else word for word in words]
+    )
     try:
         tuning = stoker.tune(
             stoker.device(given.device),

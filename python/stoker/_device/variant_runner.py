@@ -9,7 +9,7 @@ import torch
 
 from stoker._device.by_value import Struct, as_struct
 from stoker._device.device import Device, device
-from stoker._device.dlpack import CPU
+from stoker._device.dlpack import CPU, identity_of
 from stoker._device.search_space import Variant
 from stoker._errors import CompileError, InvalidArgument, KernelFault, Timeout
 from stoker._native.device import Kernel, Tensor
@@ -45,14 +45,15 @@ class _PrivateClient:
 
     def __init__(self, name: str, arguments: Sequence[Any], debug: bool) -> None:
         self.device = device(name, debug=debug)
-        #: Each tensor's copy, with its original.
-        self._tensors: list[tuple[Tensor, Any]] = []
+        #: Each tensor's copy, with its original. One that is given twice is copied once.
+        self._tensors: dict[object, tuple[Tensor, Any]] = {}
         self._copies = [self._copy(argument, i) for i, argument in enumerate(arguments)]
 
     def _copy(self, value: Any, index: int) -> Any:
         if is_tensor(value):
-            self._tensors.append((self.device.tensor(value), value))
-            return self._tensors[-1][0]
+            if (identity := identity_of(value)) not in self._tensors:
+                self._tensors[identity] = self.device.tensor(value), value
+            return self._tensors[identity][0]
         if struct := as_struct(value, index):
             tensors = {offset: self._copy(each, index) for offset, each in struct.tensors.items()}
             return Struct(struct.raw, tensors)
@@ -60,7 +61,7 @@ class _PrivateClient:
 
     def fresh_arguments(self) -> list[Any]:
         """Resets the copies, which an earlier variant may have changed, and returns them."""
-        for copy, original in self._tensors:
+        for copy, original in self._tensors.values():
             copy.copy_from(original)
         return self._copies
 

@@ -85,6 +85,10 @@ class Kernel:
         """The names in the source. It is empty if they are not known, as for a binary."""
 
     @property
+    def log(self) -> str:
+        """What the compiler printed, such as warnings, for C, C++ or CUDA built from source."""
+
+    @property
     def _device(self) -> Device: ...
     def __call__(
         self,

@@ -114,10 +114,21 @@ Result<model::Array> read_input(const std::string& file) {
   return array;
 }
 
+/// NumPy has no bfloat16, so that is written as float32, of which it is the upper half.
 Status write_output(const Tensor& tensor, const Path& file) {
-  STOKER_ASSIGN(std::string bytes, model::npy_header(tensor.dtype(), tensor.shape()));
-  bytes.resize(bytes.size() + tensor.size_bytes());
-  STOKER_TRY(tensor.copy_to(std::as_writable_bytes(std::span(bytes)).last(tensor.size_bytes())));
+  const bool widens = tensor.dtype() == dlpack::DataType{dlpack::TypeCode::kBfloat, 16, 1};
+  STOKER_ASSIGN(
+      std::string bytes,
+      model::npy_header(widens ? dlpack::data_type_of<float>() : tensor.dtype(), tensor.shape()));
+  const std::size_t size = tensor.size_bytes();
+  const std::size_t start = bytes.size();
+  bytes.resize(start + (widens ? 2 * size : size));
+  const std::span data = std::as_writable_bytes(std::span(bytes)).subspan(start);
+  STOKER_TRY(tensor.copy_to(data.last(size)));
+  for (std::size_t at = 0; widens && at < size; at += 2) {
+    const std::array<std::byte, 4> wide{{{}, {}, data[size + at], data[size + at + 1]}};
+    std::ranges::copy(wide, &data[2 * at]);
+  }
   STOKER_TRY(local_file_system().make_directories(file.parent_path()));
   return local_file_system().replace(file, bytes_of(bytes), Durability::kUnsynced);
 }
@@ -160,7 +171,10 @@ Result<int> run_model(const ModelArguments& options) {
       continue;
     }
     const Path file = Path(options.output) / fmt::format("{}.npy", i);
-    STOKER_TRY(options.output.empty() ? Status() : write_output(output, file));
+    if (const Status written = options.output.empty() ? Status() : write_output(output, file);
+        !written) {
+      return within(fmt::format("cannot write output {}", i), written.error());
+    }
     fmt::print("output {}: {}[{}]{}\n", i, data_type_name(output.dtype()),
                fmt::join(output.shape(), ", "),
                options.output.empty() ? "" : ", in " + printable(file.native()));
@@ -230,7 +244,7 @@ void add_model_commands(Commands& commands) {
       ->capture_default_str();
   running
       .add_option("-o,--output", options->output,
-                  "A folder for the outputs, as 0.npy, 1.npy and so on")
+                  "A folder for the outputs, as 0.npy, 1.npy and so on; bfloat16 becomes float32")
       ->type_name("FOLDER");
 }
 

@@ -62,6 +62,7 @@ struct Kernel::Impl {
   std::string name;
   std::vector<Parameter> parameters;
   std::vector<std::string> parameter_names{};
+  std::string log{};
   agent::KernelLimits limits{};
 };
 

@@ -75,6 +75,17 @@ Status adopt_signature(Kernel::Impl& kernel) {
   return {};
 }
 
+/// Returns what to do about the usual reasons for which a precompiled binary does not load.
+std::string_view loading_hint(std::string_view reason, const std::string& entry) {
+  const auto lacks = [&](const std::string& symbol) {
+    return reason.find("undefined symbol: " + symbol) != std::string_view::npos;
+  };
+  if (lacks("omp_") || lacks("GOMP_")) {
+    return "; build it with -fopenmp";
+  }
+  return reason.ends_with(entry) && lacks(entry) ? R"(; in C++, declare it extern "C")" : "";
+}
+
 /// Uploads the binary and has the executor load it at once, so that a bad binary is refused here
 /// and not at its first launch.
 Result<Kernel> upload_and_load(Kernel::Impl kernel, std::string_view binary,
@@ -101,9 +112,9 @@ Result<Kernel> upload_and_load(Kernel::Impl kernel, std::string_view binary,
   }
   const auto& refusal = device.submitter->queue().load_error;
   if (refusal[0] != '\0') {
-    return fail(Code::kInvalidArgument, "cannot load kernel {} on {}: {}", kernel.name,
-                device.info.name,
-                std::string_view(refusal.data(), ::strnlen(refusal.data(), refusal.size())));
+    const std::string_view reason(refusal.data(), ::strnlen(refusal.data(), refusal.size()));
+    return fail(Code::kInvalidArgument, "cannot load kernel {} on {}: {}{}", kernel.name,
+                device.info.name, reason, loading_hint(reason, entry));
   }
   kernel.limits = device.submitter->queue().load_limits;
   STOKER_TRY(adopt_signature(kernel));
@@ -126,8 +137,10 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
     // function.
     request.options = {"-fopenmp", "-Wl,-Bsymbolic", "-Drestrict=__restrict__"};
     if (source.path.ends_with(".c")) {
-      // A C file is compiled as C++, because the signature probe uses templates.
-      request.options.insert(request.options.end(), {"-std=c++20", "-fpermissive"});
+      // A C file is compiled as C++, because the signature probe uses templates. The macro keeps
+      // C++'s overloads out of <math.h> and <stdlib.h>, so that `exp` of a float is a double.
+      request.options.insert(request.options.end(),
+                             {"-std=c++20", "-fpermissive", "-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS="});
     }
     if (std::ranges::any_of(source.options, turns_on_debug_information)) {
       // With DWARF 5, the addr2line of binutils 2.40 gives some lines the wrong file.
@@ -210,6 +223,16 @@ class KernelBuild {
   }
 
  private:
+  [[nodiscard]] Error with_template_hint(Error error) const {
+    const auto found = std::ranges::find(functions_, source_.name, &agent::Declaration::full_name);
+    if (error.message.starts_with("cannot find kernel") && found != functions_.end() &&
+        found->is_template) {
+      error.message = fmt::format(
+          R"(kernel {0} is a template; name an instance, as in "{0}<float>")", source_.name);
+    }
+    return error;
+  }
+
   /// `suffix` ends the names of the probe's variables for this kernel.
   Result<Kernel> build_and_load(const std::string& probe, const std::string& suffix) const {
     const std::string& name = source_.name;
@@ -222,8 +245,8 @@ class KernelBuild {
     Result<Artifact> built = on_cpu ? Compiler(device_->stack).build(request)
                                     : agent::build_for_gpu(device_->stack, std::move(request));
     if (!built) {
-      return with_language_hint(agent::without_probe(built.error(), name), source_.text,
-                                device_->info);
+      return with_language_hint(with_template_hint(agent::without_probe(built.error(), name)),
+                                source_.text, device_->info);
     }
     STOKER_ASSIGN(const std::string described, agent::described_image(built->bytes));
     STOKER_ASSIGN(auto parameters, agent::read_signature(described, name, suffix));
@@ -232,7 +255,7 @@ class KernelBuild {
         : suffix.empty() ? built->lowered_names[name]
                          : std::string(agent::find_elf_function(described, name).value_or(name));
     auto names = agent::find_parameter_names(functions_, name, parameters.size());
-    return upload_and_load({device_, {}, name, std::move(parameters), std::move(names)},
+    return upload_and_load({device_, {}, name, std::move(parameters), std::move(names), built->log},
                            built->bytes, entry);
   }
 
@@ -284,6 +307,8 @@ const std::string& Kernel::name() const { return impl_->name; }
 std::span<const Parameter> Kernel::parameters() const { return impl_->parameters; }
 
 std::span<const std::string> Kernel::parameter_names() const { return impl_->parameter_names; }
+
+const std::string& Kernel::log() const { return impl_->log; }
 
 std::string to_string(const Parameter& parameter) { return agent::describe(parameter); }
 

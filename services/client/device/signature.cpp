@@ -183,6 +183,9 @@ bool accepts(const Parameter& pointer, dlpack::DataType dtype) {
   if (pointer.dtype.code == TypeCode::kOpaqueHandle || pointer.dtype == dtype) {
     return true;
   }
+  if (pointer.dtype.code == TypeCode::kComplex) {
+    return dtype.code == TypeCode::kFloat && 2 * dtype.element_bits() == pointer.dtype.bits;
+  }
   // A kernel may take a type that C lacks as unsigned integers of the same width, or as bytes if
   // the elements are packed.
   return pointer.dtype.code == TypeCode::kUInt && !is_native(dtype) &&

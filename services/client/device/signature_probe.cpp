@@ -44,6 +44,14 @@ STOKER_TYPE(__nv_bfloat16, 4)
 template <class stoker_T> struct stoker_Target : stoker_Type<stoker_T> {};
 template <class stoker_T> struct stoker_Target<volatile stoker_T> : stoker_Target<stoker_T> {};
 template <> struct stoker_Target<char> : stoker_Type<void> {};
+#define STOKER_COMPLEX(type) template <> struct stoker_Target<type> { \
+  enum : unsigned { stoker_word = 5 << 8 | sizeof(type) << 19 }; };
+#ifndef __CUDACC__
+STOKER_COMPLEX(__complex__ float) STOKER_COMPLEX(__complex__ double)
+#ifdef _GLIBCXX_COMPLEX
+STOKER_COMPLEX(::std::complex<float>) STOKER_COMPLEX(::std::complex<double>)
+#endif
+#endif
 template <class stoker_T, bool = __is_enum(stoker_T),
           bool = (__is_class(stoker_T) || __is_union(stoker_T)) &&
                  stoker_Type<stoker_T>::stoker_word == 3 << 8>

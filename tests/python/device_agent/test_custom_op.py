@@ -148,3 +148,22 @@ def test_mutates_must_name_pointers_that_can_be_written(device, mutates):
     kernel = device.kernel(UNQUALIFIED, "add<float>")
     with pytest.raises(stoker.InvalidArgument, match=r"only to \['out', 'a', 'b'\]|must list"):
         stoker.custom_op("stoker_test::refused", kernel, mutates=mutates)
+
+
+GATHER = """void gather(const float* x, float* y, long rows, long columns, long %s) {
+  for (long i = 0; i < rows * columns; ++i) y[i] = x[i / columns * %s];
+}"""
+
+
+@pytest.mark.parametrize(
+    ("parameters", "index", "count"),
+    [("s, long t", "s + i % columns * t", 2), ("ldx", "ldx + i % columns", 1)],
+)
+def test_strides_that_a_dense_copy_lacks_are_refused(device, parameters, index, count):
+    kernel = device.kernel(GATHER % (parameters, index), "gather")
+    gather = stoker.custom_op(f"stoker_test::gather{count}", kernel)
+    x, y = torch.arange(24.0).view(3, 8)[:, :2], torch.zeros(3, 2)
+    with pytest.raises(stoker.InvalidArgument, match="strides of its argument 0"):
+        gather(x, y, 3, 2, *x.stride()[:count])
+    gather(x, y, 3, 2, *y.stride()[:count])
+    assert torch.equal(y, x)

@@ -237,3 +237,60 @@ def test_graph_does_not_report_a_fault_twice(cpu):
     graph.set_argument(node, 0, x)
     graph.launch(cpu.stream())
     assert np.from_dlpack(x)[0] == 3
+
+
+def test_a_c_file_has_the_mathematics_of_c(cpu, tmp_path):
+    file = tmp_path / "softplus.c"
+    file.write_text(
+        "#include <math.h>\n#include <stdlib.h>\n"
+        "void f(float* x) { x[0] = log(1 + exp(x[0])); x[1] = abs(x[1]) + isnan(x[1]); }"
+    )
+    x = cpu.tensor(np.array([100, -2.5], np.float32))
+    cpu.kernel(file, "f")(x)
+    assert np.from_dlpack(x).tolist() == [100, 2]
+
+
+def test_the_floating_point_mode_that_a_kernel_sets_ends_with_it(cpu):
+    source = """#include <immintrin.h>
+    void set() {
+      #pragma omp parallel
+      _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_ROUND_UP);
+    }
+    void use(float* x) {
+      #pragma omp parallel for
+      for (int i = 0; i < 64; ++i) x[i] *= 0.01f;
+    }"""
+    start = np.linspace(1e-38, 2e-38, 64, dtype=np.float32)
+    x = cpu.tensor(start)
+    cpu.kernel(source, "set")()
+    cpu.kernel(source, "use")(x)
+    assert (np.from_dlpack(x) == start * np.float32(0.01)).all()
+
+
+@pytest.mark.parametrize("kind", ["std::complex<float>", "float _Complex"])
+def test_a_complex_pointer_takes_only_numbers_of_its_width(cpu, kind):
+    twice = cpu.kernel(f"#include <complex>\nvoid f({kind}* x) {{ *x *= 2; }}", "f")
+    for start in np.array([1 + 3j], np.complex64), np.array([1, 3], np.float32):
+        twice(x := cpu.tensor(start))
+        assert (np.from_dlpack(x) == 2 * start).all()
+    for dtype in np.complex128, np.float64, np.int32:
+        with pytest.raises(stoker.InvalidArgument, match=r"is complex64\*"):
+            twice(cpu.zeros(2, dtype))
+
+
+def test_a_kernel_has_the_compilers_warnings_and_no_others(cpu):
+    assert cpu.kernel(SCALE, "scale", options=["-Wall", "-Wextra"]).log == ""
+    assert "unused variable" in cpu.kernel("void f() { int idle; }", "f", options=["-Wall"]).log
+
+
+def test_common_mistakes_in_naming_a_kernel_get_a_hint(cpu, shared_stack, tmp_path):
+    with pytest.raises(stoker.CompileError, match='as in "fill<float>"'):
+        cpu.kernel("template <class T> void fill(T* x) { *x = 1; }", "fill")
+    for source, hint in [
+        ("void f() {}", 'extern "C"'),
+        ('#include <omp.h>\nextern "C" void f() { omp_set_num_threads(1); }', "-fopenmp"),
+    ]:
+        (tmp_path / "f.cpp").write_text(source)
+        shared_stack.cli("build", "f.cpp", "-o", "f.so", cwd=tmp_path)
+        with pytest.raises(stoker.InvalidArgument, match=hint):
+            cpu.kernel(tmp_path / "f.so", "f", signature="")

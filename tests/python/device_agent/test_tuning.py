@@ -162,7 +162,7 @@ def test_tune_command(shared_stack, tmp_path):
         "1=right.npy",
         "--json",
     ]
-    arguments = ["--arg", "x [a,b].npy", "--arg", "y.npy", "--arg", "3"]
+    arguments = ["--arg", "x [a,b].npy", "--arg", "y.npy", "--arg", "3", "--option", "-O1"]
     report = json.loads(shared_stack.cli(*command, *arguments, cwd=tmp_path).stdout)
     assert report["parameters"] == {"HOW": 1}
     assert [trial["outcome"] for trial in report["trials"]] == ["wrong", "ok"]
@@ -186,3 +186,29 @@ def test_the_search_takes_any_values_and_any_number_of_macros():
         SearchSpace(choices, None), 5, lambda batch: tried.extend(batch) or [1.0] * len(batch)
     )
     assert len({(variant["A"], variant["B"]) for variant in tried}) == 5
+
+
+def test_a_tensor_that_is_given_twice_stays_one(cpu):
+    shift = """void shift(const float* x, float* y) {
+      for (int i = 0; i < 3; ++i) { int at = BACKWARDS ? 2 - i : i; y[at + 1] = x[at]; }
+    }"""
+    x, shifted = torch.arange(4.0), torch.tensor([0.0, 0, 1, 2])
+    space = {"BACKWARDS": [0, 1]}
+    tuning = stoker.tune(
+        cpu, shift, "shift", space=space, arguments=[x, x.detach()], expected={1: shifted}
+    )
+    assert [trial.outcome for trial in tuning.trials] == ["wrong", "ok"]
+
+
+def test_an_edit_to_a_header_has_the_kernel_tuned_again(cpu, tmp_path):
+    (tmp_path / "my headers").mkdir()
+    (tmp_path / "twice.cpp").write_text('#include "beside.h"\n' + DOUBLE)
+    (tmp_path / "beside.h").write_text("#pragma once\n#include <far.h>\n")
+    options = ["-I", str(tmp_path / "my headers")]
+    cached = []
+    for text in ("", "", "#define EDITED"):
+        (tmp_path / "my headers/far.h").write_text(
+            f'#pragma once\n#include "../beside.h"\n{text}\n'
+        )
+        cached.append(tune(cpu, [1], source=tmp_path / "twice.cpp", options=options).cached)
+    assert cached == [False, True, False]

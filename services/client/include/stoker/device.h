@@ -228,6 +228,8 @@ class Kernel {
   /// The names that the source gives the parameters. The result is empty if they are not known, as
   /// for a precompiled kernel or one that a macro defines.
   [[nodiscard]] std::span<const std::string> parameter_names() const;
+  /// What the compiler printed, such as warnings, if this is C, C++ or CUDA built from source.
+  [[nodiscard]] const std::string& log() const;
 
   /// Checks the arguments and queues the launch. It blocks only while 1,024 others are queued.
   ///

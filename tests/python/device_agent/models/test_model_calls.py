@@ -178,3 +178,16 @@ def test_the_command_line_inspects_and_runs(program, package, shared_stack, tmp_
     torch.testing.assert_close(features, NET(image, row)["features"])
     refused = shared_stack.cli("model", "run", package, *given[:2], cwd=tmp_path, check=False)
     assert refused.returncode != 0 and "it takes 2 tensors" in refused.stderr
+
+
+@pytest.mark.full
+def test_the_command_writes_bfloat16_as_float32(shared_stack, tmp_path):
+    class Narrow(torch.nn.Module):
+        def forward(self, x):
+            return x.bfloat16()
+
+    x = torch.randn(3, 5)
+    torch.export.save(torch.export.export(Narrow(), (x,)), tmp_path / "narrow.pt2")
+    numpy.save(tmp_path / "x.npy", x)
+    shared_stack.cli("model", "run", "narrow.pt2", "--input", "x.npy", "-o", "out", cwd=tmp_path)
+    assert torch.equal(torch.from_numpy(numpy.load(tmp_path / "out/0.npy")), x.bfloat16().float())

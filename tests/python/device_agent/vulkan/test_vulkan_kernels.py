@@ -51,7 +51,10 @@ def test_source_and_spirv_run_alike_with_no_signature(vulkan, spirv):
 
 @pytest.mark.full
 def test_a_shader_is_a_pytorch_operator_and_can_be_tuned(vulkan):
-    scale = stoker.custom_op("vulkan_test::scale", vulkan.kernel(SCALE, "scale"), grid=1)
+    scale = stoker.custom_op(
+        "vulkan_test::scale", vulkan.kernel(SCALE, "scale"), grid=lambda x, *_: -(-len(x) // 64)
+    )
+    scale(torch.ones(0), 5.0, 0)
     x = torch.ones(3)
     scale(x, 5.0, 3)
     assert x.tolist() == [5, 5, 5]
