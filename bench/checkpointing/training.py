@@ -150,7 +150,7 @@ def _section(folder: Path, rounds: int, threads: int, has_targets: bool) -> repo
     ]
     if has_targets:
         floor = savers.CopyThenWrite.name
-        checks.append(report.at_most(what, durable, floor, times[floor].durable, 1.5))
+        checks.append(report.at_most("The same", durable, floor, times[floor].durable, 1.5))
     return report.Section(details, checks)
 
 
