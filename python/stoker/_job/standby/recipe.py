@@ -124,7 +124,8 @@ class _Recorder:
     def _has_set_up_imports(self) -> bool:
         """Whether the script has changed something that libraries take note of as they load."""
         torch = sys.modules.get("torch")
-        is_loaded = torch is not None and "get_default_dtype" in vars(torch)
+        # If PyTorch is not in site-packages, its own imports count as the script's.
+        is_loaded = not _is_initializing("torch") and hasattr(torch, "get_default_dtype")
         return (
             sys.stdout is not sys.__stdout__
             or sys.stderr is not sys.__stderr__

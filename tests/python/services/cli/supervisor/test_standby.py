@@ -543,3 +543,13 @@ assert handler.next_rendezvous().world_size == 1
 handler.shutdown()
 """
     assert ("waits" in shared_stack.cli("run", "--", *PYTHON, "-c", script).stdout) == waits
+
+
+def test_pytorch_may_be_outside_site_packages(workplace):
+    installed = next(each for each in sys.path if (Path(each) / "torch").is_dir())
+    (workplace.folder / "train.py").write_text(
+        "import torch\nprint('sum', torch.ones(2).sum().item())"
+    )
+    with workplace.start(env={"PYTHONPATH": installed}) as job:
+        assert len(job.finish(0)["attempts"]) == 1
+    assert job.lines("sum") == ["2.0"]
