@@ -33,6 +33,7 @@ void describe(const StagedSave& save, const SlotRing& ring,
   }
   part.setRank(save.rank);
   part.setAheadOfStorage(is_ahead_of_storage(save, ring));
+  part.setHasFailed(save.state() == StagedSave::State::kFailed);
   part.setHasDiverged(save.image()->has_diverged());
   if (const std::shared_ptr<Claim> claim = save.destination.claim()) {
     part.setDirectoryId(claim->terms().directory_id);

@@ -91,9 +91,12 @@ Finding check_memlock(const Home& home, const Reading& stager) {
       "memlock",
       fmt::format("the stager may lock {} of its {}, so checkpoints in memory can be swapped out",
                   Bytes{limit.rlim_max}, *budget),
-      "run it as stoker-stager@USER.service; or set `memlock unlimited` in "
-      "/etc/security/limits.conf (Docker: --ulimit memlock=-1), log in again, and run `stoker "
-      "down`"};
+      home.uses_system(Daemon::kStager)
+          ? "raise the limit of the container that systemd runs in (Docker: --ulimit memlock=-1)"
+          : "run it as stoker-stager@USER.service; or set `memlock unlimited` in "
+            "/etc/security/limits.conf (Docker: --ulimit memlock=-1), log in again, and run "
+            "`stoker "
+            "down`"};
 }
 
 Status try_bubblewrap() {
@@ -142,19 +145,24 @@ Result<int> find_nvrtc_version() {
   return (major * 1000) + (minor * 10);
 }
 
+bool has_nvidia_driver() { return ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr; }
+
+/// A host with no GPU needs no NVRTC, unless the user has named one.
 Finding check_nvrtc(const Result<int>& toolkit) {
   if (toolkit) {
     return {"nvrtc", "CUDA " + cuda::version_name(*toolkit)};
   }
   const std::string& why = toolkit.error().message;
-  return {
-      "nvrtc", why.substr(0, why.find(';')) + ", so CUDA C++ kernels cannot be built",
-      "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set STOKER_NVRTC to the path "
-      "of libnvrtc.so"};
+  const bool is_wanted = has_nvidia_driver() || environment_variable("STOKER_NVRTC");
+  return {"nvrtc", why.substr(0, why.find(';')) + ", so CUDA C++ kernels cannot be built",
+          !is_wanted ? ""
+                     : "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set "
+                       "STOKER_NVRTC to the path "
+                       "of libnvrtc.so"};
 }
 
 Finding check_driver(const Result<int>& toolkit) {
-  if (::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) == nullptr) {
+  if (!has_nvidia_driver()) {
     return {"driver", "there is no NVIDIA driver, so only the CPU is used"};
   }
   if (const Status loaded = cuda::load_driver(); !loaded) {
@@ -211,7 +219,9 @@ Finding check_daemon(const Home& home, Daemon daemon, const Reading& reading) {
     return {name, reading.problem, see_log};
   }
   if (const auto warnings = warnings_of(reading); !warnings.empty()) {
-    return {name, fmt::to_string(fmt::join(warnings, "; ")), see_log};
+    const bool awaits_restart = !reading.outdated.empty() || !reading.keys_awaiting_restart.empty();
+    return {name, fmt::to_string(fmt::join(warnings, "; ")),
+            is_system && awaits_restart ? "run `systemctl restart stoker.target`" : see_log};
   }
   if (reading.version != kVersion) {
     return {

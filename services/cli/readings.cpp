@@ -49,9 +49,11 @@ double Reading::sum(std::string_view name) const {
 
 std::vector<std::string> warnings_of(const Reading& reading) {
   constexpr auto kSigns = std::to_array<std::pair<std::string_view, const char*>>({
-      {R"(stoker_cache_tier_down{tier="upstream"})", "its upstream cannot be used"},
-      {R"(stoker_cache_tier_down{tier="object_store"})", "its object store cannot be used"},
-      {"stoker_stager_peer_down", "its peer cannot be used"},
+      {R"(stoker_cache_tier_down{tier="upstream"})",
+       "its upstream cannot be used, and its log says why"},
+      {R"(stoker_cache_tier_down{tier="object_store"})",
+       "its object store cannot be used, and its log says why"},
+      {"stoker_stager_peer_down", "its peer cannot be used, and its log says why"},
       {"stoker_stager_storage_outages", "storage cannot take a job's steps"},
   });
   std::vector<std::string> warnings;
@@ -68,6 +70,12 @@ std::vector<std::string> warnings_of(const Reading& reading) {
   }
   if (!reading.outdated.empty()) {
     warnings.push_back(reading.outdated);
+  }
+  if (reading.private_twin != 0) {
+    warnings.push_back(fmt::format(
+        "jobs that began while it was stopped use a private one (pid {}), whose work is not shown; "
+        "`stoker down` stops that",
+        reading.private_twin));
   }
   return warnings;
 }
@@ -95,6 +103,9 @@ Reading read_daemon(const Home& home, Daemon daemon, Duration timeout) {
                   (*status)->getReloadProblem(),
                   (*status)->getKeysAwaitingRestart(),
                   (*status)->getOutdated()};
+  if (home.uses_system(daemon) && !home.is_system()) {
+    reading.private_twin = home.without_system().endpoint(daemon).holder().value_or(0);
+  }
   rpc::Request<schema::DaemonMetrics> ask_metrics;
   if (const auto reply =
           channel.call<schema::DaemonMetrics>(ask_metrics, Deadline::after(timeout))) {

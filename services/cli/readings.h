@@ -21,6 +21,8 @@ struct Reading {
   std::string keys_awaiting_restart{};
   /// Says that its program has changed on disk, if it has.
   std::string outdated{};
+  /// The pid of a private daemon that runs beside this one of the system's, or zero.
+  pid_t private_twin = 0;
   /// The value of each series, such as `stoker_cache_lookups_total{result="hit"}`.
   std::map<std::string, double, std::less<>> metrics{};
 

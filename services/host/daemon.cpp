@@ -61,6 +61,21 @@ void raise_soft_limits() {
   }
 }
 
+/// Says when a check has read no file, or not the one that systemd's daemons read.
+void note_file_read(const CommandLine& line, std::string_view program) {
+  const Result<Home> home = Home::find();
+  if (!line.config.file.empty() || !home || home->is_system()) {
+    return;
+  }
+  if (line.check_config && ::access(home->config_file().c_str(), F_OK) != 0) {
+    fmt::print(stderr, "{}: there is no {}, so the defaults hold\n", program, home->config_file());
+  }
+  if (const Path hosts = Home::find(kSystemHome)->config_file();
+      ::access(hosts.c_str(), F_OK) == 0) {
+    fmt::print(stderr, "{}: for this host's own daemon, add --config {}\n", program, hosts);
+  }
+}
+
 }  // namespace
 
 int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char** argv,
@@ -100,6 +115,7 @@ int run_daemon(Daemon daemon, std::unique_ptr<Service> service, int argc, char**
   if (only_config) {
     fmt::print(
         "{}", line.print_config ? print_config(shell.settings(), daemon) : "the config is valid\n");
+    note_file_read(line, program);
     return 0;
   }
   shell.run();

@@ -348,6 +348,8 @@ struct StagerList {
     isLeftBehind @11 :Bool;
     # It is meant for storage, and its rank has gone, so its job will not hear if the write fails.
     quality @12 :Data;
+    hasFailed @13 :Bool;
+    # Its write has failed, and will not be tried again.
   }
 }
 

@@ -82,6 +82,12 @@ bool Home::uses_system(Daemon daemon) const {
                          ::access(system_directory(daemon).c_str(), X_OK) == 0);
 }
 
+Home Home::without_system() const {
+  Home home = *this;
+  home.is_default_ = false;
+  return home;
+}
+
 std::vector<rpc::Endpoint> Home::config_readers() const {
   std::vector<rpc::Endpoint> endpoints;
   if (!is_system()) {

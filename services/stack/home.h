@@ -46,6 +46,10 @@ class Home {
   /// daemon restarts, so no client starts a private daemon meanwhile.
   bool uses_system(Daemon daemon) const;
 
+  /// Returns this home as it is without the system's daemons. A private daemon that a job started
+  /// while the system's was stopped may still be running there.
+  Home without_system() const;
+
   /// Returns the home folder, as an absolute path.
   const Path& root() const { return root_; }
   Path config_file() const { return root_ / "stoker.toml"; }

@@ -86,7 +86,12 @@ Result<rpc::Identity> identity_of(const Home& home, KeyOwner owner) {
   if (!local_file_system().info(path)) {
     // The system's daemons, apart from the stagers, run as different users of one group and share
     // this key.
-    STOKER_TRY(create_identity(path, home.is_system() && owner == KeyOwner::kStack ? 0640 : 0600));
+    const bool is_shared = home.is_system() && owner == KeyOwner::kStack;
+    if (Status made = create_identity(path, is_shared ? 0640 : 0600); !made) {
+      return is_shared ? fail(made.error().code, "{}; run `stoker keys show --system` as root",
+                              made.error().message)
+                       : made.error();
+    }
   }
   STOKER_ASSIGN(const std::string text, read_file(local_file_system(), path, kibibytes(1)));
   const auto secret =

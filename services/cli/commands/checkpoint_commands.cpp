@@ -1,4 +1,5 @@
 #include <fmt/chrono.h>
+#include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
 
@@ -149,6 +150,9 @@ std::string note_on(const Step& step, const Found& listing) {
   }
   if (step.path.filename() == before_nans_name(step.save)) {
     return fmt::format("saved before the NaNs; in {}", step.path.filename());
+  }
+  if (step.has_failed) {
+    return "its write failed, so it lasts only until the stager frees it or stops";
   }
   return step.in_memory ? "in memory" : step.nans.keys.empty() ? "" : "has NaNs";
 }
@@ -317,12 +321,16 @@ Result<int> export_step(const CheckpointArguments& arguments) {
 }
 
 Result<int> rewind(const CheckpointArguments& arguments) {
+  // The run may be another user's, who must be able to read the files that record this. They hold
+  // nothing of the state, and their folder keeps its mode.
+  ::umask(::umask(0) & 022U);
   STOKER_ASSIGN(const auto writer, Writer::create({}, {.directory = arguments.directory}));
   const auto check = [](const Step& step) -> Status {
     STOKER_ASSIGN(const auto problems, find_damage(step, /*is_of_library=*/false));
     return problems && !problems->empty() ? problems->front() : Status();
   };
-  STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true}, {.fill = check}));
+  STOKER_TRY(restore_step(*writer, {.step = arguments.step, .rewind = true},
+                          {.fill = check, .only_checks = true}));
   STOKER_TRY(writer->close(Ending::kFinished));
   fmt::print("Step {} is now the newest in {}.\n", *arguments.step, printable(arguments.directory));
   return 0;

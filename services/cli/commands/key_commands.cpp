@@ -28,6 +28,11 @@ Result<Home> home_of(const KeyOptions& options) {
     ::umask(0027);  // The daemons read these files through their group.
   }
   STOKER_ASSIGN(Home home, Home::find(options.system ? kSystemHome : ""));
+  if (!options.system && !options.stager && home.uses_system(Daemon::kCache)) {
+    fmt::print(stderr,
+               "stoker: these are your own keys, in {}; for this host's daemons, add --system\n",
+               home.root());
+  }
   if (!options.stager || !home.uses_system(Daemon::kStager)) {
     return home;
   }

@@ -1,10 +1,12 @@
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <future>
 #include <ranges>
 
+#include "common/text.h"
 #include "services/cli/commands/commands.h"
 #include "services/cli/json.h"
 #include "services/cli/progress.h"
@@ -55,12 +57,43 @@ Json status_after_up(const Home& home, Daemon daemon) {
   return status;
 }
 
-/// Returns whether all four are healthy.
+/// Returns the pids of the system's stagers by their users, if the caller is root and has no stager
+/// of its own. A stager answers only its own user, so nothing more is known of them.
+std::map<std::string, std::optional<pid_t>> stagers_of_users(const Home& home) {
+  std::map<std::string, std::optional<pid_t>> stagers;
+  if (::geteuid() != 0 || !home.uses_system(Daemon::kCache) ||
+      home.endpoint(Daemon::kStager).holder()) {
+    return stagers;
+  }
+  for (const rpc::Endpoint& endpoint : Home::find(kSystemHome)->config_readers()) {
+    if (endpoint.name == name_of(Daemon::kStager)) {
+      const std::string folder = endpoint.directory.filename();
+      stagers[folder.substr(endpoint.name.size() + 1)] = endpoint.holder();
+    }
+  }
+  return stagers;
+}
+
+/// Returns whether all four are healthy. For root, the users' stagers stand in for its own.
 bool report_status(const Home& home, bool as_json, Json (&read)(const Home&, Daemon)) {
   Json daemons;
+  Json by_user;
+  const auto stagers = stagers_of_users(home);
   bool all_healthy = true;
   for (const Daemon daemon : kDaemons) {
     const Json& status = daemons[std::string(name_of(daemon))] = read(home, daemon);
+    if (daemon == Daemon::kStager && !stagers.empty()) {
+      for (const auto& [user, pid] : stagers) {
+        all_healthy = all_healthy && pid;
+        by_user[user] = {{"pid", pid ? Json(*pid) : Json()}};
+        if (!as_json) {
+          fmt::print("{:<8} {:<12} {} for {}\n", name_of(daemon),
+                     pid ? fmt::format("pid {}", *pid) : "-", pid ? "running" : "not running",
+                     printable(user));
+        }
+      }
+      continue;
+    }
     const bool healthy = status["healthy"];
     all_healthy = all_healthy && healthy;
     if (!as_json) {
@@ -74,7 +107,10 @@ bool report_status(const Home& home, bool as_json, Json (&read)(const Home&, Dae
     }
   }
   if (as_json) {
-    const Json report{{"home", home.root().native()}, {"daemons", daemons}};
+    Json report{{"home", home.root().native()}, {"daemons", daemons}};
+    if (!stagers.empty()) {
+      report["stagers"] = by_user;
+    }
     fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
   } else {
     fmt::print("{:<8} {}\n", "home", home.root());
@@ -166,14 +202,17 @@ std::optional<Error> flush_stager(const Home& home, bool is_final, Deadline dead
 }
 
 Result<int> down(bool force) {
-  STOKER_ASSIGN(const Home home, own_home());
+  STOKER_ASSIGN(const Home usual, own_home());
+  const Home home = usual.without_system();
   std::optional<Error> unwritten;
   // Stop the dependent daemons first, since a private daemon would restart those that it depends
   // on.
   for (const Daemon daemon : kDaemons | std::views::reverse) {
-    if (home.uses_system(daemon)) {
+    if (usual.uses_system(daemon)) {
       fmt::print(stderr, "stoker: stoker-{} is this host's own, and is left running\n",
                  name_of(daemon));
+    }
+    if (home.is_system()) {
       continue;
     }
     const ProgressLine progress(fmt::format("stopping stoker-{}", name_of(daemon)),

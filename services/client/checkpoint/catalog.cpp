@@ -93,6 +93,7 @@ Result<std::vector<SaveInMemory>> list_in_memory(rpc::Channel* stager, const Pat
       found->diverged_ranks.insert(part.getRank());
     }
     found->step.nans.has_diverged = 2 * found->diverged_ranks.size() > save.world_size;
+    found->step.has_failed = found->step.has_failed || part.getHasFailed();
     found->is_behind_storage = found->is_behind_storage || !part.getAheadOfStorage();
     found->step.is_left_behind =
         found->step.is_left_behind && part.getIsLeftBehind() && !part.getAtPeer();

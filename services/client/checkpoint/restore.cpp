@@ -170,7 +170,7 @@ class Restore {
         if (filled.error().code != Code::kCorrupt) {
           return explain(filled.error());
         }
-        has_overwritten_ = true;
+        has_overwritten_ = !hooks_.only_checks;
         next->problem = filled.error();
         if (rank() == 0) {
           record_damage(s3::process_storage(), next->step, true);
@@ -224,8 +224,9 @@ class Restore {
     }
     return fail(
         Code::kCorrupt, "cannot restore from {}{}:{}{}", directory(), state, reasons(),
-        others.empty()
-            ? ""
+        others.empty() ? ""
+        : hooks_.only_checks
+            ? fmt::format("\ntry one of [{}]", fmt::join(others, ", "))
             : fmt::format("\nrestore without step= to take the newest intact one, or try [{}]",
                           fmt::join(others, ", ")));
   }

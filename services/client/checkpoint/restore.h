@@ -15,6 +15,7 @@ struct RestoreHooks {
   /// Loads one step into the state. If it fails, it must do so with the same code on every rank.
   /// After `Corrupt` the next step is tried, and after `NotFound` the directory is listed again.
   std::function<Status(const Step&)> fill;
+  bool only_checks = false;  ///< Whether `fill` has no state to change.
 };
 
 struct RestoreOptions {

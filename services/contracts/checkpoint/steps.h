@@ -52,6 +52,7 @@ struct Step {
   bool in_memory = false;  ///< Whether this node's stager or its peer holds any part of it.
   /// It is staged, and this node's stager is writing it for a job that has gone.
   bool is_left_behind = false;
+  bool has_failed = false;          ///< It is staged, and its write will not be tried again.
   std::set<uint32_t> at_peer = {};  ///< The ranks whose parts the peer holds.
   /// The connection to the stager that listed it, if that is still open.
   std::weak_ptr<rpc::Channel> stager = {};

@@ -301,3 +301,26 @@ def test_a_rewind_fails_if_its_step_cannot_be_stored(tmp_path, stack):
         with contextlib.suppress(stoker.Error):
             checkpoints.close()
         storage.crash()
+
+
+def test_ls_marks_a_step_in_memory_whose_write_failed(tmp_path, stack):
+    storage = Storage(stack)
+    try:
+        with pytest.raises(stoker.StorageError), stoker.Checkpointer(tmp_path) as checkpoints:
+            checkpoints.save(1, state_of(1)).wait()
+            storage.fail(".distcp")
+            checkpoints.save(2, state_of(2)).wait()
+        lines = stack.cli("checkpoint", "ls", tmp_path).stdout.splitlines()
+        assert [line.split()[0] for line in lines if "its write failed" in line] == ["2"]
+    finally:
+        storage.crash()
+
+
+def test_a_rewind_by_the_command_leaves_its_record_readable_and_speaks_of_no_state(tmp_path, stack):
+    save_steps(tmp_path, [10, 20, 30])
+    flip_byte_of(tmp_path / "step-10", state_of(10)["w"])
+    refusal = stack.cli("checkpoint", "rewind", tmp_path, "10", check=False).stderr
+    assert "try one of [30, 20]" in refusal and "overwritten" not in refusal
+    stack.run("sh", "-c", 'umask 077; stoker checkpoint rewind "$0" 20', tmp_path)
+    for name in ("owner", "rewinds.json"):
+        assert (tmp_path / ".stoker" / name).stat().st_mode & 0o777 == 0o644

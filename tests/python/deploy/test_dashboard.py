@@ -188,5 +188,5 @@ def test_a_peer_and_an_upstream_that_are_away_show_everywhere(stack, tmp_path):
             assert [sum(n for _, n in answer(site, link)) for link in links] == [1, 1, 0]
         screen = stack.cli("top").stdout
         stack.cli("down")
-    assert "stager   healthy, but its peer cannot be used\n" in screen
-    assert "cache    healthy, but its upstream cannot be used\n" in screen
+    assert "stager   healthy, but its peer cannot be used, and its log says why\n" in screen
+    assert "cache    healthy, but its upstream cannot be used, and its log says why\n" in screen

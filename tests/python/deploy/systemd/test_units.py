@@ -189,3 +189,23 @@ def test_the_hosts_keys_let_a_client_in_and_shut_it_out(machine, configure):
     machine.write("/etc/stoker/allowed_keys", "a line with no key\n")
     assert machine.run("systemctl", "reload", UNITS["agent"], check=False).returncode != 0
     machine.write("/etc/stoker/allowed_keys", "")
+
+
+def test_root_is_shown_the_users_stagers_and_pointed_to_the_hosts_files(machine):
+    report = json.loads(machine.run("stoker", "status", "--json").stdout)
+    assert report["stagers"]["ann"] == {"pid": machine.pid(UNITS["stager"])}
+    assert "running for eve" in machine.run("stoker", "status").stdout
+    assert "add --system" in machine.run("stoker", "keys", "ls").stderr
+    assert f"--config {CONFIG}" in machine.run("stoker-stager", "--check-config").stderr
+    assert machine.run("stoker-stager", "--check-config", "--config", CONFIG).stderr == ""
+
+
+def test_a_private_stager_is_still_seen_and_stopped_once_the_unit_is_back(machine):
+    machine.run("systemctl", "stop", UNITS["stager"])
+    machine.run("stoker", "up", user="ann")
+    private = machine.status("ann")["stager"]["pid"]
+    machine.run("systemctl", "start", UNITS["stager"])
+    assert f"a private one (pid {private})" in machine.run("stoker", "status", user="ann").stderr
+    machine.run("stoker", "down", user="ann")
+    assert "private" not in machine.run("stoker", "status", user="ann").stderr
+    assert not machine.private_daemons()

@@ -93,9 +93,10 @@ def test_no_nvrtc(run_doctor, tmp_path):
     (wheels,) = Path(sys.prefix).glob("lib/python3*/site-packages/nvidia")
     toolkits = [wheels, *Path("/usr/local").glob("cuda")]
     hidden = [word for folder in toolkits for word in ("--tmpfs", folder.resolve())]
-    assert_problem(
-        run_doctor(*CONFINED, *hidden)["nvrtc"], "cannot find NVRTC", "nvidia-cuda-nvrtc"
-    )
+    with_gpu = run_doctor(*CONFINED, *hidden, **driver_double(tmp_path))
+    assert_problem(with_gpu["nvrtc"], "cannot find NVRTC", "nvidia-cuda-nvrtc")
+    checks = run_doctor(*CONFINED, *hidden)
+    assert checks["nvrtc"]["ok"] == ("no NVIDIA driver" in checks["driver"]["detail"])
     absent = str(tmp_path / "libnvrtc.so")
     assert_problem(run_doctor(STOKER_NVRTC=absent)["nvrtc"], re.escape(absent), "STOKER_NVRTC")
 
