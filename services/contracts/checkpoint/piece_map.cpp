@@ -98,7 +98,8 @@ PieceMap::Pattern PieceMap::decode_pattern(const nlohmann::json& json) {
   bool is_valid = pattern.first.size() == kOffsetsAt + pattern.sizes.size();
   uint64_t room = kMostPiecesInPattern;
   for (size_t i = 2; i < json.size() && is_valid; ++i) {
-    const Repeat repeat{json.at(i).at(0).get<uint64_t>(), json.at(i).at(1).get<Point>()};
+    const auto stride = json.at(i).at(1).get<Shape>();  // It may be negative, and then wraps.
+    const Repeat repeat{json.at(i).at(0).get<uint64_t>(), Point(stride.begin(), stride.end())};
     is_valid =
         repeat.count > 1 && repeat.count <= room && repeat.stride.size() == pattern.first.size();
     room /= std::max<uint64_t>(repeat.count, 1);
