@@ -38,12 +38,11 @@ class ArrayMemory:
         self._tensors = tensors
         self._is_readable = is_readable
         self._spans: list[_Span] | None = None  # They are in order, and apart.
-        self._protected: list[Any] = []  # These are not yet in the spans.
         self.filled: set[int] = set()  # The identities of the arrays that it has let be filled.
 
-    def protect(self, values: list[Any]) -> None:
-        """Keeps later fills from changing tensors and arrays that an object has loaded itself."""
-        self._protected += (each for each in values if getattr(each, "is_cpu", True))
+    def protect(self, array: Any) -> None:
+        """Keeps later fills from changing an array that an object's loading code has written."""
+        self._add(array)
 
     def reserve(self, target: Any) -> bool:
         """Whether `target` lies apart from all else. If so, the caller is to fill it."""
@@ -84,8 +83,6 @@ class ArrayMemory:
         return self._spans, slice(first, last)
 
     def _near(self, target: Any) -> list[_Span]:
-        while self._protected:
-            self._add(self._protected.pop())
         spans, found = self._find(*bounds(target))
         return spans[found]
 
@@ -136,7 +133,7 @@ def contents_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         value = value.cpu()  # This keeps the copy alive while the array shows it.
     array = _as_array(value)
-    return list(map(pickle.dumps, array.flat)) if array.dtype.hasobject else array.tobytes()
+    return tuple(map(pickle.dumps, array.flat)) if array.dtype.hasobject else array.tobytes()
 
 
 def _would_change(spans: list[_Span], target: Any, value: Any) -> bool:

@@ -1,27 +1,35 @@
 """Keeps an object's own loading code and the state's plain values from spoiling each other.
 
 Nothing says beforehand whether such code writes into the memory that the object has, or takes new
-memory. So values that lie there are copied first, and compared afterwards.
+memory. So the values that lie there are hashed before it runs, and again afterwards.
 """
 
 import bisect
+import collections
 import contextlib
 import functools
+import gc
 import itertools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy
-from torch.utils._pytree import tree_leaves
+import torch
 
 from stoker import InvalidArgument
-from stoker._checkpoint.state.objects import Path, show
+from stoker._checkpoint.state.objects import SCALARS, Path, show
 from stoker._checkpoint.state.origins import Origins, local_memory
 
 from .array_memory import bounds, contents_of
 from .destinations import Destinations
 from .tree import Node, SavedTensor, leaves
+
+# An object may refer to most of the process, through a logger or a callback.
+_MOST_HOLDERS = 50_000
+# What these hold is not the object's own. A scheduler, for one, refers to its optimizer.
+_OTHERS = (type, types.ModuleType, types.FunctionType, types.FrameType, torch.optim.Optimizer)
 
 
 class _Exposed(NamedTuple):
@@ -46,29 +54,26 @@ class LoadingGuard:
         }
 
     @contextlib.contextmanager
-    def around(self, node: Node, own_state: Callable[[], Any], path: Path) -> Iterator[None]:
-        """Wraps the loading of `node` into the object at `path`, which `own_state` describes."""
-        near = self._near(_memory_in(own_state())) if self._origins else []
-        if not near:
-            yield
-            return
-        arrays = self._destinations.arrays
-        saved = (leaf.about for leaf in leaves(node) if isinstance(leaf, SavedTensor))
-        shared = {about["storage"] for about in saved if "storage" in about}
-        watched = [
-            (each, contents_of(each.value))
-            for each in near
-            if each.storage not in shared
-            and (self._origins[each.path].is_tensor or id(each.value) in arrays.filled)
-        ]
+    def around(self, node: Node, target: Any, path: Path) -> Iterator[None]:
+        """Wraps the loading of `node` into `target`, the object at `path`."""
+        near = self._near(_memory_held_by(target)) if self._origins else []
+        if near:
+            # What shared memory with the object when it was saved is meant to follow it.
+            saved = (leaf.about for leaf in leaves(node) if isinstance(leaf, SavedTensor))
+            shared = {about["storage"] for about in saved if "storage" in about}
+            near = [each for each in near if each.storage not in shared]
+        before = [hash(contents_of(each.value)) for each in near]
         yield
-        for each, before in watched:
-            if contents_of(each.value) != before:
+        arrays = self._destinations.arrays
+        for each, old in zip(near, before, strict=True):
+            if hash(contents_of(each.value)) == old:
+                continue
+            if self._origins[each.path].is_tensor or id(each.value) in arrays.filled:
                 raise InvalidArgument(
                     f"{show(each.path)} and {show(path)}: share memory in the state, but not in "
                     "the checkpoint, so the state is only partly restored; make the first a copy"
                 )
-        arrays.protect(_memory_in(own_state()))
+            arrays.protect(each.value)
 
     @functools.cached_property
     def _exposed(self) -> tuple[list[_Exposed], list[int]]:
@@ -97,10 +102,23 @@ class LoadingGuard:
         return [exposed[at] for at in sorted(found)]
 
 
-def _memory_in(state: Any) -> list[Any]:
-    """The dense tensors, arrays and bytearrays of a state dict."""
-    found = (
-        leaf if isinstance(leaf, numpy.ndarray | bytearray) else local_memory(leaf)
-        for leaf in tree_leaves(state)
-    )
+def _memory_held_by(target: Any) -> list[Any]:
+    """The dense tensors, arrays and bytearrays that an object refers to. It runs none of its code.
+
+    A new object may not be ready to give its state dict, and that may hold only copies.
+    """
+    found = []
+    pending = collections.deque([target])
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_HOLDERS:
+        value = pending.popleft()
+        if issubclass(type(value), torch.Tensor):
+            found.append(local_memory(value))
+        elif issubclass(type(value), numpy.ndarray | bytearray):
+            found.append(value)
+        elif id(value) not in seen and (value is target or not issubclass(type(value), _OTHERS)):
+            seen.add(id(value))
+            held = gc.get_referents(value)
+            if not SCALARS.issuperset(map(type, held)):
+                pending += (each for each in held[:_MOST_HOLDERS] if type(each) not in SCALARS)
     return [each for each in found if each is not None]

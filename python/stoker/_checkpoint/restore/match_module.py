@@ -84,7 +84,7 @@ def module(matcher: Matcher, node: Branch, target: nn.Module, path: Path) -> Bui
         if (metadata := versions()) is not None:
             vars(state)["_metadata"] = metadata
         lacking = [name for name in own if name not in saved and name not in plain_own]
-        with matcher.guard.around(node, lambda: registered(target), path), loading_state(path):
+        with matcher.guard.around(node, target, path), loading_state(path):
             report = _load(
                 target, state, lenient=matcher.partial, whole=knows_its_keys and not lacking
             )

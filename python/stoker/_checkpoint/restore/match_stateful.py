@@ -44,11 +44,10 @@ def other(matcher: Matcher, node: Node, generators: Node | None, target: Any, pa
 
     def load() -> Any:
         saved = state()
-        if is_loader:
-            with loading_state(path):
+        with matcher.guard.around(node, target, path), loading_state(path):
+            if is_loader:
                 loaders.load_state_dict(target, saved, positions())
-        else:
-            with matcher.guard.around(node, lambda: _own_state(target), path), loading_state(path):
+            else:
                 set_state(target, saved)
         return target
 

@@ -113,6 +113,11 @@ class Copying:
         self.z.data.copy_(saved["z"])
 
 
+class Cloning(Copying):
+    def state_dict(self):
+        return {"z": self.z.clone()}
+
+
 class Rebinding(Copying):
     def load_state_dict(self, saved):
         self.z = saved["z"]
@@ -139,7 +144,7 @@ orders = pytest.mark.parametrize("order", [("owner", "plain"), ("plain", "owner"
 @sizes
 @views
 @orders
-@pytest.mark.parametrize("owner", [Copying, Rebinding, LoadsItself])
+@pytest.mark.parametrize("owner", [Copying, Cloning, Rebinding, LoadsItself])
 def test_loading_code_and_a_value_in_its_memory_spoil_nothing_in_silence(
     stack, tmp_path, owner, order, view, n
 ):
@@ -159,10 +164,34 @@ def test_loading_code_and_a_value_in_its_memory_spoil_nothing_in_silence(
 @sizes
 @views
 @orders
-@pytest.mark.parametrize("owner", [Copying, LoadsItself])
+@pytest.mark.parametrize("owner", [Copying, Cloning, LoadsItself])
 def test_they_go_on_sharing_memory_if_they_did_when_saved(stack, tmp_path, owner, order, view, n):
     ones, memory = torch.ones(n), torch.zeros(n)
     state = beside_an_owner(owner, view, order, memory, memory)
     round_trip(tmp_path, beside_an_owner(owner, view, order, ones, ones), state)
     memory += 1
     assert (state["owner"].z == 2).all() and (state["plain"] == 2).all()
+
+
+class Reader:
+    """It refers to itself and to an array that it does not load, and counts what it is asked."""
+
+    def __init__(self, weights):
+        self.weights, self.itself, self.asked = weights, self, 0
+
+    def state_dict(self):
+        self.asked += 1
+        return {"position": 1}
+
+    def load_state_dict(self, saved):
+        self.position = saved["position"]
+
+
+@sizes
+@views
+@orders
+def test_an_object_that_only_refers_to_a_value_is_left_alone(stack, tmp_path, order, view, n):
+    twos, memory = torch.full([n], 2.0), torch.zeros(n)
+    state = beside_an_owner(Reader, view, order, memory, memory)
+    round_trip(tmp_path, beside_an_owner(Reader, view, order, twos, twos), state)
+    assert (memory == 2).all() and (state["owner"].position, state["owner"].asked) == (1, 0)
