@@ -6,6 +6,7 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <cstring>
 #include <fstream>
@@ -42,6 +43,8 @@ struct Module {
   std::vector<StokerParameter> parameters;
   /// If the kernel uses OpenMP, this runs a function on each of the calling thread's team.
   void (*on_team)(void (*function)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
+  /// Whether it may leave the team's threads in another floating-point mode than the caller's.
+  bool may_set_team_mode = false;
 
   ~Module() {
     if (library == nullptr) {
@@ -150,6 +153,24 @@ StokerStatus read_memory(StokerDevice* /*device*/, uint64_t address, void* to, u
   return STOKER_OK;
 }
 
+/// Whether the binary names one of C's functions that set the floating-point mode, or has the bytes
+/// of an LDMXCSR instruction. A false alarm costs only a little time at each launch.
+bool may_set_arithmetic_mode(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  const std::string bytes{std::istreambuf_iterator<char>(file), {}};
+  for (std::size_t at = 0; (at = bytes.find('\xAE', at + 1)) < bytes.size() - 1;) {
+    const bool has_prefix =
+        std::string_view("\x0F\xF8\x78").find(bytes[at - 1]) != std::string::npos;
+    if (has_prefix && (static_cast<unsigned char>(bytes[at + 1]) & 0x38U) == 0x10U) {
+      return true;
+    }
+  }
+  return !file.is_open() ||
+         std::ranges::any_of(
+             std::array{"feset", "feupdateenv", "feenableexcept"},
+             [&](const char* name) { return bytes.find(name) != std::string::npos; });
+}
+
 /// An entry of the form "*name" names a variable that holds two addresses, for `Module::function`
 /// and `Module::call`. Kernels built from source use that form, since it works for static and
 /// mangled functions too, and for those that take structs.
@@ -187,6 +208,7 @@ StokerStatus load_kernel(StokerDevice* /*device*/, const StokerKernelSource* sou
   }
   module->on_team =
       reinterpret_cast<decltype(module->on_team)>(::dlsym(module->library, "GOMP_parallel"));
+  module->may_set_team_mode = module->on_team != nullptr && may_set_arithmetic_mode(module->path);
   module->parameters.assign(source->parameters, source->parameters + source->parameter_count);
   *kernel = reinterpret_cast<StokerKernel*>(module.release());
   return STOKER_OK;
@@ -221,7 +243,7 @@ StokerStatus launch(StokerStream* /*stream*/, StokerKernel* kernel, const Stoker
     call_native(module->function, module->parameters, launch->arguments);
   }
   // A mode that the kernel has set must not change other kernels' results.
-  if (arithmetic_mode() != mode) {
+  if (module->may_set_team_mode || arithmetic_mode() != mode) {
     reset_arithmetic_mode(nullptr);
     if (module->on_team != nullptr) {
       module->on_team(reset_arithmetic_mode, nullptr, 0, 0);

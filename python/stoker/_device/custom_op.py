@@ -13,7 +13,7 @@ from stoker._errors import InvalidArgument
 from stoker._native.device import Kernel, Tensor, let_caller_order_streams
 
 Extents = int | Sequence[int]
-_STRIDE_NAME = re.compile(r"stride|pitch|^(ld|inc)_?[a-z]?$", re.IGNORECASE)
+_STRIDE_NAME = re.compile(r"stride|pitch|^(ld|inc)_?[a-z]?$|^s_?[0-9xy]$", re.IGNORECASE)
 
 
 def custom_op(
@@ -96,21 +96,16 @@ def _written_parameters(kernel: Kernel, mutates: Sequence[str | int] | None) -> 
 def _refuse_outdated_strides(kernel: Kernel, values: Sequence[Any], named: list[int]) -> None:
     """Raises if the kernel seems to be given strides that a tensor will not have once it is dense.
 
-    That is if the arguments hold all of its strides in a row, or if one of the `named` has a stride
-    that no dense tensor among them has.
+    Only the parameters that are `named` like strides count, since a size may equal one by chance.
     """
-    tensors = {i: each for i, each in enumerate(values) if isinstance(each, torch.Tensor)}
-    strided = {i: each for i, each in tensors.items() if not each.is_contiguous()}
-    if not strided:
-        return
-    numbers = tuple(each if type(each) is int else None for each in values)
-    dense = {math.prod(t.shape[at + 1 :]) for t in tensors.values() for at in range(t.ndim)}
-    for i, tensor in strided.items():
+    given = tuple(values[at] for at in named if type(values[at]) is int)
+    for i, tensor in enumerate(values if given else ()):
+        if not isinstance(tensor, torch.Tensor) or tensor.is_contiguous():
+            continue
         own = tensor.stride()
-        in_a_row = len(own) > 1 and any(
-            numbers[at : at + len(own)] == own for at in range(len(numbers))
-        )
-        if in_a_row or any(numbers[at] in set(own) - dense for at in named):
+        dense = {math.prod(tensor.shape[at + 1 :]) for at in range(tensor.ndim)}
+        in_a_row = any(given[at : at + len(own)] == own for at in range(len(given)))
+        if in_a_row or not (set(own) - dense).isdisjoint(given):
             raise InvalidArgument(
                 f"kernel {kernel.name} seems to be given the strides of its argument {i}, but sees "
                 "a dense copy of that; call contiguous() on it first"

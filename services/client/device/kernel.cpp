@@ -139,8 +139,12 @@ BuildRequest request_for(const Device::Impl& device, const KernelSource& source)
     if (source.path.ends_with(".c")) {
       // A C file is compiled as C++, because the signature probe uses templates. The macro keeps
       // C++'s overloads out of <math.h> and <stdlib.h>, so that `exp` of a float is a double.
-      request.options.insert(request.options.end(),
-                             {"-std=c++20", "-fpermissive", "-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS="});
+      // With <tgmath.h> it is not, and those overloads take the place of its macros.
+      const bool is_generic = source.text.find("<tgmath.h>") != std::string::npos;
+      request.options.insert(
+          request.options.end(),
+          {"-std=c++20", "-fpermissive",
+           is_generic ? "-includemath.h" : "-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS="});
     }
     if (std::ranges::any_of(source.options, turns_on_debug_information)) {
       // With DWARF 5, the addr2line of binutils 2.40 gives some lines the wrong file.

@@ -157,7 +157,7 @@ GATHER = """void gather(const float* x, float* y, long rows, long columns, long 
 
 @pytest.mark.parametrize(
     ("parameters", "index", "count"),
-    [("s, long t", "s + i % columns * t", 2), ("ldx", "ldx + i % columns", 1)],
+    [("s0, long s1", "s0 + i % columns * s1", 2), ("ldx", "ldx + i % columns", 1)],
 )
 def test_strides_that_a_dense_copy_lacks_are_refused(device, parameters, index, count):
     kernel = device.kernel(GATHER % (parameters, index), "gather")
@@ -166,4 +166,14 @@ def test_strides_that_a_dense_copy_lacks_are_refused(device, parameters, index, 
     with pytest.raises(stoker.InvalidArgument, match="strides of its argument 0"):
         gather(x, y, 3, 2, *x.stride()[:count])
     gather(x, y, 3, 2, *y.stride()[:count])
+    assert torch.equal(y, x)
+
+
+def test_sizes_that_equal_a_tensors_strides_are_not_refused(device):
+    source = (
+        "void copy(const float* x, float* y, long a, long b) { for (a *= b; a--;) y[a] = x[a]; }"
+    )
+    copy = stoker.custom_op("stoker_test::copy", device.kernel(source, "copy"))
+    x, y = torch.rand(4, 4)[:, :1], torch.zeros(4, 1)
+    copy(x, y, *x.shape)
     assert torch.equal(y, x)

@@ -248,21 +248,33 @@ def test_a_c_file_has_the_mathematics_of_c(cpu, tmp_path):
     x = cpu.tensor(np.array([100, -2.5], np.float32))
     cpu.kernel(file, "f")(x)
     assert np.from_dlpack(x).tolist() == [100, 2]
+    file.write_text("#include <tgmath.h>\nvoid f(float* x) { x[0] = log(1e400L); }")
+    cpu.kernel(file, "f")(x)
+    assert np.from_dlpack(x)[0] == pytest.approx(400 * np.log(10))
 
 
-def test_the_floating_point_mode_that_a_kernel_sets_ends_with_it(cpu):
-    source = """#include <immintrin.h>
-    void set() {
+@pytest.mark.parametrize(
+    "setting",
+    ["_mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON)", "fesetround(FE_UPWARD)"],
+    ids=["flush", "round"],
+)
+@pytest.mark.parametrize("first_thread", [0, 1])
+def test_the_floating_point_mode_that_a_kernel_sets_ends_with_it(cpu, setting, first_thread):
+    changer = """#include <fenv.h>
+    #include <immintrin.h>
+    #include <omp.h>
+    void set(int first_thread) {
       #pragma omp parallel
-      _mm_setcsr(_mm_getcsr() | _MM_FLUSH_ZERO_ON | _MM_ROUND_UP);
-    }
+      if (omp_get_thread_num() >= first_thread) %s;
+    }"""
+    source = """
     void use(float* x) {
       #pragma omp parallel for
       for (int i = 0; i < 64; ++i) x[i] *= 0.01f;
     }"""
     start = np.linspace(1e-38, 2e-38, 64, dtype=np.float32)
     x = cpu.tensor(start)
-    cpu.kernel(source, "set")()
+    cpu.kernel(changer % setting, "set")(first_thread)
     cpu.kernel(source, "use")(x)
     assert (np.from_dlpack(x) == start * np.float32(0.01)).all()
 
