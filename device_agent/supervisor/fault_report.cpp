@@ -129,7 +129,8 @@ std::string name_running_work(const FaultEvidence& evidence) {
     // A GPU runs launches from a queue and reports a fault late, so any launch that has started and
     // not completed may be the cause. A timeout belongs to the oldest launch, or to its graph.
     const uint64_t first = ring->completed;
-    const uint64_t timed_together = std::max(ring->commands[first % kRingCapacity].target, 1U);
+    const uint64_t timed_together =
+        std::clamp<uint64_t>(ring->commands[first % kRingCapacity].target, 1, kRingCapacity);
     const uint64_t count = std::min<uint64_t>(ring->started - first,
                                               evidence.overdue ? timed_together : kRingCapacity);
     for (uint64_t i = 0; i < count && names.size() < 4; ++i) {

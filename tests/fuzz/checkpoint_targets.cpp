@@ -116,7 +116,8 @@ bool part_index(std::string_view input) {
   const std::string text =
       encode_index(part->save, part->rank, part->items, part->layout, part->files);
   expect(must(decode_index(text)).items == part->items, "an index reads back");
-  return restore(*part, text);
+  // A restore makes room for each rank, which near the limit of ranks is more than a run allows.
+  return part->save.world_size <= kMaxWorldSize / 16 && restore(*part, text);
 }
 
 std::string part_index_seed() { return must(sample_image().index(sample_save(), 0)); }
