@@ -79,11 +79,11 @@ def test_a_value_that_export_fixed_cannot_be_changed(model):
 
 @pytest.mark.full
 def test_an_error_outside_a_parallel_region_gives_its_cause_and_ends_no_executor(cpu, tmp_path):
-    table = torch.nn.Embedding(10, 4).eval()
-    torch.export.save(torch.export.export(table, (torch.tensor([1, 2]),)), tmp_path / "table.pt2")
+    table = torch.nn.Embedding(10, 1).eval()  # A result of one element needs no loop.
+    torch.export.save(torch.export.export(table, (torch.tensor([1]),)), tmp_path / "table.pt2")
     model = cpu.load_model(tmp_path / "table.pt2")
     with pytest.raises(stoker.InvalidArgument, match=r"table\.pt2: .*index out of bounds"):
-        model(torch.tensor([1, 99]))
+        model(torch.tensor([99]))
 
 
 def test_an_index_outside_a_table_fails_that_call_alone(model):
