@@ -118,3 +118,26 @@ def test_a_list_cannot_name_a_file_outside_its_folder(folder):
     (folder / "stoker-files.json").write_text(json.dumps(listed))
     with pytest.raises(stoker.Corrupt, match="not the name of a file in the folder"):
         get_last_checkpoint(folder.parent)
+
+
+class PickledByName:
+    def __init__(self, owner, name):
+        self.arguments = owner, name
+
+    def __reduce__(self):
+        return getattr, self.arguments
+
+
+def test_getattr_gives_an_enums_member_and_nothing_else(tmp_path):
+    def load_with(owner, name):
+        metadata.planner_data["extra"] = PickledByName(owner, name)
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+        return StorageReader(tmp_path).read_metadata().planner_data["extra"]
+
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path)
+    metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
+    formats = dcp.metadata._MEM_FORMAT_ENCODING
+    assert load_with(formats, "TORCH_CHANNELS_LAST") is formats.TORCH_CHANNELS_LAST
+    for owner, name in [(formats, "__class__"), (dict, "mro")]:
+        with pytest.raises(stoker.InvalidArgument, match=r"needs builtins\.getattr"):
+            load_with(owner, name)

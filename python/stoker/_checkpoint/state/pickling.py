@@ -99,6 +99,16 @@ def _load_storage(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), weights_only=True)
 
 
+def _enum_member(owner: Any, name: str) -> enum.Enum:
+    """Stands in for `getattr`, through which some releases of Python pickle an enum's member."""
+    if not (isinstance(owner, enum.EnumMeta) and name in owner.__members__):
+        raise UntrustedError(
+            "it needs builtins.getattr; pass weights_only=False if you trust the checkpoint"
+        )
+    member: enum.Enum = owner[name]
+    return member
+
+
 @functools.cache
 def _always_safe() -> dict[str, Any]:
     return {class_name(cls): cls for cls in _PLAIN_TYPES} | {_STORAGE_LOADER: _load_storage}
@@ -216,7 +226,7 @@ class Trust:
 
     def find(self, name: str) -> Any:
         if self.weights_only:
-            found = safe_global(name)
+            found = _enum_member if name == "builtins:getattr" else safe_global(name)
             if found is None:
                 found = self._in_state(name)
             if found is None:
