@@ -167,6 +167,11 @@ def make_environment() -> None:
     packages = [str(BUNDLE / "python"), *(each for each in sys.path if each.endswith("-packages"))]
     site = BUNDLE / f"lib/python{sysconfig.get_python_version()}/site-packages"
     (site / "bundle.pth").write_text(f"import site; [*map(site.addsitedir, {packages!a})]\n")
+    # A standby imports only what lies in site-packages itself, so each package is linked there too.
+    for entry in (each for folder in reversed(packages) for each in Path(folder).glob("*")):
+        if entry.suffix != ".pth" and entry.name != "__pycache__":
+            (site / entry.name).unlink(missing_ok=True)
+            (site / entry.name).symlink_to(entry)
     # The agent looks for libtorch in lib/*/site-packages beside its own program.
     if (torch := importlib.util.find_spec("torch")) and torch.origin:
         link = BUNDLE / "lib/host/site-packages"

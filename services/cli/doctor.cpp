@@ -95,8 +95,7 @@ Finding check_memlock(const Home& home, const Reading& stager) {
           ? "raise the limit of the container that systemd runs in (Docker: --ulimit memlock=-1)"
           : "run it as stoker-stager@USER.service; or set `memlock unlimited` in "
             "/etc/security/limits.conf (Docker: --ulimit memlock=-1), log in again, and run "
-            "`stoker "
-            "down`"};
+            "`stoker down`"};
 }
 
 Status try_bubblewrap() {
@@ -157,8 +156,7 @@ Finding check_nvrtc(const Result<int>& toolkit) {
   return {"nvrtc", why.substr(0, why.find(';')) + ", so CUDA C++ kernels cannot be built",
           !is_wanted ? ""
                      : "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set "
-                       "STOKER_NVRTC to the path "
-                       "of libnvrtc.so"};
+                       "STOKER_NVRTC to the path of libnvrtc.so"};
 }
 
 Finding check_driver(const Result<int>& toolkit) {
