@@ -40,7 +40,8 @@ def store_run(_, directory):
 @pytest.fixture(params=sorted(path.name for path in RUNS.glob("*.tar.xz")))
 def run(request, tmp_path):
     with tarfile.open(RUNS / request.param) as archive:
-        archive.extractall(tmp_path / "run", filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.2 has none.
+        archive.extractall(tmp_path / "run")
     return tmp_path / "run"
 
 

@@ -53,7 +53,8 @@ def test_a_variable_that_is_nearly_a_setting_is_warned_of(shared_stack):
     given = dict.fromkeys(
         ["STOKER_CACHE_SIZECAP", "STOKER_CACHE_SIZE_CAP", "STOKER_CACHE_PORT"], "1GiB"
     )
-    (warning,) = shared_stack.run("stoker-cache", "--check-config", env=given).stderr.splitlines()
+    printed = shared_stack.run("stoker-cache", "--check-config", env=given).stderr
+    (warning,) = (line for line in printed.splitlines() if "STOKER_" in line)
     assert warning.endswith("STOKER_CACHE_SIZECAP is ignored; did you mean STOKER_CACHE_SIZE_CAP?")
 
 

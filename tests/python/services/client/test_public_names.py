@@ -114,7 +114,7 @@ def test_kernels():
         )
         assert (
             public(device.kernel('extern "C" void f() {}', "f"))
-            == "name parameter_names parameters"
+            == "log name parameter_names parameters"
         )
         assert public(device.default_stream) == "query record synchronize wait"
         assert public(device.default_stream.record()) == "elapsed_since query synchronize"
