@@ -41,7 +41,7 @@ def _precompile_header() -> None:
     _, (builder,) = builds[0].args
     compiler, *arguments = shlex.split(builder.get_command_line())
     command = [compiler, "--stoker-precompile", *arguments]
-    threading.Thread(target=_run, args=[command], daemon=True).start()
+    threading.Thread(target=_run, args=[command], name="stoker-precompile", daemon=True).start()
 
 
 def _run(command: list[str]) -> None:

@@ -6,6 +6,7 @@ Runs the parts that its arguments name, and prints their results as JSON.
 import json
 import os
 import sys
+import threading
 
 import torch
 from torch._dynamo.utils import counters
@@ -115,6 +116,14 @@ def many_kernels():
         submitted.append(len(CppPythonBindingsCodeCache.cache))
         return stock_load(*arguments)
 
+    def generate(*arguments):
+        # A graph this small may be traced before a cold pool has even heard of its header.
+        for thread in threading.enumerate():
+            if thread.name == "stoker-precompile":
+                thread.join()
+        return stock_generate(*arguments)
+
+    stock_generate, GraphLowering.codegen = GraphLowering.codegen, generate
     submitted, stock_load = [], GraphLowering._compile_to_module_lines
     GraphLowering._compile_to_module_lines = load
     x = torch.rand(4, 4)
