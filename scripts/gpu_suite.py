@@ -205,8 +205,8 @@ def use_runtime_double(scratch: Path) -> None:
 
 def describe_host(scratch: Path) -> str:
     script = (
-        "import importlib.metadata as m, platform, stoker\n"
-        "print(f'Stoker {stoker.__version__} in {stoker.__path__[0]}')\n"
+        "import importlib.metadata as m, os, platform, stoker\n"
+        "print(f'Stoker {stoker.__version__} in {os.path.realpath(stoker.__path__[0])}')\n"
         "print('Python', platform.python_version(), *platform.libc_ver(), platform.release())\n"
         "print(*(f'{name} {m.version(name)}' for name in ('torch', 'transformers', 'pytest')))"
     )
