@@ -68,11 +68,12 @@ void note_file_read(const CommandLine& line, std::string_view program) {
     return;
   }
   if (line.check_config && ::access(home->config_file().c_str(), F_OK) != 0) {
-    fmt::print(stderr, "{}: there is no {}, so the defaults hold\n", program, home->config_file());
+    std::cerr << fmt::format("{}: there is no {}, so the defaults hold\n", program,
+                             home->config_file());
   }
   if (const Path hosts = Home::find(kSystemHome)->config_file();
       ::access(hosts.c_str(), F_OK) == 0) {
-    fmt::print(stderr, "{}: for this host's own daemon, add --config {}\n", program, hosts);
+    std::cerr << fmt::format("{}: for this host's own daemon, add --config {}\n", program, hosts);
   }
 }
 

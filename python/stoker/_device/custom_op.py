@@ -43,13 +43,15 @@ def custom_op(
     if any(kind.startswith("struct") for kind in types):
         raise InvalidArgument(f"{kernel!r} takes a struct, which a PyTorch operator cannot")
     written = _written_parameters(kernel, mutates)
-    strides = [i for i, each in enumerate(kernel.parameter_names) if _STRIDE_NAME.search(each)]
+    stride_parameters = [
+        i for i, each in enumerate(kernel.parameter_names) if _STRIDE_NAME.search(each)
+    ]
 
     def run(*values: Any) -> None:
         blocks, threads = (each(*values) if callable(each) else each for each in (grid, block))
         if blocks == 0 or (isinstance(blocks, Sequence) and 0 in blocks):
             return  # An empty batch gives a grid with no work.
-        _refuse_outdated_strides(kernel, values, strides)
+        _refuse_outdated_strides(kernel, values, stride_parameters)
         with _in_order_of_current_streams(values):
             placed = _place(kernel, values, written)
             kernel(

@@ -48,8 +48,8 @@ def capsule_without_copy(source: Any) -> object:
 def identity_of(source: Any) -> object:
     """Returns what is equal for two tensors or arrays that are the same view of the same memory."""
     if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor):
-        is_lazy = source.is_neg(), source.is_conj()
-        return source.data_ptr(), source.dtype, source.shape, source.stride(), is_lazy
+        deferred_signs = source.is_neg(), source.is_conj()
+        return source.data_ptr(), source.dtype, source.shape, source.stride(), deferred_signs
     if (numpy := sys.modules.get("numpy")) and isinstance(source, numpy.ndarray):
         return source.ctypes.data, source.dtype, source.shape, source.strides
     return id(source)

@@ -29,7 +29,7 @@ from .tree import Node, SavedTensor, leaves
 # An object may refer to most of the process, through a logger or a callback.
 _MOST_HOLDERS = 50_000
 # What these hold is not the object's own. A scheduler, for one, refers to its optimizer.
-_OTHERS = (type, types.ModuleType, types.FunctionType, types.FrameType, torch.optim.Optimizer)
+_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.FrameType, torch.optim.Optimizer)
 
 
 class _Exposed(NamedTuple):
@@ -116,7 +116,9 @@ def _memory_held_by(target: Any) -> list[Any]:
             found.append(local_memory(value))
         elif issubclass(type(value), numpy.ndarray | bytearray):
             found.append(value)
-        elif id(value) not in seen and (value is target or not issubclass(type(value), _OTHERS)):
+        elif id(value) not in seen and (
+            value is target or not issubclass(type(value), _NOT_SEARCHED)
+        ):
             seen.add(id(value))
             held = gc.get_referents(value)
             if not SCALARS.issuperset(map(type, held)):
